@@ -1,0 +1,45 @@
+"""Graph-based optimisation for Pyomo."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .errors import (
+    EvaluationError,
+    GraphoptError,
+    InfeasibleError,
+    LimitError,
+    ModelError,
+    SolveError,
+    UnboundedError,
+)
+
+if TYPE_CHECKING:
+    from .graph import ModelGraph, Progress, Scenarios, Solution
+
+__version__ = "0.1.0"
+__all__ = [
+    "EvaluationError",
+    "GraphoptError",
+    "InfeasibleError",
+    "LimitError",
+    "ModelError",
+    "ModelGraph",
+    "Progress",
+    "Scenarios",
+    "Solution",
+    "SolveError",
+    "UnboundedError",
+]
+
+# In a checkout, the subpackages `models` and `solvers` lie beside this folder.
+_checkout = Path(__file__).parents[1]
+if (_checkout / "solvers" / "schur.py").exists():
+    __path__.append(str(_checkout))
+
+
+def __getattr__(name: str) -> Any:
+    # Deferred, so that `graphopt --help` does not load the numerical stack.
+    if name in __all__:
+        return getattr(import_module(".graph", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,55 @@
+"""Links of the form a == b, which make two variables one.
+
+Sharing a variable keeps the Schur matrix as small as the set of shared variables, however many nodes
+hold a copy. The links' multipliers are recovered after the solve.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
+from scipy.sparse.linalg import spsolve
+
+from ..solvers.arrays import Floats, Ints, positions
+from .table import Table
+
+
+class Aliases:
+    def __init__(self, table: Table, first_link: int) -> None:
+        terms = [item.take(np.flatnonzero(item.rows[0] >= first_link)) for item in table.terms]
+        model = replace(table, terms=[item for item in terms if item.rows.size]).model()
+        origin = np.zeros((table.n_variables, 1))
+        rows, columns = model.jacobian_sparsity
+        slopes, offsets = model.jacobian(origin)[:, 0], model.values(origin)[:-1]
+        pairs = np.flatnonzero(np.bincount(rows, minlength=table.n_rows) == 2)
+        first = np.searchsorted(rows, pairs)
+        through_origin = ((offsets == table.row_lower) & (offsets == table.row_upper))[pairs, 0]
+        linear = model.constant_entries[first] & model.constant_entries[first + 1]
+        chosen = through_origin & linear & (slopes[first] == -slopes[first + 1]) & (slopes[first] != 0)
+        #: The links that say slope · (a − b) == 0, with a < b.
+        self.rows: Ints = pairs[chosen]
+        self._slopes, self._a, self._b = slopes[first[chosen]], columns[first[chosen]], columns[first[chosen] + 1]
+        self._size = table.n_variables
+        #: The class of equal variables that each variable is in, numbered by first member.
+        self.classes: Ints = connected_components(self._graph(np.arange(len(self.rows))), directed=False)[1]
+
+    def _graph(self, links: Ints) -> coo_array:
+        ends = self._a[links].astype(np.int32), self._b[links].astype(np.int32)
+        return coo_array((links + 1.0, ends), (self._size, self._size))
+
+    def multipliers(self, imbalance: Floats, roots: Ints) -> Floats:
+        """The multipliers that cancel the Lagrangian's gradient `imbalance` at all variables but the roots.
+
+        Each class has one root, whose bound takes up what is left. Redundant links get zero.
+        """
+        multipliers = np.zeros(len(self.rows))
+        if len(self.rows):
+            distinct = np.unique(self._a * self._size + self._b, return_index=True)[1]
+            tree = minimum_spanning_tree(self._graph(distinct)).data.astype(int) - 1
+            balanced = np.setdiff1d(np.arange(self._size), roots)
+            rows = positions(balanced, self._size)[np.append(self._a[tree], self._b[tree])]
+            values, columns = np.append(self._slopes[tree], -self._slopes[tree]), np.tile(np.arange(len(tree)), 2)
+            incidence = coo_array((values[rows >= 0], (rows[rows >= 0], columns[rows >= 0])), (len(tree),) * 2)
+            multipliers[tree] = spsolve(incidence.tocsc(), -imbalance[balanced])
+        return multipliers

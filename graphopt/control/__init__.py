@@ -1,0 +1,20 @@
+"""Optimize and train: a neural controller from a control problem, by one large NLP."""
+
+from .controller import Controller
+from .network import Network
+from .problem import ControlProblem, Published
+from .simulation import Trajectories, simulate
+from .training import TrainingProgress, TrainingResult, Verdict, train
+
+__all__ = [
+    "ControlProblem",
+    "Controller",
+    "Network",
+    "Published",
+    "TrainingProgress",
+    "TrainingResult",
+    "Trajectories",
+    "Verdict",
+    "simulate",
+    "train",
+]

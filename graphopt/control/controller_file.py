@@ -1,0 +1,109 @@
+"""The format of controller.json."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from ..errors import ModelError
+from .layers import Layer
+from .signals import Signals
+
+FORMAT_VERSION = 1
+LARGEST_FILE = 64 * 2**20
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True, defer_build=True)
+
+
+class _Signal(_Strict):
+    name: str
+    lower: float | None
+    upper: float | None
+    center: float
+    scale: float = Field(ge=0)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.lower is not None and self.upper is not None and self.lower > self.upper:
+            raise ValueError("lower is above upper")
+        return self
+
+
+class _Layer(_Strict):
+    weights: list[list[float]]
+    biases: list[float] = Field(min_length=1)
+
+
+class _File(_Strict):
+    format: Literal["graphopt-controller"]
+    format_version: Literal[1]
+    activation: Literal["tanh"]
+    states: list[_Signal] = Field(min_length=1)
+    inputs: list[_Signal] = Field(min_length=1)
+    layers: list[_Layer] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        width = len(self.states)
+        for index, layer in enumerate(self.layers):
+            if [len(row) for row in layer.weights] != [width] * len(layer.biases):
+                raise ValueError(f"layer {index} needs {len(layer.biases)} rows of {width} weights")
+            width = len(layer.biases)
+        if width != len(self.inputs):
+            raise ValueError(f"the last layer has {width} outputs for {len(self.inputs)} inputs")
+        if any(state.scale == 0 for state in self.states):
+            raise ValueError("a state has the scale 0")
+        return self
+
+
+def encode(states: Signals, inputs: Signals, layers: Sequence[Layer]) -> bytes:
+    def listed(signals: Signals) -> list[_Signal]:
+        rows = np.column_stack([signals.lower, signals.upper, signals.center, signals.scale]).tolist()
+        return [
+            _Signal(name=name, lower=None if np.isinf(low) else low, upper=None if np.isinf(high) else high, center=center, scale=scale)
+            for name, (low, high, center, scale) in zip(signals.names, rows, strict=True)
+        ]
+
+    file = _File(
+        format="graphopt-controller",
+        format_version=1,
+        activation="tanh",
+        states=listed(states),
+        inputs=listed(inputs),
+        layers=[_Layer(weights=weights.tolist(), biases=biases.tolist()) for weights, biases in layers],
+    )
+    return (file.model_dump_json(indent=1) + "\n").encode()
+
+
+def read(path: Path) -> tuple[Signals, Signals, list[Layer]]:
+    with path.open("rb") as stream:
+        content = stream.read(LARGEST_FILE + 1)
+    if len(content) > LARGEST_FILE:
+        raise ModelError(f"{path} is larger than {LARGEST_FILE // 2**20} MB, the limit for a controller")
+    try:
+        raw = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON, and may be cut short: {error}") from None
+    version = raw.get("format_version") if isinstance(raw, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ModelError(f"{path} has the format version {version}, and this graphopt reads up to {FORMAT_VERSION}. Upgrade it.")
+    try:
+        file = _File.model_validate(raw)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the top level"
+        raise ModelError(f"{path} is not a valid controller. At {place}: {first['msg']}") from None
+
+    def signals(listed: list[_Signal]) -> Signals:
+        lower = np.array([-np.inf if item.lower is None else item.lower for item in listed])
+        upper = np.array([np.inf if item.upper is None else item.upper for item in listed])
+        center, scale = np.array([(item.center, item.scale) for item in listed]).T
+        return Signals(tuple(item.name for item in listed), lower, upper, center, scale)
+
+    layers = [Layer(np.array(layer.weights), np.array(layer.biases)) for layer in file.layers]
+    return signals(file.states), signals(file.inputs), layers

@@ -1,0 +1,102 @@
+"""The control law μ(π, x) as Pyomo expressions in the weights π."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from numpy.typing import ArrayLike
+
+from ..errors import ModelError
+from ..graph.components import members
+from ..solvers.arrays import Floats
+from .controller import Controller
+from .layers import Layer, forward
+from .problem import ControlProblem, objects
+from .signals import Bounds, Signals
+
+MOST_WEIGHTS = 6000
+_tanh = np.frompyfunc(pyo.tanh, 1, 1)
+
+
+class Network:
+    """Layers of tanh units, with a last layer that maps onto the inputs' bounds.
+
+    Args:
+        states, inputs, initial: As in `ControlProblem`. They set the scales that the network works in.
+        hidden: The width of each hidden layer.
+    """
+
+    def __init__(
+        self,
+        states: Mapping[str, Bounds],
+        inputs: Mapping[str, Bounds],
+        hidden: Sequence[int] | int = (10,),
+        initial: Mapping[str, Bounds] | None = None,
+    ) -> None:
+        widths = list(hidden) if isinstance(hidden, Iterable) else [hidden]
+        if not all(isinstance(width, Integral) and width >= 1 for width in widths):
+            raise ModelError(f"hidden must hold positive whole numbers, such as (10,) or (8, 8), not {hidden!r}")
+        self.states, self.inputs = Signals.of_states(states, initial or {}), Signals.of_inputs(inputs)
+        self._shapes = list(pairwise([len(self.states), *widths, len(self.inputs)]))
+        #: The number of weights, biases included.
+        self.size = sum((fan_in + 1) * width for fan_in, width in self._shapes)
+        if self.size > MOST_WEIGHTS:
+            raise ModelError(f"hidden={tuple(widths)} makes {self.size:,} weights, and the limit is {MOST_WEIGHTS:,}")
+
+    @classmethod
+    def for_problem(cls, problem: ControlProblem, hidden: Sequence[int] | int = (10,)) -> "Network":
+        return cls(problem.states, problem.inputs, hidden, problem.initial)
+
+    def initial_weights(self, seed: int | np.random.Generator | None = 0) -> Floats:
+        """Random weights that leave the units unsaturated."""
+        weights = np.random.default_rng(seed).normal(size=self.size)
+        for depth, layer in enumerate(self._layers(weights)):
+            layer.weights[:] *= (1.0 if depth else 0.6) / np.sqrt(layer.weights.shape[1])
+            layer.biases[:] *= 0.3
+        return weights
+
+    def expressions(self, weights: Any, x: Any, block: Any = None) -> list[Any]:
+        """The inputs μ(π, x), for an indexed variable π and a sequence or indexed component x.
+
+        Given a `block`, the layers after the first get variables and constraints on it. That keeps second
+        derivatives sparse, which makes a solve several times faster.
+        """
+        state = objects(members(x))
+        if len(state) != len(self.states):
+            raise ModelError(f"The network takes the states {', '.join(self.states.names)}, and got {len(state)} values")
+        return list(self.scaled_state_expressions(objects(members(weights)), self.states.scaled(state), block))
+
+    def scaled_state_expressions(self, weights: Any, scaled_state: Any, block: Any) -> Any:
+        """`expressions`, for arrays of objects and a state that is in the network's scale already."""
+
+        def keep(expressions: Any) -> Any:
+            if block is None:
+                return expressions
+            if not hasattr(block, "network_signals"):
+                block.network_signals, block.network_layers = pyo.VarList(), pyo.ConstraintList()
+            variables = objects(block.network_signals.add() for _ in expressions)
+            for variable, expression in zip(variables, expressions, strict=True):
+                block.network_layers.add(variable == expression)
+            return variables
+
+        return self.inputs.physical(forward(self._layers(weights), self.inputs, scaled_state, _tanh, keep))
+
+    def controller(self, weights: ArrayLike) -> Controller:
+        """The controller with these weights, such as `solution.value(master.pi)`."""
+        values = np.array(weights, float)
+        if not np.isfinite(values).all():
+            raise ModelError("The weights of a controller must be finite")
+        return Controller(self.states, self.inputs, self._layers(values))
+
+    def _layers(self, weights: Any) -> list[Layer]:
+        """Views of a flat vector: for each layer its weights, row by row, then its biases."""
+        if weights.shape != (self.size,):
+            raise ModelError(f"The network has {self.size} weights, and got the shape {weights.shape}")
+        layers, end = [], 0
+        for fan_in, width in self._shapes:
+            start, middle, end = end, end + fan_in * width, end + (fan_in + 1) * width
+            layers.append(Layer(weights[start:middle].reshape(width, fan_in), weights[middle:end]))
+        return layers

@@ -1,0 +1,71 @@
+"""Named states or inputs, with their bounds and the scales that a network sees them in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..solvers.arrays import Floats
+
+#: (lower, upper). None, for the pair or for one side, means no bound.
+Bounds = tuple[float | None, float | None] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Signals:
+    """A signal's value is `center + scale * scaled`."""
+
+    names: tuple[str, ...]
+    lower: Floats
+    upper: Floats
+    center: Floats
+    scale: Floats
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @classmethod
+    def of_inputs(cls, inputs: Mapping[str, Bounds]) -> "Signals":
+        """Two bounds map to ±1, and a single bound to 0."""
+        lower, upper = read_box(inputs, "inputs")
+        low, high = np.where(np.isfinite(lower), lower, upper), np.where(np.isfinite(upper), upper, lower)
+        low, high = (np.where(np.isfinite(side), side, 0.0) for side in (low, high))
+        scale = np.where(np.isfinite(upper - lower), (high - low) / 2, np.maximum(1.0, np.abs(low)))
+        return cls(tuple(inputs), lower, upper, (low + high) / 2, scale)
+
+    @classmethod
+    def of_states(cls, states: Mapping[str, Bounds], initial: Mapping[str, Bounds]) -> "Signals":
+        """Centred on the initial box, and twice as wide as it unless the bounds are narrower."""
+        lower, upper = read_box(states, "states")
+        usual = cls.of_inputs({**states, **initial})
+        scale = np.minimum(2 * usual.scale, (upper - lower) / 2)
+        # A state that always starts at one value.
+        spare = np.minimum(np.maximum(1.0, np.abs(usual.center)), np.where(upper > lower, (upper - lower) / 2, 1.0))
+        return cls(tuple(states), lower, upper, usual.center, np.where(scale > 0, scale, spare))
+
+    def scaled(self, values: Any) -> Any:
+        return (values - self.center) / self.scale
+
+    def physical(self, scaled: Any) -> Any:
+        return self.center + self.scale * scaled
+
+
+def read_box(box: Mapping[str, Bounds], what: str) -> tuple[Floats, Floats]:
+    if not isinstance(box, Mapping) or not box:
+        raise ModelError(f"{what} must be a dictionary from names to (lower, upper), with at least one entry")
+    sides = []
+    for name, bounds in box.items():
+        if not isinstance(name, str):
+            raise ModelError(f"The names in {what} must be strings, and {name!r} is not")
+        try:
+            low, high = (None, None) if bounds is None else bounds
+            lower, upper = -np.inf if low is None else float(low), np.inf if high is None else float(high)
+        except (TypeError, ValueError):
+            raise ModelError(f"{what}[{name!r}] must be a pair of numbers (lower, upper), not {bounds!r}") from None
+        if not (lower <= upper and lower < np.inf and upper > -np.inf):
+            raise ModelError(f"{what}[{name!r}] = {bounds!r} holds no value: it needs lower ≤ upper, and no NaN")
+        sides.append((lower, upper))
+    lowers, uppers = np.array(sides).T
+    return lowers, uppers

@@ -1,0 +1,7 @@
+"""Graphs of Pyomo models."""
+
+from .model_graph import ModelGraph
+from .scenarios import Scenarios
+from .solution import Progress, Solution
+
+__all__ = ["ModelGraph", "Progress", "Scenarios", "Solution"]

@@ -1,0 +1,61 @@
+"""Pyomo components as flat lists, with the shapes of the arrays that stand for them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from pyomo.core.base.component import ComponentBase
+
+from ..errors import ModelError
+from ..solvers.arrays import Floats
+
+
+def members(item: Any) -> list[Any]:
+    """The scalar parts of a component, or of nested sequences of components, in index order."""
+    if not isinstance(item, ComponentBase):
+        is_sequence = isinstance(item, Iterable) and not isinstance(item, str)
+        return [part for element in item for part in members(element)] if is_sequence else [item]
+    if not item.is_indexed():
+        return [item]
+    # A parameter with a default makes its members on demand.
+    return [item[index] for index in item.index_set()] if item.ctype is pyo.Param else list(item.values())
+
+
+def shape_of(item: Any) -> tuple[int, ...]:
+    """An axis for each index set, or a single axis where the component does not fill their product."""
+    if isinstance(item, np.ndarray):
+        return item.shape
+    if not isinstance(item, ComponentBase):
+        return (len(members(item)),) if isinstance(item, Iterable) else ()
+    if not item.is_indexed():
+        return ()
+    size, sets = len(members(item)), item.index_set().subsets()
+    shape = tuple(len(axis) if axis.isfinite() else -1 for axis in sets)
+    return shape if math.prod(shape) == size else (size,)
+
+
+def paired(first: Any, second: Any, what: str) -> list[tuple[Any, Any]]:
+    """The members of two components side by side: by index if they have the same ones, else in order."""
+    left, right = members(first), members(second)
+    if len(left) != len(right):
+        raise ModelError(f"{what} pairs {len(left)} variables with {len(right)}")
+    if all(isinstance(side, ComponentBase) and side.is_indexed() for side in (first, second)):
+        if all(index in second for index in first):
+            right = [second[index] for index in first]
+    return list(zip(left, right, strict=True))
+
+
+def attach(parent: Any, name: str, component: Any) -> Any:
+    """Add a component under a name that may be taken, as "name" and "index" are on every block."""
+    while hasattr(parent, name):
+        name += "_"
+    parent.add_component(name, component)
+    return component
+
+
+def load(variables: Iterable[Any], values: Floats) -> None:
+    for variable, value in zip(variables, values.tolist(), strict=True):
+        if not variable.fixed and math.isfinite(value):
+            variable.set_value(value, skip_validation=True)

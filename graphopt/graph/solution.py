@@ -1,0 +1,141 @@
+"""The results of a solve."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from pyomo.core.expr import identify_variables, replace_expressions
+
+from ..compile.compiled import CompiledGraph
+from ..compile.template import Group
+from ..errors import ModelError
+from ..solvers import Iteration, Result, Status
+from ..solvers.arrays import Floats, Ints, positions
+from ..solvers.nlp import Point
+from .components import members, shape_of
+from .scenarios import ScenarioComponent
+
+
+class Progress:
+    """One iterate, as the callback of `ModelGraph.solve` sees it."""
+
+    def __init__(self, compiled: CompiledGraph, iteration: Iteration, sign: float) -> None:
+        self._compiled, self._x = compiled, iteration.x
+        self.iteration = iteration.number
+        #: "reduced", "interior", "restoration" or "ipopt".
+        self.phase = iteration.phase
+        self.objective = sign * iteration.objective
+        #: The largest excess over a constraint or a bound.
+        self.violation = iteration.violation
+        self.seconds = iteration.seconds
+
+    def value(self, item: Any) -> Any:
+        """As `Solution.value`, for the variables of nodes. Under MPI, collective unless they are shared."""
+        return _node_values(self._compiled, item, lambda variables: self._compiled.node_values(self._x, variables))
+
+
+class Solution:
+    """The last iterate of a solve. Later edits and solves do not change it."""
+
+    def __init__(self, compiled: CompiledGraph, result: Result, values: list[Floats], sign: float) -> None:
+        self._compiled, self._values, self._sign = compiled, values, sign
+        self._multipliers = compiled.multipliers(result.multipliers)
+        point = Point(compiled.nlp, result.x)
+        #: A string such as "optimal" or "infeasible".
+        self.status: Status = result.status
+        self.objective: float = sign * point.objective + 0.0
+        #: The largest excess over a constraint.
+        self.violation: float = point.violation()
+        self.iterations: int = result.iterations
+        #: Why the solve failed, if it did.
+        self.message: str = result.detail
+        if compiled.comm.size > 1:
+            # This takes all the ranks, and a script may ask for a link's dual on one of them.
+            _ = self._link_multipliers
+
+    def __repr__(self) -> str:
+        return f"Solution(status='{self.status}', objective={self.objective:.10g}, iterations={self.iterations})"
+
+    def value(self, item: Any) -> Any:
+        """A float for a variable or an expression, and an array for an indexed one or a sequence.
+
+        For `scenarios["x"]` the array has a leading scenario axis, and under MPI the call is collective.
+        """
+        if not isinstance(item, ScenarioComponent):
+            return _node_values(self._compiled, item, lambda variables: self._values[-1][variables, 0])
+        return self._over_scenarios(item, lambda index, group, parts: self._values[index][_find(group.source.variables, parts, "variable")])
+
+    def dual(self, item: Any) -> Any:
+        """d(objective)/dε when the bound of a constraint or link is raised by ε. Shaped as `value` is."""
+        if not isinstance(item, ScenarioComponent):
+            parts = members(item)
+            rows = _lookup(self._node_rows, parts, "constraint or link")
+            multipliers = self._multipliers[-1][:, 0]
+            if np.isin(rows, self._compiled.presolve.aliases.rows).any():
+                multipliers[self._compiled.presolve.aliases.rows] = self._link_multipliers[-1]
+            return _shaped(0.0 - self._sign * multipliers[rows], item)
+
+        def duals(index: int, group: Group, parts: list[Any]) -> Floats:
+            if not item.is_link:
+                return 0.0 - self._sign * self._multipliers[index][_find(group.source.rows, parts, "constraint")]
+            links = positions(group.linked, len(group.source.variables))[_find(group.source.variables, parts, "variable")]
+            return 0.0 - self._sign * self._link_multipliers[index][links]
+
+        return self._over_scenarios(item, duals)
+
+    @cached_property
+    def _node_rows(self) -> dict[int, int]:
+        return {id(row): index for index, row in enumerate(self._compiled.nodes.source.rows) if row.ctype is pyo.Constraint}
+
+    @cached_property
+    def _link_multipliers(self) -> list[Floats]:
+        with np.errstate(all="ignore"):
+            return self._compiled.link_multipliers(self._values, self._multipliers)
+
+    def _over_scenarios(self, item: ScenarioComponent, read: Callable[[int, Group, list[Any]], Floats]) -> Any:
+        """One array, or a list of arrays where the scenarios' shapes differ."""
+        comm, scenarios = self._compiled.comm, item.scenarios
+        found = []
+        with comm.together():
+            for index, group in enumerate(self._compiled.groups):
+                if group.owner is scenarios:
+                    component = scenarios.component(group.model, item.name)
+                    matrix = read(index, group, members(component))
+                    found.append((group.scenarios, matrix.T.reshape(len(group.scenarios), *shape_of(component))))
+        found = [part for parts in comm.gather(found) for part in parts]
+        if not found:
+            raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
+        order = np.argsort(np.concatenate([indices for indices, _ in found]))
+        if len({matrix.shape[1:] for _, matrix in found}) == 1:
+            return np.concatenate([matrix for _, matrix in found])[order]
+        rows = [row for _, matrix in found for row in matrix]
+        return [rows[place] for place in order]
+
+
+def _lookup(index: dict[int, int], items: list[Any], kind: str) -> Ints:
+    try:
+        return np.array([index[id(item)] for item in items], int)
+    except KeyError:
+        missing = next(item for item in items if id(item) not in index)
+        raise ModelError(f"{missing} was not an active {kind} in this solve") from None
+
+
+def _find(among: Any, items: list[Any], kind: str) -> Ints:
+    return _lookup({id(item): index for index, item in enumerate(among)}, items, kind)
+
+
+def _shaped(values: Floats, item: Any) -> Any:
+    shape = shape_of(item)
+    return values.reshape(shape) if shape else float(values[0])
+
+
+def _node_values(compiled: CompiledGraph, item: Any, read: Callable[[Ints], Floats]) -> Any:
+    parts, index = members(item), compiled.nodes.index
+    if all(id(part) in index for part in parts):
+        return _shaped(read(_lookup(index, parts, "variable")), item)
+    expressions = [getattr(part, "expr", part) if getattr(part, "ctype", None) is not pyo.Constraint else part.body for part in parts]
+    variables = [variable for expression in expressions for variable in identify_variables(expression)]
+    numbers = dict(zip(map(id, variables), read(_lookup(index, variables, "variable")).tolist(), strict=True))
+    return _shaped(np.array([pyo.value(replace_expressions(expression, numbers)) for expression in expressions]), item)

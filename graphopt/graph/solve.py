@@ -1,0 +1,85 @@
+"""Compiles a graph, runs a solver on it, and reports the outcome."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ..compile.compiled import CompiledGraph
+from ..compile.nodes import read_nodes
+from ..compile.read import Contents
+from ..compile.template import Group
+from ..errors import EvaluationError, InfeasibleError, LimitError, ModelError, SolveError, UnboundedError
+from ..solvers import Iteration, Result, Solver, Status
+from ..solvers.comm import Communicator
+from ..solvers.nlp import Point
+from .components import load
+from .parts import Parts
+from .solution import Progress, Solution
+
+_FAILURES: dict[Status, tuple[type[SolveError], str]] = {
+    Status.INFEASIBLE: (InfeasibleError, "The model is infeasible, at least near this start"),
+    Status.UNBOUNDED: (UnboundedError, "The variables grew without limit, so the model seems unbounded"),
+    Status.ITERATION_LIMIT: (LimitError, "The iteration limit was reached"),
+    Status.TIME_LIMIT: (LimitError, "The time limit was reached"),
+    Status.EVALUATION_ERROR: (EvaluationError, "The model cannot be evaluated here, so check its bounds and starting values"),
+    Status.FAILED: (SolveError, "The solve failed"),
+}
+
+
+def compile_graph(parts: Parts, comm: Communicator) -> tuple[CompiledGraph, bool]:
+    """The graph's NLP, and whether that minimises the negative of an objective to be maximised."""
+    if not parts.nodes and not parts.scenarios:
+        raise ModelError("The graph has no nodes")
+    contents = {name: Contents.of(node) for name, node in parts.nodes.items()}
+    solved = [scenarios.solved_values(comm) for scenarios in parts.scenarios.values()]
+    groups: list[Group] = []
+    with comm.together():
+        first_rank = 0
+        for scenarios, values in zip(parts.scenarios.values(), solved, strict=True):
+            groups += scenarios.groups(comm.share(len(scenarios), first_rank), values)
+            first_rank += len(scenarios)
+    of_scenarios = comm.gather([(group.owner.name, sense) for group in groups for sense in group.senses])
+    maximise = parts.maximises(
+        [(name, item.sense) for name, node in contents.items() for item in node.objectives],
+        [item for part in of_scenarios for item in part],
+    )
+    links = [link for link in parts.links.values() if link.active]
+    nodes = read_nodes(list(contents.values()), links, parts.objective, parts.describe)
+    return CompiledGraph(nodes, groups, comm), maximise
+
+
+def solve(parts: Parts, solver: Solver, check: bool, callback: Callable[[Progress], bool | None] | None) -> Solution:
+    comm = solver.communicator()
+    compiled, maximise = compile_graph(parts, comm)
+    nlp, sign = compiled.nlp, -1.0 if maximise else 1.0
+
+    def relay(iteration: Iteration) -> bool | None:
+        return callback and callback(Progress(compiled, iteration, sign))
+
+    if compiled.conflict is None and comm.any(len(nlp.start) > 0):
+        result = solver.solve(nlp, relay if callback else None)
+    else:
+        start = np.clip(np.nan_to_num(nlp.start), nlp.lower, nlp.upper)
+        status = Status.OPTIMAL if Point(nlp, start).has_values() else Status.EVALUATION_ERROR
+        result = Result(Status.INFEASIBLE if compiled.conflict else status, start, np.zeros(len(nlp.row_lower)))
+
+    with np.errstate(all="ignore"):
+        values = compiled.values(result.x)
+        message = ""
+        if result.status in _FAILURES:
+            reason = ": ".join(filter(None, [_FAILURES[result.status][1], result.detail]))
+            message = f"{compiled.conflict}." if compiled.conflict else f"{reason}. {compiled.worst_row(values) or ''}".strip()
+        solution = Solution(compiled, replace(result, detail=message), values, sign)
+
+    # A failed solve must not spoil the start of the next, but one that was cut short can be resumed.
+    if result.status not in _FAILURES or _FAILURES[result.status][0] is LimitError:
+        load(compiled.nodes.source.variables, values[-1][:, 0])
+        for scenarios in parts.scenarios.values():
+            pairs = zip(compiled.groups, values, strict=False)
+            scenarios.remember([(group.scenarios, matrix) for group, matrix in pairs if group.owner is scenarios], comm)
+    if result.status is Status.INTERRUPTED:
+        raise KeyboardInterrupt
+    if check and result.status in _FAILURES:
+        raise _FAILURES[result.status][0](message, solution)
+    return solution

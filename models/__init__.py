@@ -1,0 +1,1 @@
+"""Case studies, written on the public API alone."""

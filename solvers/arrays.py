@@ -1,0 +1,48 @@
+"""Array types and the index arithmetic that several modules share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.integer[Any]]
+Bools = NDArray[np.bool_]
+
+
+def ranges(starts: Ints, counts: Ints) -> Ints:
+    """The concatenation of `arange(start, start + count)` over all pairs."""
+    offsets: Ints = np.repeat(starts - np.cumsum(counts) + counts, counts)
+    return offsets + np.arange(len(offsets))
+
+
+def positions(chosen: Ints, size: int) -> Ints:
+    """For each of `size` indices, its place in `chosen`, or -1."""
+    places = np.full(size, -1)
+    places[chosen] = np.arange(len(chosen))
+    return places
+
+
+def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each label in increasing order, with the indices that carry it."""
+    order = np.argsort(labels, kind="stable")
+    distinct, starts = np.unique(labels[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
+
+
+def equal_columns(matrix: Ints | Bools) -> list[Ints]:
+    """The column indices of `matrix`, grouped so that each group's columns are equal."""
+    if (matrix == matrix[:, :1]).all():
+        return [np.arange(matrix.shape[1])]
+    return [members for _, members in groups(np.unique(matrix, axis=1, return_inverse=True)[1].ravel())]
+
+
+def scatter(indices: Ints, values: Floats, size: int) -> Floats:
+    """A vector of `size` zeros with each value added at its index."""
+    return np.bincount(indices.ravel(), values.ravel(), size).astype(float, copy=False)
+
+
+def largest(values: Floats) -> float:
+    """The infinity norm; NaN if any value is."""
+    return float(np.maximum(values.max(initial=0.0), -values.min(initial=0.0)))

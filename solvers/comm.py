@@ -1,0 +1,88 @@
+"""The few collective operations that the solvers need. A serial run is a one-rank communicator."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .arrays import Floats, largest
+
+T = TypeVar("T")
+
+# Set by the launchers of MPICH and Intel MPI, Open MPI, and PMIx (Slurm).
+_LAUNCHER_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
+
+
+class Communicator:
+    """An mpi4py communicator, or none at all for one rank."""
+
+    def __init__(self, mpi: Any = None) -> None:
+        self._mpi = mpi
+        self.rank: int = 0 if mpi is None else mpi.Get_rank()
+        self.size: int = 1 if mpi is None else mpi.Get_size()
+
+    @classmethod
+    def world(cls) -> "Communicator":
+        """All ranks of the launch. MPI is loaded only when a launcher or the script asked for it."""
+        if "mpi4py.MPI" not in sys.modules and not any(name in os.environ for name in _LAUNCHER_VARIABLES):
+            return cls()
+        from mpi4py import MPI
+
+        return cls(MPI.COMM_WORLD)
+
+    def add_up(self, values: Floats) -> Floats:
+        """Replace a contiguous array by its sum over the ranks, and return it."""
+        if self.size > 1:
+            from mpi4py import MPI
+
+            self._mpi.Allreduce(MPI.IN_PLACE, values)
+        return values
+
+    def sum(self, value: float) -> float:
+        return float(value if self.size == 1 else self.add_up(np.array([value], float))[0])
+
+    def max(self, value: float) -> float:
+        """The largest value on any rank; NaN if any is, which MPI's own maximum does not promise."""
+        if self.size == 1:
+            return float(value)
+        values = np.empty(self.size)
+        self._mpi.Allgather(np.array([value], float), values)
+        return float(values.max())
+
+    def norm(self, values: Floats) -> float:
+        """The infinity norm of a distributed vector."""
+        return self.max(largest(values))
+
+    def any(self, flag: bool) -> bool:
+        return self.sum(flag) > 0
+
+    def gather(self, item: T) -> list[T]:
+        """Every rank's item, on every rank."""
+        return [item] if self.size == 1 else list(self._mpi.allgather(item))
+
+    def share(self, count: int, first_rank: int = 0) -> range:
+        """This rank's part of `count` items. The larger parts start at `first_rank`."""
+        place = (self.rank - first_rank) % self.size
+        each, extra = divmod(count, self.size)
+        start = place * each + min(place, extra)
+        return range(start, start + each + (place < extra))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Run rank-local work so that an exception on one rank is raised on all of them."""
+        failure: Exception | None = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        # Only types that every rank can rebuild from a message cross to the others.
+        kind = type(failure) if type(failure).__module__.startswith("graphopt") else RuntimeError
+        reports = self.gather(None if failure is None else (kind, str(failure)))
+        if failure is not None:
+            raise failure
+        for rank, report in enumerate(reports):
+            if report is not None:
+                raise report[0](f"{report[1]} (on rank {rank})")

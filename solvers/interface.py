@@ -1,0 +1,72 @@
+"""What every solver takes and returns."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from .arrays import Floats
+from .comm import Communicator
+from .nlp import BlockNLP
+
+
+class Status(StrEnum):
+    OPTIMAL = "optimal"
+    #: No more progress was possible, within a looser tolerance of a KKT point.
+    ACCEPTABLE = "acceptable"
+    #: The callback asked to stop.
+    STOPPED = "stopped"
+    INTERRUPTED = "interrupted"
+    ITERATION_LIMIT = "iteration_limit"
+    TIME_LIMIT = "time_limit"
+    INFEASIBLE = "infeasible"
+    UNBOUNDED = "unbounded"
+    EVALUATION_ERROR = "evaluation_error"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """One iterate, as a callback sees it."""
+
+    number: int
+    #: "reduced", "interior", "restoration" or "ipopt".
+    phase: str
+    x: Floats
+    objective: float
+    violation: float
+    seconds: float
+
+
+Callback = Callable[[Iteration], bool | None]
+
+
+@dataclass(frozen=True)
+class Result:
+    """The last iterate. The multipliers y belong to the Lagrangian f + yᵀc."""
+
+    status: Status
+    x: Floats
+    multipliers: Floats
+    iterations: int = 0
+    detail: str = ""
+
+
+class Solver(ABC):
+    #: Whether to start with the feasible-path phase where the blocks are simulations.
+    reduced_start: bool
+    time_limit: float
+
+    def __init__(self, reduced_start: bool, time_limit: float | None) -> None:
+        if time_limit is not None and not time_limit >= 0:
+            raise ValueError(f"time_limit must be a number of seconds, zero or more, not {time_limit!r}")
+        self.reduced_start = reduced_start
+        self.time_limit = math.inf if time_limit is None else time_limit
+
+    @abstractmethod
+    def communicator(self) -> Communicator:
+        """The ranks over which the blocks are to be spread."""
+
+    @abstractmethod
+    def solve(self, nlp: BlockNLP, callback: Callback | None = None) -> Result: ...

@@ -1,0 +1,95 @@
+"""Starts the barrier loop and decides when it is done."""
+
+import numpy as np
+
+from ..arrays import Floats
+from ..interface import Result, Status
+from ..kkt.interface import KKTSystem
+from ..monitor import Monitor
+from ..nlp import BlockNLP, Point
+from ..start import BOUND_PUSH, WARM_PUSH, WarmStart, push_inside
+from .loop import BarrierLoop, Iterate
+from .problem import Problem
+from .restoration import restore
+
+_FIRST_BARRIER, _LARGEST_FIRST_MULTIPLIER, _DIVERGED = 0.1, 1e3, 1e20
+_ACCEPTABLE_FACTOR, _ACCEPTABLE_ITERATIONS = 100.0, 15
+
+
+def interior_point(nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol: float, monitor: Monitor) -> Result:
+    loop = _first_iterate(nlp, kkt, start, tol)
+    if isinstance(loop, Result):
+        return loop
+
+    def report_restoration(point: Point) -> Status | None:
+        monitor.iterations += 1
+        return monitor.report("restoration", point)
+
+    status: Status | None = None
+    nearly_done = 0
+    while status is None:
+        status = monitor.report("interior", loop.iterate.trial.point)
+        nearly_done = (nearly_done + 1) * _converged(loop, _ACCEPTABLE_FACTOR * tol)
+        if status not in (Status.STOPPED, Status.INTERRUPTED) and _converged(loop, tol):
+            status = Status.OPTIMAL
+        elif status is not None:
+            break
+        elif nearly_done > _ACCEPTABLE_ITERATIONS:
+            status = Status.ACCEPTABLE
+        elif nlp.comm.norm(loop.iterate.trial.point.x) > _DIVERGED:
+            status = Status.UNBOUNDED
+        elif loop.advance():
+            monitor.iterations += 1
+        elif nearly_done:
+            status = Status.ACCEPTABLE
+        elif loop.errors.primal <= 0.01 * tol:
+            status = Status.FAILED
+        else:
+            status = restore(loop, tol, report_restoration)
+
+    problem, iterate = loop.problem, loop.iterate
+    return Result(
+        status,
+        np.clip(iterate.trial.point.x, nlp.lower, nlp.upper),
+        iterate.y * problem.row_scales / problem.objective_scale,
+        monitor.iterations,
+        "the line search found no acceptable step" if status is Status.FAILED else "",
+    )
+
+
+def _converged(loop: BarrierLoop, tol: float) -> bool:
+    """Scaling must not hide errors, so IPOPT's limits on the unscaled ones apply too."""
+    errors, problem = loop.errors, loop.problem
+    unscaled = max(1e-4, tol)
+    return (
+        errors.overall() <= tol
+        and errors.dual <= problem.objective_scale * max(1.0, tol)
+        and errors.largest_product <= problem.objective_scale * unscaled
+        and loop.iterate.trial.point.violation() <= unscaled
+    )
+
+
+def _first_iterate(nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol: float) -> BarrierLoop | Result:
+    x, push = (start.x, WARM_PUSH) if isinstance(start, WarmStart) else (start, BOUND_PUSH)
+    point = Point(nlp, push_inside(x, nlp.lower, nlp.upper, push))
+    if not (point.has_values() and point.has_derivatives()):
+        return Result(Status.EVALUATION_ERROR, point.x, np.zeros(len(nlp.row_lower)))
+    problem = Problem.scaled_at(point, min(1e-8, tol) / 10)
+    rows, bounds, scale = problem.extra_rows, problem.bounds, problem.objective_scale
+    slacks = (problem.row_scales * point.constraints)[rows]
+    slacks = push_inside(slacks, problem.lower[problem.n :], problem.upper[problem.n :], push)
+    trial = problem.evaluate(np.append(point.x, slacks), point)
+    smallest_mu = min(tol, 1e-4 * scale) / 11
+
+    if isinstance(start, WarmStart):
+        mu = max(smallest_mu, scale * start.barrier)
+        y = scale * start.multipliers / problem.row_scales
+        forces = bounds.change(np.append(scale * start.bound_multipliers, -y[rows]))
+        return BarrierLoop(problem, kkt, Iterate(trial, y, np.maximum(forces, mu / bounds.gaps(trial.w))), mu, smallest_mu)
+
+    z = np.ones(len(bounds.indices))
+    loop = BarrierLoop(problem, kkt, Iterate(trial, np.zeros(len(trial.residual)), z), _FIRST_BARRIER, smallest_mu)
+    estimate = loop.newton.least_squares_multipliers(point, problem.gradient(point) - bounds.spread(bounds.signs * z))
+    if estimate is not None and nlp.comm.norm(estimate) <= _LARGEST_FIRST_MULTIPLIER:
+        loop.move_to(Iterate(trial, estimate, z))
+    return loop

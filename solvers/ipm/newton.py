@@ -1,0 +1,121 @@
+"""Newton steps: condense the extra variables, correct the inertia, refine the solution."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..arrays import Floats, largest
+from ..kkt.interface import KKTSystem
+from ..nlp import Point
+from .problem import Problem
+
+_REFINED, _USABLE, _MOST_REFINEMENTS = 1e-10, 1e-6, 10
+_FIRST_SHIFT, _SMALLEST_SHIFT, _LARGEST_SHIFT = 1e-4, 1e-20, 1e20
+
+Step = tuple[Floats, Floats]
+
+
+class NewtonSystem:
+    """The system
+
+    ┌ H + Σ + δ_w   Aᵀ   ┐ ┌ dw ┐   ┌ rw ┐
+    └ A             −δ_c ┘ └ dy ┘ = └ rc ┘
+
+    with δ_w large enough that H + Σ + δ_w is positive definite on the null space of A. The rows' scales
+    are moved onto the diagonal, so that the KKT system works on the model's own derivatives.
+    """
+
+    def __init__(self, problem: Problem, kkt: KKTSystem) -> None:
+        self._problem = problem
+        self.kkt = kkt
+        self._n_rows = problem.nlp.comm.sum(int(problem.nlp.owned_constraints.sum()))
+        self._last_shift = 0.0
+        self._singular_streak = 0
+
+    def step(self, point: Point, y: Floats, sigma: Floats, mu: float, rw: Floats, rc: Floats) -> Step | None:
+        """Factor and solve. None if no regularisation gives a usable step."""
+        problem = self._problem
+        self.kkt.load(point, problem.row_scales * y, problem.objective_scale)
+        while True:
+            step = self._regularised_step(sigma, 1e-8 * mu**0.25, rw, rc)
+            if step is not None or not self.kkt.pivot_more_carefully():
+                return step
+            self._singular_streak = 0
+
+    def least_squares_multipliers(self, point: Point, gradient: Floats) -> Floats | None:
+        """The y that makes gradient + Aᵀy smallest."""
+        zeros = np.zeros(len(self._problem.target))
+        self.kkt.load(point, zeros, 0.0)
+        if self._factor(np.ones(len(gradient)), 1e-10) != self._n_rows:
+            return None
+        step, error = self.solve(-gradient, zeros)
+        return step[1] if error <= _USABLE else None
+
+    def _regularised_step(self, sigma: Floats, row_shift: float, rw: Floats, rc: Floats) -> Step | None:
+        # After three singular matrices in a row, take the constraints to be dependent.
+        dependent = self._singular_streak >= 3
+        inaccurate = 0
+        shifts = self._shifts()
+        shift = next(shifts)
+        while shift <= _LARGEST_SHIFT:
+            negative = self._factor(sigma + shift, row_shift * dependent)
+            if negative == self._n_rows:
+                step, error = self.solve(rw, rc)
+                if error <= _USABLE:
+                    self._singular_streak = (self._singular_streak + 1) * dependent
+                    self._last_shift = shift or self._last_shift
+                    return step
+                inaccurate += 1
+                if inaccurate == 2 and self.kkt.pivot_more_carefully():
+                    return self._regularised_step(sigma, row_shift, rw, rc)
+            if not dependent and (negative is None or negative <= self._n_rows):
+                dependent = True
+            else:
+                shift = next(shifts)
+        return None
+
+    def _shifts(self) -> Iterator[float]:
+        yield 0.0
+        shift = max(_SMALLEST_SHIFT, self._last_shift / 3) if self._last_shift else _FIRST_SHIFT
+        while True:
+            yield shift
+            shift *= 8 if 1e5 * self._last_shift > shift else 100
+
+    def _factor(self, diagonal: Floats, row_shift: float) -> int | None:
+        problem = self._problem
+        self._extra_inverses = 1 / np.maximum(diagonal[problem.n :], 1e-20)
+        rows = (row_shift + problem.into_rows(self._extra_inverses)) / problem.row_scales**2
+        return self.kkt.factor(diagonal[: problem.n], rows)
+
+    def solve(self, rw: Floats, rc: Floats) -> tuple[Step, float]:
+        """Solve with the current factors. Also returns the relative residual."""
+        problem = self._problem
+        rx, extras = rw[: problem.n], rw[problem.n :]
+        ry = (rc - problem.into_rows(problem.extra_signs * extras * self._extra_inverses)) / problem.row_scales
+        (dx, dy), error = self._refined(rx, ry)
+        dy /= problem.row_scales
+        extras = (extras - problem.extra_signs * dy[problem.extra_rows]) * self._extra_inverses
+        return (np.append(dx, extras), dy), error
+
+    def _refined(self, rx: Floats, ry: Floats) -> tuple[Step, float]:
+        scales = self._problem.row_scales
+
+        def norm(x: Floats, y: Floats) -> float:
+            return self._problem.nlp.comm.max(float(np.maximum(largest(x), largest(y))))
+
+        given = norm(rx, ry * scales)
+        best, best_error = self.kkt.solve(rx, ry), np.inf
+        step = best
+        for _ in range(_MOST_REFINEMENTS):
+            x, y = self.kkt.multiply(*step)
+            np.subtract(rx, x, out=x)
+            np.subtract(ry, y, out=y)
+            error = norm(x, y * scales) / (min(norm(step[0], step[1] / scales), 1e6 * given) + given + 1e-300)
+            if not error < best_error:
+                break
+            best, slow, best_error = step, error > 0.5 * best_error, error
+            if error <= _REFINED or slow:
+                break
+            x, y = self.kkt.solve(x, y)
+            step = np.add(x, step[0], out=x), np.add(y, step[1], out=y)
+        return best, best_error

@@ -1,0 +1,70 @@
+"""Feasibility restoration: minimise the constraints' 1-norm until the filter admits a point."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ..interface import Status
+from ..nlp import Point
+from .loop import BarrierLoop, Iterate
+from .problem import Problem
+
+_PENALTY, _REQUIRED_GAIN = 1000.0, 0.9
+
+
+def restore(main: BarrierLoop, tol: float, report: Callable[[Point], Status | None]) -> Status | None:
+    """Move `main` to a more feasible point, or to the last point tried and say why that failed."""
+    problem, start = main.problem, main.iterate.trial
+    size = len(start.w)
+    main.search.exclude(start.infeasibility, problem.bounds.barrier(start, main.mu))
+    loop = _elastic_loop(main)
+    # Keeps steps short without changing the problem's solutions.
+    nearness = np.append(1 / np.maximum(1.0, np.abs(start.w[: problem.n])) ** 2, np.zeros(len(loop.problem.extra_rows)))
+    status: Status | None = None
+    while status is None:
+        moved = loop.advance(np.sqrt(loop.mu) * nearness)
+        latest = loop.iterate.trial
+        trial = problem.evaluate(latest.w[:size], latest.point)
+        status = report(trial.point)
+        gained = trial.infeasibility <= _REQUIRED_GAIN * start.infeasibility
+        if moved and gained and main.search.admits(trial.infeasibility, problem.bounds.barrier(trial, main.mu)):
+            break
+        if status is None and (not moved or loop.errors.overall() <= tol):
+            if problem.nlp.comm.norm(trial.residual) > 100 * tol:
+                status = Status.INFEASIBLE if loop.errors.overall() <= 1e-4 else Status.FAILED
+            elif gained and moved:
+                main.search.reset()
+                break
+            else:
+                status = Status.FAILED
+    z = np.minimum(main.mu / problem.bounds.gaps(trial.w), _PENALTY)
+    main.move_to(Iterate(trial, np.zeros(len(trial.residual)), z))
+    return status
+
+
+def _elastic_loop(main: BarrierLoop) -> BarrierLoop:
+    start = main.iterate.trial
+    mu = max(main.mu, main.errors.primal)
+    # The elastic variables that are best for the barrier problem while w stands still.
+    half, width = start.residual / 2, mu / (2 * _PENALTY)
+    larger = np.abs(half) + np.hypot(half, width)
+    smaller = width**2 / larger
+    over, under = (width + np.where(side, larger, smaller) for side in (half > 0, half <= 0))
+    elastic = _with_elastic_variables(main.problem)
+    trial = elastic.evaluate(np.concatenate([start.w, over, under]), start.point)
+    z = np.minimum(mu / elastic.bounds.gaps(trial.w), 2 * _PENALTY)
+    return BarrierLoop(elastic, main.newton.kkt, Iterate(trial, np.zeros(len(half)), z), mu, main.smallest_mu)
+
+
+def _with_elastic_variables(problem: Problem) -> Problem:
+    m = len(problem.target)
+    return replace(
+        problem,
+        objective_scale=0.0,
+        extra_rows=np.append(problem.extra_rows, np.tile(np.arange(m), 2)),
+        extra_signs=np.append(problem.extra_signs, np.repeat([-1.0, 1.0], m)),
+        extra_costs=np.append(problem.extra_costs, np.full(2 * m, _PENALTY)),
+        lower=np.append(problem.lower, np.zeros(2 * m)),
+        upper=np.append(problem.upper, np.full(2 * m, np.inf)),
+    )

@@ -1,0 +1,87 @@
+"""IPOPT on the flattened problem."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from .arrays import Floats
+from .comm import Communicator
+from .interface import Callback, Result, Solver, Status
+from .ipopt_binding import Option, run_ipopt
+from .monitor import Monitor
+from .nlp import BlockNLP, Point
+from .pynumero import FlatNLP
+from .reduced.descent import reduced_start
+from .start import WARM_PUSH, WarmStart, starting_point
+
+_DEFAULTS: dict[str, Option] = {
+    "print_level": 0,
+    "sb": "yes",
+    "honor_original_bounds": "yes",
+    # Without this check, a NaN derivative goes on into MUMPS.
+    "check_derivatives_for_naninf": "yes",
+}
+_WARM_START: dict[str, Option] = {
+    "warm_start_init_point": "yes",
+    "warm_start_bound_push": WARM_PUSH,
+    "warm_start_bound_frac": WARM_PUSH,
+    "warm_start_slack_bound_push": WARM_PUSH,
+    "warm_start_slack_bound_frac": WARM_PUSH,
+    "warm_start_mult_bound_push": 1e-10,
+}
+
+
+class IpoptSolver(Solver):
+    """IPOPT with MUMPS, as CasADi's wheel ships them. Under MPI, every rank solves the whole problem.
+
+    Args:
+        options: IPOPT's options. They may also be given as keywords: `IpoptSolver(tol=1e-6)`.
+        time_limit: The most seconds.
+        reduced_start: Start IPOPT from the result of `SchurSolver`'s feasible-path phase.
+    """
+
+    def __init__(
+        self,
+        options: Mapping[str, Option] | None = None,
+        *,
+        time_limit: float | None = None,
+        reduced_start: bool = False,
+        **keywords: Option,
+    ) -> None:
+        super().__init__(reduced_start, time_limit)
+        self.options = {**(options or {}), **keywords}
+
+    def communicator(self) -> Communicator:
+        return Communicator()
+
+    def solve(self, nlp: BlockNLP, callback: Callback | None = None) -> Result:
+        monitor = Monitor(nlp.comm, np.inf, self.time_limit, callback)
+        with monitor.running():
+            cold = starting_point(nlp)
+            warm = reduced_start(nlp, cold, monitor) if self.reduced_start else None
+            return warm if isinstance(warm, Result) else self._run(nlp, cold, warm, monitor)
+
+    def _run(self, nlp: BlockNLP, cold: Floats, warm: WarmStart | None, monitor: Monitor) -> Result:
+        options = dict(_DEFAULTS)
+        if (nlp.fragile & (np.isfinite(nlp.lower) | np.isfinite(nlp.upper))).any():
+            # A relaxed bound would let a root or a logarithm leave its domain.
+            options["bound_relax_factor"] = 0.0
+        if warm is not None:
+            options |= _WARM_START | {"mu_init": max(warm.barrier, 1e-9)}
+        options |= self.options
+        if Communicator.world().rank:
+            options["print_level"] = 0
+
+        earlier = monitor.iterations
+        stopped: Status | None = None
+
+        def proceed(iteration: int, x: Floats) -> bool:
+            nonlocal stopped
+            monitor.iterations = earlier + iteration
+            stopped = monitor.report("ipopt", Point(nlp, x))
+            return stopped is None
+
+        flat = FlatNLP(nlp, cold) if warm is None else FlatNLP(nlp, warm.x, warm.multipliers)
+        result = run_ipopt(flat, options, np.zeros(len(cold)) if warm is None else warm.bound_multipliers, proceed)
+        return replace(result, status=stopped or result.status, iterations=monitor.iterations)

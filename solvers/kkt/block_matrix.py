@@ -1,0 +1,103 @@
+"""Where a block's derivatives go in the arrowhead matrix.
+
+A block's part of the matrix is symmetric, and is numbered in this order:
+
+    own variables     ┌ K   B ┐
+    own constraints   │       │
+    border variables  │       │
+    border rows       └ Bᵀ  C ┘
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from ..arrays import Bools, Floats, Ints
+from ..blocks import BlockModel, Sparsity
+from ..linear.ldl import EliminationPlan, TooMuchFill
+from ..linear.pivots import pair_constraints
+from ..linear.sweep import Sweep
+
+_LARGEST_PLANNED_BLOCK = 50_000
+
+
+class Entries:
+    """The Hessian's or the Jacobian's entries, sorted into K, B and C."""
+
+    def __init__(self, first: Ints, second: Ints, n_own: int) -> None:
+        self.rows, self.columns = np.maximum(first, second), np.minimum(first, second)
+        self.inner = np.flatnonzero(self.rows < n_own)
+        self.coupling = np.flatnonzero((self.rows >= n_own) & (self.columns < n_own))
+        self.corner = np.flatnonzero(self.columns >= n_own)
+        #: Multiplies by Bᵀ.
+        self.to_border = Sweep(self.rows[self.coupling] - n_own, self.coupling, self.columns[self.coupling])
+
+    @cached_property
+    def product(self) -> Sweep:
+        entries, mirrored = np.arange(len(self.rows)), np.flatnonzero(self.rows != self.columns)
+        return Sweep(
+            np.append(self.rows, self.columns[mirrored]),
+            np.append(entries, mirrored),
+            np.append(self.columns, self.rows[mirrored]),
+        )
+
+
+class BlockMatrix:
+    def __init__(self, model: BlockModel) -> None:
+        self.model = model
+        n, m = model.n_variables, model.n_constraints
+        self.n_own = n + m
+        self.n_border = model.n_columns + model.n_rows - self.n_own
+        of_column = np.append(np.arange(n), m + np.arange(n, model.n_columns))
+        of_row = np.append(n + np.arange(m), model.n_columns + np.arange(m, model.n_rows))
+        hessian, jacobian = model.hessian_sparsity(), model.jacobian_sparsity
+        self.parts = (
+            Entries(of_column[hessian.rows], of_column[hessian.columns], self.n_own),
+            Entries(of_row[jacobian.rows], of_column[jacobian.columns], self.n_own),
+        )
+        #: The border indices for which B has a column.
+        self.coupled = np.unique(np.concatenate([part.rows[part.coupling] for part in self.parts])) - self.n_own
+
+        curvature, slopes = self.parts
+        # The Hessian's diagonal entries merge into the full diagonal, which comes first.
+        on_diagonal = (curvature.rows == curvature.columns)[curvature.inner]
+        self._diagonal, self._off_diagonal = curvature.inner[on_diagonal], curvature.inner[~on_diagonal]
+        diagonal = np.arange(self.n_own)
+        self.sparsity = Sparsity(
+            np.concatenate([diagonal, curvature.rows[self._off_diagonal], slopes.rows[slopes.inner]]),
+            np.concatenate([diagonal, curvature.columns[self._off_diagonal], slopes.columns[slopes.inner]]),
+        )
+
+    def inner_values(self, diagonal: Floats, hessian: Floats, jacobian: Floats) -> Floats:
+        """The values of K at `sparsity`."""
+        values = np.concatenate([diagonal, hessian[self._off_diagonal], jacobian[self.parts[1].inner]])
+        values[self.parts[0].rows[self._diagonal]] += hessian[self._diagonal]
+        return values
+
+    def coupling(self, hessian: Floats, jacobian: Floats) -> Floats:
+        """The columns of B at `coupled`, as (columns, rows, lanes)."""
+        dense = np.zeros((len(self.coupled), self.n_own, jacobian.shape[1]))
+        for part, values in zip(self.parts, (hessian, jacobian), strict=True):
+            columns = np.searchsorted(self.coupled, part.rows[part.coupling] - self.n_own)
+            dense[columns, part.columns[part.coupling]] = values[part.coupling]
+        return dense
+
+    def plan(self, jacobian: Floats, equalities: Bools, bounded: Bools) -> tuple[EliminationPlan, Ints] | None:
+        """Fixed pivots that suit these values, and the indices of the equalities left without a partner."""
+        if self.n_own > _LARGEST_PLANNED_BLOCK:
+            return None
+        n, slopes = self.model.n_variables, self.parts[1]
+        rows, columns = slopes.rows[slopes.inner] - n, slopes.columns[slopes.inner]
+        sizes = np.abs(jacobian[slopes.inner]).min(axis=1) + 1e-30
+        row_sizes = np.zeros(len(equalities))
+        np.maximum.at(row_sizes, rows, sizes)
+        # A good partner has a large, constant slope, and no bound that could come to hold it still.
+        costs = np.log(row_sizes[rows] / sizes) + ~self.model.constant_entries[slopes.inner] + bounded[columns]
+        useful = equalities[rows] | ~bounded[columns]
+        partners = pair_constraints(rows[useful], columns[useful], costs[useful], equalities, n)
+        leaders = np.arange(self.n_own)
+        leaders[n:][partners >= 0] = partners[partners >= 0]
+        try:
+            return EliminationPlan(*self.sparsity, leaders, n), n + np.flatnonzero(equalities & (partners < 0))
+        except TooMuchFill:
+            return None

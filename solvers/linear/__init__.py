@@ -1,0 +1,1 @@
+"""Sparse and dense symmetric factorisations, batched over alike blocks."""

@@ -1,0 +1,37 @@
+"""A fixed pivot sequence for a KKT matrix, which all alike blocks can share."""
+
+import numpy as np
+from scipy.sparse import coo_array, csc_array, diags_array
+from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+from scipy.sparse.linalg import splu
+
+from ..arrays import Bools, Floats, Ints
+
+
+def pair_constraints(rows: Ints, columns: Ints, costs: Floats, needy: Bools, n_columns: int) -> Ints:
+    """Match constraints with variables at least cost; -1 marks a constraint left alone.
+
+    The pivot [[h, a], [a, 0]] is regular whatever h is, so pairs get past the zeros on a KKT diagonal.
+    As many `needy` constraints as possible are matched, and the others where that is cheap.
+    """
+    n_rows = len(needy)
+    alone = np.arange(n_rows)
+    # Whole numbers: rounding errors can make the matching algorithm cycle.
+    weights = np.concatenate([1 + np.round(10 * np.minimum(costs, 50)), np.where(needy, 1e6, 50)])
+    indices = np.append(rows, alone).astype(np.int32), np.append(columns, n_columns + alone).astype(np.int32)
+    graph = coo_array((weights, indices), (n_rows, n_columns + n_rows)).tocsr()
+    partners: Ints = min_weight_full_bipartite_matching(graph)[1]
+    return np.where(partners < n_columns, partners, -1)
+
+
+def eliminate(size: int, rows: Ints, columns: Ints) -> tuple[Ints, csc_array]:
+    """Each vertex's place in a minimum-degree order of a graph, and the factor's pattern in that order."""
+    apart = rows != columns
+    edges = coo_array((np.ones(apart.sum()), (rows[apart], columns[apart])), (size, size))
+    adjacency = (edges + edges.T).tocsc()
+    # In a nearly singular Laplacian no fill cancels or underflows, so its values show the pattern.
+    laplacian = diags_array(adjacency.sum(axis=0) + 1e-9) - adjacency
+    factors = splu(laplacian.tocsc(), "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
+    pattern = csc_array(factors.L)
+    pattern.sort_indices()
+    return factors.perm_c, pattern

@@ -1,0 +1,44 @@
+"""Sparse products and triangular solves for many blocks at once."""
+
+from functools import cached_property
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from ..arrays import Floats, Ints
+
+
+class Sweep:
+    """The steps `target[t] += values[v] * source[s]`, run in order on every lane.
+
+    With separate source and target this is a sparse product; in place, a triangular solve.
+    """
+
+    def __init__(self, targets: Ints, values: Ints, sources: Ints) -> None:
+        self.steps = np.ascontiguousarray(np.array([targets, values, sources]).T, np.uint32)
+
+    @cached_property
+    def transposed(self) -> "Sweep":
+        targets, values, sources = self.steps[::-1].T
+        return Sweep(sources, values, targets)
+
+    def add(self, values: Floats, source: Floats, target: Floats) -> None:
+        """`source` and `target` are (rows, lanes), or (right-hand sides, rows, lanes)."""
+        if source.ndim == 2:
+            source, target = source[None], target[None]
+        run_steps(self.steps, values, source, target)
+
+    def times(self, values: Floats, source: Floats, n_rows: int) -> Floats:
+        target = np.zeros((*source.shape[:-2], n_rows, source.shape[-1]))
+        self.add(values, source, target)
+        return target
+
+
+@njit("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])", cache=True, fastmath={"contract"})
+def run_steps(steps: NDArray[np.uint32], values: Floats, source: Floats, target: Floats) -> None:
+    for side in range(source.shape[0]):
+        for step in range(steps.shape[0]):
+            t, v, s = steps[step, 0], steps[step, 1], steps[step, 2]
+            for lane in range(values.shape[1]):
+                target[side, t, lane] += values[v, lane] * source[side, s, lane]

@@ -1,0 +1,74 @@
+"""Counts iterations and decides, for all ranks at once, when a solve must stop early."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from .comm import Communicator
+from .interface import Callback, Iteration, Status
+from .nlp import Point
+
+_thread_pools = cache(ThreadpoolController)
+
+
+class Monitor:
+    def __init__(self, comm: Communicator, max_iter: float, time_limit: float, callback: Callback | None) -> None:
+        self.iterations = 0
+        self._comm = comm
+        self._max_iter = max_iter
+        self._time_limit = time_limit
+        self._callback = callback
+        self._began = time.perf_counter()
+        self._interrupted = False
+
+    @property
+    def iterations_left(self) -> float:
+        return self._max_iter - self.iterations
+
+    def report(self, phase: str, point: Point) -> Status | None:
+        """Show an iterate to the callback. Returns the reason to take no further step, if there is one."""
+        seconds = time.perf_counter() - self._began
+        stop = False
+        if self._callback is not None:
+            iteration = Iteration(self.iterations, phase, point.x, point.objective, point.violation(), seconds)
+            with self._comm.together():
+                stop = bool(self._callback(iteration))
+        reasons = {
+            Status.INTERRUPTED: self._interrupted,
+            Status.STOPPED: stop,
+            Status.TIME_LIMIT: seconds >= self._time_limit,
+            Status.ITERATION_LIMIT: self.iterations_left <= 0,
+        }
+        votes = self._comm.add_up(np.array(list(reasons.values()), float))
+        return next((status for status, vote in zip(reasons, votes, strict=True) if vote), None)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The setting in which a solver runs.
+
+        BLAS keeps to one thread, since ranks supply the parallelism. Non-finite trial values are
+        expected and checked for. A first Ctrl-C ends the solve after this iteration, a second at once.
+        """
+        ours = (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        if ours:
+            signal.signal(signal.SIGINT, self._interrupt)
+        try:
+            with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+                yield
+        finally:
+            if ours:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _interrupt(self, *_: object) -> None:
+        if self._interrupted:
+            raise KeyboardInterrupt
+        self._interrupted = True

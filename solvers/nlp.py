@@ -1,0 +1,143 @@
+"""A nonlinear program in bordered-block form:
+
+    min Σ f_s(x_0, x_s)   s.t.   c_s(x_0, x_s) and Σ g_s(x_0, x_s) within bounds, x within bounds
+
+Each rank's vectors start with the border (x_0, or the rows Σ g_s), which all ranks hold alike, and go
+on with the blocks of that rank.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from .arrays import Bools, Floats
+from .blocks import Batch
+from .comm import Communicator
+
+
+@dataclass(eq=False)
+class BlockNLP:
+    comm: Communicator
+    batches: Sequence[Batch]
+    n_border_variables: int
+    n_border_constraints: int
+    #: NaN where the model gives no starting value.
+    start: Floats
+    lower: Floats
+    upper: Floats
+    row_lower: Floats
+    row_upper: Floats
+
+    def sum_variables(self, x: Floats) -> Floats:
+        """Complete a vector to whose border each rank has added its part."""
+        self.comm.add_up(x[: self.n_border_variables])
+        return x
+
+    def sum_constraints(self, y: Floats) -> Floats:
+        self.comm.add_up(y[: self.n_border_constraints])
+        return y
+
+    @cached_property
+    def owned_variables(self) -> Bools:
+        """The entries that this rank counts in a sum over all ranks."""
+        return self._owned(len(self.lower), self.n_border_variables)
+
+    @cached_property
+    def owned_constraints(self) -> Bools:
+        return self._owned(len(self.row_lower), self.n_border_constraints)
+
+    def _owned(self, size: int, border: int) -> Bools:
+        owned = np.ones(size, bool)
+        owned[:border] = self.comm.rank == 0
+        return owned
+
+    @cached_property
+    def fragile(self) -> Bools:
+        """The variables that must not be evaluated outside their bounds."""
+        count = np.zeros(len(self.lower))
+        for batch in self.batches:
+            batch.add_columns(count, batch.stack(batch.model.fragile_columns[:, None].astype(float)))
+        return self.sum_variables(count) > 0
+
+
+class Point:
+    """The NLP's functions at one x, each evaluated on first use. Every member is collective."""
+
+    def __init__(self, nlp: BlockNLP, x: Floats, values: Iterable[Floats] | None = None) -> None:
+        """`values` gives each batch's rows and objective, where the caller knows them already."""
+        self.nlp = nlp
+        self.x = x
+        if values is not None:
+            self._values = self._sum(values)
+
+    @cached_property
+    def _values(self) -> tuple[float, Floats]:
+        return self._sum(batch.model.values(batch.inputs(self.x)) for batch in self.nlp.batches)
+
+    def _sum(self, parts: Iterable[Floats]) -> tuple[float, Floats]:
+        objective, constraints = 0.0, np.zeros(len(self.nlp.row_lower))
+        for batch, values in zip(self.nlp.batches, parts, strict=True):
+            objective += values[-1].sum()
+            batch.add_rows(constraints, values[:-1])
+        return self.nlp.comm.sum(objective), self.nlp.sum_constraints(constraints)
+
+    @property
+    def objective(self) -> float:
+        return self._values[0]
+
+    @property
+    def constraints(self) -> Floats:
+        return self._values[1]
+
+    @cached_property
+    def gradient(self) -> Floats:
+        gradient = np.zeros(len(self.x))
+        for batch in self.nlp.batches:
+            batch.add_columns(gradient, batch.model.gradient(batch.inputs(self.x)))
+        return self.nlp.sum_variables(gradient)
+
+    @cached_property
+    def jacobians(self) -> list[Floats]:
+        return [batch.model.jacobian(batch.inputs(self.x)) for batch in self.nlp.batches]
+
+    def release(self) -> None:
+        """Free the Jacobian, the largest thing a point holds."""
+        vars(self).pop("jacobians", None)
+
+    def jacobian_transpose(self, y: Floats) -> Floats:
+        product = np.zeros(len(self.x))
+        for batch, jacobian in zip(self.nlp.batches, self.jacobians, strict=True):
+            sweep = batch.model.jacobian_product.transposed
+            batch.add_columns(product, sweep.times(jacobian, batch.rows(y), batch.model.n_columns))
+        return self.nlp.sum_variables(product)
+
+    def row_gradient_norms(self) -> Floats:
+        """Each constraint's largest derivative; for a border constraint, the sum of its blocks' largest."""
+        norms = np.zeros(len(self.nlp.row_lower))
+        for batch, jacobian in zip(self.nlp.batches, self.jacobians, strict=True):
+            rows, starts = np.unique(batch.model.jacobian_sparsity.rows, return_index=True)
+            local = np.zeros((batch.model.n_rows, batch.lanes))
+            local[rows] = np.maximum.reduceat(np.abs(jacobian), starts)
+            batch.add_rows(norms, local)
+        return self.nlp.sum_constraints(norms)
+
+    def has_values(self) -> bool:
+        return bool(np.isfinite(self.objective) and np.isfinite(self.nlp.comm.norm(self.constraints)))
+
+    def has_derivatives(self) -> bool:
+        return bool(np.isfinite(self.nlp.comm.sum(sum(a.sum() for a in [self.gradient, *self.jacobians]))))
+
+    def row_violations(self) -> Floats:
+        return excess(self.constraints, self.nlp.row_lower, self.nlp.row_upper)
+
+    def violation(self) -> float:
+        """The largest excess over a bound of a constraint or a variable."""
+        norm = self.nlp.comm.norm
+        return max(norm(self.row_violations()), norm(excess(self.x, self.nlp.lower, self.nlp.upper)))
+
+
+def excess(values: Floats, lower: Floats, upper: Floats) -> Floats:
+    """The signed distance of each value from its interval."""
+    return values - np.minimum(np.maximum(values, lower), upper)

@@ -1,0 +1,60 @@
+"""The local model that gives a step: a damped quadratic plus the penalty on linearised limits."""
+
+import numpy as np
+from scipy.linalg import lapack
+
+from ..arrays import Floats, Ints
+from ..comm import Communicator
+from ..nlp import excess
+from .limits import Limits
+
+_ACTIVE_SET_PASSES, _SHORTEST_PASS = 3, 1e-3
+
+
+class StepModel:
+    """gᵀd + ½ dᵀ(H + damping)d + penalty(q + A d).
+
+    Limits that a step would activate are part of the model, which spares most rejected steps.
+    """
+
+    def __init__(self, comm: Communicator, hessian: Floats, gradients: Floats, limits: Limits, watched: Ints) -> None:
+        self._comm, self._hessian, self._watched = comm, hessian, watched
+        self._roots = np.sqrt(limits.weights[watched])
+        self._rows = np.multiply(gradients, self._roots[:, None], out=gradients)
+        self._lower, self._upper = self._roots * limits.lower[watched], self._roots * limits.upper[watched]
+
+    def stiffness(self) -> Floats:
+        return np.abs(self._hessian.diagonal())
+
+    def minimise(self, gradient: Floats, values: Floats, damping: Floats, step: Floats) -> tuple[Floats, float] | None:
+        """Improve on `step`. Returns the new step and the undamped model's fall from zero.
+
+        None if the model is not convex with this damping.
+        """
+        comm, rows = self._comm, self._rows
+        matrix = self._hessian + np.diag(damping)
+        base = self._roots * values[self._watched]
+
+        def evaluate(step: Floats, moved: Floats) -> tuple[float, Floats]:
+            over = excess(moved, self._lower, self._upper)
+            return float(step @ (gradient + matrix @ step / 2)) + comm.sum(float(over @ over)) / 2, over
+
+        at_zero = evaluate(0 * step, base)[0]
+        moved = base + rows @ step
+        value, over = evaluate(step, moved)
+        for _ in range(_ACTIVE_SET_PASSES):
+            active = over != 0
+            held = rows[active]
+            slope = gradient + matrix @ step + comm.add_up(over[active] @ held)
+            _, direction, indefinite = lapack.dposv(matrix + comm.add_up(held.T @ held), -slope)
+            if indefinite:
+                return None
+            change, length = rows @ direction, 1.0
+            while (tried := evaluate(step + length * direction, moved + length * change))[0] > value:
+                if length < _SHORTEST_PASS:
+                    break
+                length /= 2
+            step, moved, (value, over) = step + length * direction, moved + length * change, tried
+            if length == 1 and not comm.any(bool(((over != 0) != active).any())):
+                break
+        return step, at_zero - value + float(step @ (damping * step)) / 2

@@ -1,0 +1,67 @@
+"""The structured interior-point solver."""
+
+from typing import Any, Literal
+
+from .comm import Communicator
+from .interface import Callback, Result, Solver, Status
+from .ipm.driver import interior_point
+from .kkt.schur import SchurSystem
+from .monitor import Monitor
+from .nlp import BlockNLP
+from .reduced.descent import reduced_start
+from .start import WarmStart, starting_point
+
+_METHODS = ("auto", "explicit")
+
+
+class SchurSolver(Solver):
+    """A primal-dual interior-point method that factors each block apart, serially or over MPI ranks.
+
+    Args:
+        method: How Newton systems are solved. "auto" means "explicit", the explicit Schur complement.
+        tol: The largest scaled KKT error that counts as optimal, as in IPOPT.
+        max_iter: The most iterations, over all phases.
+        time_limit: The most seconds.
+        comm: An mpi4py communicator. By default, all the ranks of the launch.
+        reduced_start: Where each block's equalities determine its variables from the shared ones,
+            first optimise over the shared ones alone, simulating the blocks.
+    """
+
+    def __init__(
+        self,
+        method: Literal["auto", "explicit"] = "auto",
+        *,
+        tol: float = 1e-8,
+        max_iter: int = 3000,
+        time_limit: float | None = None,
+        comm: Any = None,
+        reduced_start: bool = True,
+    ) -> None:
+        super().__init__(reduced_start, time_limit)
+        if method not in _METHODS:
+            raise ValueError(f"method must be one of {_METHODS}, not {method!r}")
+        if not 0 < tol < 1:
+            raise ValueError(f"tol must lie between 0 and 1, not {tol!r}")
+        if not max_iter >= 0:
+            raise ValueError(f"max_iter must be zero or more, not {max_iter!r}")
+        self.method = method
+        self.tol = tol
+        self.max_iter = max_iter
+        self.comm = comm
+
+    def communicator(self) -> Communicator:
+        return Communicator.world() if self.comm is None else Communicator(self.comm)
+
+    def solve(self, nlp: BlockNLP, callback: Callback | None = None) -> Result:
+        monitor = Monitor(nlp.comm, self.max_iter, self.time_limit, callback)
+        with monitor.running():
+            cold = starting_point(nlp)
+            warm = reduced_start(nlp, cold, monitor) if self.reduced_start else None
+            if isinstance(warm, Result):
+                return warm
+            if isinstance(warm, WarmStart):
+                result = interior_point(nlp, SchurSystem(nlp), warm, self.tol, monitor)
+                # The first phase is only a shortcut: it must not lose a problem that the plain method solves.
+                if result.status not in (Status.FAILED, Status.INFEASIBLE, Status.EVALUATION_ERROR):
+                    return result
+            return interior_point(nlp, SchurSystem(nlp), cold, self.tol, monitor)

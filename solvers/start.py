@@ -1,0 +1,58 @@
+"""Starting points that both solvers can take a first step from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .arrays import Bools, Floats
+from .nlp import BlockNLP, Point
+
+#: How far inside its bounds a cold start, and a warm start, is moved.
+BOUND_PUSH, WARM_PUSH = 1e-2, 1e-8
+# Tried in turn for variables that have no value, until the model can be evaluated.
+_GUESSES = (1.0, 0.5, 0.1, 10.0, -1.0, 1e3, 1e-3, -10.0)
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """A point near a solution, with its multipliers and a barrier parameter that suits it."""
+
+    x: Floats
+    multipliers: Floats
+    #: Positive at a lower bound and negative at an upper one.
+    bound_multipliers: Floats
+    barrier: float
+
+
+def push_inside(values: Floats, lower: Floats, upper: Floats, push: float = BOUND_PUSH) -> Floats:
+    """Move values strictly inside their bounds, by IPOPT's rule."""
+    width = upper - lower
+    low = lower + push * np.minimum(np.maximum(1.0, np.abs(lower)), width)
+    high = upper - push * np.minimum(np.maximum(1.0, np.abs(upper)), width)
+    # An infinite bound gives NaN here, which fmax and fmin pass over.
+    return np.fmin(np.fmax(values, low), high)
+
+
+def starting_point(nlp: BlockNLP) -> Floats:
+    """The model's values, with those it lacks chosen where its functions are defined."""
+    missing = np.isnan(nlp.start)
+    zeros = np.clip(np.where(missing, 0.0, nlp.start), nlp.lower, nlp.upper)
+    free = missing & nlp.fragile
+    for guess in (0.0, *_GUESSES) if nlp.comm.any(bool(free.any())) else (0.0,):
+        x = np.clip(np.where(free, guess, zeros), nlp.lower, nlp.upper)
+        for candidate in (x, _nudged(nlp, x, free)):
+            point = Point(nlp, push_inside(candidate, nlp.lower, nlp.upper))
+            if point.has_values() and point.has_derivatives():
+                # No Newton step can mend a violated constraint that is flat, such as x·y = 5 at zero.
+                flat = (point.row_gradient_norms() == 0) & (point.row_violations() != 0)
+                return _nudged(nlp, candidate, candidate == 0) if nlp.comm.any(bool(flat.any())) else candidate
+    return zeros
+
+
+def _nudged(nlp: BlockNLP, x: Floats, chosen: Bools) -> Floats:
+    """Shift the chosen variables by unequal amounts that do not depend on how blocks fall on ranks."""
+    shifts = np.empty(len(x))
+    shifts[: nlp.n_border_variables] = np.cos(np.arange(nlp.n_border_variables))
+    for batch in nlp.batches:
+        batch.own_variables(shifts)[:] = np.sin(np.arange(batch.model.n_variables))[:, None]
+    return np.clip(x + chosen * (0.1 + 0.05 * shifts), nlp.lower, nlp.upper)
