@@ -56,12 +56,17 @@ class Result:
 class Solver(ABC):
     #: Whether to start with the feasible-path phase where the blocks are simulations.
     reduced_start: bool
+    #: Over all phases.
+    max_iter: float
     time_limit: float
 
-    def __init__(self, reduced_start: bool, time_limit: float | None) -> None:
+    def __init__(self, reduced_start: bool, max_iter: float, time_limit: float | None) -> None:
+        if not max_iter >= 0:
+            raise ValueError(f"max_iter must be zero or more, not {max_iter!r}")
         if time_limit is not None and not time_limit >= 0:
             raise ValueError(f"time_limit must be a number of seconds, zero or more, not {time_limit!r}")
         self.reduced_start = reduced_start
+        self.max_iter = max_iter
         self.time_limit = math.inf if time_limit is None else time_limit
 
     @abstractmethod

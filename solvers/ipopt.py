@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from .ipopt_binding import Option, run_ipopt
 from .monitor import Monitor
 from .nlp import BlockNLP, Point
 from .pynumero import FlatNLP
-from .reduced.descent import reduced_start
+from .reduced.rounds import warm_starts
 from .start import WARM_PUSH, WarmStart, starting_point
 
 _DEFAULTS: dict[str, Option] = {
@@ -49,17 +50,18 @@ class IpoptSolver(Solver):
         reduced_start: bool = False,
         **keywords: Option,
     ) -> None:
-        super().__init__(reduced_start, time_limit)
+        super().__init__(reduced_start, np.inf, time_limit)
         self.options = {**(options or {}), **keywords}
 
     def communicator(self) -> Communicator:
         return Communicator()
 
     def solve(self, nlp: BlockNLP, callback: Callback | None = None) -> Result:
-        monitor = Monitor(nlp.comm, np.inf, self.time_limit, callback)
+        monitor = Monitor(nlp.comm, self.max_iter, self.time_limit, callback)
         with monitor.running():
             cold = starting_point(nlp)
-            warm = reduced_start(nlp, cold, monitor) if self.reduced_start else None
+            # IPOPT's iterations are dear, so it waits for the second round.
+            *_, warm = None, *islice(warm_starts(nlp, cold, monitor), 2 if self.reduced_start else 0)
             return warm if isinstance(warm, Result) else self._run(nlp, cold, warm, monitor)
 
     def _run(self, nlp: BlockNLP, cold: Floats, warm: WarmStart | None, monitor: Monitor) -> Result:
@@ -82,6 +84,9 @@ class IpoptSolver(Solver):
             stopped = monitor.report("ipopt", Point(nlp, x))
             return stopped is None
 
+        if ((equal := nlp.row_lower == nlp.row_upper).sum()) > len(cold):
+            # IPOPT refuses more equalities than variables, even if they agree.
+            nlp = replace(nlp, row_lower=nlp.row_lower - 1e-9 * equal, row_upper=nlp.row_upper + 1e-9 * equal)
         flat = FlatNLP(nlp, cold) if warm is None else FlatNLP(nlp, warm.x, warm.multipliers)
         result = run_ipopt(flat, options, np.zeros(len(cold)) if warm is None else warm.bound_multipliers, proceed)
         return replace(result, status=stopped or result.status, iterations=monitor.iterations)

@@ -41,7 +41,6 @@ _FAILURES = {
     3: "IPOPT's steps became too small",
     -2: "IPOPT's restoration phase failed",
     -3: "IPOPT could not compute a step",
-    -10: "IPOPT needs at least as many variables as equalities; SchurSolver does not",
     -102: "IPOPT ran out of memory",
 }
 _INVALID_OPTION = -12

@@ -15,6 +15,7 @@ from .interface import Callback, Iteration, Status
 from .nlp import Point
 
 _thread_pools = cache(ThreadpoolController)
+_LARGEST_REUSED_BLOCK = 31 * 2**20
 
 
 class Monitor:
@@ -55,6 +56,9 @@ class Monitor:
         BLAS keeps to one thread, since ranks supply the parallelism. Non-finite trial values are
         expected and checked for. A first Ctrl-C ends the solve after this iteration, a second at once.
         """
+        # Freeing a large block raises the sizes up to which glibc keeps freed memory (see mallopt(3)).
+        # Otherwise every iteration's arrays are faulted in anew, which costs more than filling them.
+        np.empty(_LARGEST_REUSED_BLOCK, np.uint8)
         ours = (
             threading.current_thread() is threading.main_thread()
             and signal.getsignal(signal.SIGINT) is signal.default_int_handler

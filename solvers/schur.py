@@ -8,8 +8,8 @@ from .ipm.driver import interior_point
 from .kkt.schur import SchurSystem
 from .monitor import Monitor
 from .nlp import BlockNLP
-from .reduced.descent import reduced_start
-from .start import WarmStart, starting_point
+from .reduced.rounds import warm_starts
+from .start import starting_point
 
 _METHODS = ("auto", "explicit")
 
@@ -37,16 +37,13 @@ class SchurSolver(Solver):
         comm: Any = None,
         reduced_start: bool = True,
     ) -> None:
-        super().__init__(reduced_start, time_limit)
+        super().__init__(reduced_start, max_iter, time_limit)
         if method not in _METHODS:
             raise ValueError(f"method must be one of {_METHODS}, not {method!r}")
         if not 0 < tol < 1:
             raise ValueError(f"tol must lie between 0 and 1, not {tol!r}")
-        if not max_iter >= 0:
-            raise ValueError(f"max_iter must be zero or more, not {max_iter!r}")
         self.method = method
         self.tol = tol
-        self.max_iter = max_iter
         self.comm = comm
 
     def communicator(self) -> Communicator:
@@ -56,12 +53,11 @@ class SchurSolver(Solver):
         monitor = Monitor(nlp.comm, self.max_iter, self.time_limit, callback)
         with monitor.running():
             cold = starting_point(nlp)
-            warm = reduced_start(nlp, cold, monitor) if self.reduced_start else None
-            if isinstance(warm, Result):
-                return warm
-            if isinstance(warm, WarmStart):
+            for warm in warm_starts(nlp, cold, monitor) if self.reduced_start else ():
+                if isinstance(warm, Result):
+                    return warm
                 result = interior_point(nlp, SchurSystem(nlp), warm, self.tol, monitor)
-                # The first phase is only a shortcut: it must not lose a problem that the plain method solves.
                 if result.status not in (Status.FAILED, Status.INFEASIBLE, Status.EVALUATION_ERROR):
                     return result
+            # Warm starts are only shortcuts: they must not lose a problem that the plain method solves.
             return interior_point(nlp, SchurSystem(nlp), cold, self.tol, monitor)

@@ -22,6 +22,8 @@ class WarmStart:
     #: Positive at a lower bound and negative at an upper one.
     bound_multipliers: Floats
     barrier: float
+    #: A solve whose objective stays above this has strayed from the start's solution.
+    ceiling: float = np.inf
 
 
 def push_inside(values: Floats, lower: Floats, upper: Floats, push: float = BOUND_PUSH) -> Floats:

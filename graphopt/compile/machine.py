@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from ..solvers.arrays import Floats, Ints
 
-# Operations from LOG on go through a scalar function.
-(LOAD, STORE, CONSTANT, ADD, SUBTRACT, MULTIPLY, DIVIDE, SQRT, EXP, TANH) = range(10)
-(LOG, SIN, COS, TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH, ABS, SIGN, FLOOR, CEIL) = range(10, 26)
+# Operations from EXP on go through a scalar function.
+(LOAD, STORE, CONSTANT, ADD, SUBTRACT, MULTIPLY, DIVIDE, SQRT, TANH) = range(9)
+(EXP, LOG, SIN, COS, TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH, ABS, SIGN, FLOOR, CEIL) = range(9, 26)
 (POWER, MIN, MAX, LESS, AT_MOST, EQUAL, UNEQUAL, AND, WHEN, TIMES_OR_ZERO, OVER_OR_ZERO) = range(26, 37)
 
 _WIDEST = 256
@@ -112,8 +112,6 @@ def _scalar(operation: int, a: float, b: float) -> float:
         return math.atanh(a)
     if operation == EXP:
         return math.exp(a)
-    if operation == TANH:
-        return math.tanh(a)
     if operation == ABS:
         return math.fabs(a)
     if operation == SIGN:
@@ -143,6 +141,18 @@ def _scalar(operation: int, a: float, b: float) -> float:
     if operation == UNEQUAL:
         return a != b
     return a != 0 and b != 0
+
+
+@njit(error_model="numpy", fastmath={"contract"}, forceinline=True)
+def _tanh(x: float) -> float:
+    """Accurate to a few units in the last place. Unlike the C library's, it can be vectorised."""
+    z = -0.625 if abs(x) > 20 else abs(x) / -32
+    e = 1 / 720 + z * (1 / 5040 + z * (1 / 40320 + z * (1 / 362880 + z * (1 / 3628800))))
+    e = z * (1 + z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120 + z * e)))))
+    # From exp(z) − 1 to exp(64 z) − 1.
+    for _ in range(6):
+        e *= e + 2
+    return math.copysign(e / (e + 2), x)
 
 
 @njit(
@@ -198,6 +208,9 @@ def _run(jobs: Ints, code: Ints, indices: Ints, shared: Floats, memory: Floats, 
                         value = shared[jobs[job, 2] + code[step, 2]]
                         for i in range(size):
                             r[c, i] = value
+                    elif operation == TANH:
+                        for i in range(size):
+                            r[c, i] = _tanh(r[a, i])
                     elif operation == SQRT:
                         for i in range(size):
                             r[c, i] = math.sqrt(r[a, i])

@@ -43,7 +43,7 @@ class Plant:
     """One step of a problem, compiled for batches of states."""
 
     def __init__(self, problem: ControlProblem) -> None:
-        self._problem, states = problem, problem.state_signals
+        self.problem, states = problem, problem.state_signals
         m = pyo.ConcreteModel()
         m.following = pyo.Var(range(len(states)))
         stepper = Stepper(problem, m)
@@ -66,8 +66,8 @@ class Plant:
         self._simulation, self._targets = simulation, source.table.row_lower[: self._n_unknowns]
 
     def run(self, controller: Callable[[Floats], ArrayLike], starts: Floats, steps: int) -> Trajectories:
-        signals, n, lanes = self._problem.state_signals, self._n_unknowns, len(starts)
-        nx, nu = len(signals), len(self._problem.inputs)
+        signals, n, lanes = self.problem.state_signals, self._n_unknowns, len(starts)
+        nx, nu = len(signals), len(self.problem.inputs)
         x, u, costs = np.empty((steps + 1, lanes, nx)), np.empty((steps, lanes, nu)), np.zeros(lanes)
         x[0] = starts
         columns, targets = np.zeros((n + nx + nu, lanes)), np.repeat(self._targets, lanes, 1)

@@ -1,47 +1,31 @@
-"""`train`: build the training graph, solve it, and keep the best controller."""
+"""`train`: from a control problem to a controller."""
 
 import copy
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import EvaluationError, LimitError, ModelError, SolveError
-from ..graph import ModelGraph, Progress, Solution
+from ..errors import ModelError
+from ..graph import ModelGraph, Solution
 from ..solvers import SchurSolver, Solver, Status
 from ..solvers.arrays import Floats
-from ..solvers.comm import Communicator
+from .attempts import Attempts, TrainingProgress
 from .controller import Controller
+from .first_weights import first_weights
+from .judge import Judge, Score
 from .network import Network
 from .problem import ControlProblem
 from .simulation import Plant
 from .training_graph import training_graph
 
-#: The excess over a state's bound, relative to the state's scale, up to which a controller counts as feasible.
-FEASIBILITY = 1e-6
-_RELATIVE_PENALTY = float(__import__("os").environ.get("PEN", 1e-7))
-_DRAWS = 200
-
-
-@dataclass(frozen=True, eq=False)
-class TrainingProgress:
-    """One iterate's controller, with the results of simulating it from the training starts."""
-
-    controller: Controller
-    cost: float
-    violation: float
-    feasible: bool
-    iteration: int
-    phase: str
-    seconds: float
-
-    def beats(self, other: "TrainingProgress") -> bool:
-        if self.feasible and other.feasible:
-            return self.cost < other.cost
-        return (not self.feasible, self.violation) < (not other.feasible, other.violation)
+# Enough to give the weights a well-defined optimum, and too little to show in the cost.
+_RELATIVE_PENALTY = 5e-8
 
 
 @dataclass(frozen=True)
@@ -105,82 +89,44 @@ def train(
     if time_limit is not None and not time_limit >= 0:
         raise ModelError(f"time_limit must be a number of seconds, zero or more, not {time_limit!r}")
     solver = copy.copy(solver or SchurSolver())
-    judge = _Judge(problem, network, chosen, solver.communicator(), began)
-    weights, best = judge.first_weights(seed)
-    latest = best
-    penalty = _RELATIVE_PENALTY * judge.cost_scale() if weight_penalty is None else weight_penalty
-    graph = training_graph(problem, network, chosen, weights, penalty)
-    pi = graph.nodes["master"].pi
+    solver.time_limit = min(solver.time_limit, np.inf if time_limit is None else time_limit)
+    comm = solver.communicator()
+    # All the ranks must draw alike, also without a seed.
+    generator = comm.gather(np.random.default_rng(seed))[0]
+    plant = Plant(problem)
+    judge = Judge(plant, network, chosen, comm)
+    cost_scale = judge.cost_scale()
+    penalty = _RELATIVE_PENALTY * cost_scale if weight_penalty is None else weight_penalty
+    draw = partial(first_weights, plant, network, chosen, penalty, solver, generator)
+    first = judge.score(draw())
+    graph = training_graph(problem, network, chosen, first.weights, penalty)
 
-    def observe(progress: Progress) -> bool | None:
-        nonlocal best, latest
-        latest = judge(progress.value(pi), progress.iteration, progress.phase)
-        best = latest if latest.beats(best) else best
-        return callback(latest) if callback else None
-
-    solver.reduced_start = True
-    if time_limit is not None:
-        solver.time_limit = min(solver.time_limit, max(0.0, time_limit - (time.perf_counter() - began)))
-    solution: Solution | None = None
-    try:
-        solution = graph.solve(solver, callback=observe)
-    except KeyboardInterrupt:
-        pass
-    except SolveError as error:
-        if not (best.feasible or isinstance(error, LimitError)):
-            raise
-        solution = error.solution
+    attempts = Attempts(graph, judge, first, solver, callback, began)
+    solution = None
+    with suppress(KeyboardInterrupt):
+        solution = attempts.run(draw, cost_scale)
     status = Status.INTERRUPTED if solution is None else solution.status
-    converged = status in (Status.OPTIMAL, Status.ACCEPTABLE) and latest.feasible
-    kept = latest if converged or status is Status.STOPPED else best
-    if kept.feasible:
-        verdict = Verdict("unknown", "The controller is unverified: it keeps the bounds from the training starts, and nothing is proved of other starts.")
-    else:
-        verdict = Verdict("violated", f"The controller breaks a state bound by {kept.violation:.3g} from a training start.")
+    converged = status in (Status.OPTIMAL, Status.ACCEPTABLE) and attempts.latest.feasible
+    kept = attempts.latest if converged or status is Status.STOPPED else attempts.best
     return TrainingResult(
-        kept.controller, kept.cost, kept.violation, kept.feasible, status, verdict, chosen, graph, solution, latest.iteration,
-        time.perf_counter() - began,
+        controller=kept.controller,
+        cost=kept.cost,
+        violation=kept.violation,
+        feasible=kept.feasible,
+        status=status,
+        verdict=_verdict(kept),
+        starts=chosen,
+        graph=graph,
+        solution=solution,
+        iterations=max(0, attempts.iteration),
+        seconds=time.perf_counter() - began,
     )
 
 
-class _Judge:
-    """Scores weights by simulation, with the starts shared among the ranks."""
-
-    def __init__(self, problem: ControlProblem, network: Network, starts: Floats, comm: Communicator, began: float) -> None:
-        self._problem, self._network, self._comm, self._began = problem, network, comm, began
-        self._plant, self._starts = Plant(problem), starts
-        self._share = starts[comm.share(len(starts))]
-
-    def __call__(self, weights: Floats, iteration: int, phase: str) -> TrainingProgress:
-        controller, states = self._network.controller(weights), self._network.states
-        total = violation = relative = 0.0
-        if len(self._share):
-            run = self._plant.run(controller, self._share, self._problem.horizon)
-            total, violation, relative = float(run.costs.sum()), run.violation, float((run.violations / states.scale).max())
-        cost = self._comm.sum(total) / len(self._starts)
-        feasible = self._comm.max(relative) <= FEASIBILITY and np.isfinite(cost)
-        seconds = time.perf_counter() - self._began
-        return TrainingProgress(controller, cost, self._comm.max(violation), bool(feasible), iteration, phase, seconds)
-
-    def first_weights(self, seed: int | None) -> tuple[Floats, TrainingProgress]:
-        """The first random draw under which the plant's model stays defined."""
-        # All the ranks must draw alike, also without a seed.
-        generator = self._comm.gather(np.random.default_rng(seed))[0]
-        for draw in range(_DRAWS):
-            weights = self._network.initial_weights(generator) * (1 + draw % 4)
-            progress = self(weights, 0, "start")
-            if np.isfinite(progress.cost + progress.violation):
-                return weights, progress
-        raise EvaluationError(
-            f"The dynamics or the cost became NaN or infinite under each of {_DRAWS} random controllers. "
-            "Check their domains, and try a smaller dt, a shorter horizon or the radau integrator."
-        )
-
-    def cost_scale(self) -> float:
-        """How much the cost of a whole horizon varies over the starts and the inputs."""
-        problem, inputs = self._problem, self._network.inputs
-        starts = self._starts[:: max(1, len(self._starts) // 1000)]
-        moves = np.clip(inputs.physical(np.random.default_rng(0).uniform(-1, 1, (len(starts), len(inputs)))), inputs.lower, inputs.upper)
-        costs = self._plant.run(lambda _: moves, starts, 1).costs
-        costs = costs[np.isfinite(costs)]
-        return problem.horizon * float(np.median(costs) - costs.min() if len(costs) > 1 else np.abs(costs).sum()) or 1.0
+def _verdict(score: Score) -> Verdict:
+    if not score.feasible:
+        return Verdict("violated", f"The controller breaks a state bound by {score.violation:.3g} from a training start.")
+    return Verdict(
+        "unknown",
+        "The controller is unverified: it keeps the state bounds from the training starts, and nothing is proved of other starts.",
+    )

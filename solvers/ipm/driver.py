@@ -14,6 +14,7 @@ from .restoration import restore
 
 _FIRST_BARRIER, _LARGEST_FIRST_MULTIPLIER, _DIVERGED = 0.1, 1e3, 1e20
 _ACCEPTABLE_FACTOR, _ACCEPTABLE_ITERATIONS = 100.0, 15
+_ASTRAY_ITERATIONS = 10
 
 
 def interior_point(nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol: float, monitor: Monitor) -> Result:
@@ -26,16 +27,20 @@ def interior_point(nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol
         return monitor.report("restoration", point)
 
     status: Status | None = None
-    nearly_done = 0
+    nearly_done = astray = 0
+    ceiling = start.ceiling if isinstance(start, WarmStart) else np.inf
     while status is None:
         status = monitor.report("interior", loop.iterate.trial.point)
         nearly_done = (nearly_done + 1) * _converged(loop, _ACCEPTABLE_FACTOR * tol)
+        astray = (astray + 1) * (loop.iterate.trial.point.objective > ceiling)
         if status not in (Status.STOPPED, Status.INTERRUPTED) and _converged(loop, tol):
             status = Status.OPTIMAL
         elif status is not None:
             break
         elif nearly_done > _ACCEPTABLE_ITERATIONS:
             status = Status.ACCEPTABLE
+        elif astray > _ASTRAY_ITERATIONS:
+            status = Status.FAILED
         elif nlp.comm.norm(loop.iterate.trial.point.x) > _DIVERGED:
             status = Status.UNBOUNDED
         elif loop.advance():

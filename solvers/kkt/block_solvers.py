@@ -8,6 +8,7 @@ from ..arrays import Floats
 from ..blocks import Sparsity
 from ..linear.ldl import EliminationPlan
 from ..linear.mumps import Mumps
+from ..linear.sweep import Sweep
 
 
 class BlockSolver(Protocol):
@@ -19,7 +20,7 @@ class BlockSolver(Protocol):
     def solve(self, rhs: Floats) -> Floats: ...
 
     def halves(self, coupling: Floats) -> tuple[Floats, Floats]:
-        """U and V with U Vᵀ = −Bᵀ K⁻¹ B in each lane."""
+        """U and V such that, in each lane, −Bᵀ K⁻¹ B is the symmetric part of U Vᵀ."""
 
 
 class FixedPivots:
@@ -31,13 +32,22 @@ class FixedPivots:
         return negative if np.isfinite(self._factors.sum()) else None
 
     def solve(self, rhs: Floats) -> Floats:
-        solution = self.halves(rhs)[1]
-        self._plan.forward.transposed.add(self._factors, solution, solution)
+        plan, factors = self._plan, self._factors
+        plan.forward.add(factors, rhs, rhs)
+        solution = plan.diagonal.times(factors, rhs, rhs.shape[1])
+        plan.forward.transposed.add(factors, solution, solution)
         return np.negative(solution, out=solution)
 
     def halves(self, coupling: Floats) -> tuple[Floats, Floats]:
-        self._plan.forward.add(self._factors, coupling, coupling)
-        return coupling, self._plan.diagonal.times(self._factors, coupling, coupling.shape[1])
+        # Equalities leave zeros in the factors, which are worth skipping over so many right-hand sides.
+        zero = ~self._factors.any(axis=1)
+        self._plan.forward.without(zero).add(self._factors, coupling, coupling)
+        # Folding D⁻¹ onto its lower triangle empties the first row of most 2×2 pivots.
+        targets, values, sources = self._plan.diagonal.without(zero).steps.T
+        rows = np.maximum(targets, sources)
+        first = int(rows.min(initial=coupling.shape[1] - 1))
+        folded = Sweep(rows - first, values, np.minimum(targets, sources))
+        return coupling[:, first:], folded.times(self._factors, coupling, coupling.shape[1] - first)
 
 
 class ThresholdPivots:

@@ -58,7 +58,7 @@ class _Blocks:
             term = (left.reshape(len(left), -1) @ right.reshape(len(right), -1).T)[:, :, None]
         else:
             term = np.einsum("ikl,jkl->ijl", left, right)
-        lower: Floats = term[np.tri(len(left), dtype=bool)]
+        lower: Floats = (term + term.swapaxes(0, 1))[np.tri(len(left), dtype=bool)] / 2
         return lower
 
     def use_threshold_pivots(self) -> None:

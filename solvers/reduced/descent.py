@@ -1,165 +1,149 @@
-"""Levenberg-Marquardt steps on the border, which end in a warm start for an interior-point method.
+"""Levenberg-Marquardt steps on the border, with an augmented Lagrangian for the limits.
 
-Far from a solution, Newton steps on all the variables leave the blocks' equalities so badly that they
-diverge or crawl. Here every iterate is a simulation. Steps use Gauss-Newton curvature while that makes
-good progress and exact curvature after, and the limits' multipliers are updated after every step.
+Every iterate is a simulation, and the limits' multipliers are updated after every step.
 """
 
-import os
+from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Floats
-from ..interface import Result
-from ..monitor import Monitor
-from ..nlp import BlockNLP, Point
-from ..start import WarmStart, push_inside
+from ..nlp import Point
+from ..start import WarmStart
 from .limits import Limits
 from .model import StepModel
 from .space import Linearisation, ReducedSpace
 
-P = dict(k0=0.3, k1=3.0, grow=1.3, margin=1e-3, watch=0.05, soc=2, switch=1e-5, lam0=1e-3, most=1000, log=0, gn=150, done=1e-10, shrink=1e-7, last=1e-7, up=3, down=3, window=10)
-P.update(eval(f"dict({os.environ.get('TUNE', '')})"))
+# The penalty starts soft, so that the objective shapes the first steps, and has no multipliers until firm.
+_SOFT, _FIRM, _FIRMING, _HOPELESS = 0.3, 3.0, 1.3, 1e7
+_FIRST_MARGIN = 5e-4
+# Limits within this fraction of their scale enter the step's model.
+_WATCHED_DISTANCE = 0.05
+_FIRST_DAMPING, _DAMPING_FACTOR, _MOST_TRIALS = 1e-3, 3.0, 40
+_ACCEPTED_RATIO, _GOOD_RATIO = 1e-3, 0.75
+_PATIENCE = 10
 
 
-def reduced_start(nlp: BlockNLP, x: Floats, monitor: Monitor) -> WarmStart | Result | None:
-    """A start near a solution; a result if the monitor ends the solve; None if the method does not apply."""
-    space = ReducedSpace.find(nlp, x)
-    if space is None:
-        return None
-    point = space.simulate(x, push_inside(x, nlp.lower, nlp.upper, 1e-4)[: space.size])
-    if not _is_finite(point):
-        return None
-    descent = _Descent(space, point)
-    budget = min(P["most"], 0.8 * monitor.iterations_left)
-    while (status := monitor.report("reduced", descent.point)) is None:
-        if descent.steps >= budget or not descent.advance():
-            return descent.warm_start()
-        monitor.iterations += 1
-    return Result(status, descent.point.x, descent.warm_start().multipliers, monitor.iterations)
+class _Trial(NamedTuple):
+    gain: float
+    step: Floats
+    point: Point
 
 
-def _is_finite(point: Point) -> bool:
+def is_finite(point: Point) -> bool:
     return point.has_values() and bool(np.isfinite(point.nlp.comm.norm(point.x)))
 
 
-class _Descent:
+class Descent:
     def __init__(self, space: ReducedSpace, point: Point) -> None:
         nlp = self._nlp = space.nlp
         self._space, self.point = space, point
         self._limits = Limits(space, point)
-        self._no_rows = np.zeros(len(nlp.row_lower))
-        border = slice(space.size)
-        self._metric = 1 / np.maximum(np.abs(point.x[border]), np.minimum(1.0, (nlp.upper - nlp.lower)[border])) ** 2
+        #: Whether steps use the exact Hessian, rather than Gauss-Newton's.
+        self.exact = False
+        self.margin = _FIRST_MARGIN
+        #: How much the objective changes as the variables move across their scales.
+        self.scale = 1.0
+        #: The last step's predicted fall relative to `scale`, and its relative violation.
+        self.promise = self.violation = np.inf
+        widths = (nlp.upper - nlp.lower)[: space.size]
+        self._metric = np.maximum(np.abs(point.x[: space.size]), np.minimum(1.0, widths)) ** -2.0
         self._n_blocks = nlp.comm.sum(sum(batch.lanes for batch in nlp.batches if batch.model.n_variables))
-        self.steps = 0
+        self._no_rows = np.zeros(len(nlp.row_lower))
         self._damping = 0.0
-        self._stiffness, self._margin = P["k0"], P["margin"]
-        self._exact = False
-        self._history = []
-
-    def _objective_scale(self) -> float:
-        """How much the objective changes as the variables move across their scales."""
-        nlp, x = self._nlp, self.point.x
-        scales = self._limits.spread(self._limits.scales)[0]
-        scales = np.where(scales > 0, scales, np.abs(x))
-        return nlp.comm.sum(float(np.abs(self.point.gradient) @ (scales * nlp.owned_variables))) or 1.0
+        self._stiffness = _SOFT
+        self._violations: deque[float] = deque(maxlen=_PATIENCE)
 
     def advance(self) -> bool:
-        limits, comm, point = self._limits, self._nlp.comm, self.point
-        ramping = self._stiffness < P["k1"]
-        if ramping:
-            self._scale = self._objective_scale()
-        limits.tune(self._stiffness * self._scale / self._n_blocks, self._margin)
-        values = limits.values(point)
+        """Take a step. False if there is none, or the limits seem impossible to meet."""
+        limits, point = self._limits, self.point
+        if self._stiffness < _FIRM:
+            self.scale = self._objective_scale()
+        limits.tune(self._stiffness * self.scale / self._n_blocks, self.margin)
         linearisation = Linearisation(self._space, point)
-        watched = limits.near(values, P["watch"])
-        multipliers = self._multipliers(linearisation) if self._exact else None
-        model = StepModel(comm, *linearisation.matrices(multipliers, limits.indices[watched]), limits, watched)
-        gradient = linearisation.pull(point.gradient, self._no_rows)
-        if not np.isfinite(gradient).all():
+        watched = limits.near(limits.values(point), _WATCHED_DISTANCE)
+        multipliers = self._multipliers(linearisation) if self.exact else None
+        hessian, gradients = linearisation.matrices(multipliers, limits.indices[watched])
+        if not np.isfinite(self._nlp.comm.sum(float(hessian.sum() + gradients.sum()))):
             return False
         if not self._damping:
-            self._damping = P["lam0"] * float(np.mean(model.stiffness() / self._metric)) + 1e-10 * self._scale
-        merit = point.objective + limits.penalty(values)
-
-        def attempt(step: Floats, guess: Floats) -> tuple[float, Point]:
-            trial = self._space.simulate(guess, point.x[: len(step)] + step)
-            return (merit - trial.objective - limits.penalty(limits.values(trial)) if _is_finite(trial) else -np.inf), trial
-
-        n = len(point.x)
-        tries = 0
-        for _ in range(40):
-            damping = self._damping * self._metric
-            found = model.minimise(gradient, values, damping, np.zeros(len(gradient)))
-            if found is None:
-                self._damping *= P["up"]
-                continue
-            step, predicted = found
-            if not predicted > 1e-15 * self._scale:
-                if 0 <= abs(predicted) <= 1e-13 * self._scale:
-                    trial, gain = point, 0.0
-                    break
-                self._damping *= P["up"]
-                continue
-            gain, trial = attempt(step, point.x)
-            tries += 1
-            for _ in range(P["soc"]):
-                if not -np.inf < gain < 0.75 * predicted:
-                    break
-                # Move the model's origin by what the linearisation missed, and solve it again.
-                linear = linearisation.push(step)
-                origin = Point(self._nlp, trial.x - linear[:n])
-                bent = model.minimise(
-                    linearisation.pull(origin.gradient, self._no_rows),
-                    limits.values(trial) - linear[limits.indices],
-                    damping,
-                    step,
-                )
-                if bent is None:
-                    break
-                new_gain, new_trial = attempt(bent[0], trial.x)
-                tries += 1
-                if not new_gain > gain:
-                    break
-                step, gain, trial = bent[0], new_gain, new_trial
-            if gain > 1e-3 * predicted:
-                self._damping *= max(1 / P["down"], 1 - (2 * min(1, gain / predicted) - 1) ** 3)
-                break
-            self._damping *= P["up"]
-        else:
+            typical = float(np.mean(np.abs(hessian.diagonal()) / self._metric))
+            self._damping = _FIRST_DAMPING * (typical or self.scale)
+        found = self._search(linearisation, StepModel(self._nlp.comm, hessian, gradients, limits, watched))
+        if found is None:
             return False
-        self.point = trial
-        self.steps += 1
-        values = limits.values(trial)
-        violation = limits.violation(values)
-        if P["log"] and self.steps % P["log"] == 0:
-            print(f"{self.steps} f={trial.objective:.6f} v={violation:.1e} m={self._margin:.0e} k={self._stiffness:.1f} lam={self._damping:.1e} pred={predicted / self._scale:.1e} ex={self._exact} w={len(watched)} act={(limits.multipliers != 0).sum()} tries={tries} sc={self._scale:.3g}")
-        if ramping:
-            self._stiffness *= P["grow"]
-            return True
+        self.point = found
+        self._update_limits()
+        return self._stiffness < _HOPELESS
+
+    def _objective_scale(self) -> float:
+        nlp = self._nlp
+        scales = self._limits.spread(self._limits.scales)[0]
+        scales = np.where(scales > 0, scales, np.abs(self.point.x)) * nlp.owned_variables
+        return nlp.comm.sum(float(np.abs(self.point.gradient) @ scales)) or 1.0
+
+    def _merit(self, point: Point) -> float:
+        return point.objective + self._limits.penalty(self._limits.values(point)) if is_finite(point) else np.inf
+
+    def _search(self, linearisation: Linearisation, model: StepModel) -> Point | None:
+        """Raise the damping until a step achieves some of the fall that the model predicts."""
+        limits, point, size = self._limits, self.point, self._space.size
+        merit, values = self._merit(point), limits.values(point)
+        gradient = linearisation.pull(point.gradient, self._no_rows)
+
+        def attempt(step: Floats, guess: Point) -> _Trial:
+            reached = self._space.simulate(guess.x, point.x[:size] + step)
+            return _Trial(merit - self._merit(reached), step, reached)
+
+        def bend(trial: _Trial) -> _Trial:
+            """Follow a curved valley: move the model's origin by what the linearisation missed."""
+            linear = linearisation.push(trial.step)
+            origin = Point(self._nlp, trial.point.x - linear[: len(point.x)])
+            found = model.minimise(
+                linearisation.pull(origin.gradient, self._no_rows),
+                limits.values(trial.point) - linear[limits.indices],
+                self._damping * self._metric,
+                trial.step,
+            )
+            return trial if found is None else max(trial, attempt(found[0], trial.point), key=lambda t: t.gain)
+
+        for _ in range(_MOST_TRIALS):
+            if found := model.minimise(gradient, values, self._damping * self._metric, np.zeros(size)):
+                step, predicted = found
+                self.promise = predicted / self.scale
+                if abs(predicted) <= 1e-14 * max(self.scale, abs(merit)):
+                    return point
+                if predicted > 0:
+                    trial = attempt(step, point)
+                    if -np.inf < trial.gain < _GOOD_RATIO * predicted:
+                        trial = bend(trial)
+                    if (ratio := min(1.0, trial.gain / predicted)) > _ACCEPTED_RATIO:
+                        self._damping *= max(1 / _DAMPING_FACTOR, 1 - (2 * ratio - 1) ** 3)
+                        return trial.point
+            self._damping *= _DAMPING_FACTOR
+        return None
+
+    def _update_limits(self) -> None:
+        limits, recent = self._limits, self._violations
+        values = limits.values(self.point)
+        self.violation = limits.violation(values)
+        if self._stiffness < _FIRM:
+            self._stiffness *= _FIRMING
+            return
         limits.multipliers = limits.forces(values)
-        self._history.append((predicted / self._scale, violation))
-        recent = np.array(self._history[-P["window"] :])
-        if not self._exact and (self.steps > P["gn"] or (len(recent) == P["window"] and recent[:, 0].max() < P["switch"]) or predicted < P["shrink"] * self._scale):
-            self._exact = True
-        if self._exact and predicted < P["shrink"] * self._scale and violation < self._margin:
-            if self._margin > P["last"]:
-                self._margin /= 10
-            elif predicted < P["done"] * self._scale:
-                return False
-        if len(self._history) >= P["window"] and recent[:, 1].min() > self._margin and recent[-1, 1] > 0.3 * recent[0, 1]:
+        recent.append(self.violation)
+        if len(recent) == _PATIENCE and min(recent) > self.margin and recent[-1] > 0.3 * recent[0]:
             self._stiffness *= 2
-            self._history.clear()
-        return self._stiffness < 1e8
+            recent.clear()
 
     def _multipliers(self, linearisation: Linearisation) -> Floats:
         of_x, of_c = self._limits.spread(self._limits.multipliers)
         return linearisation.multipliers(self.point.gradient + of_x, of_c)
 
     def warm_start(self) -> WarmStart:
+        """The present point, with a barrier that is about as strong as the margin."""
         limits = self._limits
-        barrier = max(1e-9, 0.1 * self._margin * self._nlp.comm.norm(limits.multipliers * limits.scales))
-        return WarmStart(
-            self.point.x, self._multipliers(Linearisation(self._space, self.point)), -limits.spread(limits.multipliers)[0], barrier
-        )
+        barrier = 0.05 * self.margin * self._nlp.comm.norm(limits.multipliers * limits.scales)
+        multipliers = self._multipliers(Linearisation(self._space, self.point))
+        return WarmStart(self.point.x, multipliers, -limits.spread(limits.multipliers)[0], max(1e-9, barrier))

@@ -23,9 +23,6 @@ class StepModel:
         self._rows = np.multiply(gradients, self._roots[:, None], out=gradients)
         self._lower, self._upper = self._roots * limits.lower[watched], self._roots * limits.upper[watched]
 
-    def stiffness(self) -> Floats:
-        return np.abs(self._hessian.diagonal())
-
     def minimise(self, gradient: Floats, values: Floats, damping: Floats, step: Floats) -> tuple[Floats, float] | None:
         """Improve on `step`. Returns the new step and the undamped model's fall from zero.
 

@@ -1,0 +1,62 @@
+"""Random weights from which training can start.
+
+Under a random controller an unstable plant runs away, and its late states say nothing useful about the
+weights. Such a draw is first trained briefly on the part of the horizon that it survives.
+"""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+
+from ..errors import EvaluationError
+from ..solvers import Solver
+from ..solvers.arrays import Floats
+from ..solvers.nlp import excess
+from .network import Network
+from .simulation import Plant
+from .training_graph import training_graph
+
+_MOST_DRAWS, _MOST_ROUNDS, _STEPS_PER_ROUND, _MOST_STARTS = 200, 8, 15, 128
+# A state has run away when it is this many of its scales outside its bounds, or from its center.
+_OUTSIDE, _FAR = 2.0, 1e3
+
+
+def first_weights(
+    plant: Plant, network: Network, starts: Floats, penalty: float, solver: Solver, generator: np.random.Generator
+) -> Floats:
+    """Weights under which the plant's model stays defined from every start. Collective."""
+    problem, states = plant.problem, network.states
+    few = starts[:: -(-len(starts) // _MOST_STARTS)]
+    solver = copy.copy(solver)
+    solver.reduced_start = True
+
+    def survives(weights: Floats, starts: Floats) -> tuple[int, int]:
+        """For how many steps the model stays defined, and for how many the states do not run away."""
+        run = plant.run(network.controller(weights), starts, problem.horizon)
+        x = run.states[1:]
+        with np.errstate(all="ignore"):
+            near = (np.abs(excess(x, states.lower, states.upper)) <= _OUTSIDE * states.scale) & (np.abs(states.scaled(x)) <= _FAR)
+        defined, held = (int(np.cumprod(good.all(axis=(1, 2))).sum()) for good in (np.isfinite(x), near))
+        return defined if defined < problem.horizon or np.isfinite(run.cost) else 0, held
+
+    rounds = _MOST_ROUNDS
+    for draw in range(_MOST_DRAWS):
+        weights, horizon = network.initial_weights(generator) * (1 + draw % 4), 0
+        while rounds:
+            defined, held = survives(weights, few)
+            longer = min(defined, max(2 * horizon, held + 1))
+            if held == problem.horizon or not horizon < longer < problem.horizon:
+                break
+            horizon, rounds = longer, rounds - 1
+            graph = training_graph(replace(problem, horizon=horizon), network, few, weights, penalty)
+            solution = graph.solve(
+                solver, check=False, callback=lambda now: now.iteration >= _STEPS_PER_ROUND or now.phase != "reduced"
+            )
+            weights = solution.value(graph.nodes["master"].pi)
+        if survives(weights, starts)[0] == problem.horizon:
+            return weights
+    raise EvaluationError(
+        f"The dynamics or the cost became NaN or infinite under each of {_MOST_DRAWS} random controllers. "
+        "Check their domains, and try a smaller dt, a shorter horizon or the radau integrator."
+    )

@@ -1,0 +1,58 @@
+"""Scores a network's weights by a plain simulation from the training starts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..solvers.arrays import Floats
+from ..solvers.comm import Communicator
+from .controller import Controller
+from .network import Network
+from .simulation import Plant
+
+#: The excess over a state's bound, relative to the state's scale, up to which a controller is feasible.
+FEASIBILITY = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    weights: Floats
+    controller: Controller
+    cost: float
+    violation: float
+    relative_violation: float
+
+    @property
+    def feasible(self) -> bool:
+        return self.relative_violation <= FEASIBILITY and self.cost < np.inf
+
+    def rank(self, tolerance: float = FEASIBILITY) -> tuple[float, float]:
+        """Lower is better: by cost among those within the tolerance, and by violation among the rest."""
+        return max(tolerance, self.relative_violation), self.cost
+
+
+class Judge:
+    """The starts are shared among the ranks, so every method is collective."""
+
+    def __init__(self, plant: Plant, network: Network, starts: Floats, comm: Communicator) -> None:
+        self._plant, self._network, self._starts, self._comm = plant, network, starts, comm
+        self._share = starts[comm.share(len(starts))]
+
+    def score(self, weights: Floats) -> Score:
+        controller, comm = self._network.controller(weights), self._comm
+        total = violation = relative = 0.0
+        if len(self._share):
+            run = self._plant.run(controller, self._share, self._plant.problem.horizon)
+            total, violation = float(run.costs.sum()), run.violation
+            relative = float((run.violations / self._network.states.scale).max())
+        return Score(weights, controller, comm.sum(total) / len(self._starts), comm.max(violation), comm.max(relative))
+
+    def cost_scale(self) -> float:
+        """How much the cost of a horizon varies over the starts and the inputs, judged from one step."""
+        inputs = self._network.inputs
+        starts = self._starts[:: max(1, len(self._starts) // 1000)]
+        moves = inputs.physical(np.random.default_rng(0).uniform(-1, 1, (len(starts), len(inputs))))
+        costs = self._plant.run(lambda _: np.clip(moves, inputs.lower, inputs.upper), starts, 1).costs
+        costs = costs[np.isfinite(costs)]
+        spread = np.median(costs) - costs.min() if len(costs) > 1 else np.abs(costs).sum()
+        return self._plant.problem.horizon * float(spread) or 1.0

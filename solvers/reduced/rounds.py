@@ -1,0 +1,67 @@
+"""Runs the descent in rounds, each of which ends in a better warm start.
+
+Far from a solution, Newton steps on all the variables leave the blocks' equalities so badly that they
+diverge or crawl. Near one they do better than the descent, so it hands over as soon as it slows down.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Floats
+from ..interface import Result
+from ..monitor import Monitor
+from ..nlp import BlockNLP
+from ..start import WarmStart, push_inside
+from .descent import Descent, is_finite
+from .space import ReducedSpace
+
+
+class _Round(NamedTuple):
+    exact: bool
+    most_steps: int
+    #: The round ends when no recent step promised more than this, relative to the objective's scale.
+    slow: float
+
+
+_ROUNDS = (_Round(False, 100, 2e-6), _Round(True, 300, 1e-7), _Round(True, 300, 1e-9))
+_RECENT, _NEGLIGIBLE, _MOST_EXTENSIONS = 15, 1e-12, 4
+# A start is poor while it is this infeasible or its steps promise this much.
+_POOR_VIOLATION, _POOR_PROMISE = 2e-2, 1e-3
+# A solve from a feasible start has lost its way once the objective is this much worse.
+_ASTRAY = 3e-3
+
+
+def warm_starts(nlp: BlockNLP, x: Floats, monitor: Monitor) -> Iterator[WarmStart | Result]:
+    """Nothing if the blocks are not simulations. A result, last of all, if the monitor ends the solve."""
+    space = ReducedSpace.find(nlp, x)
+    if space is None:
+        return
+    point = space.simulate(x, push_inside(x, nlp.lower, nlp.upper, 1e-4)[: space.size])
+    if not is_finite(point):
+        return
+    descent = Descent(space, point)
+    for exact, most_steps, slow in _ROUNDS:
+        descent.exact = exact
+        promises = deque([np.inf], _RECENT)
+        for step in range(most_steps * _MOST_EXTENSIONS):
+            if status := monitor.report("reduced", descent.point):
+                yield Result(status, descent.point.x, descent.warm_start().multipliers, monitor.iterations)
+                return
+            feasible = descent.violation < _POOR_VIOLATION
+            settled = max(promises) < slow or (promises[-1] < _NEGLIGIBLE and descent.violation < descent.margin)
+            if feasible and (settled or (step >= most_steps and np.median(promises) < _POOR_PROMISE)):
+                break
+            if not descent.advance():
+                yield descent.warm_start()
+                return
+            promises.append(descent.promise)
+            monitor.iterations += 1
+        if descent.violation >= _POOR_VIOLATION:
+            yield descent.warm_start()
+            return
+        yield replace(descent.warm_start(), ceiling=descent.point.objective + _ASTRAY * descent.scale)
+        descent.margin /= 10
