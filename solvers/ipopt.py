@@ -14,7 +14,7 @@ from .monitor import Monitor
 from .nlp import BlockNLP, Point
 from .pynumero import FlatNLP
 from .reduced.rounds import warm_starts
-from .start import WARM_PUSH, WarmStart, starting_point
+from .start import WarmStart, starting_point
 
 _DEFAULTS: dict[str, Option] = {
     "print_level": 0,
@@ -23,14 +23,13 @@ _DEFAULTS: dict[str, Option] = {
     # Without this check, a NaN derivative goes on into MUMPS.
     "check_derivatives_for_naninf": "yes",
 }
-_WARM_START: dict[str, Option] = {
-    "warm_start_init_point": "yes",
-    "warm_start_bound_push": WARM_PUSH,
-    "warm_start_bound_frac": WARM_PUSH,
-    "warm_start_slack_bound_push": WARM_PUSH,
-    "warm_start_slack_bound_frac": WARM_PUSH,
-    "warm_start_mult_bound_push": 1e-10,
-}
+
+
+def _warm_options(warm: WarmStart) -> dict[str, Option]:
+    options: dict[str, Option] = {"warm_start_init_point": "yes", "mu_init": warm.barrier}
+    for name in "bound_push", "bound_frac", "slack_bound_push", "slack_bound_frac":
+        options[f"warm_start_{name}"] = warm.push
+    return options | {"warm_start_mult_bound_push": warm.barrier}
 
 
 class IpoptSolver(Solver):
@@ -70,7 +69,7 @@ class IpoptSolver(Solver):
             # A relaxed bound would let a root or a logarithm leave its domain.
             options["bound_relax_factor"] = 0.0
         if warm is not None:
-            options |= _WARM_START | {"mu_init": max(warm.barrier, 1e-9)}
+            options |= _warm_options(warm)
         options |= self.options
         if Communicator.world().rank:
             options["print_level"] = 0

@@ -6,7 +6,7 @@ Each rank's vectors start with the border (x_0, or the rows Σ g_s), which all r
 on with the blocks of that rank.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,6 +15,8 @@ import numpy as np
 from .arrays import Bools, Floats
 from .blocks import Batch
 from .comm import Communicator
+
+_WIDE_BORDER, _KEPT_JACOBIAN_VALUES = 32, 2_000_000
 
 
 @dataclass(eq=False)
@@ -54,6 +56,16 @@ class BlockNLP:
         return owned
 
     @cached_property
+    def transient(self) -> set[Batch]:
+        """The batches whose derivatives and factors are computed anew at each use.
+
+        Blocks that share many variables have large derivatives, which cost little beside their Schur terms.
+        """
+        wide = [batch for batch in self.batches if len(batch.border_variables) >= _WIDE_BORDER]
+        sizes = np.cumsum([len(batch.model.jacobian_sparsity.rows) * batch.lanes for batch in wide])
+        return {batch for batch, size in zip(wide, sizes, strict=True) if size > _KEPT_JACOBIAN_VALUES}
+
+    @cached_property
     def fragile(self) -> Bools:
         """The variables that must not be evaluated outside their bounds."""
         count = np.zeros(len(self.lower))
@@ -69,6 +81,7 @@ class Point:
         """`values` gives each batch's rows and objective, where the caller knows them already."""
         self.nlp = nlp
         self.x = x
+        self._jacobians: dict[Batch, Floats] = {}
         if values is not None:
             self._values = self._sum(values)
 
@@ -98,17 +111,17 @@ class Point:
             batch.add_columns(gradient, batch.model.gradient(batch.inputs(self.x)))
         return self.nlp.sum_variables(gradient)
 
-    @cached_property
-    def jacobians(self) -> list[Floats]:
-        return [batch.model.jacobian(batch.inputs(self.x)) for batch in self.nlp.batches]
-
-    def release(self) -> None:
-        """Free the Jacobian, the largest thing a point holds."""
-        vars(self).pop("jacobians", None)
+    def jacobians(self) -> Iterator[tuple[Batch, Floats]]:
+        for batch in self.nlp.batches:
+            if (jacobian := self._jacobians.get(batch)) is None:
+                jacobian = batch.model.jacobian(batch.inputs(self.x))
+                if batch not in self.nlp.transient:
+                    self._jacobians[batch] = jacobian
+            yield batch, jacobian
 
     def jacobian_transpose(self, y: Floats) -> Floats:
         product = np.zeros(len(self.x))
-        for batch, jacobian in zip(self.nlp.batches, self.jacobians, strict=True):
+        for batch, jacobian in self.jacobians():
             sweep = batch.model.jacobian_product.transposed
             batch.add_columns(product, sweep.times(jacobian, batch.rows(y), batch.model.n_columns))
         return self.nlp.sum_variables(product)
@@ -116,7 +129,7 @@ class Point:
     def row_gradient_norms(self) -> Floats:
         """Each constraint's largest derivative; for a border constraint, the sum of its blocks' largest."""
         norms = np.zeros(len(self.nlp.row_lower))
-        for batch, jacobian in zip(self.nlp.batches, self.jacobians, strict=True):
+        for batch, jacobian in self.jacobians():
             rows, starts = np.unique(batch.model.jacobian_sparsity.rows, return_index=True)
             local = np.zeros((batch.model.n_rows, batch.lanes))
             local[rows] = np.maximum.reduceat(np.abs(jacobian), starts)
@@ -127,7 +140,8 @@ class Point:
         return bool(np.isfinite(self.objective) and np.isfinite(self.nlp.comm.norm(self.constraints)))
 
     def has_derivatives(self) -> bool:
-        return bool(np.isfinite(self.nlp.comm.sum(sum(a.sum() for a in [self.gradient, *self.jacobians]))))
+        total = self.gradient.sum() + sum(jacobian.sum() for _, jacobian in self.jacobians())
+        return bool(np.isfinite(self.nlp.comm.sum(total)))
 
     def row_violations(self) -> Floats:
         return excess(self.constraints, self.nlp.row_lower, self.nlp.row_upper)

@@ -101,7 +101,7 @@ class FlatNLP(NLP):  # type: ignore[misc]
         if out is None:
             shape = self.n_constraints(), self.n_primals()
             out = coo_matrix((np.zeros(self.nnz_jacobian()), self.jacobian_sparsity), shape)
-        np.concatenate([np.empty(0), *self._point.jacobians], axis=None, out=out.data)
+        np.concatenate([np.empty(0), *(values for _, values in self._point.jacobians())], axis=None, out=out.data)
         return out
 
     def evaluate_hessian_lag(self, out: coo_matrix | None = None) -> coo_matrix:

@@ -7,8 +7,8 @@ import numpy as np
 from .arrays import Bools, Floats
 from .nlp import BlockNLP, Point
 
-#: How far inside its bounds a cold start, and a warm start, is moved.
-BOUND_PUSH, WARM_PUSH = 1e-2, 1e-8
+#: How far inside its bounds a cold start is moved.
+BOUND_PUSH = 1e-2
 # Tried in turn for variables that have no value, until the model can be evaluated.
 _GUESSES = (1.0, 0.5, 0.1, 10.0, -1.0, 1e3, 1e-3, -10.0)
 
@@ -22,7 +22,10 @@ class WarmStart:
     #: Positive at a lower bound and negative at an upper one.
     bound_multipliers: Floats
     barrier: float
-    #: A solve whose objective stays above this has strayed from the start's solution.
+    #: How far inside its bounds the point is to be moved.
+    push: float
+    #: If finite, a better start can be had. Then a solve gives up, rather than restore feasibility or
+    #: go on with an objective above this.
     ceiling: float = np.inf
 
 

@@ -63,6 +63,7 @@ class Attempts:
             solution = self._solve()
             if not self._set_aside:
                 return solution
+            del solution
             if self._comparing:
                 start, self._attempt = draw(), self._attempt + 1
             else:

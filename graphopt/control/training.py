@@ -25,7 +25,7 @@ from .simulation import Plant
 from .training_graph import training_graph
 
 # Enough to give the weights a well-defined optimum, and too little to show in the cost.
-_RELATIVE_PENALTY = 5e-8
+_RELATIVE_PENALTY = 2e-7
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from ..interface import Result, Status
 from ..kkt.interface import KKTSystem
 from ..monitor import Monitor
 from ..nlp import BlockNLP, Point
-from ..start import BOUND_PUSH, WARM_PUSH, WarmStart, push_inside
+from ..start import BOUND_PUSH, WarmStart, push_inside
 from .loop import BarrierLoop, Iterate
 from .problem import Problem
 from .restoration import restore
@@ -47,7 +47,7 @@ def interior_point(nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol
             monitor.iterations += 1
         elif nearly_done:
             status = Status.ACCEPTABLE
-        elif loop.errors.primal <= 0.01 * tol:
+        elif loop.errors.primal <= 0.01 * tol or ceiling < np.inf:
             status = Status.FAILED
         else:
             status = restore(loop, tol, report_restoration)
@@ -75,7 +75,7 @@ def _converged(loop: BarrierLoop, tol: float) -> bool:
 
 
 def _first_iterate(nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol: float) -> BarrierLoop | Result:
-    x, push = (start.x, WARM_PUSH) if isinstance(start, WarmStart) else (start, BOUND_PUSH)
+    x, push = (start.x, start.push) if isinstance(start, WarmStart) else (start, BOUND_PUSH)
     point = Point(nlp, push_inside(x, nlp.lower, nlp.upper, push))
     if not (point.has_values() and point.has_derivatives()):
         return Result(Status.EVALUATION_ERROR, point.x, np.zeros(len(nlp.row_lower)))

@@ -60,7 +60,7 @@ class FilterSearch:
             else:
                 better = new_theta <= (1 - _GAMMA_THETA) * theta or _at_most(new_phi, phi - _GAMMA_PHI * theta)
                 enough = better and new_phi - phi <= 1e5 * max(10.0, abs(phi))
-            if not enough or not differentiable(trial):
+            if not enough or not trial.point.has_derivatives():
                 return False
             if not armijo:
                 self.exclude(theta, phi)
@@ -69,11 +69,6 @@ class FilterSearch:
         def longest(step: Step) -> Accepted:
             length = bounds.longest_step(gaps, bounds.change(step[0]), mu)
             return Accepted(problem.evaluate(current.w + length * step[0]), step, length)
-
-        def differentiable(trial: Trial) -> bool:
-            # Dropped first, so that only one Jacobian is held; it is evaluated again if needed.
-            current.point.release()
-            return trial.point.has_derivatives()
 
         first = longest(step)
         negligible = problem.nlp.comm.norm(step[0] / (1 + np.abs(current.w))) < _EPSILON

@@ -19,6 +19,9 @@ class BlockSolver(Protocol):
 
     def solve(self, rhs: Floats) -> Floats: ...
 
+    def release(self) -> bool:
+        """Free the factors, if they are cheap to compute again."""
+
     def halves(self, coupling: Floats) -> tuple[Floats, Floats]:
         """U and V such that, in each lane, −Bᵀ K⁻¹ B is the symmetric part of U Vᵀ."""
 
@@ -30,6 +33,10 @@ class FixedPivots:
     def factor(self, values: Floats) -> int | None:
         self._factors, negative = self._plan.factor(values)
         return negative if np.isfinite(self._factors.sum()) else None
+
+    def release(self) -> bool:
+        del self._factors
+        return True
 
     def solve(self, rhs: Floats) -> Floats:
         plan, factors = self._plan, self._factors
@@ -59,6 +66,9 @@ class ThresholdPivots:
 
     def factor(self, values: Floats) -> int | None:
         return self.mumps.factor(values.ravel())
+
+    def release(self) -> bool:
+        return False
 
     def solve(self, rhs: Floats) -> Floats:
         return self.mumps.solve(rhs)

@@ -12,74 +12,28 @@ import numpy as np
 
 from ..arrays import Floats, Ints
 from ..blocks import Batch, BlockModel, add_lanes
-from ..linear.ldl import PERTURBATION, EliminationPlan
+from ..linear.ldl import EliminationPlan
 from ..linear.mumps import Mumps
 from ..nlp import BlockNLP, Point
+from .batch_system import BatchSystem, Derivatives
 from .block_matrix import BlockMatrix
-from .block_solvers import BlockSolver, FixedPivots, ThresholdPivots
 from .border import BorderMatrix
-
-# Hessian values kept between uses: a fixed allowance, or this many for each variable if that is more.
-# The rest are evaluated again, so that dense coupling to the border does not dominate memory.
-_KEPT_HESSIAN_VALUES, _KEPT_PER_VARIABLE = 8_000_000, 8
-
-
-class _Blocks:
-    """One batch's share of the system."""
-
-    def __init__(self, batch: Batch, matrix: BlockMatrix, n_border_variables: int) -> None:
-        self.batch = batch
-        self.matrix = matrix
-        indices = batch.border_variables, n_border_variables + batch.border_constraints
-        lanes = max(part.shape[1] for part in indices)
-        self.border = np.concatenate([np.broadcast_to(part, (len(part), lanes)) for part in indices])
-        self.solver: BlockSolver | None = None
-        #: Equalities that no variable of the block is left to meet.
-        self.surplus: Ints = np.empty(0, int)
-
-    def own(self, x: Floats, y: Floats) -> Floats:
-        return np.concatenate([self.batch.own_variables(x), self.batch.own_constraints(y)])
-
-    def store(self, x: Floats, y: Floats, own: Floats) -> None:
-        n = self.batch.model.n_variables
-        self.batch.own_variables(x)[:], self.batch.own_constraints(y)[:] = own[:n], own[n:]
-
-    def border_entries(self) -> Iterator[tuple[Ints, Ints]]:
-        """The places in Z of the Hessian's corner, the Jacobian's corner, and the Schur term."""
-        matrix = self.matrix
-        for part in matrix.parts:
-            yield self.border[part.rows[part.corner] - matrix.n_own], self.border[part.columns[part.corner] - matrix.n_own]
-        rows, columns = np.tril_indices(len(matrix.coupled))
-        yield self.border[matrix.coupled[rows]], self.border[matrix.coupled[columns]]
-
-    def schur_term(self, solver: BlockSolver, hessian: Floats, jacobian: Floats) -> Floats:
-        left, right = solver.halves(self.matrix.coupling(hessian, jacobian))
-        if self.border.shape[1] == 1:
-            term = (left.reshape(len(left), -1) @ right.reshape(len(right), -1).T)[:, :, None]
-        else:
-            term = np.einsum("ikl,jkl->ijl", left, right)
-        lower: Floats = (term + term.swapaxes(0, 1))[np.tri(len(left), dtype=bool)] / 2
-        return lower
-
-    def use_threshold_pivots(self) -> None:
-        self.solver = ThresholdPivots(self.matrix.n_own, self.matrix.sparsity, self.batch.lanes)
 
 
 class SchurSystem:
     def __init__(self, nlp: BlockNLP) -> None:
         self._nlp = nlp
         matrices = {model: BlockMatrix(model) for model in {batch.model for batch in nlp.batches}}
-        self._blocks = [_Blocks(batch, matrices[batch.model], nlp.n_border_variables) for batch in nlp.batches]
+        self._blocks = [BatchSystem(batch, matrices[batch.model], nlp.n_border_variables, batch in nlp.transient) for batch in nlp.batches]
         size = nlp.n_border_variables + nlp.n_border_constraints
         parts = [entries for blocks in self._blocks for entries in blocks.border_entries()]
         self._border = BorderMatrix(nlp.comm, size, parts)
         self._planned = False
-        self._hessians: dict[int, Floats] = {}
+        self._hessians: dict[Batch, Floats] = {}
 
     def load(self, point: Point, multipliers: Floats, objective_factor: float) -> None:
         self._point, self._multipliers, self._objective_factor = point, multipliers, objective_factor
         self._hessians = {}
-        self._allowance = max(_KEPT_HESSIAN_VALUES, _KEPT_PER_VARIABLE * len(point.x))
         if not self._planned:
             self._choose_pivots()
             self._planned = True
@@ -89,29 +43,21 @@ class SchurSystem:
         equalities = nlp.row_lower == nlp.row_upper
         bounded = np.isfinite(nlp.lower) | np.isfinite(nlp.upper)
         plans: dict[BlockModel, tuple[EliminationPlan, Ints] | None] = {}
-        for blocks, jacobian in zip(self._blocks, self._point.jacobians, strict=True):
-            batch = blocks.batch
-            if not blocks.matrix.n_own:
-                continue
-            if batch.model not in plans:
-                plans[batch.model] = blocks.matrix.plan(
-                    jacobian, batch.own_constraints(equalities).any(axis=1), batch.own_variables(bounded).any(axis=1)
-                )
-            if plan := plans[batch.model]:
-                blocks.solver, blocks.surplus = FixedPivots(plan[0]), plan[1]
-            else:
-                blocks.use_threshold_pivots()
+        for blocks, (batch, jacobian) in zip(self._blocks, self._point.jacobians(), strict=True):
+            if blocks.matrix.n_own:
+                if batch.model not in plans:
+                    plans[batch.model] = blocks.matrix.plan(
+                        jacobian, batch.own_constraints(equalities).any(axis=1), batch.own_variables(bounded).any(axis=1)
+                    )
+                blocks.use(plans[batch.model])
 
-    def _derivatives(self) -> Iterator[tuple[_Blocks, tuple[Floats, Floats]]]:
-        for index, (blocks, jacobian) in enumerate(zip(self._blocks, self._point.jacobians, strict=True)):
-            hessian = self._hessians.get(index)
-            if hessian is None:
-                batch = blocks.batch
+    def _derivatives(self) -> Iterator[tuple[BatchSystem, Derivatives]]:
+        for blocks, (batch, jacobian) in zip(self._blocks, self._point.jacobians(), strict=True):
+            if (hessian := self._hessians.get(batch)) is None:
                 inputs, multipliers = batch.inputs(self._point.x), batch.rows(self._multipliers)
                 hessian = batch.model.hessian(inputs, multipliers, self._objective_factor)
-                if hessian.size <= self._allowance:
-                    self._allowance -= hessian.size
-                    self._hessians[index] = hessian
+                if not blocks.transient:
+                    self._hessians[batch] = hessian
             yield blocks, (hessian, jacobian)
 
     def _border_of(self, x: Floats, y: Floats) -> Floats:
@@ -132,17 +78,12 @@ class SchurSystem:
             matrix = blocks.matrix
             for offset, (part, values) in enumerate(zip(matrix.parts, derivatives, strict=True)):
                 self._border.add(3 * index + offset, values[part.corner])
-            if blocks.solver is None:
-                continue
-            diagonal = blocks.own(*self._diagonals)
-            diagonal[blocks.surplus] -= PERTURBATION
-            count = blocks.solver.factor(matrix.inner_values(diagonal, *derivatives))
-            if count is None:
-                negative = np.nan
-                break
-            negative += count
-            if len(matrix.coupled):
-                self._border.add(3 * index + 2, blocks.schur_term(blocks.solver, *derivatives))
+            if matrix.n_own:
+                if (found := blocks.eliminate(self._diagonals, derivatives)) is None:
+                    negative = np.nan
+                    break
+                negative += found[0]
+                self._border.add(3 * index + 2, found[1])
         negative = self._nlp.comm.sum(negative)
         if np.isnan(negative) or (count := self._border.factor(self._border_of(*self._diagonals))) is None:
             return None
@@ -152,8 +93,8 @@ class SchurSystem:
         given = self._border_of(rx, ry)
         eliminated = np.zeros(len(given))
         for blocks, derivatives in self._derivatives():
-            if blocks.solver is not None and len(blocks.matrix.coupled):
-                own = blocks.solver.solve(blocks.own(rx, ry)[None])[0]
+            if len(blocks.matrix.coupled):
+                own = blocks.solve(blocks.own(rx, ry), derivatives)
                 local = np.zeros((blocks.matrix.n_border, blocks.batch.lanes))
                 for part, values in zip(blocks.matrix.parts, derivatives, strict=True):
                     part.to_border.add(values, own, local)
@@ -161,11 +102,11 @@ class SchurSystem:
         border = self._border.solve(given - self._nlp.comm.add_up(eliminated))
         dx, dy = self._with_border(border)
         for blocks, derivatives in self._derivatives():
-            if blocks.solver is not None:
+            if blocks.matrix.n_own:
                 own, local = blocks.own(rx, ry), blocks.batch.stack(-border[blocks.border])
                 for part, values in zip(blocks.matrix.parts, derivatives, strict=True):
                     part.to_border.transposed.add(values, local, own)
-                blocks.store(dx, dy, blocks.solver.solve(own[None])[0])
+                blocks.store(dx, dy, blocks.solve(own, derivatives))
         return dx, dy
 
     def multiply(self, dx: Floats, dy: Floats) -> tuple[Floats, Floats]:
@@ -188,9 +129,5 @@ class SchurSystem:
     def pivot_more_carefully(self) -> bool:
         changed = isinstance(self._border.solver, Mumps) and self._border.solver.pivot_more_carefully()
         for blocks in self._blocks:
-            if isinstance(blocks.solver, ThresholdPivots):
-                changed |= blocks.solver.mumps.pivot_more_carefully()
-            elif blocks.solver is not None:
-                blocks.use_threshold_pivots()
-                changed = True
+            changed |= blocks.matrix.n_own > 0 and blocks.pivot_more_carefully()
         return self._nlp.comm.any(changed)

@@ -146,4 +146,5 @@ class Descent:
         limits = self._limits
         barrier = 0.05 * self.margin * self._nlp.comm.norm(limits.multipliers * limits.scales)
         multipliers = self._multipliers(Linearisation(self._space, self.point))
-        return WarmStart(self.point.x, multipliers, -limits.spread(limits.multipliers)[0], max(1e-9, barrier))
+        at_bounds = -limits.spread(limits.multipliers)[0]
+        return WarmStart(self.point.x, multipliers, at_bounds, max(1e-9, barrier), self.margin)
