@@ -1,4 +1,6 @@
-"""The quadruple tank of Cao and Gopaluni, "Deep Neural Network Approximation of Nonlinear Model Predictive Control".
+"""The quadruple tank of Cao and Gopaluni.
+
+Their paper is "Deep Neural Network Approximation of Nonlinear Model Predictive Control".
 
 Two pumps each feed a lower tank and the upper tank on the other side, and each upper tank drains into
 the one below it. The states z are the levels' deviations from the set point in cm, and the inputs v the

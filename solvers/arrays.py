@@ -45,4 +45,4 @@ def scatter(indices: Ints, values: Floats, size: int) -> Floats:
 
 def largest(values: Floats) -> float:
     """The infinity norm; NaN if any value is."""
-    return float(np.maximum(values.max(initial=0.0), -values.min(initial=0.0)))
+    return abs(float(np.maximum(values.max(initial=0.0), -values.min(initial=0.0))))

@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .arrays import Bools, Floats, Ints, scatter
 from .linear.sweep import Sweep
@@ -114,10 +115,10 @@ class Batch:
     def lanes(self) -> int:
         return int(self.data.shape[1])
 
-    def own_variables(self, x: Floats) -> Floats:
+    def own_variables(self, x: NDArray[Any]) -> NDArray[Any]:
         return x[self.variables].reshape(-1, self.lanes)
 
-    def own_constraints(self, y: Floats) -> Floats:
+    def own_constraints(self, y: NDArray[Any]) -> NDArray[Any]:
         return y[self.constraints].reshape(-1, self.lanes)
 
     def stack(self, *parts: Floats) -> Floats:

@@ -79,7 +79,7 @@ class Communicator:
         except Exception as error:
             failure = error
         # Only types that every rank can rebuild from a message cross to the others.
-        kind = type(failure) if type(failure).__module__.startswith("graphopt") else RuntimeError
+        kind = type(failure) if failure and type(failure).__module__.startswith("graphopt") else RuntimeError
         reports = self.gather(None if failure is None else (kind, str(failure)))
         if failure is not None:
             raise failure

@@ -87,5 +87,7 @@ class IpoptSolver(Solver):
             # IPOPT refuses more equalities than variables, even if they agree.
             nlp = replace(nlp, row_lower=nlp.row_lower - 1e-9 * equal, row_upper=nlp.row_upper + 1e-9 * equal)
         flat = FlatNLP(nlp, cold) if warm is None else FlatNLP(nlp, warm.x, warm.multipliers)
-        result = run_ipopt(flat, options, np.zeros(len(cold)) if warm is None else warm.bound_multipliers, proceed)
+        result = run_ipopt(
+            flat, options, np.zeros(len(cold)) if warm is None else warm.bound_multipliers, proceed
+        )
         return replace(result, status=stopped or result.status, iterations=monitor.iterations)

@@ -22,7 +22,19 @@ _Objective = CFUNCTYPE(c_bool, c_int, _Reals, c_bool, _Reals, c_void_p)
 _Constraints = CFUNCTYPE(c_bool, c_int, _Reals, c_bool, c_int, _Reals, c_void_p)
 _Jacobian = CFUNCTYPE(c_bool, c_int, _Reals, c_bool, c_int, c_int, _Indices, _Indices, _Reals, c_void_p)
 _Hessian = CFUNCTYPE(
-    c_bool, c_int, _Reals, c_bool, c_double, c_int, _Reals, c_bool, c_int, _Indices, _Indices, _Reals, c_void_p
+    c_bool,
+    c_int,
+    _Reals,
+    c_bool,
+    c_double,
+    c_int,
+    _Reals,
+    c_bool,
+    c_int,
+    _Indices,
+    _Indices,
+    _Reals,
+    c_void_p,
 )
 _Intermediate = CFUNCTYPE(c_bool, c_int, c_int, *[c_double] * 8, c_int, c_void_p)
 
@@ -135,7 +147,10 @@ def _set_option(library: ctypes.CDLL, problem: c_void_p, name: str, value: Optio
 
 
 def run_ipopt(
-    nlp: FlatNLP, options: Mapping[str, Option], bound_multipliers: Floats, proceed: Callable[[int, Floats], bool]
+    nlp: FlatNLP,
+    options: Mapping[str, Option],
+    bound_multipliers: Floats,
+    proceed: Callable[[int, Floats], bool],
 ) -> Result:
     """Solve from the NLP's initial values. `proceed` sees each iterate, and returns False to stop."""
     library = bundled_library("ipopt")
@@ -154,7 +169,9 @@ def run_ipopt(
 
     def after_iteration(_: int, iteration: int, *figures: float) -> bool:
         current = np.empty(n)
-        library.GetIpoptCurrentIterate(problem, c_bool(False), n, _address(current), None, None, m, None, None)
+        library.GetIpoptCurrentIterate(
+            problem, c_bool(False), n, _address(current), None, None, m, None, None
+        )
         return proceed(iteration, current)
 
     x, y = nlp.init_primals().copy(), nlp.init_duals().copy()
@@ -164,7 +181,9 @@ def run_ipopt(
         for name, value in options.items():
             _set_option(library, problem, name, value)
         library.SetIntermediateCallback(problem, intermediate)
-        code = library.IpoptSolve(problem, _address(x), None, None, *map(_address, (y, at_lower, at_upper)), None)
+        code = library.IpoptSolve(
+            problem, _address(x), None, None, *map(_address, (y, at_lower, at_upper)), None
+        )
     finally:
         library.FreeIpoptProblem(problem)
     if callbacks.error is not None:

@@ -19,7 +19,9 @@ _LARGEST_REUSED_BLOCK = 31 * 2**20
 
 
 class Monitor:
-    def __init__(self, comm: Communicator, max_iter: float, time_limit: float, callback: Callback | None) -> None:
+    def __init__(
+        self, comm: Communicator, max_iter: float, time_limit: float, callback: Callback | None
+    ) -> None:
         self.iterations = 0
         self._comm = comm
         self._max_iter = max_iter
@@ -37,7 +39,9 @@ class Monitor:
         seconds = time.perf_counter() - self._began
         stop = False
         if self._callback is not None:
-            iteration = Iteration(self.iterations, phase, point.x, point.objective, point.violation(), seconds)
+            iteration = Iteration(
+                self.iterations, phase, point.x, point.objective, point.violation(), seconds
+            )
             with self._comm.together():
                 stop = bool(self._callback(iteration))
         reasons = {

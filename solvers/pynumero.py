@@ -21,7 +21,9 @@ class FlatNLP(NLP):  # type: ignore[misc]
         self._nlp = nlp
         self._start = start
         self._point = Point(nlp, start)
-        self._duals = self._initial_duals = np.zeros(len(nlp.row_lower)) if multipliers is None else multipliers
+        self._duals = self._initial_duals = (
+            np.zeros(len(nlp.row_lower)) if multipliers is None else multipliers
+        )
         self._objective_factor = 1.0
 
     def n_primals(self) -> int:
@@ -55,7 +57,11 @@ class FlatNLP(NLP):  # type: ignore[misc]
         return self._initial_duals
 
     def create_new_vector(self, vector_type: str) -> Floats:
-        sizes = {"primals": self.n_primals(), "constraints": self.n_constraints(), "duals": self.n_constraints()}
+        sizes = {
+            "primals": self.n_primals(),
+            "constraints": self.n_constraints(),
+            "duals": self.n_constraints(),
+        }
         return np.zeros(sizes[vector_type])
 
     def set_primals(self, primals: Floats) -> None:
@@ -101,7 +107,9 @@ class FlatNLP(NLP):  # type: ignore[misc]
         if out is None:
             shape = self.n_constraints(), self.n_primals()
             out = coo_matrix((np.zeros(self.nnz_jacobian()), self.jacobian_sparsity), shape)
-        np.concatenate([np.empty(0), *(values for _, values in self._point.jacobians())], axis=None, out=out.data)
+        np.concatenate(
+            [np.empty(0), *(values for _, values in self._point.jacobians())], axis=None, out=out.data
+        )
         return out
 
     def evaluate_hessian_lag(self, out: coo_matrix | None = None) -> coo_matrix:

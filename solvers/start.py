@@ -1,5 +1,6 @@
 """Starting points that both solvers can take a first step from."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,8 +25,8 @@ class WarmStart:
     barrier: float
     #: How far inside its bounds the point is to be moved.
     push: float
-    #: If finite, a better start can be had. Then a solve gives up, rather than restore feasibility or
-    #: go on with an objective above this.
+    #: If finite, a better start can be had. Then a solve gives up, rather than restore feasibility,
+    #: crawl, or go on with an objective above this.
     ceiling: float = np.inf
 
 
@@ -41,17 +42,24 @@ def push_inside(values: Floats, lower: Floats, upper: Floats, push: float = BOUN
 def starting_point(nlp: BlockNLP) -> Floats:
     """The model's values, with those it lacks chosen where its functions are defined."""
     missing = np.isnan(nlp.start)
-    zeros = np.clip(np.where(missing, 0.0, nlp.start), nlp.lower, nlp.upper)
-    free = missing & nlp.fragile
-    for guess in (0.0, *_GUESSES) if nlp.comm.any(bool(free.any())) else (0.0,):
-        x = np.clip(np.where(free, guess, zeros), nlp.lower, nlp.upper)
-        for candidate in (x, _nudged(nlp, x, free)):
-            point = Point(nlp, push_inside(candidate, nlp.lower, nlp.upper))
-            if point.has_values() and point.has_derivatives():
-                # No Newton step can mend a violated constraint that is flat, such as x·y = 5 at zero.
-                flat = (point.row_gradient_norms() == 0) & (point.row_violations() != 0)
-                return _nudged(nlp, candidate, candidate == 0) if nlp.comm.any(bool(flat.any())) else candidate
-    return zeros
+    plain = np.clip(np.where(missing, 0.0, nlp.start), nlp.lower, nlp.upper)
+    for x in _candidates(nlp, plain, missing & nlp.fragile):
+        point = Point(nlp, push_inside(x, nlp.lower, nlp.upper))
+        if point.has_values() and point.has_derivatives():
+            # No Newton step can mend a violated constraint that is flat, such as x·y = 5 at zero.
+            flat = (point.row_gradient_norms() == 0) & (point.row_violations() != 0)
+            return _nudged(nlp, x, x == 0) if nlp.comm.any(bool(flat.any())) else x
+    return plain
+
+
+def _candidates(nlp: BlockNLP, plain: Floats, free: Bools) -> Iterator[Floats]:
+    # A bound on such a variable often marks a singularity, as T ≥ 0 does for exp(−5/T).
+    room = np.minimum(1.0, (nlp.upper - nlp.lower) / 2)
+    yield np.where(free, np.clip(plain, nlp.lower + room, nlp.upper - room), plain)
+    for guess in _GUESSES if nlp.comm.any(bool(free.any())) else ():
+        x = np.clip(np.where(free, guess, plain), nlp.lower, nlp.upper)
+        yield x
+        yield _nudged(nlp, x, free)
 
 
 def _nudged(nlp: BlockNLP, x: Floats, chosen: Bools) -> Floats:

@@ -13,7 +13,9 @@ from .problems import registered
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+AsJson = Annotated[
+    bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")
+]
 FAILED, BAD_INPUT = 1, 2
 
 
@@ -39,19 +41,29 @@ def _reported(as_json: bool) -> Iterator[None]:
 
 @app.command()
 def train(
-    problem: Annotated[str, typer.Argument(help="A name from `graphopt list`, or file.py:name.", metavar="PROBLEM")],
+    problem: Annotated[
+        str, typer.Argument(help="A name from `graphopt list`, or file.py:name.", metavar="PROBLEM")
+    ],
     seed: Annotated[int, typer.Option(min=0, help="Of the random starting weights.")] = 0,
     hidden: Annotated[str, typer.Option(help="The widths of the hidden layers, such as 10 or 8,8.")] = "10",
-    out: Annotated[Path | None, typer.Option(help="The folder for the results.", show_default="runs/PROBLEM")] = None,
-    time_limit: Annotated[float | None, typer.Option(min=0, help="Stop after this many seconds of training.")] = None,
-    verify: Annotated[bool, typer.Option(help="Proofs are not implemented: the controller is unverified either way.")] = True,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for the results.", show_default="runs/PROBLEM")
+    ] = None,
+    time_limit: Annotated[
+        float | None, typer.Option(min=0, help="Stop after this many seconds of training.")
+    ] = None,
+    verify: Annotated[
+        bool, typer.Option(help="Proofs are not implemented: the controller is unverified either way.")
+    ] = True,
     as_json: AsJson = False,
 ) -> None:
     """Train a controller, and save it as controller.json with a plot. Ctrl-C keeps the best one so far."""
     try:
         widths = tuple(map(int, hidden.split(",")))
     except ValueError:
-        raise typer.BadParameter(f"{hidden!r} is not a list of whole numbers, such as 8,8", param_hint="--hidden") from None
+        raise typer.BadParameter(
+            f"{hidden!r} is not a list of whole numbers, such as 8,8", param_hint="--hidden"
+        ) from None
     with _reported(as_json):
         from .train import run
 

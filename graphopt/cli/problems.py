@@ -20,7 +20,9 @@ def load_problem(reference: str) -> tuple[str, "ControlProblem"]:
     """A short name, and the problem. What `reference` names may be a function that returns one."""
     from ..control import ControlProblem
 
-    file, _, attribute = f"{reference}:problem".rpartition(":") if reference.endswith(".py") else reference.rpartition(":")
+    file, _, attribute = (
+        f"{reference}:problem".rpartition(":") if reference.endswith(".py") else reference.rpartition(":")
+    )
     try:
         if file.endswith(".py"):
             name, found = Path(file).stem, _from_file(Path(file), attribute)
@@ -28,14 +30,18 @@ def load_problem(reference: str) -> tuple[str, "ControlProblem"]:
             name, found = reference, registered()[reference].load()
         else:
             known = ", ".join(sorted(registered()))
-            raise ModelError(f"There is no problem named {reference!r}. Give one of {known}, or file.py:name.")
+            raise ModelError(
+                f"There is no problem named {reference!r}. Give one of {known}, or file.py:name."
+            )
         problem = found() if callable(found) else found
     except (GraphoptError, OSError):
         raise
     except Exception as error:
         raise ModelError(f"Loading {reference} raised {type(error).__name__}: {error}") from error
     if not isinstance(problem, ControlProblem):
-        raise ModelError(f"{reference} is a {type(problem).__name__}, not a ControlProblem or a function that returns one")
+        raise ModelError(
+            f"{reference} is a {type(problem).__name__}, not a ControlProblem or a function that returns one"
+        )
     return name, problem
 
 

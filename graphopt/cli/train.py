@@ -31,7 +31,13 @@ _ENDINGS = {
 
 
 def run(
-    reference: str, hidden: tuple[int, ...], seed: int, out: Path | None, time_limit: float | None, verify: bool, as_json: bool
+    reference: str,
+    hidden: tuple[int, ...],
+    seed: int,
+    out: Path | None,
+    time_limit: float | None,
+    verify: bool,
+    as_json: bool,
 ) -> bool:
     """Whether the controller keeps the bounds from all the training starts."""
     comm = Communicator.world()
@@ -45,7 +51,9 @@ def run(
                 # A folder that cannot be written should fail now, not after the training.
                 folder.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=folder).close()
-        log.print(f"Training {name} from {len(problem.training_starts())} starts over {problem.horizon} steps")
+        log.print(
+            f"Training {name} from {len(problem.training_starts())} starts over {problem.horizon} steps"
+        )
         with _progress(log) as show:
             result = train(problem, hidden, seed=seed, time_limit=time_limit, verify=verify, callback=show)
         if comm.rank > 0:
@@ -56,7 +64,11 @@ def run(
         test = simulate(problem, result.controller)
         plot_trajectories(problem, test, folder / _PLOT, f"{name}: closed loop from the test starts")
     if as_json:
-        print(json.dumps({"problem": name, "seed": seed, "hidden": hidden} | _summary(problem, result, test, folder)))
+        print(
+            json.dumps(
+                {"problem": name, "seed": seed, "hidden": hidden} | _summary(problem, result, test, folder)
+            )
+        )
     else:
         _report(problem, result, test, folder)
     return result.feasible
@@ -90,7 +102,9 @@ def _set_aside(paths: list[Path]) -> list[Path]:
     return [path.rename(name) for path, name in zip(paths, free, strict=True) if path.exists()]
 
 
-def _summary(problem: ControlProblem, result: TrainingResult, test: Trajectories, folder: Path) -> dict[str, Any]:
+def _summary(
+    problem: ControlProblem, result: TrainingResult, test: Trajectories, folder: Path
+) -> dict[str, Any]:
     figures = {
         "training_cost": result.cost,
         "training_violation": result.violation,
@@ -126,5 +140,8 @@ def _report(problem: ControlProblem, result: TrainingResult, test: Trajectories,
     console.print(table)
     console.print(result.verdict.statement, style="bold yellow")
     if test.violation > 0:
-        console.print(f"From the test starts it breaks a state bound by up to {test.violation:.3g}.", style="bold yellow")
+        console.print(
+            f"From the test starts it breaks a state bound by up to {test.violation:.3g}.",
+            style="bold yellow",
+        )
     console.print(f"Saved {folder / _CONTROLLER} and {folder / _PLOT}")

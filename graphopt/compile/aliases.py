@@ -29,7 +29,11 @@ class Aliases:
         chosen = through_origin & linear & (slopes[first] == -slopes[first + 1]) & (slopes[first] != 0)
         #: The links that say slope · (a − b) == 0, with a < b.
         self.rows: Ints = pairs[chosen]
-        self._slopes, self._a, self._b = slopes[first[chosen]], columns[first[chosen]], columns[first[chosen] + 1]
+        self._slopes, self._a, self._b = (
+            slopes[first[chosen]],
+            columns[first[chosen]],
+            columns[first[chosen] + 1],
+        )
         self._size = table.n_variables
         #: The class of equal variables that each variable is in, numbered by first member.
         self.classes: Ints = connected_components(self._graph(np.arange(len(self.rows))), directed=False)[1]
@@ -49,7 +53,12 @@ class Aliases:
             tree = minimum_spanning_tree(self._graph(distinct)).data.astype(int) - 1
             balanced = np.setdiff1d(np.arange(self._size), roots)
             rows = positions(balanced, self._size)[np.append(self._a[tree], self._b[tree])]
-            values, columns = np.append(self._slopes[tree], -self._slopes[tree]), np.tile(np.arange(len(tree)), 2)
-            incidence = coo_array((values[rows >= 0], (rows[rows >= 0], columns[rows >= 0])), (len(tree),) * 2)
+            values, columns = (
+                np.append(self._slopes[tree], -self._slopes[tree]),
+                np.tile(np.arange(len(tree)), 2),
+            )
+            incidence = coo_array(
+                (values[rows >= 0], (rows[rows >= 0], columns[rows >= 0])), (len(tree),) * 2
+            )
             multipliers[tree] = spsolve(incidence.tocsc(), -imbalance[balanced])
         return multipliers

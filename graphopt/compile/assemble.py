@@ -34,16 +34,21 @@ def _shares(presolve: Presolve, comm: Communicator) -> Iterator[tuple[int, Famil
     for family in presolve.node_families():
         yield NODES, family, comm.share(family.table.lanes, first_rank)
         first_rank += family.table.lanes
-    for index in range(len(presolve.groups)):
-        for family in presolve.scenario_families(index):
-            yield index, family, range(family.table.lanes)
+    for index, family in presolve.scenario_families():
+        yield index, family, range(family.table.lanes)
 
 
 def assemble(presolve: Presolve, comm: Communicator) -> tuple[BlockNLP, list[Placed]]:
     nodes = presolve.table
     border, border_rows = presolve.variable_blocks == BORDER, presolve.row_blocks == BORDER
     vectors: list[list[Floats]] = [
-        [nodes.start[border], nodes.lower[border], nodes.upper[border], nodes.row_lower[border_rows], nodes.row_upper[border_rows]]
+        [
+            nodes.start[border],
+            nodes.lower[border],
+            nodes.upper[border],
+            nodes.row_lower[border_rows],
+            nodes.row_upper[border_rows],
+        ]
     ]
     n_border = n_variables, n_rows = int(border.sum()), int(border_rows.sum())
     placed = []
@@ -57,12 +62,24 @@ def assemble(presolve: Presolve, comm: Communicator) -> tuple[BlockNLP, list[Pla
         ends = np.linspace(share.start, share.stop, -(-len(share) // most) + 1).astype(int).tolist()
         for lanes in map(slice, ends, ends[1:]):
             table = family.table.take(lanes)
-            variables, rows = slice(n_variables, n_variables + n * table.lanes), slice(n_rows, n_rows + m * table.lanes)
+            variables, rows = (
+                slice(n_variables, n_variables + n * table.lanes),
+                slice(n_rows, n_rows + m * table.lanes),
+            )
             n_variables, n_rows = variables.stop, rows.stop
-            borders = (places if places.shape[1] == 1 else places[:, lanes] for places in (family.border_variables, family.border_rows))
+            borders = (
+                places if places.shape[1] == 1 else places[:, lanes]
+                for places in (family.border_variables, family.border_rows)
+            )
             batch = Batch(model, table.data, variables, rows, *borders)
             placed.append(Placed(batch, origin, family.variables[:, lanes], family.rows[:, lanes]))
-            vectors.append([table.start[:n], table.lower[:n], table.upper[:n], table.row_lower[:m], table.row_upper[:m]])
-    start, lower, upper, row_lower, row_upper = (np.concatenate(parts, axis=None) for parts in zip(*vectors, strict=True))
+            vectors.append(
+                [table.start[:n], table.lower[:n], table.upper[:n], table.row_lower[:m], table.row_upper[:m]]
+            )
+    start, lower, upper, row_lower, row_upper = (
+        np.concatenate(parts, axis=None) for parts in zip(*vectors, strict=True)
+    )
     batches = [item.batch for item in placed]
-    return BlockNLP(comm, batches, *n_border, start, lower, upper, row_lower, np.maximum(row_lower, row_upper)), placed
+    return BlockNLP(
+        comm, batches, *n_border, start, lower, upper, row_lower, np.maximum(row_lower, row_upper)
+    ), placed

@@ -10,7 +10,7 @@ from ..solvers.arrays import Bools, Floats, Ints, equal_columns, groups
 from ..solvers.blocks import BlockModel, Function, Sparsity, Stage
 from .machine import Job, Program
 from .shapes import OBJECTIVE, Shape, Terms
-from .tape import Kernel, kernel
+from .tape import Kernel, kernel_for
 
 #: (target − row) / pivot
 _CORRECTION = Shape((("neg", ~1), ("+", ~0, 0), ("/", 1, ~2)), (2,), 3)
@@ -32,7 +32,14 @@ class CompiledBlock(BlockModel):
     """The terms' leaves are the columns, then `n_data` rows of data, then the `shared` numbers."""
 
     def __init__(
-        self, terms: list[Terms], shared: Floats, n_data: int, n_columns: int, n_rows: int, n_variables: int, n_constraints: int
+        self,
+        terms: list[Terms],
+        shared: Floats,
+        n_data: int,
+        n_columns: int,
+        n_rows: int,
+        n_variables: int,
+        n_constraints: int,
     ) -> None:
         self.n_variables, self.n_constraints = n_variables, n_constraints
         self.n_columns, self.n_rows = n_columns, n_rows
@@ -52,21 +59,32 @@ class CompiledBlock(BlockModel):
         roles[leaves >= self.n_columns] = -1
         inputs = np.where(leaves < self._n_inputs, leaves, ~(leaves - self._n_inputs))
         for members in equal_columns(roles):
-            yield _Instances(kernel(terms.shape, tuple(roles[:, members[0]].tolist())), inputs[:, members], terms.rows[:, members])
+            yield _Instances(
+                kernel_for(terms.shape, tuple(roles[:, members[0]].tolist())),
+                inputs[:, members],
+                terms.rows[:, members],
+            )
 
     def _program(self, jobs: list[Job]) -> Program:
         return Program(map(_without_idle_instances, jobs), self._shared)
 
     def _matrix(self, entries: list[tuple[Job, Ints]]) -> _Matrix:
         """Number the entries whose rows are the jobs' outputs, and whose columns are given beside them."""
-        keys = [np.where(job.outputs < 0, -1, job.outputs * self.n_columns + columns) for job, columns in entries]
+        keys = [
+            np.where(job.outputs < 0, -1, job.outputs * self.n_columns + columns) for job, columns in entries
+        ]
         distinct = np.unique(np.concatenate([[-1], *keys], axis=None))
-        jobs = [job._replace(outputs=np.searchsorted(distinct, key) - 1) for (job, _), key in zip(entries, keys, strict=True)]
+        jobs = [
+            job._replace(outputs=np.searchsorted(distinct, key) - 1)
+            for (job, _), key in zip(entries, keys, strict=True)
+        ]
         return _Matrix(Sparsity(*np.divmod(distinct[1:], max(1, self.n_columns))), jobs, self._program(jobs))
 
     @cached_property
     def _value_jobs(self) -> list[Job]:
-        return [Job(kernel.values, inputs, rows % (self.n_rows + 1)) for kernel, inputs, rows in self._instances]
+        return [
+            Job(kernel.values, inputs, rows % (self.n_rows + 1)) for kernel, inputs, rows in self._instances
+        ]
 
     @cached_property
     def _values(self) -> Program:
@@ -84,7 +102,10 @@ class CompiledBlock(BlockModel):
     def _jacobian(self) -> _Matrix:
         return self._matrix(
             [
-                (Job(kernel.jacobian.tape, inputs, rows[kernel.jacobian.rows]), inputs[kernel.jacobian.columns])
+                (
+                    Job(kernel.jacobian.tape, inputs, rows[kernel.jacobian.rows]),
+                    inputs[kernel.jacobian.columns],
+                )
                 for kernel, inputs, rows in self._instances
             ]
         )
@@ -147,11 +168,15 @@ class CompiledBlock(BlockModel):
         # Below the inputs, the memory holds the rows' targets, their pivots, and their values.
         targets, pivots, values = self._n_inputs + self.n_constraints * np.arange(3)
         row_sets = [stage.rows for stage in stages]
-        correction = kernel(_CORRECTION, (-1, -1, -1)).values
+        correction = kernel_for(_CORRECTION, (-1, -1, -1)).values
         jobs = []
-        for (rows, variables), sums in zip(stages, _split_jobs(self._value_jobs, row_sets, self.n_rows + 1), strict=True):
+        for (rows, variables), sums in zip(
+            stages, _split_jobs(self._value_jobs, row_sets, self.n_rows + 1), strict=True
+        ):
             jobs += [job._replace(outputs=np.append(values + rows, -1)[job.outputs]) for job in sums]
-            jobs.append(Job(correction, np.array([targets + rows, values + rows, pivots + rows]), variables[None]))
+            jobs.append(
+                Job(correction, np.array([targets + rows, values + rows, pivots + rows]), variables[None])
+            )
         program = Program(jobs, self._shared)
         solved = np.concatenate([stage.variables for stage in stages])
 
@@ -169,7 +194,11 @@ class CompiledBlock(BlockModel):
             return [partial(Program(part, self._shared), n_rows=len(chosen)) for part, chosen in parts]
 
         values = functions(self._value_jobs, rows, self.n_rows + 1)
-        return list(zip(values, functions(self._jacobian.jobs, entries, len(self.jacobian_sparsity.rows)), strict=True))
+        return list(
+            zip(
+                values, functions(self._jacobian.jobs, entries, len(self.jacobian_sparsity.rows)), strict=True
+            )
+        )
 
 
 def _without_idle_instances(job: Job) -> Job:
@@ -188,5 +217,11 @@ def _split_jobs(jobs: list[Job], sets: Sequence[Ints], n_outputs: int) -> list[l
         indices, instances = np.divmod(np.unique((owners * count + np.arange(count))[owners >= 0]), count)
         for index, members in groups(indices):
             chosen = instances[members]
-            parts[index].append(Job(tape, inputs[:, chosen], np.where(owners[:, chosen] == index, place[outputs[:, chosen]], -1)))
+            parts[index].append(
+                Job(
+                    tape,
+                    inputs[:, chosen],
+                    np.where(owners[:, chosen] == index, place[outputs[:, chosen]], -1),
+                )
+            )
     return parts

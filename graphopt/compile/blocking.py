@@ -56,7 +56,7 @@ class _Numbering:
 
         keys = [np.where(items == OBJECTIVE, -1, key(blocks, np.maximum(items, 0))) for blocks, items in uses]
         distinct = np.unique(np.concatenate([[-1], *keys], axis=None))[1:]
-        self._items = distinct % size
+        self._items: Ints = distinct % size
         self.counts = np.bincount(distinct // size, minlength=n_blocks * n_kinds).reshape(n_blocks, n_kinds)
         self._starts = (np.cumsum(self.counts) - self.counts.ravel()).reshape(n_blocks, n_kinds)
         self.local = [
@@ -66,7 +66,8 @@ class _Numbering:
 
     def items(self, blocks: Ints, kind: int) -> Ints:
         """(items, blocks), for blocks that have equally many."""
-        return self._items[self._starts[blocks, kind] + np.arange(self.counts[blocks[0], kind])[:, None]]
+        places: Ints = self._starts[blocks, kind] + np.arange(self.counts[blocks[0], kind])[:, None]
+        return self._items[places]
 
 
 def families(table: Table, variable_blocks: Ints, row_blocks: Ints) -> list[Family]:
@@ -81,12 +82,16 @@ def families(table: Table, variable_blocks: Ints, row_blocks: Ints) -> list[Fami
     leaf_kinds = np.append(variable_blocks == BORDER, np.full(len(table.shared), 2))
     pairs = list(zip(owners, table.terms, strict=True))
     leaves = _Numbering([(blocks, item.leaves) for blocks, item in pairs], leaf_kinds, 3, last + 1)
-    rows = _Numbering([(blocks, item.rows) for blocks, item in pairs], (of_rows == BORDER).astype(int), 2, last + 1)
+    rows = _Numbering(
+        [(blocks, item.rows) for blocks, item in pairs], (of_rows == BORDER).astype(int), 2, last + 1
+    )
 
     terms_of: dict[int, list[tuple[int, Ints, Ints]]] = defaultdict(list)
     for index, blocks in enumerate(owners):
         for block, instances in groups(blocks):
-            terms_of[block].append((index, leaves.local[index][:, instances], rows.local[index][:, instances]))
+            terms_of[block].append(
+                (index, leaves.local[index][:, instances], rows.local[index][:, instances])
+            )
     alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for block, terms in sorted(terms_of.items()):
         structure = [(index, inputs.tobytes(), outputs.tobytes()) for index, inputs, outputs in terms]
@@ -103,7 +108,10 @@ def families(table: Table, variable_blocks: Ints, row_blocks: Ints) -> list[Fami
         own_rows, shared_rows = (rows.items(members, kind) for kind in range(2))
         columns, all_rows = np.vstack([own, shared]), np.vstack([own_rows, shared_rows])
         part = Table(
-            [Terms(table.terms[index].shape, inputs, outputs) for index, inputs, outputs in terms_of[members[0]]],
+            [
+                Terms(table.terms[index].shape, inputs, outputs)
+                for index, inputs, outputs in terms_of[members[0]]
+            ],
             table.start[columns, 0],
             table.lower[columns, 0],
             table.upper[columns, 0],
@@ -113,6 +121,8 @@ def families(table: Table, variable_blocks: Ints, row_blocks: Ints) -> list[Fami
             np.empty(0),
         )
         found.append(
-            Family(part.compact(), own, own_rows, in_border(shared, border), in_border(shared_rows, border_rows))
+            Family(
+                part.compact(), own, own_rows, in_border(shared, border), in_border(shared_rows, border_rows)
+            )
         )
     return found

@@ -16,7 +16,9 @@ from ..solvers.arrays import Floats, Ints
 
 # Operations from EXP on go through a scalar function.
 (LOAD, STORE, CONSTANT, ADD, SUBTRACT, MULTIPLY, DIVIDE, SQRT, TANH) = range(9)
-(EXP, LOG, SIN, COS, TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH, ABS, SIGN, FLOOR, CEIL) = range(9, 26)
+(EXP, LOG, SIN, COS, TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH, ABS, SIGN, FLOOR, CEIL) = range(
+    9, 26
+)
 (POWER, MIN, MAX, LESS, AT_MOST, EQUAL, UNEQUAL, AND, WHEN, TIMES_OR_ZERO, OVER_OR_ZERO) = range(26, 37)
 
 _WIDEST = 256
@@ -63,7 +65,14 @@ class Program:
                 self._n_registers = max(self._n_registers, tape.n_registers)
             start, first_constant = tapes[id(tape)]
             headers.append(
-                (start, start + len(tape.instructions), first_constant, outputs.shape[1], n_indices, n_indices + inputs.size)
+                (
+                    start,
+                    start + len(tape.instructions),
+                    first_constant,
+                    outputs.shape[1],
+                    n_indices,
+                    n_indices + inputs.size,
+                )
             )
             indices += [inputs, outputs]
             n_indices += inputs.size + outputs.size
@@ -117,9 +126,9 @@ def _scalar(operation: int, a: float, b: float) -> float:
     if operation == SIGN:
         return 1.0 if a > 0 else -1.0 if a < 0 else a
     if operation == FLOOR:
-        return np.floor(a)
+        return float(np.floor(a))
     if operation == CEIL:
-        return np.ceil(a)
+        return float(np.ceil(a))
     if operation == POWER:
         return math.pow(a, b)
     if operation == MIN:
@@ -161,7 +170,9 @@ def _tanh(x: float) -> float:
     error_model="numpy",
     fastmath={"contract"},
 )
-def _run(jobs: Ints, code: Ints, indices: Ints, shared: Floats, memory: Floats, out: Floats, r: Floats) -> None:
+def _run(
+    jobs: Ints, code: Ints, indices: Ints, shared: Floats, memory: Floats, out: Floats, r: Floats
+) -> None:
     # Unsigned indices spare the checks for negative ones, which would keep loops from being vectorised.
     u = np.uint64
     lanes = memory.shape[1]

@@ -66,9 +66,15 @@ def read_nodes(
 
     values, lower, upper = read_variables(variables, describe)[:, :, None]
     fix(variables, values, lower, upper, describe)
-    limits = np.array([(number(low, -np.inf), number(high, np.inf)) for low, high in bounds]).reshape(-1, 2, 1)
-    terms = join([item for code, table in uses.items() for item in _repeat(split_into_terms(code), np.array(table))])
-    table = Table(terms, values, lower, upper, limits[:, 0], limits[:, 1], np.empty((0, 1)), np.array(constants))
+    limits = np.array([(number(low, -np.inf), number(high, np.inf)) for low, high in bounds]).reshape(
+        -1, 2, 1
+    )
+    terms = join(
+        [item for code, table in uses.items() for item in _repeat(split_into_terms(code), np.array(table))]
+    )
+    table = Table(
+        terms, values, lower, upper, limits[:, 0], limits[:, 1], np.empty((0, 1)), np.array(constants)
+    )
     node_of = np.repeat(np.arange(len(nodes)), [len(node.variables) for node in nodes])
     return Nodes(Source(table, variables, rows, lambda item, _: describe(item)), index, node_of, first_link)
 

@@ -83,16 +83,29 @@ class Source:
             for index, lane in np.argwhere(np.isnan(bounds))[:1]:
                 raise ModelError(f"A bound of {self.describe(objects[index], lane)} is NaN or has no value")
         leaves = [(table.n_variables + index, lane) for index, lane in np.argwhere(np.isnan(table.data))[:1]]
-        leaves += [(table.n_variables + len(table.data) + index, 0) for index in np.flatnonzero(np.isnan(table.shared))]
+        leaves += [
+            (table.n_variables + len(table.data) + index, 0)
+            for index in np.flatnonzero(np.isnan(table.shared))
+        ]
         for leaf, lane in leaves:
             if (row := _row_reading(table.terms, leaf)) is not None:
-                raise ModelError(f"A number or parameter in {self.describe(self.rows[row], lane)} is NaN or has no value")
+                raise ModelError(
+                    f"A number or parameter in {self.describe(self.rows[row], lane)} is NaN or has no value"
+                )
 
 
 def _row_reading(terms: list[Terms], leaf: int) -> int | None:
     for item in terms:
-        for instance in np.flatnonzero((item.leaves == leaf).any(axis=0)):
-            return int(item.rows[0, instance])
+        for place, instance in np.argwhere(item.leaves == leaf):
+            readers = {~int(place)}
+            for index, (_, *operands) in enumerate(item.shape.steps):
+                if readers.intersection(operands):
+                    readers.add(index)
+            return next(
+                int(row)
+                for row, output in zip(item.rows[:, instance], item.shape.outputs, strict=True)
+                if output in readers
+            )
     return None
 
 
@@ -134,12 +147,17 @@ def read_variables(variables: Sequence[Any], describe: Callable[[Any], str], bou
     return np.array(table, float).reshape(-1, 3).T
 
 
-def fix(variables: Sequence[Any], start: Floats, lower: Floats, upper: Floats, describe: Callable[[Any], str]) -> None:
+def fix(
+    variables: Sequence[Any], start: Floats, lower: Floats, upper: Floats, describe: Callable[[Any], str]
+) -> None:
     """Close the bounds of fixed variables on their values. A value outside them leaves them crossed."""
     fixed = np.flatnonzero([variable.fixed for variable in variables])
     for index, _ in np.argwhere(np.isnan(start[fixed]))[:1]:
         raise ModelError(f"The {describe(variables[fixed[index]])} is fixed, but has no value")
-    lower[fixed], upper[fixed] = np.maximum(lower[fixed], start[fixed]), np.minimum(upper[fixed], start[fixed])
+    lower[fixed], upper[fixed] = (
+        np.maximum(lower[fixed], start[fixed]),
+        np.minimum(upper[fixed], start[fixed]),
+    )
 
 
 def read_rows(
@@ -162,7 +180,9 @@ def read_rows(
     return code, leaves, bounds + [(None, None)] * len(objectives)
 
 
-def foreign_variable_error(variable: Any, rows: Sequence[Any], describe: Callable[[Any], str], advice: str) -> ModelError:
+def foreign_variable_error(
+    variable: Any, rows: Sequence[Any], describe: Callable[[Any], str], advice: str
+) -> ModelError:
     """The error for the first of these rows that uses a variable which it may not."""
     row = next(row for row in rows if any(used is variable for used in identify_variables(row.expr)))
     return ModelError(f"The {describe(row)} uses the variable {variable.name}, {advice}")

@@ -71,7 +71,9 @@ def split_into_terms(code: Code) -> list[Terms]:
     for members in splitter.sharing_groups(roots):
         shape, leaves = splitter.shape_of([roots[member] for member in members])
         instances[shape].append(leaves + [rows[member] for member in members])
-    return [Terms(shape, *np.split(np.array(table).T, [shape.n_inputs])) for shape, table in instances.items()]
+    return [
+        Terms(shape, *np.split(np.array(table).T, [shape.n_inputs])) for shape, table in instances.items()
+    ]
 
 
 class _Splitter:

@@ -1,6 +1,6 @@
 """Terms with their variables, bounds and data: a model as arrays, in one or many lanes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,6 +8,8 @@ import numpy as np
 from ..solvers.arrays import Floats, Ints
 from .block_model import CompiledBlock
 from .shapes import Terms
+
+_LANES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +46,18 @@ class Table:
     def model(self, n_own_variables: int | None = None, n_own_rows: int | None = None) -> CompiledBlock:
         """By default, with no border."""
         sizes = self.n_variables, self.n_rows
-        own = (size if count is None else count for size, count in zip(sizes, (n_own_variables, n_own_rows), strict=True))
+        own = (
+            size if count is None else count
+            for size, count in zip(sizes, (n_own_variables, n_own_rows), strict=True)
+        )
         return CompiledBlock(self.terms, self.shared, len(self.data), *sizes, *own)
+
+    def in_chunks(self, values: Floats) -> Iterator[tuple[CompiledBlock, slice, Floats]]:
+        """The model, with its inputs for these values of the variables, some lanes at a time."""
+        model = self.model()
+        for start in range(0, self.lanes, _LANES_AT_ONCE):
+            lanes = slice(start, start + _LANES_AT_ONCE)
+            yield model, lanes, np.ascontiguousarray(np.vstack([values[:, lanes], self.data[:, lanes]]))
 
     def take(self, lanes: Ints | slice) -> "Table":
         a, b, c, d, e, data = (_take_lanes(matrix, lanes) for matrix in self._matrices())
@@ -65,7 +77,9 @@ class Table:
         leaves = np.arange(end + len(self.shared))
         leaves[n:end] = n + np.argsort(np.argsort(same, kind="stable"))
         terms = [replace(item, leaves=leaves[item.leaves]) for item in self.terms]
-        return replace(self, terms=terms, data=self.data[~same], shared=np.append(self.data[same, 0], self.shared))
+        return replace(
+            self, terms=terms, data=self.data[~same], shared=np.append(self.data[same, 0], self.shared)
+        )
 
     def select(self, variables: Ints, columns: Ints, rows: Ints, places: Ints) -> "Table":
         """Keep some variables and rows, in a new order.
@@ -74,7 +88,9 @@ class Table:
         `places` gives each row's new number, or `OBJECTIVE`.
         """
         frozen = np.flatnonzero(columns < 0)
-        leaves = np.append(columns, len(variables) + len(frozen) + np.arange(len(self.data) + len(self.shared)))
+        leaves = np.append(
+            columns, len(variables) + len(frozen) + np.arange(len(self.data) + len(self.shared))
+        )
         leaves[frozen] = len(variables) + np.arange(len(frozen))
         return Table(
             [item.renumber(leaves, places) for item in self.terms],
@@ -95,4 +111,6 @@ def _take_lanes(matrix: Floats, lanes: Ints | slice) -> Floats:
 
 
 def _take_rows(matrix: Floats, rows: Ints) -> Floats:
-    return matrix[rows] if matrix.strides[1] else np.broadcast_to(matrix[rows, :1], (len(rows), matrix.shape[1]))
+    return (
+        matrix[rows] if matrix.strides[1] else np.broadcast_to(matrix[rows, :1], (len(rows), matrix.shape[1]))
+    )

@@ -100,7 +100,12 @@ class Kernel:
         branches = any(step[0] == "if" for step in self._shape.steps)
         varies = np.append(self._roles >= 0, np.zeros(inputs.numel() - len(self._roles), bool))
         tape, constant = _record(inputs, matrix, varies, zero_wins=branches)
-        return Derivative(tape, rows if row_inputs is None else row_inputs[rows], self._free[columns], constant & (not branches))
+        return Derivative(
+            tape,
+            rows if row_inputs is None else row_inputs[rows],
+            self._free[columns],
+            constant & (not branches),
+        )
 
     @cached_property
     def fragile(self) -> Bools:
@@ -117,7 +122,7 @@ class Kernel:
         return reached[len(steps) :][::-1] & (self._roles >= 0)
 
 
-kernel = lru_cache(maxsize=4096)(Kernel)
+kernel_for = lru_cache(maxsize=4096)(Kernel)
 
 
 def _build(name: Any, operands: list[Any]) -> Any:
@@ -142,7 +147,11 @@ def _record(inputs: Any, outputs: Any, varies: Bools, zero_wins: bool) -> tuple[
     registers, spare, scratch = list(range(n_slots)), n_slots, n_slots + 1
     slot_varies = [False] * n_slots
     for index in range(function.n_instructions()):
-        code, sources, targets = function.instruction_id(index), function.instruction_input(index), function.instruction_output(index)
+        code, sources, targets = (
+            function.instruction_id(index),
+            function.instruction_input(index),
+            function.instruction_output(index),
+        )
         if code == ca.OP_OUTPUT:
             instructions.append((m.STORE, registers[sources[0]], targets[1], 0))
             constant_outputs[targets[1]] = not slot_varies[sources[0]]
@@ -163,7 +172,11 @@ def _record(inputs: Any, outputs: Any, varies: Bools, zero_wins: bool) -> tuple[
                 constants.append(constant)
             else:
                 operation = _DIRECT[code]
-            instructions.append((_ZERO_WINS.get(operation, operation) if zero_wins else operation, spare, a, b))
+            instructions.append(
+                (_ZERO_WINS.get(operation, operation) if zero_wins else operation, spare, a, b)
+            )
             registers[slot], spare = spare, registers[slot]
             slot_varies[slot] = slot_varies[sources[0]] or slot_varies[sources[-1]]
-    return m.Tape(np.array(instructions, np.int32).reshape(-1, 4), np.array(constants), n_slots + 2), constant_outputs
+    return m.Tape(
+        np.array(instructions, np.int32).reshape(-1, 4), np.array(constants), n_slots + 2
+    ), constant_outputs

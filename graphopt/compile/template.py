@@ -9,7 +9,17 @@ import pyomo.environ as pyo
 from pyomo.core.expr import ProductExpression
 
 from ..solvers.arrays import Floats, Ints
-from .read import Contents, Source, fix, foreign_variable_error, kind_of, minimised, number, read_rows, read_variables
+from .read import (
+    Contents,
+    Source,
+    fix,
+    foreign_variable_error,
+    kind_of,
+    minimised,
+    number,
+    read_rows,
+    read_variables,
+)
 from .shapes import split_into_terms
 from .table import Table
 from .trace import Code, trace
@@ -39,7 +49,9 @@ class Group:
     def side_by_side(groups: Sequence["Group"]) -> "Group":
         first, scenarios = groups[0], np.concatenate([group.scenarios for group in groups])
         table = Table.side_by_side([group.source.table for group in groups])
-        source = replace(first.source, table=table, describe=_describer(first.owner.name, first.model, scenarios))
+        source = replace(
+            first.source, table=table, describe=_describer(first.owner.name, first.model, scenarios)
+        )
         return replace(first, scenarios=scenarios, source=source)
 
 
@@ -78,15 +90,23 @@ def read_template(
         shared = np.flatnonzero(places < 0)
         places[shared] = len(order) + np.arange(len(shared))
         terms = [replace(item, leaves=places[item.leaves]) for item in split_into_terms(code)]
-        of_variables, of_rows = (np.broadcast_to(0.0, (size, lanes)) for size in (len(columns), len(code.roots)))
+        of_variables, of_rows = (
+            np.broadcast_to(0.0, (size, lanes)) for size in (len(columns), len(code.roots))
+        )
         matrix = np.array([given[id(leaf)] for leaf in varying], float).reshape(-1, lanes)
         numbers = np.array([number(leaves[place]) for place in shared])
-        return Table(terms, of_variables, of_variables, of_variables, of_rows, of_rows, matrix, numbers), places
+        return Table(
+            terms, of_variables, of_variables, of_variables, of_rows, of_rows, matrix, numbers
+        ), places
 
     def evaluate(bounds: list[Any], default: float) -> Floats:
         """Bounds, which may be expressions in the data. One lane stands for all where none is."""
         values = np.array([number(bound, default) for bound in bounds]).reshape(-1, 1)
-        open_ = [place for place, bound in enumerate(bounds) if hasattr(bound, "is_constant") and not bound.is_constant()]
+        open_ = [
+            place
+            for place, bound in enumerate(bounds)
+            if hasattr(bound, "is_constant") and not bound.is_constant()
+        ]
         if open_:
             table, _ = tabulate(*trace(bounds[place] for place in open_), {})
             if len(table.data):
@@ -98,7 +118,9 @@ def read_template(
     code, leaves, bounds = read_rows(contents.constraints, weighted, describe)
     for leaf, is_variable in zip(leaves, code.variable, strict=True):
         if is_variable and id(leaf) not in index:
-            advice = "which is not in the template. Give the template a copy of it, and name the two in `links`"
+            advice = (
+                "which is not in the template. Give the template a copy of it, and name the two in `links`"
+            )
             raise foreign_variable_error(leaf, rows, describe, advice)
     table, places = tabulate(code, leaves, index)
 
@@ -125,7 +147,15 @@ def read_template(
         row_upper=all_lanes(evaluate([high for _, high in bounds], np.inf)),
     )
     linked = np.array([index[id(copy)] for copy, _ in links], int)
-    layout = tuple((item.name, len(item)) for item in model.component_objects((pyo.Var, pyo.Constraint), active=True))
-    structure = code, places.tobytes(), linked.tobytes(), layout, tuple(item.sense for item in contents.objectives)
+    layout = tuple(
+        (item.name, len(item)) for item in model.component_objects((pyo.Var, pyo.Constraint), active=True)
+    )
+    structure = (
+        code,
+        places.tobytes(),
+        linked.tobytes(),
+        layout,
+        tuple(item.sense for item in contents.objectives),
+    )
     source = Source(table, variables, rows, describe_lane)
     return Group(owner, scenarios, model, source, linked, [target for _, target in links], structure)

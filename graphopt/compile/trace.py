@@ -13,11 +13,9 @@ Step = tuple[Any, ...]
 
 DEEPEST_NESTING = 100_000
 
-_FUNCTIONS = frozenset(
-    ["sqrt", "exp", "log", "log10", "abs", "sin", "cos", "tan", "asin", "acos", "atan"]
-    + ["sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]
-)
-_CONSTANTS_ONLY = frozenset(["floor", "ceil", "max", "min"])
+_TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+_FUNCTIONS = {"sqrt", "exp", "log", "log10", "abs", *_TRIGONOMETRIC, *(f"a{name}" for name in _TRIGONOMETRIC)}
+_CONSTANTS_ONLY = {"floor", "ceil", "max", "min"}
 _OPERATORS = (
     (expr.SumExpression, "+"),
     (expr.ProductExpression, "*"),

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..errors import LimitError, SolveError
+from ..errors import InfeasibleError, LimitError, SolveError
 from ..graph import ModelGraph, Progress, Solution
 from ..graph.components import load
 from ..solvers import Solver
@@ -18,7 +18,7 @@ from .judge import Judge, Score
 
 _FEWEST_ATTEMPTS, _MOST_ATTEMPTS = 2, 6
 # Attempts are compared by cost within this relative violation, and agree within this share of the cost.
-_NEARLY_FEASIBLE, _AGREEMENT = 2e-2, 1e-2
+_NEARLY_FEASIBLE, _AGREEMENT = 1e-2, 1e-2
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,13 @@ class Attempts:
         began: float,
     ) -> None:
         """The solver's limits hold for all attempts together, and its time runs from `began`."""
-        self._graph, self._judge, self._solver, self._callback, self._began = graph, judge, solver, callback, began
+        self._graph, self._judge, self._solver, self._callback, self._began = (
+            graph,
+            judge,
+            solver,
+            callback,
+            began,
+        )
         self._pi = graph.nodes["master"].pi
         self.best = self.latest = first
         self.iteration = -1
@@ -63,6 +69,12 @@ class Attempts:
             solution = self._solve()
             if not self._set_aside:
                 return solution
+            if (
+                not self._comparing
+                and self._winner().relative_violation > _NEARLY_FEASIBLE
+                and not self.best.feasible
+            ):
+                raise self._no_controller(solution)
             del solution
             if self._comparing:
                 start, self._attempt = draw(), self._attempt + 1
@@ -80,8 +92,16 @@ class Attempts:
             return self._graph.solve(solver, callback=self._observe)
         except SolveError as error:
             if error.solution is None or not (self.best.feasible or isinstance(error, LimitError)):
-                raise
+                raise self._no_controller(error.solution) from error
             return error.solution
+
+    def _no_controller(self, solution: Solution | None) -> InfeasibleError:
+        return InfeasibleError(
+            "No controller was found that keeps the state bounds from every training start. "
+            f"The best one {self._judge.worst_violation(self.best)}. "
+            "Shrink the initial box, widen the bounds, or try a larger network.",
+            solution,
+        )
 
     def _observe(self, progress: Progress) -> bool:
         score = self.latest = self._judge.score(progress.value(self._pi))
@@ -89,21 +109,34 @@ class Attempts:
         self.iteration = self._offset + progress.iteration
         seconds = time.perf_counter() - self._began
         report = TrainingProgress(
-            score.controller, score.cost, score.violation, score.feasible, self.iteration, self._attempt, progress.phase, seconds
+            score.controller,
+            score.cost,
+            score.violation,
+            score.feasible,
+            self.iteration,
+            self._attempt,
+            progress.phase,
+            seconds,
         )
         if self._callback is not None and self._callback(report):
             return True
         if self._comparing and progress.phase != "reduced":
             self._finalists.append(score)
             self._comparing = not self._seen_enough()
-            self._set_aside = self._comparing or self._winner() is not score
+            self._set_aside = (
+                self._comparing or self._winner() is not score or score.relative_violation > _NEARLY_FEASIBLE
+            )
         return self._set_aside
 
     def _winner(self) -> Score:
         return min(self._finalists, key=lambda score: score.rank(_NEARLY_FEASIBLE))
 
     def _seen_enough(self) -> bool:
-        costs = sorted(score.cost for score in self._finalists if score.relative_violation <= _NEARLY_FEASIBLE)
-        if len(costs) >= _FEWEST_ATTEMPTS and costs[1] - costs[0] <= _AGREEMENT * (abs(costs[0]) + 0.01 * self._cost_scale):
+        costs = sorted(
+            score.cost for score in self._finalists if score.relative_violation <= _NEARLY_FEASIBLE
+        )
+        if len(costs) >= _FEWEST_ATTEMPTS and costs[1] - costs[0] <= _AGREEMENT * (
+            abs(costs[0]) + 0.01 * self._cost_scale
+        ):
             return True
         return len(self._finalists) >= _MOST_ATTEMPTS

@@ -29,15 +29,20 @@ class Controller:
         """The inputs for a state (nx,) or for a batch (n, nx), in the order of declaration."""
         state = np.asarray(x, float)
         if state.shape[-1:] != (len(self.states),):
-            raise ModelError(f"The controller takes the states {', '.join(self.states.names)}, and got the shape {state.shape}")
-        u = self.inputs.physical(forward(self.layers, self.inputs, self.states.scaled(state), np.tanh, lambda sums: sums))
+            raise ModelError(
+                f"The controller takes the states {', '.join(self.states.names)}, "
+                f"and got the shape {state.shape}"
+            )
+        u = self.inputs.physical(
+            forward(self.layers, self.inputs, self.states.scaled(state), np.tanh, lambda sums: sums)
+        )
         # Rounding could pass a bound by one digit.
         clipped: Floats = np.minimum(np.maximum(u, self.inputs.lower), self.inputs.upper)
         return clipped
 
     def __repr__(self) -> str:
         sizes = [len(self.states), *(len(layer.biases) for layer in self.layers)]
-        return f"Controller({'-'.join(map(str, sizes))}: {', '.join(self.states.names)} -> {', '.join(self.inputs.names)})"
+        return f"Controller(states={self.states.names}, inputs={self.inputs.names}, layers={sizes})"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the controller as JSON, atomically. Under MPI, rank 0 alone writes."""

@@ -65,7 +65,13 @@ def encode(states: Signals, inputs: Signals, layers: Sequence[Layer]) -> bytes:
     def listed(signals: Signals) -> list[_Signal]:
         rows = np.column_stack([signals.lower, signals.upper, signals.center, signals.scale]).tolist()
         return [
-            _Signal(name=name, lower=None if np.isinf(low) else low, upper=None if np.isinf(high) else high, center=center, scale=scale)
+            _Signal(
+                name=name,
+                lower=None if np.isinf(low) else low,
+                upper=None if np.isinf(high) else high,
+                center=center,
+                scale=scale,
+            )
             for name, (low, high, center, scale) in zip(signals.names, rows, strict=True)
         ]
 
@@ -91,7 +97,9 @@ def read(path: Path) -> tuple[Signals, Signals, list[Layer]]:
         raise ModelError(f"{path} is not valid JSON, and may be cut short: {error}") from None
     version = raw.get("format_version") if isinstance(raw, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ModelError(f"{path} has the format version {version}, and this graphopt reads up to {FORMAT_VERSION}. Upgrade it.")
+        raise ModelError(
+            f"{path} has the format version {version}, which needs a newer graphopt than this one"
+        )
     try:
         file = _File.model_validate(raw)
     except ValidationError as error:

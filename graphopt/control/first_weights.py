@@ -23,7 +23,12 @@ _OUTSIDE, _FAR = 2.0, 1e3
 
 
 def first_weights(
-    plant: Plant, network: Network, starts: Floats, penalty: float, solver: Solver, generator: np.random.Generator
+    plant: Plant,
+    network: Network,
+    starts: Floats,
+    penalty: float,
+    solver: Solver,
+    generator: np.random.Generator,
 ) -> Floats:
     """Weights under which the plant's model stays defined from every start. Collective."""
     problem, states = plant.problem, network.states
@@ -36,7 +41,9 @@ def first_weights(
         run = plant.run(network.controller(weights), starts, problem.horizon)
         x = run.states[1:]
         with np.errstate(all="ignore"):
-            near = (np.abs(excess(x, states.lower, states.upper)) <= _OUTSIDE * states.scale) & (np.abs(states.scaled(x)) <= _FAR)
+            near = (np.abs(excess(x, states.lower, states.upper)) <= _OUTSIDE * states.scale) & (
+                np.abs(states.scaled(x)) <= _FAR
+            )
         defined, held = (int(np.cumprod(good.all(axis=(1, 2))).sum()) for good in (np.isfinite(x), near))
         return defined if defined < problem.horizon or np.isfinite(run.cost) else 0, held
 
@@ -51,7 +58,9 @@ def first_weights(
             horizon, rounds = longer, rounds - 1
             graph = training_graph(replace(problem, horizon=horizon), network, few, weights, penalty)
             solution = graph.solve(
-                solver, check=False, callback=lambda now: now.iteration >= _STEPS_PER_ROUND or now.phase != "reduced"
+                solver,
+                check=False,
+                callback=lambda now: now.iteration >= _STEPS_PER_ROUND or now.phase != "reduced",
             )
             weights = solution.value(graph.nodes["master"].pi)
         if survives(weights, starts)[0] == problem.horizon:

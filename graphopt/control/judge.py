@@ -6,6 +6,7 @@ import numpy as np
 
 from ..solvers.arrays import Floats
 from ..solvers.comm import Communicator
+from ..solvers.nlp import excess
 from .controller import Controller
 from .network import Network
 from .simulation import Plant
@@ -45,7 +46,21 @@ class Judge:
             run = self._plant.run(controller, self._share, self._plant.problem.horizon)
             total, violation = float(run.costs.sum()), run.violation
             relative = float((run.violations / self._network.states.scale).max())
-        return Score(weights, controller, comm.sum(total) / len(self._starts), comm.max(violation), comm.max(relative))
+        return Score(
+            weights, controller, comm.sum(total) / len(self._starts), comm.max(violation), comm.max(relative)
+        )
+
+    def worst_violation(self, score: Score) -> str:
+        """In words, for a message."""
+        states = self._network.states
+        x = self._plant.run(score.controller, self._starts, self._plant.problem.horizon).states[1:]
+        errors = np.abs(excess(x, states.lower, states.upper))
+        step, start, state = np.unravel_index((errors / states.scale).argmax(), errors.shape)
+        origin = ", ".join(
+            f"{name} = {value:g}" for name, value in zip(states.names, self._starts[start], strict=True)
+        )
+        amount = f"by {errors[step, start, state]:.3g} at step {step + 1}"
+        return f"breaks a bound of {states.names[state]} {amount}, starting from {origin}"
 
     def cost_scale(self) -> float:
         """How much the cost of a horizon varies over the starts and the inputs, judged from one step."""

@@ -14,7 +14,9 @@ class Layer(NamedTuple):
     biases: Any
 
 
-def forward(layers: Sequence[Layer], inputs: Signals, state: Any, tanh: Any, keep: Callable[[Any], Any]) -> Any:
+def forward(
+    layers: Sequence[Layer], inputs: Signals, state: Any, tanh: Any, keep: Callable[[Any], Any]
+) -> Any:
     """From scaled states to scaled inputs, along the last axis.
 
     `keep` sees the sums of each layer after the first, and the result, and may put variables in their place.

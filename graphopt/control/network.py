@@ -38,13 +38,17 @@ class Network:
     ) -> None:
         widths = list(hidden) if isinstance(hidden, Iterable) else [hidden]
         if not all(isinstance(width, Integral) and width >= 1 for width in widths):
-            raise ModelError(f"hidden must hold positive whole numbers, such as (10,) or (8, 8), not {hidden!r}")
+            raise ModelError(
+                f"hidden must hold positive whole numbers, such as (10,) or (8, 8), not {hidden!r}"
+            )
         self.states, self.inputs = Signals.of_states(states, initial or {}), Signals.of_inputs(inputs)
         self._shapes = list(pairwise([len(self.states), *widths, len(self.inputs)]))
         #: The number of weights, biases included.
         self.size = sum((fan_in + 1) * width for fan_in, width in self._shapes)
         if self.size > MOST_WEIGHTS:
-            raise ModelError(f"hidden={tuple(widths)} makes {self.size:,} weights, and the limit is {MOST_WEIGHTS:,}")
+            raise ModelError(
+                f"hidden={tuple(widths)} makes {self.size:,} weights, and the limit is {MOST_WEIGHTS:,}"
+            )
 
     @classmethod
     def for_problem(cls, problem: ControlProblem, hidden: Sequence[int] | int = (10,)) -> "Network":
@@ -66,8 +70,12 @@ class Network:
         """
         state = objects(members(x))
         if len(state) != len(self.states):
-            raise ModelError(f"The network takes the states {', '.join(self.states.names)}, and got {len(state)} values")
-        return list(self.scaled_state_expressions(objects(members(weights)), self.states.scaled(state), block))
+            raise ModelError(
+                f"The network takes the states {', '.join(self.states.names)}, and got {len(state)} values"
+            )
+        return list(
+            self.scaled_state_expressions(objects(members(weights)), self.states.scaled(state), block)
+        )
 
     def scaled_state_expressions(self, weights: Any, scaled_state: Any, block: Any) -> Any:
         """`expressions`, for arrays of objects and a state that is in the network's scale already."""

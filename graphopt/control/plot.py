@@ -23,7 +23,11 @@ def plot_trajectories(problem: ControlProblem, run: Trajectories, path: Path, ti
         ("state", problem.state_signals, times, run.states),
         ("input", problem.input_signals, np.repeat(times, 2)[1:-1], np.repeat(run.inputs, 2, axis=0)),
     ]
-    panels = [(kind, signals, t, values[:, :, i].T, i) for kind, signals, t, values in series for i in range(len(signals))]
+    panels = [
+        (kind, signals, t, values[:, :, i].T, i)
+        for kind, signals, t, values in series
+        for i in range(len(signals))
+    ]
     columns = math.ceil(math.sqrt(len(panels)))
     rows = math.ceil(len(panels) / columns)
     height = _HEIGHT * rows + _TITLE_HEIGHT
@@ -35,7 +39,9 @@ def plot_trajectories(problem: ControlProblem, run: Trajectories, path: Path, ti
         broken = ((values < signals.lower[i]) | (values > signals.upper[i]))[:, 1:].any(axis=1)
         lines = np.stack(np.broadcast_arrays(t, values), axis=-1)
         for chosen, colour, opacity in (~broken, "tab:blue", 0.25), (broken, "tab:red", 0.7):
-            axes.add_collection(LineCollection(list(lines[chosen]), colors=colour, alpha=opacity, linewidths=0.7))
+            axes.add_collection(
+                LineCollection(list(lines[chosen]), colors=colour, alpha=opacity, linewidths=0.7)
+            )
         for bound in filter(math.isfinite, (signals.lower[i], signals.upper[i])):
             axes.axhline(bound, color="black", linestyle="--", linewidth=0.8)
         axes.autoscale_view()

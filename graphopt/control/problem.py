@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike
 from pyomo.core.expr.numeric_expr import NumericValue
 from scipy.stats import qmc
 
+from ..compile.nodes import read_nodes
+from ..compile.read import Contents
 from ..errors import ModelError
 from ..solvers.arrays import Floats
 from .signals import Bounds, Signals, read_box
@@ -77,26 +79,40 @@ class ControlProblem:
         if self.integrator not in INTEGRATORS:
             raise ModelError(f"integrator must be one of {INTEGRATORS}, not {self.integrator!r}")
         if not isinstance(self.horizon, Integral) or not 1 <= self.horizon <= LONGEST_HORIZON:
-            raise ModelError(f"horizon must be a whole number of steps from 1 to {LONGEST_HORIZON:,}, not {self.horizon!r}")
-        if (self.dt is not None or self.integrator != "discrete") and not (isinstance(self.dt, Real) and 0 < float(self.dt) < math.inf):
+            raise ModelError(
+                f"horizon must be a whole number of steps from 1 to {LONGEST_HORIZON:,}, not {self.horizon!r}"
+            )
+        if (self.dt is not None or self.integrator != "discrete") and not (
+            isinstance(self.dt, Real) and 0 < float(self.dt) < math.inf
+        ):
             raise ModelError(f"dt must be a positive number, not {self.dt!r}")
         _ = self.initial_box
         model = pyo.ConcreteModel()
         model.x, model.u = pyo.Var(list(self.states)), pyo.Var(self.input_signals.names)
         x, u = list(model.x.values()), list(model.u.values())
-        self.rates(x, u), self.cost(x, u), self.final_cost(x)
+        functions = {
+            f"dynamics of {name}": rate for name, rate in zip(self.states, self.rates(x, u), strict=True)
+        }
+        functions |= {"stage_cost": self.cost(x, u), "terminal_cost": self.final_cost(x)}
+        # Reading them as a model finds what cannot be compiled, while it can still be named simply.
+        model.functions = pyo.Objective(list(functions), rule=lambda _, name: functions[name])
+        read_nodes([Contents.of(model)], [], None, lambda row: str(row.index())).source.check_numbers()
 
     @cached_property
     def initial_box(self) -> tuple[Floats, Floats]:
         lower, upper = read_box(self.states, "states")
         for name in set(self.initial or {}) - set(self.states):
-            raise ModelError(f"initial names {name!r}, which is not a state. The states are {', '.join(self.states)}")
+            raise ModelError(
+                f"initial names {name!r}, which is not a state. The states are {', '.join(self.states)}"
+            )
         low, high = read_box({**self.states, **(self.initial or {})}, "initial")
         for name, *sides in zip(self.states, lower, low, high, upper, strict=True):
             if not math.isfinite(sides[2] - sides[1]):
                 raise ModelError(f"The state {name} needs a finite range of starts: give it one in `initial`")
             if sides != sorted(sides):
-                raise ModelError(f"The starts of {name}, {sides[1]:g} to {sides[2]:g}, reach outside its bounds")
+                raise ModelError(
+                    f"The starts of {name}, {sides[1]:g} to {sides[2]:g}, reach outside its bounds"
+                )
         return low, high
 
     @cached_property
@@ -111,7 +127,10 @@ class ControlProblem:
         """Starts at evenly spaced values of each state, as (starts, states)."""
         lower, upper = self.initial_box
         if points < 2 or points ** int((lower < upper).sum()) > MOST_STARTS:
-            raise ModelError(f"A grid needs at least 2 points a state and at most {MOST_STARTS:,} in all; {points} a state is not")
+            raise ModelError(
+                f"A grid needs at least 2 points a state and at most {MOST_STARTS:,} in all, "
+                f"so it cannot have {points} a state"
+            )
         return np.array(list(itertools.product(*map(np.unique, np.linspace(lower, upper, points).T))))
 
     def training_starts(self) -> Floats:
@@ -128,7 +147,9 @@ class ControlProblem:
         points = max(3, math.ceil(_USUAL_STARTS ** (1 / dimension) - 1e-9))
         if points**dimension <= _LARGEST_DEFAULT_GRID:
             return self.grid(points + finer)
-        return lower + (upper - lower) * qmc.Sobol(len(lower), seed=int(finer)).random(_SAMPLED_STARTS << finer)
+        return lower + (upper - lower) * qmc.Sobol(len(lower), seed=int(finer)).random(
+            _SAMPLED_STARTS << finer
+        )
 
     def check_starts(self, starts: ArrayLike) -> Floats:
         array = np.atleast_2d(np.array(starts, float))
@@ -145,11 +166,18 @@ class ControlProblem:
         """What `dynamics` gives, as an array of expressions in the states' order."""
         result = self._call("dynamics", x, u)
         if not isinstance(result, Mapping):
-            raise ModelError(f"dynamics must return a dictionary with the keys {', '.join(self.states)}, not {type(result).__name__}")
+            raise ModelError(
+                f"dynamics must return a dictionary with the keys {', '.join(self.states)}, "
+                f"not {type(result).__name__}"
+            )
         if missing := [name for name in self.states if name not in result]:
-            raise ModelError(f"dynamics omits the state {', '.join(missing)}: it returns {', '.join(map(str, result))}")
+            raise ModelError(
+                f"dynamics omits the state {', '.join(missing)}: it returns {', '.join(map(str, result))}"
+            )
         if extra := [str(name) for name in result if name not in self.states]:
-            raise ModelError(f"dynamics returns {', '.join(extra)}, which is not among the states {', '.join(self.states)}")
+            raise ModelError(
+                f"dynamics returns {', '.join(extra)}, which is not among the states {', '.join(self.states)}"
+            )
         return objects([_scalar(result[name], f"dynamics, for {name},") for name in self.states])
 
     def cost(self, x: Any, u: Any) -> Any:
@@ -164,7 +192,9 @@ class ControlProblem:
             return getattr(self, function)(*arguments)
         except Exception as error:
             symbolic = any(word in str(error) for word in ("Pyomo", "ufunc"))
-            advice = " Use pyo.sqrt, pyo.exp and pyo.Expr_if in place of math, NumPy, if, min and max." * symbolic
+            advice = (
+                " Use pyo.sqrt, pyo.exp and pyo.Expr_if in place of math, NumPy, if, min and max." * symbolic
+            )
             first_line = str(error).strip().partition("\n")[0]
             raise ModelError(f"{function} raised {type(error).__name__}: {first_line}{advice}") from error
 

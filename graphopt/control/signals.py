@@ -42,7 +42,9 @@ class Signals:
         usual = cls.of_inputs({**states, **initial})
         scale = np.minimum(2 * usual.scale, (upper - lower) / 2)
         # A state that always starts at one value.
-        spare = np.minimum(np.maximum(1.0, np.abs(usual.center)), np.where(upper > lower, (upper - lower) / 2, 1.0))
+        spare = np.minimum(
+            np.maximum(1.0, np.abs(usual.center)), np.where(upper > lower, (upper - lower) / 2, 1.0)
+        )
         return cls(tuple(states), lower, upper, usual.center, np.where(scale > 0, scale, spare))
 
     def scaled(self, values: Any) -> Any:
@@ -63,9 +65,13 @@ def read_box(box: Mapping[str, Bounds], what: str) -> tuple[Floats, Floats]:
             low, high = (None, None) if bounds is None else bounds
             lower, upper = -np.inf if low is None else float(low), np.inf if high is None else float(high)
         except (TypeError, ValueError):
-            raise ModelError(f"{what}[{name!r}] must be a pair of numbers (lower, upper), not {bounds!r}") from None
+            raise ModelError(
+                f"{what}[{name!r}] must be a pair of numbers (lower, upper), not {bounds!r}"
+            ) from None
         if not (lower <= upper and lower < np.inf and upper > -np.inf):
-            raise ModelError(f"{what}[{name!r}] = {bounds!r} holds no value: it needs lower ≤ upper, and no NaN")
+            raise ModelError(
+                f"{what}[{name!r}] = {bounds!r} holds no value: it needs lower ≤ upper, and no NaN"
+            )
         sides.append((lower, upper))
     lowers, uppers = np.array(sides).T
     return lowers, uppers

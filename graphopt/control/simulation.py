@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
@@ -52,15 +51,12 @@ class Plant:
         stepper.add(x, u, following)
         m.stage_cost = pyo.Objective(expr=problem.cost(states.physical(following), u))
         m.terminal_cost = pyo.Objective(expr=problem.final_cost(states.physical(following)))
-
-        def describe(row: Any) -> str:
-            return f"dynamics of {states.names[(row.index() - 1) % len(states)]}" if row.ctype is pyo.Constraint else row.name
-
-        source = read_nodes([Contents.of(m)], [], None, describe).source
-        source.check_numbers()
+        source = read_nodes([Contents.of(m)], [], None, str).source
         # The step's unknowns come first, and the two costs are the rows after its equations.
         self._n_unknowns = len(m.dynamics)
-        simulation = Simulation.find(source.table.model(self._n_unknowns, self._n_unknowns), np.ones(self._n_unknowns, bool))
+        simulation = Simulation.find(
+            source.table.model(self._n_unknowns, self._n_unknowns), np.ones(self._n_unknowns, bool)
+        )
         if simulation is None:
             raise ModelError("The radau integrator takes at most 200 coupled states")
         self._simulation, self._targets = simulation, source.table.row_lower[: self._n_unknowns]
@@ -84,17 +80,27 @@ class Plant:
                 costs += rows[n]
             costs += rows[n + 1]
             violations = np.abs(excess(x[1:], signals.lower, signals.upper)).max(axis=0).max(axis=0)
-        return Trajectories(x, u, *(np.where(np.isfinite(values), values, np.inf) for values in (costs, violations)))
+        return Trajectories(
+            x, u, *(np.where(np.isfinite(values), values, np.inf) for values in (costs, violations))
+        )
 
 
 def simulate(
-    problem: ControlProblem, controller: Callable[[Floats], ArrayLike], starts: ArrayLike | None = None, steps: int | None = None
+    problem: ControlProblem,
+    controller: Callable[[Floats], ArrayLike],
+    starts: ArrayLike | None = None,
+    steps: int | None = None,
 ) -> Trajectories:
     """Run a controller, or any function of a batch of states, from the test starts or from given ones."""
     if isinstance(controller, Controller):
-        ours, theirs = (tuple(problem.states), tuple(problem.inputs)), (controller.states.names, controller.inputs.names)
+        ours, theirs = (
+            (tuple(problem.states), tuple(problem.inputs)),
+            (controller.states.names, controller.inputs.names),
+        )
         if ours != theirs:
-            raise ModelError(f"The controller is for the states and inputs {theirs}, and the problem has {ours}")
+            raise ModelError(
+                f"The controller is for the states and inputs {theirs}, and the problem has {ours}"
+            )
     if steps is not None and steps < 1:
         raise ModelError(f"steps must be at least 1, not {steps}")
     chosen = problem.test_starts() if starts is None else problem.check_starts(starts)

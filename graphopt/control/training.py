@@ -114,7 +114,7 @@ def train(
         violation=kept.violation,
         feasible=kept.feasible,
         status=status,
-        verdict=_verdict(kept),
+        verdict=_verdict(judge, kept),
         starts=chosen,
         graph=graph,
         solution=solution,
@@ -123,10 +123,11 @@ def train(
     )
 
 
-def _verdict(score: Score) -> Verdict:
+def _verdict(judge: Judge, score: Score) -> Verdict:
     if not score.feasible:
-        return Verdict("violated", f"The controller breaks a state bound by {score.violation:.3g} from a training start.")
+        return Verdict("violated", f"The controller {judge.worst_violation(score)}.")
     return Verdict(
         "unknown",
-        "The controller is unverified: it keeps the state bounds from the training starts, and nothing is proved of other starts.",
+        "The controller is unverified: it keeps the state bounds from the training starts, "
+        "and nothing is proved of other starts.",
     )

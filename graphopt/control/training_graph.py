@@ -11,8 +11,10 @@ from .network import Network
 from .problem import ControlProblem, objects
 
 
-def training_graph(problem: ControlProblem, network: Network, starts: Floats, weights: Floats, penalty: float) -> ModelGraph:
-    """The node "master" has the weights `pi`. The scenarios "plant" have the states `x`, in the network's scale."""
+def training_graph(
+    problem: ControlProblem, network: Network, starts: Floats, weights: Floats, penalty: float
+) -> ModelGraph:
+    """The node "master" has the weights `pi`, and the scenarios "plant" the scaled states `x`."""
     graph = ModelGraph()
     master = graph.add_node("master")
     master.pi = pyo.Var(range(network.size), initialize=dict(enumerate(weights.tolist())))

@@ -26,7 +26,7 @@ def members(item: Any) -> list[Any]:
 def shape_of(item: Any) -> tuple[int, ...]:
     """An axis for each index set, or a single axis where the component does not fill their product."""
     if isinstance(item, np.ndarray):
-        return item.shape
+        return tuple(item.shape)
     if not isinstance(item, ComponentBase):
         return (len(members(item)),) if isinstance(item, Iterable) else ()
     if not item.is_indexed():
@@ -41,9 +41,9 @@ def paired(first: Any, second: Any, what: str) -> list[tuple[Any, Any]]:
     left, right = members(first), members(second)
     if len(left) != len(right):
         raise ModelError(f"{what} pairs {len(left)} variables with {len(right)}")
-    if all(isinstance(side, ComponentBase) and side.is_indexed() for side in (first, second)):
-        if all(index in second for index in first):
-            right = [second[index] for index in first]
+    indexed = all(isinstance(side, ComponentBase) and side.is_indexed() for side in (first, second))
+    if indexed and all(index in second for index in first):
+        right = [second[index] for index in first]
     return list(zip(left, right, strict=True))
 
 

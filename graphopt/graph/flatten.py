@@ -38,7 +38,9 @@ def flatten(parts: Parts, copy: bool) -> Any:
 
     senses = [(name, item.sense) for name, item, _ in terms]
     maximise = parts.maximises(senses[:n_of_nodes], senses[n_of_nodes:])
-    total = pyo.quicksum(weight * item.expr for _, item, weight in terms) if objective is None else objective.expr
+    total = (
+        pyo.quicksum(weight * item.expr for _, item, weight in terms) if objective is None else objective.expr
+    )
     for _, item, _ in terms[0 if copy else n_of_nodes :]:
         item.deactivate()
     if copy and objective is not None:
@@ -53,7 +55,9 @@ def _objectives(block: Any) -> list[Any]:
 
 def _reference(component: Any) -> Any:
     members = dict(component.items())
-    return pyo.Reference(members, ctype=component.ctype) if component.is_indexed() else pyo.Reference(component)
+    return (
+        pyo.Reference(members, ctype=component.ctype) if component.is_indexed() else pyo.Reference(component)
+    )
 
 
 def _mirror(block: Any, view: Any) -> None:
@@ -64,7 +68,13 @@ def _mirror(block: Any, view: Any) -> None:
                 _mirror(child, attach(view, child.local_name, pyo.Block(concrete=True)))
         elif component.ctype in (pyo.Var, pyo.Constraint, pyo.SOSConstraint):
             attach(view, component.local_name, _reference(component))
-        elif component.ctype not in (pyo.Objective, pyo.Suffix) and isinstance(component, ActiveComponent) and component.active:
-            raise ModelError(f"A view cannot hold {component.name}, a {component.ctype.__name__}. Use flatten(copy=True).")
+        elif (
+            component.ctype not in (pyo.Objective, pyo.Suffix)
+            and isinstance(component, ActiveComponent)
+            and component.active
+        ):
+            raise ModelError(
+                f"A view cannot hold {component.name}, a {component.ctype.__name__}. Use flatten(copy=True)."
+            )
     if not block.active:
         view.deactivate()

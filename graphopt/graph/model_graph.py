@@ -62,7 +62,9 @@ class ModelGraph:
         elif not isinstance(model, BlockData) or not model.is_constructed():
             raise ModelError(f"Node {name} needs a ConcreteModel, not {type(model).__name__}")
         elif model.parent_block() is not None:
-            raise ModelError(f"The model given for node {name} is already in use as {model.name}. Add a clone() of it.")
+            raise ModelError(
+                f"The model given for node {name} is already in use as {model.name}. Add a clone() of it."
+            )
         self._parts.add_node(name, model)
         return model
 
@@ -78,7 +80,7 @@ class ModelGraph:
         """Add many alike nodes that cost no Python object each.
 
         Args:
-            template: A Pyomo model, taken as it stands now, or a function from a scenario's number to its model.
+            template: A Pyomo model, taken as it stands now, or a function that builds scenario number i.
             data: By component name, a row for each scenario: the values of a mutable `Param` or a fixed
                 `Var`, or the start of a free `Var`.
             links: By name, variables of the template, each with the node's variable that it equals.
@@ -102,7 +104,9 @@ class ModelGraph:
                     "into a boolean: use graph.link_equal(a, b) for those."
                 )
             if not isinstance(relation, _RELATIONS):
-                raise ModelError(f"A link needs a relation (==, <=, >= or pyo.inequality), not {type(relation).__name__}")
+                raise ModelError(
+                    f"A link needs a relation (==, <=, >= or pyo.inequality), not {type(relation).__name__}"
+                )
             self._check_variables(identify_variables(relation), "A link")
         links = [self._parts.links.add(relation) for relation in listed]
         return links[0] if single else links
@@ -129,8 +133,12 @@ class ModelGraph:
         graph.add_nodes_from(self.scenarios, kind="scenarios")
         graph.add_nodes_from(self.links, kind="link")
         node_of = self._parts.node_of
-        graph.add_edges_from((link, node_of(variable)) for link in self.links for variable in identify_variables(link.expr))
-        graph.add_edges_from((name, node_of(target)) for name, item in self.scenarios.items() for target in item.targets)
+        graph.add_edges_from(
+            (link, node_of(variable)) for link in self.links for variable in identify_variables(link.expr)
+        )
+        graph.add_edges_from(
+            (name, node_of(target)) for name, item in self.scenarios.items() for target in item.targets
+        )
         return graph
 
     def flatten(self, copy: bool = False) -> Any:
@@ -138,13 +146,17 @@ class ModelGraph:
         return flatten(self._parts, copy)
 
     def to_nlp(self) -> FlatNLP:
-        """The compiled graph as a PyNumero `NLP` to be minimised, with linked copies merged and fixed variables gone."""
+        """The graph as a PyNumero `NLP` to minimise, with equal variables merged and fixed ones gone."""
         nlp = compile_graph(self._parts, Communicator())[0].nlp
         with np.errstate(all="ignore"):
             return FlatNLP(nlp, starting_point(nlp))
 
     def solve(
-        self, solver: Solver | None = None, *, check: bool = True, callback: Callable[[Progress], bool | None] | None = None
+        self,
+        solver: Solver | None = None,
+        *,
+        check: bool = True,
+        callback: Callable[[Progress], bool | None] | None = None,
     ) -> Solution:
         """Solve, and load the values into the nodes' variables.
 

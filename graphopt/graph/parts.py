@@ -53,7 +53,7 @@ class Parts:
             for name, _ in of_scenarios:
                 raise ModelError(
                     f"set_objective would discard the objective of the scenarios {name}. "
-                    "Use the nodes' own objectives and the scenarios' weights, or deactivate the template's objective."
+                    "Use the nodes' objectives and the scenarios' weights, or deactivate the template's."
                 )
             return bool(self.objective.sense == pyo.maximize)
         nodes = {sense == pyo.maximize: name for name, sense in [*of_nodes, *of_scenarios]}

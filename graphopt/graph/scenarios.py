@@ -1,7 +1,7 @@
 """Many alike nodes, declared by a template and arrays of data."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,9 +49,13 @@ class Scenarios:
         self._template = template.clone() if isinstance(template, BlockData) else None
         self._build: Callable[[int], Any] = template if self._template is None else lambda _: self._template
         self._count = _count(name, count, [*data.values(), *([] if weights is None else [weights])])
-        self._weights = np.broadcast_to(1.0, self._count) if weights is None else self._rows("weights", weights)
+        self._weights = (
+            np.broadcast_to(1.0, self._count) if weights is None else self._rows("weights", weights)
+        )
         if self._weights.ndim != 1 or not (np.isfinite(self._weights) & (self._weights >= 0)).all():
-            raise ModelError(f"The weights of {name} must be one finite number, zero or more, for each scenario")
+            raise ModelError(
+                f"The weights of {name} must be one finite number, zero or more, for each scenario"
+            )
         self._targets = dict(links)
         self.links = {key: ScenarioComponent(self, key, is_link=True) for key in links}
         self._data: dict[str, Floats] = {}
@@ -94,7 +98,9 @@ class Scenarios:
         if not isinstance(name, str):
             raise ModelError(f"The components of {self.name} go by their names, and {name!r} is not a string")
         if (component := model.find_component(name)) is None:
-            known = ", ".join(item.name for item in model.component_objects((pyo.Var, pyo.Param, pyo.Constraint)))
+            known = ", ".join(
+                item.name for item in model.component_objects((pyo.Var, pyo.Param, pyo.Constraint))
+            )
             raise ModelError(f"The scenarios {self.name} have no component {name!r}. They have: {known}")
         return component
 
@@ -104,13 +110,15 @@ class Scenarios:
         for key, target in self._targets.items():
             pairs += paired(self.component(model, key), target, f"The link on {key} of {self.name}")
         if not all(getattr(side, "ctype", None) is pyo.Var for pair in pairs for side in pair):
-            raise ModelError(f"Each link of {self.name} must pair a variable of the template with a node's variable")
+            raise ModelError(
+                f"Each link of {self.name} must pair a variable of the template with a node's variable"
+            )
         if len({id(copy) for copy, _ in pairs}) < len(pairs):
             raise ModelError(f"A variable of {self.name} is in two of its links")
         return pairs
 
     def groups(self, share: range, solved: list[tuple[Ints, Floats]]) -> list[Group]:
-        """Some of the scenarios as tables, one for each structure, starting from `solved` where it has them."""
+        """Some of the scenarios as tables, one for each structure, starting from any `solved` values."""
         if self._template is not None:
             groups = [self._read(self._template, slice(share.start, share.stop))] if share else []
         else:
@@ -119,7 +127,11 @@ class Scenarios:
                 group = self._read(self._model(index), slice(index, index + 1))
                 if earlier := alike[group.structure]:
                     # Only the first model of each structure is kept alive.
-                    group = replace(earlier[0], scenarios=group.scenarios, source=replace(earlier[0].source, table=group.source.table))
+                    group = replace(
+                        earlier[0],
+                        scenarios=group.scenarios,
+                        source=replace(earlier[0].source, table=group.source.table),
+                    )
                 earlier.append(group)
             groups = [Group.side_by_side(items) for items in alike.values()]
         return [_starting_from(group, solved) for group in groups]
@@ -133,7 +145,9 @@ class Scenarios:
     def models(self) -> Iterator[tuple[Any, float]]:
         """Each scenario as a Pyomo model of its own, with its weight."""
         solved = {
-            index: matrix[:, lane] for indices, matrix in self.solved_values(Communicator()) for lane, index in enumerate(indices)
+            index: matrix[:, lane]
+            for indices, matrix in self.solved_values(Communicator())
+            for lane, index in enumerate(indices)
         }
         for index in range(self._count):
             model = self._model(index).clone()
@@ -159,7 +173,9 @@ class Scenarios:
         except (TypeError, ValueError) as error:
             raise ModelError(f"The data {key!r} of {self.name} is not an array of numbers: {error}") from None
         if rows.shape[:1] != (self._count,):
-            raise ModelError(f"The data {key!r} of {self.name} has the shape {rows.shape}, and needs {self._count} rows")
+            raise ModelError(
+                f"The data {key!r} of {self.name} has the shape {rows.shape}, and needs {self._count} rows"
+            )
         for place in np.argwhere(np.isnan(rows))[:1]:
             raise ModelError(f"The data {key!r} of {self.name} is NaN for scenario {place[0]}")
         return rows
@@ -170,16 +186,22 @@ class Scenarios:
             component = self.component(model, key)
             ctype = getattr(component, "ctype", None)
             if not (ctype is pyo.Var or (ctype is pyo.Param and component.parent_component().mutable)):
-                raise ModelError(f"The data {key!r} of {self.name} needs a Var, or a Param declared with mutable=True")
+                raise ModelError(
+                    f"The data {key!r} of {self.name} needs a Var, or a Param declared with mutable=True"
+                )
             items, shape = members(component), shape_of(component)
             if rows.shape[1:] not in (shape, (len(items),)) and rows[0].size * len(items) != 1:
-                raise ModelError(f"The data {key!r} of {self.name} has rows of shape {rows.shape[1:]}, and needs {shape}")
+                raise ModelError(
+                    f"The data {key!r} of {self.name} has rows of shape {rows.shape[1:]}, and needs {shape}"
+                )
             yield from zip(items, rows[chosen].reshape(-1, len(items)).T, strict=True)
 
 
 def _count(name: str, count: int | None, arrays: list[Any]) -> int:
     if count is None:
-        sized = [len(array) for array in arrays if hasattr(array, "__len__") and getattr(array, "ndim", 1)]
+        sized = [
+            len(array) for array in arrays if isinstance(array, Sized) and getattr(array, "shape", None) != ()
+        ]
         if not sized:
             raise ModelError(f"Give {name} data or weights with a row for each scenario, or give their count")
         count = sized[0]

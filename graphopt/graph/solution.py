@@ -9,6 +9,7 @@ import pyomo.environ as pyo
 from pyomo.core.expr import identify_variables, replace_expressions
 
 from ..compile.compiled import CompiledGraph
+from ..compile.link_duals import link_multipliers
 from ..compile.template import Group
 from ..errors import ModelError
 from ..solvers import Iteration, Result, Status
@@ -33,7 +34,9 @@ class Progress:
 
     def value(self, item: Any) -> Any:
         """As `Solution.value`, for the variables of nodes. Under MPI, collective unless they are shared."""
-        return _node_values(self._compiled, item, lambda variables: self._compiled.node_values(self._x, variables))
+        return _node_values(
+            self._compiled, item, lambda variables: self._compiled.node_values(self._x, variables)
+        )
 
 
 class Solution:
@@ -56,7 +59,9 @@ class Solution:
             _ = self._link_multipliers
 
     def __repr__(self) -> str:
-        return f"Solution(status='{self.status}', objective={self.objective:.10g}, iterations={self.iterations})"
+        return (
+            f"Solution(status='{self.status}', objective={self.objective:.10g}, iterations={self.iterations})"
+        )
 
     def value(self, item: Any) -> Any:
         """A float for a variable or an expression, and an array for an indexed one or a sequence.
@@ -65,7 +70,10 @@ class Solution:
         """
         if not isinstance(item, ScenarioComponent):
             return _node_values(self._compiled, item, lambda variables: self._values[-1][variables, 0])
-        return self._over_scenarios(item, lambda index, group, parts: self._values[index][_find(group.source.variables, parts, "variable")])
+        return self._over_scenarios(
+            item,
+            lambda index, group, parts: self._values[index][_find(group.source.variables, parts, "variable")],
+        )
 
     def dual(self, item: Any) -> Any:
         """d(objective)/dε when the bound of a constraint or link is raised by ε. Shaped as `value` is."""
@@ -73,28 +81,38 @@ class Solution:
             parts = members(item)
             rows = _lookup(self._node_rows, parts, "constraint or link")
             multipliers = self._multipliers[-1][:, 0]
-            if np.isin(rows, self._compiled.presolve.aliases.rows).any():
-                multipliers[self._compiled.presolve.aliases.rows] = self._link_multipliers[-1]
+            if np.isin(rows, self._compiled.presolve.classes.aliases.rows).any():
+                multipliers[self._compiled.presolve.classes.aliases.rows] = self._link_multipliers[-1]
             return _shaped(0.0 - self._sign * multipliers[rows], item)
 
         def duals(index: int, group: Group, parts: list[Any]) -> Floats:
             if not item.is_link:
-                return 0.0 - self._sign * self._multipliers[index][_find(group.source.rows, parts, "constraint")]
-            links = positions(group.linked, len(group.source.variables))[_find(group.source.variables, parts, "variable")]
+                return (
+                    0.0 - self._sign * self._multipliers[index][_find(group.source.rows, parts, "constraint")]
+                )
+            links = positions(group.linked, len(group.source.variables))[
+                _find(group.source.variables, parts, "variable")
+            ]
             return 0.0 - self._sign * self._link_multipliers[index][links]
 
         return self._over_scenarios(item, duals)
 
     @cached_property
     def _node_rows(self) -> dict[int, int]:
-        return {id(row): index for index, row in enumerate(self._compiled.nodes.source.rows) if row.ctype is pyo.Constraint}
+        return {
+            id(row): index
+            for index, row in enumerate(self._compiled.nodes.source.rows)
+            if row.ctype is pyo.Constraint
+        }
 
     @cached_property
     def _link_multipliers(self) -> list[Floats]:
         with np.errstate(all="ignore"):
-            return self._compiled.link_multipliers(self._values, self._multipliers)
+            return link_multipliers(self._compiled, self._values, self._multipliers)
 
-    def _over_scenarios(self, item: ScenarioComponent, read: Callable[[int, Group, list[Any]], Floats]) -> Any:
+    def _over_scenarios(
+        self, item: ScenarioComponent, read: Callable[[int, Group, list[Any]], Floats]
+    ) -> Any:
         """One array, or a list of arrays where the scenarios' shapes differ."""
         comm, scenarios = self._compiled.comm, item.scenarios
         found = []
@@ -103,7 +121,9 @@ class Solution:
                 if group.owner is scenarios:
                     component = scenarios.component(group.model, item.name)
                     matrix = read(index, group, members(component))
-                    found.append((group.scenarios, matrix.T.reshape(len(group.scenarios), *shape_of(component))))
+                    found.append(
+                        (group.scenarios, matrix.T.reshape(len(group.scenarios), *shape_of(component)))
+                    )
         found = [part for parts in comm.gather(found) for part in parts]
         if not found:
             raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
@@ -135,7 +155,12 @@ def _node_values(compiled: CompiledGraph, item: Any, read: Callable[[Ints], Floa
     parts, index = members(item), compiled.nodes.index
     if all(id(part) in index for part in parts):
         return _shaped(read(_lookup(index, parts, "variable")), item)
-    expressions = [getattr(part, "expr", part) if getattr(part, "ctype", None) is not pyo.Constraint else part.body for part in parts]
+    expressions = [
+        getattr(part, "expr", part) if getattr(part, "ctype", None) is not pyo.Constraint else part.body
+        for part in parts
+    ]
     variables = [variable for expression in expressions for variable in identify_variables(expression)]
     numbers = dict(zip(map(id, variables), read(_lookup(index, variables, "variable")).tolist(), strict=True))
-    return _shaped(np.array([pyo.value(replace_expressions(expression, numbers)) for expression in expressions]), item)
+    return _shaped(
+        np.array([pyo.value(replace_expressions(expression, numbers)) for expression in expressions]), item
+    )

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..compile.compiled import CompiledGraph
+from ..compile.faults import worst_row
 from ..compile.nodes import read_nodes
 from ..compile.read import Contents
 from ..compile.template import Group
@@ -22,7 +23,10 @@ _FAILURES: dict[Status, tuple[type[SolveError], str]] = {
     Status.UNBOUNDED: (UnboundedError, "The variables grew without limit, so the model seems unbounded"),
     Status.ITERATION_LIMIT: (LimitError, "The iteration limit was reached"),
     Status.TIME_LIMIT: (LimitError, "The time limit was reached"),
-    Status.EVALUATION_ERROR: (EvaluationError, "The model cannot be evaluated here, so check its bounds and starting values"),
+    Status.EVALUATION_ERROR: (
+        EvaluationError,
+        "The model cannot be evaluated here, so check its bounds and starting values",
+    ),
     Status.FAILED: (SolveError, "The solve failed"),
 }
 
@@ -49,7 +53,9 @@ def compile_graph(parts: Parts, comm: Communicator) -> tuple[CompiledGraph, bool
     return CompiledGraph(nodes, groups, comm), maximise
 
 
-def solve(parts: Parts, solver: Solver, check: bool, callback: Callable[[Progress], bool | None] | None) -> Solution:
+def solve(
+    parts: Parts, solver: Solver, check: bool, callback: Callable[[Progress], bool | None] | None
+) -> Solution:
     comm = solver.communicator()
     compiled, maximise = compile_graph(parts, comm)
     nlp, sign = compiled.nlp, -1.0 if maximise else 1.0
@@ -62,14 +68,20 @@ def solve(parts: Parts, solver: Solver, check: bool, callback: Callable[[Progres
     else:
         start = np.clip(np.nan_to_num(nlp.start), nlp.lower, nlp.upper)
         status = Status.OPTIMAL if Point(nlp, start).has_values() else Status.EVALUATION_ERROR
-        result = Result(Status.INFEASIBLE if compiled.conflict else status, start, np.zeros(len(nlp.row_lower)))
+        result = Result(
+            Status.INFEASIBLE if compiled.conflict else status, start, np.zeros(len(nlp.row_lower))
+        )
 
     with np.errstate(all="ignore"):
         values = compiled.values(result.x)
         message = ""
         if result.status in _FAILURES:
             reason = ": ".join(filter(None, [_FAILURES[result.status][1], result.detail]))
-            message = f"{compiled.conflict}." if compiled.conflict else f"{reason}. {compiled.worst_row(values) or ''}".strip()
+            message = (
+                f"{compiled.conflict}."
+                if compiled.conflict
+                else f"{reason}. {worst_row(compiled, values)}".strip()
+            )
         solution = Solution(compiled, replace(result, detail=message), values, sign)
 
     # A failed solve must not spoil the start of the next, but one that was cut short can be resumed.
@@ -77,7 +89,9 @@ def solve(parts: Parts, solver: Solver, check: bool, callback: Callable[[Progres
         load(compiled.nodes.source.variables, values[-1][:, 0])
         for scenarios in parts.scenarios.values():
             pairs = zip(compiled.groups, values, strict=False)
-            scenarios.remember([(group.scenarios, matrix) for group, matrix in pairs if group.owner is scenarios], comm)
+            scenarios.remember(
+                [(group.scenarios, matrix) for group, matrix in pairs if group.owner is scenarios], comm
+            )
     if result.status is Status.INTERRUPTED:
         raise KeyboardInterrupt
     if check and result.status in _FAILURES:

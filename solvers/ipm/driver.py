@@ -14,10 +14,13 @@ from .restoration import restore
 
 _FIRST_BARRIER, _LARGEST_FIRST_MULTIPLIER, _DIVERGED = 0.1, 1e3, 1e20
 _ACCEPTABLE_FACTOR, _ACCEPTABLE_ITERATIONS = 100.0, 15
-_ASTRAY_ITERATIONS = 10
+_UNSCALED_FACTOR = 100.0
+_ASTRAY_ITERATIONS, _CRAWLING_STEP = 10, 1e-2
 
 
-def interior_point(nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol: float, monitor: Monitor) -> Result:
+def interior_point(
+    nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol: float, monitor: Monitor
+) -> Result:
     loop = _first_iterate(nlp, kkt, start, tol)
     if isinstance(loop, Result):
         return loop
@@ -32,7 +35,8 @@ def interior_point(nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol
     while status is None:
         status = monitor.report("interior", loop.iterate.trial.point)
         nearly_done = (nearly_done + 1) * _converged(loop, _ACCEPTABLE_FACTOR * tol)
-        astray = (astray + 1) * (loop.iterate.trial.point.objective > ceiling)
+        crawling = ceiling < np.inf and loop.step_length < _CRAWLING_STEP
+        astray = (astray + 1) * (crawling or loop.iterate.trial.point.objective > ceiling)
         if status not in (Status.STOPPED, Status.INTERRUPTED) and _converged(loop, tol):
             status = Status.OPTIMAL
         elif status is not None:
@@ -63,38 +67,45 @@ def interior_point(nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol
 
 
 def _converged(loop: BarrierLoop, tol: float) -> bool:
-    """Scaling must not hide errors, so IPOPT's limits on the unscaled ones apply too."""
-    errors, problem = loop.errors, loop.problem
-    unscaled = max(1e-4, tol)
+    """Scales come from the start, where gradients may have been huge, so unscaled errors count too."""
+    errors, scale, point = loop.errors, loop.problem.objective_scale, loop.iterate.trial.point
     return (
         errors.overall() <= tol
-        and errors.dual <= problem.objective_scale * max(1.0, tol)
-        and errors.largest_product <= problem.objective_scale * unscaled
-        and loop.iterate.trial.point.violation() <= unscaled
+        and errors.dual <= scale * 10 * _UNSCALED_FACTOR * tol * max(1.0, point.nlp.comm.norm(point.gradient))
+        and errors.largest_product <= scale * tol * max(_UNSCALED_FACTOR, abs(point.objective))
+        and point.violation() <= max(1e-4, tol)
     )
 
 
-def _first_iterate(nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol: float) -> BarrierLoop | Result:
+def _first_iterate(
+    nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol: float
+) -> BarrierLoop | Result:
     x, push = (start.x, start.push) if isinstance(start, WarmStart) else (start, BOUND_PUSH)
     point = Point(nlp, push_inside(x, nlp.lower, nlp.upper, push))
     if not (point.has_values() and point.has_derivatives()):
         return Result(Status.EVALUATION_ERROR, point.x, np.zeros(len(nlp.row_lower)))
-    problem = Problem.scaled_at(point, min(1e-8, tol) / 10)
+    problem = Problem.scaled_at(point, min(1e-8, tol) / 100)
     rows, bounds, scale = problem.extra_rows, problem.bounds, problem.objective_scale
-    slacks = (problem.row_scales * point.constraints)[rows]
+    slacks: Floats = (problem.row_scales * point.constraints)[rows]
     slacks = push_inside(slacks, problem.lower[problem.n :], problem.upper[problem.n :], push)
     trial = problem.evaluate(np.append(point.x, slacks), point)
-    smallest_mu = min(tol, 1e-4 * scale) / 11
+    smallest_mu = tol * min(1.0, _UNSCALED_FACTOR * scale) / 11
 
     if isinstance(start, WarmStart):
         mu = max(smallest_mu, scale * start.barrier)
         y = scale * start.multipliers / problem.row_scales
         forces = bounds.change(np.append(scale * start.bound_multipliers, -y[rows]))
-        return BarrierLoop(problem, kkt, Iterate(trial, y, np.maximum(forces, mu / bounds.gaps(trial.w))), mu, smallest_mu)
+        return BarrierLoop(
+            problem, kkt, Iterate(trial, y, np.maximum(forces, mu / bounds.gaps(trial.w))), mu, smallest_mu
+        )
 
     z = np.ones(len(bounds.indices))
-    loop = BarrierLoop(problem, kkt, Iterate(trial, np.zeros(len(trial.residual)), z), _FIRST_BARRIER, smallest_mu)
-    estimate = loop.newton.least_squares_multipliers(point, problem.gradient(point) - bounds.spread(bounds.signs * z))
+    loop = BarrierLoop(
+        problem, kkt, Iterate(trial, np.zeros(len(trial.residual)), z), _FIRST_BARRIER, smallest_mu
+    )
+    estimate = loop.newton.least_squares_multipliers(
+        point, problem.gradient(point) - bounds.spread(bounds.signs * z)
+    )
     if estimate is not None and nlp.comm.norm(estimate) <= _LARGEST_FIRST_MULTIPLIER:
         loop.move_to(Iterate(trial, estimate, z))
     return loop

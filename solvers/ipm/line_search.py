@@ -58,7 +58,9 @@ class FilterSearch:
             if length > switch and theta <= self._theta_min:
                 enough = armijo
             else:
-                better = new_theta <= (1 - _GAMMA_THETA) * theta or _at_most(new_phi, phi - _GAMMA_PHI * theta)
+                better = new_theta <= (1 - _GAMMA_THETA) * theta or _at_most(
+                    new_phi, phi - _GAMMA_PHI * theta
+                )
                 enough = better and new_phi - phi <= 1e5 * max(10.0, abs(phi))
             if not enough or not trial.point.has_derivatives():
                 return False

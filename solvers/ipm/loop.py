@@ -11,7 +11,7 @@ from .line_search import Accepted, FilterSearch
 from .newton import NewtonSystem
 from .problem import Problem, Trial
 
-_MULTIPLIER_SCALE, _MULTIPLIER_DRIFT = 100.0, 1e10
+_MULTIPLIER_SCALE, _LARGEST_ALLOWANCE, _MULTIPLIER_DRIFT = 100.0, 100.0, 1e10
 _BARRIER_TOLERANCE, _BARRIER_FACTOR, _BARRIER_POWER = 10.0, 0.2, 1.5
 
 
@@ -37,14 +37,22 @@ class Iterate:
     z: Floats
 
 
+def _allowance(total: float, count: float) -> float:
+    """Large multipliers excuse larger errors, up to a point: dependent constraints inflate them freely."""
+    return min(max(1.0, total / max(1.0, count) / _MULTIPLIER_SCALE), _LARGEST_ALLOWANCE)
+
+
 class BarrierLoop:
-    def __init__(self, problem: Problem, kkt: KKTSystem, iterate: Iterate, mu: float, smallest_mu: float) -> None:
+    def __init__(
+        self, problem: Problem, kkt: KKTSystem, iterate: Iterate, mu: float, smallest_mu: float
+    ) -> None:
         self.problem = problem
         self.mu = mu
         self.smallest_mu = smallest_mu
         self.newton = NewtonSystem(problem, kkt)
         self.search = FilterSearch(problem, iterate.trial.infeasibility)
         self._n_rows = problem.nlp.comm.sum(int(problem.nlp.owned_constraints.sum()))
+        self.step_length = 1.0
         self.move_to(iterate)
 
     def move_to(self, iterate: Iterate) -> None:
@@ -63,8 +71,8 @@ class BarrierLoop:
             comm.norm(iterate.trial.residual),
             comm.norm(products),
             -comm.max(-products.min(initial=np.inf)),
-            max(1.0, (sum_y + sum_z) / max(1.0, self._n_rows + bounds.count) / _MULTIPLIER_SCALE),
-            max(1.0, sum_z / max(1.0, bounds.count) / _MULTIPLIER_SCALE),
+            _allowance(sum_y + sum_z, self._n_rows + bounds.count),
+            _allowance(sum_z, bounds.count),
         )
         return errors, row_forces
 
@@ -77,12 +85,17 @@ class BarrierLoop:
         gaps = bounds.gaps(current.w)
         gradient = problem.gradient(current.point) + bounds.barrier_gradient(gaps, mu)
         rw = -gradient - self._row_forces
-        step = self.newton.step(current.point, y, bounds.spread(z / gaps) + damping, mu, rw, -current.residual)
+        step = self.newton.step(
+            current.point, y, bounds.spread(z / gaps) + damping, mu, rw, -current.residual
+        )
         if step is None:
             return False
         slope = problem.total(gradient * step[0], problem.owned)
-        accepted = self.search.search(current, step, slope, mu, lambda residual: self.newton.solve(rw, -residual)[0])
+        accepted = self.search.search(
+            current, step, slope, mu, lambda residual: self.newton.solve(rw, -residual)[0]
+        )
         if accepted is not None:
+            self.step_length = accepted.length
             self.move_to(self._after(accepted, gaps))
             # A step that changes nothing means that this barrier problem is solved as well as it can be.
             if not problem.nlp.comm.any(bool((accepted.trial.w != current.w).any())):
@@ -92,7 +105,10 @@ class BarrierLoop:
         # Rounding can defeat the filter near a solution, where the KKT error still shows progress.
         length = bounds.longest_step(gaps, bounds.change(step[0]), mu)
         trial = problem.evaluate(current.w + length * step[0])
-        if not np.isfinite(bounds.barrier(trial, mu) + trial.infeasibility) or not trial.point.has_derivatives():
+        if (
+            not np.isfinite(bounds.barrier(trial, mu) + trial.infeasibility)
+            or not trial.point.has_derivatives()
+        ):
             return False
         candidate = self._after(Accepted(trial, step, length), gaps)
         if not self._measure(candidate)[0].overall(mu) <= 0.99 * self.errors.overall(mu):

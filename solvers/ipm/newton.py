@@ -91,7 +91,9 @@ class NewtonSystem:
         """Solve with the current factors. Also returns the relative residual."""
         problem = self._problem
         rx, extras = rw[: problem.n], rw[problem.n :]
-        ry = (rc - problem.into_rows(problem.extra_signs * extras * self._extra_inverses)) / problem.row_scales
+        ry = (
+            rc - problem.into_rows(problem.extra_signs * extras * self._extra_inverses)
+        ) / problem.row_scales
         (dx, dy), error = self._refined(rx, ry)
         dy /= problem.row_scales
         extras = (extras - problem.extra_signs * dy[problem.extra_rows]) * self._extra_inverses
@@ -110,7 +112,7 @@ class NewtonSystem:
             x, y = self.kkt.multiply(*step)
             np.subtract(rx, x, out=x)
             np.subtract(ry, y, out=y)
-            error = norm(x, y * scales) / (min(norm(step[0], step[1] / scales), 1e6 * given) + given + 1e-300)
+            error = norm(x, y * scales) / (min(norm(step[0], step[1] / scales), 1e3 * given) + given + 1e-300)
             if not error < best_error:
                 break
             best, slow, best_error = step, error > 0.5 * best_error, error

@@ -49,10 +49,12 @@ class Problem:
         nlp = point.nlp
 
         def scale(norms: Floats) -> Floats:
-            return np.clip(_LARGEST_GRADIENT / norms, _SMALLEST_SCALE, 1.0)
+            scales: Floats = np.clip(_LARGEST_GRADIENT / norms, _SMALLEST_SCALE, 1.0)
+            return scales
 
         def widened(bounds: Floats, direction: int) -> Floats:
-            return bounds + direction * np.minimum(relaxation * np.maximum(1.0, np.abs(bounds)), 1e-6)
+            amounts: Floats = np.minimum(relaxation * np.maximum(1.0, np.abs(bounds)), 1e-6)
+            return bounds + direction * amounts
 
         row_scales = scale(point.row_gradient_norms())
         equal = nlp.row_lower == nlp.row_upper
@@ -99,9 +101,13 @@ class Problem:
         residual = self.row_scales * point.constraints - self.target
         if len(extras):
             residual += self.into_rows(self.extra_signs * extras)
-        objective = self.objective_scale * point.objective + self.total(self.extra_costs * extras, self.owned[self.n :])
+        objective = self.objective_scale * point.objective + self.total(
+            self.extra_costs * extras, self.owned[self.n :]
+        )
         infeasibility = self.total(np.abs(residual), self.nlp.owned_constraints)
-        return Trial(w, point, objective, residual, infeasibility if np.isfinite(objective + infeasibility) else np.nan)
+        return Trial(
+            w, point, objective, residual, infeasibility if np.isfinite(objective + infeasibility) else np.nan
+        )
 
     def into_rows(self, extras: Floats) -> Floats:
         return scatter(self.extra_rows, extras, len(self.target))

@@ -20,7 +20,9 @@ def restore(main: BarrierLoop, tol: float, report: Callable[[Point], Status | No
     main.search.exclude(start.infeasibility, problem.bounds.barrier(start, main.mu))
     loop = _elastic_loop(main)
     # Keeps steps short without changing the problem's solutions.
-    nearness = np.append(1 / np.maximum(1.0, np.abs(start.w[: problem.n])) ** 2, np.zeros(len(loop.problem.extra_rows)))
+    nearness = np.append(
+        1 / np.maximum(1.0, np.abs(start.w[: problem.n])) ** 2, np.zeros(len(loop.problem.extra_rows))
+    )
     status: Status | None = None
     while status is None:
         moved = loop.advance(np.sqrt(loop.mu) * nearness)
@@ -28,7 +30,11 @@ def restore(main: BarrierLoop, tol: float, report: Callable[[Point], Status | No
         trial = problem.evaluate(latest.w[:size], latest.point)
         status = report(trial.point)
         gained = trial.infeasibility <= _REQUIRED_GAIN * start.infeasibility
-        if moved and gained and main.search.admits(trial.infeasibility, problem.bounds.barrier(trial, main.mu)):
+        if (
+            moved
+            and gained
+            and main.search.admits(trial.infeasibility, problem.bounds.barrier(trial, main.mu))
+        ):
             break
         if status is None and (not moved or loop.errors.overall() <= tol):
             if problem.nlp.comm.norm(trial.residual) > 100 * tol:

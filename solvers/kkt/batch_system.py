@@ -46,15 +46,20 @@ class BatchSystem:
         return True
 
     def border_entries(self) -> Iterator[tuple[Ints, Ints]]:
-        """The places in the Schur matrix of the Hessian's corner, the Jacobian's corner, and the Schur term."""
+        """Where the Hessian's corner, the Jacobian's corner and the Schur term go in the Schur matrix."""
         matrix, border = self.matrix, self.border
         for part in matrix.parts:
-            yield border[part.rows[part.corner] - matrix.n_own], border[part.columns[part.corner] - matrix.n_own]
+            yield (
+                border[part.rows[part.corner] - matrix.n_own],
+                border[part.columns[part.corner] - matrix.n_own],
+            )
         rows, columns = np.tril_indices(len(matrix.coupled))
         yield border[matrix.coupled[rows]], border[matrix.coupled[columns]]
 
-    def eliminate(self, diagonals: tuple[Floats, Floats], derivatives: Derivatives) -> tuple[int, Floats] | None:
-        """The blocks' negative eigenvalues and the lower triangle of −Bᵀ K⁻¹ B. None if a block is singular."""
+    def eliminate(
+        self, diagonals: tuple[Floats, Floats], derivatives: Derivatives
+    ) -> tuple[int, Floats] | None:
+        """The blocks' negative eigenvalues and the lower triangle of −Bᵀ K⁻¹ B. None if singular."""
         self._diagonals = diagonals
         if (negative := self._factor(derivatives)) is None:
             return None

@@ -56,7 +56,9 @@ class BlockMatrix:
             Entries(of_row[jacobian.rows], of_column[jacobian.columns], self.n_own),
         )
         #: The border indices for which B has a column.
-        self.coupled = np.unique(np.concatenate([part.rows[part.coupling] for part in self.parts])) - self.n_own
+        self.coupled = (
+            np.unique(np.concatenate([part.rows[part.coupling] for part in self.parts])) - self.n_own
+        )
 
         curvature, slopes = self.parts
         # The Hessian's diagonal entries merge into the full diagonal, which comes first.
@@ -82,8 +84,14 @@ class BlockMatrix:
             dense[columns, part.columns[part.coupling]] = values[part.coupling]
         return dense
 
-    def plan(self, jacobian: Floats, equalities: Bools, bounded: Bools) -> tuple[EliminationPlan, Ints] | None:
-        """Fixed pivots that suit these values, and the indices of the equalities left without a partner."""
+    def plan(
+        self, jacobian: Floats, equalities: Bools, bounded: Bools
+    ) -> tuple[EliminationPlan, Ints] | None:
+        """Fixed pivots that suit these values, and the indices of the equalities left without a partner.
+
+        All three arguments have a column for each lane.
+        """
+        equalities, bounded = np.asarray(equalities.any(axis=1)), np.asarray(bounded.any(axis=1))
         if self.n_own > _LARGEST_PLANNED_BLOCK:
             return None
         n, slopes = self.model.n_variables, self.parts[1]
@@ -92,12 +100,16 @@ class BlockMatrix:
         row_sizes = np.zeros(len(equalities))
         np.maximum.at(row_sizes, rows, sizes)
         # A good partner has a large, constant slope, and no bound that could come to hold it still.
-        costs = np.log(row_sizes[rows] / sizes) + ~self.model.constant_entries[slopes.inner] + bounded[columns]
+        costs = (
+            np.log(row_sizes[rows] / sizes) + ~self.model.constant_entries[slopes.inner] + bounded[columns]
+        )
         useful = equalities[rows] | ~bounded[columns]
         partners = pair_constraints(rows[useful], columns[useful], costs[useful], equalities, n)
         leaders = np.arange(self.n_own)
         leaders[n:][partners >= 0] = partners[partners >= 0]
         try:
-            return EliminationPlan(*self.sparsity, leaders, n), n + np.flatnonzero(equalities & (partners < 0))
+            return EliminationPlan(*self.sparsity, leaders, n), n + np.flatnonzero(
+                equalities & (partners < 0)
+            )
         except TooMuchFill:
             return None

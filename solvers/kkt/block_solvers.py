@@ -47,7 +47,7 @@ class FixedPivots:
 
     def halves(self, coupling: Floats) -> tuple[Floats, Floats]:
         # Equalities leave zeros in the factors, which are worth skipping over so many right-hand sides.
-        zero = ~self._factors.any(axis=1)
+        zero = np.asarray(~self._factors.any(axis=1))
         self._plan.forward.without(zero).add(self._factors, coupling, coupling)
         # Folding D⁻¹ onto its lower triangle empties the first row of most 2×2 pivots.
         targets, values, sources = self._plan.diagonal.without(zero).steps.T

@@ -1,7 +1,7 @@
 """What the interior-point loop asks of a KKT system:
 
-    ┌ H + diag(p)   Jᵀ       ┐ ┌ dx ┐   ┌ rx ┐
-    └ J             −diag(d) ┘ └ dy ┘ = └ ry ┘
+┌ H + diag(p)   Jᵀ       ┐ ┌ dx ┐   ┌ rx ┐
+└ J             −diag(d) ┘ └ dy ┘ = └ ry ┘
 """
 
 from typing import Protocol

@@ -1,9 +1,9 @@
 """The explicit Schur complement of the arrowhead matrix.
 
-    ┌ K_1           B_1 ┐
-    │      K_2      B_2 │      Z = C − Σ B_sᵀ K_s⁻¹ B_s
-    │           ⋱    ⋮  │
-    └ B_1ᵀ B_2ᵀ  ⋯   C  ┘      The inertia is the sum of those of Z and each K_s.
+┌ K_1           B_1 ┐
+│      K_2      B_2 │      Z = C − Σ B_sᵀ K_s⁻¹ B_s
+│           ⋱    ⋮  │
+└ B_1ᵀ B_2ᵀ  ⋯   C  ┘      The inertia is the sum of those of Z and each K_s.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,10 @@ class SchurSystem:
     def __init__(self, nlp: BlockNLP) -> None:
         self._nlp = nlp
         matrices = {model: BlockMatrix(model) for model in {batch.model for batch in nlp.batches}}
-        self._blocks = [BatchSystem(batch, matrices[batch.model], nlp.n_border_variables, batch in nlp.transient) for batch in nlp.batches]
+        self._blocks = [
+            BatchSystem(batch, matrices[batch.model], nlp.n_border_variables, batch in nlp.transient)
+            for batch in nlp.batches
+        ]
         size = nlp.n_border_variables + nlp.n_border_constraints
         parts = [entries for blocks in self._blocks for entries in blocks.border_entries()]
         self._border = BorderMatrix(nlp.comm, size, parts)
@@ -47,7 +50,9 @@ class SchurSystem:
             if blocks.matrix.n_own:
                 if batch.model not in plans:
                     plans[batch.model] = blocks.matrix.plan(
-                        jacobian, batch.own_constraints(equalities).any(axis=1), batch.own_variables(bounded).any(axis=1)
+                        jacobian,
+                        batch.own_constraints(equalities),
+                        batch.own_variables(bounded),
                     )
                 blocks.use(plans[batch.model])
 
@@ -67,7 +72,9 @@ class SchurSystem:
         """Full vectors with this border, whose blocks are still to be stored."""
         nlp = self._nlp
         x, y = np.empty(len(nlp.lower)), np.empty(len(nlp.row_lower))
-        x[: nlp.n_border_variables], y[: nlp.n_border_constraints] = np.split(border, [nlp.n_border_variables])
+        x[: nlp.n_border_variables], y[: nlp.n_border_constraints] = np.split(
+            border, [nlp.n_border_variables]
+        )
         return x, y
 
     def factor(self, p: Floats, d: Floats) -> int | None:
@@ -103,9 +110,9 @@ class SchurSystem:
         dx, dy = self._with_border(border)
         for blocks, derivatives in self._derivatives():
             if blocks.matrix.n_own:
-                own, local = blocks.own(rx, ry), blocks.batch.stack(-border[blocks.border])
+                own, moved = blocks.own(rx, ry), blocks.batch.stack(-border[blocks.border])
                 for part, values in zip(blocks.matrix.parts, derivatives, strict=True):
-                    part.to_border.transposed.add(values, local, own)
+                    part.to_border.transposed.add(values, moved, own)
                 blocks.store(dx, dy, blocks.solve(own, derivatives))
         return dx, dy
 

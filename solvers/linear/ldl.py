@@ -30,7 +30,7 @@ class EliminationPlan:
 
     def __init__(self, rows: Ints, columns: Ints, leaders: Ints, n_primal: int) -> None:
         size = len(leaders)
-        pivot_of = np.unique(leaders, return_inverse=True)[1]
+        pivot_of: Ints = np.unique(leaders, return_inverse=True)[1]
         places, pattern = eliminate(pivot_of.max() + 1, pivot_of[rows], pivot_of[columns])
         pivot_of = places[pivot_of]
         # Renumber the indices in elimination order.
@@ -62,7 +62,8 @@ class EliminationPlan:
         order = np.argsort(keys)
 
         def at(i: Ints, j: Ints) -> Ints:
-            return order[np.searchsorted(keys, np.maximum(i, j) * size + np.minimum(i, j), sorter=order)]
+            found: Ints = np.searchsorted(keys, np.maximum(i, j) * size + np.minimum(i, j), sorter=order)
+            return order[found]
 
         n_columns, multipliers = len(entry_i), len(keys)
         k, i, j = by_column(pivot_of[entry_j], entry_i, entry_j)
@@ -84,7 +85,9 @@ class EliminationPlan:
         ).astype(np.int64)
         self._entries = at(renumbered[rows], renumbered[columns])
         self._factor_start, self._work_size = n_columns, multipliers + n_columns
-        self.forward = Sweep(original[entry_i], multipliers - n_columns + np.arange(n_columns), original[entry_j])
+        self.forward = Sweep(
+            original[entry_i], multipliers - n_columns + np.arange(n_columns), original[entry_j]
+        )
         self.diagonal = Sweep(original[inner_i], at(inner_i, inner_j) - n_columns, original[inner_j])
 
     def factor(self, values: Floats) -> tuple[Floats, int]:
@@ -114,7 +117,11 @@ def _eliminate(pivots: Ints, steps: NDArray[np.uint32], work: Floats, one_side: 
                 determinant = a * c - b * b
                 negative += 1 if determinant < 0 else 2 * (a < 0)
                 inverse = 1 / determinant
-                work[first, lane], work[between, lane], work[last, lane] = -c * inverse, b * inverse, -a * inverse
+                work[first, lane], work[between, lane], work[last, lane] = (
+                    -c * inverse,
+                    b * inverse,
+                    -a * inverse,
+                )
         run_steps(steps[done : pivots[pivot, 4]], work, one_side, one_side)
         done = pivots[pivot, 4]
     return negative

@@ -41,7 +41,9 @@ class _Instance(ctypes.Structure):
         ("nelt", _int),
         *_fields(_pointer, "eltptr eltvar a_elt blkptr blkvar perm_in sym_perm uns_perm colsca rowsca"),
         *_fields(_int, "colsca_from_mumps rowsca_from_mumps"),
-        *_fields(_pointer, "colsca_loc rowsca_loc rowind colind pivots rhs redrhs rhs_sparse sol_loc rhs_loc"),
+        *_fields(
+            _pointer, "colsca_loc rowsca_loc rowind colind pivots rhs redrhs rhs_sparse sol_loc rhs_loc"
+        ),
         *_fields(_pointer, "rhsintr irhs_sparse irhs_ptr isol_loc irhs_loc glob2loc_rhs glob2loc_sol"),
         *_fields(_int, "nrhs lrhs lredrhs nz_rhs lsol_loc nloc_rhs lrhs_loc nsol_loc"),
         *_fields(_int, "schur_mloc schur_nloc schur_lld mblock nblock nprow npcol ld_rhsintr"),

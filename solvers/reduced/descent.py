@@ -84,7 +84,9 @@ class Descent:
         return nlp.comm.sum(float(np.abs(self.point.gradient) @ scales)) or 1.0
 
     def _merit(self, point: Point) -> float:
-        return point.objective + self._limits.penalty(self._limits.values(point)) if is_finite(point) else np.inf
+        return (
+            point.objective + self._limits.penalty(self._limits.values(point)) if is_finite(point) else np.inf
+        )
 
     def _search(self, linearisation: Linearisation, model: StepModel) -> Point | None:
         """Raise the damping until a step achieves some of the fall that the model predicts."""
@@ -106,7 +108,9 @@ class Descent:
                 self._damping * self._metric,
                 trial.step,
             )
-            return trial if found is None else max(trial, attempt(found[0], trial.point), key=lambda t: t.gain)
+            return (
+                trial if found is None else max(trial, attempt(found[0], trial.point), key=lambda t: t.gain)
+            )
 
         for _ in range(_MOST_TRIALS):
             if found := model.minimise(gradient, values, self._damping * self._metric, np.zeros(size)):

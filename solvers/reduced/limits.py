@@ -19,7 +19,10 @@ class Limits:
         self._variables = np.flatnonzero(bounded)
         self._rows = np.flatnonzero(space.outputs & (np.isfinite(nlp.row_lower) | np.isfinite(nlp.row_upper)))
         self.indices = np.append(self._variables, len(bounded) + self._rows)
-        self._lower, self._upper = self.select(nlp.lower, nlp.row_lower), self.select(nlp.upper, nlp.row_upper)
+        self._lower, self._upper = (
+            self.select(nlp.lower, nlp.row_lower),
+            self.select(nlp.upper, nlp.row_upper),
+        )
         self.owned = np.append(nlp.owned_variables[self._variables], nlp.owned_constraints[self._rows])
 
         # A quantity's scale is its range, unless that is far wider than its values.
@@ -30,7 +33,7 @@ class Limits:
         width = self._upper - self._lower
         self._equal = width == 0
         self.scales = np.where(self._equal, typical, np.minimum(width, typical))
-        self.multipliers = np.zeros(len(values))
+        self.multipliers: Floats = np.zeros(len(values))
 
     def select(self, of_x: Floats, of_c: Floats) -> Floats:
         return np.concatenate([of_x[self._variables], of_c[self._rows]])
@@ -46,7 +49,7 @@ class Limits:
 
     def tune(self, stiffness: float, margin: float) -> None:
         """Set the penalty and the margin, both relative to each quantity's scale."""
-        self.weights = stiffness / self.scales**2
+        self.weights: Floats = stiffness / self.scales**2
         inset, shift = margin * self.scales * ~self._equal, self.multipliers / self.weights
         self._inset = inset
         self.lower, self.upper = self._lower + inset - shift, self._upper - inset - shift
@@ -66,4 +69,6 @@ class Limits:
 
     def violation(self, values: Floats) -> float:
         """The largest relative excess over a bound that is drawn in."""
-        return self._nlp.comm.norm(excess(values, self._lower + self._inset, self._upper - self._inset) / self.scales)
+        return self._nlp.comm.norm(
+            excess(values, self._lower + self._inset, self._upper - self._inset) / self.scales
+        )

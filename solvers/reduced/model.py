@@ -17,13 +17,17 @@ class StepModel:
     Limits that a step would activate are part of the model, which spares most rejected steps.
     """
 
-    def __init__(self, comm: Communicator, hessian: Floats, gradients: Floats, limits: Limits, watched: Ints) -> None:
+    def __init__(
+        self, comm: Communicator, hessian: Floats, gradients: Floats, limits: Limits, watched: Ints
+    ) -> None:
         self._comm, self._hessian, self._watched = comm, hessian, watched
         self._roots = np.sqrt(limits.weights[watched])
         self._rows = np.multiply(gradients, self._roots[:, None], out=gradients)
         self._lower, self._upper = self._roots * limits.lower[watched], self._roots * limits.upper[watched]
 
-    def minimise(self, gradient: Floats, values: Floats, damping: Floats, step: Floats) -> tuple[Floats, float] | None:
+    def minimise(
+        self, gradient: Floats, values: Floats, damping: Floats, step: Floats
+    ) -> tuple[Floats, float] | None:
         """Improve on `step`. Returns the new step and the undamped model's fall from zero.
 
         None if the model is not convex with this damping.

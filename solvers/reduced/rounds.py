@@ -30,7 +30,7 @@ class _Round(NamedTuple):
 _ROUNDS = (_Round(False, 100, 2e-6), _Round(True, 300, 1e-7), _Round(True, 300, 1e-9))
 _RECENT, _NEGLIGIBLE, _MOST_EXTENSIONS = 15, 1e-12, 4
 # A start is poor while it is this infeasible or its steps promise this much.
-_POOR_VIOLATION, _POOR_PROMISE = 2e-2, 1e-3
+_POOR_VIOLATION, _POOR_PROMISE = 5e-3, 1e-3
 # A solve from a feasible start has lost its way once the objective is this much worse.
 _ASTRAY = 3e-3
 
@@ -52,8 +52,10 @@ def warm_starts(nlp: BlockNLP, x: Floats, monitor: Monitor) -> Iterator[WarmStar
                 yield Result(status, descent.point.x, descent.warm_start().multipliers, monitor.iterations)
                 return
             feasible = descent.violation < _POOR_VIOLATION
-            settled = max(promises) < slow or (promises[-1] < _NEGLIGIBLE and descent.violation < descent.margin)
-            if feasible and (settled or (step >= most_steps and np.median(promises) < _POOR_PROMISE)):
+            settled = (
+                max(promises) < slow or promises[-1] < _NEGLIGIBLE
+            ) and descent.violation < 2 * descent.margin
+            if settled or (feasible and step >= most_steps and np.median(promises) < _POOR_PROMISE):
                 break
             if not descent.advance():
                 yield descent.warm_start()

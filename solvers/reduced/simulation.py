@@ -71,7 +71,9 @@ class Simulation:
             if len(direct) < len(variables):
                 order += self.loops(variables[~explicit[variables]])
         loops = [item for item in order if isinstance(item, Loops)]
-        functions = iter(model.subsystems([item.rows.ravel() for item in loops], [item.entries for item in loops]))
+        functions = iter(
+            model.subsystems([item.rows.ravel() for item in loops], [item.entries for item in loops])
+        )
         self._steps: list[Callable[[Floats, Floats, Floats], None]] = [
             partial(_newton, item, *next(functions)) if isinstance(item, Loops) else model.substitution(item)
             for item in order
@@ -89,7 +91,9 @@ class Simulation:
         rows, columns = model.jacobian_sparsity
         rows = positions(chosen, model.n_rows)[rows]
         own = (rows >= 0) & (columns < n)
-        graph = coo_array((np.ones(own.sum()), (rows[own].astype(np.int32), columns[own].astype(np.int32))), (n, n)).tocsr()
+        graph = coo_array(
+            (np.ones(own.sum()), (rows[own].astype(np.int32), columns[own].astype(np.int32))), (n, n)
+        ).tocsr()
         row_of = maximum_bipartite_matching(graph, "row")
         if (row_of < 0).any():
             return None
@@ -108,13 +112,17 @@ class Simulation:
             place = positions(chosen, self.model.n_variables)
             entries = self.inside[place[columns[self.inside]] >= 0]
             places = place[self.determined[entries]] * size + place[columns[entries]] % size
-            found.append(Loops(self.row_of[chosen].reshape(-1, size), chosen.reshape(-1, size), entries, places))
+            found.append(
+                Loops(self.row_of[chosen].reshape(-1, size), chosen.reshape(-1, size), entries, places)
+            )
         return found
 
     def pivots(self, inputs: Floats) -> Floats:
         """The constant slope of each explicit row in its variable."""
         pivots = np.ones((self.model.n_constraints, inputs.shape[1]))
-        pivots[self.model.jacobian_sparsity.rows[self._pivot_entries]] = self.model.jacobian(inputs)[self._pivot_entries]
+        pivots[self.model.jacobian_sparsity.rows[self._pivot_entries]] = self.model.jacobian(inputs)[
+            self._pivot_entries
+        ]
         return pivots
 
     def run(self, inputs: Floats, targets: Floats, pivots: Floats) -> Floats:
@@ -140,7 +148,9 @@ def _levels(before: Ints, after: Ints) -> Ints:
     return levels
 
 
-def _newton(loops: Loops, rows: Function, jacobian: Function, inputs: Floats, targets: Floats, _: Floats) -> None:
+def _newton(
+    loops: Loops, rows: Function, jacobian: Function, inputs: Floats, targets: Floats, _: Floats
+) -> None:
     variables, target = loops.variables.ravel(), targets[loops.rows.ravel()]
     residual = rows(inputs) - target
     for _iteration in range(_NEWTON_ITERATIONS):

@@ -148,16 +148,26 @@ class Linearisation:
             if not len(border):
                 continue
             responses = blocks.tangent.responses(slopes)
-            values = model.hessian(batch.inputs(self._point.x), None if multipliers is None else batch.rows(multipliers))
-            hessian[np.ix_(border, border)] += self._space.projection(model, multipliers is None)(values, responses)
+            values = model.hessian(
+                batch.inputs(self._point.x), None if multipliers is None else batch.rows(multipliers)
+            )
+            hessian[np.ix_(border, border)] += self._space.projection(model, multipliers is None)(
+                values, responses
+            )
             places, indices = among(batch.variables.start, batch.variables.stop)
             gradients[places[:, None], border] = responses.reshape(len(border), -1)[:, indices].T
             if len(outputs):
                 places, indices = among(n + batch.constraints.start, n + batch.constraints.stop)
                 rows, lanes = np.divmod(indices, batch.lanes)
-                gradients[places[:, None], border] = responses[:, model.n_variables + np.searchsorted(outputs, rows), lanes].T
+                gradients[places[:, None], border] = responses[
+                    :, model.n_variables + np.searchsorted(outputs, rows), lanes
+                ].T
                 shared = responses[:, blocks.tangent.n_inner - len(batch.border_constraints) :]
-                np.add.at(shared_rows, (batch.stack(batch.border_constraints).astype(int), border[:, None, None]), shared)
+                np.add.at(
+                    shared_rows,
+                    (batch.border_constraints + np.zeros(batch.lanes, int), border[:, None, None]),
+                    shared,
+                )
         places, indices = among(0, size)
         gradients[places, indices] = 1.0
         places, indices = among(n, n + len(shared_rows))

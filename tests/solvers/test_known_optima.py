@@ -1,5 +1,10 @@
+import hock_schittkowski
+import numpy as np
 import pytest
+from checks import kkt_error
 from known_problems import PROBLEMS, SOLVERS
+
+from graphopt.solvers import SchurSolver
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
@@ -14,3 +19,30 @@ def test_known_optimum(build, solver):
         assert solution.value(item) == pytest.approx(value, rel=1e-5)
     for item, dual in known.duals:
         assert solution.dual(item) == pytest.approx(dual, rel=1e-5)
+
+
+def test_restoration_leads_on_to_a_kkt_point():
+    restored = 0
+    for start in 5 * np.random.default_rng(0).normal(size=(20, 4)):
+        graph, phases = hock_schittkowski.build(40, split=False, start=start)[0], []
+        solution = graph.solve(SchurSolver(max_iter=300), check=False, callback=phases.append)
+        if solution.status == "optimal":
+            assert kkt_error(graph.flatten(), solution.dual) < 1e-5
+            restored += any(progress.phase == "restoration" for progress in phases)
+    assert restored >= 2
+
+
+def test_a_steep_start_does_not_loosen_the_tolerance():
+    graph, _ = hock_schittkowski.build(64, split=False, start=(1e-5, 1e-5, 1e-5))
+    solution = graph.solve()
+    assert kkt_error(graph.flatten(), solution.dual) < 1e-4
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("number", hock_schittkowski.PROBLEMS)
+def test_hock_schittkowski(number, split):
+    graph, optimum = hock_schittkowski.build(number, split)
+    solution = graph.solve()
+    assert solution.status == "optimal"
+    assert solution.objective == pytest.approx(optimum, rel=1e-6, abs=1e-6)
+    assert kkt_error(graph.flatten(), solution.dual) < 1e-6 * max(1, abs(optimum))

@@ -136,12 +136,16 @@ def hanging_chain(pieces=8, intervals=199):
         arc = {k: pyo.sqrt(1 + node.u[k] ** 2) for k in points}
         for k in points[:-1]:
             node.steps.add(node.x[k + 1] == node.x[k] + h / 2 * (node.u[k] + node.u[k + 1]))
-            node.steps.add(node.E[k + 1] == node.E[k] + h / 2 * (node.x[k] * arc[k] + node.x[k + 1] * arc[k + 1]))
+            node.steps.add(
+                node.E[k + 1] == node.E[k] + h / 2 * (node.x[k] * arc[k] + node.x[k + 1] * arc[k + 1])
+            )
             node.steps.add(node.L[k + 1] == node.L[k] + h / 2 * (arc[k] + arc[k + 1]))
         if previous is None:
             node.x[0].fix(1), node.E[0].fix(0), node.L[0].fix(0)
         else:
-            graph.link(node.component(name)[points[0]] == previous.component(name)[points[0]] for name in "uxEL")
+            graph.link(
+                node.component(name)[points[0]] == previous.component(name)[points[0]] for name in "uxEL"
+            )
         previous = node
     node.ends = pyo.Constraint(range(2), rule=lambda n, i: (n.x[intervals] == 3, n.L[intervals] == 4)[i])
     node.energy = pyo.Objective(expr=node.E[intervals])

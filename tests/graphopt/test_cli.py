@@ -1,0 +1,133 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from checks import controller_from_file, run_python, tank_score
+from typer.testing import CliRunner
+
+from graphopt.cli import app
+
+PLANT = """
+from graphopt.control import ControlProblem
+print("a line that must not get into the JSON")
+def make(limit=1):
+    return ControlProblem({"x": (-1, 1)}, {"u": (-limit, limit)}, lambda x, u: {"x": x.x + u.u},
+                          lambda x, u: x.x**2 + u.u**2, dt=0.1, horizon=5, initial={"x": (-0.9, 0.9)})
+problem, weak = make(), make(0.01)
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "plant.py").write_text(PLANT)
+    return tmp_path
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, arguments)
+
+
+def test_train_quadtank_reports_beside_the_paper(folder):
+    run = run_python("-m", "graphopt", "train", "quadtank")
+    assert run.returncode == 0, run.stderr
+    controller = controller_from_file(folder / "runs/quadtank/controller.json")
+    (cost, violation), (test_cost, test_violation) = tank_score(controller), tank_score(controller, 4)
+    assert cost <= 582.29 and violation <= 1e-4
+    for expected in (
+        f"{cost:.5g}",
+        f"{test_cost:.5g}",
+        f"{test_violation:.3g}",
+        "582.29",
+        "488.95",
+        "unverified",
+    ):
+        assert expected in run.stdout
+    assert "iteration" in run.stderr
+    assert (folder / "runs/quadtank/trajectories.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_ctrl_c_keeps_the_best_controller(folder):
+    command = [
+        sys.executable,
+        "-m",
+        "graphopt",
+        "train",
+        "quadtank",
+        "--hidden",
+        "16,16",
+        "--out",
+        "o",
+        "--json",
+    ]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        next(line for line in process.stderr if "iteration" in line)
+        process.send_signal(signal.SIGINT)
+        report = json.loads(process.communicate(timeout=120)[0])
+    assert report["status"] == "interrupted"
+    assert tank_score(controller_from_file(folder / "o/controller.json"))[0] == pytest.approx(
+        report["training_cost"]
+    )
+
+
+def test_a_users_file_with_json_and_no_result_is_overwritten(folder):
+    first = invoke("train", "plant.py:make", "--json", "--out", "o", "--hidden", "2,2", "--no-verify")
+    assert (first.exit_code, json.loads(first.stdout)["verdict"]) == (0, "unknown")
+    earlier = (folder / "o/controller.json").read_bytes()
+    assert invoke("train", "plant.py", "--out", "o").exit_code == 0
+    assert (
+        (folder / "o/controller.1.json").read_bytes()
+        == earlier
+        != (folder / "o/controller.json").read_bytes()
+    )
+
+
+def test_under_mpi_one_rank_prints_and_writes(folder):
+    run = run_python("-m", "graphopt", "train", "plant.py:problem", "--json", ranks=2)
+    assert json.loads(run.stdout)["status"] == "optimal"
+    assert sorted(path.name for path in (folder / "runs/plant").iterdir()) == [
+        "controller.json",
+        "trajectories.png",
+    ]
+
+
+def test_a_time_limit_saves_a_controller_and_fails_if_it_is_infeasible(folder):
+    run = invoke("train", "quadtank", "--time-limit", "0", "--json")
+    report = json.loads(run.stdout)
+    assert (run.exit_code, report["status"], report["verdict"]) == (1, "time_limit", "violated")
+    assert tank_score(controller_from_file(report["controller"]))[1] == pytest.approx(
+        report["training_violation"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["quadtnak"], 2, "one of quadtank"),
+        (["missing.py:problem"], 2, "missing.py"),
+        (["plant.py:nothing"], 2, "does not define 'nothing'"),
+        (["plant.py:__name__"], 2, "not a ControlProblem"),
+        (["quadtank", "--hidden", "ten"], 2, "--hidden"),
+        (["quadtank", "--hidden", "0"], 2, "positive whole numbers"),
+        (["quadtank", "--out", "plant.py"], 2, "plant.py"),
+        (["plant.py:weak", "--hidden", "1"], 1, "No controller was found"),
+    ],
+)
+def test_errors(arguments, status, cause):
+    run = invoke("train", *arguments)
+    assert run.exit_code == status
+    assert cause in run.stderr
+
+
+def test_list_and_help_leave_the_numerical_stack_unloaded():
+    assert "quadtank" in json.loads(invoke("list", "--json").stdout)["problems"]
+    run = run_python("-X", "importtime", "-m", "graphopt", "--help")
+    assert "train" in run.stdout and "numpy" not in run.stderr

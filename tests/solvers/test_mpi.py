@@ -1,0 +1,39 @@
+import json
+from functools import cache
+from pathlib import Path
+
+import pytest
+from checks import run_python
+
+SCRIPT = Path(__file__).parents[1] / "support" / "mpi_script.py"
+
+
+@cache
+def reports(ranks):
+    run = run_python(SCRIPT, ranks=ranks)
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_rank_gets_the_serial_answer(ranks):
+    (serial,) = reports(1)
+    assert len(reports(ranks)) == ranks
+    for report in reports(ranks):
+        for name, expected in serial["answers"].items():
+            assert report["answers"][name] == pytest.approx(expected, rel=1e-6, abs=1e-6), name
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_a_fault_in_one_scenario_is_raised_on_every_rank(ranks):
+    for report in reports(ranks):
+        missing, infeasible = report["errors"]
+        assert missing.startswith("2")
+        assert "constraint quota of node year[2]" in infeasible
+
+
+def test_a_serial_solve_does_not_load_mpi():
+    code = (
+        "import sys, known_problems; known_problems.hs71().graph.solve(); print('mpi4py.MPI' in sys.modules)"
+    )
+    assert run_python("-c", code, cwd=SCRIPT.parent).stdout.strip() == "False"
