@@ -64,7 +64,7 @@ class BlockModel(ABC):
         """Which columns feed a function that is not defined everywhere, such as a root."""
 
     @abstractmethod
-    def hessian_sparsity(self, objective_only: bool = False) -> Sparsity:
+    def hessian_sparsity(self, gauss_newton: bool = False) -> Sparsity:
         """The lower triangle."""
 
     @abstractmethod
@@ -80,7 +80,11 @@ class BlockModel(ABC):
 
     @abstractmethod
     def hessian(self, inputs: Floats, multipliers: Floats | None, objective_factor: float = 1.0) -> Floats:
-        """The Hessian of the Lagrangian; without multipliers, that of the objective, in its own pattern."""
+        """The Hessian of the Lagrangian.
+
+        Without multipliers it is the objective's, in its own pattern, with Gauss-Newton's 2 ∇r ∇rᵀ for
+        each square r².
+        """
 
     @abstractmethod
     def substitution(self, stages: Sequence[Stage]) -> Callable[[Floats, Floats, Floats], None]:

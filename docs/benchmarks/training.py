@@ -80,7 +80,7 @@ def _scale(points):
     each = ", ".join(f"{phase} {sum(times) / len(times):.1f} ms" for phase, times in steps.items())
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(
-        f"{points**4} scenarios: {each} an iteration; {megabytes:.0f} MB; {result.status} in {result.seconds:.0f} s"
+        f"{points**4} scenarios: {each} a step; {megabytes:.0f} MB; {result.status}, {result.seconds:.0f} s"
     )
 
 

@@ -1,5 +1,6 @@
 """The `graphopt` command. Each command loads the numerical stack only when it runs."""
 
+import gc
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,6 +40,17 @@ def _reported(as_json: bool) -> Iterator[None]:
         raise typer.Exit(FAILED if isinstance(error, SolveError) else BAD_INPUT) from None
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Modules are never garbage, and scanning them again and again takes a quarter of a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @app.command()
 def train(
     problem: Annotated[
@@ -65,7 +77,8 @@ def train(
             f"{hidden!r} is not a list of whole numbers, such as 8,8", param_hint="--hidden"
         ) from None
     with _reported(as_json):
-        from .train import run
+        with _no_garbage_collection():
+            from .train import run
 
         if not run(problem, widths, seed, out, time_limit, verify, as_json):
             raise typer.Exit(FAILED)

@@ -110,23 +110,25 @@ class CompiledBlock(BlockModel):
             ]
         )
 
-    def _hessian(self, objective_only: bool) -> _Matrix:
-        if objective_only not in self._hessians:
+    def _hessian(self, gauss_newton: bool) -> _Matrix:
+        if gauss_newton not in self._hessians:
             entries = []
             for kernel, inputs, rows in self._instances:
-                wanted = (rows == OBJECTIVE) | (not objective_only)
+                wanted = (rows == OBJECTIVE) | (not gauss_newton)
                 if kernel.jacobian.constant.all():
                     continue
                 # The multipliers follow the inputs in memory, and the objective's factor is the last.
-                weights = self._n_inputs + rows % (1 if objective_only else self.n_rows + 1)
+                weights = self._n_inputs + rows % (1 if gauss_newton else self.n_rows + 1)
                 for members in equal_columns(wanted):
                     if wanted[:, members[0]].any():
-                        tape, first, second, _ = kernel.hessian(tuple(wanted[:, members[0]].tolist()))
+                        tape, first, second, _ = kernel.hessian(
+                            tuple(wanted[:, members[0]].tolist()), gauss_newton
+                        )
                         first, second = inputs[first][:, members], inputs[second][:, members]
                         job = Job(tape, np.vstack([inputs, weights])[:, members], np.maximum(first, second))
                         entries.append((job, np.minimum(first, second)))
-            self._hessians[objective_only] = self._matrix(entries)
-        return self._hessians[objective_only]
+            self._hessians[gauss_newton] = self._matrix(entries)
+        return self._hessians[gauss_newton]
 
     @property
     def jacobian_sparsity(self) -> Sparsity:
@@ -146,8 +148,8 @@ class CompiledBlock(BlockModel):
             fragile[inputs[kernel.fragile]] = True
         return fragile
 
-    def hessian_sparsity(self, objective_only: bool = False) -> Sparsity:
-        return self._hessian(objective_only).sparsity
+    def hessian_sparsity(self, gauss_newton: bool = False) -> Sparsity:
+        return self._hessian(gauss_newton).sparsity
 
     def values(self, inputs: Floats) -> Floats:
         return self._values(inputs, self.n_rows + 1)

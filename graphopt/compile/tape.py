@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import defaultdict
 from functools import cached_property, lru_cache, reduce
 from typing import Any, NamedTuple
 
@@ -45,6 +46,10 @@ _WITH_CONSTANT = {ca.OP_NEG: (m.MULTIPLY, -1.0), ca.OP_INV: (m.DIVIDE, 1.0), ca.
 _ZERO_WINS = {m.MULTIPLY: m.TIMES_OR_ZERO, m.DIVIDE: m.OVER_OR_ZERO}
 
 
+#: An operand of a shape, and a factor on it.
+_Term = tuple[int, Any]
+
+
 class Derivative(NamedTuple):
     """A tape with one output for each entry of a sparse matrix."""
 
@@ -73,8 +78,9 @@ class Kernel:
         values += [inputs[i if roles[i] < 0 else roles[i]] for i in reversed(range(shape.n_inputs))]
         for index, (name, *operands) in enumerate(shape.steps):
             values[index] = _build(name, [values[operand] for operand in operands])
+        self._values = values
         self._outputs: Any = ca.vertcat(*(values[output] for output in shape.outputs))
-        self._hessians: dict[tuple[bool, ...], Derivative] = {}
+        self._hessians: dict[tuple[tuple[bool, ...], bool], Derivative] = {}
 
     @cached_property
     def values(self) -> m.Tape:
@@ -84,15 +90,49 @@ class Kernel:
     def jacobian(self) -> Derivative:
         return self._derivative(self._inputs, ca.jacobian(self._outputs, self._variables), None)
 
-    def hessian(self, wanted: tuple[bool, ...]) -> Derivative:
+    def hessian(self, wanted: tuple[bool, ...], gauss_newton: bool) -> Derivative:
         """Of a weighted sum of the wanted outputs. The weights follow the inputs, one for each output."""
-        if wanted not in self._hessians:
+        if (wanted, gauss_newton) not in self._hessians:
             weights = ca.SX.sym("weight", len(wanted))
-            chosen = np.flatnonzero(wanted).tolist()
-            total = ca.dot(weights[chosen], self._outputs[chosen])
-            matrix = ca.sparsify(ca.tril(ca.hessian(total, self._variables)[0]))
-            self._hessians[wanted] = self._derivative(ca.vertcat(self._inputs, weights), matrix, self._free)
-        return self._hessians[wanted]
+            terms = [(self._shape.outputs[i], weights[int(i)]) for i in np.flatnonzero(wanted)]
+            matrix = ca.SX(len(self._free), len(self._free))
+            if gauss_newton:
+                terms, squares = self._squares(terms)
+                for base, factor in squares:
+                    slopes = ca.jacobian(self._values[base], self._variables)
+                    matrix += ca.mtimes(2 * factor * slopes.T, slopes)
+            total = sum((factor * self._values[operand] for operand, factor in terms), ca.SX(0))
+            matrix = ca.sparsify(ca.tril(matrix + ca.hessian(total, self._variables)[0]))
+            inputs = ca.vertcat(self._inputs, weights)
+            self._hessians[wanted, gauss_newton] = self._derivative(inputs, matrix, self._free)
+        return self._hessians[wanted, gauss_newton]
+
+    def _squares(self, terms: list[_Term]) -> tuple[list[_Term], list[_Term]]:
+        """Rewrite Σ factor · operand as other such terms, and terms factor · operand²."""
+        steps, values = self._shape.steps, self._values
+        varies = [False] * len(steps) + (self._roles >= 0)[::-1].tolist()
+        for index, step in enumerate(steps):
+            varies[index] = any(varies[operand] for operand in step[1:])
+        factors: dict[int, Any] = defaultdict(int)
+        for operand, factor in terms:
+            factors[operand] += factor
+        others, squares = [], []
+        for index in reversed(range(len(steps))):
+            if index not in factors:
+                continue
+            factor, (name, *operands) = factors.pop(index), steps[index]
+            if name == "*" and not varies[operands[0]]:
+                operands.reverse()
+            if name == ("**", 2.0) or (name == "*" and operands[0] == operands[1]):
+                squares.append((operands[0], factor))
+            elif name in ("+", "neg"):
+                for operand in operands:
+                    factors[operand] += factor if name == "+" else -factor
+            elif name in ("*", "/") and not varies[operands[1]]:
+                factors[operands[0]] += _BUILDERS[name](factor, values[operands[1]])
+            else:
+                others.append((index, factor))
+        return others, squares
 
     def _derivative(self, inputs: Any, matrix: Any, row_inputs: Ints | None) -> Derivative:
         rows, columns = (np.array(indices, int) for indices in matrix.sparsity().get_triplet())

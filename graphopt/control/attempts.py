@@ -16,9 +16,9 @@ from ..solvers.arrays import Floats
 from .controller import Controller
 from .judge import Judge, Score
 
-_FEWEST_ATTEMPTS, _MOST_ATTEMPTS = 2, 6
+_MOST_FEASIBLE_ATTEMPTS, _MOST_ATTEMPTS = 3, 6
 # Attempts are compared by cost within this relative violation, and agree within this share of the cost.
-_NEARLY_FEASIBLE, _AGREEMENT = 1e-2, 1e-2
+_NEARLY_FEASIBLE, _AGREEMENT = 1e-2, 1.5e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,8 +135,7 @@ class Attempts:
         costs = sorted(
             score.cost for score in self._finalists if score.relative_violation <= _NEARLY_FEASIBLE
         )
-        if len(costs) >= _FEWEST_ATTEMPTS and costs[1] - costs[0] <= _AGREEMENT * (
+        agree = len(costs) >= 2 and costs[1] - costs[0] <= _AGREEMENT * (
             abs(costs[0]) + 0.01 * self._cost_scale
-        ):
-            return True
-        return len(self._finalists) >= _MOST_ATTEMPTS
+        )
+        return agree or len(costs) >= _MOST_FEASIBLE_ATTEMPTS or len(self._finalists) >= _MOST_ATTEMPTS

@@ -58,7 +58,7 @@ class Network:
         """Random weights that leave the units unsaturated."""
         weights = np.random.default_rng(seed).normal(size=self.size)
         for depth, layer in enumerate(self._layers(weights)):
-            layer.weights[:] *= (1.0 if depth else 0.6) / np.sqrt(layer.weights.shape[1])
+            layer.weights[:] *= (1.0 if depth else 0.9) / np.sqrt(layer.weights.shape[1])
             layer.biases[:] *= 0.3
         return weights
 

@@ -8,9 +8,9 @@ from ..linear.sweep import Sweep
 
 
 class Projection:
-    def __init__(self, model: BlockModel, objective_only: bool) -> None:
+    def __init__(self, model: BlockModel, gauss_newton: bool) -> None:
         n = model.n_variables
-        rows, columns = model.hessian_sparsity(objective_only)
+        rows, columns = model.hessian_sparsity(gauss_newton)
         self._own = np.flatnonzero(rows < n)
         self._cross = np.flatnonzero((rows >= n) & (columns < n))
         self._corner = np.flatnonzero(columns >= n)

@@ -16,8 +16,8 @@ from .model import StepModel
 from .space import Linearisation, ReducedSpace
 
 # The penalty starts soft, so that the objective shapes the first steps, and has no multipliers until firm.
-_SOFT, _FIRM, _FIRMING, _HOPELESS = 0.3, 3.0, 1.3, 1e7
-_FIRST_MARGIN = 5e-4
+_SOFT, _FIRM, _FIRMING, _HOPELESS = 2.5, 12.0, 1.2, 1e7
+_FIRST_MARGIN = 8e-4
 # Limits within this fraction of their scale enter the step's model.
 _WATCHED_DISTANCE = 0.05
 _FIRST_DAMPING, _DAMPING_FACTOR, _MOST_TRIALS = 1e-3, 3.0, 40

@@ -8,7 +8,7 @@ from ..comm import Communicator
 from ..nlp import excess
 from .limits import Limits
 
-_ACTIVE_SET_PASSES, _SHORTEST_PASS = 3, 1e-3
+_ACTIVE_SET_PASSES, _SHORTEST_PASS = 6, 1e-3
 
 
 class StepModel:

@@ -131,6 +131,20 @@ def test_whole_graphs(build):
     check_derivatives(nlp, nlp.init_primals() + 0.1 * np.random.default_rng(1).random(nlp.n_primals()))
 
 
+def test_squares_get_gauss_newton_curvature_and_other_terms_their_own():
+    graph = ModelGraph()
+    node = graph.add_node("a")
+    node.x = pyo.Var(range(2), initialize={0: 0.4, 1: 0.7})
+    x, y = node.x.values()
+    residual = pyo.sin(x * y)
+    node.cost = pyo.Objective(expr=(3 * residual**2 + residual * residual) / 2 - pyo.exp(x))
+    (batch,) = graph.to_nlp()._nlp.batches
+    slopes = np.cos(0.28) * np.array([0.7, 0.4])
+    expected = 4 * np.outer(slopes, slopes) - np.diag([np.exp(0.4), 0])
+    found = batch.model.hessian(np.array([[0.4], [0.7]]), None)[:, 0]
+    assert found == pytest.approx(expected[batch.model.hessian_sparsity(gauss_newton=True)])
+
+
 def test_tanh_matches_numpy_over_its_whole_range():
     points = np.concatenate([np.linspace(-25, 25, 2001), np.logspace(-300, 3, 304)])
     template = pyo.ConcreteModel()
