@@ -16,6 +16,15 @@ T = TypeVar("T")
 _LAUNCHER_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
 
 
+def _abort(*error: Any) -> None:
+    """End all the ranks after an uncaught exception, or the others would wait for this one for ever."""
+    from mpi4py import MPI
+
+    sys.__excepthook__(*error)
+    sys.stdout.flush()
+    MPI.COMM_WORLD.Abort(1)
+
+
 class Communicator:
     """An mpi4py communicator, or none at all for one rank."""
 
@@ -31,6 +40,8 @@ class Communicator:
             return cls()
         from mpi4py import MPI
 
+        if MPI.COMM_WORLD.Get_size() > 1 and sys.excepthook is sys.__excepthook__:
+            sys.excepthook = _abort
         return cls(MPI.COMM_WORLD)
 
     def add_up(self, values: Floats) -> Floats:

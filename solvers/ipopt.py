@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from .arrays import Floats
+from .arrays import Floats, largest
 from .comm import Communicator
 from .interface import Callback, Result, Solver, Status
 from .ipopt_binding import Option, run_ipopt
@@ -16,6 +16,8 @@ from .pynumero import FlatNLP
 from .reduced.rounds import warm_starts
 from .start import WarmStart, starting_point
 
+# IPOPT can stall this far out on an unbounded problem, and call that acceptable.
+_RUNAWAY = 1e15
 _DEFAULTS: dict[str, Option] = {
     "print_level": 0,
     "sb": "yes",
@@ -90,4 +92,6 @@ class IpoptSolver(Solver):
         result = run_ipopt(
             flat, options, np.zeros(len(cold)) if warm is None else warm.bound_multipliers, proceed
         )
+        if result.status is Status.ACCEPTABLE and largest(result.x) > _RUNAWAY * max(1.0, largest(cold)):
+            stopped = Status.UNBOUNDED
         return replace(result, status=stopped or result.status, iterations=monitor.iterations)

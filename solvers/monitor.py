@@ -27,6 +27,8 @@ class Monitor:
         self._max_iter = max_iter
         self._time_limit = time_limit
         self._callback = callback
+        # A script may give a callback to one rank alone.
+        self._watched = comm.any(callback is not None)
         self._began = time.perf_counter()
         self._interrupted = False
 
@@ -38,12 +40,12 @@ class Monitor:
         """Show an iterate to the callback. Returns the reason to take no further step, if there is one."""
         seconds = time.perf_counter() - self._began
         stop = False
-        if self._callback is not None:
+        if self._watched:
             iteration = Iteration(
                 self.iterations, phase, point.x, point.objective, point.violation(), seconds
             )
             with self._comm.together():
-                stop = bool(self._callback(iteration))
+                stop = bool(self._callback and self._callback(iteration))
         reasons = {
             Status.INTERRUPTED: self._interrupted,
             Status.STOPPED: stop,

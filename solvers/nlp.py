@@ -141,7 +141,7 @@ class Point:
 
     def has_derivatives(self) -> bool:
         total = self.gradient.sum() + sum(jacobian.sum() for _, jacobian in self.jacobians())
-        return bool(np.isfinite(self.nlp.comm.sum(total)))
+        return bool(np.isfinite(self.nlp.comm.sum(float(total))))
 
     def row_violations(self) -> Floats:
         return excess(self.constraints, self.nlp.row_lower, self.nlp.row_upper)

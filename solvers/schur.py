@@ -2,6 +2,9 @@
 
 from typing import Any, Literal
 
+import numpy as np
+
+from .arrays import Floats
 from .comm import Communicator
 from .interface import Callback, Result, Solver, Status
 from .ipm.driver import interior_point
@@ -9,9 +12,12 @@ from .kkt.schur import SchurSystem
 from .monitor import Monitor
 from .nlp import BlockNLP
 from .reduced.rounds import warm_starts
-from .start import starting_point
+from .start import WarmStart, starting_point
 
 _METHODS = ("auto", "explicit")
+_SETBACKS = (Status.FAILED, Status.INFEASIBLE, Status.EVALUATION_ERROR)
+# The most iterations from one start, once a nearly feasible point is in hand.
+_PATIENCE = 250
 
 
 class SchurSolver(Solver):
@@ -53,11 +59,23 @@ class SchurSolver(Solver):
         monitor = Monitor(nlp.comm, self.max_iter, self.time_limit, callback)
         with monitor.running():
             cold = starting_point(nlp)
+            feasible: WarmStart | None = None
             for warm in warm_starts(nlp, cold, monitor) if self.reduced_start else ():
                 if isinstance(warm, Result):
                     return warm
-                result = interior_point(nlp, SchurSystem(nlp), warm, self.tol, monitor)
-                if result.status not in (Status.FAILED, Status.INFEASIBLE, Status.EVALUATION_ERROR):
+                feasible = warm if warm.ceiling < np.inf else feasible
+                result = self._interior_point(nlp, warm, monitor, feasible)
+                if result.status not in _SETBACKS:
                     return result
             # Warm starts are only shortcuts: they must not lose a problem that the plain method solves.
-            return interior_point(nlp, SchurSystem(nlp), cold, self.tol, monitor)
+            result = self._interior_point(nlp, cold, monitor, feasible)
+        if feasible is None or result.status not in _SETBACKS:
+            return result
+        detail = "no KKT point was found near the best simulation, as happens where a model is not smooth"
+        return Result(Status.FAILED, feasible.x, feasible.multipliers, monitor.iterations, detail)
+
+    def _interior_point(
+        self, nlp: BlockNLP, start: Floats | WarmStart, monitor: Monitor, fallback: WarmStart | None
+    ) -> Result:
+        patience = np.inf if fallback is None else _PATIENCE
+        return interior_point(nlp, SchurSystem(nlp), start, self.tol, monitor, patience)

@@ -30,6 +30,9 @@ def _reported(as_json: bool) -> Iterator[None]:
     """Turn the errors that a user can act on into a message and an exit status."""
     try:
         yield
+    except KeyboardInterrupt:
+        typer.echo("Interrupted before the results were complete.", err=True)
+        raise
     except (ModelError, SolveError, OSError) as error:
         from ..solvers.comm import Communicator
 
@@ -70,13 +73,11 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train a controller, and save it as controller.json with a plot. Ctrl-C keeps the best one so far."""
-    try:
-        widths = tuple(map(int, hidden.split(",")))
-    except ValueError:
-        raise typer.BadParameter(
-            f"{hidden!r} is not a list of whole numbers, such as 8,8", param_hint="--hidden"
-        ) from None
     with _reported(as_json):
+        try:
+            widths = tuple(map(int, hidden.split(",")))
+        except ValueError:
+            raise ModelError(f"--hidden needs whole numbers, such as 8,8, not {hidden!r}") from None
         with _no_garbage_collection():
             from .train import run
 

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+import traceback
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,7 +26,7 @@ def load_problem(reference: str) -> tuple[str, "ControlProblem"]:
     )
     try:
         if file.endswith(".py"):
-            name, found = Path(file).stem, _from_file(Path(file), attribute)
+            name, found = Path(file).stem, _from_file(file, attribute)
         elif reference in registered():
             name, found = reference, registered()[reference].load()
         else:
@@ -34,10 +35,11 @@ def load_problem(reference: str) -> tuple[str, "ControlProblem"]:
                 f"There is no problem named {reference!r}. Give one of {known}, or file.py:name."
             )
         problem = found() if callable(found) else found
-    except (GraphoptError, OSError):
-        raise
-    except Exception as error:
-        raise ModelError(f"Loading {reference} raised {type(error).__name__}: {error}") from error
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+        lines = [f"{file}, line {frame.lineno}: " for frame in frames if frame.filename == file]
+        kind = "" if isinstance(error, GraphoptError | OSError) else f"{type(error).__name__}: "
+        raise ModelError(f"{''.join(lines[-1:])}{kind}{error}") from error
     if not isinstance(problem, ControlProblem):
         raise ModelError(
             f"{reference} is a {type(problem).__name__}, not a ControlProblem or a function that returns one"
@@ -45,10 +47,10 @@ def load_problem(reference: str) -> tuple[str, "ControlProblem"]:
     return name, problem
 
 
-def _from_file(path: Path, attribute: str) -> object:
+def _from_file(file: str, attribute: str) -> object:
     # As when Python runs a script, the file can import its neighbours.
-    sys.path.insert(0, str(path.resolve().parent))
-    names = runpy.run_path(str(path))
+    sys.path.insert(0, str(Path(file).resolve().parent))
+    names = runpy.run_path(file)
     if attribute not in names:
-        raise ModelError(f"{path} does not define {attribute!r}")
+        raise ModelError(f"{file} does not define {attribute!r}")
     return names[attribute]

@@ -39,7 +39,7 @@ def run(
     verify: bool,
     as_json: bool,
 ) -> bool:
-    """Whether the controller keeps the bounds from all the training starts."""
+    """Whether the solve did not fail, and the controller keeps the bounds from all the training starts."""
     comm = Communicator.world()
     log = Console(stderr=True, quiet=comm.rank > 0, markup=False, highlight=False, soft_wrap=True)
     # What a user's file prints must not get into the JSON.
@@ -56,8 +56,9 @@ def run(
         )
         with _progress(log) as show:
             result = train(problem, hidden, seed=seed, time_limit=time_limit, verify=verify, callback=show)
+        succeeded = result.feasible and result.status in _ENDINGS
         if comm.rank > 0:
-            return result.feasible
+            return succeeded
         for earlier in _set_aside([folder / _CONTROLLER, folder / _PLOT]):
             log.print(f"An earlier result is now {earlier}")
         result.controller.save(folder / _CONTROLLER)
@@ -71,7 +72,7 @@ def run(
         )
     else:
         _report(problem, result, test, folder)
-    return result.feasible
+    return succeeded
 
 
 @contextmanager
@@ -126,7 +127,9 @@ def _summary(
 
 def _report(problem: ControlProblem, result: TrainingResult, test: Trajectories, folder: Path) -> None:
     console = Console(markup=False, highlight=False, soft_wrap=True)
-    ending = _ENDINGS.get(result.status, "The solver failed, so this is the best controller that it passed,")
+    ending = _ENDINGS.get(
+        result.status, "Found no optimum, as happens with abs or Expr_if, and kept the best controller"
+    )
     console.print(f"{ending} after {result.iterations} iterations and {result.seconds:.1f} s.")
     table = Table("")
     for starts, n in ("Training", len(result.starts)), ("Test", len(test.costs)):

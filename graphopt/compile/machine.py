@@ -14,12 +14,11 @@ from numpy.typing import NDArray
 
 from ..solvers.arrays import Floats, Ints
 
-# Operations from EXP on go through a scalar function.
-(LOAD, STORE, CONSTANT, ADD, SUBTRACT, MULTIPLY, DIVIDE, SQRT, TANH) = range(9)
-(EXP, LOG, SIN, COS, TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH, ABS, SIGN, FLOOR, CEIL) = range(
-    9, 26
-)
-(POWER, MIN, MAX, LESS, AT_MOST, EQUAL, UNEQUAL, AND, WHEN, TIMES_OR_ZERO, OVER_OR_ZERO) = range(26, 37)
+# Operations from EXP on go through a scalar function. SCALE is a product in which a zero on the left wins.
+LOAD, STORE, CONSTANT, ADD, SUBTRACT, MULTIPLY, DIVIDE, SCALE, SQRT, TANH = range(10)
+EXP, LOG, SIN, COS, TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH = range(10, 23)
+ABS, SIGN, FLOOR, CEIL, POWER, MIN, MAX = range(23, 30)
+LESS, AT_MOST, EQUAL, UNEQUAL, AND, WHEN, TIMES_OR_ZERO, OVER_OR_ZERO = range(30, 38)
 
 _WIDEST = 256
 
@@ -219,6 +218,10 @@ def _run(
                         value = shared[jobs[job, 2] + code[step, 2]]
                         for i in range(size):
                             r[c, i] = value
+                    elif operation == SCALE:
+                        for i in range(size):
+                            product = r[a, i] * r[b, i]
+                            r[c, i] = 0.0 if r[a, i] == 0 else product
                     elif operation == TANH:
                         for i in range(size):
                             r[c, i] = _tanh(r[a, i])

@@ -8,6 +8,7 @@ import numpy as np
 import pyomo.environ as pyo
 from pyomo.common.numeric_types import native_numeric_types
 from pyomo.core.base.component import ActiveComponent
+from pyomo.core.base.matrix_constraint import MatrixConstraint
 from pyomo.core.base.objective import ObjectiveData
 from pyomo.core.expr import NegationExpression, identify_variables
 
@@ -29,33 +30,43 @@ class Contents:
     objectives: list[Any] = field(default_factory=list)
 
     @classmethod
-    def of(cls, block: Any) -> "Contents":
+    def of(cls, block: Any, allowed: tuple[Any, ...] = ()) -> "Contents":
+        """Active components of other types than the `allowed` ones and those of an NLP are refused."""
         contents = cls()
-        contents._collect(block, True)
+        contents._collect(block, True, (*_UNDERSTOOD, *allowed), set())
         return contents
 
-    def _collect(self, block: Any, active: bool) -> None:
+    def _collect(self, block: Any, active: bool, allowed: tuple[Any, ...], seen: set[int]) -> None:
         active = active and block.active
         for component in block.component_objects(descend_into=False):
             ctype = component.ctype
-            # What a reference points to is read where it lives.
-            if component.is_reference():
-                continue
-            if isinstance(component, pyo.Var):
-                self.variables += component.values()
-            elif ctype is pyo.Block:
-                for child in component.values():
-                    self._collect(child, active)
-            elif not active:
-                continue
-            elif ctype is pyo.Constraint or ctype is pyo.Objective:
-                rows = self.constraints if ctype is pyo.Constraint else self.objectives
-                rows += [row for row in component.values() if row.active]
-            elif isinstance(component, ActiveComponent) and component.active and ctype not in _UNDERSTOOD:
+            if issubclass(ctype, pyo.Var) or isinstance(component, pyo.Var):
+                # What a reference points to belongs to the block where it lives.
+                self.variables += [
+                    item for item in component.values() if item.parent_component() is component
+                ]
+            elif active and (ctype is pyo.Constraint or ctype is pyo.Objective):
+                # A reference can show a row twice, or bring one in from an inactive block.
+                rows = [row for row in component.values() if row.active and id(row) not in seen]
+                seen.update(map(id, rows))
+                (self.constraints if ctype is pyo.Constraint else self.objectives).extend(rows)
+            elif (
+                active
+                and isinstance(component, ActiveComponent)
+                and component.active
+                and ctype not in allowed
+            ):
                 raise ModelError(
                     f"{component.name} is a {ctype.__name__}, which a nonlinear program cannot hold. "
-                    "Transform it into constraints, or solve graph.flatten() with a solver that takes it."
+                    "Transform it into constraints, or solve graph.flatten(copy=True) with a solver for it."
                 )
+            if isinstance(component, pyo.Block) or ctype is pyo.Block:
+                for child in component.values():
+                    if child.parent_component() is component:
+                        self._collect(child, active, allowed, seen)
+                    elif active:
+                        # Through a reference, a block lends its rows but keeps its variables.
+                        Contents([], self.constraints, self.objectives)._collect(child, True, allowed, seen)
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,7 +178,10 @@ def read_rows(
     bodies, bounds = [], []
     for constraint in constraints:
         try:
-            lower, body, upper = constraint.to_bounded_expression()
+            if isinstance(constraint.parent_component(), MatrixConstraint):
+                lower, body, upper = constraint.lower, constraint.body, constraint.upper
+            else:
+                lower, body, upper = constraint.to_bounded_expression()
         except ValueError as error:
             raise ModelError(f"The {describe(constraint)} is not valid: {error}") from None
         bodies.append(body)

@@ -84,11 +84,13 @@ class Kernel:
 
     @cached_property
     def values(self) -> m.Tape:
-        return _record(self._inputs, ca.densify(self._outputs), self._roles >= 0, zero_wins=False)[0]
+        return _record(self._inputs, ca.densify(self._outputs), self._roles >= 0)[0]
 
     @cached_property
     def jacobian(self) -> Derivative:
-        return self._derivative(self._inputs, ca.jacobian(self._outputs, self._variables), None)
+        # In (p·x)**0.6 with p = 0 the power's slope is infinite, and in reverse mode p can cancel it.
+        options = {"allow_forward": not self.fragile.any()}
+        return self._derivative(self._inputs, ca.jacobian(self._outputs, self._variables, options), None)
 
     def hessian(self, wanted: tuple[bool, ...], gauss_newton: bool) -> Derivative:
         """Of a weighted sum of the wanted outputs. The weights follow the inputs, one for each output."""
@@ -139,7 +141,7 @@ class Kernel:
         # The untaken branch of an `if` has a factor of zero, which must cancel any NaN in it.
         branches = any(step[0] == "if" for step in self._shape.steps)
         varies = np.append(self._roles >= 0, np.zeros(inputs.numel() - len(self._roles), bool))
-        tape, constant = _record(inputs, matrix, varies, zero_wins=branches)
+        tape, constant = _record(inputs, matrix, varies, branches, bool(self.fragile.any()))
         return Derivative(
             tape,
             rows if row_inputs is None else row_inputs[rows],
@@ -175,8 +177,13 @@ def _build(name: Any, operands: list[Any]) -> Any:
     return reduce(ca.logic_and, [low < high if strict else low <= high for strict, low, high in sides])
 
 
-def _record(inputs: Any, outputs: Any, varies: Bools, zero_wins: bool) -> tuple[m.Tape, Bools]:
-    """The tape for the nonzeros of `outputs`, and which of them depend on no input that varies."""
+def _record(
+    inputs: Any, outputs: Any, varies: Bools, zero_wins: bool = False, zero_constant_wins: bool = False
+) -> tuple[m.Tape, Bools]:
+    """The tape for the nonzeros of `outputs`, and which of them depend on no input that varies.
+
+    A factor of zero can be made to cancel NaN and infinity: any such factor, or only a constant one.
+    """
     function = ca.Function("shape", [inputs], [outputs], {"cse": True})
     instructions: list[tuple[int, int, int, int]] = []
     constants: list[float] = []
@@ -212,6 +219,9 @@ def _record(inputs: Any, outputs: Any, varies: Bools, zero_wins: bool) -> tuple[
                 constants.append(constant)
             else:
                 operation = _DIRECT[code]
+                left, right = slot_varies[sources[0]], slot_varies[sources[-1]]
+                if operation == m.MULTIPLY and zero_constant_wins and not zero_wins and left != right:
+                    operation, a, b = (m.SCALE, b, a) if left else (m.SCALE, a, b)
             instructions.append(
                 (_ZERO_WINS.get(operation, operation) if zero_wins else operation, spare, a, b)
             )

@@ -62,6 +62,15 @@ def _describer(name: str, model: Any, scenarios: Ints) -> Callable[[Any, int], s
     return describe
 
 
+def layout(model: Any) -> Hashable:
+    """The names and indices that a model's values are looked up by, in order."""
+    components = model.component_objects((pyo.Var, pyo.Constraint))
+    return tuple(
+        (item.name, tuple((key, getattr(part, "active", True)) for key, part in item.items()))
+        for item in components
+    )
+
+
 def read_template(
     owner: Any,
     model: Any,
@@ -147,15 +156,8 @@ def read_template(
         row_upper=all_lanes(evaluate([high for _, high in bounds], np.inf)),
     )
     linked = np.array([index[id(copy)] for copy, _ in links], int)
-    layout = tuple(
-        (item.name, len(item)) for item in model.component_objects((pyo.Var, pyo.Constraint), active=True)
-    )
-    structure = (
-        code,
-        places.tobytes(),
-        linked.tobytes(),
-        layout,
-        tuple(item.sense for item in contents.objectives),
-    )
+    targets = [target for _, target in links]
+    senses = tuple(item.sense for item in contents.objectives)
+    structure = code, places.tobytes(), linked.tobytes(), tuple(map(id, targets)), layout(model), senses
     source = Source(table, variables, rows, describe_lane)
-    return Group(owner, scenarios, model, source, linked, [target for _, target in links], structure)
+    return Group(owner, scenarios, model, source, linked, targets, structure)

@@ -19,6 +19,7 @@ from .judge import Judge, Score
 _MOST_FEASIBLE_ATTEMPTS, _MOST_ATTEMPTS = 3, 6
 # Attempts are compared by cost within this relative violation, and agree within this share of the cost.
 _NEARLY_FEASIBLE, _AGREEMENT = 1e-2, 1.5e-3
+_BLOWN_UP = 1e4
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class Attempts:
         graph: ModelGraph,
         judge: Judge,
         first: Score,
+        cost_scale: float,
         solver: Solver,
         callback: Callable[[TrainingProgress], bool | None] | None,
         began: float,
@@ -57,13 +59,13 @@ class Attempts:
         )
         self._pi = graph.nodes["master"].pi
         self.best = self.latest = first
+        self._cost_scale = cost_scale
         self.iteration = -1
         self._attempt = 1
         self._finalists: list[Score] = []
         self._comparing, self._set_aside = True, False
 
-    def run(self, draw: Callable[[], Floats], cost_scale: float) -> Solution:
-        self._cost_scale = cost_scale
+    def run(self, draw: Callable[[], Floats]) -> Solution:
         while True:
             self._set_aside = False
             solution = self._solve()
@@ -96,10 +98,12 @@ class Attempts:
             return error.solution
 
     def _no_controller(self, solution: Solution | None) -> InfeasibleError:
+        advice = "Shrink the initial box, widen the bounds, or try a larger network."
+        if self.best.relative_violation > _BLOWN_UP:
+            advice = "If the plant is stiff, use a smaller dt or the radau integrator."
         return InfeasibleError(
             "No controller was found that keeps the state bounds from every training start. "
-            f"The best one {self._judge.worst_violation(self.best)}. "
-            "Shrink the initial box, widen the bounds, or try a larger network.",
+            f"The best one {self._judge.worst_violation(self.best)}. {advice}",
             solution,
         )
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -34,6 +34,14 @@ class _Signal(_Strict):
         return self
 
 
+class _Input(_Signal):
+    shape: Literal["tanh", "above", "below", "linear"]
+
+
+#: By whether the last layer keeps the lower bound, and the upper one.
+_SHAPES = {(True, True): "tanh", (True, False): "above", (False, True): "below", (False, False): "linear"}
+
+
 class _Layer(_Strict):
     weights: list[list[float]]
     biases: list[float] = Field(min_length=1)
@@ -44,7 +52,7 @@ class _File(_Strict):
     format_version: Literal[1]
     activation: Literal["tanh"]
     states: list[_Signal] = Field(min_length=1)
-    inputs: list[_Signal] = Field(min_length=1)
+    inputs: list[_Input] = Field(min_length=1)
     layers: list[_Layer] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -62,28 +70,25 @@ class _File(_Strict):
 
 
 def encode(states: Signals, inputs: Signals, layers: Sequence[Layer]) -> bytes:
-    def listed(signals: Signals) -> list[_Signal]:
-        rows = np.column_stack([signals.lower, signals.upper, signals.center, signals.scale]).tolist()
+    def listed(signals: Signals) -> list[dict[str, Any]]:
+        keys = "lower", "upper", "center", "scale"
+        rows = np.column_stack([getattr(signals, key) for key in keys]).tolist()
         return [
-            _Signal(
-                name=name,
-                lower=None if np.isinf(low) else low,
-                upper=None if np.isinf(high) else high,
-                center=center,
-                scale=scale,
-            )
-            for name, (low, high, center, scale) in zip(signals.names, rows, strict=True)
+            {"name": name}
+            | {key: None if np.isinf(value) else value for key, value in zip(keys, row, strict=True)}
+            for name, row in zip(signals.names, rows, strict=True)
         ]
 
-    file = _File(
-        format="graphopt-controller",
-        format_version=1,
-        activation="tanh",
-        states=listed(states),
-        inputs=listed(inputs),
-        layers=[_Layer(weights=weights.tolist(), biases=biases.tolist()) for weights, biases in layers],
-    )
-    return (file.model_dump_json(indent=1) + "\n").encode()
+    shapes = [_SHAPES[sides] for sides in zip(inputs.shaped_below, inputs.shaped_above, strict=True)]
+    file = {
+        "format": "graphopt-controller",
+        "format_version": FORMAT_VERSION,
+        "activation": "tanh",
+        "states": listed(states),
+        "inputs": [item | {"shape": shape} for item, shape in zip(listed(inputs), shapes, strict=True)],
+        "layers": [{"weights": weights.tolist(), "biases": biases.tolist()} for weights, biases in layers],
+    }
+    return (_File.model_validate(file).model_dump_json(indent=1) + "\n").encode()
 
 
 def read(path: Path) -> tuple[Signals, Signals, list[Layer]]:
@@ -107,11 +112,13 @@ def read(path: Path) -> tuple[Signals, Signals, list[Layer]]:
         place = ".".join(map(str, first["loc"])) or "the top level"
         raise ModelError(f"{path} is not a valid controller. At {place}: {first['msg']}") from None
 
-    def signals(listed: list[_Signal]) -> Signals:
+    def signals(listed: Sequence[_Signal]) -> Signals:
         lower = np.array([-np.inf if item.lower is None else item.lower for item in listed])
         upper = np.array([np.inf if item.upper is None else item.upper for item in listed])
         center, scale = np.array([(item.center, item.scale) for item in listed]).T
-        return Signals(tuple(item.name for item in listed), lower, upper, center, scale)
+        sides = {shape: sides for sides, shape in _SHAPES.items()}
+        below, above = np.array([sides[getattr(item, "shape", "linear")] for item in listed]).T
+        return Signals(tuple(item.name for item in listed), lower, upper, center, scale, below, above)
 
     layers = [Layer(np.array(layer.weights), np.array(layer.biases)) for layer in file.layers]
     return signals(file.states), signals(file.inputs), layers

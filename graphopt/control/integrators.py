@@ -21,7 +21,7 @@ class Stepper:
 
     def add(self, x: Any, u: Any, following: Any) -> None:
         """Constrain `following` to be the scaled state that the input u, in physical units, leads x to."""
-        problem, states = self._problem, self._problem.state_signals
+        problem, states = self._problem, self._problem.scales.states
 
         def change(at: Any) -> Any:
             return problem.rates(states.physical(at), u) * (np.float64(problem.dt) / states.scale)

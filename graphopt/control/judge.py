@@ -61,13 +61,3 @@ class Judge:
         )
         amount = f"by {errors[step, start, state]:.3g} at step {step + 1}"
         return f"breaks a bound of {states.names[state]} {amount}, starting from {origin}"
-
-    def cost_scale(self) -> float:
-        """How much the cost of a horizon varies over the starts and the inputs, judged from one step."""
-        inputs = self._network.inputs
-        starts = self._starts[:: max(1, len(self._starts) // 1000)]
-        moves = inputs.physical(np.random.default_rng(0).uniform(-1, 1, (len(starts), len(inputs))))
-        costs = self._plant.run(lambda _: np.clip(moves, inputs.lower, inputs.upper), starts, 1).costs
-        costs = costs[np.isfinite(costs)]
-        spread = np.median(costs) - costs.min() if len(costs) > 1 else np.abs(costs).sum()
-        return self._plant.problem.horizon * float(spread) or 1.0

@@ -24,7 +24,7 @@ def forward(
     signal = state @ layers[0].weights.T + layers[0].biases
     for weights, biases in layers[1:]:
         signal = keep(tanh(signal) @ weights.T + biases)
-    below, above = np.isfinite(inputs.lower), np.isfinite(inputs.upper)
+    below, above = inputs.shaped_below, inputs.shaped_above
     if (below & above).all():
         return keep(tanh(signal))
     result = signal.copy()

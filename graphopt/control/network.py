@@ -52,7 +52,10 @@ class Network:
 
     @classmethod
     def for_problem(cls, problem: ControlProblem, hidden: Sequence[int] | int = (10,)) -> "Network":
-        return cls(problem.states, problem.inputs, hidden, problem.initial)
+        """A network that also uses what the dynamics show of the states' and inputs' sizes."""
+        network = cls(problem.states, problem.inputs, hidden, problem.initial)
+        network.states, network.inputs = problem.scales.states, problem.scales.inputs
+        return network
 
     def initial_weights(self, seed: int | np.random.Generator | None = 0) -> Floats:
         """Random weights that leave the units unsaturated."""

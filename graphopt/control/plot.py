@@ -20,8 +20,8 @@ def plot_trajectories(problem: ControlProblem, run: Trajectories, path: Path, ti
     times = np.arange(len(run.states)) * (problem.dt or 1)
     # An input is held over its step.
     series = [
-        ("state", problem.state_signals, times, run.states),
-        ("input", problem.input_signals, np.repeat(times, 2)[1:-1], np.repeat(run.inputs, 2, axis=0)),
+        ("state", problem.scales.states, times, run.states),
+        ("input", problem.scales.inputs, np.repeat(times, 2)[1:-1], np.repeat(run.inputs, 2, axis=0)),
     ]
     panels = [
         (kind, signals, t, values[:, :, i].T, i)

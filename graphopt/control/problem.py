@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
@@ -18,6 +18,7 @@ from ..compile.nodes import read_nodes
 from ..compile.read import Contents
 from ..errors import ModelError
 from ..solvers.arrays import Floats
+from .scaling import Probe, Scales
 from .signals import Bounds, Signals, read_box
 
 INTEGRATORS = ("euler", "rk4", "radau", "discrete")
@@ -46,6 +47,9 @@ class Named:
 
     def __getitem__(self, key: str | int) -> Any:
         return getattr(self, key) if isinstance(key, str) else list(self)[key]
+
+    def __len__(self) -> int:
+        return len(vars(self))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(vars(self).values())
@@ -86,17 +90,29 @@ class ControlProblem:
             isinstance(self.dt, Real) and 0 < float(self.dt) < math.inf
         ):
             raise ModelError(f"dt must be a positive number, not {self.dt!r}")
-        _ = self.initial_box
+        _ = self.scales
+
+    @cached_property
+    def scales(self) -> Scales:
+        """The sizes of the states, the inputs and the cost. Finding them also checks the user's functions."""
+        lower, upper = self.initial_box
+        states, inputs = Signals.of_states(self.states, self.initial or {}), Signals.of_inputs(self.inputs)
         model = pyo.ConcreteModel()
-        model.x, model.u = pyo.Var(list(self.states)), pyo.Var(self.input_signals.names)
-        x, u = list(model.x.values()), list(model.u.values())
+        model.x, model.u = pyo.Var(states.names), pyo.Var(inputs.names)
+        x, u = objects(model.x.values()), objects(model.u.values())
+        steps = self.rates(x, u) - x if self.integrator == "discrete" else self.rates(x, u) * self.dt
         functions = {
-            f"dynamics of {name}": rate for name, rate in zip(self.states, self.rates(x, u), strict=True)
+            f"dynamics of {name}": self.horizon * step for name, step in zip(self.states, steps, strict=True)
         }
         functions |= {"stage_cost": self.cost(x, u), "terminal_cost": self.final_cost(x)}
-        # Reading them as a model finds what cannot be compiled, while it can still be named simply.
         model.functions = pyo.Objective(list(functions), rule=lambda _, name: functions[name])
-        read_nodes([Contents.of(model)], [], None, lambda row: str(row.index())).source.check_numbers()
+        source = read_nodes([Contents.of(model)], [], None, lambda row: str(row.index())).source
+        source.check_numbers()
+        compiled = source.table.model()
+        probe = Probe(
+            lambda *signals: compiled.values(np.ascontiguousarray(np.vstack(signals)))[:-1], self.horizon
+        )
+        return probe.scales(states, inputs, upper - lower)
 
     @cached_property
     def initial_box(self) -> tuple[Floats, Floats]:
@@ -114,14 +130,6 @@ class ControlProblem:
                     f"The starts of {name}, {sides[1]:g} to {sides[2]:g}, reach outside its bounds"
                 )
         return low, high
-
-    @cached_property
-    def state_signals(self) -> Signals:
-        return Signals.of_states(self.states, self.initial or {})
-
-    @cached_property
-    def input_signals(self) -> Signals:
-        return Signals.of_inputs(self.inputs)
 
     def grid(self, points: int) -> Floats:
         """Starts at evenly spaced values of each state, as (starts, states)."""
@@ -152,7 +160,10 @@ class ControlProblem:
         )
 
     def check_starts(self, starts: ArrayLike) -> Floats:
-        array = np.atleast_2d(np.array(starts, float))
+        try:
+            array = np.atleast_2d(np.array(starts, float))
+        except (TypeError, ValueError) as error:
+            raise ModelError(f"starts is not an array of numbers: {error}") from None
         if array.ndim != 2 or array.shape[1] != len(self.states) or not 0 < len(array) <= MOST_STARTS:
             raise ModelError(
                 f"starts needs 1 to {MOST_STARTS:,} rows and a column for each of {', '.join(self.states)}, "
@@ -161,6 +172,14 @@ class ControlProblem:
         for row, _ in np.argwhere(~np.isfinite(array))[:1]:
             raise ModelError(f"Start {row} is not finite: {array[row].tolist()}")
         return array
+
+    def covering(self, starts: Floats) -> "ControlProblem":
+        """This problem, with its initial box widened to hold these starts."""
+        low, high = self.initial_box
+        lower, upper = np.minimum(low, starts.min(axis=0)), np.maximum(high, starts.max(axis=0))
+        if (lower == low).all() and (upper == high).all():
+            return self
+        return replace(self, initial=dict(zip(self.states, zip(lower, upper, strict=True), strict=True)))
 
     def rates(self, x: Any, u: Any) -> Any:
         """What `dynamics` gives, as an array of expressions in the states' order."""

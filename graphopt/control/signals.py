@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
-from ..solvers.arrays import Floats
+from ..solvers.arrays import Bools, Floats
 
 #: (lower, upper). None, for the pair or for one side, means no bound.
 Bounds = tuple[float | None, float | None] | None
@@ -22,6 +22,9 @@ class Signals:
     upper: Floats
     center: Floats
     scale: Floats
+    #: The bounds that a network's last layer is shaped to keep. Any others are kept by clipping.
+    shaped_below: Bools
+    shaped_above: Bools
 
     def __len__(self) -> int:
         return len(self.names)
@@ -30,10 +33,11 @@ class Signals:
     def of_inputs(cls, inputs: Mapping[str, Bounds]) -> "Signals":
         """Two bounds map to ±1, and a single bound to 0."""
         lower, upper = read_box(inputs, "inputs")
-        low, high = np.where(np.isfinite(lower), lower, upper), np.where(np.isfinite(upper), upper, lower)
-        low, high = (np.where(np.isfinite(side), side, 0.0) for side in (low, high))
-        scale = np.where(np.isfinite(upper - lower), (high - low) / 2, np.maximum(1.0, np.abs(low)))
-        return cls(tuple(inputs), lower, upper, (low + high) / 2, scale)
+        below, above = np.isfinite(lower), np.isfinite(upper)
+        low = np.where(below, lower, np.where(above, upper, 0.0))
+        high = np.where(above, upper, low)
+        scale = np.where(below & above, (high - low) / 2, np.where(low != 0, np.abs(low), 1.0))
+        return cls(tuple(inputs), lower, upper, (low + high) / 2, scale, below, above)
 
     @classmethod
     def of_states(cls, states: Mapping[str, Bounds], initial: Mapping[str, Bounds]) -> "Signals":
@@ -41,11 +45,12 @@ class Signals:
         lower, upper = read_box(states, "states")
         usual = cls.of_inputs({**states, **initial})
         scale = np.minimum(2 * usual.scale, (upper - lower) / 2)
-        # A state that always starts at one value.
-        spare = np.minimum(
-            np.maximum(1.0, np.abs(usual.center)), np.where(upper > lower, (upper - lower) / 2, 1.0)
-        )
-        return cls(tuple(states), lower, upper, usual.center, np.where(scale > 0, scale, spare))
+        # For a state that always starts at one value: the way to its nearer bound, or that value, or 1.
+        ways = np.abs([lower - usual.center, upper - usual.center])
+        for spare in np.where(ways > 0, ways, np.inf).min(axis=0), np.abs(usual.center), 1.0:
+            scale = np.where((scale > 0) & (scale < np.inf), scale, spare)
+        unshaped = np.zeros(len(lower), bool)
+        return cls(tuple(states), lower, upper, usual.center, scale, unshaped, unshaped)
 
     def scaled(self, values: Any) -> Any:
         return (values - self.center) / self.scale

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
 import pyomo.environ as pyo
@@ -42,7 +43,7 @@ class Plant:
     """One step of a problem, compiled for batches of states."""
 
     def __init__(self, problem: ControlProblem) -> None:
-        self.problem, states = problem, problem.state_signals
+        self.problem, states = problem, problem.scales.states
         m = pyo.ConcreteModel()
         m.following = pyo.Var(range(len(states)))
         stepper = Stepper(problem, m)
@@ -62,7 +63,7 @@ class Plant:
         self._simulation, self._targets = simulation, source.table.row_lower[: self._n_unknowns]
 
     def run(self, controller: Callable[[Floats], ArrayLike], starts: Floats, steps: int) -> Trajectories:
-        signals, n, lanes = self.problem.state_signals, self._n_unknowns, len(starts)
+        signals, n, lanes = self.problem.scales.states, self._n_unknowns, len(starts)
         nx, nu = len(signals), len(self.problem.inputs)
         x, u, costs = np.empty((steps + 1, lanes, nx)), np.empty((steps, lanes, nu)), np.zeros(lanes)
         x[0] = starts
@@ -91,7 +92,10 @@ def simulate(
     starts: ArrayLike | None = None,
     steps: int | None = None,
 ) -> Trajectories:
-    """Run a controller, or any function of a batch of states, from the test starts or from given ones."""
+    """Run a controller, or any function of a batch of states, from the test starts or from given ones.
+
+    Inputs saturate at their bounds.
+    """
     if isinstance(controller, Controller):
         ours, theirs = (
             (tuple(problem.states), tuple(problem.inputs)),
@@ -101,7 +105,15 @@ def simulate(
             raise ModelError(
                 f"The controller is for the states and inputs {theirs}, and the problem has {ours}"
             )
-    if steps is not None and steps < 1:
-        raise ModelError(f"steps must be at least 1, not {steps}")
+    elif not callable(controller):
+        raise ModelError(f"controller must be a Controller or a function, not {type(controller).__name__}")
+    if steps is not None and not (isinstance(steps, Integral) and steps >= 1):
+        raise ModelError(f"steps must be a whole number, at least 1, not {steps!r}")
     chosen = problem.test_starts() if starts is None else problem.check_starts(starts)
-    return Plant(problem).run(controller, chosen, steps or problem.horizon)
+    lower, upper = problem.scales.inputs.lower, problem.scales.inputs.upper
+
+    def saturated(x: Floats) -> Floats:
+        u: Floats = np.clip(np.reshape(controller(x), (len(x), -1)), lower, upper)
+        return u
+
+    return Plant(problem).run(saturated, chosen, steps or problem.horizon)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import Literal
 
 import numpy as np
@@ -25,7 +26,7 @@ from .simulation import Plant
 from .training_graph import training_graph
 
 # Enough to give the weights a well-defined optimum, and too little to show in the cost.
-_RELATIVE_PENALTY = 2e-7
+_RELATIVE_PENALTY = 3e-7
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,13 @@ def train(
         callback: Called with each iterate. If it returns True, training stops with that controller.
     """
     began = time.perf_counter()
-    network = Network.for_problem(problem, hidden)
     chosen = problem.training_starts() if starts is None else problem.check_starts(starts)
+    problem = problem.covering(chosen)
+    network = Network.for_problem(problem, hidden)
+    if solver is not None and not isinstance(solver, Solver):
+        raise TypeError(f"solver must be a SchurSolver() or an IpoptSolver(), not {solver!r}")
+    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+        raise ModelError(f"seed must be a whole number, zero or more, not {seed!r}")
     if weight_penalty is not None and not 0 <= weight_penalty < np.inf:
         raise ModelError(f"weight_penalty must be zero or more, not {weight_penalty!r}")
     if time_limit is not None and not time_limit >= 0:
@@ -95,16 +101,15 @@ def train(
     generator = comm.gather(np.random.default_rng(seed))[0]
     plant = Plant(problem)
     judge = Judge(plant, network, chosen, comm)
-    cost_scale = judge.cost_scale()
-    penalty = _RELATIVE_PENALTY * cost_scale if weight_penalty is None else weight_penalty
+    penalty = _RELATIVE_PENALTY * problem.scales.cost if weight_penalty is None else weight_penalty
     draw = partial(first_weights, plant, network, chosen, penalty, solver, generator)
     first = judge.score(draw())
     graph = training_graph(problem, network, chosen, first.weights, penalty)
 
-    attempts = Attempts(graph, judge, first, solver, callback, began)
+    attempts = Attempts(graph, judge, first, problem.scales.cost, solver, callback, began)
     solution = None
     with suppress(KeyboardInterrupt):
-        solution = attempts.run(draw, cost_scale)
+        solution = attempts.run(draw)
     status = Status.INTERRUPTED if solution is None else solution.status
     converged = status in (Status.OPTIMAL, Status.ACCEPTABLE) and attempts.latest.feasible
     kept = attempts.latest if converged or status is Status.STOPPED else attempts.best

@@ -10,21 +10,25 @@ from .integrators import Stepper
 from .network import Network
 from .problem import ControlProblem, objects
 
+_SMALLEST_COST = 0.1
+
 
 def training_graph(
     problem: ControlProblem, network: Network, starts: Floats, weights: Floats, penalty: float
 ) -> ModelGraph:
     """The node "master" has the weights `pi`, and the scenarios "plant" the scaled states `x`."""
+    # Solvers scale a large objective down, but would take a tiny one for converged.
+    factor = max(1.0, _SMALLEST_COST / problem.scales.cost)
     graph = ModelGraph()
     master = graph.add_node("master")
     master.pi = pyo.Var(range(network.size), initialize=dict(enumerate(weights.tolist())))
-    master.penalty = pyo.Objective(expr=penalty * sum(weight**2 for weight in master.pi.values()))
+    master.penalty = pyo.Objective(expr=factor * penalty * sum(weight**2 for weight in master.pi.values()))
     graph.add_scenarios(
         "plant",
         _closed_loop(problem, network),
         data={"x0": network.states.scaled(starts)},
         links={"pi": master.pi},
-        weights=[1 / len(starts)] * len(starts),
+        weights=[factor / len(starts)] * len(starts),
     )
     return graph
 

@@ -1,7 +1,7 @@
 """Pyomo components as flat lists, with the shapes of the arrays that stand for them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,11 @@ from pyomo.core.base.component import ComponentBase
 
 from ..errors import ModelError
 from ..solvers.arrays import Floats
+
+
+def reusable(item: Any) -> Any:
+    """An iterator, such as `variable.values()`, as a list."""
+    return list(item) if isinstance(item, Iterator) else item
 
 
 def members(item: Any) -> list[Any]:
@@ -38,9 +43,13 @@ def shape_of(item: Any) -> tuple[int, ...]:
 
 def paired(first: Any, second: Any, what: str) -> list[tuple[Any, Any]]:
     """The members of two components side by side: by index if they have the same ones, else in order."""
+    first, second = reusable(first), reusable(second)
     left, right = members(first), members(second)
     if len(left) != len(right):
         raise ModelError(f"{what} pairs {len(left)} variables with {len(right)}")
+    shapes = shape_of(first), shape_of(second)
+    if min(map(len, shapes)) > 1 and shapes[0] != shapes[1]:
+        raise ModelError(f"{what} pairs variables of the shapes {shapes[0]} and {shapes[1]}")
     indexed = all(isinstance(side, ComponentBase) and side.is_indexed() for side in (first, second))
     if indexed and all(index in second for index in first):
         right = [second[index] for index in first]

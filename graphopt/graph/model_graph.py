@@ -1,6 +1,7 @@
 """The graph of nodes and links."""
 
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from types import MappingProxyType
 from typing import Any
 
@@ -10,6 +11,7 @@ import pyomo.environ as pyo
 from numpy.typing import ArrayLike
 from pyomo.core.base.block import BlockData
 from pyomo.core.expr import EqualityExpression, InequalityExpression, RangedExpression, identify_variables
+from pyomo.core.expr.numeric_expr import NumericValue
 
 from ..errors import ModelError
 from ..solvers import SchurSolver, Solver
@@ -88,7 +90,9 @@ class ModelGraph:
             count: The number of scenarios, if neither data nor weights show it.
         """
         self._check_name(name)
-        scenarios = Scenarios(name, template, data or {}, links or {}, weights, count)
+        scenarios = Scenarios(
+            name, template, {} if data is None else data, {} if links is None else links, weights, count
+        )
         self._check_variables(scenarios.targets, f"A link of {name}")
         self._parts.scenarios[name] = scenarios
         return scenarios
@@ -107,6 +111,8 @@ class ModelGraph:
                 raise ModelError(
                     f"A link needs a relation (==, <=, >= or pyo.inequality), not {type(relation).__name__}"
                 )
+            if np.any(getattr(relation, "strict", False)):
+                raise ModelError(f"A link needs <= or >=, not the strict inequality {relation}")
             self._check_variables(identify_variables(relation), "A link")
         links = [self._parts.links.add(relation) for relation in listed]
         return links[0] if single else links
@@ -120,6 +126,8 @@ class ModelGraph:
         if sense not in (pyo.minimize, pyo.maximize):
             raise ModelError(f"The sense must be pyo.minimize or pyo.maximize, not {sense!r}")
         if expr is not None:
+            if not isinstance(expr, Real | NumericValue):
+                raise ModelError(f"The objective must be a scalar expression, not {type(expr).__name__}")
             self._check_variables(identify_variables(expr), "The objective")
         self._parts.set_objective(expr, sense)
 

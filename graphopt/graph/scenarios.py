@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ from numpy.typing import ArrayLike
 from pyomo.core.base.block import BlockData
 
 from ..compile.read import Contents
-from ..compile.template import Group, read_template
+from ..compile.template import Group, layout, read_template
 from ..errors import ModelError
 from ..solvers.arrays import Floats, Ints
 from ..solvers.comm import Communicator
-from .components import load, members, paired, shape_of
+from .components import load, members, paired, reusable, shape_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +45,10 @@ class Scenarios:
         count: int | None,
     ) -> None:
         self.name = name
-        if not isinstance(template, BlockData) and not callable(template):
-            raise ModelError(f"The template of {name} must be a Pyomo model or a function that builds one")
+        if not (template.is_constructed() if isinstance(template, BlockData) else callable(template)):
+            raise ModelError(f"The template of {name} must be a ConcreteModel or a function that builds one")
+        if not isinstance(data, Mapping) or not isinstance(links, Mapping):
+            raise ModelError(f"The data and the links of {name} must be dictionaries keyed by component name")
         self._template = template.clone() if isinstance(template, BlockData) else None
         self._build: Callable[[int], Any] = template if self._template is None else lambda _: self._template
         self._count = _count(name, count, [*data.values(), *([] if weights is None else [weights])])
@@ -56,7 +59,7 @@ class Scenarios:
             raise ModelError(
                 f"The weights of {name} must be one finite number, zero or more, for each scenario"
             )
-        self._targets = dict(links)
+        self._targets = {key: reusable(target) for key, target in links.items()}
         self.links = {key: ScenarioComponent(self, key, is_link=True) for key in links}
         self._data: dict[str, Floats] = {}
         #: The last solve's values on this rank, as (scenarios, variables by scenario), and its ranks.
@@ -81,13 +84,23 @@ class Scenarios:
         """The nodes' variables that the scenarios are linked to."""
         return members(self._targets.values())
 
+    def outline(self) -> Hashable:
+        """What must be the same on every rank."""
+        if self._template is None:
+            return self.name, self._count
+        parameters = [
+            list(self._template.find_component(key).parent_component().index_set()) for key in self._data
+        ]
+        return self.name, self._count, layout(self._template), repr(parameters)
+
     def set_data(self, data: Mapping[str, ArrayLike] | None = None, **named: ArrayLike) -> None:
         """Replace data by component name, with a row for each scenario. Other data stays."""
         new = {key: self._rows(key, values) for key, values in {**(data or {}), **named}.items()}
-        if self._template is not None:
-            columns = list(self._columns(self._template, new, slice(0, 1)))
-            if any(item.ctype is pyo.Var for item, _ in columns):
-                self.remember([], Communicator())
+        # New starting values take the place of the last solution. A function's components are not known yet.
+        if self._template is None or any(
+            item.ctype is pyo.Var for item, _ in list(self._columns(self._template, new, slice(0, 1)))
+        ):
+            self.remember([], Communicator())
         self._data |= new
 
     def remember(self, values: list[tuple[Ints, Floats]], comm: Communicator) -> None:
@@ -153,13 +166,13 @@ class Scenarios:
             model = self._model(index).clone()
             for item, values in self._columns(model, self._data, slice(index, index + 1)):
                 item.value = float(values[0])
-            if index in solved:
-                load(Contents.of(model).variables, solved[index])
+            if index in solved and len(variables := Contents.of(model).variables) == len(solved[index]):
+                load(variables, solved[index])
             yield model, float(self._weights[index])
 
     def _model(self, index: int) -> Any:
-        if not isinstance(model := self._build(index), BlockData):
-            raise ModelError(f"The function that builds {self.name} returned {model!r}, not a Pyomo model")
+        if not isinstance(model := self._build(index), BlockData) or not model.is_constructed():
+            raise ModelError(f"The function that builds {self.name} returned {model!r}, not a ConcreteModel")
         return model
 
     def _read(self, model: Any, chosen: slice) -> Group:
@@ -205,8 +218,8 @@ def _count(name: str, count: int | None, arrays: list[Any]) -> int:
         if not sized:
             raise ModelError(f"Give {name} data or weights with a row for each scenario, or give their count")
         count = sized[0]
-    if count < 1:
-        raise ModelError(f"{name} needs at least one scenario")
+    if not isinstance(count, Integral) or count < 1:
+        raise ModelError(f"{name} needs a whole number of scenarios, at least 1, not {count!r}")
     return count
 
 

@@ -15,7 +15,7 @@ from ..errors import ModelError
 from ..solvers import Iteration, Result, Status
 from ..solvers.arrays import Floats, Ints, positions
 from ..solvers.nlp import Point
-from .components import members, shape_of
+from .components import members, reusable, shape_of
 from .scenarios import ScenarioComponent
 
 
@@ -78,7 +78,7 @@ class Solution:
     def dual(self, item: Any) -> Any:
         """d(objective)/dε when the bound of a constraint or link is raised by ε. Shaped as `value` is."""
         if not isinstance(item, ScenarioComponent):
-            parts = members(item)
+            parts = members(item := reusable(item))
             rows = _lookup(self._node_rows, parts, "constraint or link")
             multipliers = self._multipliers[-1][:, 0]
             if np.isin(rows, self._compiled.presolve.classes.aliases.rows).any():
@@ -139,7 +139,7 @@ def _lookup(index: dict[int, int], items: list[Any], kind: str) -> Ints:
         return np.array([index[id(item)] for item in items], int)
     except KeyError:
         missing = next(item for item in items if id(item) not in index)
-        raise ModelError(f"{missing} was not an active {kind} in this solve") from None
+        raise ModelError(f"{missing} is not an active {kind} of this solve") from None
 
 
 def _find(among: Any, items: list[Any], kind: str) -> Ints:
@@ -152,7 +152,7 @@ def _shaped(values: Floats, item: Any) -> Any:
 
 
 def _node_values(compiled: CompiledGraph, item: Any, read: Callable[[Ints], Floats]) -> Any:
-    parts, index = members(item), compiled.nodes.index
+    parts, index = members(item := reusable(item)), compiled.nodes.index
     if all(id(part) in index for part in parts):
         return _shaped(read(_lookup(index, parts, "variable")), item)
     expressions = [

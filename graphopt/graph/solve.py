@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..compile.agreement import agreed
 from ..compile.compiled import CompiledGraph
 from ..compile.faults import worst_row
 from ..compile.nodes import read_nodes
@@ -49,7 +50,10 @@ def compile_graph(parts: Parts, comm: Communicator) -> tuple[CompiledGraph, bool
         [item for part in of_scenarios for item in part],
     )
     links = [link for link in parts.links.values() if link.active]
-    nodes = read_nodes(list(contents.values()), links, parts.objective, parts.describe)
+    with comm.together():
+        nodes = read_nodes(list(contents.values()), links, parts.objective, parts.describe)
+    if comm.size > 1:
+        nodes = agreed(nodes, [scenarios.outline() for scenarios in parts.scenarios.values()], comm)
     return CompiledGraph(nodes, groups, comm), maximise
 
 

@@ -11,6 +11,7 @@ from .problem import Problem
 
 _REFINED, _USABLE, _MOST_REFINEMENTS = 1e-10, 1e-6, 10
 _FIRST_SHIFT, _SMALLEST_SHIFT, _LARGEST_SHIFT = 1e-4, 1e-20, 1e20
+_LARGEST_ROW_SHIFT = 1e-4
 
 Step = tuple[Floats, Floats]
 
@@ -36,8 +37,10 @@ class NewtonSystem:
         """Factor and solve. None if no regularisation gives a usable step."""
         problem = self._problem
         self.kkt.load(point, problem.row_scales * y, problem.objective_scale)
+        # A step misses the constraints by δ_c dy, so δ_c must shrink where multipliers are large.
+        row_shift = 1e-8 * mu**0.25 / max(1.0, problem.nlp.comm.norm(y) / 10)
         while True:
-            step = self._regularised_step(sigma, 1e-8 * mu**0.25, rw, rc)
+            step = self._regularised_step(sigma, row_shift, rw, rc)
             if step is not None or not self.kkt.pivot_more_carefully():
                 return step
             self._singular_streak = 0
@@ -68,10 +71,13 @@ class NewtonSystem:
                 inaccurate += 1
                 if inaccurate == 2 and self.kkt.pivot_more_carefully():
                     return self._regularised_step(sigma, row_shift, rw, rc)
-            if not dependent and (negative is None or negative <= self._n_rows):
+            if negative is not None and negative > self._n_rows:
+                shift = next(shifts)
+            elif not dependent:
                 dependent = True
             else:
-                shift = next(shifts)
+                # Either part may be singular, and a block's rows can be dependent where the graph's are not.
+                shift, row_shift = next(shifts), min(100 * row_shift, _LARGEST_ROW_SHIFT)
         return None
 
     def _shifts(self) -> Iterator[float]:

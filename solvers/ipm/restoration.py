@@ -37,7 +37,7 @@ def restore(main: BarrierLoop, tol: float, report: Callable[[Point], Status | No
         ):
             break
         if status is None and (not moved or loop.errors.overall() <= tol):
-            if problem.nlp.comm.norm(trial.residual) > 100 * tol:
+            if min(problem.nlp.comm.norm(trial.residual), trial.point.violation()) > 100 * tol:
                 status = Status.INFEASIBLE if loop.errors.overall() <= 1e-4 else Status.FAILED
             elif gained and moved:
                 main.search.reset()

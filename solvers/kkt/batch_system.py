@@ -6,8 +6,7 @@ import numpy as np
 
 from ..arrays import Floats, Ints
 from ..blocks import Batch
-from ..linear.ldl import PERTURBATION, EliminationPlan
-from .block_matrix import BlockMatrix
+from .block_matrix import BlockMatrix, Plan
 from .block_solvers import BlockSolver, FixedPivots, ThresholdPivots
 
 #: The values of the Hessian and the Jacobian.
@@ -22,7 +21,6 @@ class BatchSystem:
         #: The blocks' places in the Schur matrix.
         self.border = np.concatenate([np.broadcast_to(part, (len(part), lanes)) for part in indices])
         self._solver: BlockSolver
-        self._surplus: Ints = np.empty(0, int)
         self._released = False
 
     def own(self, x: Floats, y: Floats) -> Floats:
@@ -32,17 +30,17 @@ class BatchSystem:
         n = self.batch.model.n_variables
         self.batch.own_variables(x)[:], self.batch.own_constraints(y)[:] = own[:n], own[n:]
 
-    def use(self, plan: tuple[EliminationPlan, Ints] | None) -> None:
-        """Follow a plan of fixed pivots, or without one let MUMPS choose them."""
-        if plan is None:
+    def use(self, plan: Plan) -> None:
+        self._plan = plan
+        if plan.pivots is None:
             self._solver = ThresholdPivots(self.matrix.n_own, self.matrix.sparsity, self.batch.lanes)
         else:
-            self._solver, self._surplus = FixedPivots(plan[0]), plan[1]
+            self._solver = FixedPivots(plan.pivots)
 
     def pivot_more_carefully(self) -> bool:
         if isinstance(self._solver, ThresholdPivots):
             return self._solver.mumps.pivot_more_carefully()
-        self.use(None)
+        self.use(self._plan._replace(pivots=None))
         return True
 
     def border_entries(self) -> Iterator[tuple[Ints, Ints]]:
@@ -83,7 +81,5 @@ class BatchSystem:
         return solution
 
     def _factor(self, derivatives: Derivatives) -> int | None:
-        diagonal = self.own(*self._diagonals)
-        # Equalities that no own variable is left to meet would make the block singular.
-        diagonal[self._surplus] -= PERTURBATION
+        diagonal = self.own(*self._diagonals) - self._plan.shifts
         return self._solver.factor(self.matrix.inner_values(diagonal, *derivatives))

@@ -9,16 +9,25 @@ A block's part of the matrix is symmetric, and is numbered in this order:
 """
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Bools, Floats, Ints
 from ..blocks import BlockModel, Sparsity
-from ..linear.ldl import EliminationPlan, TooMuchFill
+from ..linear.ldl import PERTURBATION, EliminationPlan, TooMuchFill
 from ..linear.pivots import pair_constraints
 from ..linear.sweep import Sweep
 
-_LARGEST_PLANNED_BLOCK = 50_000
+_LARGEST_PLANNED_BLOCK = 20_000
+
+
+class Plan(NamedTuple):
+    #: None where MUMPS should choose the pivots.
+    pivots: EliminationPlan | None
+    #: Taken off the diagonal, and put right by iterative refinement. With the border held still, a block's
+    #: equalities can be dependent though the graph's are not, unless each has a constant slope of its own.
+    shifts: Floats
 
 
 class Entries:
@@ -84,32 +93,28 @@ class BlockMatrix:
             dense[columns, part.columns[part.coupling]] = values[part.coupling]
         return dense
 
-    def plan(
-        self, jacobian: Floats, equalities: Bools, bounded: Bools
-    ) -> tuple[EliminationPlan, Ints] | None:
-        """Fixed pivots that suit these values, and the indices of the equalities left without a partner.
-
-        All three arguments have a column for each lane.
-        """
+    def plan(self, jacobian: Floats, equalities: Bools, bounded: Bools) -> Plan:
+        """A plan that suits these values. All three arguments have a column for each lane."""
         equalities, bounded = np.asarray(equalities.any(axis=1)), np.asarray(bounded.any(axis=1))
-        if self.n_own > _LARGEST_PLANNED_BLOCK:
-            return None
         n, slopes = self.model.n_variables, self.parts[1]
         rows, columns = slopes.rows[slopes.inner] - n, slopes.columns[slopes.inner]
+        constant = self.model.constant_entries[slopes.inner]
         sizes = np.abs(jacobian[slopes.inner]).min(axis=1) + 1e-30
         row_sizes = np.zeros(len(equalities))
         np.maximum.at(row_sizes, rows, sizes)
+        shifts = np.zeros((self.n_own, 1))
+        shifts[n:, 0] = PERTURBATION * equalities * np.where(row_sizes > 1e-15, row_sizes, 1.0) ** 2
+        if self.n_own > _LARGEST_PLANNED_BLOCK:
+            return Plan(None, shifts * (len(self.coupled) > 0))
+
         # A good partner has a large, constant slope, and no bound that could come to hold it still.
-        costs = (
-            np.log(row_sizes[rows] / sizes) + ~self.model.constant_entries[slopes.inner] + bounded[columns]
-        )
+        costs = np.log(row_sizes[rows] / sizes) + 2 * ~constant + bounded[columns]
         useful = equalities[rows] | ~bounded[columns]
         partners = pair_constraints(rows[useful], columns[useful], costs[useful], equalities, n)
+        shifts[n + rows[(columns == partners[rows]) & (constant | (len(self.coupled) == 0))]] = 0.0
         leaders = np.arange(self.n_own)
         leaders[n:][partners >= 0] = partners[partners >= 0]
         try:
-            return EliminationPlan(*self.sparsity, leaders, n), n + np.flatnonzero(
-                equalities & (partners < 0)
-            )
+            return Plan(EliminationPlan(*self.sparsity, leaders, n), shifts)
         except TooMuchFill:
-            return None
+            return Plan(None, shifts)

@@ -10,13 +10,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..arrays import Floats, Ints
+from ..arrays import Floats
 from ..blocks import Batch, BlockModel, add_lanes
-from ..linear.ldl import EliminationPlan
 from ..linear.mumps import Mumps
 from ..nlp import BlockNLP, Point
 from .batch_system import BatchSystem, Derivatives
-from .block_matrix import BlockMatrix
+from .block_matrix import BlockMatrix, Plan
 from .border import BorderMatrix
 
 
@@ -45,7 +44,7 @@ class SchurSystem:
         nlp = self._nlp
         equalities = nlp.row_lower == nlp.row_upper
         bounded = np.isfinite(nlp.lower) | np.isfinite(nlp.upper)
-        plans: dict[BlockModel, tuple[EliminationPlan, Ints] | None] = {}
+        plans: dict[BlockModel, Plan] = {}
         for blocks, (batch, jacobian) in zip(self._blocks, self._point.jacobians(), strict=True):
             if blocks.matrix.n_own:
                 if batch.model not in plans:

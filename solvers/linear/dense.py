@@ -1,5 +1,7 @@
 """Dense symmetric indefinite LDLᵀ with inertia, by LAPACK."""
 
+from typing import Any
+
 import numpy as np
 from scipy.linalg import lapack
 
@@ -13,7 +15,7 @@ class DenseLDL:
 
     def factor(self, values: Floats) -> int | None:
         """Factor the lower triangle of a flattened matrix. Returns as `Mumps.factor` does."""
-        matrix = values.reshape(self._size, self._size)
+        matrix: Any = values.reshape(self._size, self._size)
         self._factors, self._pivots, zero_pivot = lapack.dsytrf(matrix, lower=1, lwork=self._workspace)
         diagonal = self._factors.diagonal()
         if zero_pivot or not np.isfinite(diagonal).all():
@@ -23,5 +25,6 @@ class DenseLDL:
         return int((diagonal[single] < 0).sum() + (~single).sum() // 2)
 
     def solve(self, rhs: Floats) -> Floats:
-        solution: Floats = lapack.dsytrs(self._factors, self._pivots, rhs, lower=1)[0]
+        side: Any = rhs
+        solution: Floats = lapack.dsytrs(self._factors, self._pivots, side, lower=1)[0]
         return solution

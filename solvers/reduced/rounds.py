@@ -47,23 +47,24 @@ def warm_starts(nlp: BlockNLP, x: Floats, monitor: Monitor) -> Iterator[WarmStar
     for exact, most_steps, slow in _ROUNDS:
         descent.exact = exact
         promises = deque([np.inf], _RECENT)
+        stuck = False
         for step in range(most_steps * _MOST_EXTENSIONS):
             if status := monitor.report("reduced", descent.point):
                 yield Result(status, descent.point.x, descent.warm_start().multipliers, monitor.iterations)
                 return
-            feasible = descent.violation < _POOR_VIOLATION
-            settled = (
-                max(promises) < slow or promises[-1] < _NEGLIGIBLE
-            ) and descent.violation < 2 * descent.margin
-            if settled or (feasible and step >= most_steps and np.median(promises) < _POOR_PROMISE):
+            slowed = max(promises) < slow or promises[-1] < _NEGLIGIBLE
+            spent = step >= most_steps and np.median(promises) < _POOR_PROMISE
+            if (slowed and descent.violation < 2 * descent.margin) or (
+                spent and descent.violation < _POOR_VIOLATION
+            ):
                 break
-            if not descent.advance():
-                yield descent.warm_start()
-                return
+            if stuck := not descent.advance():
+                break
             promises.append(descent.promise)
             monitor.iterations += 1
-        if descent.violation >= _POOR_VIOLATION:
-            yield descent.warm_start()
+        feasible = descent.violation < _POOR_VIOLATION
+        ceiling = descent.point.objective + _ASTRAY * descent.scale if feasible else np.inf
+        yield replace(descent.warm_start(), ceiling=ceiling)
+        if stuck or not feasible:
             return
-        yield replace(descent.warm_start(), ceiling=descent.point.objective + _ASTRAY * descent.scale)
         descent.margin /= 10

@@ -23,6 +23,7 @@ problem, weak = make(), make(0.01)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "plant.py").write_text(PLANT)
+    (tmp_path / "broken.py").write_text("import math\nproblem = undefined")
     return tmp_path
 
 
@@ -114,6 +115,7 @@ def test_a_time_limit_saves_a_controller_and_fails_if_it_is_infeasible(folder):
         (["quadtnak"], 2, "one of quadtank"),
         (["missing.py:problem"], 2, "missing.py"),
         (["plant.py:nothing"], 2, "does not define 'nothing'"),
+        (["broken.py"], 2, "broken.py, line 2: NameError"),
         (["plant.py:__name__"], 2, "not a ControlProblem"),
         (["quadtank", "--hidden", "ten"], 2, "--hidden"),
         (["quadtank", "--hidden", "0"], 2, "positive whole numbers"),

@@ -145,9 +145,10 @@ def test_fixed_variables_that_conflict(solver):
 
 
 @each_solver
-def test_unbounded(solver):
+@pytest.mark.parametrize("relation", [lambda x, y: x == 2 * y, lambda x, y: x - y <= 1])
+def test_unbounded(solver, relation):
     with pytest.raises(UnboundedError):
-        one_node(lambda x, y: (-x - y, x == 2 * y), x=POSITIVE, y=FREE)[0].solve(solver())
+        one_node(lambda x, y: (-x - y, relation(x, y)), x=POSITIVE, y=POSITIVE)[0].solve(solver())
 
 
 @each_solver

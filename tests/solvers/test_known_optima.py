@@ -2,7 +2,7 @@ import hock_schittkowski
 import numpy as np
 import pytest
 from checks import kkt_error
-from known_problems import PROBLEMS, SOLVERS
+from known_problems import PROBLEMS, SOLVERS, hanging_chain
 
 from graphopt.solvers import SchurSolver
 
@@ -19,6 +19,13 @@ def test_known_optimum(build, solver):
         assert solution.value(item) == pytest.approx(value, rel=1e-5)
     for item, dual in known.duals:
         assert solution.dual(item) == pytest.approx(dual, rel=1e-5)
+
+
+@pytest.mark.parametrize("pieces", [1, 3, 7, 20, 33, 41, 66, 199])
+def test_the_chain_however_it_is_cut(pieces):
+    """With its two ends given, a piece's constraints are dependent at the optimum."""
+    solution = hanging_chain(pieces).graph.solve(SchurSolver(max_iter=30))
+    assert (solution.status, solution.objective) == ("optimal", pytest.approx(5.06891, rel=1e-4))
 
 
 def test_restoration_leads_on_to_a_kkt_point():

@@ -37,3 +37,21 @@ def test_a_serial_solve_does_not_load_mpi():
         "import sys, known_problems; known_problems.hs71().graph.solve(); print('mpi4py.MPI' in sys.modules)"
     )
     assert run_python("-c", code, cwd=SCRIPT.parent).stdout.strip() == "False"
+
+
+def test_ranks_that_built_different_graphs_are_refused():
+    for report in reports(2):
+        assert "The ranks built different graphs" in report["disagreement"]
+
+
+def test_an_uncaught_exception_on_one_rank_ends_all():
+    code = """
+import known_problems
+from mpi4py import MPI
+graph = known_problems.farmer().graph
+graph.solve()
+assert MPI.COMM_WORLD.rank == 0, "only here"
+graph.solve()
+"""
+    run = run_python("-c", code, ranks=2, cwd=SCRIPT.parent)
+    assert run.returncode != 0 and "only here" in run.stderr

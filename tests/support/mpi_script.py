@@ -29,6 +29,18 @@ answers["scenario values"] = solution.value(year["sell"]).ravel().tolist()
 answers["scenario duals"] = solution.dual(year.links["acres"]).sum(axis=0).tolist()
 answers["ipopt after"] = [graph.solve(IpoptSolver()).objective]
 
+# Ranks may differ in their starting values, and in having a callback.
+rank = MPI.COMM_WORLD.rank
+graph = estimation_graph(4)
+graph.nodes["master"].k[0].value = 0.5 + rank
+solution = graph.solve(callback=(lambda progress: None) if rank == 0 else None)
+answers["uneven script"] = solution.value(graph.nodes["master"].k).tolist()
+graph.nodes["master"].k[0].setub(5 + rank)
+try:
+    disagreement = graph.solve().status
+except GraphoptError as error:
+    disagreement = str(error)
+
 for count in 2, 7:
     graph = estimation_graph(count, implicit=True)
     answers[f"estimation{count}"] = graph.solve().value(graph.nodes["master"].k).tolist()
@@ -54,6 +66,6 @@ def impossible_last(index):
 
 
 errors = [failure(lambda index: {0: farmer_year(), 1: farmer_year()}[index]), failure(impossible_last)]
-everyone = MPI.COMM_WORLD.gather({"answers": answers, "errors": errors})
+everyone = MPI.COMM_WORLD.gather({"answers": answers, "errors": errors, "disagreement": disagreement})
 if everyone:
     print(json.dumps(everyone))
