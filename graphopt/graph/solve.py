@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from pyomo.common.gc_manager import PauseGC
 
 from ..compile.agreement import agreed
 from ..compile.compiled import CompiledGraph
@@ -61,7 +62,9 @@ def solve(
     parts: Parts, solver: Solver, check: bool, callback: Callable[[Progress], bool | None] | None
 ) -> Solution:
     comm = solver.communicator()
-    compiled, maximise = compile_graph(parts, comm)
+    # Reading makes many small objects, each batch of which would set off a scan of the whole model.
+    with PauseGC():
+        compiled, maximise = compile_graph(parts, comm)
     nlp, sign = compiled.nlp, -1.0 if maximise else 1.0
 
     def relay(iteration: Iteration) -> bool | None:

@@ -71,13 +71,13 @@ class NewtonSystem:
                 inaccurate += 1
                 if inaccurate == 2 and self.kkt.pivot_more_carefully():
                     return self._regularised_step(sigma, row_shift, rw, rc)
-            if negative is not None and negative > self._n_rows:
-                shift = next(shifts)
-            elif not dependent:
+            if not dependent and (negative is None or negative <= self._n_rows):
                 dependent = True
-            else:
-                # Either part may be singular, and a block's rows can be dependent where the graph's are not.
-                shift, row_shift = next(shifts), min(100 * row_shift, _LARGEST_ROW_SHIFT)
+                continue
+            shift = next(shifts)
+            if negative is None or negative < self._n_rows:
+                # The rows still look dependent, so their shift may be lost in rounding.
+                row_shift = min(100 * row_shift, _LARGEST_ROW_SHIFT)
         return None
 
     def _shifts(self) -> Iterator[float]:
