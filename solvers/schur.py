@@ -12,7 +12,7 @@ from .kkt.schur import SchurSystem
 from .monitor import Monitor
 from .nlp import BlockNLP
 from .reduced.rounds import warm_starts
-from .start import WarmStart, starting_point
+from .start import WarmStart, off_zero, starting_point
 
 _METHODS = ("auto", "explicit")
 _SETBACKS = (Status.FAILED, Status.INFEASIBLE, Status.EVALUATION_ERROR)
@@ -69,6 +69,9 @@ class SchurSolver(Solver):
                     return result
             # Warm starts are only shortcuts: they must not lose a problem that the plain method solves.
             result = self._interior_point(nlp, cold, monitor, feasible)
+            if result.status in _SETBACKS and (beside := off_zero(nlp, result.x)) is not None:
+                second = self._interior_point(nlp, beside, monitor, feasible)
+                result = result if second.status in _SETBACKS else second
         if feasible is None or result.status not in _SETBACKS:
             return result
         detail = "no KKT point was found near the best simulation, as happens where a model is not smooth"

@@ -52,6 +52,15 @@ def starting_point(nlp: BlockNLP) -> Floats:
     return plain
 
 
+def off_zero(nlp: BlockNLP, x: Floats) -> Floats | None:
+    """A start beside x, if some variable is exactly zero there, as at the saddle of a square."""
+    return (
+        _nudged(nlp, x, x == 0)
+        if nlp.comm.any(bool(((x == 0) & (x > nlp.lower) & (x < nlp.upper)).any()))
+        else None
+    )
+
+
 def _candidates(nlp: BlockNLP, plain: Floats, free: Bools) -> Iterator[Floats]:
     # A bound on such a variable often marks a singularity, as T ≥ 0 does for exp(−5/T).
     room = np.minimum(1.0, (nlp.upper - nlp.lower) / 2)

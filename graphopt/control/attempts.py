@@ -50,18 +50,13 @@ class Attempts:
         began: float,
     ) -> None:
         """The solver's limits hold for all attempts together, and its time runs from `began`."""
-        self._graph, self._judge, self._solver, self._callback, self._began = (
-            graph,
-            judge,
-            solver,
-            callback,
-            began,
-        )
-        self._pi = graph.nodes["master"].pi
+        self._graph, self._pi = graph, graph.nodes["master"].pi
+        self._judge, self._cost_scale = judge, cost_scale
+        self._solver, self._callback, self._began = solver, callback, began
         self.best = self.latest = first
-        self._cost_scale = cost_scale
         self.iteration = -1
         self._attempt = 1
+        #: Where each attempt stood when the solver's first phase ended.
         self._finalists: list[Score] = []
         self._comparing, self._set_aside = True, False
 
@@ -71,17 +66,15 @@ class Attempts:
             solution = self._solve()
             if not self._set_aside:
                 return solution
-            if (
-                not self._comparing
-                and self._winner().relative_violation > _NEARLY_FEASIBLE
-                and not self.best.feasible
-            ):
-                raise self._no_controller(solution)
-            del solution
+            winner = self._winner()
             if self._comparing:
                 start, self._attempt = draw(), self._attempt + 1
+            elif _nearly_feasible(winner) or self.best.feasible:
+                start, self._attempt = winner.weights, self._finalists.index(winner) + 1
             else:
-                start, self._attempt = self._winner().weights, self._finalists.index(self._winner()) + 1
+                raise self._no_controller(solution)
+            # It holds a whole compiled model.
+            del solution
             load(self._pi.values(), start)
 
     def _solve(self) -> Solution:
@@ -127,19 +120,18 @@ class Attempts:
         if self._comparing and progress.phase != "reduced":
             self._finalists.append(score)
             self._comparing = not self._seen_enough()
-            self._set_aside = (
-                self._comparing or self._winner() is not score or score.relative_violation > _NEARLY_FEASIBLE
-            )
+            self._set_aside = self._comparing or self._winner() is not score or not _nearly_feasible(score)
         return self._set_aside
 
     def _winner(self) -> Score:
         return min(self._finalists, key=lambda score: score.rank(_NEARLY_FEASIBLE))
 
     def _seen_enough(self) -> bool:
-        costs = sorted(
-            score.cost for score in self._finalists if score.relative_violation <= _NEARLY_FEASIBLE
-        )
-        agree = len(costs) >= 2 and costs[1] - costs[0] <= _AGREEMENT * (
-            abs(costs[0]) + 0.01 * self._cost_scale
-        )
-        return agree or len(costs) >= _MOST_FEASIBLE_ATTEMPTS or len(self._finalists) >= _MOST_ATTEMPTS
+        costs = sorted(score.cost for score in self._finalists if _nearly_feasible(score))
+        if len(costs) >= _MOST_FEASIBLE_ATTEMPTS or len(self._finalists) >= _MOST_ATTEMPTS:
+            return True
+        return len(costs) > 1 and costs[1] - costs[0] <= _AGREEMENT * (abs(costs[0]) + self._cost_scale / 100)
+
+
+def _nearly_feasible(score: Score) -> bool:
+    return score.relative_violation <= _NEARLY_FEASIBLE

@@ -41,9 +41,8 @@ def first_weights(
         run = plant.run(network.controller(weights), starts, problem.horizon)
         x = run.states[1:]
         with np.errstate(all="ignore"):
-            near = (np.abs(excess(x, states.lower, states.upper)) <= _OUTSIDE * states.scale) & (
-                np.abs(states.scaled(x)) <= _FAR
-            )
+            outside = np.abs(excess(x, states.lower, states.upper)) / states.scale
+            near = (outside <= _OUTSIDE) & (np.abs(states.scaled(x)) <= _FAR)
         defined, held = (int(np.cumprod(good.all(axis=(1, 2))).sum()) for good in (np.isfinite(x), near))
         return defined if defined < problem.horizon or np.isfinite(run.cost) else 0, held
 

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import pyomo.environ as pyo
 
 from ..graph import ModelGraph
 from ..solvers.arrays import Floats
 from .integrators import Stepper
+from .judge import FEASIBILITY
 from .network import Network
 from .problem import ControlProblem, objects
 
@@ -35,7 +37,12 @@ def training_graph(
 
 def _closed_loop(problem: ControlProblem, network: Network) -> Any:
     states = network.states
-    lower, upper = states.scaled(states.lower).tolist(), states.scaled(states.upper).tolist()
+    # Equal bounds would fix a state, and leave its equation with no variable to determine.
+    room = np.where(states.lower == states.upper, FEASIBILITY / 2, 0.0)
+    lower, upper = (
+        (states.scaled(states.lower) - room).tolist(),
+        (states.scaled(states.upper) + room).tolist(),
+    )
     steps, indices = range(1, problem.horizon + 1), range(len(states))
     m = pyo.ConcreteModel()
     m.pi = pyo.Var(range(network.size))

@@ -30,6 +30,8 @@ class NewtonSystem:
         self._problem = problem
         self.kkt = kkt
         self._n_rows = problem.nlp.comm.sum(int(problem.nlp.owned_constraints.sum()))
+        # Elastic variables need no shift, and one would let the multipliers outgrow their cost.
+        self._shifted = np.append(np.ones(problem.n, bool), problem.extra_costs == 0)
         self._last_shift = 0.0
         self._singular_streak = 0
 
@@ -61,7 +63,7 @@ class NewtonSystem:
         shifts = self._shifts()
         shift = next(shifts)
         while shift <= _LARGEST_SHIFT:
-            negative = self._factor(sigma + shift, row_shift * dependent)
+            negative = self._factor(sigma + shift * self._shifted, row_shift * dependent)
             if negative == self._n_rows:
                 step, error = self.solve(rw, rc)
                 if error <= _USABLE:
@@ -75,7 +77,7 @@ class NewtonSystem:
                 dependent = True
                 continue
             shift = next(shifts)
-            if negative is None or negative < self._n_rows:
+            if negative is None or negative < self._n_rows or inaccurate > 2:
                 # The rows still look dependent, so their shift may be lost in rounding.
                 row_shift = min(100 * row_shift, _LARGEST_ROW_SHIFT)
         return None

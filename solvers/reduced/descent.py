@@ -12,8 +12,9 @@ from ..arrays import Floats
 from ..nlp import Point
 from ..start import WarmStart
 from .limits import Limits
+from .linearisation import Linearisation
 from .model import StepModel
-from .space import Linearisation, ReducedSpace
+from .space import ReducedSpace
 
 # The penalty starts soft, so that the objective shapes the first steps, and has no multipliers until firm.
 _SOFT, _FIRM, _FIRMING, _HOPELESS = 2.5, 12.0, 1.2, 1e7

@@ -91,5 +91,22 @@ def test_an_input_under_abs_leaves_zero():
     assert np.abs(run.states[-1] - 1.5).max() < 0.1
 
 
+def test_a_state_and_an_input_whose_bounds_are_equal():
+    problem = ControlProblem(
+        {"x": (-2, 2), "gain": (1, 1)},
+        {"u": (-3, 3), "offset": (0.5, 0.5)},
+        lambda x, u: {"x": x.gain * x.x + u.u + u.offset, "gain": 0},
+        lambda x, u: x.x**2,
+        initial={"x": (-1, 1)},
+        dt=0.1,
+        horizon=20,
+    )
+    phases = set()
+    result = train(problem, hidden=3, callback=lambda progress: phases.add(progress.phase))
+    run = simulate(problem, result.controller)
+    assert result.status == "optimal" and "reduced" in phases
+    assert (run.inputs[:, :, 1] == 0.5).all() and np.abs(run.states[-1, :, 0]).max() < 0.01
+
+
 def test_a_plain_function_saturates_in_simulation():
     assert np.abs(simulate(cart(force=(-2, 2)), lambda x: -50 * x[:, 0]).inputs).max() == 2

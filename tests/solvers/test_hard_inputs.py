@@ -191,6 +191,11 @@ def test_exception_in_callback_reaches_the_caller(solver):
         hs71().graph.solve(solver(), callback=lambda progress: 1 / (2 - progress.iteration) < 0)
 
 
+def test_a_saddle_of_the_violation_is_not_called_infeasible():
+    graph, _ = one_node(lambda x, y: (x, 3 * x - 2 * y**2 == 7, x >= 3), x=at(0), y=at(0))
+    assert graph.solve().objective == pytest.approx(3)
+
+
 def test_ipopt_options_reach_ipopt(tmp_path):
     log = tmp_path / "ipopt.log"
     options = {"output_file": str(log), "file_print_level": 5, "hessian_approximation": "limited-memory"}
