@@ -32,10 +32,6 @@ class Monitor:
         self._began = time.perf_counter()
         self._interrupted = False
 
-    @property
-    def iterations_left(self) -> float:
-        return self._max_iter - self.iterations
-
     def report(self, phase: str, point: Point) -> Status | None:
         """Show an iterate to the callback. Returns the reason to take no further step, if there is one."""
         seconds = time.perf_counter() - self._began
@@ -50,7 +46,7 @@ class Monitor:
             Status.INTERRUPTED: self._interrupted,
             Status.STOPPED: stop,
             Status.TIME_LIMIT: seconds >= self._time_limit,
-            Status.ITERATION_LIMIT: self.iterations_left <= 0,
+            Status.ITERATION_LIMIT: self.iterations >= self._max_iter,
         }
         votes = self._comm.add_up(np.array(list(reasons.values()), float))
         return next((status for status, vote in zip(reasons, votes, strict=True) if vote), None)

@@ -27,10 +27,10 @@ def load_problem(reference: str) -> tuple[str, "ControlProblem"]:
     try:
         if file.endswith(".py"):
             name, found = Path(file).stem, _from_file(file, attribute)
-        elif reference in registered():
-            name, found = reference, registered()[reference].load()
+        elif reference in (entries := registered()):
+            name, found = reference, entries[reference].load()
         else:
-            known = ", ".join(sorted(registered()))
+            known = ", ".join(sorted(entries))
             raise ModelError(
                 f"There is no problem named {reference!r}. Give one of {known}, or file.py:name."
             )

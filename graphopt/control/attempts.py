@@ -79,7 +79,6 @@ class Attempts:
 
     def _solve(self) -> Solution:
         solver = copy.copy(self._solver)
-        solver.reduced_start = True
         solver.max_iter = max(0, solver.max_iter - self.iteration - 1)
         solver.time_limit -= time.perf_counter() - self._began
         self._offset = self.iteration + 1

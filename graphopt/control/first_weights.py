@@ -4,7 +4,6 @@ Under a random controller an unstable plant runs away, and its late states say n
 weights. Such a draw is first trained briefly on the part of the horizon that it survives.
 """
 
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -33,8 +32,6 @@ def first_weights(
     """Weights under which the plant's model stays defined from every start. Collective."""
     problem, states = plant.problem, network.states
     few = starts[:: -(-len(starts) // _MOST_STARTS)]
-    solver = copy.copy(solver)
-    solver.reduced_start = True
 
     def survives(weights: Floats, starts: Floats) -> tuple[int, int]:
         """For how many steps the model stays defined, and for how many the states do not run away."""

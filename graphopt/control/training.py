@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 
 from ..errors import ModelError
 from ..graph import ModelGraph, Solution
-from ..solvers import SchurSolver, Solver, Status
+from ..graph.solve import solver_or_default
+from ..solvers import Solver, Status
 from ..solvers.arrays import Floats
 from .attempts import Attempts, TrainingProgress
 from .controller import Controller
@@ -86,15 +87,14 @@ def train(
     chosen = problem.training_starts() if starts is None else problem.check_starts(starts)
     problem = problem.covering(chosen)
     network = Network.for_problem(problem, hidden)
-    if solver is not None and not isinstance(solver, Solver):
-        raise TypeError(f"solver must be a SchurSolver() or an IpoptSolver(), not {solver!r}")
     if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
         raise ModelError(f"seed must be a whole number, zero or more, not {seed!r}")
     if weight_penalty is not None and not 0 <= weight_penalty < np.inf:
         raise ModelError(f"weight_penalty must be zero or more, not {weight_penalty!r}")
     if time_limit is not None and not time_limit >= 0:
         raise ModelError(f"time_limit must be a number of seconds, zero or more, not {time_limit!r}")
-    solver = copy.copy(solver or SchurSolver())
+    solver = copy.copy(solver_or_default(solver))
+    solver.reduced_start = True
     solver.time_limit = min(solver.time_limit, np.inf if time_limit is None else time_limit)
     comm = solver.communicator()
     # All the ranks must draw alike, also without a seed.

@@ -14,7 +14,7 @@ from pyomo.core.expr import EqualityExpression, InequalityExpression, RangedExpr
 from pyomo.core.expr.numeric_expr import NumericValue
 
 from ..errors import ModelError
-from ..solvers import SchurSolver, Solver
+from ..solvers import Solver
 from ..solvers.comm import Communicator
 from ..solvers.pynumero import FlatNLP
 from ..solvers.start import starting_point
@@ -23,7 +23,7 @@ from .flatten import flatten
 from .parts import Parts
 from .scenarios import Scenarios
 from .solution import Progress, Solution
-from .solve import compile_graph, solve
+from .solve import compile_graph, solve, solver_or_default
 
 _RELATIONS = (EqualityExpression, InequalityExpression, RangedExpression)
 
@@ -173,9 +173,7 @@ class ModelGraph:
             check: Raise a `SolveError` if the solve fails. Otherwise the solution's status says so.
             callback: Called with each iterate. If it returns True, the solve stops there.
         """
-        if solver is not None and not isinstance(solver, Solver):
-            raise TypeError(f"solver must be a SchurSolver() or an IpoptSolver(), not {solver!r}")
-        return solve(self._parts, solver or SchurSolver(), check, callback)
+        return solve(self._parts, solver_or_default(solver), check, callback)
 
     def _check_name(self, name: str) -> None:
         if not isinstance(name, str) or not name:

@@ -13,7 +13,7 @@ from ..compile.nodes import read_nodes
 from ..compile.read import Contents
 from ..compile.template import Group
 from ..errors import EvaluationError, InfeasibleError, LimitError, ModelError, SolveError, UnboundedError
-from ..solvers import Iteration, Result, Solver, Status
+from ..solvers import Iteration, Result, SchurSolver, Solver, Status
 from ..solvers.comm import Communicator
 from ..solvers.nlp import Point
 from .components import load
@@ -31,6 +31,12 @@ _FAILURES: dict[Status, tuple[type[SolveError], str]] = {
     ),
     Status.FAILED: (SolveError, "The solve failed"),
 }
+
+
+def solver_or_default(solver: Solver | None) -> Solver:
+    if solver is not None and not isinstance(solver, Solver):
+        raise TypeError(f"solver must be a SchurSolver() or an IpoptSolver(), not {solver!r}")
+    return solver or SchurSolver()
 
 
 def compile_graph(parts: Parts, comm: Communicator) -> tuple[CompiledGraph, bool]:

@@ -51,7 +51,6 @@ class BarrierLoop:
         self.smallest_mu = smallest_mu
         self.newton = NewtonSystem(problem, kkt)
         self.search = FilterSearch(problem, iterate.trial.infeasibility)
-        self._n_rows = problem.nlp.comm.sum(int(problem.nlp.owned_constraints.sum()))
         self.step_length = 1.0
         self.move_to(iterate)
 
@@ -71,7 +70,7 @@ class BarrierLoop:
             comm.norm(iterate.trial.residual),
             comm.norm(products),
             -comm.max(-products.min(initial=np.inf)),
-            _allowance(sum_y + sum_z, self._n_rows + bounds.count),
+            _allowance(sum_y + sum_z, self.newton.n_rows + bounds.count),
             _allowance(sum_z, bounds.count),
         )
         return errors, row_forces

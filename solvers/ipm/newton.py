@@ -29,7 +29,7 @@ class NewtonSystem:
     def __init__(self, problem: Problem, kkt: KKTSystem) -> None:
         self._problem = problem
         self.kkt = kkt
-        self._n_rows = problem.nlp.comm.sum(int(problem.nlp.owned_constraints.sum()))
+        self.n_rows = problem.nlp.comm.sum(int(problem.nlp.owned_constraints.sum()))
         # Elastic variables need no shift, and one would let the multipliers outgrow their cost.
         self._shifted = np.append(np.ones(problem.n, bool), problem.extra_costs == 0)
         self._last_shift = 0.0
@@ -51,7 +51,7 @@ class NewtonSystem:
         """The y that makes gradient + Aᵀy smallest."""
         zeros = np.zeros(len(self._problem.target))
         self.kkt.load(point, zeros, 0.0)
-        if self._factor(np.ones(len(gradient)), 1e-10) != self._n_rows:
+        if self._factor(np.ones(len(gradient)), 1e-10) != self.n_rows:
             return None
         step, error = self.solve(-gradient, zeros)
         return step[1] if error <= _USABLE else None
@@ -64,7 +64,7 @@ class NewtonSystem:
         shift = next(shifts)
         while shift <= _LARGEST_SHIFT:
             negative = self._factor(sigma + shift * self._shifted, row_shift * dependent)
-            if negative == self._n_rows:
+            if negative == self.n_rows:
                 step, error = self.solve(rw, rc)
                 if error <= _USABLE:
                     self._singular_streak = (self._singular_streak + 1) * dependent
@@ -73,11 +73,11 @@ class NewtonSystem:
                 inaccurate += 1
                 if inaccurate == 2 and self.kkt.pivot_more_carefully():
                     return self._regularised_step(sigma, row_shift, rw, rc)
-            if not dependent and (negative is None or negative <= self._n_rows):
+            if not dependent and (negative is None or negative <= self.n_rows):
                 dependent = True
                 continue
             shift = next(shifts)
-            if negative is None or negative < self._n_rows or inaccurate > 2:
+            if negative is None or negative < self.n_rows or inaccurate > 2:
                 # The rows still look dependent, so their shift may be lost in rounding.
                 row_shift = min(100 * row_shift, _LARGEST_ROW_SHIFT)
         return None

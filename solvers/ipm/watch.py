@@ -10,7 +10,7 @@ UNSCALED_FACTOR = 100.0
 _ACCEPTABLE_FACTOR, _ACCEPTABLE_ITERATIONS = 100.0, 15
 _ASTRAY_ITERATIONS, _CRAWLING_STEP = 10, 1e-2
 # Rounding stops a runaway short of the first figure, so a long stay past the second counts too.
-_DIVERGED, _RUNAWAY_GROWTH, _RUNAWAY_ITERATIONS = 1e20, 1e11, 50
+_DIVERGED, _RUNAWAY_GROWTH, _RUNAWAY_FALL, _RUNAWAY_ITERATIONS = 1e20, 1e11, 1e9, 50
 
 
 class Watch:
@@ -19,7 +19,7 @@ class Watch:
         self._loop, self._ceiling, self._tol = loop, ceiling, tol
         point = loop.iterate.trial.point
         self._far = _RUNAWAY_GROWTH * max(1.0, point.nlp.comm.norm(point.x))
-        self._low = -_RUNAWAY_GROWTH * max(1.0, abs(point.objective)) * 1e-2
+        self._low = -_RUNAWAY_FALL * max(1.0, abs(point.objective))
         # For how many iterates in a row each has held.
         self._nearly_done = self._astray = self._running_away = 0
 
