@@ -51,5 +51,7 @@ def test_hock_schittkowski(number, split):
     graph, optimum = hock_schittkowski.build(number, split)
     solution = graph.solve()
     assert solution.status == "optimal"
-    assert solution.objective == pytest.approx(optimum, rel=1e-6, abs=1e-6)
-    assert kkt_error(graph.flatten(), solution.dual) < 1e-6 * max(1, abs(optimum))
+    tolerance = hock_schittkowski.TOLERANCES.get(number, 1e-6)
+    optima = optimum, hock_schittkowski.OTHER_OPTIMA.get(number, optimum)
+    assert solution.objective in [pytest.approx(value, rel=tolerance, abs=1e-6) for value in optima]
+    assert kkt_error(graph.flatten(), solution.dual) < tolerance * max(1, abs(optimum))

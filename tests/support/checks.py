@@ -72,6 +72,36 @@ def kkt_error(model, dual):
     return max(errors)
 
 
+def relative_kkt_error(model, dual):
+    """Like `kkt_error`, but each residual is divided by the size of the terms that it sums, if above 1."""
+    objective = next(model.component_data_objects(pyo.Objective, active=True))
+    rows = [
+        (row, objective.sense * dual(row), *_differentiate(row.body))
+        for row in model.component_data_objects(pyo.Constraint, active=True)
+    ]
+    terms, errors = pyo.ComponentMap(), [0.0]
+    for factor, pairs in [
+        (objective.sense, _differentiate(objective.expr)[1]),
+        *((-force, pairs) for _, force, _, pairs in rows),
+    ]:
+        for variable, slope in pairs:
+            terms.setdefault(variable, []).append(factor * slope)
+    scale = pyo.ComponentMap((variable, max(1.0, *map(abs, own))) for variable, own in terms.items())
+
+    def complementary(value, item, size, force):
+        below = np.inf if item.lb is None else (value - item.lb) / size
+        above = np.inf if item.ub is None else (item.ub - value) / size
+        errors.extend([-below, -above, abs(force) * min(1.0, abs(below if force > 0 else above))])
+
+    for row, force, value, pairs in rows:
+        size = max([1.0, *(abs(slope * variable.value) for variable, slope in pairs)])
+        reach = max((abs(slope) / scale[variable] for variable, slope in pairs), default=0.0)
+        complementary(value, row, size, force * reach)
+    for variable, own in terms.items():
+        complementary(variable.value, variable, max(1.0, abs(variable.value)), sum(own) / scale[variable])
+    return float(np.max(errors))
+
+
 def tank_score(controller, points=3):
     """The mean cost and the largest violation of the paper's plant, on a grid of starts."""
     z = np.array(list(itertools.product(*np.linspace(TANK_LOW, TANK_HIGH, points).T)))
