@@ -1,14 +1,16 @@
 """The few collective operations that the solvers need. A serial run is a one-rank communicator."""
 
 import os
+import pickle
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .arrays import Floats, largest
+from .arrays import Floats, Ints, largest
 
 T = TypeVar("T")
 
@@ -32,6 +34,8 @@ class Communicator:
         self._mpi = mpi
         self.rank: int = 0 if mpi is None else mpi.Get_rank()
         self.size: int = 1 if mpi is None else mpi.Get_size()
+        #: Totals over the collective calls so far, waiting included.
+        self.seconds, self.n_calls, self.n_bytes = 0.0, 0, 0
 
     @classmethod
     def world(cls) -> "Communicator":
@@ -44,13 +48,29 @@ class Communicator:
             sys.excepthook = _abort
         return cls(MPI.COMM_WORLD)
 
-    def add_up(self, values: Floats) -> Floats:
-        """Replace a contiguous array by its sum over the ranks, and return it."""
-        if self.size > 1:
+    @contextmanager
+    def _counted(self, n_bytes: int) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - began
+        self.n_calls += 1
+        self.n_bytes += n_bytes
+
+    def _reduce(self, values: Floats, operation: str) -> Floats:
+        if self.size > 1 and values.size:
             from mpi4py import MPI
 
-            self._mpi.Allreduce(MPI.IN_PLACE, values)
+            with self._counted(values.nbytes):
+                self._mpi.Allreduce(MPI.IN_PLACE, values, getattr(MPI, operation))
         return values
+
+    def add_up(self, values: Floats) -> Floats:
+        """Replace a contiguous array by its sum over the ranks, and return it."""
+        return self._reduce(values, "SUM")
+
+    def least(self, values: Floats) -> Floats:
+        """As `add_up`, for the minimum of numbers that are not NaN."""
+        return self._reduce(values, "MIN")
 
     def sum(self, value: float) -> float:
         return float(value if self.size == 1 else self.add_up(np.array([value], float))[0])
@@ -59,9 +79,8 @@ class Communicator:
         """The largest value on any rank; NaN if any is, which MPI's own maximum does not promise."""
         if self.size == 1:
             return float(value)
-        values = np.empty(self.size)
-        self._mpi.Allgather(np.array([value], float), values)
-        return float(values.max())
+        most, undefined = self._reduce(np.array([value, 0.0] if value == value else [0.0, 1.0]), "MAX")
+        return np.nan if undefined else float(most)
 
     def norm(self, values: Floats) -> float:
         """The infinity norm of a distributed vector."""
@@ -72,7 +91,26 @@ class Communicator:
 
     def gather(self, item: T) -> list[T]:
         """Every rank's item, on every rank."""
-        return [item] if self.size == 1 else list(self._mpi.allgather(item))
+        if self.size == 1:
+            return [item]
+        message = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+        with self._counted(len(message)):
+            return [pickle.loads(part) for part in self._mpi.allgather(message)]
+
+    def best(self, score: float, item: T) -> T:
+        """The item of the first rank that has the highest score."""
+        if self.size == 1:
+            return item
+        root = -self.max(-self.rank if score == self.max(score) else -self.size)
+        with self._counted(0):
+            found: T = self._mpi.bcast(item, int(root))
+        return found
+
+    def union(self, members: Ints) -> Ints:
+        """Of sorted, distinct integers."""
+        if self.size == 1 or not self.any(not np.array_equal(members, self.best(0.0, members))):
+            return members
+        return np.unique(np.concatenate(self.gather(members)))
 
     def share(self, count: int, first_rank: int = 0) -> range:
         """This rank's part of `count` items. The larger parts start at `first_rank`."""
@@ -89,6 +127,8 @@ class Communicator:
             yield
         except Exception as error:
             failure = error
+        if not self.any(failure is not None):
+            return
         # Only types that every rank can rebuild from a message cross to the others.
         kind = type(failure) if failure and type(failure).__module__.startswith("graphopt") else RuntimeError
         reports = self.gather(None if failure is None else (kind, str(failure)))

@@ -5,10 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import TYPE_CHECKING, NamedTuple
 
 from .arrays import Floats
 from .comm import Communicator
 from .nlp import BlockNLP
+
+if TYPE_CHECKING:
+    from .monitor import Monitor
 
 
 class Status(StrEnum):
@@ -26,20 +30,31 @@ class Status(StrEnum):
     FAILED = "failed"
 
 
-@dataclass(frozen=True)
-class Iteration:
-    """One iterate, as a callback sees it."""
+class Iteration(NamedTuple):
+    """One iterate, and the step that led to it. A figure that its phase does not have is None."""
 
     number: int
     #: "reduced", "interior", "restoration" or "ipopt".
     phase: str
-    x: Floats
     objective: float
+    #: The largest excess over a constraint or a bound.
     violation: float
     seconds: float
+    #: The scaled error in the gradient of the Lagrangian.
+    dual_error: float | None = None
+    barrier: float | None = None
+    #: What was added to the Hessian's diagonal.
+    regularisation: float | None = None
+    step_length: float | None = None
+    #: "explicit", "lbfgs" or "clustering".
+    method: str | None = None
+    krylov_iterations: int = 0
+    #: The share of the blocks that the clustering preconditioner left out.
+    compression: float | None = None
 
 
-Callback = Callable[[Iteration], bool | None]
+#: Sees each iterate with its variables.
+Callback = Callable[[Iteration, Floats], bool | None]
 
 
 @dataclass(frozen=True)
@@ -74,4 +89,5 @@ class Solver(ABC):
         """The ranks over which the blocks are to be spread."""
 
     @abstractmethod
-    def solve(self, nlp: BlockNLP, callback: Callback | None = None) -> Result: ...
+    def solve(self, nlp: BlockNLP, monitor: "Monitor") -> Result:
+        """To be called within `monitor.running()`."""

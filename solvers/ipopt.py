@@ -8,7 +8,7 @@ import numpy as np
 
 from .arrays import Floats, largest
 from .comm import Communicator
-from .interface import Callback, Result, Solver, Status
+from .interface import Result, Solver, Status
 from .ipopt_binding import Option, run_ipopt
 from .monitor import Monitor
 from .nlp import BlockNLP, Point
@@ -57,13 +57,11 @@ class IpoptSolver(Solver):
     def communicator(self) -> Communicator:
         return Communicator()
 
-    def solve(self, nlp: BlockNLP, callback: Callback | None = None) -> Result:
-        monitor = Monitor(nlp.comm, self.max_iter, self.time_limit, callback)
-        with monitor.running():
-            cold = starting_point(nlp)
-            # IPOPT's iterations are dear, so it waits for the second round.
-            *_, warm = None, *islice(warm_starts(nlp, cold, monitor), 2 if self.reduced_start else 0)
-            return warm if isinstance(warm, Result) else self._run(nlp, cold, warm, monitor)
+    def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
+        cold = starting_point(nlp)
+        # IPOPT's iterations are dear, so it waits for the second round.
+        *_, warm = None, *islice(warm_starts(nlp, cold, monitor), 2 if self.reduced_start else 0)
+        return warm if isinstance(warm, Result) else self._run(nlp, cold, warm, monitor)
 
     def _run(self, nlp: BlockNLP, cold: Floats, warm: WarmStart | None, monitor: Monitor) -> Result:
         options = dict(_DEFAULTS)
@@ -79,10 +77,10 @@ class IpoptSolver(Solver):
         earlier = monitor.iterations
         stopped: Status | None = None
 
-        def proceed(iteration: int, x: Floats) -> bool:
+        def proceed(iteration: int, x: Floats, figures: dict[str, float]) -> bool:
             nonlocal stopped
             monitor.iterations = earlier + iteration
-            stopped = monitor.report("ipopt", Point(nlp, x))
+            stopped = monitor.report("ipopt", Point(nlp, x), **figures)
             return stopped is None
 
         if ((equal := nlp.row_lower == nlp.row_upper).sum()) > len(cold):

@@ -150,7 +150,7 @@ def run_ipopt(
     nlp: FlatNLP,
     options: Mapping[str, Option],
     bound_multipliers: Floats,
-    proceed: Callable[[int, Floats], bool],
+    proceed: Callable[[int, Floats, dict[str, float]], bool],
 ) -> Result:
     """Solve from the NLP's initial values. `proceed` sees each iterate, and returns False to stop."""
     library = bundled_library("ipopt")
@@ -167,12 +167,14 @@ def run_ipopt(
     if not problem:
         raise ValueError("IPOPT refused the problem's dimensions")
 
-    def after_iteration(_: int, iteration: int, *figures: float) -> bool:
+    def after_iteration(_mode: int, iteration: int, *figures: float) -> bool:
         current = np.empty(n)
         library.GetIpoptCurrentIterate(
             problem, c_bool(False), n, _address(current), None, None, m, None, None
         )
-        return proceed(iteration, current)
+        _, _, dual_error, barrier, _, regularisation, _, length, _ = figures
+        named = {"dual_error": dual_error, "barrier": barrier, "regularisation": regularisation}
+        return proceed(iteration, current, named | {"step_length": length})
 
     x, y = nlp.init_primals().copy(), nlp.init_duals().copy()
     at_lower, at_upper = np.maximum(bound_multipliers, 0.0), np.maximum(-bound_multipliers, 0.0)

@@ -1,4 +1,4 @@
-"""Counts iterations and decides, for all ranks at once, when a solve must stop early."""
+"""Logs iterations and decides, for all ranks at once, when a solve must stop early."""
 
 import signal
 import threading
@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -23,6 +24,7 @@ class Monitor:
         self, comm: Communicator, max_iter: float, time_limit: float, callback: Callback | None
     ) -> None:
         self.iterations = 0
+        self.log: list[Iteration] = []
         self._comm = comm
         self._max_iter = max_iter
         self._time_limit = time_limit
@@ -32,16 +34,16 @@ class Monitor:
         self._began = time.perf_counter()
         self._interrupted = False
 
-    def report(self, phase: str, point: Point) -> Status | None:
-        """Show an iterate to the callback. Returns the reason to take no further step, if there is one."""
+    def report(self, phase: str, point: Point, **figures: Any) -> Status | None:
+        """Log an iterate, and show it. Returns the reason to take no further step, if there is one."""
         seconds = time.perf_counter() - self._began
+        self.log.append(
+            Iteration(self.iterations, phase, point.objective, point.violation, seconds, **figures)
+        )
         stop = False
         if self._watched:
-            iteration = Iteration(
-                self.iterations, phase, point.x, point.objective, point.violation(), seconds
-            )
             with self._comm.together():
-                stop = bool(self._callback and self._callback(iteration))
+                stop = bool(self._callback and self._callback(self.log[-1], point.x))
         reasons = {
             Status.INTERRUPTED: self._interrupted,
             Status.STOPPED: stop,

@@ -15,8 +15,9 @@ import numpy as np
 from .arrays import Bools, Floats
 from .blocks import Batch
 from .comm import Communicator
+from .stopwatch import Stopwatch
 
-_WIDE_BORDER, _KEPT_JACOBIAN_VALUES = 32, 2_000_000
+_HEAVY_JACOBIAN, _KEPT_JACOBIAN_VALUES = 12, 2_000_000
 
 
 @dataclass(eq=False)
@@ -31,6 +32,11 @@ class BlockNLP:
     upper: Floats
     row_lower: Floats
     row_upper: Floats
+    #: The multipliers of an earlier solve that ended at `start`.
+    multipliers: Floats | None = None
+
+    def __post_init__(self) -> None:
+        self.stopwatch = Stopwatch(self.comm)
 
     def sum_variables(self, x: Floats) -> Floats:
         """Complete a vector to whose border each rank has added its part."""
@@ -59,9 +65,14 @@ class BlockNLP:
     def transient(self) -> set[Batch]:
         """The batches whose derivatives and factors are computed anew at each use.
 
-        Blocks that share many variables have large derivatives, which cost little beside their Schur terms.
+        Where many rows read many shared variables, the derivatives are large but cheap beside the Schur term.
         """
-        wide = [batch for batch in self.batches if len(batch.border_variables) >= _WIDE_BORDER]
+        wide = [
+            batch
+            for batch in self.batches
+            if (batch.model.jacobian_sparsity.columns >= batch.model.n_variables).sum()
+            > _HEAVY_JACOBIAN * batch.model.n_rows
+        ]
         sizes = np.cumsum([len(batch.model.jacobian_sparsity.rows) * batch.lanes for batch in wide])
         return {batch for batch, size in zip(wide, sizes, strict=True) if size > _KEPT_JACOBIAN_VALUES}
 
@@ -87,7 +98,8 @@ class Point:
 
     @cached_property
     def _values(self) -> tuple[float, Floats]:
-        return self._sum(batch.model.values(batch.inputs(self.x)) for batch in self.nlp.batches)
+        with self.nlp.stopwatch("functions"):
+            return self._sum(batch.model.values(batch.inputs(self.x)) for batch in self.nlp.batches)
 
     def _sum(self, parts: Iterable[Floats]) -> tuple[float, Floats]:
         objective, constraints = 0.0, np.zeros(len(self.nlp.row_lower))
@@ -107,17 +119,22 @@ class Point:
     @cached_property
     def gradient(self) -> Floats:
         gradient = np.zeros(len(self.x))
-        for batch in self.nlp.batches:
-            batch.add_columns(gradient, batch.model.gradient(batch.inputs(self.x)))
+        with self.nlp.stopwatch("derivatives"):
+            for batch in self.nlp.batches:
+                batch.add_columns(gradient, batch.model.gradient(batch.inputs(self.x)))
         return self.nlp.sum_variables(gradient)
 
-    def jacobians(self) -> Iterator[tuple[Batch, Floats]]:
-        for batch in self.nlp.batches:
-            if (jacobian := self._jacobians.get(batch)) is None:
+    def jacobian(self, batch: Batch) -> Floats:
+        """Not collective."""
+        if (jacobian := self._jacobians.get(batch)) is None:
+            with self.nlp.stopwatch("derivatives"):
                 jacobian = batch.model.jacobian(batch.inputs(self.x))
-                if batch not in self.nlp.transient:
-                    self._jacobians[batch] = jacobian
-            yield batch, jacobian
+            if batch not in self.nlp.transient:
+                self._jacobians[batch] = jacobian
+        return jacobian
+
+    def jacobians(self) -> Iterator[tuple[Batch, Floats]]:
+        return ((batch, self.jacobian(batch)) for batch in self.nlp.batches)
 
     def jacobian_transpose(self, y: Floats) -> Floats:
         product = np.zeros(len(self.x))
@@ -146,10 +163,12 @@ class Point:
     def row_violations(self) -> Floats:
         return excess(self.constraints, self.nlp.row_lower, self.nlp.row_upper)
 
+    @cached_property
     def violation(self) -> float:
         """The largest excess over a bound of a constraint or a variable."""
-        norm = self.nlp.comm.norm
-        return max(norm(self.row_violations()), norm(excess(self.x, self.nlp.lower, self.nlp.upper)))
+        nlp, rows = self.nlp, self.constraints
+        pairs = (nlp.row_lower, rows), (rows, nlp.row_upper), (nlp.lower, self.x), (self.x, nlp.upper)
+        return nlp.comm.max(float(np.max([(low - high).max(initial=0.0) for low, high in pairs])))
 
 
 def excess(values: Floats, lower: Floats, upper: Floats) -> Floats:

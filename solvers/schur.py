@@ -1,20 +1,20 @@
 """The structured interior-point solver."""
 
-from typing import Any, Literal
+from typing import Any, get_args
 
 import numpy as np
 
 from .arrays import Floats
 from .comm import Communicator
-from .interface import Callback, Result, Solver, Status
+from .interface import Result, Solver, Status
 from .ipm.driver import interior_point
-from .kkt.schur import SchurSystem
+from .kkt.schur import Method, SchurSystem
 from .monitor import Monitor
 from .nlp import BlockNLP
 from .reduced.rounds import warm_starts
 from .start import WarmStart, off_zero, starting_point
 
-_METHODS = ("auto", "explicit")
+_METHODS = get_args(Method)
 _SETBACKS = (Status.FAILED, Status.INFEASIBLE, Status.EVALUATION_ERROR)
 # The most iterations from one start, once a nearly feasible point is in hand.
 _PATIENCE = 250
@@ -35,7 +35,7 @@ class SchurSolver(Solver):
 
     def __init__(
         self,
-        method: Literal["auto", "explicit"] = "auto",
+        method: Method = "auto",
         *,
         tol: float = 1e-8,
         max_iter: int = 3000,
@@ -55,23 +55,21 @@ class SchurSolver(Solver):
     def communicator(self) -> Communicator:
         return Communicator.world() if self.comm is None else Communicator(self.comm)
 
-    def solve(self, nlp: BlockNLP, callback: Callback | None = None) -> Result:
-        monitor = Monitor(nlp.comm, self.max_iter, self.time_limit, callback)
-        with monitor.running():
-            cold = starting_point(nlp)
-            feasible: WarmStart | None = None
-            for warm in warm_starts(nlp, cold, monitor) if self.reduced_start else ():
-                if isinstance(warm, Result):
-                    return warm
-                feasible = warm if warm.ceiling < np.inf else feasible
-                result = self._interior_point(nlp, warm, monitor, feasible)
-                if result.status not in _SETBACKS:
-                    return result
-            # Warm starts are only shortcuts: they must not lose a problem that the plain method solves.
-            result = self._interior_point(nlp, cold, monitor, feasible)
-            if result.status in _SETBACKS and (beside := off_zero(nlp, result.x)) is not None:
-                second = self._interior_point(nlp, beside, monitor, feasible)
-                result = result if second.status in _SETBACKS else second
+    def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
+        cold = starting_point(nlp)
+        feasible: WarmStart | None = None
+        for warm in warm_starts(nlp, cold, monitor) if self.reduced_start else ():
+            if isinstance(warm, Result):
+                return warm
+            feasible = warm if warm.ceiling < np.inf else feasible
+            result = self._interior_point(nlp, warm, monitor, feasible)
+            if result.status not in _SETBACKS:
+                return result
+        # Warm starts are only shortcuts: they must not lose a problem that the plain method solves.
+        result = self._interior_point(nlp, cold, monitor, feasible)
+        if result.status in _SETBACKS and (beside := off_zero(nlp, result.x)) is not None:
+            second = self._interior_point(nlp, beside, monitor, feasible)
+            result = result if second.status in _SETBACKS else second
         if feasible is None or result.status not in _SETBACKS:
             return result
         detail = "no KKT point was found near the best simulation, as happens where a model is not smooth"
@@ -81,4 +79,4 @@ class SchurSolver(Solver):
         self, nlp: BlockNLP, start: Floats | WarmStart, monitor: Monitor, fallback: WarmStart | None
     ) -> Result:
         patience = np.inf if fallback is None else _PATIENCE
-        return interior_point(nlp, SchurSystem(nlp), start, self.tol, monitor, patience)
+        return interior_point(nlp, SchurSystem(nlp, self.method), start, self.tol, monitor, patience)

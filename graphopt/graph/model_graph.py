@@ -165,6 +165,7 @@ class ModelGraph:
         *,
         check: bool = True,
         callback: Callable[[Progress], bool | None] | None = None,
+        verbose: bool = False,
     ) -> Solution:
         """Solve, and load the values into the nodes' variables.
 
@@ -172,8 +173,9 @@ class ModelGraph:
             solver: `SchurSolver()` by default.
             check: Raise a `SolveError` if the solve fails. Otherwise the solution's status says so.
             callback: Called with each iterate. If it returns True, the solve stops there.
+            verbose: Print a line for each iterate, and where the time went.
         """
-        return solve(self._parts, solver_or_default(solver), check, callback)
+        return solve(self._parts, solver_or_default(solver), check, callback, verbose)
 
     def _check_name(self, name: str) -> None:
         if not isinstance(name, str) or not name:

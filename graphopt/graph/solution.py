@@ -22,8 +22,8 @@ from .scenarios import ScenarioComponent
 class Progress:
     """One iterate, as the callback of `ModelGraph.solve` sees it."""
 
-    def __init__(self, compiled: CompiledGraph, iteration: Iteration, sign: float) -> None:
-        self._compiled, self._x = compiled, iteration.x
+    def __init__(self, compiled: CompiledGraph, iteration: Iteration, x: Floats, sign: float) -> None:
+        self._compiled, self._x = compiled, x
         self.iteration = iteration.number
         #: "reduced", "interior", "restoration" or "ipopt".
         self.phase = iteration.phase
@@ -42,7 +42,9 @@ class Progress:
 class Solution:
     """The last iterate of a solve. Later edits and solves do not change it."""
 
-    def __init__(self, compiled: CompiledGraph, result: Result, values: list[Floats], sign: float) -> None:
+    def __init__(
+        self, compiled: CompiledGraph, result: Result, values: list[Floats], sign: float, log: list[Iteration]
+    ) -> None:
         self._compiled, self._values, self._sign = compiled, values, sign
         self._multipliers = compiled.multipliers(result.multipliers)
         point = Point(compiled.nlp, result.x)
@@ -50,10 +52,19 @@ class Solution:
         self.status: Status = result.status
         self.objective: float = sign * point.objective + 0.0
         #: The largest excess over a constraint.
-        self.violation: float = point.violation()
+        self.violation: float = point.violation
         self.iterations: int = result.iterations
         #: Why the solve failed, if it did.
         self.message: str = result.detail
+        self.log: list[Iteration] = [entry._replace(objective=sign * entry.objective) for entry in log]
+        #: This rank's seconds, by task.
+        self.timings: dict[str, float] = {}
+        #: How `SchurSolver` solved its last Newton system.
+        self.method: str | None = next((entry.method for entry in reversed(log) if entry.method), None)
+        self.krylov_iterations: int = sum(entry.krylov_iterations for entry in log)
+        shares = [entry.compression for entry in log if entry.compression is not None]
+        #: The mean share of the blocks that the clustering preconditioner left out, if it was used.
+        self.compression: float | None = float(np.mean(shares)) if shares else None
         if compiled.comm.size > 1:
             # This takes all the ranks, and a script may ask for a link's dual on one of them.
             _ = self._link_multipliers

@@ -1,5 +1,6 @@
 """Compiles a graph, runs a solver on it, and reports the outcome."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,9 +15,12 @@ from ..compile.read import Contents
 from ..compile.template import Group
 from ..errors import EvaluationError, InfeasibleError, LimitError, ModelError, SolveError, UnboundedError
 from ..solvers import Iteration, Result, SchurSolver, Solver, Status
+from ..solvers.arrays import Floats
 from ..solvers.comm import Communicator
+from ..solvers.monitor import Monitor
 from ..solvers.nlp import Point
 from .components import load
+from .log import print_iteration, print_summary
 from .parts import Parts
 from .solution import Progress, Solution
 
@@ -65,19 +69,31 @@ def compile_graph(parts: Parts, comm: Communicator) -> tuple[CompiledGraph, bool
 
 
 def solve(
-    parts: Parts, solver: Solver, check: bool, callback: Callable[[Progress], bool | None] | None
+    parts: Parts,
+    solver: Solver,
+    check: bool,
+    callback: Callable[[Progress], bool | None] | None,
+    verbose: bool,
 ) -> Solution:
-    comm = solver.communicator()
+    comm, began = solver.communicator(), time.perf_counter()
     # Reading makes many small objects, each batch of which would set off a scan of the whole model.
     with PauseGC():
         compiled, maximise = compile_graph(parts, comm)
     nlp, sign = compiled.nlp, -1.0 if maximise else 1.0
 
-    def relay(iteration: Iteration) -> bool | None:
-        return callback and callback(Progress(compiled, iteration, sign))
+    compiling = time.perf_counter() - began
+    # Every rank runs IPOPT by itself, and only one should print.
+    verbose = verbose and (comm if comm.size > 1 else Communicator.world()).rank == 0
 
+    def relay(iteration: Iteration, x: Floats) -> bool | None:
+        if verbose:
+            print_iteration(iteration._replace(objective=sign * iteration.objective), len(monitor.log) - 1)
+        return callback and callback(Progress(compiled, iteration, x, sign))
+
+    monitor = Monitor(comm, solver.max_iter, solver.time_limit, relay if callback or verbose else None)
     if compiled.conflict is None and comm.any(len(nlp.start) > 0):
-        result = solver.solve(nlp, relay if callback else None)
+        with monitor.running():
+            result = solver.solve(nlp, monitor)
     else:
         start = np.clip(np.nan_to_num(nlp.start), nlp.lower, nlp.upper)
         status = Status.OPTIMAL if Point(nlp, start).has_values() else Status.EVALUATION_ERROR
@@ -95,7 +111,7 @@ def solve(
                 if compiled.conflict
                 else f"{reason}. {worst_row(compiled, values)}".strip()
             )
-        solution = Solution(compiled, replace(result, detail=message), values, sign)
+        solution = Solution(compiled, replace(result, detail=message), values, sign, monitor.log)
 
     # A failed solve must not spoil the start of the next, but one that was cut short can be resumed.
     if result.status not in _FAILURES or _FAILURES[result.status][0] is LimitError:
@@ -105,6 +121,9 @@ def solve(
             scenarios.remember(
                 [(group.scenarios, matrix) for group, matrix in pairs if group.owner is scenarios], comm
             )
+    solution.timings = {"compiling": compiling} | nlp.stopwatch.seconds()
+    if verbose:
+        print_summary(solution)
     if result.status is Status.INTERRUPTED:
         raise KeyboardInterrupt
     if check and result.status in _FAILURES:

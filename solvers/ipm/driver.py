@@ -29,15 +29,26 @@ def interior_point(
     if isinstance(loop, Result):
         return loop
 
-    def report_restoration(point: Point) -> Status | None:
+    def report(phase: str, running: BarrierLoop) -> Status | None:
+        return monitor.report(
+            phase,
+            running.iterate.trial.point,
+            dual_error=running.errors.dual,
+            barrier=running.mu,
+            regularisation=running.newton.shift,
+            step_length=running.step_length,
+            **kkt.report()._asdict(),
+        )
+
+    def report_restoration(elastic: BarrierLoop) -> Status | None:
         monitor.iterations += 1
-        return monitor.report("restoration", point)
+        return report("restoration", elastic)
 
     watch = Watch(loop, start.ceiling if isinstance(start, WarmStart) else np.inf, tol)
     last_iteration = monitor.iterations + patience
     status: Status | None = None
     while status is None:
-        stop = monitor.report("interior", loop.iterate.trial.point)
+        stop = report("interior", loop)
         ending = watch.ending()
         if stop or ending:
             # A limit that is reached at a solution does not matter, but the user's word is final.

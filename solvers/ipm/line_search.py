@@ -41,7 +41,12 @@ class FilterSearch:
         return all(theta <= old_theta or _at_most(phi, old_phi) for old_theta, old_phi in self._filter)
 
     def search(
-        self, current: Trial, step: Step, slope: float, mu: float, correct: Callable[[Floats], Step]
+        self,
+        current: Trial,
+        step: Step,
+        slope: float,
+        mu: float,
+        correct: Callable[[Floats], tuple[Step, float] | None],
     ) -> Accepted | None:
         """`slope` is φ's along the step, and `correct` gives the step for another constraint residual."""
         problem, bounds = self._problem, self._problem.bounds
@@ -80,7 +85,9 @@ class FilterSearch:
         latest, residual = first, current.residual
         for _ in range(_MOST_CORRECTIONS if first.trial.infeasibility >= theta else 0):
             residual = latest.length * residual + latest.trial.residual
-            before, latest = latest.trial.infeasibility, longest(correct(residual))
+            if (corrected := correct(residual)) is None:
+                break
+            before, latest = latest.trial.infeasibility, longest(corrected[0])
             if accept(latest.trial, first.length):
                 return latest
             if not latest.trial.infeasibility <= _CORRECTION_GAIN * before:

@@ -84,14 +84,13 @@ class BarrierLoop:
         gaps = bounds.gaps(current.w)
         gradient = problem.gradient(current.point) + bounds.barrier_gradient(gaps, mu)
         rw = -gradient - self._row_forces
-        step = self.newton.step(
-            current.point, y, bounds.spread(z / gaps) + damping, mu, rw, -current.residual
-        )
+        sigma = bounds.spread(z / gaps) + damping
+        step = self.newton.step(current.point, y, sigma, mu, self.errors.overall(mu), rw, -current.residual)
         if step is None:
             return False
         slope = problem.total(gradient * step[0], problem.owned)
         accepted = self.search.search(
-            current, step, slope, mu, lambda residual: self.newton.solve(rw, -residual)[0]
+            current, step, slope, mu, lambda residual: self.newton.solve(rw, -residual)
         )
         if accepted is not None:
             self.step_length = accepted.length
@@ -112,6 +111,7 @@ class BarrierLoop:
         candidate = self._after(Accepted(trial, step, length), gaps)
         if not self._measure(candidate)[0].overall(mu) <= 0.99 * self.errors.overall(mu):
             return False
+        self.step_length = length
         self.move_to(candidate)
         return True
 

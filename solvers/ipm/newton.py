@@ -5,13 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..arrays import Floats, largest
-from ..kkt.interface import KKTSystem
+from ..kkt.interface import KKTSystem, NegativeCurvature
 from ..nlp import Point
 from .problem import Problem
 
 _REFINED, _USABLE, _MOST_REFINEMENTS = 1e-10, 1e-6, 10
 _FIRST_SHIFT, _SMALLEST_SHIFT, _LARGEST_SHIFT = 1e-4, 1e-20, 1e20
 _LARGEST_ROW_SHIFT = 1e-4
+# The dual error that an iterative method may leave, as a share of the barrier parameter and the KKT error.
+_INEXACT_OF_BARRIER, _INEXACT_OF_ERROR = 0.1, 1e-3
 
 Step = tuple[Floats, Floats]
 
@@ -32,13 +34,17 @@ class NewtonSystem:
         self.n_rows = problem.nlp.comm.sum(int(problem.nlp.owned_constraints.sum()))
         # Elastic variables need no shift, and one would let the multipliers outgrow their cost.
         self._shifted = np.append(np.ones(problem.n, bool), problem.extra_costs == 0)
-        self._last_shift = 0.0
+        #: The δ_w of the last step, and the last that was not zero.
+        self.shift = self._last_shift = 0.0
         self._singular_streak = 0
 
-    def step(self, point: Point, y: Floats, sigma: Floats, mu: float, rw: Floats, rc: Floats) -> Step | None:
-        """Factor and solve. None if no regularisation gives a usable step."""
+    def step(
+        self, point: Point, y: Floats, sigma: Floats, mu: float, error: float, rw: Floats, rc: Floats
+    ) -> Step | None:
+        """Factor and solve, at this KKT error. None if no regularisation gives a usable step."""
         problem = self._problem
-        self.kkt.load(point, problem.row_scales * y, problem.objective_scale)
+        allowance = min(_INEXACT_OF_BARRIER * mu, _INEXACT_OF_ERROR * error)
+        self.kkt.load(point, problem.row_scales * y, problem.objective_scale, allowance)
         # A step misses the constraints by δ_c dy, so δ_c must shrink where multipliers are large.
         row_shift = 1e-8 * mu**0.25 / max(1.0, problem.nlp.comm.norm(y) / 10)
         while True:
@@ -50,11 +56,11 @@ class NewtonSystem:
     def least_squares_multipliers(self, point: Point, gradient: Floats) -> Floats | None:
         """The y that makes gradient + Aᵀy smallest."""
         zeros = np.zeros(len(self._problem.target))
-        self.kkt.load(point, zeros, 0.0)
+        self.kkt.load(point, zeros, 0.0, _INEXACT_OF_ERROR * self._problem.nlp.comm.norm(gradient))
         if self._factor(np.ones(len(gradient)), 1e-10) != self.n_rows:
             return None
-        step, error = self.solve(-gradient, zeros)
-        return step[1] if error <= _USABLE else None
+        found = self.solve(-gradient, zeros)
+        return found[0][1] if found and found[1] <= _USABLE else None
 
     def _regularised_step(self, sigma: Floats, row_shift: float, rw: Floats, rc: Floats) -> Step | None:
         # After three singular matrices in a row, take the constraints to be dependent.
@@ -64,9 +70,13 @@ class NewtonSystem:
         shift = next(shifts)
         while shift <= _LARGEST_SHIFT:
             negative = self._factor(sigma + shift * self._shifted, row_shift * dependent)
-            if negative == self.n_rows:
-                step, error = self.solve(rw, rc)
+            found = self.solve(rw, rc) if negative == self.n_rows else None
+            if negative == self.n_rows and found is None:
+                negative += 1
+            if found is not None:
+                step, error = found
                 if error <= _USABLE:
+                    self.shift = shift
                     self._singular_streak = (self._singular_streak + 1) * dependent
                     self._last_shift = shift or self._last_shift
                     return step
@@ -95,14 +105,17 @@ class NewtonSystem:
         rows = (row_shift + problem.into_rows(self._extra_inverses)) / problem.row_scales**2
         return self.kkt.factor(diagonal[: problem.n], rows)
 
-    def solve(self, rw: Floats, rc: Floats) -> tuple[Step, float]:
-        """Solve with the current factors. Also returns the relative residual."""
+    def solve(self, rw: Floats, rc: Floats) -> tuple[Step, float] | None:
+        """Solve with the current factors. Also returns the relative residual. None at negative curvature."""
         problem = self._problem
         rx, extras = rw[: problem.n], rw[problem.n :]
         ry = (
             rc - problem.into_rows(problem.extra_signs * extras * self._extra_inverses)
         ) / problem.row_scales
-        (dx, dy), error = self._refined(rx, ry)
+        try:
+            (dx, dy), error = self._refined(rx, ry)
+        except NegativeCurvature:
+            return None
         dy /= problem.row_scales
         extras = (extras - problem.extra_signs * dy[problem.extra_rows]) * self._extra_inverses
         return (np.append(dx, extras), dy), error
@@ -117,9 +130,7 @@ class NewtonSystem:
         best, best_error = self.kkt.solve(rx, ry), np.inf
         step = best
         for _ in range(_MOST_REFINEMENTS):
-            x, y = self.kkt.multiply(*step)
-            np.subtract(rx, x, out=x)
-            np.subtract(ry, y, out=y)
+            x, y = self.kkt.residual(rx, ry, *step)
             error = norm(x, y * scales) / (min(norm(step[0], step[1] / scales), 1e3 * given) + given + 1e-300)
             if not error < best_error:
                 break

@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from ..interface import Status
-from ..nlp import Point
 from .loop import BarrierLoop, Iterate
 from .problem import Problem
 
 _PENALTY, _REQUIRED_GAIN = 1000.0, 0.9
 
 
-def restore(main: BarrierLoop, tol: float, report: Callable[[Point], Status | None]) -> Status | None:
+def restore(main: BarrierLoop, tol: float, report: Callable[[BarrierLoop], Status | None]) -> Status | None:
     """Move `main` to a more feasible point, or to the last point tried and say why that failed."""
     problem, start = main.problem, main.iterate.trial
     size = len(start.w)
@@ -28,7 +27,7 @@ def restore(main: BarrierLoop, tol: float, report: Callable[[Point], Status | No
         moved = loop.advance(np.sqrt(loop.mu) * nearness)
         latest = loop.iterate.trial
         trial = problem.evaluate(latest.w[:size], latest.point)
-        status = report(trial.point)
+        status = report(loop)
         gained = trial.infeasibility <= _REQUIRED_GAIN * start.infeasibility
         if (
             moved
@@ -37,7 +36,7 @@ def restore(main: BarrierLoop, tol: float, report: Callable[[Point], Status | No
         ):
             break
         if status is None and (not moved or loop.errors.overall() <= tol):
-            if min(problem.nlp.comm.norm(trial.residual), trial.point.violation()) > 100 * tol:
+            if min(problem.nlp.comm.norm(trial.residual), trial.point.violation) > 100 * tol:
                 status = Status.INFEASIBLE if loop.errors.overall() <= 1e-4 else Status.FAILED
             elif gained and moved:
                 main.search.reset()

@@ -58,5 +58,5 @@ class Watch:
             and errors.dual
             <= scale * 10 * UNSCALED_FACTOR * tol * max(1.0, point.nlp.comm.norm(point.gradient))
             and errors.largest_product <= scale * tol * max(UNSCALED_FACTOR, abs(point.objective))
-            and point.violation() <= max(1e-4, tol)
+            and point.violation <= max(1e-4, tol)
         )

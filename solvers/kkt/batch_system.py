@@ -1,7 +1,5 @@
 """One batch's share of the arrowhead system."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from ..arrays import Floats, Ints
@@ -14,13 +12,13 @@ Derivatives = tuple[Floats, Floats]
 
 
 class BatchSystem:
-    def __init__(self, batch: Batch, matrix: BlockMatrix, n_border_variables: int, transient: bool) -> None:
-        self.batch, self.matrix, self.transient = batch, matrix, transient
+    def __init__(self, batch: Batch, matrix: BlockMatrix, n_border_variables: int) -> None:
+        self.batch, self.matrix = batch, matrix
         indices = batch.border_variables, n_border_variables + batch.border_constraints
         lanes = max(part.shape[1] for part in indices)
-        #: The blocks' places in the Schur matrix.
+        #: The blocks' places in the Schur matrix, in one lane if they agree.
         self.border = np.concatenate([np.broadcast_to(part, (len(part), lanes)) for part in indices])
-        self._solver: BlockSolver
+        self.solver: BlockSolver
         self._released = False
 
     def own(self, x: Floats, y: Floats) -> Floats:
@@ -31,55 +29,63 @@ class BatchSystem:
         self.batch.own_variables(x)[:], self.batch.own_constraints(y)[:] = own[:n], own[n:]
 
     def use(self, plan: Plan) -> None:
-        self._plan = plan
-        if plan.pivots is None:
-            self._solver = ThresholdPivots(self.matrix.n_own, self.matrix.sparsity, self.batch.lanes)
+        self._plan, matrix, lanes = plan, self.matrix, self.batch.lanes
+        if plan.fixed is None:
+            self.solver = ThresholdPivots(matrix.n_own, matrix.sparsity, matrix.coupling, lanes)
         else:
-            self._solver = FixedPivots(plan.pivots)
+            self.solver = FixedPivots(*plan.fixed, lanes)
 
     def pivot_more_carefully(self) -> bool:
-        if isinstance(self._solver, ThresholdPivots):
-            return self._solver.mumps.pivot_more_carefully()
-        self.use(self._plan._replace(pivots=None))
+        if isinstance(self.solver, ThresholdPivots):
+            return self.solver.pivot_more_carefully()
+        self.use(self._plan._replace(fixed=None))
         return True
 
-    def border_entries(self) -> Iterator[tuple[Ints, Ints]]:
-        """Where the Hessian's corner, the Jacobian's corner and the Schur term go in the Schur matrix."""
-        matrix, border = self.matrix, self.border
-        for part in matrix.parts:
-            yield (
-                border[part.rows[part.corner] - matrix.n_own],
-                border[part.columns[part.corner] - matrix.n_own],
-            )
-        rows, columns = np.tril_indices(len(matrix.coupled))
-        yield border[matrix.coupled[rows]], border[matrix.coupled[columns]]
+    def corner_entries(self) -> tuple[Ints, Ints]:
+        """Where the values of `BlockMatrix.corner_values` go in the Schur matrix."""
+        return self.border[self.matrix.corner.rows], self.border[self.matrix.corner.columns]
+
+    def diagonal(self, diagonals: tuple[Floats, Floats]) -> Floats:
+        return self.own(*diagonals) - self._plan.shifts if self.matrix.n_own else self.own(*diagonals)
+
+    def factor(self, diagonals: tuple[Floats, Floats], derivatives: Derivatives) -> int | None:
+        """The blocks' negative eigenvalues, or None if one is singular."""
+        self._released = False
+        return self.solver.factor(self.matrix.inner_values(self.diagonal(diagonals), *derivatives))
 
     def eliminate(
-        self, diagonals: tuple[Floats, Floats], derivatives: Derivatives
+        self, diagonals: tuple[Floats, Floats], derivatives: Derivatives, release: bool
     ) -> tuple[int, Floats] | None:
-        """The blocks' negative eigenvalues and the lower triangle of −Bᵀ K⁻¹ B. None if singular."""
-        self._diagonals = diagonals
-        if (negative := self._factor(derivatives)) is None:
-            return None
-        size = len(self.matrix.coupled)
-        term = np.zeros((0, 0, 1))
-        if size:
-            left, right = self._solver.halves(self.matrix.coupling(*derivatives))
-            if self.border.shape[1] == 1:
-                term = (left.reshape(size, -1) @ right.reshape(size, -1).T)[:, :, None]
-            else:
-                term = np.einsum("ikl,jkl->ijl", left, right)
-        self._released = self.transient and self._solver.release()
-        return negative, (term + term.swapaxes(0, 1))[np.tri(size, dtype=bool)] / 2
+        """Also gives the Schur term. With `release`, the factors are computed anew for each solve."""
+        values = self.matrix.inner_values(self.diagonal(diagonals), *derivatives)
+        coupling = self.matrix.coupling_values(*derivatives)
+        found = self.solver.eliminate(values, coupling, summed=self.border.shape[1] == 1)
+        self._diagonals, self._released = diagonals, release and self.solver.release()
+        return found
 
     def solve(self, rhs: Floats, derivatives: Derivatives) -> Floats:
-        if self._released:
-            self._factor(derivatives)
-        solution: Floats = self._solver.solve(rhs[None])[0]
-        if self._released:
-            self._solver.release()
+        """K⁻¹ rhs. The right side may be overwritten."""
+        if released := self._released:
+            self.factor(self._diagonals, derivatives)
+        solution: Floats = self.solver.solve(rhs[None])[0]
+        self._released = released and self.solver.release()
         return solution
 
-    def _factor(self, derivatives: Derivatives) -> int | None:
-        diagonal = self.own(*self._diagonals) - self._plan.shifts
-        return self._solver.factor(self.matrix.inner_values(diagonal, *derivatives))
+    def to_border(self, own: Floats, derivatives: Derivatives) -> Floats:
+        """Bᵀ own, in each lane."""
+        local = np.zeros((self.matrix.n_border, self.batch.lanes))
+        for part, values in zip(self.matrix.parts, derivatives, strict=True):
+            part.to_border.add(values, own, local)
+        return local
+
+    def from_border(self, local: Floats, derivatives: Derivatives, own: Floats) -> Floats:
+        """Add B local to `own`, and return that."""
+        local = self.batch.stack(local)
+        for part, values in zip(self.matrix.parts, derivatives, strict=True):
+            part.to_border.transposed.add(values, local, own)
+        return own
+
+    def schur_product(self, local: Floats, derivatives: Derivatives) -> Floats:
+        """−Bᵀ K⁻¹ B local, in each lane."""
+        own = self.from_border(-local, derivatives, np.zeros((self.matrix.n_own, self.batch.lanes)))
+        return self.to_border(self.solve(own, derivatives), derivatives)

@@ -16,15 +16,17 @@ import numpy as np
 from ..arrays import Bools, Floats, Ints
 from ..blocks import BlockModel, Sparsity
 from ..linear.ldl import PERTURBATION, EliminationPlan, TooMuchFill
+from ..linear.panels import Panels
 from ..linear.pivots import pair_constraints
 from ..linear.sweep import Sweep
+from . import costs
 
 _LARGEST_PLANNED_BLOCK = 20_000
 
 
 class Plan(NamedTuple):
     #: None where MUMPS should choose the pivots.
-    pivots: EliminationPlan | None
+    fixed: tuple[EliminationPlan, Panels] | None
     #: Taken off the diagonal, and put right by iterative refinement. With the border held still, a block's
     #: equalities can be dependent though the graph's are not, unless each has a constant slope of its own.
     shifts: Floats
@@ -43,12 +45,14 @@ class Entries:
 
     @cached_property
     def product(self) -> Sweep:
-        entries, mirrored = np.arange(len(self.rows)), np.flatnonzero(self.rows != self.columns)
-        return Sweep(
-            np.append(self.rows, self.columns[mirrored]),
-            np.append(entries, mirrored),
-            np.append(self.columns, self.rows[mirrored]),
-        )
+        return _symmetric_product(self.rows, self.columns, np.arange(len(self.rows)))
+
+
+def _symmetric_product(rows: Ints, columns: Ints, entries: Ints) -> Sweep:
+    apart = rows != columns
+    return Sweep(
+        np.append(rows, columns[apart]), np.append(entries, entries[apart]), np.append(columns, rows[apart])
+    )
 
 
 class BlockMatrix:
@@ -64,9 +68,16 @@ class BlockMatrix:
             Entries(of_column[hessian.rows], of_column[hessian.columns], self.n_own),
             Entries(of_row[jacobian.rows], of_column[jacobian.columns], self.n_own),
         )
+        border = np.concatenate([part.rows[part.coupling] for part in self.parts]) - self.n_own
         #: The border indices for which B has a column.
-        self.coupled = (
-            np.unique(np.concatenate([part.rows[part.coupling] for part in self.parts])) - self.n_own
+        self.coupled, columns = np.unique(border, return_inverse=True)
+        #: The pattern of those columns, and of C.
+        self.coupling = Sparsity(
+            np.concatenate([part.columns[part.coupling] for part in self.parts]), columns
+        )
+        self.corner = Sparsity(
+            np.concatenate([part.rows[part.corner] for part in self.parts]) - self.n_own,
+            np.concatenate([part.columns[part.corner] for part in self.parts]) - self.n_own,
         )
 
         curvature, slopes = self.parts
@@ -85,13 +96,19 @@ class BlockMatrix:
         values[self.parts[0].rows[self._diagonal]] += hessian[self._diagonal]
         return values
 
-    def coupling(self, hessian: Floats, jacobian: Floats) -> Floats:
-        """The columns of B at `coupled`, as (columns, rows, lanes)."""
-        dense = np.zeros((len(self.coupled), self.n_own, jacobian.shape[1]))
-        for part, values in zip(self.parts, (hessian, jacobian), strict=True):
-            columns = np.searchsorted(self.coupled, part.rows[part.coupling] - self.n_own)
-            dense[columns, part.columns[part.coupling]] = values[part.coupling]
-        return dense
+    def coupling_values(self, hessian: Floats, jacobian: Floats) -> Floats:
+        return np.concatenate([hessian[self.parts[0].coupling], jacobian[self.parts[1].coupling]])
+
+    def corner_values(self, hessian: Floats, jacobian: Floats) -> Floats:
+        return np.concatenate([hessian[self.parts[0].corner], jacobian[self.parts[1].corner]])
+
+    @cached_property
+    def corner_product(self) -> Sweep:
+        """Multiplies by the Hessian's part of C."""
+        part = self.parts[0]
+        return _symmetric_product(
+            part.rows[part.corner] - self.n_own, part.columns[part.corner] - self.n_own, part.corner
+        )
 
     def plan(self, jacobian: Floats, equalities: Bools, bounded: Bools) -> Plan:
         """A plan that suits these values. All three arguments have a column for each lane."""
@@ -108,13 +125,17 @@ class BlockMatrix:
             return Plan(None, shifts * (len(self.coupled) > 0))
 
         # A good partner has a large, constant slope, and no bound that could come to hold it still.
-        costs = np.log(row_sizes[rows] / sizes) + 2 * ~constant + bounded[columns]
+        drawbacks = np.log(row_sizes[rows] / sizes) + 2 * ~constant + bounded[columns]
         useful = equalities[rows] | ~bounded[columns]
-        partners = pair_constraints(rows[useful], columns[useful], costs[useful], equalities, n)
+        partners = pair_constraints(rows[useful], columns[useful], drawbacks[useful], equalities, n)
         shifts[n + rows[(columns == partners[rows]) & (constant | (len(self.coupled) == 0))]] = 0.0
         leaders = np.arange(self.n_own)
         leaders[n:][partners >= 0] = partners[partners >= 0]
+        dearer = costs.sweep_step(jacobian.shape[1]) - costs.MUMPS_PRODUCT
         try:
-            return Plan(EliminationPlan(*self.sparsity, leaders, n), shifts)
+            pivots = EliminationPlan(
+                *self.sparsity, leaders, n, 2 * self.n_own * costs.MUMPS_FACTOR_ROW / dearer
+            )
         except TooMuchFill:
             return Plan(None, shifts)
+        return Plan((pivots, Panels(pivots, *self.coupling, len(self.coupled))), shifts)

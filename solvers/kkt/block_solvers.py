@@ -4,35 +4,53 @@ from typing import Protocol
 
 import numpy as np
 
-from ..arrays import Floats
+from ..arrays import Floats, Ints
 from ..blocks import Sparsity
 from ..linear.ldl import EliminationPlan
 from ..linear.mumps import Mumps
-from ..linear.sweep import Sweep
+from ..linear.panels import Panels
+from . import costs
+
+# With more columns than this, MUMPS forms a Schur term faster than it solves for them.
+_FEW_COLUMNS = 8
 
 
 class BlockSolver(Protocol):
-    """Right-hand sides are (sides, rows, lanes), and may be overwritten."""
-
     def factor(self, values: Floats) -> int | None:
         """The number of negative eigenvalues of all the blocks, or None if one is singular."""
 
-    def solve(self, rhs: Floats) -> Floats: ...
+    def eliminate(self, values: Floats, coupling: Floats, summed: bool) -> tuple[int, Floats] | None:
+        """Factor, and also return −Bᵀ K⁻¹ B as `Panels.term` does."""
+
+    def solve(self, rhs: Floats) -> Floats:
+        """`rhs` is (sides, rows, lanes), and may be overwritten."""
 
     def release(self) -> bool:
         """Free the factors, if they are cheap to compute again."""
 
-    def halves(self, coupling: Floats) -> tuple[Floats, Floats]:
-        """U and V such that, in each lane, −Bᵀ K⁻¹ B is the symmetric part of U Vᵀ."""
+    @property
+    def cliques(self) -> list[Ints]:
+        """The sets of B's columns on which the Schur term is dense."""
+
+    def seconds(self) -> tuple[float, float]:
+        """Estimates, for one lane, of a solve and of the Schur term."""
 
 
 class FixedPivots:
-    def __init__(self, plan: EliminationPlan) -> None:
-        self._plan = plan
+    def __init__(self, plan: EliminationPlan, panels: Panels, lanes: int) -> None:
+        self._plan, self._panels, self._lanes = plan, panels, lanes
+
+    @property
+    def cliques(self) -> list[Ints]:
+        return self._panels.cliques
 
     def factor(self, values: Floats) -> int | None:
         self._factors, negative = self._plan.factor(values)
         return negative if np.isfinite(self._factors.sum()) else None
+
+    def eliminate(self, values: Floats, coupling: Floats, summed: bool) -> tuple[int, Floats] | None:
+        negative = self.factor(values)
+        return None if negative is None else (negative, self._panels.term(self._factors, coupling, summed))
 
     def release(self) -> bool:
         del self._factors
@@ -45,33 +63,62 @@ class FixedPivots:
         plan.forward.transposed.add(factors, solution, solution)
         return np.negative(solution, out=solution)
 
-    def halves(self, coupling: Floats) -> tuple[Floats, Floats]:
-        # Equalities leave zeros in the factors, which are worth skipping over so many right-hand sides.
-        zero = np.asarray(~self._factors.any(axis=1))
-        self._plan.forward.without(zero).add(self._factors, coupling, coupling)
-        # Folding D⁻¹ onto its lower triangle empties the first row of most 2×2 pivots.
-        targets, values, sources = self._plan.diagonal.without(zero).steps.T
-        rows = np.maximum(targets, sources)
-        first = int(rows.min(initial=coupling.shape[1] - 1))
-        folded = Sweep(rows - first, values, np.minimum(targets, sources))
-        return coupling[:, first:], folded.times(self._factors, coupling, coupling.shape[1] - first)
+    def seconds(self) -> tuple[float, float]:
+        in_sweeps, in_blas = self._panels.products
+        step = costs.sweep_step(self._lanes)
+        return 4 * self._plan.n_entries * step, in_sweeps * step + in_blas * costs.BLAS_PRODUCT
 
 
 class ThresholdPivots:
     """All the blocks as one block-diagonal matrix in MUMPS."""
 
-    def __init__(self, size: int, sparsity: Sparsity, lanes: int) -> None:
-        rows, columns = ((indices[:, None] * lanes + np.arange(lanes)).ravel() for indices in sparsity)
-        self.mumps = Mumps(size * lanes, rows, columns)
+    def __init__(self, size: int, sparsity: Sparsity, coupling: Sparsity, lanes: int) -> None:
+        self._size, self._sparsity, self._coupling, self._lanes = size, sparsity, coupling, lanes
+        self._n_columns = int(coupling.columns.max(initial=-1)) + 1
+        self.cliques: list[Ints] = [np.arange(self._n_columns)] if self._n_columns else []
+        self._mumps: Mumps | None = None
+
+    def _instance(self, n_border: int) -> Mumps:
+        if self._mumps is None or self._mumps.n_border != n_border:
+            lanes = self._lanes
+
+            def in_lanes(indices: Ints) -> Ints:
+                return (indices[:, None] * lanes + np.arange(lanes)).ravel()
+
+            rows, columns = map(in_lanes, self._sparsity)
+            if n_border:
+                rows = np.append(rows, self._size * lanes + np.repeat(self._coupling.columns, lanes))
+                columns = np.append(columns, in_lanes(self._coupling.rows))
+            self._mumps = Mumps(self._size * lanes, rows, columns, n_border)
+        return self._mumps
 
     def factor(self, values: Floats) -> int | None:
-        return self.mumps.factor(values.ravel())
+        return self._instance(0).factor(values.ravel())
+
+    def eliminate(self, values: Floats, coupling: Floats, summed: bool) -> tuple[int, Floats] | None:
+        if summed and self._n_columns > _FEW_COLUMNS:
+            mumps = self._instance(self._n_columns)
+            negative = mumps.factor(np.append(values, coupling))
+            term = 2 * np.tril(mumps.schur, -1) + np.diag(mumps.schur.diagonal())
+            return None if negative is None else (negative, term.reshape(-1, 1))
+        if (negative := self.factor(values)) is None:
+            return None
+        dense = np.zeros((self._n_columns, self._size, self._lanes))
+        dense[self._coupling.columns, self._coupling.rows] = coupling
+        term = -np.einsum("ikl,jkl->ijl", dense, self.solve(dense)).reshape(-1, self._lanes)
+        return negative, term.sum(axis=1, keepdims=True) if summed else term
 
     def release(self) -> bool:
         return False
 
     def solve(self, rhs: Floats) -> Floats:
-        return self.mumps.solve(rhs)
+        assert self._mumps is not None
+        return self._mumps.solve(rhs)
 
-    def halves(self, coupling: Floats) -> tuple[Floats, Floats]:
-        return coupling, -self.solve(coupling)
+    def pivot_more_carefully(self) -> bool:
+        return self._mumps is not None and self._mumps.pivot_more_carefully()
+
+    def seconds(self) -> tuple[float, float]:
+        # As in a mesh, where the rows that all the columns reach are a few times the root of all.
+        dense_rows = min(self._size, 4 * self._size**0.5)
+        return self._size * costs.MUMPS_SOLVE_ROW, self._n_columns**2 * dense_rows * costs.MUMPS_PRODUCT

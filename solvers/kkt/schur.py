@@ -1,139 +1,110 @@
-"""The explicit Schur complement of the arrowhead matrix.
+"""The KKT system as an arrowhead, with the choice of a method for its Schur matrix."""
 
-┌ K_1           B_1 ┐
-│      K_2      B_2 │      Z = C − Σ B_sᵀ K_s⁻¹ B_s
-│           ⋱    ⋮  │
-└ B_1ᵀ B_2ᵀ  ⋯   C  ┘      The inertia is the sum of those of Z and each K_s.
-"""
-
-from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 
-from ..arrays import Floats
-from ..blocks import Batch, BlockModel, add_lanes
-from ..linear.mumps import Mumps
+from ..arrays import Floats, largest
 from ..nlp import BlockNLP, Point
-from .batch_system import BatchSystem, Derivatives
-from .block_matrix import BlockMatrix, Plan
-from .border import BorderMatrix
+from .arrowhead import Arrowhead
+from .clustered import Clustered
+from .explicit import ExplicitSchur, explicit_seconds
+from .implicit import GiveUp, ImplicitSchur, product_seconds
+from .interface import Effort, NegativeCurvature
+from .lbfgs import LimitedMemory
+
+Method = Literal["auto", "explicit", "lbfgs", "clustering"]
+
+# Iterations are tried where forming the matrix would cost more than this many of them.
+_WORTHWHILE_ITERATIONS, _SMALL_BORDER = 40, 200
 
 
 class SchurSystem:
-    def __init__(self, nlp: BlockNLP) -> None:
-        self._nlp = nlp
-        matrices = {model: BlockMatrix(model) for model in {batch.model for batch in nlp.batches}}
-        self._blocks = [
-            BatchSystem(batch, matrices[batch.model], nlp.n_border_variables, batch in nlp.transient)
-            for batch in nlp.batches
-        ]
-        size = nlp.n_border_variables + nlp.n_border_constraints
-        parts = [entries for blocks in self._blocks for entries in blocks.border_entries()]
-        self._border = BorderMatrix(nlp.comm, size, parts)
-        self._planned = False
-        self._hessians: dict[Batch, Floats] = {}
+    def __init__(self, nlp: BlockNLP, method: Method) -> None:
+        self._arrowhead = Arrowhead(nlp)
+        self._method = method if nlp.n_border_variables else "explicit"
+        self._border: ExplicitSchur | ImplicitSchur
+        self._started = False
+        self._unreported = 0
 
-    def load(self, point: Point, multipliers: Floats, objective_factor: float) -> None:
-        self._point, self._multipliers, self._objective_factor = point, multipliers, objective_factor
-        self._hessians = {}
-        if not self._planned:
-            self._choose_pivots()
-            self._planned = True
+    def load(self, point: Point, multipliers: Floats, objective_factor: float, allowance: float) -> None:
+        self._arrowhead.load(point, multipliers, objective_factor)
+        self._allowance = allowance
+        if not self._started:
+            with self._arrowhead.nlp.stopwatch("analysis"):
+                self._arrowhead.choose_pivots()
+                self._start()
+            self._started = True
 
-    def _choose_pivots(self) -> None:
-        nlp = self._nlp
-        equalities = nlp.row_lower == nlp.row_upper
-        bounded = np.isfinite(nlp.lower) | np.isfinite(nlp.upper)
-        plans: dict[BlockModel, Plan] = {}
-        for blocks, (batch, jacobian) in zip(self._blocks, self._point.jacobians(), strict=True):
-            if blocks.matrix.n_own:
-                if batch.model not in plans:
-                    plans[batch.model] = blocks.matrix.plan(
-                        jacobian,
-                        batch.own_constraints(equalities),
-                        batch.own_variables(bounded),
-                    )
-                blocks.use(plans[batch.model])
+    def _start(self) -> None:
+        arrowhead, n, budget = self._arrowhead, self._arrowhead.nlp.n_border_variables, np.inf
+        if self._method == "auto":
+            budget = explicit_seconds(arrowhead)
+            worthwhile = n > _SMALL_BORDER and budget > _WORTHWHILE_ITERATIONS * product_seconds(arrowhead)
+            self._method = "clustering" if worthwhile else "explicit"
+        if self._method == "explicit":
+            self._use_explicit()
+        else:
+            preconditioner = Clustered(arrowhead) if self._method == "clustering" else LimitedMemory(n)
+            self._border = ImplicitSchur(arrowhead, preconditioner, budget)
 
-    def _derivatives(self) -> Iterator[tuple[BatchSystem, Derivatives]]:
-        for blocks, (batch, jacobian) in zip(self._blocks, self._point.jacobians(), strict=True):
-            if (hessian := self._hessians.get(batch)) is None:
-                inputs, multipliers = batch.inputs(self._point.x), batch.rows(self._multipliers)
-                hessian = batch.model.hessian(inputs, multipliers, self._objective_factor)
-                if not blocks.transient:
-                    self._hessians[batch] = hessian
-            yield blocks, (hessian, jacobian)
+    def _use_explicit(self) -> None:
+        self._count_iterations()
+        self._method, self._arrowhead.transient = "explicit", self._arrowhead.nlp.transient
+        with self._arrowhead.nlp.stopwatch("analysis"):
+            self._border = ExplicitSchur(self._arrowhead)
 
-    def _border_of(self, x: Floats, y: Floats) -> Floats:
-        return np.concatenate([x[: self._nlp.n_border_variables], y[: self._nlp.n_border_constraints]])
-
-    def _with_border(self, border: Floats) -> tuple[Floats, Floats]:
-        """Full vectors with this border, whose blocks are still to be stored."""
-        nlp = self._nlp
-        x, y = np.empty(len(nlp.lower)), np.empty(len(nlp.row_lower))
-        x[: nlp.n_border_variables], y[: nlp.n_border_constraints] = np.split(
-            border, [nlp.n_border_variables]
-        )
-        return x, y
+    def _count_iterations(self) -> None:
+        if self._started and isinstance(self._border, ImplicitSchur):
+            self._unreported += self._border.iterations
+            self._border.iterations = 0
 
     def factor(self, p: Floats, d: Floats) -> int | None:
-        self._diagonals = p, -d
-        self._border.clear()
-        negative = 0.0
-        for index, (blocks, derivatives) in enumerate(self._derivatives()):
-            matrix = blocks.matrix
-            for offset, (part, values) in enumerate(zip(matrix.parts, derivatives, strict=True)):
-                self._border.add(3 * index + offset, values[part.corner])
-            if matrix.n_own:
-                if (found := blocks.eliminate(self._diagonals, derivatives)) is None:
-                    negative = np.nan
-                    break
-                negative += found[0]
-                self._border.add(3 * index + 2, found[1])
-        negative = self._nlp.comm.sum(negative)
-        if np.isnan(negative) or (count := self._border.factor(self._border_of(*self._diagonals))) is None:
-            return None
-        return int(negative) + count
+        self._arrowhead.diagonals = p, -d
+        try:
+            self._negative = self._border.factor()
+        except GiveUp:
+            self._use_explicit()
+            self._negative = self._border.factor()
+        return self._negative
 
     def solve(self, rx: Floats, ry: Floats) -> tuple[Floats, Floats]:
-        given = self._border_of(rx, ry)
-        eliminated = np.zeros(len(given))
-        for blocks, derivatives in self._derivatives():
-            if len(blocks.matrix.coupled):
-                own = blocks.solve(blocks.own(rx, ry), derivatives)
-                local = np.zeros((blocks.matrix.n_border, blocks.batch.lanes))
-                for part, values in zip(blocks.matrix.parts, derivatives, strict=True):
-                    part.to_border.add(values, own, local)
-                add_lanes(eliminated, blocks.border, local)
-        border = self._border.solve(given - self._nlp.comm.add_up(eliminated))
-        dx, dy = self._with_border(border)
-        for blocks, derivatives in self._derivatives():
-            if blocks.matrix.n_own:
-                own, moved = blocks.own(rx, ry), blocks.batch.stack(-border[blocks.border])
-                for part, values in zip(blocks.matrix.parts, derivatives, strict=True):
-                    part.to_border.transposed.add(values, moved, own)
-                blocks.store(dx, dy, blocks.solve(own, derivatives))
-        return dx, dy
+        with self._arrowhead.nlp.stopwatch("solves"):
+            if isinstance(self._border, ImplicitSchur):
+                try:
+                    border = self._border.solve(self._arrowhead.condense(rx, ry), self._allowance)
+                    return self._arrowhead.expand(rx, ry, border)
+                except GiveUp:
+                    self._use_explicit()
+                    if self._border.factor() != self._negative:
+                        raise NegativeCurvature from None
+            assert isinstance(self._border, ExplicitSchur)
+            return self._arrowhead.expand(rx, ry, self._border.solve(self._arrowhead.condense(rx, ry)))
 
-    def multiply(self, dx: Floats, dy: Floats) -> tuple[Floats, Floats]:
-        border = self._border_of(dx, dy)
-        sums = np.zeros(len(border))
-        x, y = self._with_border(sums)
-        for blocks, derivatives in self._derivatives():
-            local = blocks.batch.stack(blocks.own(dx, dy), border[blocks.border])
-            product = np.zeros(local.shape)
-            for part, values in zip(blocks.matrix.parts, derivatives, strict=True):
-                part.product.add(values, local, product)
-            blocks.store(x, y, product[: blocks.matrix.n_own])
-            add_lanes(sums, blocks.border, product[blocks.matrix.n_own :])
-        n = self._nlp.n_border_variables
-        x[:n], y[: len(sums) - n] = np.split(self._nlp.comm.add_up(sums), [n])
-        x += self._diagonals[0] * dx
-        y += self._diagonals[1] * dy
+    def residual(self, rx: Floats, ry: Floats, dx: Floats, dy: Floats) -> tuple[Floats, Floats]:
+        with self._arrowhead.nlp.stopwatch("solves"):
+            x, y = self._arrowhead.residual(rx, ry, dx, dy)
+        shared = x[: self._arrowhead.nlp.n_border_variables]
+        if isinstance(self._border, ImplicitSchur) and largest(shared) <= 2 * self._allowance:
+            shared[:] = 0.0
         return x, y
 
     def pivot_more_carefully(self) -> bool:
-        changed = isinstance(self._border.solver, Mumps) and self._border.solver.pivot_more_carefully()
-        for blocks in self._blocks:
-            changed |= blocks.matrix.n_own > 0 and blocks.pivot_more_carefully()
-        return self._nlp.comm.any(changed)
+        if isinstance(self._border, ImplicitSchur):
+            if not self._arrowhead.pivot_more_carefully():
+                self._use_explicit()
+            return True
+        solvers = [getattr(blocks, "solver", None) for blocks in self._arrowhead.batches]
+        changed = self._arrowhead.pivot_more_carefully() | self._border.pivot_more_carefully()
+        replaced = solvers != [getattr(blocks, "solver", None) for blocks in self._arrowhead.batches]
+        if self._arrowhead.nlp.comm.any(replaced):
+            # Another solver gives its Schur term in another pattern.
+            self._use_explicit()
+        return changed
+
+    def report(self) -> Effort:
+        self._count_iterations()
+        iterations, self._unreported = self._unreported, 0
+        preconditioner = getattr(self._border, "preconditioner", None) if self._started else None
+        compression = preconditioner.compression if isinstance(preconditioner, Clustered) else None
+        return Effort(self._method if self._started else None, iterations, compression)

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from ..arrays import Floats, Ints, ranges
 from .pivots import eliminate
-from .sweep import Sweep, run_steps
+from .sweep import Sweep
 
 #: Stands in for a pivot that is zero. Iterative refinement removes the error.
 PERTURBATION = 1e-8
-_MOST_STEPS = 4_000_000
+
+Indices = NDArray[np.uint32]
 
 
 class TooMuchFill(Exception):
@@ -23,105 +24,142 @@ class TooMuchFill(Exception):
 class EliminationPlan:
     """The symbolic factorisation of a pattern, given by one triangle with its whole diagonal.
 
-    `leaders[i]` is the first index of the pivot that holds i. Indices from `n_primal` on are
-    constraints. The work array holds, one above the other: the eliminated columns U, the pivots
-    (replaced by −D⁻¹), and the multipliers −L = −U D⁻¹. The last two are the factor.
+    `leaders[i]` is the first index of the pivot that holds i. Indices from `n_primal` on are constraints.
+    The factor holds the multipliers −L, row by row below each pivot, and then each pivot's −D⁻¹.
     """
 
-    def __init__(self, rows: Ints, columns: Ints, leaders: Ints, n_primal: int) -> None:
+    def __init__(
+        self, rows: Ints, columns: Ints, leaders: Ints, n_primal: int, most_products: float = np.inf
+    ) -> None:
         size = len(leaders)
         pivot_of: Ints = np.unique(leaders, return_inverse=True)[1]
         places, pattern = eliminate(pivot_of.max() + 1, pivot_of[rows], pivot_of[columns])
-        pivot_of = places[pivot_of]
-        # Renumber the indices in elimination order.
-        original = np.argsort(pivot_of, kind="stable")
-        renumbered, pivot_of = np.argsort(original), pivot_of[original]
-        widths = np.bincount(pivot_of)
+        original = np.argsort(places[pivot_of], kind="stable")
+        #: Each index's place in the elimination order, and the pivot of each such place.
+        self.places, self.pivot_of = np.argsort(original), places[pivot_of][original]
+        widths = np.bincount(self.pivot_of)
         firsts = np.cumsum(widths) - widths
 
-        # The indices below each pivot, then each pair of those, which that pivot updates.
         pivots = np.repeat(np.arange(len(widths)), np.diff(pattern.indptr))
         later, pivots = pattern.indices[pattern.indices > pivots], pivots[pattern.indices > pivots]
-        below, pivots = ranges(firsts[later], widths[later]), np.repeat(pivots, widths[later])
-        counts = np.bincount(pivots, minlength=len(widths))
-        if (counts * (counts + 1) // 2 * widths).sum() > _MOST_STEPS:
+        counts = np.bincount(pivots, widths[later], len(widths)).astype(int)
+        #: The multiplications in one lane's factorisation.
+        self.products = int((counts * (counts + 1) // 2 * widths).sum())
+        if self.products > most_products:
             raise TooMuchFill
-        starts = (np.cumsum(counts) - counts)[pivots]
-        reach = np.arange(len(below)) - starts + 1
-        pair_i, pair_j = np.repeat(below, reach), below[ranges(starts, reach)]
-        pair_pivots = np.repeat(pivots, reach)
+        below, pivots = ranges(firsts[later], widths[later]), np.repeat(pivots, widths[later])
+        stops, entry_stops = np.cumsum(counts), np.cumsum(counts * widths)
+        #: The elimination tree; -1 at a root.
+        self.parents: Ints = np.append(self.pivot_of, -1)[
+            np.where(counts > 0, np.append(below, size)[stops - counts], size)
+        ]
 
-        def by_column(pivots: Ints, *others: Ints) -> list[Ints]:
-            """Repeat items once for each column of their pivot, and put that column first."""
-            repeats = widths[pivots]
-            return [ranges(firsts[pivots], repeats), *(np.repeat(other, repeats) for other in others)]
-
-        entry_j, entry_i = by_column(pivots, below)
-        inner_j, inner_i = by_column(pivot_of, np.arange(size))
-        keys = np.concatenate([entry_i * size + entry_j, (inner_i * size + inner_j)[inner_i >= inner_j]])
+        entry_i, entry_j = np.repeat(below, widths[pivots]), ranges(firsts[pivots], widths[pivots])
+        inner_i = np.repeat(np.arange(size), widths[self.pivot_of])
+        inner_j = ranges(firsts[self.pivot_of], widths[self.pivot_of])
+        keys = np.append(entry_i * size + entry_j, (inner_i * size + inner_j)[inner_i >= inner_j])
         order = np.argsort(keys)
 
         def at(i: Ints, j: Ints) -> Ints:
-            found: Ints = np.searchsorted(keys, np.maximum(i, j) * size + np.minimum(i, j), sorter=order)
-            return order[found]
+            return order[np.searchsorted(keys[order], np.maximum(i, j) * size + np.minimum(i, j))]
 
-        n_columns, multipliers = len(entry_i), len(keys)
-        k, i, j = by_column(pivot_of[entry_j], entry_i, entry_j)
-        scaling = multipliers + at(i, j), at(i, k), at(k, j), pivot_of[k]
-        k, i, j = by_column(pair_pivots, pair_i, pair_j)
-        updates = at(i, j), multipliers + at(i, k), at(j, k), pivot_of[k]
-        *steps, step_pivots = np.concatenate([scaling, updates], axis=1)
-        in_turn = np.argsort(step_pivots, kind="stable")
-        self._steps = Sweep(*(part[in_turn] for part in steps)).steps
-        lasts = firsts + widths - 1
-        self._pivots = np.column_stack(
-            [
-                at(firsts, firsts),
-                at(lasts, firsts),
-                at(lasts, lasts),
-                np.where(original[firsts] < n_primal, 1, -1),
-                np.cumsum(np.bincount(step_pivots, minlength=len(widths))),
-            ]
-        ).astype(np.int64)
-        self._entries = at(renumbered[rows], renumbered[columns])
-        self._factor_start, self._work_size = n_columns, multipliers + n_columns
-        self.forward = Sweep(
-            original[entry_i], multipliers - n_columns + np.arange(n_columns), original[entry_j]
+        #: For each pivot: its first index, its width, the range in `below` of the indices under it,
+        #: its first multiplier, its own first entry, and whether it is a constraint's.
+        self.pivots = _indices(
+            *(firsts, widths, stops - counts, stops, entry_stops - counts * widths),
+            *(at(firsts, firsts), original[firsts] >= n_primal),
         )
-        self.diagonal = Sweep(original[inner_i], at(inner_i, inner_j) - n_columns, original[inner_j])
+        self.below: Indices = below.astype(np.uint32)
+        # For each index, the earlier pivots that update its column.
+        by_row = np.argsort(below, kind="stable")
+        self._updates = _indices(by_row, pivots[by_row])
+        self._update_starts = np.searchsorted(below[by_row], np.arange(size + 1)).astype(np.uint32)
+        self._entries = at(self.places[rows], self.places[columns])
+        self.n_entries = len(keys)
+        self.forward = Sweep(original[entry_i], np.arange(len(entry_i)), original[entry_j])
+        self.diagonal = Sweep(original[inner_i], at(inner_i, inner_j), original[inner_j])
 
     def factor(self, values: Floats) -> tuple[Floats, int]:
         """The factors of each lane, and their total number of negative eigenvalues."""
-        work = np.zeros((self._work_size, values.shape[1]))
+        work, factors = (
+            np.zeros((self.n_entries, values.shape[1])),
+            np.empty((self.n_entries, values.shape[1])),
+        )
         work[self._entries] = values
-        negative = _eliminate(self._pivots, self._steps, work, work[None])
-        return work[self._factor_start :].copy(), negative
+        targets = np.empty(len(self.places) + 1, np.uint32)
+        return factors, _eliminate(
+            self.pivots, self.below, self._updates, self._update_starts, targets, work, factors
+        )
 
 
-@njit("i8(i8[:, ::1], u4[:, ::1], f8[:, ::1], f8[:, :, ::1])", cache=True, error_model="numpy")
-def _eliminate(pivots: Ints, steps: NDArray[np.uint32], work: Floats, one_side: Floats) -> int:
-    negative = 0
-    done = 0
+def _indices(*columns: NDArray[np.generic]) -> Indices:
+    return np.column_stack(columns).astype(np.uint32)
+
+
+@njit(
+    "i8(u4[:, ::1], u4[::1], u4[:, ::1], u4[::1], u4[::1], f8[:, ::1], f8[:, ::1])",
+    cache=True,
+    error_model="numpy",
+    fastmath={"contract"},
+)
+def _eliminate(
+    pivots: Indices,
+    below: Indices,
+    updates: Indices,
+    update_starts: Indices,
+    targets: Indices,
+    work: Floats,
+    factors: Floats,
+) -> int:
+    """Left-looking. `work` holds the matrix, and ends as the eliminated columns L D."""
+    u = np.uint64
+    negative, lanes = 0, work.shape[1]
     for pivot in range(pivots.shape[0]):
-        first, between, last = pivots[pivot, 0], pivots[pivot, 1], pivots[pivot, 2]
-        for lane in range(work.shape[1]):
-            a, b, c = work[first, lane], work[between, lane], work[last, lane]
-            if first == last:
-                if abs(a) < 1e-100:
-                    a = pivots[pivot, 3] * PERTURBATION
+        first, width, start, stop = pivots[pivot, 0], pivots[pivot, 1], pivots[pivot, 2], pivots[pivot, 3]
+        entry, own = pivots[pivot, 4], pivots[pivot, 5]
+        for side in range(width):
+            column = first + side
+            targets[column], targets[column + 1] = own + 2 * side, own + 1
+            for item in range(start, stop):
+                targets[below[item]] = entry + (item - start) * width + side
+            for update in range(update_starts[column], update_starts[column + 1]):
+                top, earlier = updates[update, 0], updates[update, 1]
+                stride = pivots[earlier, 1]
+                e = pivots[earlier, 4] + (top - pivots[earlier, 2]) * stride
+                for item in range(pivots[earlier, 3] - top):
+                    t, m = targets[below[u(top + item)]], u(e + item * stride)
+                    if stride == 1:
+                        for i in range(lanes):
+                            work[t, i] += factors[m, i] * work[e, i]
+                    else:
+                        for i in range(lanes):
+                            work[t, i] += (
+                                factors[m, i] * work[e, i] + factors[m + u(1), i] * work[e + u(1), i]
+                            )
+
+        between, last = own + u(1), own + u(2)
+        if width == 1:
+            spare = -PERTURBATION if pivots[pivot, 6] else PERTURBATION
+            for i in range(lanes):
+                a = spare if abs(work[own, i]) < 1e-100 else work[own, i]
                 negative += a < 0
-                work[first, lane] = -1 / a
-            else:
-                if abs(a * c - b * b) < 1e-100:
-                    a, c = a + PERTURBATION, c - PERTURBATION
-                determinant = a * c - b * b
-                negative += 1 if determinant < 0 else 2 * (a < 0)
-                inverse = 1 / determinant
-                work[first, lane], work[between, lane], work[last, lane] = (
-                    -c * inverse,
-                    b * inverse,
-                    -a * inverse,
+                factors[own, i] = -1 / a
+            for e in range(entry, entry + stop - start):
+                for i in range(lanes):
+                    factors[e, i] = work[e, i] * factors[own, i]
+            continue
+        for i in range(lanes):
+            a, b, c = work[own, i], work[between, i], work[last, i]
+            shift = PERTURBATION if abs(a * c - b * b) < 1e-100 else 0.0
+            a, c = a + shift, c - shift
+            determinant = a * c - b * b
+            negative += 1 if determinant < 0 else 2 * (a < 0)
+            inverse = 1 / determinant
+            factors[own, i], factors[between, i], factors[last, i] = -c * inverse, b * inverse, -a * inverse
+        for item in range(2 * (stop - start)):
+            pair, target, row = u(entry + item - item % 2), u(entry + item), u(own + item % 2)
+            for i in range(lanes):
+                factors[target, i] = (
+                    work[pair, i] * factors[row, i] + work[pair + u(1), i] * factors[row + u(1), i]
                 )
-        run_steps(steps[done : pivots[pivot, 4]], work, one_side, one_side)
-        done = pivots[pivot, 4]
     return negative

@@ -68,7 +68,9 @@ def _call(instance: _Instance, job: int) -> int:
 class Mumps:
     """One sparsity pattern, factored for changing values. Give one triangle; repeated entries add up."""
 
-    def __init__(self, size: int, rows: Ints, columns: Ints) -> None:
+    def __init__(self, size: int, rows: Ints, columns: Ints, n_border: int = 0) -> None:
+        """`n_border` more indices follow the `size` that are factored, and get their Schur complement."""
+        self._size, self.n_border = size, n_border
         self._instance = instance = _Instance(sym=2, par=1, comm_fortran=-987654)
         _call(instance, _INITIALISE)
         if not instance.version_number.startswith(_VERSION.encode()):
@@ -80,9 +82,20 @@ class Mumps:
             instance.icntl[number - 1] = value
         instance.cntl[0] = 1e-6
         self._indices = np.array([rows, columns], np.int32) + 1
-        instance.n, instance.nnz = size, len(rows)
+        instance.n, instance.nnz = size + n_border, len(rows)
         instance.irn, instance.jcn = (indices.ctypes.data for indices in self._indices)
         self._analysed = False
+        #: The complement's lower triangle.
+        self.schur = np.zeros((n_border, n_border))
+        if n_border:
+            self._border = np.arange(size, size + n_border, dtype=np.int32) + 1
+            instance.icntl[18], instance.size_schur = 1, n_border
+            instance.listvar_schur, instance.schur = self._border.ctypes.data, self.schur.ctypes.data
+
+    @property
+    def products(self) -> float:
+        """The multiplications in the last factorisation."""
+        return float(self._instance.rinfog[2]) / 2
 
     def factor(self, values: Floats) -> int | None:
         """The number of negative eigenvalues, or None if the matrix is singular."""
@@ -101,11 +114,12 @@ class Mumps:
 
     def solve(self, rhs: Floats) -> Floats:
         """`rhs` is one vector, or a vector in each row."""
-        solution = np.array(rhs, float, order="C")
         instance = self._instance
-        instance.rhs, instance.lrhs, instance.nrhs = solution.ctypes.data, instance.n, rhs.size // instance.n
+        solution = np.zeros((rhs.size // self._size, instance.n))
+        solution[:, : self._size] = rhs.reshape(-1, self._size)
+        instance.rhs, instance.lrhs, instance.nrhs = solution.ctypes.data, instance.n, len(solution)
         self._check(_call(instance, _SOLVE))
-        return solution
+        return np.ascontiguousarray(solution[:, : self._size]).reshape(rhs.shape)
 
     def pivot_more_carefully(self) -> bool:
         """Raise the pivot threshold for later factorisations, if it can go higher."""

@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from ..arrays import Bools, Floats, Ints
+from ..arrays import Floats, Ints
 
 
 class Sweep:
@@ -23,15 +23,11 @@ class Sweep:
         targets, values, sources = self.steps[::-1].T
         return Sweep(sources, values, targets)
 
-    def without(self, zero: Bools) -> "Sweep":
-        """The steps whose values are not marked as zero."""
-        return Sweep(*self.steps[~zero[self.steps[:, 1]]].T)
-
     def add(self, values: Floats, source: Floats, target: Floats) -> None:
         """`source` and `target` are (rows, lanes), or (right-hand sides, rows, lanes)."""
         if source.ndim == 2:
             source, target = source[None], target[None]
-        run_steps(self.steps, values, source, target)
+        _run_steps(self.steps, values, source, target)
 
     def times(self, values: Floats, source: Floats, n_rows: int) -> Floats:
         target = np.zeros((*source.shape[:-2], n_rows, source.shape[-1]))
@@ -40,7 +36,7 @@ class Sweep:
 
 
 @njit("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])", cache=True, fastmath={"contract"})
-def run_steps(steps: NDArray[np.uint32], values: Floats, source: Floats, target: Floats) -> None:
+def _run_steps(steps: NDArray[np.uint32], values: Floats, source: Floats, target: Floats) -> None:
     for side in range(source.shape[0]):
         for step in range(steps.shape[0]):
             t, v, s = steps[step, 0], steps[step, 1], steps[step, 2]

@@ -1,5 +1,6 @@
 """Graphs with published or hand-derived optima."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,14 @@ import pyomo.environ as pyo
 from graphopt import ModelGraph
 from graphopt.solvers import IpoptSolver, SchurSolver
 
-SOLVERS = [SchurSolver, IpoptSolver]
+
+def _with_method(method):
+    solver = partial(SchurSolver, method)
+    solver.__name__ = method
+    return solver
+
+
+SOLVERS = [SchurSolver, _with_method("lbfgs"), _with_method("clustering"), IpoptSolver]
 
 
 class Known(NamedTuple):

@@ -1,0 +1,119 @@
+"""The blocks of the arrowhead matrix, and what can be done with them apart from its Schur matrix Z.
+
+┌ K_1           B_1 ┐
+│      K_2      B_2 │      Z = C − Σ B_sᵀ K_s⁻¹ B_s
+│           ⋱    ⋮  │
+└ B_1ᵀ B_2ᵀ  ⋯   C  ┘      The inertia is the sum of those of Z and each K_s.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..arrays import Floats
+from ..blocks import Batch, BlockModel, add_lanes
+from ..nlp import BlockNLP, Point
+from .batch_system import BatchSystem, Derivatives
+from .block_matrix import BlockMatrix, Plan
+
+
+class Arrowhead:
+    def __init__(self, nlp: BlockNLP) -> None:
+        self.nlp = nlp
+        matrices = {model: BlockMatrix(model) for model in {batch.model for batch in nlp.batches}}
+        self.batches = [
+            BatchSystem(batch, matrices[batch.model], nlp.n_border_variables) for batch in nlp.batches
+        ]
+        #: Of the border: its variables, then its rows.
+        self.size = nlp.n_border_variables + nlp.n_border_constraints
+        #: The batches whose derivatives are not kept.
+        self.transient = nlp.transient
+        #: The variables' and the rows' parts of the diagonal.
+        self.diagonals: tuple[Floats, Floats]
+        self._derivatives: dict[Batch, Derivatives] = {}
+
+    def load(self, point: Point, multipliers: Floats, objective_factor: float) -> None:
+        self._point, self._multipliers, self._objective_factor = point, multipliers, objective_factor
+        self._derivatives = {}
+
+    def choose_pivots(self) -> None:
+        """From the values that are loaded."""
+        nlp = self.nlp
+        equalities = nlp.row_lower == nlp.row_upper
+        bounded = np.isfinite(nlp.lower) | np.isfinite(nlp.upper)
+        plans: dict[BlockModel, Plan] = {}
+        for blocks in self.batches:
+            if blocks.matrix.n_own:
+                batch = blocks.batch
+                if batch.model not in plans:
+                    plans[batch.model] = blocks.matrix.plan(
+                        self._point.jacobian(batch),
+                        batch.own_constraints(equalities),
+                        batch.own_variables(bounded),
+                    )
+                blocks.use(plans[batch.model])
+
+    def derivatives(self, blocks: BatchSystem) -> Derivatives:
+        batch = blocks.batch
+        if (found := self._derivatives.get(batch)) is None:
+            with self.nlp.stopwatch("derivatives"):
+                inputs, multipliers = batch.inputs(self._point.x), batch.rows(self._multipliers)
+                hessian = batch.model.hessian(inputs, multipliers, self._objective_factor)
+            found = hessian, self._point.jacobian(batch)
+            if batch not in self.transient:
+                self._derivatives[batch] = found
+        return found
+
+    def __iter__(self) -> Iterator[tuple[BatchSystem, Derivatives]]:
+        return ((blocks, self.derivatives(blocks)) for blocks in self.batches)
+
+    def border_of(self, x: Floats, y: Floats) -> Floats:
+        return np.concatenate([x[: self.nlp.n_border_variables], y[: self.nlp.n_border_constraints]])
+
+    def _with_border(self, border: Floats) -> tuple[Floats, Floats]:
+        """Full vectors with this border, whose blocks are still to be stored."""
+        n = self.nlp.n_border_variables
+        x, y = np.empty(len(self.nlp.lower)), np.empty(len(self.nlp.row_lower))
+        x[:n], y[: self.size - n] = border[:n], border[n:]
+        return x, y
+
+    def condense(self, rx: Floats, ry: Floats) -> Floats:
+        """The right side for Z."""
+        eliminated = np.zeros(self.size)
+        for blocks, derivatives in self:
+            if len(blocks.matrix.coupled):
+                own = blocks.solve(blocks.own(rx, ry), derivatives)
+                add_lanes(eliminated, blocks.border, blocks.to_border(own, derivatives))
+        return self.border_of(rx, ry) - self.nlp.comm.add_up(eliminated)
+
+    def expand(self, rx: Floats, ry: Floats, border: Floats) -> tuple[Floats, Floats]:
+        """The whole solution, from its border."""
+        dx, dy = self._with_border(border)
+        for blocks, derivatives in self:
+            if blocks.matrix.n_own:
+                own = blocks.from_border(-border[blocks.border], derivatives, blocks.own(rx, ry))
+                blocks.store(dx, dy, blocks.solve(own, derivatives))
+        return dx, dy
+
+    def residual(self, rx: Floats, ry: Floats, dx: Floats, dy: Floats) -> tuple[Floats, Floats]:
+        border, sums = self.border_of(dx, dy), np.zeros(self.size)
+        x, y = self._with_border(sums)
+        for blocks, derivatives in self:
+            n = blocks.matrix.n_own
+            local = blocks.batch.stack(
+                blocks.batch.own_variables(dx), blocks.batch.own_constraints(dy), border[blocks.border]
+            )
+            product = np.zeros(local.shape)
+            np.multiply(blocks.own(*self.diagonals), local[:n], out=product[:n])
+            for part, values in zip(blocks.matrix.parts, derivatives, strict=True):
+                part.product.add(values, local, product)
+            blocks.store(x, y, blocks.own(rx, ry) - product[:n])
+            add_lanes(sums, blocks.border, product[n:])
+        left = self.border_of(rx, ry) - self.nlp.comm.add_up(sums) - self.border_of(*self.diagonals) * border
+        n = self.nlp.n_border_variables
+        x[:n], y[: self.size - n] = left[:n], left[n:]
+        return x, y
+
+    def pivot_more_carefully(self) -> bool:
+        changed = [blocks.pivot_more_carefully() for blocks in self.batches if blocks.matrix.n_own]
+        return self.nlp.comm.any(any(changed))

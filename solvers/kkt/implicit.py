@@ -1,0 +1,225 @@
+"""Solves with the Schur matrix by conjugate gradients, without forming it.
+
+    Z = ┌ A   Jᵀ ┐      P = ┌ G   Jᵀ ┐
+        └ J   −E ┘          └ J   −E ┘
+
+The rows of the border's constraints are formed, and the preconditioner P has them exactly. So every
+iterate meets the linearised constraints, and the search directions lie where Z is positive definite if
+the inertia is right. A direction of negative curvature shows that it is not.
+"""
+
+from typing import Protocol
+
+import numpy as np
+from scipy.sparse import coo_array, csr_array, diags_array
+
+from ..arrays import Floats, Ints, largest
+from ..blocks import add_lanes
+from . import costs
+from .arrowhead import Arrowhead
+from .batch_system import BatchSystem
+from .border import BorderMatrix
+from .interface import NegativeCurvature
+
+# Iterations before the preconditioner is asked to improve, and before the method gives up.
+_PATIENCE, _MOST_ITERATIONS = 100, 1000
+_SMALLEST_GAIN, _ROUNDING = 1e-9, 1e-12
+
+
+class GiveUp(Exception):
+    """The explicit method must take over."""
+
+
+class Preconditioner(Protocol):
+    def factor(self, rows: coo_array) -> int | None:
+        """Given the lower triangle of Z without A, but with the barrier's diagonal, return P's inertia."""
+
+    def solve(self, rhs: Floats) -> Floats: ...
+
+    def learn(self, directions: Floats, products: Floats, seconds: float) -> None:
+        """See a finished run: its directions, their products with A less that diagonal, and its cost."""
+
+    def improve(self) -> bool:
+        """Become a closer approximation at the next `factor`, if that is possible."""
+
+    @property
+    def seconds(self) -> float:
+        """An estimate for the last `factor`."""
+
+
+def product_seconds(arrowhead: Arrowhead) -> float:
+    """An estimate for one product with Z."""
+    coupled = [blocks for blocks in arrowhead.batches if len(blocks.matrix.coupled)]
+    seconds = sum(
+        costs.BATCH_CALL
+        + blocks.batch.lanes
+        * (
+            blocks.solver.seconds()[0]
+            + 4 * len(blocks.matrix.coupling.rows) * costs.sweep_step(blocks.batch.lanes)
+        )
+        for blocks in coupled
+    )
+    return arrowhead.nlp.comm.max(seconds) + costs.BATCH_CALL + arrowhead.size * costs.MUMPS_SOLVE_ROW
+
+
+class ImplicitSchur:
+    def __init__(self, arrowhead: Arrowhead, preconditioner: Preconditioner, budget: float = np.inf) -> None:
+        """The method gives up once its factorisations cost more than `budget` seconds each."""
+        self._arrowhead, self.preconditioner = arrowhead, preconditioner
+        nlp = arrowhead.nlp
+        self._n = nlp.n_border_variables
+        arrowhead.transient = set()
+        self._corner = BorderMatrix(
+            nlp.comm, arrowhead.size, [blocks.corner_entries() for blocks in arrowhead.batches], sparse=True
+        )
+        #: The batches that add to constraints of the border, with those columns of their B.
+        self._linked = [
+            (blocks, columns)
+            for blocks in arrowhead.batches
+            if len(
+                columns := blocks.matrix.coupled[blocks.matrix.coupled >= len(blocks.batch.border_variables)]
+            )
+        ]
+        parts = [_column_entries(blocks, column) for blocks, columns in self._linked for column in columns]
+        self._linked_rows = BorderMatrix(nlp.comm, arrowhead.size, parts, sparse=True)
+        self._any_linked = nlp.comm.any(bool(self._linked))
+        self._n_own_rows = nlp.comm.sum(len(nlp.row_lower) - nlp.n_border_constraints)
+        self._product_seconds = product_seconds(arrowhead)
+        self._budget = self._credit = budget
+        self.iterations = 0
+        self._directions, self._products = np.empty((2, 0, arrowhead.size))
+
+    def factor(self) -> int | None:
+        arrowhead, nlp = self._arrowhead, self._arrowhead.nlp
+        self._finish_run()
+        with nlp.stopwatch("blocks"):
+            counts = [
+                blocks.factor(arrowhead.diagonals, derivatives)
+                for blocks, derivatives in arrowhead
+                if blocks.matrix.n_own
+            ]
+            negative = nlp.comm.sum(sum(np.nan if count is None else count for count in counts))
+            if np.isnan(negative):
+                return None
+            if negative != self._n_own_rows:
+                if self._any_linked and negative > self._n_own_rows:
+                    # A block that is not convex alone may be so under the border's constraints.
+                    raise GiveUp
+                return int(negative) + nlp.n_border_constraints
+            self._assemble()
+        self._credit = min(self._credit + self._budget, 3 * self._budget)
+        count = self._factor_preconditioner()
+        return None if count is None else int(negative) + count
+
+    def _assemble(self) -> None:
+        arrowhead = self._arrowhead
+        self._corner.clear()
+        for part, (blocks, derivatives) in enumerate(arrowhead):
+            self._corner.add(part, blocks.matrix.corner_values(*derivatives))
+        self._linked_rows.clear()
+        columns = ((blocks, column) for blocks, columns in self._linked for column in columns)
+        for part, (blocks, column) in enumerate(columns):
+            unit = np.eye(blocks.matrix.n_border, 1, -column)
+            self._linked_rows.add(
+                part, blocks.schur_product(unit, arrowhead.derivatives(blocks))[: column + 1]
+            )
+
+        def summed(matrix: BorderMatrix) -> coo_array:
+            assert matrix.pattern is not None
+            return coo_array((matrix.total().copy(), matrix.pattern), (arrowhead.size, arrowhead.size))
+
+        corner, linked = summed(self._corner), summed(self._linked_rows)
+        diagonal, everywhere = arrowhead.border_of(*arrowhead.diagonals), np.arange(arrowhead.size)
+        in_rows = corner.row >= self._n
+        # Joined by hand, since a sum would drop zeros and so change the pattern.
+        self._rows = coo_array(
+            (
+                np.concatenate([diagonal, corner.data[in_rows], linked.data]),
+                (
+                    np.concatenate([everywhere, corner.row[in_rows], linked.row]),
+                    np.concatenate([everywhere, corner.col[in_rows], linked.col]),
+                ),
+            ),
+            corner.shape,
+        )
+        self._formed = _symmetric(corner) + diags_array(diagonal)
+
+    def _factor_preconditioner(self) -> int | None:
+        with self._arrowhead.nlp.stopwatch("preconditioner"):
+            count = self.preconditioner.factor(self._rows)
+        self._credit -= self.preconditioner.seconds
+        return count
+
+    def _precondition(self, rhs: Floats) -> Floats:
+        with self._arrowhead.nlp.stopwatch("preconditioner"):
+            return self.preconditioner.solve(rhs)
+
+    def _finish_run(self) -> None:
+        if count := len(self._directions):
+            of_a = self._products - (_symmetric(self._rows) @ self._directions.T).T
+            self.preconditioner.learn(
+                self._directions[:, : self._n], of_a[:, : self._n], count * self._product_seconds
+            )
+        self._directions, self._products = np.empty((2, 0, self._arrowhead.size))
+
+    def _times(self, vector: Floats) -> Floats:
+        """Z times a vector, without the constraints' rows: those are met already."""
+        arrowhead = self._arrowhead
+        sums = np.zeros(arrowhead.size)
+        for blocks, derivatives in arrowhead:
+            if len(blocks.matrix.coupled):
+                add_lanes(sums, blocks.border, blocks.schur_product(vector[blocks.border], derivatives))
+        product: Floats = arrowhead.nlp.comm.add_up(sums) + self._formed @ vector
+        product[self._n :] = 0.0
+        self.iterations += 1
+        self._credit -= self._product_seconds
+        return product
+
+    def solve(self, rhs: Floats, allowance: float) -> Floats:
+        """Directions are kept conjugate to all earlier ones for this matrix, which later solves start from."""
+        solution, residual = np.zeros(len(rhs)), np.append(rhs[: self._n], np.zeros(len(rhs) - self._n))
+        if rhs[self._n :].any():
+            solution = self._precondition(rhs - residual)
+            residual -= self._times(solution)
+        tolerance = max(allowance, _SMALLEST_GAIN * largest(residual))
+        lengths = self._directions @ residual
+        solution, residual = solution + lengths @ self._directions, residual - lengths @ self._products
+        while largest(residual) > tolerance:
+            count = len(self._directions)
+            if count >= _MOST_ITERATIONS or self._credit < 0:
+                raise GiveUp
+            if count and count % _PATIENCE == 0 and self.preconditioner.improve():
+                if self._factor_preconditioner() != len(rhs) - self._n:
+                    raise GiveUp
+            direction = self._precondition(residual)
+            product = self._times(direction)
+            # No line search can size a step in the multipliers alone, so the whole step is tried too.
+            whole = solution + direction
+            if largest(residual - product) <= tolerance:
+                if direction @ product < -_ROUNDING * np.abs(direction) @ np.abs(product):
+                    raise NegativeCurvature
+                return whole
+            noise = _ROUNDING * np.abs(direction) @ np.abs(product)
+            for _ in range(2):
+                shares = self._products @ direction
+                direction, product = direction - shares @ self._directions, product - shares @ self._products
+            curvature = direction @ product
+            if curvature < -noise:
+                raise NegativeCurvature
+            if not curvature > noise:
+                return whole
+            direction, product = direction / np.sqrt(curvature), product / np.sqrt(curvature)
+            self._directions = np.vstack([self._directions, direction])
+            self._products = np.vstack([self._products, product])
+            length = direction @ residual
+            solution, residual = solution + length * direction, residual - length * product
+        return solution
+
+
+def _column_entries(blocks: BatchSystem, column: int) -> tuple[Ints, Ints]:
+    rows = blocks.border[: column + 1]
+    return rows, np.broadcast_to(blocks.border[column], rows.shape)
+
+
+def _symmetric(triangle: coo_array) -> csr_array:
+    return csr_array(triangle + triangle.T - diags_array(triangle.diagonal()))

@@ -1,0 +1,198 @@
+"""The Schur term −Bᵀ K⁻¹ B of many blocks, from their fixed-pivot factors and a sparse B.
+
+It is Wᵀ (−D⁻¹) W with W = L⁻¹ B. A pivot's rows of W hold the columns of B that enter below it in the
+elimination tree. Pivots with nearly the same columns form a dense *panel*, whose product is one BLAS call.
+"""
+
+from functools import cached_property
+
+import numpy as np
+from numba import njit
+
+from ..arrays import Bools, Floats, Ints
+from .ldl import EliminationPlan, Indices
+
+# A panel may have this many times, and this many more, columns than one of its pivots needs.
+_PADDING, _FREE_COLUMNS = 1.25, 16
+
+
+class Panels:
+    def __init__(self, plan: EliminationPlan, rows: Ints, columns: Ints, n_columns: int) -> None:
+        """`rows` and `columns` are the pattern of B."""
+        self._plan, self._n_columns = plan, n_columns
+        self._rows, self._columns = plan.places[rows], columns
+        # Sets of columns are the bits of integers.
+        self._reached = reached = [0] * (len(plan.parents) + 1)
+        for pivot, column in zip(plan.pivot_of[self._rows].tolist(), columns.tolist(), strict=True):
+            reached[pivot] |= 1 << column
+        for pivot, parent in enumerate(plan.parents.tolist()):
+            reached[parent] |= reached[pivot]
+        sets, self._panel_of = _collect(reached[:-1], plan.parents.tolist())
+        #: The columns of each panel.
+        self.cliques = [self._members(bits) for bits in sets]
+        self._widths = np.array([len(clique) for clique in self.cliques])
+        self._depths = np.bincount(self._panel_of[self._panel_of >= 0], minlength=len(sets))
+        #: The multiplications for one lane: in sweeps, and in BLAS.
+        self.products = (
+            sum(
+                bits.bit_count() * (width * (stop - start) + 4)
+                for bits, (width, start, stop) in zip(reached, plan.pivots[:, 1:4].tolist(), strict=False)
+            ),
+            int((self._widths**2 * self._depths).sum()),
+        )
+        self._halves = np.zeros((2, 0, 0))
+
+    def _members(self, bits: int) -> Ints:
+        packed = np.frombuffer(bits.to_bytes(self._n_columns // 8 + 1, "little"), np.uint8)
+        return np.flatnonzero(np.unpackbits(packed, bitorder="little"))
+
+    @cached_property
+    def _schedule(self) -> tuple[Indices, Indices, Indices]:
+        """Column by column: where its lists start, B's entries, and the pivots reached with their slots."""
+        starts = np.cumsum(self._widths * self._depths) - self._widths * self._depths
+        filled = [0] * len(starts)
+        known: dict[tuple[int, int], tuple[Ints, Ints]] = {}
+        pivots = np.flatnonzero(self._panel_of >= 0)
+        reach, slots = [], []
+        for pivot, panel in zip(pivots.tolist(), self._panel_of[pivots].tolist(), strict=True):
+            if (key := (self._reached[pivot], panel)) not in known:
+                columns = self._members(key[0])
+                known[key] = (
+                    columns,
+                    starts[panel] + self.cliques[panel].searchsorted(columns) * self._depths[panel],
+                )
+            reach.append(known[key][0])
+            slots.append(known[key][1] + filled[panel])
+            filled[panel] += 1
+        columns = np.concatenate(reach)
+        visits = np.column_stack([np.repeat(pivots, list(map(len, reach))), np.concatenate(slots)])
+        entries = np.column_stack([self._rows, np.arange(len(self._rows))])
+        counts = [np.bincount(of + 1, minlength=self._n_columns + 1) for of in (self._columns, columns)]
+        return (
+            np.column_stack(counts).cumsum(axis=0).astype(np.uint32),
+            entries[np.argsort(self._columns, kind="stable")].astype(np.uint32),
+            visits[np.argsort(columns, kind="stable")].astype(np.uint32),
+        )
+
+    def term(self, factors: Floats, coupling: Floats, summed: bool) -> Floats:
+        """A flattened square for each clique, in each lane or summed. Their symmetric parts add up to it."""
+        plan, lanes = self._plan, factors.shape[1]
+        sizes = self._widths * self._depths
+        if self._halves.shape[2] != lanes:
+            # Kept between calls, since its padding stays zero.
+            self._halves = np.zeros((2, sizes.sum(), lanes))
+        # Equalities leave zeros in the factors, which are worth skipping over so many columns.
+        nonzero = np.asarray(factors.any(axis=1))
+        work, forms = np.zeros((len(plan.places), lanes)), np.empty((len(plan.pivots), 4, lanes))
+        terms = []
+        for second in False, True:
+            definite = _halves(
+                *(plan.pivots, plan.below, *self._schedule, nonzero, second),
+                *(factors, coupling, work, forms, self._halves),
+            )
+            squares, start = [], 0
+            for width, size in zip(self._widths.tolist(), sizes.tolist(), strict=True):
+                left, right = self._halves[:, start : start + size].reshape(2, width, -1, lanes)
+                start += size
+                if summed:
+                    squares.append((left.reshape(width, -1) @ right.reshape(width, -1).T).reshape(-1, 1))
+                else:
+                    squares.append(np.einsum("ikl,jkl->ijl", left, right).reshape(-1, lanes))
+            terms.append(np.concatenate(squares))
+            if not definite:
+                break
+        return sum(terms[1:], terms[0])
+
+
+def _collect(reached: list[int], parents: list[int]) -> tuple[list[int], Ints]:
+    """Each panel's columns, and each pivot's panel or -1."""
+    sets: list[int] = []
+    panel_of = [-1] * (len(reached) + 1)
+    exact: dict[int, int] = {}
+    bundle = -1
+    for pivot in reversed(range(len(reached))):
+        if not (bits := reached[pivot]):
+            continue
+        panel, count = panel_of[parents[pivot]], bits.bit_count()
+        if panel >= 0 and sets[panel].bit_count() <= _PADDING * count + _FREE_COLUMNS:
+            pass
+        elif bits in exact:
+            panel = exact[bits]
+        elif bundle >= 0 and (sets[bundle] | bits).bit_count() <= _FREE_COLUMNS:
+            panel = bundle
+            sets[bundle] |= bits
+        else:
+            panel = len(sets)
+            sets.append(bits)
+            bundle = panel if count < _FREE_COLUMNS else bundle
+        panel_of[pivot] = panel
+        exact.setdefault(bits, panel)
+    return sets, np.array(panel_of[:-1])
+
+
+@njit(
+    "b1(u4[:, ::1], u4[::1], u4[:, ::1], u4[:, ::1], u4[:, ::1], b1[::1], b1,"
+    " f8[:, ::1], f8[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])",
+    cache=True,
+    error_model="numpy",
+    fastmath={"contract"},
+)
+def _halves(
+    pivots: Indices,
+    below: Indices,
+    starts: Indices,
+    entries: Indices,
+    visits: Indices,
+    nonzero: Bools,
+    second: bool,
+    factors: Floats,
+    coupling: Floats,
+    work: Floats,
+    forms: Floats,
+    halves: Floats,
+) -> bool:
+    """Compute W, and store two linear forms in each pivot's rows whose product is its quadratic form.
+
+    That takes a second product where a 2×2 pivot is definite. Returns whether any is.
+    """
+    u = np.uint64
+    lanes, definite = factors.shape[1], 0
+    for pivot in range(pivots.shape[0]):
+        own, wide = pivots[pivot, 5], pivots[pivot, 1] == 2
+        between, last = u(own + wide), u(own + 2 * wide)
+        for i in range(lanes):
+            p, q, r = factors[own, i], wide * factors[between, i], wide * factors[last, i]
+            splits = q * q > p * r
+            root = q + np.copysign(np.sqrt(abs(q * q - p * r)), q)
+            definite += wide and not splits
+            if second:
+                a, b, c, d = 0.0, 0.0 if splits else 1.0, q, r
+            else:
+                a, b, c, d = (p / root, 1.0, root, r) if splits else (1.0, 0.0, p, q)
+            forms[pivot, 0, i], forms[pivot, 1, i], forms[pivot, 2, i], forms[pivot, 3, i] = a, b, c, d
+
+    for column in range(starts.shape[0] - 1):
+        for entry in range(starts[column, 0], starts[column + 1, 0]):
+            row, source = entries[entry, 0], entries[entry, 1]
+            for i in range(lanes):
+                work[row, i] = coupling[source, i]
+        for visit in range(starts[column, 1], starts[column + 1, 1]):
+            at, slot = visits[visit, 0], visits[visit, 1]
+            first, width, e = pivots[at, 0], pivots[at, 1], u(pivots[at, 4])
+            for item in range(pivots[at, 2], pivots[at, 3]):
+                row = below[item]
+                for source in range(first, first + width):
+                    if nonzero[e]:
+                        for i in range(lanes):
+                            work[row, i] += factors[e, i] * work[source, i]
+                    e += u(1)
+            last = u(first + width - 1)
+            for half in range(2):
+                for i in range(lanes):
+                    halves[half, slot, i] = (
+                        forms[at, 2 * half, i] * work[first, i] + forms[at, 2 * half + 1, i] * work[last, i]
+                    )
+            for source in range(first, first + width):
+                for i in range(lanes):
+                    work[source, i] = 0.0
+    return definite > 0
