@@ -13,7 +13,8 @@ from .blocking import BORDER, Family
 from .presolve import Presolve
 
 # A batch's dense coupling to the border should hold about this many numbers, within limits on its lanes.
-_BATCH_SIZE, _FEWEST_LANES, _MOST_LANES = 2**22, 8, 4096
+_BATCH_SIZE, _FEWEST_LANES, _MOST_LANES = 2**22, 32, 4096
+_WIDE_BORDER = 80
 
 #: The origin of a batch that came from plain nodes, not from a group of scenarios.
 NODES = -1
@@ -30,10 +31,14 @@ class Placed:
 
 
 def _shares(presolve: Presolve, comm: Communicator) -> Iterator[tuple[int, Family, range]]:
-    first_rank = 0
-    for family in presolve.node_families():
-        yield NODES, family, comm.share(family.table.lanes, first_rank)
-        first_rank += family.table.lanes
+    """Each family is spread evenly. Its odd blocks go to the ranks that have least, the dearest blocks first."""
+    loads = np.zeros(comm.size)
+    for family in sorted(presolve.node_families(), key=lambda family: -family.table.work):
+        each, extra = divmod(family.table.lanes, comm.size)
+        counts = np.full(comm.size, each)
+        counts[np.argsort(loads, kind="stable")[:extra]] += 1
+        loads += counts * family.table.work
+        yield NODES, family, range(counts[: comm.rank].sum(), counts[: comm.rank + 1].sum())
     for index, family in presolve.scenario_families():
         yield index, family, range(family.table.lanes)
 
@@ -57,7 +62,7 @@ def assemble(presolve: Presolve, comm: Communicator) -> tuple[BlockNLP, list[Pla
             continue
         n, m = len(family.variables), len(family.rows)
         model = family.table.model(n, m)
-        size = (n + m + 1) * (len(family.border_variables) + len(family.border_rows) + 16)
+        size = (n + m + 1) * (min(len(family.border_variables) + len(family.border_rows), _WIDE_BORDER) + 16)
         most = min(_MOST_LANES, max(_FEWEST_LANES, _BATCH_SIZE // size))
         ends = np.linspace(share.start, share.stop, -(-len(share) // most) + 1).astype(int).tolist()
         for lanes in map(slice, ends, ends[1:]):

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from ..solvers.arrays import Ints, groups
+from ..solvers.arrays import Ints
 from .shapes import OBJECTIVE, Terms
 from .table import Table
 
@@ -26,7 +27,7 @@ class Family:
     border_rows: Ints
 
 
-def separate(table: Table, blocks: Ints) -> tuple[Ints, Ints]:
+def _separate(table: Table, blocks: Ints) -> tuple[Ints, Ints]:
     """Move variables to the border until no term joins two blocks. Returns the variables' and rows' blocks.
 
     A row that sums over several blocks stays whole, with its multiplier in the border.
@@ -70,59 +71,84 @@ class _Numbering:
         return self._items[places]
 
 
-def families(table: Table, variable_blocks: Ints, row_blocks: Ints) -> list[Family]:
-    of_leaves = np.append(variable_blocks, np.full(len(table.shared), BORDER))
-    of_rows = np.append(row_blocks, BORDER)
-    # Terms that touch only the border make a last block.
-    last = int(variable_blocks.max(initial=BORDER)) + 1
-    owners = []
-    for item in table.terms:
-        block = np.maximum(of_leaves[item.leaves].max(axis=0), of_rows[item.rows].max(axis=0))
-        owners.append(np.where(block == BORDER, last, block))
-    leaf_kinds = np.append(variable_blocks == BORDER, np.full(len(table.shared), 2))
-    pairs = list(zip(owners, table.terms, strict=True))
-    leaves = _Numbering([(blocks, item.leaves) for blocks, item in pairs], leaf_kinds, 3, last + 1)
-    rows = _Numbering(
-        [(blocks, item.rows) for blocks, item in pairs], (of_rows == BORDER).astype(int), 2, last + 1
-    )
+class Cut:
+    """A table, given a block for each variable."""
 
-    terms_of: dict[int, list[tuple[int, Ints, Ints]]] = defaultdict(list)
-    for index, blocks in enumerate(owners):
-        for block, instances in groups(blocks):
-            terms_of[block].append(
-                (index, leaves.local[index][:, instances], rows.local[index][:, instances])
-            )
-    alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
-    for block, terms in sorted(terms_of.items()):
-        structure = [(index, inputs.tobytes(), outputs.tobytes()) for index, inputs, outputs in terms]
-        alike[leaves.counts[block].tobytes(), rows.counts[block].tobytes(), *structure].append(block)
+    def __init__(self, table: Table, blocks: Ints) -> None:
+        self._table = table
+        self.variable_blocks, self.row_blocks = _separate(table, blocks)
+        self.border_size = int((self.variable_blocks == BORDER).sum() + (self.row_blocks == BORDER).sum())
 
-    def in_border(items: Ints, border: Ints) -> Ints:
-        places: Ints = np.searchsorted(border, items)
-        return places[:, :1] if (places == places[:, :1]).all() else places
-
-    border, border_rows = np.flatnonzero(variable_blocks == BORDER), np.flatnonzero(row_blocks == BORDER)
-    found = []
-    for members in map(np.array, alike.values()):
-        own, shared, constants = (leaves.items(members, kind) for kind in range(3))
-        own_rows, shared_rows = (rows.items(members, kind) for kind in range(2))
-        columns, all_rows = np.vstack([own, shared]), np.vstack([own_rows, shared_rows])
-        part = Table(
-            [
-                Terms(table.terms[index].shape, inputs, outputs)
-                for index, inputs, outputs in terms_of[members[0]]
-            ],
-            table.start[columns, 0],
-            table.lower[columns, 0],
-            table.upper[columns, 0],
-            table.row_lower[all_rows, 0],
-            table.row_upper[all_rows, 0],
-            table.shared[constants - table.n_variables],
-            np.empty(0),
+    @cached_property
+    def _numbered(self) -> tuple[list[Ints], _Numbering, _Numbering]:
+        """The block of each instance of each shape, and the leaves and rows as the blocks number them."""
+        table = self._table
+        of_leaves = np.append(self.variable_blocks, np.full(len(table.shared), BORDER))
+        of_rows = np.append(self.row_blocks, BORDER)
+        # Terms that touch only the border make a last block.
+        last = int(self.variable_blocks.max(initial=BORDER)) + 1
+        owners = []
+        for item in table.terms:
+            block = np.maximum(of_leaves[item.leaves].max(axis=0), of_rows[item.rows].max(axis=0))
+            owners.append(np.where(block == BORDER, last, block))
+        leaf_kinds = np.append(self.variable_blocks == BORDER, np.full(len(table.shared), 2))
+        pairs = list(zip(owners, table.terms, strict=True))
+        leaves = _Numbering([(blocks, item.leaves) for blocks, item in pairs], leaf_kinds, 3, last + 1)
+        row_kinds = (of_rows == BORDER).astype(int)
+        return (
+            owners,
+            leaves,
+            _Numbering([(blocks, item.rows) for blocks, item in pairs], row_kinds, 2, last + 1),
         )
-        found.append(
-            Family(
-                part.compact(), own, own_rows, in_border(shared, border), in_border(shared_rows, border_rows)
+
+    @cached_property
+    def alike(self) -> list[Ints]:
+        """The blocks, in sets of equal structure."""
+        owners, leaves, rows = self._numbered
+        # Each shape in turn refines the blocks' labels.
+        labels: dict[int, int] = {}
+        known: dict[tuple[int, int, bytes], int] = {}
+        for index, blocks in enumerate(owners):
+            order = np.argsort(blocks, kind="stable")
+            records = np.vstack([leaves.local[index], rows.local[index]]).T[order]
+            distinct, starts = np.unique(blocks[order], return_index=True)
+            text, ends = records.tobytes(), (np.append(starts, len(order)) * records[0].nbytes).tolist()
+            for block, start, end in zip(distinct.tolist(), ends, ends[1:], strict=False):
+                labels[block] = known.setdefault((labels.get(block, -1), index, text[start:end]), len(known))
+        counts = np.hstack([leaves.counts, rows.counts]).tolist()
+        members = defaultdict(list)
+        for block in sorted(labels):
+            members[labels[block], *counts[block]].append(block)
+        return [np.array(blocks) for blocks in members.values()]
+
+    def families(self) -> list[Family]:
+        table, (owners, leaves, rows) = self._table, self._numbered
+
+        def in_border(items: Ints, blocks: Ints) -> Ints:
+            places: Ints = np.searchsorted(np.flatnonzero(blocks == BORDER), items)
+            return places[:, :1] if (places == places[:, :1]).all() else places
+
+        found = []
+        for members in self.alike:
+            own, shared, constants = (leaves.items(members, kind) for kind in range(3))
+            own_rows, shared_rows = (rows.items(members, kind) for kind in range(2))
+            columns, all_rows = np.vstack([own, shared]), np.vstack([own_rows, shared_rows])
+            part = Table(
+                [
+                    Terms(
+                        table.terms[index].shape, leaves.local[index][:, first], rows.local[index][:, first]
+                    )
+                    for index, blocks in enumerate(owners)
+                    if len(first := np.flatnonzero(blocks == members[0]))
+                ],
+                table.start[columns, 0],
+                table.lower[columns, 0],
+                table.upper[columns, 0],
+                table.row_lower[all_rows, 0],
+                table.row_upper[all_rows, 0],
+                table.shared[constants - table.n_variables],
+                np.empty(0),
             )
-        )
-    return found
+            borders = in_border(shared, self.variable_blocks), in_border(shared_rows, self.row_blocks)
+            found.append(Family(part.compact(), own, own_rows, *borders))
+        return found

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..solvers.arrays import Ints
+from ..solvers.arrays import Floats, Ints
 from .read import Contents, Source, fix, foreign_variable_error, minimised, number, read_rows, read_variables
 from .shapes import Terms, join, split_into_terms
 from .table import Table
@@ -20,8 +20,11 @@ class Nodes:
     #: The position of each variable, by its `id`.
     index: dict[int, int]
     node_of: Ints
+    #: Each node's number of variables and constraints.
+    sizes: Floats
     #: The rows from here on are the links, and the graph's own objective if it has one.
     first_link: int
+    end_of_links: int
 
 
 def read_nodes(
@@ -76,7 +79,9 @@ def read_nodes(
         terms, values, lower, upper, limits[:, 0], limits[:, 1], np.empty((0, 1)), np.array(constants)
     )
     node_of = np.repeat(np.arange(len(nodes)), [len(node.variables) for node in nodes])
-    return Nodes(Source(table, variables, rows, lambda item, _: describe(item)), index, node_of, first_link)
+    sizes = np.array([len(node.variables) + len(node.constraints) for node in nodes], float)
+    source = Source(table, variables, rows, lambda item, _: describe(item))
+    return Nodes(source, index, node_of, sizes, first_link, first_link + len(links))
 
 
 def _repeat(terms: list[Terms], uses: Ints) -> list[Terms]:

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from ..solvers.arrays import Floats, equal_columns, positions
+from ..solvers.arrays import Bools, Floats, Ints, equal_columns, positions
 from ..solvers.comm import Communicator
-from .blocking import BORDER, Family, families, separate
+from .blocking import BORDER, Cut, Family
 from .classes import Classes
 from .conflicts import crossed_bounds, crossed_classes, lift_constant_rows
+from .grouping import grouped
 from .nodes import Nodes
 from .template import Group
 
@@ -61,13 +63,21 @@ class Presolve:
         self.table, conflicts = lift_constant_rows(merged, source, self.rows, np.zeros(1, int))
         self.conflicts += conflicts
 
-        # Each node is a block. The border takes classes that span nodes, and the hub's linked variables.
-        blocks = nodes.node_of[firsts]
-        spanning = nodes.node_of != blocks[classes.of]
-        shared = classes.any_member(classes.in_scenarios | spanning | (classes.in_hub & linked))
-        if (private := free & classes.any_member(classes.in_hub) & ~shared).sum() <= _SMALL_HUB:
-            shared |= private
-        self.variable_blocks, self.row_blocks = separate(self.table, np.where(shared, BORDER, blocks)[free])
+        # The border takes what scenarios share, the hub's linked variables, and classes that span blocks.
+        pinned = classes.any_member(classes.in_scenarios | (classes.in_hub & linked))
+        inside = ~classes.any_member(nodes.node_of != nodes.node_of[firsts][classes.of])
+        if (private := free & classes.any_member(classes.in_hub) & inside & ~pinned).sum() <= _SMALL_HUB:
+            pinned |= private
+
+        def cut_at(labels: Ints) -> Cut:
+            of_variables = labels[nodes.node_of]
+            blocks = of_variables[firsts]
+            shared = pinned | classes.any_member(of_variables != blocks[classes.of])
+            return Cut(self.table, np.where(shared, BORDER, blocks)[free])
+
+        incidence, sizes = _node_graph(nodes, classes.of, (free & ~pinned)[classes.of])
+        self._cut = grouped(cut_at, incidence, sizes, int((pinned & free).sum()), comm.size)
+        self.variable_blocks, self.row_blocks = self._cut.variable_blocks, self._cut.row_blocks
         #: Each class's place in the border, or -1.
         self.border_places = positions(self._free[self.variable_blocks == BORDER], classes.count)
 
@@ -75,7 +85,7 @@ class Presolve:
         """Their variables are given as classes, and their rows as rows of the nodes' table."""
         return [
             replace(family, variables=self._free[family.variables], rows=self.rows[family.rows])
-            for family in families(self.table, self.variable_blocks, self.row_blocks)
+            for family in self._cut.families()
         ]
 
     def scenario_families(self) -> Iterator[tuple[int, Family]]:
@@ -104,3 +114,21 @@ class Presolve:
                 self.conflicts += conflicts
                 variables_at, rows_at = (items[:, None] * table.lanes + lanes for items in (own, rows))
                 yield index, Family(part, variables_at, rows_at, border[:, None], np.empty((0, 1), int))
+
+
+def _node_graph(nodes: Nodes, classes: Ints, movable: Bools) -> tuple[csr_array, Floats]:
+    """Nodes by the classes and rows that their movable variables are in, and each node's size."""
+    table = nodes.source.table
+    movable = np.append(movable, np.zeros(len(table.shared), bool))
+    variables, joins = [np.flatnonzero(movable)], [classes[movable[: len(classes)]]]
+    for item in table.terms:
+        chosen = (
+            movable[item.leaves] & (item.rows[0] >= nodes.first_link) & (item.rows[0] < nodes.end_of_links)
+        )
+        variables.append(item.leaves[chosen])
+        joins.append(len(classes) + np.broadcast_to(item.rows[0], chosen.shape)[chosen])
+    ends = nodes.node_of[np.concatenate(variables)], np.concatenate(joins)
+    incidence = csr_array(
+        (np.ones(len(ends[0]), bool), ends), (len(nodes.sizes), len(classes) + table.n_rows)
+    )
+    return incidence.astype(np.int32), nodes.sizes

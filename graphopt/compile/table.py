@@ -40,6 +40,11 @@ class Table:
     def n_rows(self) -> int:
         return len(self.row_lower)
 
+    @property
+    def work(self) -> int:
+        """A measure of one lane's cost."""
+        return self.n_variables + self.n_rows + sum(item.leaves.size for item in self.terms)
+
     def _matrices(self) -> list[Floats]:
         return [self.start, self.lower, self.upper, self.row_lower, self.row_upper, self.data]
 

@@ -21,8 +21,6 @@ from ..linear.pivots import pair_constraints
 from ..linear.sweep import Sweep
 from . import costs
 
-_LARGEST_PLANNED_BLOCK = 20_000
-
 
 class Plan(NamedTuple):
     #: None where MUMPS should choose the pivots.
@@ -121,8 +119,6 @@ class BlockMatrix:
         np.maximum.at(row_sizes, rows, sizes)
         shifts = np.zeros((self.n_own, 1))
         shifts[n:, 0] = PERTURBATION * equalities * np.where(row_sizes > 1e-15, row_sizes, 1.0) ** 2
-        if self.n_own > _LARGEST_PLANNED_BLOCK:
-            return Plan(None, shifts * (len(self.coupled) > 0))
 
         # A good partner has a large, constant slope, and no bound that could come to hold it still.
         drawbacks = np.log(row_sizes[rows] / sizes) + 2 * ~constant + bounded[columns]
@@ -137,5 +133,5 @@ class BlockMatrix:
                 *self.sparsity, leaders, n, 2 * self.n_own * costs.MUMPS_FACTOR_ROW / dearer
             )
         except TooMuchFill:
-            return Plan(None, shifts)
+            return Plan(None, shifts * (len(self.coupled) > 0))
         return Plan((pivots, Panels(pivots, *self.coupling, len(self.coupled))), shifts)
