@@ -14,17 +14,24 @@ from .arrays import Floats, Ints, largest
 
 T = TypeVar("T")
 
-# Set by the launchers of MPICH and Intel MPI, Open MPI, and PMIx (Slurm).
-_LAUNCHER_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
+# Set by the launchers of MPICH and Intel MPI, Open MPI, PMIx (Slurm), MVAPICH and Cray PALS.
+_LAUNCHER_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID")
+_LAUNCHED = any(name in os.environ for name in _LAUNCHER_VARIABLES)
 
 
 def _abort(*error: Any) -> None:
-    """End all the ranks after an uncaught exception, or the others would wait for this one for ever."""
-    from mpi4py import MPI
-
+    """End all the ranks after an exception, or the others would wait for this one for ever."""
     sys.__excepthook__(*error)
     sys.stdout.flush()
-    MPI.COMM_WORLD.Abort(1)
+    from mpi4py import MPI
+
+    if not MPI.Is_finalized() and MPI.COMM_WORLD.Get_size() > 1:
+        MPI.COMM_WORLD.Abort(1)
+
+
+# From the import on, since a script can fail on one rank while it builds its graph.
+if _LAUNCHED and sys.excepthook is sys.__excepthook__:
+    sys.excepthook = _abort
 
 
 class Communicator:
@@ -36,16 +43,15 @@ class Communicator:
         self.size: int = 1 if mpi is None else mpi.Get_size()
         #: Totals over the collective calls so far, waiting included.
         self.seconds, self.n_calls, self.n_bytes = 0.0, 0, 0
+        self._shared_error: Exception | None = None
 
     @classmethod
     def world(cls) -> "Communicator":
         """All ranks of the launch. MPI is loaded only when a launcher or the script asked for it."""
-        if "mpi4py.MPI" not in sys.modules and not any(name in os.environ for name in _LAUNCHER_VARIABLES):
+        if "mpi4py.MPI" not in sys.modules and not _LAUNCHED:
             return cls()
         from mpi4py import MPI
 
-        if MPI.COMM_WORLD.Get_size() > 1 and sys.excepthook is sys.__excepthook__:
-            sys.excepthook = _abort
         return cls(MPI.COMM_WORLD)
 
     @contextmanager
@@ -119,6 +125,28 @@ class Communicator:
         start = place * each + min(place, extra)
         return range(start, start + each + (place < extra))
 
+    def deal(self, count: int, seed: int) -> Ints:
+        """As `share`, for items of unknown cost: each run of one item for each rank is dealt from a random start.
+
+        Costs that grow along the items, or that repeat, then even out.
+        """
+        starts = np.arange(0, count, self.size)
+        items = (
+            starts
+            + (self.rank + np.random.default_rng(seed).integers(self.size, size=len(starts))) % self.size
+        )
+        return items[items < count]
+
+    @contextmanager
+    def ending_all(self) -> Iterator[None]:
+        """Run collective work. An exception that the other ranks do not know of ends the job, caught or not."""
+        try:
+            yield
+        except Exception as error:
+            if self.size > 1 and error is not self._shared_error:
+                _abort(type(error), error, error.__traceback__)
+            raise
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Run rank-local work so that an exception on one rank is raised on all of them."""
@@ -132,8 +160,6 @@ class Communicator:
         # Only types that every rank can rebuild from a message cross to the others.
         kind = type(failure) if failure and type(failure).__module__.startswith("graphopt") else RuntimeError
         reports = self.gather(None if failure is None else (kind, str(failure)))
-        if failure is not None:
-            raise failure
-        for rank, report in enumerate(reports):
-            if report is not None:
-                raise report[0](f"{report[1]} (on rank {rank})")
+        rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
+        self._shared_error = failure or kind(f"{message} (on rank {rank})")
+        raise self._shared_error

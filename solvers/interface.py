@@ -30,6 +30,10 @@ class Status(StrEnum):
     FAILED = "failed"
 
 
+#: Outcomes that another start may improve on.
+SETBACKS = (Status.FAILED, Status.INFEASIBLE, Status.EVALUATION_ERROR)
+
+
 class Iteration(NamedTuple):
     """One iterate, and the step that led to it. A figure that its phase does not have is None."""
 

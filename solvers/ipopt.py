@@ -8,13 +8,13 @@ import numpy as np
 
 from .arrays import Floats, largest
 from .comm import Communicator
-from .interface import Result, Solver, Status
+from .interface import SETBACKS, Result, Solver, Status
 from .ipopt_binding import Option, run_ipopt
 from .monitor import Monitor
 from .nlp import BlockNLP, Point
 from .pynumero import FlatNLP
 from .reduced.rounds import warm_starts
-from .start import WarmStart, starting_point
+from .start import WarmStart, restart, starting_point
 
 # IPOPT can stall this far out on an unbounded problem, and call that acceptable.
 _RUNAWAY = 1e15
@@ -24,6 +24,8 @@ _DEFAULTS: dict[str, Option] = {
     "honor_original_bounds": "yes",
     # Without this check, a NaN derivative goes on into MUMPS.
     "check_derivatives_for_naninf": "yes",
+    # With MUMPS's own choice, IPOPT cannot take a first step on some models that repeat a constraint.
+    "mumps_permuting_scaling": 0,
 }
 
 
@@ -59,6 +61,10 @@ class IpoptSolver(Solver):
 
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
         cold = starting_point(nlp)
+        if (earlier := restart(nlp)) is not None:
+            result = self._run(nlp, cold, earlier, monitor)
+            if result.status not in SETBACKS:
+                return result
         # IPOPT's iterations are dear, so it waits for the second round.
         *_, warm = None, *islice(warm_starts(nlp, cold, monitor), 2 if self.reduced_start else 0)
         return warm if isinstance(warm, Result) else self._run(nlp, cold, warm, monitor)

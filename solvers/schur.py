@@ -6,16 +6,15 @@ import numpy as np
 
 from .arrays import Floats
 from .comm import Communicator
-from .interface import Result, Solver, Status
+from .interface import SETBACKS, Result, Solver, Status
 from .ipm.driver import interior_point
 from .kkt.schur import Method, SchurSystem
 from .monitor import Monitor
 from .nlp import BlockNLP
 from .reduced.rounds import warm_starts
-from .start import WarmStart, off_zero, starting_point
+from .start import WarmStart, off_zero, restart, starting_point
 
 _METHODS = get_args(Method)
-_SETBACKS = (Status.FAILED, Status.INFEASIBLE, Status.EVALUATION_ERROR)
 # The most iterations from one start, once a nearly feasible point is in hand.
 _PATIENCE = 250
 
@@ -56,27 +55,32 @@ class SchurSolver(Solver):
         return Communicator.world() if self.comm is None else Communicator(self.comm)
 
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
+        if (earlier := restart(nlp)) is not None:
+            result = self._interior_point(nlp, earlier, monitor, _PATIENCE)
+            if result.status not in SETBACKS:
+                return result
         cold = starting_point(nlp)
         feasible: WarmStart | None = None
+        patience = np.inf
         for warm in warm_starts(nlp, cold, monitor) if self.reduced_start else ():
             if isinstance(warm, Result):
                 return warm
-            feasible = warm if warm.ceiling < np.inf else feasible
-            result = self._interior_point(nlp, warm, monitor, feasible)
-            if result.status not in _SETBACKS:
+            if warm.ceiling < np.inf:
+                feasible, patience = warm, _PATIENCE
+            result = self._interior_point(nlp, warm, monitor, patience)
+            if result.status not in SETBACKS:
                 return result
         # Warm starts are only shortcuts: they must not lose a problem that the plain method solves.
-        result = self._interior_point(nlp, cold, monitor, feasible)
-        if result.status in _SETBACKS and (beside := off_zero(nlp, result.x)) is not None:
-            second = self._interior_point(nlp, beside, monitor, feasible)
-            result = result if second.status in _SETBACKS else second
-        if feasible is None or result.status not in _SETBACKS:
+        result = self._interior_point(nlp, cold, monitor, patience)
+        if result.status in SETBACKS and (beside := off_zero(nlp, result.x)) is not None:
+            second = self._interior_point(nlp, beside, monitor, patience)
+            result = result if second.status in SETBACKS else second
+        if feasible is None or result.status not in SETBACKS:
             return result
         detail = "no KKT point was found near the best simulation, as happens where a model is not smooth"
         return Result(Status.FAILED, feasible.x, feasible.multipliers, monitor.iterations, detail)
 
     def _interior_point(
-        self, nlp: BlockNLP, start: Floats | WarmStart, monitor: Monitor, fallback: WarmStart | None
+        self, nlp: BlockNLP, start: Floats | WarmStart, monitor: Monitor, patience: float
     ) -> Result:
-        patience = np.inf if fallback is None else _PATIENCE
         return interior_point(nlp, SchurSystem(nlp, self.method), start, self.tol, monitor, patience)

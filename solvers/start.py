@@ -52,6 +52,30 @@ def starting_point(nlp: BlockNLP) -> Floats:
     return plain
 
 
+def restart(nlp: BlockNLP) -> WarmStart | None:
+    """The earlier solution that the NLP starts from, if any, with a barrier to suit the change since."""
+    if nlp.multipliers is None:
+        return None
+    point = Point(nlp, np.clip(nlp.start, nlp.lower, nlp.upper))
+    if not (point.has_values() and point.has_derivatives()):
+        return None
+    norm, x = nlp.comm.norm, point.x
+    forces = point.gradient + point.jacobian_transpose(nlp.multipliers)
+    gaps = np.where(forces > 0, x - nlp.lower, nlp.upper - x)
+    at_bounds = np.where(gaps < np.minimum(np.abs(forces), BOUND_PUSH), forces, 0.0)
+    # The size of a multiplier, which weights on the scenarios make small.
+    scale = (
+        nlp.comm.sum(np.abs(point.gradient).sum(where=nlp.owned_variables))
+        / max(1.0, nlp.comm.sum(np.count_nonzero(point.gradient[nlp.owned_variables])))
+        or 1.0
+    )
+    change = max(point.violation, norm(forces - at_bounds) / max(scale, norm(point.gradient)))
+    import os
+
+    push = float(np.clip(float(os.environ.get("WP", 0.1)) * change, 1e-9, BOUND_PUSH))
+    return WarmStart(x, nlp.multipliers, at_bounds, scale * push * float(os.environ.get("WB", 0.1)), push)
+
+
 def off_zero(nlp: BlockNLP, x: Floats) -> Floats | None:
     """A start beside x, if some variable is exactly zero there, as at the saddle of a square."""
     return (

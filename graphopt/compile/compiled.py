@@ -63,3 +63,12 @@ class CompiledGraph:
         for matrix, source in zip(multipliers, self.sources, strict=True):
             matrix[source.is_objective] = 1.0
         return multipliers
+
+    def solver_multipliers(self, multipliers: list[Floats]) -> Floats:
+        """The inverse of `multipliers`."""
+        y = np.empty(len(self.nlp.row_lower))
+        border = self.presolve.rows[self.presolve.row_blocks == BORDER]
+        y[: len(border)] = multipliers[NODES][border, 0]
+        for placed in self._placed:
+            placed.batch.own_constraints(y)[:] = multipliers[placed.origin].flat[placed.rows]
+        return y

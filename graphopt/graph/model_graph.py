@@ -166,6 +166,7 @@ class ModelGraph:
         check: bool = True,
         callback: Callable[[Progress], bool | None] | None = None,
         verbose: bool = False,
+        warm_start: bool = True,
     ) -> Solution:
         """Solve, and load the values into the nodes' variables.
 
@@ -174,8 +175,9 @@ class ModelGraph:
             check: Raise a `SolveError` if the solve fails. Otherwise the solution's status says so.
             callback: Called with each iterate. If it returns True, the solve stops there.
             verbose: Print a line for each iterate, and where the time went.
+            warm_start: Start from the last solution's duals too, if the variables still have its values.
         """
-        return solve(self._parts, solver_or_default(solver), check, callback, verbose)
+        return solve(self._parts, solver_or_default(solver), check, callback, verbose, warm_start)
 
     def _check_name(self, name: str) -> None:
         if not isinstance(name, str) or not name:

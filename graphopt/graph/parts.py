@@ -8,6 +8,7 @@ import pyomo.environ as pyo
 from ..compile.read import kind_of
 from ..errors import ModelError
 from .components import attach
+from .restart import Restart
 from .scenarios import Scenarios
 
 
@@ -20,6 +21,7 @@ class Parts:
         self.nodes: dict[str, Any] = {}
         self.scenarios: dict[str, Scenarios] = {}
         self.objective: Any = None
+        self.restart: Restart | None = None
         self._names: dict[int, str] = {}
 
     def add_node(self, name: str, block: Any) -> None:

@@ -84,6 +84,18 @@ class Scenarios:
         """The nodes' variables that the scenarios are linked to."""
         return members(self._targets.values())
 
+    def numbers(self, chosen: Any) -> Ints:
+        """The scenarios that a NumPy index picks, or all of them for None."""
+        try:
+            numbers = np.asarray(np.arange(self._count)[slice(None) if chosen is None else chosen])
+        except IndexError:
+            numbers = np.empty((0, 0), int)
+        if numbers.ndim > 1:
+            raise ModelError(
+                f"{self.name} has the scenarios 0 to {self._count - 1}, and {chosen!r} is not among them"
+            )
+        return numbers
+
     def outline(self) -> Hashable:
         """What must be the same on every rank."""
         if self._template is None:
@@ -130,13 +142,14 @@ class Scenarios:
             raise ModelError(f"A variable of {self.name} is in two of its links")
         return pairs
 
-    def groups(self, share: range, solved: list[tuple[Ints, Floats]]) -> list[Group]:
-        """Some of the scenarios as tables, one for each structure, starting from any `solved` values."""
+    def groups(self, comm: Communicator, first_rank: int, solved: list[tuple[Ints, Floats]]) -> list[Group]:
+        """This rank's scenarios as tables, one for each structure, starting from any `solved` values."""
         if self._template is not None:
+            share = comm.share(self._count, first_rank)
             groups = [self._read(self._template, slice(share.start, share.stop))] if share else []
         else:
             alike: dict[Hashable, list[Group]] = defaultdict(list)
-            for index in share:
+            for index in comm.deal(self._count, first_rank).tolist():
                 group = self._read(self._model(index), slice(index, index + 1))
                 if earlier := alike[group.structure]:
                     # Only the first model of each structure is kept alive.

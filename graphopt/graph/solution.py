@@ -1,8 +1,8 @@
 """The results of a solve."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyomo.environ as pyo
@@ -14,9 +14,12 @@ from ..compile.template import Group
 from ..errors import ModelError
 from ..solvers import Iteration, Result, Status
 from ..solvers.arrays import Floats, Ints, positions
+from ..solvers.comm import Communicator
 from ..solvers.nlp import Point
 from .components import members, reusable, shape_of
-from .scenarios import ScenarioComponent
+from .scenarios import ScenarioComponent, Scenarios
+
+Chosen = int | Sequence[int] | Ints | slice | Literal["local"] | None
 
 
 class Progress:
@@ -74,21 +77,24 @@ class Solution:
             f"Solution(status='{self.status}', objective={self.objective:.10g}, iterations={self.iterations})"
         )
 
-    def value(self, item: Any) -> Any:
+    def value(self, item: Any, scenarios: Chosen = None) -> Any:
         """A float for a variable or an expression, and an array for an indexed one or a sequence.
 
-        For `scenarios["x"]` the array has a leading scenario axis, and under MPI the call is collective.
+        For a component of a set of scenarios the array has a leading scenario axis, and under MPI the call is
+        collective. `scenarios` keeps it to one number (with no such axis) or to several, and only those are
+        sent. With "local" it gives the `local_scenarios`, and is not collective.
         """
-        if not isinstance(item, ScenarioComponent):
+        if not _of_scenarios(item, scenarios):
             return _node_values(self._compiled, item, lambda variables: self._values[-1][variables, 0])
         return self._over_scenarios(
             item,
+            scenarios,
             lambda index, group, parts: self._values[index][_find(group.source.variables, parts, "variable")],
         )
 
-    def dual(self, item: Any) -> Any:
+    def dual(self, item: Any, scenarios: Chosen = None) -> Any:
         """d(objective)/dε when the bound of a constraint or link is raised by ε. Shaped as `value` is."""
-        if not isinstance(item, ScenarioComponent):
+        if not _of_scenarios(item, scenarios):
             parts = members(item := reusable(item))
             rows = _lookup(self._node_rows, parts, "constraint or link")
             multipliers = self._multipliers[-1][:, 0]
@@ -106,7 +112,12 @@ class Solution:
             ]
             return 0.0 - self._sign * self._link_multipliers[index][links]
 
-        return self._over_scenarios(item, duals)
+        return self._over_scenarios(item, scenarios, duals)
+
+    def local_scenarios(self, scenarios: Scenarios) -> Ints:
+        """The numbers of the scenarios that this rank holds, in order."""
+        held = [group.scenarios for group in self._compiled.groups if group.owner is scenarios]
+        return np.sort(np.concatenate([np.empty(0, int), *held]))
 
     @cached_property
     def _node_rows(self) -> dict[int, int]:
@@ -122,27 +133,41 @@ class Solution:
             return link_multipliers(self._compiled, self._values, self._multipliers)
 
     def _over_scenarios(
-        self, item: ScenarioComponent, read: Callable[[int, Group, list[Any]], Floats]
+        self, item: ScenarioComponent, chosen: Chosen, read: Callable[[int, Group, list[Any]], Floats]
     ) -> Any:
         """One array, or a list of arrays where the scenarios' shapes differ."""
-        comm, scenarios = self._compiled.comm, item.scenarios
+        scenarios, local = item.scenarios, isinstance(chosen, str) and chosen == "local"
+        comm = Communicator() if local else self._compiled.comm
+        with comm.together():
+            wanted = self.local_scenarios(scenarios) if local else scenarios.numbers(chosen)
+        # Ranks may ask for different scenarios.
+        needed = None if comm.any(chosen is None) else np.concatenate(comm.gather(wanted), axis=None)
         found = []
         with comm.together():
             for index, group in enumerate(self._compiled.groups):
                 if group.owner is scenarios:
                     component = scenarios.component(group.model, item.name)
-                    matrix = read(index, group, members(component))
-                    found.append(
-                        (group.scenarios, matrix.T.reshape(len(group.scenarios), *shape_of(component)))
-                    )
+                    lanes = slice(None) if needed is None else np.isin(group.scenarios, needed)
+                    matrix, numbers = read(index, group, members(component)).T[lanes], group.scenarios[lanes]
+                    found.append((numbers, matrix.reshape(len(numbers), *shape_of(component))))
         found = [part for parts in comm.gather(found) for part in parts]
-        if not found:
+        if not found and not local:
             raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
-        order = np.argsort(np.concatenate([indices for indices, _ in found]))
+        if not (found := [part for part in found if len(part[0])]):
+            return np.empty(0)
+        places = positions(np.concatenate([numbers for numbers, _ in found]), len(scenarios))[wanted]
         if len({matrix.shape[1:] for _, matrix in found}) == 1:
-            return np.concatenate([matrix for _, matrix in found])[order]
+            return np.concatenate([matrix for _, matrix in found])[places]
         rows = [row for _, matrix in found for row in matrix]
-        return [rows[place] for place in order]
+        return [rows[place] for place in places] if places.ndim else rows[int(places)]
+
+
+def _of_scenarios(item: Any, chosen: Chosen) -> bool:
+    if chosen is not None and not isinstance(item, ScenarioComponent):
+        raise ModelError(
+            f'`scenarios` goes with a component of a set, such as scenarios["x"], not with {item}'
+        )
+    return isinstance(item, ScenarioComponent)
 
 
 def _lookup(index: dict[int, int], items: list[Any], kind: str) -> Ints:

@@ -22,6 +22,7 @@ from ..solvers.nlp import Point
 from .components import load
 from .log import print_iteration, print_summary
 from .parts import Parts
+from .restart import Restart
 from .solution import Progress, Solution
 
 _FAILURES: dict[Status, tuple[type[SolveError], str]] = {
@@ -53,7 +54,7 @@ def compile_graph(parts: Parts, comm: Communicator) -> tuple[CompiledGraph, bool
     with comm.together():
         first_rank = 0
         for scenarios, values in zip(parts.scenarios.values(), solved, strict=True):
-            groups += scenarios.groups(comm.share(len(scenarios), first_rank), values)
+            groups += scenarios.groups(comm, first_rank, values)
             first_rank += len(scenarios)
     of_scenarios = comm.gather([(group.owner.name, sense) for group in groups for sense in group.senses])
     maximise = parts.maximises(
@@ -74,6 +75,7 @@ def solve(
     check: bool,
     callback: Callable[[Progress], bool | None] | None,
     verbose: bool,
+    warm_start: bool,
 ) -> Solution:
     comm, began = solver.communicator(), time.perf_counter()
     # Reading makes many small objects, each batch of which would set off a scan of the whole model.
@@ -81,6 +83,8 @@ def solve(
         compiled, maximise = compile_graph(parts, comm)
     nlp, sign = compiled.nlp, -1.0 if maximise else 1.0
 
+    if warm_start and parts.restart is not None:
+        nlp.multipliers = parts.restart.multipliers(compiled, maximise)
     compiling = time.perf_counter() - began
     # Every rank runs IPOPT by itself, and only one should print.
     verbose = verbose and (comm if comm.size > 1 else Communicator.world()).rank == 0
@@ -92,7 +96,7 @@ def solve(
 
     monitor = Monitor(comm, solver.max_iter, solver.time_limit, relay if callback or verbose else None)
     if compiled.conflict is None and comm.any(len(nlp.start) > 0):
-        with monitor.running():
+        with comm.ending_all(), monitor.running():
             result = solver.solve(nlp, monitor)
     else:
         start = np.clip(np.nan_to_num(nlp.start), nlp.lower, nlp.upper)
@@ -116,6 +120,8 @@ def solve(
     # A failed solve must not spoil the start of the next, but one that was cut short can be resumed.
     if result.status not in _FAILURES or _FAILURES[result.status][0] is LimitError:
         load(compiled.nodes.source.variables, values[-1][:, 0])
+        converged = result.status in (Status.OPTIMAL, Status.ACCEPTABLE)
+        parts.restart = Restart(compiled, values, result.multipliers, maximise) if converged else None
         for scenarios in parts.scenarios.values():
             pairs = zip(compiled.groups, values, strict=False)
             scenarios.remember(

@@ -37,6 +37,15 @@ _ASTRAY = 3e-3
 
 def warm_starts(nlp: BlockNLP, x: Floats, monitor: Monitor) -> Iterator[WarmStart | Result]:
     """Nothing if the blocks are not simulations. A result, last of all, if the monitor ends the solve."""
+    rounds = _rounds(nlp, x, monitor)
+    while True:
+        with nlp.stopwatch("feasible path"):
+            if (found := next(rounds, None)) is None:
+                return
+        yield found
+
+
+def _rounds(nlp: BlockNLP, x: Floats, monitor: Monitor) -> Iterator[WarmStart | Result]:
     space = ReducedSpace.find(nlp, x)
     if space is None:
         return

@@ -15,8 +15,7 @@ from checks import kkt_error
 from known_problems import SOLVERS
 from random_graphs import SHAPES, shaped_graph
 
-from graphopt import InfeasibleError, ModelGraph, SolveError
-from graphopt.solvers import IpoptSolver
+from graphopt import InfeasibleError, ModelGraph
 
 pytestmark = pytest.mark.parametrize("solver", SOLVERS)
 each_sense = pytest.mark.parametrize("sense", [pyo.minimize, pyo.maximize])
@@ -177,10 +176,7 @@ def test_a_constraint_written_twice_in_a_larger_graph(solver):
 
 
 @pytest.mark.parametrize(("shape", "seed"), [("chain", 5), ("mesh", 7)])
-def test_every_row_written_several_times(shape, seed, solver, request):
-    if solver is IpoptSolver:
-        reason = "IPOPT cannot compute its first step unless it is given mumps_permuting_scaling=0"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=SolveError, strict=True))
+def test_every_row_written_several_times(shape, seed, solver):
     graph = shaped_graph(shape, "repeated_rows", seed=seed)
     solution = graph.solve(solver())
     assert solution.status == "optimal"
