@@ -20,7 +20,8 @@ from scipy.spatial.distance import cdist
 
 from graphopt import ModelGraph
 
-Floats, Ints = NDArray[np.float64], NDArray[np.int64]
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
 SHEDDING_PRICE = 20.0
 
 
@@ -67,7 +68,8 @@ def synthetic_case(buses: int, scenarios: int, seed: int = 0) -> tuple[Grid, Flo
     injection[:, farm_bus] += winds(len(injection))
     share = np.bincount(unit_bus, capacity) / capacity.sum()
     injection -= np.outer(injection.sum(axis=1), share)
-    incidence = np.eye(buses)[ends[:, 0], 1:] - np.eye(buses)[ends[:, 1], 1:]
+    at: Floats = np.eye(buses, buses - 1, k=-1)  # without the reference bus
+    incidence = at[ends[:, 0]] - at[ends[:, 1]]
     usual = abs(incidence @ np.linalg.solve(incidence.T * susceptance @ incidence, injection.T[1:]))
     weak = rng.random(len(ends)) < 0.06
     limit = np.where(weak, 0.6 * usual.mean(axis=1), 1.2 * usual.max(axis=1) + 0.02)

@@ -28,7 +28,8 @@ TEXTBOOK_YIELDS = np.outer([0.8, 1.0, 1.2], MEAN_YIELDS)
 
 def synthetic_yields(scenarios: int, seed: int = 0) -> NDArray[np.float64]:
     """Independent yields, each uniform within 20% of its mean."""
-    return np.random.default_rng(seed).uniform(0.8, 1.2, (scenarios, len(CROPS))) * np.array(MEAN_YIELDS)
+    low, _, high = TEXTBOOK_YIELDS
+    return np.random.default_rng(seed).uniform(low, high, (scenarios, len(CROPS)))
 
 
 def harvest() -> Any:

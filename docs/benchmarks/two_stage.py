@@ -11,6 +11,8 @@ from pyomo.common.gc_manager import PauseGC
 from graphopt import ModelGraph
 
 TOLERANCE = 1e-8
+# The problems are well scaled, and MUMPS is faster on them without its own scaling and matching.
+IPOPT_OPTIONS = {"tol": TOLERANCE, "mumps_pivot_order": 6, "mumps_permuting_scaling": 0, "mumps_scaling": 0}
 
 
 class TwoStage:
@@ -22,6 +24,7 @@ class TwoStage:
 
     #: IPOPT's count in the last CasADi solve.
     iterations = None
+    ipopt_options = IPOPT_OPTIONS
 
     def first_cost(self, x):
         return 0
@@ -83,7 +86,7 @@ class TwoStage:
                 self.add_scenario(m.scenario[n], m.x, **data) for n, data in enumerate(self._plain_data())
             ]
             m.cost = pyo.Objective(expr=first_cost + sum(costs) / self.count)
-            result = pyo.SolverFactory("ipopt").solve(m, options={"tol": TOLERANCE}, tee=tee)
+            result = pyo.SolverFactory("ipopt").solve(m, options=self.ipopt_options, tee=tee)
             pyo.assert_optimal_termination(result)
             return pyo.value(m.cost)
 
@@ -94,6 +97,13 @@ class TwoStage:
     def casadi_mapped(self):
         """The objective by CasADi, with the scenario's function mapped in an MX graph."""
         return self._casadi(ca.MX)
+
+    def casadi_blockwise(self):
+        """As `casadi_mapped`, but with one scenario's derivatives mapped and assembled by hand.
+
+        This is an expert's form. It spares CasADi from colouring the whole problem's dense rows.
+        """
+        return self._casadi(ca.MX, blockwise=True)
 
     def _add_first_stage(self, block):
         start, lower, upper = np.array(self.first, float).tolist()
@@ -120,7 +130,7 @@ class TwoStage:
         """The upper bounds of y, with a row for each scenario."""
         return np.tile(self.own[2], (self.count, 1))
 
-    def _casadi(self, symbol):
+    def _casadi(self, symbol, blockwise=False):
         count = self.count
         x, y = ca.SX.sym("x", len(self.first[0])), ca.SX.sym("y", len(self.own[0]))
         data = {name: ca.SX.sym(name, rows[0].size) for name, rows in self.data.items()}
@@ -138,7 +148,9 @@ class TwoStage:
         nlp = {"x": unknowns, "f": first_cost + ca.sum2(costs) / count, "g": ca.veccat(first_body, bodies)}
         # The gradient of the Lagrangian serves only for the multipliers of parameters.
         options = {"no_nlp_grad": True, "calc_lam_p": False, "print_time": False, "error_on_fail": True}
-        options["ipopt"] = {"tol": TOLERANCE, "print_level": 0, "sb": "yes"}
+        options["ipopt"] = self.ipopt_options | {"print_level": 0, "sb": "yes"}
+        if blockwise:
+            options |= _blockwise_derivatives(nlp, first, scenario, shared, own, table)
         solver = ca.nlpsol("solver", "ipopt", nlp, options)
         result = solver(
             x0=np.r_[self.first[0], np.tile(self.own[0], count)],
@@ -149,6 +161,55 @@ class TwoStage:
         )
         self.iterations = solver.stats()["iter_count"]
         return float(result["f"])
+
+
+def _blockwise_derivatives(nlp, first, scenario, shared, own, table):
+    """The options `jac_g` and `hess_lag`, as sums over the first stage and the scenarios."""
+    count, n_shared, n_own = table.size2(), scenario.numel_in(0), scenario.numel_in(1)
+    n_first_rows, n_rows = first.numel_out(1), scenario.numel_out(1)
+    weight, duals = ca.MX.sym("weight"), ca.MX.sym("duals", nlp["g"].numel())
+    first_duals, own_duals = ca.vertsplit(duals, [0, n_first_rows, duals.numel()])
+    lanes = np.arange(count)[:, None]
+    own_columns = np.hstack([np.arange(n_shared) + 0 * lanes, n_shared + np.arange(n_own) + n_own * lanes])
+    parts = [
+        (first, [shared], [weight, first_duals], np.arange(n_first_rows)[None], own_columns[:1, :n_shared]),
+        (
+            scenario,
+            [shared, ca.reshape(own, -1, count), table],
+            [weight / count, ca.reshape(own_duals, -1, count)],
+            n_first_rows + np.arange(n_rows) + n_rows * lanes,
+            own_columns,
+        ),
+    ]
+    jacobians, hessians = [], []
+    for function, arguments, multipliers, rows, columns in parts:
+        inputs = function.sx_in()
+        (cost, body), variables = function(*inputs), ca.vertcat(*inputs[:2])
+        factors = [ca.SX.sym("weight"), ca.SX.sym("duals", body.numel())]
+        hessian = ca.triu(ca.hessian(factors[0] * cost + ca.dot(factors[1], body), variables)[0])
+        for entries, matrix, symbols, values, places in (
+            (jacobians, ca.jacobian(body, variables), inputs, arguments, rows),
+            (hessians, hessian, inputs + factors, arguments + multipliers, columns),
+        ):
+            if matrix.nnz():
+                local = ca.Function("local", symbols, [ca.vec(matrix.nz[:])], {"cse": True})
+                i, j = matrix.sparsity().get_triplet()
+                entries.append((places[:, i], columns[:, j], local.map(len(columns))(*values)))
+    x, p = nlp["x"], ca.MX.sym("p", 0)
+    return {
+        "jac_g": ca.Function("jac_g", [x, p], [nlp["g"], _summed(jacobians, duals.numel(), x.numel())]),
+        "hess_lag": ca.Function("hess_lag", [x, p, weight, duals], [_summed(hessians, x.numel(), x.numel())]),
+    }
+
+
+def _summed(entries, height, width):
+    """The sparse matrix of some (rows, columns, values), with repeated places added up."""
+    keys = np.concatenate([(columns * height + rows).ravel() for rows, columns, _ in entries])
+    places, slots = np.unique(keys, return_inverse=True)
+    starts = np.searchsorted(places, height * np.arange(width + 1))
+    pattern = ca.Sparsity(height, width, starts.tolist(), (places % height).tolist())
+    adder = ca.DM(ca.Sparsity(len(places), len(keys), list(range(len(keys) + 1)), slots.tolist()), 1)
+    return ca.MX(pattern, adder @ ca.veccat(*(values for *_, values in entries)))
 
 
 def _stacked(rows):
