@@ -11,7 +11,7 @@ from graphopt.models import quadtank
 
 def reference(step):
     """The two lower levels. They move fast enough for the pumps to saturate at times."""
-    return 4 * math.sin(step / 25), 3 * math.sin(step / 40 + 1)
+    return 8 * math.sin(step / 15), 7 * math.sin(step / 22 + 1)
 
 
 def chain(steps, steps_per_node=1):

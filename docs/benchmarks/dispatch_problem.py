@@ -25,6 +25,11 @@ class Dispatch(TwoStage):
     def template(self):
         return dispatch.graph(case=(self.grid, self.wind))
 
+    def nodes(self):
+        raise NotImplementedError("Dispatch has only the template form and the CasADi forms")
+
+    pyomo = nodes
+
     def own_upper(self):
         upper = super().own_upper()
         upper[:, -len(self.grid.farm_bus) :] = self.wind
