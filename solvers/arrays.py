@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
@@ -27,8 +27,8 @@ def positions(chosen: Ints, size: int) -> Ints:
 def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
     """Each label in increasing order, with the indices that carry it."""
     order = np.argsort(labels, kind="stable")
-    distinct, starts = np.unique(labels[order], return_index=True)
-    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
+    found, starts = np.unique(labels[order], return_index=True)
+    return zip(found.tolist(), np.split(order, starts[1:]), strict=False)
 
 
 def equal_columns(matrix: Ints | Bools) -> list[Ints]:
@@ -46,3 +46,14 @@ def scatter(indices: Ints, values: Floats, size: int) -> Floats:
 def largest(values: Floats) -> float:
     """The infinity norm; NaN if any value is."""
     return abs(float(np.maximum(values.max(initial=0.0), -values.min(initial=0.0))))
+
+
+def distinct(*arrays: ArrayLike) -> Ints:
+    """The sorted, distinct integers in some arrays. On millions, NumPy's `unique` hashes far more slowly."""
+    ordered = np.sort(np.concatenate(arrays, axis=None))
+    return ordered[np.diff(ordered, prepend=ordered[:1] - 1) != 0]
+
+
+def others(chosen: Ints, size: int) -> Ints:
+    """The indices below `size` that are not chosen."""
+    return np.flatnonzero(positions(chosen, size) < 0)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .arrays import Floats, Ints, largest
+from .arrays import Floats, Ints, distinct, largest
 
 T = TypeVar("T")
 
@@ -116,7 +116,7 @@ class Communicator:
         """Of sorted, distinct integers."""
         if self.size == 1 or not self.any(not np.array_equal(members, self.best(0.0, members))):
             return members
-        return np.unique(np.concatenate(self.gather(members)))
+        return distinct(*self.gather(members))
 
     def share(self, count: int, first_rank: int = 0) -> range:
         """This rank's part of `count` items. The larger parts start at `first_rank`."""

@@ -5,17 +5,15 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from .comm import Communicator
 from .interface import Callback, Iteration, Status
+from .native import blas_libraries
 from .nlp import Point
 
-_thread_pools = cache(ThreadpoolController)
 _LARGEST_REUSED_BLOCK = 31 * 2**20
 
 
@@ -70,7 +68,7 @@ class Monitor:
         if ours:
             signal.signal(signal.SIGINT, self._interrupt)
         try:
-            with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+            with blas_libraries().limit(limits=1), np.errstate(all="ignore"):
                 yield
         finally:
             if ours:

@@ -4,6 +4,9 @@ import ctypes
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
+
+import threadpoolctl
 
 
 @cache
@@ -14,3 +17,17 @@ def bundled_library(name: str) -> ctypes.CDLL:
         if (folder / file).exists():
             return ctypes.CDLL(str(folder / file))
     raise ImportError(f"lib{name} is not in {folder}; graphopt needs CasADi's own wheel, which ships it")
+
+
+class _BundledBlas(threadpoolctl.OpenBLASController):  # type: ignore[misc]
+    """MUMPS runs on an OpenBLAS of its own, under a name that threadpoolctl does not know."""
+
+    filename_prefixes = ("libcasadi-tp-openblas",)
+
+
+@cache
+def blas_libraries() -> Any:
+    """A controller for the threads of NumPy's, SciPy's and MUMPS's BLAS."""
+    bundled_library("coinmumps")
+    threadpoolctl.register(_BundledBlas)
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -15,15 +15,17 @@ from .reduced.rounds import warm_starts
 from .start import WarmStart, off_zero, restart, starting_point
 
 _METHODS = get_args(Method)
-# The most iterations from one start, once a nearly feasible point is in hand.
+# The most iterations from one start, while another is left to try or a nearly feasible point is in hand.
 _PATIENCE = 250
+_MANY_BOUNDS = 300
 
 
 class SchurSolver(Solver):
     """A primal-dual interior-point method that factors each block apart, serially or over MPI ranks.
 
     Args:
-        method: How Newton systems are solved. "auto" means "explicit", the explicit Schur complement.
+        method: How the Schur matrix is solved with. "explicit" forms and factors it. "clustering" and "lbfgs"
+            use conjugate gradients with that preconditioner. "auto" chooses by the estimated work.
         tol: The largest scaled KKT error that counts as optimal, as in IPOPT.
         max_iter: The most iterations, over all phases.
         time_limit: The most seconds.
@@ -55,32 +57,45 @@ class SchurSolver(Solver):
         return Communicator.world() if self.comm is None else Communicator(self.comm)
 
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
-        if (earlier := restart(nlp)) is not None:
-            result = self._interior_point(nlp, earlier, monitor, _PATIENCE)
-            if result.status not in SETBACKS:
-                return result
+        def attempt(start: Floats | WarmStart, patience: float, adaptive: bool) -> Result:
+            kkt = SchurSystem(nlp, self.method)
+            return interior_point(nlp, kkt, start, self.tol, monitor, patience, adaptive)
+
+        adaptive = _has_many_bounds(nlp)
+        # Warm starts and the adaptive barrier are only shortcuts: they must not lose a problem that the plain
+        # method solves.
+        if (earlier := restart(nlp)) and (
+            result := attempt(earlier, _PATIENCE, adaptive)
+        ).status not in SETBACKS:
+            return result
         cold = starting_point(nlp)
         feasible: WarmStart | None = None
-        patience = np.inf
         for warm in warm_starts(nlp, cold, monitor) if self.reduced_start else ():
             if isinstance(warm, Result):
                 return warm
-            if warm.ceiling < np.inf:
-                feasible, patience = warm, _PATIENCE
-            result = self._interior_point(nlp, warm, monitor, patience)
-            if result.status not in SETBACKS:
+            feasible = warm if warm.ceiling < np.inf else feasible
+            if (
+                result := attempt(warm, _PATIENCE if feasible else _PATIENCE / 2, False)
+            ).status not in SETBACKS:
                 return result
-        # Warm starts are only shortcuts: they must not lose a problem that the plain method solves.
-        result = self._interior_point(nlp, cold, monitor, patience)
+
+        patience = np.inf if feasible is None else _PATIENCE
+        if feasible or not adaptive or (result := attempt(cold, 2 * _PATIENCE, True)).status is Status.FAILED:
+            result = attempt(cold, patience, False)
         if result.status in SETBACKS and (beside := off_zero(nlp, result.x)) is not None:
-            second = self._interior_point(nlp, beside, monitor, patience)
+            second = attempt(beside, patience, False)
             result = result if second.status in SETBACKS else second
         if feasible is None or result.status not in SETBACKS:
             return result
         detail = "no KKT point was found near the best simulation, as happens where a model is not smooth"
         return Result(Status.FAILED, feasible.x, feasible.multipliers, monitor.iterations, detail)
 
-    def _interior_point(
-        self, nlp: BlockNLP, start: Floats | WarmStart, monitor: Monitor, patience: float
-    ) -> Result:
-        return interior_point(nlp, SchurSystem(nlp, self.method), start, self.tol, monitor, patience)
+
+def _has_many_bounds(nlp: BlockNLP) -> bool:
+    """With few, IPOPT's rule for the barrier takes as few steps as the adaptive one, and cheaper ones."""
+    bounded = np.isfinite(nlp.lower) | np.isfinite(nlp.upper)
+    inequalities = nlp.row_lower != nlp.row_upper
+    return (
+        nlp.comm.sum(bounded[nlp.owned_variables].sum() + inequalities[nlp.owned_constraints].sum())
+        >= _MANY_BOUNDS
+    )

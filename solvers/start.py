@@ -70,10 +70,9 @@ def restart(nlp: BlockNLP) -> WarmStart | None:
         or 1.0
     )
     change = max(point.violation, norm(forces - at_bounds) / max(scale, norm(point.gradient)))
-    import os
 
-    push = float(np.clip(float(os.environ.get("WP", 0.1)) * change, 1e-9, BOUND_PUSH))
-    return WarmStart(x, nlp.multipliers, at_bounds, scale * push * float(os.environ.get("WB", 0.1)), push)
+    push = float(np.clip(0.03 * change, 1e-9, BOUND_PUSH))
+    return WarmStart(x, nlp.multipliers, at_bounds, scale * push * 0.1, push)
 
 
 def off_zero(nlp: BlockNLP, x: Floats) -> Floats | None:

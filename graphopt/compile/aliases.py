@@ -11,7 +11,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 from scipy.sparse.linalg import spsolve
 
-from ..solvers.arrays import Floats, Ints, positions
+from ..solvers.arrays import Floats, Ints, others, positions
 from .table import Table
 
 
@@ -51,7 +51,7 @@ class Aliases:
         if len(self.rows):
             distinct = np.unique(self._a * self._size + self._b, return_index=True)[1]
             tree = minimum_spanning_tree(self._graph(distinct)).data.astype(int) - 1
-            balanced = np.setdiff1d(np.arange(self._size), roots)
+            balanced = others(roots, self._size)
             rows = positions(balanced, self._size)[np.append(self._a[tree], self._b[tree])]
             values, columns = (
                 np.append(self._slopes[tree], -self._slopes[tree]),

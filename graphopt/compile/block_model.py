@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..solvers.arrays import Bools, Floats, Ints, equal_columns, groups
+from ..solvers.arrays import Bools, Floats, Ints, distinct, equal_columns, groups
 from ..solvers.blocks import BlockModel, Function, Sparsity, Stage
 from .machine import Job, Program
 from .shapes import OBJECTIVE, Shape, Terms
@@ -73,12 +73,12 @@ class CompiledBlock(BlockModel):
         keys = [
             np.where(job.outputs < 0, -1, job.outputs * self.n_columns + columns) for job, columns in entries
         ]
-        distinct = np.unique(np.concatenate([[-1], *keys], axis=None))
+        used = distinct([-1], *keys)
         jobs = [
-            job._replace(outputs=np.searchsorted(distinct, key) - 1)
+            job._replace(outputs=np.searchsorted(used, key) - 1)
             for (job, _), key in zip(entries, keys, strict=True)
         ]
-        return _Matrix(Sparsity(*np.divmod(distinct[1:], max(1, self.n_columns))), jobs, self._program(jobs))
+        return _Matrix(Sparsity(*np.divmod(used[1:], max(1, self.n_columns))), jobs, self._program(jobs))
 
     @cached_property
     def _value_jobs(self) -> list[Job]:
@@ -216,7 +216,7 @@ def _split_jobs(jobs: list[Job], sets: Sequence[Ints], n_outputs: int) -> list[l
     parts: list[list[Job]] = [[] for _ in sets]
     for tape, inputs, outputs in jobs:
         owners, count = set_of[outputs], outputs.shape[1]
-        indices, instances = np.divmod(np.unique((owners * count + np.arange(count))[owners >= 0]), count)
+        indices, instances = np.divmod(distinct((owners * count + np.arange(count))[owners >= 0]), count)
         for index, members in groups(indices):
             chosen = instances[members]
             parts[index].append(

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..solvers.arrays import Ints
+from ..solvers.arrays import Ints, distinct
 from .shapes import OBJECTIVE, Terms
 from .table import Table
 
@@ -56,12 +56,12 @@ class _Numbering:
             return (blocks * n_kinds + kinds[items]) * size + items
 
         keys = [np.where(items == OBJECTIVE, -1, key(blocks, np.maximum(items, 0))) for blocks, items in uses]
-        distinct = np.unique(np.concatenate([[-1], *keys], axis=None))[1:]
-        self._items: Ints = distinct % size
-        self.counts = np.bincount(distinct // size, minlength=n_blocks * n_kinds).reshape(n_blocks, n_kinds)
+        used = distinct([-1], *keys)[1:]
+        self._items: Ints = used % size
+        self.counts = np.bincount(used // size, minlength=n_blocks * n_kinds).reshape(n_blocks, n_kinds)
         self._starts = (np.cumsum(self.counts) - self.counts.ravel()).reshape(n_blocks, n_kinds)
         self.local = [
-            np.where(found < 0, OBJECTIVE, np.searchsorted(distinct, found) - self._starts[blocks, 0])
+            np.where(found < 0, OBJECTIVE, np.searchsorted(used, found) - self._starts[blocks, 0])
             for found, (blocks, _) in zip(keys, uses, strict=True)
         ]
 
@@ -111,9 +111,9 @@ class Cut:
         for index, blocks in enumerate(owners):
             order = np.argsort(blocks, kind="stable")
             records = np.vstack([leaves.local[index], rows.local[index]]).T[order]
-            distinct, starts = np.unique(blocks[order], return_index=True)
+            present, starts = np.unique(blocks[order], return_index=True)
             text, ends = records.tobytes(), (np.append(starts, len(order)) * records[0].nbytes).tolist()
-            for block, start, end in zip(distinct.tolist(), ends, ends[1:], strict=False):
+            for block, start, end in zip(present.tolist(), ends, ends[1:], strict=False):
                 labels[block] = known.setdefault((labels.get(block, -1), index, text[start:end]), len(known))
         counts = np.hstack([leaves.counts, rows.counts]).tolist()
         members = defaultdict(list)

@@ -6,7 +6,7 @@ import networkx as nx
 import numpy as np
 
 from ..errors import ModelError
-from ..solvers.arrays import Bools, Floats, Ints
+from ..solvers.arrays import Bools, Floats, Ints, distinct
 from ..solvers.comm import Communicator
 from .aliases import Aliases
 from .nodes import Nodes
@@ -73,7 +73,7 @@ def _hub(nodes: Nodes, in_scenarios: Bools) -> int:
     for item in table.terms:
         rows, touched = item.rows[0], node_of[item.leaves]
         keys.append((rows * n_nodes + touched)[(rows >= nodes.first_link) & (touched >= 0)])
-    links, ends = np.divmod(np.unique(np.concatenate(keys)), n_nodes)
+    links, ends = np.divmod(distinct(*keys), n_nodes)
     graph: nx.Graph[int] = nx.Graph()
     graph.add_edges_from(np.unique(ends[np.bincount(links)[links] == 2].reshape(-1, 2), axis=0).tolist())
     for node in np.unique(nodes.node_of[in_scenarios]).tolist():

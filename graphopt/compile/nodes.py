@@ -3,15 +3,20 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
+from ..errors import ModelError
 from ..solvers.arrays import Floats, Ints
-from .read import Contents, Source, fix, foreign_variable_error, minimised, number, read_rows, read_variables
+from .lockstep import trace_all
+from .read import Contents, Source, fix, foreign_variable_error, numbers, read_rows, read_variables
 from .shapes import Terms, join, split_into_terms
 from .table import Table
-from .trace import Code
+from .trace import Code, Unsupported
+
+_ON_ANOTHER_NODE = "which is on another node. Relate nodes with graph.link, or graph.set_objective"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,59 +38,80 @@ def read_nodes(
     """`objective` replaces the nodes' objectives unless it is None. A maximised one is negated."""
     variables = [variable for node in nodes for variable in node.variables]
     index = {id(variable): position for position, variable in enumerate(variables)}
-    rows: list[Any] = []
-    bounds: list[tuple[Any, Any]] = []
-    constants: list[float] = []
-    #: For each structure, the first row and the leaves of each of its uses.
-    uses: dict[Code, list[list[int]]] = defaultdict(list)
+    # The rows are read in units: each node's, then each link, then the objective.
+    units = [(node.constraints, node.objectives if objective is None else []) for node in nodes]
+    units += [([link], []) for link in links] + [([], [objective])] * (objective is not None)
+    rows = [row for constraints, objectives in units for row in (*constraints, *objectives)]
+    read = [read_rows(*unit, describe) for unit in units]
+    firsts = np.cumsum([0, *(len(expressions) for expressions, _ in read)])
+    counts = [len(node.variables) for node in nodes]
+    node_of = np.repeat(np.arange(len(nodes)), counts)
 
-    def add(constraints: Sequence[Any], objectives: Sequence[Any], allowed: range, advice: str) -> None:
-        signed = [(item, minimised(item)) for item in objectives]
-        code, leaves, row_bounds = read_rows(constraints, signed, describe)
-        use = [len(rows)]
-        for leaf, is_variable in zip(leaves, code.variable, strict=True):
-            if not is_variable:
-                use.append(len(variables) + len(constants))
-                constants.append(number(leaf))
-            elif (position := index.get(id(leaf), -1)) in allowed:
-                use.append(position)
-            else:
-                reason = advice if position >= 0 else "which is on no node of this graph"
-                raise foreign_variable_error(leaf, [*constraints, *objectives], describe, reason)
-        uses[code].append(use)
-        rows.extend([*constraints, *objectives])
-        bounds.extend(row_bounds)
-
-    end = 0
-    for node in nodes:
-        start, end = end, end + len(node.variables)
-        advice = "which is on another node. Relate nodes with graph.link, or graph.set_objective"
-        add(node.constraints, node.objectives if objective is None else [], range(start, end), advice)
-    first_link, everything = len(rows), range(len(variables))
-    for link in links:
-        add([link], [], everything, "")
-    if objective is not None:
-        add([], [objective], everything, "")
+    #: For each code: its units, and their variables' positions and their constants by leaf.
+    uses: dict[Code, list[tuple[Ints, Ints, Floats]]] = defaultdict(list)
+    owners, hints = np.append(node_of, -1), counts + [-1] * (len(units) - len(nodes))
+    try:
+        for code, members, leaves in trace_all([expressions for expressions, _ in read], hints):
+            unit = np.array(members)
+            used, constants = (
+                [
+                    leaf
+                    for column, variable in zip(leaves, code.variable, strict=True)
+                    if variable is wanted
+                    for leaf in column
+                ]
+                for wanted in (True, False)
+            )
+            places = np.fromiter(map(index.get, map(id, used), repeat(-1)), int, len(used)).reshape(
+                -1, len(unit)
+            )
+            if (foreign := (places < 0) | ((owners[places] != unit) & (unit < len(nodes)))).any():
+                leaf, member = np.argwhere(foreign)[0]
+                reason = (
+                    _ON_ANOTHER_NODE if places[leaf, member] >= 0 else "which is on no node of this graph"
+                )
+                own_rows = rows[firsts[unit[member]] : firsts[unit[member] + 1]]
+                raise foreign_variable_error(used[leaf * len(unit) + member], own_rows, describe, reason)
+            uses[code].append((unit, places, numbers(constants).reshape(-1, len(unit))))
+    except Unsupported as error:
+        raise ModelError(f"The {describe(rows[firsts[error.unit] + error.index])} {error}") from None
 
     values, lower, upper = read_variables(variables, describe)[:, :, None]
     fix(variables, values, lower, upper, describe)
-    limits = np.array([(number(low, -np.inf), number(high, np.inf)) for low, high in bounds]).reshape(
-        -1, 2, 1
+    row_lower, row_upper = (
+        numbers([pair[side] for _, bounds in read for pair in bounds], default)[:, None]
+        for side, default in enumerate((-np.inf, np.inf))
     )
-    terms = join(
-        [item for code, table in uses.items() for item in _repeat(split_into_terms(code), np.array(table))]
-    )
-    table = Table(
-        terms, values, lower, upper, limits[:, 0], limits[:, 1], np.empty((0, 1)), np.array(constants)
-    )
-    node_of = np.repeat(np.arange(len(nodes)), [len(node.variables) for node in nodes])
+    terms, shared = _terms(uses, firsts, len(variables))
+    table = Table(terms, values, lower, upper, row_lower, row_upper, np.empty((0, 1)), shared)
     sizes = np.array([len(node.variables) + len(node.constraints) for node in nodes], float)
-    source = Source(table, variables, rows, lambda item, _: describe(item))
+    source, first_link = (
+        Source(table, variables, rows, lambda item, _: describe(item)),
+        int(firsts[len(nodes)]),
+    )
     return Nodes(source, index, node_of, sizes, first_link, first_link + len(links))
 
 
-def _repeat(terms: list[Terms], uses: Ints) -> list[Terms]:
-    first_rows, leaves = uses[:, 0], uses[:, 1:].T
+def _terms(
+    uses: dict[Code, list[tuple[Ints, Ints, Floats]]], first_rows: Ints, n_variables: int
+) -> tuple[list[Terms], Floats]:
+    """Instances and constants come in the order of their units, so that alike blocks number them alike."""
+    joined = {code: [np.hstack(part) for part in zip(*parts, strict=True)] for code, parts in uses.items()}
+    counts = np.zeros(len(first_rows), int)
+    for units, _, constants in joined.values():
+        counts[units + 1] = len(constants)
+    starts, shared, terms = np.cumsum(counts), np.empty(counts.sum()), []
+    for code, (units, places, constants) in sorted(joined.items(), key=lambda item: item[1][0].min()):
+        slots = starts[units] + np.arange(len(constants))[:, None]
+        shared[slots] = constants
+        variable, leaves = np.array(code.variable, bool), np.empty((len(code.variable), len(units)), int)
+        leaves[variable], leaves[~variable] = places, n_variables + slots
+        order = np.argsort(units)
+        terms += _repeat(split_into_terms(code), first_rows[units[order]], leaves[:, order])
+    return join(terms), shared
+
+
+def _repeat(terms: list[Terms], first_rows: Ints, leaves: Ints) -> list[Terms]:
     return [
         Terms(
             item.shape,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..solvers.arrays import Bools, Floats, Ints, equal_columns, positions
+from ..solvers.arrays import Bools, Floats, Ints, equal_columns, others, positions
 from ..solvers.comm import Communicator
 from .blocking import BORDER, Cut, Family
 from .classes import Classes
@@ -49,7 +49,7 @@ class Presolve:
         #: The value of each class that is not free.
         self.frozen: Floats = np.clip(np.nan_to_num(classes.start), classes.lower, classes.upper)
         #: The rows of the nodes' table that remain constraints.
-        self.rows = np.setdiff1d(np.flatnonzero(~source.is_objective), classes.aliases.rows)
+        self.rows = others(np.append(np.flatnonzero(source.is_objective), classes.aliases.rows), table.n_rows)
         firsts = np.unique(classes.of, return_index=True)[1]
         merged = replace(
             table,
@@ -100,7 +100,7 @@ class Presolve:
             border, first, border_columns = np.unique(
                 places[places >= 0], return_index=True, return_inverse=True
             )
-            unlinked = np.setdiff1d(np.arange(table.n_variables), group.linked)
+            unlinked = others(group.linked, table.n_variables)
             rows = np.flatnonzero(~group.source.is_objective)
             fixed = (table.lower >= table.upper)[unlinked]
             for lanes in equal_columns(fixed):

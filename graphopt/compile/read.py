@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from ..errors import ModelError
 from ..solvers.arrays import Bools, Floats
 from .shapes import Terms
 from .table import Table
-from .trace import Code, Unsupported, trace
 
 _UNDERSTOOD = (pyo.Block, pyo.Constraint, pyo.Objective, pyo.Suffix)
 
@@ -79,7 +79,7 @@ class Source:
     #: Words such as "constraint balance[2] of node plant" for an object in a lane.
     describe: Callable[[Any, int], str]
 
-    @property
+    @cached_property
     def is_objective(self) -> Bools:
         return np.array([isinstance(row, ObjectiveData) for row in self.rows], bool)
 
@@ -120,7 +120,7 @@ def _row_reading(terms: list[Terms], leaf: int) -> int | None:
     return None
 
 
-def minimised(objective: Any) -> Any:
+def _minimised(objective: Any) -> Any:
     return NegationExpression((objective.expr,)) if objective.sense == pyo.maximize else objective.expr
 
 
@@ -136,6 +136,12 @@ def number(value: Any, default: float = np.nan) -> float:
         return default
     value = pyo.value(value, exception=False)
     return np.nan if value is None or isinstance(value, complex) else float(value)
+
+
+def numbers(values: Sequence[Any], default: float = np.nan) -> Floats:
+    """As `number`, for many."""
+    plain = native_numeric_types.issuperset(map(type, values))
+    return np.array(values if plain else [number(value, default) for value in values], float)
 
 
 def read_variables(variables: Sequence[Any], describe: Callable[[Any], str], bounds: bool = True) -> Floats:
@@ -172,9 +178,9 @@ def fix(
 
 
 def read_rows(
-    constraints: Sequence[Any], objectives: Sequence[tuple[Any, Any]], describe: Callable[[Any], str]
-) -> tuple[Code, list[Any], list[tuple[Any, Any]]]:
-    """Trace constraints, then objectives given with their expressions. Also returns each row's bounds."""
+    constraints: Sequence[Any], objectives: Sequence[Any], describe: Callable[[Any], str]
+) -> tuple[list[Any], list[tuple[Any, Any]]]:
+    """The expressions of constraints and then of objectives to be minimised, and each row's bounds."""
     bodies, bounds = [], []
     for constraint in constraints:
         try:
@@ -186,12 +192,7 @@ def read_rows(
             raise ModelError(f"The {describe(constraint)} is not valid: {error}") from None
         bodies.append(body)
         bounds.append((lower, upper))
-    try:
-        code, leaves = trace(bodies + [expression for _, expression in objectives])
-    except Unsupported as error:
-        row = [*constraints, *(objective for objective, _ in objectives)][error.index]
-        raise ModelError(f"The {describe(row)} {error}") from None
-    return code, leaves, bounds + [(None, None)] * len(objectives)
+    return bodies + list(map(_minimised, objectives)), bounds + [(None, None)] * len(objectives)
 
 
 def foreign_variable_error(

@@ -8,6 +8,7 @@ import numpy as np
 import pyomo.environ as pyo
 from pyomo.core.expr import ProductExpression
 
+from ..errors import ModelError
 from ..solvers.arrays import Floats, Ints
 from .read import (
     Contents,
@@ -15,14 +16,13 @@ from .read import (
     fix,
     foreign_variable_error,
     kind_of,
-    minimised,
     number,
     read_rows,
     read_variables,
 )
 from .shapes import split_into_terms
 from .table import Table
-from .trace import Code, trace
+from .trace import Code, Unsupported, trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,8 +123,13 @@ def read_template(
                 values[open_] = table.model().values(table.data)[:-1]
         return values
 
-    weighted = [(item, ProductExpression((weight, minimised(item)))) for item in contents.objectives]
-    code, leaves, bounds = read_rows(contents.constraints, weighted, describe)
+    expressions, bounds = read_rows(contents.constraints, contents.objectives, describe)
+    for row in range(len(contents.constraints), len(rows)):
+        expressions[row] = ProductExpression((weight, expressions[row]))
+    try:
+        code, leaves = trace(expressions)
+    except Unsupported as error:
+        raise ModelError(f"The {describe(rows[error.index])} {error}") from None
     for leaf, is_variable in zip(leaves, code.variable, strict=True):
         if is_variable and id(leaf) not in index:
             advice = (

@@ -37,7 +37,7 @@ _kinds: dict[type, str] = {}
 class Unsupported(Exception):
     """Expression number `index` holds something that cannot be compiled."""
 
-    index = 0
+    index = unit = 0
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ def trace(expressions: Iterable[Any]) -> tuple[Code, list[Any]]:
     def visit(node: Any) -> int:
         cls = node.__class__
         if cls in native_numeric_types:
+            _kinds[cls] = "constant"
             leaves.append(node)
             variable.append(False)
             return -len(leaves)
@@ -79,7 +80,8 @@ def trace(expressions: Iterable[Any]) -> tuple[Code, list[Any]]:
         elif kind == "named":
             return visit(node.expr)
         else:
-            steps.append(_other_step(kind, node, visit))
+            operator, arguments = operation(kind, node)
+            steps.append((operator, *[visit(argument) for argument in arguments]))
         seen[id(node)] = len(steps) - 1
         return len(steps) - 1
 
@@ -101,6 +103,10 @@ def trace(expressions: Iterable[Any]) -> tuple[Code, list[Any]]:
     return Code(tuple(steps), tuple(roots), tuple(variable)), leaves
 
 
+#: The kind of a class that `trace` has met, and otherwise None.
+kind_of_class: Callable[[type], Any] = _kinds.get
+
+
 def _classify(node: Any) -> str:
     if node is None:
         raise Unsupported("uses a named expression that has no value")
@@ -119,7 +125,8 @@ def _classify(node: Any) -> str:
     raise Unsupported(f"uses {type(node).__name__}, which graphopt cannot differentiate")
 
 
-def _other_step(kind: str, node: Any, visit: Callable[[Any], int]) -> Step:
+def operation(kind: str, node: Any) -> tuple[Any, Any]:
+    """The operator and the arguments of an expression that is not plain arithmetic."""
     arguments = node.args
     if kind == "function":
         kind = node.getname()
@@ -129,6 +136,6 @@ def _other_step(kind: str, node: Any, visit: Callable[[Any], int]) -> Step:
         raise Unsupported(f"applies {kind} to a variable, which is not smooth")
     if kind == "**" and arguments[1].__class__ in native_numeric_types and arguments[1] == arguments[1]:
         # A literal exponent is part of the structure: x**2 and x**0.5 differ in cost and in domain.
-        return ("**", float(arguments[1])), visit(arguments[0])
+        return ("**", float(arguments[1])), arguments[:1]
     operator = ("<=", node.strict if len(arguments) == 3 else (node.strict,)) if kind == "<=" else kind
-    return operator, *[visit(argument) for argument in arguments]
+    return operator, arguments

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
+from pyomo.common.numeric_types import native_types
 from pyomo.core.base.component import ComponentBase
 
 from ..errors import ModelError
@@ -54,6 +55,19 @@ def paired(first: Any, second: Any, what: str) -> list[tuple[Any, Any]]:
     if indexed and all(index in second for index in first):
         right = [second[index] for index in first]
     return list(zip(left, right, strict=True))
+
+
+def variables_in(expression: Any) -> Iterator[Any]:
+    """As Pyomo's `identify_variables`, whose set-up costs several times the walk of a short link."""
+    pending, seen = [expression], set()
+    while pending:
+        node = pending.pop()
+        if node.__class__ not in native_types and id(node) not in seen:
+            seen.add(id(node))
+            if node.is_expression_type():
+                pending += node.args
+            elif node.is_variable_type():
+                yield node
 
 
 def attach(parent: Any, name: str, component: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
 from pyomo.core.base.block import BlockData
-from pyomo.core.expr import EqualityExpression, InequalityExpression, RangedExpression, identify_variables
+from pyomo.core.expr import EqualityExpression, InequalityExpression, RangedExpression
 from pyomo.core.expr.numeric_expr import NumericValue
 
 from ..errors import ModelError
@@ -18,7 +18,7 @@ from ..solvers import Solver
 from ..solvers.comm import Communicator
 from ..solvers.pynumero import FlatNLP
 from ..solvers.start import starting_point
-from .components import paired
+from .components import paired, variables_in
 from .flatten import flatten
 from .parts import Parts
 from .scenarios import Scenarios
@@ -113,7 +113,7 @@ class ModelGraph:
                 )
             if np.any(getattr(relation, "strict", False)):
                 raise ModelError(f"A link needs <= or >=, not the strict inequality {relation}")
-            self._check_variables(identify_variables(relation), "A link")
+            self._check_variables(variables_in(relation), "A link")
         links = [self._parts.links.add(relation) for relation in listed]
         return links[0] if single else links
 
@@ -128,7 +128,7 @@ class ModelGraph:
         if expr is not None:
             if not isinstance(expr, Real | NumericValue):
                 raise ModelError(f"The objective must be a scalar expression, not {type(expr).__name__}")
-            self._check_variables(identify_variables(expr), "The objective")
+            self._check_variables(variables_in(expr), "The objective")
         self._parts.set_objective(expr, sense)
 
     def to_networkx(self) -> "nx.Graph[Any]":
@@ -142,7 +142,7 @@ class ModelGraph:
         graph.add_nodes_from(self.links, kind="link")
         node_of = self._parts.node_of
         graph.add_edges_from(
-            (link, node_of(variable)) for link in self.links for variable in identify_variables(link.expr)
+            (link, node_of(variable)) for link in self.links for variable in variables_in(link.expr)
         )
         graph.add_edges_from(
             (name, node_of(target)) for name, item in self.scenarios.items() for target in item.targets

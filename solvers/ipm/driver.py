@@ -8,12 +8,13 @@ from ..kkt.interface import KKTSystem
 from ..monitor import Monitor
 from ..nlp import BlockNLP, Point
 from ..start import BOUND_PUSH, WarmStart, push_inside
+from .barrier import FIRST_BARRIER, Barrier
 from .loop import BarrierLoop, Iterate
 from .problem import Problem
 from .restoration import restore
 from .watch import UNSCALED_FACTOR, Watch
 
-_FIRST_BARRIER, _LARGEST_FIRST_MULTIPLIER = 0.1, 1e3
+_LARGEST_FIRST_MULTIPLIER = 1e3
 
 
 def interior_point(
@@ -22,10 +23,11 @@ def interior_point(
     start: Floats | WarmStart,
     tol: float,
     monitor: Monitor,
-    patience: float = np.inf,
+    patience: float,
+    adaptive: bool,
 ) -> Result:
-    """The solve fails if it takes more than `patience` iterations."""
-    loop = _first_iterate(nlp, kkt, start, tol)
+    """The solve fails if it takes more than `patience` iterations. `adaptive` is as in `Barrier`."""
+    loop = _first_iterate(nlp, kkt, start, tol, adaptive)
     if isinstance(loop, Result):
         return loop
 
@@ -71,7 +73,7 @@ def interior_point(
 
 
 def _first_iterate(
-    nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol: float
+    nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol: float, adaptive: bool
 ) -> BarrierLoop | Result:
     x, push = (start.x, start.push) if isinstance(start, WarmStart) else (start, BOUND_PUSH)
     point = Point(nlp, push_inside(x, nlp.lower, nlp.upper, push))
@@ -89,16 +91,20 @@ def _first_iterate(
         y = scale * start.multipliers / problem.row_scales
         forces = bounds.change(np.append(scale * start.bound_multipliers, -y[rows]))
         return BarrierLoop(
-            problem, kkt, Iterate(trial, y, np.maximum(forces, mu / bounds.gaps(trial.w))), mu, smallest_mu
+            problem,
+            kkt,
+            Iterate(trial, y, np.maximum(forces, mu / trial.gaps)),
+            Barrier(bounds, mu, smallest_mu, adaptive),
         )
 
-    z = np.ones(len(bounds.indices))
+    z = np.ones(bounds.size)
     loop = BarrierLoop(
-        problem, kkt, Iterate(trial, np.zeros(len(trial.residual)), z), _FIRST_BARRIER, smallest_mu
+        problem,
+        kkt,
+        Iterate(trial, np.zeros(len(trial.residual)), z),
+        Barrier(bounds, FIRST_BARRIER, smallest_mu, adaptive),
     )
-    estimate = loop.newton.least_squares_multipliers(
-        point, problem.gradient(point) - bounds.spread(bounds.signs * z)
-    )
+    estimate = loop.newton.least_squares_multipliers(point, problem.gradient(point) - bounds.forces(z))
     if estimate is not None and nlp.comm.norm(estimate) <= _LARGEST_FIRST_MULTIPLIER:
         loop.move_to(Iterate(trial, estimate, z))
     return loop

@@ -46,17 +46,20 @@ class FilterSearch:
         step: Step,
         slope: float,
         mu: float,
-        correct: Callable[[Floats], tuple[Step, float] | None],
+        correct: Callable[[Floats], Step | None] | None,
     ) -> Accepted | None:
-        """`slope` is φ's along the step, and `correct` gives the step for another constraint residual."""
+        """`slope` is φ's along the step, and `correct` gives the step for another constraint residual.
+
+        Without `correct`, only the longest step is tried.
+        """
         problem, bounds = self._problem, self._problem.bounds
-        theta, phi = current.infeasibility, bounds.barrier(current, mu)
-        gaps = bounds.gaps(current.w)
+        theta, phi = current.infeasibility, current.barrier(mu)
+        gaps = current.gaps
         # Above this length, a step promises more for the objective than for feasibility.
         switch = float(np.power(theta, _S_THETA) / np.power(-slope, _S_PHI)) if slope < 0 else np.inf
 
         def accept(trial: Trial, length: float) -> bool:
-            new_theta, new_phi = trial.infeasibility, bounds.barrier(trial, mu)
+            new_theta, new_phi = trial.infeasibility, trial.barrier(mu)
             if not self.admits(new_theta, new_phi):
                 return False
             armijo = length > switch and _at_most(new_phi, phi + _ETA * length * slope)
@@ -78,16 +81,20 @@ class FilterSearch:
             return Accepted(problem.evaluate(current.w + length * step[0]), step, length)
 
         first = longest(step)
-        negligible = problem.nlp.comm.norm(step[0] / (1 + np.abs(current.w))) < _EPSILON
-        if (negligible and first.trial.infeasibility <= 1e-4) or accept(first.trial, first.length):
+        if accept(first.trial, first.length):
             return first
+        negligible = problem.nlp.comm.norm(step[0] / (1 + np.abs(current.w))) < _EPSILON
+        if negligible and first.trial.infeasibility <= 1e-4:
+            return first
+        if correct is None:
+            return None
 
         latest, residual = first, current.residual
         for _ in range(_MOST_CORRECTIONS if first.trial.infeasibility >= theta else 0):
             residual = latest.length * residual + latest.trial.residual
             if (corrected := correct(residual)) is None:
                 break
-            before, latest = latest.trial.infeasibility, longest(corrected[0])
+            before, latest = latest.trial.infeasibility, longest(corrected)
             if accept(latest.trial, first.length):
                 return latest
             if not latest.trial.infeasibility <= _CORRECTION_GAIN * before:

@@ -12,8 +12,6 @@ from .problem import Problem
 _REFINED, _USABLE, _MOST_REFINEMENTS = 1e-10, 1e-6, 10
 _FIRST_SHIFT, _SMALLEST_SHIFT, _LARGEST_SHIFT = 1e-4, 1e-20, 1e20
 _LARGEST_ROW_SHIFT = 1e-4
-# The dual error that an iterative method may leave, as a share of the barrier parameter and the KKT error.
-_INEXACT_OF_BARRIER, _INEXACT_OF_ERROR = 0.1, 1e-3
 
 Step = tuple[Floats, Floats]
 
@@ -38,39 +36,45 @@ class NewtonSystem:
         self.shift = self._last_shift = 0.0
         self._singular_streak = 0
 
-    def step(
-        self, point: Point, y: Floats, sigma: Floats, mu: float, error: float, rw: Floats, rc: Floats
-    ) -> Step | None:
-        """Factor and solve, at this KKT error. None if no regularisation gives a usable step."""
+    def load(self, point: Point, y: Floats, sigma: Floats, mu: float) -> None:
         problem = self._problem
-        allowance = min(_INEXACT_OF_BARRIER * mu, _INEXACT_OF_ERROR * error)
-        self.kkt.load(point, problem.row_scales * y, problem.objective_scale, allowance)
+        self.kkt.load(point, problem.row_scales * y, problem.objective_scale)
         # A step misses the constraints by δ_c dy, so δ_c must shrink where multipliers are large.
-        row_shift = 1e-8 * mu**0.25 / max(1.0, problem.nlp.comm.norm(y) / 10)
+        self._sigma, self._row_shift = sigma, 1e-8 * mu**0.25 / max(1.0, problem.nlp.comm.norm(y) / 10)
+
+    def step(self, rw: Floats, rc: Floats, refine: bool = True) -> Step | None:
+        """Factor and solve. None if no regularisation gives a usable step."""
         while True:
-            step = self._regularised_step(sigma, row_shift, rw, rc)
+            step = self._regularised_step(rw, rc, refine)
             if step is not None or not self.kkt.pivot_more_carefully():
                 return step
             self._singular_streak = 0
 
+    def again(self, rw: Floats, rc: Floats) -> Step | None:
+        """Solve with the last step's factors. None if the result is not usable."""
+        found = self._solve(rw, rc, refine=True)
+        return found[0] if found and found[1] <= _USABLE else None
+
     def least_squares_multipliers(self, point: Point, gradient: Floats) -> Floats | None:
         """The y that makes gradient + Aᵀy smallest."""
         zeros = np.zeros(len(self._problem.target))
-        self.kkt.load(point, zeros, 0.0, _INEXACT_OF_ERROR * self._problem.nlp.comm.norm(gradient))
+        self.kkt.load(point, zeros, 0.0)
+        self.kkt.allowance = 1e-3 * self._problem.nlp.comm.norm(gradient)
         if self._factor(np.ones(len(gradient)), 1e-10) != self.n_rows:
             return None
-        found = self.solve(-gradient, zeros)
-        return found[0][1] if found and found[1] <= _USABLE else None
+        step = self.again(-gradient, zeros)
+        return step and step[1]
 
-    def _regularised_step(self, sigma: Floats, row_shift: float, rw: Floats, rc: Floats) -> Step | None:
+    def _regularised_step(self, rw: Floats, rc: Floats, refine: bool) -> Step | None:
+        sigma, row_shift = self._sigma, self._row_shift
         # After three singular matrices in a row, take the constraints to be dependent.
         dependent = self._singular_streak >= 3
         inaccurate = 0
         shifts = self._shifts()
         shift = next(shifts)
         while shift <= _LARGEST_SHIFT:
-            negative = self._factor(sigma + shift * self._shifted, row_shift * dependent)
-            found = self.solve(rw, rc) if negative == self.n_rows else None
+            negative = self._factor(sigma + shift * self._shifted if shift else sigma, row_shift * dependent)
+            found = self._solve(rw, rc, refine) if negative == self.n_rows else None
             if negative == self.n_rows and found is None:
                 negative += 1
             if found is not None:
@@ -82,7 +86,7 @@ class NewtonSystem:
                     return step
                 inaccurate += 1
                 if inaccurate == 2 and self.kkt.pivot_more_carefully():
-                    return self._regularised_step(sigma, row_shift, rw, rc)
+                    return self._regularised_step(rw, rc, refine)
             if not dependent and (negative is None or negative <= self.n_rows):
                 dependent = True
                 continue
@@ -105,15 +109,15 @@ class NewtonSystem:
         rows = (row_shift + problem.into_rows(self._extra_inverses)) / problem.row_scales**2
         return self.kkt.factor(diagonal[: problem.n], rows)
 
-    def solve(self, rw: Floats, rc: Floats) -> tuple[Step, float] | None:
-        """Solve with the current factors. Also returns the relative residual. None at negative curvature."""
+    def _solve(self, rw: Floats, rc: Floats, refine: bool) -> tuple[Step, float] | None:
+        """Also returns the relative residual. None at negative curvature."""
         problem = self._problem
         rx, extras = rw[: problem.n], rw[problem.n :]
         ry = (
             rc - problem.into_rows(problem.extra_signs * extras * self._extra_inverses)
         ) / problem.row_scales
         try:
-            (dx, dy), error = self._refined(rx, ry)
+            (dx, dy), error = self._refined(rx, ry) if refine else (self.kkt.solve(rx, ry), 0.0)
         except NegativeCurvature:
             return None
         dy /= problem.row_scales

@@ -29,6 +29,19 @@ class Trial:
     residual: Floats
     #: The residual's 1-norm, or NaN where a function is undefined.
     infeasibility: float
+    bounds: "Bounds"
+
+    @cached_property
+    def gaps(self) -> Floats:
+        """The distance from each bound."""
+        return self.bounds.gaps(self.w)
+
+    @cached_property
+    def _barrier_terms(self) -> float:
+        return self.bounds.barrier_terms(self.gaps)
+
+    def barrier(self, mu: float) -> float:
+        return self.objective + mu * self._barrier_terms
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,10 +103,23 @@ class Problem:
     def bounds(self) -> "Bounds":
         return Bounds(self)
 
-    def total(self, values: Floats, owned: Bools) -> float:
-        """The sum of a distributed vector."""
-        comm = self.nlp.comm
-        return comm.sum(float(values.sum(where=owned) if comm.rank else values.sum()))
+    @cached_property
+    def _foreign(self) -> tuple[Ints, Ints]:
+        return np.flatnonzero(~self.owned), np.flatnonzero(~self.nlp.owned_constraints)
+
+    def dot(self, a: Floats, b: Floats) -> float:
+        """Of two vectors like w."""
+        foreign = self._foreign[0]
+        return self.nlp.comm.sum(float(a @ b - a[foreign] @ b[foreign]))
+
+    def row_norm(self, values: Floats) -> float:
+        """The 1-norm of a value for each row."""
+        return self.nlp.comm.sum(_owned_sum(np.abs(values), self._foreign[1]))
+
+    @cached_property
+    def _costs(self) -> Floats | None:
+        anywhere = self.nlp.comm.any(bool(self.extra_costs.any()))
+        return np.append(np.zeros(self.n), self.extra_costs) if anywhere else None
 
     def evaluate(self, w: Floats, point: Point | None = None) -> Trial:
         point = point or Point(self.nlp, w[: self.n])
@@ -101,13 +127,12 @@ class Problem:
         residual = self.row_scales * point.constraints - self.target
         if len(extras):
             residual += self.into_rows(self.extra_signs * extras)
-        objective = self.objective_scale * point.objective + self.total(
-            self.extra_costs * extras, self.owned[self.n :]
-        )
-        infeasibility = self.total(np.abs(residual), self.nlp.owned_constraints)
-        return Trial(
-            w, point, objective, residual, infeasibility if np.isfinite(objective + infeasibility) else np.nan
-        )
+        objective = self.objective_scale * point.objective
+        if self._costs is not None:
+            objective += self.dot(self._costs, w)
+        infeasibility = self.row_norm(residual)
+        defined = np.isfinite(objective + infeasibility)
+        return Trial(w, point, objective, residual, infeasibility if defined else np.nan, self.bounds)
 
     def into_rows(self, extras: Floats) -> Floats:
         return scatter(self.extra_rows, extras, len(self.target))
@@ -124,34 +149,55 @@ class Bounds:
 
     def __init__(self, problem: Problem) -> None:
         has_lower, has_upper = np.isfinite(problem.lower), np.isfinite(problem.upper)
-        self._problem = problem
-        self.indices = np.append(np.flatnonzero(has_lower), np.flatnonzero(has_upper))
-        self.signs = np.repeat(np.array([1, -1], np.int8), [has_lower.sum(), has_upper.sum()])
-        self.values = np.append(problem.lower[has_lower], problem.upper[has_upper])
-        self.owned = problem.owned[self.indices]
-        self._one_sided = (has_lower != has_upper)[self.indices]
-        self.count = problem.nlp.comm.sum(int(self.owned.sum()))
+        self._comm, self._size = problem.nlp.comm, len(problem.lower)
+        self._indices = np.append(np.flatnonzero(has_lower), np.flatnonzero(has_upper))
+        self._n_lower = int(has_lower.sum())
+        self._values = np.append(problem.lower[has_lower], -problem.upper[has_upper])
+        self._foreign = np.flatnonzero(~problem.owned[self._indices])
+        self._pulls = _ONE_SIDED_PULL * (has_lower != has_upper)[self._indices]
+        #: On this rank, and in all.
+        self.size = len(self._indices)
+        self.count = self._comm.sum(self.size - len(self._foreign))
+
+    def total(self, values: Floats) -> float:
+        return self._comm.sum(_owned_sum(values, self._foreign))
+
+    def mean(self, values: Floats) -> float:
+        return self.total(values) / max(1.0, self.count)
 
     def gaps(self, w: Floats) -> Floats:
-        return (w[self.indices] - self.values) * self.signs
+        gaps = self.change(w)
+        return np.subtract(gaps, self._values, out=gaps)
 
     def change(self, step: Floats) -> Floats:
         """How the gaps change along a step."""
-        return step[self.indices] * self.signs
+        change = step.take(self._indices, mode="wrap")
+        change[self._n_lower :] *= -1
+        return change
 
     def spread(self, values: Floats) -> Floats:
         """Sum one value per bound into one per variable."""
-        return scatter(self.indices, values, len(self._problem.lower))
+        return scatter(self._indices, values, self._size)
 
-    def barrier(self, trial: Trial, mu: float) -> float:
-        gaps = self.gaps(trial.w)
-        terms = _ONE_SIDED_PULL * gaps * self._one_sided - np.log(gaps)
-        return trial.objective + mu * self._problem.total(terms, self.owned)
+    def forces(self, values: Floats) -> Floats:
+        """The transpose of `change`."""
+        values = values.copy()
+        values[self._n_lower :] *= -1
+        return self.spread(values)
 
-    def barrier_gradient(self, gaps: Floats, mu: float) -> Floats:
-        return self.spread((_ONE_SIDED_PULL * self._one_sided - 1 / gaps) * self.signs * mu)
+    def barrier_terms(self, gaps: Floats) -> float:
+        return self.total(self._pulls * gaps - np.log(gaps))
+
+    def barrier_slopes(self, gaps: Floats, mu: float, targets: Floats | float) -> Floats:
+        """Minus the barrier's derivative by each gap, with `targets` as the weights of the logarithms."""
+        return targets / gaps - mu * self._pulls
 
     def longest_step(self, values: Floats, change: Floats, mu: float) -> float:
         """The longest step, up to 1, that keeps some fraction of these positive values."""
         fraction = max(0.99, 1 - mu)
-        return fraction / max(fraction, self._problem.nlp.comm.max(-(change / values).min(initial=0.0)))
+        return fraction / max(fraction, self._comm.max(-(change / values).min(initial=0.0)))
+
+
+def _owned_sum(values: Floats, foreign: Ints) -> float:
+    """A sum without the few entries that another rank counts."""
+    return float(values.sum() - values[foreign].sum())

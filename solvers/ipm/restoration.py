@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..interface import Status
+from .barrier import Barrier
 from .loop import BarrierLoop, Iterate
 from .problem import Problem
 
@@ -16,7 +17,8 @@ def restore(main: BarrierLoop, tol: float, report: Callable[[BarrierLoop], Statu
     """Move `main` to a more feasible point, or to the last point tried and say why that failed."""
     problem, start = main.problem, main.iterate.trial
     size = len(start.w)
-    main.search.exclude(start.infeasibility, problem.bounds.barrier(start, main.mu))
+    main.barrier.hold(main.errors)
+    main.search.exclude(start.infeasibility, start.barrier(main.mu))
     loop = _elastic_loop(main)
     # Keeps steps short without changing the problem's solutions.
     nearness = np.append(
@@ -29,11 +31,7 @@ def restore(main: BarrierLoop, tol: float, report: Callable[[BarrierLoop], Statu
         trial = problem.evaluate(latest.w[:size], latest.point)
         status = report(loop)
         gained = trial.infeasibility <= _REQUIRED_GAIN * start.infeasibility
-        if (
-            moved
-            and gained
-            and main.search.admits(trial.infeasibility, problem.bounds.barrier(trial, main.mu))
-        ):
+        if moved and gained and main.search.admits(trial.infeasibility, trial.barrier(main.mu)):
             break
         if status is None and (not moved or loop.errors.overall() <= tol):
             if min(problem.nlp.comm.norm(trial.residual), trial.point.violation) > 100 * tol:
@@ -43,7 +41,7 @@ def restore(main: BarrierLoop, tol: float, report: Callable[[BarrierLoop], Statu
                 break
             else:
                 status = Status.FAILED
-    z = np.minimum(main.mu / problem.bounds.gaps(trial.w), _PENALTY)
+    z = np.minimum(main.mu / trial.gaps, _PENALTY)
     main.move_to(Iterate(trial, np.zeros(len(trial.residual)), z))
     return status
 
@@ -58,8 +56,13 @@ def _elastic_loop(main: BarrierLoop) -> BarrierLoop:
     over, under = (width + np.where(side, larger, smaller) for side in (half > 0, half <= 0))
     elastic = _with_elastic_variables(main.problem)
     trial = elastic.evaluate(np.concatenate([start.w, over, under]), start.point)
-    z = np.minimum(mu / elastic.bounds.gaps(trial.w), 2 * _PENALTY)
-    return BarrierLoop(elastic, main.newton.kkt, Iterate(trial, np.zeros(len(half)), z), mu, main.smallest_mu)
+    z = np.minimum(mu / trial.gaps, 2 * _PENALTY)
+    return BarrierLoop(
+        elastic,
+        main.newton.kkt,
+        Iterate(trial, np.zeros(len(half)), z),
+        Barrier(elastic.bounds, mu, main.barrier.smallest, adaptive=False),
+    )
 
 
 def _with_elastic_variables(problem: Problem) -> Problem:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..arrays import Floats, Ints
+from ..arrays import Floats, Ints, distinct
 from ..comm import Communicator
 
 _ALWAYS_DENSE, _DENSE_FILL = 200, 0.1
@@ -23,17 +23,12 @@ class BorderMatrix:
         self.pattern: tuple[Ints, Ints] | None = None
         n_values = size**2
         if sparse or size > _ALWAYS_DENSE:
-            keys = self._keys(n_values)
+            keys = comm.union(distinct(self._diagonal, *self._slots))
             if sparse or len(keys) < _DENSE_FILL * n_values:
                 self._slots = [np.searchsorted(keys, slots) for slots in self._slots]
                 self._diagonal = np.searchsorted(keys, self._diagonal)
                 self.pattern, n_values = np.divmod(keys, max(1, size)), len(keys)
         self._values = np.zeros(n_values)
-
-    def _keys(self, n_values: int) -> Ints:
-        used = np.concatenate([self._diagonal, *self._slots], axis=None)
-        local = np.flatnonzero(np.bincount(used)) if n_values < 4 * len(used) else np.unique(used)
-        return self._comm.union(local)
 
     def clear(self) -> None:
         self._values[:] = 0

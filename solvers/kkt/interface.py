@@ -21,11 +21,11 @@ class Effort(NamedTuple):
 class KKTSystem(Protocol):
     """Every method is collective."""
 
-    def load(self, point: Point, multipliers: Floats, objective_factor: float, allowance: float) -> None:
-        """Take J, and the Hessian H of the Lagrangian, from this point.
+    #: An iterative method may leave errors up to this size in the first block of rows.
+    allowance: float
 
-        An iterative method may leave errors up to `allowance` in the first block of rows.
-        """
+    def load(self, point: Point, multipliers: Floats, objective_factor: float) -> None:
+        """Take J, and the Hessian H of the Lagrangian, from this point."""
 
     def factor(self, p: Floats, d: Floats) -> int | None:
         """The number of negative eigenvalues as far as it is known, or None if the matrix is singular."""

@@ -26,10 +26,10 @@ class SchurSystem:
         self._border: ExplicitSchur | ImplicitSchur
         self._started = False
         self._unreported = 0
+        self.allowance = 0.0
 
-    def load(self, point: Point, multipliers: Floats, objective_factor: float, allowance: float) -> None:
+    def load(self, point: Point, multipliers: Floats, objective_factor: float) -> None:
         self._arrowhead.load(point, multipliers, objective_factor)
-        self._allowance = allowance
         if not self._started:
             with self._arrowhead.nlp.stopwatch("analysis"):
                 self._arrowhead.choose_pivots()
@@ -72,7 +72,7 @@ class SchurSystem:
         with self._arrowhead.nlp.stopwatch("solves"):
             if isinstance(self._border, ImplicitSchur):
                 try:
-                    border = self._border.solve(self._arrowhead.condense(rx, ry), self._allowance)
+                    border = self._border.solve(self._arrowhead.condense(rx, ry), self.allowance)
                     return self._arrowhead.expand(rx, ry, border)
                 except GiveUp:
                     self._use_explicit()
@@ -85,7 +85,7 @@ class SchurSystem:
         with self._arrowhead.nlp.stopwatch("solves"):
             x, y = self._arrowhead.residual(rx, ry, dx, dy)
         shared = x[: self._arrowhead.nlp.n_border_variables]
-        if isinstance(self._border, ImplicitSchur) and largest(shared) <= 2 * self._allowance:
+        if isinstance(self._border, ImplicitSchur) and largest(shared) <= 2 * self.allowance:
             shared[:] = 0.0
         return x, y
 

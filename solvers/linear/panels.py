@@ -4,8 +4,6 @@ It is Wᵀ (−D⁻¹) W with W = L⁻¹ B. A pivot's rows of W hold the columns
 elimination tree. Pivots with nearly the same columns form a dense *panel*, whose product is one BLAS call.
 """
 
-from functools import cached_property
-
 import numpy as np
 from numba import njit
 
@@ -31,7 +29,8 @@ class Panels:
         #: The columns of each panel.
         self.cliques = [self._members(bits) for bits in sets]
         self._widths = np.array([len(clique) for clique in self.cliques])
-        self._depths = np.bincount(self._panel_of[self._panel_of >= 0], minlength=len(sets))
+        #: How many products each pivot has room for.
+        self._terms = (self._panel_of >= 0).astype(np.uint32)
         #: The multiplications for one lane: in sweeps, and in BLAS.
         self.products = (
             sum(
@@ -40,16 +39,21 @@ class Panels:
             ),
             int((self._widths**2 * self._depths).sum()),
         )
+        self._schedule: tuple[Indices, Indices, Indices] | None = None
         self._halves = np.zeros((2, 0, 0))
+
+    @property
+    def _depths(self) -> Ints:
+        return np.bincount(self._panel_of + 1, self._terms, len(self.cliques) + 1)[1:].astype(int)
 
     def _members(self, bits: int) -> Ints:
         packed = np.frombuffer(bits.to_bytes(self._n_columns // 8 + 1, "little"), np.uint8)
         return np.flatnonzero(np.unpackbits(packed, bitorder="little"))
 
-    @cached_property
-    def _schedule(self) -> tuple[Indices, Indices, Indices]:
+    def _scheduled(self) -> tuple[Indices, Indices, Indices]:
         """Column by column: where its lists start, B's entries, and the pivots reached with their slots."""
-        starts = np.cumsum(self._widths * self._depths) - self._widths * self._depths
+        depths, terms = self._depths, self._terms.tolist()
+        starts = np.cumsum(self._widths * depths) - self._widths * depths
         filled = [0] * len(starts)
         known: dict[tuple[int, int], tuple[Ints, Ints]] = {}
         pivots = np.flatnonzero(self._panel_of >= 0)
@@ -59,11 +63,11 @@ class Panels:
                 columns = self._members(key[0])
                 known[key] = (
                     columns,
-                    starts[panel] + self.cliques[panel].searchsorted(columns) * self._depths[panel],
+                    starts[panel] + self.cliques[panel].searchsorted(columns) * depths[panel],
                 )
             reach.append(known[key][0])
             slots.append(known[key][1] + filled[panel])
-            filled[panel] += 1
+            filled[panel] += terms[pivot]
         columns = np.concatenate(reach)
         visits = np.column_stack([np.repeat(pivots, list(map(len, reach))), np.concatenate(slots)])
         entries = np.column_stack([self._rows, np.arange(len(self._rows))])
@@ -77,31 +81,30 @@ class Panels:
     def term(self, factors: Floats, coupling: Floats, summed: bool) -> Floats:
         """A flattened square for each clique, in each lane or summed. Their symmetric parts add up to it."""
         plan, lanes = self._plan, factors.shape[1]
-        sizes = self._widths * self._depths
-        if self._halves.shape[2] != lanes:
-            # Kept between calls, since its padding stays zero.
-            self._halves = np.zeros((2, sizes.sum(), lanes))
         # Equalities leave zeros in the factors, which are worth skipping over so many columns.
         nonzero = np.asarray(factors.any(axis=1))
-        work, forms = np.zeros((len(plan.places), lanes)), np.empty((len(plan.pivots), 4, lanes))
-        terms = []
-        for second in False, True:
-            definite = _halves(
-                *(plan.pivots, plan.below, *self._schedule, nonzero, second),
-                *(factors, coupling, work, forms, self._halves),
-            )
-            squares, start = [], 0
-            for width, size in zip(self._widths.tolist(), sizes.tolist(), strict=True):
-                left, right = self._halves[:, start : start + size].reshape(2, width, -1, lanes)
-                start += size
-                if summed:
-                    squares.append((left.reshape(width, -1) @ right.reshape(width, -1).T).reshape(-1, 1))
-                else:
-                    squares.append(np.einsum("ikl,jkl->ijl", left, right).reshape(-1, lanes))
-            terms.append(np.concatenate(squares))
-            if not definite:
+        work, forms = np.zeros((len(plan.places), lanes)), np.empty((len(plan.pivots), 8, lanes))
+        while True:
+            sizes = self._widths * self._depths
+            if self._schedule is None or self._halves.shape[2] != lanes:
+                # Kept between calls, since its padding stays zero.
+                self._halves = np.zeros((2, sizes.sum(), lanes))
+            self._schedule = self._schedule or self._scheduled()
+            arrays = factors, coupling, work, forms, self._halves
+            if _halves(plan.pivots, plan.below, *self._schedule, self._terms, nonzero, *arrays):
                 break
-        return sum(terms[1:], terms[0])
+            self._schedule = None
+        squares = np.empty(((self._widths**2).sum(), 1 if summed else lanes))
+        start = end = 0
+        for width, size in zip(self._widths.tolist(), sizes.tolist(), strict=True):
+            left, right = self._halves[:, start : start + size].reshape(2, width, -1, lanes)
+            square = squares[end : end + width**2].reshape(width, width, -1)
+            start, end = start + size, end + width**2
+            if summed:
+                np.matmul(left.reshape(width, -1), right.reshape(width, -1).T, out=square[:, :, 0])
+            else:
+                np.einsum("ikl,jkl->ijl", left, right, out=square)
+        return squares
 
 
 def _collect(reached: list[int], parents: list[int]) -> tuple[list[int], Ints]:
@@ -131,7 +134,7 @@ def _collect(reached: list[int], parents: list[int]) -> tuple[list[int], Ints]:
 
 
 @njit(
-    "b1(u4[:, ::1], u4[::1], u4[:, ::1], u4[:, ::1], u4[:, ::1], b1[::1], b1,"
+    "b1(u4[:, ::1], u4[::1], u4[:, ::1], u4[:, ::1], u4[:, ::1], u4[::1], b1[::1],"
     " f8[:, ::1], f8[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])",
     cache=True,
     error_model="numpy",
@@ -143,8 +146,8 @@ def _halves(
     starts: Indices,
     entries: Indices,
     visits: Indices,
+    terms: Indices,
     nonzero: Bools,
-    second: bool,
     factors: Floats,
     coupling: Floats,
     work: Floats,
@@ -153,23 +156,28 @@ def _halves(
 ) -> bool:
     """Compute W, and store two linear forms in each pivot's rows whose product is its quadratic form.
 
-    That takes a second product where a 2×2 pivot is definite. Returns whether any is.
+    A definite 2×2 pivot takes two such products. If one has no room for them, this asks for it in `terms`,
+    and returns False.
     """
     u = np.uint64
-    lanes, definite = factors.shape[1], 0
+    lanes, fits = factors.shape[1], True
     for pivot in range(pivots.shape[0]):
-        own, wide = pivots[pivot, 5], pivots[pivot, 1] == 2
+        own, wide, definite = pivots[pivot, 5], pivots[pivot, 1] == 2, 0
         between, last = u(own + wide), u(own + 2 * wide)
-        for i in range(lanes):
+        for i in range(lanes if terms[pivot] else 0):
             p, q, r = factors[own, i], wide * factors[between, i], wide * factors[last, i]
             splits = q * q > p * r
             root = q + np.copysign(np.sqrt(abs(q * q - p * r)), q)
             definite += wide and not splits
-            if second:
-                a, b, c, d = 0.0, 0.0 if splits else 1.0, q, r
-            else:
-                a, b, c, d = (p / root, 1.0, root, r) if splits else (1.0, 0.0, p, q)
+            a, b, c, d = (p / root, 1.0, root, r) if splits else (1.0, 0.0, p, q)
             forms[pivot, 0, i], forms[pivot, 1, i], forms[pivot, 2, i], forms[pivot, 3, i] = a, b, c, d
+        if definite and terms[pivot] == 1:
+            terms[pivot], fits = 2, False
+        for i in range(lanes if terms[pivot] == 2 else 0):
+            forms[pivot, 4, i], forms[pivot, 5, i] = 0.0, 1.0 - forms[pivot, 1, i]
+            forms[pivot, 6, i], forms[pivot, 7, i] = factors[between, i], factors[last, i]
+    if not fits:
+        return False
 
     for column in range(starts.shape[0] - 1):
         for entry in range(starts[column, 0], starts[column + 1, 0]):
@@ -187,12 +195,13 @@ def _halves(
                             work[row, i] += factors[e, i] * work[source, i]
                     e += u(1)
             last = u(first + width - 1)
-            for half in range(2):
+            for form in range(2 * terms[at]):
+                half, place, a, b = u(form % 2), u(slot + form // 2), u(2 * form), u(2 * form + 1)
                 for i in range(lanes):
-                    halves[half, slot, i] = (
-                        forms[at, 2 * half, i] * work[first, i] + forms[at, 2 * half + 1, i] * work[last, i]
+                    halves[half, place, i] = (
+                        forms[at, a, i] * work[first, i] + forms[at, b, i] * work[last, i]
                     )
             for source in range(first, first + width):
                 for i in range(lanes):
                     work[source, i] = 0.0
-    return definite > 0
+    return True
