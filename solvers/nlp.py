@@ -153,6 +153,12 @@ class Point:
             batch.add_rows(norms, local)
         return self.nlp.sum_constraints(norms)
 
+    def typical_slope(self) -> float:
+        """The mean size of the objective's nonzero derivatives, which multipliers tend to share; else 1."""
+        slopes = np.abs(self.gradient[self.nlp.owned_variables])
+        total, count = self.nlp.comm.add_up(np.array([slopes.sum(), np.count_nonzero(slopes)]))
+        return float(total / count) if count else 1.0
+
     def has_values(self) -> bool:
         return bool(np.isfinite(self.objective) and np.isfinite(self.nlp.comm.norm(self.constraints)))
 

@@ -63,12 +63,7 @@ def restart(nlp: BlockNLP) -> WarmStart | None:
     forces = point.gradient + point.jacobian_transpose(nlp.multipliers)
     gaps = np.where(forces > 0, x - nlp.lower, nlp.upper - x)
     at_bounds = np.where(gaps < np.minimum(np.abs(forces), BOUND_PUSH), forces, 0.0)
-    # The size of a multiplier, which weights on the scenarios make small.
-    scale = (
-        nlp.comm.sum(np.abs(point.gradient).sum(where=nlp.owned_variables))
-        / max(1.0, nlp.comm.sum(np.count_nonzero(point.gradient[nlp.owned_variables])))
-        or 1.0
-    )
+    scale = point.typical_slope()
     change = max(point.violation, norm(forces - at_bounds) / max(scale, norm(point.gradient)))
 
     push = float(np.clip(0.03 * change, 1e-9, BOUND_PUSH))

@@ -13,7 +13,8 @@ from .blocking import BORDER, Family
 from .presolve import Presolve
 
 # A batch's dense coupling to the border should hold about this many numbers, within limits on its lanes.
-_BATCH_SIZE, _FEWEST_LANES, _MOST_LANES = 2**22, 32, 4096
+# Vector loops are fastest on a multiple of the fewest.
+_BATCH_SIZE, _FEWEST_LANES, _MOST_LANES = 2**21, 32, 4096
 _WIDE_BORDER = 80
 
 #: The origin of a batch that came from plain nodes, not from a group of scenarios.
@@ -63,8 +64,8 @@ def assemble(presolve: Presolve, comm: Communicator) -> tuple[BlockNLP, list[Pla
         n, m = len(family.variables), len(family.rows)
         model = family.table.model(n, m)
         size = (n + m + 1) * (min(len(family.border_variables) + len(family.border_rows), _WIDE_BORDER) + 16)
-        most = min(_MOST_LANES, max(_FEWEST_LANES, _BATCH_SIZE // size))
-        ends = np.linspace(share.start, share.stop, -(-len(share) // most) + 1).astype(int).tolist()
+        most = min(_MOST_LANES, max(_FEWEST_LANES, _BATCH_SIZE // size // _FEWEST_LANES * _FEWEST_LANES))
+        ends = [*range(share.start, max(share.start + 1, share.stop - most // 2), most), share.stop]
         for lanes in map(slice, ends, ends[1:]):
             table = family.table.take(lanes)
             variables, rows = (

@@ -10,8 +10,8 @@ from collections import deque
 import numpy as np
 
 from ..arrays import Floats
+from .bounds import Bounds, Move
 from .errors import Errors
-from .problem import Bounds
 
 FIRST_BARRIER = 0.1
 _TOLERANCE, _FACTOR, _POWER = 10.0, 0.2, 1.5
@@ -21,10 +21,14 @@ _RECENT, _STEEPEST_FALL, _LARGEST_CORRECTION = 8, 0.02, 5.0
 class Barrier:
     def __init__(self, bounds: Bounds, mu: float, smallest: float, adaptive: bool) -> None:
         self._bounds, self.mu, self.smallest = bounds, mu, smallest
-        self._adaptive = self.free = adaptive and bounds.count > 0
+        self.adaptive = self.free = adaptive and bounds.count > 0
         self._recent: deque[float] = deque(maxlen=_RECENT)
         # Below every barrier problem that has been solved, so that the two rules cannot take turns for ever.
         self._ceiling = np.inf
+        #: Where IPOPT's rule would end. The objective is off by μ for each bound, so a free μ ends there too.
+        self.last = FIRST_BARRIER
+        while self.last > _TOLERANCE * smallest:
+            self.last = self._lowered(self.last)
 
     def review(self, errors: Errors, convex: bool) -> None:
         """To be called before each step."""
@@ -34,7 +38,7 @@ class Barrier:
                 self.hold(errors)
             self._recent.append(error)
         while not self.free and self.mu > self.smallest and errors.overall(self.mu) <= _TOLERANCE * self.mu:
-            if self._adaptive and convex:
+            if self.adaptive and convex and self.mu > self.last:
                 self.free, self._ceiling = True, self.mu / 2
                 self._recent.clear()
             else:
@@ -46,16 +50,19 @@ class Barrier:
             self.free, self.mu = False, max(self.mu, min(FIRST_BARRIER, self._ceiling, errors.mean_product))
 
     def lower(self) -> None:
-        self.mu = max(self.smallest, min(_FACTOR * self.mu, self.mu**_POWER))
+        self.mu = self._lowered(self.mu)
 
-    def targets(self, gaps: Floats, z: Floats, change: Floats, mean_product: float) -> Floats:
-        """Choose μ from the gaps' change in the step for μ = 0. Returns the aim for each gap × multiplier."""
-        bounds = self._bounds
-        dz = -z * (1 + change / gaps)
-        primal, dual = bounds.longest_step(gaps, change, 0.0), bounds.longest_step(z, dz, 0.0)
-        predicted = bounds.mean((gaps + primal * change) * (z + dual * dz))
+    def _lowered(self, mu: float) -> float:
+        return float(max(self.smallest, min(_FACTOR * mu, mu**_POWER)))
+
+    def targets(self, gaps: Floats, z: Floats, predictor: Move, mean_product: float) -> Floats:
+        """Choose μ from the move for μ = 0. Returns the aim for each gap × multiplier."""
+        bounds, primal, dual = self._bounds, predictor.longest, predictor.longest_dual
+        second_order = predictor.gap_change * predictor.dz
+        change = primal * bounds.dot(predictor.gap_change, z) + dual * bounds.dot(gaps, predictor.dz)
+        predicted = mean_product + (change + primal * dual * bounds.total(second_order)) / bounds.count
         fall = float(np.clip((predicted / mean_product) ** 3, _STEEPEST_FALL, 1.0))
-        self.mu = max(self.smallest, min(self._ceiling, fall * mean_product))
+        self.mu = max(min(self.last, self.mu), min(self._ceiling, fall * mean_product))
         # The few bounds that the predictor overshoots by far would spoil the step for the rest.
         limit = _LARGEST_CORRECTION * mean_product
-        return self.mu - np.clip(change * dz, -limit, limit)
+        return np.subtract(self.mu, second_order.clip(-limit, limit, out=second_order), out=second_order)

@@ -14,7 +14,7 @@ from .problem import Problem
 from .restoration import restore
 from .watch import UNSCALED_FACTOR, Watch
 
-_LARGEST_FIRST_MULTIPLIER = 1e3
+_FIRST_MULTIPLIER, _LARGEST_FIRST_MULTIPLIER = 0.15, 1e3
 
 
 def interior_point(
@@ -80,7 +80,7 @@ def _first_iterate(
     if not (point.has_values() and point.has_derivatives()):
         return Result(Status.EVALUATION_ERROR, point.x, np.zeros(len(nlp.row_lower)))
     problem = Problem.scaled_at(point, min(1e-8, tol))
-    rows, bounds, scale = problem.extra_rows, problem.bounds, problem.objective_scale
+    rows, bounds, scale = problem.extras.indices, problem.bounds, problem.objective_scale
     slacks: Floats = (problem.row_scales * point.constraints)[rows]
     slacks = push_inside(slacks, problem.lower[problem.n :], problem.upper[problem.n :], push)
     trial = problem.evaluate(np.append(point.x, slacks), point)
@@ -89,7 +89,7 @@ def _first_iterate(
     if isinstance(start, WarmStart):
         mu = max(smallest_mu, scale * start.barrier)
         y = scale * start.multipliers / problem.row_scales
-        forces = bounds.change(np.append(scale * start.bound_multipliers, -y[rows]))
+        forces = bounds.selection.times(np.append(scale * start.bound_multipliers, -y[rows]))
         return BarrierLoop(
             problem,
             kkt,
@@ -97,14 +97,18 @@ def _first_iterate(
             Barrier(bounds, mu, smallest_mu, adaptive),
         )
 
-    z = np.ones(bounds.size)
+    # Weights of 1/S make the multipliers small, and S barriers of the usual size would swamp the objective.
+    size = min(1.0, _FIRST_MULTIPLIER * scale * point.typical_slope()) if adaptive else 1.0
+    z = np.full(len(bounds.selection), size)
     loop = BarrierLoop(
         problem,
         kkt,
         Iterate(trial, np.zeros(len(trial.residual)), z),
-        Barrier(bounds, FIRST_BARRIER, smallest_mu, adaptive),
+        Barrier(bounds, size * FIRST_BARRIER, smallest_mu, adaptive),
     )
-    estimate = loop.newton.least_squares_multipliers(point, problem.gradient(point) - bounds.forces(z))
+    estimate = loop.newton.least_squares_multipliers(
+        point, bounds.selection.add_to(problem.gradient(point), z, sign=-1)
+    )
     if estimate is not None and nlp.comm.norm(estimate) <= _LARGEST_FIRST_MULTIPLIER:
         loop.move_to(Iterate(trial, estimate, z))
     return loop

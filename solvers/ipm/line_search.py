@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Floats
-from .newton import Step
+from .bounds import Move
 from .problem import Problem, Trial
 
 # The constants of Wächter and Biegler (2006), section 2.
@@ -17,7 +17,7 @@ _EPSILON = 10 * float(np.finfo(float).eps)
 
 class Accepted(NamedTuple):
     trial: Trial
-    step: Step
+    move: Move
     length: float
 
 
@@ -43,18 +43,17 @@ class FilterSearch:
     def search(
         self,
         current: Trial,
-        step: Step,
+        move: Move,
         slope: float,
         mu: float,
-        correct: Callable[[Floats], Step | None] | None,
+        correct: Callable[[Floats], Move | None] | None,
     ) -> Accepted | None:
         """`slope` is φ's along the step, and `correct` gives the step for another constraint residual.
 
         Without `correct`, only the longest step is tried.
         """
-        problem, bounds = self._problem, self._problem.bounds
+        problem = self._problem
         theta, phi = current.infeasibility, current.barrier(mu)
-        gaps = current.gaps
         # Above this length, a step promises more for the objective than for feasibility.
         switch = float(np.power(theta, _S_THETA) / np.power(-slope, _S_PHI)) if slope < 0 else np.inf
 
@@ -76,14 +75,13 @@ class FilterSearch:
                 self.exclude(theta, phi)
             return True
 
-        def longest(step: Step) -> Accepted:
-            length = bounds.longest_step(gaps, bounds.change(step[0]), mu)
-            return Accepted(problem.evaluate(current.w + length * step[0]), step, length)
+        def longest(move: Move) -> Accepted:
+            return Accepted(problem.evaluate(current.w + move.longest * move.dw), move, move.longest)
 
-        first = longest(step)
+        first = longest(move)
         if accept(first.trial, first.length):
             return first
-        negligible = problem.nlp.comm.norm(step[0] / (1 + np.abs(current.w))) < _EPSILON
+        negligible = problem.nlp.comm.norm(move.dw / (1 + np.abs(current.w))) < _EPSILON
         if negligible and first.trial.infeasibility <= 1e-4:
             return first
         if correct is None:
@@ -105,9 +103,9 @@ class FilterSearch:
             shortest = min(shortest, _GAMMA_PHI * theta / -slope, switch if theta <= self._theta_min else 1.0)
         length = first.length
         while (length := length / 2) > max(_GAMMA_ALPHA * shortest, 1e-16):
-            trial = problem.evaluate(current.w + length * step[0])
+            trial = problem.evaluate(current.w + length * move.dw)
             if accept(trial, length):
-                return Accepted(trial, step, length)
+                return Accepted(trial, move, length)
         return None
 
 

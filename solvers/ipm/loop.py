@@ -8,13 +8,14 @@ import numpy as np
 from ..arrays import Floats
 from ..kkt.interface import KKTSystem
 from .barrier import Barrier
+from .bounds import Move
 from .errors import Errors, multiplier_scale
 from .line_search import Accepted, FilterSearch
 from .newton import NewtonSystem, Step
 from .problem import Problem, Trial
 
-_MULTIPLIER_DRIFT = 1e10
-_ROUGH = 1e-2
+# The shares of the KKT error that an iterative method may leave in a step.
+_PREDICTOR_ERROR, _CORRECTOR_ERROR, _PLAIN_ERROR = 0.1, 1e-2, 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,111 +41,103 @@ class BarrierLoop:
 
     def move_to(self, iterate: Iterate) -> None:
         self.iterate = iterate
-        self.errors, self._gradient, self._descent = self._measure(iterate)
+        self.errors, self._descent = self._measure(iterate)
 
-    def _measure(self, iterate: Iterate) -> tuple[Errors, Floats, Floats]:
-        """Also the objective's gradient, and minus the Lagrangian's without the bounds."""
+    def _measure(self, iterate: Iterate) -> tuple[Errors, Floats]:
         problem, bounds, comm = self.problem, self.problem.bounds, self.problem.nlp.comm
-        point = iterate.trial.point
-        gradient = problem.gradient(point)
-        descent = -gradient - problem.jacobian_transpose(point, iterate.y)
-        products = iterate.trial.gaps * iterate.z
-        sum_z = bounds.total(iterate.z)
+        descent = problem.descent(iterate.trial.point, iterate.y)
+        products, sum_z = iterate.trial.gaps * iterate.z, bounds.total(iterate.z)
         errors = Errors(
-            comm.norm(descent + bounds.forces(iterate.z)),
+            comm.norm(bounds.selection.add_to(descent.copy(), iterate.z)),
             comm.norm(iterate.trial.residual),
             comm.max(products.max(initial=0.0)),
             -comm.max(-products.min(initial=np.inf)),
-            bounds.mean(products),
+            bounds.total(products) / max(1.0, bounds.count),
             multiplier_scale(problem.row_norm(iterate.y) + sum_z, self.newton.n_rows + bounds.count),
             multiplier_scale(sum_z, bounds.count),
         )
-        return errors, gradient, descent
+        return errors, descent
 
     def advance(self, damping: Floats | float = 0.0) -> bool:
         """Take one step, with `damping` added to the Hessian's diagonal. False if none is acceptable."""
-        problem, bounds, barrier, newton = self.problem, self.problem.bounds, self.barrier, self.newton
-        current, rc = self.iterate.trial, -self.iterate.trial.residual
+        barrier, newton, current = self.barrier, self.newton, self.iterate.trial
         barrier.review(self.errors, convex=newton.shift == 0)
-        newton.load(
-            current.point, self.iterate.y, bounds.spread(self.iterate.z / current.gaps) + damping, self.mu
-        )
-        predictor = None
+        sigma = np.full(len(current.w), damping)
+        self.problem.bounds.selection.add_to(sigma, self.iterate.z, current.gaps, sign=None)
+        newton.load(current.point, self.iterate.y, sigma, self.mu)
+        factored = False
         if barrier.free:
-            newton.kkt.allowance = _ROUGH * self.errors.overall()
-            if (predictor := newton.step(self._descent, rc, refine=False)) and self._correct(predictor):
+            targets, factored = self._predict()
+            if targets is not None and self._correct(targets):
                 return True
             barrier.hold(self.errors)
+        return self._plain_step(factored)
 
-        forces = self._barrier_forces(self.mu)
-        rw = self._descent + forces
-        self._allow_errors()
-        if not (step := (predictor and newton.again(rw, rc)) or newton.step(rw, rc)):
+    def _predict(self) -> tuple[Floats | None, bool]:
+        """Mehrotra's targets, unless the Hessian needs correction, and whether the system is factored."""
+        self.newton.kkt.allowance = _PREDICTOR_ERROR * self.errors.overall()
+        current, z = self.iterate.trial, self.iterate.z
+        step = self.newton.step(self._descent, -current.residual, refine=False)
+        if step is None or self.newton.shift:
+            return None, step is not None
+        predictor = self.problem.bounds.move(*step, current.gaps, z, 0.0, 0.0)
+        return self.barrier.targets(current.gaps, z, predictor, self.errors.mean_product), True
+
+    def _correct(self, targets: Floats) -> bool:
+        """Take the step to these targets, if it is acceptable at its full length."""
+        self.newton.kkt.allowance = _CORRECTOR_ERROR * self.errors.overall(self.mu)
+        step = self.newton.again(self._right_side(targets), -self.iterate.trial.residual)
+        if accepted := step and self._search(self._move(step, targets), None):
+            self._take(accepted)
+        return bool(accepted)
+
+    def _plain_step(self, factored: bool) -> bool:
+        problem, newton, current, mu = self.problem, self.newton, self.iterate.trial, self.mu
+        newton.kkt.allowance = _PLAIN_ERROR * min(self.errors.overall(mu), 100 * mu)
+        rw, rc = self._right_side(mu), -current.residual
+        if not (step := (newton.again(rw, rc) if factored else None) or newton.step(rw, rc)):
             return False
-        accepted = self._search(step, forces, lambda residual: newton.again(rw, -residual))
-        if accepted is not None:
-            self._take(accepted, self.mu)
+
+        def corrected(residual: Floats) -> Move | None:
+            step = newton.again(rw, -residual)
+            return step and self._move(step, mu)
+
+        if accepted := self._search(move := self._move(step, mu), corrected):
+            self._take(accepted)
             # A step that changes nothing means that this barrier problem is solved as well as it can be.
             if not problem.nlp.comm.any(bool((accepted.trial.w != current.w).any())):
-                barrier.lower()
+                self.barrier.lower()
             return True
 
         # Rounding can defeat the filter near a solution, where the KKT error still shows progress.
-        mu = self.mu
-        length = bounds.longest_step(current.gaps, bounds.change(step[0]), mu)
-        trial = problem.evaluate(current.w + length * step[0])
+        trial = problem.evaluate(current.w + move.longest * move.dw)
         if not np.isfinite(trial.barrier(mu) + trial.infeasibility) or not trial.point.has_derivatives():
             return False
-        candidate = self._after(Accepted(trial, step, length), mu)
-        if not self._measure(candidate)[0].overall(mu) <= 0.99 * self.errors.overall(mu):
-            return False
-        self.step_length = length
-        self.move_to(candidate)
-        return True
+        accepted = Accepted(trial, move, move.longest)
+        if progress := self._measure(self._after(accepted))[0].overall(mu) <= 0.99 * self.errors.overall(mu):
+            self._take(accepted)
+        return progress
 
-    def _barrier_forces(self, targets: Floats | float) -> Floats:
-        bounds = self.problem.bounds
-        return bounds.forces(bounds.barrier_slopes(self.iterate.trial.gaps, self.mu, targets))
+    def _right_side(self, targets: Floats | float) -> Floats:
+        forces = self.problem.bounds.forces(self.iterate.trial.gaps, self.mu, targets)
+        return np.add(forces, self._descent, out=forces)
 
-    def _allow_errors(self) -> None:
-        """Errors in the step that are small beside the barrier do not slow the iteration."""
-        import os
+    def _move(self, step: Step, targets: Floats | float) -> Move:
+        return self.problem.bounds.move(*step, self.iterate.trial.gaps, self.iterate.z, self.mu, targets)
 
-        self.newton.kkt.allowance = min(
-            float(os.environ.get("A1", 0.1)) * self.mu,
-            float(os.environ.get("A2", 1e-3)) * self.errors.overall(self.mu),
-        )
-
-    def _correct(self, predictor: Step) -> bool:
-        """Take Mehrotra's step, if it is acceptable at its full length."""
-        if self.newton.shift:
-            return False
-        current, change = self.iterate.trial, self.problem.bounds.change(predictor[0])
-        targets = self.barrier.targets(current.gaps, self.iterate.z, change, self.errors.mean_product)
-        self._allow_errors()
-        step = self.newton.again(self._descent + self._barrier_forces(targets), -current.residual)
-        if accepted := step and self._search(step, self._barrier_forces(self.mu), None):
-            self._take(accepted, targets)
-        return bool(accepted)
-
-    def _search(
-        self, step: Step, forces: Floats, correct: Callable[[Floats], Step | None] | None
-    ) -> Accepted | None:
+    def _search(self, move: Move, correct: Callable[[Floats], Move | None] | None) -> Accepted | None:
         if self._filter_mu != self.mu:
             self.search.reset()
             self._filter_mu = self.mu
-        slope = self.problem.dot(self._gradient - forces, step[0])
-        return self.search.search(self.iterate.trial, step, slope, self.mu, correct)
+        problem, current = self.problem, self.iterate.trial
+        slope = problem.slope(current.point, move.dw) + self.mu * move.barrier_slope
+        return self.search.search(current, move, slope, self.mu, correct)
 
-    def _take(self, accepted: Accepted, targets: Floats | float) -> None:
+    def _take(self, accepted: Accepted) -> None:
         self.step_length = accepted.length
-        self.move_to(self._after(accepted, targets))
+        self.move_to(self._after(accepted))
 
-    def _after(self, accepted: Accepted, targets: Floats | float) -> Iterate:
-        bounds, mu, z = self.problem.bounds, self.mu, self.iterate.z
-        dw, dy = accepted.step
-        dz = (targets - z * bounds.change(dw)) / self.iterate.trial.gaps - z
-        z = z + bounds.longest_step(z, dz, mu) * dz
-        central = mu / accepted.trial.gaps
-        z = np.minimum(np.maximum(z, central / _MULTIPLIER_DRIFT), central * _MULTIPLIER_DRIFT)
-        return Iterate(accepted.trial, self.iterate.y + accepted.length * dy, z)
+    def _after(self, accepted: Accepted) -> Iterate:
+        trial, move, length = accepted
+        z = self.problem.bounds.multipliers_after(move, self.iterate.z, trial.gaps, self.mu)
+        return Iterate(trial, self.iterate.y + length * move.dy, z)

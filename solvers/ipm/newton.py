@@ -105,23 +105,24 @@ class NewtonSystem:
 
     def _factor(self, diagonal: Floats, row_shift: float) -> int | None:
         problem = self._problem
-        self._extra_inverses = 1 / np.maximum(diagonal[problem.n :], 1e-20)
-        rows = (row_shift + problem.into_rows(self._extra_inverses)) / problem.row_scales**2
+        self._extra_diagonal = np.maximum(diagonal[problem.n :], 1e-20)
+        rows = problem.extras.add_to(np.full(len(problem.target), row_shift), 1.0, self._extra_diagonal, None)
+        rows /= np.square(problem.row_scales)
         return self.kkt.factor(diagonal[: problem.n], rows)
 
     def _solve(self, rw: Floats, rc: Floats, refine: bool) -> tuple[Step, float] | None:
         """Also returns the relative residual. None at negative curvature."""
         problem = self._problem
         rx, extras = rw[: problem.n], rw[problem.n :]
-        ry = (
-            rc - problem.into_rows(problem.extra_signs * extras * self._extra_inverses)
-        ) / problem.row_scales
+        ry = problem.extras.add_to(rc.copy(), extras, self._extra_diagonal)
+        ry /= problem.row_scales
         try:
             (dx, dy), error = self._refined(rx, ry) if refine else (self.kkt.solve(rx, ry), 0.0)
         except NegativeCurvature:
             return None
         dy /= problem.row_scales
-        extras = (extras - problem.extra_signs * dy[problem.extra_rows]) * self._extra_inverses
+        extras = problem.extras.times(dy, extras)
+        extras /= self._extra_diagonal
         return (np.append(dx, extras), dy), error
 
     def _refined(self, rx: Floats, ry: Floats) -> tuple[Step, float]:

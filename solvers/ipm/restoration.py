@@ -9,6 +9,7 @@ from ..interface import Status
 from .barrier import Barrier
 from .loop import BarrierLoop, Iterate
 from .problem import Problem
+from .selection import Selection
 
 _PENALTY, _REQUIRED_GAIN = 1000.0, 0.9
 
@@ -22,7 +23,7 @@ def restore(main: BarrierLoop, tol: float, report: Callable[[BarrierLoop], Statu
     loop = _elastic_loop(main)
     # Keeps steps short without changing the problem's solutions.
     nearness = np.append(
-        1 / np.maximum(1.0, np.abs(start.w[: problem.n])) ** 2, np.zeros(len(loop.problem.extra_rows))
+        1 / np.maximum(1.0, np.abs(start.w[: problem.n])) ** 2, np.zeros(len(loop.problem.extras))
     )
     status: Status | None = None
     while status is None:
@@ -70,8 +71,9 @@ def _with_elastic_variables(problem: Problem) -> Problem:
     return replace(
         problem,
         objective_scale=0.0,
-        extra_rows=np.append(problem.extra_rows, np.tile(np.arange(m), 2)),
-        extra_signs=np.append(problem.extra_signs, np.repeat([-1.0, 1.0], m)),
+        extras=Selection(
+            np.append(problem.extras.indices, np.tile(np.arange(m), 2)), len(problem.extras) + m
+        ),
         extra_costs=np.append(problem.extra_costs, np.full(2 * m, _PENALTY)),
         lower=np.append(problem.lower, np.zeros(2 * m)),
         upper=np.append(problem.upper, np.full(2 * m, np.inf)),

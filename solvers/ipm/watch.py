@@ -58,7 +58,9 @@ class Watch:
             and errors.dual
             <= scale * 10 * UNSCALED_FACTOR * tol * max(1.0, point.nlp.comm.norm(point.gradient))
             and errors.largest_product <= scale * tol * max(UNSCALED_FACTOR, abs(point.objective))
-            # The objective is off by the sum of the products, so they end as low as IPOPT's rule takes them.
-            and not (loop.barrier.free and errors.mean_product > 0.3 * tol * errors.product_scale)
+            and not (
+                loop.barrier.adaptive
+                and errors.mean_product > tol / self._tol * 1.2 * loop.barrier.last * errors.product_scale
+            )
             and point.violation <= max(1e-4, tol)
         )

@@ -39,6 +39,7 @@ class BlockSolver(Protocol):
 class FixedPivots:
     def __init__(self, plan: EliminationPlan, panels: Panels, lanes: int) -> None:
         self._plan, self._panels, self._lanes = plan, panels, lanes
+        self._nonzero = np.empty(0, bool)
 
     @property
     def cliques(self) -> list[Ints]:
@@ -46,11 +47,20 @@ class FixedPivots:
 
     def factor(self, values: Floats) -> int | None:
         self._factors, negative = self._plan.factor(values)
-        return negative if np.isfinite(self._factors.sum()) else None
+        sizes = np.einsum("ij,ij->i", self._factors, self._factors)
+        # Equalities leave zeros in the factors, which are worth skipping.
+        if not np.array_equal(sizes > 0, self._nonzero):
+            self._nonzero = sizes > 0
+            self._forward = self._plan.forward.only(self._nonzero)
+        return negative if np.isfinite(sizes.sum()) else None
 
     def eliminate(self, values: Floats, coupling: Floats, summed: bool) -> tuple[int, Floats] | None:
         negative = self.factor(values)
-        return None if negative is None else (negative, self._panels.term(self._factors, coupling, summed))
+        return (
+            None
+            if negative is None
+            else (negative, self._panels.term(self._factors, self._nonzero, coupling, summed))
+        )
 
     def release(self) -> bool:
         del self._factors
@@ -58,9 +68,9 @@ class FixedPivots:
 
     def solve(self, rhs: Floats) -> Floats:
         plan, factors = self._plan, self._factors
-        plan.forward.add(factors, rhs, rhs)
+        self._forward.add(factors, rhs, rhs)
         solution = plan.diagonal.times(factors, rhs, rhs.shape[1])
-        plan.forward.transposed.add(factors, solution, solution)
+        self._forward.transposed.add(factors, solution, solution)
         return np.negative(solution, out=solution)
 
     def seconds(self) -> tuple[float, float]:

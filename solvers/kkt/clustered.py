@@ -21,7 +21,7 @@ from .arrowhead import Arrowhead
 from .batch_system import BatchSystem
 from .clusters import cluster
 
-_FEATURES = 48
+_FEATURES, _FEW_ITERATIONS = 48, 20
 _FIRST_SHIFT, _MOST_SHIFTS = 1e-6, 8
 
 
@@ -40,9 +40,12 @@ class Clustered:
         self._arrowhead, comm = arrowhead, arrowhead.nlp.comm
         self._batches = [blocks for blocks in arrowhead.batches if len(blocks.batch.border_variables)]
         self._starts = np.cumsum([0, *(blocks.batch.lanes for blocks in self._batches)])
-        # Only blocks that read the same variables can stand for each other.
+        # Only blocks that read the same variables can stand for each other. The border's own terms stay whole.
         keys = [
-            [column.tobytes() for column in blocks.batch.border_variables.T.astype(int)]
+            [
+                (blocks.matrix.n_own > 0, column.tobytes())
+                for column in blocks.batch.border_variables.T.astype(int)
+            ]
             for blocks in self._batches
         ]
         everywhere = comm.gather({key for part in keys for key in part})
@@ -88,14 +91,10 @@ class Clustered:
         of_pieces = sum(piece.n_constraints for piece in pieces)
         # P may be indefinite or singular where Z is not. It is made definite, and the iteration judges Z.
         shift, self.seconds = _FIRST_SHIFT * self._typical, 0.0
-        for _ in range(_MOST_SHIFTS):
+        for attempt in range(_MOST_SHIFTS):
             negative = self._mumps.factor(values)
             self.seconds += starts[-1] * costs.MUMPS_FACTOR_ROW + self._mumps.products * costs.MUMPS_PRODUCT
-            if (
-                values[: len(variables)].any()
-                if negative is None
-                else negative <= of_pieces + nlp.n_border_constraints
-            ):
+            if attempt if negative is None else negative <= of_pieces + nlp.n_border_constraints:
                 break
             values[: len(variables)], shift = shift, 30 * shift
         return None if negative is None else negative - of_pieces
@@ -156,7 +155,7 @@ class Clustered:
     def learn(self, directions: Floats, products: Floats, seconds: float) -> None:
         """More clusters while the iterations cost more than they do, and fewer when they cost much less."""
         self._scales[:] = max(1e-12, largest(products) / max(1e-300, largest(directions)))
-        if len(directions) > 12 and seconds > 4 * self.seconds:
+        if len(directions) > _FEW_ITERATIONS and seconds > 4 * self.seconds:
             self.improve()
         elif seconds < self.seconds:
             self._extra = 2 * self._extra // 3

@@ -6,7 +6,7 @@ Only their ratios matter. Counting work, rather than timing it, makes the same c
 BLAS_PRODUCT = 4e-11
 #: Moving one entry into the Schur matrix.
 ASSEMBLED_ENTRY = 1e-8
-MUMPS_PRODUCT, MUMPS_FACTOR_ROW, MUMPS_SOLVE_ROW = 1.2e-10, 1e-6, 1.5e-7
+MUMPS_PRODUCT, MUMPS_FACTOR_ROW, MUMPS_SOLVE_ROW = 2e-10, 1e-6, 1.5e-7
 #: Python's share of one operation on a batch.
 BATCH_CALL = 5e-5
 

@@ -63,7 +63,7 @@ def product_seconds(arrowhead: Arrowhead) -> float:
 
 
 class ImplicitSchur:
-    def __init__(self, arrowhead: Arrowhead, preconditioner: Preconditioner, budget: float = np.inf) -> None:
+    def __init__(self, arrowhead: Arrowhead, preconditioner: Preconditioner, budget: float) -> None:
         """The method gives up once its factorisations cost more than `budget` seconds each."""
         self._arrowhead, self.preconditioner = arrowhead, preconditioner
         nlp = arrowhead.nlp
@@ -86,7 +86,7 @@ class ImplicitSchur:
         self._n_own_rows = nlp.comm.sum(len(nlp.row_lower) - nlp.n_border_constraints)
         self._product_seconds = product_seconds(arrowhead)
         self._budget = self._credit = budget
-        self.iterations = 0
+        self.iterations = self._failures = 0
         self._directions, self._products = np.empty((2, 0, arrowhead.size))
 
     def factor(self) -> int | None:
@@ -109,6 +109,10 @@ class ImplicitSchur:
             self._assemble()
         self._credit = min(self._credit + self._budget, 3 * self._budget)
         count = self._factor_preconditioner()
+        # Dependent constraints make P fail once, until they are regularised.
+        self._failures = (self._failures + 1) * (count != nlp.n_border_constraints)
+        if self._failures > 1:
+            raise GiveUp
         return None if count is None else int(negative) + count
 
     def _assemble(self) -> None:
@@ -186,7 +190,7 @@ class ImplicitSchur:
         solution, residual = solution + lengths @ self._directions, residual - lengths @ self._products
         while largest(residual) > tolerance:
             count = len(self._directions)
-            if count >= _MOST_ITERATIONS or self._credit < 0:
+            if count >= min(_MOST_ITERATIONS, self._n + 20) or self._credit < 0:
                 raise GiveUp
             if count and count % _PATIENCE == 0 and self.preconditioner.improve():
                 if self._factor_preconditioner() != len(rhs) - self._n:

@@ -2,8 +2,6 @@
 
 from typing import Literal
 
-import numpy as np
-
 from ..arrays import Floats, largest
 from ..nlp import BlockNLP, Point
 from .arrowhead import Arrowhead
@@ -16,7 +14,9 @@ from .lbfgs import LimitedMemory
 Method = Literal["auto", "explicit", "lbfgs", "clustering"]
 
 # Iterations are tried where forming the matrix would cost more than this many of them.
-_WORTHWHILE_ITERATIONS, _SMALL_BORDER = 40, 200
+_WORTHWHILE_ITERATIONS, _SMALL_BORDER = 30, 200
+# An iterative method that was asked for gives way only once its steps cost this much.
+_ASKED_FOR_FACTOR, _ASKED_FOR_SECONDS = 3.0, 1.0
 
 
 class SchurSystem:
@@ -37,11 +37,12 @@ class SchurSystem:
             self._started = True
 
     def _start(self) -> None:
-        arrowhead, n, budget = self._arrowhead, self._arrowhead.nlp.n_border_variables, np.inf
+        arrowhead, n = self._arrowhead, self._arrowhead.nlp.n_border_variables
+        explicit = explicit_seconds(arrowhead)
+        budget = max(_ASKED_FOR_FACTOR * explicit, _ASKED_FOR_SECONDS)
         if self._method == "auto":
-            budget = explicit_seconds(arrowhead)
-            worthwhile = n > _SMALL_BORDER and budget > _WORTHWHILE_ITERATIONS * product_seconds(arrowhead)
-            self._method = "clustering" if worthwhile else "explicit"
+            worthwhile = n > _SMALL_BORDER and explicit > _WORTHWHILE_ITERATIONS * product_seconds(arrowhead)
+            self._method, budget = "clustering" if worthwhile else "explicit", explicit
         if self._method == "explicit":
             self._use_explicit()
         else:

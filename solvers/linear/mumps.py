@@ -76,9 +76,9 @@ class Mumps:
         if not instance.version_number.startswith(_VERSION.encode()):
             raise ImportError(f"graphopt needs MUMPS {_VERSION}x, which CasADi 3.8 ships, and found another")
         weakref.finalize(self, _call, instance, _FINISH)
-        # By the manual's numbering: silence, the QAMD ordering, an exact count of negative pivots,
-        # spare workspace, and detection of null pivots.
-        for number, value in {1: 0, 2: 0, 3: 0, 4: 0, 7: 6, 13: 1, 14: 100, 24: 1}.items():
+        # By the manual's numbering: silence, the QAMD ordering, scaling anew at each factorisation,
+        # an exact count of negative pivots, spare workspace, and detection of null pivots.
+        for number, value in {1: 0, 2: 0, 3: 0, 4: 0, 7: 6, 8: 7, 13: 1, 14: 100, 24: 1}.items():
             instance.icntl[number - 1] = value
         instance.cntl[0] = 1e-6
         self._indices = np.array([rows, columns], np.int32) + 1

@@ -40,7 +40,8 @@ class Panels:
             int((self._widths**2 * self._depths).sum()),
         )
         self._schedule: tuple[Indices, Indices, Indices] | None = None
-        self._halves = np.zeros((2, 0, 0))
+        #: By the number of lanes. They are kept between calls, since their padding stays zero.
+        self._buffers: dict[int, Floats] = {}
 
     @property
     def _depths(self) -> Ints:
@@ -78,26 +79,23 @@ class Panels:
             visits[np.argsort(columns, kind="stable")].astype(np.uint32),
         )
 
-    def term(self, factors: Floats, coupling: Floats, summed: bool) -> Floats:
+    def term(self, factors: Floats, nonzero: Bools, coupling: Floats, summed: bool) -> Floats:
         """A flattened square for each clique, in each lane or summed. Their symmetric parts add up to it."""
         plan, lanes = self._plan, factors.shape[1]
-        # Equalities leave zeros in the factors, which are worth skipping over so many columns.
-        nonzero = np.asarray(factors.any(axis=1))
         work, forms = np.zeros((len(plan.places), lanes)), np.empty((len(plan.pivots), 8, lanes))
         while True:
             sizes = self._widths * self._depths
-            if self._schedule is None or self._halves.shape[2] != lanes:
-                # Kept between calls, since its padding stays zero.
-                self._halves = np.zeros((2, sizes.sum(), lanes))
             self._schedule = self._schedule or self._scheduled()
-            arrays = factors, coupling, work, forms, self._halves
+            if lanes not in self._buffers:
+                self._buffers[lanes] = np.zeros((2, sizes.sum(), lanes))
+            arrays = factors, coupling, work, forms, self._buffers[lanes]
             if _halves(plan.pivots, plan.below, *self._schedule, self._terms, nonzero, *arrays):
                 break
-            self._schedule = None
+            self._schedule, self._buffers = None, {}
         squares = np.empty(((self._widths**2).sum(), 1 if summed else lanes))
         start = end = 0
         for width, size in zip(self._widths.tolist(), sizes.tolist(), strict=True):
-            left, right = self._halves[:, start : start + size].reshape(2, width, -1, lanes)
+            left, right = self._buffers[lanes][:, start : start + size].reshape(2, width, -1, lanes)
             square = squares[end : end + width**2].reshape(width, width, -1)
             start, end = start + size, end + width**2
             if summed:

@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from ..arrays import Floats, Ints
+from ..arrays import Bools, Floats, Ints
 
 
 class Sweep:
@@ -22,6 +22,10 @@ class Sweep:
     def transposed(self) -> "Sweep":
         targets, values, sources = self.steps[::-1].T
         return Sweep(sources, values, targets)
+
+    def only(self, used: Bools) -> "Sweep":
+        """The steps whose values are marked."""
+        return Sweep(*self.steps[used[self.steps[:, 1]]].T)
 
     def add(self, values: Floats, source: Floats, target: Floats) -> None:
         """`source` and `target` are (rows, lanes), or (right-hand sides, rows, lanes)."""

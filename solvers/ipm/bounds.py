@@ -1,0 +1,107 @@
+"""The finite bounds as one list, lower ones first, with the barrier on them and their multipliers z."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit, types
+
+from ..arrays import Bools, Floats
+from ..comm import Communicator
+from .selection import ANY_VECTOR, VECTOR, Selection
+
+# Pulls variables with one bound towards it, so that the barrier cannot push them to infinity.
+_ONE_SIDED_PULL = 1e-5
+_MULTIPLIER_DRIFT = 1e10
+
+
+class Move(NamedTuple):
+    """A step in all the unknowns, and how far it can go in the primal ones and in z."""
+
+    dw: Floats
+    dy: Floats
+    gap_change: Floats
+    dz: Floats
+    longest: float
+    longest_dual: float
+    #: Of `Bounds.barrier_terms`.
+    barrier_slope: float
+
+
+class Bounds:
+    def __init__(self, comm: Communicator, lower: Floats, upper: Floats, owned: Bools) -> None:
+        has_lower, has_upper = np.isfinite(lower), np.isfinite(upper)
+        self._comm = comm
+        indices = np.append(np.flatnonzero(has_lower), np.flatnonzero(has_upper))
+        #: Gives the gaps' change along a step.
+        self.selection = Selection(indices, int(has_lower.sum()))
+        self._offsets = np.append(-lower[has_lower], upper[has_upper])
+        self._foreign = np.flatnonzero(~owned[indices])
+        self._pulls = has_lower.astype(np.int8) - has_upper
+        self._one_sided = np.flatnonzero((self._pulls != 0)[indices] & owned[indices])
+        #: Over all ranks.
+        self.count = comm.sum(len(indices) - len(self._foreign))
+
+    def total(self, values: Floats) -> float:
+        return self._comm.sum(float(values.sum() - values[self._foreign].sum()))
+
+    def dot(self, a: Floats, b: Floats) -> float:
+        return self._comm.sum(float(a @ b - a[self._foreign] @ b[self._foreign]))
+
+    def gaps(self, w: Floats) -> Floats:
+        return self.selection.times(w, self._offsets)
+
+    def barrier_terms(self, gaps: Floats) -> float:
+        return self._pull(gaps) - self.total(np.log(gaps))
+
+    def _pull(self, gaps: Floats) -> float:
+        return _ONE_SIDED_PULL * self._comm.sum(float(gaps[self._one_sided].sum()))
+
+    def forces(self, gaps: Floats, mu: float, targets: Floats | float) -> Floats:
+        """Minus the barrier's gradient, with `targets` as the weights of the logarithms."""
+        return self.selection.add_to(self._pulls * (-mu * _ONE_SIDED_PULL), targets, gaps)
+
+    def move(
+        self, dw: Floats, dy: Floats, gaps: Floats, z: Floats, mu: float, targets: Floats | float
+    ) -> Move:
+        """Complete a Newton step that aims each gap × z at its target. It keeps a fraction of each."""
+        change, dz = self.selection.times(dw), np.empty(len(z))
+        primal, dual, growth = _complete(change, gaps, z, np.broadcast_to(targets, len(z)), dz)
+        primal, dual = self._comm.max(primal), self._comm.max(dual)
+        foreign = float((change[self._foreign] / gaps[self._foreign]).sum())
+        slope = self._pull(change) - self._comm.sum(growth - foreign)
+        fraction = max(0.99, 1 - mu)
+        return Move(
+            dw, dy, change, dz, fraction / max(fraction, primal), fraction / max(fraction, dual), slope
+        )
+
+    def multipliers_after(self, move: Move, z: Floats, gaps: Floats, mu: float) -> Floats:
+        """Kept within a wide range of μ / gap, for the gaps that the move led to."""
+        moved = move.longest_dual * move.dz
+        moved += z
+        products = moved * gaps
+        low, high = mu / _MULTIPLIER_DRIFT, mu * _MULTIPLIER_DRIFT
+        if products.min(initial=mu) < low or products.max(initial=mu) > high:
+            return np.clip(moved, low / gaps, high / gaps)
+        return moved
+
+
+@njit(
+    types.UniTuple(types.float64, 3)(VECTOR, VECTOR, VECTOR, ANY_VECTOR, VECTOR),
+    cache=True,
+    error_model="numpy",
+)
+def _complete(
+    change: Floats, gaps: Floats, z: Floats, targets: Floats, dz: Floats
+) -> tuple[float, float, float]:
+    """Fills in dz. Returns the largest relative falls of a gap and of a z, and the gaps' total relative growth."""
+    primal = dual = growth = 0.0
+    for k in range(len(z)):
+        inverse = 1 / gaps[k]
+        relative = change[k] * inverse
+        dz[k] = targets[k] * inverse - z[k] * (1 + relative)
+        growth += relative
+        if -relative > primal:
+            primal = -relative
+        if -dz[k] > dual * z[k]:
+            dual = -dz[k] / z[k]
+    return primal, dual, growth

@@ -1,0 +1,56 @@
+"""Signed selection matrices, which place bounds and slacks. Each product is one pass over its vectors."""
+
+import numpy as np
+from numba import njit, types
+
+from ..arrays import Floats, Ints
+
+ANY_VECTOR = types.Array(types.float64, 1, "A", readonly=True)
+_INDICES, VECTOR = types.uint32[::1], types.float64[::1]
+
+
+class Selection:
+    """Row k has one entry, at `indices[k]`: +1 in the first `n_positive` rows, and −1 in the rest."""
+
+    def __init__(self, indices: Ints, n_positive: int) -> None:
+        self.indices, self.n_positive = indices.astype(np.uint32), n_positive
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def times(self, vector: Floats, plus: Floats | float = 0.0) -> Floats:
+        out = np.empty(len(self))
+        _gather(self.indices, self.n_positive, vector, np.broadcast_to(plus, len(self)), out)
+        return out
+
+    def add_to(
+        self, out: Floats, values: Floats | float, over: Floats | float = 1.0, sign: int | None = 1
+    ) -> Floats:
+        """Add `sign` times the transpose's product with values / over to `out`. None ignores all signs."""
+        signs = (1.0, 1.0) if sign is None else (sign, -sign)
+        _scatter(
+            self.indices,
+            self.n_positive,
+            *signs,
+            *(np.broadcast_to(v, len(self)) for v in (values, over)),
+            out,
+        )
+        return out
+
+
+@njit(types.void(_INDICES, types.int64, VECTOR, ANY_VECTOR, VECTOR), cache=True)
+def _gather(indices: Ints, n_positive: int, vector: Floats, plus: Floats, out: Floats) -> None:
+    for k in range(len(indices)):
+        out[k] = plus[k] + (vector[indices[k]] if k < n_positive else -vector[indices[k]])
+
+
+@njit(
+    types.void(_INDICES, types.int64, types.float64, types.float64, ANY_VECTOR, ANY_VECTOR, VECTOR),
+    cache=True,
+    error_model="numpy",
+)
+def _scatter(
+    indices: Ints, n_positive: int, first: float, rest: float, values: Floats, over: Floats, out: Floats
+) -> None:
+    for k in range(len(indices)):
+        out[indices[k]] += (first if k < n_positive else rest) * values[k] / over[k]
