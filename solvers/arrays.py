@@ -50,8 +50,8 @@ def largest(values: Floats) -> float:
 
 def distinct(*arrays: ArrayLike) -> Ints:
     """The sorted, distinct integers in some arrays. On millions, NumPy's `unique` hashes far more slowly."""
-    ordered = np.sort(np.concatenate(arrays, axis=None))
-    return ordered[np.diff(ordered, prepend=ordered[:1] - 1) != 0]
+    ordered: Ints = np.sort(np.concatenate(arrays, axis=None))
+    return ordered.compress(np.diff(ordered, prepend=ordered[:1] - 1) != 0)
 
 
 def others(chosen: Ints, size: int) -> Ints:

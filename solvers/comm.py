@@ -126,7 +126,7 @@ class Communicator:
         return range(start, start + each + (place < extra))
 
     def deal(self, count: int, seed: int) -> Ints:
-        """As `share`, for items of unknown cost: each run of one item for each rank is dealt from a random start.
+        """As `share`, for items of unknown cost: each round is dealt from a random rank.
 
         Costs that grow along the items, or that repeat, then even out.
         """
@@ -139,7 +139,7 @@ class Communicator:
 
     @contextmanager
     def ending_all(self) -> Iterator[None]:
-        """Run collective work. An exception that the other ranks do not know of ends the job, caught or not."""
+        """Run collective work. An exception that other ranks do not know of ends the whole job."""
         try:
             yield
         except Exception as error:

@@ -3,13 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from .arrays import Floats
 from .comm import Communicator
-from .nlp import BlockNLP
+from .nlp import BlockNLP, Point
 
 if TYPE_CHECKING:
     from .monitor import Monitor
@@ -70,6 +70,12 @@ class Result:
     multipliers: Floats
     iterations: int = 0
     detail: str = ""
+
+    def checked(self, nlp: BlockNLP) -> "Result":
+        """Iterates that run away from the feasible set do not show that the model is unbounded."""
+        if self.status is Status.UNBOUNDED and not Point(nlp, self.x).is_near_feasible_for_its_size():
+            return replace(self, status=Status.FAILED, detail="the variables grew without becoming feasible")
+        return self
 
 
 class Solver(ABC):

@@ -98,4 +98,4 @@ class IpoptSolver(Solver):
         )
         if result.status is Status.ACCEPTABLE and largest(result.x) > _RUNAWAY * max(1.0, largest(cold)):
             stopped = Status.UNBOUNDED
-        return replace(result, status=stopped or result.status, iterations=monitor.iterations)
+        return replace(result, status=stopped or result.status, iterations=monitor.iterations).checked(nlp)

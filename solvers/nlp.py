@@ -153,6 +153,11 @@ class Point:
             batch.add_rows(norms, local)
         return self.nlp.sum_constraints(norms)
 
+    def is_near_feasible_for_its_size(self) -> bool:
+        """False if some constraint would stay violated however the variables moved, on their own scale."""
+        reach = self.row_gradient_norms() * self.nlp.comm.norm(self.x) + 1e-4
+        return not self.nlp.comm.any(bool((np.abs(self.row_violations()) > reach).any()))
+
     def typical_slope(self) -> float:
         """The mean size of the objective's nonzero derivatives, which multipliers tend to share; else 1."""
         slopes = np.abs(self.gradient[self.nlp.owned_variables])

@@ -59,7 +59,7 @@ class SchurSolver(Solver):
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
         def attempt(start: Floats | WarmStart, patience: float, adaptive: bool) -> Result:
             kkt = SchurSystem(nlp, self.method)
-            return interior_point(nlp, kkt, start, self.tol, monitor, patience, adaptive)
+            return interior_point(nlp, kkt, start, self.tol, monitor, patience, adaptive).checked(nlp)
 
         adaptive = _has_many_bounds(nlp)
         # Warm starts and the adaptive barrier are only shortcuts: they must not lose a problem that the plain

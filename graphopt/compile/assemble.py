@@ -32,7 +32,7 @@ class Placed:
 
 
 def _shares(presolve: Presolve, comm: Communicator) -> Iterator[tuple[int, Family, range]]:
-    """Each family is spread evenly. Its odd blocks go to the ranks that have least, the dearest blocks first."""
+    """Each family is spread evenly. Odd blocks go to the ranks that have least, the dearest first."""
     loads = np.zeros(comm.size)
     for family in sorted(presolve.node_families(), key=lambda family: -family.table.work):
         each, extra = divmod(family.table.lanes, comm.size)

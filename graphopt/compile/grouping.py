@@ -33,7 +33,7 @@ def grouped(
         sizes: Each node's variables and rows.
         n_pinned: The size of the border that no grouping removes.
     """
-    labels = np.arange(len(sizes))
+    labels: Ints = np.arange(len(sizes))
     cut = cut_at(labels)
     joins = incidence[:, incidence.sum(axis=0) <= _MOST_ENDS]
     neighbours = csr_array(joins @ joins.T)
@@ -60,8 +60,9 @@ def _subtrees(neighbours: csr_array, sizes: Floats) -> Ints:
     n = len(sizes)
     # One more vertex joins the first node of each component.
     roots = np.unique(connected_components(neighbours, directed=False)[1], return_index=True)[1]
-    arrays = np.append(neighbours.indices, roots), np.append(neighbours.indptr, neighbours.nnz + len(roots))
-    tree = csr_array((np.ones(len(arrays[0])), *(array.astype(np.int32) for array in arrays)), (n + 1, n + 1))
+    ends = np.append(neighbours.indices, roots).astype(np.int32)
+    starts = np.append(neighbours.indptr, len(ends)).astype(np.int32)
+    tree = csr_array((np.ones(len(ends)), ends, starts), (n + 1, n + 1))
     order, parents = (array.tolist() for array in breadth_first_order(tree, n))
     totals, labels = [*sizes.tolist(), 0.0], list(range(n))
     for node in order[:0:-1]:

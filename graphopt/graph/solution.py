@@ -62,6 +62,8 @@ class Solution:
         self.log: list[Iteration] = [entry._replace(objective=sign * entry.objective) for entry in log]
         #: This rank's seconds, by task.
         self.timings: dict[str, float] = {}
+        #: This rank's collective calls, and the bytes that it gave to them.
+        self.messages, self.message_bytes = compiled.comm.n_calls, compiled.comm.n_bytes
         #: How `SchurSolver` solved its last Newton system.
         self.method: str | None = next((entry.method for entry in reversed(log) if entry.method), None)
         self.krylov_iterations: int = sum(entry.krylov_iterations for entry in log)

@@ -81,7 +81,7 @@ class Bounds:
         products = moved * gaps
         low, high = mu / _MULTIPLIER_DRIFT, mu * _MULTIPLIER_DRIFT
         if products.min(initial=mu) < low or products.max(initial=mu) > high:
-            return np.clip(moved, low / gaps, high / gaps)
+            np.clip(moved, low / gaps, high / gaps, out=moved)
         return moved
 
 
@@ -93,7 +93,7 @@ class Bounds:
 def _complete(
     change: Floats, gaps: Floats, z: Floats, targets: Floats, dz: Floats
 ) -> tuple[float, float, float]:
-    """Fills in dz. Returns the largest relative falls of a gap and of a z, and the gaps' total relative growth."""
+    """Fills in dz. Returns the largest relative falls of a gap and of a z, and Σ change / gap."""
     primal = dual = growth = 0.0
     for k in range(len(z)):
         inverse = 1 / gaps[k]

@@ -27,14 +27,9 @@ class Selection:
         self, out: Floats, values: Floats | float, over: Floats | float = 1.0, sign: int | None = 1
     ) -> Floats:
         """Add `sign` times the transpose's product with values / over to `out`. None ignores all signs."""
-        signs = (1.0, 1.0) if sign is None else (sign, -sign)
-        _scatter(
-            self.indices,
-            self.n_positive,
-            *signs,
-            *(np.broadcast_to(v, len(self)) for v in (values, over)),
-            out,
-        )
+        first, rest = (1.0, 1.0) if sign is None else (sign, -sign)
+        values, over = np.broadcast_to(values, len(self)), np.broadcast_to(over, len(self))
+        _scatter(self.indices, self.n_positive, first, rest, values, over, out)
         return out
 
 

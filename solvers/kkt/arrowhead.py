@@ -15,6 +15,7 @@ from ..blocks import Batch, BlockModel, add_lanes
 from ..nlp import BlockNLP, Point
 from .batch_system import BatchSystem, Derivatives
 from .block_matrix import BlockMatrix, Plan
+from .block_solvers import ThresholdPivots
 
 
 class Arrowhead:
@@ -114,6 +115,12 @@ class Arrowhead:
         x[:n], y[: self.size - n] = left[:n], left[n:]
         return x, y
 
-    def pivot_more_carefully(self) -> bool:
-        changed = [blocks.pivot_more_carefully() for blocks in self.batches if blocks.matrix.n_own]
+    def leave_fixed_pivots(self) -> bool:
+        """Hand all the blocks to MUMPS. False if it has them already."""
+        changed = [blocks.leave_fixed_pivots() for blocks in self.batches if blocks.matrix.n_own]
+        return self.nlp.comm.any(any(changed))
+
+    def raise_pivot_thresholds(self) -> bool:
+        solvers = [blocks.solver for blocks in self.batches if blocks.matrix.n_own]
+        changed = [solver.pivot_more_carefully() for solver in solvers if isinstance(solver, ThresholdPivots)]
         return self.nlp.comm.any(any(changed))

@@ -35,18 +35,17 @@ class BatchSystem:
         else:
             self.solver = FixedPivots(*plan.fixed, lanes)
 
-    def pivot_more_carefully(self) -> bool:
-        if isinstance(self.solver, ThresholdPivots):
-            return self.solver.pivot_more_carefully()
-        self.use(self._plan._replace(fixed=None))
-        return True
+    def leave_fixed_pivots(self) -> bool:
+        if fixed := self._plan.fixed is not None:
+            self.use(self._plan._replace(fixed=None))
+        return fixed
 
     def corner_entries(self) -> tuple[Ints, Ints]:
         """Where the values of `BlockMatrix.corner_values` go in the Schur matrix."""
         return self.border[self.matrix.corner.rows], self.border[self.matrix.corner.columns]
 
     def diagonal(self, diagonals: tuple[Floats, Floats]) -> Floats:
-        return self.own(*diagonals) - self._plan.shifts if self.matrix.n_own else self.own(*diagonals)
+        return self.own(*diagonals) - (self._plan.shifts if self.matrix.n_own else 0.0)
 
     def factor(self, diagonals: tuple[Floats, Floats], derivatives: Derivatives) -> int | None:
         """The blocks' negative eigenvalues, or None if one is singular."""

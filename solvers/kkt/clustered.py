@@ -40,7 +40,7 @@ class Clustered:
         self._arrowhead, comm = arrowhead, arrowhead.nlp.comm
         self._batches = [blocks for blocks in arrowhead.batches if len(blocks.batch.border_variables)]
         self._starts = np.cumsum([0, *(blocks.batch.lanes for blocks in self._batches)])
-        # Only blocks that read the same variables can stand for each other. The border's own terms stay whole.
+        # Only blocks that read the same variables stand for each other. The border's own terms stay whole.
         keys = [
             [
                 (blocks.matrix.n_own > 0, column.tobytes())
@@ -71,7 +71,8 @@ class Clustered:
         self._mumps: Mumps | None = None
         self._pattern = np.empty((2, 0), int)
         self.seconds = 0.0
-        self.compression = 0.0
+        self.compression: float | None = None
+        self.best_compression = 1 - sum(has_own for has_own, _ in numbers) / max(1.0, self._n_blocks)
 
     def factor(self, rows: coo_array) -> int | None:
         arrowhead, nlp = self._arrowhead, self._arrowhead.nlp
@@ -144,7 +145,8 @@ class Clustered:
         return _Piece(
             own.size,
             model.n_constraints * len(lanes),
-            *(np.vstack(part).T.ravel() for part in (rows, columns)),
+            np.vstack(rows).T.ravel(),
+            np.vstack(columns).T.ravel(),
             (np.vstack(values) * weights).T.ravel(),
         )
 

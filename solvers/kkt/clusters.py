@@ -26,7 +26,8 @@ def cluster(comm: Communicator, features: Floats, kinds: Ints, n_kinds: int, ext
     New centres start at the items farthest from any so far, so that outliers come to stand for themselves.
     """
     labels, count = kinds.copy(), n_kinds
-    centres, sizes = _means(comm, features, labels, count)
+    first = _most_central(comm, features, labels, count)
+    centres = _means(comm, features[first], labels[first], count)[0]
     distances = _squares(features - centres[labels])
     added = np.empty(0, int)
     for _ in range(extra):
@@ -49,13 +50,18 @@ def cluster(comm: Communicator, features: Floats, kinds: Ints, n_kinds: int, ext
         labels = np.where(to_first <= to_added.min(axis=1), kinds, n_kinds + to_added.argmin(axis=1))
         centres, sizes = _means(comm, features, labels, count)
 
-    distances = _squares(features - centres[labels])
+    return Clusters(labels, _most_central(comm, features, labels, count), sizes)
+
+
+def _most_central(comm: Communicator, features: Floats, labels: Ints, count: int) -> Ints:
+    """This rank's items that are the nearest of all to the mean of their cluster."""
+    distances = _squares(features - _means(comm, features, labels, count)[0][labels])
     order = np.lexsort((distances, labels))
     found, first = np.unique(labels[order], return_index=True)
     nearest = np.full(count, np.inf)
     nearest[found] = distances[order[first]]
     owners = comm.least(np.where(nearest == comm.least(nearest.copy()), comm.rank, np.inf))
-    return Clusters(labels, order[first][owners[found] == comm.rank], sizes)
+    return order[first].compress(owners[found] == comm.rank)
 
 
 def _squares(vectors: Floats) -> Floats:

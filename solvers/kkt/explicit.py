@@ -33,7 +33,8 @@ class _Term:
         self._lower, self._upper = np.concatenate(lower), np.concatenate(upper)
 
     def triangle(self, squares: Floats) -> Floats:
-        return (squares[self._lower] + squares[self._upper]) / 2
+        total: Floats = squares[self._lower] + squares[self._upper]
+        return total / 2
 
 
 def _alike(batches: Iterable[BatchSystem]) -> list[list[BatchSystem]]:
@@ -81,17 +82,16 @@ class ExplicitSchur:
 
     def _eliminate_blocks(self) -> float:
         """The blocks' negative eigenvalues, or NaN."""
-        arrowhead, negative = self._arrowhead, 0
+        arrowhead, negative = self._arrowhead, 0.0
         self._matrix.clear()
         sums: dict[int, Floats] = {}
         for part, (blocks, derivatives) in enumerate(arrowhead, len(self._terms)):
             self._matrix.add(part, blocks.matrix.corner_values(*derivatives))
+            if not blocks.matrix.n_own:
+                continue
             if (index := self._term_of.get(blocks)) is None:
-                if (
-                    count := blocks.factor(arrowhead.diagonals, derivatives) if blocks.matrix.n_own else 0
-                ) is None:
-                    return np.nan
-                negative += count
+                count = blocks.factor(arrowhead.diagonals, derivatives)
+                negative += np.nan if count is None else count
                 continue
             found = blocks.eliminate(arrowhead.diagonals, derivatives, blocks.batch in arrowhead.transient)
             if found is None:
@@ -102,7 +102,7 @@ class ExplicitSchur:
                 self._matrix.add(index, term.triangle(sums.pop(index)))
         return negative
 
-    def solve(self, rhs: Floats) -> Floats:
+    def solve(self, rhs: Floats, allowance: float) -> Floats:
         with self._arrowhead.nlp.stopwatch("border"):
             return self._solver.solve(rhs) if len(rhs) else rhs
 

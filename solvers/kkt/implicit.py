@@ -31,6 +31,10 @@ class GiveUp(Exception):
 
 
 class Preconditioner(Protocol):
+    #: Of the last `factor`: an estimate of its cost, and the share of the blocks that it left out.
+    seconds: float
+    compression: float | None
+
     def factor(self, rows: coo_array) -> int | None:
         """Given the lower triangle of Z without A, but with the barrier's diagonal, return P's inertia."""
 
@@ -41,10 +45,6 @@ class Preconditioner(Protocol):
 
     def improve(self) -> bool:
         """Become a closer approximation at the next `factor`, if that is possible."""
-
-    @property
-    def seconds(self) -> float:
-        """An estimate for the last `factor`."""
 
 
 def product_seconds(arrowhead: Arrowhead) -> float:
@@ -180,8 +180,9 @@ class ImplicitSchur:
         return product
 
     def solve(self, rhs: Floats, allowance: float) -> Floats:
-        """Directions are kept conjugate to all earlier ones for this matrix, which later solves start from."""
-        solution, residual = np.zeros(len(rhs)), np.append(rhs[: self._n], np.zeros(len(rhs) - self._n))
+        """Each direction is conjugate to all earlier ones for this matrix, which later solves reuse."""
+        solution: Floats = np.zeros(len(rhs))
+        residual = np.append(rhs[: self._n], np.zeros(len(rhs) - self._n))
         if rhs[self._n :].any():
             solution = self._precondition(rhs - residual)
             residual -= self._times(solution)
@@ -192,9 +193,9 @@ class ImplicitSchur:
             count = len(self._directions)
             if count >= min(_MOST_ITERATIONS, self._n + 20) or self._credit < 0:
                 raise GiveUp
-            if count and count % _PATIENCE == 0 and self.preconditioner.improve():
-                if self._factor_preconditioner() != len(rhs) - self._n:
-                    raise GiveUp
+            improved = count and count % _PATIENCE == 0 and self.preconditioner.improve()
+            if improved and self._factor_preconditioner() != len(rhs) - self._n:
+                raise GiveUp
             direction = self._precondition(residual)
             product = self._times(direction)
             # No line search can size a step in the multipliers alone, so the whole step is tried too.

@@ -2,9 +2,9 @@
 
 The barrier's diagonal changes too fast to be learnt, and is known. So the pairs model the rest of A:
 
-    G = barrier + D − Σ (D s)(D s)ᵀ + Σ y yᵀ,      with the pairs scaled to sᵀD s = 1 and y to yᵀs = √(sᵀA s)
+    G = barrier + D − Σ (D s)(D s)ᵀ / sᵀD s + Σ y yᵀ / yᵀs
 
-This is the BFGS update of a diagonal D by conjugate pairs. The low-rank part is applied by Woodbury's formula.
+This is the BFGS update of a diagonal D by conjugate pairs (s, y). Woodbury's formula applies the sums.
 """
 
 import numpy as np
@@ -25,6 +25,7 @@ class LimitedMemory:
         self._vectors, self._signs = np.empty((0, n_variables)), np.empty(0)
         self._mumps: Mumps | None = None
         self.seconds = 0.0
+        self.compression: float | None = None
 
     def factor(self, rows: coo_array) -> int | None:
         size, variables = rows.shape[0], np.arange(len(self._diagonal))

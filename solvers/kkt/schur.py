@@ -15,6 +15,7 @@ Method = Literal["auto", "explicit", "lbfgs", "clustering"]
 
 # Iterations are tried where forming the matrix would cost more than this many of them.
 _WORTHWHILE_ITERATIONS, _SMALL_BORDER = 30, 200
+_WORTHWHILE_COMPRESSION = 0.95
 # An iterative method that was asked for gives way only once its steps cost this much.
 _ASKED_FOR_FACTOR, _ASKED_FOR_SECONDS = 3.0, 1.0
 
@@ -23,64 +24,72 @@ class SchurSystem:
     def __init__(self, nlp: BlockNLP, method: Method) -> None:
         self._arrowhead = Arrowhead(nlp)
         self._method = method if nlp.n_border_variables else "explicit"
-        self._border: ExplicitSchur | ImplicitSchur
-        self._started = False
+        self._border: ExplicitSchur | ImplicitSchur | None = None
         self._unreported = 0
         self.allowance = 0.0
 
     def load(self, point: Point, multipliers: Floats, objective_factor: float) -> None:
         self._arrowhead.load(point, multipliers, objective_factor)
-        if not self._started:
+        if self._border is None:
             with self._arrowhead.nlp.stopwatch("analysis"):
                 self._arrowhead.choose_pivots()
                 self._start()
-            self._started = True
 
     def _start(self) -> None:
-        arrowhead, n = self._arrowhead, self._arrowhead.nlp.n_border_variables
+        arrowhead, nlp = self._arrowhead, self._arrowhead.nlp
         explicit = explicit_seconds(arrowhead)
         budget = max(_ASKED_FOR_FACTOR * explicit, _ASKED_FOR_SECONDS)
-        if self._method == "auto":
-            worthwhile = n > _SMALL_BORDER and explicit > _WORTHWHILE_ITERATIONS * product_seconds(arrowhead)
-            self._method, budget = "clustering" if worthwhile else "explicit", explicit
-        if self._method == "explicit":
-            self._use_explicit()
+        if self._method == "lbfgs":
+            self._border = ImplicitSchur(arrowhead, LimitedMemory(nlp.n_border_variables), budget)
+        elif self._method == "clustering":
+            self._border = ImplicitSchur(arrowhead, Clustered(arrowhead), budget)
+        elif (
+            self._method == "auto"
+            and nlp.n_border_variables > _SMALL_BORDER
+            and explicit > _WORTHWHILE_ITERATIONS * product_seconds(arrowhead)
+            # An iteration needs all the derivatives at once.
+            and not nlp.comm.any(bool(nlp.transient))
+        ):
+            clustered = Clustered(arrowhead)
+            self._method = "clustering" if clustered.best_compression >= _WORTHWHILE_COMPRESSION else "lbfgs"
+            preconditioner = (
+                clustered if self._method == "clustering" else LimitedMemory(nlp.n_border_variables)
+            )
+            self._border = ImplicitSchur(arrowhead, preconditioner, explicit)
         else:
-            preconditioner = Clustered(arrowhead) if self._method == "clustering" else LimitedMemory(n)
-            self._border = ImplicitSchur(arrowhead, preconditioner, budget)
+            self._use_explicit()
 
-    def _use_explicit(self) -> None:
+    def _use_explicit(self) -> ExplicitSchur:
         self._count_iterations()
         self._method, self._arrowhead.transient = "explicit", self._arrowhead.nlp.transient
         with self._arrowhead.nlp.stopwatch("analysis"):
             self._border = ExplicitSchur(self._arrowhead)
+        return self._border
 
     def _count_iterations(self) -> None:
-        if self._started and isinstance(self._border, ImplicitSchur):
+        if isinstance(self._border, ImplicitSchur):
             self._unreported += self._border.iterations
             self._border.iterations = 0
 
     def factor(self, p: Floats, d: Floats) -> int | None:
+        assert self._border is not None
         self._arrowhead.diagonals = p, -d
         try:
             self._negative = self._border.factor()
         except GiveUp:
-            self._use_explicit()
-            self._negative = self._border.factor()
+            self._negative = self._use_explicit().factor()
         return self._negative
 
     def solve(self, rx: Floats, ry: Floats) -> tuple[Floats, Floats]:
+        assert self._border is not None
         with self._arrowhead.nlp.stopwatch("solves"):
-            if isinstance(self._border, ImplicitSchur):
-                try:
-                    border = self._border.solve(self._arrowhead.condense(rx, ry), self.allowance)
-                    return self._arrowhead.expand(rx, ry, border)
-                except GiveUp:
-                    self._use_explicit()
-                    if self._border.factor() != self._negative:
-                        raise NegativeCurvature from None
-            assert isinstance(self._border, ExplicitSchur)
-            return self._arrowhead.expand(rx, ry, self._border.solve(self._arrowhead.condense(rx, ry)))
+            try:
+                border = self._border.solve(self._arrowhead.condense(rx, ry), self.allowance)
+            except GiveUp:
+                if self._use_explicit().factor() != self._negative:
+                    raise NegativeCurvature from None
+                return self.solve(rx, ry)
+            return self._arrowhead.expand(rx, ry, border)
 
     def residual(self, rx: Floats, ry: Floats, dx: Floats, dy: Floats) -> tuple[Floats, Floats]:
         with self._arrowhead.nlp.stopwatch("solves"):
@@ -91,21 +100,18 @@ class SchurSystem:
         return x, y
 
     def pivot_more_carefully(self) -> bool:
-        if isinstance(self._border, ImplicitSchur):
-            if not self._arrowhead.pivot_more_carefully():
-                self._use_explicit()
-            return True
-        solvers = [getattr(blocks, "solver", None) for blocks in self._arrowhead.batches]
-        changed = self._arrowhead.pivot_more_carefully() | self._border.pivot_more_carefully()
-        replaced = solvers != [getattr(blocks, "solver", None) for blocks in self._arrowhead.batches]
-        if self._arrowhead.nlp.comm.any(replaced):
-            # Another solver gives its Schur term in another pattern.
+        if not isinstance(self._border, ExplicitSchur):
             self._use_explicit()
-        return changed
+            return True
+        if self._arrowhead.leave_fixed_pivots():
+            # MUMPS gives its Schur terms in another pattern.
+            self._use_explicit()
+            return True
+        return self._arrowhead.raise_pivot_thresholds() | self._border.pivot_more_carefully()
 
     def report(self) -> Effort:
         self._count_iterations()
         iterations, self._unreported = self._unreported, 0
-        preconditioner = getattr(self._border, "preconditioner", None) if self._started else None
-        compression = preconditioner.compression if isinstance(preconditioner, Clustered) else None
-        return Effort(self._method if self._started else None, iterations, compression)
+        if not isinstance(self._border, ImplicitSchur):
+            return Effort(None if self._border is None else self._method, iterations)
+        return Effort(self._method, iterations, self._border.preconditioner.compression)

@@ -61,7 +61,8 @@ class EliminationPlan:
         order = np.argsort(keys)
 
         def at(i: Ints, j: Ints) -> Ints:
-            return order[np.searchsorted(keys[order], np.maximum(i, j) * size + np.minimum(i, j))]
+            found: Ints = np.searchsorted(keys[order], np.maximum(i, j) * size + np.minimum(i, j))
+            return order[found]
 
         #: For each pivot: its first index, its width, the range in `below` of the indices under it,
         #: its first multiplier, its own first entry, and whether it is a constraint's.

@@ -194,10 +194,15 @@ def _halves(
                     e += u(1)
             last = u(first + width - 1)
             for form in range(2 * terms[at]):
-                half, place, a, b = u(form % 2), u(slot + form // 2), u(2 * form), u(2 * form + 1)
+                half, place, on_first, on_last = (
+                    u(form % 2),
+                    u(slot + form // 2),
+                    u(2 * form),
+                    u(2 * form + 1),
+                )
                 for i in range(lanes):
                     halves[half, place, i] = (
-                        forms[at, a, i] * work[first, i] + forms[at, b, i] * work[last, i]
+                        forms[at, on_first, i] * work[first, i] + forms[at, on_last, i] * work[last, i]
                     )
             for source in range(first, first + width):
                 for i in range(lanes):

@@ -4,6 +4,7 @@ import pytest
 from known_problems import SOLVERS
 
 from graphopt import InfeasibleError, ModelError, ModelGraph
+from graphopt.models import farmer
 
 DATA = {
     "target": [[1, 2], [3, 9], [-4, 5], [2, 2]],
@@ -136,3 +137,21 @@ def test_set_objective_does_not_silently_drop_the_scenarios_objectives():
     graph.set_objective(master.x**2)
     with pytest.raises(ModelError, match="would discard"):
         graph.solve()
+
+
+@pytest.mark.parametrize(
+    "chosen", [2, -1, [3, 0], slice(1, 3), np.array([True, False, True, False]), "local"]
+)
+def test_chosen_scenarios_are_rows_of_the_whole(chosen):
+    graph = farmer.graph(4)
+    solution, harvest = graph.solve(), graph.scenarios["harvest"]
+    rows = solution.local_scenarios(harvest) if isinstance(chosen, str) else chosen
+    for read, item in (solution.value, harvest["sold"]), (solution.dual, harvest.links["acres"]):
+        np.testing.assert_array_equal(read(item, scenarios=chosen), read(item)[rows], strict=True)
+
+
+@pytest.mark.parametrize("chosen", [4, [0, 9], 1.5, "mine", [[0]]])
+def test_a_scenario_that_is_not_there_is_refused(chosen):
+    graph = farmer.graph(4)
+    with pytest.raises(ModelError, match="has the scenarios 0 to 3"):
+        graph.solve().value(graph.scenarios["harvest"]["sold"], chosen)

@@ -55,3 +55,50 @@ graph.solve()
 """
     run = run_python("-c", code, ranks=2, cwd=SCRIPT.parent)
     assert run.returncode != 0 and "only here" in run.stderr
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_chosen_scenarios_are_read_without_the_rest(ranks):
+    assert [report["wrong reads"] for report in reports(ranks)] == [[]] * ranks
+
+
+def test_each_method_runs_on_several_ranks():
+    for method in "explicit", "lbfgs", "clustering":
+        assert reports(3)[0]["answers"][f"{method} is used"] == [1, 1]
+
+
+def test_ranks_get_even_loads_and_one_thread_each():
+    nodes, scenarios, threads = zip(*(report["loads"].values() for report in reports(2)), strict=True)
+    assert max(nodes) < 1.02 * min(nodes)
+    assert sum(scenarios) == 36 * 37 / 2 and max(scenarios) < 1.06 * min(scenarios)
+    assert threads == ([1], [1])
+
+
+def test_an_exception_before_the_first_solve_ends_all():
+    code = """
+import os, known_problems
+assert os.environ["PMI_RANK"] == "0", "only here"
+known_problems.farmer().graph.solve()
+"""
+    run = run_python("-c", code, ranks=2, cwd=SCRIPT.parent)
+    assert run.returncode != 0 and "only here" in run.stderr
+
+
+def test_an_exception_deep_in_the_solver_ends_all_even_if_the_script_catches_it():
+    code = """
+import known_problems
+from mpi4py import MPI
+from graphopt.solvers.linear.ldl import EliminationPlan
+
+def fail(*_):
+    raise MemoryError("only here")
+
+if MPI.COMM_WORLD.rank == 1:
+    EliminationPlan.factor = fail
+try:
+    known_problems.farmer().graph.solve()
+except MemoryError:
+    pass
+"""
+    run = run_python("-c", code, ranks=2, cwd=SCRIPT.parent)
+    assert run.returncode != 0 and "only here" in run.stderr

@@ -3,15 +3,18 @@
 import json
 
 import pyomo.environ as pyo
+from commitment import commitment
 from estimation import estimation_graph
-from known_problems import PROBLEMS, farmer_template, farmer_year
+from known_problems import PROBLEMS, farmer_template, farmer_year, hanging_chain
 from mpi4py import MPI
 from plants import oscillator
-from random_graphs import random_graph
+from random_graphs import SHAPES, random_graph, shaped_graph
+from threadpoolctl import threadpool_info
 
 from graphopt import GraphoptError, ModelGraph
 from graphopt.control import train
-from graphopt.solvers import IpoptSolver
+from graphopt.models import dispatch, farmer
+from graphopt.solvers import IpoptSolver, SchurSolver
 
 answers = {}
 for build in PROBLEMS:
@@ -45,6 +48,49 @@ for count in 2, 7:
     graph = estimation_graph(count, implicit=True)
     answers[f"estimation{count}"] = graph.solve().value(graph.nodes["master"].k).tolist()
 
+for method in "explicit", "lbfgs", "clustering":
+    graphs = dispatch.graph(12, 7), commitment(4, 4, 5, convex=False), hanging_chain(5).graph, farmer.graph()
+    solutions = [graph.solve(SchurSolver(method)) for graph in (*graphs, random_graph(3), random_graph(5))]
+    answers[method] = [solution.objective for solution in solutions]
+    answers[f"{method} is used"] = [float(solution.method == method) for solution in solutions[:2]]
+for shape in SHAPES:
+    answers[f"grouped {shape}"] = [shaped_graph(shape, size=250).solve().objective]
+
+graph = farmer.graph(400)
+harvest, cold = graph.scenarios["harvest"], graph.solve()
+everything, mine = cold.value(harvest["sold"]), cold.local_scenarios(harvest)
+sent = cold._compiled.comm.n_bytes
+reads = {
+    "one": (cold.value(harvest["sold"], 399 - rank) == everything[399 - rank]).all(),
+    "few bytes": cold._compiled.comm.n_bytes - sent < 2000,
+    # Called on one rank alone.
+    "local": rank > 0 or (cold.value(harvest["sold"], "local") == everything[mine]).all(),
+    "held": abs(len(mine) - 400 / MPI.COMM_WORLD.size) < 1,
+    "warm": graph.solve().iterations <= 2,
+}
+
+threads = set()
+graph.solve(callback=lambda _: threads.update(pool["num_threads"] for pool in threadpool_info()))
+
+
+def sized(size):
+    built.append(size)
+    model = pyo.ConcreteModel()
+    model.x = pyo.Var(range(size))
+    model.cost = pyo.Objective(expr=sum((x - 1) ** 2 for x in model.x.values()))
+    return model
+
+
+# Large and small alternate among the nodes, and the scenarios grow.
+graph, built = ModelGraph(), []
+for index in range(12):
+    graph.add_node(f"n{index}", sized(1 if index % 3 else 1600 + index))
+node_load = len(graph.solve()._compiled.nlp.lower)
+graph, built = ModelGraph(), []
+graph.add_scenarios("s", lambda index: sized(index + 1), count=36)
+graph.solve()
+loads = {"nodes": node_load, "scenarios": sum(built), "threads": sorted(threads)}
+
 result = train(oscillator(horizon=8, states={"x1": (-1.3, 1.3), "x2": (-1.02, 1.02)}), hidden=2)
 answers["training"] = [result.cost, float(result.status == "optimal")]
 
@@ -66,6 +112,10 @@ def impossible_last(index):
 
 
 errors = [failure(lambda index: {0: farmer_year(), 1: farmer_year()}[index]), failure(impossible_last)]
-everyone = MPI.COMM_WORLD.gather({"answers": answers, "errors": errors, "disagreement": disagreement})
+wrong_reads = [name for name, right in reads.items() if not right]
+everyone = MPI.COMM_WORLD.gather(
+    {"answers": answers, "errors": errors, "disagreement": disagreement, "loads": loads}
+    | {"wrong reads": wrong_reads}
+)
 if everyone:
     print(json.dumps(everyone))

@@ -1,0 +1,135 @@
+"""The explicit, L-BFGS and clustering methods, and the choice between them."""
+
+import tracemalloc
+
+import numpy as np
+import pyomo.environ as pyo
+import pytest
+from checks import kkt_error
+from collection import flat_with_duals
+from commitment import commitment
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from random_graphs import random_graph, two_stage_graph
+
+from graphopt import ModelGraph
+from graphopt.graph.solve import compile_graph
+from graphopt.models import dispatch
+from graphopt.solvers import IpoptSolver, SchurSolver
+from graphopt.solvers.comm import Communicator
+from graphopt.solvers.kkt.clusters import cluster
+from graphopt.solvers.kkt.schur import SchurSystem
+from graphopt.solvers.nlp import Point
+from graphopt.solvers.pynumero import FlatNLP
+
+iterative = pytest.mark.parametrize("method", ["lbfgs", "clustering"])
+
+
+@pytest.mark.parametrize("method", ["explicit", "lbfgs", "clustering"])
+@settings(max_examples=25)
+@given(st.integers(0, 10**6), st.booleans())
+def test_a_kkt_system_agrees_with_dense_algebra(method, seed, star):
+    graph, rng = two_stage_graph(5, seed=seed) if star else random_graph(seed), np.random.default_rng(seed)
+    nlp = compile_graph(graph._parts, Communicator())[0].nlp
+    n, m = len(nlp.lower), len(nlp.row_lower)
+    x, y, p, d = rng.uniform(0.1, 1, n), rng.uniform(0, 0.1, m), rng.uniform(3, 30, n), rng.uniform(0.1, 1, m)
+    flat = FlatNLP(nlp, x, y)
+    hessian, jacobian = flat.evaluate_hessian_lag().toarray(), flat.evaluate_jacobian().toarray()
+    dense = np.block([[hessian + np.diag(p), jacobian.T], [jacobian, -np.diag(d)]])
+    system, rhs = SchurSystem(nlp, method), rng.normal(size=n + m)
+    with np.errstate(all="ignore"):
+        system.load(Point(nlp, x), y, 1.0)
+        assert system.factor(p, d) == (np.linalg.eigvalsh(dense) < 0).sum()
+        step = np.concatenate(system.solve(rhs[:n], rhs[n:]))
+    expected = np.linalg.solve(dense, rhs)
+    np.testing.assert_allclose(step, expected, atol=1e-5 * np.abs(expected).max())
+    assert system.report().method == (method if nlp.n_border_variables else "explicit")
+
+
+@iterative
+@pytest.mark.parametrize("build", [lambda: dispatch.graph(25, 30), lambda: commitment(8, 6, 30)])
+def test_a_large_first_stage_agrees_with_ipopt(build, method):
+    solution = build().solve(SchurSolver(method))
+    assert solution.objective == pytest.approx(build().solve(IpoptSolver()).objective, rel=1e-7)
+    assert solution.method == method
+    assert solution.iterations < solution.krylov_iterations < 25 * solution.iterations
+    assert solution.compression >= 0.9 if method == "clustering" else solution.compression is None
+
+
+@iterative
+def test_a_nonconvex_problem_ends_at_a_kkt_point(method):
+    graph = commitment(5, 4, 8, convex=False)
+    solution = graph.solve(SchurSolver(method))
+    assert solution.method == method and any(entry.regularisation for entry in solution.log)
+    assert kkt_error(*flat_with_duals(graph, solution)) < 1e-4
+
+
+@iterative
+def test_curvature_that_only_the_schur_matrix_has_leads_away_from_a_maximum(method):
+    """Each block is convex. With y = x, the sum over the three is Σ x⁴ − x², whose minima are at ±√½."""
+    graph, m = ModelGraph(), pyo.ConcreteModel()
+    master = graph.add_node("master")
+    master.x = pyo.Var(range(4), initialize=lambda _, i: 0.01 * (i - 1.5))
+    master.cost = pyo.Objective(expr=sum(x**4 for x in master.x.values()))
+    m.x, m.y = pyo.Var(range(4)), pyo.Var(range(4))
+    m.cost = pyo.Objective(expr=sum(m.y[i] ** 2 - 2 * m.x[i] * m.y[i] for i in m.x))
+    graph.add_scenarios("s", m, links={"x": master.x}, weights=np.full(3, 1 / 3))
+    solution = graph.solve(SchurSolver(method))
+    assert (solution.method, solution.objective) == (method, pytest.approx(-1))
+
+
+@iterative
+def test_a_piecewise_linear_recourse_is_solved(method):
+    solution = commitment(6, 6, 20, linear=True).solve(SchurSolver(method))
+    expected = commitment(6, 6, 20, linear=True).solve(IpoptSolver())
+    assert (solution.status, solution.objective) == ("optimal", pytest.approx(expected.objective, rel=1e-7))
+
+
+@iterative
+def test_no_dense_first_stage_matrix_is_formed(method):
+    graph = commitment(1500, 2, 2, ramps=False)
+    tracemalloc.start()
+    solution = graph.solve(SchurSolver(method))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert solution.method == method and peak < 8 * 3000**2
+
+
+def test_clusters_follow_scenarios_of_very_different_kinds():
+    """Each kind is stiff in other directions, so that one representative cannot do."""
+    n, kinds = 300, np.arange(60) % 3
+    stiffness = (10 ** np.random.default_rng(0).uniform(-3, 3, (3, n)))[kinds]
+    graph, m = ModelGraph(), pyo.ConcreteModel()
+    master = graph.add_node("master")
+    master.x = pyo.Var(range(n))
+    m.x, m.y, m.k = pyo.Var(range(n)), pyo.Var(range(n)), pyo.Param(range(n), mutable=True, default=1)
+    m.same = pyo.Constraint(range(n), rule=lambda _, i: m.y[i] == m.x[i] + 1)
+    m.cost = pyo.Objective(expr=sum(m.k[i] * (pyo.exp(m.y[i]) - 20 * m.y[i]) for i in m.x))
+    graph.add_scenarios("s", m, {"k": stiffness}, {"x": master.x})
+    solution = graph.solve(SchurSolver("clustering", reduced_start=False))
+    assert solution.value(master.x) == pytest.approx(np.log(20) - 1, abs=1e-4)
+    assert solution.log[-1].compression == pytest.approx(1 - 3 / 60, abs=0.02)
+    assert solution.log[-1].krylov_iterations <= 3
+
+
+@given(st.integers(0, 10**6), st.integers(1, 6))
+def test_k_means_finds_separate_groups_and_keeps_kinds_apart(seed, count):
+    rng = np.random.default_rng(seed)
+    groups, kinds = np.arange(20 * count) % count, np.arange(20 * count) // (10 * count)
+    features = 100 * np.eye(6)[groups] + rng.normal(size=(len(groups), 6))
+    labels, representatives, sizes = cluster(Communicator(), features, kinds, 2, 2 * count - 2)
+    assert len(set(zip(labels, groups, kinds, strict=True))) == len(set(labels)) == 2 * count
+    assert sizes.tolist() == [10] * 2 * count and sorted(labels[representatives]) == list(range(2 * count))
+
+
+@pytest.mark.parametrize(
+    ("build", "method"),
+    [
+        (lambda: dispatch.graph(10, 40), "explicit"),
+        (lambda: commitment(20, 48, 30, ramps=False), "explicit"),
+        (lambda: dispatch.graph(300, 30), "clustering"),
+        (lambda: dispatch.graph(300, 3), "lbfgs"),
+    ],
+)
+def test_auto_iterates_only_where_the_schur_matrix_is_large_and_dense(build, method):
+    assert build().solve(SchurSolver(max_iter=2), check=False).method == method
