@@ -7,18 +7,18 @@ all voltages at 1. Powers are per unit and angles in radians.
     python -m graphopt.models.dispatch [BUSES [SCENARIOS]]
 """
 
-import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import networkx as nx
 import numpy as np
 import pyomo.environ as pyo
+import typer
 from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import Delaunay
 from scipy.spatial.distance import cdist
 
-from graphopt import ModelGraph
+from graphopt import ModelError, ModelGraph
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -39,6 +39,14 @@ class Grid:
     curvature: Floats
     deviation_price: Floats  # on (output − schedule)²
     farm_bus: Ints  # by wind farm
+
+    def __post_init__(self) -> None:
+        for names in (
+            ("ends", "susceptance", "angle_limit"),
+            ("unit_bus", "capacity", "fuel_price", "curvature", "deviation_price"),
+        ):
+            if len(set(lengths := [len(getattr(self, name)) for name in names])) > 1:
+                raise ModelError(f"The grid's {', '.join(names)} must be equally long, not {lengths}")
 
     @property
     def short_buses(self) -> list[int]:
@@ -142,7 +150,7 @@ def graph(
     ahead.schedule = schedule = pyo.Var(
         units, initialize=lambda _, u: grid.capacity[u] / 2, bounds=lambda _, u: (0, grid.capacity[u])
     )
-    ahead.cover = pyo.Constraint(expr=sum(schedule.values()) >= grid.load.sum() - wind.mean(axis=0).sum())
+    ahead.cover = pyo.Constraint(expr=sum(schedule.values()) >= np.sum(grid.load) - wind.mean(axis=0).sum())
     ahead.cost = pyo.Objective(
         expr=sum(grid.fuel_price[u] * schedule[u] + grid.curvature[u] * schedule[u] ** 2 for u in units)
     )
@@ -151,7 +159,9 @@ def graph(
     return model
 
 
-def main(buses: int = 700, scenarios: int = 200) -> None:
+def main(
+    buses: Annotated[int, typer.Argument(min=6)] = 700, scenarios: Annotated[int, typer.Argument(min=1)] = 200
+) -> None:
     from mpi4py import MPI
 
     model = graph(buses, scenarios)
@@ -165,4 +175,4 @@ def main(buses: int = 700, scenarios: int = 200) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    typer.run(main)

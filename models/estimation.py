@@ -7,16 +7,16 @@ Times are in hours, temperatures in K and concentrations in mol/l.
     python -m graphopt.models.estimation [EXPERIMENTS]
 """
 
-import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pyomo.environ as pyo
+import typer
 from numpy.typing import NDArray
 from scipy.integrate import solve_ivp
 
-from graphopt import ModelGraph
+from graphopt import ModelError, ModelGraph
 
 SPECIES, REACTIONS = range(4), range(3)
 REFERENCE_TEMPERATURE, DURATION, NOISE = 350.0, 1.0, 0.01
@@ -100,7 +100,10 @@ def graph(experiments: int = 100, seed: int = 0, *, data: Experiments | None = N
     """
     if data is None:
         data = synthetic_experiments(experiments, seed)
-    count, samples, _ = np.shape(data.measured)
+    shapes = [np.shape(part) for part in data]
+    count, samples = (*shapes[2], 0, 0)[:2]
+    if shapes != [(count,), (count, len(SPECIES)), (count, samples, len(SPECIES))]:
+        raise ModelError(f"The experiments need the shapes (n,), (n, 4) and (n, samples, 4), not {shapes}")
     model = ModelGraph()
     fit = model.add_node("fit")
     fit.kinetics = pyo.Var(
@@ -113,7 +116,7 @@ def graph(experiments: int = 100, seed: int = 0, *, data: Experiments | None = N
     return model
 
 
-def main(experiments: int = 100) -> None:
+def main(experiments: Annotated[int, typer.Argument(min=1)] = 100) -> None:
     from mpi4py import MPI
 
     model = graph(experiments)
@@ -126,4 +129,4 @@ def main(experiments: int = 100) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    typer.run(main)

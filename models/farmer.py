@@ -6,11 +6,11 @@ grain is bought or sold to leave enough for the cattle, and the beets are sold, 
     python -m graphopt.models.farmer [SCENARIOS]
 """
 
-import sys
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pyomo.environ as pyo
+import typer
 from numpy.typing import ArrayLike, NDArray
 
 from graphopt import ModelGraph
@@ -73,7 +73,7 @@ def graph(scenarios: int | None = None, seed: int = 0, *, yields: ArrayLike | No
     return model
 
 
-def main(scenarios: int | None = None) -> None:
+def main(scenarios: Annotated[int | None, typer.Argument(min=1)] = None) -> None:
     from mpi4py import MPI
 
     model = graph(scenarios)
@@ -85,4 +85,4 @@ def main(scenarios: int | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    typer.run(main)

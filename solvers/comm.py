@@ -4,7 +4,7 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -19,9 +19,9 @@ _LAUNCHER_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "MV2_COM
 _LAUNCHED = any(name in os.environ for name in _LAUNCHER_VARIABLES)
 
 
-def _abort(*error: Any) -> None:
+def _abort(*error: Any, show: Callable[..., Any] = sys.excepthook) -> None:
     """End all the ranks after an exception, or the others would wait for this one for ever."""
-    sys.__excepthook__(*error)
+    show(*error)
     sys.stdout.flush()
     from mpi4py import MPI
 
@@ -30,8 +30,17 @@ def _abort(*error: Any) -> None:
 
 
 # From the import on, since a script can fail on one rank while it builds its graph.
-if _LAUNCHED and sys.excepthook is sys.__excepthook__:
+if _LAUNCHED:
     sys.excepthook = _abort
+
+
+def _portable(error: Exception) -> Exception:
+    """The error, or a plain one in its place if it cannot be sent to another rank."""
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error
 
 
 class Communicator:
@@ -44,6 +53,11 @@ class Communicator:
         #: Totals over the collective calls so far, waiting included.
         self.seconds, self.n_calls, self.n_bytes = 0.0, 0, 0
         self._shared_error: Exception | None = None
+
+    @property
+    def is_mpi(self) -> bool:
+        """False also once its communicator has been freed."""
+        return bool(self._mpi)
 
     @classmethod
     def world(cls) -> "Communicator":
@@ -157,9 +171,9 @@ class Communicator:
             failure = error
         if not self.any(failure is not None):
             return
-        # Only types that every rank can rebuild from a message cross to the others.
-        kind = type(failure) if failure and type(failure).__module__.startswith("graphopt") else RuntimeError
-        reports = self.gather(None if failure is None else (kind, str(failure)))
-        rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
-        self._shared_error = failure or kind(f"{message} (on rank {rank})")
-        raise self._shared_error
+        reports = self.gather(failure and _portable(failure))
+        if failure is None:
+            rank, failure = next((rank, report) for rank, report in enumerate(reports) if report is not None)
+            failure.add_note(f"This was raised on rank {rank}.")
+        self._shared_error = failure
+        raise failure

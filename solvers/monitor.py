@@ -27,8 +27,6 @@ class Monitor:
         self._max_iter = max_iter
         self._time_limit = time_limit
         self._callback = callback
-        # A script may give a callback to one rank alone.
-        self._watched = comm.any(callback is not None)
         self._began = time.perf_counter()
         self._interrupted = False
 
@@ -39,9 +37,9 @@ class Monitor:
             Iteration(self.iterations, phase, point.objective, point.violation, seconds, **figures)
         )
         stop = False
-        if self._watched:
+        if self._callback is not None:
             with self._comm.together():
-                stop = bool(self._callback and self._callback(self.log[-1], point.x))
+                stop = bool(self._callback(self.log[-1], point.x))
         reasons = {
             Status.INTERRUPTED: self._interrupted,
             Status.STOPPED: stop,

@@ -49,6 +49,8 @@ class SchurSolver(Solver):
             raise ValueError(f"method must be one of {_METHODS}, not {method!r}")
         if not 0 < tol < 1:
             raise ValueError(f"tol must lie between 0 and 1, not {tol!r}")
+        if comm is not None and not (hasattr(comm, "Allreduce") and comm):
+            raise ValueError(f"comm must be an mpi4py communicator that this rank is in, not {comm!r}")
         self.method = method
         self.tol = tol
         self.comm = comm

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..solvers.arrays import Floats, Ints
+from ..solvers.arrays import Floats
 from ..solvers.comm import Communicator
 from .assemble import NODES, assemble
 from .blocking import BORDER
@@ -27,24 +27,21 @@ class CompiledGraph:
         #: Why the model is infeasible, if that is plain without a solve.
         self.conflict = next((found[0] for found in comm.gather(self.presolve.conflicts) if found), None)
 
-    def node_values(self, x: Floats, variables: Ints) -> Floats:
-        """Collective, unless the variables are all shared or fixed."""
+    def node_values(self, x: Floats) -> Floats:
+        """Collective."""
         presolve = self.presolve
-        classes = presolve.classes.of[variables]
-        places = presolve.border_places[classes]
-        values: Floats = presolve.frozen[classes]
-        values[places >= 0] = x[places[places >= 0]]
-        in_blocks = (places < 0) & presolve.is_free[classes]
-        if in_blocks.any():
-            of_classes = np.zeros(len(presolve.frozen))
+        values, shared = presolve.frozen.copy(), presolve.border_places >= 0
+        values[shared] = x[presolve.border_places[shared]]
+        if (in_blocks := presolve.is_free & ~shared).any():
+            held = np.zeros(len(values))
             for placed in self._placed:
                 if placed.origin == NODES:
-                    of_classes[placed.variables] = placed.batch.own_variables(x)
-            values[in_blocks] = self.comm.add_up(of_classes)[classes[in_blocks]]
-        return values
+                    held[placed.variables] = placed.batch.own_variables(x)
+            values[in_blocks] = self.comm.add_up(held)[in_blocks]
+        return values[presolve.classes.of]
 
     def values(self, x: Floats) -> list[Floats]:
-        of_nodes = self.node_values(x, np.arange(len(self.nodes.node_of)))
+        of_nodes = self.node_values(x)
         values = [group.source.table.lower.copy() for group in self.groups]
         for placed in self._placed:
             if placed.origin != NODES:

@@ -11,6 +11,7 @@ import pyomo.environ as pyo
 from numpy.typing import ArrayLike
 from pyomo.core.base.block import BlockData
 
+from ..compile.agreement import Outline
 from ..compile.read import Contents
 from ..compile.template import Group, layout, read_template
 from ..errors import ModelError
@@ -86,6 +87,7 @@ class Scenarios:
 
     def numbers(self, chosen: Any) -> Ints:
         """The scenarios that a NumPy index picks, or all of them for None."""
+        chosen = list(chosen) if isinstance(chosen, tuple | range) else chosen
         try:
             numbers = np.asarray(np.arange(self._count)[slice(None) if chosen is None else chosen])
         except IndexError:
@@ -96,14 +98,22 @@ class Scenarios:
             )
         return numbers
 
-    def outline(self) -> Hashable:
-        """What must be the same on every rank."""
-        if self._template is None:
-            return self.name, self._count
-        parameters = [
-            list(self._template.find_component(key).parent_component().index_set()) for key in self._data
+    def outline(self) -> Outline:
+        arrays = [
+            np.nan_to_num(rows, posinf=1.0, neginf=-1.0).ravel()
+            for rows in (self._weights, *self._data.values())
         ]
-        return self.name, self._count, layout(self._template), repr(parameters)
+        sums = np.array([(array @ np.cos(np.arange(len(array))), np.abs(array).sum()) for array in arrays])
+        structure: list[Any] = [
+            self.name,
+            self._count,
+            list(self._data),
+            [item.name for item in self.targets],
+        ]
+        if self._template is not None:
+            components = (self._template.find_component(key).parent_component() for key in self._data)
+            structure += [layout(self._template), [list(item.index_set()) for item in components]]
+        return Outline(repr(structure), sums, self._template is not None)
 
     def set_data(self, data: Mapping[str, ArrayLike] | None = None, **named: ArrayLike) -> None:
         """Replace data by component name, with a row for each scenario. Other data stays."""
@@ -128,6 +138,10 @@ class Scenarios:
             )
             raise ModelError(f"The scenarios {self.name} have no component {name!r}. They have: {known}")
         return component
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Of a component in one scenario, or () if there is no template to tell."""
+        return () if self._template is None else shape_of(self.component(self._template, name))
 
     def linked_pairs(self, model: Any) -> list[tuple[Any, Any]]:
         """Each linked variable of a scenario's model, with the node's variable that it equals."""
@@ -163,10 +177,12 @@ class Scenarios:
         return [_starting_from(group, solved) for group in groups]
 
     def solved_values(self, comm: Communicator) -> list[tuple[Ints, Floats]]:
-        """What `remember` was given. Collective if the next solve spreads the scenarios otherwise."""
+        """What `remember` was given, from all the ranks if the next solve spreads the scenarios otherwise."""
         values, earlier = self._solved
-        same = (earlier.rank, earlier.size) == (comm.rank, comm.size)
-        return values if same else [item for part in earlier.gather(values) for item in part]
+        if comm.is_mpi:
+            moved = comm.any(earlier.size > 1 and (earlier.rank, earlier.size) != (comm.rank, comm.size))
+            return [item for part in comm.gather(values) for item in part] if moved else values
+        return [item for part in earlier.gather(values) for item in part] if earlier.is_mpi else values
 
     def models(self) -> Iterator[tuple[Any, float]]:
         """Each scenario as a Pyomo model of its own, with its weight."""

@@ -27,6 +27,9 @@ class Progress:
 
     def __init__(self, compiled: CompiledGraph, iteration: Iteration, x: Floats, sign: float) -> None:
         self._compiled, self._x = compiled, x
+        if compiled.comm.size > 1:
+            # This takes all the ranks, and a callback may ask for a value on one of them.
+            _ = self._values
         self.iteration = iteration.number
         #: "reduced", "interior", "restoration" or "ipopt".
         self.phase = iteration.phase
@@ -36,19 +39,28 @@ class Progress:
         self.seconds = iteration.seconds
 
     def value(self, item: Any) -> Any:
-        """As `Solution.value`, for the variables of nodes. Under MPI, collective unless they are shared."""
-        return _node_values(
-            self._compiled, item, lambda variables: self._compiled.node_values(self._x, variables)
-        )
+        """As `Solution.value`, for the variables of nodes."""
+        return _node_values(self._compiled, item, self._values)
+
+    @cached_property
+    def _values(self) -> Floats:
+        return self._compiled.node_values(self._x)
 
 
 class Solution:
     """The last iterate of a solve. Later edits and solves do not change it."""
 
     def __init__(
-        self, compiled: CompiledGraph, result: Result, values: list[Floats], sign: float, log: list[Iteration]
+        self,
+        compiled: CompiledGraph,
+        result: Result,
+        values: list[Floats],
+        sign: float,
+        log: list[Iteration],
+        sets: list[Scenarios],
     ) -> None:
         self._compiled, self._values, self._sign = compiled, values, sign
+        self._sets = sets
         self._multipliers = compiled.multipliers(result.multipliers)
         point = Point(compiled.nlp, result.x)
         #: A string such as "optimal" or "infeasible".
@@ -87,7 +99,7 @@ class Solution:
         sent. With "local" it gives the `local_scenarios`, and is not collective.
         """
         if not _of_scenarios(item, scenarios):
-            return _node_values(self._compiled, item, lambda variables: self._values[-1][variables, 0])
+            return _node_values(self._compiled, item, self._values[-1][:, 0])
         return self._over_scenarios(
             item,
             scenarios,
@@ -118,6 +130,8 @@ class Solution:
 
     def local_scenarios(self, scenarios: Scenarios) -> Ints:
         """The numbers of the scenarios that this rank holds, in order."""
+        if scenarios not in self._sets:
+            raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
         held = [group.scenarios for group in self._compiled.groups if group.owner is scenarios]
         return np.sort(np.concatenate([np.empty(0, int), *held]))
 
@@ -141,22 +155,20 @@ class Solution:
         scenarios, local = item.scenarios, isinstance(chosen, str) and chosen == "local"
         comm = Communicator() if local else self._compiled.comm
         with comm.together():
-            wanted = self.local_scenarios(scenarios) if local else scenarios.numbers(chosen)
+            held = self.local_scenarios(scenarios)
+            wanted = held if local else scenarios.numbers(chosen)
         # Ranks may ask for different scenarios.
-        needed = None if comm.any(chosen is None) else np.concatenate(comm.gather(wanted), axis=None)
+        needed = held if comm.any(chosen is None) else np.concatenate(comm.gather(wanted), axis=None)
         found = []
         with comm.together():
             for index, group in enumerate(self._compiled.groups):
-                if group.owner is scenarios:
+                if group.owner is scenarios and (lanes := np.isin(group.scenarios, needed)).any():
                     component = scenarios.component(group.model, item.name)
-                    lanes = slice(None) if needed is None else np.isin(group.scenarios, needed)
                     matrix, numbers = read(index, group, members(component)).T[lanes], group.scenarios[lanes]
                     found.append((numbers, matrix.reshape(len(numbers), *shape_of(component))))
         found = [part for parts in comm.gather(found) for part in parts]
-        if not found and not local:
-            raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
-        if not (found := [part for part in found if len(part[0])]):
-            return np.empty(0)
+        if not wanted.size:
+            return np.empty((0, *scenarios.shape_of(item.name)))
         places = positions(np.concatenate([numbers for numbers, _ in found]), len(scenarios))[wanted]
         if len({matrix.shape[1:] for _, matrix in found}) == 1:
             return np.concatenate([matrix for _, matrix in found])[places]
@@ -189,16 +201,18 @@ def _shaped(values: Floats, item: Any) -> Any:
     return values.reshape(shape) if shape else float(values[0])
 
 
-def _node_values(compiled: CompiledGraph, item: Any, read: Callable[[Ints], Floats]) -> Any:
+def _node_values(compiled: CompiledGraph, item: Any, values: Floats) -> Any:
     parts, index = members(item := reusable(item)), compiled.nodes.index
     if all(id(part) in index for part in parts):
-        return _shaped(read(_lookup(index, parts, "variable")), item)
+        return _shaped(values[_lookup(index, parts, "variable")], item)
     expressions = [
         getattr(part, "expr", part) if getattr(part, "ctype", None) is not pyo.Constraint else part.body
         for part in parts
     ]
     variables = [variable for expression in expressions for variable in identify_variables(expression)]
-    numbers = dict(zip(map(id, variables), read(_lookup(index, variables, "variable")).tolist(), strict=True))
+    numbers = dict(
+        zip(map(id, variables), values[_lookup(index, variables, "variable")].tolist(), strict=True)
+    )
     return _shaped(
         np.array([pyo.value(replace_expressions(expression, numbers)) for expression in expressions]), item
     )

@@ -65,7 +65,7 @@ def compile_graph(parts: Parts, comm: Communicator) -> tuple[CompiledGraph, bool
     with comm.together():
         nodes = read_nodes(list(contents.values()), links, parts.objective, parts.describe)
     if comm.size > 1:
-        nodes = agreed(nodes, [scenarios.outline() for scenarios in parts.scenarios.values()], comm)
+        nodes = agreed(nodes, {name: item.outline() for name, item in parts.scenarios.items()}, groups, comm)
     return CompiledGraph(nodes, groups, comm), maximise
 
 
@@ -83,18 +83,25 @@ def solve(
         compiled, maximise = compile_graph(parts, comm)
     nlp, sign = compiled.nlp, -1.0 if maximise else 1.0
 
-    if warm_start and parts.restart is not None:
+    if not comm.any(not warm_start or parts.restart is None):
+        assert parts.restart is not None
         nlp.multipliers = parts.restart.multipliers(compiled, maximise)
     compiling = time.perf_counter() - began
     # Every rank runs IPOPT by itself, and only one should print.
-    verbose = verbose and (comm if comm.size > 1 else Communicator.world()).rank == 0
+    verbose = verbose and (comm if comm.is_mpi else Communicator.world()).rank == 0
+
+    # A script may give a callback to one rank alone.
+    watched = comm.any(callback is not None)
 
     def relay(iteration: Iteration, x: Floats) -> bool | None:
+        progress = Progress(compiled, iteration, x, sign) if watched else None
         if verbose:
             print_iteration(iteration._replace(objective=sign * iteration.objective), len(monitor.log) - 1)
-        return callback and callback(Progress(compiled, iteration, x, sign))
+        return callback(progress) if callback and progress else None
 
-    monitor = Monitor(comm, solver.max_iter, solver.time_limit, relay if callback or verbose else None)
+    monitor = Monitor(
+        comm, solver.max_iter, solver.time_limit, relay if comm.any(watched or verbose) else None
+    )
     if compiled.conflict is None and comm.any(len(nlp.start) > 0):
         with comm.ending_all(), monitor.running():
             result = solver.solve(nlp, monitor)
@@ -115,7 +122,14 @@ def solve(
                 if compiled.conflict
                 else f"{reason}. {worst_row(compiled, values)}".strip()
             )
-        solution = Solution(compiled, replace(result, detail=message), values, sign, monitor.log)
+        solution = Solution(
+            compiled,
+            replace(result, detail=message),
+            values,
+            sign,
+            monitor.log,
+            list(parts.scenarios.values()),
+        )
 
     # A failed solve must not spoil the start of the next, but one that was cut short can be resumed.
     if result.status not in _FAILURES or _FAILURES[result.status][0] is LimitError:

@@ -200,11 +200,12 @@ class ImplicitSchur:
             product = self._times(direction)
             # No line search can size a step in the multipliers alone, so the whole step is tried too.
             whole = solution + direction
-            if largest(residual - product) <= tolerance:
-                if direction @ product < -_ROUNDING * np.abs(direction) @ np.abs(product):
-                    raise NegativeCurvature
+            # Where the direction is nearly all multipliers, rounding in the rest decides the sign.
+            noise = _ROUNDING * (
+                np.abs(direction) @ np.abs(product) + largest(direction[self._n :]) * largest(product)
+            )
+            if largest(residual - product) <= tolerance and direction @ product >= -noise:
                 return whole
-            noise = _ROUNDING * np.abs(direction) @ np.abs(product)
             for _ in range(2):
                 shares = self._products @ direction
                 direction, product = direction - shares @ self._directions, product - shares @ self._products

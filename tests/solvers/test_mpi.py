@@ -41,7 +41,9 @@ def test_a_serial_solve_does_not_load_mpi():
 
 def test_ranks_that_built_different_graphs_are_refused():
     for report in reports(2):
-        assert "The ranks built different graphs" in report["disagreement"]
+        causes = "graphs", "data or weights for harvest", "templates for s", "graphs"
+        for cause, message in zip(causes, report["disagreements"], strict=True):
+            assert f"The ranks built different {cause}." in message
 
 
 def test_an_uncaught_exception_on_one_rank_ends_all():

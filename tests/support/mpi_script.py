@@ -44,6 +44,42 @@ try:
 except GraphoptError as error:
     disagreement = str(error)
 
+
+def refusal(graph):
+    try:
+        return graph.solve().status
+    except GraphoptError as error:
+        return str(error)
+
+
+def with_template(constant, order):
+    graph, model = ModelGraph(), pyo.ConcreteModel()
+    master = graph.add_node("master")
+    master.x, model.x = pyo.Var(range(2)), pyo.Var(range(2))
+    model.cost = pyo.Objective(expr=(model.x[0] - constant) ** 2 + model.x[1] ** 2)
+    graph.add_scenarios("s", model, links={"x": [master.x[i] for i in order]}, count=3)
+    return graph
+
+
+graphs = (
+    farmer.graph(4, seed=rank),
+    with_template(2.5 + rank, (0, 1)),
+    with_template(2.5, (rank % 2, 1 - rank % 2)),
+)
+disagreements = [disagreement, *map(refusal, graphs)]
+
+# One rank reads an iterate, or stops IPOPT; then the same graph moves between communicators.
+graph, seen = random_graph(1), []
+graph.solve(callback=lambda progress: rank or seen.append(progress.value(graph.nodes["n1"].x)))
+graph.solve(IpoptSolver(), callback=lambda progress: rank == 0)
+answers["after a stop on one rank"] = [graph.solve().objective]
+graph, answers["communicators"] = farmer.graph(5), []
+for colour, key in (0, 0), (0, -rank), (rank // 2, 0), (rank % 2, 0):
+    part = MPI.COMM_WORLD.Split(colour, key)
+    answers["communicators"].append(graph.solve(SchurSolver(comm=part)).objective)
+    part.Free()
+answers["communicators"].append(graph.solve(IpoptSolver()).objective)
+
 for count in 2, 7:
     graph = estimation_graph(count, implicit=True)
     answers[f"estimation{count}"] = graph.solve().value(graph.nodes["master"].k).tolist()
@@ -66,6 +102,7 @@ reads = {
     # Called on one rank alone.
     "local": rank > 0 or (cold.value(harvest["sold"], "local") == everything[mine]).all(),
     "held": abs(len(mine) - 400 / MPI.COMM_WORLD.size) < 1,
+    "no rows": cold.value(harvest["sold"], []).shape == (0, 3),
     "warm": graph.solve().iterations <= 2,
 }
 
@@ -100,7 +137,7 @@ def failure(build):
     graph.add_scenarios("year", build, count=3)
     try:
         graph.solve()
-    except (GraphoptError, RuntimeError, KeyError) as error:
+    except (GraphoptError, KeyError) as error:
         return str(error)
 
 
@@ -114,7 +151,7 @@ def impossible_last(index):
 errors = [failure(lambda index: {0: farmer_year(), 1: farmer_year()}[index]), failure(impossible_last)]
 wrong_reads = [name for name, right in reads.items() if not right]
 everyone = MPI.COMM_WORLD.gather(
-    {"answers": answers, "errors": errors, "disagreement": disagreement, "loads": loads}
+    {"answers": answers, "errors": errors, "disagreements": disagreements, "loads": loads}
     | {"wrong reads": wrong_reads}
 )
 if everyone:
