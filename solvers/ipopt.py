@@ -62,7 +62,8 @@ class IpoptSolver(Solver):
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
         cold = starting_point(nlp)
         if (earlier := restart(nlp)) is not None:
-            result = self._run(nlp, cold, earlier, monitor)
+            with monitor.on_trial():
+                result = self._run(nlp, cold, earlier, monitor)
             if result.status not in SETBACKS:
                 return result
         # IPOPT's iterations are dear, so it waits for the second round.

@@ -15,6 +15,7 @@ from .native import blas_libraries
 from .nlp import Point
 
 _LARGEST_REUSED_BLOCK = 31 * 2**20
+_TRIAL_STEPS, _SHORT_STEP, _MOST_SHORT_STEPS = 60, 0.05, 4
 
 
 class Monitor:
@@ -29,6 +30,7 @@ class Monitor:
         self._callback = callback
         self._began = time.perf_counter()
         self._interrupted = False
+        self._trial_start: int | None = None
 
     def report(self, phase: str, point: Point, **figures: Any) -> Status | None:
         """Log an iterate, and show it. Returns the reason to take no further step, if there is one."""
@@ -45,9 +47,26 @@ class Monitor:
             Status.STOPPED: stop,
             Status.TIME_LIMIT: seconds >= self._time_limit,
             Status.ITERATION_LIMIT: self.iterations >= self._max_iter,
+            Status.FAILED: self._crawling(),
         }
         votes = self._comm.add_up(np.array(list(reasons.values()), float))
         return next((status for status, vote in zip(reasons, votes, strict=True) if vote), None)
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """Run from a start that is given up, as "failed", unless it makes quick progress."""
+        self._trial_start = len(self.log)
+        try:
+            yield
+        finally:
+            self._trial_start = None
+
+    def _crawling(self) -> bool:
+        steps = [] if self._trial_start is None else self.log[self._trial_start + 1 :]
+        return (
+            len(steps) > _TRIAL_STEPS
+            or sum((step.step_length or 0.0) < _SHORT_STEP for step in steps) > _MOST_SHORT_STEPS
+        )
 
     @contextmanager
     def running(self) -> Iterator[None]:

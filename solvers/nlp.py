@@ -6,14 +6,14 @@ Each rank's vectors start with the border (x_0, or the rows Σ g_s), which all r
 on with the blocks of that rank.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from .arrays import Bools, Floats
-from .blocks import Batch
+from .blocks import Batch, BlockModel
 from .comm import Communicator
 from .stopwatch import Stopwatch
 
@@ -79,10 +79,22 @@ class BlockNLP:
     @cached_property
     def fragile(self) -> Bools:
         """The variables that must not be evaluated outside their bounds."""
+        return self._marked(lambda model: model.fragile_columns)
+
+    @property
+    def curved(self) -> Bools:
+        """The variables that have second derivatives."""
+        return self._marked(lambda model: np.isin(np.arange(model.n_columns), model.hessian_sparsity()))
+
+    def _marked(self, columns: Callable[[BlockModel], Bools]) -> Bools:
         count = np.zeros(len(self.lower))
         for batch in self.batches:
-            batch.add_columns(count, batch.stack(batch.model.fragile_columns[:, None].astype(float)))
+            batch.add_columns(count, batch.stack(columns(batch.model)[:, None].astype(float)))
         return self.sum_variables(count) > 0
+
+    @property
+    def has_linear_constraints(self) -> bool:
+        return not self.comm.any(not all(batch.model.constant_entries.all() for batch in self.batches))
 
 
 class Point:

@@ -10,7 +10,7 @@ from .interface import SETBACKS, Result, Solver, Status
 from .ipm.driver import interior_point
 from .kkt.schur import Method, SchurSystem
 from .monitor import Monitor
-from .nlp import BlockNLP
+from .nlp import BlockNLP, Point
 from .reduced.rounds import warm_starts
 from .start import WarmStart, off_zero, restart, starting_point
 
@@ -66,10 +66,10 @@ class SchurSolver(Solver):
         adaptive = _has_many_bounds(nlp)
         # Warm starts and the adaptive barrier are only shortcuts: they must not lose a problem that the plain
         # method solves.
-        if (earlier := restart(nlp)) and (
-            result := attempt(earlier, _PATIENCE, adaptive)
-        ).status not in SETBACKS:
-            return result
+        if earlier := restart(nlp):
+            with monitor.on_trial():
+                if (result := attempt(earlier, np.inf, adaptive)).status not in SETBACKS:
+                    return result
         cold = starting_point(nlp)
         feasible: WarmStart | None = None
         for warm in warm_starts(nlp, cold, monitor) if self.reduced_start else ():
@@ -84,7 +84,11 @@ class SchurSolver(Solver):
         patience = np.inf if feasible is None else _PATIENCE
         if feasible or not adaptive or (result := attempt(cold, 2 * _PATIENCE, True)).status is Status.FAILED:
             result = attempt(cold, patience, False)
-        if result.status in SETBACKS and (beside := off_zero(nlp, result.x)) is not None:
+        beside = off_zero(nlp, result.x) if result.status in SETBACKS else None
+        # A solve that failed at a feasible point may need no more than fresh multipliers.
+        if beside is None and result.status is Status.FAILED and feasible is None:
+            beside = result.x if Point(nlp, result.x).violation < 1e-6 else None
+        if beside is not None:
             second = attempt(beside, patience, False)
             result = result if second.status in SETBACKS else second
         if feasible is None or result.status not in SETBACKS:

@@ -12,6 +12,7 @@ from .nlp import BlockNLP, Point
 BOUND_PUSH = 1e-2
 # Tried in turn for variables that have no value, until the model can be evaluated.
 _GUESSES = (1.0, 0.5, 0.1, 10.0, -1.0, 1e3, 1e-3, -10.0)
+_LARGE_CHANGE = 0.3
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,9 @@ def restart(nlp: BlockNLP) -> WarmStart | None:
     scale = point.typical_slope()
     change = max(point.violation, norm(forces - at_bounds) / max(scale, norm(point.gradient)))
 
+    # After a large change, multipliers that hold the point at its old bounds do more harm than good.
+    if norm(point.row_violations() / (1 + point.row_gradient_norms() * norm(x))) > _LARGE_CHANGE:
+        return None
     push = float(np.clip(0.03 * change, 1e-9, BOUND_PUSH))
     return WarmStart(x, nlp.multipliers, at_bounds, scale * push * 0.1, push)
 

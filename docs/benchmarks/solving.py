@@ -128,7 +128,7 @@ def two_ranks():
 
 
 def many_ranks():
-    """A step takes a + b S on one rank. With P ranks: a + b S / P, and two trees of messages for each call."""
+    """A step takes a + b S on one rank. On P ranks: a + b S / P, and two trees of messages a call."""
     for name, sizes, total in (
         ("Reactor", (32, 4000), 10**6),
         ("Network", (32, 2000), 10**6),
@@ -145,8 +145,8 @@ def many_ranks():
             for count in (total // 10, total)
         }
         print(
-            f"{name}, a step: {1e3 * serial:.1f} ms serial + {1e3 * each:.3f} ms a scenario; {calls:.0f} calls, "
-            f"{volume / 1e3:.1f} kB. Modelled speed-up on {RANKS} ranks, by scenarios:",
+            f"{name}, a step: {1e3 * serial:.1f} ms serial + {1e3 * each:.3f} ms a scenario; "
+            f"{calls:.0f} calls, {volume / 1e3:.1f} kB. Modelled speed-up on {RANKS} ranks, by scenarios:",
             {count: round(speedup) for count, speedup in speedups.items()},
         )
 

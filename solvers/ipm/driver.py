@@ -1,4 +1,4 @@
-"""Starts the barrier loop and decides when it is done."""
+"""Runs the barrier loop, with restoration, until it is done."""
 
 import numpy as np
 
@@ -8,13 +8,10 @@ from ..kkt.interface import KKTSystem
 from ..monitor import Monitor
 from ..nlp import BlockNLP, Point
 from ..start import BOUND_PUSH, WarmStart, push_inside
-from .barrier import FIRST_BARRIER, Barrier
-from .loop import BarrierLoop, Iterate
-from .problem import Problem
+from .first_point import first_loop
+from .loop import BarrierLoop
 from .restoration import restore
-from .watch import UNSCALED_FACTOR, Watch
-
-_FIRST_MULTIPLIER, _LARGEST_FIRST_MULTIPLIER = 0.15, 1e3
+from .watch import Watch
 
 
 def interior_point(
@@ -26,10 +23,19 @@ def interior_point(
     patience: float,
     adaptive: bool,
 ) -> Result:
-    """The solve fails if it takes more than `patience` iterations. `adaptive` is as in `Barrier`."""
-    loop = _first_iterate(nlp, kkt, start, tol, adaptive)
-    if isinstance(loop, Result):
-        return loop
+    """The solve fails if it takes more than `patience` iterations.
+
+    `adaptive` is as in `Barrier`. A cold solve with it also fails if its first step needs regularisation.
+    """
+    first_entry = len(monitor.log)
+    warm = start if isinstance(start, WarmStart) else None
+    x, push = (start.x, start.push) if isinstance(start, WarmStart) else (start, BOUND_PUSH)
+    point = Point(nlp, push_inside(x, nlp.lower, nlp.upper, push))
+    if not (point.has_values() and point.has_derivatives()):
+        return Result(Status.EVALUATION_ERROR, point.x, np.zeros(len(nlp.row_lower)))
+    loop = first_loop(point, kkt, warm, tol, adaptive)
+    # Its derivatives are large.
+    del point
 
     def report(phase: str, running: BarrierLoop) -> Status | None:
         return monitor.report(
@@ -46,8 +52,8 @@ def interior_point(
         monitor.iterations += 1
         return report("restoration", elastic)
 
-    watch = Watch(loop, start.ceiling if isinstance(start, WarmStart) else np.inf, tol)
-    last_iteration = monitor.iterations + patience
+    watch = Watch(loop, warm.ceiling if warm else np.inf, tol)
+    first_iteration = monitor.iterations
     status: Status | None = None
     while status is None:
         stop = report("interior", loop)
@@ -55,14 +61,22 @@ def interior_point(
         if stop or ending:
             # A limit that is reached at a solution does not matter, but the user's word is final.
             status = stop if stop in (Status.STOPPED, Status.INTERRUPTED) else ending or stop
-        elif monitor.iterations >= last_iteration:
+        elif monitor.iterations >= first_iteration + patience:
             status = Status.FAILED
         elif loop.advance():
             monitor.iterations += 1
+            if monitor.iterations == first_iteration + 1 and adaptive and not warm and loop.newton.shift:
+                # Where the start is not convex, a strong barrier tends to lead to a better local optimum.
+                status = Status.FAILED
         else:
             status = watch.ending_without_step() or restore(loop, tol, report_restoration)
 
     problem, iterate = loop.problem, loop.iterate
+    if status is Status.UNBOUNDED and min(entry.violation for entry in monitor.log[first_entry:]) > 100 * tol:
+        # A ray shows nothing unless some point is feasible.
+        loop = first_loop(Point(nlp, push_inside(x, nlp.lower, nlp.upper)), kkt, None, tol, adaptive=False)
+        if restore(loop, tol, report_restoration, required_gain=0.0) is Status.INFEASIBLE:
+            status, problem, iterate = Status.INFEASIBLE, loop.problem, loop.iterate
     return Result(
         status,
         np.clip(iterate.trial.point.x, nlp.lower, nlp.upper),
@@ -70,45 +84,3 @@ def interior_point(
         monitor.iterations,
         "no step led on towards a KKT point" if status is Status.FAILED else "",
     )
-
-
-def _first_iterate(
-    nlp: BlockNLP, kkt: KKTSystem, start: Floats | WarmStart, tol: float, adaptive: bool
-) -> BarrierLoop | Result:
-    x, push = (start.x, start.push) if isinstance(start, WarmStart) else (start, BOUND_PUSH)
-    point = Point(nlp, push_inside(x, nlp.lower, nlp.upper, push))
-    if not (point.has_values() and point.has_derivatives()):
-        return Result(Status.EVALUATION_ERROR, point.x, np.zeros(len(nlp.row_lower)))
-    problem = Problem.scaled_at(point, min(1e-8, tol))
-    rows, bounds, scale = problem.extras.indices, problem.bounds, problem.objective_scale
-    slacks: Floats = (problem.row_scales * point.constraints)[rows]
-    slacks = push_inside(slacks, problem.lower[problem.n :], problem.upper[problem.n :], push)
-    trial = problem.evaluate(np.append(point.x, slacks), point)
-    smallest_mu = tol * min(1.0, UNSCALED_FACTOR * scale) / 11
-
-    if isinstance(start, WarmStart):
-        mu = max(smallest_mu, scale * start.barrier)
-        y = scale * start.multipliers / problem.row_scales
-        forces = bounds.selection.times(np.append(scale * start.bound_multipliers, -y[rows]))
-        return BarrierLoop(
-            problem,
-            kkt,
-            Iterate(trial, y, np.maximum(forces, mu / trial.gaps)),
-            Barrier(bounds, mu, smallest_mu, adaptive),
-        )
-
-    # Weights of 1/S make the multipliers small, and S barriers of the usual size would swamp the objective.
-    size = min(1.0, _FIRST_MULTIPLIER * scale * point.typical_slope()) if adaptive else 1.0
-    z = np.full(len(bounds.selection), size)
-    loop = BarrierLoop(
-        problem,
-        kkt,
-        Iterate(trial, np.zeros(len(trial.residual)), z),
-        Barrier(bounds, size * FIRST_BARRIER, smallest_mu, adaptive),
-    )
-    estimate = loop.newton.least_squares_multipliers(
-        point, bounds.selection.add_to(problem.gradient(point), z, sign=-1)
-    )
-    if estimate is not None and nlp.comm.norm(estimate) <= _LARGEST_FIRST_MULTIPLIER:
-        loop.move_to(Iterate(trial, estimate, z))
-    return loop

@@ -15,7 +15,7 @@ from .newton import NewtonSystem, Step
 from .problem import Problem, Trial
 
 # The shares of the KKT error that an iterative method may leave in a step.
-_PREDICTOR_ERROR, _CORRECTOR_ERROR, _PLAIN_ERROR = 0.1, 1e-2, 1e-3
+_FREE_ERROR, _PLAIN_ERROR = 1e-2, 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ class BarrierLoop:
 
     def _predict(self) -> tuple[Floats | None, bool]:
         """Mehrotra's targets, unless the Hessian needs correction, and whether the system is factored."""
-        self.newton.kkt.allowance = _PREDICTOR_ERROR * self.errors.overall()
+        self._allow(_FREE_ERROR, self.errors.overall())
         current, z = self.iterate.trial, self.iterate.z
         step = self.newton.step(self._descent, -current.residual, refine=False)
         if step is None or self.newton.shift:
@@ -85,7 +85,7 @@ class BarrierLoop:
 
     def _correct(self, targets: Floats) -> bool:
         """Take the step to these targets, if it is acceptable at its full length."""
-        self.newton.kkt.allowance = _CORRECTOR_ERROR * self.errors.overall(self.mu)
+        self._allow(_FREE_ERROR, self.errors.overall(self.mu))
         step = self.newton.again(self._right_side(targets), -self.iterate.trial.residual)
         if accepted := step and self._search(self._move(step, targets), None):
             self._take(accepted)
@@ -93,7 +93,7 @@ class BarrierLoop:
 
     def _plain_step(self, factored: bool) -> bool:
         problem, newton, current, mu = self.problem, self.newton, self.iterate.trial, self.mu
-        newton.kkt.allowance = _PLAIN_ERROR * min(self.errors.overall(mu), 100 * mu)
+        self._allow(_PLAIN_ERROR, min(self.errors.overall(mu), 100 * mu))
         rw, rc = self._right_side(mu), -current.residual
         if not (step := (newton.again(rw, rc) if factored else None) or newton.step(rw, rc)):
             return False
@@ -117,6 +117,10 @@ class BarrierLoop:
         if progress := self._measure(self._after(accepted))[0].overall(mu) <= 0.99 * self.errors.overall(mu):
             self._take(accepted)
         return progress
+
+    def _allow(self, share: float, error: float) -> None:
+        # Large primal errors say nothing of the gradient's scale, which is about 1.
+        self.newton.kkt.allowance = share * min(error, max(1.0, self.errors.dual))
 
     def _right_side(self, targets: Floats | float) -> Floats:
         forces = self.problem.bounds.forces(self.iterate.trial.gaps, self.mu, targets)

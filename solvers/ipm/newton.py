@@ -55,15 +55,10 @@ class NewtonSystem:
         found = self._solve(rw, rc, refine=True)
         return found[0] if found and found[1] <= _USABLE else None
 
-    def least_squares_multipliers(self, point: Point, gradient: Floats) -> Floats | None:
-        """The y that makes gradient + Aᵀy smallest."""
-        zeros = np.zeros(len(self._problem.target))
-        self.kkt.load(point, zeros, 0.0)
-        self.kkt.allowance = 1e-3 * self._problem.nlp.comm.norm(gradient)
-        if self._factor(np.ones(len(gradient)), 1e-10) != self.n_rows:
-            return None
-        step = self.again(-gradient, zeros)
-        return step and step[1]
+    def factor_for_least_squares(self, point: Point) -> bool:
+        """Put the identity in place of H + Σ. False if that fails."""
+        self.kkt.load(point, np.zeros(len(self._problem.target)), 0.0)
+        return self._factor(np.ones(len(self._problem.lower)), 1e-10) == self.n_rows
 
     def _regularised_step(self, rw: Floats, rc: Floats, refine: bool) -> Step | None:
         sigma, row_shift = self._sigma, self._row_shift

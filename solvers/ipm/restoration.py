@@ -11,27 +11,27 @@ from .loop import BarrierLoop, Iterate
 from .problem import Problem
 from .selection import Selection
 
-_PENALTY, _REQUIRED_GAIN = 1000.0, 0.9
+_PENALTY = 1000.0
 
 
-def restore(main: BarrierLoop, tol: float, report: Callable[[BarrierLoop], Status | None]) -> Status | None:
+def restore(
+    main: BarrierLoop, tol: float, report: Callable[[BarrierLoop], Status | None], required_gain: float = 0.9
+) -> Status | None:
     """Move `main` to a more feasible point, or to the last point tried and say why that failed."""
     problem, start = main.problem, main.iterate.trial
     size = len(start.w)
     main.barrier.hold(main.errors)
     main.search.exclude(start.infeasibility, start.barrier(main.mu))
     loop = _elastic_loop(main)
-    # Keeps steps short without changing the problem's solutions.
-    nearness = np.append(
-        1 / np.maximum(1.0, np.abs(start.w[: problem.n])) ** 2, np.zeros(len(loop.problem.extras))
-    )
     status: Status | None = None
     while status is None:
-        moved = loop.advance(np.sqrt(loop.mu) * nearness)
+        # Keeps steps short beside the variables, without changing the problem's solutions.
+        nearness = 1 / np.maximum(1.0, np.abs(loop.iterate.trial.w[: problem.n])) ** 2
+        moved = loop.advance(np.pad(np.sqrt(loop.mu) * nearness, (0, len(loop.problem.extras))))
         latest = loop.iterate.trial
         trial = problem.evaluate(latest.w[:size], latest.point)
         status = report(loop)
-        gained = trial.infeasibility <= _REQUIRED_GAIN * start.infeasibility
+        gained = trial.infeasibility <= required_gain * start.infeasibility
         if moved and gained and main.search.admits(trial.infeasibility, trial.barrier(main.mu)):
             break
         if status is None and (not moved or loop.errors.overall() <= tol):

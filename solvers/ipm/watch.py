@@ -5,12 +5,16 @@ import numpy as np
 from ..interface import Status
 from .loop import BarrierLoop
 
-#: Unscaled errors may be this many times the tolerance.
-UNSCALED_FACTOR = 100.0
+# Unscaled errors may be this many times the tolerance, but however loose that is, no more than IPOPT allows.
+_UNSCALED_FACTOR, _LARGEST_UNSCALED = 100.0, 1e-4
 _ACCEPTABLE_FACTOR, _ACCEPTABLE_ITERATIONS = 100.0, 15
-_ASTRAY_ITERATIONS, _CRAWLING_STEP = 10, 1e-2
+_ASTRAY_ITERATIONS, _CRAWLING_STEP, _STALLED_ITERATIONS = 10, 1e-2, 30
 # Rounding stops a runaway short of the first figure, so a long stay past the second counts too.
 _DIVERGED, _RUNAWAY_GROWTH, _RUNAWAY_FALL, _RUNAWAY_ITERATIONS = 1e20, 1e11, 1e9, 50
+
+
+def smallest_barrier(tol: float, objective_scale: float) -> float:
+    return min(tol, objective_scale * min(_UNSCALED_FACTOR * tol, _LARGEST_UNSCALED)) / 11
 
 
 class Watch:
@@ -21,23 +25,31 @@ class Watch:
         self._far = _RUNAWAY_GROWTH * max(1.0, point.nlp.comm.norm(point.x))
         self._low = -_RUNAWAY_FALL * max(1.0, abs(point.objective))
         # For how many iterates in a row each has held.
-        self._nearly_done = self._astray = self._running_away = 0
+        self._nearly_done = self._astray = self._running_away = self._stalled = 0
+        self._last = np.full(3, np.nan)
 
     def ending(self) -> Status | None:
         """To be called once for each iterate."""
         loop, point = self._loop, self._loop.iterate.trial.point
         size = point.nlp.comm.norm(point.x)
         crawling = self._ceiling < np.inf and loop.step_length < _CRAWLING_STEP
-        self._nearly_done = (self._nearly_done + 1) * self._converged(_ACCEPTABLE_FACTOR * self._tol)
+        self._nearly_done = (self._nearly_done + 1) * self._converged(_ACCEPTABLE_FACTOR)
         self._astray = (self._astray + 1) * (crawling or point.objective > self._ceiling)
         self._running_away = (self._running_away + 1) * (size > self._far and point.objective < self._low)
-        if self._nearly_done and self._converged(self._tol):
+        figures = np.array([point.objective, point.violation, loop.mu])
+        self._stalled = (self._stalled + 1) * np.allclose(figures, self._last, 1e-11, 1e-11)
+        self._last = figures
+        if self._nearly_done and self._converged(1.0):
             return Status.OPTIMAL
         if self._nearly_done > _ACCEPTABLE_ITERATIONS:
             return Status.ACCEPTABLE
         if size > _DIVERGED or self._running_away > _RUNAWAY_ITERATIONS:
             return Status.UNBOUNDED
-        return Status.FAILED if self._astray > _ASTRAY_ITERATIONS else None
+        return (
+            Status.FAILED
+            if self._astray > _ASTRAY_ITERATIONS or self._stalled > _STALLED_ITERATIONS
+            else None
+        )
 
     def ending_without_step(self) -> Status | None:
         """None if restoration is worth trying."""
@@ -49,18 +61,18 @@ class Watch:
             Status.FAILED if self._loop.errors.primal <= 0.01 * self._tol or self._ceiling < np.inf else None
         )
 
-    def _converged(self, tol: float) -> bool:
+    def _converged(self, slack: float) -> bool:
         """Scales come from the start, where gradients may have been huge, so unscaled errors count too."""
-        loop = self._loop
+        loop, tol, largest = self._loop, slack * self._tol, slack * _LARGEST_UNSCALED
         errors, scale, point = loop.errors, loop.problem.objective_scale, loop.iterate.trial.point
+        size = abs(point.objective)
+        last_barrier = loop.barrier.last if loop.barrier.adaptive else np.inf
         return (
             errors.overall() <= tol
             and errors.dual
-            <= scale * 10 * UNSCALED_FACTOR * tol * max(1.0, point.nlp.comm.norm(point.gradient))
-            and errors.largest_product <= scale * tol * max(UNSCALED_FACTOR, abs(point.objective))
-            and not (
-                loop.barrier.adaptive
-                and errors.mean_product > tol / self._tol * 1.2 * loop.barrier.last * errors.product_scale
-            )
-            and point.violation <= max(1e-4, tol)
+            <= scale * 10 * _UNSCALED_FACTOR * tol * max(1.0, point.nlp.comm.norm(point.gradient))
+            and errors.largest_product
+            <= scale * min(tol * max(_UNSCALED_FACTOR, size), largest * max(1.0, 1e-4 * size))
+            and errors.mean_product <= 1.2 * slack * last_barrier * errors.product_scale
+            and point.violation <= largest
         )

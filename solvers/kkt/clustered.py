@@ -21,7 +21,7 @@ from .arrowhead import Arrowhead
 from .batch_system import BatchSystem
 from .clusters import cluster
 
-_FEATURES, _FEW_ITERATIONS = 48, 20
+_FEATURES = 48
 _FIRST_SHIFT, _MOST_SHIFTS = 1e-6, 8
 
 
@@ -67,12 +67,12 @@ class Clustered:
             comm.max(max((len(blocks.batch.border_variables) for blocks in self._batches), default=0))
         )
         self._sketch = self._generator.standard_normal((widest, _FEATURES))
-        self._scales = np.ones(arrowhead.nlp.n_border_variables)
+        #: The size of Z apart from the barrier, as the last run found it.
+        self._stiffness = 1.0
         self._mumps: Mumps | None = None
         self._pattern = np.empty((2, 0), int)
-        self.seconds = 0.0
+        self.factor_seconds = self.solve_seconds = 0.0
         self.compression: float | None = None
-        self.best_compression = 1 - sum(has_own for has_own, _ in numbers) / max(1.0, self._n_blocks)
 
     def factor(self, rows: coo_array) -> int | None:
         arrowhead, nlp = self._arrowhead, self._arrowhead.nlp
@@ -87,14 +87,17 @@ class Clustered:
         pattern = np.hstack(parts)
         if self._mumps is None or not np.array_equal(pattern, self._pattern):
             self._mumps, self._pattern = Mumps(int(starts[-1]), *pattern), pattern
+        self.solve_seconds = starts[-1] * costs.MUMPS_SOLVE_ROW
         self._padding = int(starts[-1]) - arrowhead.size
         values = np.concatenate([np.zeros(len(variables)), rows.data, *(piece.values for piece in pieces)])
         of_pieces = sum(piece.n_constraints for piece in pieces)
         # P may be indefinite or singular where Z is not. It is made definite, and the iteration judges Z.
-        shift, self.seconds = _FIRST_SHIFT * self._typical, 0.0
+        shift, self.factor_seconds = _FIRST_SHIFT * self._typical, 0.0
         for attempt in range(_MOST_SHIFTS):
             negative = self._mumps.factor(values)
-            self.seconds += starts[-1] * costs.MUMPS_FACTOR_ROW + self._mumps.products * costs.MUMPS_PRODUCT
+            self.factor_seconds += (
+                starts[-1] * costs.MUMPS_FACTOR_ROW + self._mumps.products * costs.MUMPS_PRODUCT
+            )
             if attempt if negative is None else negative <= of_pieces + nlp.n_border_constraints:
                 break
             values[: len(variables)], shift = shift, 30 * shift
@@ -104,7 +107,7 @@ class Clustered:
         """What each block makes of one random vector, in few numbers."""
         arrowhead, n = self._arrowhead, self._arrowhead.nlp.n_border_variables
         # A variable that the barrier holds still does not tell blocks apart.
-        scales = 1 / np.sqrt(self._scales + arrowhead.diagonals[0][:n])
+        scales = 1 / np.sqrt(self._stiffness + arrowhead.diagonals[0][:n])
         probe = np.pad(scales * self._generator.choice([-1.0, 1.0], n), (0, arrowhead.size - n))
         features, total = [np.empty((0, _FEATURES))], 0.0
         for blocks in self._batches:
@@ -154,14 +157,12 @@ class Clustered:
         assert self._mumps is not None
         return self._mumps.solve(np.pad(rhs, (0, self._padding)))[: len(rhs)]
 
-    def learn(self, directions: Floats, products: Floats, seconds: float) -> None:
-        """More clusters while the iterations cost more than they do, and fewer when they cost much less."""
-        self._scales[:] = max(1e-12, largest(products) / max(1e-300, largest(directions)))
-        if len(directions) > _FEW_ITERATIONS and seconds > 4 * self.seconds:
-            self.improve()
-        elif seconds < self.seconds:
-            self._extra = 2 * self._extra // 3
+    def learn(self, directions: Floats, products: Floats) -> None:
+        self._stiffness = max(1e-12, largest(products) / max(1e-300, largest(directions)))
 
-    def improve(self) -> bool:
-        before, self._extra = self._extra, min(self._most_extra, 2 * self._extra + 1)
-        return self._extra > before
+    def improve(self, seconds: float) -> bool:
+        """Doubles the clusters while they cost much less than the iterations. Later steps only get harder."""
+        if seconds < 2 * self.factor_seconds or self._extra >= self._most_extra:
+            return False
+        self._extra = min(self._most_extra, 2 * self._extra + 1)
+        return True

@@ -68,7 +68,11 @@ class ExplicitSchur:
         parts += [blocks.corner_entries() for blocks in arrowhead.batches]
         self._matrix = BorderMatrix(arrowhead.nlp.comm, arrowhead.size, parts)
         pattern = self._matrix.pattern
-        self._solver = DenseLDL(arrowhead.size) if pattern is None else Mumps(arrowhead.size, *pattern)
+        self._solver = (
+            DenseLDL(arrowhead.size, expect_definite=not arrowhead.nlp.n_border_constraints)
+            if pattern is None
+            else Mumps(arrowhead.size, *pattern)
+        )
 
     def factor(self) -> int | None:
         arrowhead, nlp = self._arrowhead, self._arrowhead.nlp

@@ -22,7 +22,7 @@ from .border import BorderMatrix
 from .interface import NegativeCurvature
 
 # Iterations before the preconditioner is asked to improve, and before the method gives up.
-_PATIENCE, _MOST_ITERATIONS = 100, 1000
+_PATIENCE, _MOST_ITERATIONS = 30, 1000
 _SMALLEST_GAIN, _ROUNDING = 1e-9, 1e-12
 
 
@@ -31,8 +31,9 @@ class GiveUp(Exception):
 
 
 class Preconditioner(Protocol):
-    #: Of the last `factor`: an estimate of its cost, and the share of the blocks that it left out.
-    seconds: float
+    #: Of the last `factor`: its estimated cost and a solve's, and the share of the blocks left out.
+    factor_seconds: float
+    solve_seconds: float
     compression: float | None
 
     def factor(self, rows: coo_array) -> int | None:
@@ -40,11 +41,11 @@ class Preconditioner(Protocol):
 
     def solve(self, rhs: Floats) -> Floats: ...
 
-    def learn(self, directions: Floats, products: Floats, seconds: float) -> None:
-        """See a finished run: its directions, their products with A less that diagonal, and its cost."""
+    def learn(self, directions: Floats, products: Floats) -> None:
+        """See a finished run: its directions, and their products with A less that diagonal."""
 
-    def improve(self) -> bool:
-        """Become a closer approximation at the next `factor`, if that is possible."""
+    def improve(self, seconds: float) -> bool:
+        """Become a closer approximation at the next `factor`, if iterations of this cost warrant it."""
 
 
 def product_seconds(arrowhead: Arrowhead) -> float:
@@ -87,7 +88,9 @@ class ImplicitSchur:
         self._product_seconds = product_seconds(arrowhead)
         self._budget = self._credit = budget
         self.iterations = self._failures = 0
-        self._directions, self._products = np.empty((2, 0, arrowhead.size))
+        self._room = np.empty((2, 0, arrowhead.size))
+        #: The conjugate directions so far for this matrix, scaled to unit curvature, and their products.
+        self._directions, self._products = self._room
 
     def factor(self) -> int | None:
         arrowhead, nlp = self._arrowhead, self._arrowhead.nlp
@@ -151,20 +154,28 @@ class ImplicitSchur:
     def _factor_preconditioner(self) -> int | None:
         with self._arrowhead.nlp.stopwatch("preconditioner"):
             count = self.preconditioner.factor(self._rows)
-        self._credit -= self.preconditioner.seconds
+        self._credit -= self.preconditioner.factor_seconds
         return count
+
+    @property
+    def _iteration_seconds(self) -> float:
+        return self._product_seconds + self.preconditioner.solve_seconds
 
     def _precondition(self, rhs: Floats) -> Floats:
         with self._arrowhead.nlp.stopwatch("preconditioner"):
             return self.preconditioner.solve(rhs)
 
     def _finish_run(self) -> None:
-        if count := len(self._directions):
+        if len(self._directions):
             of_a = self._products - (_symmetric(self._rows) @ self._directions.T).T
-            self.preconditioner.learn(
-                self._directions[:, : self._n], of_a[:, : self._n], count * self._product_seconds
-            )
-        self._directions, self._products = np.empty((2, 0, self._arrowhead.size))
+            self.preconditioner.learn(self._directions[:, : self._n], of_a[:, : self._n])
+        self._directions, self._products = self._room[:, :0]
+
+    def _keep(self, direction: Floats, product: Floats) -> None:
+        if (count := len(self._directions)) == self._room.shape[1]:
+            self._room = np.pad(self._room, ((0, 0), (0, count + 16), (0, 0)))
+        self._room[:, count] = direction, product
+        self._directions, self._products = self._room[:, : count + 1]
 
     def _times(self, vector: Floats) -> Floats:
         """Z times a vector, without the constraints' rows: those are met already."""
@@ -176,7 +187,7 @@ class ImplicitSchur:
         product: Floats = arrowhead.nlp.comm.add_up(sums) + self._formed @ vector
         product[self._n :] = 0.0
         self.iterations += 1
-        self._credit -= self._product_seconds
+        self._credit -= self._iteration_seconds + self._directions.size * costs.CONJUGATED_ENTRY
         return product
 
     def solve(self, rhs: Floats, allowance: float) -> Floats:
@@ -193,7 +204,11 @@ class ImplicitSchur:
             count = len(self._directions)
             if count >= min(_MOST_ITERATIONS, self._n + 20) or self._credit < 0:
                 raise GiveUp
-            improved = count and count % _PATIENCE == 0 and self.preconditioner.improve()
+            improved = (
+                count
+                and count % _PATIENCE == 0
+                and self.preconditioner.improve(count * self._iteration_seconds)
+            )
             if improved and self._factor_preconditioner() != len(rhs) - self._n:
                 raise GiveUp
             direction = self._precondition(residual)
@@ -215,8 +230,7 @@ class ImplicitSchur:
             if not curvature > noise:
                 return whole
             direction, product = direction / np.sqrt(curvature), product / np.sqrt(curvature)
-            self._directions = np.vstack([self._directions, direction])
-            self._products = np.vstack([self._products, product])
+            self._keep(direction, product)
             length = direction @ residual
             solution, residual = solution + length * direction, residual - length * product
         return solution

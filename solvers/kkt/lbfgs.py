@@ -24,7 +24,7 @@ class LimitedMemory:
         self._diagonal = np.ones(n_variables)
         self._vectors, self._signs = np.empty((0, n_variables)), np.empty(0)
         self._mumps: Mumps | None = None
-        self.seconds = 0.0
+        self.factor_seconds = self.solve_seconds = 0.0
         self.compression: float | None = None
 
     def factor(self, rows: coo_array) -> int | None:
@@ -32,7 +32,8 @@ class LimitedMemory:
         if self._mumps is None:
             self._mumps = Mumps(size, np.append(rows.row, variables), np.append(rows.col, variables))
         negative = self._mumps.factor(np.append(rows.data, self._diagonal))
-        self.seconds = size * (costs.MUMPS_FACTOR_ROW + len(self._signs) * costs.MUMPS_SOLVE_ROW)
+        self.solve_seconds = size * costs.MUMPS_SOLVE_ROW
+        self.factor_seconds = size * costs.MUMPS_FACTOR_ROW + len(self._signs) * self.solve_seconds
         if negative is not None and len(self._signs):
             self._padded = np.pad(self._vectors, ((0, 0), (0, size - len(variables))))
             self._solved = self._mumps.solve(self._padded)
@@ -48,7 +49,7 @@ class LimitedMemory:
             )
         return solution
 
-    def learn(self, directions: Floats, products: Floats, seconds: float) -> None:
+    def learn(self, directions: Floats, products: Floats) -> None:
         moved, pushed = np.linalg.norm(directions, axis=0), np.linalg.norm(products, axis=0)
         typical = np.linalg.norm(pushed) / np.linalg.norm(moved)
         if not 0 < typical < np.inf:
@@ -68,5 +69,5 @@ class LimitedMemory:
         )
         self._signs = np.repeat([-1.0, 1.0], len(chosen))
 
-    def improve(self) -> bool:
+    def improve(self, seconds: float) -> bool:
         return False

@@ -15,7 +15,6 @@ Method = Literal["auto", "explicit", "lbfgs", "clustering"]
 
 # Iterations are tried where forming the matrix would cost more than this many of them.
 _WORTHWHILE_ITERATIONS, _SMALL_BORDER = 30, 200
-_WORTHWHILE_COMPRESSION = 0.95
 # An iterative method that was asked for gives way only once its steps cost this much.
 _ASKED_FOR_FACTOR, _ASKED_FOR_SECONDS = 3.0, 1.0
 
@@ -50,12 +49,10 @@ class SchurSystem:
             # An iteration needs all the derivatives at once.
             and not nlp.comm.any(bool(nlp.transient))
         ):
-            clustered = Clustered(arrowhead)
-            self._method = "clustering" if clustered.best_compression >= _WORTHWHILE_COMPRESSION else "lbfgs"
-            preconditioner = (
-                clustered if self._method == "clustering" else LimitedMemory(nlp.n_border_variables)
+            self._method, self._border = (
+                "clustering",
+                ImplicitSchur(arrowhead, Clustered(arrowhead), explicit),
             )
-            self._border = ImplicitSchur(arrowhead, preconditioner, explicit)
         else:
             self._use_explicit()
 

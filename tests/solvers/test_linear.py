@@ -63,11 +63,11 @@ def test_block_solvers_agree_with_dense_algebra(seed, n, share, lanes, n_columns
     )
 
 
-@given(st.integers(0, 10**6), st.integers(1, 12))
-def test_dense_inertia(seed, size):
+@given(st.integers(0, 10**6), st.integers(1, 12), st.sampled_from([0, 20]), st.booleans())
+def test_dense_inertia(seed, size, shift, expect_definite):
     matrix = np.random.default_rng(seed).normal(size=(size, size))
-    matrix += matrix.T
-    solver = DenseLDL(size)
+    matrix += matrix.T + shift * np.eye(size)
+    solver = DenseLDL(size, expect_definite)
     assert solver.factor(np.tril(matrix).ravel()) == (np.linalg.eigvalsh(matrix) < 0).sum()
     assert matrix @ solver.solve(np.ones(size)) == pytest.approx(np.ones(size))
 

@@ -128,7 +128,7 @@ def test_k_means_finds_separate_groups_and_keeps_kinds_apart(seed, count):
         (lambda: dispatch.graph(10, 40), "explicit"),
         (lambda: commitment(20, 48, 30, ramps=False), "explicit"),
         (lambda: dispatch.graph(300, 30), "clustering"),
-        (lambda: dispatch.graph(300, 3), "lbfgs"),
+        (lambda: dispatch.graph(300, 3), "clustering"),
     ],
 )
 def test_auto_iterates_only_where_the_schur_matrix_is_large_and_dense(build, method):

@@ -84,3 +84,14 @@ def test_a_solve_is_silent_and_names_its_tasks(capsys):
     timings = farmer().graph.solve(SchurSolver("clustering")).timings
     assert set(timings) >= {"compiling", "functions", "derivatives", "blocks", "clustering", "solves"}
     assert min(timings.values()) > 0 and capsys.readouterr().out == ""
+
+
+@each_solver
+def test_a_warm_start_costs_little_after_a_large_change(solver):
+    counts = []
+    for warm_start in True, False:
+        graph = commitment(6, 6, 6)
+        graph.solve()
+        graph.link(sum(graph.nodes["plan"].x.values()) <= 300)
+        counts.append(graph.solve(solver(), warm_start=warm_start).iterations)
+    assert counts[0] <= counts[1] + 15
