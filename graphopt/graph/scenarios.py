@@ -1,5 +1,6 @@
 """Many alike nodes, declared by a template and arrays of data."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
@@ -173,6 +174,8 @@ class Scenarios:
                         source=replace(earlier[0].source, table=group.source.table),
                     )
                 earlier.append(group)
+                # A Pyomo model is full of cycles, and collection is paused while a graph compiles.
+                gc.collect(0)
             groups = [Group.side_by_side(items) for items in alike.values()]
         return [_starting_from(group, solved) for group in groups]
 

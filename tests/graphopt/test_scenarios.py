@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pyomo.environ as pyo
 import pytest
@@ -155,3 +157,17 @@ def test_a_scenario_that_is_not_there_is_refused(chosen):
     graph = farmer.graph(4)
     with pytest.raises(ModelError, match="has the scenarios 0 to 3"):
         graph.solve().value(graph.scenarios["harvest"]["sold"], chosen)
+
+
+def test_a_function_s_models_are_freed_as_they_are_read():
+    models, alive = [], []
+
+    def build(_):
+        alive.append(sum(model() is not None for model in models))
+        models.append(weakref.ref(model := scenario()))
+        return model
+
+    graph = ModelGraph()
+    graph.add_scenarios("s", build, count=30)
+    graph.solve()
+    assert len(alive) == 30 and max(alive) <= 2

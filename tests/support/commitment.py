@@ -23,7 +23,7 @@ def commitment(units, hours, scenarios, convex=True, linear=False, ramps=True, s
     plan = graph.add_node("plan")
     plan.x = pyo.Var(*index, bounds=lambda _, u, t: (0, capacity[u]), initialize=30)
     limit_ramps(plan, plan.x, 0.1)
-    ripple = 0 if convex else 30
+    ripple = 0 if convex else 100
     plan.cost = pyo.Objective(
         expr=sum(
             price[u] * x + curvature[u] * x**2 + ripple * pyo.cos(x / 10) for (u, _), x in plan.x.items()
