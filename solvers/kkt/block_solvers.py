@@ -52,6 +52,7 @@ class FixedPivots:
         if not np.array_equal(sizes > 0, self._nonzero):
             self._nonzero = sizes > 0
             self._forward = self._plan.forward.only(self._nonzero)
+            self._diagonal = self._plan.diagonal.only(self._nonzero)
         return negative if np.isfinite(sizes.sum()) else None
 
     def eliminate(self, values: Floats, coupling: Floats, summed: bool) -> tuple[int, Floats] | None:
@@ -67,9 +68,9 @@ class FixedPivots:
         return True
 
     def solve(self, rhs: Floats) -> Floats:
-        plan, factors = self._plan, self._factors
+        factors = self._factors
         self._forward.add(factors, rhs, rhs)
-        solution = plan.diagonal.times(factors, rhs, rhs.shape[1])
+        solution = self._diagonal.times(factors, rhs, rhs.shape[1])
         self._forward.transposed.add(factors, solution, solution)
         return np.negative(solution, out=solution)
 

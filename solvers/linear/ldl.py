@@ -8,6 +8,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from ..arrays import Floats, Ints, ranges
+from .lanes import add_product
 from .pivots import eliminate
 from .sweep import Sweep
 
@@ -129,14 +130,9 @@ def _eliminate(
                 e = pivots[earlier, 4] + (top - pivots[earlier, 2]) * stride
                 for item in range(pivots[earlier, 3] - top):
                     t, m = targets[below[u(top + item)]], u(e + item * stride)
-                    if stride == 1:
-                        for i in range(lanes):
-                            work[t, i] += factors[m, i] * work[e, i]
-                    else:
-                        for i in range(lanes):
-                            work[t, i] += (
-                                factors[m, i] * work[e, i] + factors[m + u(1), i] * work[e + u(1), i]
-                            )
+                    add_product(work, t, factors, m, work, e, lanes)
+                    if stride == 2:
+                        add_product(work, t, factors, m + u(1), work, e + u(1), lanes)
 
         between, last = own + u(1), own + u(2)
         if width == 1:

@@ -8,6 +8,7 @@ import numpy as np
 from numba import njit
 
 from ..arrays import Bools, Floats, Ints
+from .lanes import add_product
 from .ldl import EliminationPlan, Indices
 
 # A panel may have this many times, and this many more, columns than one of its pivots needs.
@@ -189,8 +190,7 @@ def _halves(
                 row = below[item]
                 for source in range(first, first + width):
                     if nonzero[e]:
-                        for i in range(lanes):
-                            work[row, i] += factors[e, i] * work[source, i]
+                        add_product(work, row, factors, e, work, source, lanes)
                     e += u(1)
             last = u(first + width - 1)
             for form in range(2 * terms[at]):

@@ -7,6 +7,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from ..arrays import Bools, Floats, Ints
+from .lanes import add_product
 
 
 class Sweep:
@@ -39,10 +40,12 @@ class Sweep:
         return target
 
 
-@njit("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])", cache=True, fastmath={"contract"})
+@njit("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])", cache=True)
 def _run_steps(steps: NDArray[np.uint32], values: Floats, source: Floats, target: Floats) -> None:
+    lanes = values.shape[1]
     for side in range(source.shape[0]):
         for step in range(steps.shape[0]):
             t, v, s = steps[step, 0], steps[step, 1], steps[step, 2]
-            for lane in range(values.shape[1]):
-                target[side, t, lane] += values[v, lane] * source[side, s, lane]
+            add_product(
+                target, side * target.shape[1] + t, values, v, source, side * source.shape[1] + s, lanes
+            )
