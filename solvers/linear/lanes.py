@@ -1,5 +1,6 @@
 """The innermost loop of the batched kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -10,8 +11,7 @@ from numba.extending import intrinsic
 _WIDTHS = 8, 1
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def add_product(_: Any, target: Any, t: Any, a: Any, i: Any, b: Any, j: Any, lanes: Any) -> Any:
+def _add_product(_: Any, target: Any, t: Any, a: Any, i: Any, b: Any, j: Any, lanes: Any) -> Any:
     """`target[t] += a[i] * b[j]` inside a kernel, for C-contiguous arrays seen as rows of `lanes` numbers.
 
     Numba's own loop first checks whether the rows overlap, which costs as much as 30 lanes' arithmetic.
@@ -37,3 +37,6 @@ def add_product(_: Any, target: Any, t: Any, a: Any, i: Any, b: Any, j: Any, lan
             start = stop
 
     return types.void(target, types.intp, a, types.intp, b, types.intp, types.intp), generate
+
+
+add_product: Callable[..., None] = intrinsic(_add_product)
