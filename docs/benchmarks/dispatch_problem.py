@@ -2,12 +2,15 @@
 
 import casadi as ca
 import numpy as np
-from two_stage import TwoStage, ranges
+from two_stage import IPOPT_OPTIONS, TwoStage, ranges
 
 from graphopt.models import dispatch
 
 
 class Dispatch(TwoStage):
+    # Here METIS orders far better than QAMD, and IPOPT's default would reserve ten times the memory.
+    ipopt_options = IPOPT_OPTIONS | {"mumps_pivot_order": 5, "mumps_mem_percent": 20}
+
     def __init__(self, scenarios=200, seed=0, buses=700):
         self.grid, self.wind = grid, wind = dispatch.synthetic_case(buses, scenarios, seed)
         self.data = {"wind": wind}
