@@ -10,6 +10,7 @@ from .errors import (
     InfeasibleError,
     LimitError,
     ModelError,
+    NoControllerError,
     SolveError,
     UnboundedError,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "LimitError",
     "ModelError",
     "ModelGraph",
+    "NoControllerError",
     "Progress",
     "Scenarios",
     "Solution",

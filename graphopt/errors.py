@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .graph import Solution
+    from .solvers.arrays import Floats
 
 
 class GraphoptError(Exception):
@@ -24,6 +25,17 @@ class SolveError(GraphoptError):
 
 class InfeasibleError(SolveError):
     """No nearby point meets the constraints. In a nonconvex model, a distant one might."""
+
+
+class NoControllerError(InfeasibleError):
+    """Training found no controller that keeps the limits. Both arrays have a row for each failing start."""
+
+    def __init__(self, message: str, solution: "Solution", hopeless: "Floats", savable: "Floats") -> None:
+        super().__init__(message, solution)
+        #: No sequence of inputs was found that keeps the limits from these.
+        self.hopeless = hopeless
+        #: From these one was, so only the network fails.
+        self.savable = savable
 
 
 class UnboundedError(SolveError):

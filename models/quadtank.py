@@ -46,5 +46,6 @@ def problem() -> ControlProblem:
         dt=3.0,
         horizon=20,
         integrator="euler",
+        setpoint=dict.fromkeys(("z1", "z2", "z3", "z4"), 0.0),
         published=Published("Cao and Gopaluni", 582.29, 0.0, 488.95, 0.109),
     )

@@ -21,6 +21,8 @@ class Status(StrEnum):
     ACCEPTABLE = "acceptable"
     #: The callback asked to stop.
     STOPPED = "stopped"
+    #: Training's cost stopped falling, in a problem too costly to take to a KKT point.
+    STALLED = "stalled"
     INTERRUPTED = "interrupted"
     ITERATION_LIMIT = "iteration_limit"
     TIME_LIMIT = "time_limit"

@@ -4,6 +4,7 @@ import gc
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +18,23 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 AsJson = Annotated[
     bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")
 ]
+Problem = Annotated[
+    str, typer.Argument(help="A name from `graphopt list`, or file.py:name.", metavar="PROBLEM")
+]
+ControllerFile = Annotated[Path, typer.Argument(help="A controller.json.", metavar="CONTROLLER")]
+Seed = Annotated[int, typer.Option(min=0, help="Of the random starting weights.")]
+Hidden = Annotated[str, typer.Option(help="The widths of the hidden layers, such as 10 or 8,8.")]
+Verify = Annotated[bool, typer.Option(help="Verify the controller, and retrain it until it is proved.")]
 FAILED, BAD_INPUT = 1, 2
+
+
+class Terminal(StrEnum):
+    LQR = "lqr"
+
+
+class Format(StrEnum):
+    C = "c"
+    ONNX = "onnx"
 
 
 @app.callback()
@@ -54,35 +71,101 @@ def _no_garbage_collection() -> Iterator[None]:
         gc.enable()
 
 
+def _whole_numbers(text: str, option: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(",")))
+    except ValueError:
+        raise ModelError(f"{option} needs whole numbers, such as 8,8, not {text!r}") from None
+
+
 @app.command()
 def train(
-    problem: Annotated[
-        str, typer.Argument(help="A name from `graphopt list`, or file.py:name.", metavar="PROBLEM")
-    ],
-    seed: Annotated[int, typer.Option(min=0, help="Of the random starting weights.")] = 0,
-    hidden: Annotated[str, typer.Option(help="The widths of the hidden layers, such as 10 or 8,8.")] = "10",
+    problem: Problem,
+    seed: Seed = 0,
+    hidden: Hidden = "10",
+    terminal: Annotated[
+        Terminal | None,
+        typer.Option(case_sensitive=False, help="Derive a terminal cost, for a controller that settles."),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The folder for the results.", show_default="runs/PROBLEM")
     ] = None,
     time_limit: Annotated[
-        float | None, typer.Option(min=0, help="Stop after this many seconds of training.")
+        float | None, typer.Option(min=0, help="The most seconds for training and verifying.")
     ] = None,
-    verify: Annotated[
-        bool, typer.Option(help="Proofs are not implemented: the controller is unverified either way.")
-    ] = True,
+    verify: Verify = True,
     as_json: AsJson = False,
 ) -> None:
-    """Train a controller, and save it as controller.json with a plot. Ctrl-C keeps the best one so far."""
+    """Train a controller, prove it safe, and save it with a report. Ctrl-C keeps the best one so far."""
     with _reported(as_json):
-        try:
-            widths = tuple(map(int, hidden.split(",")))
-        except ValueError:
-            raise ModelError(f"--hidden needs whole numbers, such as 8,8, not {hidden!r}") from None
+        options = {"hidden": _whole_numbers(hidden, "--hidden"), "seed": seed, "terminal": terminal}
         with _no_garbage_collection():
             from .train import run
 
-        if not run(problem, widths, seed, out, time_limit, verify, as_json):
+        if not run(problem, out, as_json, time_limit=time_limit, verify=verify, **options):
             raise typer.Exit(FAILED)
+
+
+@app.command()
+def verify(
+    problem: Problem,
+    controller: ControllerFile,
+    time_limit: Annotated[float, typer.Option(min=0, help="The most seconds for a proof.")] = 30.0,
+    report: Annotated[Path | None, typer.Option(help="Also write an HTML report to this file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Prove that a controller keeps the limits from every start, or find one where it does not."""
+    with _reported(as_json):
+        with _no_garbage_collection():
+            from .verify import run
+
+        if not run(problem, controller, time_limit, report, as_json):
+            raise typer.Exit(FAILED)
+
+
+@app.command()
+def compare(
+    problem: Problem,
+    seed: Seed = 0,
+    hidden: Hidden = "10",
+    depths: Annotated[
+        str | None, typer.Option(help="Also imitate with these numbers of layers, such as 4,6,8.")
+    ] = None,
+    starts: Annotated[
+        int | None, typer.Option(min=1, help="Use two samples of so many starts, which makes NMPC quicker.")
+    ] = None,
+    verify: Verify = True,
+    as_json: AsJson = False,
+) -> None:
+    """Compare NMPC, a network that imitates it, and one trained on the closed loop."""
+    with _reported(as_json):
+        widths, layers = (
+            _whole_numbers(hidden, "--hidden"),
+            _whole_numbers(depths, "--depths") if depths else (),
+        )
+        with _no_garbage_collection():
+            from .compare import run
+
+        if not run(problem, as_json, hidden=widths, depths=layers, starts=starts, seed=seed, verify=verify):
+            raise typer.Exit(FAILED)
+
+
+@app.command()
+def export(
+    controller: ControllerFile,
+    kind: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.C,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for the files.", show_default="the controller's")
+    ] = None,
+    name: Annotated[str, typer.Option(help="Of the files, and the C function's prefix.")] = "controller",
+    as_json: AsJson = False,
+) -> None:
+    """Write a controller as C99 with test vectors, or as ONNX."""
+    with _reported(as_json):
+        with _no_garbage_collection():
+            from .export import run
+
+        run(controller, kind, out or controller.parent, name, as_json)
 
 
 @app.command("list")

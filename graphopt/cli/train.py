@@ -1,77 +1,72 @@
 """`graphopt train`."""
 
-import json
 import math
-import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from itertools import count
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
-from ..control import ControlProblem, TrainingProgress, TrainingResult, Trajectories, simulate, train
-from ..control.plot import plot_trajectories
+from ..control import TrainingProgress, TrainingResult, Trajectories, train
+from ..control.report import Report
+from ..files import write_atomically
 from ..solvers import Status
 from ..solvers.comm import Communicator
+from . import findings
+from .output import check_writable, console, print_json, set_aside, stdout_kept_for
 from .problems import load_problem
 
-_CONTROLLER, _PLOT = "controller.json", "trajectories.png"
+_FILES = {"controller": "controller.json", "plot": "trajectories.png", "report": "report.html"}
 _SECONDS_BETWEEN_LINES = 0.5
 _ENDINGS = {
     Status.OPTIMAL: "Converged to a local optimum",
     Status.ACCEPTABLE: "Converged, to a looser tolerance than was asked for,",
+    Status.STALLED: "The cost stopped falling",
     Status.INTERRUPTED: "Interrupted, keeping the best controller so far,",
     Status.TIME_LIMIT: "Reached the time limit, keeping the best controller so far,",
-    Status.ITERATION_LIMIT: "Reached the iteration limit, keeping the best controller so far,",
+    Status.ITERATION_LIMIT: "Reached the limit on iterations or rounds, keeping the best controller so far,",
+}
+_SETBACKS = {
+    Status.INFEASIBLE: "Could not meet the counterexamples, and kept the safest controller",
+    Status.FAILED: "Found no optimum, as happens with abs or Expr_if, and kept the best controller",
 }
 
 
-def run(
-    reference: str,
-    hidden: tuple[int, ...],
-    seed: int,
-    out: Path | None,
-    time_limit: float | None,
-    verify: bool,
-    as_json: bool,
-) -> bool:
-    """Whether the solve did not fail, and the controller keeps the bounds from all the training starts."""
-    comm = Communicator.world()
-    log = Console(stderr=True, quiet=comm.rank > 0, markup=False, highlight=False, soft_wrap=True)
-    # What a user's file prints must not get into the JSON.
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+def run(reference: str, out: Path | None, as_json: bool, **options: Any) -> bool:
+    """Whether the controller is proved, or else is not violated and comes from a solve that did not fail."""
+    log = console(stderr=True)
+    with stdout_kept_for(as_json):
         name, problem = load_problem(reference)
         folder = out or Path("runs", name)
-        with comm.together():
-            if comm.rank == 0:
-                # A folder that cannot be written should fail now, not after the training.
-                folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
+        check_writable(folder)
         log.print(
             f"Training {name} from {len(problem.training_starts())} starts over {problem.horizon} steps"
         )
         with _progress(log) as show:
-            result = train(problem, hidden, seed=seed, time_limit=time_limit, verify=verify, callback=show)
-        succeeded = result.feasible and result.status in _ENDINGS
-        if comm.rank > 0:
+            result = train(problem, callback=show, **options)
+        verdict = result.verdict
+        succeeded = verdict.status == "proved" or (verdict.status == "unknown" and result.status in _ENDINGS)
+        if Communicator.world().rank > 0:
             return succeeded
-        for earlier in _set_aside([folder / _CONTROLLER, folder / _PLOT]):
-            log.print(f"An earlier result is now {earlier}")
-        result.controller.save(folder / _CONTROLLER)
-        test = simulate(problem, result.controller)
-        plot_trajectories(problem, test, folder / _PLOT, f"{name}: closed loop from the test starts")
+        paths = {key: folder / file for key, file in _FILES.items()}
+        set_aside(list(paths.values()))
+        result.controller.save(paths["controller"])
+        log.print(f"Saved {paths['controller']}. Writing the report")
+        report = Report(result.problem, result.controller, verdict, name)
+        write_atomically(paths["plot"], report.pictures["trajectories"])
+        write_atomically(paths["report"], report.html())
     if as_json:
-        print(
-            json.dumps(
-                {"problem": name, "seed": seed, "hidden": hidden} | _summary(problem, result, test, folder)
-            )
+        asked = {"problem": name, "seed": options["seed"], "hidden": options["hidden"]}
+        print_json(
+            asked | _summary(result, report.test) | findings.summary(problem, verdict, report.late) | paths
         )
     else:
-        _report(problem, result, test, folder)
+        findings.print_verdict(verdict, report.late)
+        _print_results(result, report.test)
+        findings.print_details(verdict, report.late)
+        console().print(f"Saved {paths['controller']}, {paths['report']} and {paths['plot']}")
     return succeeded
 
 
@@ -83,8 +78,9 @@ def _progress(log: Console) -> Iterator[Callable[[TrainingProgress], None]]:
 
         def show(now: TrainingProgress) -> None:
             nonlocal printed
+            stage = f"round {now.round:<3}" if now.round else f"attempt {now.attempt}"
             line = (
-                f"{now.seconds:6.1f} s  iteration {now.iteration:4}  attempt {now.attempt}  {now.phase:9}  "
+                f"{now.seconds:6.1f} s  iteration {now.iteration:4}  {stage}  {now.phase:9}  "
                 f"cost {now.cost:<10.6g}  violation {now.violation:.2g}"
             )
             if log.is_terminal:
@@ -96,55 +92,35 @@ def _progress(log: Console) -> Iterator[Callable[[TrainingProgress], None]]:
         yield show
 
 
-def _set_aside(paths: list[Path]) -> list[Path]:
-    """Rename those that exist with the first number that is free for all of them."""
-    numbered = ([path.with_suffix(f".{number}{path.suffix}") for path in paths] for number in count(1))
-    free = next(names for names in numbered if not any(name.exists() for name in names))
-    return [path.rename(name) for path, name in zip(paths, free, strict=True) if path.exists()]
-
-
-def _summary(
-    problem: ControlProblem, result: TrainingResult, test: Trajectories, folder: Path
-) -> dict[str, Any]:
-    figures = {
+def _summary(result: TrainingResult, test: Trajectories) -> dict[str, Any]:
+    return {
+        "status": result.status,
         "training_cost": result.cost,
         "training_violation": result.violation,
         "test_cost": test.cost,
         "test_violation": test.violation,
-    }
-    return {
-        "status": result.status,
-        "verdict": result.verdict.status,
-        "statement": result.verdict.statement,
-        **{key: value if math.isfinite(value) else None for key, value in figures.items()},
-        "published": problem.published and problem.published._asdict(),
+        "published": result.problem.published,
         "iterations": result.iterations,
+        "rounds": result.rounds,
+        "diagnosis": result.diagnosis,
         "seconds": result.seconds,
-        "controller": str(folder / _CONTROLLER),
-        "plot": str(folder / _PLOT),
     }
 
 
-def _report(problem: ControlProblem, result: TrainingResult, test: Trajectories, folder: Path) -> None:
-    console = Console(markup=False, highlight=False, soft_wrap=True)
-    ending = _ENDINGS.get(
-        result.status, "Found no optimum, as happens with abs or Expr_if, and kept the best controller"
-    )
-    console.print(f"{ending} after {result.iterations} iterations and {result.seconds:.1f} s.")
+def _print_results(result: TrainingResult, test: Trajectories) -> None:
+    out, published = console(), result.problem.published
+    if result.diagnosis:
+        out.print(result.diagnosis.describe(result.problem))
+    ending = (_ENDINGS | _SETBACKS).get(result.status, _SETBACKS[Status.FAILED])
+    rounds = f", {result.rounds} round{'s' * (result.rounds > 1)} of retraining" * bool(result.rounds)
+    out.print(f"{ending} after {result.iterations} iterations{rounds} and {result.seconds:.1f} s.")
     table = Table("")
     for starts, n in ("Training", len(result.starts)), ("Test", len(test.costs)):
         table.add_column(f"{starts} cost\n({n} starts)", justify="right")
         table.add_column(f"{starts}\nviolation", justify="right")
     rows = [("This controller", result.cost, result.violation, test.cost, test.violation)]
-    if problem.published:
-        rows.append((f"Paper ({problem.published.source})", *problem.published[1:]))
+    if published:
+        rows.append((f"Paper ({published.source})", *published[1:]))
     for label, *figures in rows:
         table.add_row(label, *map(format, figures, [".5g", ".3g"] * 2))
-    console.print(table)
-    console.print(result.verdict.statement, style="bold yellow")
-    if test.violation > 0:
-        console.print(
-            f"From the test starts it breaks a state bound by up to {test.violation:.3g}.",
-            style="bold yellow",
-        )
-    console.print(f"Saved {folder / _CONTROLLER} and {folder / _PLOT}")
+    out.print(table)

@@ -152,7 +152,7 @@ def _scalar(operation: int, a: float, b: float) -> float:
 
 
 @njit(error_model="numpy", fastmath={"contract"}, forceinline=True)
-def _tanh(x: float) -> float:
+def tanh(x: float) -> float:
     """Accurate to a few units in the last place. Unlike the C library's, it can be vectorised."""
     z = -0.625 if abs(x) > 20 else abs(x) / -32
     e = 1 / 720 + z * (1 / 5040 + z * (1 / 40320 + z * (1 / 362880 + z * (1 / 3628800))))
@@ -224,7 +224,7 @@ def _run(
                             r[c, i] = 0.0 if r[a, i] == 0 else product
                     elif operation == TANH:
                         for i in range(size):
-                            r[c, i] = _tanh(r[a, i])
+                            r[c, i] = tanh(r[a, i])
                     elif operation == SQRT:
                         for i in range(size):
                             r[c, i] = math.sqrt(r[a, i])

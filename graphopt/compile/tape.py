@@ -77,7 +77,7 @@ class Kernel:
         values: list[Any] = [None] * len(shape.steps)
         values += [inputs[i if roles[i] < 0 else roles[i]] for i in reversed(range(shape.n_inputs))]
         for index, (name, *operands) in enumerate(shape.steps):
-            values[index] = _build(name, [values[operand] for operand in operands])
+            values[index] = build(name, [values[operand] for operand in operands])
         self._values = values
         self._outputs: Any = ca.vertcat(*(values[output] for output in shape.outputs))
         self._hessians: dict[tuple[tuple[bool, ...], bool], Derivative] = {}
@@ -167,7 +167,8 @@ class Kernel:
 kernel_for = lru_cache(maxsize=4096)(Kernel)
 
 
-def _build(name: Any, operands: list[Any]) -> Any:
+def build(name: Any, operands: list[Any]) -> Any:
+    """One step of traced code, on CasADi's symbols or numbers."""
     if isinstance(name, str):
         return (_BUILDERS.get(name) or getattr(ca, name))(*operands)
     name, detail = name

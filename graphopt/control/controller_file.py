@@ -1,5 +1,6 @@
 """The format of controller.json."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from ..errors import ModelError
 from .layers import Layer
+from .ports import Ports
 from .signals import Signals
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LARGEST_FILE = 64 * 2**20
 
 
@@ -36,6 +38,7 @@ class _Signal(_Strict):
 
 class _Input(_Signal):
     shape: Literal["tanh", "above", "below", "linear"]
+    rate_limit: float | None = Field(None, gt=0)
 
 
 #: By whether the last layer keeps the lower bound, and the upper one.
@@ -49,27 +52,40 @@ class _Layer(_Strict):
 
 class _File(_Strict):
     format: Literal["graphopt-controller"]
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     activation: Literal["tanh"]
     states: list[_Signal] = Field(min_length=1)
     inputs: list[_Input] = Field(min_length=1)
+    references: list[_Signal] = []
+    disturbances: list[_Signal] = []
+    reads_previous: bool = False
     layers: list[_Layer] = Field(min_length=1)
+    #: Version 1 has none.
+    checksum: str | None = None
+
+    def digest(self) -> str:
+        """Of the values, so that an editor's spacing, encoding and order of keys do not count."""
+        return hashlib.sha256(json.dumps(self.model_dump(exclude={"checksum"})).encode()).hexdigest()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        width = len(self.states)
+        measured = self.states + self.references + self.disturbances
+        width = len(measured) + self.reads_previous * len(self.inputs)
         for index, layer in enumerate(self.layers):
             if [len(row) for row in layer.weights] != [width] * len(layer.biases):
                 raise ValueError(f"layer {index} needs {len(layer.biases)} rows of {width} weights")
             width = len(layer.biases)
         if width != len(self.inputs):
             raise ValueError(f"the last layer has {width} outputs for {len(self.inputs)} inputs")
-        if any(state.scale == 0 for state in self.states):
-            raise ValueError("a state has the scale 0")
+        for signal in measured:
+            if signal.scale == 0:
+                raise ValueError(f"{signal.name} has the scale 0")
+        if not self.reads_previous and any(item.rate_limit for item in self.inputs):
+            raise ValueError("a rate limit needs reads_previous")
         return self
 
 
-def encode(states: Signals, inputs: Signals, layers: Sequence[Layer]) -> bytes:
+def encode(ports: Ports, layers: Sequence[Layer]) -> bytes:
     def listed(signals: Signals) -> list[dict[str, Any]]:
         keys = "lower", "upper", "center", "scale"
         rows = np.column_stack([getattr(signals, key) for key in keys]).tolist()
@@ -79,19 +95,30 @@ def encode(states: Signals, inputs: Signals, layers: Sequence[Layer]) -> bytes:
             for name, row in zip(signals.names, rows, strict=True)
         ]
 
-    shapes = [_SHAPES[sides] for sides in zip(inputs.shaped_below, inputs.shaped_above, strict=True)]
-    file = {
+    inputs = ports.inputs
+    details = [
+        {"shape": _SHAPES[below, above], "rate_limit": float(rate) if rate < np.inf else None}
+        for below, above, rate in zip(
+            inputs.shaped_below, inputs.shaped_above, ports.rate_limits, strict=True
+        )
+    ]
+    content = {
         "format": "graphopt-controller",
         "format_version": FORMAT_VERSION,
         "activation": "tanh",
-        "states": listed(states),
-        "inputs": [item | {"shape": shape} for item, shape in zip(listed(inputs), shapes, strict=True)],
+        "states": listed(ports.states),
+        "inputs": [item | more for item, more in zip(listed(inputs), details, strict=True)],
+        "references": listed(ports.references),
+        "disturbances": listed(ports.disturbances),
+        "reads_previous": ports.remembers,
         "layers": [{"weights": weights.tolist(), "biases": biases.tolist()} for weights, biases in layers],
     }
-    return (_File.model_validate(file).model_dump_json(indent=1) + "\n").encode()
+    file = _File.model_validate(content)
+    file.checksum = file.digest()
+    return (file.model_dump_json(indent=1) + "\n").encode()
 
 
-def read(path: Path) -> tuple[Signals, Signals, list[Layer]]:
+def read(path: Path) -> tuple[Ports, list[Layer]]:
     with path.open("rb") as stream:
         content = stream.read(LARGEST_FILE + 1)
     if len(content) > LARGEST_FILE:
@@ -111,8 +138,12 @@ def read(path: Path) -> tuple[Signals, Signals, list[Layer]]:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the top level"
         raise ModelError(f"{path} is not a valid controller. At {place}: {first['msg']}") from None
+    if (file.format_version > 1 or file.checksum) and file.checksum != file.digest():
+        raise ModelError(f"{path} was edited or damaged after it was saved: its checksum does not match")
 
     def signals(listed: Sequence[_Signal]) -> Signals:
+        if not listed:
+            return Signals.of_ranges({})
         lower = np.array([-np.inf if item.lower is None else item.lower for item in listed])
         upper = np.array([np.inf if item.upper is None else item.upper for item in listed])
         center, scale = np.array([(item.center, item.scale) for item in listed]).T
@@ -121,4 +152,7 @@ def read(path: Path) -> tuple[Signals, Signals, list[Layer]]:
         return Signals(tuple(item.name for item in listed), lower, upper, center, scale, below, above)
 
     layers = [Layer(np.array(layer.weights), np.array(layer.biases)) for layer in file.layers]
-    return signals(file.states), signals(file.inputs), layers
+    states, inputs = signals(file.states), signals(file.inputs)
+    references, disturbances = signals(file.references), signals(file.disturbances)
+    rate_limits = np.array([item.rate_limit or np.inf for item in file.inputs])
+    return Ports(states, inputs, references, disturbances, file.reads_previous, rate_limits), layers

@@ -12,30 +12,25 @@ from ..errors import EvaluationError
 from ..solvers import Solver
 from ..solvers.arrays import Floats
 from ..solvers.nlp import excess
-from .network import Network
-from .simulation import Plant
-from .training_graph import training_graph
+from .local_law import LocalLaw
+from .plant import plant_of
+from .problem import ControlProblem
+from .training_graph import Training
 
 _MOST_DRAWS, _MOST_ROUNDS, _STEPS_PER_ROUND, _MOST_STARTS = 200, 8, 15, 128
 # A state has run away when it is this many of its scales outside its bounds, or from its center.
 _OUTSIDE, _FAR = 2.0, 1e3
 
 
-def first_weights(
-    plant: Plant,
-    network: Network,
-    starts: Floats,
-    penalty: float,
-    solver: Solver,
-    generator: np.random.Generator,
-) -> Floats:
+def first_weights(training: Training, solver: Solver, generator: np.random.Generator) -> Floats:
     """Weights under which the plant's model stays defined from every start. Collective."""
-    problem, states = plant.problem, network.states
+    problem, network, starts = training.problem, training.network, training.starts
+    plant, states = plant_of(problem), problem.ports.states
     few = starts[:: -(-len(starts) // _MOST_STARTS)]
 
     def survives(weights: Floats, starts: Floats) -> tuple[int, int]:
         """For how many steps the model stays defined, and for how many the states do not run away."""
-        run = plant.run(network.controller(weights), starts, problem.horizon)
+        run = plant.run(network.controller(weights).law, starts, problem.horizon)
         x = run.states[1:]
         with np.errstate(all="ignore"):
             outside = np.abs(excess(x, states.lower, states.upper)) / states.scale
@@ -52,7 +47,7 @@ def first_weights(
             if held == problem.horizon or not horizon < longer < problem.horizon:
                 break
             horizon, rounds = longer, rounds - 1
-            graph = training_graph(replace(problem, horizon=horizon), network, few, weights, penalty)
+            graph = replace(training, problem=_shortened(problem, horizon), starts=few).graph(weights)
             solution = graph.solve(
                 solver,
                 check=False,
@@ -65,3 +60,13 @@ def first_weights(
         f"The dynamics or the cost became NaN or infinite under each of {_MOST_DRAWS} random controllers. "
         "Check their domains, and try a smaller dt, a shorter horizon or the radau integrator."
     )
+
+
+def _shortened(problem: ControlProblem, horizon: int) -> ControlProblem:
+    """It keeps the scales, which the network and the starts' data must share."""
+    profiles = {name: np.atleast_2d(rows)[:, :horizon] for name, rows in problem.profiles.items()}
+    short = replace(problem, horizon=horizon, profiles=profiles, terminal_set=None)
+    if isinstance(law := problem.terminal, LocalLaw):
+        short = replace(short, terminal=replace(law, imposed=False))
+    vars(short).update(scales=problem.scales._replace(cost=short.scales.cost), ports=problem.ports)
+    return short

@@ -6,12 +6,11 @@ import numpy as np
 
 from ..solvers.arrays import Floats
 from ..solvers.comm import Communicator
-from ..solvers.nlp import excess
 from .controller import Controller
 from .network import Network
-from .simulation import Plant
+from .plant import Plant, Trajectories
 
-#: The excess over a state's bound, relative to the state's scale, up to which a controller is feasible.
+#: The excess over a limit, relative to its scale, up to which a controller is feasible.
 FEASIBILITY = 1e-6
 
 
@@ -40,24 +39,16 @@ class Judge:
         self._share = starts[comm.share(len(starts))]
 
     def score(self, weights: Floats) -> Score:
-        controller, comm = self._network.controller(weights), self._comm
+        controller, comm, problem = self._network.controller(weights), self._comm, self._plant.problem
         total = violation = relative = 0.0
         if len(self._share):
-            run = self._plant.run(controller, self._share, self._plant.problem.horizon)
+            run = self._plant.run(controller.law, self._share, problem.horizon)
             total, violation = float(run.costs.sum()), run.violation
-            relative = float((run.violations / self._network.states.scale).max())
+            relative = float(run.violations(problem.limits.scales).max())
         return Score(
             weights, controller, comm.sum(total) / len(self._starts), comm.max(violation), comm.max(relative)
         )
 
-    def worst_violation(self, score: Score) -> str:
-        """In words, for a message."""
-        states = self._network.states
-        x = self._plant.run(score.controller, self._starts, self._plant.problem.horizon).states[1:]
-        errors = np.abs(excess(x, states.lower, states.upper))
-        step, start, state = np.unravel_index((errors / states.scale).argmax(), errors.shape)
-        origin = ", ".join(
-            f"{name} = {value:g}" for name, value in zip(states.names, self._starts[start], strict=True)
-        )
-        amount = f"by {errors[step, start, state]:.3g} at step {step + 1}"
-        return f"breaks a bound of {states.names[state]} {amount}, starting from {origin}"
+    def run(self, score: Score) -> Trajectories:
+        """From all the starts, on this rank alone."""
+        return self._plant.run(score.controller.law, self._starts, self._plant.problem.horizon)

@@ -1,11 +1,11 @@
-"""The network's arithmetic, written once for numbers and for Pyomo expressions."""
+"""The network's arithmetic on symbols: Pyomo expressions for training, and enclosures for proofs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .signals import Signals
+from .ports import Ports
 
 
 class Layer(NamedTuple):
@@ -14,22 +14,37 @@ class Layer(NamedTuple):
     biases: Any
 
 
-def forward(
-    layers: Sequence[Layer], inputs: Signals, state: Any, tanh: Any, keep: Callable[[Any], Any]
-) -> Any:
-    """From scaled states to scaled inputs, along the last axis.
+class Algebra(NamedTuple):
+    """What `forward` needs of its vectors, beyond arithmetic and slices."""
 
-    `keep` sees the sums of each layer after the first, and the result, and may put variables in their place.
-    """
-    signal = state @ layers[0].weights.T + layers[0].biases
+    tanh: Callable[[Any], Any]
+    limiter: Callable[[Any], Any]
+    concatenate: Callable[[list[Any]], Any]
+    #: Sees the sums of each layer after the first, and the result, and may put variables in their place.
+    keep: Callable[[Any], Any]
+
+
+def limiter(move: Any) -> Any:
+    """A smooth stand-in for clipping to ±1, which never enlarges a move."""
+    return move * (1 + move**8) ** -0.125
+
+
+def forward(layers: Sequence[Layer], ports: Ports, observed: Any, algebra: Algebra) -> Any:
+    """From a scaled observation to the scaled inputs."""
+    signal = layers[0].weights @ observed + layers[0].biases
     for weights, biases in layers[1:]:
-        signal = keep(tanh(signal) @ weights.T + biases)
-    below, above = inputs.shaped_below, inputs.shaped_above
-    if (below & above).all():
-        return keep(tanh(signal))
-    result = signal.copy()
-    result[..., below & above] = tanh(signal[..., below & above])
-    # A smooth ramp from a single bound.
-    ramp = signal[..., below != above]
-    result[..., below != above] = (ramp + (ramp**2 + 1) ** 0.5) * np.where(below, 0.5, -0.5)[below != above]
-    return keep(result)
+        signal = algebra.keep(weights @ algebra.tanh(signal) + biases)
+    inputs, outputs = ports.inputs, []
+    for index, (below, above) in enumerate(zip(inputs.shaped_below, inputs.shaped_above, strict=True)):
+        output = signal[index : index + 1]
+        if below and above:
+            output = algebra.tanh(output)
+        elif below or above:
+            # A smooth ramp from a single bound.
+            output = (output + (output**2 + 1) ** 0.5) * (0.5 if below else -0.5)
+        if np.isfinite(ports.rate_limits[index]):
+            previous = observed[len(ports.states) + index :][:1]
+            rate = float(ports.rate_limits[index] / ports.previous.scale[index])
+            output = previous + algebra.limiter((output - previous) / rate) * rate
+        outputs.append(output)
+    return algebra.keep(algebra.concatenate(outputs))

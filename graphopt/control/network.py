@@ -13,8 +13,10 @@ from ..errors import ModelError
 from ..graph.components import members
 from ..solvers.arrays import Floats
 from .controller import Controller
-from .layers import Layer, forward
-from .problem import ControlProblem, objects
+from .functions import objects
+from .layers import Algebra, Layer, forward, limiter
+from .ports import Ports
+from .problem import ControlProblem
 from .signals import Bounds, Signals
 
 MOST_WEIGHTS = 6000
@@ -36,13 +38,18 @@ class Network:
         hidden: Sequence[int] | int = (10,),
         initial: Mapping[str, Bounds] | None = None,
     ) -> None:
+        self._lay_out(
+            Ports.plain(Signals.of_states(states, initial or {}), Signals.of_inputs(inputs)), hidden
+        )
+
+    def _lay_out(self, ports: Ports, hidden: Sequence[int] | int) -> None:
         widths = list(hidden) if isinstance(hidden, Iterable) else [hidden]
         if not all(isinstance(width, Integral) and width >= 1 for width in widths):
             raise ModelError(
                 f"hidden must hold positive whole numbers, such as (10,) or (8, 8), not {hidden!r}"
             )
-        self.states, self.inputs = Signals.of_states(states, initial or {}), Signals.of_inputs(inputs)
-        self._shapes = list(pairwise([len(self.states), *widths, len(self.inputs)]))
+        self.ports, self.hidden = ports, tuple(widths)
+        self._shapes = list(pairwise([len(ports.observed), *widths, len(ports.inputs)]))
         #: The number of weights, biases included.
         self.size = sum((fan_in + 1) * width for fan_in, width in self._shapes)
         if self.size > MOST_WEIGHTS:
@@ -52,9 +59,9 @@ class Network:
 
     @classmethod
     def for_problem(cls, problem: ControlProblem, hidden: Sequence[int] | int = (10,)) -> "Network":
-        """A network that also uses what the dynamics show of the states' and inputs' sizes."""
-        network = cls(problem.states, problem.inputs, hidden, problem.initial)
-        network.states, network.inputs = problem.scales.states, problem.scales.inputs
+        """A network that reads all that the problem measures, in the scales that its dynamics show."""
+        network = cls.__new__(cls)
+        network._lay_out(problem.ports, hidden)
         return network
 
     def initial_weights(self, seed: int | np.random.Generator | None = 0) -> Floats:
@@ -68,20 +75,19 @@ class Network:
     def expressions(self, weights: Any, x: Any, block: Any = None) -> list[Any]:
         """The inputs μ(π, x), for an indexed variable π and a sequence or indexed component x.
 
+        After the states, x holds any previous inputs, references and disturbances.
         Given a `block`, the layers after the first get variables and constraints on it. That keeps second
         derivatives sparse, which makes a solve several times faster.
         """
-        state = objects(members(x))
-        if len(state) != len(self.states):
+        values, observed = objects(members(x)), self.ports.observed
+        if len(values) != len(observed):
             raise ModelError(
-                f"The network takes the states {', '.join(self.states.names)}, and got {len(state)} values"
+                f"The network takes the states {', '.join(observed.names)}, and got {len(values)} values"
             )
-        return list(
-            self.scaled_state_expressions(objects(members(weights)), self.states.scaled(state), block)
-        )
+        return list(self.scaled_expressions(objects(members(weights)), observed.scaled(values), block))
 
-    def scaled_state_expressions(self, weights: Any, scaled_state: Any, block: Any) -> Any:
-        """`expressions`, for arrays of objects and a state that is in the network's scale already."""
+    def scaled_expressions(self, weights: Any, scaled: Any, block: Any) -> Any:
+        """`expressions`, for arrays of objects and an observation that is in the network's scale already."""
 
         def keep(expressions: Any) -> Any:
             if block is None:
@@ -93,14 +99,15 @@ class Network:
                 block.network_layers.add(variable == expression)
             return variables
 
-        return self.inputs.physical(forward(self._layers(weights), self.inputs, scaled_state, _tanh, keep))
+        algebra = Algebra(_tanh, limiter, np.concatenate, keep)
+        return self.ports.inputs.physical(forward(self._layers(weights), self.ports, scaled, algebra))
 
     def controller(self, weights: ArrayLike) -> Controller:
         """The controller with these weights, such as `solution.value(master.pi)`."""
         values = np.array(weights, float)
         if not np.isfinite(values).all():
             raise ModelError("The weights of a controller must be finite")
-        return Controller(self.states, self.inputs, self._layers(values))
+        return Controller(self.ports, self._layers(values))
 
     def _layers(self, weights: Any) -> list[Layer]:
         """Views of a flat vector: for each layer its weights, row by row, then its biases."""

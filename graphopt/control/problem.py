@@ -1,8 +1,7 @@
 """The statement of a control problem."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from numbers import Integral, Real
@@ -11,19 +10,24 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
-from pyomo.core.expr.numeric_expr import NumericValue
-from scipy.stats import qmc
 
 from ..compile.nodes import read_nodes
 from ..compile.read import Contents
 from ..errors import ModelError
 from ..solvers.arrays import Floats
+from . import functions
+from .declarations import check_names, read_initial, read_positive, read_profiles, read_values, usual_inputs
+from .functions import Named, objects
+from .limits import Limits
+from .local_law import LocalLaw
+from .ports import Ports
 from .scaling import Probe, Scales
 from .signals import Bounds, Signals, read_box
+from .starts import StartBox
 
 INTEGRATORS = ("euler", "rk4", "radau", "discrete")
-MOST_STARTS, LONGEST_HORIZON = 1_000_000, 10_000
-_USUAL_STARTS, _LARGEST_DEFAULT_GRID, _SAMPLED_STARTS = 81, 243, 128
+LONGEST_HORIZON = 10_000
+_LARGE_PLANT = 30_000
 
 
 class Published(NamedTuple):
@@ -36,47 +40,59 @@ class Published(NamedTuple):
     test_violation: float
 
 
-class Named:
-    """States or inputs as a user's function sees them: `x.level`, `x["level"]`, or unpacked in order."""
+class Stage(NamedTuple):
+    """A cost, and the hard constraints as names with functions that must not be positive."""
 
-    def __init__(self, names: tuple[str, ...], values: Any) -> None:
-        vars(self).update(zip(names, values, strict=True))
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"{name!r} is not one of {', '.join(vars(self))}")
-
-    def __getitem__(self, key: str | int) -> Any:
-        return getattr(self, key) if isinstance(key, str) else list(self)[key]
-
-    def __len__(self) -> int:
-        return len(vars(self))
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(vars(self).values())
+    cost: Any
+    excesses: list[tuple[str, Any]]
 
 
 @dataclass(frozen=True, eq=False)
 class ControlProblem:
-    """Minimise the mean over starts of Σ stage_cost(x(k+1), u(k)) + terminal_cost(x(N)), within the bounds.
+    """Minimise the mean over starts of Σ stage_cost(x(k+1), u(k)) + terminal_cost(x(N)), within the limits.
+
+    If there are references, disturbances or parameters, every function takes them as a last argument, p.
 
     Args:
         states, inputs: Each name with its (lower, upper) bounds.
         dynamics: From (x, u) to each state's derivative, or its next value if the model is discrete.
-            Write it, and the costs, with Pyomo's functions: `pyo.sqrt`, `pyo.exp`, `pyo.Expr_if`.
+            Write it, and the rest, with Pyomo's functions: `pyo.sqrt`, `pyo.exp`, `pyo.Expr_if`.
         initial: The box of starts. A state that it leaves out starts anywhere within its bounds.
         integrator: "euler", "rk4", "radau" (implicit, order 3, for stiff plants) or "discrete".
+        constraints: From (x(k+1), u(k)) to inequalities, by name or in a list.
+        terminal_set: From x(N) to inequalities.
+        terminal: "lqr" derives the terminal cost and set, and makes the controller settle.
+        setpoint: Where some states should settle. By default, at the steady state of least cost.
+        soft: States or constraints that may be broken, each with the weight on its squared excess.
+        move_penalty, rate_limits: For some inputs, the weight on a squared move, and the largest move.
+        initial_inputs: The range of the inputs before the first move. By default, their bounds.
+        references, disturbances: Signals that the controller sees, each with its range.
+        parameters: Uncertain constants that it does not see, each with its range.
+        profiles: For references or disturbances that vary, a value for each step, or several such rows.
     """
 
     states: Mapping[str, Bounds]
     inputs: Mapping[str, Bounds]
-    dynamics: Callable[[Any, Any], Mapping[str, Any]]
-    stage_cost: Callable[[Any, Any], Any]
+    dynamics: Callable[..., Mapping[str, Any]]
+    stage_cost: Callable[..., Any]
     _: KW_ONLY
     horizon: int
     dt: float | None = None
     integrator: Literal["euler", "rk4", "radau", "discrete"] = "rk4"
     initial: Mapping[str, Bounds] | None = None
-    terminal_cost: Callable[[Any], Any] | None = None
+    constraints: Callable[..., Any] | None = None
+    terminal_cost: Callable[..., Any] | None = None
+    terminal_set: Callable[..., Any] | None = None
+    terminal: Literal["lqr"] | LocalLaw | None = None
+    setpoint: Mapping[str, float] = field(default_factory=dict)
+    soft: Mapping[str, float] = field(default_factory=dict)
+    move_penalty: Mapping[str, float] = field(default_factory=dict)
+    rate_limits: Mapping[str, float] = field(default_factory=dict)
+    initial_inputs: Mapping[str, Bounds] = field(default_factory=dict)
+    references: Mapping[str, Any] = field(default_factory=dict)
+    disturbances: Mapping[str, Any] = field(default_factory=dict)
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    profiles: Mapping[str, ArrayLike] = field(default_factory=dict)
     published: Published | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -90,140 +106,189 @@ class ControlProblem:
             isinstance(self.dt, Real) and 0 < float(self.dt) < math.inf
         ):
             raise ModelError(f"dt must be a positive number, not {self.dt!r}")
-        _ = self.scales
+        if self.terminal not in (None, "lqr") and not isinstance(self.terminal, LocalLaw):
+            raise ModelError(f'terminal must be "lqr" or None, not {self.terminal!r}')
+        read_box(self.states, "states"), read_box(self.inputs, "inputs")
+        check_names(self.initial or {}, "initial", self.states, "a state")
+        check_names(self.setpoint, "setpoint", self.states, "a state")
+        for name, value in self.setpoint.items():
+            if not (isinstance(value, Real) and math.isfinite(value)):
+                raise ModelError(f"setpoint[{name!r}] must be a number, not {value!r}")
+        check_names(self.initial_inputs, "initial_inputs", self.inputs, "an input")
+        read_positive(self.move_penalty, "move_penalty", self.inputs, "an input")
+        read_positive(self.rate_limits, "rate_limits", self.inputs, "an input")
+        constraints = dict(self._constraints(*self._symbols()[1:]))
+        read_positive(self.soft, "soft", [*self.states, *constraints], "a state or a constraint")
+        _ = self.start_box
+
+    @cached_property
+    def ranges(self) -> dict[str, tuple[float, float, float]]:
+        """The least, nominal and greatest value of each reference, disturbance and parameter, as in p."""
+        found: dict[str, tuple[float, float, float]] = {}
+        for what in "references", "disturbances", "parameters":
+            for name, values in read_values(getattr(self, what), what).items():
+                if found.setdefault(name, values) is not values:
+                    raise ModelError(f"{name!r} is declared in {what}, and as another kind of signal too")
+        return found
+
+    @cached_property
+    def initial_box(self) -> tuple[Floats, Floats]:
+        """The range of each state's starts."""
+        return read_initial(self.states, self.initial or {}, "initial", self.states.keys() & self.soft.keys())
+
+    def _symbols(self) -> tuple[Any, Any, Any, Any]:
+        model = pyo.ConcreteModel()
+        model.x, model.u = pyo.Var(list(self.states)), pyo.Var(list(self.inputs))
+        model.p = pyo.Var(list(self.ranges))
+        return model, objects(model.x.values()), objects(model.u.values()), objects(model.p.values())
 
     @cached_property
     def scales(self) -> Scales:
         """The sizes of the states, the inputs and the cost. Finding them also checks the user's functions."""
         lower, upper = self.initial_box
         states, inputs = Signals.of_states(self.states, self.initial or {}), Signals.of_inputs(self.inputs)
-        model = pyo.ConcreteModel()
-        model.x, model.u = pyo.Var(states.names), pyo.Var(inputs.names)
-        x, u = objects(model.x.values()), objects(model.u.values())
-        steps = self.rates(x, u) - x if self.integrator == "discrete" else self.rates(x, u) * self.dt
-        functions = {
+        model, x, u, p = self._symbols()
+        steps = self.rates(x, u, p) - x if self.integrator == "discrete" else self.rates(x, u, p) * self.dt
+        rows = {
             f"dynamics of {name}": self.horizon * step for name, step in zip(self.states, steps, strict=True)
         }
-        functions |= {"stage_cost": self.cost(x, u), "terminal_cost": self.final_cost(x)}
-        model.functions = pyo.Objective(list(functions), rule=lambda _, name: functions[name])
+        stage, end = self.stage(x, u, u, p), self.end(x, u, p)
+        rows |= {"stage_cost": self._stage_cost(x, u, p), "terminal_cost": end.cost}
+        for number, (name, excess) in enumerate(stage.excesses + end.excesses, 1):
+            rows[f"constraint {name} (row {number})"] = excess
+        model.functions = pyo.Objective(list(rows), rule=lambda _, name: rows[name])
         source = read_nodes([Contents.of(model)], [], None, lambda row: str(row.index())).source
         source.check_numbers()
-        compiled = source.table.model()
-        probe = Probe(
-            lambda *signals: compiled.values(np.ascontiguousarray(np.vstack(signals)))[:-1], self.horizon
-        )
-        return probe.scales(states, inputs, upper - lower)
+        compiled, nominal = source.table.model(), np.array([values[1] for values in self.ranges.values()])
+
+        def evaluate(x: Floats, u: Floats) -> Floats:
+            columns = np.vstack([x, u, np.repeat(nominal[:, None], x.shape[1], 1)])
+            return compiled.values(np.ascontiguousarray(columns))[:-1]
+
+        return Probe(evaluate, self.horizon).scales(states, inputs, upper - lower)
 
     @cached_property
-    def initial_box(self) -> tuple[Floats, Floats]:
-        lower, upper = read_box(self.states, "states")
-        for name in set(self.initial or {}) - set(self.states):
-            raise ModelError(
-                f"initial names {name!r}, which is not a state. The states are {', '.join(self.states)}"
-            )
-        low, high = read_box({**self.states, **(self.initial or {})}, "initial")
-        for name, *sides in zip(self.states, lower, low, high, upper, strict=True):
-            if not math.isfinite(sides[2] - sides[1]):
-                raise ModelError(f"The state {name} needs a finite range of starts: give it one in `initial`")
-            if sides != sorted(sides):
-                raise ModelError(
-                    f"The starts of {name}, {sides[1]:g} to {sides[2]:g}, reach outside its bounds"
-                )
-        return low, high
+    def ports(self) -> Ports:
+        references, disturbances = (
+            Signals.of_ranges({name: self.ranges[name][::2] for name in names})
+            for names in (self.references, self.disturbances)
+        )
+        rates = np.array([self.rate_limits.get(name, np.inf) for name in self.inputs], float)
+        return Ports(self.scales.states, self.scales.inputs, references, disturbances, self.remembers, rates)
+
+    @property
+    def remembers(self) -> bool:
+        """Whether the last inputs matter to the next."""
+        return bool(self.move_penalty or self.rate_limits)
+
+    @cached_property
+    def limits(self) -> Limits:
+        _, x, u, p = self._symbols()
+        path, terminal = (
+            [name for name, _ in part.excesses] for part in (self.stage(x, u, u, p), self.end(x, u, p))
+        )
+        soft = [name in self.soft for name in self.states]
+        return Limits.of(self.scales.states, soft, path, terminal, self.scales.constraints)
+
+    @cached_property
+    def start_box(self) -> StartBox:
+        ports, sides = self.ports, [self.initial_box]
+        if self.remembers:
+            initial = usual_inputs(ports.inputs) | dict(self.initial_inputs)
+            sides.append(read_initial(self.inputs, initial, "initial_inputs"))
+        columns = [(low, (low + high) / 2, high) for low, high in np.hstack(sides).T]
+        signals = slice(len(columns), len(columns) + len(self.ranges))
+        check_names(
+            self.profiles, "profiles", [*self.references, *self.disturbances], "a reference or a disturbance"
+        )
+        profiles = read_profiles(self.profiles, self.ranges, self.horizon)
+        columns += [
+            values[1:2] * 3 if name in self.profiles else values for name, values in self.ranges.items()
+        ]
+        columns += [(0, 0, len(profiles) - 1)] * (len(profiles) > 1)
+        names = (*self.states, *ports.previous.names, *self.ranges, "profile")[: len(columns)]
+        lower, nominal, upper = np.array(columns).T
+        profiled = np.array([list(self.ranges).index(name) for name in self.profiles], int)
+        return StartBox(names, lower, upper, nominal, len(self.states), signals, profiles, profiled)
 
     def grid(self, points: int) -> Floats:
-        """Starts at evenly spaced values of each state, as (starts, states)."""
-        lower, upper = self.initial_box
-        if points < 2 or points ** int((lower < upper).sum()) > MOST_STARTS:
-            raise ModelError(
-                f"A grid needs at least 2 points a state and at most {MOST_STARTS:,} in all, "
-                f"so it cannot have {points} a state"
-            )
-        return np.array(list(itertools.product(*map(np.unique, np.linspace(lower, upper, points).T))))
+        """Starts at evenly spaced values of each state, and of all else in `start_box.names`."""
+        return self.start_box.grid(points)
+
+    def sample(self, count: int, seed: int = 0) -> Floats:
+        """A low-discrepancy (Sobol) sample of starts."""
+        return self.start_box.sample(count, seed)
+
+    @property
+    def n_unknowns(self) -> int:
+        """The number of variables that one step determines."""
+        return len(self.states) * (2 if self.integrator == "radau" else 1)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a scenario is so costly that fewer of them are used by default."""
+        return self.horizon * self.n_unknowns * len(self.states) > _LARGE_PLANT
 
     def training_starts(self) -> Floats:
-        """A grid of about 100 starts, or with more than five states a Sobol sample."""
-        return self._default_starts(finer=False)
+        """A grid of about 100 starts, or in more than five dimensions a Sobol sample."""
+        return self.start_box.default(self.is_large, finer=False)
 
     def test_starts(self) -> Floats:
-        """The grid with one more point for each state, or another, larger sample."""
-        return self._default_starts(finer=True)
-
-    def _default_starts(self, finer: bool) -> Floats:
-        lower, upper = self.initial_box
-        dimension = max(1, int((lower < upper).sum()))
-        points = max(3, math.ceil(_USUAL_STARTS ** (1 / dimension) - 1e-9))
-        if points**dimension <= _LARGEST_DEFAULT_GRID:
-            return self.grid(points + finer)
-        return lower + (upper - lower) * qmc.Sobol(len(lower), seed=int(finer)).random(
-            _SAMPLED_STARTS << finer
-        )
-
-    def check_starts(self, starts: ArrayLike) -> Floats:
-        try:
-            array = np.atleast_2d(np.array(starts, float))
-        except (TypeError, ValueError) as error:
-            raise ModelError(f"starts is not an array of numbers: {error}") from None
-        if array.ndim != 2 or array.shape[1] != len(self.states) or not 0 < len(array) <= MOST_STARTS:
-            raise ModelError(
-                f"starts needs 1 to {MOST_STARTS:,} rows and a column for each of {', '.join(self.states)}, "
-                f"and has the shape {array.shape}"
-            )
-        for row, _ in np.argwhere(~np.isfinite(array))[:1]:
-            raise ModelError(f"Start {row} is not finite: {array[row].tolist()}")
-        return array
+        """The grid with one more point in each dimension, or another, larger sample."""
+        return self.start_box.default(self.is_large, finer=True)
 
     def covering(self, starts: Floats) -> "ControlProblem":
-        """This problem, with its initial box widened to hold these starts."""
-        low, high = self.initial_box
-        lower, upper = np.minimum(low, starts.min(axis=0)), np.maximum(high, starts.max(axis=0))
+        """This problem, with its initial box widened to hold the states of these starts."""
+        (low, high), x = self.initial_box, starts[:, : len(self.states)]
+        lower, upper = np.minimum(low, x.min(axis=0)), np.maximum(high, x.max(axis=0))
         if (lower == low).all() and (upper == high).all():
             return self
         return replace(self, initial=dict(zip(self.states, zip(lower, upper, strict=True), strict=True)))
 
-    def rates(self, x: Any, u: Any) -> Any:
+    def rates(self, x: Any, u: Any, p: Any) -> Any:
         """What `dynamics` gives, as an array of expressions in the states' order."""
-        result = self._call("dynamics", x, u)
-        if not isinstance(result, Mapping):
-            raise ModelError(
-                f"dynamics must return a dictionary with the keys {', '.join(self.states)}, "
-                f"not {type(result).__name__}"
-            )
-        if missing := [name for name in self.states if name not in result]:
-            raise ModelError(
-                f"dynamics omits the state {', '.join(missing)}: it returns {', '.join(map(str, result))}"
-            )
-        if extra := [str(name) for name in result if name not in self.states]:
-            raise ModelError(
-                f"dynamics returns {', '.join(extra)}, which is not among the states {', '.join(self.states)}"
-            )
-        return objects([_scalar(result[name], f"dynamics, for {name},") for name in self.states])
+        return functions.rates(self._call("dynamics", x, u, p), self.states)
 
-    def cost(self, x: Any, u: Any) -> Any:
-        return _scalar(self._call("stage_cost", x, u), "stage_cost")
+    def stage(self, x: Any, u: Any, previous: Any, p: Any) -> Stage:
+        """For the inputs u, and the states x that they lead to."""
+        terms = [self._stage_cost(x, u, p)]
+        for index, name in enumerate(self.inputs):
+            if name in self.move_penalty:
+                terms.append(self.move_penalty[name] * (u[index] - previous[index]) ** 2)
+        rows = self._constraints(x, u, p)
+        hard, soft = ([row for row in rows if (row[0] in self.soft) is wanted] for wanted in (False, True))
+        for name, value, lower, upper in zip(self.states, x, *read_box(self.states, "states"), strict=True):
+            if name in self.soft:
+                sides = (float(lower), -1), (float(upper), 1)
+                soft += [(name, sign * (value - bound)) for bound, sign in sides if math.isfinite(bound)]
+        terms += [self.soft[name] * pyo.Expr_if(excess >= 0, excess, 0) ** 2 for name, excess in soft]
+        return Stage(sum(terms[1:], terms[0]), hard)
 
-    def final_cost(self, x: Any) -> Any:
-        return 0.0 if self.terminal_cost is None else _scalar(self._call("terminal_cost", x), "terminal_cost")
+    def end(self, x: Any, u: Any, p: Any) -> Stage:
+        """For the last states, and the inputs that led to them."""
+        cost, excesses = 0.0, []
+        if self.terminal_cost is not None:
+            cost = functions.scalar(self._call("terminal_cost", x, None, p), "terminal_cost")
+        if self.terminal_set is not None:
+            excesses = functions.excesses(self._call("terminal_set", x, None, p), "terminal_set")
+        if isinstance(law := self.terminal, LocalLaw):
+            state = np.concatenate([x, u]) if self.remembers else x
+            cost = law.cost(state, p)
+            excesses += [("of the local law", law.distance(state, p) - law.level)] * law.imposed
+        return Stage(cost, excesses)
 
-    def _call(self, function: str, *signals: Any) -> Any:
-        arguments = map(Named, (tuple(self.states), tuple(self.inputs)), signals)
-        try:
-            return getattr(self, function)(*arguments)
-        except Exception as error:
-            symbolic = any(word in str(error) for word in ("Pyomo", "ufunc"))
-            advice = (
-                " Use pyo.sqrt, pyo.exp and pyo.Expr_if in place of math, NumPy, if, min and max." * symbolic
-            )
-            first_line = str(error).strip().partition("\n")[0]
-            raise ModelError(f"{function} raised {type(error).__name__}: {first_line}{advice}") from error
+    def _stage_cost(self, x: Any, u: Any, p: Any) -> Any:
+        return functions.scalar(self._call("stage_cost", x, u, p), "stage_cost")
 
+    def _constraints(self, x: Any, u: Any, p: Any) -> list[tuple[str, Any]]:
+        if self.constraints is None:
+            return []
+        return functions.excesses(self._call("constraints", x, u, p), "constraints")
 
-def objects(items: Any) -> Any:
-    """Expressions as a NumPy array, so that one formula serves them and numbers alike."""
-    return np.fromiter(items, object)
-
-
-def _scalar(value: Any, what: str) -> Any:
-    if not isinstance(value, Real | NumericValue):
-        raise ModelError(f"{what} must give a number or a Pyomo expression, not {type(value).__name__}")
-    return value
+    def _call(self, function: str, x: Any, u: Any, p: Any) -> Any:
+        arguments = {"x": Named(self.states, x)}
+        if u is not None:
+            arguments["u"] = Named(self.inputs, u)
+        if self.ranges:
+            arguments["p"] = Named(self.ranges, p)
+        return functions.call(function, getattr(self, function), arguments)

@@ -24,14 +24,15 @@ _NARROW_START = 100.0
 class Scales(NamedTuple):
     states: Signals
     inputs: Signals
-    #: How much the cost of a horizon varies.
+    #: How much the cost of a horizon varies, and each constraint's function.
     cost: float
+    constraints: Floats
 
 
 @dataclass(frozen=True)
 class Probe:
     """`evaluate` maps (states, samples) and (inputs, samples) to a row for each state, with its change
-    over the horizon at its present rate, and then rows for the stage cost and the terminal cost.
+    over the horizon at its present rate, then rows for the stage cost, the terminal cost and each constraint.
     """
 
     evaluate: Callable[[Floats, Floats], Floats]
@@ -44,18 +45,16 @@ class Probe:
         with np.errstate(all="ignore"):
             inputs = self._input_scales(states, inputs, known)
             states = self._state_scales(states, inputs, widths)
-            return Scales(states, inputs, self._cost_spread(states, inputs, widths))
-
-    def _cost_spread(self, states: Signals, inputs: Signals, widths: Floats) -> float:
-        starts = replace(states, scale=np.where(widths >= states.scale, widths / 2, states.scale))
-        costs = self.evaluate(_sample(starts, 0), _sample(inputs, 1))[-2:]
-        stage, terminal = (_median(np.abs(row - np.fmin.reduce(row))) for row in costs)
-        return self.horizon * stage + terminal or 1.0
+            starts = replace(states, scale=np.where(widths >= states.scale, widths / 2, states.scale))
+            rows = self.evaluate(_sample(starts, 0), _sample(inputs, 1))[len(states) :]
+            stage, terminal, *others = (_median(np.abs(row - np.fmin.reduce(row))) for row in rows)
+        cost = self.horizon * stage + terminal or 1.0
+        return Scales(states, inputs, cost, np.array([spread or 1.0 for spread in others]))
 
     def _input_scales(self, states: Signals, inputs: Signals, known: Bools) -> Signals:
         x, rest = _sample(states, 0), np.clip(0.0, inputs.lower, inputs.upper)
         at_rest = np.repeat(rest[:, None], _SAMPLES, 1)
-        unmoved = self.evaluate(x, at_rest)[:-2]
+        unmoved = self.evaluate(x, at_rest)[: len(x)]
         ranges = np.where(states.upper - states.lower < _HUGE, states.upper - states.lower, 2 * states.scale)
         useful = np.full(len(inputs), np.inf)
         for index in range(len(inputs)):
@@ -63,7 +62,7 @@ class Probe:
             direction = 1 if inputs.upper[index] - rest[index] >= rest[index] - inputs.lower[index] else -1
             u = np.tile(at_rest, len(_MAGNITUDES))
             u[index] += direction * np.repeat(_MAGNITUDES, _SAMPLES)
-            moved = self.evaluate(np.tile(x, len(_MAGNITUDES)), u)[:-2].reshape(len(x), -1, _SAMPLES)
+            moved = self.evaluate(np.tile(x, len(_MAGNITUDES)), u)[: len(x)].reshape(len(x), -1, _SAMPLES)
             enough = (np.abs(moved - unmoved[:, None]) >= ranges[:, None, None]).mean(axis=2) >= 0.5
             useful[index] = _MAGNITUDES[enough[known & (ranges > 0)].any(axis=0)].min(initial=np.inf)
         far = np.maximum(_HUGE, _FAR_BOUND * useful)
@@ -86,7 +85,7 @@ class Probe:
         # Each pass carries motion one integrator further.
         for _ in range(min(len(states), 4)):
             x = _sample(replace(states, scale=spread), 0)
-            change = self.evaluate(x, u)[:-2]
+            change = self.evaluate(x, u)[: len(x)]
             travel = np.array([_median(np.abs(row)) for row in change])
             for index in np.flatnonzero(travel > _NARROW_START * widths):
                 # A state that settles within the horizon travels less than its first rate suggests.

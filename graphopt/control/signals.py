@@ -1,7 +1,7 @@
 """Named states or inputs, with their bounds and the scales that a network sees them in."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,17 @@ class Signals:
             scale = np.where((scale > 0) & (scale < np.inf), scale, spare)
         unshaped = np.zeros(len(lower), bool)
         return cls(tuple(states), lower, upper, usual.center, scale, unshaped, unshaped)
+
+    @classmethod
+    def of_ranges(cls, ranges: Mapping[str, Bounds]) -> "Signals":
+        """References or disturbances, of which there may be none."""
+        empty, none = np.empty(0), np.empty(0, bool)
+        return cls.of_states(ranges, {}) if ranges else cls((), empty, empty, empty, empty, none, none)
+
+    @classmethod
+    def joined(cls, *parts: "Signals") -> "Signals":
+        arrays = (np.concatenate([getattr(part, item.name) for part in parts]) for item in fields(cls)[1:])
+        return cls(tuple(name for part in parts for name in part.names), *arrays)
 
     def scaled(self, values: Any) -> Any:
         return (values - self.center) / self.scale

@@ -3,39 +3,42 @@
 import copy
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from numbers import Integral
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import ModelError
+from ..errors import ModelError, NoControllerError
 from ..graph import ModelGraph, Solution
 from ..graph.solve import solver_or_default
 from ..solvers import Solver, Status
 from ..solvers.arrays import Floats
-from .attempts import Attempts, TrainingProgress
+from .alone import on_first_rank
+from .attempts import NEARLY_FEASIBLE, Attempts
 from .controller import Controller
+from .diagnosis import Diagnosis, diagnose
 from .first_weights import first_weights
 from .judge import Judge, Score
+from .lqr import derived
 from .network import Network
+from .plant import plant_of
 from .problem import ControlProblem
-from .simulation import Plant
-from .training_graph import training_graph
+from .retraining import Outcome, Retraining
+from .solves import Solves, TrainingProgress
+from .training_graph import Training
+from .verification import Verdict, Witness
+from .verification.verifier import DEFAULT_TIME_LIMIT, Verifier
 
-# Enough to give the weights a well-defined optimum, and too little to show in the cost.
-_RELATIVE_PENALTY = 3e-7
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """What is known of the controller's safety over the whole initial box."""
-
-    status: Literal["proved", "violated", "unknown"]
-    statement: str
+# Enough to give the weights a well-defined optimum, and too little to show in the cost. A proof needs a
+# smoother network than that.
+_RELATIVE_PENALTY, _FOR_PROOFS = 3e-7, 4.0
+# Of a time limit, when a proof must follow. With none, retraining gets so many seconds.
+_TRAINING_SHARE, _RETRAINING_SECONDS = 0.8, 300.0
+_BLOWN_UP = 1e4
+_CONVERGED = Status.OPTIMAL, Status.ACCEPTABLE, Status.STALLED
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +48,17 @@ class TrainingResult:
     cost: float
     violation: float
     feasible: bool
-    #: How the solve ended: "optimal", "stopped", "time_limit", "interrupted", ...
+    #: How training ended: "optimal", "stopped", "time_limit", "interrupted", ...
     status: Status
     verdict: Verdict
+    #: For a controller that verification found violated: which of its failing starts could be saved.
+    diagnosis: Diagnosis | None
+    #: As it was trained: with its box widened to the starts, and with any terminal law derived.
+    problem: ControlProblem
     starts: Floats
+    #: The starts that verification added, which have the limits but no cost, and in how many rounds.
+    counterexamples: Floats
+    rounds: int
     graph: ModelGraph
     #: The solver's last iterate. None after Ctrl-C.
     solution: Solution | None
@@ -62,77 +72,164 @@ def train(
     *,
     seed: int | None = 0,
     starts: ArrayLike | None = None,
+    terminal: Literal["lqr"] | None = None,
     solver: Solver | None = None,
     weight_penalty: float | None = None,
     time_limit: float | None = None,
     verify: bool = True,
     callback: Callable[[TrainingProgress], bool | None] | None = None,
 ) -> TrainingResult:
-    """Train a controller that meets the state bounds from every training start, at least mean cost.
+    """Train a controller of least mean cost that keeps the limits, and prove that it does from every start.
 
-    A limit or Ctrl-C keeps the best controller so far. Raises a `SolveError` if the solve fails without
-    having found a feasible one.
+    A limit or Ctrl-C keeps the best controller so far. Raises `NoControllerError` if the solve fails without
+    having found one that keeps the limits from the training starts.
 
     Args:
         hidden: The width of each hidden layer.
         seed: Of the random starting weights.
         starts: A row for each training start; by default `problem.training_starts()`.
+        terminal: "lqr" trains the problem with that setting.
         solver: `SchurSolver()` by default. Any solver starts with the feasible-path phase.
         weight_penalty: The factor on the sum of squared weights; by default tiny beside the cost.
         time_limit: The most seconds.
-        verify: Proofs are not implemented, so the verdict is never "proved" with either value.
+        verify: Whether to verify the controller, and to retrain it with counterexamples.
         callback: Called with each iterate. If it returns True, training stops with that controller.
     """
     began = time.perf_counter()
-    chosen = problem.training_starts() if starts is None else problem.check_starts(starts)
-    problem = problem.covering(chosen)
-    network = Network.for_problem(problem, hidden)
     if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
         raise ModelError(f"seed must be a whole number, zero or more, not {seed!r}")
     if weight_penalty is not None and not 0 <= weight_penalty < np.inf:
         raise ModelError(f"weight_penalty must be zero or more, not {weight_penalty!r}")
     if time_limit is not None and not time_limit >= 0:
         raise ModelError(f"time_limit must be a number of seconds, zero or more, not {time_limit!r}")
+    chosen = problem.training_starts() if starts is None else problem.start_box.check(starts, spread=True)
+    problem = problem.covering(chosen)
+    problem = derived(problem if terminal is None else replace(problem, terminal=terminal))
+    usual = _RELATIVE_PENALTY * problem.scales.cost * (_FOR_PROOFS if verify else 1)
+    penalty = usual if weight_penalty is None else weight_penalty
+    training = Training(problem, Network.for_problem(problem, hidden), chosen, penalty)
     solver = copy.copy(solver_or_default(solver))
-    solver.reduced_start = True
-    solver.time_limit = min(solver.time_limit, np.inf if time_limit is None else time_limit)
-    comm = solver.communicator()
-    # All the ranks must draw alike, also without a seed.
-    generator = comm.gather(np.random.default_rng(seed))[0]
-    plant = Plant(problem)
-    judge = Judge(plant, network, chosen, comm)
-    penalty = _RELATIVE_PENALTY * problem.scales.cost if weight_penalty is None else weight_penalty
-    draw = partial(first_weights, plant, network, chosen, penalty, solver, generator)
-    first = judge.score(draw())
-    graph = training_graph(problem, network, chosen, first.weights, penalty)
-
-    attempts = Attempts(graph, judge, first, problem.scales.cost, solver, callback, began)
-    solution = None
-    with suppress(KeyboardInterrupt):
-        solution = attempts.run(draw)
-    status = Status.INTERRUPTED if solution is None else solution.status
-    converged = status in (Status.OPTIMAL, Status.ACCEPTABLE) and attempts.latest.feasible
-    kept = attempts.latest if converged or status is Status.STOPPED else attempts.best
-    return TrainingResult(
-        controller=kept.controller,
-        cost=kept.cost,
-        violation=kept.violation,
-        feasible=kept.feasible,
-        status=status,
-        verdict=_verdict(judge, kept),
-        starts=chosen,
-        graph=graph,
-        solution=solution,
-        iterations=max(0, attempts.iteration),
-        seconds=time.perf_counter() - began,
+    seconds = min(solver.time_limit, np.inf if time_limit is None else time_limit)
+    solver.reduced_start, solver.time_limit = True, seconds * (_TRAINING_SHARE if verify else 1)
+    return _Run(training, solver, seed, callback, began, began + seconds).result(
+        verify, weight_penalty is None
     )
 
 
-def _verdict(judge: Judge, score: Score) -> Verdict:
-    if not score.feasible:
-        return Verdict("violated", f"The controller {judge.worst_violation(score)}.")
-    return Verdict(
-        "unknown",
-        "The controller is unverified: it keeps the state bounds from the training starts, "
-        "and nothing is proved of other starts.",
-    )
+class _Run:
+    def __init__(
+        self,
+        training: Training,
+        solver: Solver,
+        seed: int | None,
+        callback: Callable[[TrainingProgress], bool | None] | None,
+        began: float,
+        deadline: float,
+    ) -> None:
+        self._training, self._problem, self._comm = training, training.problem, solver.communicator()
+        self._began, self._deadline = began, deadline
+        # All the ranks must draw alike, also without a seed.
+        generator = self._comm.gather(np.random.default_rng(seed))[0]
+        (self._generator,) = generator.spawn(1)
+        self._draw = partial(first_weights, training, solver, generator)
+        self._judge = Judge(plant_of(self._problem), training.network, training.starts, self._comm)
+        self._solves = Solves(
+            self._judge, self._judge.score(self._draw()), solver, callback, began, training.costly
+        )
+        self._diagnose = lru_cache(maxsize=2)(self._diagnosis)
+
+    def result(self, verify: bool, may_smooth: bool) -> TrainingResult:
+        solves, diagnosis = self._solves, None
+        deadline = self._deadline if self._deadline < np.inf else time.perf_counter() + _RETRAINING_SECONDS
+        retraining = Retraining(self._training, solves, self._generator, self._comm, self._decide, deadline)
+        graph, outcome = self._training.graph(solves.best.weights), None
+        try:
+            outcome = self._first_outcome(graph, retraining.looks_safe if verify else lambda _: True)
+            if not verify or solves.ending is Status.INTERRUPTED:
+                verdict = self._unverified(outcome.score)
+            elif solves.ending:
+                verdict = self._decide(outcome.score, DEFAULT_TIME_LIMIT)
+            else:
+                outcome, verdict = retraining.run(outcome, may_smooth and not solves.costly)
+                if verdict.witness and verdict.status == "violated" and outcome.status is not Status.STOPPED:
+                    starts = np.unique(np.vstack([verdict.witness.start, retraining.guards]), axis=0)
+                    diagnosis = self._diagnose(outcome.score, tuple(map(tuple, starts)))
+        except KeyboardInterrupt:
+            kept = outcome or Outcome(solves.best, Status.INTERRUPTED, graph, None)
+            outcome = replace(retraining.safest[0] if retraining.safest else kept, status=Status.INTERRUPTED)
+            verdict = self._unverified(outcome.score)
+        score = outcome.score
+        return TrainingResult(
+            controller=score.controller,
+            cost=score.cost,
+            violation=score.violation,
+            feasible=score.feasible,
+            status=outcome.status,
+            verdict=verdict,
+            diagnosis=diagnosis,
+            problem=self._problem,
+            starts=self._training.starts,
+            counterexamples=retraining.guards,
+            rounds=solves.round,
+            graph=outcome.graph,
+            solution=outcome.solution,
+            iterations=max(0, solves.iteration),
+            seconds=time.perf_counter() - self._began,
+        )
+
+    def _first_outcome(self, graph: ModelGraph, worth_finishing: Callable[[Score], bool]) -> Outcome:
+        solves = self._solves
+        attempts = Attempts(
+            solves,
+            self._problem.scales.cost,
+            worth_finishing,
+            lambda score: len(self._diagnose(score).hopeless) > 0,
+        )
+        solution = attempts.run(graph, self._draw)
+        status, latest = solves.status, solves.latest
+        unfinished = status is Status.STOPPED and latest.relative_violation <= NEARLY_FEASIBLE
+        if (status in _CONVERGED and latest.feasible) or unfinished or solves.ending is Status.STOPPED:
+            return Outcome(latest, status, graph, solution)
+        if not (solves.ending or solves.best.feasible or status in _CONVERGED):
+            raise self._no_controller(solves.best, solution)
+        return Outcome(solves.best, status, graph, solution)
+
+    def _diagnosis(self, score: Score, rows: tuple[tuple[float, ...], ...] = ()) -> Diagnosis:
+        problem, starts = self._problem, np.array(rows) if rows else self._training.starts
+        run = plant_of(problem).run(score.controller.law, starts, problem.horizon)
+        return on_first_rank(
+            self._comm, partial(diagnose, problem, starts, run.violations(problem.limits.scales))
+        )
+
+    def _no_controller(self, best: Score, solution: Solution) -> NoControllerError:
+        diagnosis = self._diagnose(best)
+        advice = diagnosis.describe(self._problem)
+        if best.relative_violation > _BLOWN_UP:
+            advice += " If the plant is stiff, use a smaller dt or the radau integrator."
+        return NoControllerError(
+            "No controller was found that keeps the limits from every training start. "
+            f"The best one {self._failure(best)}. {advice}".strip(),
+            solution,
+            *diagnosis,
+        )
+
+    def _failure(self, score: Score) -> str:
+        witness = Witness.worst_of(self._problem, self._training.starts, self._judge.run(score))
+        broken = witness is not None and witness.excess > 0
+        return witness.describe(self._problem) if witness and broken else "makes the model undefined"
+
+    def _decide(self, score: Score, seconds: float) -> Verdict:
+        if self._solves.ending is Status.INTERRUPTED:
+            seconds = 0.0
+        seconds = min(seconds, max(0.0, self._deadline - time.perf_counter()) / 2)
+        verifier = Verifier(self._problem, score.controller, self._generator, self._training.starts)
+        return on_first_rank(self._comm, partial(verifier.decide, seconds))
+
+    def _unverified(self, score: Score) -> Verdict:
+        if not score.feasible:
+            return Verdict("violated", f"Violated: the controller {self._failure(score)}.", score.violation)
+        return Verdict(
+            "unknown",
+            "The controller is unverified: it keeps the limits from the training starts, "
+            "and nothing is proved of other starts.",
+        )

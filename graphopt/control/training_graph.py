@@ -1,5 +1,6 @@
 """The NLP of optimize-and-train: a master node with the weights, and a scenario for each start."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,54 +8,98 @@ import pyomo.environ as pyo
 
 from ..graph import ModelGraph
 from ..solvers.arrays import Floats
-from .integrators import Stepper
+from .functions import objects
+from .horizon import Horizon
 from .judge import FEASIBILITY
+from .local_law import LocalLaw
 from .network import Network
-from .problem import ControlProblem, objects
+from .problem import ControlProblem
 
-_SMALLEST_COST = 0.1
+_SMALLEST_COST, _COSTLY = 0.1, 3e5
+# On an anchor's squared, scaled miss, beside the cost's spread.
+_ANCHORING = 10.0
 
 
-def training_graph(
-    problem: ControlProblem, network: Network, starts: Floats, weights: Floats, penalty: float
-) -> ModelGraph:
-    """The node "master" has the weights `pi`, and the scenarios "plant" the scaled states `x`."""
-    # Solvers scale a large objective down, but would take a tiny one for converged.
-    factor = max(1.0, _SMALLEST_COST / problem.scales.cost)
+@dataclass(frozen=True, eq=False)
+class Training:
+    problem: ControlProblem
+    network: Network
+    starts: Floats
+    #: The factor on the sum of squared weights.
+    penalty: float
+
+    @property
+    def costly(self) -> bool:
+        """By the number of derivatives of one scenario's variables by the weights."""
+        each_step = self.problem.n_unknowns + sum(self.network.hidden[1:]) + 2 * len(self.problem.inputs)
+        return self.problem.horizon * each_step * self.network.size > _COSTLY
+
+    def graph(
+        self, weights: Floats, margin: float = 0.0, guards: dict[int, Floats] | None = None
+    ) -> ModelGraph:
+        """The node "master" has the weights `pi`, and the scenarios "plant" the scaled states `x`.
+
+        Args:
+            margin: By how much of its scale each limit is drawn in.
+            guards: By their number of steps, starts that have the limits but no cost.
+        """
+        problem, count = self.problem, len(self.starts)
+        # Solvers scale a large objective down, but would take a tiny one for converged.
+        factor = max(1.0, _SMALLEST_COST / problem.scales.cost)
+        graph = weights_graph(weights, factor * self.penalty)
+        links = {"pi": graph.nodes["master"].pi}
+        horizon = self._closed_loop(problem.horizon, margin)
+        horizon.model.cost = pyo.Objective(expr=horizon.cost)
+        graph.add_scenarios(
+            "plant", horizon.model, horizon.data(self.starts), links, [factor / count] * count
+        )
+        for steps, starts in (guards or {}).items():
+            horizon = self._closed_loop(steps, margin)
+            graph.add_scenarios(f"guards{steps}", horizon.model, horizon.data(starts), links)
+        if isinstance(law := problem.terminal, LocalLaw):
+            weight = _ANCHORING * factor * problem.scales.cost
+            add_examples(graph, self.network, law.anchors, law.anchor_inputs, weight)
+        return graph
+
+    def _closed_loop(self, steps: int, margin: float) -> Horizon:
+        problem, network = self.problem, self.network
+        horizon = Horizon(problem, steps, bool(problem.profiles))
+        m = horizon.model
+        m.pi = pyo.Var(range(network.size))
+        pi = objects(m.pi.values())
+        horizon.unroll(lambda _, observed, __: network.scaled_expressions(pi, observed, m))
+        lower, upper = problem.ports.states.scaled(np.array([problem.limits.lower, problem.limits.upper]))
+        # Equal bounds would fix a state, and leave its equation with no variable to determine.
+        inset = np.where(lower == upper, -FEASIBILITY / 2, np.minimum(margin, (upper - lower) / 4))
+        bounds = np.column_stack([lower + inset, upper - inset]).tolist()
+        for (_, index), state in m.x.items():
+            state.bounds = bounds[index]
+        m.limits = pyo.ConstraintList()
+        for excess in horizon.excesses:
+            m.limits.add(excess <= -margin)
+        return horizon
+
+
+def weights_graph(weights: Floats, penalty: float) -> ModelGraph:
     graph = ModelGraph()
     master = graph.add_node("master")
-    master.pi = pyo.Var(range(network.size), initialize=dict(enumerate(weights.tolist())))
-    master.penalty = pyo.Objective(expr=factor * penalty * sum(weight**2 for weight in master.pi.values()))
-    graph.add_scenarios(
-        "plant",
-        _closed_loop(problem, network),
-        data={"x0": network.states.scaled(starts)},
-        links={"pi": master.pi},
-        weights=[factor / len(starts)] * len(starts),
-    )
+    master.pi = pyo.Var(range(len(weights)), initialize=dict(enumerate(weights.tolist())))
+    master.penalty = pyo.Objective(expr=penalty * sum(weight**2 for weight in master.pi.values()))
     return graph
 
 
-def _closed_loop(problem: ControlProblem, network: Network) -> Any:
-    states = network.states
-    # Equal bounds would fix a state, and leave its equation with no variable to determine.
-    room = np.where(states.lower == states.upper, FEASIBILITY / 2, 0.0)
-    lower, upper = (
-        (states.scaled(states.lower) - room).tolist(),
-        (states.scaled(states.upper) + room).tolist(),
-    )
-    steps, indices = range(1, problem.horizon + 1), range(len(states))
-    m = pyo.ConcreteModel()
+def add_examples(
+    graph: ModelGraph, network: Network, observed: Floats, inputs: Floats, weight: float
+) -> None:
+    """Charge the network for the squares of its scaled misses of these inputs."""
+    ports = network.ports
+    m: Any = pyo.ConcreteModel()
     m.pi = pyo.Var(range(network.size))
-    m.x0 = pyo.Param(indices, mutable=True, initialize=0.0)
-    m.x = pyo.Var(steps, indices, bounds=lambda _, k, i: (lower[i], upper[i]))
-    stepper, pi, x = Stepper(problem, m), objects(m.pi.values()), objects(m.x0.values())
-    costs = []
-    for k in steps:
-        u = network.scaled_state_expressions(pi, x, m)
-        following = objects(m.x[k, i] for i in indices)
-        stepper.add(x, u, following)
-        x = following
-        costs.append(problem.cost(states.physical(x), u))
-    m.cost = pyo.Objective(expr=sum(costs) + problem.final_cost(states.physical(x)))
-    return m
+    m.observed, m.wanted = (
+        pyo.Param(range(rows.shape[1]), mutable=True, initialize=0.0) for rows in (observed, inputs)
+    )
+    u = network.scaled_expressions(objects(m.pi.values()), objects(m.observed.values()), m)
+    misses = (u - objects(m.wanted.values())) / np.where(ports.inputs.scale > 0, ports.inputs.scale, 1.0)
+    m.cost = pyo.Objective(expr=sum(misses**2))
+    data = {"observed": ports.observed.scaled(observed), "wanted": inputs}
+    graph.add_scenarios("examples", m, data, {"pi": graph.nodes["master"].pi}, [weight] * len(inputs))

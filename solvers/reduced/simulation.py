@@ -4,7 +4,6 @@ Ordered in block-triangular form, such equalities are solved one stage after ano
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import networkx as nx
@@ -14,28 +13,10 @@ from scipy.sparse.csgraph import connected_components, maximum_bipartite_matchin
 
 from ..arrays import Bools, Floats, Ints, groups, positions
 from ..blocks import BlockModel, Function, Stage
+from .loops import Loops
 
 _LARGEST_LOOP = 400
 _NEWTON_ITERATIONS, _NEWTON_HALVINGS, _NEWTON_TOLERANCE = 30, 20, 1e-8
-
-
-@dataclass(frozen=True, eq=False)
-class Loops:
-    """Sets of equalities, all of one size, in each of which the variables must be found together."""
-
-    #: (loops, size), with each row opposite its variable.
-    rows: Ints
-    variables: Ints
-    #: The Jacobian's entries inside the loops, and their places in (loops, size, size), flattened.
-    entries: Ints
-    places: Ints
-
-    def matrices(self, values: Floats) -> Floats:
-        """(lanes, loops, size, size) from the values at `entries`."""
-        count, size = self.rows.shape
-        dense = np.zeros((values.shape[1], count * size * size))
-        dense[:, self.places] = values.T
-        return dense.reshape(-1, count, size, size)
 
 
 class Simulation:
@@ -154,11 +135,7 @@ def _newton(
     variables, target = loops.variables.ravel(), targets[loops.rows.ravel()]
     residual = rows(inputs) - target
     for _iteration in range(_NEWTON_ITERATIONS):
-        try:
-            sides = residual.T.reshape(-1, *loops.rows.shape, 1)
-            step = np.linalg.solve(loops.matrices(jacobian(inputs)), sides).reshape(len(sides), -1).T
-        except np.linalg.LinAlgError:
-            break
+        step = loops.solve(jacobian(inputs), residual)
         start = inputs[variables]
         scales = np.abs(start) + 1e-3 * np.abs(start).max(axis=0) + 1e-6
         unsettled = (np.abs(step) > _NEWTON_TOLERANCE * scales).any(axis=0)
@@ -174,5 +151,7 @@ def _newton(
             step[:, worse] /= 2
             inputs[variables] = start - step
         else:
-            break
-    inputs[variables] = np.nan
+            # A lane that fails must not take the others with it.
+            inputs[np.ix_(variables, worse)] = np.nan
+            residual[:, worse] = np.nan
+    inputs[np.ix_(variables, unsettled)] = np.nan

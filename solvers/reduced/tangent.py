@@ -56,14 +56,7 @@ class Tangent:
     def linearise(self, jacobian: Floats) -> tuple[Floats, Floats]:
         """The loops' negated inverses, and the slopes that `sweep` takes. NaN where a loop is singular."""
         lanes = jacobian.shape[1]
-        parts = []
-        for loops in self._loops:
-            matrices = loops.matrices(jacobian[loops.entries])
-            try:
-                inverses = 1 / matrices if matrices.shape[-1] == 1 else np.linalg.inv(matrices)
-            except np.linalg.LinAlgError:
-                inverses = matrices * np.nan
-            parts.append(-inverses.reshape(lanes, -1).T)
+        parts = [-loops.inverses(jacobian[loops.entries]).reshape(lanes, -1).T for loops in self._loops]
         inverses = np.ascontiguousarray(np.concatenate([*parts, np.ones((1, lanes))]))
         return inverses, self._combine.times(inverses, jacobian, self._n_slopes)
 

@@ -36,14 +36,16 @@ def test_train_quadtank_reports_beside_the_paper(folder):
     assert run.returncode == 0, run.stderr
     controller = controller_from_file(folder / "runs/quadtank/controller.json")
     (cost, violation), (test_cost, test_violation) = tank_score(controller), tank_score(controller, 4)
-    assert cost <= 582.29 and violation <= 1e-4
+    assert cost <= 582.29 and test_cost <= 488.95 and violation == test_violation == 0
     for expected in (
         f"{cost:.5g}",
         f"{test_cost:.5g}",
         f"{test_violation:.3g}",
         "582.29",
         "488.95",
-        "unverified",
+        "Proved",
+        "for all time",
+        "Drifts",
     ):
         assert expected in run.stdout
     assert "iteration" in run.stderr
@@ -96,6 +98,7 @@ def test_under_mpi_one_rank_prints_and_writes(folder):
     assert json.loads(run.stdout)["status"] == "optimal"
     assert sorted(path.name for path in (folder / "runs/plant").iterdir()) == [
         "controller.json",
+        "report.html",
         "trajectories.png",
     ]
 
@@ -112,7 +115,7 @@ def test_a_time_limit_saves_a_controller_and_fails_if_it_is_infeasible(folder):
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
-        (["quadtnak"], 2, "one of quadtank"),
+        (["quadtnak"], 2, "quadtank, reactor, or file.py"),
         (["missing.py:problem"], 2, "missing.py"),
         (["plant.py:nothing"], 2, "does not define 'nothing'"),
         (["broken.py"], 2, "broken.py, line 2: NameError"),

@@ -77,7 +77,7 @@ def test_state_bounds_are_hard():
     problem = plants.oscillator(
         states={"x1": (-4, 4), "x2": (-0.6, 0.6)}, initial={"x1": (-1, 1), "x2": (-0.6, 0.6)}
     )
-    result = train(problem, hidden=(4, 3))
+    result = train(problem, hidden=(4, 3), verify=False)
     assert (
         0.599
         < np.abs(simulate(problem, result.controller, result.starts).states[1:, :, 1]).max()
@@ -198,7 +198,7 @@ def saved(tmp_path):
 
 def test_the_file_is_plain_data_as_documented(saved):
     x = plants.oscillator().grid(4)
-    assert json.loads(saved.read_text())["format_version"] == 1
+    assert json.loads(saved.read_text())["format_version"] == 2
     np.testing.assert_allclose(controller_from_file(saved)(x), Controller.load(saved)(x))
 
 
@@ -213,7 +213,10 @@ def test_a_file_saved_again_by_an_editor_loads(saved, encoding):
     ("damage", "cause"),
     [
         (lambda text: text[:200], "cut short"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "format version 2"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "format version 3"),
+        (lambda text: text.replace('"upper": 5.0', '"upper": 6.0'), "edited or damaged"),
+        (lambda text: text.replace('"x2"', '"speed"'), "edited or damaged"),
+        (lambda text: text[: text.index(',\n "checksum"')] + "}", "edited or damaged"),
         (lambda text: text.replace('"biases": [', '"biases": [0.5,', 1), "layer 0 needs 4 rows"),
         (lambda text: text.replace('"center": 0.0', '"center": NaN', 1), "states.0.center"),
         (lambda text: "[" * 100_000, "not valid JSON"),

@@ -13,7 +13,7 @@ from pyomo.contrib.pynumero.interfaces.nlp import NLP
 from graphopt import ModelError, ModelGraph
 from graphopt.compile import tape
 from graphopt.control import Network
-from graphopt.control.training_graph import training_graph
+from graphopt.control.training_graph import Training
 
 
 def check_derivatives(nlp, x, step=1e-6):
@@ -112,7 +112,7 @@ def test_random_expressions_with_shared_parts(recipe):
 
 def network_graph(problem):
     network = Network.for_problem(problem, (3, 2))
-    return training_graph(problem, network, problem.training_starts()[:5], network.initial_weights(), 1e-3)
+    return Training(problem, network, problem.training_starts()[:5], 1e-3).graph(network.initial_weights())
 
 
 @pytest.mark.parametrize(

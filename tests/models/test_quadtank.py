@@ -19,7 +19,7 @@ def test_the_plant_and_its_grids_are_the_papers():
 
 @pytest.mark.parametrize("seed", range(1, 6))
 def test_the_saved_controller_has_the_papers_quality(seed, tmp_path):
-    result = train(quadtank.problem(), seed=seed)
+    result = train(quadtank.problem(), seed=seed, verify=False)
     result.controller.save(tmp_path / "c.json")
     cost, violation = tank_score(controller_from_file(tmp_path / "c.json"))
     assert result.status == "optimal"
@@ -28,7 +28,7 @@ def test_the_saved_controller_has_the_papers_quality(seed, tmp_path):
 
 
 def test_training_ends_at_a_kkt_point_and_ipopt_agrees():
-    result = train(quadtank.problem())
+    result = train(quadtank.problem(), verify=False)
     graph, solution = result.graph, result.solution
     plant, flat = graph.scenarios["plant"], graph.flatten()
     duals = {}
@@ -50,6 +50,6 @@ def test_training_ends_at_a_kkt_point_and_ipopt_agrees():
 
 
 def test_ipopt_trains_it_too():
-    result = train(quadtank.problem(), solver=IpoptSolver())
+    result = train(quadtank.problem(), solver=IpoptSolver(), verify=False)
     cost, violation = tank_score(result.controller)
     assert result.status == "optimal" and cost <= 582.29 and violation <= 1e-4

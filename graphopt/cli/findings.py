@@ -1,0 +1,50 @@
+"""A verdict and a long run, for the terminal and as JSON."""
+
+from typing import Any
+
+from ..control import ControlProblem, LongRun, Verdict
+from .output import console
+
+_STYLES = {"proved": "bold green", "violated": "bold red", "unknown": "bold yellow"}
+
+
+def print_verdict(verdict: Verdict, late: LongRun) -> None:
+    out = console()
+    out.print(verdict.statement, style=_STYLES[verdict.status])
+    for flag in late.flags:
+        out.print(flag, style="bold yellow")
+
+
+def print_details(verdict: Verdict, late: LongRun) -> None:
+    out = console()
+    if verdict.witness:
+        out.print(f"Largest excess over a limit: at least {verdict.lower:.3g}, at most {verdict.upper:.3g}")
+    for label, ending in (f"After {late.steps} steps", late.model), ("On a finer integrator", late.finer):
+        if ending:
+            out.print(f"{label}: offset {ending.offset:.3g}, violation {ending.violation:.3g}")
+    shown = ", ".join(f"{value if value.imag else value.real:.4g}" for value in late.eigenvalues[:6])
+    out.print(f"Closed-loop eigenvalues: {shown}{', ...' * (len(late.eigenvalues) > 6)}")
+
+
+def summary(problem: ControlProblem, verdict: Verdict, late: LongRun) -> dict[str, Any]:
+    witness, statistics = verdict.witness, verdict.statistics
+    endings = {
+        name: ending and {"offset": ending.offset, "offsets": ending.offsets, "violation": ending.violation}
+        for name, ending in (("model", late.model), ("finer", late.finer))
+    }
+    return {
+        "verdict": verdict.status,
+        "statement": verdict.statement,
+        "scope": verdict.scope,
+        "lower": verdict.lower,
+        "upper": verdict.upper,
+        "witness": witness
+        and witness._asdict() | {"start": dict(zip(problem.start_box.names, witness.start, strict=True))},
+        "statistics": statistics and {"samples": statistics.samples, "probability": statistics.probability},
+        "flags": late.flags,
+        "long_run": {
+            "steps": late.steps,
+            **endings,
+            "eigenvalues": [(z.real, z.imag) for z in late.eigenvalues],
+        },
+    }

@@ -1,0 +1,74 @@
+"""What the commands share: consoles, JSON, and files that never overwrite earlier results."""
+
+import json
+import math
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, redirect_stdout
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+from ..files import write_atomically
+from ..solvers.comm import Communicator
+
+
+def console(stderr: bool = False) -> Console:
+    """It is silent on all ranks but the first."""
+    quiet = Communicator.world().rank > 0
+    return Console(stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def stdout_kept_for(as_json: bool) -> AbstractContextManager[Any]:
+    """What a user's file prints must not get into the JSON."""
+    return redirect_stdout(sys.stderr if as_json else sys.stdout)
+
+
+def print_json(content: Mapping[str, Any]) -> None:
+    if Communicator.world().rank == 0:
+        print(json.dumps(_plain(content)))
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no infinity or NaN."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return list(map(_plain, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return str(value) if isinstance(value, Path) else value
+
+
+def check_writable(folder: Path) -> None:
+    """A folder that cannot be written should fail before the work, not after it. Collective."""
+    with Communicator.world().together():
+        if Communicator.world().rank == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+
+
+def set_aside(paths: list[Path]) -> None:
+    """Rename those that exist with the first number that is free for all of them."""
+    numbered = ([path.with_suffix(f".{number}{path.suffix}") for path in paths] for number in count(1))
+    free = next(names for names in numbered if not any(name.exists() for name in names))
+    for path, name in zip(paths, free, strict=True):
+        if path.is_file():
+            console(stderr=True).print(f"An earlier result is now {path.rename(name)}")
+
+
+def save(files: Mapping[Path, bytes]) -> None:
+    if Communicator.world().rank == 0:
+        for path in files:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        set_aside(
+            [path for path, content in files.items() if not path.is_file() or path.read_bytes() != content]
+        )
+        for path, content in files.items():
+            write_atomically(path, content)

@@ -1,0 +1,35 @@
+"""`graphopt verify`."""
+
+from pathlib import Path
+
+from ..control import Controller, long_run, verify
+from ..control.alone import on_first_rank
+from ..control.report import Report
+from ..solvers.comm import Communicator
+from . import findings
+from .output import check_writable, console, print_json, save, stdout_kept_for
+from .problems import load_problem
+
+
+def run(reference: str, file: Path, time_limit: float, report: Path | None, as_json: bool) -> bool:
+    """Whether the controller is not violated."""
+    with stdout_kept_for(as_json):
+        name, problem = load_problem(reference)
+        controller = Controller.load(file)
+        if report:
+            check_writable(report.parent)
+        with console(stderr=True).status("Verifying"):
+            verdict = on_first_rank(
+                Communicator.world(), lambda: verify(problem, controller, time_limit=time_limit)
+            )
+            page = Report(problem, controller, verdict, name) if report else None
+            late = page.late if page else long_run(problem, controller)
+        if report and page:
+            save({report: page.html()})
+    if as_json:
+        basics = {"problem": name, "status": verdict.status, "seconds": verdict.seconds, "report": report}
+        print_json(basics | findings.summary(problem, verdict, late))
+    else:
+        findings.print_verdict(verdict, late)
+        findings.print_details(verdict, late)
+    return verdict.status != "violated"

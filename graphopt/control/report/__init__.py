@@ -1,0 +1,5 @@
+"""The HTML report on a controller."""
+
+from .page import Report, write_report
+
+__all__ = ["Report", "write_report"]

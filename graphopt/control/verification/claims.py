@@ -1,0 +1,136 @@
+"""What a proof sets out to show, and how that is checked on points and on boxes."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...solvers.arrays import Bools, Floats
+from ..controller import Controller
+from ..plant import Trajectories, plant_of
+from ..problem import ControlProblem
+from ..starts import StartBox
+from .affine import Affine
+from .closed_loop import ClosedLoop
+
+# Symbols are condensed after so many steps.
+_STEPS_BETWEEN = 5
+
+
+class Enclosed(NamedTuple):
+    """For each box."""
+
+    #: An upper bound on every excess; infinite if the claim could not be followed to its end.
+    upper: Floats
+    #: (boxes, free columns): how much each side of the box widens the enclosure.
+    influence: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """From every start in `box`, the limits hold for `steps` steps.
+
+    If it `returns`, they instead hold until the state is in the box again, which is within `steps` steps.
+    By induction they then hold for ever.
+    """
+
+    problem: ControlProblem
+    controller: Controller
+    box: StartBox
+    steps: int
+    returns: bool
+
+    @classmethod
+    def over_the_horizon(cls, problem: ControlProblem, controller: Controller) -> "Claim":
+        return cls(problem, controller, problem.start_box, problem.horizon, False)
+
+    @classmethod
+    def of_invariance(cls, problem: ControlProblem, controller: Controller) -> "Claim | None":
+        """One step maps the box of all allowed states into itself, whatever the signals are."""
+        box = bounding_box(problem)
+        return None if box is None else cls(problem, controller, box, 1, True)
+
+    def run(self, starts: Floats) -> Trajectories:
+        signals = self.box.schedule(starts, self.steps)
+        return plant_of(self.problem).run(self.controller.law, starts, self.steps, signals)
+
+    def excesses(self, run: Trajectories) -> Floats:
+        """Those of the limits that this claim is about, in their scales."""
+        limits = self.problem.limits
+        return (run.excesses / limits.scales)[:, :, : limits.n_path if self.returns else None]
+
+    def steps_needed(self, run: Trajectories) -> Floats:
+        """For each start, the steps after which it has met the claim. Infinite if it never does."""
+        count, memory = len(run.costs), self.box.signals.start
+        kept = (self.excesses(run) <= 0).all(axis=2) & np.isfinite(run.states[1:]).all(axis=2)
+        met = np.logical_and.accumulate(kept, axis=0)
+        if self.returns:
+            loop = np.concatenate([run.states[1:], run.inputs], axis=2)[:, :, :memory]
+            met &= self._inside(loop, loop)
+        else:
+            met[:-1] = False
+        return np.where(met.any(axis=0), met.argmax(axis=0) + 1, np.full(count, np.inf))
+
+    def _inside(self, lower: Floats, upper: Floats) -> Bools:
+        n = lower.shape[-1]
+        return np.asarray(((lower >= self.box.lower[:n]) & (upper <= self.box.upper[:n])).all(axis=-1))
+
+    def enclose(self, loop: ClosedLoop, lower: Floats, upper: Floats) -> Enclosed:
+        """The boxes are rows."""
+        box, ports, limits, free = self.box, self.problem.ports, self.problem.limits, self.box.free
+        memory, signals = box.signals.start, box.signals.start + box.profiled
+        scales = ports.observed.scale[:memory]
+        now = Affine.box(lower.T[: box.signals.stop], upper.T[: box.signals.stop], free)
+        bound, influence = np.full(len(lower), -np.inf), np.zeros((len(lower), len(free)))
+        alive, timeless = np.arange(len(lower)), np.arange(limits.n_path, len(limits.names))
+        for step in range(self.steps):
+            if len(signals):
+                values = box.profiles[box.profile_of(lower[alive]), step].T
+                now[signals] = Affine.concatenate([now[:0], Affine.box(values, values)])
+            now, u, excesses = loop.step(now)
+            if self.returns or step + 1 < self.steps:
+                excesses[:, timeless] = -np.inf
+            worst = excesses.max(axis=1)
+            bound[alive] = np.maximum(bound[alive], np.where(np.isnan(worst), np.inf, worst))
+            for part, sizes in (
+                (now[:memory], scales),
+                (u, np.where(ports.inputs.scale, ports.inputs.scale, 1)),
+            ):
+                shares = np.abs(part.terms[:, 1 : 1 + len(free)]) / sizes[:, None, None]
+                influence[alive] += np.nan_to_num(np.minimum(shares, 1).sum(axis=0).T)
+            going = ~np.isnan(worst)
+            if self.returns:
+                going = (worst <= 0) & ~self._inside(now.lower[:memory].T, now.upper[:memory].T)
+            if not going.all():
+                now, alive = now.of_boxes(going), alive[going]
+            if not len(alive):
+                break
+            if (step + 1) % _STEPS_BETWEEN == 0:
+                constants = now[memory:]
+                # No later symbol reaches the signals.
+                constants = replace(constants, terms=constants.terms[:, : 1 + len(free)])
+                now = Affine.concatenate([now[:memory].condensed(len(free), scales), constants])
+        if self.returns:
+            bound[alive] = np.inf
+        return Enclosed(bound, influence)
+
+
+def bounding_box(problem: ControlProblem) -> StartBox | None:
+    """All states within their hard bounds, with all previous inputs and signals, if that is finite."""
+    box, limits, previous = problem.start_box, problem.limits, problem.ports.previous
+    least, nominal, greatest = np.array(list(problem.ranges.values())).reshape(-1, 3).T
+    lower = np.concatenate([limits.lower, previous.lower, least])
+    upper = np.concatenate([limits.upper, previous.upper, greatest])
+    if not np.isfinite(upper - lower).all():
+        return None
+    nominal = np.append(box.nominal[: box.signals.start], nominal)
+    none = np.empty((1, problem.horizon, 0))
+    return StartBox(
+        box.names[: len(lower)], lower, upper, nominal, box.n_states, box.signals, none, box.profiled[:0]
+    )
+
+
+def starts_anywhere(problem: ControlProblem) -> bool:
+    """Whether the initial box holds all allowed states, so that the first step decides every later one."""
+    box, whole = problem.start_box, bounding_box(problem)
+    return whole is not None and np.array_equal([box.lower, box.upper], [whole.lower, whole.upper])

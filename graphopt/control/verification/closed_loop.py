@@ -1,0 +1,88 @@
+"""One step of a plant under a controller, on enclosures."""
+
+import numpy as np
+import pyomo.environ as pyo
+
+from ...solvers.arrays import Floats
+from ..controller import Controller
+from ..functions import objects
+from ..integrators import step_equations
+from ..layers import Algebra, forward
+from ..plant import plant_of
+from ..problem import ControlProblem
+from .affine import PAD, Affine
+from .program import Program
+from .relaxations import CURVES, clipped
+
+_ALGEBRA = Algebra(CURVES["tanh"], CURVES["limiter"], Affine.concatenate, lambda sums: sums)
+_NEWTON_PASSES, _FIRST_WIDTH, _INFLATION = 7, 1e-9, 2.0
+
+
+class ClosedLoop:
+    """`now` holds the states, any previous inputs and the signals."""
+
+    def __init__(self, problem: ControlProblem, controller: Controller) -> None:
+        self._problem, self._controller, box = problem, controller, problem.start_box
+        self._implicit = problem.integrator == "radau"
+        sizes = [box.n_states, len(problem.ports.previous), len(problem.ranges), len(problem.inputs)]
+        model = pyo.ConcreteModel()
+        model.variables = pyo.Var(range(sum(sizes) + 2 * box.n_states * self._implicit))
+        variables = objects(model.variables.values())
+        x, previous, p, u, stages = np.split(variables, np.cumsum(sizes))
+        length = 1.0 if problem.integrator == "discrete" else problem.dt
+        values = step_equations(problem.integrator, lambda at: problem.rates(at, u, p) * length, x, stages)
+        self._dynamics = Program(stages - values if self._implicit else values, variables)
+        rows = problem.stage(x, u, previous, p).excesses + problem.end(x, u, p).excesses
+        self._constraints = Program([excess for _, excess in rows], variables[: sum(sizes)])
+        #: The entries that a step holds at once.
+        self.size = self._dynamics.n_atoms + 2 * int(controller.packed.sizes.max())
+
+    def step(self, now: Affine) -> tuple[Affine, Affine, Floats]:
+        """The next `now`, the inputs, and upper bounds on the excesses as (boxes, limits)."""
+        problem, box = self._problem, self._problem.start_box
+        u = self._inputs(now)
+        both = Affine.concatenate([now, u.with_symbols(range(len(u)))])
+        x = self._implicit_step(both) if self._implicit else self._dynamics(both)
+        others = self._constraints(Affine.concatenate([x, both[len(x) :]])).upper
+        previous = both[len(now) :][: box.signals.start - len(x)]
+        following = Affine.concatenate([x, previous, now[box.signals]]).with_symbols(range(len(x)))
+        excesses = problem.limits.excesses(x.lower.T, x.upper.T, others.T)
+        # The last column shows whether the step is defined, even if nothing is limited.
+        undefined = np.isnan(x.upper).any(axis=0) | np.isnan(u.upper).any(axis=0)
+        return following, u, np.column_stack([excesses, np.where(undefined, np.nan, -np.inf)])
+
+    def _inputs(self, now: Affine) -> Affine:
+        ports = self._controller.ports
+        observed = (now[: len(ports.observed)] - ports.observed.center) / ports.observed.scale
+        scaled = forward(self._controller.layers, ports, observed, _ALGEBRA)
+        return clipped(
+            scaled * ports.inputs.scale + ports.inputs.center, ports.inputs.lower, ports.inputs.upper
+        )
+
+    def _implicit_step(self, both: Affine) -> Affine:
+        """By Krawczyk's test: if a Newton step maps a tube of stages into itself, the tube holds a solution.
+
+        The tube follows the symbols linearly, about the stages that a simulation finds at the center.
+        """
+        problem, n, symbols = self._problem, 2 * len(self._problem.states), both.terms.shape[1]
+        now, u = np.split(both.center.T, [problem.start_box.signals.stop], axis=1)
+        axis = np.zeros((n, *both.terms.shape[1:]))
+        axis[:, 0] = plant_of(problem).stages(now, u).T
+        least = _FIRST_WIDTH * (np.tile(problem.scales.states.scale, 2)[:, None] + np.abs(axis[:, 0]))
+        width, identity = least, np.broadcast_to(np.eye(n), (len(now), n, n))
+        for attempt in range(_NEWTON_PASSES):
+            tube = Affine.within(axis, width).with_symbols(range(n))
+            residual = self._dynamics(Affine.concatenate([both, tube]))
+            jacobian = (residual.terms[:, symbols:] / width).transpose(2, 0, 1)
+            usable = np.isfinite(np.linalg.slogdet(jacobian)[1])
+            inverse = np.linalg.inv(np.where(usable[:, None, None], jacobian, identity))
+            image = Affine.concatenate([tube, residual]).mapped_each(np.concatenate([identity, -inverse], 2))
+            spread = (image.error + np.abs(image.terms[:, symbols:]).sum(axis=1)) * (1 + n * PAD)
+            moved = np.abs(image.terms[:, :symbols] - axis).sum(axis=1) * (1 + symbols * PAD)
+            inside = (spread + moved < width).all(axis=0)
+            if (inside | ~np.isfinite(spread).all(axis=0)).all():
+                break
+            # The first pass only finds the axis.
+            wider = least + _INFLATION * (spread + moved * (attempt > 1))
+            axis, width = np.where(inside, axis, image.terms[:, :symbols]), np.where(inside, width, wider)
+        return Affine.within(image.terms[:, :symbols], np.where(inside, spread, np.nan))[n // 2 :]

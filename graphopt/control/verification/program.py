@@ -1,0 +1,149 @@
+"""Pyomo expressions as a function of enclosures.
+
+Sums and constant factors are folded into matrices over the *atoms*: the number 1, the variables and the
+results of nonlinear operations. Operations of one kind and depth then run as one vector operation.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import casadi as ca
+import numpy as np
+import pyomo.environ as pyo
+from scipy.sparse import csr_array
+
+from ...compile.tape import build
+from ...compile.trace import trace
+from .affine import LARGEST, Affine, Linear
+from .relaxations import operation
+
+
+class _Form(NamedTuple):
+    #: For each atom: its factor, and the size of the terms that cancelled in that.
+    factors: dict[int, tuple[float, float]]
+    #: The longest chain of roundings in a factor.
+    operations: int = 0
+
+    @property
+    def constant(self) -> float | None:
+        return self.factors[0][0] if self.factors.keys() == {0} else None
+
+    def scaled(self, by: float) -> "_Form":
+        factors = {atom: (by * value, abs(by) * lost) for atom, (value, lost) in self.factors.items()}
+        # The plant's own arithmetic might overflow here, even if later factors would undo it.
+        huge = not all(abs(value) < LARGEST for value, _ in factors.values())
+        return _number(np.nan) if huge else _Form(factors, self.operations + 2)
+
+
+def _number(value: float) -> _Form:
+    return _Form({0: (float(value), 0.0)})
+
+
+def _sum(forms: Sequence[_Form]) -> _Form:
+    factors: dict[int, tuple[float, float]] = {}
+    for form in forms:
+        for atom, (value, lost) in form.factors.items():
+            total, so_far = factors.get(atom, (0.0, 0.0))
+            cancelled = 2 * min(abs(total), abs(value)) * (total * value < 0)
+            factors[atom] = total + value, so_far + lost + cancelled
+    return _Form(factors, max(form.operations for form in forms) + len(forms))
+
+
+class _Rows:
+    """Some forms, evaluated together."""
+
+    def __init__(self, forms: Sequence[_Form]) -> None:
+        entries = [
+            (row, atom, *pair) for row, form in enumerate(forms) for atom, pair in form.factors.items()
+        ]
+        rows, atoms, values, lost = np.array(entries).reshape(-1, 4).T
+        self._atoms, self._linear = atoms.astype(int), None
+        if len(entries) > len(forms) or (values != 1).any() or lost.any():
+            self._atoms, columns = np.unique(self._atoms, return_inverse=True)
+            matrix, cancelled = (csr_array((data, (rows.astype(int), columns))) for data in (values, lost))
+            self._linear = Linear(
+                matrix, cancelled if lost.any() else None, max(form.operations for form in forms)
+            )
+
+    def __call__(self, atoms: Affine) -> Affine:
+        return atoms[self._atoms] if self._linear is None else self._linear(atoms[self._atoms])
+
+
+class Program:
+    def __init__(self, expressions: Sequence[Any], variables: Sequence[Any]) -> None:
+        code, leaves = trace(expressions)
+        atom_of = {id(variable): atom for atom, variable in enumerate(variables, 1)}
+        self._depths = [0] * (1 + len(variables))
+        self._pending: dict[tuple[int, Any], list[tuple[int, Sequence[_Form]]]] = defaultdict(list)
+        # Equal subexpressions become one object, so that their errors are known to be the same.
+        known: dict[Any, _Form] = {}
+        forms: list[Any] = [None] * len(code.steps)
+        for leaf in reversed(leaves):
+            if id(leaf) in atom_of:
+                forms.append(_Form({atom_of[id(leaf)]: (1.0, 0.0)}))
+            else:
+                forms.append(known.setdefault(pyo.value(leaf), _number(pyo.value(leaf))))
+        for index, (name, *operands) in enumerate(code.steps):
+            key = name, *(id(forms[operand]) for operand in operands)
+            if key not in known:
+                known[key] = self._form(name, [forms[operand] for operand in operands])
+            forms[index] = known[key]
+        self._steps = []
+        for (_, name), members in sorted(self._pending.items(), key=lambda item: item[0][0]):
+            atoms, arguments = zip(*members, strict=True)
+            self._steps.append((list(atoms), operation(name), list(map(_Rows, zip(*arguments, strict=True)))))
+        self._outputs = _Rows([forms[root] for root in code.roots])
+
+    @property
+    def n_atoms(self) -> int:
+        return len(self._depths)
+
+    def _form(self, name: Any, operands: list[_Form]) -> _Form:
+        constants = [operand.constant for operand in operands]
+        if None not in constants:
+            return _number(float(build(name, [ca.DM(operand.factors[0][0]) for operand in operands])))
+        first, last = operands[0], operands[-1]
+        if name == "+":
+            return _sum(operands)
+        if name == "neg":
+            return first.scaled(-1.0)
+        if name == "*":
+            return self._product(first, last)
+        if name == "/":
+            if constants[1] is None:
+                return self._product(first, self._atom(("**", -1.0), last))
+            return first.scaled(1 / constants[1] if constants[1] else np.nan)
+        if name == "**":
+            if constants[1] is not None:
+                return self._atom(("**", constants[1]), first)
+            return self._atom("exp", self._product(self._form("log", [first]), last))
+        if name in ("==", "!="):
+            return self._atom(name, _sum([first, last.scaled(-1.0)]))
+        if name[0] == "<=":
+            tests = [
+                self._atom("<" if strict else "<=", _sum([low, high.scaled(-1.0)]))
+                for strict, low, high in zip(name[1], operands, operands[1:], strict=False)
+            ]
+            return reduce(self._product, tests)
+        return self._atom(name, *operands)
+
+    def _product(self, left: _Form, right: _Form) -> _Form:
+        for factor, other in (left.constant, right), (right.constant, left):
+            if factor is not None:
+                return other.scaled(factor)
+        return self._atom(("**", 2.0), left) if left is right else self._atom("*", left, right)
+
+    def _atom(self, name: Any, *operands: _Form) -> _Form:
+        depth = 1 + max(self._depths[atom] for operand in operands for atom in operand.factors)
+        self._pending[depth, name].append((len(self._depths), operands))
+        self._depths.append(depth)
+        return _Form({len(self._depths) - 1: (1.0, 0.0)})
+
+    def __call__(self, variables: Affine) -> Affine:
+        atoms, one = variables.blank(self.n_atoms), np.ones((1, variables.terms.shape[2]))
+        atoms[: 1 + len(variables)] = Affine.concatenate([Affine.box(one, one), variables])
+        for results, function, arguments in self._steps:
+            atoms[results] = function(*(rows(atoms) for rows in arguments))
+        return self._outputs(atoms)

@@ -1,0 +1,157 @@
+"""Encloses nonlinear functions between two parallel lines."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ...solvers.arrays import Floats
+from ..layers import limiter
+from .affine import LARGEST, PAD, Affine, outward
+
+Function = Callable[[Floats], Floats]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A function that is monotone, and convex or concave, between its *joints*."""
+
+    value: Function
+    slope: Function
+    #: The joints are the multiples of π/2, or else only zero.
+    periodic: bool = False
+    #: What no value passes, if anything.
+    bound: float = np.inf
+
+    def __call__(self, x: Affine) -> Affine:
+        low, high = x.lower, x.upper
+        joint = np.ceil(low / (np.pi / 2)) * (np.pi / 2) if self.periodic else 0.0
+        middle = np.where((low < joint) & (joint < high), joint, (low + high) / 2)
+        knots = np.array([low, (low + middle) / 2, middle, (middle + high) / 2, high])
+        values, size = self.value(knots), np.maximum(np.abs(low), np.abs(high))
+        least, greatest = outward(values.min(axis=0), values.max(axis=0))
+        slope = np.where(high > low, (values[-1] - values[0]) / (high - low), 0.0)
+
+        # On each piece, the gap to the chord lies between its values at the ends and its tangents there.
+        gaps, slopes = values - slope * knots, np.clip(self.slope(knots), -LARGEST, LARGEST)
+        widths, doubt = np.diff(knots, axis=0), PAD * (np.abs(slopes) + np.abs(slope))
+        falling, rising = np.minimum(slopes - slope - doubt, 0), np.maximum(slopes - slope + doubt, 0)
+        below = np.maximum(gaps[:-1] + falling[:-1] * widths, gaps[1:] - rising[1:] * widths).min(axis=0)
+        above = np.minimum(gaps[:-1] + rising[:-1] * widths, gaps[1:] - falling[1:] * widths).max(axis=0)
+        below, above = np.minimum(below, gaps.min(axis=0)), np.maximum(above, gaps.max(axis=0))
+
+        flat = ~(above - below < greatest - least)
+        rounding = PAD * np.maximum(np.abs(least), np.abs(greatest))
+        if self.periodic:
+            # A joint is known only to the rounding of π, and a wide range may hold two.
+            wide, blur = high - low > 1.5, PAD * size
+            least, greatest = (
+                np.where(wide, -self.bound, least - blur),
+                np.where(wide, self.bound, greatest + blur),
+            )
+            flat, rounding = flat | wide, rounding + blur
+        least, greatest = np.maximum(least, -self.bound), np.minimum(greatest, self.bound)
+        slope, below, above = np.where(flat, [0 * slope, least, greatest], [slope, below, above])
+        return _line(x, slope, below, above, rounding, least, greatest)
+
+
+def _line(
+    x: Affine, slope: Floats, below: Floats, above: Floats, rounding: Floats, least: Floats, greatest: Floats
+) -> Affine:
+    terms = x.terms * slope[:, None]
+    terms[:, 0] += (below + above) / 2
+    error = ((above - below) / 2 + np.abs(slope) * (x.error + PAD * x.size) + rounding) * (1 + PAD)
+    return Affine.within(terms, error, least, greatest)
+
+
+def square(x: Affine) -> Affine:
+    low, high = x.lower, x.upper
+    nearest, farthest = np.maximum(0, np.maximum(low, -high)) ** 2, np.maximum(-low, high) ** 2
+    return _line(
+        x, low + high, -((low + high) ** 2) / 4, -low * high, PAD * farthest, *outward(nearest, farthest)
+    )
+
+
+def power(x: Affine, exponent: float) -> Affine:
+    if exponent == 2:
+        return square(x)
+    return Curve(lambda t: t**exponent, lambda t: exponent * t ** (exponent - 1) if exponent else 0 * t)(x)
+
+
+def _tan(x: Affine) -> Affine:
+    return CURVES["sin"](x).times(power(CURVES["cos"](x), -1.0))
+
+
+CURVES: dict[str, Callable[[Affine], Affine]] = {
+    "sqrt": Curve(np.sqrt, lambda x: 0.5 / np.sqrt(np.abs(x))),
+    "exp": Curve(np.exp, np.exp),
+    "log": Curve(np.log, np.reciprocal),
+    "log10": Curve(np.log10, lambda x: 1 / (x * np.log(10))),
+    "abs": Curve(np.abs, np.sign),
+    "sin": Curve(np.sin, np.cos, True, 1.0),
+    "cos": Curve(np.cos, lambda x: -np.sin(x), True, 1.0),
+    "tan": _tan,
+    "asin": Curve(np.arcsin, lambda x: ((1 - x) * (1 + x)) ** -0.5),
+    "acos": Curve(np.arccos, lambda x: -(((1 - x) * (1 + x)) ** -0.5)),
+    "atan": Curve(np.arctan, lambda x: 1 / (1 + x * x)),
+    "sinh": Curve(np.sinh, np.cosh),
+    "cosh": Curve(np.cosh, np.sinh),
+    "tanh": Curve(np.tanh, lambda x: 1 / np.cosh(x) ** 2, bound=1.0),
+    "asinh": Curve(np.arcsinh, lambda x: (1 + x * x) ** -0.5),
+    "acosh": Curve(np.arccosh, lambda x: ((x - 1) * (x + 1)) ** -0.5),
+    "atanh": Curve(np.arctanh, lambda x: 1 / ((1 - x) * (1 + x))),
+    # Past 1e30 its formula would overflow.
+    "limiter": Curve(lambda x: limiter(np.where(abs(x) < 1e30, x, np.nan)), lambda x: (1 + x**8) ** -1.125),
+}
+
+
+def clipped(x: Affine, lower: Floats, upper: Floats) -> Affine:
+    """Clipping moves a value by no more than its range reaches outside."""
+    lower, upper = lower[:, None], upper[:, None]
+    moved = np.maximum(0, np.maximum(lower - x.lower, x.upper - upper))
+    ends = np.clip([x.lower, x.upper], lower, upper)
+    return Affine.within(x.terms, (x.error + moved) * (1 + PAD), *ends)
+
+
+def _truth(certain: Floats, possible: Floats, like: Affine) -> Affine:
+    poison = 0 * like.radius
+    return Affine.concatenate([like[:0], Affine.box(certain + poison, possible + poison)])
+
+
+def _comparison(difference: Affine, holds: str) -> Affine:
+    """1 where the relation to zero holds, and 0 where not. Rounding could tip a difference of exactly 0."""
+    low, high = difference.lower, difference.upper
+    negative, positive, zero = high < 0, low > 0, (low == 0) & (high == 0)
+    certain, impossible = {
+        "<": (negative, low >= 0),
+        "<=": (high <= 0, positive),
+        "==": (zero, negative | positive),
+        "!=": (negative | positive, zero),
+    }[holds]
+    return _truth(certain * 1.0, 1.0 - impossible, difference)
+
+
+def choice(condition: Affine, then: Affine, otherwise: Affine) -> Affine:
+    """A branch that is certainly not taken may be undefined."""
+    gap = then - otherwise
+    middle = otherwise + gap * 0.5
+    either = Affine.within(
+        middle.terms,
+        (middle.error + np.maximum(-gap.lower, gap.upper) / 2) * (1 + PAD) + 0 * condition.radius,
+        np.minimum(then.lower, otherwise.lower),
+        np.maximum(then.upper, otherwise.upper),
+    )
+    true = (condition.lower > 0) | (condition.upper < 0)
+    false = (condition.lower == 0) & (condition.upper == 0)
+    terms = np.where(true[:, None], then.terms, np.where(false[:, None], otherwise.terms, either.terms))
+    first, second, third = ([item.error, item.lower, item.upper] for item in (then, otherwise, either))
+    return Affine.within(terms, *np.where(true, first, np.where(false, second, third)))
+
+
+def operation(name: str | tuple[str, float]) -> Callable[..., Affine]:
+    if isinstance(name, tuple):
+        return partial(power, exponent=name[1])
+    if name in ("<", "<=", "==", "!="):
+        return partial(_comparison, holds=name)
+    return Affine.times if name == "*" else choice if name == "if" else CURVES[name]

@@ -1,0 +1,93 @@
+"""What is known of a controller's safety, in figures and in words."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ...solvers.arrays import Floats
+from ..plant import Trajectories
+from ..problem import ControlProblem
+
+CONFIDENCE = 0.99
+_MODELS = {"euler": "explicit Euler", "rk4": "RK4", "radau": "Radau"}
+
+
+class Witness(NamedTuple):
+    """A start, with the limit that it comes nearest to breaking or breaks most."""
+
+    start: Floats
+    limit: str
+    step: int
+    excess: float
+
+    @classmethod
+    def worst_of(cls, problem: ControlProblem, starts: Floats, run: Trajectories) -> "Witness | None":
+        """By the excess in each limit's scale. None if there is no finite excess."""
+        excesses = np.where(run.excesses < np.inf, run.excesses, -np.inf)
+        if not np.isfinite(excesses).any():
+            return None
+        step, start, limit = np.unravel_index((excesses / problem.limits.scales).argmax(), excesses.shape)
+        return cls(
+            starts[start], problem.limits.names[limit], int(step) + 1, float(excesses[step, start, limit])
+        )
+
+    def describe(self, problem: ControlProblem) -> str:
+        amount = f"breaks {self.limit} by" if self.excess > 0 else f"keeps {self.limit} by only"
+        origin = problem.start_box.describe(self.start)
+        return f"{amount} {abs(self.excess):.3g} at step {self.step}, starting from {origin}"
+
+
+class Statistics(NamedTuple):
+    """No violation was seen from so many independent starts, uniform in the initial box."""
+
+    samples: int
+
+    @property
+    def probability(self) -> float:
+        """At `CONFIDENCE`, at most this share of the starts breaks a limit within the horizon."""
+        return -math.expm1(math.log(1 - CONFIDENCE) / self.samples)
+
+    def describe(self) -> str:
+        # Rounded up, since it is a bound.
+        return (
+            f"Statistical bound, not a proof: none of {self.samples:,} independent, uniform starts "
+            f"broke a limit within the horizon, so at {CONFIDENCE:.0%} confidence at most "
+            f"{math.ceil(1e5 * self.probability) / 1e3:g}% of the initial box does."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    status: Literal["proved", "violated", "unknown"]
+    statement: str
+    #: Bounds on the largest excess over any limit, from any start and within the horizon, in the limits'
+    #: own units. Below zero there is room to spare.
+    lower: float = -math.inf
+    upper: float = math.inf
+    #: For how long the limits are proved to hold.
+    scope: Literal["all time", "horizon"] | None = None
+    #: The worst start that was found.
+    witness: Witness | None = None
+    statistics: Statistics | None = None
+    #: The number of boxes that were enclosed.
+    boxes: int = 0
+    seconds: float = 0.0
+
+
+def model_in_words(problem: ControlProblem) -> str:
+    if problem.integrator == "discrete":
+        return "the discrete model"
+    return f"the {_MODELS[problem.integrator]} model with steps of {problem.dt:g}"
+
+
+def signals_in_words(problem: ControlProblem, any_change: bool) -> str:
+    if not problem.ranges:
+        return ""
+    if any_change:
+        return f" This holds however {', '.join(problem.ranges)} vary within the declared ranges."
+    constant = [name for name in problem.ranges if name not in problem.profiles]
+    parts = [f"any constant {', '.join(constant)} within the declared ranges"] * bool(constant)
+    parts += [f"the given profiles of {', '.join(problem.profiles)}"] * bool(problem.profiles)
+    return f" This holds for {', and '.join(parts)}."

@@ -1,0 +1,197 @@
+"""`verify`: a search for a violation, then a proof that there is none."""
+
+import time
+from dataclasses import replace
+from numbers import Integral, Real
+
+import numpy as np
+
+from ...errors import ModelError
+from ...solvers.arrays import Floats
+from ...solvers.native import blas_libraries
+from ..controller import Controller
+from ..lqr import derived
+from ..problem import ControlProblem
+from .branching import Branching
+from .claims import Claim
+from .search import sample, search
+from .verdict import Statistics, Verdict, Witness, model_in_words, signals_in_words
+
+DEFAULT_TIME_LIMIT = 30.0
+#: A smaller excess, in its limit's scale, could be the simulation's rounding.
+ROUNDING = 1e-12
+# With no failure among them, at most 0.1% of the starts fail.
+_SAMPLES, _SAMPLES_AT_ONCE = 4603, 512
+_LONGEST_RETURN = 4
+# Seconds for an upper bound that can prove nothing.
+_BRIEF = 1.0
+
+
+def verify(
+    problem: ControlProblem,
+    controller: Controller,
+    *,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+    seed: int | None = 0,
+) -> Verdict:
+    """Decide whether the controller keeps every hard limit from every start in the initial box.
+
+    Args:
+        time_limit: The most seconds for proofs. A statistical bound may take as long again.
+        seed: Of the search's samples. No proof depends on it.
+    """
+    if not isinstance(controller, Controller):
+        raise ModelError(f"Only a Controller can be verified, not {type(controller).__name__}")
+    if not (isinstance(time_limit, Real) and time_limit >= 0):
+        raise ModelError(f"time_limit must be a number of seconds, zero or more, not {time_limit!r}")
+    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+        raise ModelError(f"seed must be a whole number, zero or more, not {seed!r}")
+    _check_suits(problem, controller)
+    return Verifier(derived(problem), controller, np.random.default_rng(seed)).decide(time_limit)
+
+
+def _check_suits(problem: ControlProblem, controller: Controller) -> None:
+    ours, theirs = controller.ports, problem.ports
+    ours.check_suits(theirs)
+    wider = (ours.inputs.lower < theirs.inputs.lower) | (ours.inputs.upper > theirs.inputs.upper)
+    for index in np.flatnonzero(wider | (ours.rate_limits > theirs.rate_limits)):
+        raise ModelError(
+            f"The controller may set {ours.inputs.names[index]} beyond the "
+            f"{'bounds' if wider[index] else 'rate limit'} that the problem allows. "
+            "It was trained for another plant."
+        )
+
+
+class Verifier:
+    def __init__(
+        self,
+        problem: ControlProblem,
+        controller: Controller,
+        generator: np.random.Generator,
+        suspects: Floats | None = None,
+    ) -> None:
+        """The `suspects` are starts to try besides those that the search finds."""
+        self._problem, self._controller, self._generator = problem, controller, generator
+        self._horizon = Claim.over_the_horizon(problem, controller)
+        self._witness: Witness | None = None
+        self._undefined: Floats | None = None
+        #: The largest excess that was seen, in its limit's scale and in its units.
+        self._worst = self._lower = -np.inf
+        self._boxes = 0
+        if suspects is not None:
+            self._consider(suspects)
+
+    def decide(self, time_limit: float, brief: float = _BRIEF) -> Verdict:
+        began = time.perf_counter()
+        with blas_libraries().limit(limits=1), np.errstate(all="ignore"):
+            verdict = self._decide(time_limit, min(brief, time_limit))
+        seconds = time.perf_counter() - began
+        return replace(verdict, lower=self._lower, witness=self._witness, boxes=self._boxes, seconds=seconds)
+
+    def _decide(self, time_limit: float, brief: float) -> Verdict:
+        findings = search(self._horizon, self._generator)
+        self._consider(np.vstack([findings.starts[:64], findings.undefined[:1]]))
+        upper, statistics = np.inf, None
+        if not self._refuted:
+            # Outward rounding leaves no proof of a limit that is touched, unless the arithmetic is exact.
+            deadline = time.perf_counter() + (brief if self._worst > -ROUNDING else time_limit)
+            upper, lasting = self._prove(deadline)
+            if upper <= 0:
+                return self._proved(upper, lasting)
+        if not self._refuted:
+            statistics = self._statistics(time.perf_counter() + time_limit)
+        if self._worst > ROUNDING:
+            assert self._witness is not None
+            closest = self._bound(self._horizon, time.perf_counter() + brief, 1.05 * self._lower)
+            statement = f"Violated: the controller {self._witness.describe(self._problem)}."
+            return Verdict("violated", statement, upper=min(upper, closest))
+        if self._undefined is not None:
+            origin = self._problem.start_box.describe(self._undefined)
+            return Verdict(
+                "unknown", f"Unknown: the model overflows or leaves its domain, starting from {origin}."
+            )
+        reason = "no violation was found, and no proof within the time limit."
+        if self._witness is not None and self._worst > -ROUNDING:
+            reason = f"no violation was found, but the controller touches {self._witness.limit}."
+        statement = " ".join(["Unknown:", reason, *([statistics.describe()] if statistics else [])])
+        return Verdict("unknown", statement, upper=upper, statistics=statistics)
+
+    @property
+    def _refuted(self) -> bool:
+        return self._worst > ROUNDING or self._undefined is not None
+
+    def _consider(self, starts: Floats) -> bool:
+        """Simulate these starts, keep the worst, and say whether they all kept the limits."""
+        run, limits = self._horizon.run(starts), self._problem.limits
+        if not run.defined.all() and self._undefined is None:
+            self._undefined = starts[~run.defined][0]
+        finite = np.where(run.excesses < np.inf, run.excesses, -np.inf)
+        worst = float((finite / limits.scales).max(initial=-np.inf))
+        self._lower = max(self._lower, float(finite.max(initial=-np.inf)))
+        if worst > self._worst:
+            self._worst, self._witness = worst, Witness.worst_of(self._problem, starts, run)
+        return worst <= ROUNDING and bool(run.defined.all())
+
+    def _bound(self, claim: Claim, deadline: float, enough: float = 0.0) -> float:
+        found = Branching(claim, enough).run(deadline)
+        self._boxes += found.boxes
+        box, starts = self._problem.start_box, found.counterexamples
+        if starts.shape[1] == len(box.names):
+            starts = starts[((starts >= box.lower) & (starts <= box.upper)).all(axis=1)]
+            if len(starts):
+                self._consider(starts)
+        return found.upper
+
+    def _prove(self, deadline: float) -> tuple[float, Claim | None]:
+        """An upper bound over the horizon, and the claim that extends it to all time if one is proved."""
+        terminal = self._problem.limits.n_terminal > 0
+        upper = self._bound(self._horizon, deadline) if terminal else -np.inf
+        for claim in self._lasting_claims() if upper <= 0 else ():
+            now = time.perf_counter()
+            if (lasting := self._bound(claim, now + (deadline - now) / 2)) <= 0:
+                return max(upper, lasting), claim
+            if self._refuted:
+                return np.inf, None
+        return upper if terminal else self._bound(self._horizon, deadline), None
+
+    def _lasting_claims(self) -> list[Claim]:
+        """Those that samples bear out."""
+        problem, box = self._problem, self._problem.start_box
+        claims = [Claim.of_invariance(problem, self._controller)]
+        if not len(box.profiled):
+            claims.append(replace(self._horizon, steps=_LONGEST_RETURN * problem.horizon, returns=True))
+        plausible: list[Claim] = []
+        for claim in filter(None, claims):
+            if plausible and np.array_equal(
+                [box.lower, box.upper], [plausible[0].box.lower, plausible[0].box.upper]
+            ):
+                continue
+            run = claim.run(claim.box.at(sample(claim, self._generator)))
+            if (needed := claim.steps_needed(run).max()) < np.inf:
+                plausible.append(replace(claim, steps=min(claim.steps, 2 * int(needed) + 8)))
+        return plausible
+
+    def _proved(self, upper: float, lasting: Claim | None) -> Verdict:
+        problem = self._problem
+        invariant = lasting is not None and lasting.box is not problem.start_box
+        if lasting is None:
+            span = f"for {problem.horizon} steps. Nothing is proved of later steps."
+        elif invariant:
+            span = "for all time, since one step maps the box of all allowed states into itself."
+        else:
+            span = f"for all time, since each start is back in that box within {lasting.steps} steps."
+        ending = f" It is in the terminal set after step {problem.horizon}." * bool(problem.limits.n_terminal)
+        statement = (
+            f"Proved: on {model_in_words(problem)}, the controller keeps every hard limit from every "
+            f"start in the initial box {span}{signals_in_words(problem, invariant and not ending)}{ending}"
+        )
+        return Verdict("proved", statement, upper=upper, scope="horizon" if lasting is None else "all time")
+
+    def _statistics(self, deadline: float) -> Statistics | None:
+        box, count = self._problem.start_box, 0
+        while count < _SAMPLES and time.perf_counter() < deadline:
+            size = min(_SAMPLES_AT_ONCE, _SAMPLES - count)
+            if not self._consider(box.at(self._generator.random((size, len(box.names))))):
+                return None
+            count += size
+        return Statistics(count) if count else None
