@@ -25,7 +25,7 @@ from .verification.verifier import DEFAULT_TIME_LIMIT, ROUNDING
 _MARGINS = (2e-3, 2e-4, 0.0)
 _MOST_ROUNDS, _MOST_MISSES = 30, 3
 # If a quick proof fails, the weight penalty is raised, as long as the cost rises by less than this share.
-_QUICK_PROOF, _SMOOTHINGS, _SMOOTHING, _SMOOTHING_COST = 3.0, 2, 10.0, 3e-3
+_QUICK_PROOF, _SMOOTHINGS, _SMOOTHING, _SMOOTHING_COST = (10.0, 3.0), 2, 10.0, 3e-3
 # For one-step guards, which are cheap, and for whole ones: how many a round adds, and how near to a limit.
 _NEW_GUARDS, _NEAR = (400, 16), (0.01, 0.0)
 _CELLS = 16
@@ -83,7 +83,9 @@ class Retraining:
             added = self._new_guards(self._findings(score))
             if self.looks_safe(score) and outcome.status is not Status.STOPPED:
                 hurried = smoothings > 0 and excess < -ROUNDING
-                verdict = self._decide(score, _QUICK_PROOF if hurried else DEFAULT_TIME_LIMIT)
+                verdict = self._decide(
+                    score, _QUICK_PROOF[not self._one_step] if hurried else DEFAULT_TIME_LIMIT
+                )
                 if verdict.status == "proved" or (verdict.status == "unknown" and not hurried):
                     return outcome, verdict
                 if verdict.status == "unknown":

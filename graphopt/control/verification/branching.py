@@ -9,8 +9,8 @@ from ...solvers.arrays import Floats
 from .claims import Claim
 from .closed_loop import ClosedLoop
 
-# A batch holds about so many numbers, which keeps it in the cache.
-_BATCH_NUMBERS, _SMALLEST_BATCH, _LARGEST_BATCH = 1.2e6, 4, 4096
+# A batch holds about so many numbers, enough to hide the cost of each NumPy call.
+_BATCH_NUMBERS, _SMALLEST_BATCH, _LARGEST_BATCH = 3e6, 4, 4096
 _NARROWEST, _MOST_BOXES = 1e-12, 2_000_000
 # After this share of its time, a proof goes on only if so many times the rest could finish it.
 _REVIEW, _OPTIMISM, _PROBES = 0.1, 16, 64

@@ -86,8 +86,8 @@ def signals_in_words(problem: ControlProblem, any_change: bool) -> str:
     if not problem.ranges:
         return ""
     if any_change:
-        return f" This holds however {', '.join(problem.ranges)} vary within the declared ranges."
+        return f" This holds however the signals ({', '.join(problem.ranges)}) vary in their ranges."
     constant = [name for name in problem.ranges if name not in problem.profiles]
-    parts = [f"any constant {', '.join(constant)} within the declared ranges"] * bool(constant)
+    parts = [f"any constant values in the declared ranges ({', '.join(constant)})"] * bool(constant)
     parts += [f"the given profiles of {', '.join(problem.profiles)}"] * bool(problem.profiles)
     return f" This holds for {', and '.join(parts)}."

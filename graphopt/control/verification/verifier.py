@@ -13,7 +13,7 @@ from ..controller import Controller
 from ..lqr import derived
 from ..problem import ControlProblem
 from .branching import Branching
-from .claims import Claim
+from .claims import Claim, starts_anywhere
 from .search import sample, search
 from .verdict import Statistics, Verdict, Witness, model_in_words, signals_in_words
 
@@ -146,9 +146,11 @@ class Verifier:
         """An upper bound over the horizon, and the claim that extends it to all time if one is proved."""
         terminal = self._problem.limits.n_terminal > 0
         upper = self._bound(self._horizon, deadline) if terminal else -np.inf
+        # Time is kept for the horizon only where that is the easier claim.
+        share = 0.95 if terminal or starts_anywhere(self._problem) else 0.5
         for claim in self._lasting_claims() if upper <= 0 else ():
             now = time.perf_counter()
-            if (lasting := self._bound(claim, now + (deadline - now) / 2)) <= 0:
+            if (lasting := self._bound(claim, now + share * (deadline - now))) <= 0:
                 return max(upper, lasting), claim
             if self._refuted:
                 return np.inf, None
