@@ -17,6 +17,7 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python -m pip install --quiet --only-binary :all: --editable ".[bench]"
 	$(BIN)/python docs/benchmarks/training.py
+	$(BIN)/python docs/benchmarks/controllers.py
 	$(BIN)/python docs/benchmarks/solving.py
 
 .venv/ready: pyproject.toml

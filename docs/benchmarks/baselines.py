@@ -1,4 +1,4 @@
-"""Two other ways to train the tank's controller."""
+"""Other ways to control the tank."""
 
 import math
 import time
@@ -94,3 +94,35 @@ def pyomo_ipopt():
     pyo.SolverFactory("ipopt").solve(m, options={"tol": 1e-6})
     solved = np.array([weight.value for weight in weights])
     return time.perf_counter() - began, tank.score(partial(tank.control, solved))[0]
+
+
+def casadi_nmpc():
+    """The median seconds of a warm-started NMPC step from the training starts, and the states that it met."""
+    import casadi as ca
+
+    start, plan = ca.SX.sym("start", 4), ca.SX.sym("plan", 6, tank.HORIZON)
+    z, cost, gaps = np.array(ca.vertsplit(start), object), 0, []
+    for step in range(tank.HORIZON):
+        v, following = np.split(np.array(ca.vertsplit(plan[:, step]), object), [2])
+        gaps += list(following - tank.advance(z, v, np.frompyfunc(ca.sqrt, 1, 1)))
+        z, cost = following, cost + tank.stage_cost(following, v)
+    ipopt = {"print_level": 0, "sb": "yes", "warm_start_init_point": "yes", "mu_init": 1e-6, "tol": 1e-6}
+    ipopt |= {"warm_start_bound_push": 1e-6, "warm_start_mult_bound_push": 1e-6}
+    nlp = {"x": ca.vec(plan), "p": start, "f": cost, "g": ca.vertcat(*gaps)}
+    solver = ca.nlpsol("nmpc", "ipopt", nlp, {"ipopt": ipopt, "print_time": False, "error_on_fail": True})
+    sides = {"lbx": np.append(tank.V_LOW, tank.LOW), "ubx": np.append(tank.V_HIGH, tank.HIGH)}
+    bounds = {key: ca.DM(np.tile(side, tank.HORIZON)) for key, side in sides.items()} | {"lbg": 0, "ubg": 0}
+    seconds, states, total = [], [], 0.0
+    for z in tank.STARTS:
+        guess = {"x0": np.tile(np.append([0, 0], z), tank.HORIZON)}
+        for step in range(tank.HORIZON):
+            began = time.perf_counter()
+            found = solver(p=z, **guess, **bounds)
+            seconds += [time.perf_counter() - began] * (step > 0)
+            rows = {key: found[key].full().reshape(tank.HORIZON, -1) for key in ("x", "lam_x", "lam_g")}
+            guess = {f"{key}0": np.vstack([part[1:], part[-1:]]).ravel() for key, part in rows.items()}
+            states.append(z)
+            z = tank.advance(z, rows["x"][0, :2])
+            total += tank.stage_cost(z, rows["x"][0, :2])
+    assert abs(total / len(tank.STARTS) - 582.18) < 0.01
+    return float(np.median(seconds)), states

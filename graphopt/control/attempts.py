@@ -29,7 +29,7 @@ class Attempts:
         self._worth_finishing, self._hopeless = worth_finishing, hopeless
         #: Where each attempt stood when the solver's first phase ended.
         self._finalists: list[Score] = []
-        self._comparing = True
+        self._comparing, self._set_aside = True, False
 
     def run(self, graph: ModelGraph, draw: Callable[[], Floats]) -> Solution:
         solves = self._solves

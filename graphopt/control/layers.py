@@ -18,10 +18,16 @@ class Algebra(NamedTuple):
     """What `forward` needs of its vectors, beyond arithmetic and slices."""
 
     tanh: Callable[[Any], Any]
+    ramp: Callable[[Any], Any]
     limiter: Callable[[Any], Any]
     concatenate: Callable[[list[Any]], Any]
     #: Sees the sums of each layer after the first, and the result, and may put variables in their place.
     keep: Callable[[Any], Any]
+
+
+def ramp(sums: Any) -> Any:
+    """A smooth rise from a single bound at zero."""
+    return (sums + (sums**2 + 1) ** 0.5) / 2
 
 
 def limiter(move: Any) -> Any:
@@ -40,8 +46,7 @@ def forward(layers: Sequence[Layer], ports: Ports, observed: Any, algebra: Algeb
         if below and above:
             output = algebra.tanh(output)
         elif below or above:
-            # A smooth ramp from a single bound.
-            output = (output + (output**2 + 1) ** 0.5) * (0.5 if below else -0.5)
+            output = algebra.ramp(output) * (1.0 if below else -1.0)
         if np.isfinite(ports.rate_limits[index]):
             previous = observed[len(ports.states) + index :][:1]
             rate = float(ports.rate_limits[index] / ports.previous.scale[index])

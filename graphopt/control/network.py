@@ -14,7 +14,7 @@ from ..graph.components import members
 from ..solvers.arrays import Floats
 from .controller import Controller
 from .functions import objects
-from .layers import Algebra, Layer, forward, limiter
+from .layers import Algebra, Layer, forward, limiter, ramp
 from .ports import Ports
 from .problem import ControlProblem
 from .signals import Bounds, Signals
@@ -99,7 +99,7 @@ class Network:
                 block.network_layers.add(variable == expression)
             return variables
 
-        algebra = Algebra(_tanh, limiter, np.concatenate, keep)
+        algebra = Algebra(_tanh, ramp, limiter, np.concatenate, keep)
         return self.ports.inputs.physical(forward(self._layers(weights), self.ports, scaled, algebra))
 
     def controller(self, weights: ArrayLike) -> Controller:

@@ -136,3 +136,30 @@ def test_list_and_help_leave_the_numerical_stack_unloaded():
     assert "quadtank" in json.loads(invoke("list", "--json").stdout)["problems"]
     run = run_python("-X", "importtime", "-m", "graphopt", "--help")
     assert "train" in run.stdout and "numpy" not in run.stderr
+
+
+def test_verify_compare_and_export(folder):
+    trained = json.loads(invoke("train", "plant.py", "--terminal", "LQR", "--json").stdout)
+    assert (trained["verdict"], trained["scope"], trained["flags"]) == ("proved", "all time", [])
+    file = trained["controller"]
+    checked = invoke("verify", "plant.py", file, "--report", "again/r.html")
+    assert checked.exit_code == 0 and checked.stdout.splitlines()[1].startswith("Proved")
+    assert "Proved" in (folder / "again/r.html").read_text("utf-8")
+
+    (folder / "wider.py").write_text(PLANT.replace("x.x + u.u", "1.5 * x.x + u.u").replace("0.9", "0.99"))
+    checked = invoke("verify", "wider.py", file, "--json")
+    assert (checked.exit_code, json.loads(checked.stdout)["witness"]["step"]) == (1, 5)
+    wrong = invoke("verify", "quadtank", file)
+    assert wrong.exit_code == 2 and "another plant" in wrong.stderr
+
+    costs = [
+        row["test_cost"] for row in json.loads(invoke("compare", "plant.py", "--json").stdout)["methods"]
+    ]
+    assert len(costs) == 3 and max(costs) < 1.2 * min(costs)
+    assert "optimize then train" in invoke("compare", "plant.py", "--starts", "4").stdout
+
+    (folder / "runs/plant/controller.c").write_text("mine")
+    assert len(json.loads(invoke("export", file, "--format", "c", "--json").stdout)["files"]) == 3
+    assert (folder / "runs/plant/controller.1.c").read_text() == "mine"
+    assert invoke("export", file, "--format", "onnx", "--out", "o").exit_code == 0
+    assert (folder / "o/controller.onnx").stat().st_size > 300

@@ -1,5 +1,7 @@
 """The compiled NLP against Pyomo's own evaluation and finite differences."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyomo.environ as pyo
 import pytest
@@ -7,13 +9,13 @@ from estimation import estimation_graph
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from known_problems import hanging_chain, hs71
-from plants import cart_pole, reactor
 from pyomo.contrib.pynumero.interfaces.nlp import NLP
 
 from graphopt import ModelError, ModelGraph
 from graphopt.compile import tape
 from graphopt.control import Network
 from graphopt.control.training_graph import Training
+from graphopt.models import cartpole, reactor
 
 
 def check_derivatives(nlp, x, step=1e-6):
@@ -122,8 +124,8 @@ def network_graph(problem):
         lambda: hanging_chain().graph,
         lambda: estimation_graph(300, implicit=True),
         lambda: estimation_graph(4, as_nodes=True),
-        lambda: network_graph(cart_pole()),
-        lambda: network_graph(reactor()),
+        lambda: network_graph(cartpole.problem()),
+        lambda: network_graph(replace(reactor.problem(), integrator="radau")),
     ],
 )
 def test_whole_graphs(build):

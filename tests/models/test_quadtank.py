@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from checks import controller_from_file, kkt_error, tank_score
 
-from graphopt.control import simulate, train
+from graphopt.control import compare, simulate, train
 from graphopt.models import quadtank
 from graphopt.solvers import IpoptSolver
 
@@ -53,3 +53,18 @@ def test_ipopt_trains_it_too():
     result = train(quadtank.problem(), solver=IpoptSolver(), verify=False)
     cost, violation = tank_score(result.controller)
     assert result.status == "optimal" and cost <= 582.29 and violation <= 1e-4
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_by_default_the_controller_is_proved_and_beats_the_papers_test_cost(seed):
+    result = train(quadtank.problem(), seed=seed)
+    assert (result.status, result.verdict.status, result.verdict.scope) == ("optimal", "proved", "all time")
+    assert tank_score(result.controller, 4)[0] <= 488.95 and tank_score(result.controller, 13)[1] == 0
+
+
+def test_the_three_methods_reproduce_the_papers_table():
+    nmpc, imitation, deeper, trained = compare(quadtank.problem(), depths=[3], verify=False)
+    assert (nmpc.training_cost, nmpc.test_cost) == pytest.approx((582.18, 488.53), abs=0.005)
+    assert max(nmpc.training_violation, nmpc.test_violation, trained.training_violation) < 1e-5
+    assert (imitation.layers, deeper.layers) == (2, 3)
+    assert imitation.training_violation > 0.1 and imitation.test_cost == pytest.approx(488.53, rel=0.02)

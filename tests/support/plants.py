@@ -3,7 +3,7 @@
 import numpy as np
 import pyomo.environ as pyo
 
-from graphopt.control import ControlProblem
+from graphopt.control import ControlProblem, Network
 
 
 def oscillator(**changes):
@@ -20,77 +20,56 @@ def oscillator(**changes):
     return ControlProblem(**statement | changes)
 
 
-def two_valued():
-    """Example 1 of the paper: u = x and u = -x are both optimal, and u = 0 is stationary."""
-    return ControlProblem(
-        {"x": (-2, 2)},
-        {"u": (-3, 3)},
-        lambda x, u: {"x": x.x**2 - u.u**2},
-        lambda x, u: x.x**2,
-        horizon=1,
-        integrator="discrete",
+def random_plant(rng, integrator):
+    """Two or three states, with a random choice of nonlinear terms and of the optional features."""
+    n, moves, uncertain = int(rng.integers(2, 4)), rng.random() < 0.4, rng.random() < 0.4
+    curves = [
+        pyo.sin,
+        pyo.tanh,
+        pyo.atan,
+        abs,
+        lambda v: v**2,
+        lambda v: pyo.exp(-(v**2)),
+        lambda v: 1 / (2 + v**2),
+    ]
+    linear, gains, picks = (
+        0.5 * rng.normal(size=(n, n)) - np.eye(n),
+        rng.normal(size=(n, 3)),
+        rng.integers(7, size=n),
     )
+    names = [f"x{index}" for index in range(n)]
 
-
-def cart_pole():
-    def dynamics(x, u):
-        sin, cos = pyo.sin(x.angle), pyo.cos(x.angle)
-        mass, swing = 1.1 - 0.1 * cos**2, 0.08 * x.spin**2 * sin
-        return {
-            "position": x.speed,
-            "angle": x.spin,
-            "speed": (-swing + 0.981 * sin * cos + u.force) / mass,
-            "spin": (-swing * cos + u.force * cos + 1.1 * 9.81 * sin) / (0.8 * mass),
-        }
+    def dynamics(x, u, p=(1.0,)):
+        rates = [
+            sum(a * value for a, value in zip(row, x, strict=True))
+            + p[0] * b * u.u
+            + 0.5 * c * curves[pick](x[index - 1])
+            + 0.2 * d * x[0] * x[1]
+            for index, (row, (b, c, d), pick) in enumerate(
+                zip(linear.tolist(), gains.tolist(), picks, strict=True)
+            )
+        ]
+        following = [value + 0.1 * rate for value, rate in zip(x, rates, strict=True)]
+        return dict(zip(names, following if integrator == "discrete" else rates, strict=True))
 
     return ControlProblem(
-        {"position": (-1.5, 1.5), "angle": (-0.8, 0.8), "speed": (-10, 10), "spin": (-10, 10)},
-        {"force": (-80, 80)},
+        dict.fromkeys(names, (-1, 1)),
+        {"u": [(-1, 1), (-1, None), None][rng.integers(3)]},
         dynamics,
-        lambda x, u: x.position**2 + 10 * x.angle**2 + 0.1 * (x.speed**2 + x.spin**2) + 0.001 * u.force**2,
-        initial={"position": (-0.5, 0.5), "angle": (-0.3, 0.3), "speed": (-0.5, 0.5), "spin": (-0.5, 0.5)},
-        dt=0.05,
-        horizon=40,
-    )
-
-
-def chen_allgower():
-    return ControlProblem(
-        {"a": (-2, 2), "b": (-2, 2)},
-        {"u": (-2, 2)},
-        lambda x, u: {"a": x.b + u.u * (0.5 + 0.5 * x.a), "b": x.a + u.u * (0.5 - 2 * x.b)},
-        lambda x, u: 0.1 * (0.5 * (x.a**2 + x.b**2) + u.u**2),
-        terminal_cost=lambda x: 16.5926 * (x.a**2 + x.b**2) + 2 * 11.5926 * x.a * x.b,
-        initial={"a": (-0.4, 0.1), "b": (-0.4, 0.1)},
+        lambda x, u, *p: x.x0**2,
+        constraints=lambda x, u, *p: x.x0**2 + x.x1 * u.u <= 2,
+        initial=dict.fromkeys(names, (-0.5, 0.5)),
+        rate_limits={"u": 0.3} if moves else {},
+        parameters={"gain": (0.8, 1.2)} if uncertain else {},
         dt=0.1,
-        horizon=15,
-    )
-
-
-def reactor(integrator="radau"):
-    """The Klatt-Engell reactor, which is badly scaled."""
-
-    def dynamics(x, u):
-        k1 = 1.287e12 * pyo.exp(-9758.3 / (x.TR + 273.15))
-        k3 = 9.043e9 * pyo.exp(-8560 / (x.TR + 273.15))
-        heat, exchange = 4.2 * k1 * x.cA - 11 * k1 * x.cB - 41.85 * k3 * x.cA**2, 4032 * 0.215 * (x.TK - x.TR)
-        return {
-            "cA": u.F * (5.1 - x.cA) - k1 * x.cA - k3 * x.cA**2,
-            "cB": -u.F * x.cB + k1 * (x.cA - x.cB),
-            "TR": (exchange / 10.01 - heat) / (0.9342 * 3.01) + u.F * (130 - x.TR),
-            "TK": (u.Q - exchange) / 10,
-        }
-
-    return ControlProblem(
-        {"cA": (0.1, 2), "cB": (0.1, 2), "TR": (50, 140), "TK": (50, 140)},
-        {"F": (5, 100), "Q": (-8500, 0)},
-        dynamics,
-        lambda x, u: (x.cA - 0.7) ** 2 + (x.cB - 0.6) ** 2,
-        initial={"cA": (0.6, 1), "cB": (0.4, 0.7), "TR": (128, 136), "TK": (125, 135)},
-        dt=0.005,
-        horizon=20,
+        horizon=12,
         integrator=integrator,
     )
+
+
+def random_controller(problem, rng):
+    network = Network.for_problem(problem, rng.integers(2, 6, rng.integers(1, 3)).tolist())
+    return network.controller(network.initial_weights(rng))
 
 
 def draining_tank(unit=1.0):

@@ -3,13 +3,16 @@
 import base64
 import math
 import os
+import time
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ...errors import SolveError
+from ...errors import LimitError, SolveError
 from ...files import write_atomically
 from ..controller import Controller
 from ..long_run import long_run
@@ -20,7 +23,7 @@ from ..simulation import simulate
 from ..verification import Verdict, verify
 from ..verification.verdict import model_in_words
 
-_SHOWN = 3
+_SHOWN, _NMPC_SECONDS = 3, 45
 
 
 class Report:
@@ -38,7 +41,7 @@ class Report:
         self.nmpc: Trajectories | None = None
         self.nmpc_failure = ""
         try:
-            self.nmpc = simulate(problem, NMPC(problem), self.shown)
+            self.nmpc = simulate(problem, _hurried(NMPC(problem), problem.horizon), self.shown)
         except (SolveError, ValueError) as error:
             self.nmpc_failure = str(error)
 
@@ -85,6 +88,21 @@ def write_report(
     write_atomically(
         Path(path), Report(problem, controller, verdict or verify(problem, controller), title).html()
     )
+
+
+def _hurried(nmpc: NMPC, steps: int) -> Callable[..., Any]:
+    """It gives up once its warm calls show that all the steps would take too long."""
+    seconds: list[float] = []
+
+    def timed(x: Any, **extras: Any) -> Any:
+        if len(seconds) > 1 and min(seconds) * steps > _NMPC_SECONDS:
+            raise LimitError(f"The NMPC is left out, since it would take {min(seconds) * steps:.0f} s.")
+        began = time.perf_counter()
+        u = nmpc(x, **extras)
+        seconds.append(time.perf_counter() - began)
+        return u
+
+    return timed
 
 
 def _figure(value: float, digits: int = 3) -> str:

@@ -14,7 +14,7 @@ from .affine import PAD, Affine
 from .program import Program
 from .relaxations import CURVES, clipped
 
-_ALGEBRA = Algebra(CURVES["tanh"], CURVES["limiter"], Affine.concatenate, lambda sums: sums)
+_ALGEBRA = Algebra(CURVES["tanh"], CURVES["ramp"], CURVES["limiter"], Affine.concatenate, lambda sums: sums)
 _NEWTON_PASSES, _FIRST_WIDTH, _INFLATION = 7, 1e-9, 2.0
 
 

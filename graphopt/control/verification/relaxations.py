@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ...solvers.arrays import Floats
-from ..layers import limiter
+from ..layers import limiter, ramp
 from .affine import LARGEST, PAD, Affine, outward
 
 Function = Callable[[Floats], Floats]
@@ -83,6 +83,17 @@ def _tan(x: Affine) -> Affine:
     return CURVES["sin"](x).times(power(CURVES["cos"](x), -1.0))
 
 
+def _ramp(x: Floats) -> Floats:
+    """Without the cancellation below zero."""
+    high = ramp(np.abs(x))
+    return np.where(x < 0, 0.25 / high, high)
+
+
+def _limiter(x: Floats) -> Floats:
+    """Past 1e30 its formula would overflow."""
+    return np.where(np.abs(x) < 1e30, np.copysign(limiter(np.abs(x)), x), np.nan)
+
+
 CURVES: dict[str, Callable[[Affine], Affine]] = {
     "sqrt": Curve(np.sqrt, lambda x: 0.5 / np.sqrt(np.abs(x))),
     "exp": Curve(np.exp, np.exp),
@@ -101,8 +112,8 @@ CURVES: dict[str, Callable[[Affine], Affine]] = {
     "asinh": Curve(np.arcsinh, lambda x: (1 + x * x) ** -0.5),
     "acosh": Curve(np.arccosh, lambda x: ((x - 1) * (x + 1)) ** -0.5),
     "atanh": Curve(np.arctanh, lambda x: 1 / ((1 - x) * (1 + x))),
-    # Past 1e30 its formula would overflow.
-    "limiter": Curve(lambda x: limiter(np.where(abs(x) < 1e30, x, np.nan)), lambda x: (1 + x**8) ** -1.125),
+    "ramp": Curve(_ramp, lambda x: _ramp(x) / np.hypot(x, 1)),
+    "limiter": Curve(_limiter, lambda x: (1 + np.abs(x) ** 8) ** -1.125),
 }
 
 

@@ -1,0 +1,128 @@
+"""No value of a function, and no trajectory, leaves its enclosure."""
+
+from fractions import Fraction
+
+import numpy as np
+import pyomo.environ as pyo
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plants import random_controller, random_plant
+
+from graphopt.control import simulate
+from graphopt.control.verification.affine import Affine
+from graphopt.control.verification.claims import Claim
+from graphopt.control.verification.closed_loop import ClosedLoop
+from graphopt.control.verification.program import Program
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+NAMES = [
+    "sqrt",
+    "exp",
+    "log",
+    "log10",
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "asinh",
+    "acosh",
+    "atanh",
+]
+FUNCTIONS = {name: (lambda a, b, m, name=name: getattr(m, name)(a)) for name in NAMES} | {
+    "abs": lambda a, b, m: abs(a - b),
+    "product": lambda a, b, m: (a + 2 * b) * (a - b) * b,
+    "quotient": lambda a, b, m: a / (b - 0.3),
+    "cancelling": lambda a, b, m: (a + 1e6 * b) - 1e6 * b + a * a,
+    "variable power": lambda a, b, m: a**b + 2**a,
+    **{f"power {n}": (lambda a, b, m, n=n: a**n) for n in (-2, -1, -0.5, 0.3, 2, 2.5, 3, 4, 7)},
+    "if": lambda a, b, m: m.Expr_if(a <= b, a * b, m.exp(a)),
+    "guard": lambda a, b, m: m.Expr_if(a > 0, m.sqrt(a), -b),
+    "range": lambda a, b, m: m.Expr_if(m.inequality(-1, a, 1), b, 5),
+}
+
+
+class Numbers:
+    Expr_if = staticmethod(np.where)
+
+    def inequality(self, low, value, high):
+        return (low <= value) & (value <= high)
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+
+def enclose(function, lower, upper):
+    model = pyo.ConcreteModel()
+    model.v = pyo.Var([0, 1])
+    variables = list(model.v.values())
+    return Program([function(*variables, pyo)], variables)(Affine.box(lower, upper, [0, 1]))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_lies_between_its_lines_and_within_its_range(name):
+    rng = np.random.default_rng(0)
+    center, radius = (
+        rng.normal(size=(2, 2000)) * rng.choice([0.5, 4], 2000),
+        10 ** rng.uniform(-6, 1, (2, 2000)),
+    )
+    found = enclose(FUNCTIONS[name], center - radius, center + radius)
+    symbols = np.clip(rng.uniform(-1.2, 1.2, (200, 2, 2000)), -1, 1)
+    values = FUNCTIONS[name](*(center + radius * symbols).swapaxes(0, 1), Numbers())
+    known = np.isfinite(found.upper[0])
+    assert known.mean() > 0.1
+    line = found.center[0] + (found.terms[0, 1:] * symbols).sum(axis=1)
+    # The points themselves are rounded.
+    slack = 1e-14 * (np.abs(found.terms[0, 1:]) * (1 + np.abs(center) / radius)).sum(axis=0)
+    assert (np.abs(values - line) <= found.error[0] + slack)[:, known].all()
+    assert ((found.lower[0] <= values) & (values <= found.upper[0]))[:, known].all()
+
+
+@pytest.mark.parametrize("name", ["tanh", "sin", "exp", "sqrt", "product", "quotient", "power 3"])
+def test_the_error_is_of_second_order(name):
+    center, radius = np.array([[0.7, 0.7], [1.1, 1.1]]), np.array([1e-2, 1e-3])
+    wide, narrow = enclose(FUNCTIONS[name], center - radius, center + radius).error[0]
+    assert wide / narrow == pytest.approx(100, rel=0.1)
+
+
+def test_rounding_is_outward():
+    def function(a, b, _, number=float):
+        return (number(0.1) * a + b / 3) * (a - number(0.7)) ** 2 / (b + 9)
+
+    points = np.random.default_rng(0).normal(size=(2, 300))
+    found = enclose(function, points, points)
+    for point, lower, upper in zip(points.T, found.lower[0], found.upper[0], strict=True):
+        assert Fraction(lower) < function(*map(Fraction, point), None, Fraction) < Fraction(upper)
+    assert (found.upper - found.lower).max() < 1e-11
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 10**6), st.sampled_from(["euler", "rk4", "radau", "discrete"]))
+def test_no_trajectory_leaves_its_enclosure(seed, integrator):
+    rng = np.random.default_rng(seed)
+    problem = random_plant(rng, integrator)
+    controller, box = random_controller(problem, rng), problem.start_box
+    width = np.repeat([1.0, 0.3, 0.03, 0.003], 2)[:, None]
+    corner = (1 - width) * rng.random((8, len(box.names)))
+    lower, upper = box.at(corner), box.at(corner + width)
+    points = lower + (upper - lower) * np.clip(rng.uniform(-0.3, 1.3, (100, *lower.shape)), 0, 1)
+    run = simulate(problem, controller, np.clip(points, lower, upper).reshape(800, -1))
+
+    loop, now = ClosedLoop(problem, controller), Affine.box(lower.T, upper.T, box.free)
+    for step, (x, u) in enumerate(zip(run.states[1:], run.inputs, strict=True)):
+        now, inputs, _ = loop.step(now)
+        if step % 3 == 2:
+            now = now.condensed(len(box.free), np.ones(len(now)))
+        for values, found in (x, now[: box.n_states]), (u, inputs):
+            values = values.reshape(100, 8, -1)
+            assert not ((values < found.lower.T - 1e-12) | (values > found.upper.T + 1e-12)).any()
+    bounds = Claim.over_the_horizon(problem, controller).enclose(loop, lower, upper).upper
+    seen = run.excesses.max(axis=(0, 2)).reshape(100, 8).max(axis=0)
+    assert (seen <= bounds + 1e-12).all()
+    assert (bounds - seen)[-2:].min() < 0.1

@@ -1,0 +1,247 @@
+import numpy as np
+import plants
+import pyomo.environ as pyo
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from graphopt import ModelError
+from graphopt.control import ControlProblem, Network, long_run, simulate, train, verify
+from graphopt.models import quadtank
+
+
+def constant(problem, *inputs):
+    network = Network.for_problem(problem, 1)
+    weights = np.zeros(network.size)
+    weights[-len(inputs) :] = np.arctanh(network.ports.inputs.scaled(np.array(inputs)))
+    return network.controller(weights)
+
+
+def scalar(following, **changes):
+    statement = {"states": {"x": (-1, 1)}, "horizon": 5, "integrator": "discrete"} | changes
+    return ControlProblem(
+        inputs={"u": (-1, 1)},
+        dynamics=lambda x, u, *p: {"x": following(x.x, *p) + u.u},
+        stage_cost=lambda x, u, *p: x.x**2,
+        **statement,
+    )
+
+
+def test_a_constant_input_keeps_the_tanks_box_invariant():
+    problem = quadtank.problem()
+    verdict = verify(problem, constant(problem, *(47 - np.array(quadtank.FLOWS))))
+    assert (verdict.status, verdict.scope) == ("proved", "all time")
+    assert verdict.lower <= verdict.upper <= 0 and "Euler" in verdict.statement
+
+
+def test_a_violation_has_a_witness_and_bounds():
+    problem = scalar(lambda x: 1.2 * x, initial={"x": (-0.3, 0.5)})
+    verdict = verify(problem, constant(problem, 0))
+    assert (verdict.status, verdict.witness.step, verdict.witness.start) == ("violated", 5, [0.5])
+    assert (
+        verdict.lower == pytest.approx(0.5 * 1.2**5 - 1)
+        and verdict.lower <= verdict.upper < 1.06 * verdict.lower
+    )
+    assert verdict.witness.excess == simulate(problem, constant(problem, 0), verdict.witness.start).violation
+
+
+def test_a_loop_that_is_safe_only_for_a_while_is_proved_only_for_the_horizon():
+    problem = scalar(lambda x: 1.1 * x, initial={"x": (-0.5, 0.5)})
+    verdict, late = verify(problem, constant(problem, 0)), long_run(problem, constant(problem, 0))
+    assert (verdict.status, verdict.scope) == ("proved", "horizon")
+    assert late.eigenvalues == pytest.approx([1.1]) and late.model.violation == pytest.approx(
+        0.5 * 1.1**50 - 1
+    )
+    assert [flag.split()[0] for flag in late.flags] == ["Unstable:", "Drifts:", "Breaks"]
+
+
+def test_a_loop_that_comes_back_is_proved_for_all_time():
+    problem = ControlProblem(
+        {"a": (-1.5, 1.5), "b": (-1.5, 1.5)},
+        {"u": (-1, 1)},
+        lambda x, u: {"a": x.b, "b": u.u - x.a - 0.3 * x.b},
+        lambda x, u: x.a**2,
+        initial={"a": (-1, 1), "b": (-1, 1)},
+        dt=0.2,
+        horizon=10,
+    )
+    verdict = verify(problem, constant(problem, 0))
+    assert verdict.scope == "all time" and "back in that box" in verdict.statement
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 10**6), st.sampled_from([1e-2, 1e-4, 1e-7]), st.sampled_from([(-1, 1), (-0.9, 0.9)]))
+def test_a_planted_narrow_violation_is_found(seed, width, initial):
+    spot = np.random.default_rng(seed).uniform(-0.8, 0.8, 2).tolist()
+
+    def dynamics(x, u):
+        spike = pyo.exp(-((x.a - spot[0]) ** 2 + (x.b - spot[1]) ** 2) / width**2)
+        return {"a": 0.5 * x.a + 0.1 * u.u, "b": 0.5 * x.b + 2 * spike}
+
+    problem = ControlProblem(
+        {"a": (-1, 1), "b": (-1, 1)},
+        {"u": (-1, 1)},
+        dynamics,
+        lambda x, u: x.a**2,
+        initial={"a": initial, "b": initial},
+        horizon=3,
+        integrator="discrete",
+    )
+    controller = plants.random_controller(problem, np.random.default_rng(seed))
+    verdict = verify(problem, controller)
+    assert verdict.status == "violated"
+    assert simulate(problem, controller, verdict.witness.start).violation == verdict.witness.excess > 0
+
+
+def test_a_narrow_violation_after_the_horizon_spoils_only_the_proof_for_all_time():
+    def following(x):
+        return x / 2 + 3 * pyo.exp(-(((x - 0.0437) / 1e-9) ** 2))
+
+    problem = scalar(following, initial={"x": (0, 0.9)}, horizon=1)
+    assert verify(problem, constant(problem, 0)).status == "violated"
+    problem = scalar(following, initial={"x": (0.5, 0.9)}, horizon=2)
+    assert verify(problem, constant(problem, 0)).scope == "horizon"
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 10**6), st.sampled_from(["euler", "rk4", "radau", "discrete"]))
+def test_the_bounds_hold_on_random_plants(seed, integrator):
+    rng = np.random.default_rng(seed)
+    problem = plants.random_plant(rng, integrator)
+    controller = plants.random_controller(problem, rng)
+    verdict = verify(problem, controller, time_limit=0.3)
+    steps = problem.horizon * (10 if verdict.scope == "all time" else 1)
+    seen = simulate(problem, controller, problem.sample(500, seed), steps).excesses.max()
+    assert max(seen, verdict.lower) <= verdict.upper + 1e-12
+    assert (verdict.status == "violated") == (verdict.lower > 0)
+
+
+@pytest.mark.parametrize(
+    "following",
+    [lambda x: 1e100 * x, lambda x: pyo.log(x + 0.9), lambda x: pyo.exp(800 * x) / pyo.exp(800 * x)],
+    ids=["overflow", "domain", "hidden overflow"],
+)
+def test_a_plant_that_becomes_undefined_is_unknown(following):
+    problem = scalar(following, states={"x": None}, initial={"x": (-1, 1)})
+    verdict = verify(problem, constant(problem, 0))
+    assert (verdict.status, verdict.statistics) == ("unknown", None) and "overflows" in verdict.statement
+
+
+def test_a_pole_that_no_sample_hits_is_not_proved():
+    problem = scalar(lambda x: x / 2 + 1e-30 / (x - 0.123456789), horizon=1)
+    assert verify(problem, constant(problem, 0), time_limit=1).status != "proved"
+
+
+def test_a_proof_out_of_reach_gives_a_statistical_bound():
+    def dynamics(x, u):
+        return dict.fromkeys(wide, 0.99 * (pyo.sin(9 * sum(x)) ** 2 + pyo.cos(9 * sum(x)) ** 2))
+
+    wide = {f"x{index}": (-1, 1) for index in range(12)}
+    problem = ControlProblem(wide, {"u": (-1, 1)}, dynamics, lambda x, u: 0, horizon=1, integrator="discrete")
+    verdict = verify(problem, constant(problem, 0), time_limit=2)
+    assert verdict.status == "unknown" and "not a proof" in verdict.statement
+    assert verdict.statistics.samples == 4603
+    assert (1 - verdict.statistics.probability) ** 4603 == pytest.approx(
+        0.01
+    ) and verdict.statistics.probability < 1e-3
+
+
+def test_the_proof_covers_every_parameter_and_every_profile():
+    def verdict(**changes):
+        problem = scalar(lambda x, p: 0.5 * x + p.w, initial={"x": (0, 0)}, horizon=3, **changes)
+        return verify(problem, constant(problem, 0))
+
+    assert verdict(parameters={"w": (-0.4, 0.4)}).scope == "all time"
+    assert verdict(parameters={"w": (-0.4, 0.6)}).witness.start.tolist() == [0, 0.6]
+    wide = {"disturbances": {"w": (-2, 2)}}
+    assert verdict(**wide, profiles={"w": [[0.9, 0.5, -1.4], [0, 0.9, 0]]}).scope == "horizon"
+    found = verdict(**wide, profiles={"w": [[0.9, 0.5, -1.4], [0, 0.9, 0.6]]}).witness
+    assert (found.start[-1], found.step, found.excess) == (1, 3, pytest.approx(0.05))
+
+
+def test_a_terminal_set_is_checked_at_the_last_step_alone():
+    def status(size):
+        problem = scalar(lambda x: x / 2, terminal_set=lambda x: x.x**2 <= size**2)
+        return verify(problem, constant(problem, 0)).status
+
+    assert (status(1.01 / 32), status(0.99 / 32)) == ("proved", "violated")
+
+
+def test_a_stiff_plant_is_proved_on_its_implicit_steps():
+    problem = ControlProblem(
+        {"slow": (-1.1, 1.1), "fast": (-2, 2)},
+        {"u": (-3, 3)},
+        lambda x, u: {"slow": x.fast - x.slow**3, "fast": 500 * (u.u / 2 - x.fast)},
+        lambda x, u: x.slow**2 + 0.1 * u.u**2,
+        initial={"slow": (-1, 1), "fast": (-1, 1)},
+        dt=0.2,
+        horizon=8,
+        integrator="radau",
+    )
+    result = train(problem, hidden=3)
+    assert result.verdict.scope == "all time"
+    assert long_run(problem, result.controller).flags == []
+
+
+def test_retraining_removes_violations_between_the_starts():
+    problem = plants.oscillator(
+        states={"x1": (-4, 4), "x2": (-0.6, 0.6)}, initial={"x1": (-1, 1), "x2": (-0.6, 0.6)}, horizon=15
+    )
+    starts, dense = [[-0.5, 0], [0, 0], [0.5, 0]], problem.grid(60)
+    assert (
+        simulate(problem, train(problem, 4, starts=starts, verify=False).controller, dense).violation > 1e-3
+    )
+    result = train(problem, 4, starts=starts)
+    assert (result.status, result.verdict.status) == ("optimal", "proved") and len(result.counterexamples)
+    assert simulate(problem, result.controller, dense).violation == 0
+
+
+def test_a_counterexample_that_cannot_be_saved_is_no_success():
+    # The push is too strong to undo only near x = 0.5, which lies between the starts.
+    problem = scalar(lambda x: 2.5 * pyo.exp(-(((x - 0.5) / 0.05) ** 2)), horizon=2)
+    result = train(problem, 3, starts=[[-1], [0], [1]])
+    assert (result.status, result.verdict.status) == ("infeasible", "violated")
+    assert len(result.diagnosis.hopeless) and np.abs(result.diagnosis.hopeless - 0.5).max() < 0.025
+
+
+def test_a_limit_that_must_be_touched_still_trains():
+    problem = ControlProblem(
+        {"p": (-1, 1), "v": (-2, 2)},
+        {"a": (-5, 5)},
+        lambda x, u: {"p": x.v, "v": u.a},
+        lambda x, u: x.p**2 + 0.1 * u.a**2,
+        initial={"v": (0, 0)},
+        dt=0.1,
+        horizon=10,
+        integrator="euler",
+    )
+    result = train(problem, 3)
+    assert result.status == "optimal" and result.verdict.status != "violated"
+    assert result.cost == pytest.approx(train(problem, 3, verify=False).cost, rel=2e-3)
+
+
+def test_the_finer_integrator_shows_what_euler_hides():
+    problem = ControlProblem(
+        {"x": (0, 1)},
+        {"u": (-1, 1)},
+        lambda x, u: {"x": u.u - x.x},
+        lambda x, u: x.x**2,
+        dt=0.1,
+        horizon=2,
+        integrator="euler",
+    )
+    late = long_run(problem, constant(problem, 0))
+    assert (late.model.offset, late.finer.offset) == pytest.approx((0.9**20, np.exp(-2)), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"inputs": {"u": (-4, 4)}}, "beyond the bounds"),
+        ({"rate_limits": {"u": 1}}, "rate limits"),
+        ({"states": {"x2": (-4, 4), "x1": (-4, 4)}}, "is for the states x1, x2"),
+    ],
+)
+def test_a_controller_for_another_plant_is_refused(changes, cause):
+    with pytest.raises(ModelError, match=f"{cause}.*another plant"):
+        verify(plants.oscillator(**changes), constant(plants.oscillator(), 0))
