@@ -127,6 +127,11 @@ def test_a_plant_that_becomes_undefined_is_unknown(following):
     assert (verdict.status, verdict.statistics) == ("unknown", None) and "overflows" in verdict.statement
 
 
+def test_a_huge_factor_in_a_condition_hides_no_branch():
+    problem = scalar(lambda x: pyo.Expr_if(1e200 * (x - 0.3217) ** 2 <= 1e180, 5, x / 2), horizon=1)
+    assert verify(problem, constant(problem, 0), time_limit=0.5).status != "proved"
+
+
 def test_a_pole_that_no_sample_hits_is_not_proved():
     problem = scalar(lambda x: x / 2 + 1e-30 / (x - 0.123456789), horizon=1)
     assert verify(problem, constant(problem, 0), time_limit=1).status != "proved"

@@ -102,7 +102,10 @@ class Program:
 
     def _form(self, name: Any, operands: list[_Form]) -> _Form:
         constants = [operand.constant for operand in operands]
-        if None not in constants:
+        if name != "if" and any(value != value for value in constants):
+            # A comparison would hide it.
+            return _number(np.nan)
+        if None not in constants and constants[0] == constants[0]:
             return _number(float(build(name, [ca.DM(operand.factors[0][0]) for operand in operands])))
         first, last = operands[0], operands[-1]
         if name == "+":
