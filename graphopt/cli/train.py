@@ -65,6 +65,9 @@ def run(reference: str, out: Path | None, as_json: bool, **options: Any) -> bool
     else:
         findings.print_verdict(verdict, report.late)
         _print_results(result, report.test)
+        if verdict.status != "violated" and report.test.violation > 0:
+            warning = f"From the test starts it breaks a limit by up to {report.test.violation:.3g}."
+            console().print(warning, style="bold yellow")
         findings.print_details(verdict, report.late)
         console().print(f"Saved {paths['controller']}, {paths['report']} and {paths['plot']}")
     return succeeded

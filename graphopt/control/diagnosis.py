@@ -44,10 +44,10 @@ def diagnose(problem: ControlProblem, starts: Floats, violations: Floats) -> Dia
     """Optimise the inputs freely from the starts that have a violation, which is in its limit's scale."""
     order = np.argsort(-violations, kind="stable")[:_MOST_EXAMINED]
     failed = starts[order[violations[order] > FEASIBILITY]]
-    open_loop, least = OpenLoop(problem, foresight=True), np.full(len(failed), np.inf)
+    open_loop, least = OpenLoop(problem, foresight=True, costed=False), np.full(len(failed), np.inf)
     for attempt in range(_GUESSES):
         if (left := least > FEASIBILITY).any():
-            plans = open_loop.solve(failed[left], open_loop.guess(failed[left], 1.0 if attempt else 0.1), 1)
+            plans = open_loop.solve(failed[left], open_loop.guess(failed[left], 1.0 if attempt else 0.1), 8)
             least[left] = np.minimum(least[left], np.where(plans.solved, plans.excesses, np.inf))
     # A start whose solves all failed is in neither list.
     hopeless = np.flatnonzero((least > FEASIBILITY) & (least < np.inf))

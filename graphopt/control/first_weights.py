@@ -58,7 +58,8 @@ def first_weights(training: Training, solver: Solver, generator: np.random.Gener
             return weights
     raise EvaluationError(
         f"The dynamics or the cost became NaN or infinite under each of {_MOST_DRAWS} random controllers. "
-        "Check their domains, and try a smaller dt, a shorter horizon or the radau integrator."
+        "Check their domains, and try a smaller dt or a shorter horizon. "
+        "The radau integrator suits a stiff plant, but not one whose dynamics jump."
     )
 
 

@@ -78,15 +78,21 @@ def long_run(
     eigenvalues, flags = _eigenvalues(problem, law, targets), []
     if (radius := np.abs(eigenvalues).max()) > _NEUTRAL:
         flags.append(f"Unstable: at its equilibrium the closed loop has an eigenvalue of size {radius:.4g}.")
+    # A set point for some states leaves the others free to settle anywhere.
+    judged = np.array([name in (problem.setpoint or states.names) for name in states.names])
     if not run.defined.all():
         flags.append(f"Unstable: within {steps} steps the model overflows or leaves its domain.")
-    elif (relative := np.nan_to_num(model.offsets / states.scale)).max() > _DRIFT:
+    elif (relative := np.nan_to_num(judged * model.offsets / states.scale)).max() > _DRIFT:
         worst = int(relative.argmax())
         advice = "" if problem.terminal else ' Train with terminal="lqr" for a controller that settles.'
         flags.append(
             f"Drifts: after {steps} steps {states.names[worst]} is up to {model.offsets[worst]:.3g} "
             f"from its set point.{advice}"
         )
+    elif (
+        moves := np.ptp(run.states[-problem.horizon - 1 :], axis=0).max(axis=0) / states.scale
+    ).max() > _DRIFT:
+        flags.append(f"Drifts: after {steps} steps {states.names[int(moves.argmax())]} is still moving.")
     for where, trajectories in ("", run), (" on a finer integrator", finer):
         if (
             trajectories is not None

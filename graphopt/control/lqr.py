@@ -19,6 +19,10 @@ from .steady import steady_states
 _DISCOUNT, _FLOOR = 1 - 1e-6, 1e-6
 _ANCHOR_DISTANCE, _OTHER_SIGNALS, _DIRECTIONS = 0.02, 32, 512
 
+# In a state's scale, how far the cheapest steady state may lie from the set point.
+_CONFLICT = 0.05
+_NOT_SMOOTH = 'terminal="lqr" needs dynamics and costs that are smooth at the steady state'
+
 
 def derived(problem: ControlProblem) -> ControlProblem:
     """The problem, with a `LocalLaw` in place of "lqr"."""
@@ -43,11 +47,23 @@ def _with_local_law(problem: ControlProblem) -> ControlProblem:
         return free
     # The set is required only if a horizon is ample to reach it.
     starts, open_loop, ports = base.training_starts(), OpenLoop(free, foresight=True), base.ports
-    plans = open_loop.solve(starts, open_loop.guess(starts))
+    plans = open_loop.solve(starts, open_loop.guess(starts), 0)
     ends = np.hstack([ports.states.physical(plans.states[:, -1]), ports.inputs.physical(plans.inputs[:, -1])])
     signals = base.start_box.schedule(starts, base.horizon)[-1]
     farthest = max(law.distance(end[: len(law.state)], p) for end, p in zip(ends, signals, strict=True))
     return replace(base, terminal=replace(law, imposed=bool(plans.solved.all() and farthest < law.level / 2)))
+
+
+def _check_setpoint(problem: ControlProblem, x: Floats, u: Floats, signals: Floats) -> None:
+    states = problem.ports.states
+    cheapest = steady_states(replace(problem, setpoint={}), x, u, signals).states[0]
+    for name, value, scale in zip(states.names, cheapest, states.scale, strict=True):
+        if abs(value - problem.setpoint.get(name, value)) > _CONFLICT * scale:
+            raise ModelError(
+                f"The steady state of least stage cost has {name} = {value:.4g}, so no controller of least "
+                f"cost settles at the set point, {problem.setpoint[name]:g}. Charge the states and the inputs "
+                "for their distance from the set point's values, or leave the set point out."
+            )
 
 
 class _Design:
@@ -68,6 +84,8 @@ class _Design:
         found = np.isfinite(x[:, 0])
         if not found[0]:
             raise ModelError('terminal="lqr" needs a steady state within the limits, and none was found')
+        if problem.setpoint:
+            _check_setpoint(problem, x[:1], u[:1], signals[:1])
         self._states, self._inputs = np.hstack([x, u])[found, : self._n], u[found]
         self._signals, self._measured = signals[found], measured
         self._scale = np.append(ports.observed.scale[: self._n], ports.inputs.scale)
@@ -88,7 +106,7 @@ class _Design:
         n, origin = self._n, np.zeros((1, len(self._scale)))
         slopes = jacobians(lambda z: np.column_stack(self._step(z)[:2]), origin)[0]
         if not np.isfinite(slopes).all():
-            raise ModelError('terminal="lqr" needs dynamics and costs that are smooth at the steady state')
+            raise ModelError(_NOT_SMOOTH)
         # What a deviation costs to first order, which is nothing at a steady state of zero cost.
         prices = np.linalg.lstsq((np.eye(n, origin.size) - slopes[:n]).T, slopes[n])[0]
 
@@ -96,7 +114,13 @@ class _Design:
             following, cost, _ = self._step(z)
             return np.asarray(cost + following @ prices)
 
-        hessian = jacobians(lambda z: jacobians(lagrangian, z, 1e-3)[:, 0], origin, 1e-3)[0]
+        def curvature(step: float) -> Floats:
+            return np.asarray(jacobians(lambda z: jacobians(lagrangian, z, step)[:, 0], origin, step)[0])
+
+        # At a kink, the curvature that differences show grows as their step shrinks.
+        hessian, floor = curvature(1e-3), _FLOOR * self._problem.scales.cost
+        if not np.abs(hessian - curvature(2e-3)).max() <= 0.3 * np.abs(hessian).max() + floor:
+            raise ModelError(_NOT_SMOOTH)
         values, vectors = np.linalg.eigh((hessian + hessian.T) / 4)
         size = np.abs(values).max() or 1.0
         weights = vectors * np.maximum(values / size, _FLOOR) @ vectors.T

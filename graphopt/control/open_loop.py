@@ -16,7 +16,7 @@ from .problem import ControlProblem
 # The price of the largest scaled excess, beside a cost of about 1. Being linear and high, it leaves the
 # limits exact wherever they can be kept.
 _PRICE = 1e3
-_MOST_AT_ONCE, _MOST_ITERATIONS, _GUESSES = 512, 300, 3
+_MOST_AT_ONCE, _MOST_ITERATIONS, _RETRIES = 512, 300, 16
 
 
 class Plans(NamedTuple):
@@ -37,8 +37,8 @@ class Plans(NamedTuple):
 
 
 class OpenLoop:
-    def __init__(self, problem: ControlProblem, foresight: bool, seed: int = 0) -> None:
-        """With `foresight`, signals follow their profiles. Otherwise they keep the start's values."""
+    def __init__(self, problem: ControlProblem, foresight: bool, seed: int = 0, costed: bool = True) -> None:
+        """With `foresight`, signals follow their profiles. Unless `costed`, only the limits matter."""
         self._problem, self._generator = problem, np.random.default_rng(seed)
         inputs, states, limits = problem.ports.inputs, problem.ports.states, problem.limits
         self._horizon = Horizon(problem, problem.horizon, foresight and bool(problem.profiles))
@@ -62,7 +62,8 @@ class OpenLoop:
             rows += [sign * (x - scaled[i]) for (_, i), x in m.x.items() if np.isfinite(scaled[i])]
         for row in rows:
             m.limits.add(row - m.excess <= 0)
-        m.cost = pyo.Objective(expr=self._horizon.cost / problem.scales.cost + _PRICE * m.excess)
+        cost = self._horizon.cost / problem.scales.cost if costed else 1e-3 * sum(v**2 for v in m.v.values())
+        m.cost = pyo.Objective(expr=cost + _PRICE * m.excess)
 
     def guess(self, starts: Floats, spread: float = 0.1) -> Plans:
         """Constant states, and constant inputs a little off their middle, which may be a stationary point."""
@@ -76,17 +77,24 @@ class OpenLoop:
         )
         return Plans(next(held), next(held), np.full(count, np.inf), np.zeros(count, bool))
 
-    def solve(self, starts: Floats, guess: Plans, tries: int = _GUESSES) -> Plans:
-        """Locally optimal plans. Where a limit cannot be kept, they break it as little as they can."""
-        if len(starts) <= _MOST_AT_ONCE:
-            plans = self._solve_together(starts, guess)
-            if plans.solved.all() or (len(starts) == 1 and tries == 1):
-                return plans
-            if len(starts) == 1:
-                return self.solve(starts, self.guess(starts, 1.0), tries - 1)
-        halves = np.array_split(np.arange(len(starts)), 2)
-        parts = [self.solve(starts[rows], guess.take(rows), tries) for rows in halves]
-        return Plans(*map(np.concatenate, zip(*parts, strict=True)))
+    def solve(self, starts: Floats, guess: Plans, retries: int = _RETRIES) -> Plans:
+        """Locally optimal plans. Where a limit cannot be kept, they break it as little as they can.
+
+        One hard start can fail a batch, so a failed batch is halved, and a single start gets a new guess.
+        """
+        plans = Plans(*map(np.copy, guess))
+        plans.solved[:] = False
+        batches = np.array_split(np.arange(len(starts)), -(-len(starts) // _MOST_AT_ONCE))
+        while batches and retries >= 0:
+            rows = batches.pop()
+            found = self._solve_together(starts[rows], plans.take(rows))
+            if not found.solved.all():
+                retries -= 1
+                batches += np.array_split(rows, min(2, len(rows)))
+                found = self.guess(starts[rows], 1.0) if len(rows) == 1 else plans.take(rows)
+            for part, values in zip(plans, found, strict=True):
+                part[rows] = values
+        return plans
 
     def _solve_together(self, starts: Floats, guess: Plans) -> Plans:
         data = self._horizon.data(starts) | {"v": guess.inputs, "x": guess.states}

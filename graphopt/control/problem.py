@@ -112,8 +112,9 @@ class ControlProblem:
         check_names(self.initial or {}, "initial", self.states, "a state")
         check_names(self.setpoint, "setpoint", self.states, "a state")
         for name, value in self.setpoint.items():
-            if not (isinstance(value, Real) and math.isfinite(value)):
-                raise ModelError(f"setpoint[{name!r}] must be a number, not {value!r}")
+            (lower,), (upper,) = read_box({name: self.states[name]}, "states")
+            if not (isinstance(value, Real) and math.isfinite(value) and lower <= value <= upper):
+                raise ModelError(f"setpoint[{name!r}] must be a number within the bounds, not {value!r}")
         check_names(self.initial_inputs, "initial_inputs", self.inputs, "an input")
         read_positive(self.move_penalty, "move_penalty", self.inputs, "an input")
         read_positive(self.rate_limits, "rate_limits", self.inputs, "an input")

@@ -145,7 +145,7 @@ class _Run:
         graph, outcome = self._training.graph(solves.best.weights), None
         try:
             outcome = self._first_outcome(graph, retraining.looks_safe if verify else lambda _: True)
-            if not verify or solves.ending is Status.INTERRUPTED:
+            if not verify:
                 verdict = self._unverified(outcome.score)
             elif solves.ending:
                 verdict = self._decide(outcome.score, DEFAULT_TIME_LIMIT)
@@ -157,7 +157,7 @@ class _Run:
         except KeyboardInterrupt:
             kept = outcome or Outcome(solves.best, Status.INTERRUPTED, graph, None)
             outcome = replace(retraining.safest[0] if retraining.safest else kept, status=Status.INTERRUPTED)
-            verdict = self._unverified(outcome.score)
+            verdict = self._decide(outcome.score, 0.0) if verify else self._unverified(outcome.score)
         score = outcome.score
         return TrainingResult(
             controller=score.controller,
@@ -204,7 +204,7 @@ class _Run:
     def _no_controller(self, best: Score, solution: Solution) -> NoControllerError:
         diagnosis = self._diagnose(best)
         advice = diagnosis.describe(self._problem)
-        if best.relative_violation > _BLOWN_UP:
+        if best.relative_violation > _BLOWN_UP and self._problem.integrator in ("euler", "rk4"):
             advice += " If the plant is stiff, use a smaller dt or the radau integrator."
         return NoControllerError(
             "No controller was found that keeps the limits from every training start. "

@@ -16,6 +16,7 @@ from ...errors import LimitError, SolveError
 from ...files import write_atomically
 from ..controller import Controller
 from ..long_run import long_run
+from ..lqr import derived
 from ..nmpc import NMPC
 from ..plant import Trajectories
 from ..problem import ControlProblem
@@ -28,6 +29,7 @@ _SHOWN, _NMPC_SECONDS = 3, 45
 
 class Report:
     def __init__(self, problem: ControlProblem, controller: Controller, verdict: Verdict, title: str) -> None:
+        problem = derived(problem)
         self.problem, self.controller, self.verdict, self.title = problem, controller, verdict, title
         starts = problem.test_starts()
         self.test, self.late = simulate(problem, controller, starts), long_run(problem, controller)

@@ -31,7 +31,8 @@ class ClosedLoop:
         x, previous, p, u, stages = np.split(variables, np.cumsum(sizes))
         length = 1.0 if problem.integrator == "discrete" else problem.dt
         values = step_equations(problem.integrator, lambda at: problem.rates(at, u, p) * length, x, stages)
-        self._dynamics = Program(stages - values if self._implicit else values, variables)
+        # Implicit equations that jump may have no solution.
+        self._dynamics = Program(stages - values if self._implicit else values, variables, not self._implicit)
         rows = problem.stage(x, u, previous, p).excesses + problem.end(x, u, p).excesses
         self._constraints = Program([excess for _, excess in rows], variables[: sum(sizes)])
         #: The entries that a step holds at once.

@@ -72,7 +72,8 @@ class _Rows:
 
 
 class Program:
-    def __init__(self, expressions: Sequence[Any], variables: Sequence[Any]) -> None:
+    def __init__(self, expressions: Sequence[Any], variables: Sequence[Any], jumps: bool = True) -> None:
+        """Without `jumps`, the result is defined only on boxes where it is continuous."""
         code, leaves = trace(expressions)
         atom_of = {id(variable): atom for atom, variable in enumerate(variables, 1)}
         self._depths = [0] * (1 + len(variables))
@@ -93,7 +94,9 @@ class Program:
         self._steps = []
         for (_, name), members in sorted(self._pending.items(), key=lambda item: item[0][0]):
             atoms, arguments = zip(*members, strict=True)
-            self._steps.append((list(atoms), operation(name), list(map(_Rows, zip(*arguments, strict=True)))))
+            self._steps.append(
+                (list(atoms), operation(name, jumps), list(map(_Rows, zip(*arguments, strict=True))))
+            )
         self._outputs = _Rows([forms[root] for root in code.roots])
 
     @property

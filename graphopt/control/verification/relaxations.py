@@ -143,13 +143,14 @@ def _comparison(difference: Affine, holds: str) -> Affine:
     return _truth(certain * 1.0, 1.0 - impossible, difference)
 
 
-def choice(condition: Affine, then: Affine, otherwise: Affine) -> Affine:
-    """A branch that is certainly not taken may be undefined."""
+def choice(condition: Affine, then: Affine, otherwise: Affine, jumps: bool) -> Affine:
+    """A branch that is certainly not taken may be undefined. Unless `jumps` are allowed, so is a doubt."""
     gap = then - otherwise
     middle = otherwise + gap * 0.5
     either = Affine.within(
         middle.terms,
-        (middle.error + np.maximum(-gap.lower, gap.upper) / 2) * (1 + PAD) + 0 * condition.radius,
+        (middle.error + np.maximum(-gap.lower, gap.upper) / 2) * (1 + PAD)
+        + (0 if jumps else np.nan) * condition.radius,
         np.minimum(then.lower, otherwise.lower),
         np.maximum(then.upper, otherwise.upper),
     )
@@ -160,9 +161,9 @@ def choice(condition: Affine, then: Affine, otherwise: Affine) -> Affine:
     return Affine.within(terms, *np.where(true, first, np.where(false, second, third)))
 
 
-def operation(name: str | tuple[str, float]) -> Callable[..., Affine]:
+def operation(name: str | tuple[str, float], jumps: bool) -> Callable[..., Affine]:
     if isinstance(name, tuple):
         return partial(power, exponent=name[1])
     if name in ("<", "<=", "==", "!="):
         return partial(_comparison, holds=name)
-    return Affine.times if name == "*" else choice if name == "if" else CURVES[name]
+    return Affine.times if name == "*" else partial(choice, jumps=jumps) if name == "if" else CURVES[name]

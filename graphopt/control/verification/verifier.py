@@ -60,6 +60,12 @@ def _check_suits(problem: ControlProblem, controller: Controller) -> None:
             f"{'bounds' if wider[index] else 'rate limit'} that the problem allows. "
             "It was trained for another plant."
         )
+    narrower = (ours.inputs.lower > theirs.inputs.lower) | (ours.inputs.upper < theirs.inputs.upper)
+    for index in np.flatnonzero(narrower & np.isfinite(theirs.rate_limits)):
+        raise ModelError(
+            f"The controller's narrower bounds on {ours.inputs.names[index]} could break the rate limit. "
+            "It was trained for another plant."
+        )
 
 
 class Verifier:
@@ -177,7 +183,7 @@ class Verifier:
         problem = self._problem
         invariant = lasting is not None and lasting.box is not problem.start_box
         if lasting is None:
-            span = f"for {problem.horizon} steps. Nothing is proved of later steps."
+            span = f"up to step {problem.horizon}. Nothing is proved of later steps."
         elif invariant:
             span = "for all time, since one step maps the box of all allowed states into itself."
         else:
