@@ -21,7 +21,7 @@ class Status(StrEnum):
     ACCEPTABLE = "acceptable"
     #: The callback asked to stop.
     STOPPED = "stopped"
-    #: Training's cost stopped falling, in a problem too costly to take to a KKT point.
+    #: Training kept the result of its first phase, and did not go on to a KKT point.
     STALLED = "stalled"
     INTERRUPTED = "interrupted"
     ITERATION_LIMIT = "iteration_limit"

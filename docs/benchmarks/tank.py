@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 LOW, HIGH = np.array([-6.5, -6.5, -10.7, -16.8]), np.array([14.0, 14.0, 13.8, 6.7])
+V_LOW, V_HIGH = np.array([-43.4, -35.4]), np.array([16.6, 24.6])
 HORIZON, HIDDEN, N_WEIGHTS = 20, 10, 72
 TARGET_COST, TARGET_VIOLATION = 582.29, 1e-4
 STARTS = np.array(list(itertools.product(*np.linspace(LOW, HIGH, 3).T)))

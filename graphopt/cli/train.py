@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_LINES = 0.5
 _ENDINGS = {
     Status.OPTIMAL: "Converged to a local optimum",
     Status.ACCEPTABLE: "Converged, to a looser tolerance than was asked for,",
-    Status.STALLED: "The cost stopped falling",
+    Status.STALLED: "Stopped near a local optimum",
     Status.INTERRUPTED: "Interrupted, keeping the best controller so far,",
     Status.TIME_LIMIT: "Reached the time limit, keeping the best controller so far,",
     Status.ITERATION_LIMIT: "Reached the limit on iterations or rounds, keeping the best controller so far,",

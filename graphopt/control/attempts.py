@@ -11,9 +11,9 @@ from ..solvers.arrays import Floats
 from .judge import Score
 from .solves import Solves
 
-_MOST_FEASIBLE_ATTEMPTS, _MOST_ATTEMPTS = 3, 6
+_MOST_FEASIBLE_ATTEMPTS, _MOST_ATTEMPTS = 4, 6
 # Attempts are compared by cost within this relative violation, and agree within this share of the cost.
-NEARLY_FEASIBLE, _AGREEMENT = 1e-2, 1.5e-3
+NEARLY_FEASIBLE, _AGREEMENT = 1e-2, 3e-4
 
 
 class Attempts:

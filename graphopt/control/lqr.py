@@ -61,7 +61,7 @@ def _check_setpoint(problem: ControlProblem, x: Floats, u: Floats, signals: Floa
         if abs(value - problem.setpoint.get(name, value)) > _CONFLICT * scale:
             raise ModelError(
                 f"The steady state of least stage cost has {name} = {value:.4g}, so no controller of least "
-                f"cost settles at the set point, {problem.setpoint[name]:g}. Charge the states and the inputs "
+                f"cost settles at the set point, {problem.setpoint[name]:g}. Charge states and inputs "
                 "for their distance from the set point's values, or leave the set point out."
             )
 

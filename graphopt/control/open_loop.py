@@ -82,7 +82,7 @@ class OpenLoop:
 
         One hard start can fail a batch, so a failed batch is halved, and a single start gets a new guess.
         """
-        plans = Plans(*map(np.copy, guess))
+        plans = guess.take(np.arange(len(starts)))
         plans.solved[:] = False
         batches = np.array_split(np.arange(len(starts)), -(-len(starts) // _MOST_AT_ONCE))
         while batches and retries >= 0:

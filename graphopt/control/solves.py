@@ -12,6 +12,7 @@ from ..solvers import Solver, Status
 from .controller import Controller
 from .judge import FEASIBILITY, Judge, Score
 
+CONVERGED = (Status.OPTIMAL, Status.ACCEPTABLE, Status.STALLED)
 _CUT_SHORT = (Status.INTERRUPTED, Status.TIME_LIMIT, Status.ITERATION_LIMIT)
 # The cost has stalled if so many feasible iterates differ by this share of it.
 _RECENT, _STALL = 6, 2e-4
@@ -47,6 +48,8 @@ class Solves:
     ) -> None:
         """The solver's time runs from `began`. A `costly` solve ends when its first phase stalls."""
         self.costly = costly
+        #: The most iterations after the first phase. Past them, its result stands.
+        self.patience = math.inf
         self.judge, self._solver, self._callback, self._began = judge, solver, callback, began
         self.best = self.latest = first
         self.iteration, self.attempt, self.round = -1, 1, 0
@@ -59,14 +62,15 @@ class Solves:
 
     def solve(self, graph: ModelGraph, should_stop: Callable[[Score], bool]) -> Solution:
         """`should_stop` sees the iterate at which the cheap first phase ends."""
-        solver, offset, asked = copy.copy(self._solver), self.iteration + 1, False
+        solver, offset = copy.copy(self._solver), self.iteration + 1
+        handed_over: tuple[Score, int] | None = None
         solver.max_iter = max(0, solver.max_iter - offset)
         solver.time_limit -= time.perf_counter() - self._began
 
         costs, stalled = deque([math.inf], _RECENT), False
 
         def observe(progress: Progress) -> bool:
-            nonlocal asked, stalled
+            nonlocal handed_over, stalled
             score = self.latest = self.judge.score(progress.value(graph.nodes["master"].pi))
             self.best, self.iteration = min(self.best, score, key=Score.rank), offset + progress.iteration
             figures = score.controller, score.cost, score.violation, score.feasible
@@ -77,14 +81,17 @@ class Solves:
             if solver.communicator().any(self._callback is not None and bool(self._callback(report))):
                 self.ending = Status.STOPPED
                 return True
-            if progress.phase == "reduced":
+            if handed_over and progress.iteration > handed_over[1] + self.patience:
+                self.latest, stalled = handed_over[0], True
+                return True
+            if progress.phase == "reduced" and not handed_over:
                 self.residual = progress.violation
                 costs.append(score.cost if progress.violation <= FEASIBILITY else math.inf)
                 if not (self.costly and max(costs) - min(costs) < _STALL * abs(score.cost)):
                     return False
-            if asked:
+            if handed_over:
                 return False
-            asked, unwanted = True, should_stop(score)
+            handed_over, unwanted = (score, progress.iteration), should_stop(score)
             stalled = self.costly and not unwanted
             return unwanted or stalled
 

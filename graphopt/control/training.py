@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from ..errors import ModelError, NoControllerError
 from ..graph import ModelGraph, Solution
 from ..graph.solve import solver_or_default
-from ..solvers import Solver, Status
+from ..solvers import SchurSolver, Solver, Status
 from ..solvers.arrays import Floats
 from .alone import on_first_rank
 from .attempts import NEARLY_FEASIBLE, Attempts
@@ -27,18 +27,19 @@ from .network import Network
 from .plant import plant_of
 from .problem import ControlProblem
 from .retraining import Outcome, Retraining
-from .solves import Solves, TrainingProgress
+from .solves import CONVERGED, Solves, TrainingProgress
 from .training_graph import Training
 from .verification import Verdict, Witness
 from .verification.verifier import DEFAULT_TIME_LIMIT, Verifier
 
 # Enough to give the weights a well-defined optimum, and too little to show in the cost. A proof needs a
 # smoother network than that.
-_RELATIVE_PENALTY, _FOR_PROOFS = 3e-7, 4.0
+_RELATIVE_PENALTY, _FOR_PROOFS = 3e-7, 2.0
 # Of a time limit, when a proof must follow. With none, retraining gets so many seconds.
 _TRAINING_SHARE, _RETRAINING_SECONDS = 0.8, 300.0
 _BLOWN_UP = 1e4
-_CONVERGED = Status.OPTIMAL, Status.ACCEPTABLE, Status.STALLED
+# When verifying: the most iterations in all, and after the first phase of one solve.
+_ITERATIONS_WITH_ROUNDS, _PATIENCE = 10_000, 250
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +109,8 @@ def train(
     usual = _RELATIVE_PENALTY * problem.scales.cost * (_FOR_PROOFS if verify else 1)
     penalty = usual if weight_penalty is None else weight_penalty
     training = Training(problem, Network.for_problem(problem, hidden), chosen, penalty)
+    if solver is None and verify:
+        solver = SchurSolver(max_iter=_ITERATIONS_WITH_ROUNDS)
     solver = copy.copy(solver_or_default(solver))
     seconds = min(solver.time_limit, np.inf if time_limit is None else time_limit)
     solver.reduced_start, solver.time_limit = True, seconds * (_TRAINING_SHARE if verify else 1)
@@ -140,8 +143,8 @@ class _Run:
 
     def result(self, verify: bool, may_smooth: bool) -> TrainingResult:
         solves, diagnosis = self._solves, None
-        deadline = self._deadline if self._deadline < np.inf else time.perf_counter() + _RETRAINING_SECONDS
-        retraining = Retraining(self._training, solves, self._generator, self._comm, self._decide, deadline)
+        retraining = Retraining(self._training, solves, self._generator, self._comm, self._decide, self._draw)
+        solves.patience = _PATIENCE if verify else np.inf
         graph, outcome = self._training.graph(solves.best.weights), None
         try:
             outcome = self._first_outcome(graph, retraining.looks_safe if verify else lambda _: True)
@@ -150,9 +153,13 @@ class _Run:
             elif solves.ending:
                 verdict = self._decide(outcome.score, DEFAULT_TIME_LIMIT)
             else:
-                outcome, verdict = retraining.run(outcome, may_smooth and not solves.costly)
+                usual = time.perf_counter() + _RETRAINING_SECONDS
+                deadline = self._deadline if self._deadline < np.inf else usual
+                outcome, verdict = retraining.run(outcome, may_smooth and not solves.costly, deadline)
                 if verdict.witness and verdict.status == "violated" and outcome.status is not Status.STOPPED:
-                    starts = np.unique(np.vstack([verdict.witness.start, retraining.guards]), axis=0)
+                    starts = np.unique(
+                        np.vstack([verdict.witness.start, retraining.counterexamples.starts]), axis=0
+                    )
                     diagnosis = self._diagnose(outcome.score, tuple(map(tuple, starts)))
         except KeyboardInterrupt:
             kept = outcome or Outcome(solves.best, Status.INTERRUPTED, graph, None)
@@ -169,7 +176,7 @@ class _Run:
             diagnosis=diagnosis,
             problem=self._problem,
             starts=self._training.starts,
-            counterexamples=retraining.guards,
+            counterexamples=retraining.counterexamples.starts,
             rounds=solves.round,
             graph=outcome.graph,
             solution=outcome.solution,
@@ -188,9 +195,9 @@ class _Run:
         solution = attempts.run(graph, self._draw)
         status, latest = solves.status, solves.latest
         unfinished = status is Status.STOPPED and latest.relative_violation <= NEARLY_FEASIBLE
-        if (status in _CONVERGED and latest.feasible) or unfinished or solves.ending is Status.STOPPED:
+        if (status in CONVERGED and latest.feasible) or unfinished or solves.ending is Status.STOPPED:
             return Outcome(latest, status, graph, solution)
-        if not (solves.ending or solves.best.feasible or status in _CONVERGED):
+        if not (solves.ending or solves.best.feasible or status in CONVERGED):
             raise self._no_controller(solves.best, solution)
         return Outcome(solves.best, status, graph, solution)
 

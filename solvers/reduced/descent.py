@@ -50,7 +50,10 @@ class Descent:
         self.promise = self.violation = np.inf
         widths = (nlp.upper - nlp.lower)[: space.size]
         self._metric = np.maximum(np.abs(point.x[: space.size]), np.minimum(1.0, widths)) ** -2.0
-        self._n_blocks = nlp.comm.sum(sum(batch.lanes for batch in nlp.batches if batch.model.n_variables))
+        # A limit's penalty is sized by one block's share of the objective, so blocks with none do not count.
+        gradient = point.gradient
+        costed = sum(batch.lanes for batch in nlp.batches if batch.own_variables(gradient).any())
+        self._n_blocks = nlp.comm.sum(costed) or nlp.comm.sum(sum(batch.lanes for batch in nlp.batches))
         self._no_rows = np.zeros(len(nlp.row_lower))
         self._damping = 0.0
         self._stiffness = _SOFT

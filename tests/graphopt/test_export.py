@@ -11,7 +11,7 @@ import plants
 import pytest
 
 from graphopt import ModelError
-from graphopt.control import Controller, ControlProblem, Network, export_c, export_onnx, write_report
+from graphopt.control import Controller, ControlProblem, Network, export_c, export_onnx, train, write_report
 
 ODD = ['a"*/ #include <x>??/\n', "</p><script>é $x^$\\"]
 INPUTS = {"both": (-0.1, 0.7), "above": (2, None), "below": (None, -3), "free": None, "equal": (1.5, 1.5)}
@@ -32,7 +32,7 @@ def full_problem():
     )
 
 
-@pytest.fixture(params=[(plants.oscillator, 10), (full_problem, (4, 3)), (full_problem, ())], ids=str)
+@pytest.fixture(params=[(plants.oscillator, 10), (full_problem, (4, 3)), (full_problem, ())])
 def case(request):
     build, hidden = request.param
     problem = build()
@@ -123,3 +123,11 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(tmp_path):
         "data:image/png;base64,iVBOR"
     ] * 5
     assert ODD[1] in page.text and page.text.index("Drifts") < page.text.index("Trajectories")
+
+
+def test_a_report_covers_a_derived_terminal_set(tmp_path):
+    problem = plants.oscillator(terminal="lqr")
+    result = train(problem, 3, verify=False)
+    assert result.problem.limits.n_terminal == 1
+    write_report(tmp_path / "r.html", problem, result.controller, result.verdict)
+    assert "Margins" in (tmp_path / "r.html").read_text("utf-8")

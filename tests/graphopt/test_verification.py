@@ -197,7 +197,7 @@ def test_retraining_removes_violations_between_the_starts():
         simulate(problem, train(problem, 4, starts=starts, verify=False).controller, dense).violation > 1e-3
     )
     result = train(problem, 4, starts=starts)
-    assert (result.status, result.verdict.status) == ("optimal", "proved") and len(result.counterexamples)
+    assert result.verdict.status == "proved" and len(result.counterexamples)
     assert simulate(problem, result.controller, dense).violation == 0
 
 
@@ -250,3 +250,42 @@ def test_the_finer_integrator_shows_what_euler_hides():
 def test_a_controller_for_another_plant_is_refused(changes, cause):
     with pytest.raises(ModelError, match=f"{cause}.*another plant"):
         verify(plants.oscillator(**changes), constant(plants.oscillator(), 0))
+
+
+def test_narrower_bounds_are_refused_where_they_could_break_a_rate_limit():
+    narrow, wide = (plants.oscillator(inputs={"u": (-size, size)}, rate_limits={"u": 0.5}) for size in (1, 5))
+    with pytest.raises(ModelError, match="could break the rate limit"):
+        verify(wide, constant(narrow, 0))
+
+
+def test_an_implicit_step_across_a_jump_is_not_proved():
+    def dynamics(x, u):
+        return {"x": u.u + 0.3 - x.x - pyo.Expr_if(x.x >= 0.2, 1e-7, -1e-7)}
+
+    problem = ControlProblem(
+        {"x": (-1, 1)}, {"u": (-1, 1)}, dynamics, lambda x, u: 0, dt=0.1, horizon=1, integrator="radau"
+    )
+    assert verify(problem, constant(problem, 0), time_limit=1).status == "unknown"
+
+
+def test_a_plant_with_no_steady_state_is_flagged():
+    problem = scalar(lambda x: x - 2, states={"x": None}, initial={"x": (0, 1)})
+    assert long_run(problem, constant(problem, 0)).flags == ["Drifts: after 50 steps x is still moving."]
+
+
+def test_an_interrupted_run_is_still_searched():
+    def interrupt(progress):
+        if progress.attempt == 2:
+            raise KeyboardInterrupt
+
+    result = train(quadtank.problem(), callback=interrupt)
+    assert (result.status, result.feasible, result.verdict.status) == ("interrupted", True, "violated")
+
+
+@pytest.mark.parametrize("bounds", [(0, None), (None, 1), (0, 1e9), None])
+def test_every_kind_of_input_is_proved(bounds):
+    problem = ControlProblem(
+        {"x": (-1, 2)}, {"u": bounds}, lambda x, u: {"x": u.u - x.x},
+        lambda x, u: (x.x - 0.5) ** 2 + (u.u - 0.5) ** 2, dt=0.2, horizon=5,
+    )  # fmt: skip
+    assert train(problem, 2).verdict.scope == "all time"

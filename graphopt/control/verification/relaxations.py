@@ -85,7 +85,7 @@ def _tan(x: Affine) -> Affine:
 
 def _ramp(x: Floats) -> Floats:
     """Without the cancellation below zero."""
-    high = ramp(np.abs(x))
+    high: Floats = ramp(np.abs(x))
     return np.where(x < 0, 0.25 / high, high)
 
 
