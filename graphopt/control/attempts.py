@@ -4,6 +4,7 @@ A network's NLP has poor local minima, which already show when the solver's chea
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..graph import ModelGraph, Solution
 from ..graph.components import load
@@ -11,9 +12,20 @@ from ..solvers.arrays import Floats
 from .judge import Score
 from .solves import Solves
 
-_MOST_FEASIBLE_ATTEMPTS, _MOST_ATTEMPTS = 4, 6
-# Attempts are compared by cost within this relative violation, and agree within this share of the cost.
-NEARLY_FEASIBLE, _AGREEMENT = 1e-2, 3e-4
+_MOST_ATTEMPTS = 6
+#: Attempts are compared by cost within this relative violation.
+NEARLY_FEASIBLE = 1e-2
+
+
+class Effort(NamedTuple):
+    """Attempts end once so many are feasible, or the best two agree within this share of the cost."""
+
+    feasible: int
+    agreement: float
+
+
+#: Retraining adds to a controller's cost, so it needs a better start.
+USUAL, THOROUGH = Effort(3, 1.5e-3), Effort(4, 3e-4)
 
 
 class Attempts:
@@ -21,11 +33,12 @@ class Attempts:
         self,
         solves: Solves,
         cost_scale: float,
+        effort: Effort,
         worth_finishing: Callable[[Score], bool],
         hopeless: Callable[[Score], bool],
     ) -> None:
         """`worth_finishing` sees the winner before the second phase, and `hopeless` a first failure."""
-        self._solves, self._cost_scale = solves, cost_scale
+        self._solves, self._cost_scale, self._effort = solves, cost_scale, effort
         self._worth_finishing, self._hopeless = worth_finishing, hopeless
         #: Where each attempt stood when the solver's first phase ended.
         self._finalists: list[Score] = []
@@ -72,11 +85,13 @@ class Attempts:
     def _seen_enough(self) -> bool:
         costs = sorted(score.cost for score in self._finalists if _nearly_feasible(score))
         if (
-            len(costs) >= (1 if self._solves.costly else _MOST_FEASIBLE_ATTEMPTS)
+            len(costs) >= (1 if self._solves.costly else self._effort.feasible)
             or len(self._finalists) >= _MOST_ATTEMPTS
         ):
             return True
-        return len(costs) > 1 and costs[1] - costs[0] <= _AGREEMENT * (abs(costs[0]) + self._cost_scale / 100)
+        return len(costs) > 1 and costs[1] - costs[0] <= self._effort.agreement * (
+            abs(costs[0]) + self._cost_scale / 100
+        )
 
 
 def _nearly_feasible(score: Score) -> bool:

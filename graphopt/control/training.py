@@ -17,7 +17,7 @@ from ..graph.solve import solver_or_default
 from ..solvers import SchurSolver, Solver, Status
 from ..solvers.arrays import Floats
 from .alone import on_first_rank
-from .attempts import NEARLY_FEASIBLE, Attempts
+from .attempts import NEARLY_FEASIBLE, THOROUGH, USUAL, Attempts
 from .controller import Controller
 from .diagnosis import Diagnosis, diagnose
 from .first_weights import first_weights
@@ -147,7 +147,7 @@ class _Run:
         solves.patience = _PATIENCE if verify else np.inf
         graph, outcome = self._training.graph(solves.best.weights), None
         try:
-            outcome = self._first_outcome(graph, retraining.looks_safe if verify else lambda _: True)
+            outcome = self._first_outcome(graph, retraining if verify else None)
             if not verify:
                 verdict = self._unverified(outcome.score)
             elif solves.ending:
@@ -184,12 +184,13 @@ class _Run:
             seconds=time.perf_counter() - self._began,
         )
 
-    def _first_outcome(self, graph: ModelGraph, worth_finishing: Callable[[Score], bool]) -> Outcome:
+    def _first_outcome(self, graph: ModelGraph, retraining: Retraining | None) -> Outcome:
         solves = self._solves
         attempts = Attempts(
             solves,
             self._problem.scales.cost,
-            worth_finishing,
+            THOROUGH if retraining else USUAL,
+            retraining.looks_safe if retraining else lambda _: True,
             lambda score: len(self._diagnose(score).hopeless) > 0,
         )
         solution = attempts.run(graph, self._draw)
