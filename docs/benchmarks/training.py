@@ -44,7 +44,7 @@ def target():
 
 
 def quality():
-    results = [train(quadtank.problem(), seed=seed) for seed in range(100)]
+    results = [train(quadtank.problem(), seed=seed, verify=False) for seed in range(100)]
     costs, violations = zip(*(tank.score(result.controller) for result in results), strict=True)
     seconds = [result.seconds for result in results]
     print(f"good enough on {sum(tank.good_enough(result.controller) for result in results)} of 100 seeds")
@@ -72,7 +72,7 @@ def first_run():
 
 def _scale(points):
     problem, seen = quadtank.problem(), []
-    result = train(problem, starts=problem.grid(points), callback=seen.append)
+    result = train(problem, starts=problem.grid(points), verify=False, callback=seen.append)
     steps = {"reduced": [], "interior": []}
     for before, after in itertools.pairwise(seen):
         if before.phase == after.phase and after.phase in steps:

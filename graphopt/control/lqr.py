@@ -1,5 +1,6 @@
 """Derives what `terminal="lqr"` stands for."""
 
+import copy
 from dataclasses import replace
 from functools import lru_cache
 
@@ -25,8 +26,11 @@ _NOT_SMOOTH = 'terminal="lqr" needs dynamics and costs that are smooth at the st
 
 
 def derived(problem: ControlProblem) -> ControlProblem:
-    """The problem, with a `LocalLaw` in place of "lqr"."""
-    return _with_local_law(problem) if problem.terminal == "lqr" else problem
+    """The problem, with a `LocalLaw` in place of "lqr".
+
+    It is a copy, so that its plant is compiled anew: the user's functions may read values that have changed.
+    """
+    return copy.copy(_with_local_law(problem) if problem.terminal == "lqr" else problem)
 
 
 def local_law(problem: ControlProblem) -> LocalLaw:

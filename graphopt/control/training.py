@@ -61,7 +61,7 @@ class TrainingResult:
     counterexamples: Floats
     rounds: int
     graph: ModelGraph
-    #: The solver's last iterate. None after Ctrl-C.
+    #: The solver's last iterate. It may be None after Ctrl-C.
     solution: Solution | None
     iterations: int
     seconds: float

@@ -199,3 +199,11 @@ def test_one_failed_implicit_step_spoils_no_other_start():
 def test_bad_statements_are_refused(changes, cause):
     with pytest.raises(ModelError, match=cause):
         train(integrator(**changes))
+
+
+def test_a_changed_constant_is_read_again():
+    constants = {"gain": 1.0}
+    problem = integrator(dynamics=lambda x, u: {"x": constants["gain"] * x.x}, horizon=1)
+    assert simulate(problem, lambda x: 0 * x, [[1]]).cost == 1
+    constants["gain"] = 2.0
+    assert simulate(problem, lambda x: 0 * x, [[1]]).cost == 4

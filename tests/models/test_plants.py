@@ -5,6 +5,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 from graphopt.control import NMPC, simulate, train
+from graphopt.control.open_loop import OpenLoop
 from graphopt.models import cartpole, chen_allgower, column, example1, reactor
 
 
@@ -47,5 +48,7 @@ def test_the_column_trains_until_its_cost_stalls():
     problem = column.problem()
     result = train(problem, hidden=3, starts=problem.sample(8), verify=False)
     assert result.status == "stalled"
-    # Its NMPC's mean cost is 26.6.
-    assert simulate(problem, result.controller, problem.sample(8, seed=1)).cost < 1.01 * 26.6
+    start, open_loop = problem.sample(1, seed=1), OpenLoop(problem, foresight=False)
+    moves = iter(problem.ports.inputs.physical(open_loop.solve(start, open_loop.guess(start)).inputs[0]))
+    least = simulate(problem, lambda x: next(moves), start).cost
+    assert least <= simulate(problem, result.controller, start).cost < 1.01 * least
