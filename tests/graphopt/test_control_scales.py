@@ -88,7 +88,10 @@ def test_an_input_under_abs_leaves_zero():
         horizon=20,
     )
     run = simulate(problem, train(problem, hidden=4).controller)
-    assert np.abs(run.states[-1] - 1.5).max() < 0.1
+    # The best law closes 0.3 of the gap a step.
+    gaps = np.maximum(0, 1.5 - run.states[0] - 0.3 * np.arange(1, 21))
+    assert run.cost == pytest.approx((gaps**2).sum(axis=1).mean(), rel=2e-3)
+    assert np.median(np.abs(run.states[-1] - 1.5)) < 0.01
 
 
 def test_a_state_and_an_input_whose_bounds_are_equal():

@@ -116,9 +116,12 @@ class Verifier:
             return Verdict(
                 "unknown", f"Unknown: the model overflows or leaves its domain, starting from {origin}."
             )
-        reason = "no violation was found, and no proof within the time limit."
+        sought = (
+            f"on {model_in_words(self._problem)}, no violation was found up to step {self._horizon.steps}"
+        )
+        reason = f"{sought}, and no proof within the time limit."
         if self._witness is not None and self._worst > -ROUNDING:
-            reason = f"no violation was found, but the controller touches {self._witness.limit}."
+            reason = f"{sought}, but the controller touches {self._witness.limit}."
         statement = " ".join(["Unknown:", reason, *([statistics.describe()] if statistics else [])])
         return Verdict("unknown", statement, upper=upper, statistics=statistics)
 
