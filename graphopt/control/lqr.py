@@ -82,7 +82,7 @@ class _Design:
             low, high = np.array([values[::2] for values in problem.ranges.values()])[:measured].T
             signals = np.repeat(signals, 1 + _OTHER_SIGNALS, axis=0)
             signals[1:, :measured] = np.random.default_rng(0).uniform(low, high, (_OTHER_SIGNALS, measured))
-        middle = ports.inputs.physical(0.5 * (ports.inputs.shaped_below * 1.0 - ports.inputs.shaped_above))
+        middle = ports.inputs.physical(ports.inputs.middle)
         guesses = (np.tile(guess, (len(signals), 1)) for guess in (box.nominal[: box.n_states], middle))
         x, u = steady_states(problem, next(guesses), next(guesses), signals)
         found = np.isfinite(x[:, 0])

@@ -42,7 +42,7 @@ class OpenLoop:
         self._problem, self._generator = problem, np.random.default_rng(seed)
         inputs, states, limits = problem.ports.inputs, problem.ports.states, problem.limits
         self._horizon = Horizon(problem, problem.horizon, foresight and bool(problem.profiles))
-        m, scale = self._horizon.model, np.where(inputs.scale > 0, inputs.scale, 1.0)
+        m, scale = self._horizon.model, inputs.unit
         self._bounds = (np.array([inputs.lower, inputs.upper]) - inputs.center) / scale
         sides = self._bounds.T.tolist()
         m.v = pyo.Var(range(problem.horizon), range(len(inputs)), bounds=lambda _, k, i: tuple(sides[i]))
@@ -69,7 +69,7 @@ class OpenLoop:
         """Constant states, and constant inputs a little off their middle, which may be a stationary point."""
         problem, count = self._problem, len(starts)
         inputs, states = problem.ports.inputs, problem.ports.states
-        middle = 0.5 * (inputs.shaped_below * 1.0 - inputs.shaped_above)
+        middle = inputs.middle
         v = np.clip(middle + spread * self._generator.uniform(-1, 1, (count, len(inputs))), *self._bounds)
         held = (
             np.repeat(rows[:, None], problem.horizon, 1)

@@ -36,7 +36,7 @@ class Ports:
         if not self.remembers:
             return Signals.of_ranges({})
         names = tuple(f"previous {name}" for name in inputs.names)
-        return replace(inputs, names=names, scale=np.where(inputs.scale > 0, inputs.scale, 1.0))
+        return replace(inputs, names=names, scale=inputs.unit)
 
     @cached_property
     def extras(self) -> dict[str, Signals]:

@@ -63,6 +63,16 @@ class Signals:
         arrays = (np.concatenate([getattr(part, item.name) for part in parts]) for item in fields(cls)[1:])
         return cls(tuple(name for part in parts for name in part.names), *arrays)
 
+    @property
+    def unit(self) -> Floats:
+        """The scale, or 1 for an input that equal bounds leave none."""
+        return np.where(self.scale > 0, self.scale, 1.0)
+
+    @property
+    def middle(self) -> Floats:
+        """The scaled input that a network gives for a sum of zero."""
+        return np.asarray(0.5 * self.shaped_below - 0.5 * self.shaped_above)
+
     def scaled(self, values: Any) -> Any:
         return (values - self.center) / self.scale
 

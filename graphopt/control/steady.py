@@ -30,7 +30,7 @@ def steady_states(problem: ControlProblem, x: Floats, u: Floats, signals: Floats
     Of several equally good ones, it is the one nearest the guess (x, u).
     """
     states, inputs, limits = problem.ports.states, problem.ports.inputs, problem.limits
-    scale = np.append(states.scale, np.where(inputs.scale > 0, inputs.scale, 1.0))
+    scale = np.append(states.scale, inputs.unit)
     center = np.append(states.center, inputs.center)
     sides = (np.hstack([[limits.lower, limits.upper], [inputs.lower, inputs.upper]]) - center) / scale
     m, bounds = pyo.ConcreteModel(), sides.T.tolist()

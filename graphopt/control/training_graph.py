@@ -99,7 +99,7 @@ def add_examples(
         pyo.Param(range(rows.shape[1]), mutable=True, initialize=0.0) for rows in (observed, inputs)
     )
     u = network.scaled_expressions(objects(m.pi.values()), objects(m.observed.values()), m)
-    misses = (u - objects(m.wanted.values())) / np.where(ports.inputs.scale > 0, ports.inputs.scale, 1.0)
+    misses = (u - objects(m.wanted.values())) / ports.inputs.unit
     m.cost = pyo.Objective(expr=sum(misses**2))
     data = {"observed": ports.observed.scaled(observed), "wanted": inputs}
     graph.add_scenarios("examples", m, data, {"pi": graph.nodes["master"].pi}, [weight] * len(inputs))

@@ -94,7 +94,7 @@ class Claim:
             bound[alive] = np.maximum(bound[alive], np.where(np.isnan(worst), np.inf, worst))
             for part, sizes in (
                 (now[:memory], scales),
-                (u, np.where(ports.inputs.scale, ports.inputs.scale, 1)),
+                (u, ports.inputs.unit),
             ):
                 shares = np.abs(part.terms[:, 1 : 1 + len(free)]) / sizes[:, None, None]
                 influence[alive] += np.nan_to_num(np.minimum(shares, 1).sum(axis=0).T)
