@@ -1,8 +1,8 @@
-"""Reads and checks the dictionaries of a control problem."""
+"""Reads and checks the dictionaries of a control problem, and the options that its tools share."""
 
 import math
 from collections.abc import Iterable, Mapping
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,16 @@ from ..errors import ModelError
 from ..solvers.arrays import Floats
 from .signals import Bounds, Signals, read_box
 from .starts import read_series
+
+
+def check_seed(seed: int | None) -> None:
+    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+        raise ModelError(f"seed must be a whole number, zero or more, not {seed!r}")
+
+
+def check_time_limit(time_limit: float) -> None:
+    if not (isinstance(time_limit, Real) and time_limit >= 0):
+        raise ModelError(f"time_limit must be a number of seconds, zero or more, not {time_limit!r}")
 
 
 def check_names(given: Any, what: str, known: Iterable[str], kind: str) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from ..solvers.arrays import Floats
 from .differences import jacobians
+from .judge import FEASIBILITY
 from .lqr import derived
 from .plant import Law, Trajectories, plant_of
 from .problem import ControlProblem
@@ -17,8 +18,8 @@ from .steady import steady_states
 
 HORIZONS = 10
 _SUBSTEPS, _MOST_STARTS, _MOST_NUMBERS = 4, 256, 2e6
-# In the states' scales: an offset that counts as drift, and an excess that is more than a solver's tolerance.
-_DRIFT, _BROKEN = 0.01, 1e-6
+# The offset, in its state's scale, that counts as drift.
+_DRIFT = 0.01
 _NEWTON_STEPS, _NEUTRAL = 30, 1 + 1e-6
 
 
@@ -73,7 +74,8 @@ def long_run(
             gaps = np.where(np.isfinite(run.states), np.abs(run.states - targets), np.inf)
         return np.asarray(np.fmax.reduce(gaps, axis=1))
 
-    model = Ending(distances(run)[-1], run.violation)
+    away = distances(run)
+    model = Ending(away[-1], run.violation)
     refined = None if finer is None else Ending(distances(finer)[-1], finer.violation)
     eigenvalues, flags = _eigenvalues(problem, law, targets), []
     if (radius := np.abs(eigenvalues).max()) > _NEUTRAL:
@@ -96,13 +98,13 @@ def long_run(
     for where, trajectories in ("", run), (" on a finer integrator", finer):
         if (
             trajectories is not None
-            and _BROKEN < trajectories.violations(problem.limits.scales).max() < np.inf
+            and FEASIBILITY < trajectories.violations(problem.limits.scales).max() < np.inf
         ):
             flags.append(
                 f"Breaks a limit{where}, by up to {trajectories.violation:.3g} within {steps} steps."
             )
             break
-    return LongRun(steps, model, refined, eigenvalues, distances(run), flags)
+    return LongRun(steps, model, refined, eigenvalues, away, flags)
 
 
 def _targets(problem: ControlProblem, run: Trajectories) -> Floats:

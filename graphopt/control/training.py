@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from numbers import Integral
 from typing import Literal
 
 import numpy as np
@@ -19,6 +18,7 @@ from ..solvers.arrays import Floats
 from .alone import on_first_rank
 from .attempts import NEARLY_FEASIBLE, THOROUGH, USUAL, Attempts
 from .controller import Controller
+from .declarations import check_seed, check_time_limit
 from .diagnosis import Diagnosis, diagnose
 from .first_weights import first_weights
 from .judge import Judge, Score
@@ -97,12 +97,11 @@ def train(
         callback: Called with each iterate. If it returns True, training stops with that controller.
     """
     began = time.perf_counter()
-    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
-        raise ModelError(f"seed must be a whole number, zero or more, not {seed!r}")
+    check_seed(seed)
     if weight_penalty is not None and not 0 <= weight_penalty < np.inf:
         raise ModelError(f"weight_penalty must be zero or more, not {weight_penalty!r}")
-    if time_limit is not None and not time_limit >= 0:
-        raise ModelError(f"time_limit must be a number of seconds, zero or more, not {time_limit!r}")
+    if time_limit is not None:
+        check_time_limit(time_limit)
     chosen = problem.training_starts() if starts is None else problem.start_box.check(starts, spread=True)
     problem = problem.covering(chosen)
     problem = derived(problem if terminal is None else replace(problem, terminal=terminal))

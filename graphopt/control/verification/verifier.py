@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import replace
-from numbers import Integral, Real
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from ...errors import ModelError
 from ...solvers.arrays import Floats
 from ...solvers.native import blas_libraries
 from ..controller import Controller
+from ..declarations import check_seed, check_time_limit
 from ..lqr import derived
 from ..problem import ControlProblem
 from .branching import Branching
@@ -42,10 +42,8 @@ def verify(
     """
     if not isinstance(controller, Controller):
         raise ModelError(f"Only a Controller can be verified, not {type(controller).__name__}")
-    if not (isinstance(time_limit, Real) and time_limit >= 0):
-        raise ModelError(f"time_limit must be a number of seconds, zero or more, not {time_limit!r}")
-    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
-        raise ModelError(f"seed must be a whole number, zero or more, not {seed!r}")
+    check_time_limit(time_limit)
+    check_seed(seed)
     _check_suits(problem, controller)
     return Verifier(derived(problem), controller, np.random.default_rng(seed)).decide(time_limit)
 
@@ -87,14 +85,15 @@ class Verifier:
         if suspects is not None:
             self._consider(suspects)
 
-    def decide(self, time_limit: float, brief: float = _BRIEF) -> Verdict:
+    def decide(self, time_limit: float) -> Verdict:
         began = time.perf_counter()
         with blas_libraries().limit(limits=1), np.errstate(all="ignore"):
-            verdict = self._decide(time_limit, min(brief, time_limit))
+            verdict = self._decide(time_limit)
         seconds = time.perf_counter() - began
         return replace(verdict, lower=self._lower, witness=self._witness, boxes=self._boxes, seconds=seconds)
 
-    def _decide(self, time_limit: float, brief: float) -> Verdict:
+    def _decide(self, time_limit: float) -> Verdict:
+        brief = min(_BRIEF, time_limit)
         findings = search(self._horizon, self._generator)
         self._consider(np.vstack([findings.starts[:64], findings.undefined[:1]]))
         upper, statistics = np.inf, None
