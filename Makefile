@@ -7,7 +7,7 @@ demo: .venv/ready
 	$(BIN)/graphopt train quadtank
 
 test: .venv/ready
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 
 lint: .venv/ready
 	$(BIN)/ruff check .

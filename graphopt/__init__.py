@@ -16,7 +16,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .graph import ModelGraph, Progress, Scenarios, Solution
+    from .graph import ModelGraph, Progress, Scenarios, Solution, Topology
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "Scenarios",
     "Solution",
     "SolveError",
+    "Topology",
     "UnboundedError",
 ]
 

@@ -1,7 +1,20 @@
-"""Solvers for block-structured nonlinear programs. Numerics only: nothing here knows Pyomo models."""
+"""Solvers for block-structured programs. Numerics only: nothing here knows Pyomo models."""
 
 from .interface import Iteration, Result, Solver, Status
 from .ipopt import IpoptSolver
+from .lp.benders import BendersSolver
+from .lp.highs import HighsSolver
 from .schur import SchurSolver
+from .schwarz import SchwarzSolver
 
-__all__ = ["IpoptSolver", "Iteration", "Result", "SchurSolver", "Solver", "Status"]
+__all__ = [
+    "BendersSolver",
+    "HighsSolver",
+    "IpoptSolver",
+    "Iteration",
+    "Result",
+    "SchurSolver",
+    "SchwarzSolver",
+    "Solver",
+    "Status",
+]

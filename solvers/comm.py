@@ -59,6 +59,9 @@ class Communicator:
         """False also once its communicator has been freed."""
         return bool(self._mpi)
 
+    def has_the_ranks_of(self, other: "Communicator") -> bool:
+        return self.size == other.size == 1 or self._mpi is other._mpi
+
     @classmethod
     def world(cls) -> "Communicator":
         """All ranks of the launch. MPI is loaded only when a launcher or the script asked for it."""

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .arrays import Floats
 from .comm import Communicator
@@ -32,6 +32,7 @@ class Status(StrEnum):
     FAILED = "failed"
 
 
+SOLVED = (Status.OPTIMAL, Status.ACCEPTABLE)
 #: Outcomes that another start may improve on.
 SETBACKS = (Status.FAILED, Status.INFEASIBLE, Status.EVALUATION_ERROR)
 
@@ -40,7 +41,7 @@ class Iteration(NamedTuple):
     """One iterate, and the step that led to it. A figure that its phase does not have is None."""
 
     number: int
-    #: "reduced", "interior", "restoration" or "ipopt".
+    #: "reduced", "interior", "restoration", "ipopt", "benders" or "schwarz".
     phase: str
     objective: float
     #: The largest excess over a constraint or a bound.
@@ -57,6 +58,18 @@ class Iteration(NamedTuple):
     krylov_iterations: int = 0
     #: The share of the blocks that the clustering preconditioner left out.
     compression: float | None = None
+    #: No feasible point has a lower objective.
+    bound: float | None = None
+    #: By how many nodes the subdomains are widened.
+    overlap: int | None = None
+
+
+class Measured(NamedTuple):
+    """What a `Monitor` needs of an iterate that is no `Point`."""
+
+    x: Floats
+    objective: float
+    violation: float
 
 
 #: Sees each iterate with its variables.
@@ -72,6 +85,9 @@ class Result:
     multipliers: Floats
     iterations: int = 0
     detail: str = ""
+    bound: float | None = None
+    #: What this kind of solver can reuse for the same structure with other numbers.
+    analysis: object = None
 
     def checked(self, nlp: BlockNLP) -> "Result":
         """Iterates that run away from the feasible set do not show that the model is unbounded."""
@@ -80,25 +96,39 @@ class Result:
         return self
 
 
-class Solver(ABC):
-    #: Whether to start with the feasible-path phase where the blocks are simulations.
-    reduced_start: bool
-    #: Over all phases.
-    max_iter: float
-    time_limit: float
-
-    def __init__(self, reduced_start: bool, max_iter: float, time_limit: float | None) -> None:
+class BaseSolver:
+    def __init__(self, max_iter: float, time_limit: float | None) -> None:
         if not max_iter >= 0:
             raise ValueError(f"max_iter must be zero or more, not {max_iter!r}")
         if time_limit is not None and not time_limit >= 0:
             raise ValueError(f"time_limit must be a number of seconds, zero or more, not {time_limit!r}")
-        self.reduced_start = reduced_start
+        #: Over all phases.
         self.max_iter = max_iter
         self.time_limit = math.inf if time_limit is None else time_limit
 
-    @abstractmethod
     def communicator(self) -> Communicator:
-        """The ranks over which the blocks are to be spread."""
+        """The ranks over which the work is to be spread. By default, each solves the whole by itself."""
+        return Communicator()
+
+
+class ParallelSolver(BaseSolver):
+    def __init__(self, max_iter: float, time_limit: float | None, tol: float, comm: Any) -> None:
+        super().__init__(max_iter, time_limit)
+        if not 0 < tol < 1:
+            raise ValueError(f"tol must lie between 0 and 1, not {tol!r}")
+        if comm is not None and not (hasattr(comm, "Allreduce") and comm):
+            raise ValueError(f"comm must be an mpi4py communicator that this rank is in, not {comm!r}")
+        self.tol, self.comm = tol, comm
+
+    def communicator(self) -> Communicator:
+        return Communicator.world() if self.comm is None else Communicator(self.comm)
+
+
+class Solver(BaseSolver, ABC):
+    """For nonlinear programs."""
+
+    #: Whether to start with the feasible-path phase where the blocks are simulations.
+    reduced_start: bool
 
     @abstractmethod
     def solve(self, nlp: BlockNLP, monitor: "Monitor") -> Result:

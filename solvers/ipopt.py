@@ -53,11 +53,9 @@ class IpoptSolver(Solver):
         reduced_start: bool = False,
         **keywords: Option,
     ) -> None:
-        super().__init__(reduced_start, np.inf, time_limit)
+        super().__init__(np.inf, time_limit)
+        self.reduced_start = reduced_start
         self.options = {**(options or {}), **keywords}
-
-    def communicator(self) -> Communicator:
-        return Communicator()
 
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
         cold = starting_point(nlp)

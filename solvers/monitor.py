@@ -4,13 +4,13 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from .comm import Communicator
-from .interface import Callback, Iteration, Status
+from .interface import Callback, Iteration, Measured, Status
 from .native import blas_libraries
 from .nlp import Point
 
@@ -20,8 +20,15 @@ _TRIAL_STEPS, _SHORT_STEP, _MOST_SHORT_STEPS = 60, 0.05, 4
 
 class Monitor:
     def __init__(
-        self, comm: Communicator, max_iter: float, time_limit: float, callback: Callback | None
+        self,
+        comm: Communicator,
+        max_iter: float,
+        time_limit: float,
+        callback: Callback | None = None,
+        may_fail: bool = False,
     ) -> None:
+        """A callback that `may_fail` on one rank alone has its error raised on all."""
+        self._may_fail = may_fail
         self.iterations = 0
         self.log: list[Iteration] = []
         self._comm = comm
@@ -32,7 +39,7 @@ class Monitor:
         self._interrupted = False
         self._trial_start: int | None = None
 
-    def report(self, phase: str, point: Point, **figures: Any) -> Status | None:
+    def report(self, phase: str, point: Point | Measured, **figures: Any) -> Status | None:
         """Log an iterate, and show it. Returns the reason to take no further step, if there is one."""
         seconds = time.perf_counter() - self._began
         self.log.append(
@@ -40,7 +47,7 @@ class Monitor:
         )
         stop = False
         if self._callback is not None:
-            with self._comm.together():
+            with self._comm.together() if self._may_fail else nullcontext():
                 stop = bool(self._callback(self.log[-1], point.x))
         reasons = {
             Status.INTERRUPTED: self._interrupted,
@@ -51,6 +58,10 @@ class Monitor:
         }
         votes = self._comm.add_up(np.array(list(reasons.values()), float))
         return next((status for status, vote in zip(reasons, votes, strict=True) if vote), None)
+
+    @property
+    def interrupted(self) -> bool:
+        return self._interrupted
 
     @contextmanager
     def on_trial(self) -> Iterator[None]:

@@ -34,9 +34,25 @@ class BlockNLP:
     row_upper: Floats
     #: The multipliers of an earlier solve that ended at `start`.
     multipliers: Floats | None = None
+    #: That solve's `Result.analysis`.
+    analysis: object = None
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch(self.comm)
+
+    def renew(
+        self,
+        comm: Communicator,
+        start: Floats,
+        lower: Floats,
+        upper: Floats,
+        row_lower: Floats,
+        row_upper: Floats,
+    ) -> None:
+        """Prepare for another solve on the same ranks. The batches' data may have been overwritten too."""
+        self.comm, self.stopwatch, self.multipliers, self.analysis = comm, Stopwatch(comm), None, None
+        self.start, self.lower, self.upper = start, lower, upper
+        self.row_lower, self.row_upper = row_lower, row_upper
 
     def sum_variables(self, x: Floats) -> Floats:
         """Complete a vector to whose border each rank has added its part."""

@@ -1,12 +1,12 @@
 """The structured interior-point solver."""
 
+from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
 
 from .arrays import Floats
-from .comm import Communicator
-from .interface import SETBACKS, Result, Solver, Status
+from .interface import SETBACKS, SOLVED, ParallelSolver, Result, Solver, Status
 from .ipm.driver import interior_point
 from .kkt.schur import Method, SchurSystem
 from .monitor import Monitor
@@ -18,9 +18,11 @@ _METHODS = get_args(Method)
 # The most iterations from one start, while another is left to try or a nearly feasible point is in hand.
 _PATIENCE = 250
 _MANY_BOUNDS = 300
+# With more variables on a rank, the factors are not worth their memory between solves.
+_MOST_KEPT = 200_000
 
 
-class SchurSolver(Solver):
+class SchurSolver(ParallelSolver, Solver):
     """A primal-dual interior-point method that factors each block apart, serially or over MPI ranks.
 
     Args:
@@ -44,32 +46,32 @@ class SchurSolver(Solver):
         comm: Any = None,
         reduced_start: bool = True,
     ) -> None:
-        super().__init__(reduced_start, max_iter, time_limit)
+        super().__init__(max_iter, time_limit, tol, comm)
         if method not in _METHODS:
             raise ValueError(f"method must be one of {_METHODS}, not {method!r}")
-        if not 0 < tol < 1:
-            raise ValueError(f"tol must lie between 0 and 1, not {tol!r}")
-        if comm is not None and not (hasattr(comm, "Allreduce") and comm):
-            raise ValueError(f"comm must be an mpi4py communicator that this rank is in, not {comm!r}")
-        self.method = method
-        self.tol = tol
-        self.comm = comm
-
-    def communicator(self) -> Communicator:
-        return Communicator.world() if self.comm is None else Communicator(self.comm)
+        self.method, self.reduced_start = method, reduced_start
 
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
-        def attempt(start: Floats | WarmStart, patience: float, adaptive: bool) -> Result:
-            kkt = SchurSystem(nlp, self.method)
-            return interior_point(nlp, kkt, start, self.tol, monitor, patience, adaptive).checked(nlp)
+        def attempt(
+            start: Floats | WarmStart, patience: float, adaptive: bool, kept: object = None
+        ) -> Result:
+            kkt = (
+                kept
+                if isinstance(kept, SchurSystem) and kept.suits(self.method)
+                else SchurSystem(nlp, self.method)
+            )
+            result = interior_point(nlp, kkt, start, self.tol, monitor, patience, adaptive).checked(nlp)
+            worth_keeping = result.status in SOLVED and nlp.comm.max(len(nlp.lower)) <= _MOST_KEPT
+            return replace(result, analysis=kkt) if worth_keeping else result
 
         adaptive = _has_many_bounds(nlp)
         # Warm starts and the adaptive barrier are only shortcuts: they must not lose a problem that the plain
         # method solves.
         if earlier := restart(nlp):
             with monitor.on_trial():
-                if (result := attempt(earlier, np.inf, adaptive)).status not in SETBACKS:
+                if (result := attempt(earlier, np.inf, adaptive, nlp.analysis)).status not in SETBACKS:
                     return result
+        nlp.analysis = None
         cold = starting_point(nlp)
         feasible: WarmStart | None = None
         for warm in warm_starts(nlp, cold, monitor) if self.reduced_start else ():

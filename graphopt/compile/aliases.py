@@ -12,17 +12,24 @@ from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 from scipy.sparse.linalg import spsolve
 
 from ..solvers.arrays import Floats, Ints, others, positions
-from .table import Table
+from .nodes import Nodes
 
 
 class Aliases:
-    def __init__(self, table: Table, first_link: int) -> None:
-        terms = [item.take(np.flatnonzero(item.rows[0] >= first_link)) for item in table.terms]
-        model = replace(table, terms=[item for item in terms if item.rows.size]).model()
-        origin = np.zeros((table.n_variables, 1))
+    """A link that has a parameter is none of them, since a change of data could part its variables."""
+
+    def __init__(self, nodes: Nodes) -> None:
+        table, form = nodes.source.table, nodes.source.table.form
+        terms = [item.take(np.flatnonzero(item.rows[0] >= nodes.first_link)) for item in form.terms]
+        steady = nodes.has_literal_bounds.copy()
+        for item in terms:
+            is_data = (item.leaves >= form.n_variables) & (item.leaves < form.n_variables + form.n_data)
+            steady[item.rows[:, is_data.any(axis=0)]] = False
+        model = replace(form, terms=[item for item in terms if item.rows.size]).model
+        origin = np.zeros((form.n_variables + form.n_data, 1))
         rows, columns = model.jacobian_sparsity
         slopes, offsets = model.jacobian(origin)[:, 0], model.values(origin)[:-1]
-        pairs = np.flatnonzero(np.bincount(rows, minlength=table.n_rows) == 2)
+        pairs = np.flatnonzero((np.bincount(rows, minlength=form.n_rows) == 2) & steady)
         first = np.searchsorted(rows, pairs)
         through_origin = ((offsets == table.row_lower) & (offsets == table.row_upper))[pairs, 0]
         linear = model.constant_entries[first] & model.constant_entries[first + 1]
@@ -34,7 +41,7 @@ class Aliases:
             columns[first[chosen]],
             columns[first[chosen] + 1],
         )
-        self._size = table.n_variables
+        self._size = form.n_variables
         #: The class of equal variables that each variable is in, numbered by first member.
         self.classes: Ints = connected_components(self._graph(np.arange(len(self.rows))), directed=False)[1]
 

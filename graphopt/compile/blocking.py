@@ -1,14 +1,15 @@
 """Cuts the table of nodes and links into a border and families of alike blocks."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from ..solvers.arrays import Ints, distinct
+from ..solvers.arrays import Floats, Ints, distinct
 from .shapes import OBJECTIVE, Terms
-from .table import Table
+from .table import Form, Table
 
 #: The block of a variable or row that is in the border.
 BORDER = -1
@@ -16,9 +17,11 @@ BORDER = -1
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """Alike blocks, a lane each. The table has their own variables and rows first, then the border's."""
+    """Alike blocks, a lane each. The form has their own variables and rows first, then the border's."""
 
-    table: Table
+    form: Form
+    #: Picks their numbers from the table that they came from.
+    numbers: Callable[[Table], Table]
     #: Where the own variables and rows came from.
     variables: Ints
     rows: Ints
@@ -26,24 +29,28 @@ class Family:
     border_variables: Ints
     border_rows: Ints
 
+    @property
+    def lanes(self) -> int:
+        return int(self.variables.shape[1])
 
-def _separate(table: Table, blocks: Ints) -> tuple[Ints, Ints]:
+
+def _separate(form: Form, blocks: Ints) -> tuple[Ints, Ints]:
     """Move variables to the border until no term joins two blocks. Returns the variables' and rows' blocks.
 
     A row that sums over several blocks stays whole, with its multiplier in the border.
     """
-    of_leaves = np.append(blocks, np.full(len(table.shared), BORDER))
-    for item in table.terms:
+    of_leaves = np.append(blocks, np.full(form.n_constants, BORDER))
+    for item in form.terms:
         touched = of_leaves[item.leaves]
         of_leaves[item.leaves[touched < touched.max(axis=0)]] = BORDER
-    first, last = np.full(table.n_rows + 1, np.iinfo(int).max), np.full(table.n_rows + 1, BORDER)
-    for item in table.terms:
+    first, last = np.full(form.n_rows + 1, np.iinfo(int).max), np.full(form.n_rows + 1, BORDER)
+    for item in form.terms:
         block = of_leaves[item.leaves].max(axis=0)
         rows = item.rows[:, block != BORDER]
         owners = np.broadcast_to(block[block != BORDER], rows.shape)
         np.minimum.at(first, rows, owners)
         np.maximum.at(last, rows, owners)
-    return of_leaves[: table.n_variables], np.where(first == last, last, BORDER)[:-1]
+    return of_leaves[: form.n_variables], np.where(first == last, last, BORDER)[:-1]
 
 
 class _Numbering:
@@ -72,28 +79,30 @@ class _Numbering:
 
 
 class Cut:
-    """A table, given a block for each variable."""
+    """A form, given a block for each variable."""
 
-    def __init__(self, table: Table, blocks: Ints) -> None:
-        self._table = table
-        self.variable_blocks, self.row_blocks = _separate(table, blocks)
+    def __init__(self, form: Form, blocks: Ints) -> None:
+        self._form = form
+        self.variable_blocks, self.row_blocks = _separate(form, blocks)
         self.border_size = int((self.variable_blocks == BORDER).sum() + (self.row_blocks == BORDER).sum())
 
     @cached_property
     def _numbered(self) -> tuple[list[Ints], _Numbering, _Numbering]:
         """The block of each instance of each shape, and the leaves and rows as the blocks number them."""
-        table = self._table
-        of_leaves = np.append(self.variable_blocks, np.full(len(table.shared), BORDER))
+        form = self._form
+        of_leaves = np.append(self.variable_blocks, np.full(form.n_constants, BORDER))
         of_rows = np.append(self.row_blocks, BORDER)
         # Terms that touch only the border make a last block.
         last = int(self.variable_blocks.max(initial=BORDER)) + 1
         owners = []
-        for item in table.terms:
+        for item in form.terms:
             block = np.maximum(of_leaves[item.leaves].max(axis=0), of_rows[item.rows].max(axis=0))
             owners.append(np.where(block == BORDER, last, block))
-        leaf_kinds = np.append(self.variable_blocks == BORDER, np.full(len(table.shared), 2))
-        pairs = list(zip(owners, table.terms, strict=True))
-        leaves = _Numbering([(blocks, item.leaves) for blocks, item in pairs], leaf_kinds, 3, last + 1)
+        leaf_kinds = np.append(
+            self.variable_blocks == BORDER, np.repeat([2, 3], [form.n_data, len(form.literals)])
+        )
+        pairs = list(zip(owners, form.terms, strict=True))
+        leaves = _Numbering([(blocks, item.leaves) for blocks, item in pairs], leaf_kinds, 4, last + 1)
         row_kinds = (of_rows == BORDER).astype(int)
         return (
             owners,
@@ -122,7 +131,7 @@ class Cut:
         return [np.array(blocks) for blocks in members.values()]
 
     def families(self) -> list[Family]:
-        table, (owners, leaves, rows) = self._table, self._numbered
+        form, (owners, leaves, rows) = self._form, self._numbered
 
         def in_border(items: Ints, blocks: Ints) -> Ints:
             places: Ints = np.searchsorted(np.flatnonzero(blocks == BORDER), items)
@@ -130,25 +139,30 @@ class Cut:
 
         found = []
         for members in self.alike:
-            own, shared, constants = (leaves.items(members, kind) for kind in range(3))
+            own, shared, data, literals = (leaves.items(members, kind) for kind in range(4))
             own_rows, shared_rows = (rows.items(members, kind) for kind in range(2))
             columns, all_rows = np.vstack([own, shared]), np.vstack([own_rows, shared_rows])
-            part = Table(
-                [
-                    Terms(
-                        table.terms[index].shape, leaves.local[index][:, first], rows.local[index][:, first]
-                    )
-                    for index, blocks in enumerate(owners)
-                    if len(first := np.flatnonzero(blocks == members[0]))
-                ],
-                table.start[columns, 0],
-                table.lower[columns, 0],
-                table.upper[columns, 0],
-                table.row_lower[all_rows, 0],
-                table.row_upper[all_rows, 0],
-                table.shared[constants - table.n_variables],
-                np.empty(0),
+            terms = [
+                Terms(form.terms[index].shape, leaves.local[index][:, first], rows.local[index][:, first])
+                for index, blocks in enumerate(owners)
+                if len(first := np.flatnonzero(blocks == members[0]))
+            ]
+            part, differing = Form(terms, len(columns), len(data), len(all_rows), np.empty(0)).with_lanes(
+                form.literals[literals - form.n_variables - form.n_data]
             )
+            numbers = partial(_picked, part, columns, all_rows, data - form.n_variables, differing)
             borders = in_border(shared, self.variable_blocks), in_border(shared_rows, self.row_blocks)
-            found.append(Family(part.compact(), own, own_rows, *borders))
+            found.append(Family(part, numbers, own, own_rows, *borders))
         return found
+
+
+def _picked(form: Form, columns: Ints, rows: Ints, data: Ints, literals: Floats, table: Table) -> Table:
+    return Table(
+        form,
+        table.start[columns, 0],
+        table.lower[columns, 0],
+        table.upper[columns, 0],
+        table.row_lower[rows, 0],
+        table.row_upper[rows, 0],
+        np.concatenate([table.data[data, 0], literals]),
+    )

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..solvers.arrays import Bools, Floats, Ints
 from ..solvers.nlp import excess
-from .classes import Classes
+from .classes import Classes, Limits
 from .read import Source
 from .table import Table
 
@@ -20,7 +20,7 @@ def crossed_bounds(source: Source) -> Iterator[str]:
         (source.variables, table.lower, table.upper),
         (source.rows, table.row_lower, table.row_upper),
     ):
-        for index, lane in np.argwhere(_crossed(lower, upper))[:1]:
+        for index, lane in np.argwhere(crossed)[:1] if (crossed := _crossed(lower, upper)).any() else ():
             fixed = getattr(items[index], "fixed", False)
             yield (
                 f"The {source.describe(items[index], lane)} "
@@ -29,15 +29,15 @@ def crossed_bounds(source: Source) -> Iterator[str]:
             )
 
 
-def crossed_classes(classes: Classes, source: Source) -> Iterator[str]:
-    for crossed in np.flatnonzero(_crossed(classes.lower, classes.upper))[:1]:
+def crossed_classes(classes: Classes, limits: Limits, source: Source) -> Iterator[str]:
+    for crossed in np.flatnonzero(_crossed(limits.lower, limits.upper))[:1]:
         members = np.flatnonzero(classes.of == crossed)
         table = source.table
         tightest = {members[table.lower[members, 0].argmax()], members[table.upper[members, 0].argmin()]}
         names = " and the ".join(source.describe(source.variables[member], 0) for member in sorted(tightest))
         yield (
-            f"Through links, the {names} must be at least {classes.lower[crossed]:g} "
-            f"and at most {classes.upper[crossed]:g}"
+            f"Through links, the {names} must be at least {limits.lower[crossed]:g} "
+            f"and at most {limits.upper[crossed]:g}"
         )
 
 
@@ -46,13 +46,9 @@ def lift_constant_rows(table: Table, source: Source, rows: Ints, lanes: Ints) ->
 
     `rows` and `lanes` say where the table's rows and lanes are in the source.
     """
-    varies = np.zeros(table.n_rows + 1, bool)
-    for item in table.terms:
-        varies[item.rows[:, (item.leaves < table.n_variables).any(axis=0)]] = True
-    constant = np.flatnonzero(~varies[:-1])
-    if not len(constant):
+    if not len(constant := table.form.constant_rows):
         return table, []
-    values = table.model().values(np.ascontiguousarray(np.vstack([table.start, table.data])))[constant]
+    values = table.rows_at(table.start)[constant]
     errors = np.abs(excess(values, table.row_lower[constant], table.row_upper[constant]))
     conflicts = [
         f"The {source.describe(source.rows[rows[constant[index]]], lanes[lane])} has no free variable, "
@@ -65,6 +61,6 @@ def lift_constant_rows(table: Table, source: Source, rows: Ints, lanes: Ints) ->
 
 
 def _crossed(lower: Floats, upper: Floats) -> Bools:
-    slack = _TOLERANCE * np.clip(np.abs(upper), 1.0, 1e100)
+    slack = _TOLERANCE * np.minimum(np.maximum(np.abs(upper), 1.0), 1e100)
     crossed: Bools = (lower == np.inf) | (upper == -np.inf) | (lower > upper + slack)
     return crossed

@@ -1,28 +1,26 @@
 """Finds the row to blame for a failed solve."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ..solvers.arrays import Floats
+from ..solvers.comm import Communicator
 from ..solvers.nlp import excess
-from .compiled import CompiledGraph
 from .read import Source
 
 
-def worst_row(compiled: CompiledGraph, values: list[Floats]) -> str:
+def worst_row(sources: Sequence[Source], values: list[Floats], comm: Communicator) -> str:
     """A sentence on the row that is undefined or most violated; empty if there is none. Collective."""
     found = [
-        fault
-        for source, matrix in zip(compiled.sources, values, strict=True)
-        for fault in _faults(source, matrix)
+        fault for source, matrix in zip(sources, values, strict=True) for fault in _faults(source, matrix)
     ]
-    return max(compiled.comm.gather(max(found, default=(0.0, ""))))[1]
+    return max(comm.gather(max(found, default=(0.0, ""))))[1]
 
 
 def _faults(source: Source, values: Floats) -> Iterator[tuple[float, str]]:
-    table = source.table
-    for model, lanes, inputs in table.in_chunks(values):
+    table, model = source.table, source.table.form.model
+    for lanes, inputs in table.in_chunks(values):
 
         def name(row: int, lane: int, first: int = lanes.start) -> str:
             return source.describe(source.rows[row], first + lane)

@@ -19,16 +19,17 @@ Column = Sequence[Any]
 
 
 def trace_all(
-    units: Sequence[list[Any]], hints: Sequence[Hashable]
+    units: Sequence[list[Any]], hints: Sequence[Hashable], named: list[Any]
 ) -> Iterator[tuple[Code, list[int], list[Column]]]:
     """Yields a code, the numbers of some units that have it, and each leaf's objects in those units.
 
     Only units with equal hints are compared. An `Unsupported` error gets the number of its `unit`.
+    `named` is as for `trace`.
     """
 
     def traced(unit: int) -> tuple[Code, list[Any]]:
         try:
-            return trace(units[unit])
+            return trace(units[unit], named)
         except Unsupported as error:
             error.unit = unit
             raise
@@ -42,7 +43,7 @@ def trace_all(
             code = traced(leader)[0]
             for start in range(0, len(waiting), _AT_ONCE):
                 chunk = waiting[start : start + _AT_ONCE]
-                unlike, leaves = _follow(code, [units[unit] for unit in (leader, *chunk)])
+                unlike, leaves = _follow(code, [units[unit] for unit in (leader, *chunk)], named)
                 kept = [place for place in range(1, len(chunk) + 1) if place not in unlike]
                 left += [chunk[place - 1] for place in sorted(unlike)]
                 if kept:
@@ -58,7 +59,7 @@ def trace_all(
             yield code, [unit], [(leaf,) for leaf in objects]
 
 
-def _follow(code: Code, units: list[list[Any]]) -> tuple[set[int], list[Column]]:
+def _follow(code: Code, units: list[list[Any]], named: list[Any]) -> tuple[set[int], list[Column]]:
     """The places of the units that differ from the first, whose code this is, and a column for each leaf."""
     unlike: set[int] = set()
     # Leaves are numbered from the end, so this list takes any operand as an index.
@@ -75,6 +76,7 @@ def _follow(code: Code, units: list[list[Any]]) -> tuple[set[int], list[Column]]
             kinds = set(map(kind_of_class, set(map(type, column))))
             if "named" not in kinds:
                 break
+            named.extend(item for item in column if kind_of_class(type(item)) == "named")
             column = [item.expr if kind_of_class(type(item)) == "named" else item for item in column]
         if len(kinds) > 1:
             first = kind_of_class(type(column[0]))

@@ -52,7 +52,7 @@ class Program:
         code, indices, constants = [np.empty((0, 4), np.int32)], [np.empty(0, int)], [shared]
         n_code, n_indices, n_constants = 0, 0, len(shared)
         headers = []
-        self._n_registers = 0
+        self._n_registers = self._n_inputs = 0
         for tape, inputs, outputs in jobs:
             if not outputs.size:
                 continue
@@ -74,6 +74,7 @@ class Program:
                 )
             )
             indices += [inputs, outputs]
+            self._n_inputs = max(self._n_inputs, int(inputs.max(initial=-1)) + 1)
             n_indices += inputs.size + outputs.size
         self._arrays = (
             np.array(headers, np.int64).reshape(-1, 6),
@@ -84,6 +85,7 @@ class Program:
 
     def add(self, memory: Floats, out: Floats) -> None:
         """Add every output to its row of `out`, which may be `memory` itself."""
+        assert len(memory) >= self._n_inputs, "the interpreter checks no bounds"
         _run(*self._arrays, memory, out, np.empty((self._n_registers, _WIDEST + 8)))
 
     def __call__(self, memory: Floats, n_rows: int) -> Floats:

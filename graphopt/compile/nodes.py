@@ -1,20 +1,35 @@
-"""All of a graph's plain nodes and links as one table."""
+"""All of a graph's plain nodes and links as one table, whose numbers can be read again after an edit."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from functools import cached_property
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
 
 from ..errors import ModelError
-from ..solvers.arrays import Floats, Ints
+from ..solvers.arrays import Bools, Floats, Ints
+from .contents import Contents
 from .lockstep import trace_all
-from .read import Contents, Source, fix, foreign_variable_error, numbers, read_rows, read_variables
+from .read import (
+    Source,
+    are_literal,
+    fix,
+    foreign_variable_error,
+    numbers,
+    read_bounds,
+    read_integers,
+    read_rows,
+    read_scales,
+    read_values,
+)
 from .shapes import Terms, join, split_into_terms
-from .table import Table
+from .table import Form, Table
 from .trace import Code, Unsupported
+from .watch import Watch, identical
 
 _ON_ANOTHER_NODE = "which is on another node. Relate nodes with graph.link, or graph.set_objective"
 
@@ -25,90 +40,188 @@ class Nodes:
     #: The position of each variable, by its `id`.
     index: dict[int, int]
     node_of: Ints
+    #: Of the rows before the links.
+    node_of_row: Ints
     #: Each node's number of variables and constraints.
     sizes: Floats
-    #: The rows from here on are the links, and the graph's own objective if it has one.
-    first_link: int
+    #: The links are followed by the objectives that belong to no node.
     end_of_links: int
+    has_literal_bounds: Bools
+
+    @property
+    def first_link(self) -> int:
+        return len(self.node_of_row)
 
 
-def read_nodes(
-    nodes: Sequence[Contents], links: Sequence[Any], objective: Any, describe: Callable[[Any], str]
-) -> Nodes:
-    """`objective` replaces the nodes' objectives unless it is None. A maximised one is negated."""
-    variables = [variable for node in nodes for variable in node.variables]
-    index = {id(variable): position for position, variable in enumerate(variables)}
-    # The rows are read in units: each node's, then each link, then the objective.
-    units = [(node.constraints, node.objectives if objective is None else []) for node in nodes]
-    units += [([link], []) for link in links] + [([], [objective])] * (objective is not None)
-    rows = [row for constraints, objectives in units for row in (*constraints, *objectives)]
-    read = [read_rows(*unit, describe) for unit in units]
-    firsts = np.cumsum([0, *(len(expressions) for expressions, _ in read)])
-    counts = [len(node.variables) for node in nodes]
-    node_of = np.repeat(np.arange(len(nodes)), counts)
+class NodeReader:
+    """Traces the expressions once. A maximised objective is negated."""
 
-    #: For each code: its units, and their variables' positions and their constants by leaf.
-    uses: dict[Code, list[tuple[Ints, Ints, Floats]]] = defaultdict(list)
-    owners, hints = np.append(node_of, -1), counts + [-1] * (len(units) - len(nodes))
-    try:
-        for code, members, leaves in trace_all([expressions for expressions, _ in read], hints):
-            unit = np.array(members)
-            used, constants = (
-                [
-                    leaf
-                    for column, variable in zip(leaves, code.variable, strict=True)
-                    if variable is wanted
-                    for leaf in column
-                ]
-                for wanted in (True, False)
-            )
-            places = np.fromiter(map(index.get, map(id, used), repeat(-1)), int, len(used)).reshape(
-                -1, len(unit)
-            )
-            if (foreign := (places < 0) | ((owners[places] != unit) & (unit < len(nodes)))).any():
-                leaf, member = np.argwhere(foreign)[0]
-                reason = (
-                    _ON_ANOTHER_NODE if places[leaf, member] >= 0 else "which is on no node of this graph"
-                )
-                own_rows = rows[firsts[unit[member]] : firsts[unit[member] + 1]]
-                raise foreign_variable_error(used[leaf * len(unit) + member], own_rows, describe, reason)
-            uses[code].append((unit, places, numbers(constants).reshape(-1, len(unit))))
-    except Unsupported as error:
-        raise ModelError(f"The {describe(rows[firsts[error.unit] + error.index])} {error}") from None
+    def __init__(
+        self,
+        nodes: Sequence[Contents],
+        links: Sequence[Any] = (),
+        objectives: Sequence[Any] = (),
+        describe: Callable[[Any], str] = str,
+    ) -> None:
+        self._describe = describe
+        self._variables, self._rows, self._counts = listed(nodes, links, objectives)
+        self._index = {id(variable): position for position, variable in enumerate(self._variables)}
+        if len(self._index) < len(self._variables):
+            twice = next(item for at, item in enumerate(self._variables) if self._index[id(item)] != at)
+            raise ModelError(f"The variable {twice.name} is on two nodes")
+        n_variables, n_constraints, n_objectives = np.array(self._counts[:-1], int).reshape(-1, 3).T
+        self._node_of, self._node_of_row = (
+            np.repeat(np.arange(len(nodes)), counts) for counts in (n_variables, n_constraints + n_objectives)
+        )
+        self._sizes = (n_variables + n_constraints).astype(float)
+        self._end_of_links = len(self._node_of_row) + len(links)
 
-    values, lower, upper = read_variables(variables, describe)[:, :, None]
-    fix(variables, values, lower, upper, describe)
-    row_lower, row_upper = (
-        numbers([pair[side] for _, bounds in read for pair in bounds], default)[:, None]
-        for side, default in enumerate((-np.inf, np.inf))
-    )
-    terms, shared = _terms(uses, firsts, len(variables))
-    table = Table(terms, values, lower, upper, row_lower, row_upper, np.empty((0, 1)), shared)
-    sizes = np.array([len(node.variables) + len(node.constraints) for node in nodes], float)
-    source, first_link = (
-        Source(table, variables, rows, lambda item, _: describe(item)),
-        int(firsts[len(nodes)]),
-    )
-    return Nodes(source, index, node_of, sizes, first_link, first_link + len(links))
+        # The rows are read in units: each node's, then each link, then each objective.
+        units = [(node.constraints, node.objectives) for node in nodes]
+        units += [([link], []) for link in links] + [([], [objective]) for objective in objectives]
+        read = [read_rows(*unit, describe) for unit in units]
+        self._is_objective = np.repeat(
+            np.tile([False, True], len(units)), [len(part) for unit in units for part in unit]
+        )
+        bounds = [bound for _, pairs in read for pair in pairs for bound in pair]
+        literal = are_literal(bounds)
+        self._has_literal_bounds = literal[::2] & literal[1::2]
+        self._open_bounds = np.flatnonzero(~literal), _Constants(list(compress(bounds, ~literal)))
+        self._bounds = np.array(
+            [bound if flag else 0 for bound, flag in zip(bounds, literal, strict=True)], float
+        )
+        absent = np.fromiter((bound is None for bound in bounds), bool, len(bounds))
+        self._bounds[absent] = np.tile([-np.inf, np.inf], len(self._rows))[absent]
+
+        named: list[Any] = []
+        hints = n_variables.tolist() + [-1] * (len(units) - len(nodes))
+        self._form, parameters, smooth = self._traced([expressions for expressions, _ in read], hints, named)
+        self._parameters = _Constants(parameters)
+        # A fixed variable passes for a constant in a range's bounds, and in functions such as floor.
+        rigid = not smooth or any(bound.is_potentially_variable() for bound in self._open_bounds[1].items)
+        fixed = [variable for variable in self._variables if variable.fixed] if rigid else []
+        self._watch = Watch([*self._rows, *named], list(compress(self._rows, self._is_objective)), fixed)
+
+    def describes(self, nodes: Sequence[Contents], links: Sequence[Any], objectives: Sequence[Any]) -> bool:
+        """Whether these differ from what was traced in nothing but numbers and fixings."""
+        variables, rows, counts = listed(nodes, links, objectives)
+        return (
+            counts == self._counts
+            and identical(variables, self._variables)
+            and identical(rows, self._rows)
+            and self._watch.holds()
+        )
+
+    @cached_property
+    def names(self) -> str:
+        return hashlib.sha256(repr([item.name for item in self._variables + self._rows]).encode()).hexdigest()
+
+    @property
+    def parameters(self) -> list[Any]:
+        """Those that the rows' bodies read."""
+        return self._parameters.items
+
+    def read(self, scaled: bool = False) -> Nodes:
+        """With the numbers as they are now."""
+        variables, describe = self._variables, self._describe
+        values = read_values(variables, describe)[:, None]
+        lower, upper = (side[:, None] for side in read_bounds(variables, describe))
+        fix(variables, values, lower, upper, describe)
+        bounds, (places, open_bounds) = self._bounds.copy(), self._open_bounds
+        bounds[places] = open_bounds.values()
+        data = self._parameters.values()[:, None]
+        source = Source(
+            Table(self._form, values, lower, upper, bounds[::2, None], bounds[1::2, None], data),
+            variables,
+            self._rows,
+            self._is_objective,
+            read_integers(variables, describe),
+            read_scales(variables, self._rows, describe) if scaled else None,
+            lambda item, _: describe(item),
+        )
+        structure = self._node_of, self._node_of_row, self._sizes, self._end_of_links
+        return Nodes(source, self._index, *structure, self._has_literal_bounds)
+
+    def _traced(
+        self, units: list[list[Any]], hints: list[int], named: list[Any]
+    ) -> tuple[Form, list[Any], bool]:
+        """The form, the parameter in each row of its data, and whether all its code is smooth."""
+        firsts, owners = np.cumsum([0, *map(len, units)]), np.append(self._node_of, -1)
+        #: For each code: its units, and by leaf their variables' positions and their constants' in this list.
+        uses: dict[Code, list[tuple[Ints, Ints, Ints]]] = defaultdict(list)
+        constants: list[Any] = []
+        try:
+            for code, members, leaves in trace_all(units, hints, named):
+                unit, first = np.array(members), len(constants)
+                used: list[Any] = []
+                for column, variable in zip(leaves, code.variable, strict=True):
+                    (used if variable else constants).extend(column)
+                places = np.fromiter(map(self._index.get, map(id, used), repeat(-1)), int, len(used))
+                places = places.reshape(-1, len(unit))
+                if (foreign := (places < 0) | ((owners[places] != unit) & (unit < len(self._sizes)))).any():
+                    leaf, member = np.argwhere(foreign)[0]
+                    reason = (
+                        _ON_ANOTHER_NODE if places[leaf, member] >= 0 else "which is on no node of this graph"
+                    )
+                    rows = self._rows[firsts[unit[member]] : firsts[unit[member] + 1]]
+                    raise foreign_variable_error(
+                        used[leaf * len(unit) + member], rows, self._describe, reason
+                    )
+                uses[code].append((unit, places, np.arange(first, len(constants)).reshape(-1, len(unit))))
+        except Unsupported as error:
+            row = self._rows[firsts[error.unit] + error.index]
+            raise ModelError(f"The {self._describe(row)} {error}") from None
+        form, parameters = _form(uses, constants, firsts, len(self._variables))
+        return form, parameters, all(code.is_smooth for code in uses)
 
 
-def _terms(
-    uses: dict[Code, list[tuple[Ints, Ints, Floats]]], first_rows: Ints, n_variables: int
-) -> tuple[list[Terms], Floats]:
+def listed(
+    nodes: Sequence[Contents], links: Sequence[Any], objectives: Sequence[Any]
+) -> tuple[list[Any], list[Any], list[int]]:
+    """The variables and the rows in the table's order, and how many each node has of each kind."""
+    variables: list[Any] = []
+    rows: list[Any] = []
+    counts: list[int] = []
+    for node in nodes:
+        variables += node.variables
+        rows += node.constraints
+        rows += node.objectives
+        counts += len(node.variables), len(node.constraints), len(node.objectives)
+    return variables, [*rows, *links, *objectives], [*counts, len(links)]
+
+
+class _Constants:
+    """Parameters or expressions in them, each of which is evaluated once however often it is listed."""
+
+    def __init__(self, listed: list[Any]) -> None:
+        ids = np.fromiter(map(id, listed), np.uintp, len(listed))
+        _, firsts, self._places = np.unique(ids, return_index=True, return_inverse=True)
+        self.items = [listed[first] for first in firsts.tolist()]
+
+    def values(self) -> Floats:
+        return numbers(self.items)[self._places]
+
+
+def _form(
+    uses: dict[Code, list[tuple[Ints, Ints, Ints]]], constants: list[Any], first_rows: Ints, n_variables: int
+) -> tuple[Form, list[Any]]:
     """Instances and constants come in the order of their units, so that alike blocks number them alike."""
     joined = {code: [np.hstack(part) for part in zip(*parts, strict=True)] for code, parts in uses.items()}
-    counts = np.zeros(len(first_rows), int)
-    for units, _, constants in joined.values():
-        counts[units + 1] = len(constants)
-    starts, shared, terms = np.cumsum(counts), np.empty(counts.sum()), []
-    for code, (units, places, constants) in sorted(joined.items(), key=lambda item: item[1][0].min()):
-        slots = starts[units] + np.arange(len(constants))[:, None]
-        shared[slots] = constants
+    unit_of = np.empty(len(constants), int)
+    for units, _, slots in joined.values():
+        unit_of[slots] = units
+    literal = are_literal(constants)
+    order, n_data = np.lexsort((unit_of, literal)), int((~literal).sum())
+    leaf_of, terms = n_variables + np.argsort(order), []
+    for code, (units, places, slots) in sorted(joined.items(), key=lambda item: item[1][0].min()):
         variable, leaves = np.array(code.variable, bool), np.empty((len(code.variable), len(units)), int)
-        leaves[variable], leaves[~variable] = places, n_variables + slots
-        order = np.argsort(units)
-        terms += _repeat(split_into_terms(code), first_rows[units[order]], leaves[:, order])
-    return join(terms), shared
+        leaves[variable], leaves[~variable] = places, leaf_of[slots]
+        by_unit = np.argsort(units)
+        terms += _repeat(split_into_terms(code), first_rows[units[by_unit]], leaves[:, by_unit])
+    ordered = list(map(constants.__getitem__, order.tolist()))
+    return Form(join(terms), n_variables, n_data, int(first_rows[-1]), numbers(ordered[n_data:])), ordered[
+        :n_data
+    ]
 
 
 def _repeat(terms: list[Terms], first_rows: Ints, leaves: Ints) -> list[Terms]:

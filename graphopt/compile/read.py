@@ -1,72 +1,31 @@
-"""Reads the variables, constraints and objectives of Pyomo blocks, and refuses what no NLP can hold."""
+"""Reads the numbers of Pyomo variables and rows, and refuses what no solver can take."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyomo.environ as pyo
 from pyomo.common.numeric_types import native_numeric_types
-from pyomo.core.base.component import ActiveComponent
 from pyomo.core.base.matrix_constraint import MatrixConstraint
-from pyomo.core.base.objective import ObjectiveData
+from pyomo.core.base.suffix import SuffixFinder
 from pyomo.core.expr import NegationExpression, identify_variables
 
 from ..errors import ModelError
-from ..solvers.arrays import Bools, Floats
+from ..solvers.arrays import Bools, Floats, Ints
 from .shapes import Terms
 from .table import Table
 
-_UNDERSTOOD = (pyo.Block, pyo.Constraint, pyo.Objective, pyo.Suffix)
+SCALING_SUFFIX = "scaling_factor"
 
 
-@dataclass(eq=False)
-class Contents:
-    """A block's own variables, and its active constraints and objectives."""
+class Scales(NamedTuple):
+    """The user's factors on the variables and rows of a table, in one lane."""
 
-    variables: list[Any] = field(default_factory=list)
-    constraints: list[Any] = field(default_factory=list)
-    objectives: list[Any] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, block: Any, allowed: tuple[Any, ...] = ()) -> "Contents":
-        """Active components of other types than the `allowed` ones and those of an NLP are refused."""
-        contents = cls()
-        contents._collect(block, True, (*_UNDERSTOOD, *allowed), set())
-        return contents
-
-    def _collect(self, block: Any, active: bool, allowed: tuple[Any, ...], seen: set[int]) -> None:
-        active = active and block.active
-        for component in block.component_objects(descend_into=False):
-            ctype = component.ctype
-            if issubclass(ctype, pyo.Var) or isinstance(component, pyo.Var):
-                # What a reference points to belongs to the block where it lives.
-                self.variables += [
-                    item for item in component.values() if item.parent_component() is component
-                ]
-            elif active and (ctype is pyo.Constraint or ctype is pyo.Objective):
-                # A reference can show a row twice, or bring one in from an inactive block.
-                rows = [row for row in component.values() if row.active and id(row) not in seen]
-                seen.update(map(id, rows))
-                (self.constraints if ctype is pyo.Constraint else self.objectives).extend(rows)
-            elif (
-                active
-                and isinstance(component, ActiveComponent)
-                and component.active
-                and ctype not in allowed
-            ):
-                raise ModelError(
-                    f"{component.name} is a {ctype.__name__}, which a nonlinear program cannot hold. "
-                    "Transform it into constraints, or solve graph.flatten(copy=True) with a solver for it."
-                )
-            if isinstance(component, pyo.Block) or ctype is pyo.Block:
-                for child in component.values():
-                    if child.parent_component() is component:
-                        self._collect(child, active, allowed, seen)
-                    elif active:
-                        # Through a reference, a block lends its rows but keeps its variables.
-                        Contents([], self.constraints, self.objectives)._collect(child, True, allowed, seen)
+    variables: Floats
+    rows: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,33 +35,43 @@ class Source:
     table: Table
     variables: Sequence[Any]
     rows: Sequence[Any]
+    is_objective: Bools
+    #: The variables that are not fixed and must be whole numbers.
+    integers: Ints
+    scales: Scales | None
     #: Words such as "constraint balance[2] of node plant" for an object in a lane.
     describe: Callable[[Any, int], str]
 
-    @cached_property
-    def is_objective(self) -> Bools:
-        return np.array([isinstance(row, ObjectiveData) for row in self.rows], bool)
-
     def check_numbers(self) -> None:
-        table = self.table
+        table, form = self.table, self.table.form
         for bounds, objects in [
             (table.lower, self.variables),
             (table.upper, self.variables),
             (table.row_lower, self.rows),
             (table.row_upper, self.rows),
         ]:
-            for index, lane in np.argwhere(np.isnan(bounds))[:1]:
+            for index, lane in _undefined(bounds):
                 raise ModelError(f"A bound of {self.describe(objects[index], lane)} is NaN or has no value")
-        leaves = [(table.n_variables + index, lane) for index, lane in np.argwhere(np.isnan(table.data))[:1]]
-        leaves += [
-            (table.n_variables + len(table.data) + index, 0)
-            for index in np.flatnonzero(np.isnan(table.shared))
-        ]
+        leaves = [(index, lane) for index, lane in _undefined(table.data)]
+        leaves += [(form.n_data + index, 0) for index, _ in _undefined(form.literals[:, None])]
         for leaf, lane in leaves:
-            if (row := _row_reading(table.terms, leaf)) is not None:
+            if (row := _row_reading(form.terms, form.n_variables + leaf)) is not None:
                 raise ModelError(
                     f"A number or parameter in {self.describe(self.rows[row], lane)} is NaN or has no value"
                 )
+
+    def check_continuous(self) -> None:
+        for index in self.integers:
+            raise ModelError(
+                f"The {self.describe(self.variables[index], 0)} is not continuous, and this solver would "
+                "have to relax it. Fix it, or use HighsSolver, BendersSolver or a Pyomo solver for integers."
+            )
+
+
+def _undefined(matrix: Floats) -> list[list[int]]:
+    """The place of the first NaN, if there is one."""
+    missing = np.isnan(matrix)
+    return np.argwhere(missing)[:1].tolist() if missing.any() else []
 
 
 def _row_reading(terms: list[Terms], leaf: int) -> int | None:
@@ -124,6 +93,11 @@ def _minimised(objective: Any) -> Any:
     return NegationExpression((objective.expr,)) if objective.sense == pyo.maximize else objective.expr
 
 
+def relation_of(row: Any) -> Any:
+    """An expression with all of a row's variables. A row of a `MatrixConstraint` has only a body."""
+    return row.expr if hasattr(row, "expr") else row.body
+
+
 def kind_of(item: Any) -> str:
     return "variable" if item.ctype is pyo.Var else item.ctype.__name__.lower()
 
@@ -134,7 +108,7 @@ def number(value: Any, default: float = np.nan) -> float:
         return float(value)
     if value is None:
         return default
-    value = pyo.value(value, exception=False)
+    value = value(exception=False) if callable(value) else value
     return np.nan if value is None or isinstance(value, complex) else float(value)
 
 
@@ -144,32 +118,61 @@ def numbers(values: Sequence[Any], default: float = np.nan) -> Floats:
     return np.array(values if plain else [number(value, default) for value in values], float)
 
 
-def read_variables(variables: Sequence[Any], describe: Callable[[Any], str], bounds: bool = True) -> Floats:
-    """A row each of values (NaN for none), lower bounds and upper bounds."""
-    table = []
-    for variable in variables:
-        value = variable.value
-        try:
-            lower, upper = variable.bounds if bounds else (None, None)
-        except (ValueError, TypeError) as error:
-            raise ModelError(f"A bound of {describe(variable)} is not valid: {error}") from None
-        if value is not None and not -np.inf < value < np.inf:
-            raise ModelError(f"The value of {describe(variable)} is {'NaN' if value != value else value}")
-        if not variable.fixed and not variable.is_continuous():
-            raise ModelError(
-                f"The {describe(variable)} is not continuous, and this solver would have to relax it. "
-                "Fix it, or solve graph.flatten() with an integer solver."
-            )
-        table.append((value, -np.inf if lower is None else lower, np.inf if upper is None else upper))
-    return np.array(table, float).reshape(-1, 3).T
+def are_literal(values: Sequence[Any]) -> Bools:
+    """Which of some constants no edit can change."""
+    classes = {cls for cls in map(type, values) if cls in native_numeric_types or cls is type(None)}
+    return np.fromiter(map(classes.__contains__, map(type, values)), bool, len(values))
+
+
+def read_values(variables: Sequence[Any], describe: Callable[[Any], str]) -> Floats:
+    """NaN for none."""
+    listed = list(map(attrgetter("value"), variables))
+    values = np.array(listed, float)
+    if (undefined := ~np.isfinite(values)).sum() > listed.count(None):
+        index = next(index for index in np.flatnonzero(undefined).tolist() if listed[index] is not None)
+        value = "NaN" if np.isnan(values[index]) else values[index]
+        raise ModelError(f"The value of {describe(variables[index])} is {value}")
+    return values
+
+
+def read_bounds(variables: Sequence[Any], describe: Callable[[Any], str]) -> tuple[Floats, Floats]:
+    bounds: list[Any] = []
+    try:
+        bounds.extend(chain.from_iterable(map(attrgetter("bounds"), variables)))
+    except (ValueError, TypeError) as error:
+        raise ModelError(
+            f"A bound of {describe(variables[len(bounds) // 2])} is not valid: {error}"
+        ) from None
+    # Pyomo has refused any NaN, so these stand for None.
+    lower, upper = np.array(bounds, float).reshape(-1, 2).T
+    return np.fmax(lower, -np.inf), np.fmin(upper, np.inf)
+
+
+def read_integers(variables: Sequence[Any], describe: Callable[[Any], str]) -> Ints:
+    """The variables that are free and not continuous."""
+    found = [index for index, item in enumerate(variables) if not (item.is_continuous() or item.fixed)]
+    for variable in (variables[index] for index in found if not variables[index].is_integer()):
+        raise ModelError(f"The domain of {describe(variable)} is neither continuous nor a range of integers")
+    return np.array(found, int)
+
+
+def read_scales(variables: Sequence[Any], rows: Sequence[Any], describe: Callable[[Any], str]) -> Scales:
+    """By Pyomo's rules for the `scaling_factor` suffixes of the blocks above each."""
+    finder, items = SuffixFinder(SCALING_SUFFIX, 1.0), [*variables, *rows]
+    factors = np.abs(numbers(list(map(finder.find, items))))
+    for index in np.flatnonzero(~np.isfinite(factors) | (factors == 0)):
+        raise ModelError(
+            f"The scaling factor of {describe(items[index])} must be a finite number, and not zero"
+        )
+    return Scales(factors[: len(variables), None], factors[len(variables) :, None])
 
 
 def fix(
     variables: Sequence[Any], start: Floats, lower: Floats, upper: Floats, describe: Callable[[Any], str]
 ) -> None:
     """Close the bounds of fixed variables on their values. A value outside them leaves them crossed."""
-    fixed = np.flatnonzero([variable.fixed for variable in variables])
-    for index, _ in np.argwhere(np.isnan(start[fixed]))[:1]:
+    fixed = np.flatnonzero(np.fromiter(map(attrgetter("fixed"), variables), bool, len(variables)))
+    for index, _ in _undefined(start[fixed]):
         raise ModelError(f"The {describe(variables[fixed[index]])} is fixed, but has no value")
     lower[fixed], upper[fixed] = (
         np.maximum(lower[fixed], start[fixed]),
@@ -199,5 +202,5 @@ def foreign_variable_error(
     variable: Any, rows: Sequence[Any], describe: Callable[[Any], str], advice: str
 ) -> ModelError:
     """The error for the first of these rows that uses a variable which it may not."""
-    row = next(row for row in rows if any(used is variable for used in identify_variables(row.expr)))
+    row = next(row for row in rows if any(used is variable for used in identify_variables(relation_of(row))))
     return ModelError(f"The {describe(row)} uses the variable {variable.name}, {advice}")

@@ -1,7 +1,8 @@
-"""Terms with their variables, bounds and data: a model as arrays, in one or many lanes."""
+"""A model as arrays, in one or many lanes: its `Form`, which no change of data alters, and its numbers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -13,100 +14,125 @@ _LANES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
-    """The terms' leaves are the variables, then the rows of `data`, then the `shared` numbers.
-
-    Every matrix has a column for each lane, and may be a broadcast view. A fixed variable has equal bounds.
-    """
+class Form:
+    """The terms' leaves are the variables, then the rows of data, then the `literals`."""
 
     terms: list[Terms]
-    start: Floats
-    lower: Floats
-    upper: Floats
-    row_lower: Floats
-    row_upper: Floats
-    data: Floats
-    shared: Floats
+    n_variables: int
+    n_data: int
+    n_rows: int
+    literals: Floats
 
     @property
-    def lanes(self) -> int:
-        return int(self.data.shape[1])
-
-    @property
-    def n_variables(self) -> int:
-        return len(self.start)
-
-    @property
-    def n_rows(self) -> int:
-        return len(self.row_lower)
+    def n_constants(self) -> int:
+        return self.n_data + len(self.literals)
 
     @property
     def work(self) -> int:
         """A measure of one lane's cost."""
         return self.n_variables + self.n_rows + sum(item.leaves.size for item in self.terms)
 
+    @cached_property
+    def model(self) -> CompiledBlock:
+        return self.bordered(self.n_variables, self.n_rows)
+
+    def bordered(self, n_own_variables: int, n_own_rows: int) -> CompiledBlock:
+        """The model, with its later variables and rows in the border."""
+        sizes = self.n_data, self.n_variables, self.n_rows, n_own_variables, n_own_rows
+        return CompiledBlock(self.terms, self.literals, *sizes)
+
+    @cached_property
+    def constant_rows(self) -> Ints:
+        """The rows that read no variable."""
+        varies = np.zeros(self.n_rows + 1, bool)
+        for item in self.terms:
+            varies[item.rows[:, (item.leaves < self.n_variables).any(axis=0)]] = True
+        return np.flatnonzero(~varies[:-1])
+
+    def with_lanes(self, literals: Floats) -> tuple["Form", Floats]:
+        """Given the literals of each lane: a form whose last rows of data are those that differ, and they."""
+        same = (literals == literals[:, :1]).all(axis=1)
+        first = self.n_variables + self.n_data
+        leaves = np.append(np.arange(first), first + np.argsort(np.argsort(same, kind="stable")))
+        terms = [replace(item, leaves=leaves[item.leaves]) for item in self.terms]
+        n_data = self.n_data + int((~same).sum())
+        return replace(self, terms=terms, n_data=n_data, literals=literals[same, 0]), literals[~same]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Every matrix has a column for each lane, and may be a broadcast view.
+
+    A fixed variable has equal bounds.
+    """
+
+    form: Form
+    start: Floats
+    lower: Floats
+    upper: Floats
+    row_lower: Floats
+    row_upper: Floats
+    data: Floats
+
+    @property
+    def lanes(self) -> int:
+        return int(self.data.shape[1])
+
+    def settled(self) -> Form:
+        """With the first lane's data among the literals, for a model that takes the variables alone."""
+        return replace(self.form, n_data=0, literals=np.append(self.data[:, 0], self.form.literals))
+
     def _matrices(self) -> list[Floats]:
         return [self.start, self.lower, self.upper, self.row_lower, self.row_upper, self.data]
 
-    def model(self, n_own_variables: int | None = None, n_own_rows: int | None = None) -> CompiledBlock:
-        """By default, with no border."""
-        sizes = self.n_variables, self.n_rows
-        own = (
-            size if count is None else count
-            for size, count in zip(sizes, (n_own_variables, n_own_rows), strict=True)
-        )
-        return CompiledBlock(self.terms, self.shared, len(self.data), *sizes, *own)
-
-    def in_chunks(self, values: Floats) -> Iterator[tuple[CompiledBlock, slice, Floats]]:
-        """The model, with its inputs for these values of the variables, some lanes at a time."""
-        model = self.model()
+    def in_chunks(self, values: Floats) -> Iterator[tuple[slice, Floats]]:
+        """The model's inputs for these values of the variables, some lanes at a time."""
         for start in range(0, self.lanes, _LANES_AT_ONCE):
             lanes = slice(start, start + _LANES_AT_ONCE)
-            yield model, lanes, np.ascontiguousarray(np.vstack([values[:, lanes], self.data[:, lanes]]))
+            yield lanes, np.ascontiguousarray(np.vstack([values[:, lanes], self.data[:, lanes]]))
+
+    def rows_at(self, values: Floats) -> Floats:
+        return np.hstack([self.form.model.values(inputs)[:-1] for _, inputs in self.in_chunks(values)])
 
     def take(self, lanes: Ints | slice) -> "Table":
-        a, b, c, d, e, data = (_take_lanes(matrix, lanes) for matrix in self._matrices())
-        return Table(self.terms, a, b, c, d, e, data, self.shared)
+        return Table(self.form, *(_take_lanes(matrix, lanes) for matrix in self._matrices()))
 
     @staticmethod
     def side_by_side(tables: Sequence["Table"]) -> "Table":
-        """Tables that have the same terms, as the lanes of one."""
+        """Tables that differ in numbers alone, as the lanes of one."""
         a, b, c, d, e, data = map(np.hstack, zip(*(table._matrices() for table in tables), strict=True))
-        shared = np.hstack([np.repeat(table.shared[:, None], table.lanes, 1) for table in tables])
-        return Table(tables[0].terms, a, b, c, d, e, np.vstack([data, shared]), np.empty(0)).compact()
-
-    def compact(self) -> "Table":
-        """Share the data that is the same in every lane."""
-        same = (self.data == self.data[:, :1]).all(axis=1)
-        n, end = self.n_variables, self.n_variables + len(same)
-        leaves = np.arange(end + len(self.shared))
-        leaves[n:end] = n + np.argsort(np.argsort(same, kind="stable"))
-        terms = [replace(item, leaves=leaves[item.leaves]) for item in self.terms]
-        return replace(
-            self, terms=terms, data=self.data[~same], shared=np.append(self.data[same, 0], self.shared)
+        form, differing = tables[0].form.with_lanes(
+            np.hstack([np.repeat(table.form.literals[:, None], table.lanes, 1) for table in tables])
         )
+        return Table(form, a, b, c, d, e, np.vstack([data, differing]))
 
-    def select(self, variables: Ints, columns: Ints, rows: Ints, places: Ints) -> "Table":
-        """Keep some variables and rows, in a new order.
 
-        `columns` gives each variable's new number, or -1 to freeze it at its lower bound.
-        `places` gives each row's new number, or `OBJECTIVE`.
+class Cutout:
+    """Some of a form's variables and rows, in a new order."""
+
+    def __init__(self, form: Form, variables: Ints, columns: Ints, rows: Ints, places: Ints) -> None:
         """
-        frozen = np.flatnonzero(columns < 0)
-        leaves = np.append(
-            columns, len(variables) + len(frozen) + np.arange(len(self.data) + len(self.shared))
-        )
-        leaves[frozen] = len(variables) + np.arange(len(frozen))
+        Args:
+            columns: Each variable's new number, or -1 to freeze it at its lower bound.
+            places: Each row's new number, or `OBJECTIVE`.
+        """
+        self._variables, self._rows, self._frozen = variables, rows, np.flatnonzero(columns < 0)
+        n, n_frozen = len(variables), len(self._frozen)
+        leaves = np.append(columns, n + n_frozen + np.arange(form.n_constants))
+        leaves[self._frozen] = n + np.arange(n_frozen)
+        terms = [item.renumber(leaves, places) for item in form.terms]
+        self.form = Form(terms, n, n_frozen + form.n_data, len(rows), form.literals)
+
+    def of(self, table: Table) -> Table:
         return Table(
-            [item.renumber(leaves, places) for item in self.terms],
-            _take_rows(self.start, variables),
-            _take_rows(self.lower, variables),
-            _take_rows(self.upper, variables),
-            _take_rows(self.row_lower, rows),
-            _take_rows(self.row_upper, rows),
-            np.vstack([self.lower[frozen], self.data]),
-            self.shared,
-        ).compact()
+            self.form,
+            _take_rows(table.start, self._variables),
+            _take_rows(table.lower, self._variables),
+            _take_rows(table.upper, self._variables),
+            _take_rows(table.row_lower, self._rows),
+            _take_rows(table.row_upper, self._rows),
+            np.concatenate([table.lower[self._frozen], table.data]),
+        )
 
 
 def _take_lanes(matrix: Floats, lanes: Ints | slice) -> Floats:
@@ -116,6 +142,6 @@ def _take_lanes(matrix: Floats, lanes: Ints | slice) -> Floats:
 
 
 def _take_rows(matrix: Floats, rows: Ints) -> Floats:
-    return (
-        matrix[rows] if matrix.strides[1] else np.broadcast_to(matrix[rows, :1], (len(rows), matrix.shape[1]))
-    )
+    if matrix.strides[1] or matrix.shape[1] == 1:
+        return matrix[rows]
+    return np.broadcast_to(matrix[rows, :1], (len(rows), matrix.shape[1]))

@@ -48,9 +48,17 @@ class Code:
     #: Which leaves are variables. The others are numbers and parameters.
     variable: tuple[bool, ...]
 
+    @property
+    def is_smooth(self) -> bool:
+        """False if it has a function that only fixed variables may enter."""
+        return _CONSTANTS_ONLY.isdisjoint(step[0] for step in self.steps)
 
-def trace(expressions: Iterable[Any]) -> tuple[Code, list[Any]]:
-    """The code for some expressions, and its leaves. A shared subexpression is read once."""
+
+def trace(expressions: Iterable[Any], named: list[Any] | None = None) -> tuple[Code, list[Any]]:
+    """The code for some expressions, and its leaves. A shared subexpression is read once.
+
+    The named expressions on the way are added to `named`, since an edit can give them another meaning.
+    """
     steps: list[Step] = []
     leaves: list[Any] = []
     variable: list[bool] = []
@@ -78,6 +86,8 @@ def trace(expressions: Iterable[Any]) -> tuple[Code, list[Any]]:
         elif kind == "+" or kind == "neg":
             steps.append((kind, *[visit(argument) for argument in node.args]))
         elif kind == "named":
+            if named is not None:
+                named.append(node)
             return visit(node.expr)
         else:
             operator, arguments = operation(kind, node)

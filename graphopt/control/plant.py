@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pyomo.environ as pyo
 
-from ..compile.nodes import read_nodes
-from ..compile.read import Contents
+from ..compile.contents import Contents
+from ..compile.nodes import NodeReader
 from ..errors import ModelError
 from ..solvers.arrays import Bools, Floats
 from ..solvers.reduced.simulation import Simulation
@@ -84,10 +84,10 @@ class Plant:
         stage, end = problem.stage(reached, u, previous, p), problem.end(reached, u, p)
         rows = [stage.cost, end.cost, *(excess for _, excess in stage.excesses + end.excesses)]
         m.rows = pyo.Objective(range(len(rows)), rule=lambda _, index: rows[index])
-        source = read_nodes([Contents.of(m)], [], None, str).source
+        source = NodeReader([Contents(m)]).read().source
         # The step's unknowns come first, and the costs and constraints are the rows after its equations.
         n = self._n_unknowns = len(m.dynamics)
-        simulation = Simulation.find(source.table.model(n, n), np.ones(n, bool))
+        simulation = Simulation.find(source.table.settled().bordered(n, n), np.ones(n, bool))
         if simulation is None:
             raise ModelError("The radau integrator takes at most 200 coupled states")
         self._simulation, self._targets = simulation, source.table.row_lower[:n]

@@ -11,8 +11,8 @@ import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
 
-from ..compile.nodes import read_nodes
-from ..compile.read import Contents
+from ..compile.contents import Contents
+from ..compile.nodes import NodeReader
 from ..errors import ModelError
 from ..solvers.arrays import Floats
 from . import functions
@@ -158,9 +158,12 @@ class ControlProblem:
         for number, (name, excess) in enumerate(stage.excesses + end.excesses, 1):
             rows[f"constraint {name} (row {number})"] = excess
         model.functions = pyo.Objective(list(rows), rule=lambda _, name: rows[name])
-        source = read_nodes([Contents.of(model)], [], None, lambda row: str(row.index())).source
+        source = NodeReader([Contents(model)], describe=lambda row: str(row.index())).read().source
         source.check_numbers()
-        compiled, nominal = source.table.model(), np.array([values[1] for values in self.ranges.values()])
+        compiled, nominal = (
+            source.table.settled().model,
+            np.array([values[1] for values in self.ranges.values()]),
+        )
 
         def evaluate(x: Floats, u: Floats) -> Floats:
             columns = np.vstack([x, u, np.repeat(nominal[:, None], x.shape[1], 1)])

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from ..errors import ModelError, NoControllerError
 from ..graph import ModelGraph, Solution
-from ..graph.solve import solver_or_default
 from ..solvers import SchurSolver, Solver, Status
 from ..solvers.arrays import Floats
 from .alone import on_first_rank
@@ -110,7 +109,9 @@ def train(
     training = Training(problem, Network.for_problem(problem, hidden), chosen, penalty)
     if solver is None and verify:
         solver = SchurSolver(max_iter=_ITERATIONS_WITH_ROUNDS)
-    solver = copy.copy(solver_or_default(solver))
+    if solver is not None and not isinstance(solver, Solver):
+        raise TypeError(f"solver must be a SchurSolver() or an IpoptSolver(), not {solver!r}")
+    solver = copy.copy(solver or SchurSolver())
     seconds = min(solver.time_limit, np.inf if time_limit is None else time_limit)
     solver.reduced_start, solver.time_limit = True, seconds * (_TRAINING_SHARE if verify else 1)
     return _Run(training, solver, seed, callback, began, began + seconds).result(

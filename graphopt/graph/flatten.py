@@ -1,62 +1,118 @@
 """A graph as one Pyomo model."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyomo.environ as pyo
+from pyomo.common.gc_manager import PauseGC
+from pyomo.core.base.block import BlockData
 
-from ..compile.read import Contents
+from ..compile.contents import Contents, Holder, refuse
+from ..compile.read import SCALING_SUFFIX
 from .components import attach
+from .copying import Copier
+from .origins import own_origins
 from .parts import Parts
+from .scenarios import Scenarios
+from .scope import Scope
 
 
-def flatten(parts: Parts, copy: bool) -> Any:
-    """Each node and scenario, the links, and one objective."""
-    flat = parts.root.clone() if copy else _view(parts)
+class FlatScenario(NamedTuple):
+    owner: Scenarios
+    number: int
+    model: Any
+    #: Before it got its links.
+    contents: Contents
+    #: Its linked variables, and their links.
+    copies: list[Any]
+    links: list[Any]
 
-    def own(component: Any) -> Any:
-        return flat.find_component(component) if copy else component
 
-    terms = [(name, item, 1.0) for name, node in parts.nodes.items() for item in _objectives(own(node))]
-    n_of_nodes = len(terms)
-    for name, scenarios in parts.scenarios.items():
-        block = attach(flat, name, pyo.Block(concrete=True))
-        for index, (model, weight) in enumerate(scenarios.models()):
-            block.add_component(f"scenario{index}", model)
-            terms += [(name, item, weight) for item in _objectives(model)]
-            ties = attach(model, "links", pyo.ConstraintList(starting_index=0))
-            for variable, target in scenarios.linked_pairs(model):
-                ties.add(variable - own(target) == 0)
-
-    senses = [(name, item.sense) for name, item, _ in terms]
-    sense = pyo.maximize if parts.maximises(senses[:n_of_nodes], senses[n_of_nodes:]) else pyo.minimize
-    if parts.objective is None:
-        total = pyo.quicksum(weight * item.expr for _, item, weight in terms)
-    else:
-        total = own(parts.objective).expr
-        if copy:
-            flat.del_component(own(parts.objective))
-    for _, item, _ in terms[0 if copy else n_of_nodes :]:
-        item.deactivate()
-    attach(flat, "objective", pyo.Objective(expr=total, sense=sense))
+def view(parts: Parts) -> Any:
+    """Solvers see references to the variables and constraints. Users see the nodes, as plain attributes."""
+    with PauseGC():
+        flat, roots = pyo.ConcreteModel("graph"), [*_shared_models(parts), parts.root]
+        for root in roots:
+            vars(flat).update(root.component_map((pyo.Block, pyo.Constraint)).items())
+        # Components hold only weak references to their blocks, so the view also keeps those alive.
+        vars(flat)["_roots"] = [root.model() for root in roots]
+        fill_view(flat, Scope(parts))
     return flat
 
 
-def _objectives(block: Any) -> list[Any]:
-    return list(block.component_data_objects(pyo.Objective, active=True))
-
-
-def _view(parts: Parts) -> Any:
-    """Solvers see references to the variables and constraints. Users see the nodes, as plain attributes."""
-    flat, root = pyo.ConcreteModel("graph"), parts.root
-    # Components hold only weak references to their blocks, so the view also keeps the root alive.
-    vars(flat).update({item.local_name: item for item in (parts.links, *parts.nodes.values())}, _root=root)
-    contents = Contents.of(root, allowed=(pyo.SOSConstraint,))
-    special = list(root.component_data_objects(pyo.SOSConstraint, active=True))
+def fill_view(flat: Any, scope: Scope) -> list[FlatScenario]:
+    refuse(scope.others, allowed=(pyo.SOSConstraint,))
+    rows = [row for node in scope.contents for row in node.constraints] + scope.links
     for name, ctype, items in (
-        ("variables", pyo.Var, contents.variables),
-        ("constraints", pyo.Constraint, contents.constraints),
-        ("sos_constraints", pyo.SOSConstraint, special),
+        ("variables", pyo.Var, [variable for node in scope.contents for variable in node.variables]),
+        ("constraints", pyo.Constraint, rows),
+        (
+            "sos_constraints",
+            pyo.SOSConstraint,
+            [row for each in scope.others for row in each.values() if row.active],
+        ),
     ):
         if items:
             attach(flat, name, pyo.Reference(items, ctype=ctype))
+    # A writer looks for suffixes on the model that it is given.
+    for suffix in scope.suffixes:
+        if suffix.export_enabled() or suffix.local_name == SCALING_SUFFIX:
+            if (merged := flat.component(suffix.local_name)) is None:
+                merged = attach(
+                    flat, suffix.local_name, pyo.Suffix(direction=suffix.direction, datatype=suffix.datatype)
+                )
+            merged.update(
+                (key, value)
+                for key, value in suffix.items()
+                if getattr(key, "ctype", pyo.Objective) is not pyo.Objective
+            )
+    return _complete(flat, scope)
+
+
+def copy(parts: Parts) -> Any:
+    """The nodes stay blocks, so that transformations can work on them."""
+    parts = Copier()(parts)
+    scope, flat = Scope(parts), parts.root
+    for model in _shared_models(parts):
+        if model.parent_block() is None:
+            attach(flat, "source", model)
+    kept = {id(row) for node in scope.contents for row in node.constraints} | set(map(id, scope.links))
+    for node in [block for block in flat.component_objects(pyo.Block) if isinstance(block, Holder)]:
+        # What these refer to is in the model too.
+        for reference in [item for item in node.component_objects(descend_into=False) if item.is_reference()]:
+            node.del_component(reference)
+    everything = Contents(flat)
+    _complete(flat, scope)
+    for row in everything.constraints + everything.objectives:
+        if id(row) not in kept:
+            row.deactivate()
     return flat
+
+
+def _shared_models(parts: Parts) -> list[BlockData]:
+    return list(dict.fromkeys(model for origin in own_origins(parts) for model in origin.models()))
+
+
+def _complete(flat: Any, scope: Scope) -> list[FlatScenario]:
+    """Add a model for each scenario, and the one objective."""
+    terms = [item.expr for node in scope.contents for item in node.objectives]
+    terms += [item.expr for item in scope.objectives]
+    senses, found = [], []
+    for name, scenarios in scope.sets.items():
+        block = attach(flat, name, pyo.Block(concrete=True))
+        for index, (model, weight) in enumerate(scenarios.models()):
+            block.add_component(f"scenario{index}", model)
+            contents, pairs = Contents(model), scenarios.linked_pairs(model)
+            for item in contents.objectives:
+                terms.append(weight * item.expr)
+                senses.append((name, item.sense))
+                item.deactivate()
+            ties = attach(model, "links", pyo.ConstraintList(starting_index=0))
+            links = [ties.add(variable - target == 0) for variable, target in pairs]
+            found.append(
+                FlatScenario(scenarios, index, model, contents, [variable for variable, _ in pairs], links)
+            )
+    sense = pyo.maximize if scope.maximises(senses) else pyo.minimize
+    if (own := scope.parts.objective) is not None and own.parent_block() is flat:
+        flat.del_component(own)
+    attach(flat, "objective", pyo.Objective(expr=pyo.quicksum(terms), sense=sense))
+    return found

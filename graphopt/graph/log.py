@@ -18,13 +18,20 @@ _COLUMNS = {
     "compression": ("compr.", 6, ".1%"),
     "seconds": ("seconds", 8, ".3f"),
 }
+_COMMON = "number", "phase", "seconds", "objective", "violation"
+_OWN_COLUMNS = {
+    "benders": {"bound": ("bound", 15, ".8e")},
+    "schwarz": {"dual_error": _COLUMNS["dual_error"], "overlap": ("overlap", 7, "d")},
+}
 _LINES_PER_HEADING = 25
 
 
 def print_iteration(iteration: Iteration, line: int) -> None:
+    own = _OWN_COLUMNS.get(iteration.phase)
+    columns = _COLUMNS if own is None else {field: _COLUMNS[field] for field in _COMMON} | own
     if line % _LINES_PER_HEADING == 0:
-        print(*(heading.rjust(width) for heading, width, _ in _COLUMNS.values()))
-    cells = ((getattr(iteration, field), width, style) for field, (_, width, style) in _COLUMNS.items())
+        print(*(heading.rjust(width) for heading, width, _ in columns.values()))
+    cells = ((getattr(iteration, field), width, style) for field, (_, width, style) in columns.items())
     print(
         *(("-" if value is None else format(value, style)).rjust(width) for value, width, style in cells),
         flush=True,

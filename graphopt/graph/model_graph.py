@@ -1,45 +1,79 @@
-"""The graph of nodes and links."""
+"""The graph of nodes and links. Each method hands its work to the module for it."""
 
-from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import networkx as nx
 import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
-from pyomo.core.base.block import BlockData
-from pyomo.core.expr import EqualityExpression, InequalityExpression, RangedExpression
-from pyomo.core.expr.numeric_expr import NumericValue
+from pyomo.common.gc_manager import PauseGC
 
 from ..errors import ModelError
-from ..solvers import Solver
 from ..solvers.comm import Communicator
 from ..solvers.pynumero import FlatNLP
 from ..solvers.start import starting_point
-from .components import paired, variables_in
-from .flatten import flatten
+from . import editing, external, flatten, regrouping, splitting
+from .components import paired
+from .copying import Copier
+from .partitioning import IMBALANCE
 from .parts import Parts
+from .queries import Queries
 from .scenarios import Scenarios
+from .session import Session
 from .solution import Progress, Solution
-from .solve import compile_graph, solve, solver_or_default
+from .solve import compile_graph, solve
+from .summary import Summary
+from .topology import Topology
 
-_RELATIONS = (EqualityExpression, InequalityExpression, RangedExpression)
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
-class ModelGraph:
+class ModelGraph(Queries):
     """Nodes, each a Pyomo block with its own variables, constraints and objective, and links between them."""
 
     def __init__(self) -> None:
-        self._parts = Parts()
+        self._parts, self._session, self._copier = Parts(), Session(), Copier()
+
+    @classmethod
+    def from_model(
+        cls,
+        model: Any,
+        parts: int | Callable[[Any], Any] | None = None,
+        *,
+        depth: int = 1,
+        imbalance: float = IMBALANCE,
+    ) -> Self:
+        """Split a Pyomo model into nodes that refer to its variables and constraints. It is left as it is.
+
+        Args:
+            parts: By default each block makes a node. Or a number of balanced parts, or a function from a
+                variable to its label.
+            depth: How deep in the model those blocks are.
+            imbalance: By what share a balanced part may exceed the mean size.
+        """
+        with PauseGC():
+            return cls._of(splitting.split(model, parts, depth, imbalance))
 
     def __repr__(self) -> str:
-        return f"ModelGraph({self.num_nodes} nodes, {len(self.links)} links)"
+        subgraphs = f", {self.num_subgraphs} subgraphs" if self._parts.subgraphs else ""
+        return f"ModelGraph({self.num_nodes} nodes, {self.num_links} links{subgraphs})"
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+    def summary(self) -> Summary:
+        """The hierarchy with its sizes, as a table for `print` or for a notebook."""
+        return Summary(self._parts)
 
     @property
     def nodes(self) -> Mapping[str, Any]:
-        """The nodes that `add_node` made, by name."""
+        """The local nodes, by name."""
         return MappingProxyType(self._parts.nodes)
 
     @property
@@ -47,28 +81,49 @@ class ModelGraph:
         return MappingProxyType(self._parts.scenarios)
 
     @property
-    def links(self) -> list[Any]:
-        """The links that `link` made, as Pyomo constraints."""
-        return list(self._parts.links.values())
+    def subgraphs(self) -> Mapping[str, Self]:
+        return {name: self._of(parts) for name, parts in self._parts.subgraphs.items()}
 
     @property
-    def num_nodes(self) -> int:
-        """The number of nodes, with each scenario counted as one."""
-        return len(self.nodes) + sum(map(len, self.scenarios.values()))
+    def links(self) -> list[Any]:
+        """The local links, as Pyomo constraints."""
+        return self.local_links
+
+    __iter__ = None
+
+    def __getitem__(self, name: str) -> Any:
+        """A node, indexed nodes, a named link, a scenario set or a subgraph. "a.b" is b of subgraph a."""
+        found = self._parts.find(name) if isinstance(name, str) else None
+        if found is None:
+            raise KeyError(f"The graph has nothing named {name!r}")
+        return self._of(found) if isinstance(found, Parts) else found
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._parts.find(name) is not None
+
+    def node_of(self, component: Any) -> Any:
+        """The node that a variable, a constraint or an objective is on, or None."""
+        place = self._parts.place_of(component)
+        return None if place is None else place.node
 
     def add_node(self, name: str, model: Any = None) -> Any:
         """Add an empty Pyomo block, or adopt a `ConcreteModel`, and return it."""
-        self._check_name(name)
-        if model is None:
-            model = pyo.Block(concrete=True)
-        elif not isinstance(model, BlockData) or not model.is_constructed():
-            raise ModelError(f"Node {name} needs a ConcreteModel, not {type(model).__name__}")
-        elif model.parent_block() is not None:
-            raise ModelError(
-                f"The model given for node {name} is already in use as {model.name}. Add a clone() of it."
-            )
-        self._parts.add_node(name, model)
-        return model
+        return editing.add_node(self._parts, name, model)
+
+    def add_nodes(self, name: str, *index_sets: Any, rule: Callable[..., Any] | None = None) -> Any:
+        """Add an indexed Pyomo block, each member of which is a node, and return it.
+
+        `rule(node, *index)` fills a node, or returns a model to fill it with.
+        """
+        return editing.add_nodes(self._parts, name, index_sets, rule)
+
+    def add_subgraph(self, name: str, graph: "ModelGraph | None" = None) -> "ModelGraph":
+        """Add an empty subgraph, or adopt a graph, and return it."""
+        graph = ModelGraph() if graph is None else graph
+        if not isinstance(graph, ModelGraph):
+            raise ModelError(f"The subgraph {name} needs a ModelGraph, not {type(graph).__name__}")
+        editing.add_subgraph(self._parts, name, graph._parts, graph)
+        return graph
 
     def add_scenarios(
         self,
@@ -89,103 +144,167 @@ class ModelGraph:
             weights: The factor on each scenario's objective; 1 by default.
             count: The number of scenarios, if neither data nor weights show it.
         """
-        self._check_name(name)
+        editing.check_name(self._parts, name)
         scenarios = Scenarios(
             name, template, {} if data is None else data, {} if links is None else links, weights, count
         )
-        self._check_variables(scenarios.targets, f"A link of {name}")
+        editing.check_variables(self._parts, scenarios.targets, f"A link of {name}")
         self._parts.scenarios[name] = scenarios
+        self._parts.edited()
         return scenarios
 
-    def link(self, relations: Any) -> Any:
-        """Add a relation over the nodes' variables and return its link, or an iterable and return a list."""
-        single = not isinstance(relations, Iterable)
-        listed = [relations] if single else list(relations)
-        for relation in listed:
-            if isinstance(relation, bool | np.bool_):
-                raise ModelError(
-                    f"A link needs a relation, and got {relation}. Pyomo turns == between indexed variables "
-                    "into a boolean: use graph.link_equal(a, b) for those."
-                )
-            if not isinstance(relation, _RELATIONS):
-                raise ModelError(
-                    f"A link needs a relation (==, <=, >= or pyo.inequality), not {type(relation).__name__}"
-                )
-            if np.any(getattr(relation, "strict", False)):
-                raise ModelError(f"A link needs <= or >=, not the strict inequality {relation}")
-            self._check_variables(variables_in(relation), "A link")
-        links = [self._parts.links.add(relation) for relation in listed]
-        return links[0] if single else links
+    def link(self, relations: Any, name: str | None = None) -> Any:
+        """Add a relation over variables of nodes at any depth, and return its link.
 
-    def link_equal(self, first: Any, second: Any) -> list[Any]:
+        An iterable gives a list of links, and a dictionary gives a dictionary. With a name they form one
+        Pyomo constraint, `graph[name]`, indexed by position or by key.
+        """
+        return editing.link(self._parts, relations, name)
+
+    def link_equal(self, first: Any, second: Any, name: str | None = None) -> list[Any]:
         """Link two variables, indexed or not, member by member. Each link's body is first − second."""
-        return list(self.link(left - right == 0 for left, right in paired(first, second, "link_equal")))
+        return list(
+            self.link((left - right == 0 for left, right in paired(first, second, "link_equal")), name)
+        )
 
     def set_objective(self, expr: Any, sense: Any = pyo.minimize) -> None:
-        """Replace the sum of the nodes' objectives. An `expr` of None brings that sum back."""
-        if sense not in (pyo.minimize, pyo.maximize):
-            raise ModelError(f"The sense must be pyo.minimize or pyo.maximize, not {sense!r}")
-        if expr is not None:
-            if not isinstance(expr, Real | NumericValue):
-                raise ModelError(f"The objective must be a scalar expression, not {type(expr).__name__}")
-            self._check_variables(variables_in(expr), "The objective")
-        self._parts.set_objective(expr, sense)
+        """Replace the sum of the objectives below this graph. An `expr` of None brings that sum back."""
+        editing.set_objective(self._parts, expr, sense)
 
-    def to_networkx(self) -> "nx.Graph[Any]":
-        """The names of nodes and scenario sets, joined to the links that touch them.
+    def remove(self, *items: Any) -> list[Any]:
+        """Remove nodes, links, scenario sets or subgraphs, given as they are, by name or in lists.
 
-        Each vertex has a `kind`: "node", "scenarios" or "link". A set is joined directly to its nodes.
+        Returns the links that went too, because they tied one of the nodes to one that stays.
         """
-        graph: nx.Graph[Any] = nx.Graph()
-        graph.add_nodes_from(self.nodes, kind="node")
-        graph.add_nodes_from(self.scenarios, kind="scenarios")
-        graph.add_nodes_from(self.links, kind="link")
-        node_of = self._parts.node_of
-        graph.add_edges_from(
-            (link, node_of(variable)) for link in self.links for variable in variables_in(link.expr)
-        )
-        graph.add_edges_from(
-            (name, node_of(target)) for name, item in self.scenarios.items() for target in item.targets
-        )
+
+        def found(item: Any) -> list[Any]:
+            if isinstance(item, list | tuple | dict):
+                return [
+                    each
+                    for part in (item.values() if isinstance(item, dict) else item)
+                    for each in found(part)
+                ]
+            if isinstance(item, str) and item not in self:
+                raise ModelError(f"The graph has nothing named {item}")
+            item = self[item] if isinstance(item, str) else item
+            return [item._parts if isinstance(item, ModelGraph) else item]
+
+        removal = editing.Removal(self._parts, found(items))
+        removal.apply()
+        return removal.followers
+
+    def deactivate(self) -> None:
+        """Deactivate every node and scenario set, as is done to leave a subgraph out."""
+        for item in self.all_nodes + self.all_scenario_sets:
+            item.deactivate()
+
+    def activate(self) -> None:
+        for item in self.all_nodes + self.all_scenario_sets:
+            item.activate()
+
+    def copy(self) -> Self:
+        """An independent graph with the same names. Its `twin_of` finds the copy of a component."""
+        copier = Copier()
+        graph = self._of(copier(self._parts))
+        graph._copier = copier
         return graph
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.copy()
+
+    def twin_of(self, item: Any) -> Any:
+        """In a copy: what stands for a part or a component of the original, or for a list of them."""
+        return (
+            self._of(self._copier.find(item._parts))
+            if isinstance(item, ModelGraph)
+            else self._copier.find(item)
+        )
+
+    def topology(self) -> Topology:
+        """Which links touch which nodes, as the graph stands now."""
+        with PauseGC():
+            return Topology(self._parts, self._of)
+
+    def to_networkx(
+        self, view: Literal["bipartite", "clique", "hypergraph"] = "bipartite"
+    ) -> "nx.Graph[Any]":
+        """A view of the `topology`. A node's vertex is its qualified name, and has the node as its `item`."""
+        if view not in ("bipartite", "clique", "hypergraph"):
+            raise ModelError(f'The view must be "bipartite", "clique" or "hypergraph", not {view!r}')
+        found: nx.Graph[Any] = getattr(self.topology(), view)()
+        return found
+
+    def induced(self, nodes: Any) -> "ModelGraph":
+        """A graph that shares a node or several, and the links among them."""
+        return self.topology().induced(nodes)
+
+    def partition(self, parts: Any, *, imbalance: float = IMBALANCE) -> Self:
+        """A graph that shares the nodes and links, with a subgraph for each part.
+
+        Args:
+            parts: A number of balanced parts. Or the nodes' labels: a dictionary, a function of a node, or
+                a list in the order of `all_nodes`. Or a list of nodes for each part.
+            imbalance: By what share a balanced part may exceed the mean size.
+        """
+        topology = self.topology()
+        with PauseGC():
+            labels = regrouping.node_labels(topology, parts, imbalance)
+            return self._of(regrouping.partitioned(self._parts, topology, labels))
+
+    def aggregate(self, depth: int = 0) -> Self:
+        """A graph that shares all components, with a node for each subgraph at this depth; 0 gives one."""
+        return self._of(regrouping.aggregated(self._parts, depth))
 
     def flatten(self, copy: bool = False) -> Any:
         """One `ConcreteModel` for any Pyomo solver: a view that shares the nodes' variables, or a copy."""
-        return flatten(self._parts, copy)
+        return flatten.copy(self._parts) if copy else flatten.view(self._parts)
+
+    def write(self, path: str | PathLike[str]) -> None:
+        """Export the flattened graph, in the format of the file's ending: .nl, .lp or .mps."""
+        flat = self.flatten()
+        if Communicator.world().rank == 0:
+            external.write(flat, Path(path))
 
     def to_nlp(self) -> FlatNLP:
         """The graph as a PyNumero `NLP` to minimise, with equal variables merged and fixed ones gone."""
-        nlp = compile_graph(self._parts, Communicator())[0].nlp
+        nlp = compile_graph(self._parts).nlp
         with np.errstate(all="ignore"):
             return FlatNLP(nlp, starting_point(nlp))
 
+    def draw(
+        self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: "Axes | None" = None
+    ) -> "Figure":
+        """The nodes and links, coloured by subgraph, or by parts in any form that `partition` takes."""
+        from ..pictures import draw_layout
+
+        graph = self if color is None else self.partition(color)
+        return draw_layout(graph._parts, graph.topology(), path, ax)
+
+    def draw_kkt(
+        self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: "Axes | None" = None
+    ) -> "Figure":
+        """The sparsity of the KKT matrix, with a block for each node, coloured as by `draw`."""
+        from ..pictures import draw_kkt
+
+        return draw_kkt((self if color is None else self.partition(color))._parts, path, ax)
+
     def solve(
         self,
-        solver: Solver | None = None,
+        solver: Any = None,
         *,
         check: bool = True,
         callback: Callable[[Progress], bool | None] | None = None,
         verbose: bool = False,
         warm_start: bool = True,
     ) -> Solution:
-        """Solve, and load the values into the nodes' variables.
+        """Solve, and load the values into the nodes' variables. A subgraph leaves out the links above it.
 
         Args:
-            solver: `SchurSolver()` by default.
+            solver: One from `graphopt.solvers`, or a Pyomo solver or its name. By default `SchurSolver()`, or
+                `HighsSolver()` if there are integer variables.
             check: Raise a `SolveError` if the solve fails. Otherwise the solution's status says so.
             callback: Called with each iterate. If it returns True, the solve stops there.
             verbose: Print a line for each iterate, and where the time went.
             warm_start: Start from the last solution's duals too, if the variables still have its values.
         """
-        return solve(self._parts, solver_or_default(solver), check, callback, verbose, warm_start)
-
-    def _check_name(self, name: str) -> None:
-        if not isinstance(name, str) or not name:
-            raise ModelError(f"A node's name must be a string that is not empty, not {name!r}")
-        if name in self._parts.nodes or name in self._parts.scenarios:
-            raise ModelError(f"The graph already has a node named {name}")
-
-    def _check_variables(self, variables: Iterable[Any], user: str) -> None:
-        for variable in variables:
-            if self._parts.node_of(variable) is None:
-                raise ModelError(f"{user} uses {variable}, which is not a variable on a node of this graph")
+        return solve(self._parts, self._session, solver, check, callback, verbose, warm_start)

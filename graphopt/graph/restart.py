@@ -7,17 +7,19 @@ from ..solvers.arrays import Floats
 
 
 class Restart:
-    """Holds no compiled model, so that a graph does not keep one alive."""
+    """It outlasts the compiled graph, so that a new link or a removed one keeps the other duals."""
 
-    def __init__(self, compiled: CompiledGraph, values: list[Floats], y: Floats, maximise: bool) -> None:
-        self._values, self._multipliers, self._maximise = values, compiled.multipliers(y), maximise
+    def __init__(
+        self, compiled: CompiledGraph, values: list[Floats], multipliers: list[Floats], sign: float
+    ) -> None:
+        self._values, self._multipliers, self._sign = values, multipliers, sign
         self._groups = [(group.owner, group.scenarios.tobytes()) for group in compiled.groups]
         self._rows = compiled.nodes.source.rows
 
-    def multipliers(self, compiled: CompiledGraph, maximise: bool) -> Floats | None:
+    def multipliers(self, compiled: CompiledGraph, sign: float) -> Floats | None:
         """None if a free variable has been added or given another value since. New rows get zero."""
         groups = [(group.owner, group.scenarios.tobytes()) for group in compiled.groups]
-        same = (groups, maximise) == (self._groups, self._maximise) and all(
+        same = (groups, sign) == (self._groups, self._sign) and all(
             table.start.shape == values.shape
             and ((table.start == values) | (table.lower >= table.upper)).all()
             for table, values in zip((source.table for source in compiled.sources), self._values, strict=True)
@@ -29,6 +31,8 @@ class Restart:
         )
         if compiled.comm.any(not same):
             return None
-        old = dict(zip(map(id, self._rows), self._multipliers[-1][:, 0].tolist(), strict=True))
-        of_nodes = np.array([old.get(id(row), 0.0) for row in compiled.nodes.source.rows])
-        return compiled.solver_multipliers([*self._multipliers[:-1], of_nodes[:, None]])
+        of_nodes, rows = self._multipliers[-1], compiled.nodes.source.rows
+        if rows is not self._rows:
+            old = dict(zip(map(id, self._rows), of_nodes[:, 0].tolist(), strict=True))
+            of_nodes = np.array([old.get(id(row), 0.0) for row in rows])[:, None]
+        return compiled.solver_multipliers([*self._multipliers[:-1], of_nodes])

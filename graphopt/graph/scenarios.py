@@ -1,7 +1,7 @@
 """Many alike nodes, declared by a template and arrays of data."""
 
+import copy
 import gc
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 from pyomo.core.base.block import BlockData
 
 from ..compile.agreement import Outline
-from ..compile.read import Contents
-from ..compile.template import Group, layout, read_template
+from ..compile.contents import Contents
+from ..compile.table import Table
+from ..compile.template import Group, Template, layout
 from ..errors import ModelError
 from ..solvers.arrays import Floats, Ints
 from ..solvers.comm import Communicator
@@ -52,7 +53,10 @@ class Scenarios:
         if not isinstance(data, Mapping) or not isinstance(links, Mapping):
             raise ModelError(f"The data and the links of {name} must be dictionaries keyed by component name")
         self._template = template.clone() if isinstance(template, BlockData) else None
-        self._build: Callable[[int], Any] = template if self._template is None else lambda _: self._template
+        self._build: Callable[[int], Any] | None = template if self._template is None else None
+        #: The template, traced for the data's names.
+        self._traced: Template | None = None
+        self.active = True
         self._count = _count(name, count, [*data.values(), *([] if weights is None else [weights])])
         self._weights = (
             np.broadcast_to(1.0, self._count) if weights is None else self._rows("weights", weights)
@@ -86,6 +90,27 @@ class Scenarios:
         """The nodes' variables that the scenarios are linked to."""
         return members(self._targets.values())
 
+    def activate(self) -> None:
+        self.active = True
+
+    def deactivate(self) -> None:
+        """Leave the set out of solves and of flattened models."""
+        self.active = False
+
+    def copied(self, twin: Callable[[Any], Any], memo: dict[Any, Any]) -> "Scenarios":
+        """Linked to the twins of the nodes' variables. Arrays of data never change, so they are shared."""
+        new = copy.copy(self)
+        new._template = None if self._template is None else self._template.clone(memo)
+        new._traced, new._data = None, dict(self._data)
+        new._targets = {
+            key: twin(target)
+            if hasattr(target, "ctype")
+            else np.array(list(map(twin, members(target))), object).reshape(shape_of(target))
+            for key, target in self._targets.items()
+        }
+        new.links = {key: ScenarioComponent(new, key, is_link=True) for key in self.links}
+        return new
+
     def numbers(self, chosen: Any) -> Ints:
         """The scenarios that a NumPy index picks, or all of them for None."""
         chosen = list(chosen) if isinstance(chosen, tuple | range) else chosen
@@ -99,7 +124,7 @@ class Scenarios:
             )
         return numbers
 
-    def outline(self) -> Outline:
+    def outline(self, groups: list[Group]) -> Outline:
         arrays = [
             np.nan_to_num(rows, posinf=1.0, neginf=-1.0).ravel()
             for rows in (self._weights, *self._data.values())
@@ -114,16 +139,18 @@ class Scenarios:
         if self._template is not None:
             components = (self._template.find_component(key).parent_component() for key in self._data)
             structure += [layout(self._template), [list(item.index_set()) for item in components]]
-        return Outline(repr(structure), sums, self._template is not None)
+        read = groups[0].source.table if groups and self._template is not None else None
+        return Outline(self.name, repr(structure), sums, read)
 
     def set_data(self, data: Mapping[str, ArrayLike] | None = None, **named: ArrayLike) -> None:
         """Replace data by component name, with a row for each scenario. Other data stays."""
         new = {key: self._rows(key, values) for key, values in {**(data or {}), **named}.items()}
         # New starting values take the place of the last solution. A function's components are not known yet.
-        if self._template is None or any(
-            item.ctype is pyo.Var for item, _ in list(self._columns(self._template, new, slice(0, 1)))
-        ):
+        given = [self._checked(self._template, *item) for item in new.items() if self._template is not None]
+        if self._template is None or any(component.ctype is pyo.Var for component in given):
             self.remember([], Communicator())
+        if not new.keys() <= self._data.keys():
+            self._traced = None
         self._data |= new
 
     def remember(self, values: list[tuple[Ints, Floats]], comm: Communicator) -> None:
@@ -133,7 +160,7 @@ class Scenarios:
     def component(self, model: Any, name: str) -> Any:
         if not isinstance(name, str):
             raise ModelError(f"The components of {self.name} go by their names, and {name!r} is not a string")
-        if (component := model.find_component(name)) is None:
+        if (component := model.component(name)) is None and (component := model.find_component(name)) is None:
             known = ", ".join(
                 item.name for item in model.component_objects((pyo.Var, pyo.Param, pyo.Constraint))
             )
@@ -159,25 +186,35 @@ class Scenarios:
 
     def groups(self, comm: Communicator, first_rank: int, solved: list[tuple[Ints, Floats]]) -> list[Group]:
         """This rank's scenarios as tables, one for each structure, starting from any `solved` values."""
-        if self._template is not None:
-            share = comm.share(self._count, first_rank)
-            groups = [self._read(self._template, slice(share.start, share.stop))] if share else []
-        else:
-            alike: dict[Hashable, list[Group]] = defaultdict(list)
-            for index in comm.deal(self._count, first_rank).tolist():
-                group = self._read(self._model(index), slice(index, index + 1))
-                if earlier := alike[group.structure]:
-                    # Only the first model of each structure is kept alive.
-                    group = replace(
-                        earlier[0],
-                        scenarios=group.scenarios,
-                        source=replace(earlier[0].source, table=group.source.table),
-                    )
-                earlier.append(group)
-                # A Pyomo model is full of cycles, and collection is paused while a graph compiles.
-                gc.collect(0)
-            groups = [Group.side_by_side(items) for items in alike.values()]
-        return [_starting_from(group, solved) for group in groups]
+        if self._template is None:
+            return [
+                _starting_from(group, solved) for group in self._built(comm.deal(self._count, first_rank))
+            ]
+        if not (share := comm.share(self._count, first_rank)):
+            return []
+        if self._traced is None or not self._traced.watch.holds():
+            self._traced = self._trace(self._template, share.start)
+        chosen = slice(share.start, share.stop)
+        return [
+            _starting_from(
+                self._traced.group(self, np.arange(share.start, share.stop), self._values(chosen)), solved
+            )
+        ]
+
+    def _built(self, numbers: Ints) -> list[Group]:
+        # Only the first model of each structure is kept alive.
+        alike: dict[Hashable, tuple[Group, list[int], list[Table]]] = {}
+        for index in numbers.tolist():
+            template = self._trace(self.model(index), index)
+            group = template.group(self, np.array([index]), self._values(slice(index, index + 1)))
+            first, scenarios, tables = alike.setdefault(template.structure(), (group, [], []))
+            form = replace(first.source.table.form, literals=group.source.table.form.literals)
+            scenarios.append(index)
+            tables.append(replace(group.source.table, form=form))
+            del template, group
+            # A Pyomo model is full of cycles, and collection is paused while a graph compiles.
+            gc.collect(0)
+        return [first.beside(np.array(scenarios), tables) for first, scenarios, tables in alike.values()]
 
     def solved_values(self, comm: Communicator) -> list[tuple[Ints, Floats]]:
         """What `remember` was given, from all the ranks if the next solve spreads the scenarios otherwise."""
@@ -195,22 +232,23 @@ class Scenarios:
             for lane, index in enumerate(indices)
         }
         for index in range(self._count):
-            model = self._model(index).clone()
-            for item, values in self._columns(model, self._data, slice(index, index + 1)):
-                item.value = float(values[0])
-            if index in solved and len(variables := Contents.of(model).variables) == len(solved[index]):
+            model = self.model(index).clone()
+            values = self._values(slice(index, index + 1))[:-1, 0].tolist()
+            for item, value in zip(self._given(model), values, strict=True):
+                item.value = value
+            if index in solved and len(variables := Contents(model).variables) == len(solved[index]):
                 load(variables, solved[index])
             yield model, float(self._weights[index])
 
-    def _model(self, index: int) -> Any:
-        if not isinstance(model := self._build(index), BlockData) or not model.is_constructed():
+    def model(self, index: int) -> Any:
+        """Without its data. It may be the template itself."""
+        model = self._template if self._build is None else self._build(index)
+        if not isinstance(model, BlockData) or not model.is_constructed():
             raise ModelError(f"The function that builds {self.name} returned {model!r}, not a ConcreteModel")
         return model
 
-    def _read(self, model: Any, chosen: slice) -> Group:
-        data = list(self._columns(model, self._data, chosen))
-        scenarios = np.arange(chosen.start, chosen.stop)
-        return read_template(self, model, scenarios, data, self._weights[chosen], self.linked_pairs(model))
+    def _trace(self, model: Any, number: int) -> Template:
+        return Template(self.name, model, number, self._given(model), self.linked_pairs(model))
 
     def _rows(self, key: str, values: ArrayLike) -> Floats:
         try:
@@ -221,25 +259,38 @@ class Scenarios:
             raise ModelError(
                 f"The data {key!r} of {self.name} has the shape {rows.shape}, and needs {self._count} rows"
             )
-        for place in np.argwhere(np.isnan(rows))[:1]:
-            raise ModelError(f"The data {key!r} of {self.name} is NaN for scenario {place[0]}")
+        if (missing := np.isnan(rows)).any():
+            raise ModelError(
+                f"The data {key!r} of {self.name} is NaN for scenario {np.argwhere(missing)[0, 0]}"
+            )
         return rows
 
-    def _columns(self, model: Any, data: Mapping[str, Floats], chosen: slice) -> Iterator[tuple[Any, Floats]]:
-        """Each scalar that the data sets, with its values in the chosen scenarios."""
-        for key, rows in data.items():
-            component = self.component(model, key)
-            ctype = getattr(component, "ctype", None)
-            if not (ctype is pyo.Var or (ctype is pyo.Param and component.parent_component().mutable)):
-                raise ModelError(
-                    f"The data {key!r} of {self.name} needs a Var, or a Param declared with mutable=True"
-                )
-            items, shape = members(component), shape_of(component)
-            if rows.shape[1:] not in (shape, (len(items),)) and rows[0].size * len(items) != 1:
-                raise ModelError(
-                    f"The data {key!r} of {self.name} has rows of shape {rows.shape[1:]}, and needs {shape}"
-                )
-            yield from zip(items, rows[chosen].reshape(-1, len(items)).T, strict=True)
+    def _values(self, chosen: slice) -> Floats:
+        """By scenario: a row for each scalar that the data sets, and one for the weights."""
+        count = chosen.stop - chosen.start
+        return np.concatenate(
+            [rows[chosen].reshape(count, -1).T for rows in (*self._data.values(), self._weights)]
+        )
+
+    def _given(self, model: Any) -> list[Any]:
+        return members([self._checked(model, key, rows) for key, rows in self._data.items()])
+
+    def _checked(self, model: Any, key: str, rows: Floats) -> Any:
+        """The component that some data is for."""
+        component = self.component(model, key)
+        if model is self._template and key in self._data and self._data[key].shape == rows.shape:
+            return component
+        ctype = getattr(component, "ctype", None)
+        if not (ctype is pyo.Var or (ctype is pyo.Param and component.parent_component().mutable)):
+            raise ModelError(
+                f"The data {key!r} of {self.name} needs a Var, or a Param declared with mutable=True"
+            )
+        size, shape = len(members(component)), shape_of(component)
+        if rows.shape[1:] not in (shape, (size,)) and rows[0].size * size != 1:
+            raise ModelError(
+                f"The data {key!r} of {self.name} has rows of shape {rows.shape[1:]}, and needs {shape}"
+            )
+        return component
 
 
 def _count(name: str, count: int | None, arrays: list[Any]) -> int:
@@ -262,6 +313,11 @@ def _starting_from(group: Group, solved: list[tuple[Ints, Floats]]) -> Group:
     start = table.start.copy()
     for scenarios, values in solved:
         if len(values) == len(start):
-            _, new, old = np.intersect1d(group.scenarios, scenarios, assume_unique=True, return_indices=True)
-            start[:, new] = values[:, old]
-    return replace(group, source=replace(group.source, table=replace(table, start=start)))
+            new: Ints | slice = slice(None)
+            old = new
+            if not np.array_equal(scenarios, group.scenarios):
+                _, new, old = np.intersect1d(
+                    group.scenarios, scenarios, assume_unique=True, return_indices=True
+                )
+            start[:, new] = np.where(np.isnan(values[:, old]), start[:, new], values[:, old])
+    return group.with_table(replace(table, start=start))

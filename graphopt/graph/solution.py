@@ -2,94 +2,95 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import pyomo.environ as pyo
-from pyomo.core.expr import identify_variables, replace_expressions
 
-from ..compile.compiled import CompiledGraph
-from ..compile.link_duals import link_multipliers
-from ..compile.template import Group
+from ..compile.link_duals import Multipliers
 from ..errors import ModelError
-from ..solvers import Iteration, Result, Status
+from ..solvers import Iteration, Status
 from ..solvers.arrays import Floats, Ints, positions
 from ..solvers.comm import Communicator
-from ..solvers.nlp import Point
 from .components import members, reusable, shape_of
+from .outcome import Catalogue, Outcome, Sheet, lookup, shaped
 from .scenarios import ScenarioComponent, Scenarios
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 Chosen = int | Sequence[int] | Ints | slice | Literal["local"] | None
+Compilation = Literal["full", "layout", "none"]
 
 
 class Progress:
     """One iterate, as the callback of `ModelGraph.solve` sees it."""
 
-    def __init__(self, compiled: CompiledGraph, iteration: Iteration, x: Floats, sign: float) -> None:
-        self._compiled, self._x = compiled, x
-        if compiled.comm.size > 1:
+    def __init__(self, catalogue: Catalogue, iteration: Iteration, values: Callable[[], Floats]) -> None:
+        self._catalogue, self._read = catalogue, values
+        if catalogue.comm.size > 1:
             # This takes all the ranks, and a callback may ask for a value on one of them.
             _ = self._values
         self.iteration = iteration.number
-        #: "reduced", "interior", "restoration" or "ipopt".
+        #: "reduced", "interior", "restoration", "ipopt", "benders" or "schwarz".
         self.phase = iteration.phase
-        self.objective = sign * iteration.objective
+        self.objective = iteration.objective
         #: The largest excess over a constraint or a bound.
         self.violation = iteration.violation
+        self.bound = iteration.bound
         self.seconds = iteration.seconds
 
     def value(self, item: Any) -> Any:
         """As `Solution.value`, for the variables of nodes."""
-        return _node_values(self._compiled, item, self._values)
+        return self._catalogue.evaluate(item, self._values)
 
     @cached_property
     def _values(self) -> Floats:
-        return self._compiled.node_values(self._x)
+        return self._read()
 
 
 class Solution:
     """The last iterate of a solve. Later edits and solves do not change it."""
 
     def __init__(
-        self,
-        compiled: CompiledGraph,
-        result: Result,
-        values: list[Floats],
-        sign: float,
-        log: list[Iteration],
-        sets: list[Scenarios],
+        self, catalogue: Catalogue, outcome: Outcome, message: str, compilation: Compilation
     ) -> None:
-        self._compiled, self._values, self._sign = compiled, values, sign
-        self._sets = sets
-        self._multipliers = compiled.multipliers(result.multipliers)
-        point = Point(compiled.nlp, result.x)
+        self._catalogue, self._values, self._read_multipliers = catalogue, outcome.values, outcome.multipliers
+        log, comm = outcome.log, catalogue.comm
         #: A string such as "optimal" or "infeasible".
-        self.status: Status = result.status
-        self.objective: float = sign * point.objective + 0.0
+        self.status: Status = outcome.status
+        self.objective: float = catalogue.sign * outcome.objective + 0.0
+        #: No feasible point has a better objective. None unless the solver proves such a bound.
+        self.bound: float | None = None if outcome.bound is None else catalogue.sign * outcome.bound
         #: The largest excess over a constraint.
-        self.violation: float = point.violation
-        self.iterations: int = result.iterations
+        self.violation: float = outcome.violation
+        self.iterations: int = outcome.iterations
         #: Why the solve failed, if it did.
-        self.message: str = result.detail
-        self.log: list[Iteration] = [entry._replace(objective=sign * entry.objective) for entry in log]
+        self.message: str = message
+        self.log: list[Iteration] = log
+        #: "full" if expressions were read, "layout" if only the blocks were laid out anew, or "none".
+        self.compilation = compilation
         #: This rank's seconds, by task.
-        self.timings: dict[str, float] = {}
+        self.timings: dict[str, float] = outcome.timings
         #: This rank's collective calls, and the bytes that it gave to them.
-        self.messages, self.message_bytes = compiled.comm.n_calls, compiled.comm.n_bytes
+        self.messages, self.message_bytes = comm.n_calls, comm.n_bytes
         #: How `SchurSolver` solved its last Newton system.
         self.method: str | None = next((entry.method for entry in reversed(log) if entry.method), None)
         self.krylov_iterations: int = sum(entry.krylov_iterations for entry in log)
         shares = [entry.compression for entry in log if entry.compression is not None]
         #: The mean share of the blocks that the clustering preconditioner left out, if it was used.
         self.compression: float | None = float(np.mean(shares)) if shares else None
-        if compiled.comm.size > 1:
+        if comm.size > 1 and self.has_duals:
             # This takes all the ranks, and a script may ask for a link's dual on one of them.
-            _ = self._link_multipliers
+            _ = self._multipliers
 
     def __repr__(self) -> str:
         return (
             f"Solution(status='{self.status}', objective={self.objective:.10g}, iterations={self.iterations})"
         )
+
+    @property
+    def has_duals(self) -> bool:
+        return self._read_multipliers is not None
 
     def value(self, item: Any, scenarios: Chosen = None) -> Any:
         """A float for a variable or an expression, and an array for an indexed one or a sequence.
@@ -99,61 +100,62 @@ class Solution:
         sent. With "local" it gives the `local_scenarios`, and is not collective.
         """
         if not _of_scenarios(item, scenarios):
-            return _node_values(self._compiled, item, self._values[-1][:, 0])
+            return self._catalogue.evaluate(item, self._values[-1][:, 0])
         return self._over_scenarios(
             item,
             scenarios,
-            lambda index, group, parts: self._values[index][_find(group.source.variables, parts, "variable")],
+            lambda index, sheet, parts: self._values[index][_find(sheet.variables, parts, "variable")],
         )
 
     def dual(self, item: Any, scenarios: Chosen = None) -> Any:
         """d(objective)/dε when the bound of a constraint or link is raised by ε. Shaped as `value` is."""
+        multipliers, sign = self._multipliers, self._catalogue.sign
         if not _of_scenarios(item, scenarios):
-            parts = members(item := reusable(item))
-            rows = _lookup(self._node_rows, parts, "constraint or link")
-            multipliers = self._multipliers[-1][:, 0]
-            if np.isin(rows, self._compiled.presolve.classes.aliases.rows).any():
-                multipliers[self._compiled.presolve.classes.aliases.rows] = self._link_multipliers[-1]
-            return _shaped(0.0 - self._sign * multipliers[rows], item)
+            rows = lookup(self._catalogue.row_index, members(item := reusable(item)), "constraint or link")
+            return shaped(0.0 - sign * multipliers.rows[-1][rows, 0], item)
 
-        def duals(index: int, group: Group, parts: list[Any]) -> Floats:
+        def duals(index: int, sheet: Sheet, parts: list[Any]) -> Floats:
             if not item.is_link:
-                return (
-                    0.0 - self._sign * self._multipliers[index][_find(group.source.rows, parts, "constraint")]
-                )
-            links = positions(group.linked, len(group.source.variables))[
-                _find(group.source.variables, parts, "variable")
-            ]
-            return 0.0 - self._sign * self._link_multipliers[index][links]
+                return 0.0 - sign * multipliers.rows[index][_find(sheet.rows, parts, "constraint")]
+            links = positions(sheet.linked, len(sheet.variables))[_find(sheet.variables, parts, "variable")]
+            return 0.0 - sign * multipliers.links[index][links]
 
         return self._over_scenarios(item, scenarios, duals)
 
+    def values_table(self, *items: Any) -> "pd.DataFrame":
+        """A row for each member of some variables, nodes or scenario sets, or of all. Collective."""
+        from .frames import values_frame
+
+        return values_frame(self._catalogue, self._values, items)
+
+    def duals_table(self, *items: Any) -> "pd.DataFrame":
+        """As `values_table`, for constraints and links."""
+        from .frames import duals_frame
+
+        return duals_frame(self._catalogue, self._multipliers, items)
+
     def local_scenarios(self, scenarios: Scenarios) -> Ints:
         """The numbers of the scenarios that this rank holds, in order."""
-        if scenarios not in self._sets:
+        if scenarios not in self._catalogue.sets.values():
             raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
-        held = [group.scenarios for group in self._compiled.groups if group.owner is scenarios]
+        held = [sheet.scenarios for sheet in self._catalogue.sheets if sheet.owner is scenarios]
         return np.sort(np.concatenate([np.empty(0, int), *held]))
 
     @cached_property
-    def _node_rows(self) -> dict[int, int]:
-        return {
-            id(row): index
-            for index, row in enumerate(self._compiled.nodes.source.rows)
-            if row.ctype is pyo.Constraint
-        }
-
-    @cached_property
-    def _link_multipliers(self) -> list[Floats]:
+    def _multipliers(self) -> Multipliers:
+        if self._read_multipliers is None:
+            raise ModelError(
+                "This solve gave no duals. If the graph has integer variables, fix them and solve again."
+            )
         with np.errstate(all="ignore"):
-            return link_multipliers(self._compiled, self._values, self._multipliers)
+            return self._read_multipliers()
 
     def _over_scenarios(
-        self, item: ScenarioComponent, chosen: Chosen, read: Callable[[int, Group, list[Any]], Floats]
+        self, item: ScenarioComponent, chosen: Chosen, read: Callable[[int, Sheet, list[Any]], Floats]
     ) -> Any:
         """One array, or a list of arrays where the scenarios' shapes differ."""
         scenarios, local = item.scenarios, isinstance(chosen, str) and chosen == "local"
-        comm = Communicator() if local else self._compiled.comm
+        comm = Communicator() if local else self._catalogue.comm
         with comm.together():
             held = self.local_scenarios(scenarios)
             wanted = held if local else scenarios.numbers(chosen)
@@ -161,10 +163,10 @@ class Solution:
         needed = held if comm.any(chosen is None) else np.concatenate(comm.gather(wanted), axis=None)
         found = []
         with comm.together():
-            for index, group in enumerate(self._compiled.groups):
-                if group.owner is scenarios and (lanes := np.isin(group.scenarios, needed)).any():
-                    component = scenarios.component(group.model, item.name)
-                    matrix, numbers = read(index, group, members(component)).T[lanes], group.scenarios[lanes]
+            for index, sheet in enumerate(self._catalogue.sheets):
+                if sheet.owner is scenarios and (lanes := np.isin(sheet.scenarios, needed)).any():
+                    component = scenarios.component(sheet.model, item.name)
+                    matrix, numbers = read(index, sheet, members(component)).T[lanes], sheet.scenarios[lanes]
                     found.append((numbers, matrix.reshape(len(numbers), *shape_of(component))))
         found = [part for parts in comm.gather(found) for part in parts]
         if not wanted.size:
@@ -184,35 +186,5 @@ def _of_scenarios(item: Any, chosen: Chosen) -> bool:
     return isinstance(item, ScenarioComponent)
 
 
-def _lookup(index: dict[int, int], items: list[Any], kind: str) -> Ints:
-    try:
-        return np.array([index[id(item)] for item in items], int)
-    except KeyError:
-        missing = next(item for item in items if id(item) not in index)
-        raise ModelError(f"{missing} is not an active {kind} of this solve") from None
-
-
 def _find(among: Any, items: list[Any], kind: str) -> Ints:
-    return _lookup({id(item): index for index, item in enumerate(among)}, items, kind)
-
-
-def _shaped(values: Floats, item: Any) -> Any:
-    shape = shape_of(item)
-    return values.reshape(shape) if shape else float(values[0])
-
-
-def _node_values(compiled: CompiledGraph, item: Any, values: Floats) -> Any:
-    parts, index = members(item := reusable(item)), compiled.nodes.index
-    if all(id(part) in index for part in parts):
-        return _shaped(values[_lookup(index, parts, "variable")], item)
-    expressions = [
-        getattr(part, "expr", part) if getattr(part, "ctype", None) is not pyo.Constraint else part.body
-        for part in parts
-    ]
-    variables = [variable for expression in expressions for variable in identify_variables(expression)]
-    numbers = dict(
-        zip(map(id, variables), values[_lookup(index, variables, "variable")].tolist(), strict=True)
-    )
-    return _shaped(
-        np.array([pyo.value(replace_expressions(expression, numbers)) for expression in expressions]), item
-    )
+    return lookup({id(item): index for index, item in enumerate(among)}, items, kind)

@@ -1,29 +1,28 @@
-"""Compiles a graph, runs a solver on it, and reports the outcome."""
+"""Reads a graph, runs a solver on it, and reports the outcome."""
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from pyomo.common.gc_manager import PauseGC
 
-from ..compile.agreement import agreed
 from ..compile.compiled import CompiledGraph
+from ..compile.contents import Contents
 from ..compile.faults import worst_row
-from ..compile.nodes import read_nodes
-from ..compile.read import Contents
-from ..compile.template import Group
-from ..errors import EvaluationError, InfeasibleError, LimitError, ModelError, SolveError, UnboundedError
-from ..solvers import Iteration, Result, SchurSolver, Solver, Status
-from ..solvers.arrays import Floats
+from ..errors import EvaluationError, InfeasibleError, LimitError, SolveError, UnboundedError
+from ..solvers import HighsSolver, SchurSolver, Status
 from ..solvers.comm import Communicator
-from ..solvers.monitor import Monitor
-from ..solvers.nlp import Point
+from ..solvers.interface import SOLVED, BaseSolver
 from .components import load
-from .log import print_iteration, print_summary
+from .external import solve_externally
+from .log import print_summary
+from .methods import Run, prints
+from .outcome import Catalogue, Outcome
 from .parts import Parts
-from .restart import Restart
-from .solution import Progress, Solution
+from .scope import Scope
+from .session import Session
+from .solution import Compilation, Progress, Solution
 
 _FAILURES: dict[Status, tuple[type[SolveError], str]] = {
     Status.INFEASIBLE: (InfeasibleError, "The model is infeasible, at least near this start"),
@@ -38,114 +37,84 @@ _FAILURES: dict[Status, tuple[type[SolveError], str]] = {
 }
 
 
-def solver_or_default(solver: Solver | None) -> Solver:
-    if solver is not None and not isinstance(solver, Solver):
-        raise TypeError(f"solver must be a SchurSolver() or an IpoptSolver(), not {solver!r}")
-    return solver or SchurSolver()
-
-
-def compile_graph(parts: Parts, comm: Communicator) -> tuple[CompiledGraph, bool]:
-    """The graph's NLP, and whether that minimises the negative of an objective to be maximised."""
-    if not parts.nodes and not parts.scenarios:
-        raise ModelError("The graph has no nodes")
-    contents = {name: Contents.of(node) for name, node in parts.nodes.items()}
-    solved = [scenarios.solved_values(comm) for scenarios in parts.scenarios.values()]
-    groups: list[Group] = []
-    with comm.together():
-        first_rank = 0
-        for scenarios, values in zip(parts.scenarios.values(), solved, strict=True):
-            groups += scenarios.groups(comm, first_rank, values)
-            first_rank += len(scenarios)
-    of_scenarios = comm.gather([(group.owner.name, sense) for group in groups for sense in group.senses])
-    maximise = parts.maximises(
-        [(name, item.sense) for name, node in contents.items() for item in node.objectives],
-        [item for part in of_scenarios for item in part],
-    )
-    links = [link for link in parts.links.values() if link.active]
-    with comm.together():
-        nodes = read_nodes(list(contents.values()), links, parts.objective, parts.describe)
-    if comm.size > 1:
-        nodes = agreed(nodes, {name: item.outline() for name, item in parts.scenarios.items()}, groups, comm)
-    return CompiledGraph(nodes, groups, comm), maximise
+def compile_graph(parts: Parts) -> CompiledGraph:
+    """On one rank, and shared with no solve."""
+    reading = Session().read(Scope(parts), Communicator())
+    return CompiledGraph(reading.nodes, reading.groups, reading.comm)
 
 
 def solve(
     parts: Parts,
-    solver: Solver,
+    session: Session,
+    solver: Any,
     check: bool,
     callback: Callable[[Progress], bool | None] | None,
     verbose: bool,
     warm_start: bool,
 ) -> Solution:
-    comm, began = solver.communicator(), time.perf_counter()
-    # Reading makes many small objects, each batch of which would set off a scan of the whole model.
+    began, restart = time.perf_counter(), session.restart
     with PauseGC():
-        compiled, maximise = compile_graph(parts, comm)
-    nlp, sign = compiled.nlp, -1.0 if maximise else 1.0
-
-    if not comm.any(not warm_start or parts.restart is None):
-        assert parts.restart is not None
-        nlp.multipliers = parts.restart.multipliers(compiled, maximise)
-    compiling = time.perf_counter() - began
-    # Every rank runs IPOPT by itself, and only one should print.
-    verbose = verbose and (comm if comm.is_mpi else Communicator.world()).rank == 0
-
-    # A script may give a callback to one rank alone.
-    watched = comm.any(callback is not None)
-
-    def relay(iteration: Iteration, x: Floats) -> bool | None:
-        progress = Progress(compiled, iteration, x, sign) if watched else None
-        if verbose:
-            print_iteration(iteration._replace(objective=sign * iteration.objective), len(monitor.log) - 1)
-        return callback(progress) if callback and progress else None
-
-    monitor = Monitor(
-        comm, solver.max_iter, solver.time_limit, relay if comm.any(watched or verbose) else None
-    )
-    if compiled.conflict is None and comm.any(len(nlp.start) > 0):
-        with comm.ending_all(), monitor.running():
-            result = solver.solve(nlp, monitor)
+        scope = Scope(parts)
+    compilation: Compilation = "full"
+    if solver is None or isinstance(solver, BaseSolver):
+        reading = session.read(scope, (solver or SchurSolver()).communicator())
+        traced = reading.traced
+        if solver is None:
+            integers = reading.comm.any(any(len(source.integers) for source in reading.sources))
+            solver = HighsSolver() if integers else SchurSolver()
+            if integers and reading.comm.size > 1:
+                reading = session.read(scope, solver.communicator())
+        catalogue, verbose = reading.catalogue, verbose and prints(reading.comm)
+        outcome = (run := Run(session, reading, callback, verbose, warm_start))(solver)
+        outcome.timings = {"compiling": run.started - began} | outcome.timings
+        compilation = "full" if traced else "layout" if run.is_relaid else "none"
+        message = _reason(outcome)
+        if run.conflict:
+            message = f"{run.conflict}."
+        elif message and np.isfinite(outcome.values[-1]).all():
+            with np.errstate(all="ignore"):
+                message = f"{message} {worst_row(reading.sources, outcome.values, reading.comm)}".strip()
     else:
-        start = np.clip(np.nan_to_num(nlp.start), nlp.lower, nlp.upper)
-        status = Status.OPTIMAL if Point(nlp, start).has_values() else Status.EVALUATION_ERROR
-        result = Result(
-            Status.INFEASIBLE if compiled.conflict else status, start, np.zeros(len(nlp.row_lower))
-        )
+        if callback is not None:
+            raise TypeError("A callback needs one of graphopt's own solvers")
+        verbose = verbose and prints(Communicator())
+        catalogue, outcome = solve_externally(scope, solver, verbose)
+        message = _reason(outcome)
 
-    with np.errstate(all="ignore"):
-        values = compiled.values(result.x)
-        message = ""
-        if result.status in _FAILURES:
-            reason = ": ".join(filter(None, [_FAILURES[result.status][1], result.detail]))
-            message = (
-                f"{compiled.conflict}."
-                if compiled.conflict
-                else f"{reason}. {worst_row(compiled, values)}".strip()
-            )
-        solution = Solution(
-            compiled,
-            replace(result, detail=message),
-            values,
-            sign,
-            monitor.log,
-            list(parts.scenarios.values()),
-        )
-
+    solution, status = Solution(catalogue, outcome, message, compilation), outcome.status
     # A failed solve must not spoil the start of the next, but one that was cut short can be resumed.
-    if result.status not in _FAILURES or _FAILURES[result.status][0] is LimitError:
-        load(compiled.nodes.source.variables, values[-1][:, 0])
-        converged = result.status in (Status.OPTIMAL, Status.ACCEPTABLE)
-        parts.restart = Restart(compiled, values, result.multipliers, maximise) if converged else None
-        for scenarios in parts.scenarios.values():
-            pairs = zip(compiled.groups, values, strict=False)
-            scenarios.remember(
-                [(group.scenarios, matrix) for group, matrix in pairs if group.owner is scenarios], comm
-            )
-    solution.timings = {"compiling": compiling} | nlp.stopwatch.seconds()
+    if status not in _FAILURES or _FAILURES[status][0] is LimitError:
+        _load(scope, catalogue, outcome, solution)
+        if session.restart is restart:
+            session.restart = None
     if verbose:
         print_summary(solution)
-    if result.status is Status.INTERRUPTED:
+    if status is Status.INTERRUPTED:
         raise KeyboardInterrupt
-    if check and result.status in _FAILURES:
-        raise _FAILURES[result.status][0](message, solution)
+    if check and status in _FAILURES:
+        raise _FAILURES[status][0](message, solution)
     return solution
+
+
+def _reason(outcome: Outcome) -> str:
+    if outcome.status not in _FAILURES:
+        return ""
+    return ": ".join(filter(None, [_FAILURES[outcome.status][1], outcome.detail])) + "."
+
+
+def _load(scope: Scope, catalogue: Catalogue, outcome: Outcome, solution: Solution) -> None:
+    load(catalogue.variables, outcome.values[-1][:, 0])
+    for scenarios in scope.sets.values():
+        pairs = zip(catalogue.sheets, outcome.values, strict=False)
+        held = [(sheet.scenarios, matrix) for sheet, matrix in pairs if sheet.owner is scenarios]
+        scenarios.remember(held, catalogue.comm)
+    for suffix in scope.suffixes:
+        if suffix.local_name == "dual" and suffix.import_enabled():
+            suffix.clear_all_values()
+            if solution.has_duals and outcome.status in SOLVED:
+                rows = [
+                    row
+                    for row in Contents(suffix.parent_block()).constraints
+                    if id(row) in catalogue.row_index
+                ]
+                suffix.update(zip(rows, solution.dual(rows).tolist(), strict=True))

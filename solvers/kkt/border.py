@@ -17,7 +17,6 @@ class BorderMatrix:
         self, comm: Communicator, size: int, parts: Sequence[tuple[Ints, Ints]], sparse: bool = False
     ) -> None:
         """Each part gives (entries, lanes) rows and columns in either triangle, or one lane for all."""
-        self._comm = comm
         self._slots = [np.maximum(i, j) * size + np.minimum(i, j) for i, j in parts]
         self._diagonal = np.arange(size) * (size + 1)
         self.pattern: tuple[Ints, Ints] | None = None
@@ -37,7 +36,7 @@ class BorderMatrix:
         slots = self._slots[part]
         np.add.at(self._values, slots.ravel(), values.sum(axis=1) if slots.shape[1] == 1 else values.ravel())
 
-    def total(self, diagonal: Floats | float = 0.0) -> Floats:
+    def total(self, comm: Communicator, diagonal: Floats | float = 0.0) -> Floats:
         """Sum what the ranks have added, and add a diagonal."""
-        self._comm.add_up(self._values)[self._diagonal] += diagonal
+        comm.add_up(self._values)[self._diagonal] += diagonal
         return self._values

@@ -81,7 +81,9 @@ class ExplicitSchur:
         if np.isnan(negative) or not arrowhead.size:
             return None if np.isnan(negative) else int(negative)
         with nlp.stopwatch("border"):
-            count = self._solver.factor(self._matrix.total(arrowhead.border_of(*arrowhead.diagonals)))
+            count = self._solver.factor(
+                self._matrix.total(nlp.comm, arrowhead.border_of(*arrowhead.diagonals))
+            )
         return None if count is None else int(negative) + count
 
     def _eliminate_blocks(self) -> float:

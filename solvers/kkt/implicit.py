@@ -133,7 +133,9 @@ class ImplicitSchur:
 
         def summed(matrix: BorderMatrix) -> coo_array:
             assert matrix.pattern is not None
-            return coo_array((matrix.total().copy(), matrix.pattern), (arrowhead.size, arrowhead.size))
+            return coo_array(
+                (matrix.total(arrowhead.nlp.comm).copy(), matrix.pattern), (arrowhead.size, arrowhead.size)
+            )
 
         corner, linked = summed(self._corner), summed(self._linked_rows)
         diagonal, everywhere = arrowhead.border_of(*arrowhead.diagonals), np.arange(arrowhead.size)

@@ -12,11 +12,10 @@ from random_graphs import SHAPES, shaped_graph
 from graphopt import ModelError, ModelGraph
 from graphopt.graph.solve import compile_graph
 from graphopt.solvers import IpoptSolver
-from graphopt.solvers.comm import Communicator
 
 
 def compiled(graph):
-    return compile_graph(graph._parts, Communicator())[0].nlp
+    return compile_graph(graph._parts).nlp
 
 
 def twice(value):

@@ -3,7 +3,9 @@
 import numpy as np
 import pyomo.environ as pyo
 import pytest
-from known_problems import SOLVERS
+from checks import kkt_error
+from collection import flat_with_duals
+from known_problems import SOLVERS, farmer
 from pyomo.core.base.matrix_constraint import MatrixConstraint
 from pyomo.dae import ContinuousSet, DerivativeVar
 from pyomo.gdp import Disjunction
@@ -128,3 +130,67 @@ def test_a_refused_edit_changes_nothing(single):
         with pytest.raises(ModelError, match=cause):
             edit()
     assert graph.solve().value(node.x) == pytest.approx(4)
+
+
+@pytest.mark.parametrize("as_template", [False, True])
+def test_units(as_template):
+    m, units = pyo.ConcreteModel(), pyo.units
+    m.flow, m.power = pyo.Var(units=units.kg / units.s), pyo.Var(units=units.kW, bounds=(0, 2 * units.MW))
+    m.heat = pyo.Param(mutable=True, initialize=4000, units=units.J / units.kg)
+    m.balance = pyo.Constraint(expr=m.power == units.convert(m.heat * m.flow, units.kW))
+    m.most = pyo.Objective(expr=m.flow, sense=pyo.maximize)
+    graph = ModelGraph()
+    flow = graph.add_scenarios("s", m, count=1)["flow"] if as_template else graph.add_node("n", m).flow
+    assert graph.solve().value(flow) == pytest.approx(500)
+
+
+def tiny_and_huge(scaled):
+    """Its optima are (2e-9, 3e9) and (3e-9, 2e9), which no solver finds in these units."""
+    m = pyo.ConcreteModel()
+    m.x, m.y = pyo.Var(bounds=(0, None), initialize=1e-9), pyo.Var(initialize=2e9)
+    m.product = pyo.Constraint(expr=1e-12 * m.x * m.y <= 6e-12)
+    m.cost = pyo.Objective(expr=1e-10 * ((1e9 * m.x - 5) ** 2 + (1e-9 * m.y - 5) ** 2))
+    if scaled:
+        m.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
+        m.scaling_factor.update([(m.x, 1e9), (m.y, 1e-9), (m.product, 1e12), (m.cost, 1e10)])
+    return m
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("form", ["node", "template", "split"])
+def test_scaling_factors_are_used_and_the_results_are_unscaled(form, solver):
+    def solved(scaled):
+        m = tiny_and_huge(scaled)
+        graph, x, product = ModelGraph.from_model(m, 2) if form == "split" else ModelGraph(), m.x, m.product
+        if form == "node":
+            graph.add_node("n", m)
+        elif form == "template":
+            scenarios = graph.add_scenarios("s", m, count=1)
+            x, product = scenarios["x"], scenarios["product"]
+        solution = graph.solve(solver(), check=False)
+        found = 1e10 * solution.objective, 1e9 * solution.value(x), solution.dual(product)
+        return np.hstack(found), solution
+
+    # Along the edge x·y = 6 the cost is least where x + y = 5, with a slope of −2 by the product.
+    (objective, x, dual), solution = solved(True)
+    assert (objective, x * (5 - x), dual) == pytest.approx((13, 6, -200), rel=1e-5)
+    assert solution.log[-1].objective == pytest.approx(solution.objective) and solution.violation < 1e-18
+    assert solved(False)[0][0] != pytest.approx(13, rel=1e-3)
+
+
+@pytest.mark.parametrize("style", ["nodes", "template"])
+def test_scaling_linked_variables_changes_no_answer(style):
+    graph = farmer(style).graph
+    expected, master = graph.solve().duals_table(), graph["master"]
+    master.scaling_factor = pyo.Suffix()
+    for factor in 0.01, 0.1:
+        master.scaling_factor.update([(master.acres, factor), (master.land, 3), (master.cost, 0.5)])
+        solution = graph.solve()
+        assert solution.value(master.acres) == pytest.approx([170, 80, 250])
+        assert solution.duals_table().dual[0] == pytest.approx(expected.dual[0])
+        assert kkt_error(*flat_with_duals(graph, solution)) < 1e-3
+    assert solution.compilation == "none"
+    assert graph.flatten().scaling_factor[master.land] == 3
+    master.scaling_factor[master.land] = 0
+    with pytest.raises(ModelError, match=r"scaling factor of constraint master\.land"):
+        graph.solve()

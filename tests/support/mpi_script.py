@@ -95,10 +95,10 @@ for shape in SHAPES:
 graph = farmer.graph(400)
 harvest, cold = graph.scenarios["harvest"], graph.solve()
 everything, mine = cold.value(harvest["sold"]), cold.local_scenarios(harvest)
-sent = cold._compiled.comm.n_bytes
+sent = cold._catalogue.comm.n_bytes
 reads = {
     "one": (cold.value(harvest["sold"], 399 - rank) == everything[399 - rank]).all(),
-    "few bytes": cold._compiled.comm.n_bytes - sent < 2000,
+    "few bytes": cold._catalogue.comm.n_bytes - sent < 2000,
     # Called on one rank alone.
     "local": rank > 0 or (cold.value(harvest["sold"], "local") == everything[mine]).all(),
     "held": abs(len(mine) - 400 / MPI.COMM_WORLD.size) < 1,
@@ -122,7 +122,8 @@ def sized(size):
 graph, built = ModelGraph(), []
 for index in range(12):
     graph.add_node(f"n{index}", sized(1 if index % 3 else 1600 + index))
-node_load = len(graph.solve()._compiled.nlp.lower)
+graph.solve()
+node_load = len(graph._session.compiled.nlp.lower)
 graph, built = ModelGraph(), []
 graph.add_scenarios("s", lambda index: sized(index + 1), count=36)
 graph.solve()

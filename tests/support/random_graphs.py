@@ -203,3 +203,82 @@ def two_stage_graph(size=30, seed=0, shared=6, convex=True):
     data = {"demand": rng.uniform(0.5, 3, (size, shared)), "gain": rng.uniform(0.5, 1.5, (size, shared))}
     graph.add_scenarios("s", m, data, {"x": master.x}, rng.dirichlet(np.full(size, 5)))
     return graph
+
+
+def nested_graph(seed):
+    """Strictly convex, in subgraphs of any depth. It may have a scenario set, and may maximise."""
+    rng = np.random.default_rng(seed)
+    graphs, nodes, sense = [graph := ModelGraph()], [], rng.choice([1, -1])
+    for index in range(rng.integers(0, 4)):
+        graphs.append(graphs[rng.integers(len(graphs))].add_subgraph(f"g{index}"))
+
+    def fill(node):
+        node.target = pyo.Param(mutable=True, initialize=2 * rng.normal())
+        node.x = pyo.Var(range(3), bounds=(-1 - rng.random(), 1 + rng.random()))
+        node.row = pyo.Constraint(expr=pyo.exp(node.x[0]) + rng.normal() * node.x[1] <= 1.2)
+        cost = sum((x - node.target - rng.normal()) ** 2 for x in node.x.values())
+        node.cost = pyo.Objective(expr=sense * cost, sense=pyo.minimize if sense > 0 else pyo.maximize)
+        return node
+
+    for index in range(rng.integers(3, 9)):
+        nodes.append(fill(graphs[rng.integers(len(graphs))].add_node(f"n{index}")))
+    for index in range(1, len(nodes)):
+        a, b, c = nodes[index], nodes[rng.integers(index)], nodes[rng.integers(index)]
+        relation = [
+            a.x[2] == b.x[2],
+            a.x[0] + rng.normal() * b.x[1] == 0,
+            a.x[1] + rng.normal() * b.x[0] + rng.normal() * c.x[1] >= -0.1,
+        ][rng.integers(3)]
+        homes = [each for each in graphs if all(each.node_of(node.x) for node in (a, b, c))]
+        homes[rng.integers(len(homes))].link(relation, name=f"tie{index}" if rng.random() < 0.3 else None)
+    for subgraph in graphs[1:]:
+        if subgraph.all_nodes and rng.random() < 0.3:
+            own = subgraph.all_nodes
+            total = sum(node.cost.expr for node in own) + sense * (own[0].x[0] - own[-1].x[1]) ** 2
+            subgraph.set_objective(total, own[0].cost.sense)
+    if rng.random() < 0.4:
+        data = {"target": rng.normal(size=3)}
+        graph.add_scenarios("s", fill(pyo.ConcreteModel()), data, {"x[1]": nodes[0].x[1]}, [0.2, 0.3, 0.5])
+    return graph
+
+
+def linear_tree(seed, integers=False, cycles=False):
+    """Costs of both signs, free variables, and children that some choices of the parent make infeasible.
+
+    Each row holds at a hidden point, and the costs come from hidden duals, so that the optimum is finite.
+    """
+    rng, graph = np.random.default_rng(seed), ModelGraph()
+    hidden, costs, nodes = pyo.ComponentMap(), pyo.ComponentMap(), []
+    sense = rng.choice([1, -1])
+
+    def add_row(add, chosen):
+        slopes, kind = rng.normal(size=len(chosen)), rng.integers(3)
+        body = sum(float(slope) * x for slope, x in zip(slopes, chosen, strict=True))
+        level, room = float(slopes @ [hidden[x] for x in chosen]), rng.random()
+        add([body == level, body >= level - room, pyo.inequality(level - room, body, level + 0.3)][kind])
+        dual = rng.random() if kind == 1 else rng.normal()
+        for slope, x in zip(slopes, chosen, strict=True):
+            costs[x] += dual * slope
+
+    def some(node, count):
+        return [node.x[int(i)] for i in rng.choice(len(node.x), count, replace=False)]
+
+    for index in range(rng.integers(2, 10)):
+        nodes.append(node := graph.add_node(f"n{index}"))
+        node.x, node.rows = pyo.Var(range(rng.integers(3, 6))), pyo.ConstraintList()
+        for i, x in node.x.items():
+            hidden[x], kind = float(rng.integers(-2, 3)), rng.integers(3)
+            if integers and not index and i < 2:
+                x.domain, kind = pyo.Integers, 2
+            x.bounds = [(None, None), (hidden[x] - 1, None), (hidden[x] - 2, hidden[x] + 3)][kind]
+            costs[x] = [0.0, rng.random(), rng.normal()][kind]
+        for _ in range(rng.integers(1, 3)):
+            add_row(node.rows.add, some(node, 2))
+        for _ in range(1 + cycles if index else 0):
+            parent = nodes[rng.integers(index)]
+            for _ in range(rng.integers(1, 3)):
+                add_row(graph.link, some(node, 2) + some(parent, rng.integers(1, 3)))
+    for node in nodes:
+        cost = sum(float(costs[x]) * x for x in node.x.values()) - 7
+        node.cost = pyo.Objective(expr=sense * cost, sense=pyo.minimize if sense > 0 else pyo.maximize)
+    return graph

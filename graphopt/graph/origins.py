@@ -1,0 +1,76 @@
+"""What a graph was made from, when it shares that one's variables and constraints."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..errors import ModelError
+from .parts import Parts
+
+if TYPE_CHECKING:
+    from .scope import Scope
+
+
+class Origin(ABC):
+    @abstractmethod
+    def models(self) -> Iterator[Any]:
+        """The Pyomo models that hold the shared components, the oldest first."""
+
+    @abstractmethod
+    def earlier(self) -> list["Origin"]:
+        """The origins that this one has in turn."""
+
+    @abstractmethod
+    def amend(self, scope: "Scope") -> None:
+        """Bring in the edits made there since, or raise an error if that cannot be done."""
+
+    @abstractmethod
+    def copied(self, twin: Callable[[Any], Any]) -> "Origin":
+        """`twin` gives the copy of a component, a graph's parts or an origin."""
+
+
+class Derived(Origin):
+    """The graph that was partitioned, aggregated or cut down."""
+
+    def __init__(self, source: Parts, version: int | None = None) -> None:
+        self._source, self._version = source, source.version if version is None else version
+
+    def models(self) -> Iterator[Any]:
+        for origin in self.earlier():
+            yield from origin.models()
+        yield self._source.root
+
+    def earlier(self) -> list[Origin]:
+        return own_origins(self._source)
+
+    def amend(self, scope: "Scope") -> None:
+        if self._source.version != self._version:
+            raise ModelError(
+                "The graph that this one was made from has since had nodes, links or its objective added or "
+                "removed. Make this one again."
+            )
+        for _, parts in self._source.walk():
+            check_members(parts)
+
+    def copied(self, twin: Callable[[Any], Any]) -> Origin:
+        return Derived(twin(self._source), self._version)
+
+
+def own_origins(parts: Parts) -> list[Origin]:
+    return list(dict.fromkeys(each.origin for _, each in parts.walk() if each.origin is not None))
+
+
+def all_origins(parts: Parts) -> list[Origin]:
+    found = own_origins(parts)
+    for origin in found:
+        found += [each for each in origin.earlier() if each not in found]
+    return found
+
+
+def check_members(parts: Parts) -> None:
+    for name, (component, size) in parts.components.items():
+        if len(component) != size:
+            raise ModelError(
+                f"{name} has gained or lost members behind the graph's back. "
+                "Use graph.add_nodes, graph.link and graph.remove."
+            )

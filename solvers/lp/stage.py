@@ -1,0 +1,228 @@
+"""One stage of a tree, with the cuts that stand for the stages below it.
+
+    min  costᵀx + Σ θ_child    s.t.   its own rows in x and z,   z + s⁺ − s⁻ = the parent's values,   cuts
+
+The slacks s are zero, except when they measure how far the parent's values are from any that would do.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from highspy import HighsModelStatus
+from scipy.sparse import block_array, csr_array, eye_array
+
+from ..arrays import Floats, Ints, distinct, largest
+from ..interface import Status
+from .program import LinearProgram
+
+_OPTIONS = {
+    "presolve": "off",
+    "primal_feasibility_tolerance": 1e-9,
+    "dual_feasibility_tolerance": 1e-9,
+    "mip_feasibility_tolerance": 1e-9,
+}
+# Both lie above HiGHS's tolerances, or it could return the point that a cut was to remove.
+_NEAR, _SMALLEST_GAIN = 2e-8, 1e-8
+_SOLVED = HighsModelStatus.kOptimal, HighsModelStatus.kModelEmpty
+_WIDEST_BOX = 1e8
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """The first of a tree is its root. Only the stage's own rank knows its columns and rows."""
+
+    parent: int
+    depth: int
+    rank: int
+    columns: Ints
+    rows: Ints
+
+
+class Cut(NamedTuple):
+    """constant + slopesᵀx is at most the stage's θ, or for a feasibility cut at most zero."""
+
+    stage: int
+    #: Of the duals that it was made from, among that stage's.
+    number: int
+    columns: Ints
+    slopes: Floats
+    constant: float
+    is_feasibility: bool
+
+
+class StageProblem:
+    def __init__(
+        self, program: LinearProgram, stages: list[Stage], index: int, children: list[int], gap: float
+    ) -> None:
+        self._index, self.stage = index, (stage := stages[index])
+        rows = program.matrix[stage.rows]
+        #: The parent's columns that the rows read.
+        self._state: Ints = np.setdiff1d(distinct(rows.indices), stage.columns, assume_unique=True)
+        n, m, k = len(stage.columns), len(stage.rows), len(self._state)
+        self._own, self._copies = np.arange(n, dtype=np.int32), np.arange(n, n + k)
+        self._slacks, self._ties = (
+            np.arange(n + k, n + 3 * k, dtype=np.int32),
+            np.arange(m, m + k, dtype=np.int32),
+        )
+        self._estimates = {child: n + 3 * k + place for place, child in enumerate(children)}
+        identity, extra = eye_array(k), np.zeros(2 * k + len(children))
+        blocks: Any = [
+            [rows[:, stage.columns], rows[:, self._state], None, None, csr_array((m, len(children)))],
+            [None, identity, identity, -identity, None],
+        ]
+        self._cost = np.concatenate([program.cost[stage.columns], np.zeros(k), extra])
+        self._lower, self._upper = program.lower[stage.columns], program.upper[stage.columns]
+        self._highs: Any = LinearProgram(
+            self._cost,
+            0.0,
+            block_array(blocks, format="csr"),
+            np.concatenate([self._lower, np.full(k, -np.inf), extra]),
+            np.concatenate([self._upper, np.full(k, np.inf), extra]),
+            np.append(program.row_lower[stage.rows], np.zeros(k)),
+            np.append(program.row_upper[stage.rows], np.zeros(k)),
+            np.zeros(len(self._cost), bool),
+        ).in_highs(_OPTIONS | {"mip_rel_gap": gap, "mip_abs_gap": gap})
+        self._integers = np.empty(0, np.int32)
+        #: The children that have no cut on their cost yet. Their θ is held at zero, and bounds nothing.
+        self._unknown = set(children)
+        self._duals: list[Floats] = []
+        self._cuts: list[tuple[int, int]] = []
+        self._solution = np.zeros(len(self._cost))
+        sizes = np.abs(
+            np.concatenate(
+                [self._lower, self._upper, program.row_lower[stage.rows], program.row_upper[stage.rows]]
+            )
+        )
+        self._radius = self._first_radius = 10 * max(1.0, largest(sizes[sizes < np.inf]))
+        #: Whether it is unbounded as it stands, so that the last values were found inside a box.
+        self.is_boxed = False
+        #: From the last solve: a lower bound on the cost from this stage down, and a cut for its parent.
+        self.bound = -np.inf
+        self.cut: Cut | None = None
+
+    @property
+    def values(self) -> Floats:
+        values = np.clip(self._solution[self._own], self._lower, self._upper)
+        values[self._integers] = values[self._integers].round()
+        return values
+
+    def require_integers(self, integers: Ints) -> None:
+        self._integers = integers.astype(np.int32)
+        self._highs.changeColsIntegrality(len(integers), self._integers, np.ones(len(integers), np.uint8))
+        self._highs.setOptionValue("presolve", "on")
+
+    def solve(self, x: Floats, seconds: float) -> Status:
+        """With the parent's values in x. If it is infeasible and leaves no cut, no values would do."""
+        self.bound, self.cut, self.is_boxed = -np.inf, None, False
+        self._highs.setOptionValue("time_limit", self._highs.getRunTime() + max(0.0, seconds))
+        state = x[self._state]
+        if self._run_at(state) not in _SOLVED:
+            with self._measuring_distance():
+                if (status := self._run_at(state)) not in _SOLVED:
+                    return _failure(status)
+                if self._highs.getObjectiveValue() > _NEAR:
+                    self._leave_cut(state, is_feasibility=True)
+                    return Status.INFEASIBLE
+                state = np.array(self._highs.getSolution().col_value)[self._copies]
+            if self._run_at(state) not in _SOLVED:
+                return self._solve_in_box(state)
+        self._solution = np.array(self._highs.getSolution().col_value)
+        if not self._unknown:
+            self._leave_cut(state, is_feasibility=False)
+            self.bound = (
+                self._highs.getInfo().mip_dual_bound
+                if len(self._integers)
+                else self._highs.getObjectiveValue()
+            )
+        return Status.OPTIMAL
+
+    def _run_at(self, state: Floats) -> HighsModelStatus:
+        highs = self._highs
+        highs.changeRowsBounds(len(state), self._ties, state, state)
+        highs.run()
+        if highs.getModelStatus() in (
+            HighsModelStatus.kUnknown,
+            HighsModelStatus.kNotset,
+            HighsModelStatus.kSolveError,
+        ):
+            # The last basis can be too ill-conditioned to go on from.
+            highs.clearSolver()
+            highs.run()
+        return HighsModelStatus(highs.getModelStatus())
+
+    @contextmanager
+    def _measuring_distance(self) -> Iterator[None]:
+        def price(cost: Floats, most: float) -> None:
+            count = len(self._slacks)
+            self._highs.changeColsCost(len(cost), np.arange(len(cost), dtype=np.int32), cost)
+            self._highs.changeColsBounds(count, self._slacks, np.zeros(count), np.full(count, most))
+
+        price(np.bincount(self._slacks, minlength=len(self._cost)).astype(float), np.inf)
+        yield
+        price(self._cost, 0.0)
+
+    def _solve_in_box(self, state: Floats) -> Status:
+        """Distant values bring the cuts that bound the stage, if any can."""
+        while True:
+            radius = max(self._radius, 10 * largest(state))
+            lower, upper = np.maximum(self._lower, -radius), np.minimum(self._upper, radius)
+            self._highs.changeColsBounds(len(lower), self._own, lower, upper)
+            if (status := self._run_at(state)) in _SOLVED:
+                self._solution, self.is_boxed = np.array(self._highs.getSolution().col_value), True
+            self._highs.changeColsBounds(len(lower), self._own, self._lower, self._upper)
+            if self.is_boxed:
+                return Status.OPTIMAL
+            if status != HighsModelStatus.kInfeasible or not self.widen_box():
+                return Status.TIME_LIMIT if status == HighsModelStatus.kTimeLimit else Status.FAILED
+
+    def widen_box(self) -> bool:
+        self._radius *= 10
+        return self._radius <= _WIDEST_BOX * self._first_radius
+
+    def _leave_cut(self, state: Floats, is_feasibility: bool) -> None:
+        duals = np.array(self._highs.getSolution().row_dual)
+        slopes = duals[self._ties]
+        constant = self._highs.getObjectiveValue() - float(slopes @ state)
+        self.cut = Cut(self._index, len(self._duals), self._state, slopes, constant, is_feasibility)
+        self._duals.append(duals)
+
+    def add(self, cut: Cut) -> bool:
+        """Unless the last solution already meets it."""
+        places, slopes = np.searchsorted(self.stage.columns, cut.columns), -cut.slopes
+        if not cut.is_feasibility:
+            estimate, value = (
+                self._estimates[cut.stage],
+                cut.constant + float(cut.slopes @ self._solution[places]),
+            )
+            if cut.stage in self._unknown:
+                self._unknown.remove(cut.stage)
+                self._cost[estimate] = 1.0
+                self._highs.changeColCost(estimate, 1.0)
+                self._highs.changeColBounds(estimate, -np.inf, np.inf)
+            elif value - self._solution[estimate] <= _SMALLEST_GAIN * max(1.0, 1e-3 * abs(value)):
+                return False
+            places, slopes = np.append(places, estimate), np.append(slopes, 1.0)
+        self._highs.addRow(cut.constant, np.inf, len(places), places.astype(np.int32), slopes)
+        self._cuts.append((cut.stage, cut.number))
+        return True
+
+    def mix(self, weights: dict[int, float]) -> tuple[Floats, list[tuple[int, int, float]]]:
+        """The rows' duals for these weights on its past solves, and the weights on its children's.
+
+        A degenerate stage has many duals at the solution, and only this mixture fits its parent's.
+        """
+        total = np.zeros(len(self.stage.rows) + len(self._ties) + len(self._cuts))
+        for number, weight in weights.items():
+            total[: len(self._duals[number])] += weight * self._duals[number]
+        of_cuts = total[len(total) - len(self._cuts) :].tolist()
+        return total[: len(self.stage.rows)], [
+            (*cut, weight) for cut, weight in zip(self._cuts, of_cuts, strict=True) if weight
+        ]
+
+
+def _failure(status: HighsModelStatus) -> Status:
+    known = {HighsModelStatus.kInfeasible: Status.INFEASIBLE, HighsModelStatus.kTimeLimit: Status.TIME_LIMIT}
+    return known.get(status, Status.FAILED)
