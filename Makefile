@@ -19,6 +19,7 @@ bench: .venv/ready
 	$(BIN)/python docs/benchmarks/training.py
 	$(BIN)/python docs/benchmarks/controllers.py
 	$(BIN)/python docs/benchmarks/solving.py
+	$(BIN)/python docs/benchmarks/modelling.py
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
