@@ -67,7 +67,7 @@ class SchurSolver(ParallelSolver, Solver):
         adaptive = _has_many_bounds(nlp)
         # Warm starts and the adaptive barrier are only shortcuts: they must not lose a problem that the plain
         # method solves.
-        if earlier := restart(nlp):
+        if earlier := restart(nlp, bold=not adaptive):
             with monitor.on_trial():
                 if (result := attempt(earlier, np.inf, adaptive, nlp.analysis)).status not in SETBACKS:
                     return result

@@ -53,8 +53,11 @@ def starting_point(nlp: BlockNLP) -> Floats:
     return plain
 
 
-def restart(nlp: BlockNLP) -> WarmStart | None:
-    """The earlier solution that the NLP starts from, if any, with a barrier to suit the change since."""
+def restart(nlp: BlockNLP, bold: bool = False) -> WarmStart | None:
+    """The earlier solution that the NLP starts from, if any, with a barrier to suit the change since.
+
+    A `bold` one has no barrier to speak of. It pays where few bounds can come into play or out of it.
+    """
     if nlp.multipliers is None:
         return None
     point = Point(nlp, np.clip(nlp.start, nlp.lower, nlp.upper))
@@ -70,8 +73,8 @@ def restart(nlp: BlockNLP) -> WarmStart | None:
     # After a large change, multipliers that hold the point at its old bounds do more harm than good.
     if norm(point.row_violations() / (1 + point.row_gradient_norms() * norm(x))) > _LARGE_CHANGE:
         return None
-    push = float(np.clip(0.03 * change, 1e-9, BOUND_PUSH))
-    return WarmStart(x, nlp.multipliers, at_bounds, scale * push * 0.1, push)
+    push = float(np.clip((1e-4 if bold else 0.03) * change, 1e-9, BOUND_PUSH))
+    return WarmStart(x, nlp.multipliers, at_bounds, 0.0 if bold else scale * push * 0.1, push)
 
 
 def off_zero(nlp: BlockNLP, x: Floats) -> Floats | None:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from checks import run_python
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -16,6 +17,17 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(EXAMPLE.findall(page.read_text("utf-8"))), page.name, "exec"), {})
+
+
+def test_the_tutorial_on_several_cores_runs_on_two(tmp_path):
+    script = tmp_path / "plan.py"
+    script.write_text(
+        "\n".join(EXAMPLE.findall((ROOT / "docs/tutorials/several-cores.md").read_text("utf-8")))
+    )
+    run = run_python(script, ranks=2, cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("holds 1000 days") == 2 and run.stdout.count("Build") == 1
+    assert len((tmp_path / "plan.csv").read_text().splitlines()) == 1 + 2000
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

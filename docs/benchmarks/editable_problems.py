@@ -1,4 +1,4 @@
-"""Graphs with mutable parameters. Each function returns one, and a function that scales its data by a factor."""
+"""Graphs with mutable parameters. Each builder also returns a function that scales the data."""
 
 from types import SimpleNamespace
 
@@ -36,7 +36,9 @@ def horizon(steps):
     def step(node, k):
         node.z = pyo.Var(list(states), initialize=0, bounds=lambda _, name: states[name])
         node.v = pyo.Var(list(inputs), initialize=0, bounds=lambda _, name: inputs[name])
-        node.wanted = pyo.Param(["z1", "z2"], mutable=True, initialize=dict(zip(states, reference(k), strict=False)))
+        node.wanted = pyo.Param(
+            ["z1", "z2"], mutable=True, initialize=dict(zip(states, reference(k), strict=False))
+        )
         error = sum((node.z[name] - node.wanted[name]) ** 2 for name in node.wanted)
         node.cost = pyo.Objective(expr=error + 0.01 * sum(v**2 for v in node.v.values()))
 
@@ -54,7 +56,9 @@ def collocation(elements):
     m.t, m.damping = ContinuousSet(bounds=(0, 10)), pyo.Param(mutable=True, initialize=1.0)
     m.x, m.v, m.u = pyo.Var(m.t, bounds=(-0.25, None)), pyo.Var(m.t), pyo.Var(m.t, bounds=(-1, 1))
     m.dx, m.dv = DerivativeVar(m.x), DerivativeVar(m.v)
-    m.first = pyo.Constraint(m.t, rule=lambda m, t: m.dx[t] == m.damping * (1 - m.v[t] ** 2) * m.x[t] - m.v[t] + m.u[t])
+    m.first = pyo.Constraint(
+        m.t, rule=lambda m, t: m.dx[t] == m.damping * (1 - m.v[t] ** 2) * m.x[t] - m.v[t] + m.u[t]
+    )
     m.second = pyo.Constraint(m.t, rule=lambda m, t: m.dv[t] == m.x[t])
     pyo.TransformationFactory("dae.collocation").apply_to(m, nfe=elements, ncp=3)
     m.x[0].fix(0), m.v[0].fix(1)

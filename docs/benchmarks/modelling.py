@@ -85,10 +85,13 @@ def in_a_process(builder, count):
 def building():
     for count in 2_000, 20_000, 200_000:
         for pair in (named_nodes, named_blocks), (indexed_nodes, indexed_blocks):
-            ours, theirs = np.median([[in_a_process(builder, count) for builder in pair] for _ in range(3)], axis=0)
+            ours, theirs = np.median(
+                [[in_a_process(builder, count) for builder in pair] for _ in range(3)], axis=0
+            )
             print(
-                f"{count:8,} {pair[0].__name__:14}{ours[0]:7.2f} s {ours[1]:6.0f} MB   Pyomo {theirs[0]:7.2f} s "
-                f"{theirs[1]:6.0f} MB   ratios {ours[0] / theirs[0]:.2f} and {ours[1] / theirs[1]:.2f}",
+                f"{count:8,} {pair[0].__name__:14}{ours[0]:7.2f} s {ours[1]:6.0f} MB"
+                f"   Pyomo {theirs[0]:7.2f} s {theirs[1]:6.0f} MB"
+                f"   ratios {ours[0] / theirs[0]:.2f} and {ours[1] / theirs[1]:.2f}",
                 flush=True,
             )
 
@@ -105,7 +108,7 @@ def declaring():
 
 
 def solving_again():
-    """The data moves by 1% at each step. Pyomo's model is built beforehand, and starts from the last solution."""
+    """The data moves by 1% a step. Pyomo's model is built beforehand, and starts from the last solution."""
     ipopt = pyo.SolverFactory("ipopt")
     for build, *size in [
         (problems.hs71,),

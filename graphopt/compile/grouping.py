@@ -16,6 +16,8 @@ from .blocking import Cut
 # The border is too large past this many indices and this share of all.
 _SMALL_BORDER, _SMALL_SHARE = 200, 0.03
 _GROUP_SIZE = 300
+# Up to this size in all, Python's time for each family outweighs what blocks could save.
+_TINY = 400
 # Families below this size in all are merged, if there are more of them than this.
 _MINOR_FAMILY, _FEW_FAMILIES = 1500, 8
 # What joins more nodes than this belongs in the border.
@@ -23,7 +25,12 @@ _MOST_ENDS = 16
 
 
 def grouped(
-    cut_at: Callable[[Ints], Cut], incidence: csr_array, sizes: Floats, n_pinned: int, n_ranks: int
+    cut_at: Callable[[Ints], Cut],
+    incidence: csr_array,
+    sizes: Floats,
+    n_pinned: int,
+    has_hub: bool,
+    n_ranks: int,
 ) -> Cut:
     """The cut for the best of a few groupings.
 
@@ -33,6 +40,8 @@ def grouped(
         sizes: Each node's variables and rows.
         n_pinned: The size of the border that no grouping removes.
     """
+    if n_ranks == 1 and not has_hub and sizes.sum() <= _TINY:
+        return cut_at(np.zeros(len(sizes), int))
     labels: Ints = np.arange(len(sizes))
     cut = cut_at(labels)
     joins = incidence[:, incidence.sum(axis=0) <= _MOST_ENDS]

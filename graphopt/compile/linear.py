@@ -105,7 +105,9 @@ class LinearGraph:
         program, n = self.program, self._columns[1]
         objective = program.offset + program.cost[:n] @ x[:n] + self.comm.sum(float(program.cost[n:] @ x[n:]))
         errors = excess(program.matrix @ x, program.row_lower, program.row_upper)
-        return float(objective), self.comm.max(max(largest(errors), largest((x - x.round())[program.integer])))
+        return float(objective), self.comm.max(
+            max(largest(errors), largest((x - x.round())[program.integer]))
+        )
 
 
 class _Piece:

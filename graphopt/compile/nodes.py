@@ -94,12 +94,15 @@ class NodeReader:
         self._bounds[absent] = np.tile([-np.inf, np.inf], len(self._rows))[absent]
 
         named: list[Any] = []
+        fixed: list[Any] = []
         hints = n_variables.tolist() + [-1] * (len(units) - len(nodes))
-        self._form, parameters, smooth = self._traced([expressions for expressions, _ in read], hints, named)
+        self._form, parameters, smooth = self._traced(
+            [expressions for expressions, _ in read], hints, named, fixed
+        )
         self._parameters = _Constants(parameters)
-        # A fixed variable passes for a constant in a range's bounds, and in functions such as floor.
+        # A fixed variable passes for a constant on another node, in a range's bounds, and under floor.
         rigid = not smooth or any(bound.is_potentially_variable() for bound in self._open_bounds[1].items)
-        fixed = [variable for variable in self._variables if variable.fixed] if rigid else []
+        fixed = [variable for variable in self._variables if variable.fixed] if rigid else fixed
         self._watch = Watch([*self._rows, *named], list(compress(self._rows, self._is_objective)), fixed)
 
     def describes(self, nodes: Sequence[Contents], links: Sequence[Any], objectives: Sequence[Any]) -> bool:
@@ -143,9 +146,12 @@ class NodeReader:
         return Nodes(source, self._index, *structure, self._has_literal_bounds)
 
     def _traced(
-        self, units: list[list[Any]], hints: list[int], named: list[Any]
+        self, units: list[list[Any]], hints: list[int], named: list[Any], constant: list[Any]
     ) -> tuple[Form, list[Any], bool]:
-        """The form, the parameter in each row of its data, and whether all its code is smooth."""
+        """The form, the parameter in each row of its data, and whether all its code is smooth.
+
+        `constant` gains the fixed variables that nodes read from other nodes.
+        """
         firsts, owners = np.cumsum([0, *map(len, units)]), np.append(self._node_of, -1)
         #: For each code: its units, and by leaf their variables' positions and their constants' in this list.
         uses: dict[Code, list[tuple[Ints, Ints, Ints]]] = defaultdict(list)
@@ -158,8 +164,11 @@ class NodeReader:
                     (used if variable else constants).extend(column)
                 places = np.fromiter(map(self._index.get, map(id, used), repeat(-1)), int, len(used))
                 places = places.reshape(-1, len(unit))
-                if (foreign := (places < 0) | ((owners[places] != unit) & (unit < len(self._sizes)))).any():
-                    leaf, member = np.argwhere(foreign)[0]
+                foreign = (places < 0) | ((owners[places] != unit) & (unit < len(self._sizes)))
+                for leaf, member in np.argwhere(foreign) if foreign.any() else ():
+                    if places[leaf, member] >= 0 and used[leaf * len(unit) + member].fixed:
+                        constant.append(used[leaf * len(unit) + member])
+                        continue
                     reason = (
                         _ON_ANOTHER_NODE if places[leaf, member] >= 0 else "which is on no node of this graph"
                     )

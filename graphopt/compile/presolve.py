@@ -66,7 +66,9 @@ class Presolve:
             return Cut(self._merger.form, np.where(shared, BORDER, blocks)[free])
 
         incidence, sizes = _node_graph(nodes, classes.of, (free & ~pinned)[classes.of])
-        cut = grouped(cut_at, incidence, sizes, int((pinned & free).sum()), n_ranks)
+        cut = grouped(
+            cut_at, incidence, sizes, int((pinned & free).sum()), bool(classes.in_hub.any()), n_ranks
+        )
         #: Among the variables and rows of the `merged` table.
         self.border_variables = np.flatnonzero(cut.variable_blocks == BORDER)
         self.border_rows = np.flatnonzero(cut.row_blocks == BORDER)

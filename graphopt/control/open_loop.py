@@ -40,6 +40,8 @@ class OpenLoop:
     def __init__(self, problem: ControlProblem, foresight: bool, seed: int = 0, costed: bool = True) -> None:
         """With `foresight`, signals follow their profiles. Unless `costed`, only the limits matter."""
         self._problem, self._generator = problem, np.random.default_rng(seed)
+        #: Kept for the next batch of the same size, which then compiles nothing.
+        self._graph: ModelGraph | None = None
         inputs, states, limits = problem.ports.inputs, problem.ports.states, problem.limits
         self._horizon = Horizon(problem, problem.horizon, foresight and bool(problem.profiles))
         m, scale = self._horizon.model, inputs.unit
@@ -100,9 +102,12 @@ class OpenLoop:
         data = self._horizon.data(starts) | {"v": guess.inputs, "x": guess.states}
         if self._problem.integrator == "radau":
             data["stages"] = guess.states.reshape(len(starts), -1)
-        graph = ModelGraph()
-        plans = graph.add_scenarios("plan", self._horizon.model, data)
-        solution = graph.solve(AloneSolver(tol=1e-9, max_iter=_MOST_ITERATIONS), check=False)
+        if self._graph is None or self._graph.num_nodes != len(starts):
+            self._graph = ModelGraph()
+            self._graph.add_scenarios("plan", self._horizon.model, count=len(starts))
+        plans = self._graph.scenarios["plan"]
+        plans.set_data(data)
+        solution = self._graph.solve(AloneSolver(tol=1e-9, max_iter=_MOST_ITERATIONS), check=False)
         solved = np.full(len(starts), solution.status in (Status.OPTIMAL, Status.ACCEPTABLE))
         inputs, states, excesses = (solution.value(plans[name]) for name in ("v", "x", "excess"))
         return Plans(inputs, states, excesses, solved)

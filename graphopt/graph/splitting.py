@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 from itertools import chain
 from numbers import Integral, Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyomo.environ as pyo
@@ -40,23 +40,36 @@ def split(model: Any, parts: Any, depth: int, imbalance: float) -> Parts:
         variables = list(variables_in(expression))
         for variable in (variable for variable in variables if id(variable) not in name_of):
             raise ModelError(f"The model uses the variable {variable.name}, which is not on it")
-        return {name_of[id(variable)] for variable in variables} or {names[0]}
+        return {
+            name_of[id(item)] for item in [item for item in variables if not item.fixed] or variables[:1]
+        } or {names[0]}
 
     variables: dict[str, list[Any]] = defaultdict(list)
     constraints: dict[str, list[Any]] = defaultdict(list)
-    links: list[Any] = []
+    terms: dict[str, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    cut = _Cut(contents.variables, contents.constraints, contents.objectives, [], [], [], [])
+    borrowed: dict[tuple[str, int], Any] = {}
+    links, whole, any_fixed = [], False, any(variable.fixed for variable in contents.variables)
+
+    def home(expression: Any, found: set[str]) -> str:
+        (name,) = found
+        for variable in variables_in(expression) if any_fixed else ():
+            if name_of[id(variable)] != name:
+                borrowed[name, id(variable)] = variable
+        return name
+
     for name, variable in zip(names, contents.variables, strict=True):
         variables[name].append(variable)
     for row in contents.constraints:
-        (links if len(found := names_in(relation_of(row))) > 1 else constraints[found.pop()]).append(row)
-    terms: dict[str, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
-    opened: list[Any] = []
-    whole = False
+        if len(found := names_in(relation := relation_of(row))) > 1:
+            links.append(row)
+        else:
+            constraints[home(relation, found)].append(row)
     for objective in contents.objectives:
-        for term, found in _terms(objective.expr, names_in, opened):
+        for term, found in _terms(objective.expr, names_in, cut.opened):
             whole |= len(found) > 1
             if len(found) == 1:
-                terms[found.pop()][objective.sense].append(term)
+                terms[home(term, found)][objective.sense].append(term)
 
     graph = Parts()
     for name, own in variables.items():
@@ -68,8 +81,10 @@ def split(model: Any, parts: Any, depth: int, imbalance: float) -> Parts:
             attach(node, "objective", pyo.Objective(expr=pyo.quicksum(listed), sense=sense))
         graph.add_node(name, node)
     graph.links = dict.fromkeys(links)
-    known = contents.variables, contents.constraints, contents.objectives
-    graph.origin = _Split(model, *known, list(graph.nodes.values()), opened, whole)
+    cut.nodes.extend(graph.nodes.values())
+    cut.borrowers.extend(graph.nodes[name] for name, _ in borrowed)
+    cut.borrowed.extend(borrowed.values())
+    graph.origin = _Split(model, cut, whole)
     return graph
 
 
@@ -143,23 +158,25 @@ def _is_constant(term: Any) -> bool:
     return term.__class__ in native_types or not term.is_potentially_variable()
 
 
-class _Split(Origin):
-    """The model as it was cut. With `whole`, the nodes' objectives lack a term that spans them."""
+class _Cut(NamedTuple):
+    """The model's components when it was split."""
 
-    def __init__(
-        self,
-        model: Any,
-        variables: list[Any],
-        constraints: list[Any],
-        objectives: list[Any],
-        nodes: list[Any],
-        opened: list[Any],
-        whole: bool,
-        changed: bool = False,
-    ) -> None:
-        self._model, self._variables, self._constraints = model, variables, constraints
-        self._objectives, self._nodes, self._opened, self._whole = objectives, nodes, opened, whole
-        self._watch, self._changed = Watch([*objectives, *opened], objectives), changed
+    variables: list[Any]
+    constraints: list[Any]
+    objectives: list[Any]
+    nodes: list[Any]
+    #: The named expressions whose terms went to different nodes.
+    opened: list[Any]
+    #: Side by side: a node, and a fixed variable of another that it reads as a constant.
+    borrowers: list[Any]
+    borrowed: list[Any]
+
+
+class _Split(Origin):
+    def __init__(self, model: Any, cut: _Cut, whole: bool, changed: bool = False) -> None:
+        """With `whole`, the nodes' objectives lack a term that spans them."""
+        self._model, self._cut, self._whole, self._changed = model, cut, whole, changed
+        self._watch = Watch(cut.objectives + cut.opened, cut.objectives)
 
     def models(self) -> Iterator[Any]:
         yield self._model
@@ -167,43 +184,53 @@ class _Split(Origin):
     def earlier(self) -> list[Origin]:
         return []
 
-    def _has_another_objective(self, now: Contents) -> bool:
-        return self._changed or not (identical(now.objectives, self._objectives) and self._watch.holds())
-
     def amend(self, scope: Scope) -> None:
-        now, owners = Contents(self._model), scope.parts.owners
-        if not identical(now.variables, self._variables):
+        now, cut, owners = Contents(self._model), self._cut, scope.parts.owners
+        if not identical(now.variables, cut.variables):
             raise ModelError(
                 "The model has gained or lost variables since it was split. Call from_model again."
             )
+        for variable in (variable for variable in cut.borrowed if not variable.fixed):
+            raise ModelError(f"{variable.name} was fixed when the model was split. Call from_model again.")
+        pairs = zip(cut.borrowers, cut.borrowed, strict=True)
+        if absent := {
+            id(item): item for node, item in pairs if id(node) in owners and id(item) not in owners
+        }:
+            scope.contents[0].variables += absent.values()
         scope.parameters += now.parameters
         scope.suffixes += now.suffixes
         scope.others += now.others
-        if not identical(now.constraints, self._constraints):
-            before, active = set(map(id, self._constraints)), set(map(id, now.constraints))
-            scope.leave_out(row for row in self._constraints if id(row) not in active)
+        if not identical(now.constraints, cut.constraints):
+            before, active = set(map(id, cut.constraints)), set(map(id, now.constraints))
+            scope.leave_out(row for row in cut.constraints if id(row) not in active)
             added = (row for row in now.constraints if id(row) not in before)
             scope.links += [
                 row for row in added if all(id(item) in owners for item in variables_in(relation_of(row)))
             ]
-        changed = self._has_another_objective(now)
-        # The nodes' objectives do not have its scaling factor.
-        scaled = any(item in suffix for suffix in now.suffixes for item in now.objectives)
-        if any(id(self._nodes[0]) in graph.owners for graph in scope.overriding) or not (
-            changed or scaled or self._whole
+        if not any(id(cut.nodes[0]) in graph.owners for graph in scope.overriding):
+            self._amend_objective(scope, now)
+
+    def _amend_objective(self, scope: Scope, now: Contents) -> None:
+        """The model's own objective stands in where the nodes' do not add up to it, or lack its scaling."""
+        changed, nodes = self._has_another_objective(now), self._cut.nodes
+        if (
+            changed
+            or self._whole
+            or any(item in suffix for suffix in now.suffixes for item in now.objectives)
         ):
-            return
-        if all(id(node) in owners for node in self._nodes):
-            scope.leave_out(
-                node.component(name) for node in self._nodes for name in ("objective", "objective_")
-            )
-            scope.objectives += now.objectives
-        elif changed:
-            raise ModelError("The model's objective has changed since it was split. Call from_model again.")
+            if all(id(node) in scope.parts.owners for node in nodes):
+                scope.leave_out(
+                    node.component(name) for node in nodes for name in ("objective", "objective_")
+                )
+                scope.objectives += now.objectives
+            elif changed:
+                raise ModelError(
+                    "The model's objective has changed since it was split. Call from_model again."
+                )
+
+    def _has_another_objective(self, now: Contents) -> bool:
+        return self._changed or not (identical(now.objectives, self._cut.objectives) and self._watch.holds())
 
     def copied(self, twin: Callable[[Any], Any]) -> Origin:
-        listed = self._variables, self._constraints, self._objectives, self._nodes, self._opened
-        a, b, c, d, e = (list(map(twin, items)) for items in listed)
-        return _Split(
-            twin(self._model), a, b, c, d, e, self._whole, self._has_another_objective(Contents(self._model))
-        )
+        cut = _Cut(*(list(map(twin, items)) for items in self._cut))
+        return _Split(twin(self._model), cut, self._whole, self._has_another_objective(Contents(self._model)))

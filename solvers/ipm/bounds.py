@@ -7,7 +7,7 @@ from numba import njit, types
 
 from ..arrays import Bools, Floats
 from ..comm import Communicator
-from .selection import ANY_VECTOR, VECTOR, Selection
+from .selection import ANY_VECTOR, VECTOR, Selection, as_vector
 
 # Pulls variables with one bound towards it, so that the barrier cannot push them to infinity.
 _ONE_SIDED_PULL = 1e-5
@@ -65,7 +65,7 @@ class Bounds:
     ) -> Move:
         """Complete a Newton step that aims each gap × z at its target. It keeps a fraction of each."""
         change, dz = self.selection.times(dw), np.empty(len(z))
-        primal, dual, growth = _complete(change, gaps, z, np.broadcast_to(targets, len(z)), dz)
+        primal, dual, growth = _complete(change, gaps, z, as_vector(targets, len(z)), dz)
         primal, dual = self._comm.max(primal), self._comm.max(dual)
         foreign = float((change[self._foreign] / gaps[self._foreign]).sum())
         slope = self._pull(change) - self._comm.sum(growth - foreign)

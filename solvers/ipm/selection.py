@@ -9,6 +9,15 @@ ANY_VECTOR = types.Array(types.float64, 1, "A", readonly=True)
 _INDICES, VECTOR = types.uint32[::1], types.float64[::1]
 
 
+def as_vector(values: Floats | float, size: int) -> Floats:
+    """As `np.broadcast_to`, whose checks take longer than a small product."""
+    return (
+        values
+        if isinstance(values, np.ndarray)
+        else np.ndarray((size,), float, np.array([values], float), strides=(0,))
+    )
+
+
 class Selection:
     """Row k has one entry, at `indices[k]`: +1 in the first `n_positive` rows, and −1 in the rest."""
 
@@ -20,7 +29,7 @@ class Selection:
 
     def times(self, vector: Floats, plus: Floats | float = 0.0) -> Floats:
         out = np.empty(len(self))
-        _gather(self.indices, self.n_positive, vector, np.broadcast_to(plus, len(self)), out)
+        _gather(self.indices, self.n_positive, vector, as_vector(plus, len(self)), out)
         return out
 
     def add_to(
@@ -28,7 +37,7 @@ class Selection:
     ) -> Floats:
         """Add `sign` times the transpose's product with values / over to `out`. None ignores all signs."""
         first, rest = (1.0, 1.0) if sign is None else (sign, -sign)
-        values, over = np.broadcast_to(values, len(self)), np.broadcast_to(over, len(self))
+        values, over = as_vector(values, len(self)), as_vector(over, len(self))
         _scatter(self.indices, self.n_positive, first, rest, values, over, out)
         return out
 

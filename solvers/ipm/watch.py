@@ -1,5 +1,8 @@
 """Decides when the barrier loop has converged, diverged or lost its way."""
 
+import math
+from functools import partial
+
 import numpy as np
 
 from ..interface import Status
@@ -11,6 +14,7 @@ _ACCEPTABLE_FACTOR, _ACCEPTABLE_ITERATIONS = 100.0, 15
 _ASTRAY_ITERATIONS, _CRAWLING_STEP, _STALLED_ITERATIONS = 10, 1e-2, 30
 # Rounding stops a runaway short of the first figure, so a long stay past the second counts too.
 _DIVERGED, _RUNAWAY_GROWTH, _RUNAWAY_FALL, _RUNAWAY_ITERATIONS = 1e20, 1e11, 1e9, 50
+_unchanged = partial(math.isclose, rel_tol=1e-11, abs_tol=1e-11)
 
 
 def smallest_barrier(tol: float, objective_scale: float) -> float:
@@ -26,7 +30,7 @@ class Watch:
         self._low = -_RUNAWAY_FALL * max(1.0, abs(point.objective))
         # For how many iterates in a row each has held.
         self._nearly_done = self._astray = self._running_away = self._stalled = 0
-        self._last = np.full(3, np.nan)
+        self._last = math.nan, math.nan, math.nan
 
     def ending(self) -> Status | None:
         """To be called once for each iterate."""
@@ -36,8 +40,8 @@ class Watch:
         self._nearly_done = (self._nearly_done + 1) * self._converged(_ACCEPTABLE_FACTOR)
         self._astray = (self._astray + 1) * (crawling or point.objective > self._ceiling)
         self._running_away = (self._running_away + 1) * (size > self._far and point.objective < self._low)
-        figures = np.array([point.objective, point.violation, loop.mu])
-        self._stalled = (self._stalled + 1) * np.allclose(figures, self._last, 1e-11, 1e-11)
+        figures = point.objective, point.violation, loop.mu
+        self._stalled = (self._stalled + 1) * all(map(_unchanged, figures, self._last))
         self._last = figures
         if self._nearly_done and self._converged(1.0):
             return Status.OPTIMAL

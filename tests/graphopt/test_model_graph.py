@@ -123,9 +123,12 @@ def test_objectives(pair):
     assert pyo.value(graph.flatten().objective) == pytest.approx(9)
 
 
-def test_a_node_may_not_use_another_nodes_variable(pair):
+def test_a_node_may_not_use_another_nodes_free_variable(pair):
     graph, a, b = pair
     a.reach = pyo.Constraint(expr=a.x[0] <= b.x[1])
+    b.x[1].fix(0)
+    assert graph.solve().objective == pytest.approx(26)
+    b.x[1].unfix()
     with pytest.raises(
         ModelError, match=r"constraint a\.reach of node a uses the variable b\.x\[1\].*graph\.link"
     ):

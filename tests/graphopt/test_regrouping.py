@@ -182,3 +182,25 @@ def test_a_differential_equation_must_be_discretised_and_then_splits_in_time():
     solution = graph.solve()
     assert solution.objective == pytest.approx(np.tanh(1)) and graph.num_links < 25
     assert solution.value(m.mean) == pytest.approx(np.tanh(1), rel=1e-3)
+
+
+def test_a_fixed_variable_joins_no_nodes():
+    m = pyo.ConcreteModel()
+    m.rate = pyo.Var(initialize=2)
+    m.rate.fix()
+
+    @m.Block(range(3))
+    def unit(block, k):
+        block.x = pyo.Var()
+        block.least = pyo.Constraint(expr=m.rate * block.x >= k)
+
+    m.cost = pyo.Objective(expr=sum(block.x + m.rate for block in m.unit.values()))
+    graph = ModelGraph.from_model(m)
+    assert (graph.num_links, graph.solve().objective) == (0, pytest.approx(7.5))
+    m.rate.fix(1)
+    for solver in None, BendersSolver(), SchwarzSolver(2), "appsi_highs":
+        assert graph.solve(solver).objective == pytest.approx(6)
+    assert graph.induced("unit[2]").copy().solve().objective == pytest.approx(3)
+    m.rate.unfix()
+    with pytest.raises(ModelError, match="rate was fixed when the model was split"):
+        graph.solve()

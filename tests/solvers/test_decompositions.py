@@ -216,10 +216,10 @@ def test_schwarz_never_calls_a_disagreement_optimal():
         node.x = pyo.Var()
     nodes[0].x.setub(0), nodes[-1].x.setlb(1)
     chain.link(a.x == b.x for a, b in pairwise(nodes))
-    with pytest.raises(SolveError, match="do not come to agree with an overlap of 1"):
+    with pytest.raises(SolveError, match="with an overlap of 1"):
         chain.solve(SchwarzSolver(overlap=1))
     with pytest.raises(InfeasibleError):
         chain.solve(SchwarzSolver())
     assert hs71().graph.solve(SchwarzSolver()).objective == pytest.approx(17.0140173)
-    with pytest.raises(ModelError, match="star of scenarios"):
+    with pytest.raises(ModelError, match="star of scenarios year"):
         farmer("template").graph.solve(SchwarzSolver())

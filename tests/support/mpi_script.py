@@ -3,18 +3,19 @@
 import json
 
 import pyomo.environ as pyo
+from checks import kkt_error
 from commitment import commitment
 from estimation import estimation_graph
 from known_problems import PROBLEMS, farmer_template, farmer_year, hanging_chain
 from mpi4py import MPI
 from plants import oscillator
-from random_graphs import SHAPES, random_graph, shaped_graph
+from random_graphs import SHAPES, linear_tree, nested_graph, random_graph, shaped_graph
 from threadpoolctl import threadpool_info
 
 from graphopt import GraphoptError, ModelGraph
 from graphopt.control import train
 from graphopt.models import dispatch, farmer
-from graphopt.solvers import IpoptSolver, SchurSolver
+from graphopt.solvers import BendersSolver, IpoptSolver, SchurSolver, SchwarzSolver
 
 answers = {}
 for build in PROBLEMS:
@@ -91,6 +92,26 @@ for method in "explicit", "lbfgs", "clustering":
     answers[f"{method} is used"] = [float(solution.method == method) for solution in solutions[:2]]
 for shape in SHAPES:
     answers[f"grouped {shape}"] = [shaped_graph(shape, size=250).solve().objective]
+
+for seed in range(6):
+    graph = linear_tree(seed, integers=seed > 3, cycles=seed % 2)
+    solution = graph.solve(BendersSolver())
+    error = kkt_error(graph.flatten(), solution.dual) if solution.has_duals else 0
+    answers[f"benders{seed}"] = [solution.objective, graph.solve().objective, float(error > 1e-5)]
+graph = farmer.graph(7)
+solution = graph.solve(BendersSolver())
+answers["benders scenarios"] = [*solution.values_table().value, solution.dual(graph["farm"].land)]
+graph = shaped_graph("chain", size=40).partition(5)
+solution = graph.solve(SchwarzSolver(overlap=4, tol=1e-8))
+answers["schwarz"] = [solution.objective, *solution.dual(graph.local_links)]
+for seed in range(3):
+    graph = ModelGraph.from_model(nested_graph(seed).flatten(copy=True), 3)
+    answers[f"split{seed}"] = [graph.solve().objective, graph.solve(IpoptSolver()).objective]
+    graph, answers[f"edits{seed}"] = nested_graph(seed), []
+    for edit in id, lambda n: n.target.set_value(0.3), lambda n: n.x[0].fix(0), lambda n: n.row.deactivate():
+        edit(graph.all_nodes[1])
+        solution = graph.solve()
+        answers[f"edits{seed}"] += solution.objective, ["none", "layout", "full"].index(solution.compilation)
 
 graph = farmer.graph(400)
 harvest, cold = graph.scenarios["harvest"], graph.solve()
