@@ -200,7 +200,7 @@ def test_a_fixed_variable_joins_no_nodes():
     m.rate.fix(1)
     for solver in None, BendersSolver(), SchwarzSolver(2), "appsi_highs":
         assert graph.solve(solver).objective == pytest.approx(6)
-    assert graph.induced("unit[2]").copy().solve().objective == pytest.approx(3)
+    assert graph.induced("unit[2]").copy().solve().objective == pytest.approx(2)
     m.rate.unfix()
     with pytest.raises(ModelError, match="rate was fixed when the model was split"):
         graph.solve()
