@@ -1,0 +1,1 @@
+"""Batches of small, dense convex problems, each solved by itself in compiled loops."""
