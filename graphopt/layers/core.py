@@ -1,0 +1,201 @@
+"""What all the layers share: batching, types and devices, failures, and the tie to autograd.
+
+A layer supplies a function on float64 arrays that solves a batch, and that returns the pullback which the
+implicit function theorem gives at those solutions.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import ModelError, SolveError
+from ..solvers import Status
+from ..solvers.arrays import Floats, Ints
+from ..solvers.convex import codes
+from ..solvers.interface import SOLVED
+
+OnFailure = Literal["raise", "mask"]
+#: A name for each axis of one entry, or its length.
+Axes = tuple[str | int, ...]
+
+_OF_CODES = {
+    codes.SOLVED: (Status.OPTIMAL, ""),
+    codes.INFEASIBLE: (Status.INFEASIBLE, ""),
+    codes.UNSOLVED: (Status.FAILED, ""),
+    codes.NOT_CONVEX: (Status.FAILED, "Q is not positive semidefinite"),
+    codes.NOT_FINITE: (Status.EVALUATION_ERROR, "its data has NaN or infinity"),
+}
+_MOST_NAMED = 5
+
+
+class Failure(NamedTuple):
+    status: Status
+    detail: str = ""
+
+
+class Solved(NamedTuple):
+    #: Each has a row for each entry.
+    outputs: Sequence[Floats]
+    failures: dict[int, Failure]
+    #: From the outputs' gradients, and which arguments need one, to theirs. A failed entry's must be finite.
+    #: A shared argument's may come summed or not.
+    pullback: Callable[[list[Floats], Sequence[bool]], Sequence[Floats | None]]
+
+
+def failures_of(found: Ints) -> dict[int, Failure]:
+    return {int(entry): Failure(*_OF_CODES[found[entry]]) for entry in np.flatnonzero(found != codes.SOLVED)}
+
+
+class LayerError(SolveError):
+    """Some entries of a batch have no solution. `statuses` has theirs, by entry."""
+
+    def __init__(self, failures: dict[int, Failure]) -> None:
+        named = [
+            f"entry {entry} is {status}"
+            if status in (Status.INFEASIBLE, Status.UNBOUNDED)
+            else f"entry {entry} ended as {status}"
+            for entry, (status, _) in sorted(failures.items())[:_MOST_NAMED]
+        ]
+        more = f", and {len(failures) - _MOST_NAMED} more failed" * (len(failures) > _MOST_NAMED)
+        detail = failures[min(failures)].detail.rstrip(".")
+        named[0] += f" ({detail})" * bool(detail)
+        super().__init__(
+            f'In this batch, {", ".join(named)}{more}. To go on without them, use on_failure="mask".'
+        )
+        self.statuses = {entry: failure.status for entry, failure in failures.items()}
+
+
+class Batch:
+    """Arguments whose shapes agree, each with a first axis of 1 or of the batch's size."""
+
+    def __init__(self, arguments: dict[str, tuple[Any, Axes]]) -> None:
+        given = [value for value, _ in arguments.values() if isinstance(value, Tensor)]
+        if len(devices := {tensor.device for tensor in given}) > 1:
+            raise ModelError(
+                f"The arguments are on different devices: {', '.join(sorted(map(str, devices)))}"
+            )
+        self.device = devices.pop() if devices else torch.device("cpu")
+        floating = {tensor.dtype for tensor in given if tensor.is_floating_point()}
+        self.dtype = reduce(torch.promote_types, floating) if floating else torch.float64
+        self.tensors: list[Tensor] = []
+        self.size, self.is_batched = 1, False
+        lengths: dict[str | int, tuple[int, str]] = {}
+        for name, (value, axes) in arguments.items():
+            tensor = (
+                value
+                if isinstance(value, Tensor)
+                else torch.tensor(np.asarray(value, float), dtype=self.dtype, device=self.device)
+            )
+            shape, batched = tuple(tensor.shape), tensor.ndim == len(axes) + 1
+            if tensor.is_complex() or not (batched or tensor.ndim == len(axes)):
+                raise ModelError(
+                    f"{name} must be real, with {len(axes)} axes or one more for the batch, and has the shape {shape}"
+                )
+            for axis, length in zip(("batch",) * batched + axes, shape, strict=True):
+                if axis == "batch" and length == 1:
+                    continue
+                known, other = (
+                    (axis, "")
+                    if isinstance(axis, int)
+                    else lengths.setdefault(axis, (length, f"{name} of the shape {shape}"))
+                )
+                if length != known:
+                    raise ModelError(f"{name} has the shape {shape}, which does not fit {other or axes}")
+            self.is_batched |= batched
+            self.tensors.append(tensor if batched else tensor.unsqueeze(0))
+        self.size = lengths.get("batch", (1, ""))[0]
+
+
+def implicit(
+    solve: Callable[[list[Floats], int], Solved], tensors: Sequence[Tensor], size: int, dtype: torch.dtype
+) -> tuple[list[Tensor], dict[int, Failure]]:
+    """The outputs, which are zero and pass back no gradient for the entries that failed."""
+    failures: dict[int, Failure] = {}
+    return list(_Implicit.apply(solve, size, dtype, failures, *tensors)), failures  # type: ignore[no-untyped-call]
+
+
+def _array(tensor: Tensor) -> Floats:
+    return np.require(tensor.detach().cpu().double().numpy(), requirements=["C", "W"])
+
+
+class _Implicit(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        solve: Callable[[list[Floats], int], Solved],
+        size: int,
+        dtype: torch.dtype,
+        failures: dict[int, Failure],
+        *tensors: Tensor,
+    ) -> tuple[Tensor, ...]:
+        outputs, found, ctx.pullback = solve(list(map(_array, tensors)), size)
+        failures |= found
+        ctx.failed = list(found)
+        # The pullback reads these very arrays, so autograd should refuse them if they are changed in place.
+        ctx.save_for_backward(*tensors)
+        return tuple(
+            torch.from_numpy(_masked(output, ctx.failed)).to(dtype).to(tensors[0].device)
+            for output in outputs
+        )
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *of_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[4:]
+        found = ctx.pullback([_masked(_array(gradient), ctx.failed) for gradient in of_outputs], needed)
+        gradients = (
+            torch.from_numpy(
+                gradient if len(gradient) == len(tensor) else gradient.sum(axis=0, keepdims=True)
+            )
+            .to(tensor.dtype)
+            .to(tensor.device)
+            if need
+            else None
+            for gradient, tensor, need in zip(found, tensors, needed, strict=True)
+        )
+        return None, None, None, None, *gradients
+
+
+def _masked(rows: Floats, failed: list[int]) -> Floats:
+    rows = rows.copy()
+    if failed:
+        rows[failed] = 0.0
+    return rows
+
+
+class ImplicitLayer(torch.nn.Module):
+    def __init__(self, on_failure: OnFailure = "raise") -> None:
+        """
+        Args:
+            on_failure: "raise" gives a `LayerError` that names the entries with no solution. With "mask", their
+                outputs are zero and pass back no gradient; see `statuses` and `solved`.
+        """
+        super().__init__()
+        if on_failure not in ("raise", "mask"):
+            raise ValueError(f'on_failure must be "raise" or "mask", not {on_failure!r}')
+        self.on_failure = on_failure
+        #: Of each entry in the last call.
+        self.statuses: list[Status] = []
+        self._device = torch.device("cpu")
+
+    @property
+    def solved(self) -> Tensor:
+        """For each entry in the last call, whether it has a solution."""
+        return torch.tensor(
+            [status in SOLVED for status in self.statuses], dtype=torch.bool, device=self._device
+        )
+
+    def _settled(self, outputs: list[Tensor], failures: dict[int, Failure], is_batched: bool) -> list[Tensor]:
+        self.statuses, self._device = [Status.OPTIMAL] * len(outputs[0]), outputs[0].device
+        for entry, failure in failures.items():
+            self.statuses[entry] = failure.status
+        if failures and self.on_failure == "raise":
+            raise LayerError(failures)
+        return outputs if is_batched else [output[0] for output in outputs]
+
+    def _run(self, solve: Callable[[list[Floats], int], Solved], batch: Batch) -> list[Tensor]:
+        return self._settled(*implicit(solve, batch.tensors, batch.size, batch.dtype), batch.is_batched)

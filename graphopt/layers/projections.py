@@ -1,0 +1,63 @@
+"""The nearest point of a convex set, differentiable in the point and in the set."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..solvers.arrays import Floats
+from ..solvers.convex import cone, quadratic
+from .core import Batch, ImplicitLayer, Solved, failures_of
+from .qp import QuadraticLayer, constraints, length
+
+
+class _LinearProjection(QuadraticLayer):
+    def _nearest(self, batch: Batch, y: Tensor, *rows: Tensor) -> Tensor:
+        identity = torch.eye(y.shape[1], dtype=batch.dtype, device=batch.device)
+        return self._optimum(batch, [identity[None], -y, *rows])[0]
+
+
+class PolytopeProjection(_LinearProjection):
+    def forward(self, y: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Tensor:
+        """The nearest x to y with Gx ≤ h and Ax = b."""
+        batch = Batch({"y": (y, ("n",))} | constraints(length(y, "y"), G, h, A, b))
+        return self._nearest(batch, *batch.tensors)
+
+
+class HalfSpaceProjection(_LinearProjection):
+    def forward(self, y: Any, a: Any, b: Any) -> Tensor:
+        """The nearest x to y with aᵀx ≤ b."""
+        n, batch = length(y, "y"), Batch({"y": (y, ("n",)), "a": (a, ("n",)), "b": (b, ())})
+        y, a, b = batch.tensors
+        return self._nearest(batch, y, a[:, None], b[:, None], y.new_empty((1, 0, n)), y.new_empty((1, 0)))
+
+
+class ConeProjection(ImplicitLayer):
+    def forward(self, y: Any, A: Any, b: Any, c: Any, d: Any) -> Tensor:
+        """The nearest x to y with |Ax + b| ≤ cᵀx + d."""
+        length(y, "y")
+        arguments = {"y": (y, ("n",)), "A": (A, ("m", "n")), "b": (b, ("m",)), "c": (c, ("n",)), "d": (d, ())}
+        return self._run(_project, Batch(dict(arguments)))[0]
+
+
+def _stacked(first: Floats, rest: Floats) -> Floats:
+    both = np.empty((max(len(first), len(rest)), rest.shape[1] + 1, *rest.shape[2:]))
+    both[:, 0], both[:, 1:] = first, rest
+    return both
+
+
+def _project(arrays: list[Floats], size: int) -> Solved:
+    y, A, b, c, d = arrays
+    F, f = _stacked(c, A), _stacked(d, b)
+    codes, x, w = cone.project(y, F, f, size)
+    failures = failures_of(codes)
+    x[list(failures)] = w[list(failures)] = 0.0
+
+    def pullback(of_outputs: list[Floats], _: Sequence[bool]) -> list[Floats]:
+        of_y, of_f = cone.adjoint(F, f, codes, x, w, of_outputs[0])
+        of_F = quadratic.outer_products(of_f, x, w, of_y, len(F))
+        return [of_y, of_F[:, 1:], of_f[:, 1:], of_F[:, 0], of_f[:, 0]]
+
+    return Solved([x], failures, pullback)

@@ -1,0 +1,123 @@
+"""Convex quadratic programs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import ModelError
+from ..solvers.arrays import Floats, Ints
+from ..solvers.convex import quadratic
+from .core import Axes, Batch, ImplicitLayer, OnFailure, Solved, failures_of, implicit
+
+
+class QuadraticLayer(ImplicitLayer):
+    """The solver of `QPLayer`, and of the projections that are QPs."""
+
+    def __init__(self, on_failure: OnFailure = "raise", *, warm_start: bool = False) -> None:
+        super().__init__(on_failure)
+        self.warm_start = warm_start
+        self._last: tuple[tuple[int, ...], Ints] | None = None
+
+    def _optimum(self, batch: Batch, tensors: list[Tensor]) -> list[Tensor]:
+        """z and the duals of the inequalities and of the equalities, for Q, q, G, h, A and b."""
+        outputs, failures = implicit(self._solve_dense, tensors, batch.size, batch.dtype)
+        return self._settled(outputs, failures, batch.is_batched)
+
+    def _solve_dense(self, arrays: list[Floats], size: int) -> Solved:
+        problem = quadratic.Quadratic(*arrays)
+        n_equal, key = problem.b.shape[1], (size, problem.q.shape[1], problem.h.shape[1], problem.b.shape[1])
+        warm = (
+            self._last[1]
+            if self.warm_start and self._last and self._last[0] == key
+            else np.empty((size, 0), int)
+        )
+        found = quadratic.solve(problem, size, warm)
+        self._last = key, found.working
+        equalities, inequalities = found.y[:, :n_equal].copy(), found.y[:, n_equal:].copy()
+
+        def pullback(of_outputs: list[Floats], needed: Sequence[bool]) -> list[Floats | None]:
+            dz, dy = quadratic.adjoint(
+                problem, found, of_outputs[0], np.concatenate(of_outputs[:0:-1], axis=1)
+            )
+            db, dh = dy[:, :n_equal].copy(), dy[:, n_equal:].copy()
+
+            def of_matrix(place: int, first: Floats, second: Floats) -> Floats | None:
+                return (
+                    quadratic.outer_products(first, found.z, second, dz, len(arrays[place]))
+                    if needed[place]
+                    else None
+                )
+
+            return [
+                of_matrix(0, dz / 2, found.z / 2),
+                dz,
+                of_matrix(2, dh, inequalities),
+                -dh,
+                of_matrix(4, db, equalities),
+                -db,
+            ]
+
+        failures = failures_of(found.codes)
+        found.z[list(failures)] = 0.0
+        return Solved([found.z, inequalities, equalities], failures, pullback)
+
+
+def constraints(n: int, G: Any, h: Any, A: Any, b: Any) -> dict[str, tuple[Any, Axes]]:
+    """As arguments of a `Batch`, with no rows for those that are left out."""
+    found: dict[str, tuple[Any, Axes]] = {}
+    for names, matrix, vector in ("Gh", G, h), ("Ab", A, b):
+        absent = [
+            part is None or (isinstance(part, Tensor) and part.shape == (0,)) for part in (matrix, vector)
+        ]
+        if absent[0] != absent[1] and not (absent[1] and vector is not None):
+            raise ModelError(f"{names[0]} and {names[1]} must be given together")
+        matrix, vector = (np.empty((0, n)), np.empty(0)) if absent[0] else (matrix, vector)
+        found |= {names[0]: (matrix, (names, "n")), names[1]: (vector, (names,))}
+    return found
+
+
+def length(vector: Any, name: str) -> int:
+    shape = vector.shape if isinstance(vector, Tensor) else np.shape(vector)
+    if not shape or not shape[-1]:
+        raise ModelError(f"{name} must be a vector that is not empty, or a batch of them")
+    return int(shape[-1])
+
+
+class QPLayer(QuadraticLayer):
+    """z = argmin ½zᵀQz + qᵀz subject to Gz ≤ h and Az = b, for a positive semidefinite Q.
+
+    Args:
+        on_failure: As for every layer: "raise" or "mask".
+        warm_start: Start from the last call's active constraints.
+        duals: Return (z, λ, ν), with Qz + q + Gᵀλ + Aᵀν = 0 and λ ≥ 0.
+        smoothing: Adds this times ½|z|² to the cost, which gives a linear program a gradient by q.
+    """
+
+    def __init__(
+        self,
+        on_failure: OnFailure = "raise",
+        *,
+        warm_start: bool = False,
+        duals: bool = False,
+        smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(on_failure, warm_start=warm_start)
+        if not 0 <= smoothing < np.inf:
+            raise ValueError(f"smoothing must be zero or more, not {smoothing!r}")
+        self.duals, self.smoothing = duals, smoothing
+
+    def forward(self, Q: Any, q: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Any:
+        """Each is batched on its first axis, or shared. The matrices may be sparse, and Q may be None for zero."""
+        n = length(q, "q")
+        batch = Batch(
+            {"q": (q, ("n",)), "Q": (np.zeros((n, n)) if Q is None else Q, ("n", "n"))}
+            | constraints(n, G, h, A, b)
+        )
+        linear, matrix, *rest = batch.tensors
+        if self.smoothing:
+            matrix = matrix + self.smoothing * torch.eye(n, dtype=batch.dtype, device=batch.device)
+        z, inequalities, equalities = self._optimum(batch, [matrix, linear, *rest])
+        return (z, inequalities, equalities) if self.duals else z

@@ -1,0 +1,308 @@
+"""Dense convex QPs by Goldfarb and Idnani's dual active-set method, and their adjoint systems.
+
+    min ½zᵀQz + qᵀz   s.t.   Az = b,  Gz ≤ h
+
+Each array has a first axis that is as long as the batch, or 1 if all share it. A singular Q is handled by
+proximal steps. Every answer is refined against the true data, and checked, before it counts as solved.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Floats, Ints
+from .codes import INFEASIBLE, NOT_CONVEX, NOT_FINITE, SOLVED, UNSOLVED
+from .factors import (
+    Factors,
+    allocate,
+    append,
+    divide_by_lower,
+    divide_by_triangle,
+    divide_by_upper,
+    drop,
+    factor,
+    kernel,
+    largest,
+    orthogonalise,
+    refine,
+    row_times,
+    subtract_rows,
+    transform,
+)
+
+_MOST_PROXIMAL_STEPS = 40
+_FREE, _WORKING, _REDUNDANT = 0, 1, 2
+
+
+class Quadratic(NamedTuple):
+    Q: Floats
+    q: Floats
+    G: Floats
+    h: Floats
+    A: Floats
+    b: Floats
+
+
+class Optimum(NamedTuple):
+    codes: Ints
+    z: Floats
+    #: Of the equalities, then of the inequalities.
+    y: Floats
+    #: The independent active rows, padded with -1.
+    working: Ints
+
+
+class _Search(NamedTuple):
+    """In terms of u = Uz + U⁻ᵀq, the problem is the least |u| with Mu ≤ `limits`."""
+
+    u: Floats
+    limits: Floats
+    #: Of M's rows, inverted; and the excess that rounding explains in each.
+    weights: Floats
+    noise: Floats
+    states: Ints
+    y: Floats
+
+
+@kernel
+def _factor_convex(f: Factors, matrix: Floats, linear: Floats) -> float:
+    """The shift that it took, or NaN if the matrix is not positive semidefinite."""
+    if factor(f, matrix, 0.0):
+        return 0.0
+    size, slope = np.abs(matrix).max(), largest(linear, len(linear))
+    # The wider margin is for a semidefinite matrix that was rounded to float32.
+    for share in 1e-7, 1e-5:
+        shift = share * size if size > 0 else 1e-4 * slope if slope > 0 else 1.0
+        if factor(f, matrix, shift):
+            return shift
+    return np.nan
+
+
+@kernel
+def _excess(f: Factors, s: _Search, row: int) -> float:
+    total = 0.0
+    for i in range(len(s.u)):
+        total += f.transformed[i, row] * s.u[i]
+    return total - float(s.limits[row])
+
+
+@kernel
+def _enforce(f: Factors, s: _Search, working: Ints, size: int, row: int, n_equal: int) -> int:
+    """Step until a row holds, dropping those whose multipliers reach zero. Returns the size, or -1 if none can."""
+    n, inside, outside, rates, multiplier = len(s.u), f.spare[1], f.spare[2], f.spare[3], 0.0
+    while True:
+        square, excess = orthogonalise(f, size, row, inside, outside), _excess(f, s, row)
+        if square == 0 and multiplier == 0 and abs(excess) <= 1e3 * s.noise[row]:
+            s.states[row] = _REDUNDANT
+            return size
+        for k in range(size):
+            rates[k] = inside[k]
+        divide_by_triangle(f.triangle, size, rates)
+        step, blocking = excess / square if square > 0 else np.inf, -1
+        for k in range(size if row >= n_equal else 0):
+            significant = rates[k] * s.weights[row] > 1e-12 * s.weights[working[k]]
+            if working[k] >= n_equal and significant and s.y[k] < step * rates[k]:
+                step, blocking = s.y[k] / rates[k], k
+        if step == np.inf:
+            return -1
+        for i in range(n if square > 0 else 0):
+            s.u[i] -= step * outside[i]
+        for k in range(size):
+            s.y[k] -= step * rates[k]
+        multiplier += step
+        if blocking < 0:
+            append(f, size, inside, outside, square)
+            working[size], s.y[size], s.states[row] = row, multiplier, _WORKING
+            return size + 1
+        drop(f, size, blocking)
+        s.states[working[blocking]], size = _FREE, size - 1
+        for k in range(blocking, size):
+            working[k], s.y[k] = working[k + 1], s.y[k + 1]
+
+
+@kernel
+def _active_set(f: Factors, s: _Search, working: Ints, hints: Ints, n_equal: int) -> int:
+    """The size of the optimal working set; -1 if there is no feasible point, and -2 if the search cycles."""
+    n, n_rows, slack, size = len(s.u), len(s.limits), f.spare[4], np.int64(0)
+    s.u[:] = 0.0
+    s.states[:] = _FREE
+    for turn in range(n_equal + len(hints) + 20 * (n + n_rows)):
+        if turn < n_equal:
+            chosen = turn
+        elif turn < n_equal + len(hints):
+            chosen = hints[turn - n_equal]
+            if chosen < n_equal or s.states[chosen] != _FREE or _excess(f, s, chosen) <= s.noise[chosen]:
+                continue
+        else:
+            for row in range(n_rows):
+                slack[row] = s.limits[row]
+            subtract_rows(slack, s.u, f.transformed, n, n_equal, n_rows)
+            worst, chosen = 0.0, -1
+            for row in range(n_equal, n_rows):
+                if (
+                    slack[row] * s.weights[row] < worst
+                    and s.states[row] == _FREE
+                    and -slack[row] > s.noise[row]
+                ):
+                    worst, chosen = slack[row] * s.weights[row], row
+            if chosen < 0:
+                return size
+        size = _enforce(f, s, working, size, chosen, n_equal)
+        if size < 0:
+            return -1
+    return -2
+
+
+@kernel
+def _gather(A: Floats, G: Floats, working: Ints, size: int, rows: Floats) -> None:
+    for k in range(size):
+        for i in range(rows.shape[1]):
+            rows[k, i] = A[working[k], i] if working[k] < len(A) else G[working[k] - len(A), i]
+
+
+@kernel
+def _is_feasible(rows: Floats, bounds: Floats, z: Floats, both_sides: bool) -> bool:
+    n = len(z)
+    for row in range(len(rows)):
+        excess = row_times(rows, row, z, 0, n) - bounds[row]
+        excess = abs(excess) if both_sides else excess
+        if not (excess <= 0 or excess <= 1e-9 * (abs(bounds[row]) + largest(rows[row], n) * largest(z, n))):
+            return False
+    return True
+
+
+@kernel
+def _is_finite(values: Floats) -> bool:
+    total = 0.0
+    for value in values.ravel():
+        total += value
+    return math.isfinite(total)
+
+
+@kernel
+def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
+    """`hints` has each problem's likely working set, and may have no columns."""
+    n, n_equal = p.q.shape[1], p.b.shape[1]
+    n_rows = n_equal + p.h.shape[1]
+    found = Optimum(
+        np.empty(batch, np.int64), np.zeros((batch, n)), np.zeros((batch, n_rows)), np.full((batch, n), -1)
+    )
+    f, every_row, states = allocate(n, n_rows), np.arange(n_rows), np.zeros(n_rows, np.int64)
+    s = _Search(np.empty(n), np.empty(n_rows), np.empty(n_rows), np.empty(n_rows), states, np.empty(n))
+    rows, targets, center, offset = np.empty((n, n)), np.empty(n), np.empty(n), np.empty(n)
+    working, shift, factored, transformed = np.empty(n, np.int64), 0.0, False, False
+    for entry in range(batch):
+        Q, q, G = p.Q[entry % len(p.Q)], p.q[entry % len(p.q)], p.G[entry % len(p.G)]
+        h, A, b = p.h[entry % len(p.h)], p.A[entry % len(p.A)], p.b[entry % len(p.b)]
+        factored = factored and len(p.Q) == 1 and shift == 0
+        transformed = transformed and factored and len(p.G) == 1 and len(p.A) == 1
+        finite = _is_finite(q) and _is_finite(b) and (factored or _is_finite(Q))
+        for bound in h:
+            finite = finite and bound > -np.inf
+        if not (finite and (transformed or (_is_finite(G) and _is_finite(A)))):
+            found.codes[entry] = NOT_FINITE
+            continue
+        shift = shift if factored else _factor_convex(f, Q, q)
+        if math.isnan(shift):
+            found.codes[entry] = NOT_CONVEX
+            continue
+        if not transformed:
+            transform(f, A, G, every_row, n_rows)
+            s.weights[:] = 1e-300
+            for i in range(n):
+                for row in range(n_rows):
+                    s.weights[row] += f.transformed[i, row] ** 2
+            for row in range(n_rows):
+                s.weights[row] = 1 / math.sqrt(s.weights[row])
+        factored = transformed = True
+
+        code, z, likely = UNSOLVED, found.z[entry], hints[entry]
+        center[:] = 0.0
+        for _ in range(_MOST_PROXIMAL_STEPS if shift else 1):
+            length = 0.0
+            for i in range(n):
+                offset[i] = shift * center[i] - q[i]
+            divide_by_lower(f.upper, offset)
+            for i in range(n):
+                length += offset[i] ** 2
+            for row in range(n_rows):
+                s.limits[row] = bound = b[row] if row < n_equal else h[row - n_equal]
+                s.noise[row] = 1e-13 * (abs(bound) + math.sqrt(length) / s.weights[row])
+            subtract_rows(s.limits, offset, f.transformed, n, 0, n_rows)
+            size = _active_set(f, s, working, likely, n_equal)
+            if size < 0:
+                # A shift blurs the test, so such a problem gets a second opinion.
+                code = INFEASIBLE if size == -1 and not shift else UNSOLVED
+                break
+            for i in range(n):
+                z[i] = s.u[i] + offset[i]
+            divide_by_upper(f.upper, z)
+            for i in range(n):
+                center[i] = z[i]
+            _gather(A, G, working, size, rows)
+            for k in range(size):
+                targets[k] = b[working[k]] if working[k] < n_equal else h[working[k] - n_equal]
+            optimal, forces = refine(f, Q, rows, size, q, targets, z, s.y), 0.0
+            for k in range(size):
+                forces = max(forces, abs(s.y[k]) / s.weights[working[k]])
+            for k in range(size):
+                floor = -1e-9 * (forces + math.sqrt(length)) * s.weights[working[k]]
+                optimal = optimal and (working[k] < n_equal or s.y[k] >= floor)
+            if optimal and _is_feasible(A, b, z, True) and _is_feasible(G, h, z, False):
+                for k in range(size):
+                    found.working[entry, k] = working[k]
+                    found.y[entry, working[k]] = s.y[k] if working[k] < n_equal else max(s.y[k], 0.0)
+                code = SOLVED
+                break
+            likely = working[:size].copy()
+        found.codes[entry] = code
+    return found
+
+
+@kernel
+def adjoint(p: Quadratic, found: Optimum, of_z: Floats, of_y: Floats) -> tuple[Floats, Floats]:
+    """Solves Q dz + Nᵀdy = −of_z and N dz = −of_y on each working set. Unsolved problems get zeros.
+
+    The factors are computed anew, which costs less than the memory to keep them in.
+    """
+    batch, n = found.z.shape
+    dz, dy, f = np.zeros((batch, n)), np.zeros(found.y.shape), allocate(n, n)
+    rows, targets, y, inside, outside = np.empty((n, n)), np.empty(n), np.empty(n), np.empty(n), np.empty(n)
+    factored = False
+    for entry in range(batch):
+        if found.codes[entry] != SOLVED:
+            continue
+        Q, G, A, working = (
+            p.Q[entry % len(p.Q)],
+            p.G[entry % len(p.G)],
+            p.A[entry % len(p.A)],
+            found.working[entry],
+        )
+        if not factored:
+            factored = _factor_convex(f, Q, p.q[entry % len(p.q)]) == 0 and len(p.Q) == 1
+        size = 0
+        while size < n and working[size] >= 0:
+            targets[size], y[size] = -of_y[entry, working[size]], 0.0
+            size += 1
+        transform(f, A, G, working, size)
+        for k in range(size):
+            append(f, k, inside, outside, orthogonalise(f, k, k, inside, outside))
+        _gather(A, G, working, size, rows)
+        refine(f, Q, rows, size, of_z[entry], targets, dz[entry], y)
+        for k in range(size):
+            dy[entry, working[k]] = y[k]
+    return dz, dy
+
+
+@kernel
+def outer_products(a: Floats, b: Floats, c: Floats, d: Floats, count: int) -> Floats:
+    """a bᵀ + c dᵀ for each problem, or their sum if `count` is 1."""
+    out = np.zeros((count, a.shape[1], b.shape[1]))
+    for entry in range(len(a)):
+        matrix = out[entry % count]
+        for i in range(a.shape[1]):
+            first, second = a[entry, i], c[entry, i]
+            for j in range(b.shape[1] if first != 0 or second != 0 else 0):
+                matrix[i, j] += first * b[entry, j] + second * d[entry, j]
+    return out
