@@ -18,6 +18,13 @@ _LARGEST_REUSED_BLOCK = 31 * 2**20
 _TRIAL_STEPS, _SHORT_STEP, _MOST_SHORT_STEPS = 60, 0.05, 4
 
 
+@contextmanager
+def numerical_setting() -> Iterator[None]:
+    """BLAS keeps to one thread, since ranks supply the parallelism. Non-finite values are checked for."""
+    with blas_libraries().limit(limits=1), np.errstate(all="ignore"):
+        yield
+
+
 class Monitor:
     def __init__(
         self,
@@ -83,8 +90,7 @@ class Monitor:
     def running(self) -> Iterator[None]:
         """The setting in which a solver runs.
 
-        BLAS keeps to one thread, since ranks supply the parallelism. Non-finite trial values are
-        expected and checked for. A first Ctrl-C ends the solve after this iteration, a second at once.
+        A first Ctrl-C ends the solve after this iteration, a second at once.
         """
         # Freeing a large block raises the sizes up to which glibc keeps freed memory (see mallopt(3)).
         # Otherwise every iteration's arrays are faulted in anew, which costs more than filling them.
@@ -96,7 +102,7 @@ class Monitor:
         if ours:
             signal.signal(signal.SIGINT, self._interrupt)
         try:
-            with blas_libraries().limit(limits=1), np.errstate(all="ignore"):
+            with numerical_setting():
                 yield
         finally:
             if ours:

@@ -5,6 +5,7 @@ hold a copy. The links' multipliers are recovered after the solve.
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -56,16 +57,27 @@ class Aliases:
         """
         multipliers = np.zeros(len(self.rows))
         if len(self.rows):
-            distinct = np.unique(self._a * self._size + self._b, return_index=True)[1]
-            tree = minimum_spanning_tree(self._graph(distinct)).data.astype(int) - 1
             balanced = others(roots, self._size)
-            rows = positions(balanced, self._size)[np.append(self._a[tree], self._b[tree])]
-            values, columns = (
-                np.append(self._slopes[tree], -self._slopes[tree]),
-                np.tile(np.arange(len(tree)), 2),
-            )
-            incidence = coo_array(
-                (values[rows >= 0], (rows[rows >= 0], columns[rows >= 0])), (len(tree),) * 2
-            )
-            multipliers[tree] = spsolve(incidence.tocsc(), -imbalance[balanced])
+            multipliers[self._tree] = spsolve(self._incidence(balanced).tocsc(), -imbalance[balanced])
         return multipliers
+
+    def opened(self, offsets: Floats, roots: Ints) -> Floats:
+        """A move of all variables but the roots that gives each link's body its offset."""
+        move = np.zeros(self._size)
+        if offsets.any():
+            moving = others(roots, self._size)
+            move[moving] = spsolve(self._incidence(moving).T.tocsc(), offsets[self._tree])
+        return move
+
+    @cached_property
+    def _tree(self) -> Ints:
+        """Links that span each class."""
+        distinct = np.unique(self._a * self._size + self._b, return_index=True)[1]
+        return minimum_spanning_tree(self._graph(distinct)).data.astype(int) - 1
+
+    def _incidence(self, variables: Ints) -> coo_array:
+        """The slopes of those links, by variable and link."""
+        tree = self._tree
+        rows = positions(variables, self._size)[np.append(self._a[tree], self._b[tree])]
+        values, columns = np.append(self._slopes[tree], -self._slopes[tree]), np.tile(np.arange(len(tree)), 2)
+        return coo_array((values[rows >= 0], (rows[rows >= 0], columns[rows >= 0])), (len(tree),) * 2)

@@ -50,6 +50,8 @@ class Layout:
 
     def __init__(self, presolve: Presolve, groups: Sequence[Group], comm: Communicator, scaled: bool) -> None:
         self.presolve, self.scaled = presolve, scaled
+        #: Another object after each `fill`, and whether a solver is at work on that one.
+        self.filling, self.in_use = object(), False
         self.shares: list[Share] = []
         self.placed: list[Placed] = []
         n_border = n_variables, n_rows = len(presolve.border_variables), len(presolve.border_rows)
@@ -97,6 +99,7 @@ class Layout:
                 batch.data[:] = table.data[:, lanes]
         start, lower, upper, row_lower, row_upper = self.vectors(merged, tables)
         self.nlp.renew(comm, start, lower, upper, row_lower, np.maximum(row_lower, row_upper))
+        self.filling = object()
         return self.nlp
 
 

@@ -47,7 +47,7 @@ class CompiledGraph:
         self.limits = self.classes.limits(nodes.source.table, groups, comm)
         fixings = Fixings.of(self.classes, self.limits, groups)
         scaled = comm.any(any(source.scales for source in self.sources))
-        kept = earlier.layout if earlier and earlier.layout.scaled == scaled else None
+        kept = earlier.layout if earlier and earlier.layout.scaled == scaled and not earlier.layout.in_use else None
         if comm.any(kept is None or not kept.presolve.fixings.equal(fixings)):
             kept = None
         self.layout: Layout = kept or Layout(
@@ -127,7 +127,12 @@ class CompiledGraph:
     def solve(self, solver: Solver, monitor: Monitor) -> Result:
         nlp = self.nlp
         if self.conflict is None and self.comm.any(len(nlp.start) > 0):
-            return solver.solve(nlp, monitor)
+            # A callback might solve the same graph, or differentiate an earlier solution.
+            self.layout.in_use = True
+            try:
+                return solver.solve(nlp, monitor)
+            finally:
+                self.layout.in_use = False
         start = np.clip(np.nan_to_num(nlp.start), nlp.lower, nlp.upper)
         status = Status.OPTIMAL if Point(nlp, start).has_values() else Status.EVALUATION_ERROR
         return Result(Status.INFEASIBLE if self.conflict else status, start, np.zeros(len(nlp.row_lower)))
@@ -141,10 +146,10 @@ class CompiledGraph:
             point.row_violations() / self._row_scales
         )
 
-    def node_values(self, x: Floats) -> Floats:
+    def node_values(self, x: Floats, change: bool = False) -> Floats:
         """Collective."""
         presolve, x = self.layout.presolve, x / self._variable_scales
-        values, shared = self.limits.frozen, presolve.border_places >= 0
+        values, shared = np.zeros(self.classes.count) if change else self.limits.frozen, presolve.border_places >= 0
         values[shared] = x[presolve.border_places[shared]]
         if (in_blocks := presolve.fixings.free & ~shared).any():
             held = np.zeros(len(values))
@@ -154,9 +159,11 @@ class CompiledGraph:
             values[in_blocks] = self.comm.add_up(held)[in_blocks]
         return values[self.classes.of]
 
-    def values(self, x: Floats) -> list[Floats]:
-        of_nodes, x = self.node_values(x), x / self._variable_scales
-        values = [group.source.table.lower.copy() for group in self.groups]
+    def values(self, x: Floats, change: bool = False) -> list[Floats]:
+        """For a `change` of x, frozen variables get zero."""
+        of_nodes, x = self.node_values(x, change), x / self._variable_scales
+        lower = (group.source.table.lower for group in self.groups)
+        values: list[Floats] = [np.zeros(matrix.shape) if change else matrix.copy() for matrix in lower]
         for placed in self.layout.placed:
             if placed.origin != NODES:
                 values[placed.origin].flat[placed.variables] = placed.batch.own_variables(x)
@@ -164,8 +171,8 @@ class CompiledGraph:
             matrix[group.linked] = of_nodes[targets, None]
         return [*values, of_nodes[:, None]]
 
-    def multipliers(self, y: Floats) -> list[Floats]:
-        """Zero for the links that made variables one, and 1 for objectives."""
+    def multipliers(self, y: Floats, of_objectives: float = 1.0) -> list[Floats]:
+        """Zero for the links that made variables one."""
         y, presolve = y * (self._row_scales / self.objective_scale), self.layout.presolve
         multipliers: list[Floats] = [np.zeros(source.table.row_lower.shape) for source in self.sources]
         for placed in self.layout.placed:
@@ -173,14 +180,46 @@ class CompiledGraph:
         border = presolve.rows[presolve.border_rows]
         self.comm.add_up(multipliers[NODES])[border, 0] = y[: len(border)]
         for matrix, source in zip(multipliers, self.sources, strict=True):
-            matrix[source.is_objective] = 1.0
+            matrix[source.is_objective] = of_objectives
         return multipliers
+
+    def at_nodes(self, of_copies: Sequence[Floats]) -> Floats:
+        """Sum what the groups' linked variables have onto the nodes' variables that they equal. Collective."""
+        sums = np.zeros(len(self.classes.of))
+        for matrix, targets in zip(of_copies, self.classes.targets, strict=True):
+            np.add.at(sums, targets, matrix.sum(axis=1))
+        return self.comm.add_up(sums)
+
+    def by_class(self, matrices: list[Floats]) -> Floats:
+        """The sum over each class of equal variables. Collective."""
+        copies = [matrix[group.linked] for matrix, group in zip(matrices, self.groups, strict=False)]
+        return np.bincount(self.classes.of, matrices[-1][:, 0] + self.at_nodes(copies), self.classes.count).astype(float)
+
+    def solver_values(self, values: list[Floats]) -> Floats:
+        """The inverse of `values`."""
+        return self._as_variables(values, values[-1][self.classes.firsts, 0]) * self._variable_scales
 
     def solver_multipliers(self, multipliers: list[Floats]) -> Floats:
         """The inverse of `multipliers`."""
+        return self._as_rows(multipliers) * (self.objective_scale / self._row_scales)
+
+    def solver_loads(self, forces: list[Floats], rows: list[Floats]) -> tuple[Floats, Floats]:
+        """A gradient and changes of the rows, as the solver sees them. Collective."""
+        of_variables = self._as_variables(forces, self.by_class(forces))
+        return of_variables * (self.objective_scale / self._variable_scales), self._as_rows(rows) * self._row_scales
+
+    def _as_variables(self, matrices: list[Floats], of_classes: Floats) -> Floats:
+        x, places = np.empty(len(self.nlp.lower)), self.layout.presolve.border_places
+        x[places[places >= 0]] = of_classes[places >= 0]
+        for placed in self.layout.placed:
+            origin = of_classes if placed.origin == NODES else matrices[placed.origin].ravel()
+            placed.batch.own_variables(x)[:] = origin[placed.variables]
+        return x
+
+    def _as_rows(self, matrices: list[Floats]) -> Floats:
         y, presolve = np.empty(len(self.nlp.row_lower)), self.layout.presolve
         border = presolve.rows[presolve.border_rows]
-        y[: len(border)] = multipliers[NODES][border, 0]
+        y[: len(border)] = matrices[NODES][border, 0]
         for placed in self.layout.placed:
-            placed.batch.own_constraints(y)[:] = multipliers[placed.origin].flat[placed.rows]
-        return y * (self.objective_scale / self._row_scales)
+            placed.batch.own_constraints(y)[:] = matrices[placed.origin].ravel()[placed.rows]
+        return y

@@ -15,6 +15,7 @@ from ..solvers.arrays import Bools, Floats, Ints
 from .contents import Contents
 from .lockstep import trace_all
 from .read import (
+    Inputs,
     Source,
     are_literal,
     fix,
@@ -100,6 +101,7 @@ class NodeReader:
             [expressions for expressions, _ in read], hints, named, fixed
         )
         self._parameters = _Constants(parameters)
+        self._inputs = Inputs(parameters, [pair for _, pairs in read for pair in pairs])
         # A fixed variable passes for a constant on another node, in a range's bounds, and under floor.
         rigid = not smooth or any(bound.is_potentially_variable() for bound in self._open_bounds[1].items)
         fixed = [variable for variable in self._variables if variable.fixed] if rigid else fixed
@@ -140,6 +142,7 @@ class NodeReader:
             self._is_objective,
             read_integers(variables, describe),
             read_scales(variables, self._rows, describe) if scaled else None,
+            self._inputs,
             lambda item, _: describe(item),
         )
         structure = self._node_of, self._node_of_row, self._sizes, self._end_of_links

@@ -28,6 +28,18 @@ class Scales(NamedTuple):
     rows: Floats
 
 
+class Inputs(NamedTuple):
+    """The parameters behind a table's numbers."""
+
+    #: That of each row of data.
+    in_data: Sequence[Any]
+    #: Each row's lower and upper bound, as numbers or expressions.
+    row_bounds: Sequence[tuple[Any, Any]]
+    #: Those that have a value for each lane, and these values.
+    given: Sequence[Any] = ()
+    values: Floats = np.empty((0, 1))
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """A table, and the Pyomo objects behind its variables and rows. Each objective has a row of its own."""
@@ -39,6 +51,7 @@ class Source:
     #: The variables that are not fixed and must be whole numbers.
     integers: Ints
     scales: Scales | None
+    inputs: Inputs
     #: Words such as "constraint balance[2] of node plant" for an object in a lane.
     describe: Callable[[Any, int], str]
 

@@ -216,7 +216,7 @@ class _Subproblem:
         compiled = self._compiled = CompiledGraph(nodes, [], Communicator(), self._compiled)
         if self._last:
             compiled.nlp.multipliers = compiled.solver_multipliers(self._last[1])
-            compiled.nlp.analysis = None if compiled.is_relaid else self._last[2]
+            compiled.nlp.analysis = self._last[2]
         result = compiled.solve(solver, Monitor(compiled.comm, max_iter, solver.time_limit))
         values, multipliers = compiled.values(result.x), compiled.multipliers(result.multipliers)
         self._last = (values[0], multipliers, result.analysis) if result.status in SOLVED else None

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..solvers.arrays import Floats, Ints
+from ..solvers.arrays import Floats, Ints, others
 from .block_model import CompiledBlock
 from .shapes import Terms
 
@@ -40,6 +40,22 @@ class Form:
         """The model, with its later variables and rows in the border."""
         sizes = self.n_data, self.n_variables, self.n_rows, n_own_variables, n_own_rows
         return CompiledBlock(self.terms, self.literals, *sizes)
+
+    def opened(self, rows: tuple[int, ...]) -> tuple[CompiledBlock, Ints]:
+        """The model with some rows of data as its last variables, and the order in which it takes the data."""
+        if rows not in self._opened:
+            order, n = np.append(rows, others(np.array(rows, int), self.n_data)).astype(int), self.n_variables
+            leaves = np.arange(n + self.n_constants)
+            leaves[n + order] = n + np.arange(self.n_data)
+            terms = [replace(item, leaves=leaves[item.leaves]) for item in self.terms]
+            form = Form(terms, n + len(rows), self.n_data - len(rows), self.n_rows, self.literals) if rows else self
+            self._opened.clear()
+            self._opened[rows] = form.model, order
+        return self._opened[rows]
+
+    @cached_property
+    def _opened(self) -> dict[tuple[int, ...], tuple[CompiledBlock, Ints]]:
+        return {}
 
     @cached_property
     def constant_rows(self) -> Ints:

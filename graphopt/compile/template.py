@@ -15,6 +15,7 @@ from ..solvers.arrays import Floats, Ints
 from .contents import Contents, refuse
 from .read import (
     SCALING_SUFFIX,
+    Inputs,
     Source,
     fix,
     foreign_variable_error,
@@ -58,7 +59,7 @@ class Group:
     def beside(self, scenarios: Ints, tables: Sequence[Table]) -> "Group":
         """With these lanes in place of its own."""
         describe = partial(_describe, self.owner.name, self.model, scenarios)
-        source = replace(self.source, table=Table.side_by_side(tables), describe=describe)
+        source = replace(self.source, table=Table.side_by_side(tables), describe=describe, inputs=self.source.inputs._replace(given=()))
         return replace(self, scenarios=scenarios, source=source)
 
 
@@ -88,7 +89,8 @@ class _Formulas:
             for leaf in leaves
             if isinstance(leaf, ParamData) and id(leaf) not in given and leaf.model() is not model
         ]
-        order = variables | {id(leaf): at for at, leaf in enumerate(inside + self._outside, len(variables))}
+        self.in_data = inside + self._outside
+        order = variables | {id(leaf): at for at, leaf in enumerate(self.in_data, len(variables))}
         self.places = np.array([order.get(id(leaf), -1) for leaf in leaves], int)
         literal = np.flatnonzero(self.places < 0)
         self.places[literal] = len(order) + np.arange(len(literal))
@@ -170,6 +172,7 @@ class Template:
         scaled = any(suffix.local_name == SCALING_SUFFIX for suffix in contents.suffixes)
         self._scales = read_scales(self._variables, self._rows, describe) if scaled else None
         self._linked = np.array([index[id(copy)] for copy, _ in links], int)
+        self._inputs = Inputs(self._formulas.in_data, bounds, given)
         self._targets = [target for _, target in links]
 
     def structure(self) -> Hashable:
@@ -201,6 +204,6 @@ class Template:
         )
         table = Table(self._formulas.form, a, b, c, d, e, self._formulas.data(values))
         source = Source(
-            table, self._variables, self._rows, self._is_objective, self._integers, self._scales, describe
+            table, self._variables, self._rows, self._is_objective, self._integers, self._scales, self._inputs._replace(values=values), describe
         )
         return Group(owner, scenarios, self._model, source, self._linked, self._targets)

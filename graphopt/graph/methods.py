@@ -1,6 +1,7 @@
 """Runs each kind of graphopt's solvers on a graph that has been read."""
 
 import time
+import weakref
 from collections.abc import Callable
 from functools import partial
 
@@ -55,6 +56,8 @@ class Run:
         else:
             assert isinstance(solver, HighsSolver | BendersSolver)
             outcome = self._linear(solver)
+        nodes, groups, comm = self._reading.nodes, self._reading.groups, self._comm
+        outcome.compiled = outcome.compiled or (lambda: (CompiledGraph(nodes, groups, comm), None))
         outcome.log = self._log
         outcome.timings = outcome.timings or {"solving": time.perf_counter() - self.started}
         return outcome
@@ -83,23 +86,20 @@ class Run:
 
     def _nonlinear(self, solver: Solver) -> Outcome:
         session, reading, comm = self._session, self._reading, self._comm
-        # Taken away for now, since a callback might solve the same graph.
-        earlier, analysis, session.compiled, session.analysis = session.compiled, session.analysis, None, None
-        try:
-            compiled = earlier = CompiledGraph(reading.nodes, reading.groups, comm, earlier)
-            self.conflict, self.is_relaid, nlp = compiled.conflict, compiled.is_relaid, compiled.nlp
-            if not comm.any(not self._warm_start or session.restart is None):
-                assert session.restart is not None
-                nlp.multipliers = session.restart.multipliers(compiled, reading.catalogue.sign)
-            nlp.analysis, analysis = None if compiled.is_relaid else analysis, None
-            monitor = self._monitor(solver, compiled.node_values, compiled.objective_scale)
-            with comm.ending_all(), monitor.running():
-                result = compiled.solve(solver, monitor)
-                values, multipliers = compiled.values(result.x), compiled.multipliers(result.multipliers)
-                objective, violation = compiled.measures(result.x)
-            nlp.analysis, session.analysis = None, result.analysis
-        finally:
-            session.compiled = earlier
+        compiled = session.compiled = CompiledGraph(reading.nodes, reading.groups, comm, session.compiled)
+        self.conflict, self.is_relaid, nlp = compiled.conflict, compiled.is_relaid, compiled.nlp
+        if not comm.any(not self._warm_start or session.restart is None):
+            assert session.restart is not None
+            nlp.multipliers = session.restart.multipliers(compiled, reading.catalogue.sign)
+        nlp.analysis, session.analysis = session.analysis, None
+        monitor = self._monitor(solver, compiled.node_values, compiled.objective_scale)
+        with comm.ending_all(), monitor.running():
+            result = compiled.solve(solver, monitor)
+            values, multipliers = compiled.values(result.x), compiled.multipliers(result.multipliers)
+            objective, violation = compiled.measures(result.x)
+        nlp.analysis, session.analysis = None, result.analysis
+        # Solutions that are kept should not each keep a factorisation.
+        analysis = weakref.ref(result.analysis) if result.analysis else lambda: None
         if result.status in SOLVED:
             session.restart = Restart(compiled, values, multipliers, reading.catalogue.sign)
         duals = partial(with_links, compiled, values, multipliers)
@@ -111,6 +111,7 @@ class Run:
             duals,
             result.iterations,
             result.detail,
+            compiled=lambda: (compiled, analysis()),
             timings=nlp.stopwatch.seconds(),
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyomo.environ as pyo
 from pyomo.core.expr import replace_expressions
 
+from ..compile.compiled import CompiledGraph
 from ..compile.link_duals import Multipliers
 from ..errors import ModelError
 from ..solvers import Iteration, Status
@@ -36,6 +37,8 @@ class Outcome:
     detail: str = ""
     #: No feasible point has a lower objective.
     bound: float | None = None
+    #: Gives the compiled graph, and what the solver would reuse on it. None for Pyomo's solvers.
+    compiled: Callable[[], tuple[CompiledGraph, object]] | None = None
     log: list[Iteration] = field(default_factory=list)
     timings: dict[str, float] = field(default_factory=dict)
 
@@ -87,7 +90,7 @@ class Catalogue:
         return {id(row): place for place, row in enumerate(self.rows) if not hasattr(row, "sense")}
 
     @cached_property
-    def _constants(self) -> dict[int, Any]:
+    def constants(self) -> dict[int, Any]:
         pairs = zip(map(id, self._parameters), self._parameter_values, strict=True)
         return {key: value for key, value in pairs if value is not None}
 
@@ -102,7 +105,7 @@ class Catalogue:
         ]
         variables = [variable for expression in expressions for variable in variables_in(expression)]
         found = values[lookup(index, variables, "variable")].tolist()
-        numbers = ChainMap(dict(zip(map(id, variables), found, strict=True)), self._constants)
+        numbers = ChainMap(dict(zip(map(id, variables), found, strict=True)), self.constants)
         return shaped(np.array([pyo.value(replace_expressions(each, numbers)) for each in expressions]), item)
 
 
@@ -112,6 +115,14 @@ def lookup(index: dict[int, int], items: list[Any], kind: str) -> Ints:
     except KeyError:
         missing = next(item for item in items if id(item) not in index)
         raise ModelError(f"{missing} is not an active {kind} of this solve") from None
+
+
+def find(among: Sequence[Any], items: list[Any], kind: str) -> Ints:
+    return lookup({id(item): index for index, item in enumerate(among)}, items, kind)
+
+
+def link_places(sheet: Sheet, variables: list[Any]) -> Ints:
+    return find([sheet.variables[place] for place in sheet.linked.tolist()], variables, "linked variable")
 
 
 def shaped(values: Floats, item: Any) -> Any:

@@ -167,6 +167,10 @@ class Scenarios:
             raise ModelError(f"The scenarios {self.name} have no component {name!r}. They have: {known}")
         return component
 
+    def has_data(self, name: str) -> bool:
+        """Whether a component of the template gets its values from the data."""
+        return self._template is not None and name in self._data
+
     def shape_of(self, name: str) -> tuple[int, ...]:
         """Of a component in one scenario, or () if there is no template to tell."""
         return () if self._template is None else shape_of(self.component(self._template, name))

@@ -1,24 +1,22 @@
 """The results of a solve."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from ..compile.link_duals import Multipliers
+from ..compile.sensitivity import Factorisation, Motion
 from ..errors import ModelError
 from ..solvers import Iteration, Status
-from ..solvers.arrays import Floats, Ints, positions
-from ..solvers.comm import Communicator
-from .components import members, reusable, shape_of
-from .outcome import Catalogue, Outcome, Sheet, lookup, shaped
-from .scenarios import ScenarioComponent, Scenarios
+from ..solvers.arrays import Floats
+from ..solvers.interface import SOLVED
+from .components import members, reusable
+from .derivatives import Differentiator, Weighted, pairs_of
+from .outcome import Catalogue, Outcome, lookup
+from .results import Chosen, Results
+from .scenarios import ScenarioComponent
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-Chosen = int | Sequence[int] | Ints | slice | Literal["local"] | None
 Compilation = Literal["full", "layout", "none"]
 
 
@@ -48,13 +46,15 @@ class Progress:
         return self._read()
 
 
-class Solution:
+class Solution(Results):
     """The last iterate of a solve. Later edits and solves do not change it."""
 
     def __init__(
         self, catalogue: Catalogue, outcome: Outcome, message: str, compilation: Compilation
     ) -> None:
-        self._catalogue, self._values, self._read_multipliers = catalogue, outcome.values, outcome.multipliers
+        super().__init__(catalogue, outcome.values, outcome.multipliers)
+        self._compiled = outcome.compiled
+        self._last_differentiator: tuple[list[Any], Differentiator] | None = None
         log, comm = outcome.log, catalogue.comm
         #: A string such as "optimal" or "infeasible".
         self.status: Status = outcome.status
@@ -88,103 +88,54 @@ class Solution:
             f"Solution(status='{self.status}', objective={self.objective:.10g}, iterations={self.iterations})"
         )
 
-    @property
-    def has_duals(self) -> bool:
-        return self._read_multipliers is not None
+    def derivative(self, *changes: Any) -> "Derivative":
+        """How the solution moves as some inputs do: mutable parameters, fixed variables or scenarios' data.
 
-    def value(self, item: Any, scenarios: Chosen = None) -> Any:
-        """A float for a variable or an expression, and an array for an indexed one or a sequence.
-
-        For a component of a set of scenarios the array has a leading scenario axis, and under MPI the call is
-        collective. `scenarios` keeps it to one number (with no such axis) or to several, and only those are
-        sent. With "local" it gives the `local_scenarios`, and is not collective.
+        Each change is an input, whose members all rise by 1, or a pair of an input and its direction. Collective.
         """
-        if not _of_scenarios(item, scenarios):
-            return self._catalogue.evaluate(item, self._values[-1][:, 0])
-        return self._over_scenarios(
-            item,
-            scenarios,
-            lambda index, sheet, parts: self._values[index][_find(sheet.variables, parts, "variable")],
-        )
+        pairs = pairs_of([each if isinstance(each, tuple) else (each, 1.0) for each in changes])
+        motion = self._differentiator([item for item, _ in pairs]).forward([direction for _, direction in pairs])
+        return Derivative(self._catalogue, motion)
 
-    def dual(self, item: Any, scenarios: Chosen = None) -> Any:
-        """d(objective)/dε when the bound of a constraint or link is raised by ε. Shaped as `value` is."""
-        multipliers, sign = self._multipliers, self._catalogue.sign
-        if not _of_scenarios(item, scenarios):
-            rows = lookup(self._catalogue.row_index, members(item := reusable(item)), "constraint or link")
-            return shaped(0.0 - sign * multipliers.rows[-1][rows, 0], item)
+    def gradient(self, inputs: Any, *, values: Weighted = (), duals: Weighted = (), objective: float | None = None) -> Any:
+        """The gradient of a weighted sum of results by an input, or by each of a list, from one solve.
 
-        def duals(index: int, sheet: Sheet, parts: list[Any]) -> Floats:
-            if not item.is_link:
-                return 0.0 - sign * multipliers.rows[index][_find(sheet.rows, parts, "constraint")]
-            links = positions(sheet.linked, len(sheet.variables))[_find(sheet.variables, parts, "variable")]
-            return 0.0 - sign * multipliers.links[index][links]
+        Args:
+            values: Pairs of a variable and its weights, which are shaped as `value` gives it.
+            duals: The same for constraints and links.
+            objective: The weight on the objective: 1 if there are no other weights, and otherwise 0.
+        """
+        listed = inputs if isinstance(inputs, list) else [inputs]
+        weight = float(not (values or duals)) if objective is None else objective
+        found = self._differentiator(list(map(reusable, listed))).reverse(values, duals, weight)
+        shaped = [gradient if gradient.ndim else float(gradient) for gradient in found]
+        return shaped if isinstance(inputs, list) else shaped[0]
 
-        return self._over_scenarios(item, scenarios, duals)
-
-    def values_table(self, *items: Any) -> "pd.DataFrame":
-        """A row for each member of some variables, nodes or scenario sets, or of all. Collective."""
-        from .frames import values_frame
-
-        return values_frame(self._catalogue, self._values, items)
-
-    def duals_table(self, *items: Any) -> "pd.DataFrame":
-        """As `values_table`, for constraints and links."""
-        from .frames import duals_frame
-
-        return duals_frame(self._catalogue, self._multipliers, items)
-
-    def local_scenarios(self, scenarios: Scenarios) -> Ints:
-        """The numbers of the scenarios that this rank holds, in order."""
-        if scenarios not in self._catalogue.sets.values():
-            raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
-        held = [sheet.scenarios for sheet in self._catalogue.sheets if sheet.owner is scenarios]
-        return np.sort(np.concatenate([np.empty(0, int), *held]))
+    def _differentiator(self, inputs: list[Any]) -> Differentiator:
+        keys = [(item.scenarios, item.name) if isinstance(item, ScenarioComponent) else list(map(id, members(item))) for item in inputs]
+        if self._last_differentiator is None or self._last_differentiator[0] != keys:
+            self._last_differentiator = keys, Differentiator(self._catalogue, self._factorisation, inputs)
+        return self._last_differentiator[1]
 
     @cached_property
-    def _multipliers(self) -> Multipliers:
-        if self._read_multipliers is None:
-            raise ModelError(
-                "This solve gave no duals. If the graph has integer variables, fix them and solve again."
-            )
-        with np.errstate(all="ignore"):
-            return self._read_multipliers()
-
-    def _over_scenarios(
-        self, item: ScenarioComponent, chosen: Chosen, read: Callable[[int, Sheet, list[Any]], Floats]
-    ) -> Any:
-        """One array, or a list of arrays where the scenarios' shapes differ."""
-        scenarios, local = item.scenarios, isinstance(chosen, str) and chosen == "local"
-        comm = Communicator() if local else self._catalogue.comm
-        with comm.together():
-            held = self.local_scenarios(scenarios)
-            wanted = held if local else scenarios.numbers(chosen)
-        # Ranks may ask for different scenarios.
-        needed = held if comm.any(chosen is None) else np.concatenate(comm.gather(wanted), axis=None)
-        found = []
-        with comm.together():
-            for index, sheet in enumerate(self._catalogue.sheets):
-                if sheet.owner is scenarios and (lanes := np.isin(sheet.scenarios, needed)).any():
-                    component = scenarios.component(sheet.model, item.name)
-                    matrix, numbers = read(index, sheet, members(component)).T[lanes], sheet.scenarios[lanes]
-                    found.append((numbers, matrix.reshape(len(numbers), *shape_of(component))))
-        found = [part for parts in comm.gather(found) for part in parts]
-        if not wanted.size:
-            return np.empty((0, *scenarios.shape_of(item.name)))
-        places = positions(np.concatenate([numbers for numbers, _ in found]), len(scenarios))[wanted]
-        if len({matrix.shape[1:] for _, matrix in found}) == 1:
-            return np.concatenate([matrix for _, matrix in found])[places]
-        rows = [row for _, matrix in found for row in matrix]
-        return [rows[place] for place in places] if places.ndim else rows[int(places)]
+    def _factorisation(self) -> Factorisation:
+        if self.status not in SOLVED:
+            raise ModelError(f"Only an optimum has derivatives, and this solve ended as {self.status}")
+        if self._compiled is None:
+            raise ModelError("Derivatives need a solution from one of graphopt's own solvers")
+        compiled, analysis = self._compiled()
+        return Factorisation(compiled, self._values, self._multipliers.rows, analysis)
 
 
-def _of_scenarios(item: Any, chosen: Chosen) -> bool:
-    if chosen is not None and not isinstance(item, ScenarioComponent):
-        raise ModelError(
-            f'`scenarios` goes with a component of a set, such as scenarios["x"], not with {item}'
-        )
-    return isinstance(item, ScenarioComponent)
+class Derivative(Results):
+    """What `Solution.derivative` returns. Its `objective`, `value` and `dual` are rates of change."""
 
+    def __init__(self, catalogue: Catalogue, motion: Motion) -> None:
+        super().__init__(catalogue, motion.values, lambda: motion.multipliers)
+        self.objective: float = catalogue.sign * motion.objective + 0.0
 
-def _find(among: Any, items: list[Any], kind: str) -> Ints:
-    return lookup({id(item): index for index, item in enumerate(among)}, items, kind)
+    def value(self, item: Any, scenarios: Chosen = None) -> Any:
+        """For variables alone."""
+        if not isinstance(item, ScenarioComponent):
+            lookup(self._catalogue.index, members(item := reusable(item)), "variable")
+        return super().value(item, scenarios)

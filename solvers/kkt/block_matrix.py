@@ -18,7 +18,7 @@ from ..blocks import BlockModel, Sparsity
 from ..linear.ldl import PERTURBATION, EliminationPlan, TooMuchFill
 from ..linear.panels import Panels
 from ..linear.pivots import pair_constraints
-from ..linear.sweep import Sweep
+from ..linear.sweep import Sweep, symmetric_product
 from . import costs
 
 
@@ -43,14 +43,7 @@ class Entries:
 
     @cached_property
     def product(self) -> Sweep:
-        return _symmetric_product(self.rows, self.columns, np.arange(len(self.rows)))
-
-
-def _symmetric_product(rows: Ints, columns: Ints, entries: Ints) -> Sweep:
-    apart = rows != columns
-    return Sweep(
-        np.append(rows, columns[apart]), np.append(entries, entries[apart]), np.append(columns, rows[apart])
-    )
+        return symmetric_product(self.rows, self.columns)
 
 
 class BlockMatrix:
@@ -104,7 +97,7 @@ class BlockMatrix:
     def corner_product(self) -> Sweep:
         """Multiplies by the Hessian's part of C."""
         part = self.parts[0]
-        return _symmetric_product(
+        return symmetric_product(
             part.rows[part.corner] - self.n_own, part.columns[part.corner] - self.n_own, part.corner
         )
 

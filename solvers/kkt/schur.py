@@ -23,18 +23,13 @@ class SchurSystem:
     def __init__(self, nlp: BlockNLP, method: Method) -> None:
         self._arrowhead = Arrowhead(nlp)
         self._method = method if nlp.n_border_variables else "explicit"
-        self._asked_for = method
         self._border: ExplicitSchur | ImplicitSchur | None = None
         self._unreported = 0
         self.allowance = 0.0
 
-    def suits(self, method: Method) -> bool:
-        """Whether it can go on to another solve of its NLP. A preconditioner has to be learnt again."""
-        return (
-            method == self._asked_for
-            and isinstance(self._border, ExplicitSchur)
-            and method in ("auto", "explicit")
-        )
+    def is_explicit_for(self, nlp: BlockNLP) -> bool:
+        """Then it can go on to other numbers. A preconditioner would have to be learnt again."""
+        return self._arrowhead.nlp is nlp and isinstance(self._border, ExplicitSchur)
 
     def load(self, point: Point, multipliers: Floats, objective_factor: float) -> None:
         self._arrowhead.load(point, multipliers, objective_factor)

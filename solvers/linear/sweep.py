@@ -40,6 +40,12 @@ class Sweep:
         return target
 
 
+def symmetric_product(rows: Ints, columns: Ints, entries: Ints | None = None) -> Sweep:
+    """Multiplies by a symmetric matrix of which one triangle is given."""
+    apart, entries = rows != columns, np.arange(len(rows)) if entries is None else entries
+    return Sweep(np.append(rows, columns[apart]), np.append(entries, entries[apart]), np.append(columns, rows[apart]))
+
+
 @njit("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])", cache=True)
 def _run_steps(steps: NDArray[np.uint32], values: Floats, source: Floats, target: Floats) -> None:
     lanes = values.shape[1]
