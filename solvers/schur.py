@@ -6,6 +6,7 @@ from typing import Any, get_args
 import numpy as np
 
 from .arrays import Floats
+from .comm import Communicator
 from .interface import SETBACKS, SOLVED, ParallelSolver, Result, Solver, Status
 from .ipm.driver import interior_point
 from .kkt.schur import Method, SchurSystem
@@ -94,6 +95,13 @@ class SchurSolver(ParallelSolver, Solver):
             return result
         detail = "no KKT point was found near the best simulation, as happens where a model is not smooth"
         return Result(Status.FAILED, feasible.x, feasible.multipliers, monitor.iterations, detail)
+
+
+class AloneSolver(SchurSolver):
+    """It involves no other rank, so that each may solve problems of its own."""
+
+    def communicator(self) -> Communicator:
+        return Communicator()
 
 
 def _has_many_bounds(nlp: BlockNLP) -> bool:

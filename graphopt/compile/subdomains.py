@@ -10,16 +10,16 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ..solvers import Result, Solver, Status
-from ..solvers.arrays import Bools, Floats, Ints, distinct, largest, positions
+from ..solvers.arrays import Bools, Floats, Ints, distinct, positions
 from ..solvers.comm import Communicator
 from ..solvers.interface import SOLVED
 from ..solvers.monitor import Monitor
-from ..solvers.nlp import excess
 from ..solvers.schwarz import Errors
 from .compiled import CompiledGraph
 from .conflicts import crossed_bounds, lift_constant_rows
-from .link_duals import lagrangian_gradient, with_links
+from .link_duals import with_links
 from .nodes import Nodes
+from .optimality import lane_errors
 from .read import Scales
 from .shapes import Shape, Terms
 from .table import Cutout, Form, Table
@@ -111,24 +111,7 @@ class Subdomains:
         return Result(status, self._comm.add_up(new_x), self._comm.add_up(new_y), detail=detail)
 
     def measure(self, x: Floats, y: Floats) -> Errors:
-        source, table = self._nodes.source, self._nodes.source.table
-        values, weights = x[:, None], np.where(source.is_objective, 1.0, y)[:, None]
-        rows, forces = table.rows_at(values), lagrangian_gradient(table, values, weights)
-        forces[table.lower >= table.upper] = 0.0
-
-        def slackness(force: Floats, at: Floats, lower: Floats, upper: Floats) -> float:
-            """A positive force needs its lower bound to be active, and a negative one its upper."""
-            return largest(force * np.clip(np.where(force > 0, at - lower, upper - at), 0.0, 1.0))
-
-        errors = (
-            slackness(forces, values, table.lower, table.upper),
-            slackness(-y[:, None], rows, table.row_lower, table.row_upper),
-        )
-        return Errors(
-            float(rows[source.is_objective].sum()),
-            largest(excess(rows, table.row_lower, table.row_upper)),
-            float(np.max(errors)) / max(1.0, largest(y) / 100),
-        )
+        return Errors(*(float(part[0]) for part in lane_errors(self._nodes.source, x[:, None], y[:, None])))
 
 
 class _Subproblem:

@@ -1,17 +1,11 @@
-"""Solves that involve no other rank, so that one rank may simulate or report by itself."""
+"""Work that one rank does for all."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..solvers import SchurSolver
 from ..solvers.comm import Communicator
 
 T = TypeVar("T")
-
-
-class AloneSolver(SchurSolver):
-    def communicator(self) -> Communicator:
-        return Communicator()
 
 
 def on_first_rank(comm: Communicator, work: Callable[[], T]) -> T:

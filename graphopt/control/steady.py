@@ -8,7 +8,7 @@ import pyomo.environ as pyo
 from ..graph import ModelGraph
 from ..solvers import Status
 from ..solvers.arrays import Floats
-from .alone import AloneSolver
+from ..solvers.schur import AloneSolver
 from .functions import objects
 from .problem import ControlProblem
 

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import pyomo.environ as pyo
 from pyomo.core.base.block import BlockData
+from pyomo.core.expr import identify_mutable_parameters, identify_variables, replace_expressions
 
 from ..errors import ModelError
 from .origins import Origin, own_origins
@@ -56,6 +58,13 @@ class Copier:
         if (found := self._memo.get(id(item), item)) is item:
             raise ModelError(f"{getattr(item, 'name', item)} is not part of the graph that was copied")
         return found
+
+    def translated(self, item: Any) -> Any:
+        """The twin of a component, or an expression in twins. A parameter that is on no node is its own."""
+        if not hasattr(item, "ctype"):
+            leaves = (*identify_variables(item), *identify_mutable_parameters(item))
+            return replace_expressions(item, {id(leaf): self.translated(leaf) for leaf in leaves})
+        return self._memo.get(id(item), item) if item.ctype is pyo.Param else self.find(item)
 
     def _parts(self, old: Parts) -> None:
         twin = self.twin

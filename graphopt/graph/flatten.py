@@ -8,11 +8,11 @@ from pyomo.core.base.block import BlockData
 
 from ..compile.contents import Contents, Holder, refuse
 from ..compile.read import SCALING_SUFFIX
-from .components import attach
+from .components import attach, members
 from .copying import Copier
 from .origins import own_origins
 from .parts import Parts
-from .scenarios import Scenarios
+from .scenarios import ScenarioComponent, Scenarios
 from .scope import Scope
 
 
@@ -68,24 +68,36 @@ def fill_view(flat: Any, scope: Scope) -> list[FlatScenario]:
     return _complete(flat, scope)
 
 
-def copy(parts: Parts) -> Any:
-    """The nodes stay blocks, so that transformations can work on them."""
-    parts = Copier()(parts)
-    scope, flat = Scope(parts), parts.root
-    for model in _shared_models(parts):
-        if model.parent_block() is None:
-            attach(flat, "source", model)
-    kept = {id(row) for node in scope.contents for row in node.constraints} | set(map(id, scope.links))
-    for node in [block for block in flat.component_objects(pyo.Block) if isinstance(block, Holder)]:
-        # What these refer to is in the model too.
-        for reference in [item for item in node.component_objects(descend_into=False) if item.is_reference()]:
-            node.del_component(reference)
-    everything = Contents(flat)
-    _complete(flat, scope)
-    for row in everything.constraints + everything.objectives:
-        if id(row) not in kept:
-            row.deactivate()
-    return flat
+class FlatCopy:
+    """An independent model. The nodes stay blocks, so that transformations can work on them."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._copier = Copier()
+        parts = self._copier(parts)
+        scope, self.model = Scope(parts), parts.root
+        for model in _shared_models(parts):
+            if model.parent_block() is None:
+                attach(self.model, "source", model)
+        kept = {id(row) for node in scope.contents for row in node.constraints} | set(map(id, scope.links))
+        for node in [block for block in self.model.component_objects(pyo.Block) if isinstance(block, Holder)]:
+            # What these refer to is in the model too.
+            for reference in [item for item in node.component_objects(descend_into=False) if item.is_reference()]:
+                node.del_component(reference)
+        everything = Contents(self.model)
+        self._scenarios = _complete(self.model, scope)
+        for row in everything.constraints + everything.objectives:
+            if id(row) not in kept:
+                row.deactivate()
+
+    def twins(self, item: Any) -> list[Any]:
+        """The scalars that stand here for a component, a scenario set's component or an expression, or for many."""
+        if not isinstance(item, ScenarioComponent):
+            return list(map(self._copier.translated, members(item)))
+        owner, found = self._copier.find(item.scenarios), []
+        for each in (each for each in self._scenarios if each.owner is owner):
+            parts, links = members(owner.component(each.model, item.name)), dict(zip(map(id, each.copies), each.links, strict=True))
+            found += [links[id(part)] for part in parts] if item.is_link else parts
+        return found
 
 
 def _shared_models(parts: Parts) -> list[BlockData]:

@@ -257,7 +257,7 @@ class ModelGraph(Queries):
 
     def flatten(self, copy: bool = False) -> Any:
         """One `ConcreteModel` for any Pyomo solver: a view that shares the nodes' variables, or a copy."""
-        return flatten.copy(self._parts) if copy else flatten.view(self._parts)
+        return flatten.FlatCopy(self._parts).model if copy else flatten.view(self._parts)
 
     def write(self, path: str | PathLike[str]) -> None:
         """Export the flattened graph, in the format of the file's ending: .nl, .lp or .mps."""

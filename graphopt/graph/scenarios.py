@@ -11,6 +11,7 @@ import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
 from pyomo.core.base.block import BlockData
+from pyomo.core.base.param import ParamData
 
 from ..compile.agreement import Outline
 from ..compile.contents import Contents
@@ -147,7 +148,9 @@ class Scenarios:
         new = {key: self._rows(key, values) for key, values in {**(data or {}), **named}.items()}
         # New starting values take the place of the last solution. A function's components are not known yet.
         given = [self._checked(self._template, *item) for item in new.items() if self._template is not None]
-        if self._template is None or any(component.ctype is pyo.Var for component in given):
+        if self._template is None or any(
+            not item.fixed for component in given if component.ctype is pyo.Var for item in members(component)
+        ):
             self.remember([], Communicator())
         if not new.keys() <= self._data.keys():
             self._traced = None
@@ -285,7 +288,7 @@ class Scenarios:
         if model is self._template and key in self._data and self._data[key].shape == rows.shape:
             return component
         ctype = getattr(component, "ctype", None)
-        if not (ctype is pyo.Var or (ctype is pyo.Param and component.parent_component().mutable)):
+        if not (ctype is pyo.Var or (ctype is pyo.Param and all(isinstance(item, ParamData) and not item.is_constant() for item in members(component)))):
             raise ModelError(
                 f"The data {key!r} of {self.name} needs a Var, or a Param declared with mutable=True"
             )

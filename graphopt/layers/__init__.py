@@ -7,12 +7,14 @@ if find_spec("torch") is None:
 
 from .core import LayerError
 from .equation import EquationLayer
+from .graph import GraphLayer
 from .projections import ConeProjection, HalfSpaceProjection, PolytopeProjection
 from .qp import QPLayer
 
 __all__ = [
     "ConeProjection",
     "EquationLayer",
+    "GraphLayer",
     "HalfSpaceProjection",
     "LayerError",
     "PolytopeProjection",

@@ -46,6 +46,9 @@ class Solved(NamedTuple):
     pullback: Callable[[list[Floats], Sequence[bool]], Sequence[Floats | None]]
 
 
+UNSOLVED = Failure(*_OF_CODES[codes.UNSOLVED])
+
+
 def failures_of(found: Ints) -> dict[int, Failure]:
     return {int(entry): Failure(*_OF_CODES[found[entry]]) for entry in np.flatnonzero(found != codes.SOLVED)}
 
@@ -90,6 +93,7 @@ class Batch:
                 if isinstance(value, Tensor)
                 else torch.tensor(np.asarray(value, float), dtype=self.dtype, device=self.device)
             )
+            tensor = tensor if tensor.layout == torch.strided else tensor.to_sparse_coo()
             shape, batched = tuple(tensor.shape), tensor.ndim == len(axes) + 1
             if tensor.is_complex() or not (batched or tensor.ndim == len(axes)):
                 raise ModelError(
@@ -108,6 +112,13 @@ class Batch:
             self.is_batched |= batched
             self.tensors.append(tensor if batched else tensor.unsqueeze(0))
         self.size = lengths.get("batch", (1, ""))[0]
+
+    def identity(self, n: int) -> Tensor:
+        """For all the entries, and sparse if any argument is."""
+        if not any(tensor.is_sparse for tensor in self.tensors):
+            return torch.eye(n, dtype=self.dtype, device=self.device)[None]
+        ones = torch.ones((1, n), dtype=self.dtype)
+        return torch.sparse.spdiags(ones, torch.tensor([0]), (n, n)).unsqueeze(0).to(self.device)
 
 
 def implicit(

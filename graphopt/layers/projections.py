@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..solvers.arrays import Floats
@@ -15,8 +14,7 @@ from .qp import QuadraticLayer, constraints, length
 
 class _LinearProjection(QuadraticLayer):
     def _nearest(self, batch: Batch, y: Tensor, *rows: Tensor) -> Tensor:
-        identity = torch.eye(y.shape[1], dtype=batch.dtype, device=batch.device)
-        return self._optimum(batch, [identity[None], -y, *rows])[0]
+        return self._optimum(batch, [batch.identity(y.shape[1]), -y, *rows])[0]
 
 
 class PolytopeProjection(_LinearProjection):

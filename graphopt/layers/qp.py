@@ -10,7 +10,8 @@ from torch import Tensor
 from ..errors import ModelError
 from ..solvers.arrays import Floats, Ints
 from ..solvers.convex import quadratic
-from .core import Axes, Batch, ImplicitLayer, OnFailure, Solved, failures_of, implicit
+from .core import UNSOLVED, Axes, Batch, Failure, ImplicitLayer, OnFailure, Solved, failures_of, implicit
+from .sparse import SparseQP
 
 
 class QuadraticLayer(ImplicitLayer):
@@ -20,10 +21,20 @@ class QuadraticLayer(ImplicitLayer):
         super().__init__(on_failure)
         self.warm_start = warm_start
         self._last: tuple[tuple[int, ...], Ints] | None = None
+        self._sparse = SparseQP()
 
     def _optimum(self, batch: Batch, tensors: list[Tensor]) -> list[Tensor]:
         """z and the duals of the inequalities and of the equalities, for Q, q, G, h, A and b."""
+        if any(tensor.is_sparse for tensor in tensors):
+            return self._settled(*self._sparse(tensors, batch.size, batch.dtype, self.warm_start), batch.is_batched)
         outputs, failures = implicit(self._solve_dense, tensors, batch.size, batch.dtype)
+        if left := [entry for entry, failure in failures.items() if failure == UNSOLVED]:
+            chosen = [tensor if len(tensor) == 1 else tensor[left] for tensor in tensors]
+            found, again = self._sparse(chosen, len(left), batch.dtype, False)
+            places = (torch.tensor(left, device=batch.device),)
+            outputs = [output.index_put(places, rows) for output, rows in zip(outputs, found, strict=True)]
+            failures = {entry: failure for entry, failure in failures.items() if failure != UNSOLVED}
+            failures |= {left[place]: Failure(failure.status) for place, failure in again.items()}
         return self._settled(outputs, failures, batch.is_batched)
 
     def _solve_dense(self, arrays: list[Floats], size: int) -> Solved:
@@ -111,13 +122,13 @@ class QPLayer(QuadraticLayer):
 
     def forward(self, Q: Any, q: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Any:
         """Each is batched on its first axis, or shared. The matrices may be sparse, and Q may be None for zero."""
-        n = length(q, "q")
-        batch = Batch(
-            {"q": (q, ("n",)), "Q": (np.zeros((n, n)) if Q is None else Q, ("n", "n"))}
-            | constraints(n, G, h, A, b)
-        )
-        linear, matrix, *rest = batch.tensors
-        if self.smoothing:
-            matrix = matrix + self.smoothing * torch.eye(n, dtype=batch.dtype, device=batch.device)
+        cost: dict[str, tuple[Any, Axes]] = {"q": (q, ("n",))} | ({} if Q is None else {"Q": (Q, ("n", "n"))})
+        batch = Batch(cost | constraints(n := length(q, "q"), G, h, A, b))
+        linear, matrix, rest = batch.tensors[0], batch.tensors[1], batch.tensors[-4:]
+        if Q is None:
+            matrix = self.smoothing * batch.identity(n)
+        elif self.smoothing:
+            shift = self.smoothing * batch.identity(n)
+            matrix = matrix + (torch.cat([shift] * len(matrix)) if shift.is_sparse else shift)
         z, inequalities, equalities = self._optimum(batch, [matrix, linear, *rest])
         return (z, inequalities, equalities) if self.duals else z

@@ -1,0 +1,74 @@
+"""Any `ModelGraph` as a layer."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..errors import ModelError
+from ..graph import ModelGraph
+from ..graph.batch import BatchSolver
+from ..solvers.arrays import Floats
+from .core import Batch, Failure, ImplicitLayer, OnFailure, Solved
+
+
+class GraphLayer(ImplicitLayer):
+    """Maps values of a graph's inputs to its outputs at a local optimum. The graph is taken as it stands now.
+
+    Args:
+        inputs: Mutable `Param`s, fixed `Var`s or a scenario set's data, or lists of those. Each takes one tensor.
+        outputs: Variables, expressions and objectives give their values, and constraints and links their duals.
+        on_failure: As for every layer: "raise" or "mask".
+        warm_start: Start from the last call's solutions, if the batch has the same size.
+        tol: As for `SchurSolver`.
+        max_iter: The most iterations for one entry.
+    """
+
+    def __init__(
+        self,
+        graph: ModelGraph,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        on_failure: OnFailure = "raise",
+        *,
+        warm_start: bool = False,
+        tol: float = 1e-9,
+        max_iter: int = 1000,
+    ) -> None:
+        super().__init__(on_failure)
+        if not isinstance(graph, ModelGraph):
+            raise ModelError(f"GraphLayer needs a ModelGraph, such as ModelGraph.from_model(model), not {type(graph).__name__}")
+        if not all(isinstance(items, list | tuple) and items for items in (inputs, outputs)):
+            raise ModelError("The inputs and the outputs must each be a list of components that is not empty")
+        self._solver, self.warm_start = BatchSolver(graph, inputs, outputs, tol, max_iter), warm_start
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, ...]:
+        """Each has its component's shape, after a first axis for the batch unless all entries share it."""
+        shapes = self._solver.input_shapes
+        if len(inputs) != len(shapes):
+            raise ModelError(f"The layer has {len(shapes)} inputs, and {len(inputs)} were given")
+        batch = Batch({f"Input {place}": pair for place, pair in enumerate(zip(inputs, shapes, strict=True))})
+        return tuple(self._run(partial(solve_batch, self._solver, self.warm_start), batch))
+
+
+def solve_batch(solver: BatchSolver, warm_start: bool, arrays: list[Floats], size: int) -> Solved:
+    solution = solver.solve(_joined(arrays, size), warm_start)
+
+    def pullback(of_outputs: list[Floats], _: Sequence[bool]) -> list[Floats]:
+        return _parted(solution.gradient(_joined(of_outputs, size)), solver.input_shapes)
+
+    failures = {entry: Failure(*failure) for entry, failure in solution.failures.items()}
+    return Solved(_parted(solution.outputs(), solver.output_shapes), failures, pullback)
+
+
+def _joined(arrays: list[Floats], size: int) -> Floats:
+    rows = (array.reshape(len(array), math.prod(array.shape[1:])) for array in arrays)
+    return np.hstack([np.broadcast_to(matrix, (size, matrix.shape[1])) for matrix in rows])
+
+
+def _parted(matrix: Floats, shapes: list[tuple[int, ...]]) -> list[Floats]:
+    parts = np.split(matrix, np.cumsum(list(map(math.prod, shapes)))[:-1], axis=1)
+    return [part.reshape(len(matrix), *shape) for part, shape in zip(parts, shapes, strict=True)]
