@@ -1,0 +1,53 @@
+"""The least energy that any controller could use."""
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.optimize import linprog
+
+from graphopt import SolveError
+
+from .plant import AIR, RADIATORS
+from .records import STEP_HOURS
+from .simulation import Season
+
+
+def least_energy(season: Season, discomfort: float) -> float:
+    """One LP over the whole season, which knows the plant, its hidden temperatures and all the weather."""
+    transition, heating, forcing, conductance, _ = season.dynamics
+    steps, first = len(season), np.full(3, season.first_temperature)
+    same, previous = sp.eye(steps), sp.eye(steps, k=-1)
+    indoor = sp.kron(same, np.eye(3)[[AIR]])
+
+    # The variables are each step's final temperatures, its heat and its distance from the band.
+    motion = sp.hstack(
+        [
+            sp.eye(3 * steps) - sp.kron(previous, transition),
+            -sp.kron(same, heating[:, None]),
+            sp.csr_matrix((3 * steps, steps)),
+        ]
+    )
+    pushes = forcing.copy()
+    pushes[0] += transition @ first
+    rows = sp.bmat(
+        [
+            [conductance * sp.kron(previous, np.eye(3)[[RADIATORS]]), same, None],
+            [-indoor, None, -same],
+            [indoor, None, -same],
+            [None, None, sp.csr_matrix(np.full((1, steps), STEP_HOURS))],
+        ]
+    )
+    hottest = np.full(steps, conductance * season.limits.supply[1])
+    hottest[0] -= conductance * first[RADIATORS]
+    lp = linprog(
+        np.repeat([0, STEP_HOURS, 0], [3 * steps, steps, steps]),
+        rows,
+        np.concatenate([hottest, -season.lower, season.upper, [discomfort]]),
+        motion,
+        pushes.ravel(),
+        bounds=np.repeat(
+            [[-np.inf, np.inf], [0, season.full_power], [0, np.inf]], [3 * steps, steps, steps], 0
+        ),
+    )
+    if lp.fun is None or not lp.success:
+        raise SolveError(f"No least energy was found for a discomfort of {discomfort:g} K·h: {lp.message}")
+    return float(lp.fun)
