@@ -20,6 +20,8 @@ bench: .venv/ready
 	$(BIN)/python docs/benchmarks/controllers.py
 	$(BIN)/python docs/benchmarks/solving.py
 	$(BIN)/python docs/benchmarks/modelling.py
+	$(BIN)/python -m pip install --quiet --no-deps qpth  # it pins NumPy 1, and runs on 2
+	$(BIN)/python docs/benchmarks/layers.py
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

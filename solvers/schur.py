@@ -56,7 +56,11 @@ class SchurSolver(ParallelSolver, Solver):
         def attempt(
             start: Floats | WarmStart, patience: float, adaptive: bool, kept: object = None
         ) -> Result:
-            usable = self.method in ("auto", "explicit") and isinstance(kept, SchurSystem) and kept.is_explicit_for(nlp)
+            usable = (
+                self.method in ("auto", "explicit")
+                and isinstance(kept, SchurSystem)
+                and kept.is_explicit_for(nlp)
+            )
             kkt = kept if usable and isinstance(kept, SchurSystem) else SchurSystem(nlp, self.method)
             result = interior_point(nlp, kkt, start, self.tol, monitor, patience, adaptive).checked(nlp)
             worth_keeping = result.status in SOLVED and nlp.comm.max(len(nlp.lower)) <= _MOST_KEPT

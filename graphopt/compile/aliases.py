@@ -73,7 +73,7 @@ class Aliases:
     def _tree(self) -> Ints:
         """Links that span each class."""
         distinct = np.unique(self._a * self._size + self._b, return_index=True)[1]
-        return minimum_spanning_tree(self._graph(distinct)).data.astype(int) - 1
+        return np.asarray(minimum_spanning_tree(self._graph(distinct)).data - 1, int)
 
     def _incidence(self, variables: Ints) -> coo_array:
         """The slopes of those links, by variable and link."""

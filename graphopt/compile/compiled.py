@@ -47,7 +47,11 @@ class CompiledGraph:
         self.limits = self.classes.limits(nodes.source.table, groups, comm)
         fixings = Fixings.of(self.classes, self.limits, groups)
         scaled = comm.any(any(source.scales for source in self.sources))
-        kept = earlier.layout if earlier and earlier.layout.scaled == scaled and not earlier.layout.in_use else None
+        kept = (
+            earlier.layout
+            if earlier and earlier.layout.scaled == scaled and not earlier.layout.in_use
+            else None
+        )
         if comm.any(kept is None or not kept.presolve.fixings.equal(fixings)):
             kept = None
         self.layout: Layout = kept or Layout(
@@ -149,7 +153,10 @@ class CompiledGraph:
     def node_values(self, x: Floats, change: bool = False) -> Floats:
         """Collective."""
         presolve, x = self.layout.presolve, x / self._variable_scales
-        values, shared = np.zeros(self.classes.count) if change else self.limits.frozen, presolve.border_places >= 0
+        values, shared = (
+            np.zeros(self.classes.count) if change else self.limits.frozen,
+            presolve.border_places >= 0,
+        )
         values[shared] = x[presolve.border_places[shared]]
         if (in_blocks := presolve.fixings.free & ~shared).any():
             held = np.zeros(len(values))
@@ -184,7 +191,7 @@ class CompiledGraph:
         return multipliers
 
     def at_nodes(self, of_copies: Sequence[Floats]) -> Floats:
-        """Sum what the groups' linked variables have onto the nodes' variables that they equal. Collective."""
+        """Sum values of the groups' linked variables onto the nodes' variables they equal. Collective."""
         sums = np.zeros(len(self.classes.of))
         for matrix, targets in zip(of_copies, self.classes.targets, strict=True):
             np.add.at(sums, targets, matrix.sum(axis=1))
@@ -193,7 +200,9 @@ class CompiledGraph:
     def by_class(self, matrices: list[Floats]) -> Floats:
         """The sum over each class of equal variables. Collective."""
         copies = [matrix[group.linked] for matrix, group in zip(matrices, self.groups, strict=False)]
-        return np.bincount(self.classes.of, matrices[-1][:, 0] + self.at_nodes(copies), self.classes.count).astype(float)
+        return np.bincount(
+            self.classes.of, matrices[-1][:, 0] + self.at_nodes(copies), self.classes.count
+        ).astype(float)
 
     def solver_values(self, values: list[Floats]) -> Floats:
         """The inverse of `values`."""
@@ -206,7 +215,9 @@ class CompiledGraph:
     def solver_loads(self, forces: list[Floats], rows: list[Floats]) -> tuple[Floats, Floats]:
         """A gradient and changes of the rows, as the solver sees them. Collective."""
         of_variables = self._as_variables(forces, self.by_class(forces))
-        return of_variables * (self.objective_scale / self._variable_scales), self._as_rows(rows) * self._row_scales
+        return of_variables * (self.objective_scale / self._variable_scales), self._as_rows(
+            rows
+        ) * self._row_scales
 
     def _as_variables(self, matrices: list[Floats], of_classes: Floats) -> Floats:
         x, places = np.empty(len(self.nlp.lower)), self.layout.presolve.border_places

@@ -26,7 +26,9 @@ def with_links(compiled: CompiledGraph, values: list[Floats], multipliers: list[
     """Collective."""
     if not len(compiled.classes.aliases.rows) and not compiled.classes.in_scenarios.any():
         return Multipliers(multipliers, [np.empty((0, len(group.scenarios))) for group in compiled.groups])
-    gradients = list(map(lagrangian_gradient, (source.table for source in compiled.sources), values, multipliers))
+    gradients = list(
+        map(lagrangian_gradient, (source.table for source in compiled.sources), values, multipliers)
+    )
     return Ties(compiled, gradients).balanced(gradients, multipliers)
 
 
@@ -58,7 +60,9 @@ class Ties:
             for group, of in zip(compiled.groups, self._copy_classes, strict=True)
         ]
         counts = np.maximum(1.0, np.bincount(classes.of, compiled.at_nodes(on_copies), classes.count))
-        self._copy_shares = [holds / counts[of, None] for holds, of in zip(on_copies, self._copy_classes, strict=True)]
+        self._copy_shares = [
+            holds / counts[of, None] for holds, of in zip(on_copies, self._copy_classes, strict=True)
+        ]
 
     def _of_copies(self, matrices: Sequence[Floats]) -> list[Floats]:
         return [matrix[group.linked] for matrix, group in zip(matrices, self._compiled.groups, strict=False)]
@@ -66,7 +70,9 @@ class Ties:
     def on_bounds(self, gradients: list[Floats]) -> list[Floats]:
         """What the links leave of some gradients, which the bounds must take up."""
         pressure, left = self._compiled.by_class(gradients), [matrix.copy() for matrix in gradients]
-        for matrix, group, shares, of in zip(left, self._compiled.groups, self._copy_shares, self._copy_classes, strict=False):
+        for matrix, group, shares, of in zip(
+            left, self._compiled.groups, self._copy_shares, self._copy_classes, strict=False
+        ):
             matrix[group.linked] = shares * pressure[of, None]
         left[-1][:] = 0.0
         left[-1][self._roots, 0] = self._root_shares * pressure
@@ -83,11 +89,24 @@ class Ties:
 
     def displaced(self, offsets: Multipliers, of_bounds: list[Floats]) -> list[Floats]:
         """A move that opens each link by its offset, and that follows the move of each variable's bound."""
-        compiled, classes, moved = self._compiled, self._compiled.classes, [matrix.copy() for matrix in of_bounds]
+        compiled, classes, moved = (
+            self._compiled,
+            self._compiled.classes,
+            [matrix.copy() for matrix in of_bounds],
+        )
         opened = classes.aliases.opened(offsets.rows[-1][classes.aliases.rows, 0], self._roots)
-        copies = [offset + opened[targets, None] for offset, targets in zip(offsets.links, classes.targets, strict=True)]
-        lags = [shares * (bound - copy) for shares, bound, copy in zip(self._copy_shares, self._of_copies(of_bounds), copies, strict=True)]
-        shifts = np.bincount(classes.of, compiled.at_nodes(lags), classes.count) + self._root_shares * of_bounds[-1][self._roots, 0]
+        copies = [
+            offset + opened[targets, None]
+            for offset, targets in zip(offsets.links, classes.targets, strict=True)
+        ]
+        lags = [
+            shares * (bound - copy)
+            for shares, bound, copy in zip(self._copy_shares, self._of_copies(of_bounds), copies, strict=True)
+        ]
+        shifts = (
+            np.bincount(classes.of, compiled.at_nodes(lags), classes.count)
+            + self._root_shares * of_bounds[-1][self._roots, 0]
+        )
         for matrix, group, copy, of in zip(moved, compiled.groups, copies, self._copy_classes, strict=False):
             matrix[group.linked] = copy + shifts[of, None]
         moved[-1][:, 0] = opened + shifts[classes.of]

@@ -32,7 +32,10 @@ from .table import Form, Table
 from .trace import Code, Unsupported
 from .watch import Watch, identical
 
-_ON_ANOTHER_NODE = "which is on another node. Relate nodes with graph.link, or graph.set_objective"
+_ON_ANOTHER_NODE = (
+    "which is on another node. Relate nodes with graph.link or graph.set_objective, "
+    "or else split or aggregate again"
+)
 
 
 @dataclass(frozen=True, eq=False)

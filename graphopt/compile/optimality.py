@@ -29,7 +29,10 @@ def lane_errors(source: Source, values: Floats, y: Floats) -> LaneErrors:
         """A positive force needs its lower bound to be active, and a negative one its upper."""
         return largest(force * np.clip(np.where(force > 0, at - lower, upper - at), 0.0, 1.0))
 
-    errors = slackness(forces, values, table.lower, table.upper), slackness(-y, rows, table.row_lower, table.row_upper)
+    errors = (
+        slackness(forces, values, table.lower, table.upper),
+        slackness(-y, rows, table.row_lower, table.row_upper),
+    )
     return LaneErrors(
         rows[source.is_objective].sum(axis=0),
         largest(excess(rows, table.row_lower, table.row_upper)),

@@ -1,11 +1,11 @@
 """Derivatives of a solution by the implicit function theorem, in the model's own variables and rows.
 
-With a multiplier λ for each link that merges variables and r for each variable's acting bound, a solution moves by
+With a multiplier λ for each link that merges variables and r for each acting bound, a solution moves by
 
     H dv + Jᵀdy + Lᵀdλ + dr = a,    J dv = b,    L dv = ε,    dv = δ where a bound holds.
 
-That system is symmetric, so one routine serves forward and reverse mode. It removes ε and δ by a first move, and
-leaves the rest to the solver's factorisation. Arrays come as a matrix for each source.
+That system is symmetric, so one routine serves forward and reverse mode. A first move removes ε and δ,
+and leaves the rest to the solver's factorisation. Arrays come as a matrix for each source.
 """
 
 from collections.abc import Sequence
@@ -53,9 +53,13 @@ class _Derivatives:
         return columns
 
     def rows(self, variables: Floats, data: Floats | None) -> Floats:
-        return self._model.jacobian_product.times(self._jacobian, self._columns(variables, data), self._model.n_rows)
+        return self._model.jacobian_product.times(
+            self._jacobian, self._columns(variables, data), self._model.n_rows
+        )
 
-    def forces(self, variables: Floats | None, data: Floats | None, rows: Floats | None) -> tuple[Floats, Floats]:
+    def forces(
+        self, variables: Floats | None, data: Floats | None, rows: Floats | None
+    ) -> tuple[Floats, Floats]:
         """H (variables, data) + Jᵀ rows, in its two parts."""
         total = self._columns(None, None)
         if variables is not None:
@@ -68,10 +72,15 @@ class _Derivatives:
 class Factorisation:
     """The solver's system at one solution. Later solves overwrite the NLP, and it is then made again."""
 
-    def __init__(self, compiled: CompiledGraph, values: list[Floats], multipliers: list[Floats], analysis: object) -> None:
+    def __init__(
+        self, compiled: CompiledGraph, values: list[Floats], multipliers: list[Floats], analysis: object
+    ) -> None:
         self.compiled, self.values, self._analysis = compiled, values, analysis
         #: Zero for the links that merge variables, and 1 for the objectives.
-        self.multipliers = [np.where(source.is_objective[:, None], 1.0, rows) for source, rows in zip(compiled.sources, multipliers, strict=True)]
+        self.multipliers = [
+            np.where(source.is_objective[:, None], 1.0, rows)
+            for source, rows in zip(compiled.sources, multipliers, strict=True)
+        ]
         self.multipliers[-1][compiled.classes.aliases.rows] = 0.0
         self._system: tuple[SolvedSystem, object] | None = None
 
@@ -95,7 +104,9 @@ class Sensitivity:
         self._factorisation, self._dependences, compiled = factorisation, dependences, factorisation.compiled
         self._y = factorisation.multipliers
         with numerical_setting():
-            self._derivatives = list(map(_Derivatives, compiled.sources, dependences, factorisation.values, self._y))
+            self._derivatives = list(
+                map(_Derivatives, compiled.sources, dependences, factorisation.values, self._y)
+            )
         gradients = [each.gradient for each in self._derivatives]
         self._ties = Ties(compiled, gradients)
         self._on_bounds = self._ties.on_bounds(gradients)
@@ -115,20 +126,34 @@ class Sensitivity:
             dv, dy = self._factorisation.solve(left, gaps)
             dv = list(map(np.add, dv, first))
             totals = list(map(_Derivatives.forces, each, dv, data, dy))
-        residuals = [total - force for (total, _), force in zip(totals, forces, strict=True)]
-        return dv, self._ties.balanced(residuals, dy), self._ties.on_bounds(residuals), [total for _, total in totals]
+        residuals: list[Floats] = [total - force for (total, _), force in zip(totals, forces, strict=True)]
+        return (
+            dv,
+            self._ties.balanced(residuals, dy),
+            self._ties.on_bounds(residuals),
+            [total for _, total in totals],
+        )
 
     def forward(self, changes: list[Floats]) -> Motion:
         compiled = self._factorisation.compiled
         data, bounds, row_bounds = zip(
-            *(each.pushed(change, *sides) for each, change, sides in zip(self._dependences, changes, self._sides, strict=True)),
+            *(
+                each.pushed(change, *sides)
+                for each, change, sides in zip(self._dependences, changes, self._sides, strict=True)
+            ),
             strict=True,
         )
-        links = [np.zeros((len(group.linked), len(group.scenarios))) for group in compiled.groups]
-        dv, multipliers, _, _ = self._respond([0 * matrix for matrix in bounds], Multipliers(list(row_bounds), links), list(bounds), data)
+        links: list[Floats] = [
+            np.zeros((len(group.linked), len(group.scenarios))) for group in compiled.groups
+        ]
+        dv, multipliers, _, _ = self._respond(
+            [0 * matrix for matrix in bounds], Multipliers(list(row_bounds), links), list(bounds), data
+        )
         *of_groups, of_nodes = (
             float((each.data_gradient * a).sum() + (force * b).sum() - (y * c).sum())
-            for each, force, y, a, b, c in zip(self._derivatives, self._on_bounds, self._y, data, bounds, row_bounds, strict=True)
+            for each, force, y, a, b, c in zip(
+                self._derivatives, self._on_bounds, self._y, data, bounds, row_bounds, strict=True
+            )
         )
         return Motion(dv, multipliers, of_nodes + compiled.comm.sum(sum(of_groups)))
 
@@ -138,8 +163,10 @@ class Sensitivity:
         data = [share * each.data_gradient for each in self._derivatives]
         bounds, row_bounds = [share * force for force in self._on_bounds], [-share * y for y in self._y]
         if comm.any(any(matrix.any() for part in (weights.values, *weights.multipliers) for matrix in part)):
-            still = [np.zeros(matrix.shape) for matrix in bounds]
-            _, dy, on_bounds, by_data = self._respond(weights.values, weights.multipliers, still, [None] * len(data))
+            still: list[Floats] = [np.zeros(matrix.shape) for matrix in bounds]
+            _, dy, on_bounds, by_data = self._respond(
+                weights.values, weights.multipliers, still, [None] * len(data)
+            )
             data, bounds = list(map(np.subtract, data, by_data)), list(map(np.subtract, bounds, on_bounds))
             row_bounds = list(map(np.add, row_bounds, dy.rows))
         parts = zip(self._dependences, data, bounds, row_bounds, self._sides, strict=True)

@@ -42,13 +42,17 @@ class Form:
         return CompiledBlock(self.terms, self.literals, *sizes)
 
     def opened(self, rows: tuple[int, ...]) -> tuple[CompiledBlock, Ints]:
-        """The model with some rows of data as its last variables, and the order in which it takes the data."""
+        """The model with some rows of data as its last variables, and the order of its data."""
         if rows not in self._opened:
             order, n = np.append(rows, others(np.array(rows, int), self.n_data)).astype(int), self.n_variables
             leaves = np.arange(n + self.n_constants)
             leaves[n + order] = n + np.arange(self.n_data)
             terms = [replace(item, leaves=leaves[item.leaves]) for item in self.terms]
-            form = Form(terms, n + len(rows), self.n_data - len(rows), self.n_rows, self.literals) if rows else self
+            form = (
+                Form(terms, n + len(rows), self.n_data - len(rows), self.n_rows, self.literals)
+                if rows
+                else self
+            )
             self._opened.clear()
             self._opened[rows] = form.model, order
         return self._opened[rows]

@@ -59,7 +59,12 @@ class Group:
     def beside(self, scenarios: Ints, tables: Sequence[Table]) -> "Group":
         """With these lanes in place of its own."""
         describe = partial(_describe, self.owner.name, self.model, scenarios)
-        source = replace(self.source, table=Table.side_by_side(tables), describe=describe, inputs=self.source.inputs._replace(given=()))
+        source = replace(
+            self.source,
+            table=Table.side_by_side(tables),
+            describe=describe,
+            inputs=self.source.inputs._replace(given=()),
+        )
         return replace(self, scenarios=scenarios, source=source)
 
 
@@ -204,6 +209,13 @@ class Template:
         )
         table = Table(self._formulas.form, a, b, c, d, e, self._formulas.data(values))
         source = Source(
-            table, self._variables, self._rows, self._is_objective, self._integers, self._scales, self._inputs._replace(values=values), describe
+            table,
+            self._variables,
+            self._rows,
+            self._is_objective,
+            self._integers,
+            self._scales,
+            self._inputs._replace(values=values),
+            describe,
         )
         return Group(owner, scenarios, self._model, source, self._linked, self._targets)

@@ -39,15 +39,28 @@ class _Piece:
 class BatchSolver:
     """Inputs and outputs come as matrices, with a row for each entry and a column for each scalar."""
 
-    def __init__(self, graph: ModelGraph, inputs: Sequence[Any], outputs: Sequence[Any], tol: float, max_iter: int) -> None:
+    def __init__(
+        self, graph: ModelGraph, inputs: Sequence[Any], outputs: Sequence[Any], tol: float, max_iter: int
+    ) -> None:
         """It takes the graph as it stands now."""
-        self._solvers = AloneSolver(tol=tol, max_iter=max_iter), AloneSolver(tol=tol, max_iter=min(max_iter, _PATIENCE))
-        flat, inputs, outputs = FlatCopy(graph._parts), list(map(reusable, inputs)), list(map(reusable, outputs))
+        self._solvers = (
+            AloneSolver(tol=tol, max_iter=max_iter),
+            AloneSolver(tol=tol, max_iter=min(max_iter, _PATIENCE)),
+        )
+        flat, inputs, outputs = (
+            FlatCopy(graph._parts),
+            list(map(reusable, inputs)),
+            list(map(reusable, outputs)),
+        )
         self.input_shapes, self.output_shapes = (list(map(_shape, items)) for items in (inputs, outputs))
         given, read = ([part for item in items for part in flat.twins(item)] for items in (inputs, outputs))
         for part in given:
-            if not (isinstance(part, ParamData) and not part.is_constant()) and not getattr(part, "fixed", False):
-                raise ModelError(f"The input {getattr(part, 'name', part)} is not a mutable Param or a fixed Var")
+            if not (isinstance(part, ParamData) and not part.is_constant()) and not getattr(
+                part, "fixed", False
+            ):
+                raise ModelError(
+                    f"The input {getattr(part, 'name', part)} is not a mutable Param or a fixed Var"
+                )
         if len(set(map(id, given))) < len(given):
             raise ModelError("An input is listed twice")
         self._model = model = attach(flat.model, "layer", pyo.Block(concrete=True))
@@ -62,7 +75,10 @@ class BatchSolver:
             return result
 
         #: By the name of a reference: the columns of its scalars among the inputs, or among the outputs.
-        self._inputs, self._outputs = self._references("input", given), self._references("output", list(map(as_variable, read)))
+        self._inputs, self._outputs = (
+            self._references("input", given),
+            self._references("output", list(map(as_variable, read))),
+        )
         self.n_outputs = len(read)
         self._graphs: dict[int, ModelGraph] = {}
 
@@ -70,7 +86,11 @@ class BatchSolver:
         found = {}
         for ctype in pyo.Param, pyo.Var, pyo.Constraint:
             if columns := [column for column, item in enumerate(items) if item.ctype is ctype]:
-                reference = attach(self._model, f"{prefix}_{ctype.__name__}", pyo.Reference([items[at] for at in columns], ctype=ctype))
+                reference = attach(
+                    self._model,
+                    f"{prefix}_{ctype.__name__}",
+                    pyo.Reference([items[at] for at in columns], ctype=ctype),
+                )
                 found[reference.name, ctype] = np.array(columns)
         return found
 
@@ -82,15 +102,19 @@ class BatchSolver:
         return self._graphs.setdefault(size, graph)
 
     def solve(self, inputs: Floats, warm_start: bool) -> "BatchSolution":
-        """Entries that fail, or that are less accurate than they would be alone, are solved again in smaller batches."""
+        """Entries that fail, or are less accurate than alone, are solved again in smaller batches."""
         undefined, pieces = np.isnan(inputs).any(axis=1), []
-        failures = dict.fromkeys(np.flatnonzero(undefined).tolist(), (Status.EVALUATION_ERROR, "its data has NaN"))
+        failures = dict.fromkeys(
+            np.flatnonzero(undefined).tolist(), (Status.EVALUATION_ERROR, "its data has NaN")
+        )
         pending = [np.flatnonzero(~undefined)]
         while pending:
             if not len(entries := pending.pop()):
                 continue
             graph, solver = self._graph(len(entries)), self._solvers[len(entries) > 1]
-            graph["entry"].set_data({name: inputs[entries][:, columns] for (name, _), columns in self._inputs.items()})
+            graph["entry"].set_data(
+                {name: inputs[entries][:, columns] for (name, _), columns in self._inputs.items()}
+            )
             if not warm_start or len(entries) < len(inputs):
                 graph["entry"].remember([], Communicator())
             solution = graph.solve(solver, check=False)
@@ -98,11 +122,16 @@ class BatchSolver:
             if len(entries) == 1 and not solved:
                 failures[int(entries[0])] = solution.status, solution.message.replace(" of node entry[0]", "")
                 continue
-            kept, violations = _judged(solution, solver.tol) if len(entries) > 1 else (np.ones(1, bool), np.zeros(1))
+            kept, violations = (
+                _judged(solution, solver.tol) if len(entries) > 1 else (np.ones(1, bool), np.zeros(1))
+            )
             if solved and kept.any():
                 pieces.append(_Piece(entries, kept, graph, solution))
                 pending.append(entries[~kept])
-            elif solution.status is Status.INFEASIBLE and (suspects := ~(violations < 1e-3 * violations.max())).any():
+            elif (
+                solution.status is Status.INFEASIBLE
+                and (suspects := ~(violations < 1e-3 * violations.max())).any()
+            ):
                 pending += [entries[~suspects], *entries[suspects, None]]
             else:
                 pending += np.array_split(entries, 2)
@@ -113,7 +142,9 @@ def _judged(solution: Solution, tol: float) -> tuple[Bools, Floats]:
     """The objective's scale is the one thing that a solve shares between the lanes' tolerances."""
     assert solution._compiled is not None
     with np.errstate(all="ignore"):
-        errors = lane_errors(solution._compiled()[0].sources[0], solution._values[0], solution._multipliers.rows[0])
+        errors = lane_errors(
+            solution._compiled()[0].sources[0], solution._values[0], solution._multipliers.rows[0]
+        )
     return errors.dual <= 100 * tol, errors.violation
 
 
@@ -138,7 +169,9 @@ class BatchSolution:
         for piece in self._pieces:
             for (name, ctype), columns in self._outputs.items():
                 read = piece.solution.value if ctype is pyo.Var else piece.solution.dual
-                found[np.ix_(piece.entries[piece.kept], columns)] = read(piece.graph["entry"][name])[piece.kept]
+                found[np.ix_(piece.entries[piece.kept], columns)] = read(piece.graph["entry"][name])[
+                    piece.kept
+                ]
         return found
 
     def gradient(self, of_outputs: Floats) -> Floats:
@@ -147,7 +180,11 @@ class BatchSolution:
         for piece in self._pieces:
             scenarios, weights = piece.graph["entry"], of_outputs[piece.entries] * piece.kept[:, None]
             values, duals = (
-                [(scenarios[name], weights[:, columns]) for (name, ctype), columns in self._outputs.items() if ctype is wanted]
+                [
+                    (scenarios[name], weights[:, columns])
+                    for (name, ctype), columns in self._outputs.items()
+                    if ctype is wanted
+                ]
                 for wanted in (pyo.Var, pyo.Constraint)
             )
             inputs = [scenarios[name] for name, _ in self._inputs]

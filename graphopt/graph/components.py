@@ -1,7 +1,7 @@
 """Pyomo components as flat lists, with the shapes of the arrays that stand for them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,9 @@ def reusable(item: Any) -> Any:
 def members(item: Any) -> list[Any]:
     """The scalar parts of a component, or of nested sequences of components, in index order."""
     if not isinstance(item, ComponentBase):
+        elements = item.values() if isinstance(item, Mapping) else item
         is_sequence = isinstance(item, Iterable) and not isinstance(item, str)
-        return [part for element in item for part in members(element)] if is_sequence else [item]
+        return [part for element in elements for part in members(element)] if is_sequence else [item]
     if not item.is_indexed():
         return [item]
     # A parameter with a default makes its members on demand.

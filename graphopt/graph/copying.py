@@ -7,7 +7,7 @@ from pyomo.core.base.block import BlockData
 from pyomo.core.expr import identify_mutable_parameters, identify_variables, replace_expressions
 
 from ..errors import ModelError
-from .origins import Origin, own_origins
+from .origins import Origin, all_origins, own_origins
 from .parts import Parts
 from .scenarios import ScenarioComponent, Scenarios
 
@@ -24,6 +24,9 @@ class Copier:
         self._originals: list[Any] = []
 
     def __call__(self, parts: Parts) -> Parts:
+        # A copy would not know of edits that are still to be taken in.
+        for origin in all_origins(parts):
+            origin.update()
         models = [model for origin in own_origins(parts) for model in origin.models()]
         for model in [*models, parts.root]:
             self._clone(model)
@@ -80,5 +83,8 @@ class Copier:
             new.add_subgraph(name, twin(child))
         new.scenarios = {name: twin(item) for name, item in old.scenarios.items()}
         new.links = dict.fromkeys(map(twin, old.links))
-        new.components = {name: (twin(component), size) for name, (component, size) in old.components.items()}
+        new.components = {
+            name: (twin(component), list(map(twin, held)))
+            for name, (component, held) in old.components.items()
+        }
         new.inherited, new.version = list(map(twin, old.inherited)), old.version

@@ -22,32 +22,45 @@ Weighted = Sequence[tuple[Any, ArrayLike]] | Mapping[Any, ArrayLike]
 def pairs_of(weighted: Weighted) -> list[tuple[Any, ArrayLike]]:
     pairs = list(weighted.items() if isinstance(weighted, Mapping) else weighted)
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
-        raise ModelError("Give a list of (component, array) pairs. A scalar component cannot be a dictionary's key.")
+        raise ModelError(
+            "Give a list of (component, array) pairs. A scalar component cannot be a dictionary's key."
+        )
     return [(reusable(item), array) for item, array in pairs]
 
 
 class Differentiator:
-    """The derivatives of one solution by some inputs: mutable parameters, fixed variables and scenarios' data."""
+    """One solution's derivatives by some mutable parameters, fixed variables and scenarios' data."""
 
     def __init__(self, catalogue: Catalogue, factorisation: Factorisation, inputs: Sequence[Any]) -> None:
         self._catalogue, self._inputs, self._factorisation = catalogue, inputs, factorisation
-        of_nodes = [part for item in inputs if not isinstance(item, ScenarioComponent) for part in members(item)]
+        of_nodes = [
+            part for item in inputs if not isinstance(item, ScenarioComponent) for part in members(item)
+        ]
         for part in of_nodes:
             if id(part) not in catalogue.constants and id(part) not in catalogue.index:
-                raise ModelError(f"{getattr(part, 'name', part)} is not a mutable Param or a fixed Var of this solve")
+                raise ModelError(
+                    f"{getattr(part, 'name', part)} is not a mutable Param or a fixed Var of this solve"
+                )
         for item in (item for item in inputs if isinstance(item, ScenarioComponent)):
             self._check_set(item)
             if not item.scenarios.has_data(item.name):
                 raise ModelError(f"{item.name} is not among the data of a template of {item.scenarios.name}")
         #: For each source: the scalars of each input in turn.
         self._listed = [
-            [members(item) if not isinstance(item, ScenarioComponent) else _parts(item, sheet) for item in inputs]
+            [
+                members(item) if not isinstance(item, ScenarioComponent) else _parts(item, sheet)
+                for item in inputs
+            ]
             for sheet in (*catalogue.sheets, None)
         ]
-        self._unique = [list({id(part): part for parts in listed for part in parts}.values()) for listed in self._listed]
+        self._unique = [
+            list({id(part): part for parts in listed for part in parts}.values()) for listed in self._listed
+        ]
         with catalogue.comm.together():
             sources = factorisation.compiled.sources
-            dependences = [Dependence(*pair, catalogue.constants) for pair in zip(sources, self._unique, strict=True)]
+            dependences = [
+                Dependence(*pair, catalogue.constants) for pair in zip(sources, self._unique, strict=True)
+            ]
         self._sensitivity = Sensitivity(factorisation, dependences)
 
     def _check_set(self, item: ScenarioComponent) -> None:
@@ -57,12 +70,23 @@ class Differentiator:
     def _rows(self, item: Any, array: ArrayLike, sheet: Sheet | None) -> Floats:
         """An array for a component, by scalar and by that sheet's lane."""
         of_set = isinstance(item, ScenarioComponent)
-        shape = shape_of(item) if sheet is None or not of_set else (len(sheet.owner), *shape_of(sheet.owner.component(sheet.model, item.name)))
+        shape = (
+            shape_of(item)
+            if sheet is None or not of_set
+            else (len(sheet.owner), *shape_of(sheet.owner.component(sheet.model, item.name)))
+        )
         try:
             full = np.broadcast_to(np.asarray(array, float), shape)
         except ValueError:
-            raise ModelError(f"The array for {getattr(item, 'name', item)} has the shape {np.shape(array)}, and needs {shape}") from None
-        return full[sheet.scenarios].reshape(len(sheet.scenarios), -1).T if of_set and sheet else full.reshape(-1, 1)
+            raise ModelError(
+                f"The array for {getattr(item, 'name', item)} has the shape {np.shape(array)}, "
+                f"and needs {shape}"
+            ) from None
+        return (
+            full[sheet.scenarios].reshape(len(sheet.scenarios), -1).T
+            if of_set and sheet
+            else full.reshape(-1, 1)
+        )
 
     def _places(self) -> Iterator[tuple[int, Sheet | None, int, Ints]]:
         """For each source and each input that it has: the rows of its scalars."""
@@ -72,7 +96,10 @@ class Differentiator:
                     yield index, sheet, number, find(self._unique[index], parts, "input")
 
     def forward(self, directions: Sequence[ArrayLike]) -> Motion:
-        changes: list[Floats] = [np.zeros((len(unique), values.shape[1])) for unique, values in zip(self._unique, self._factorisation.values, strict=True)]
+        changes: list[Floats] = [
+            np.zeros((len(unique), values.shape[1]))
+            for unique, values in zip(self._unique, self._factorisation.values, strict=True)
+        ]
         with self._catalogue.comm.together():
             for index, sheet, number, rows in self._places():
                 np.add.at(changes[index], rows, self._rows(self._inputs[number], directions[number], sheet))
@@ -90,16 +117,34 @@ class Differentiator:
         )
         with catalogue.comm.together():
             for item, array in pairs_of(values):
-                self._add(item, array, 1.0, weights.values, catalogue.index, lambda sheet, parts: find(sheet.variables, parts, "variable"))
+                self._add(
+                    item,
+                    array,
+                    1.0,
+                    weights.values,
+                    catalogue.index,
+                    lambda sheet, parts: find(sheet.variables, parts, "variable"),
+                )
             for item, array in pairs_of(duals):
                 if getattr(item, "is_link", False):
                     self._add(item, array, -catalogue.sign, weights.multipliers.links, {}, link_places)
                 else:
-                    self._add(item, array, -catalogue.sign, weights.multipliers.rows, catalogue.row_index, lambda sheet, parts: find(sheet.rows, parts, "constraint"))
+                    self._add(
+                        item,
+                        array,
+                        -catalogue.sign,
+                        weights.multipliers.rows,
+                        catalogue.row_index,
+                        lambda sheet, parts: find(sheet.rows, parts, "constraint"),
+                    )
         by_source = self._sensitivity.reverse(weights)
         # Every rank has the nodes' part, and adds that of its own scenarios.
         found: list[Floats] = [
-            np.zeros((len(item.scenarios), *item.scenarios.shape_of(item.name)) if isinstance(item, ScenarioComponent) else shape_of(item))
+            np.zeros(
+                (len(item.scenarios), *item.scenarios.shape_of(item.name))
+                if isinstance(item, ScenarioComponent)
+                else shape_of(item)
+            )
             for item in self._inputs
         ]
         for index, sheet, number, rows in self._places():
@@ -121,7 +166,9 @@ class Differentiator:
     ) -> None:
         if not isinstance(item, ScenarioComponent):
             kind = "variable" if index is self._catalogue.index else "constraint or link"
-            np.add.at(matrices[-1], lookup(index, members(item), kind), factor * self._rows(item, array, None))
+            np.add.at(
+                matrices[-1], lookup(index, members(item), kind), factor * self._rows(item, array, None)
+            )
             return
         self._check_set(item)
         for matrix, sheet in zip(matrices, self._catalogue.sheets, strict=False):
@@ -130,4 +177,8 @@ class Differentiator:
 
 
 def _parts(item: ScenarioComponent, sheet: Sheet | None) -> list[Any]:
-    return members(sheet.owner.component(sheet.model, item.name)) if sheet and sheet.owner is item.scenarios else []
+    return (
+        members(sheet.owner.component(sheet.model, item.name))
+        if sheet and sheet.owner is item.scenarios
+        else []
+    )

@@ -1,4 +1,4 @@
-"""Adds to a graph and removes from it. An edit that is refused leaves the graph as it was."""
+"""Adds to a graph. An edit that is refused leaves the graph as it was."""
 
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
@@ -9,12 +9,11 @@ import pyomo.environ as pyo
 from pyomo.core.base.block import BlockData
 from pyomo.core.expr import EqualityExpression, InequalityExpression, RangedExpression
 from pyomo.core.expr.numeric_expr import NumericValue
+from pyomo.core.expr.relational_expr import tuple_to_relational_expr
 
-from ..compile.read import relation_of
 from ..errors import ModelError
-from .components import attach, members, variables_in
-from .parts import Parts, Place, held_ids
-from .scenarios import Scenarios
+from .components import attach, variables_in
+from .parts import Parts
 
 _RELATIONS = (EqualityExpression, InequalityExpression, RangedExpression)
 
@@ -69,7 +68,7 @@ def add_nodes(parts: Parts, name: str, index_sets: tuple[Any, ...], rule: Callab
     except BaseException:
         parts.root.del_component(block)
         raise
-    parts.components[name] = block, len(block)
+    parts.components[name] = block, list(block.values())
     for each, node in nodes.items():
         parts.add_node(each, node)
     return block
@@ -95,9 +94,16 @@ def add_subgraph(parts: Parts, name: str, child: Parts, handle: Any) -> None:
 
 
 def link(parts: Parts, relations: Any, name: str | None) -> Any:
-    single = not isinstance(relations, Iterable)
-    keys = list(relations) if isinstance(relations, Mapping) else None
-    listed = [relations] if single else list(relations if keys is None else relations.values())
+    single = not isinstance(relations, Iterable) or _is_range(relations)
+    given: Any = (
+        {None: relations}
+        if single
+        else relations
+        if isinstance(relations, Mapping)
+        else dict(enumerate(relations))
+    )
+    keys = [key for key, relation in given.items() if single or relation is not pyo.Constraint.Skip]
+    listed = [tuple_to_relational_expr(given[key]) if _is_range(given[key]) else given[key] for key in keys]
     for relation in listed:
         if not isinstance(relation, _RELATIONS):
             raise ModelError(
@@ -114,14 +120,19 @@ def link(parts: Parts, relations: Any, name: str | None) -> Any:
     else:
         check_name(parts, name)
         if single:
-            links = [component := attach(parts.root, name, pyo.Constraint(expr=relations))]
+            links = [component := attach(parts.root, name, pyo.Constraint(expr=listed[0]))]
         else:
             component = attach(parts.root, name, pyo.Constraint(pyo.Any))
-            links = list(map(component.add, keys or range(len(listed)), listed))
-        parts.components[name] = component, len(component)
+            links = list(map(component.add, keys, listed))
+        parts.components[name] = component, list(links)
     parts.links.update(dict.fromkeys(links))
     parts.edited()
-    return links[0] if single else links if keys is None else dict(zip(keys, links, strict=True))
+    return links[0] if single else dict(zip(keys, links, strict=True)) if given is relations else links
+
+
+def _is_range(relation: Any) -> bool:
+    """Pyomo's (lower, body, upper)."""
+    return isinstance(relation, tuple) and len(relation) == 3 and isinstance(relation[1], NumericValue)
 
 
 def set_objective(parts: Parts, expr: Any, sense: Any) -> None:
@@ -132,103 +143,3 @@ def set_objective(parts: Parts, expr: Any, sense: Any) -> None:
             raise ModelError(f"The objective must be a scalar expression, not {type(expr).__name__}")
         check_variables(parts, variables_in(expr), "The objective")
     parts.set_objective(expr, sense)
-
-
-class Removal:
-    """Nodes, links, scenario sets and subgraphs at any depth, with the links that need them."""
-
-    def __init__(self, parts: Parts, items: list[Any]) -> None:
-        self._parts, self._tree = parts, [each for _, each in parts.walk()]
-        self._nodes: set[Place] = set()
-        self._links: dict[Any, Parts] = {}
-        self._sets: dict[Scenarios, Parts] = {}
-        self._subgraphs: list[Parts] = []
-        self._whole = [item for item in items if hasattr(item, "ctype")]
-        for item in items:
-            for each in members(item) if hasattr(item, "ctype") else [item]:
-                self._choose(each, alone=each is item)
-        #: The links that go because their nodes do.
-        self.followers: list[Any] = []
-        if self._nodes or self._subgraphs:
-            self._follow()
-
-    def _choose(self, item: Any, alone: bool) -> None:
-        parts, place = self._parts, self._parts.owners.get(id(item))
-        if place is not None and place.node is item:
-            self._nodes.add(place)
-        elif isinstance(item, Parts) and item is not parts and item in self._tree:
-            self._subgraphs.append(item)
-        elif isinstance(item, Scenarios) and (
-            homes := [p for p in self._tree if item in p.scenarios.values()]
-        ):
-            self._sets[item] = homes[0]
-        elif getattr(item, "ctype", None) is pyo.Constraint and (
-            homes := [p for p in self._tree if item in p.links]
-        ):
-            self._links[item] = homes[0]
-        elif alone:
-            shown = "The graph" if isinstance(item, Parts) else getattr(item, "name", repr(item))
-            raise ModelError(f"{shown} is not a node, a link, a scenario set or a subgraph of this graph")
-
-    def _follow(self) -> None:
-        *_, top = self._parts.lineage()
-        inner = {each for child in self._subgraphs for _, each in child.walk()}
-        going = self._nodes.union(*(child.owners.values() for child in self._subgraphs))
-        # Only a graph above a node can use it.
-        above = {each for home in {place.parts for place in going} for each in home.lineage()} - inner
-        for _, parts in top.walk():
-            if parts not in above:
-                continue
-            users = [
-                (f"The scenarios {item.name} are", item.targets)
-                for item in parts.scenarios.values()
-                if item not in self._sets
-            ]
-            for graph in [parts, *parts.inherited]:
-                if graph.objective is not None:
-                    users.append(("The graph's objective is", list(variables_in(graph.objective.expr))))
-            for user, variables in users:
-                for place in going.intersection(map(top.place_of, variables)):
-                    raise ModelError(f"{user} tied to the node {top.name_of(place)}, so it cannot be removed")
-            for each in parts.links:
-                ends = set(map(top.place_of, variables_in(relation_of(each))))
-                if each not in self._links and not going.isdisjoint(ends):
-                    if len(ends - going) > 1:
-                        raise ModelError(
-                            f"The {top.describe(each)} joins a node that is to go to several that stay. "
-                            "Remove it with the node, or restate it first with its set_value."
-                        )
-                    self._links[each] = parts
-                    self.followers.append(each)
-
-    def apply(self) -> None:
-        for each, parts in self._links.items():
-            del parts.links[each]
-            if each.parent_component() is parts.unnamed_links:
-                del parts.unnamed_links[each.index()]
-            _forget(parts, each)
-        for place in self._nodes:
-            place.parts.disown(held_ids(node := place.node))
-            del place.parts.nodes[place.name]
-            _forget(place.parts, node)
-        for scenarios, parts in self._sets.items():
-            del parts.scenarios[next(name for name, item in parts.scenarios.items() if item is scenarios)]
-            parts.edited()
-        for child in self._subgraphs:
-            if (parent := child.parent) is not None:
-                parent.disown(child.owners)
-                del parent.subgraphs[child.name]
-                _forget(parent, child.root)
-                child.parent, child.handle = None, None
-        for component in self._whole:
-            for parts in self._tree:
-                if component.is_indexed() and component.parent_block() is parts.root:
-                    _forget(parts, component)
-
-
-def _forget(parts: Parts, item: Any) -> None:
-    """Free a component's name. A member of an indexed one keeps its place there."""
-    if item.parent_component() is item and item.parent_block() is parts.root:
-        parts.components = {name: entry for name, entry in parts.components.items() if entry[0] is not item}
-        parts.root.del_component(item)
-    parts.edited()

@@ -53,6 +53,15 @@ def fill_view(flat: Any, scope: Scope) -> list[FlatScenario]:
     ):
         if items:
             attach(flat, name, pyo.Reference(items, ctype=ctype))
+    if parameters := [item for each in scope.parameters for item in each.sparse_values()]:
+        # Persistent solvers look for them on the model, and a plain reference would not count as mutable.
+        attach(
+            flat,
+            "parameters",
+            pyo.Reference(
+                parameters, ctype=lambda index, ctype: pyo.Param(index, mutable=True, within=pyo.Any)
+            ),
+        )
     # A writer looks for suffixes on the model that it is given.
     for suffix in scope.suffixes:
         if suffix.export_enabled() or suffix.local_name == SCALING_SUFFIX:
@@ -81,7 +90,9 @@ class FlatCopy:
         kept = {id(row) for node in scope.contents for row in node.constraints} | set(map(id, scope.links))
         for node in [block for block in self.model.component_objects(pyo.Block) if isinstance(block, Holder)]:
             # What these refer to is in the model too.
-            for reference in [item for item in node.component_objects(descend_into=False) if item.is_reference()]:
+            for reference in [
+                item for item in node.component_objects(descend_into=False) if item.is_reference()
+            ]:
                 node.del_component(reference)
         everything = Contents(self.model)
         self._scenarios = _complete(self.model, scope)
@@ -90,12 +101,15 @@ class FlatCopy:
                 row.deactivate()
 
     def twins(self, item: Any) -> list[Any]:
-        """The scalars that stand here for a component, a scenario set's component or an expression, or for many."""
+        """The scalars that stand here for components, a scenario set's component, or expressions."""
         if not isinstance(item, ScenarioComponent):
             return list(map(self._copier.translated, members(item)))
         owner, found = self._copier.find(item.scenarios), []
         for each in (each for each in self._scenarios if each.owner is owner):
-            parts, links = members(owner.component(each.model, item.name)), dict(zip(map(id, each.copies), each.links, strict=True))
+            parts, links = (
+                members(owner.component(each.model, item.name)),
+                dict(zip(map(id, each.copies), each.links, strict=True)),
+            )
             found += [links[id(part)] for part in parts] if item.is_link else parts
         return found
 

@@ -22,6 +22,7 @@ from .copying import Copier
 from .partitioning import IMBALANCE
 from .parts import Parts
 from .queries import Queries
+from .removal import Removal
 from .scenarios import Scenarios
 from .session import Session
 from .solution import Progress, Solution
@@ -88,6 +89,17 @@ class ModelGraph(Queries):
     def links(self) -> list[Any]:
         """The local links, as Pyomo constraints."""
         return self.local_links
+
+    @property
+    def objective(self) -> Any:
+        """The Pyomo objective that `set_objective` made, or None."""
+        return self._parts.objective
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_parts": self._parts}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._parts, self._session, self._copier = state["_parts"], Session(), Copier()
 
     __iter__ = None
 
@@ -189,7 +201,7 @@ class ModelGraph(Queries):
             item = self[item] if isinstance(item, str) else item
             return [item._parts if isinstance(item, ModelGraph) else item]
 
-        removal = editing.Removal(self._parts, found(items))
+        removal = Removal(self._parts, found(items))
         removal.apply()
         return removal.followers
 

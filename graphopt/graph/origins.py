@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from ..compile.watch import identical
 from ..errors import ModelError
 from .parts import Parts
 
@@ -21,8 +22,15 @@ class Origin(ABC):
         """The origins that this one has in turn."""
 
     @abstractmethod
-    def amend(self, scope: "Scope") -> None:
-        """Bring in the edits made there since, or raise an error if that cannot be done."""
+    def update(self) -> None:
+        """Take in the edits made there since, or raise an error if that cannot be done."""
+
+    def amend(self, scope: "Scope") -> None:  # noqa: B027
+        """After `update`: add what is on no node."""
+
+    def spanning_objectives(self, parts: Parts) -> list[Any]:
+        """Those that count in a graph, though they are on none of its nodes."""
+        return []
 
     @abstractmethod
     def copied(self, twin: Callable[[Any], Any]) -> "Origin":
@@ -43,7 +51,7 @@ class Derived(Origin):
     def earlier(self) -> list[Origin]:
         return own_origins(self._source)
 
-    def amend(self, scope: "Scope") -> None:
+    def update(self) -> None:
         if self._source.version != self._version:
             raise ModelError(
                 "The graph that this one was made from has since had nodes, links or its objective added or "
@@ -68,9 +76,17 @@ def all_origins(parts: Parts) -> list[Origin]:
 
 
 def check_members(parts: Parts) -> None:
-    for name, (component, size) in parts.components.items():
-        if len(component) != size:
-            raise ModelError(
-                f"{name} has gained or lost members behind the graph's back. "
-                "Use graph.add_nodes, graph.link and graph.remove."
-            )
+    edited = [
+        name
+        for name, (component, held) in parts.components.items()
+        if not identical(list(component.values()), held)
+    ]
+    if not parts.links.keys() >= set(parts.unnamed_links.values()) or any(
+        link.parent_component() is None for link in parts.links
+    ):
+        edited.append("The list of links")
+    for name in edited:
+        raise ModelError(
+            f"{name} has gained or lost members behind the graph's back. "
+            "Use graph.add_nodes, graph.link and graph.remove."
+        )

@@ -76,13 +76,27 @@ class Catalogue:
         self.counts = [
             (len(node.variables), len(node.constraints) + len(node.objectives)) for node in scope.contents
         ]
-        #: Of the variables.
-        self.index = {id(item): place for place, item in enumerate(variables)} if index is None else index
+        if index is not None:
+            self.index = index
         self._parameters = [
             *parameters,
             *(item for each in scope.parameters for item in each.sparse_values()),
         ]
         self._parameter_values = [item(exception=False) for item in self._parameters]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what goes by `id`. Components refer weakly to their blocks, which the nodes bring along."""
+        kept = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("index", "row_index", "constants")
+        }
+        return kept | {"comm": Communicator()}
+
+    @cached_property
+    def index(self) -> dict[int, int]:
+        """Of the variables."""
+        return {id(item): place for place, item in enumerate(self.variables)}
 
     @cached_property
     def row_index(self) -> dict[int, int]:

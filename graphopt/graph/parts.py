@@ -1,6 +1,7 @@
 """What a graph holds. It checks nothing: `editing` does."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyomo.environ as pyo
@@ -39,8 +40,8 @@ class Parts:
         self.subgraphs: dict[str, Parts] = {}
         #: An ordered set.
         self.links: dict[Any, None] = {}
-        #: Indexed nodes and named links, each with its number of members.
-        self.components: dict[str, tuple[Any, int]] = {}
+        #: Indexed nodes and named links, each with its members.
+        self.components: dict[str, tuple[Any, list[Any]]] = {}
         self.objective: Any = None
         self.origin = origin
         #: The origin's graphs whose own objectives still replace those of their nodes.
@@ -49,10 +50,21 @@ class Parts:
         self.parent: Parts | None = None
         self.name = ""
         self.handle: Any = None
-        #: By the `id` of each node at any depth, and of what a `Holder` among them holds.
-        self.owners: dict[int, Place] = {}
         #: Counts the edits at any depth.
         self.version = 0
+
+    @cached_property
+    def owners(self) -> dict[int, Place]:
+        """By the `id` of each node at any depth, and of what a `Holder` among them holds."""
+        return {
+            key: Place(parts, name)
+            for _, parts in self.walk()
+            for name, node in parts.nodes.items()
+            for key in held_ids(node)
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "owners"}
 
     def lineage(self) -> Iterator["Parts"]:
         """This graph, and then those above it."""
@@ -133,7 +145,7 @@ class Parts:
     def disown(self, ids: Iterable[int]) -> None:
         for key in list(ids):
             for parts in self.lineage():
-                del parts.owners[key]
+                parts.owners.pop(key, None)
 
     def set_objective(self, expr: Any, sense: Any) -> None:
         new = None if expr is None else pyo.Objective(expr=expr, sense=sense)

@@ -23,7 +23,9 @@ Chosen = int | Sequence[int] | Ints | slice | Literal["local"] | None
 class Results:
     """Values and duals, or their derivatives."""
 
-    def __init__(self, catalogue: Catalogue, values: list[Floats], multipliers: Callable[[], Multipliers] | None) -> None:
+    def __init__(
+        self, catalogue: Catalogue, values: list[Floats], multipliers: Callable[[], Multipliers] | None
+    ) -> None:
         self._catalogue, self._values, self._read_multipliers = catalogue, values, multipliers
 
     @property
@@ -82,7 +84,7 @@ class Results:
     def _multipliers(self) -> Multipliers:
         if self._read_multipliers is None:
             raise ModelError(
-                "This solve gave no duals. If the graph has integer variables, fix them and solve again."
+                "The solver gave no duals. None does with integer variables: fix them, and solve again."
             )
         with np.errstate(all="ignore"):
             return self._read_multipliers()
@@ -121,5 +123,3 @@ def _of_scenarios(item: Any, chosen: Chosen) -> bool:
             f'`scenarios` goes with a component of a set, such as scenarios["x"], not with {item}'
         )
     return isinstance(item, ScenarioComponent)
-
-

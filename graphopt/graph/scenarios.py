@@ -59,13 +59,9 @@ class Scenarios:
         self._traced: Template | None = None
         self.active = True
         self._count = _count(name, count, [*data.values(), *([] if weights is None else [weights])])
-        self._weights = (
-            np.broadcast_to(1.0, self._count) if weights is None else self._rows("weights", weights)
-        )
-        if self._weights.ndim != 1 or not (np.isfinite(self._weights) & (self._weights >= 0)).all():
-            raise ModelError(
-                f"The weights of {name} must be one finite number, zero or more, for each scenario"
-            )
+        self._weights: Floats = np.broadcast_to(1.0, self._count)
+        if weights is not None:
+            self.set_weights(weights)
         self._targets = {key: reusable(target) for key, target in links.items()}
         self.links = {key: ScenarioComponent(self, key, is_link=True) for key in links}
         self._data: dict[str, Floats] = {}
@@ -74,6 +70,10 @@ class Scenarios:
         self.set_data(data)
         if self._template is not None:
             self.linked_pairs(self._template)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has this rank's last values alone."""
+        return vars(self) | {"_traced": None, "_solved": (self._solved[0], Communicator())}
 
     def __len__(self) -> int:
         return self._count
@@ -155,6 +155,14 @@ class Scenarios:
         if not new.keys() <= self._data.keys():
             self._traced = None
         self._data |= new
+
+    def set_weights(self, weights: ArrayLike) -> None:
+        """Replace the factor on each scenario's objective."""
+        if (rows := self._rows("weights", weights)).ndim != 1 or not (np.isfinite(rows) & (rows >= 0)).all():
+            raise ModelError(
+                f"The weights of {self.name} must be one finite number, zero or more, for each scenario"
+            )
+        self._weights = rows
 
     def remember(self, values: list[tuple[Ints, Floats]], comm: Communicator) -> None:
         """Keep solved values as the next start, as Pyomo variables keep theirs."""
@@ -288,7 +296,13 @@ class Scenarios:
         if model is self._template and key in self._data and self._data[key].shape == rows.shape:
             return component
         ctype = getattr(component, "ctype", None)
-        if not (ctype is pyo.Var or (ctype is pyo.Param and all(isinstance(item, ParamData) and not item.is_constant() for item in members(component)))):
+        if not (
+            ctype is pyo.Var
+            or (
+                ctype is pyo.Param
+                and all(isinstance(item, ParamData) and not item.is_constant() for item in members(component))
+            )
+        ):
             raise ModelError(
                 f"The data {key!r} of {self.name} needs a Var, or a Param declared with mutable=True"
             )

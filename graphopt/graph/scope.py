@@ -18,6 +18,8 @@ class Scope:
         self.parts = parts
         for _, each in parts.walk():
             check_members(each)
+        for origin in (origins := all_origins(parts)):
+            origin.update()
         nodes = parts.all_nodes()
         self.names, self.nodes = list(nodes), list(nodes.values())
         self.contents = list(map(Contents, self.nodes))
@@ -28,8 +30,8 @@ class Scope:
         self.parameters = [item for node in self.contents for item in node.parameters]
         self.suffixes = [item for node in self.contents for item in node.suffixes]
         self.others = [item for node in self.contents for item in node.others]
-        self.overriding = parts.overriding()
-        for origin in all_origins(parts):
+        self._overriding = parts.overriding()
+        for origin in origins:
             origin.amend(self)
         self._override()
         self._leave_out_inactive_nodes()
@@ -55,9 +57,9 @@ class Scope:
             for node in self.contents:
                 node.objectives.clear()
         else:
-            nodes = (node for graph in self.overriding for node in graph.all_nodes().values())
+            nodes = (node for graph in self._overriding for node in graph.all_nodes().values())
             self.leave_out(item for node in nodes for item in Contents(node).objectives)
-        self.objectives += [graph.objective for graph in self.overriding]
+        self.objectives += [graph.objective for graph in self._overriding]
 
     def _leave_out_inactive_nodes(self) -> None:
         """With their free variables, and the links that need those."""
@@ -100,7 +102,7 @@ class Scope:
     def maximises(self, of_scenarios: Iterable[tuple[str, Any]]) -> bool:
         """The graph's sense, given that of each scenario's objective beside the name of its set."""
         owners = {}
-        replaced = [item for graph in self.overriding for item in graph.all_scenarios().values()]
+        replaced = [item for graph in self._overriding for item in graph.all_scenarios().values()]
         for name, sense in set(of_scenarios):
             if self.sets[name] in replaced:
                 raise ModelError(

@@ -1,11 +1,12 @@
 """The results of a solve."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 
+from ..compile.link_duals import Multipliers, lagrangian_gradient
 from ..compile.sensitivity import Factorisation, Motion
 from ..errors import ModelError
 from ..solvers import Iteration, Status
@@ -88,16 +89,48 @@ class Solution(Results):
             f"Solution(status='{self.status}', objective={self.objective:.10g}, iterations={self.iterations})"
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Values and duals, without what derivatives need."""
+        duals = partial(Multipliers, *self._multipliers) if self.has_duals else None
+        state = vars(self) | {"_read_multipliers": duals, "_compiled": None, "_last_differentiator": None}
+        return {
+            name: value for name, value in state.items() if name not in ("_factorisation", "_reduced_costs")
+        }
+
+    def reduced_cost(self, item: Any, scenarios: Chosen = None) -> Any:
+        """d(objective)/dε when a variable's active bound or fixed value is raised by ε."""
+        return self._reduced_costs.value(item, scenarios)
+
+    @cached_property
+    def _reduced_costs(self) -> Results:
+        compiled, (_, of_links) = self._factorisation.compiled, self._multipliers
+        weights = (
+            np.where(source.is_objective[:, None], 1.0, rows)
+            for source, rows in zip(compiled.sources, self._multipliers.rows, strict=True)
+        )
+        with np.errstate(all="ignore"):
+            forces = list(
+                map(lagrangian_gradient, (source.table for source in compiled.sources), self._values, weights)
+            )
+        for matrix, group, links in zip(forces, compiled.groups, of_links, strict=False):
+            matrix[group.linked] += links
+        forces[-1][:, 0] -= compiled.at_nodes(of_links)
+        return _ByVariable(self._catalogue, [self._catalogue.sign * matrix for matrix in forces], None)
+
     def derivative(self, *changes: Any) -> "Derivative":
         """How the solution moves as some inputs do: mutable parameters, fixed variables or scenarios' data.
 
-        Each change is an input, whose members all rise by 1, or a pair of an input and its direction. Collective.
+        A change is an input, whose members all rise by 1, or a pair of an input and its direction.
         """
         pairs = pairs_of([each if isinstance(each, tuple) else (each, 1.0) for each in changes])
-        motion = self._differentiator([item for item, _ in pairs]).forward([direction for _, direction in pairs])
+        motion = self._differentiator([item for item, _ in pairs]).forward(
+            [direction for _, direction in pairs]
+        )
         return Derivative(self._catalogue, motion)
 
-    def gradient(self, inputs: Any, *, values: Weighted = (), duals: Weighted = (), objective: float | None = None) -> Any:
+    def gradient(
+        self, inputs: Any, *, values: Weighted = (), duals: Weighted = (), objective: float | None = None
+    ) -> Any:
         """The gradient of a weighted sum of results by an input, or by each of a list, from one solve.
 
         Args:
@@ -112,7 +145,12 @@ class Solution(Results):
         return shaped if isinstance(inputs, list) else shaped[0]
 
     def _differentiator(self, inputs: list[Any]) -> Differentiator:
-        keys = [(item.scenarios, item.name) if isinstance(item, ScenarioComponent) else list(map(id, members(item))) for item in inputs]
+        keys = [
+            (item.scenarios, item.name)
+            if isinstance(item, ScenarioComponent)
+            else list(map(id, members(item)))
+            for item in inputs
+        ]
         if self._last_differentiator is None or self._last_differentiator[0] != keys:
             self._last_differentiator = keys, Differentiator(self._catalogue, self._factorisation, inputs)
         return self._last_differentiator[1]
@@ -122,20 +160,24 @@ class Solution(Results):
         if self.status not in SOLVED:
             raise ModelError(f"Only an optimum has derivatives, and this solve ended as {self.status}")
         if self._compiled is None:
-            raise ModelError("Derivatives need a solution from one of graphopt's own solvers")
+            raise ModelError(
+                "Derivatives and reduced costs need one of graphopt's own solvers, and are not pickled"
+            )
         compiled, analysis = self._compiled()
         return Factorisation(compiled, self._values, self._multipliers.rows, analysis)
 
 
-class Derivative(Results):
-    """What `Solution.derivative` returns. Its `objective`, `value` and `dual` are rates of change."""
-
-    def __init__(self, catalogue: Catalogue, motion: Motion) -> None:
-        super().__init__(catalogue, motion.values, lambda: motion.multipliers)
-        self.objective: float = catalogue.sign * motion.objective + 0.0
-
+class _ByVariable(Results):
     def value(self, item: Any, scenarios: Chosen = None) -> Any:
         """For variables alone."""
         if not isinstance(item, ScenarioComponent):
             lookup(self._catalogue.index, members(item := reusable(item)), "variable")
         return super().value(item, scenarios)
+
+
+class Derivative(_ByVariable):
+    """What `Solution.derivative` returns. Its `objective`, `value` and `dual` are rates of change."""
+
+    def __init__(self, catalogue: Catalogue, motion: Motion) -> None:
+        super().__init__(catalogue, motion.values, lambda: motion.multipliers)
+        self.objective: float = catalogue.sign * motion.objective + 0.0

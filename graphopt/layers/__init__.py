@@ -1,9 +1,11 @@
 """Optimisation problems and equations as differentiable layers for PyTorch."""
 
-from importlib.util import find_spec
-
-if find_spec("torch") is None:
-    raise ModuleNotFoundError('graphopt.layers needs PyTorch: pip install "graphopt[layers]"', name="torch")
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError:
+    raise ModuleNotFoundError(
+        'graphopt.layers needs PyTorch: pip install "graphopt[layers]"', name="torch"
+    ) from None
 
 from .core import LayerError
 from .equation import EquationLayer

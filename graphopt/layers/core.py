@@ -69,13 +69,19 @@ class LayerError(SolveError):
         super().__init__(
             f'In this batch, {", ".join(named)}{more}. To go on without them, use on_failure="mask".'
         )
-        self.statuses = {entry: failure.status for entry, failure in failures.items()}
+        self.statuses = {entry: failure.status for entry, failure in sorted(failures.items())}
+
+
+class Argument(NamedTuple):
+    #: With a first axis for the entries. For sparse matrices, the values at the `places`.
+    tensor: Tensor
+    places: Ints | None = None
 
 
 class Batch:
     """Arguments whose shapes agree, each with a first axis of 1 or of the batch's size."""
 
-    def __init__(self, arguments: dict[str, tuple[Any, Axes]]) -> None:
+    def __init__(self, arguments: dict[str, tuple[Any, Axes]], takes_sparse: bool = False) -> None:
         given = [value for value, _ in arguments.values() if isinstance(value, Tensor)]
         if len(devices := {tensor.device for tensor in given}) > 1:
             raise ModelError(
@@ -84,7 +90,7 @@ class Batch:
         self.device = devices.pop() if devices else torch.device("cpu")
         floating = {tensor.dtype for tensor in given if tensor.is_floating_point()}
         self.dtype = reduce(torch.promote_types, floating) if floating else torch.float64
-        self.tensors: list[Tensor] = []
+        self.arguments: list[Argument] = []
         self.size, self.is_batched = 1, False
         lengths: dict[str | int, tuple[int, str]] = {}
         for name, (value, axes) in arguments.items():
@@ -93,11 +99,10 @@ class Batch:
                 if isinstance(value, Tensor)
                 else torch.tensor(np.asarray(value, float), dtype=self.dtype, device=self.device)
             )
-            tensor = tensor if tensor.layout == torch.strided else tensor.to_sparse_coo()
             shape, batched = tuple(tensor.shape), tensor.ndim == len(axes) + 1
             if tensor.is_complex() or not (batched or tensor.ndim == len(axes)):
                 raise ModelError(
-                    f"{name} must be real, with {len(axes)} axes or one more for the batch, and has the shape {shape}"
+                    f"{name} must be real, with {len(axes)} axes or one more for a batch, not {shape}"
                 )
             for axis, length in zip(("batch",) * batched + axes, shape, strict=True):
                 if axis == "batch" and length == 1:
@@ -110,15 +115,39 @@ class Batch:
                 if length != known:
                     raise ModelError(f"{name} has the shape {shape}, which does not fit {other or axes}")
             self.is_batched |= batched
-            self.tensors.append(tensor if batched else tensor.unsqueeze(0))
+            if tensor.layout != torch.strided and not (takes_sparse and len(axes) == 2):
+                raise ModelError(f"{name} must be dense")
+            self.arguments.append(
+                _sparse(tensor)
+                if tensor.layout != torch.strided
+                else Argument(tensor if batched else tensor[None])
+            )
         self.size = lengths.get("batch", (1, ""))[0]
 
-    def identity(self, n: int) -> Tensor:
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [argument.tensor for argument in self.arguments]
+
+    def identity(self, n: int, factor: float = 1.0) -> Argument:
         """For all the entries, and sparse if any argument is."""
-        if not any(tensor.is_sparse for tensor in self.tensors):
-            return torch.eye(n, dtype=self.dtype, device=self.device)[None]
-        ones = torch.ones((1, n), dtype=self.dtype)
-        return torch.sparse.spdiags(ones, torch.tensor([0]), (n, n)).unsqueeze(0).to(self.device)
+        if all(argument.places is None for argument in self.arguments):
+            return Argument(factor * torch.eye(n, dtype=self.dtype, device=self.device)[None])
+        return Argument(
+            torch.full((1, n), factor, dtype=self.dtype, device=self.device), np.tile(np.arange(n), (2, 1))
+        )
+
+
+def _sparse(matrices: Tensor) -> Argument:
+    """With the places that any of a batch of matrices has."""
+    matrices, width = matrices.to_sparse(layout=torch.sparse_coo).coalesce(), matrices.shape[-1]
+    *entries, rows, columns = matrices.indices()
+    keys, slots = torch.unique(rows * width + columns, return_inverse=True)
+    values = (
+        matrices.values()
+        .new_zeros((*matrices.shape[:-2], len(keys)))
+        .index_put((*entries, slots), matrices.values())
+    )
+    return Argument(values if entries else values[None], np.array(np.divmod(keys.cpu().numpy(), width)))
 
 
 def implicit(
@@ -182,8 +211,8 @@ class ImplicitLayer(torch.nn.Module):
     def __init__(self, on_failure: OnFailure = "raise") -> None:
         """
         Args:
-            on_failure: "raise" gives a `LayerError` that names the entries with no solution. With "mask", their
-                outputs are zero and pass back no gradient; see `statuses` and `solved`.
+            on_failure: "raise" gives a `LayerError` that names the entries with no solution. With "mask",
+                their outputs are zero and pass back no gradient; see `statuses` and `solved`.
         """
         super().__init__()
         if on_failure not in ("raise", "mask"):

@@ -21,8 +21,8 @@ class EquationLayer(ImplicitLayer):
     Gradients reach x, and any parameters that g uses.
 
     Args:
-        g: Takes z of the shape (batch, size), or (size,) if nothing is batched, and returns that shape. Row i of
-            its result may depend on no other row of z.
+        g: Takes z of the shape (batch, size), or (size,) if nothing is batched, and returns that shape.
+            Row i of its result may depend on no other row of z.
         size: The number of unknowns.
         on_failure: As for every layer: "raise" or "mask".
         tol: The largest residual. By default 1e-10, or 1e-5 in float32.
@@ -45,7 +45,7 @@ class EquationLayer(ImplicitLayer):
         self._last: Tensor | None = None
 
     def forward(self, *x: Any, start: Any = None) -> Tensor:
-        """The batch is the first axis of `start`, or else of the first x with two axes or more. z starts at zero."""
+        """The batch is the first axis of `start`, which is zero by default, or of the first x with two."""
         tensors = [item for item in (start, *x) if isinstance(item, Tensor) and item.is_floating_point()]
         like = tensors[0] if tensors else torch.empty(0)
         start = (
@@ -63,7 +63,8 @@ class EquationLayer(ImplicitLayer):
             found = self.g(given := z[0] if count is None else z, *x)
             if not isinstance(found, Tensor) or found.shape != given.shape:
                 raise ModelError(
-                    f"g must return a tensor of z's shape {tuple(given.shape)}, not {getattr(found, 'shape', found)}"
+                    f"g must return a tensor of z's shape {tuple(given.shape)}, "
+                    f"not {getattr(found, 'shape', found)}"
                 )
             return found.reshape(z.shape)
 
@@ -117,7 +118,7 @@ class EquationLayer(ImplicitLayer):
 
 
 def _linearised(residuals: Callable[[Tensor], Tensor], z: Tensor) -> tuple[Tensor, Tensor]:
-    """The entries are independent, so one backward pass gives a row of every Jacobian. They are in float64."""
+    """The entries are independent, so one backward pass gives a row of every Jacobian, in float64."""
     with torch.inference_mode(False), torch.enable_grad():
         values = residuals(z := z.clone().requires_grad_())
         if not values.requires_grad:

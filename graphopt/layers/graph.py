@@ -19,8 +19,8 @@ class GraphLayer(ImplicitLayer):
     """Maps values of a graph's inputs to its outputs at a local optimum. The graph is taken as it stands now.
 
     Args:
-        inputs: Mutable `Param`s, fixed `Var`s or a scenario set's data, or lists of those. Each takes one tensor.
-        outputs: Variables, expressions and objectives give their values, and constraints and links their duals.
+        inputs: Mutable `Param`s, fixed `Var`s or scenarios' data, or lists of them. Each takes a tensor.
+        outputs: Variables, expressions and objectives give values. Constraints and links give duals.
         on_failure: As for every layer: "raise" or "mask".
         warm_start: Start from the last call's solutions, if the batch has the same size.
         tol: As for `SchurSolver`.
@@ -40,7 +40,9 @@ class GraphLayer(ImplicitLayer):
     ) -> None:
         super().__init__(on_failure)
         if not isinstance(graph, ModelGraph):
-            raise ModelError(f"GraphLayer needs a ModelGraph, such as ModelGraph.from_model(model), not {type(graph).__name__}")
+            raise ModelError(
+                f"GraphLayer needs a ModelGraph, as from ModelGraph.from_model, not {type(graph).__name__}"
+            )
         if not all(isinstance(items, list | tuple) and items for items in (inputs, outputs)):
             raise ModelError("The inputs and the outputs must each be a list of components that is not empty")
         self._solver, self.warm_start = BatchSolver(graph, inputs, outputs, tol, max_iter), warm_start

@@ -8,20 +8,20 @@ from torch import Tensor
 
 from ..solvers.arrays import Floats
 from ..solvers.convex import cone, quadratic
-from .core import Batch, ImplicitLayer, Solved, failures_of
+from .core import Argument, Batch, ImplicitLayer, Solved, failures_of
 from .qp import QuadraticLayer, constraints, length
 
 
 class _LinearProjection(QuadraticLayer):
-    def _nearest(self, batch: Batch, y: Tensor, *rows: Tensor) -> Tensor:
-        return self._optimum(batch, [batch.identity(y.shape[1]), -y, *rows])[0]
+    def _nearest(self, batch: Batch, y: Tensor, rows: list[Argument]) -> Tensor:
+        return self._optimum(batch, [batch.identity(y.shape[1]), Argument(-y), *rows])[0]
 
 
 class PolytopeProjection(_LinearProjection):
     def forward(self, y: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Tensor:
         """The nearest x to y with Gx ≤ h and Ax = b."""
-        batch = Batch({"y": (y, ("n",))} | constraints(length(y, "y"), G, h, A, b))
-        return self._nearest(batch, *batch.tensors)
+        batch = Batch({"y": (y, ("n",))} | constraints(length(y, "y"), G, h, A, b), takes_sparse=True)
+        return self._nearest(batch, batch.tensors[0], batch.arguments[1:])
 
 
 class HalfSpaceProjection(_LinearProjection):
@@ -29,7 +29,11 @@ class HalfSpaceProjection(_LinearProjection):
         """The nearest x to y with aᵀx ≤ b."""
         n, batch = length(y, "y"), Batch({"y": (y, ("n",)), "a": (a, ("n",)), "b": (b, ())})
         y, a, b = batch.tensors
-        return self._nearest(batch, y, a[:, None], b[:, None], y.new_empty((1, 0, n)), y.new_empty((1, 0)))
+        return self._nearest(
+            batch,
+            y,
+            list(map(Argument, [a[:, None], b[:, None], y.new_empty((1, 0, n)), y.new_empty((1, 0))])),
+        )
 
 
 class ConeProjection(ImplicitLayer):

@@ -10,8 +10,19 @@ from torch import Tensor
 from ..errors import ModelError
 from ..solvers.arrays import Floats, Ints
 from ..solvers.convex import quadratic
-from .core import UNSOLVED, Axes, Batch, Failure, ImplicitLayer, OnFailure, Solved, failures_of, implicit
-from .sparse import SparseQP
+from .core import (
+    UNSOLVED,
+    Argument,
+    Axes,
+    Batch,
+    Failure,
+    ImplicitLayer,
+    OnFailure,
+    Solved,
+    failures_of,
+    implicit,
+)
+from .sparse import SparseQP, as_sparse
 
 
 class QuadraticLayer(ImplicitLayer):
@@ -23,13 +34,16 @@ class QuadraticLayer(ImplicitLayer):
         self._last: tuple[tuple[int, ...], Ints] | None = None
         self._sparse = SparseQP()
 
-    def _optimum(self, batch: Batch, tensors: list[Tensor]) -> list[Tensor]:
+    def _optimum(self, batch: Batch, arguments: list[Argument]) -> list[Tensor]:
         """z and the duals of the inequalities and of the equalities, for Q, q, G, h, A and b."""
-        if any(tensor.is_sparse for tensor in tensors):
-            return self._settled(*self._sparse(tensors, batch.size, batch.dtype, self.warm_start), batch.is_batched)
+        if any(argument.places is not None for argument in arguments):
+            return self._settled(
+                *self._sparse(arguments, batch.size, batch.dtype, self.warm_start), batch.is_batched
+            )
+        tensors = [argument.tensor for argument in arguments]
         outputs, failures = implicit(self._solve_dense, tensors, batch.size, batch.dtype)
         if left := [entry for entry, failure in failures.items() if failure == UNSOLVED]:
-            chosen = [tensor if len(tensor) == 1 else tensor[left] for tensor in tensors]
+            chosen = [Argument(tensor if len(tensor) == 1 else tensor[left]) for tensor in tensors]
             found, again = self._sparse(chosen, len(left), batch.dtype, False)
             places = (torch.tensor(left, device=batch.device),)
             outputs = [output.index_put(places, rows) for output, rows in zip(outputs, found, strict=True)]
@@ -121,14 +135,21 @@ class QPLayer(QuadraticLayer):
         self.duals, self.smoothing = duals, smoothing
 
     def forward(self, Q: Any, q: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Any:
-        """Each is batched on its first axis, or shared. The matrices may be sparse, and Q may be None for zero."""
+        """Each is batched on its first axis, or shared. Matrices may be sparse, and Q None for zero."""
         cost: dict[str, tuple[Any, Axes]] = {"q": (q, ("n",))} | ({} if Q is None else {"Q": (Q, ("n", "n"))})
-        batch = Batch(cost | constraints(n := length(q, "q"), G, h, A, b))
-        linear, matrix, rest = batch.tensors[0], batch.tensors[1], batch.tensors[-4:]
+        batch = Batch(cost | constraints(n := length(q, "q"), G, h, A, b), takes_sparse=True)
+        linear, matrix, rest = batch.arguments[0], batch.arguments[1], batch.arguments[-4:]
         if Q is None:
-            matrix = self.smoothing * batch.identity(n)
-        elif self.smoothing:
-            shift = self.smoothing * batch.identity(n)
-            matrix = matrix + (torch.cat([shift] * len(matrix)) if shift.is_sparse else shift)
+            matrix = batch.identity(n, self.smoothing)
+        elif self.smoothing and matrix.places is None:
+            matrix = Argument(
+                matrix.tensor + self.smoothing * torch.eye(n, dtype=batch.dtype, device=batch.device)
+            )
+        elif self.smoothing and matrix.places is not None:
+            shift, places = as_sparse(batch.identity(n, self.smoothing))
+            matrix = Argument(
+                torch.hstack([matrix.tensor, shift.expand(len(matrix.tensor), n)]),
+                np.hstack([matrix.places, places]),
+            )
         z, inequalities, equalities = self._optimum(batch, [matrix, linear, *rest])
         return (z, inequalities, equalities) if self.duals else z

@@ -1,9 +1,8 @@
-"""QPs as graphs, for the interior-point solver: those with sparse matrices, and any that the dense method leaves."""
+"""QPs as graphs, for the interior-point solver: sparse ones, and any that the dense method leaves."""
 
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyomo.environ as pyo
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from ..graph import ModelGraph
 from ..graph.batch import BatchSolver
 from ..solvers.arrays import Ints, groups
-from .core import Failure, implicit
+from .core import Argument, Failure, implicit
 from .graph import solve_batch
 
 _TOL, _MAX_ITER = 1e-10, 500
@@ -23,37 +22,42 @@ class SparseQP:
     def __init__(self) -> None:
         self._last: tuple[Any, BatchSolver] | None = None
 
-    def __call__(self, tensors: list[Tensor], size: int, dtype: torch.dtype, warm_start: bool) -> tuple[list[Tensor], dict[int, Failure]]:
+    def __call__(
+        self, arguments: list[Argument], size: int, dtype: torch.dtype, warm_start: bool
+    ) -> tuple[list[Tensor], dict[int, Failure]]:
         """As `implicit` gives them: z and the two duals, for Q, q, G, h, A and b."""
-        patterns, values = zip(*map(_entries, tensors[::2]), strict=True)
-        lengths = [vector.shape[1] for vector in tensors[1::2]]
+        values, patterns = zip(*map(as_sparse, arguments[::2]), strict=True)
+        vectors = [argument.tensor for argument in arguments[1::2]]
+        lengths = [vector.shape[1] for vector in vectors]
         key = lengths, [pattern.tobytes() for pattern in patterns]
         if self._last is None or self._last[0] != key:
             self._last = key, _solver(list(patterns), lengths)
-        (z, *duals), failures = implicit(partial(solve_batch, self._last[1], warm_start), [*values, *tensors[1::2]], size, dtype)
+        (z, *duals), failures = implicit(
+            partial(solve_batch, self._last[1], warm_start), [*values, *vectors], size, dtype
+        )
         return [z, *(-dual for dual in duals)], failures
 
 
-def _entries(matrices: Tensor) -> tuple[Ints, Tensor]:
-    """The places that any of the matrices has, and each one's values there. A zero may need a gradient too."""
-    if not matrices.is_sparse:
-        places = (torch.ones_like(matrices[0]) if matrices.requires_grad else (matrices != 0).any(dim=0)).nonzero().T
-        return places.cpu().numpy(), matrices[:, places[0], places[1]]
-    matrices, width = matrices.coalesce(), matrices.shape[2]
-    entries, rows, columns = matrices.indices()
-    keys, slots = torch.unique(rows * width + columns, return_inverse=True)
-    values = matrices.values().new_zeros((len(matrices), len(keys))).index_put((entries, slots), matrices.values())
-    return np.array(np.divmod(keys.cpu().numpy(), width)), values
+def as_sparse(matrices: Argument) -> tuple[Tensor, Ints]:
+    """A dense matrix keeps its zeros only if it needs their gradient."""
+    tensor, places = matrices
+    if places is None:
+        found = (torch.ones_like(tensor[0]) if tensor.requires_grad else (tensor != 0).any(dim=0)).nonzero().T
+        return tensor[:, found[0], found[1]], found.cpu().numpy()
+    return tensor, places
 
 
 def _solver(patterns: list[Ints], lengths: list[int]) -> BatchSolver:
     graph, m = ModelGraph(), pyo.ConcreteModel()
     m.Q, m.G, m.A, m.q, m.h, m.b = inputs = [
-        pyo.Param(range(count), mutable=True, initialize=0.0) for count in (*(pattern.shape[1] for pattern in patterns), *lengths)
+        pyo.Param(range(count), mutable=True, initialize=0.0)
+        for count in (*(pattern.shape[1] for pattern in patterns), *lengths)
     ]
     m.z = pyo.Var(range(lengths[0]), initialize=0.0)
     z = list(m.z.values())
-    quadratic = pyo.quicksum(entry * z[i] * z[j] for entry, (i, j) in zip(m.Q.values(), patterns[0].T.tolist(), strict=True))
+    quadratic = pyo.quicksum(
+        entry * z[i] * z[j] for entry, (i, j) in zip(m.Q.values(), patterns[0].T.tolist(), strict=True)
+    )
     m.cost = pyo.Objective(expr=0.5 * quadratic + pyo.quicksum(entry * z[i] for i, entry in m.q.items()))
 
     def bodies(entries: Any, pattern: Ints, count: int) -> list[Any]:

@@ -126,7 +126,7 @@ def divide_by_triangle(triangle: Floats, size: int, vector: Floats) -> None:
 
 @kernel
 def orthogonalise(f: Factors, size: int, column: int, inside: Floats, outside: Floats) -> float:
-    """Split a column of `transformed` into its coordinates in the basis and the rest, whose square is returned."""
+    """Split a column of `transformed` into coordinates in the basis and a rest. Returns its square."""
     n, part, before = len(f.upper), f.spare[0], 0.0
     for i in range(n):
         outside[i] = f.transformed[i, column]

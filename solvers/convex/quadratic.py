@@ -89,7 +89,7 @@ def _excess(f: Factors, s: _Search, row: int) -> float:
 
 @kernel
 def _enforce(f: Factors, s: _Search, working: Ints, size: int, row: int, n_equal: int) -> int:
-    """Step until a row holds, dropping those whose multipliers reach zero. Returns the size, or -1 if none can."""
+    """Step until a row holds, dropping those whose multipliers reach zero. The new size, or -1."""
     n, inside, outside, rates, multiplier = len(s.u), f.spare[1], f.spare[2], f.spare[3], 0.0
     while True:
         square, excess = orthogonalise(f, size, row, inside, outside), _excess(f, s, row)
@@ -124,7 +124,8 @@ def _enforce(f: Factors, s: _Search, working: Ints, size: int, row: int, n_equal
 @kernel
 def _active_set(f: Factors, s: _Search, working: Ints, hints: Ints, n_equal: int) -> int:
     """The size of the optimal working set; -1 if there is no feasible point, and -2 if the search cycles."""
-    n, n_rows, slack, size = len(s.u), len(s.limits), f.spare[4], np.int64(0)
+    # Not a literal zero, for which Numba would compile everything below once more.
+    n, n_rows, slack, size = len(s.u), len(s.limits), f.spare[4], 0 * n_equal
     s.u[:] = 0.0
     s.states[:] = _FREE
     for turn in range(n_equal + len(hints) + 20 * (n + n_rows)):
@@ -176,7 +177,7 @@ def _is_feasible(rows: Floats, bounds: Floats, z: Floats, both_sides: bool) -> b
 def _is_finite(values: Floats) -> bool:
     total = 0.0
     for value in values.ravel():
-        total += value
+        total += float(value)
     return math.isfinite(total)
 
 

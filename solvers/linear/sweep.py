@@ -43,7 +43,9 @@ class Sweep:
 def symmetric_product(rows: Ints, columns: Ints, entries: Ints | None = None) -> Sweep:
     """Multiplies by a symmetric matrix of which one triangle is given."""
     apart, entries = rows != columns, np.arange(len(rows)) if entries is None else entries
-    return Sweep(np.append(rows, columns[apart]), np.append(entries, entries[apart]), np.append(columns, rows[apart]))
+    return Sweep(
+        np.append(rows, columns[apart]), np.append(entries, entries[apart]), np.append(columns, rows[apart])
+    )
 
 
 @njit("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])", cache=True)

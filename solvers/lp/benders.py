@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,18 +47,20 @@ class BendersSolver(ParallelSolver):
     def solve(
         self, program: LinearProgram, stages: list[Stage], comm: Communicator, monitor: Monitor
     ) -> Result:
+        unit = _cost_unit(program.cost, comm)
+        program = replace(program, cost=program.cost / unit, offset=program.offset / unit)
         tree = _Tree(program, stages, comm, self.tol / 10, time.perf_counter() + self.time_limit)
         relaxed = has_integers = bool(program.integer[: program.n_shared[0]].any())
         best, bound, lowest = Measured(tree.x, np.inf, np.inf), -np.inf, np.inf
         status: Status | None = None
         while status is None:
-            cost = tree.descend()
+            cost, latest = unit * tree.descend(), unit * tree.bound
             monitor.iterations += 1
-            lowest, bound = min(lowest, cost), max(bound, tree.bound)
+            lowest, bound = min(lowest, cost), max(bound, latest)
             if cost < best.objective and not relaxed:
                 best = Measured(tree.x.copy(), cost, 0.0)
             stop = monitor.report("benders", best, bound=bound)
-            gap = (lowest - tree.bound) / max(1.0, abs(lowest)) if lowest < np.inf else np.inf
+            gap = (lowest - latest) / max(min(1.0, unit), abs(lowest)) if lowest < np.inf else np.inf
             if tree.failure or (gap <= self.tol and not relaxed):
                 status = tree.failure or Status.OPTIMAL
             elif stop:
@@ -67,11 +70,18 @@ class BendersSolver(ParallelSolver):
                 tree.require_integers()
             elif not relaxed and not tree.ascend():
                 status = tree.failure or (Status.ACCEPTABLE if gap <= 100 * self.tol else tree.widen_boxes())
-        y = tree.multipliers() if status in SOLVED and not has_integers else NO_MULTIPLIERS
-        detail = "the cuts stopped closing the gap, as happens in a badly scaled model" * (
+        y = unit * tree.multipliers() if status in SOLVED and not has_integers else NO_MULTIPLIERS
+        detail = "a stage's LP failed or the cuts stopped closing the gap, so check the scaling" * (
             status is Status.FAILED
         )
         return Result(status, best.x, y, monitor.iterations, detail, min(bound, best.objective))
+
+
+def _cost_unit(cost: Floats, comm: Communicator) -> float:
+    """HiGHS's tolerances are absolute. A few huge penalties must not make them swamp the usual costs."""
+    sizes = np.abs(cost[cost != 0])
+    usual = comm.max(float(np.median(sizes)) if len(sizes) else 0.0)
+    return float(2.0 ** np.round(np.log2(usual * comm.norm(sizes) or 1.0) / 2))
 
 
 class _Tree:

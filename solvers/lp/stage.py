@@ -18,15 +18,11 @@ from ..arrays import Floats, Ints, distinct, largest
 from ..interface import Status
 from .program import LinearProgram
 
-_OPTIONS = {
-    "presolve": "off",
-    "primal_feasibility_tolerance": 1e-9,
-    "dual_feasibility_tolerance": 1e-9,
-    "mip_feasibility_tolerance": 1e-9,
-}
-# Both lie above HiGHS's tolerances, or it could return the point that a cut was to remove.
-_NEAR, _SMALLEST_GAIN = 2e-8, 1e-8
+# For numbers of about 1. The other two are multiples, or HiGHS could return a point that was cut off.
+_TOLERANCE, _NEAR, _SMALLEST_GAIN = 1e-9, 20, 10
+_LOOSENINGS = 3
 _SOLVED = HighsModelStatus.kOptimal, HighsModelStatus.kModelEmpty
+_TROUBLES = HighsModelStatus.kUnknown, HighsModelStatus.kNotset, HighsModelStatus.kSolveError
 _WIDEST_BOX = 1e8
 
 
@@ -84,7 +80,7 @@ class StageProblem:
             np.append(program.row_lower[stage.rows], np.zeros(k)),
             np.append(program.row_upper[stage.rows], np.zeros(k)),
             np.zeros(len(self._cost), bool),
-        ).in_highs(_OPTIONS | {"mip_rel_gap": gap, "mip_abs_gap": gap})
+        ).in_highs({"presolve": "off", "mip_rel_gap": gap, "mip_abs_gap": gap})
         self._integers = np.empty(0, np.int32)
         #: The children that have no cut on their cost yet. Their θ is held at zero, and bounds nothing.
         self._unknown = set(children)
@@ -97,11 +93,19 @@ class StageProblem:
             )
         )
         self._radius = self._first_radius = 10 * max(1.0, largest(sizes[sizes < np.inf]))
+        usual = sizes[(sizes > 0) & (sizes < np.inf)]
+        self._tolerance = _TOLERANCE * max(1.0, float(np.median(usual)) / 100 if len(usual) else 0.0)
+        self._set_tolerances(1.0)
         #: Whether it is unbounded as it stands, so that the last values were found inside a box.
         self.is_boxed = False
         #: From the last solve: a lower bound on the cost from this stage down, and a cut for its parent.
         self.bound = -np.inf
         self.cut: Cut | None = None
+
+    def _set_tolerances(self, factor: float) -> None:
+        self._highs.setOptionValue("primal_feasibility_tolerance", factor * self._tolerance)
+        self._highs.setOptionValue("dual_feasibility_tolerance", factor * _TOLERANCE)
+        self._highs.setOptionValue("mip_feasibility_tolerance", factor * _TOLERANCE)
 
     @property
     def values(self) -> Floats:
@@ -123,7 +127,7 @@ class StageProblem:
             with self._measuring_distance():
                 if (status := self._run_at(state)) not in _SOLVED:
                     return _failure(status)
-                if self._highs.getObjectiveValue() > _NEAR:
+                if self._highs.getObjectiveValue() > _NEAR * self._tolerance:
                     self._leave_cut(state, is_feasibility=True)
                     return Status.INFEASIBLE
                 state = np.array(self._highs.getSolution().col_value)[self._copies]
@@ -143,14 +147,14 @@ class StageProblem:
         highs = self._highs
         highs.changeRowsBounds(len(state), self._ties, state, state)
         highs.run()
-        if highs.getModelStatus() in (
-            HighsModelStatus.kUnknown,
-            HighsModelStatus.kNotset,
-            HighsModelStatus.kSolveError,
-        ):
-            # The last basis can be too ill-conditioned to go on from.
+        for attempt in range(_LOOSENINGS):
+            if highs.getModelStatus() not in _TROUBLES:
+                break
+            # The last basis can be too ill-conditioned to go on from, and the tolerances too tight to be met.
             highs.clearSolver()
+            self._set_tolerances(10.0**attempt)
             highs.run()
+            self._set_tolerances(1.0)
         return HighsModelStatus(highs.getModelStatus())
 
     @contextmanager
@@ -202,7 +206,9 @@ class StageProblem:
                 self._cost[estimate] = 1.0
                 self._highs.changeColCost(estimate, 1.0)
                 self._highs.changeColBounds(estimate, -np.inf, np.inf)
-            elif value - self._solution[estimate] <= _SMALLEST_GAIN * max(1.0, 1e-3 * abs(value)):
+            elif value - self._solution[estimate] <= _SMALLEST_GAIN * max(
+                self._tolerance, 1e-12 * abs(value)
+            ):
                 return False
             places, slopes = np.append(places, estimate), np.append(slopes, 1.0)
         self._highs.addRow(cut.constant, np.inf, len(places), places.astype(np.int32), slopes)

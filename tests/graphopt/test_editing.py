@@ -1,6 +1,7 @@
 """Edit and solve again. The reference is always a fresh copy, solved by IPOPT."""
 
 import copy
+import pickle
 
 import numpy as np
 import pyomo.environ as pyo
@@ -130,7 +131,8 @@ def test_new_scenario_data_and_a_parameter_outside_the_template_compile_nothing(
     graph.solve()
     with monkeypatch.context() as patch:
         patch.setattr(template, "trace", None)
-        scenarios.set_data(target=[1, 2, 6])
+        scenarios.set_data(target=[0, 4, 99])
+        scenarios.set_weights([1, 3, 0])
         hub.shift = 5
         solution = graph.solve()
     assert (solution.value(hub.x), solution.compilation) == (pytest.approx(13), "none")
@@ -228,12 +230,43 @@ def test_what_is_removed_can_go_into_another_graph():
     assert other.solve().objective == pytest.approx(graph.solve().objective)
 
 
-def test_members_added_behind_the_graphs_back_are_noticed(market):
+def replace_member(graph, relation):
+    del graph["limits"][0]
+    graph["limits"][0] = relation
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda graph, relation: graph["limits"].add(1, relation),
+        replace_member,
+        lambda graph, relation: (graph.remove(graph["limits"][0]), graph["limits"].add(0, relation)),
+        lambda graph, relation: graph.flatten().links.add(relation),
+        lambda graph, _: graph.flatten().links.__delitem__(0),
+    ],
+)
+def test_links_edited_behind_the_graphs_back_are_noticed(market, edit):
     graph, units = market
-    graph.link([units[1].output <= 3], name="limits")
-    graph["limits"][1] = units[2].output <= 1
-    with pytest.raises(ModelError, match="limits has gained or lost members"):
+    graph.link([(None, units[1].output, 3), pyo.Constraint.Skip], name="limits")
+    graph.link((0.5, units[3].output, 1))
+    assert graph.solve().objective == pytest.approx(3 + 3 + 3 + 1.5)
+    edit(graph, units[2].output <= 1)
+    with pytest.raises(ModelError, match="has gained or lost members"):
         graph.solve()
+
+
+def test_a_graph_and_its_solution_can_be_pickled():
+    original = next(graph for graph in map(nested_graph, range(9)) if graph.scenarios).partition(2)
+    expected = original.solve()
+    graph, solution = pickle.loads(pickle.dumps((original, expected)))
+    assert solution.dual(graph.all_links).tolist() == expected.dual(original.all_links).tolist()
+    assert pickle.loads(pickle.dumps(solution)).values_table().equals(expected.values_table())
+    model = original.flatten(copy=True)
+    model, split = pickle.loads(pickle.dumps((model, ModelGraph.from_model(model))))
+    x = graph.all_nodes[1].x[0]
+    graph.link(x == 0)
+    model.limit = pyo.Constraint(expr=model.source.find_component(x) == 0)
+    assert split.solve().objective == pytest.approx(graph.solve().objective) != expected.objective
 
 
 @pytest.mark.parametrize("style", ["nodes", "template", "function"])

@@ -204,3 +204,48 @@ def test_a_fixed_variable_joins_no_nodes():
     m.rate.unfix()
     with pytest.raises(ModelError, match="rate was fixed when the model was split"):
         graph.solve()
+
+
+@pytest.fixture
+def coupled():
+    m = pyo.ConcreteModel()
+    m.part = pyo.Block("abk", rule=lambda block, _: block.add_component("x", pyo.Var()))
+    a, b, k = m.part[:].x
+    m.cover = pyo.Constraint(expr=a + b >= 4)
+    m.cost = pyo.Objective(expr=a**2 + b**2 + (a - b - 5) ** 2 + (k - 1) ** 2 + 1)
+    return m, ModelGraph.from_model(m)
+
+
+def test_a_cost_that_spans_nodes_counts_wherever_they_all_are(coupled):
+    _, graph = coupled
+    both = ["part[a]", "part[b]"]
+    assert graph.induced("part[b]").solve().objective == pytest.approx(0)
+    for each in graph.induced(both), graph.partition([both, ["part[k]"]])["part0"], graph.copy():
+        assert each.solve().objective == pytest.approx(1 + 49 / 3)
+    with pytest.raises(ModelError, match=r"objective is tied to the node part\[b\]"):
+        graph.remove("part[b]")
+    graph.remove("part[k]")
+    assert graph.solve().objective == pytest.approx(1 + 49 / 3)
+
+
+def test_edits_of_a_nodes_objective_count_and_are_never_overwritten(coupled):
+    m, graph = coupled
+    m.cost.expr += 1
+    assert graph.solve().objective == pytest.approx(2 + 49 / 3)
+    graph["part[k]"].objective.expr += 5
+    assert graph.solve().objective == pytest.approx(7 + 49 / 3)
+    m.cost.expr += 1
+    with pytest.raises(ModelError, match="Both the model's objective and a node's"):
+        graph.solve()
+
+
+def test_a_later_constraint_may_read_a_fixed_variable_from_anywhere(coupled):
+    (m, graph), other = coupled, pyo.ConcreteModel()
+    other.floor = pyo.Var(initialize=3)
+    other.floor.fix()
+    m.late = pyo.Constraint(expr=m.part["k"].x >= other.floor)
+    assert graph.solve().objective == pytest.approx(5 + 49 / 3)
+    assert graph.induced("part[k]").solve().objective == pytest.approx(4)
+    other.floor.unfix()
+    with pytest.raises(ModelError, match="floor, which is on no node"):
+        graph.solve()

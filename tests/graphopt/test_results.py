@@ -121,3 +121,16 @@ def test_pictures_are_saved(tmp_path, seed):
         )
         with pytest.raises(ModelError, match="must end in"):
             draw(tmp_path / "picture")
+
+
+def test_names_that_a_format_cannot_tell_apart(tmp_path):
+    graph = ModelGraph()
+    for name, least in ("a b", 1), ("a_b", 2):
+        node = graph.add_node(name)
+        node.x = pyo.Var(bounds=(least, None))
+        node.cost = pyo.Objective(expr=node.x)
+    graph.write(tmp_path / "model.lp")
+    (highs := highspy.Highs()).silent()
+    highs.readModel(str(tmp_path / "model.lp"))
+    highs.run()
+    assert highs.getObjectiveValue() == 3

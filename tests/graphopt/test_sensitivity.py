@@ -17,19 +17,27 @@ STEP = 1e-4
 def outputs(graph):
     values = [graph.all_variables, *(each["x"] for each in graph.all_scenario_sets)]
     duals = [graph.all_constraints + graph.all_links]
-    return values, duals + [item for each in graph.all_scenario_sets for item in (each["row"], *each.links.values())]
+    return values, duals + [
+        item for each in graph.all_scenario_sets for item in (each["row"], *each.links.values())
+    ]
 
 
 def everything(graph, results):
     values, duals = outputs(graph)
-    return np.concatenate([results.objective, *map(results.value, values), *map(results.dual, duals)], axis=None)
+    return np.concatenate(
+        [results.objective, *map(results.value, values), *map(results.dual, duals)], axis=None
+    )
 
 
 def with_inputs(seed):
     """Parameters in costs, in a link, in bounds of rows and of variables, and a fixed variable."""
     graph = nested_graph(seed)
     a, b, c = graph.all_nodes[:3]
-    a.room, b.gain, c.held = pyo.Param(mutable=True, initialize=0.2), pyo.Param(mutable=True, initialize=0.7), pyo.Var()
+    a.room, b.gain, c.held = (
+        pyo.Param(mutable=True, initialize=0.2),
+        pyo.Param(mutable=True, initialize=0.7),
+        pyo.Var(),
+    )
     c.held.fix(0.3)
     c.x[2].setub(a.room**2)
     c.x[0].setlb(-a.room)
@@ -70,7 +78,9 @@ def test_forward_mode_matches_differences_and_reverse_mode_matches_forward(seed,
     )
     gradients = solution.gradient([item for item, _ in changes], values=values, duals=duals, objective=0.5)
     weights = np.concatenate([0.5, *(weight for _, weight in values + duals)], axis=None)
-    total = sum(np.vdot(gradient, direction) for gradient, (_, direction) in zip(gradients, changes, strict=True))
+    total = sum(
+        np.vdot(gradient, direction) for gradient, (_, direction) in zip(gradients, changes, strict=True)
+    )
     assert total == pytest.approx(weights @ rates, rel=1e-6, abs=1e-6)
 
 
@@ -114,7 +124,10 @@ def test_what_has_no_derivative():
         (lambda: solution.derivative((node.target, [1, 2])), "needs ()"),
         (lambda: solution.derivative(node.target).value(node.cost), "not an active variable"),
         (lambda: solution.gradient(node.target, values=[node.x]), "pairs"),
-        (lambda: graph.solve(SchurSolver(max_iter=0), warm_start=False, check=False).gradient(node.target), "Only an optimum"),
+        (
+            lambda: graph.solve(SchurSolver(max_iter=0), warm_start=False, check=False).gradient(node.target),
+            "Only an optimum",
+        ),
         (lambda: node.x[0].setlb(-2 * inputs[-3]) or solution.gradient(inputs[-3]), "edited since the solve"),
     ]:
         with pytest.raises(ModelError, match=cause):

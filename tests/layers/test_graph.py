@@ -30,13 +30,17 @@ def test_any_graph_with_its_values_duals_and_costs(seed):
     outputs = [first.x, graph.all_links, last.row, first.cost, first.x[0] * last.target]
     outputs += [item for each in graph.all_scenario_sets for item in (each["x"], each.links["x[1]"])]
     layer = GraphLayer(graph.partition(2), inputs, outputs, tol=1e-11)
-    given = [tensor(rng.normal(size=(2, 2))), tensor(-0.05), *(tensor(rng.normal(size=3)) for _ in inputs[2:])]
+    given = [
+        tensor(rng.normal(size=(2, 2))),
+        tensor(-0.05),
+        *(tensor(rng.normal(size=3)) for _ in inputs[2:]),
+    ]
     found = layer(*given)
     for entry in range(2):
         first.target, last.target = given[0][entry].tolist()
         last.x[0].fix(-0.05)
         for scenarios, data in zip(graph.all_scenario_sets, given[2:], strict=True):
-            scenarios.set_data(target=data.detach())
+            scenarios.set_data(target=data.detach().numpy())
         solution = graph.solve(IpoptSolver(tol=1e-11))
         for place, (item, output) in enumerate(zip(outputs, found, strict=True)):
             read = solution.dual if place in (1, 2, 6) else solution.value
@@ -70,7 +74,9 @@ def supply():
     node.demand, node.weight = (pyo.Param(mutable=True, initialize=1) for _ in range(2))
     node.output, node.spare = pyo.Var(range(2), bounds=(0, 1)), pyo.Var()
     node.balance = pyo.Constraint(expr=sum(node.output.values()) == node.demand)
-    node.cost = pyo.Objective(expr=node.weight * (node.output[0] ** 2 + 2 * node.output[1] ** 2 + node.spare**2) + node.spare)
+    node.cost = pyo.Objective(
+        expr=node.weight * (node.output[0] ** 2 + 2 * node.output[1] ** 2 + node.spare**2) + node.spare
+    )
     return graph, [node.demand, node.weight], [node.output]
 
 
@@ -80,7 +86,15 @@ def test_failed_entries_are_named_or_masked(supply):
         GraphLayer(*supply)(demand, weight)
     layer = GraphLayer(*supply, "mask")
     (output := layer(demand, weight)[0])[:, 0].sum().backward()
-    assert layer.statuses == ["optimal", "infeasible", "optimal", "evaluation_error", "optimal", "infeasible", "unbounded"]
+    assert layer.statuses == [
+        "optimal",
+        "infeasible",
+        "optimal",
+        "evaluation_error",
+        "optimal",
+        "infeasible",
+        "unbounded",
+    ]
     assert output[:, 0].tolist() == pytest.approx([0.6, 0, 0.8, 0, 0.2, 0, 0])
     assert demand.grad.tolist() == pytest.approx([2 / 3, 0, 2 / 3, 0, 2 / 3, 0, 0])
 
@@ -103,7 +117,7 @@ def test_what_a_layer_refuses(supply):
     for action, cause in [
         (lambda: GraphLayer(graph, outputs, outputs), r"output\[0\] is not a mutable Param or a fixed Var"),
         (lambda: GraphLayer(graph, inputs * 2, outputs), "listed twice"),
-        (lambda: GraphLayer(graph, inputs, [hs71().graph["n0"].x]), "n0.x is not part of the graph"),
+        (lambda: GraphLayer(graph, inputs, [hs71().graph["n0"].x]), "x is not part of the graph"),
         (lambda: GraphLayer(graph, inputs[0], outputs), "must each be a list"),
         (lambda: GraphLayer(*supply)(1), "2 inputs, and 1 were given"),
         (lambda: GraphLayer(*supply)(torch.ones(2, 2), 1), "Input 0 must be real, with 0 axes"),
@@ -115,7 +129,11 @@ def test_what_a_layer_refuses(supply):
 def test_the_rest_of_graphopt_does_without_torch():
     script = """
 import sys
-sys.modules["torch"] = None
+class Absent:
+    def find_spec(name, *_):
+        if name == "torch":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Absent)
 import graphopt.cli, graphopt.control, graphopt.pictures
 from graphopt.models import farmer
 print(round(farmer.graph().solve().objective))

@@ -223,3 +223,40 @@ def test_schwarz_never_calls_a_disagreement_optimal():
     assert hs71().graph.solve(SchwarzSolver()).objective == pytest.approx(17.0140173)
     with pytest.raises(ModelError, match="star of scenarios year"):
         farmer("template").graph.solve(SchwarzSolver())
+
+
+@pytest.mark.parametrize("solver", [None, "appsi_highs"])
+def test_variables_that_no_row_uses_or_that_are_fixed_keep_their_bounds(solver):
+    graph, a, b = pair(lambda x, _: x)
+    a.x.setlb(1)
+    b.y.domain, b.y.bounds = pyo.Integers, (0.5, 2)
+    assert graph.solve(solver).value(b.y) in (1, 2)
+    b.y.setub(0.9)
+    assert graph.solve(solver, check=False).status == "infeasible"
+    b.y.setub(2)
+    a.x.fix(3), b.y.fix(2)
+    assert graph.solve(solver).objective == 3
+    a.x.setub(2)
+    assert graph.solve(solver, check=False).status == "infeasible"
+
+
+@pytest.mark.parametrize("solver", [SchurSolver(), HighsSolver(), BendersSolver()])
+def test_reduced_costs(solver):
+    graph = farmer("template").graph
+    acres, first = graph["master"].acres, graph.solve(solver)
+    acres[2].setlb(260)
+    solution = graph.solve(solver)
+    slope = (solution.objective - first.objective) / 10
+    assert solution.reduced_cost(acres) == pytest.approx([0, 0, slope], abs=1e-3) and slope > 1
+    # In the best of three years, a ton more of quota sells for 36 and not for 10.
+    assert solution.reduced_cost(graph["year"]["sell"])[2, 2] == pytest.approx(-26 / 3)
+
+
+@settings(max_examples=20)
+@given(seeds, st.sampled_from([1e-7, 1e7]))
+def test_benders_takes_costs_in_any_unit(seed, unit):
+    graph = linear_tree(seed)
+    expected = flat_optimum(graph)
+    for node in graph.all_nodes:
+        node.cost.expr = unit * node.cost.expr
+    assert graph.solve(BendersSolver()).objective / unit == pytest.approx(expected, rel=1e-6, abs=1e-6)

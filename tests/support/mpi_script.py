@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pyomo.environ as pyo
 from checks import kkt_error
 from commitment import commitment
@@ -104,10 +105,14 @@ answers["benders scenarios"] = [*solution.values_table().value, solution.dual(gr
 graph = shaped_graph("chain", size=40).partition(5)
 solution = graph.solve(SchwarzSolver(overlap=4, tol=1e-8))
 answers["schwarz"] = [solution.objective, *solution.dual(graph.local_links)]
-for seed in range(3):
+for seed in range(5):
     graph = ModelGraph.from_model(nested_graph(seed).flatten(copy=True), 3)
     answers[f"split{seed}"] = [graph.solve().objective, graph.solve(IpoptSolver()).objective]
     graph, answers[f"edits{seed}"] = nested_graph(seed), []
+    inputs = [node.target for node in graph.all_nodes] + [each["target"] for each in graph.all_scenario_sets]
+    solution, weights = graph.solve(SchurSolver(tol=1e-11)), [(graph.all_links, 1)]
+    rates, gradients = solution.derivative(*inputs), solution.gradient(inputs, duals=weights, objective=1)
+    answers[f"rates{seed}"] = np.hstack([rates.objective, rates.dual(graph.all_links), *gradients]).tolist()
     for edit in id, lambda n: n.target.set_value(0.3), lambda n: n.x[0].fix(0), lambda n: n.row.deactivate():
         edit(graph.all_nodes[1])
         solution = graph.solve()
