@@ -7,7 +7,8 @@ demo: .venv/ready
 	$(BIN)/graphopt train quadtank
 
 test: .venv/ready
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --ignore tests/solvers/test_mpi.py
+	$(BIN)/pytest -q tests/solvers/test_mpi.py  # ranks that wait keep a core busy
 
 lint: .venv/ready
 	$(BIN)/ruff check .

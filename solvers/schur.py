@@ -54,14 +54,17 @@ class SchurSolver(ParallelSolver, Solver):
 
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
         def attempt(
-            start: Floats | WarmStart, patience: float, adaptive: bool, kept: object = None
+            start: Floats | WarmStart, patience: float, adaptive: bool, resumed: bool = False
         ) -> Result:
-            usable = (
-                self.method in ("auto", "explicit")
-                and isinstance(kept, SchurSystem)
+            kept, nlp.analysis = nlp.analysis if self.method in ("auto", "explicit") else None, None
+            if (
+                isinstance(kept, SchurSystem)
                 and kept.is_explicit_for(nlp)
-            )
-            kkt = kept if usable and isinstance(kept, SchurSystem) else SchurSystem(nlp, self.method)
+                and (resumed or not kept.is_strained)
+            ):
+                kkt = kept
+            else:
+                kkt, kept = SchurSystem(nlp, self.method), None
             result = interior_point(nlp, kkt, start, self.tol, monitor, patience, adaptive).checked(nlp)
             worth_keeping = result.status in SOLVED and nlp.comm.max(len(nlp.lower)) <= _MOST_KEPT
             return replace(result, analysis=kkt) if worth_keeping else result
@@ -71,9 +74,8 @@ class SchurSolver(ParallelSolver, Solver):
         # method solves.
         if earlier := restart(nlp, bold=not adaptive):
             with monitor.on_trial():
-                if (result := attempt(earlier, np.inf, adaptive, nlp.analysis)).status not in SETBACKS:
+                if (result := attempt(earlier, np.inf, adaptive, resumed=True)).status not in SETBACKS:
                     return result
-        nlp.analysis = None
         cold = starting_point(nlp)
         feasible: WarmStart | None = None
         for warm in warm_starts(nlp, cold, monitor) if self.reduced_start else ():

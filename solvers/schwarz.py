@@ -10,7 +10,7 @@ from .interface import SOLVED, Measured, ParallelSolver, Result, Solver, Status
 from .monitor import Monitor
 from .schur import SchurSolver
 
-_FIRST_OVERLAP, _MEMORY = 2, 12
+_LEAST_OVERLAP, _CHEAP_GROWTH, _MEMORY = 2, 1.15, 12
 # The overlap doubles unless this many sweeps divide the error by this much.
 _TRIAL_SWEEPS, _GOOD_PROGRESS = 4, 10.0
 # With an overlap that the user chose, so many sweeps must halve it.
@@ -27,6 +27,9 @@ class Errors(NamedTuple):
 
 class Domains(Protocol):
     """A problem, cut into parts. Every call is collective."""
+
+    def growth(self, overlap: int) -> float:
+        """The subproblems' nodes in all, over the graph's."""
 
     def cover(self, overlap: int, penalty: float) -> bool:
         """Widen each part into a subproblem. Returns whether there is just one, which is the whole."""
@@ -78,7 +81,9 @@ class SchwarzSolver(ParallelSolver):
         self.inner = inner or SchurSolver(tol=min(1e-9, tol / 100))
 
     def solve(self, domains: Domains, monitor: Monitor) -> Result:
-        overlap, (x, y) = self.overlap or _FIRST_OVERLAP, domains.start()
+        overlap, (x, y) = self.overlap or _LEAST_OVERLAP, domains.start()
+        while not self.overlap and domains.growth(overlap) < domains.growth(2 * overlap) <= _CHEAP_GROWTH:
+            overlap *= 2
         while True:
             whole = domains.cover(overlap, self.penalty)
             # Sweeps that did not settle may have strayed, and the whole needs no help.

@@ -63,6 +63,10 @@ class Subdomains:
         )
         self._sizes: list[int] = []
 
+    def growth(self, overlap: int) -> float:
+        widened = (self._widened(self._labels == part, overlap) for part in np.unique(self._labels))
+        return sum(float(inside.mean()) for inside in widened)
+
     def cover(self, overlap: int, penalty: float) -> bool:
         parts = np.unique(self._labels).tolist()
         insides = [self._widened(self._labels == part, overlap) for part in parts]

@@ -18,7 +18,7 @@ from ..solvers.schur import AloneSolver
 from .components import attach, reusable, shape_of
 from .flatten import FlatCopy
 from .model_graph import ModelGraph
-from .scenarios import ScenarioComponent
+from .scenarios import ScenarioComponent, Scenarios
 from .solution import Solution
 
 # A batch that needs more steps than this has an entry in trouble, which is quicker found by dividing it.
@@ -63,8 +63,7 @@ class BatchSolver:
                 )
         if len(set(map(id, given))) < len(given):
             raise ModelError("An input is listed twice")
-        self._model = model = attach(flat.model, "layer", pyo.Block(concrete=True))
-        self._template = flat.model
+        model = attach(flat.model, "layer", pyo.Block(concrete=True))
         model.results, model.definitions = pyo.VarList(), pyo.ConstraintList()
 
         def as_variable(item: Any) -> Any:
@@ -76,27 +75,16 @@ class BatchSolver:
 
         #: By the name of a reference: the columns of its scalars among the inputs, or among the outputs.
         self._inputs, self._outputs = (
-            self._references("input", given),
-            self._references("output", list(map(as_variable, read))),
+            _references(model, "input", given),
+            _references(model, "output", list(map(as_variable, read))),
         )
-        self.n_outputs = len(read)
+        self.n_outputs, self._scenarios = len(read), Scenarios("entry", flat.model, {}, {}, None, 1)
         self._graphs: dict[int, ModelGraph] = {}
-
-    def _references(self, prefix: str, items: list[Any]) -> dict[tuple[str, Any], Ints]:
-        found = {}
-        for ctype in pyo.Param, pyo.Var, pyo.Constraint:
-            if columns := [column for column, item in enumerate(items) if item.ctype is ctype]:
-                reference = attach(
-                    self._model,
-                    f"{prefix}_{ctype.__name__}",
-                    pyo.Reference([items[at] for at in columns], ctype=ctype),
-                )
-                found[reference.name, ctype] = np.array(columns)
-        return found
 
     def _graph(self, size: int) -> ModelGraph:
         if (graph := self._graphs.pop(size, None)) is None:
-            (graph := ModelGraph()).add_scenarios("entry", self._template, count=size)
+            graph, last = ModelGraph(), next(reversed(self._graphs.values()), None)
+            graph._parts.scenarios["entry"] = (last["entry"] if last else self._scenarios).resized(size)
         if len(self._graphs) == _MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         return self._graphs.setdefault(size, graph)
@@ -122,30 +110,45 @@ class BatchSolver:
             if len(entries) == 1 and not solved:
                 failures[int(entries[0])] = solution.status, solution.message.replace(" of node entry[0]", "")
                 continue
-            kept, violations = (
-                _judged(solution, solver.tol) if len(entries) > 1 else (np.ones(1, bool), np.zeros(1))
+            kept, suspects = (
+                _judged(solution, solver.tol) if len(entries) > 1 else np.array([[True], [False]])
             )
             if solved and kept.any():
                 pieces.append(_Piece(entries, kept, graph, solution))
                 pending.append(entries[~kept])
-            elif (
-                solution.status is Status.INFEASIBLE
-                and (suspects := ~(violations < 1e-3 * violations.max())).any()
-            ):
+            elif suspects.any():
                 pending += [entries[~suspects], *entries[suspects, None]]
             else:
                 pending += np.array_split(entries, 2)
         return BatchSolution(self._inputs, self._outputs, inputs.shape, self.n_outputs, pieces, failures)
 
 
-def _judged(solution: Solution, tol: float) -> tuple[Bools, Floats]:
-    """The objective's scale is the one thing that a solve shares between the lanes' tolerances."""
+def _judged(solution: Solution, tol: float) -> tuple[Bools, Bools]:
+    """The entries that are as accurate as alone, and those that seem to have made the solve fail.
+
+    The objective's scale is the one thing that a solve shares between the lanes' tolerances.
+    """
     assert solution._compiled is not None
+    source = solution._compiled()[0].sources[0]
     with np.errstate(all="ignore"):
-        errors = lane_errors(
-            solution._compiled()[0].sources[0], solution._values[0], solution._multipliers.rows[0]
-        )
-    return errors.dual <= 100 * tol, errors.violation
+        errors = lane_errors(source, solution._values[0], solution._multipliers.rows[0])
+    suspects = (source.table.lower > source.table.upper).any(axis=0) | ~np.isfinite(errors.dual)
+    if solution.status is Status.INFEASIBLE and solution.iterations:
+        suspects |= errors.violation > 1e-3 * errors.violation.max()
+    return errors.dual <= 100 * tol, np.asarray(suspects)
+
+
+def _references(model: Any, prefix: str, items: list[Any]) -> dict[tuple[str, Any], Ints]:
+    found = {}
+    for ctype in pyo.Param, pyo.Var, pyo.Constraint:
+        if columns := [column for column, item in enumerate(items) if item.ctype is ctype]:
+            reference = attach(
+                model,
+                f"{prefix}_{ctype.__name__}",
+                pyo.Reference([items[at] for at in columns], ctype=ctype),
+            )
+            found[reference.name, ctype] = np.array(columns)
+    return found
 
 
 def _shape(item: Any) -> tuple[int, ...]:

@@ -38,7 +38,7 @@ def shape_of(item: Any) -> tuple[int, ...]:
         return (len(members(item)),) if isinstance(item, Iterable) else ()
     if not item.is_indexed():
         return ()
-    size, sets = len(members(item)), item.index_set().subsets()
+    size, sets = len(item.index_set() if item.ctype is pyo.Param else item), item.index_set().subsets()
     shape = tuple(len(axis) if axis.isfinite() else -1 for axis in sets)
     return shape if math.prod(shape) == size else (size,)
 

@@ -1,14 +1,17 @@
 """Sensitivities, in terms of a graph's components."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..compile.dependence import Dependence
+from ..compile.dependence import Wiring
 from ..compile.link_duals import Multipliers
+from ..compile.read import Source
 from ..compile.sensitivity import Factorisation, Motion, Sensitivity
+from ..compile.table import Form
 from ..errors import ModelError
 from ..solvers.arrays import Floats, Ints
 from .components import members, reusable, shape_of
@@ -28,6 +31,49 @@ def pairs_of(weighted: Weighted) -> list[tuple[Any, ArrayLike]]:
     return [(reusable(item), array) for item, array in pairs]
 
 
+def key_of(inputs: Sequence[Any]) -> list[Any]:
+    """Equal for the same inputs, while they live."""
+    return [
+        (id(item.scenarios), item.name)
+        if isinstance(item, ScenarioComponent)
+        else list(map(id, members(item)))
+        for item in inputs
+    ]
+
+
+class _Located(NamedTuple):
+    """The inputs of one source."""
+
+    size: int
+    #: For each input, the places of its scalars among those.
+    rows: list[Ints]
+    wiring: Wiring
+
+
+# No one edits a template, so what was found in it holds for every solve.
+_in_templates: WeakKeyDictionary[Form, tuple[list[Any], _Located]] = WeakKeyDictionary()
+
+
+def _located(source: Source, sheet: Sheet | None, inputs: Sequence[Any]) -> _Located:
+    key = [
+        item.name if sheet and item.scenarios is sheet.owner else None
+        for item in inputs
+        if isinstance(item, ScenarioComponent)
+    ]
+    lasting = sheet is not None and len(key) == len(inputs)
+    if lasting and (known := _in_templates.get(source.table.form)) and known[0] == key:
+        return known[1]
+    listed = [
+        _parts(item, sheet) if isinstance(item, ScenarioComponent) else members(item) for item in inputs
+    ]
+    unique = list({id(part): part for parts in listed for part in parts}.values())
+    index = {id(part): place for place, part in enumerate(unique)}
+    found = _Located(len(unique), [lookup(index, parts, "input") for parts in listed], Wiring(source, unique))
+    if lasting:
+        _in_templates[source.table.form] = key, found
+    return found
+
+
 class Differentiator:
     """One solution's derivatives by some mutable parameters, fixed variables and scenarios' data."""
 
@@ -45,21 +91,14 @@ class Differentiator:
             self._check_set(item)
             if not item.scenarios.has_data(item.name):
                 raise ModelError(f"{item.name} is not among the data of a template of {item.scenarios.name}")
-        #: For each source: the scalars of each input in turn.
-        self._listed = [
-            [
-                members(item) if not isinstance(item, ScenarioComponent) else _parts(item, sheet)
-                for item in inputs
-            ]
-            for sheet in (*catalogue.sheets, None)
-        ]
-        self._unique = [
-            list({id(part): part for parts in listed for part in parts}.values()) for listed in self._listed
-        ]
+        sources, sheets = factorisation.compiled.sources, [*catalogue.sheets, None]
         with catalogue.comm.together():
-            sources = factorisation.compiled.sources
+            self._located = [
+                _located(source, sheet, inputs) for source, sheet in zip(sources, sheets, strict=True)
+            ]
             dependences = [
-                Dependence(*pair, catalogue.constants) for pair in zip(sources, self._unique, strict=True)
+                each.wiring.at(source, catalogue.constants)
+                for each, source in zip(self._located, sources, strict=True)
             ]
         self._sensitivity = Sensitivity(factorisation, dependences)
 
@@ -91,14 +130,14 @@ class Differentiator:
     def _places(self) -> Iterator[tuple[int, Sheet | None, int, Ints]]:
         """For each source and each input that it has: the rows of its scalars."""
         for index, sheet in enumerate((*self._catalogue.sheets, None)):
-            for number, parts in enumerate(self._listed[index]):
-                if parts:
-                    yield index, sheet, number, find(self._unique[index], parts, "input")
+            for number, rows in enumerate(self._located[index].rows):
+                if len(rows):
+                    yield index, sheet, number, rows
 
     def forward(self, directions: Sequence[ArrayLike]) -> Motion:
         changes: list[Floats] = [
-            np.zeros((len(unique), values.shape[1]))
-            for unique, values in zip(self._unique, self._factorisation.values, strict=True)
+            np.zeros((each.size, values.shape[1]))
+            for each, values in zip(self._located, self._factorisation.values, strict=True)
         ]
         with self._catalogue.comm.together():
             for index, sheet, number, rows in self._places():

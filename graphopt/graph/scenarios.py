@@ -112,6 +112,17 @@ class Scenarios:
         new.links = {key: ScenarioComponent(new, key, is_link=True) for key in self.links}
         return new
 
+    def resized(self, count: int) -> "Scenarios":
+        """Another set that shares the template. Its weights are 1, and its data is the first row's."""
+        new = copy.copy(self)
+        new._count, new._weights, new._traced = count, np.broadcast_to(1.0, count), self._traced
+        new._data = {
+            key: np.broadcast_to(rows[:1], (count, *rows.shape[1:])) for key, rows in self._data.items()
+        }
+        new.links = {key: ScenarioComponent(new, key, is_link=True) for key in self.links}
+        new.remember([], Communicator())
+        return new
+
     def numbers(self, chosen: Any) -> Ints:
         """The scenarios that a NumPy index picks, or all of them for None."""
         chosen = list(chosen) if isinstance(chosen, tuple | range) else chosen

@@ -13,7 +13,7 @@ from ..solvers import Iteration, Status
 from ..solvers.arrays import Floats
 from ..solvers.interface import SOLVED
 from .components import members, reusable
-from .derivatives import Differentiator, Weighted, pairs_of
+from .derivatives import Differentiator, Weighted, key_of, pairs_of
 from .outcome import Catalogue, Outcome, lookup
 from .results import Chosen, Results
 from .scenarios import ScenarioComponent
@@ -145,12 +145,7 @@ class Solution(Results):
         return shaped if isinstance(inputs, list) else shaped[0]
 
     def _differentiator(self, inputs: list[Any]) -> Differentiator:
-        keys = [
-            (item.scenarios, item.name)
-            if isinstance(item, ScenarioComponent)
-            else list(map(id, members(item)))
-            for item in inputs
-        ]
+        keys = key_of(inputs)
         if self._last_differentiator is None or self._last_differentiator[0] != keys:
             self._last_differentiator = keys, Differentiator(self._catalogue, self._factorisation, inputs)
         return self._last_differentiator[1]

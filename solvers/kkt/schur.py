@@ -26,6 +26,8 @@ class SchurSystem:
         self._border: ExplicitSchur | ImplicitSchur | None = None
         self._unreported = 0
         self.allowance = 0.0
+        #: Whether it has left its first pivots for slower ones.
+        self.is_strained = False
 
     def is_explicit_for(self, nlp: BlockNLP) -> bool:
         """Then it can go on to other numbers. A preconditioner would have to be learnt again."""
@@ -101,6 +103,7 @@ class SchurSystem:
         return x, y
 
     def pivot_more_carefully(self) -> bool:
+        self.is_strained = True
         if not isinstance(self._border, ExplicitSchur):
             self._use_explicit()
             return True
