@@ -71,7 +71,7 @@ def read_series(
         places = _named_places(header, spellings, optional) if header else {}
         stamps, last = _stamps(cells.drop(columns=list(places.values())), header)
         if not header:
-            places = _ordered_places(list(cells.columns[last + 1 :]), columns, optional)
+            places = _ordered_places(range(last + 1, cells.shape[1]), columns, optional)
         table = _numbers(pd.DataFrame({name: cells[place] for name, place in places.items()}))
         table.index = _in_zone(stamps, clock)
     except OSError as error:
@@ -254,11 +254,13 @@ def _stamps(cells: pd.DataFrame, header: Sequence[str]) -> tuple[pd.DataFrame, i
     stamps = pd.DataFrame({"offset": _offsets(parts["offset"])})
     if header and re.search("utc|gmt", header[at], re.IGNORECASE):
         stamps["offset"] = stamps["offset"].fillna(pd.Timedelta(0))
-    _refuse(text, stamps["offset"].isna() & stamps["offset"].notna().any(), "has no UTC offset, as others do")
+    if stamps["offset"].notna().any():
+        _refuse(text, stamps["offset"].isna(), "has no UTC offset, as others do")
     if hours is None:
         hours = _clock_hours(text, parts) - keys[last].startswith("hourend")
     elif hours.max() >= 24:
-        stamps["midnight"] = days  # a 25th hour shows that hours are counted, not read from the clock
+        # A 25th hour shows that hours are counted from midnight, unless a spring day skips a number.
+        stamps["midnight"] = days.where(hours.groupby(days).transform("max") != 23)
     stamps["clock"] = days + pd.to_timedelta((hours * 3600).round(), unit="s")
     return stamps, last
 
@@ -347,12 +349,11 @@ def _in_zone(stamps: pd.DataFrame, zone: ZoneInfo | None) -> pd.DatetimeIndex:
         return times
     if stamps["offset"].notna().all():
         times = (times - pd.TimedeltaIndex(stamps["offset"])).tz_localize("UTC").tz_convert(zone)
-    elif "midnight" in stamps:
-        midnight = pd.DatetimeIndex(stamps["midnight"])
-        start = midnight.tz_localize(zone, ambiguous=np.ones(len(times), bool), nonexistent="shift_forward")
-        times = start + (times - midnight)
     else:
         newest_first = times[0] > times[-1]
         summer = ~times.duplicated(keep="last" if newest_first else "first")
-        times = times.tz_localize(zone, ambiguous=summer, nonexistent=pd.Timedelta(hours=1))
+        local = times.tz_localize(zone, ambiguous=summer, nonexistent=pd.Timedelta(hours=1))
+        midnight = pd.DatetimeIndex(stamps["midnight"] if "midnight" in stamps else [pd.NaT] * len(times))
+        start = midnight.tz_localize(zone, ambiguous=np.ones(len(times), bool), nonexistent="shift_forward")
+        times = pd.DatetimeIndex(local.where(midnight.isna(), start + (times - midnight)))
     return times.as_unit("us").rename("time")

@@ -71,10 +71,13 @@ def test_what_is_written_is_read_across_clock_changes(tmp_path_factory, day, for
     assert table["load"].tolist() == values
 
 
-def test_a_day_of_25_numbered_hours(read):
-    rows = "".join(f"2017-11-05,{hour},{hour},0\n" for hour in range(1, 26))
+@pytest.mark.parametrize("spring", [range(1, 24), [1, 2, *range(4, 25)]], ids=["counted", "skipping"])
+def test_days_of_23_and_25_numbered_hours(read, spring):
+    numbers = {"2017-03-12": spring, "2017-11-05": range(1, 26)}
+    rows = "".join(f"{day},{hour},1,0\n" for day, hours in numbers.items() for hour in hours)
     table = read("date,hour,load,temp\n" + rows, zone=ZONE)
-    assert list(table.index) == list(pd.date_range("2017-11-05", periods=25, freq="h", tz=ZONE))
+    days = [pd.date_range(day, periods=len(hours), freq="h", tz=ZONE) for day, hours in numbers.items()]
+    assert list(table.index) == [*days[0], *days[1]]
 
 
 def test_a_header_can_say_utc(read):
