@@ -1,5 +1,7 @@
 """The least energy that any controller could use."""
 
+from typing import Any
+
 import numpy as np
 import scipy.sparse as sp
 from scipy.optimize import linprog
@@ -19,7 +21,7 @@ def least_energy(season: Season, discomfort: float) -> float:
     indoor = sp.kron(same, np.eye(3)[[AIR]])
 
     # The variables are each step's final temperatures, its heat and its distance from the band.
-    motion = sp.hstack(
+    motion: Any = sp.hstack(
         [
             sp.eye(3 * steps) - sp.kron(previous, transition),
             -sp.kron(same, heating[:, None]),
@@ -28,14 +30,13 @@ def least_energy(season: Season, discomfort: float) -> float:
     )
     pushes = forcing.copy()
     pushes[0] += transition @ first
-    rows = sp.bmat(
-        [
-            [conductance * sp.kron(previous, np.eye(3)[[RADIATORS]]), same, None],
-            [-indoor, None, -same],
-            [indoor, None, -same],
-            [None, None, sp.csr_matrix(np.full((1, steps), STEP_HOURS))],
-        ]
-    )
+    blocks: Any = [
+        [conductance * sp.kron(previous, np.eye(3)[[RADIATORS]]), same, None],
+        [-indoor, None, -same],
+        [indoor, None, -same],
+        [None, None, sp.csr_matrix(np.full((1, steps), STEP_HOURS))],
+    ]
+    rows: Any = sp.bmat(blocks)
     hottest = np.full(steps, conductance * season.limits.supply[1])
     hottest[0] -= conductance * first[RADIATORS]
     lp = linprog(
@@ -44,9 +45,8 @@ def least_energy(season: Season, discomfort: float) -> float:
         np.concatenate([hottest, -season.lower, season.upper, [discomfort]]),
         motion,
         pushes.ravel(),
-        bounds=np.repeat(
-            [[-np.inf, np.inf], [0, season.full_power], [0, np.inf]], [3 * steps, steps, steps], 0
-        ),
+        bounds=[(None, None)] * (3 * steps) + [(0, season.full_power)] * steps + [(0, None)] * steps,
+        method="highs-ipm",  # the simplex method can break down on a long season
     )
     if lp.fun is None or not lp.success:
         raise SolveError(f"No least energy was found for a discomfort of {discomfort:g} K·h: {lp.message}")

@@ -10,7 +10,7 @@ from scipy.optimize import lsq_linear, minimize_scalar
 
 from graphopt import ModelError
 
-from .identification import SETTLING, stretches_to_fit, usable_stretches
+from .identification import SETTLING, stretches_to_fit
 from .limits import Floats, Limits
 from .records import DRIVERS, HORIZON, Record
 
@@ -36,7 +36,7 @@ class FirstOrder:
     def errors(self, logs: Record, limits: Limits, leads: Sequence[int]) -> list[float]:
         """For each lead, the RMS error of the indoor temperature predicted that many steps ahead."""
         errors: dict[int, list[Floats]] = {lead: [] for lead in leads}
-        for stretch in usable_stretches(logs):
+        for stretch in logs.stretches():
             indoor = stretch["indoor"][SETTLING:]
             push = (self.gain * limits.action(stretch["supply"]) + self.drift(stretch))[SETTLING:-1]
             for lead in leads:

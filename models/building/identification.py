@@ -21,12 +21,8 @@ SETTLING = DAY
 PRIOR_WEIGHT = 0.2
 
 
-def usable_stretches(logs: Record) -> list[Record]:
-    return logs.stretches(SETTLING + DAY + 1)
-
-
 def stretches_to_fit(logs: Record, limits: Limits) -> list[Record]:
-    if not (stretches := usable_stretches(logs)):
+    if not (stretches := logs.stretches()):
         raise ModelError(
             f"{logs.name} needs over two days of indoor and supply temperatures without a long gap"
         )
@@ -73,7 +69,7 @@ def fit_plant(logs: Record, limits: Limits) -> Plant:
 def plant_errors(plant: Plant, logs: Record, limits: Limits, leads: Sequence[int]) -> list[float]:
     """For each lead, the RMS error of the indoor temperature predicted that many steps ahead."""
     errors: dict[int, list[Floats]] = {lead: [] for lead in leads}
-    for stretch in usable_stretches(logs):
+    for stretch in logs.stretches():
         dynamics, indoor, supply = (
             plant.dynamics(stretch, limits.supply[0]),
             stretch["indoor"],
@@ -89,7 +85,7 @@ def plant_errors(plant: Plant, logs: Record, limits: Limits, leads: Sequence[int
 def free_run_errors(plant: Plant, logs: Record, limits: Limits) -> tuple[float, float]:
     """With no correction from the logs: the indoor RMS error, and the relative error of the metered heat."""
     parts = []
-    for stretch in usable_stretches(logs):
+    for stretch in logs.stretches():
         indoor, dynamics = stretch["indoor"], plant.dynamics(stretch, limits.supply[0])
         run = _replay(dynamics, indoor, stretch["supply"], len(stretch), SETTLING)
         parts.append(np.column_stack([run[:, 0] - indoor[1:], run[:, 1], _metered(stretch)[:-1]])[SETTLING:])

@@ -38,7 +38,7 @@ class Planner:
             torch.tensor(np.diag(np.repeat([curvature, SLACK_CURVATURE], HORIZON)))
             for curvature in (1, MPC_CURVATURE)
         )
-        self._layer = QPLayer()
+        self._layer = QPLayer(warm_start=True)
 
     def project(self, proposal: Tensor, reading: Reading) -> Tensor:
         """The nearest plan that the model expects to keep the band."""

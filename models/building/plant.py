@@ -52,7 +52,7 @@ class Plant:
 
     @property
     def capacities(self) -> Floats:
-        return np.array([self.air_capacity, self.radiator_capacity, self.structure_capacity])
+        return np.array([self.air_capacity, self.radiator_capacity, self.structure_capacity], float)
 
     @property
     def time_constants(self) -> Floats:
@@ -73,7 +73,7 @@ class Plant:
             [1, 0, 0, 0, 0, 0],
             [0, self.structure_outdoors, self.diffuse_structure, self.direct_structure, 0, 0],
         ]
-        return np.hstack([between, inflows]) / self.capacities[:, None]
+        return np.asarray(np.hstack([np.array(between), np.array(inflows)]) / self.capacities[:, None])
 
     def dynamics(self, record: Record, coldest_supply: float) -> Dynamics:
         """Exact while the heat and the drivers are held over each step."""

@@ -50,7 +50,7 @@ class Policy(nn.Module):
         return torch.cat(
             [
                 *(column[:, :1] for column in weather),
-                *(column.unflatten(1, (3, -1)).mean(2) for column in weather),
+                *(column.reshape(len(column), 3, -1).mean(2) for column in weather),
                 ahead(season.record["occupancy"]),
                 ahead(season.lower)[:, :1] - self.comfortable,
                 torch.tensor(wait)[:, None],

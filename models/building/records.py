@@ -80,13 +80,13 @@ class Record:
         occupied = np.append(np.flatnonzero(self["occupancy"]), np.inf)
         return np.asarray(occupied[np.searchsorted(occupied, steps)] - steps)
 
-    def stretches(self, shortest: int) -> list["Record"]:
-        """The unbroken runs of at least `shortest` steps in which indoor and supply are both logged."""
+    def stretches(self) -> list["Record"]:
+        """The unbroken runs of over two days in which indoor and supply are both logged."""
         if "indoor" not in self or "supply" not in self:
             return []
         logged = self.table.dropna(subset=["indoor", "supply"])
         runs = logged.groupby((logged.index.to_series().diff() != STEP).cumsum())
-        return [replace(self, table=run) for _, run in runs if len(run) >= shortest]
+        return [replace(self, table=run) for _, run in runs if len(run) > SHORTEST_RECORD]
 
     def split(self) -> tuple["Record", "Record"]:
         """The first two thirds, and the rest."""
@@ -130,7 +130,7 @@ def _read(path: Path, needed: tuple[str, ...], zone: str | None) -> pd.DataFrame
                 f"{path.name}: {name} is {odd.iloc[0]:g} at {odd.index[0]}, which is no temperature in °C"
             )
     grid = raw.resample(STEP).size().index
-    return pd.DataFrame({name: _on_grid(name, raw[name].dropna(), grid) for name in raw}, index=grid)
+    return pd.DataFrame({name: _on_grid(name, raw[name].dropna(), grid) for name in raw.columns}, index=grid)
 
 
 def _on_grid(name: str, readings: "pd.Series[float]", grid: pd.Index) -> Floats:

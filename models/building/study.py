@@ -1,16 +1,17 @@
 """The whole study: fit, tune and train on one period, and score on another."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import pandas as pd
 
-from graphopt import ModelError
+from graphopt import ModelError, SolveError
 
 from .bound import least_energy
 from .first_order import FirstOrder, fit_first_order
-from .identification import fit_plant, free_run_errors, plant_errors, usable_stretches
+from .identification import fit_plant, free_run_errors, plant_errors
 from .limits import Limits
 from .planning import MPC, tune_mpc
 from .plant import Plant
@@ -35,6 +36,7 @@ class Comparison:
     policy: Policy
     runs: dict[str, Run]
     #: No controller that is as comfortable as the thermostat uses less than this on the test period.
+    #: It is NaN, with a warning, if its LP fails.
     least_energy: float
 
     @property
@@ -56,7 +58,7 @@ class Comparison:
     def model_errors(self) -> pd.DataFrame:
         """RMS indoor errors in K, by model and lead. Empty if the test period has no logs."""
         record, limits, leads = self.test.record, self.test.limits, list(LEADS.values())
-        if not usable_stretches(record):
+        if not record.stretches():
             return pd.DataFrame()
         rows = {
             "plant": [
@@ -128,5 +130,9 @@ def compare(
         UNPROJECTED: test.run(policy.controller(test, projected=False)),
     }
     on_progress("Bounding the energy")
-    bound = least_energy(test, runs[THERMOSTAT].discomfort)
+    try:
+        bound = least_energy(test, runs[THERMOSTAT].discomfort)
+    except SolveError as error:
+        warnings.warn(str(error), stacklevel=2)
+        bound = math.nan
     return Comparison(logs, test, model, thermostat, mpc, policy, runs, bound)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numba
 import numpy as np
 import torch
-from scipy.optimize import differential_evolution
+from scipy.optimize import Bounds, differential_evolution
 
 from .limits import Floats
 from .plant import AIR, Dynamics, advance
@@ -43,12 +43,8 @@ def tune_thermostat(season: Season, price: float, *, seed: int = 0) -> Thermosta
         loop = trial.targets(waits), trial.gain, season.first_temperature, float(limits.supply[1])
         return _cost(season.dynamics, *loop, season.lower, season.upper, float(price))
 
-    bounds = [
-        (limits.occupied[0] - 1, limits.occupied[1] + 1),
-        (min(limits.vacant[0], limits.occupied[0]) - 2, limits.occupied[1] + 1),
-        (0, DAY / 2),
-        (-1, 2),
-    ]
+    low, high = limits.occupied
+    bounds = Bounds([low - 1, min(limits.vacant[0], low) - 2, 0, -1], [high + 1, high + 1, DAY / 2, 2])
     found = differential_evolution(cost, bounds, popsize=25, tol=1e-5, maxiter=300, polish=False, rng=seed)
     return thermostat(found.x)
 
