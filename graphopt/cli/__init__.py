@@ -32,6 +32,11 @@ class Terminal(StrEnum):
     LQR = "lqr"
 
 
+class NonlinearSolver(StrEnum):
+    SCHUR = "schur"
+    IPOPT = "ipopt"
+
+
 class Format(StrEnum):
     C = "c"
     ONNX = "onnx"
@@ -166,6 +171,21 @@ def export(
             from .export import run
 
         run(controller, kind, out or controller.parent, name, as_json)
+
+
+@app.command()
+def opf(
+    case: Annotated[Path, typer.Argument(help="A MATPOWER case file.", metavar="CASE.m")],
+    solver: Annotated[NonlinearSolver, typer.Option(case_sensitive=False)] = NonlinearSolver.SCHUR,
+    out: Annotated[Path | None, typer.Option(help="A folder to save the tables in, as CSV.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Solve an AC optimal power flow: dispatch, voltages, flows, binding limits and nodal prices."""
+    with _reported(as_json):
+        with _no_garbage_collection():
+            from .opf import run
+
+        run(case, solver, out, as_json)
 
 
 @app.command("list")

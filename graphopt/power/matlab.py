@@ -1,0 +1,214 @@
+"""The little of MATLAB that case files use: matrices, and arithmetic that rescales their columns.
+
+Nothing is run: a statement is either understood exactly or refused.
+"""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..solvers.arrays import Floats
+
+_STRING = r"""(?<![\w\])}.'])'(?:[^'\n]|'')*'|"[^"\n]*\""""
+_NOISE = re.compile(
+    rf"({_STRING})|^[ \t]*%\{{[ \t]*\n(?s:.*?)^[ \t]*%\}}[ \t]*$|[%#].*|(\.\.\..*\n)", re.MULTILINE
+)
+_STATEMENT = re.compile(rf"(?:{_STRING}|\[[^\[\]]*+\]|\{{(?:{_STRING}|[^{{}}])*+\}}|[^;\n])++")
+_ASSIGNMENT = re.compile(r"([^=]+?)\s*=(?!=)\s*(.+)", re.DOTALL)
+#: Stands for a line break after "...", so that lines can still be counted.
+_JOINED = "\f"
+_LONGEST_EXPRESSION = 500
+
+#: What these functions return, in order.
+_INDICES = {
+    "idx_bus": [*range(1, 5), *range(1, 18)],
+    "idx_brch": [*range(1, 12), *range(14, 20), 12, 13, 20, 21],
+    "idx_gen": [*range(1, 11), *range(22, 26), *range(11, 22)],
+    "idx_cost": [1, 2, *range(1, 6)],
+}
+_COLUMNS = (
+    "PQ PV REF NONE",
+    "BUS_I BUS_TYPE PD QD GS BS BUS_AREA VM VA BASE_KV ZONE VMAX VMIN",
+    "F_BUS T_BUS BR_R BR_X BR_B RATE_A RATE_B RATE_C TAP SHIFT BR_STATUS ANGMIN ANGMAX",
+    "GEN_BUS PG QG QMAX QMIN VG MBASE GEN_STATUS PMAX PMIN",
+    "MODEL STARTUP SHUTDOWN NCOST COST",
+    "PW_LINEAR POLYNOMIAL",
+)
+_CONSTANTS = {"pi": np.pi, "Inf": np.inf, "inf": np.inf, "true": 1.0, "false": 0.0}
+_FUNCTIONS: dict[str, Callable[[Floats], Floats]] = {
+    name: getattr(np, name) for name in ("sqrt", "sin", "cos", "tan", "asin", "acos", "atan", "exp", "abs")
+}
+# Python's @ and // stand for .* and ./, which have the same precedence.
+_OPERATORS = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.MatMult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.truediv,
+    ast.Pow: operator.pow,
+}
+
+
+class Script:
+    """The variables that a file's statements leave. Every number is a matrix."""
+
+    def __init__(self, text: str) -> None:
+        self.values: dict[str, Any] = {name: np.full((1, 1), value) for name, value in _CONSTANTS.items()}
+        #: The line of each variable's assignment, and then those of the rows of a matrix that is written out.
+        self.lines: dict[str, list[int]] = {}
+        #: What a first line `function ... = name` returns.
+        self.outputs: list[str] = []
+        #: For each open `if`, whether its statements count.
+        self._conditions: list[bool] = []
+        self._has_returned = False
+        for line, statement in takewhile(lambda _: not self._has_returned, _statements(text)):
+            self._line = line
+            try:
+                with np.errstate(all="ignore"):
+                    self._run(statement)
+            except (ValueError, SyntaxError, IndexError, RecursionError, MemoryError) as error:
+                shown = " ".join(statement[:200].split())
+                cause = str(error) if isinstance(error, ModelError) else f"cannot apply `{shown[:60]}`"
+                raise ModelError(f"line {self._line}: {cause}") from None
+        if self._conditions:
+            raise ModelError(f"line {self._line}: an `if` has no `end`")
+
+    def _run(self, statement: str) -> None:
+        word, _, rest = statement.replace("\t", " ").replace("(", " (", 1).partition(" ")
+        if word in ("if", "for", "while", "switch", "try") and not all(self._conditions):
+            self._conditions.append(False)
+        elif word == "if":
+            self._conditions.append(bool(self._evaluated(rest).item()))
+        elif word in ("end", "endif", "endfunction"):
+            self._conditions[-1:] = []
+        elif word in ("else", "elseif"):
+            raise ValueError
+        elif not all(self._conditions):
+            pass
+        elif word == "function" and not self.outputs:
+            self.outputs = re.findall(r"\w+", rest.rpartition("=")[0])
+        elif word == "define_constants":
+            self.values |= {
+                name: np.full((1, 1), place + 0.0)
+                for names in _COLUMNS
+                for place, name in enumerate(names.split(), 1)
+            }
+        elif word == "return" and not self._conditions:
+            self._has_returned = True
+        elif found := _ASSIGNMENT.fullmatch(statement):
+            self._assign(*found.groups())
+        else:
+            raise ValueError
+
+    def _assign(self, target: str, source: str) -> None:
+        if target.startswith("[") and source.removesuffix("()") in _INDICES:
+            pairs = zip(re.findall(r"\w+|~", target), _INDICES[source.removesuffix("()")], strict=False)
+            self.values |= {name: np.full((1, 1), index + 0.0) for name, index in pairs}
+        elif re.fullmatch(r"[\w.]+", target):
+            self.lines[target] = [self._line]
+            if re.fullmatch(_STRING, source) or (source[0], source[-1]) == ("{", "}"):
+                self.values[target] = source[1:-1]
+            elif re.fullmatch(r"\[[^\[\]]*\]", source):
+                self.values[target] = self._matrix(source[1:-1], self.lines[target])
+            else:
+                self.values[target] = self._evaluated(source).copy()
+        elif isinstance(call := _parsed(target), ast.Call):
+            matrix, value = self._value(call.func), self._evaluated(source)
+            places = self._places(matrix, call.args)
+            if value.size != 1 and value.shape != matrix[places].shape:
+                raise ValueError
+            matrix[places] = value
+        else:
+            raise ValueError
+
+    def _matrix(self, text: str, lines: list[int]) -> Floats:
+        rows: list[list[float]] = []
+        for line in text.split("\n"):
+            for cells in filter(None, (row.replace(",", " ").split() for row in line.split(";"))):
+                try:
+                    rows.append(list(map(float, cells)))
+                except ValueError:
+                    rows.append(list(map(self._cell, cells)))
+                lines.append(self._line)
+                if len(cells) != len(rows[0]):
+                    raise ModelError(f"this row has {len(cells)} numbers, and the first has {len(rows[0])}")
+            self._line += 1 + line.count(_JOINED)
+        return np.array(rows).reshape(len(rows), len(rows[0]) if rows else 0)
+
+    def _cell(self, text: str) -> float:
+        try:
+            return float(self._evaluated(text).item())
+        except (ValueError, SyntaxError):
+            raise ModelError(f"{text[:40]!r} is not a number") from None
+
+    def _evaluated(self, text: str) -> Floats:
+        return self._value(_parsed(text))
+
+    def _value(self, node: ast.expr) -> Floats:
+        match node:
+            case ast.Constant(int(number) | float(number)) if not isinstance(number, bool):
+                return np.full((1, 1), float(number))
+            case ast.Name() | ast.Attribute():
+                if not isinstance(found := self.values.get(name := ast.unparse(node)), np.ndarray):
+                    raise ModelError(f"{name} is not a number, a matrix or a function that is known here")
+                return found
+            case ast.List(items):
+                return np.hstack(list(map(self._value, items)))
+            case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
+                return (-1.0 if isinstance(sign, ast.USub) else 1.0) * self._value(operand)
+            case ast.BinOp(first, kind, second) if type(kind) in _OPERATORS:
+                left, right = self._value(first), self._value(second)
+                # Otherwise these would be operations of linear algebra, and MATLAB reads a^b^c from the left.
+                scalars = {ast.Mult: 1 in (left.size, right.size), ast.Div: right.size == 1}
+                scalars[ast.Pow] = left.size == right.size == 1 and "**" not in ast.unparse(second)
+                if scalars.get(type(kind), True):
+                    return np.asarray(_OPERATORS[type(kind)](left, right))
+            case ast.Call(ast.Name(name), [argument], []) if name in _FUNCTIONS and name not in self.values:
+                return _FUNCTIONS[name](self._value(argument))
+            case ast.Call(function, arguments, []):
+                matrix = self._value(function)
+                return np.asarray(matrix[self._places(matrix, arguments)])
+        raise ValueError
+
+    def _places(self, matrix: Floats, arguments: list[ast.expr]) -> Any:
+        def indices(size: int, node: ast.expr) -> Any:
+            if isinstance(node, ast.Constant) and node.value is Ellipsis:
+                return np.arange(size)
+            if not np.isin(found := self._value(node).ravel(), np.arange(1, size + 1)).all():
+                raise IndexError
+            return found.astype(int) - 1
+
+        return np.ix_(*(indices(*pair) for pair in zip(matrix.shape, arguments, strict=True)))
+
+
+def _statements(text: str) -> Iterator[tuple[int, str]]:
+    """Each with the number of its first line."""
+    text = _NOISE.sub(
+        lambda found: found[1] or (_JOINED if found[2] else "\n" * found[0].count("\n")),
+        text.replace(_JOINED, " "),
+    )
+    line, position = 1, 0
+    for found in _STATEMENT.finditer(text):
+        line += text.count("\n", position, found.start()) + text.count(_JOINED, position, found.start())
+        position = found.start()
+        if statement := found[0].strip():
+            yield line, statement
+
+
+def _parsed(text: str) -> ast.expr:
+    """By Python's parser, after MATLAB's signs have been swapped for those that Python reads alike."""
+    if len(text) > _LONGEST_EXPRESSION or re.search(r"\*\*|//|@", text):
+        raise ValueError
+    text = re.sub(r"\[[\w\s,]*\]", lambda found: "[" + ",".join(re.findall(r"\w+", found[0])) + "]", text)
+    if re.search(r"\[[^\]]*[^\w,\]][^\]]*\]", text):
+        raise ValueError
+    for theirs, ours in (".*", "@"), ("./", "//"), ("^", "**"), (":", "..."), (_JOINED, " "):
+        text = text.replace(theirs, ours)
+    return ast.parse(text.strip(), mode="eval").body

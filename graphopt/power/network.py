@@ -1,0 +1,87 @@
+"""The part of a case that is in service, per unit and in radians, and the equations of its branches."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from .case import ISOLATED, REFERENCE, Case
+
+
+class End(NamedTuple):
+    """A branch as one of its ends sees it: the admittances to its own voltage, and to the other end's."""
+
+    own_g: Any
+    own_b: Any
+    other_g: Any
+    other_b: Any
+
+    def power(self, own_square: Any, real: Any, imaginary: Any) -> tuple[Any, Any]:
+        """P and Q into the branch, given |V|² here and V times the conjugate of the other end's.
+
+        It takes Pyomo expressions, arrays or tensors.
+        """
+        return (
+            self.own_g * own_square + self.other_g * real + self.other_b * imaginary,
+            -self.own_b * own_square - self.other_b * real + self.other_g * imaginary,
+        )
+
+    def powers(self, magnitudes: Any, angles: Any, ends: Any, xp: Any = np) -> tuple[Any, Any]:
+        """P and Q by (..., end, branch), for voltages by (..., bus). `xp` is NumPy or PyTorch."""
+        own, _, real, imaginary = _products(magnitudes, angles, ends, xp)
+        return self.power(own**2, real, imaginary)
+
+    def slopes(self, magnitudes: Any, angles: Any, ends: Any, xp: Any = np) -> list[tuple[Any, Any]]:
+        """Of `powers`: by the angle here less the other end's, by the magnitude here, and by the other's."""
+        own, other, real, imaginary = _products(magnitudes, angles, ends, xp)
+        return [
+            self.power(0.0, -imaginary, real),
+            self.power(2 * own, real / own, imaginary / own),
+            self.power(0.0, real / other, imaginary / other),
+        ]
+
+
+def _products(magnitudes: Any, angles: Any, ends: Any, xp: Any) -> tuple[Any, Any, Any, Any]:
+    own, other = magnitudes[..., ends], magnitudes[..., ends[[1, 0]]]
+    difference = angles[..., ends] - angles[..., ends[[1, 0]]]
+    return own, other, own * other * xp.cos(difference), own * other * xp.sin(difference)
+
+
+class Network:
+    """Its tables are rows of the case's. Arrays follow them, and buses go by their places."""
+
+    def __init__(self, case: Case) -> None:
+        self.case, self.buses = case, case.buses[case.buses["type"] != ISOLATED]
+        place: Any = self.buses.index.get_indexer
+        generators, branches = case.generators, case.branches
+        self.generators = generators[(generators["status"] > 0) & generators["bus"].isin(self.buses.index)]
+        connected = branches["from_bus"].isin(self.buses.index) & branches["to_bus"].isin(self.buses.index)
+        self.branches = branches = branches[(branches["status"] != 0) & connected]
+        self.generator_buses = place(self.generators["bus"])
+        #: From and to, by branch.
+        self.ends = np.array([place(branches["from_bus"]), place(branches["to_bus"])])
+
+        r, x, b, tap, shift, rating, least, most = (
+            branches[["r", "x", "b", "tap", "shift", "rateA", "angmin", "angmax"]].to_numpy().T
+        )
+        series, ratio = 1 / (r + 1j * x), np.where(tap == 0, 1, tap) * np.exp(1j * np.radians(shift))
+        own = np.array([(series + 0.5j * b) / np.abs(ratio) ** 2, series + 0.5j * b])
+        other = np.array([-series / ratio.conj(), -series / ratio])
+        #: Each array has a row for the from ends, and one for the to ends.
+        self.admittances = End(own.real, own.imag, other.real, other.imag)
+        self.ratings = np.where(rating == 0, np.inf, rating) / case.base_mva
+        unlimited = (least == 0) & (most == 0)
+        self.angle_limits = np.radians(
+            [
+                np.where(unlimited | (least <= -360), -np.inf, least),
+                np.where(unlimited | (most >= 360), np.inf, most),
+            ]
+        )
+
+        joined = coo_array((np.ones(len(branches)), tuple(self.ends)), (len(self.buses),) * 2)
+        self.islands = connected_components(joined, directed=False)[1]
+        #: The buses whose angles are given: the case's references, or else an island's first.
+        self.is_reference = (self.buses["type"] == REFERENCE).to_numpy().copy()
+        firsts = np.unique(self.islands, return_index=True)[1]
+        self.is_reference[firsts[np.bincount(self.islands, self.is_reference) == 0]] = True
