@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
+from numpy.typing import ArrayLike
 from pyomo.common.gc_manager import PauseGC
 
 from ..errors import ModelError
 from ..graph import ModelGraph
+from ..solvers.arrays import Floats
 from .case import Case, Cost, read_case
 from .network import End, Network
 from .results import OPFResult
@@ -30,6 +32,52 @@ class OPF:
             self._nodes = list(self.graph.add_nodes("bus", self.network.buses.index.tolist()).values())
             self._add_buses()
             self._add_branches()
+        #: The variables, in the order of the network's buses and of its generators.
+        self.magnitudes, self.angles = (
+            [getattr(node, name) for node in self._nodes] for name in ("magnitude", "angle")
+        )
+        units = list(zip(self.network.generator_buses.tolist(), self.network.generators.index, strict=True))
+        self.real_outputs, self.reactive_outputs = (
+            [self._nodes[place].output[number, kind] for place, number in units] for kind in "PQ"
+        )
+
+    def set_loads(self, Pd: ArrayLike, Qd: ArrayLike) -> None:
+        """In MW and MVAr, in the order of the network's buses."""
+        loads = [
+            _numbers(name, given, len(self._nodes)) / self.case.base_mva
+            for name, given in (("Pd", Pd), ("Qd", Qd))
+        ]
+        for node, real, reactive in zip(self._nodes, *(row.tolist() for row in loads), strict=True):
+            node.load["P"], node.load["Q"] = real, reactive
+
+    def start_from(self, Vm: ArrayLike, Va: ArrayLike, Pg: ArrayLike, Qg: ArrayLike) -> None:
+        """In the units and the order of a result's tables."""
+        network, base, n_buses, n_units = (
+            self.network,
+            self.case.base_mva,
+            len(self._nodes),
+            len(self.real_outputs),
+        )
+        magnitudes, angles = _numbers("Vm", Vm, n_buses), np.radians(_numbers("Va", Va, n_buses))
+        outputs = np.append(_numbers("Pg", Pg, n_units), _numbers("Qg", Qg, n_units)) / base
+        flows = [
+            self._nodes[place].flow[number, kind]
+            for kind in "PQ"
+            for places in network.ends.tolist()
+            for place, number in zip(places, network.branches.index, strict=True)
+        ]
+        variables = self.magnitudes + self.angles + self.real_outputs + self.reactive_outputs + flows
+        values = np.concatenate(
+            [
+                magnitudes,
+                angles,
+                outputs,
+                np.ravel(network.admittances.powers(magnitudes, angles, network.ends)),
+            ]
+        )
+        for variable, value in zip(variables, values.tolist(), strict=True):
+            if not variable.fixed:
+                variable.set_value(value, skip_validation=True)
 
     def _add_buses(self) -> None:
         network, base = self.network, self.case.base_mva
@@ -148,3 +196,9 @@ class OPF:
     def solve(self, solver: Any = None, **options: Any) -> OPFResult:
         """It takes the arguments of `ModelGraph.solve`."""
         return OPFResult.of(self.network, self.graph, self.graph.solve(solver, **options))
+
+
+def _numbers(name: str, given: ArrayLike, count: int) -> Floats:
+    if (found := np.asarray(given, float)).shape != (count,) or not np.isfinite(found).all():
+        raise ModelError(f"{name} must be {count} finite numbers")
+    return found
