@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyomo.environ as pyo
+from pyomo.core.base.constraint import ConstraintData
 from pyomo.core.base.param import ParamData
+from pyomo.core.expr.numeric_expr import NumericValue
 
+from ..compile.formulas import Formulas
 from ..compile.optimality import lane_errors
 from ..errors import ModelError
 from ..solvers import Status
@@ -15,7 +19,7 @@ from ..solvers.arrays import Bools, Floats, Ints
 from ..solvers.comm import Communicator
 from ..solvers.interface import SOLVED
 from ..solvers.schur import AloneSolver
-from .components import attach, reusable, shape_of
+from .components import attach, members, reusable, shape_of
 from .flatten import FlatCopy
 from .model_graph import ModelGraph
 from .scenarios import ScenarioComponent, Scenarios
@@ -36,6 +40,15 @@ class _Piece:
     solution: Solution
 
 
+class _Ports(NamedTuple):
+    #: By the name of a reference: the columns of its scalars among the inputs.
+    inputs: dict[tuple[str, Any], Ints]
+    #: Likewise among what is read from a solution: the `direct` outputs, then the formulas' variables.
+    read: dict[tuple[str, Any], Ints]
+    direct: Bools
+    formulas: Formulas
+
+
 class BatchSolver:
     """Inputs and outputs come as matrices, with a row for each entry and a column for each scalar."""
 
@@ -47,38 +60,28 @@ class BatchSolver:
             AloneSolver(tol=tol, max_iter=max_iter),
             AloneSolver(tol=tol, max_iter=min(max_iter, _PATIENCE)),
         )
-        flat, inputs, outputs = (
-            FlatCopy(graph._parts),
-            list(map(reusable, inputs)),
-            list(map(reusable, outputs)),
-        )
+        #: What it calls optimal, the others call acceptable.
+        self._lenient = AloneSolver(tol=100 * tol, max_iter=max_iter)
+        inputs, outputs = list(map(reusable, inputs)), list(map(reusable, outputs))
+        for part in members([item for item in outputs if not isinstance(item, ScenarioComponent)]):
+            if not isinstance(part, NumericValue | ConstraintData):
+                raise ModelError(
+                    "An output must be a variable, an expression, an objective, a constraint or a link, "
+                    f"not {type(part).__name__}"
+                )
+        flat = FlatCopy(graph._parts)
         self.input_shapes, self.output_shapes = (list(map(_shape, items)) for items in (inputs, outputs))
         given, read = ([part for item in items for part in flat.twins(item)] for items in (inputs, outputs))
-        for part in given:
-            if not (isinstance(part, ParamData) and not part.is_constant()) and not getattr(
-                part, "fixed", False
-            ):
-                raise ModelError(
-                    f"The input {getattr(part, 'name', part)} is not a mutable Param or a fixed Var"
-                )
-        if len(set(map(id, given))) < len(given):
-            raise ModelError("An input is listed twice")
+        _check(flat.model, given)
         model = attach(flat.model, "layer", pyo.Block(concrete=True))
-        model.results, model.definitions = pyo.VarList(), pyo.ConstraintList()
-
-        def as_variable(item: Any) -> Any:
-            if getattr(item, "ctype", None) in (pyo.Var, pyo.Constraint):
-                return item
-            result, expression = model.results.add(), getattr(item, "expr", item)
-            model.definitions.add(result - expression == 0)
-            return result
-
-        #: By the name of a reference: the columns of its scalars among the inputs, or among the outputs.
-        self._inputs, self._outputs = (
-            _references(model, "input", given),
-            _references(model, "output", list(map(as_variable, read))),
+        # Expressions are evaluated after the solve, so that their scales and domains cannot disturb it.
+        direct = np.array([getattr(item, "ctype", None) in (pyo.Var, pyo.Constraint) for item in read], bool)
+        formulas = Formulas(list(compress(read, ~direct)), given)
+        solved = [*compress(read, direct), *formulas.variables]
+        self._ports = _Ports(
+            _references(model, "input", given), _references(model, "output", solved), direct, formulas
         )
-        self.n_outputs, self._scenarios = len(read), Scenarios("entry", flat.model, {}, {}, None, 1)
+        self._scenarios = Scenarios("entry", flat.model, {}, {}, None, 1)
         self._graphs: dict[int, ModelGraph] = {}
 
     def _graph(self, size: int) -> ModelGraph:
@@ -101,12 +104,17 @@ class BatchSolver:
                 continue
             graph, solver = self._graph(len(entries)), self._solvers[len(entries) > 1]
             graph["entry"].set_data(
-                {name: inputs[entries][:, columns] for (name, _), columns in self._inputs.items()}
+                {name: inputs[entries][:, columns] for (name, _), columns in self._ports.inputs.items()}
             )
             if not warm_start or len(entries) < len(inputs):
                 graph["entry"].remember([], Communicator())
             solution = graph.solve(solver, check=False)
             solved = solution.status in SOLVED
+            if len(entries) == 1 and solution.status is Status.FAILED:
+                # A set with no interior may stall a solve just short of a tight tolerance.
+                graph["entry"].remember([], Communicator())
+                again = graph.solve(self._lenient, check=False)
+                solution, solved = (again, True) if again.status is Status.OPTIMAL else (solution, False)
             if len(entries) == 1 and not solved:
                 failures[int(entries[0])] = solution.status, solution.message.replace(" of node entry[0]", "")
                 continue
@@ -120,7 +128,20 @@ class BatchSolver:
                 pending += [entries[~suspects], *entries[suspects, None]]
             else:
                 pending += np.array_split(entries, 2)
-        return BatchSolution(self._inputs, self._outputs, inputs.shape, self.n_outputs, pieces, failures)
+        return BatchSolution(self._ports, inputs, pieces, failures)
+
+
+def _check(model: Any, inputs: list[Any]) -> None:
+    for part in inputs:
+        if not (isinstance(part, ParamData) and not part.is_constant()) and not getattr(part, "fixed", False):
+            raise ModelError(f"The input {getattr(part, 'name', part)} is not a mutable Param or a fixed Var")
+    if len(set(map(id, inputs))) < len(inputs):
+        raise ModelError("An input is listed twice")
+    for variable in model.component_data_objects(pyo.Var, active=True):
+        if not (variable.is_continuous() or variable.fixed):
+            raise ModelError(
+                f"The variable {variable.name} is not continuous, so it has no gradient. Fix or relax it."
+            )
 
 
 def _judged(solution: Solution, tol: float) -> tuple[Bools, Bools]:
@@ -157,41 +178,49 @@ def _shape(item: Any) -> tuple[int, ...]:
     return shape_of(item)
 
 
-@dataclass(frozen=True, eq=False)
 class BatchSolution:
-    _inputs: dict[tuple[str, Any], Ints]
-    _outputs: dict[tuple[str, Any], Ints]
-    _shape: tuple[int, ...]
-    _n_outputs: int
-    _pieces: list[_Piece]
-    #: By entry: its status, and why.
-    failures: dict[int, tuple[Status, str]]
-
-    def outputs(self) -> Floats:
-        found = np.zeros((self._shape[0], self._n_outputs))
-        for piece in self._pieces:
-            for (name, ctype), columns in self._outputs.items():
+    def __init__(
+        self, ports: _Ports, inputs: Floats, pieces: list[_Piece], failures: dict[int, tuple[Status, str]]
+    ) -> None:
+        self._ports, self._pieces, self._n_direct = ports, pieces, int(ports.direct.sum())
+        found = np.zeros((len(inputs), self._n_direct + len(ports.formulas.variables)))
+        for piece in pieces:
+            for (name, ctype), columns in ports.read.items():
                 read = piece.solution.value if ctype is pyo.Var else piece.solution.dual
                 found[np.ix_(piece.entries[piece.kept], columns)] = read(piece.graph["entry"][name])[
                     piece.kept
                 ]
-        return found
+        self._arguments = np.hstack([found[:, self._n_direct :], inputs]).T
+        self.outputs = np.empty((len(inputs), len(ports.direct)))
+        self.outputs[:, ports.direct], self.outputs[:, ~ports.direct] = (
+            found[:, : self._n_direct],
+            ports.formulas.values(self._arguments).T,
+        )
+        undefined = np.flatnonzero(~np.isfinite(self.outputs[:, ~ports.direct]).all(axis=1)).tolist()
+        #: By entry: its status, and why.
+        self.failures = (
+            dict.fromkeys(undefined, (Status.EVALUATION_ERROR, "an output has no value at the optimum"))
+            | failures
+        )
 
     def gradient(self, of_outputs: Floats) -> Floats:
         """By the inputs, for these weights on the outputs."""
-        found = np.zeros(self._shape)
+        ports = self._ports
+        of_arguments = ports.formulas.gradient(self._arguments, of_outputs[:, ~ports.direct].T).T
+        of_variables, found = np.split(of_arguments, [len(ports.formulas.variables)], axis=1)
+        of_read = np.hstack([of_outputs[:, ports.direct], of_variables])
         for piece in self._pieces:
-            scenarios, weights = piece.graph["entry"], of_outputs[piece.entries] * piece.kept[:, None]
+            scenarios, weights = piece.graph["entry"], of_read[piece.entries] * piece.kept[:, None]
             values, duals = (
                 [
                     (scenarios[name], weights[:, columns])
-                    for (name, ctype), columns in self._outputs.items()
+                    for (name, ctype), columns in ports.read.items()
                     if ctype is wanted
                 ]
                 for wanted in (pyo.Var, pyo.Constraint)
             )
-            inputs = [scenarios[name] for name, _ in self._inputs]
+            inputs = [scenarios[name] for name, _ in ports.inputs]
             gradients = piece.solution.gradient(inputs, values=values, duals=duals, objective=0.0)
-            for columns, gradient in zip(self._inputs.values(), gradients, strict=True):
-                found[np.ix_(piece.entries[piece.kept], columns)] = gradient[piece.kept]
-        return found
+            for columns, gradient in zip(ports.inputs.values(), gradients, strict=True):
+                found[np.ix_(piece.entries[piece.kept], columns)] += gradient[piece.kept]
+        return np.ascontiguousarray(found)

@@ -212,7 +212,7 @@ class Differentiator:
         self._check_set(item)
         for matrix, sheet in zip(matrices, self._catalogue.sheets, strict=False):
             if parts := _parts(item, sheet):
-                matrix[places(sheet, parts)] += factor * self._rows(item, array, sheet)
+                np.add.at(matrix, places(sheet, parts), factor * self._rows(item, array, sheet))
 
 
 def _parts(item: ScenarioComponent, sheet: Sheet | None) -> list[Any]:

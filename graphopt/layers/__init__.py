@@ -7,7 +7,9 @@ except ModuleNotFoundError:
         'graphopt.layers needs PyTorch: pip install "graphopt[layers]"', name="torch"
     ) from None
 
+from .completion import SparseJacobian
 from .core import LayerError
+from .dc3 import DC3Layer
 from .equation import EquationLayer
 from .graph import GraphLayer
 from .projections import ConeProjection, HalfSpaceProjection, PolytopeProjection
@@ -15,10 +17,12 @@ from .qp import QPLayer
 
 __all__ = [
     "ConeProjection",
+    "DC3Layer",
     "EquationLayer",
     "GraphLayer",
     "HalfSpaceProjection",
     "LayerError",
     "PolytopeProjection",
     "QPLayer",
+    "SparseJacobian",
 ]

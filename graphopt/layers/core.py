@@ -6,10 +6,11 @@ implicit function theorem gives at those solutions.
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
+from scipy.sparse import coo_array, issparse
 from torch import Tensor
 
 from ..errors import ModelError, SolveError
@@ -94,11 +95,7 @@ class Batch:
         self.size, self.is_batched = 1, False
         lengths: dict[str | int, tuple[int, str]] = {}
         for name, (value, axes) in arguments.items():
-            tensor = (
-                value
-                if isinstance(value, Tensor)
-                else torch.tensor(np.asarray(value, float), dtype=self.dtype, device=self.device)
-            )
+            tensor = value if isinstance(value, Tensor) else _tensor(value).to(self.dtype).to(self.device)
             shape, batched = tuple(tensor.shape), tensor.ndim == len(axes) + 1
             if tensor.is_complex() or not (batched or tensor.ndim == len(axes)):
                 raise ModelError(
@@ -137,8 +134,19 @@ class Batch:
         )
 
 
+def _tensor(value: Any) -> Tensor:
+    if issparse(value):
+        value = coo_array(cast(Any, value))
+        return torch.sparse_coo_tensor(
+            torch.tensor(np.array(value.coords)), value.data, value.shape, check_invariants=True
+        )
+    return torch.tensor(np.asarray(value, float))
+
+
 def _sparse(matrices: Tensor) -> Argument:
     """With the places that any of a batch of matrices has."""
+    if matrices.layout != torch.sparse_coo and matrices.ndim > 2 and matrices.requires_grad:
+        raise ModelError("PyTorch has no gradient for a batch of compressed matrices, so give it as COO")
     matrices, width = matrices.to_sparse(layout=torch.sparse_coo).coalesce(), matrices.shape[-1]
     *entries, rows, columns = matrices.indices()
     keys, slots = torch.unique(rows * width + columns, return_inverse=True)
@@ -183,7 +191,6 @@ class _Implicit(torch.autograd.Function):
         )
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *of_outputs: Tensor) -> tuple[Tensor | None, ...]:
         tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[4:]
         found = ctx.pullback([_masked(_array(gradient), ctx.failed) for gradient in of_outputs], needed)
@@ -197,7 +204,22 @@ class _Implicit(torch.autograd.Function):
             else None
             for gradient, tensor, need in zip(found, tensors, needed, strict=True)
         )
+        if torch.is_grad_enabled():
+            final: Any = _Final.apply
+            gradients = (item if item is None else final(item, *tensors, *of_outputs) for item in gradients)
         return None, None, None, None, *gradients
+
+
+class _Final(torch.autograd.Function):
+    """Autograd would take a gradient with no history for a constant, and give zero for its derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise NotImplementedError("graphopt's layers have no second derivatives")
 
 
 def _masked(rows: Floats, failed: list[int]) -> Floats:

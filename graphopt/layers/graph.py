@@ -63,7 +63,7 @@ def solve_batch(solver: BatchSolver, warm_start: bool, arrays: list[Floats], siz
         return _parted(solution.gradient(_joined(of_outputs, size)), solver.input_shapes)
 
     failures = {entry: Failure(*failure) for entry, failure in solution.failures.items()}
-    return Solved(_parted(solution.outputs(), solver.output_shapes), failures, pullback)
+    return Solved(_parted(solution.outputs, solver.output_shapes), failures, pullback)
 
 
 def _joined(arrays: list[Floats], size: int) -> Floats:

@@ -1,6 +1,7 @@
 """Convex quadratic programs."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,12 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..solvers.arrays import Floats, Ints
-from ..solvers.convex import quadratic
+from ..solvers.convex import codes, quadratic
 from .core import (
     UNSOLVED,
     Argument,
     Axes,
     Batch,
-    Failure,
     ImplicitLayer,
     OnFailure,
     Solved,
@@ -23,6 +23,9 @@ from .core import (
     implicit,
 )
 from .sparse import SparseQP, as_sparse
+
+#: Rows of float32 data that are dependent to within this share count as dependent.
+_FLOAT32_BLUR = 2e-6
 
 
 class QuadraticLayer(ImplicitLayer):
@@ -41,18 +44,20 @@ class QuadraticLayer(ImplicitLayer):
                 *self._sparse(arguments, batch.size, batch.dtype, self.warm_start), batch.is_batched
             )
         tensors = [argument.tensor for argument in arguments]
-        outputs, failures = implicit(self._solve_dense, tensors, batch.size, batch.dtype)
+        rounded = [tensor.numel() > 0 and tensor.dtype != torch.float64 for tensor in tensors]
+        solve = partial(self._solve_dense, rounded[0], _FLOAT32_BLUR * any(rounded[2:]))
+        outputs, failures = implicit(solve, tensors, batch.size, batch.dtype)
         if left := [entry for entry, failure in failures.items() if failure == UNSOLVED]:
             chosen = [Argument(tensor if len(tensor) == 1 else tensor[left]) for tensor in tensors]
             found, again = self._sparse(chosen, len(left), batch.dtype, False)
             places = (torch.tensor(left, device=batch.device),)
             outputs = [output.index_put(places, rows) for output, rows in zip(outputs, found, strict=True)]
             failures = {entry: failure for entry, failure in failures.items() if failure != UNSOLVED}
-            failures |= {left[place]: Failure(failure.status) for place, failure in again.items()}
+            failures |= {left[place]: failure for place, failure in again.items()}
         return self._settled(outputs, failures, batch.is_batched)
 
-    def _solve_dense(self, arrays: list[Floats], size: int) -> Solved:
-        problem = quadratic.Quadratic(*arrays)
+    def _solve_dense(self, is_rounded: bool, blur: float, arrays: list[Floats], size: int) -> Solved:
+        problem = quadratic.Quadratic._make([*arrays, is_rounded, blur])
         n_equal, key = problem.b.shape[1], (size, problem.q.shape[1], problem.h.shape[1], problem.b.shape[1])
         warm = (
             self._last[1]
@@ -60,6 +65,11 @@ class QuadraticLayer(ImplicitLayer):
             else np.empty((size, 0), int)
         )
         found = quadratic.solve(problem, size, warm)
+        if blur and (found.codes == codes.INFEASIBLE).any():
+            # Rows that only looked dependent may still meet.
+            strict = quadratic.solve(problem._replace(blur=0.0), size, warm)
+            for kept, other in zip(found[::-1], strict[::-1], strict=True):
+                kept[found.codes == codes.INFEASIBLE] = other[found.codes == codes.INFEASIBLE]
         self._last = key, found.working
         equalities, inequalities = found.y[:, :n_equal].copy(), found.y[:, n_equal:].copy()
 

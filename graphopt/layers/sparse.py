@@ -1,19 +1,22 @@
 """QPs as graphs, for the interior-point solver: sparse ones, and any that the dense method leaves."""
 
-from functools import partial
 from typing import Any
 
+import numpy as np
 import pyomo.environ as pyo
 import torch
+from scipy.sparse import coo_array, diags_array
+from scipy.sparse.linalg import splu
 from torch import Tensor
 
 from ..graph import ModelGraph
 from ..graph.batch import BatchSolver
-from ..solvers.arrays import Ints, groups
-from .core import Argument, Failure, implicit
+from ..solvers.arrays import Floats, Ints, groups
+from ..solvers.convex import codes
+from .core import Argument, Failure, Solved, failures_of, implicit
 from .graph import solve_batch
 
-_TOL, _MAX_ITER = 1e-10, 500
+_TOL, _MAX_ITER, _LARGEST_SIZE = 1e-10, 500, 1e4
 
 
 class SparseQP:
@@ -21,6 +24,9 @@ class SparseQP:
 
     def __init__(self) -> None:
         self._last: tuple[Any, BatchSolver] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseQP, ()
 
     def __call__(
         self, arguments: list[Argument], size: int, dtype: torch.dtype, warm_start: bool
@@ -32,10 +38,62 @@ class SparseQP:
         key = lengths, [pattern.tobytes() for pattern in patterns]
         if self._last is None or self._last[0] != key:
             self._last = key, _solver(list(patterns), lengths)
-        (z, *duals), failures = implicit(
-            partial(solve_batch, self._last[1], warm_start), [*values, *vectors], size, dtype
-        )
-        return [z, *(-dual for dual in duals)], failures
+        solver, margin = self._last[1], 1e-7 if values[0].dtype == torch.float64 else 1e-5
+
+        def solve(arrays: list[Floats], size: int) -> Solved:
+            convex = [_is_semidefinite(row, patterns[0], lengths[0], margin) for row in arrays[0]]
+            solved = solve_batch(solver, warm_start, arrays, size)
+            solved.failures.update(
+                failures_of(np.where(np.broadcast_to(convex, size), codes.SOLVED, codes.NOT_CONVEX))
+            )
+            return solved
+
+        (Q, G, A), (q, h, b) = ([tensor.double() for tensor in part] for part in (values, vectors))
+        of_G, of_A = _row_sizes(G, patterns[1], lengths[1]), _row_sizes(A, patterns[2], lengths[2])
+        G, h, A, b = G / of_G[:, patterns[1][0]], h / of_G, A / of_A[:, patterns[2][0]], b / of_A
+        unit, cost = _units(Q, q, h, b)
+        scaled = [Q * unit**2 / cost, G, A, q * unit / cost, h / unit, b / unit]
+        (z, *duals), failures = implicit(solve, scaled, size, torch.float64)
+        outputs = [
+            z * unit,
+            *(-dual * cost / unit / rows for dual, rows in zip(duals, (of_G, of_A), strict=True)),
+        ]
+        return [output.to(dtype) for output in outputs], failures
+
+
+def _is_semidefinite(values: Floats, pattern: Ints, n: int, margin: float) -> bool:
+    """True as well for data that is not finite, which the solver reports."""
+    matrix = coo_array((values, tuple(pattern)), (n, n))
+    matrix, diagonal = matrix + matrix.T, 2 * np.abs(matrix.diagonal())
+    if not np.isfinite(values).all() or not matrix.count_nonzero():
+        return True
+    shifted = matrix + diags_array(margin * np.maximum(diagonal, 1e-6 * diagonal.max()) + 1e-300)
+    factors = splu(shifted.tocsc(), "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
+    return bool((factors.U.diagonal() > 0).all())
+
+
+def _largest(rows: Tensor) -> Tensor:
+    return torch.nn.functional.pad(rows.detach().abs().nan_to_num(0.0, 0.0), (0, 1)).amax(dim=1, keepdim=True)
+
+
+def _row_sizes(values: Tensor, pattern: Ints, count: int) -> Tensor:
+    rows = torch.as_tensor(pattern[0], device=values.device).expand_as(values)
+    sizes = values.new_zeros(len(values), count).scatter_reduce(
+        1, rows, values.detach().abs().nan_to_num(0.0, 0.0), "amax"
+    )
+    return torch.where(sizes > 0, sizes, 1.0)
+
+
+def _units(Q: Tensor, q: Tensor, h: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Of z and of the cost, in which their likely sizes suit the solver's absolute tolerances."""
+    curvature, slope = _largest(Q), _largest(q)
+    forced, allowed = (torch.maximum(_largest(b), _largest(bounds)) for bounds in (h.clamp(max=0), h))
+    pulled = (slope / curvature).nan_to_num(0.0, torch.inf)
+    extent = torch.maximum(forced, torch.where(allowed > 0, torch.minimum(pulled, allowed), pulled))
+    extent = torch.where((extent > 0) & extent.isfinite(), extent, 1.0)
+    unit = extent / extent.clamp(1.0, _LARGEST_SIZE)
+    force = unit * torch.maximum(curvature * extent, slope)
+    return unit, torch.where(force > 0, force / force.clamp(1.0, _LARGEST_SIZE), 1.0)
 
 
 def as_sparse(matrices: Argument) -> tuple[Tensor, Ints]:

@@ -59,6 +59,12 @@ def _linearised(F: Floats, slopes: Floats) -> Floats:
 
 
 @kernel
+def _is_on_boundary(v: Floats) -> bool:
+    """Rounding in a large multiplier can hide from the equations that it is not."""
+    return bool(abs(_norm(v[1:]) - v[0]) <= 1e-8 * max(1.0, v[0]))
+
+
+@kernel
 def _finished(F: Floats, f: Floats, x: Floats, w: Floats) -> bool:
     """Newton's method for y = 0. It changes x and w only if it converges."""
     n, trial, last = len(x), np.concatenate((x, w)), np.inf
@@ -66,13 +72,20 @@ def _finished(F: Floats, f: Floats, x: Floats, w: Floats) -> bool:
         projected, slopes = _onto_cone(trial[n:] - F @ trial[:n] - f)
         residual = np.concatenate((trial[:n] - F.T @ trial[n:], trial[n:] - projected))
         error = _norm(residual) / (1 + _norm(trial[:n]) + 1e-3 * _norm(trial[n:]))
-        if error <= 1e-12:
+        if error <= 1e-12 and _is_on_boundary(F @ trial[:n] + f):
             x[:], w[:] = trial[:n], trial[n:]
             return True
         if not error < 0.5 * last:
             break
         trial, last = trial - _solved(_linearised(F, slopes), residual), error
     return False
+
+
+@kernel
+def _separates(F: Floats, f: Floats, w: Floats) -> bool:
+    """Whether the part of w with Fᵀw = 0 is in the cone, and so proves that no x is feasible."""
+    part = w - F @ np.linalg.lstsq(F, w, 1e-14)[0]
+    return bool(f @ part < 0.5 * (f @ w) and _norm(part[1:]) <= (1 + 1e-6) * part[0])
 
 
 @kernel
@@ -103,8 +116,7 @@ def _nearest_to_origin(F: Floats, f: Floats, x: Floats, w: Floats) -> int:
         w[:] = projected
         if _finished(F, f, x, w):
             return SOLVED
-        # Then every feasible point is more than a million away.
-        if 1e6 * _norm(F.T @ w) < -(f @ w):
+        if 1e6 * _norm(F.T @ w) < -(f @ w) and _separates(F, f, w):
             return INFEASIBLE
         penalty = min(10 * penalty, _HIGHEST_PENALTY)
     return UNSOLVED
@@ -136,7 +148,7 @@ def adjoint(F: Floats, f: Floats, codes: Ints, x: Floats, w: Floats, of_x: Float
     """The gradients by y and by f. That by F is (by f) xᵀ + w (by y)ᵀ."""
     n, of_y, of_f = x.shape[1], np.zeros(x.shape), np.zeros(w.shape)
     for entry in range(len(x)):
-        if codes[entry] == SOLVED and not w[entry].any():
+        if codes[entry] == SOLVED and not (w[entry].any() and math.isfinite(of_x[entry].sum())):
             of_y[entry] = of_x[entry]
         elif codes[entry] == SOLVED:
             matrix = F[entry % len(F)]

@@ -1,6 +1,6 @@
 """The factors of a dense QP's KKT matrix, for a working set of rows N that grows and shrinks.
 
-With Q + εI = UᵀU, the rows become M = N U⁻¹, and Mᵀ = Bᵀ R with orthonormal rows in B and R upper triangular.
+With Q + shifts = UᵀU, the rows become M = N U⁻¹, and Mᵀ = Bᵀ R for orthonormal B and triangular R.
 The loops run along rows of arrays that are allocated once, so that they vectorise at any size.
 """
 
@@ -26,6 +26,8 @@ class Factors(NamedTuple):
     triangle: Floats
     #: Spare vectors, as long as a row or a column of `transformed`.
     spare: Floats
+    #: What was added to Q's diagonal.
+    shifts: Floats
 
 
 @kernel
@@ -36,6 +38,7 @@ def allocate(n: int, n_rows: int) -> Factors:
         np.zeros((n, n)),
         np.zeros((n, n)),
         np.zeros((6, max(n, n_rows))),
+        np.zeros(n),
     )
 
 
@@ -70,13 +73,13 @@ def largest(vector: Floats, count: int) -> float:
 
 
 @kernel
-def factor(f: Factors, matrix: Floats, shift: float) -> bool:
-    """Of the symmetric part plus the shift. False unless that is safely positive definite."""
+def factor(f: Factors, matrix: Floats) -> bool:
+    """Of the symmetric part plus the shifts. False unless that is safely positive definite."""
     n, upper, row = len(matrix), f.upper, f.spare[0]
     for i in range(n):
         for j in range(i, n):
             row[j] = 0.5 * (matrix[i, j] + matrix[j, i])
-        row[i] += shift
+        row[i] += f.shifts[i]
         diagonal = row[i]
         subtract_rows(row, upper[:, i], upper, i, i, n)
         if not row[i] > 1e-11 * diagonal > 0:
@@ -125,7 +128,7 @@ def divide_by_triangle(triangle: Floats, size: int, vector: Floats) -> None:
 
 
 @kernel
-def orthogonalise(f: Factors, size: int, column: int, inside: Floats, outside: Floats) -> float:
+def orthogonalise(f: Factors, size: int, column: int, inside: Floats, outside: Floats, blur: float) -> float:
     """Split a column of `transformed` into coordinates in the basis and a rest. Returns its square."""
     n, part, before = len(f.upper), f.spare[0], 0.0
     for i in range(n):
@@ -144,7 +147,7 @@ def orthogonalise(f: Factors, size: int, column: int, inside: Floats, outside: F
         # Otherwise cancellation has cost too many digits, which a second pass restores.
         if after > 1e-3 * before:
             break
-    return after if size < n and after > 1e-22 * before else 0.0
+    return after if size < n and after > (1e-11 + blur) ** 2 * before else 0.0
 
 
 @kernel
@@ -181,6 +184,8 @@ def refine(
 ) -> bool:
     """Improve z and y until Qz + linear + Nᵀy = 0 and Nz = targets, for the true Q. False if that stalls."""
     n, first, second, part, last = len(z), f.spare[1], f.spare[2], f.spare[3], np.inf
+    # With shifts, a direction of little curvature may still be far off at a small residual.
+    is_shifted, move = f.shifts[0] > 0, np.inf
     for _ in range(_MOST_REFINEMENTS):
         rounding = 0.0
         for i in range(n):
@@ -197,8 +202,9 @@ def refine(
             gap = max(gap, abs(second[k]) / (abs(targets[k]) + length * extent + 1e-300))
             scale = max(scale, length * abs(y[k]))
         error = max(largest(first, n) / (scale + 1e-300), gap)
-        if error <= 1e-12 or not error < 0.5 * last:
-            return error <= 1e-9
+        settled = not is_shifted or error == 0 or move <= 1e-8 * extent
+        if (settled and error <= 1e-12) or not (error < 0.5 * last or error <= 1e-12):
+            return settled and error <= 1e-9
         last = error if extent > 0 else np.inf
 
         divide_by_lower(f.upper, first)
@@ -208,8 +214,9 @@ def refine(
         subtract_rows(first, part, f.basis, size, 0, n)
         divide_by_upper(f.upper, first)
         divide_by_triangle(f.triangle, size, part)
+        move = largest(first, n)
         for i in range(n):
             z[i] += first[i]
         for k in range(size):
             y[k] += part[k]
-    return last <= 1e-9
+    return last <= 1e-9 and settled

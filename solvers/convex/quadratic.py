@@ -31,7 +31,7 @@ from .factors import (
     transform,
 )
 
-_MOST_PROXIMAL_STEPS = 40
+_MOST_PROXIMAL_STEPS, _NOISE = 40, 1e-13
 _FREE, _WORKING, _REDUNDANT = 0, 1, 2
 
 
@@ -42,6 +42,9 @@ class Quadratic(NamedTuple):
     h: Floats
     A: Floats
     b: Floats
+    #: Whether Q was rounded to float32, and the relative error that such rounding leaves in the constraints.
+    is_rounded: bool
+    blur: float
 
 
 class Optimum(NamedTuple):
@@ -66,17 +69,23 @@ class _Search(NamedTuple):
 
 
 @kernel
-def _factor_convex(f: Factors, matrix: Floats, linear: Floats) -> float:
-    """The shift that it took, or NaN if the matrix is not positive semidefinite."""
-    if factor(f, matrix, 0.0):
-        return 0.0
-    size, slope = np.abs(matrix).max(), largest(linear, len(linear))
-    # The wider margin is for a semidefinite matrix that was rounded to float32.
-    for share in 1e-7, 1e-5:
-        shift = share * size if size > 0 else 1e-4 * slope if slope > 0 else 1.0
-        if factor(f, matrix, shift):
-            return shift
-    return np.nan
+def _factor_convex(f: Factors, matrix: Floats, linear: Floats, least_share: float, is_rounded: bool) -> bool:
+    """False if the matrix is not positive semidefinite. The shifts are shares of its diagonal."""
+    f.shifts[:] = 0.0
+    if factor(f, matrix):
+        return True
+    diagonal, slope = np.diag(matrix), largest(linear, len(linear))
+    size = smallest = largest(diagonal, len(diagonal))
+    for entry in diagonal:
+        smallest = min(smallest, max(entry, 1e-6 * size)) if entry > 0 else smallest
+    for share in least_share, 1e-7, 1e-5 if is_rounded else 1e-7:
+        for i in range(len(diagonal)):
+            f.shifts[i] = (
+                share * max(diagonal[i], smallest) if size > 0 else 1e-4 * slope if slope > 0 else 1.0
+            )
+        if factor(f, matrix):
+            return True
+    return False
 
 
 @kernel
@@ -88,17 +97,21 @@ def _excess(f: Factors, s: _Search, row: int) -> float:
 
 
 @kernel
-def _enforce(f: Factors, s: _Search, working: Ints, size: int, row: int, n_equal: int) -> int:
+def _enforce(f: Factors, s: _Search, working: Ints, size: int, row: int, n_equal: int, blur: float) -> int:
     """Step until a row holds, dropping those whose multipliers reach zero. The new size, or -1."""
     n, inside, outside, rates, multiplier = len(s.u), f.spare[1], f.spare[2], f.spare[3], 0.0
     while True:
-        square, excess = orthogonalise(f, size, row, inside, outside), _excess(f, s, row)
-        if square == 0 and multiplier == 0 and abs(excess) <= 1e3 * s.noise[row]:
-            s.states[row] = _REDUNDANT
-            return size
+        square, excess = orthogonalise(f, size, row, inside, outside, blur), _excess(f, s, row)
         for k in range(size):
             rates[k] = inside[k]
         divide_by_triangle(f.triangle, size, rates)
+        if square == 0 and multiplier == 0:
+            noise = s.noise[row]
+            for k in range(size if blur else 0):
+                noise += abs(rates[k]) * s.noise[working[k]]
+            if abs(excess) <= (1e3 + blur / _NOISE) * noise:
+                s.states[row] = _REDUNDANT
+                return size
         step, blocking = excess / square if square > 0 else np.inf, -1
         for k in range(size if row >= n_equal else 0):
             significant = rates[k] * s.weights[row] > 1e-12 * s.weights[working[k]]
@@ -122,7 +135,7 @@ def _enforce(f: Factors, s: _Search, working: Ints, size: int, row: int, n_equal
 
 
 @kernel
-def _active_set(f: Factors, s: _Search, working: Ints, hints: Ints, n_equal: int) -> int:
+def _active_set(f: Factors, s: _Search, working: Ints, hints: Ints, n_equal: int, blur: float) -> int:
     """The size of the optimal working set; -1 if there is no feasible point, and -2 if the search cycles."""
     # Not a literal zero, for which Numba would compile everything below once more.
     n, n_rows, slack, size = len(s.u), len(s.limits), f.spare[4], 0 * n_equal
@@ -149,7 +162,7 @@ def _active_set(f: Factors, s: _Search, working: Ints, hints: Ints, n_equal: int
                     worst, chosen = slack[row] * s.weights[row], row
             if chosen < 0:
                 return size
-        size = _enforce(f, s, working, size, chosen, n_equal)
+        size = _enforce(f, s, working, size, chosen, n_equal, blur)
         if size < 0:
             return -1
     return -2
@@ -163,13 +176,17 @@ def _gather(A: Floats, G: Floats, working: Ints, size: int, rows: Floats) -> Non
 
 
 @kernel
-def _is_feasible(rows: Floats, bounds: Floats, z: Floats, both_sides: bool) -> bool:
+def _is_feasible(rows: Floats, bounds: Floats, z: Floats, both_sides: bool, blur: float) -> bool:
     n = len(z)
     for row in range(len(rows)):
         excess = row_times(rows, row, z, 0, n) - bounds[row]
         excess = abs(excess) if both_sides else excess
-        if not (excess <= 0 or excess <= 1e-9 * (abs(bounds[row]) + largest(rows[row], n) * largest(z, n))):
-            return False
+        if not excess <= 0:
+            terms = abs(bounds[row])
+            for i in range(n):
+                terms += abs(rows[row, i] * z[i])
+            if not excess <= (1e-9 + blur) * terms + (1e-11 + blur) * largest(rows[row], n) * largest(z, n):
+                return False
     return True
 
 
@@ -192,22 +209,23 @@ def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
     f, every_row, states = allocate(n, n_rows), np.arange(n_rows), np.zeros(n_rows, np.int64)
     s = _Search(np.empty(n), np.empty(n_rows), np.empty(n_rows), np.empty(n_rows), states, np.empty(n))
     rows, targets, center, offset = np.empty((n, n)), np.empty(n), np.empty(n), np.empty(n)
-    working, shift, factored, transformed = np.empty(n, np.int64), 0.0, False, False
+    working, factored, transformed = np.empty(n, np.int64), False, False
     for entry in range(batch):
         Q, q, G = p.Q[entry % len(p.Q)], p.q[entry % len(p.q)], p.G[entry % len(p.G)]
         h, A, b = p.h[entry % len(p.h)], p.A[entry % len(p.A)], p.b[entry % len(p.b)]
-        factored = factored and len(p.Q) == 1 and shift == 0
+        factored = factored and len(p.Q) == 1 and f.shifts[0] == 0
         transformed = transformed and factored and len(p.G) == 1 and len(p.A) == 1
         finite = _is_finite(q) and _is_finite(b) and (factored or _is_finite(Q))
+        lowest = 0.0
         for bound in h:
-            finite = finite and bound > -np.inf
+            finite, lowest = finite and not math.isnan(bound), min(lowest, bound)
         if not (finite and (transformed or (_is_finite(G) and _is_finite(A)))):
             found.codes[entry] = NOT_FINITE
             continue
-        shift = shift if factored else _factor_convex(f, Q, q)
-        if math.isnan(shift):
-            found.codes[entry] = NOT_CONVEX
+        if lowest == -np.inf or not (factored or _factor_convex(f, Q, q, 1e-7, p.is_rounded)):
+            found.codes[entry] = INFEASIBLE if lowest == -np.inf else NOT_CONVEX
             continue
+        is_shifted = f.shifts[0] > 0
         if not transformed:
             transform(f, A, G, every_row, n_rows)
             s.weights[:] = 1e-300
@@ -220,21 +238,21 @@ def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
 
         code, z, likely = UNSOLVED, found.z[entry], hints[entry]
         center[:] = 0.0
-        for _ in range(_MOST_PROXIMAL_STEPS if shift else 1):
+        for _ in range(_MOST_PROXIMAL_STEPS if is_shifted else 1):
             length = 0.0
             for i in range(n):
-                offset[i] = shift * center[i] - q[i]
+                offset[i] = f.shifts[i] * center[i] - q[i]
             divide_by_lower(f.upper, offset)
             for i in range(n):
                 length += offset[i] ** 2
             for row in range(n_rows):
                 s.limits[row] = bound = b[row] if row < n_equal else h[row - n_equal]
-                s.noise[row] = 1e-13 * (abs(bound) + math.sqrt(length) / s.weights[row])
+                s.noise[row] = _NOISE * (abs(bound) + math.sqrt(length) / s.weights[row])
             subtract_rows(s.limits, offset, f.transformed, n, 0, n_rows)
-            size = _active_set(f, s, working, likely, n_equal)
+            size = _active_set(f, s, working, likely, n_equal, p.blur)
             if size < 0:
                 # A shift blurs the test, so such a problem gets a second opinion.
-                code = INFEASIBLE if size == -1 and not shift else UNSOLVED
+                code = INFEASIBLE if size == -1 and not is_shifted else UNSOLVED
                 break
             for i in range(n):
                 z[i] = s.u[i] + offset[i]
@@ -250,7 +268,7 @@ def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
             for k in range(size):
                 floor = -1e-9 * (forces + math.sqrt(length)) * s.weights[working[k]]
                 optimal = optimal and (working[k] < n_equal or s.y[k] >= floor)
-            if optimal and _is_feasible(A, b, z, True) and _is_feasible(G, h, z, False):
+            if optimal and _is_feasible(A, b, z, True, p.blur) and _is_feasible(G, h, z, False, p.blur):
                 for k in range(size):
                     found.working[entry, k] = working[k]
                     found.y[entry, working[k]] = s.y[k] if working[k] < n_equal else max(s.y[k], 0.0)
@@ -280,17 +298,22 @@ def adjoint(p: Quadratic, found: Optimum, of_z: Floats, of_y: Floats) -> tuple[F
             p.A[entry % len(p.A)],
             found.working[entry],
         )
-        if not factored:
-            factored = _factor_convex(f, Q, p.q[entry % len(p.q)]) == 0 and len(p.Q) == 1
         size = 0
         while size < n and working[size] >= 0:
-            targets[size], y[size] = -of_y[entry, working[size]], 0.0
+            targets[size] = -of_y[entry, working[size]]
             size += 1
-        transform(f, A, G, working, size)
-        for k in range(size):
-            append(f, k, inside, outside, orthogonalise(f, k, k, inside, outside))
         _gather(A, G, working, size, rows)
-        refine(f, Q, rows, size, of_z[entry], targets, dz[entry], y)
+        # Smaller shifts cost digits, but reach the directions of little curvature.
+        for share in 1e-7, 1e-10:
+            if not factored:
+                _factor_convex(f, Q, p.q[entry % len(p.q)], share, p.is_rounded)
+                factored = f.shifts[0] == 0 and len(p.Q) == 1
+            transform(f, A, G, working, size)
+            for k in range(size):
+                append(f, k, inside, outside, orthogonalise(f, k, k, inside, outside, 0.0))
+            dz[entry], y[:] = 0.0, 0.0
+            if refine(f, Q, rows, size, of_z[entry], targets, dz[entry], y) or f.shifts[0] == 0:
+                break
         for k in range(size):
             dy[entry, working[k]] = y[k]
     return dz, dy

@@ -1,0 +1,231 @@
+"""Completing a partial answer through equalities, and the constraints' slopes along them.
+
+Both ways solve one square system for the whole of y: the equalities, and then y[given] = values.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from ..errors import ModelError
+from ..solvers import Status
+from ..solvers.arrays import Floats, Ints
+from ..solvers.linear.lu import FixedPivotLU
+from .core import Failure, Solved, implicit
+from .equation import EquationLayer
+
+Function = Callable[[Tensor, Tensor], Tensor]
+
+_MOST_ITERATIONS = 30
+#: Factors are used again while a step leaves less than this share of the residual.
+_CONTRACTION = 0.03
+
+
+class SparseJacobian(NamedTuple):
+    """By y. `values(y, x)` has the shape (batch, entries), and entries that repeat are summed."""
+
+    rows: ArrayLike
+    columns: ArrayLike
+    values: Function
+
+
+class Tangent(Protocol):
+    """A batch, linearised. Each method is for some of its entries."""
+
+    def rows(self, entries: Tensor, chosen: Tensor) -> Tensor:
+        """The slopes of the chosen limits by the partial answer, and zeros for a -1."""
+
+    def moves(self, entries: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """Of y and of all the limits, for steps of the partial answer."""
+
+
+class System(NamedTuple):
+    equalities: Function
+    inequalities: Function
+    #: The variables of the partial answer, and then those that never move.
+    given: Ints
+    n_partial: int
+    #: The finite bounds, as signs * y[bounded] ≤ bounds.
+    bounded: Ints
+    signs: Floats
+    bounds: Floats
+
+    def residuals(self, y: Tensor, values: Tensor, x: Tensor) -> Tensor:
+        return torch.hstack([self.equalities(y, x), y[:, self.given] - values])
+
+    def limits(self, y: Tensor, x: Tensor) -> Tensor:
+        """The inequalities, and then the bounds."""
+        beyond = y[:, self.bounded] * y.new_tensor(self.signs) - y.new_tensor(self.bounds)
+        return torch.hstack([self.inequalities(y, x), beyond])
+
+    def sides(self, steps: Tensor, size: int) -> Tensor:
+        return torch.nn.functional.pad(steps, (size - len(self.given), len(self.given) - self.n_partial))
+
+
+class DenseCompletion:
+    """With Jacobians from autograd, which have derivatives themselves."""
+
+    def __init__(self, system: System, size: int) -> None:
+        self.system, self._root = system, EquationLayer(system.residuals, size, "mask")
+
+    def complete(
+        self, start: Tensor, values: Tensor, x: Tensor, near: Any = None
+    ) -> tuple[Tensor, dict[int, Failure]]:
+        y = self._root(values, x, start=start)
+        failed = (~self._root.solved).nonzero()[:, 0].tolist()
+        return y, {entry: Failure(self._root.statuses[entry]) for entry in failed}
+
+    def tangent(self, y: Tensor, x: Tensor) -> Tangent:
+        system, is_tracked = self.system, torch.is_grad_enabled() and y.requires_grad
+        with torch.inference_mode(False), torch.enable_grad():
+            y, x = y if is_tracked else y.detach().clone().requires_grad_(), x.clone()
+            found = torch.hstack([system.residuals(y, y.new_zeros(()), x), system.limits(y, x)])
+            seeds = torch.eye(found.shape[1], dtype=y.dtype, device=y.device)[:, None].expand(-1, len(y), -1)
+            (slopes,) = torch.autograd.grad(found, y, seeds, create_graph=is_tracked, is_grads_batched=True)
+        slopes, size = slopes.transpose(0, 1), y.shape[1]
+        sides = system.sides(torch.eye(system.n_partial, dtype=y.dtype, device=y.device), size).T
+        of_y = torch.linalg.solve_ex(slopes[:, :size], sides.expand(len(y), -1, -1))[0]
+        return _DenseTangent(of_y, slopes[:, size:] @ of_y)
+
+
+class _DenseTangent(NamedTuple):
+    of_y: Tensor
+    of_limits: Tensor
+
+    def rows(self, entries: Tensor, chosen: Tensor) -> Tensor:
+        return torch.where(chosen[..., None] >= 0, self.of_limits[entries[:, None], chosen], 0.0)
+
+    def moves(self, entries: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+        of_y, of_limits = ((slopes[entries] @ steps[..., None])[..., 0] for slopes in self)
+        return of_y, of_limits
+
+
+class SparseCompletion:
+    """With the user's Jacobians, which count as constants in a backward pass."""
+
+    def __init__(
+        self, system: System, start: Tensor, x: Tensor, jacobians: Sequence[SparseJacobian], n_limits: int
+    ) -> None:
+        self.system, self._jacobians, size = system, jacobians, start.shape[1]
+        n_equal, n_unequal = size - len(system.given), n_limits - len(system.bounded)
+        (rows, columns), (limit_rows, limit_columns) = (
+            _pattern(jacobian, (count, size), start, x)
+            for jacobian, count in zip(jacobians, (n_equal, n_unequal), strict=True)
+        )
+        try:
+            self.lu = FixedPivotLU(
+                np.append(rows, np.arange(n_equal, size)),
+                np.append(columns, system.given),
+                np.nan_to_num(self._square(start, x)[0]),
+                size,
+            )
+        except np.linalg.LinAlgError:
+            raise ModelError("At `start`, the equalities do not determine the other variables") from None
+        limit_rows = np.append(limit_rows, np.arange(n_unequal, n_limits))
+        self._order = np.argsort(limit_rows, kind="stable")
+        self.starts = np.searchsorted(limit_rows[self._order], np.arange(n_limits + 1))
+        self.columns = np.append(limit_columns, system.bounded)[self._order]
+        self.sums = csr_array((np.ones(len(self._order)), np.arange(len(self._order)), self.starts))
+
+    def _values(self, which: int, y: Tensor, x: Tensor, constants: Floats) -> Floats:
+        values = _array(self._jacobians[which].values(y.detach(), x.detach()))
+        return np.hstack([values, np.broadcast_to(constants, (len(y), len(constants)))])
+
+    def _square(self, y: Tensor, x: Tensor) -> Floats:
+        return self._values(0, y, x, np.ones(len(self.system.given)))
+
+    def complete(
+        self, start: Tensor, values: Tensor, x: Tensor, near: tuple[Any, Tensor] | None = None
+    ) -> tuple[Tensor, dict[int, Failure]]:
+        """`near` is a tangent and the entries of it whose factors can serve for the first steps."""
+        with torch.no_grad():
+            factors = None if near is None else near[0].factors[near[1].cpu().numpy()]
+            y, failures = self._newton(start.clone(), values, x, factors)
+            y[list(failures)] = start[list(failures)]
+
+        def solve(_: list[Floats], __: int) -> Solved:
+            def pullback(of_outputs: list[Floats], _: Sequence[bool]) -> list[Floats]:
+                factors = self.lu.factor(self._square(y, x))
+                found = -self.lu.solve(factors, np.arange(len(y)), of_outputs[0], transposed=True)
+                found[list(failures)] = 0.0
+                return [found]
+
+            return Solved([_array(y)], failures, pullback)
+
+        if not (torch.is_grad_enabled() and (values.requires_grad or x.requires_grad)):
+            return y, failures
+        return implicit(solve, [self.system.residuals(y, values, x)], len(y), y.dtype)[0][0], failures
+
+    def _newton(
+        self, y: Tensor, values: Tensor, x: Tensor, factors: Floats | None
+    ) -> tuple[Tensor, dict[int, Failure]]:
+        tol, failures = 1e-9 if y.dtype == torch.float64 else 1e-4, {}
+        entries, errors = np.arange(len(y)), np.full(len(y), np.inf)
+        if factors is None:
+            factors = self.lu.factor(self._square(y, x))
+        for _ in range(_MOST_ITERATIONS):
+            residuals = _array(self.system.residuals(y[entries], values[entries], x[entries]))
+            earlier, errors = errors, np.abs(residuals).max(axis=1)
+            for entry in entries[~np.isfinite(errors)].tolist():
+                failures[entry] = Failure(Status.EVALUATION_ERROR)
+            going = np.isfinite(errors) & (errors > tol)
+            stale = entries[going & (errors > _CONTRACTION * earlier)]
+            entries, errors = entries[going], errors[going]
+            if not len(entries):
+                break
+            if len(stale):
+                factors[stale] = self.lu.factor(self._square(y[stale], x[stale]))
+            y[entries] -= _like(self.lu.solve(factors, entries, residuals[going]), y)
+        for entry, error in zip(entries.tolist(), errors.tolist(), strict=True):
+            failures[entry] = Failure(Status.ITERATION_LIMIT, f"its residual is {error:.3g}")
+        return y, failures
+
+    def tangent(self, y: Tensor, x: Tensor) -> Tangent:
+        slopes = self._values(1, y, x, self.system.signs).take(self._order, axis=1)
+        return _SparseTangent(self, self.lu.factor(self._square(y, x)), slopes, y)
+
+
+class _SparseTangent(NamedTuple):
+    completion: SparseCompletion
+    factors: Floats
+    slopes: Floats
+    y: Tensor
+
+    def rows(self, entries: Tensor, chosen: Tensor) -> Tensor:
+        owner, first = self.completion, self.y.shape[1] - len(self.completion.system.given)
+        matrix, wanted = (owner.starts, owner.columns, self.slopes), first + np.arange(owner.system.n_partial)
+        found = owner.lu.divide_rows(self.factors, entries.cpu().numpy(), matrix, chosen.cpu().numpy(), wanted)
+        return _like(found, self.y)
+
+    def moves(self, entries: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """They only guide the search, so they have no gradient."""
+        owner, places = self.completion, entries.cpu().numpy()
+        of_y = owner.lu.solve(self.factors, places, _array(owner.system.sides(steps, self.y.shape[1])))
+        of_limits = (self.slopes[places] * of_y.take(owner.columns, axis=1)) @ owner.sums.T
+        return _like(of_y, steps), _like(of_limits, steps)
+
+
+def _pattern(jacobian: SparseJacobian, shape: tuple[int, int], y: Tensor, x: Tensor) -> Ints:
+    rows, columns = (np.asarray(indices, int) for indices in jacobian[:2])
+    found = tuple(jacobian.values(y, x).shape)
+    if not (1, *rows.shape) == (1, *columns.shape) == found:
+        raise ModelError(
+            f"A Jacobian has {rows.size} rows and {columns.size} columns, and values of the shape {found}"
+        )
+    pattern = np.array([rows, columns])
+    if ((pattern < 0) | (pattern >= np.array(shape)[:, None])).any():
+        raise ModelError(f"A Jacobian has an entry outside its shape {shape}")
+    return pattern
+
+
+def _array(tensor: Tensor) -> Floats:
+    return tensor.detach().cpu().double().numpy()
+
+
+def _like(array: Floats, other: Tensor) -> Tensor:
+    return torch.from_numpy(array).to(other.dtype).to(other.device)
