@@ -188,6 +188,72 @@ def opf(
         run(case, solver, out, as_json)
 
 
+proxy_app = typer.Typer(no_args_is_help=True, help="Learn a fast proxy for a case's AC optimal power flow.")
+app.add_typer(proxy_app, name="proxy")
+Device = Annotated[str, typer.Option(help="A PyTorch device, such as cuda.")]
+
+
+@proxy_app.command("train")
+def train_proxy(
+    case: Annotated[Path, typer.Argument(help="A MATPOWER case file.", metavar="CASE.m")],
+    loads: Annotated[
+        Path | None, typer.Option(help="A CSV file to train on, in place of random loads.")
+    ] = None,
+    spread: Annotated[
+        float | None,
+        typer.Option(help="Random loads lie within this share of the case's.", show_default="0.2"),
+    ] = None,
+    power_factor: Annotated[
+        float | None,
+        typer.Option(help="Draw power factors from this up to 1.", show_default="near the case's"),
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Of training.")] = 3000,
+    time_limit: Annotated[float, typer.Option(min=0, help="The most seconds for those steps.")] = 600.0,
+    checks: Annotated[int, typer.Option(min=0, help="Compare with the solver on so many unseen loads.")] = 50,
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Of the loads and the starting weights.")] = 0,
+    device: Device = "cpu",
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for proxy.json.", show_default="runs/CASE")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a proxy with no labels, save it, and compare it with the solver."""
+    with _reported(as_json):
+        with _no_garbage_collection():
+            from .proxy import train
+
+        drawing = {"spread": spread, "power_factor": power_factor, "seed": seed}
+        if not train(
+            case, loads, out, checks, as_json, steps=steps, time_limit=time_limit, device=device, **drawing
+        ):
+            raise typer.Exit(FAILED)
+
+
+@proxy_app.command("predict")
+def predict_by_proxy(
+    case: Annotated[Path, typer.Argument(help="The case that it was trained for.", metavar="CASE.m")],
+    proxy: Annotated[Path, typer.Argument(help="A proxy.json, or its folder.", metavar="PROXY")],
+    loads: Annotated[
+        Path | None,
+        typer.Argument(
+            help="The columns scenario,bus,Pd,Qd, or Pd_1,Qd_1,Pd_2,... By default the case's own loads.",
+            metavar="[LOADS.csv]",
+        ),
+    ] = None,
+    repair: Annotated[bool, typer.Option(help="Solve from each prediction that fails its check.")] = True,
+    device: Device = "cpu",
+    out: Annotated[Path | None, typer.Option(help="A folder to save the tables in, as CSV.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Predict a dispatch for each scenario of loads, check it, and repair it if it fails."""
+    with _reported(as_json):
+        with _no_garbage_collection():
+            from .proxy import predict
+
+        if not predict(case, proxy, loads, repair, device, out, as_json):
+            raise typer.Exit(FAILED)
+
+
 @app.command("list")
 def list_problems(as_json: AsJson = False) -> None:
     """List the problems that can be trained by name."""

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy.sparse import csr_array
 from torch import Tensor
 
 from ..errors import ModelError
 from ..solvers import Status
 from ..solvers.arrays import Floats, Ints
-from ..solvers.linear.lu import FixedPivotLU
+from ..solvers.linear.lu import FixedPivotLU, SparseRows
 from .core import Failure, Solved, implicit
 from .equation import EquationLayer
 
@@ -41,7 +40,7 @@ class Tangent(Protocol):
         """The slopes of the chosen limits by the partial answer, and zeros for a -1."""
 
     def moves(self, entries: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-        """Of y and of all the limits, for steps of the partial answer."""
+        """Of y and of all the limits, for steps of the partial answer. They only guide the search."""
 
 
 class System(NamedTuple):
@@ -74,8 +73,9 @@ class DenseCompletion:
         self.system, self._root = system, EquationLayer(system.residuals, size, "mask")
 
     def complete(
-        self, start: Tensor, values: Tensor, x: Tensor, near: Any = None
+        self, start: Tensor, values: Tensor, x: Tensor, tol: float, near: Any = None
     ) -> tuple[Tensor, dict[int, Failure]]:
+        """To the tolerance of an `EquationLayer`."""
         y = self._root(values, x, start=start)
         failed = (~self._root.solved).nonzero()[:, 0].tolist()
         return y, {entry: Failure(self._root.statuses[entry]) for entry in failed}
@@ -117,41 +117,39 @@ class SparseCompletion:
             _pattern(jacobian, (count, size), start, x)
             for jacobian, count in zip(jacobians, (n_equal, n_unequal), strict=True)
         )
+        self._ones = np.ones(len(system.given))
         try:
             self.lu = FixedPivotLU(
                 np.append(rows, np.arange(n_equal, size)),
                 np.append(columns, system.given),
-                np.nan_to_num(self._square(start, x)[0]),
+                np.append(np.nan_to_num(_array(jacobians[0].values(start, x))), self._ones),
                 size,
             )
         except np.linalg.LinAlgError:
             raise ModelError("At `start`, the equalities do not determine the other variables") from None
         limit_rows = np.append(limit_rows, np.arange(n_unequal, n_limits))
-        self._order = np.argsort(limit_rows, kind="stable")
-        self.starts = np.searchsorted(limit_rows[self._order], np.arange(n_limits + 1))
-        self.columns = np.append(limit_columns, system.bounded)[self._order]
-        self.sums = csr_array((np.ones(len(self._order)), np.arange(len(self._order)), self.starts))
+        self.limits = SparseRows.of(limit_rows, np.append(limit_columns, system.bounded), n_limits)
 
-    def _values(self, which: int, y: Tensor, x: Tensor, constants: Floats) -> Floats:
-        values = _array(self._jacobians[which].values(y.detach(), x.detach()))
-        return np.hstack([values, np.broadcast_to(constants, (len(y), len(constants)))])
-
-    def _square(self, y: Tensor, x: Tensor) -> Floats:
-        return self._values(0, y, x, np.ones(len(self.system.given)))
+    def _factor(self, y: Tensor, x: Tensor, factors: Floats | None = None, entries: Any = None) -> Floats:
+        if factors is None:
+            factors, entries = self.lu.allocate(len(y)), np.arange(len(y))
+        self.lu.factor(
+            factors, entries, _array(self._jacobians[0].values(y.detach(), x.detach())), self._ones
+        )
+        return factors
 
     def complete(
-        self, start: Tensor, values: Tensor, x: Tensor, near: tuple[Any, Tensor] | None = None
+        self, start: Tensor, values: Tensor, x: Tensor, tol: float, near: Any = None
     ) -> tuple[Tensor, dict[int, Failure]]:
-        """`near` is a tangent and the entries of it whose factors can serve for the first steps."""
+        """The factors of `near`, a tangent, serve for the first steps and are then spent."""
         with torch.no_grad():
-            factors = None if near is None else near[0].factors[near[1].cpu().numpy()]
-            y, failures = self._newton(start.clone(), values, x, factors)
+            factors = self._factor(start, x) if near is None else near.factors
+            y, failures = self._newton(start.clone(), values, x, factors, tol)
             y[list(failures)] = start[list(failures)]
 
         def solve(_: list[Floats], __: int) -> Solved:
             def pullback(of_outputs: list[Floats], _: Sequence[bool]) -> list[Floats]:
-                factors = self.lu.factor(self._square(y, x))
-                found = -self.lu.solve(factors, np.arange(len(y)), of_outputs[0], transposed=True)
+                found = -self.lu.solve(self._factor(y, x), np.arange(len(y)), of_outputs[0], transposed=True)
                 found[list(failures)] = 0.0
                 return [found]
 
@@ -162,12 +160,9 @@ class SparseCompletion:
         return implicit(solve, [self.system.residuals(y, values, x)], len(y), y.dtype)[0][0], failures
 
     def _newton(
-        self, y: Tensor, values: Tensor, x: Tensor, factors: Floats | None
+        self, y: Tensor, values: Tensor, x: Tensor, factors: Floats, tol: float
     ) -> tuple[Tensor, dict[int, Failure]]:
-        tol, failures = 1e-9 if y.dtype == torch.float64 else 1e-4, {}
-        entries, errors = np.arange(len(y)), np.full(len(y), np.inf)
-        if factors is None:
-            factors = self.lu.factor(self._square(y, x))
+        entries, errors, failures = np.arange(len(y)), np.full(len(y), np.inf), {}
         for _ in range(_MOST_ITERATIONS):
             residuals = _array(self.system.residuals(y[entries], values[entries], x[entries]))
             earlier, errors = errors, np.abs(residuals).max(axis=1)
@@ -179,35 +174,36 @@ class SparseCompletion:
             if not len(entries):
                 break
             if len(stale):
-                factors[stale] = self.lu.factor(self._square(y[stale], x[stale]))
+                self._factor(y[stale], x[stale], factors, stale)
             y[entries] -= _like(self.lu.solve(factors, entries, residuals[going]), y)
         for entry, error in zip(entries.tolist(), errors.tolist(), strict=True):
             failures[entry] = Failure(Status.ITERATION_LIMIT, f"its residual is {error:.3g}")
         return y, failures
 
     def tangent(self, y: Tensor, x: Tensor) -> Tangent:
-        slopes = self._values(1, y, x, self.system.signs).take(self._order, axis=1)
-        return _SparseTangent(self, self.lu.factor(self._square(y, x)), slopes, y)
+        slopes = _array(self._jacobians[1].values(y.detach(), x.detach()))
+        signs = np.broadcast_to(self.system.signs, (len(y), len(self.system.signs)))
+        return _SparseTangent(self, self._factor(y, x), np.hstack([slopes, signs]), y)
 
 
 class _SparseTangent(NamedTuple):
-    completion: SparseCompletion
+    owner: SparseCompletion
     factors: Floats
     slopes: Floats
     y: Tensor
 
     def rows(self, entries: Tensor, chosen: Tensor) -> Tensor:
-        owner, first = self.completion, self.y.shape[1] - len(self.completion.system.given)
-        matrix, wanted = (owner.starts, owner.columns, self.slopes), first + np.arange(owner.system.n_partial)
-        found = owner.lu.divide_rows(self.factors, entries.cpu().numpy(), matrix, chosen.cpu().numpy(), wanted)
+        owner, places = self.owner, entries.cpu().numpy()
+        wanted = self.y.shape[1] - len(owner.system.given) + np.arange(owner.system.n_partial)
+        found = owner.lu.divide_rows(
+            self.factors, places, owner.limits, self.slopes, chosen.cpu().numpy(), wanted
+        )
         return _like(found, self.y)
 
     def moves(self, entries: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-        """They only guide the search, so they have no gradient."""
-        owner, places = self.completion, entries.cpu().numpy()
+        owner, places = self.owner, entries.cpu().numpy()
         of_y = owner.lu.solve(self.factors, places, _array(owner.system.sides(steps, self.y.shape[1])))
-        of_limits = (self.slopes[places] * of_y.take(owner.columns, axis=1)) @ owner.sums.T
-        return _like(of_y, steps), _like(of_limits, steps)
+        return _like(of_y, steps), _like(owner.limits.times(self.slopes, places, of_y), steps)
 
 
 def _pattern(jacobian: SparseJacobian, shape: tuple[int, int], y: Tensor, x: Tensor) -> Ints:

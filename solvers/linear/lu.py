@@ -3,6 +3,8 @@
 Fixed pivots can be unstable, so the caller must check residuals.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import njit
 from scipy.sparse import coo_array
@@ -10,10 +12,33 @@ from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 from scipy.sparse.linalg import splu
 
 from ..arrays import Floats, Ints
+from .lanes import add_product
 from .ldl import Indices
 from .pivots import eliminate
 
 _kernel = njit(cache=True, error_model="numpy", fastmath={"contract"})
+#: So many matrices lie side by side, and share each instruction.
+_LANES = 8
+
+
+class SparseRows(NamedTuple):
+    """The pattern of many matrices, by rows. `items` are the places of its entries among the values."""
+
+    starts: Indices
+    columns: Indices
+    items: Indices
+
+    @classmethod
+    def of(cls, rows: Ints, columns: Ints, count: int) -> "SparseRows":
+        items = np.argsort(rows, kind="stable")
+        starts = np.searchsorted(rows[items], np.arange(count + 1))
+        return cls(*(indices.astype(np.uint32) for indices in (starts, columns[items], items)))
+
+    def times(self, values: Floats, entries: Ints, vectors: Floats) -> Floats:
+        """The matrices of these `entries`, each times its vector."""
+        found = np.empty((len(entries), len(self.starts) - 1))
+        _multiply(self, values, entries, vectors, found)
+        return found
 
 
 class FixedPivotLU:
@@ -34,25 +59,32 @@ class FixedPivotLU:
         self._slots = np.array([slot(*entry) for entry in entries], np.uint32)
         products, lower, upper = [], [], []
         for k in range(size):
+            products.append((k, k, k))
             for i in sorted(below[k]):
-                products.append((slot(i, k), k, k))
-                products += [(slot(i, j), slot(i, k), slot(k, j)) for j in sorted(right[k])]
-                lower.append((i, slot(i, k), k))
-            upper += [(k, slot(k, j), j) for j in sorted(right[k])] + [(k, k, k)]
-        self._products, self._n_slots = np.array(products, np.uint32).reshape(-1, 3), len(slots)
-        upper.sort(key=lambda step: -step[0])
-        steps = np.array(lower + upper, np.uint32)
+                multiplier = slots.setdefault((-i, k), len(slots))
+                products.append((multiplier, slot(i, k), k))
+                products += [(slot(i, j), multiplier, slot(k, j)) for j in sorted(right[k])]
+                lower.append((i, multiplier, k))
+            upper += [(size + k, k, k), *((k, slot(k, j), size + j) for j in sorted(right[k]))]
+        # Each step adds a factor times a source to a target. The solution grows after the right side.
+        steps = np.array(lower + upper[::-1], np.uint32)
+        kept, steps[:, 1] = np.unique(steps[:, 1], return_inverse=True)
+        self._products, self._n_slots, self._kept = np.array(products, np.uint32), len(slots), kept
+        row_places, column_places = row_places.astype(np.uint32), size + column_places.astype(np.uint32)
         # The transpose of a sequence of elementary steps is the reverse sequence of their transposes.
         self._sweeps = {
             False: (steps, row_places, column_places),
             True: (steps[::-1, ::-1].copy(), column_places, row_places),
         }
 
-    def factor(self, values: Floats) -> Floats:
-        """For a row of values for each matrix."""
-        factors = np.zeros((len(values), self._n_slots))
-        _factor(self._slots, self._products, np.ascontiguousarray(values), factors)
-        return factors
+    def allocate(self, count: int) -> Floats:
+        """Room for the factors of so many matrices."""
+        return np.zeros((-(-count // _LANES), len(self._kept), _LANES))
+
+    def factor(self, factors: Floats, entries: Ints, values: Floats, fixed: Floats) -> None:
+        """Into these `entries`, from a row of `values` for each, and then the `fixed` values that all share."""
+        work, values = np.empty((self._n_slots, _LANES)), np.ascontiguousarray(values)
+        _factor(self._slots, self._products, self._kept, work, values, fixed, entries, factors)
 
     def solve(self, factors: Floats, entries: Ints, sides: Floats, transposed: bool = False) -> Floats:
         """With the factors of these `entries`, for a vector for each."""
@@ -61,18 +93,12 @@ class FixedPivotLU:
         return found
 
     def divide_rows(
-        self, factors: Floats, entries: Ints, matrix: tuple[Ints, Ints, Floats], chosen: Ints, wanted: Ints
+        self, factors: Floats, entries: Ints, matrix: SparseRows, values: Floats, chosen: Ints, wanted: Ints
     ) -> Floats:
-        """Of M A⁻¹ for each of these `entries`: its `chosen` rows, padded with -1, and the `wanted` columns.
-
-        M is given by the starts of its rows, its columns, and a row of values for each set of factors.
-        """
+        """Of M A⁻¹ for each of these `entries`: its `chosen` rows, padded with -1, and the `wanted` columns."""
         steps, into, out_of = self._sweeps[True]
-        starts, columns, values = matrix
         found = np.zeros((*chosen.shape, len(wanted)))
-        _divide_rows(
-            steps, len(into), factors, entries, starts, into[columns], values, chosen, out_of[wanted], found
-        )
+        _divide_rows(steps, into, out_of[wanted], factors, entries, matrix, values, chosen, found)
         return found
 
 
@@ -96,62 +122,112 @@ def _pivots(sample: coo_array) -> tuple[Ints, Ints]:
 
 
 @_kernel
-def _factor(slots: Indices, products: Indices, values: Floats, factors: Floats) -> None:
-    for entry in range(len(values)):
-        f = factors[entry]
-        for item in range(len(slots)):
-            f[slots[item]] += values[entry, item]
+def _factor(
+    slots: Indices,
+    products: Indices,
+    kept: Indices,
+    work: Floats,
+    values: Floats,
+    fixed: Floats,
+    entries: Ints,
+    factors: Floats,
+) -> None:
+    """It leaves −L, −U and the inverses of the pivots, so that every step of a solve adds."""
+    size = values.shape[1]
+    for first in range(0, len(entries), _LANES):
+        count = min(_LANES, len(entries) - first)
+        work.reshape(-1)[:] = 0.0
+        for lane in range(np.uint64(count)):
+            own = values[first + np.int64(lane)]
+            for item in range(size):
+                work[slots[item], lane] -= own[item]
+            for item in range(len(fixed)):
+                work[slots[size + item], lane] -= fixed[item]
         for item in range(len(products)):
             target, left, right = products[item, 0], products[item, 1], products[item, 2]
-            f[target] = f[target] / f[left] if left == right else f[target] - f[left] * f[right]
+            if left != right:
+                add_product(work, target, work, left, work, right, _LANES)
+            else:
+                for each in range(_LANES):
+                    work[target, each] = -1 / work[target, each]
+        for each in range(count):
+            tile, place = factors[entries[first + each] // _LANES], np.uint64(entries[first + each] % _LANES)
+            for slot in range(len(kept)):
+                tile[slot, place] = work[kept[slot], each]
 
 
 @_kernel
 def _solve(
-    steps: Indices, into: Ints, out_of: Ints, factors: Floats, entries: Ints, sides: Floats, found: Floats
+    steps: Indices,
+    into: Indices,
+    out_of: Indices,
+    factors: Floats,
+    entries: Ints,
+    sides: Floats,
+    found: Floats,
 ) -> None:
-    work = np.empty(len(into))
-    for place, entry in enumerate(entries):
-        f = factors[entry]
-        for i in range(len(into)):
-            work[into[i]] = sides[place, i]
+    work, first = np.empty((2 * len(into), _LANES)), 0
+    while first < len(entries):
+        tile, last = entries[first] // _LANES, first
+        work.reshape(-1)[:] = 0.0
+        while last < len(entries) and entries[last] // _LANES == tile:
+            lane = np.uint64(entries[last] % _LANES)
+            for i in range(len(into)):
+                work[into[i], lane] = sides[last, i]
+            last += 1
+        f = factors[tile]
         for item in range(len(steps)):
-            target, factor, source = steps[item, 0], f[steps[item, 1]], steps[item, 2]
-            work[target] = work[target] / factor if target == source else work[target] - factor * work[source]
-        for i in range(len(into)):
-            found[place, i] = work[out_of[i]]
+            add_product(work, steps[item, 0], f, steps[item, 1], work, steps[item, 2], _LANES)
+        for place in range(first, last):
+            lane = np.uint64(entries[place] % _LANES)
+            for i in range(len(into)):
+                found[place, i] = work[out_of[i], lane]
+        first = last
+
+
+@_kernel
+def _multiply(matrix: SparseRows, values: Floats, entries: Ints, vectors: Floats, found: Floats) -> None:
+    starts, columns, items = matrix
+    for place in range(len(entries)):
+        own, vector = values[entries[place]], vectors[place]
+        for row in range(found.shape[1]):
+            total = 0.0
+            for item in range(starts[row], starts[row + 1]):
+                total += own[items[item]] * vector[columns[item]]
+            found[place, row] = total
 
 
 @_kernel
 def _divide_rows(
     steps: Indices,
-    size: int,
+    into: Indices,
+    wanted: Indices,
     factors: Floats,
     entries: Ints,
-    starts: Ints,
-    columns: Ints,
+    matrix: SparseRows,
     values: Floats,
     chosen: Ints,
-    wanted: Ints,
     found: Floats,
 ) -> None:
+    """Here the lanes are rows."""
+    starts, columns, items = matrix
+    room, reached = np.empty(2 * len(into) * (chosen.shape[1] + _LANES)), np.empty(2 * len(into), np.bool_)
     for place, entry in enumerate(entries):
-        count = (chosen[place] >= 0).sum()
+        f, count = factors[entry // _LANES, :, entry % _LANES], (chosen[place] >= 0).sum()
         # Whole vector registers are quicker than a remainder.
-        f, lanes = factors[entry], -(-count // 8) * 8
-        work = np.zeros((size, lanes))
+        lanes = -(-count // _LANES) * _LANES
+        room[: len(reached) * lanes], reached[:] = 0.0, False
+        work = room[: len(reached) * lanes].reshape(len(reached), lanes)
         for lane in range(count):
             for item in range(starts[chosen[place, lane]], starts[chosen[place, lane] + 1]):
-                work[columns[item], lane] += values[entry, item]
+                work[into[columns[item]], lane] += values[entry, items[item]]
+                reached[into[columns[item]]] = True
         for item in range(len(steps)):
-            target, factor, source = steps[item, 0], f[steps[item, 1]], steps[item, 2]
-            if target == source:
-                inverse = 1 / factor
+            target, source = steps[item, 0], steps[item, 2]
+            if reached[source]:
+                factor, reached[target] = f[steps[item, 1]], True
                 for lane in range(lanes):
-                    work[target, lane] *= inverse
-            else:
-                for lane in range(lanes):
-                    work[target, lane] -= factor * work[source, lane]
+                    work[target, lane] += factor * work[source, lane]
         for lane in range(count):
             for column in range(len(wanted)):
                 found[place, lane, column] = work[wanted[column], lane]

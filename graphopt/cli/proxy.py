@@ -1,0 +1,142 @@
+"""`graphopt proxy`."""
+
+import math
+import signal
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import numpy as np
+
+from ..errors import ModelError
+from ..power import read_case
+from ..power.network import Network
+from .output import check_writable, console, print_json, save
+
+try:
+    from ..power import proxy
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModelError('A proxy needs PyTorch: pip install "graphopt[layers]"') from None
+
+_MOST_ROWS, _SECONDS_BETWEEN_LINES = 12, 5.0
+
+
+def train(
+    file: Path, loads: Path | None, out: Path | None, checks: int, as_json: bool, **options: Any
+) -> bool:
+    """Whether some unseen loads got a feasible prediction, if any were tried."""
+    network, log = Network(case := read_case(file)), console(stderr=True)
+    drawing = {name: value for name in ("spread", "power_factor") if (value := options.pop(name)) is not None}
+    if loads is None:
+        known, unseen = None, proxy.sample_loads(network, checks, **drawing, seed=options["seed"] + 1)
+    elif drawing:
+        raise ModelError("--spread and --power-factor are for drawing loads, so they do not go with --loads")
+    else:
+        both = np.random.default_rng(options["seed"]).permutation(
+            proxy.read_loads(loads, network)[:2], axis=1
+        )
+        count = min(checks, both.shape[1] // 5)
+        known, unseen = (both[0, count:], both[1, count:]), (both[0, :count], both[1, :count])
+    path = (out or Path("runs", case.name)) / "proxy.json"
+    check_writable(path.parent)
+    log.print(f"Training a proxy for {case}. Ctrl-C keeps it as it stands")
+    latest, printed = proxy.TrainingProgress(0, 0.0, 0.0, math.nan, math.nan), -math.inf
+    with log.status("Solving for the mean loads") as status, _stoppable(lambda: latest.step > 0) as stop:
+
+        def show(now: proxy.TrainingProgress) -> bool:
+            nonlocal latest, printed
+            latest = now
+            line = (
+                f"{now.seconds:5.0f} s  {now.share:4.0%} done  step {now.step}  "
+                f"{now.feasible:.0%} of the loads served, at {now.cost:,.0f} $/h"
+            )
+            if log.is_terminal:
+                status.update(line)
+            elif now.seconds - printed >= _SECONDS_BETWEEN_LINES:
+                printed = now.seconds
+                log.print(line)
+            return stop.is_set()
+
+        trained = proxy.train(case, known, callback=show, **drawing, **options)
+    save({path: trained.encoded()})
+    ending = "interrupted" if stop.is_set() else "time_limit" if latest.step < options["steps"] else "trained"
+    found = None
+    if len(unseen[0]) and not stop.is_set():
+        log.print(f"Saved {path}. Comparing it with the solver on {len(unseen[0])} unseen loads")
+        found = trained.assess(*unseen)
+    if as_json:
+        summary = {"status": ending, "steps": latest.step, "seconds": latest.seconds}
+        print_json(summary | {"assessment": found, "proxy": path})
+    else:
+        console().print(f"{ending.replace('_', ' ')}: {latest.step} steps in {latest.seconds:.0f} s")
+        if found:
+            console().print(
+                f"Of {found.samples} unseen loads, {found.solvable} can be served, and {found.feasible} "
+                "predictions are feasible with no repair"
+            )
+        if found and math.isfinite(found.mean_gap):
+            console().print(
+                f"They cost {found.mean_gap:.3%} above the optimum, and {found.worst_gap:.3%} at worst"
+            )
+        console().print(f"Saved {path}")
+    return found is None or found.feasible > 0
+
+
+@contextmanager
+def _stoppable(has_begun: Callable[[], bool]) -> Iterator[Event]:
+    """Once there is something to keep, a first Ctrl-C sets the event, and a second ends the command."""
+    stop = Event()
+
+    def on_interrupt(*_: object) -> None:
+        if stop.is_set() or not has_begun():
+            raise KeyboardInterrupt
+        stop.set()
+
+    earlier = signal.signal(signal.SIGINT, on_interrupt)
+    try:
+        yield stop
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+
+
+def predict(
+    case: Path, file: Path, loads: Path | None, repair: bool, device: str, out: Path | None, as_json: bool
+) -> bool:
+    """Whether every scenario has a feasible dispatch."""
+    trained = proxy.Proxy.load(file / "proxy.json" if file.is_dir() else file, case, device)
+    network = trained.network
+    own = network.buses["Pd"].to_numpy(), network.buses["Qd"].to_numpy(), ["1"]
+    Pd, Qd, names = own if loads is None else proxy.read_loads(loads, network)
+    if out is not None:
+        check_writable(out)
+    with console(stderr=True).status(f"Predicting for {len(names)} scenarios") as status:
+        found = trained.predict(
+            Pd, Qd, repair, callback=lambda done, count: status.update(f"Repairing {done + 1} of {count}")
+        )
+    tables, counts = found.tables(names), Counter(found.status)
+    files = {out / f"{name}.csv": table.to_csv().encode() for name, table in tables.items()} if out else {}
+    save(files)
+    if as_json:
+        records = {name: table.reset_index().to_dict("records") for name, table in tables.items()}
+        overall = "feasible" if found.is_feasible.all() else "not_feasible"
+        print_json({"status": overall, "counts": counts, "files": list(files)} | records)
+        return bool(found.is_feasible.all())
+    lines = [f"{network.case}", ", ".join(f"{count} {status}" for status, count in counts.most_common())]
+    if strange := int((~found.is_familiar).sum()):
+        lines.append(
+            f"{strange} with loads beyond those of training, whose costs may be far from the optimum"
+        )
+    # Those that need attention come first.
+    shown = tables["scenarios"].iloc[np.argsort(found.is_feasible, kind="stable")[:_MOST_ROWS]]
+    forms = {"cost": "{:,.2f}".format, "mismatch": "{:.1e}".format, "violation": "{:.1e}".format}
+    lines += ["", shown.reset_index().to_string(index=False, formatters=forms), ""]  # type: ignore[call-overload]
+    lines.append(
+        f"Saved {', '.join(map(str, files))}" if files else "--out FOLDER saves the full tables as CSV."
+    )
+    console().print("\n".join(lines))
+    return bool(found.is_feasible.all())

@@ -1,0 +1,223 @@
+"""DC3: a partial answer, completed through the equalities and corrected along them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from ..errors import ModelError
+from .completion import DenseCompletion, Function, SparseCompletion, SparseJacobian, System, Tangent
+from .core import ImplicitLayer, OnFailure
+from .projections import PolytopeProjection
+
+_MOST_ROUNDS = 8
+import os
+
+REACH = float(os.environ.get("REACH", 1))
+
+
+class DC3Layer(ImplicitLayer):
+    """From z = y[partial], the y with equalities(y, x) = 0, moved along them until inequalities(y, x) ≤ 0.
+
+    An entry fails if it cannot be completed. One that cannot be corrected is returned as it stands, and
+    `feasible` tells which those are.
+
+    Args:
+        equalities, inequalities: Each takes y and x with the batch on their first axes, and returns the
+            shape (batch, rows). Row i may depend on no other row of y or x.
+        partial: The places in y of the variables that the network gives.
+        start: The y from which Newton's method starts.
+        on_failure: As for every layer: "raise" or "mask".
+        bounds: The lower and the upper bounds of y. A variable whose bounds are equal is held there.
+        scale: For each variable of z, the change that counts as 1 in the length of a correction.
+        steps: The most corrections.
+        tol: The violation at which they end. By default 1e-6, or 1e-4 in float32.
+        jacobians: Of the equalities and of the inequalities, in place of autograd's dense ones.
+    """
+
+    def __init__(
+        self,
+        equalities: Function,
+        inequalities: Function,
+        partial: Sequence[int] | ArrayLike,
+        start: ArrayLike,
+        on_failure: OnFailure = "raise",
+        *,
+        bounds: tuple[ArrayLike, ArrayLike] = (-np.inf, np.inf),
+        scale: ArrayLike = 1.0,
+        steps: int = 10,
+        tol: float | None = None,
+        jacobians: tuple[SparseJacobian, SparseJacobian] | None = None,
+    ) -> None:
+        super().__init__(on_failure)
+        start, self.partial = np.asarray(start, float), np.asarray(partial)
+        if start.ndim != 1 or not np.isfinite(start).all():
+            raise ModelError("start must be a vector of finite numbers")
+        places = self.partial.tolist() if self.partial.ndim == 1 and self.partial.dtype.kind in "iu" else []
+        if not 0 < len(places) == len(set(places) & set(range(len(start)))):
+            raise ModelError(f"partial must list different places in y, from 0 to {len(start) - 1}")
+        lower, upper = (_vector("Each of the bounds", side, len(start)) for side in bounds)
+        self._scale = _vector("scale", scale, len(places))
+        if not (lower <= upper).all() or (lower == upper)[places].any():
+            raise ModelError("No lower bound may be above its upper one, nor equal to it in `partial`")
+        if not ((self._scale > 0) & np.isfinite(self._scale)).all():
+            raise ModelError("scale must be positive")
+        self._start, sides = np.where(lower == upper, lower, start), np.array([-lower, upper])
+        side, bounded = np.nonzero(np.isfinite(sides) & (lower < upper))
+        given = np.append(places, np.flatnonzero(lower == upper))
+        self._system = System(
+            equalities, inequalities, given, len(places), bounded, 2.0 * side - 1, sides[side, bounded]
+        )
+        # Freeing a large block makes glibc keep freed memory, which would else be faulted in at each step.
+        np.empty(31 * 2**20, np.uint8)
+        self.steps, self.tol, self._jacobians = steps, tol, jacobians
+        self._projection = PolytopeProjection("mask")
+        self._completion: DenseCompletion | SparseCompletion | None = None
+        #: For each entry in the last call, by how much it breaks the inequalities or the bounds.
+        self.violations = torch.empty(0)
+
+    @property
+    def feasible(self) -> Tensor:
+        """For each entry in the last call, whether it meets all the constraints."""
+        return self.violations <= self._tolerance(self.violations)
+
+    def forward(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> Tensor:
+        """Completed, from each entry's own `start` if there is one, and corrected.
+
+        Each correction is the shortest step of z onto the linearised inequalities.
+        """
+        y, limits = self._completed(z, x, start)
+        assert self._completion is not None
+        entries = (self.solved & ~self.feasible).nonzero()[:, 0]
+        limits, binding = limits[entries], torch.zeros_like(limits[entries], dtype=torch.bool)
+        for _ in range(self.steps):
+            if not len(entries):
+                break
+            here, data = y[entries], x[entries]
+            tangent = self._completion.tangent(here, data)
+            steps, moves, binding = self._step(tangent, limits, binding)
+            values = self._values(here[:, self.partial] + steps)
+            there, failures = self._completion.complete(
+                (here + moves).detach(), values, data, self._tolerance(z) / 100, tangent
+            )
+            moved = torch.ones(len(entries), dtype=torch.bool, device=y.device)
+            moved[list(failures)] = False
+            entries, there, binding = entries[moved], there[moved], binding[moved]
+            y, limits = y.index_copy(0, entries, there), self._system.limits(there, x[entries])
+            self.violations[entries] = _worst(limits)
+            going = ~self.feasible[entries]
+            entries, limits, binding = entries[going], limits[going], binding[going]
+        return y
+
+    def complete(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> Tensor:
+        """With no correction."""
+        return self._completed(z, x, start)[0]
+
+    def loss(self, objective: Function, z: Tensor, x: Tensor, weight: float = 1.0) -> Tensor:
+        """For each entry: the completed answer's objective, plus `weight` times half its correction's square.
+
+        The corrected point counts as a constant. The best z lies beyond the limits that bind, by 1 / `weight`
+        of the objective's slope, and its correction is the optimum. A masked entry is drawn towards `start`.
+        """
+        y, limits = self._completed(z, x)
+        assert self._completion is not None
+        solved = self.solved
+        steps = torch.where(solved[:, None], 0.0, z.new_tensor(self._start[self.partial]) - z.detach())
+        if len(entries := (solved & ~self.feasible).nonzero()[:, 0]):
+            with torch.no_grad():
+                tangent = self._completion.tangent(y[entries], x[entries])
+                steps[entries] = self._step(tangent, limits[entries], limits[entries] > 0)[0]
+        distances = ((z - z.detach() - steps) / z.new_tensor(self._scale)).square().sum(dim=1)
+        costs = objective(y[solved], x[solved])
+        if costs.shape != distances[solved].shape:
+            raise ModelError(f"objective must return one number for each entry, not {tuple(costs.shape)}")
+        return z.new_zeros(len(z)).masked_scatter(solved, costs) + weight / 2 * distances
+
+    def _tolerance(self, like: Tensor) -> float:
+        return self.tol if self.tol is not None else 1e-6 if like.dtype == torch.float64 else 1e-4
+
+    def _values(self, z: Tensor) -> Tensor:
+        held = z.new_tensor(self._start[self._system.given[len(self.partial) :]])
+        return torch.hstack([z, held.expand(len(z), -1)])
+
+    def _completed(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """y, and the values of its limits."""
+        if z.ndim != 2 or z.shape[1] != len(self.partial) or not len(z) or x.shape[:1] != z.shape[:1]:
+            raise ModelError(
+                f"z must have the shape (batch, {len(self.partial)}), and x the same batch, "
+                f"not {tuple(z.shape)} and {tuple(x.shape)}"
+            )
+        shared = z.new_tensor(self._start).expand(len(z), -1)
+        if (start := shared if start is None else start.detach()).shape != shared.shape:
+            raise ModelError(f"start must have the shape {tuple(shared.shape)}, not {tuple(start.shape)}")
+        if self._completion is None:
+            self._completion = self._prepared(shared[:1], x[:1].detach())
+        y, failures = self._completion.complete(start, self._values(z), x, self._tolerance(z) / 100)
+        failed = torch.tensor(list(failures), dtype=torch.long, device=z.device)
+        # A failed entry's zeros may be outside the functions' domain, and NaN would reach shared gradients.
+        limits = self._system.limits(y.index_copy(0, failed, shared[failed]), x)
+        self.violations = _worst(limits).index_fill(0, failed, torch.inf)
+        return self._settled([y.index_fill(0, failed, 0.0)], failures, True)[0], limits
+
+    def _prepared(self, start: Tensor, x: Tensor) -> DenseCompletion | SparseCompletion:
+        system, size = self._system, start.shape[1]
+        for name in "equalities", "inequalities":
+            found = getattr(system, name)(start, x)
+            if not isinstance(found, Tensor) or found.ndim != 2 or len(found) != 1:
+                raise ModelError(f"{name} must return a tensor of the shape (batch, rows)")
+        if (count := system.equalities(start, x).shape[1]) != size - len(system.given):
+            raise ModelError(f"{count} equalities cannot complete {size - len(system.given)} variables")
+        if self._jacobians is None:
+            return DenseCompletion(system, size)
+        return SparseCompletion(system, start, x, self._jacobians, system.limits(start, x).shape[1])
+
+    def _step(self, tangent: Tangent, limits: Tensor, likely: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of z and of y, and the limits that it ends on. Rows join the problem as a trial step breaks them."""
+        scale, tol = limits.new_tensor(self._scale), self._tolerance(limits)
+        entries, chosen = torch.arange(len(limits), device=limits.device), likely | (limits > 0)
+        steps = limits.new_zeros(len(limits), len(scale))
+        moves, binding = limits.new_zeros(len(limits), len(self._start)), torch.zeros_like(chosen)
+        for _ in range(_MOST_ROUNDS):
+            places = _packed(chosen)
+            rows = tangent.rows(entries, places) * scale
+            excess = torch.where(places >= 0, limits[entries[:, None], places], -1.0)
+            found = self._projection(torch.zeros_like(scale), rows, -excess)
+            if (conflicts := ~self._projection.solved).any():
+                found = found.index_put((conflicts,), _descent(rows[conflicts], excess[conflicts]))
+            steps = steps.index_copy(0, entries, found * scale)
+            moves[entries], changes = tangent.moves(entries, (found * scale).detach())
+            after = limits[entries].detach() + changes.detach()
+            binding[entries] = chosen & (after > -tol)
+            broken = ~chosen & (after > tol / 2)
+            if not (going := broken.any(dim=1) & ~conflicts).any():
+                break
+            entries, chosen = entries[going], (chosen | (after + REACH * changes.detach() > 0))[going]
+        return steps, moves, binding
+
+
+def _vector(name: str, given: Any, length: int) -> Any:
+    if (values := np.asarray(given, float)).shape not in ((), (length,)):
+        raise ModelError(f"{name} must be one number or {length}, not of the shape {values.shape}")
+    return np.full(length, values)
+
+
+def _worst(limits: Tensor) -> Tensor:
+    return torch.nn.functional.pad(limits.detach(), (0, 1)).amax(dim=1).nan_to_num(torch.inf, torch.inf)
+
+
+def _packed(mask: Tensor) -> Tensor:
+    """The places that are marked in each row, padded with -1."""
+    counts = mask.sum(dim=1, keepdim=True)
+    used = torch.arange(max(1, int(counts.max())), device=mask.device) < counts
+    return torch.full(used.shape, -1, device=mask.device).masked_scatter(used, mask.nonzero()[:, 1])
+
+
+def _descent(rows: Tensor, excess: Tensor) -> Tensor:
+    """Where the linearised limits conflict: the best step down the gradient of their squared violation."""
+    rows = (rows * (excess > 0)[..., None]).nan_to_num(0.0, 0.0, 0.0)
+    gradient = (rows * excess.nan_to_num(0.0, 0.0, 0.0)[..., None]).sum(dim=1)
+    curvature = (rows @ gradient[..., None]).square().sum(dim=1)
+    return -gradient * gradient.square().sum(dim=1, keepdim=True) / curvature.clamp(min=1e-30)

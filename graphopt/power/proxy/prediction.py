@@ -1,0 +1,72 @@
+"""What a proxy returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ...solvers.arrays import Bools, Floats
+from ..network import Network
+
+FEASIBLE, REPAIRED, UNREPAIRABLE, VIOLATED = "feasible", "repaired", "unrepairable", "violated"
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """A row for each set of loads. Columns follow `network.buses` or `network.generators`."""
+
+    network: Network
+    #: "feasible" as predicted; "repaired" by the solver; "unrepairable" if that failed too; or "violated"
+    #: if no repair was asked for. The last two keep the prediction, which is NaN if it has no power flow.
+    status: NDArray[np.object_]
+    #: In $/h.
+    cost: Floats
+    #: The largest of the equalities, and of the limits, per unit or in radians.
+    mismatch: Floats
+    violation: Floats
+    #: Whether every load is within the range that it had in training, or a tenth of that range beyond.
+    is_familiar: Bools
+    #: Per unit, degrees, MW and MVAr.
+    Vm: Floats
+    Va: Floats
+    Pg: Floats
+    Qg: Floats
+
+    @property
+    def is_feasible(self) -> Bools:
+        return np.isin(self.status, [FEASIBLE, REPAIRED])
+
+    def tables(self, names: Sequence[Any] | None = None) -> dict[str, pd.DataFrame]:
+        """By scenario, numbered from 1 unless they have `names`. Every row carries its scenario's status."""
+        index = pd.Index(range(1, len(self.cost) + 1) if names is None else names, name="scenario")
+        figures = {name: getattr(self, name) for name in ("status", "cost", "mismatch", "violation")}
+
+        def table(element: str, numbers: Any, **columns: Any) -> pd.DataFrame:
+            rows = pd.MultiIndex.from_product([index, numbers], names=["scenario", element])
+            columns = {"status": self.status[:, None]} | columns
+            shape = len(index), len(numbers)
+            return pd.DataFrame(
+                {key: np.broadcast_to(item, shape).ravel() for key, item in columns.items()}, rows
+            )
+
+        units = self.network.generators
+        return {
+            "scenarios": pd.DataFrame(figures | {"familiar": self.is_familiar}, index),
+            "generators": table("generator", units.index, bus=units["bus"], Pg=self.Pg, Qg=self.Qg),
+            "buses": table("bus", self.network.buses.index, Vm=self.Vm, Va=self.Va),
+        }
+
+
+class Assessment(NamedTuple):
+    """A proxy beside the solver, with no repairs."""
+
+    samples: int
+    #: Those that the solver or the proxy found a dispatch for, and those that the proxy did.
+    solvable: int
+    feasible: int
+    #: Of a feasible prediction's cost above the solver's, as a share of that.
+    mean_gap: float
+    worst_gap: float

@@ -1,0 +1,117 @@
+"""The format of proxy.json."""
+
+import base64
+import hashlib
+import json
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ...errors import ModelError
+from ..network import Network
+from .guess import Guess
+
+FORMAT_VERSION = 1
+LARGEST_FILE = 2**30
+_COLUMNS = {
+    "buses": ["Gs", "Bs", "Vmin", "Vmax"],
+    "generators": ["bus", "Pmin", "Pmax", "Qmin", "Qmax"],
+    "branches": ["from_bus", "to_bus", "r", "x", "b", "rateA", "tap", "shift", "angmin", "angmax"],
+}
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    format: Literal["graphopt-proxy"]
+    format_version: Literal[1]
+    case: str
+    fingerprints: dict[str, str]
+    width: int = Field(gt=0, lt=2**20)
+    #: Little-endian, in base 64. The case and the width give their shapes.
+    arrays: dict[str, str]
+    checksum: str = ""
+
+    def digest(self) -> str:
+        return _digest(self.model_dump(exclude={"checksum"}))
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _fingerprints(network: Network) -> dict[str, str]:
+    """Of all that the optimum depends on, but for the loads."""
+    case, units = network.case, network.generators.index - 1
+    parts = {
+        name: (getattr(network, name)[columns].reset_index().to_numpy(float) + 0.0).tolist()
+        for name, columns in _COLUMNS.items()
+    }
+    parts["costs"] = [[costs[unit] for unit in units] for costs in (case.costs, case.reactive_costs) if costs]
+    parts["references"] = list(network.buses["Va"][network.is_reference].items())
+    parts["baseMVA"] = case.base_mva
+    return {name: _digest(part) for name, part in parts.items()}
+
+
+def encode(network: Network, guess: Guess) -> bytes:
+    arrays = {name: tensor.cpu().numpy() for name, tensor in guess.state_dict().items()}
+    file = _File(
+        format="graphopt-proxy",
+        format_version=1,
+        case=network.case.name,
+        fingerprints=_fingerprints(network),
+        width=guess.first.out_features,
+        arrays={
+            name: base64.b64encode(array.astype(f"<f{array.itemsize}").tobytes()).decode()
+            for name, array in arrays.items()
+        },
+    )
+    file.checksum = file.digest()
+    return file.model_dump_json(indent=1).encode()
+
+
+def read(path: Path, network: Network) -> Guess:
+    file = _validated(path)
+    if different := [key for key, own in _fingerprints(network).items() if file.fingerprints.get(key) != own]:
+        raise ModelError(
+            f"{path} was trained for {file.case}, whose {', '.join(different)} are not those of "
+            f"this {network.case.name}. Only the loads may differ"
+        )
+    with torch.device("meta"):
+        guess = Guess(n := 2 * len(network.buses), file.width, n + 2 * len(network.generators))
+    tensors = {}
+    for name, empty in guess.state_dict().items():
+        try:
+            array = np.frombuffer(base64.b64decode(file.arrays[name], validate=True), f"<f{empty.itemsize}")
+            tensors[name] = torch.tensor(array.reshape(empty.shape))
+        except (KeyError, ValueError):
+            raise ModelError(f"{path} has no {name} of the shape {tuple(empty.shape)}") from None
+        if not np.isfinite(array).all():
+            raise ModelError(f"{path} has a {name} that is not finite")
+    guess.load_state_dict(tensors, assign=True)
+    return guess
+
+
+def _validated(path: Path) -> _File:
+    if path.stat().st_size > LARGEST_FILE:
+        raise ModelError(f"{path} is larger than {LARGEST_FILE >> 20} MB, the limit for a proxy")
+    try:
+        raw = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not a proxy's JSON, or is cut short: {error}") from None
+    if not isinstance(raw, dict) or raw.get("format") != "graphopt-proxy":
+        raise ModelError(f"{path} is not a proxy. `graphopt proxy train` makes one")
+    if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
+        raise ModelError(f"{path} has the format version {version}, which needs a newer graphopt")
+    try:
+        file = _File.model_validate(raw)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise ModelError(f"{path} is not a valid proxy. At {place}: {first['msg']}") from None
+    if file.checksum != file.digest():
+        raise ModelError(f"{path} was edited or damaged after it was saved: its checksum does not match")
+    return file
