@@ -70,9 +70,10 @@ class IpoptSolver(Solver):
 
     def _run(self, nlp: BlockNLP, cold: Floats, warm: WarmStart | None, monitor: Monitor) -> Result:
         options = dict(_DEFAULTS)
-        if (nlp.fragile & (np.isfinite(nlp.lower) | np.isfinite(nlp.upper))).any():
-            # A relaxed bound would let a root or a logarithm leave its domain.
-            options["bound_relax_factor"] = 0.0
+        # A relaxed bound would let a root or a logarithm leave its domain.
+        shares = np.where(nlp.fragile, 0.0, Point(nlp, cold).bound_relaxations())
+        bounded = np.isfinite(nlp.lower) | np.isfinite(nlp.upper)
+        options["bound_relax_factor"] = 1e-8 * float(shares[bounded].min(initial=1.0))
         if warm is not None:
             options |= _warm_options(warm)
         options |= self.options

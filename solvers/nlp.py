@@ -181,6 +181,19 @@ class Point:
             batch.add_rows(norms, local)
         return self.nlp.sum_constraints(norms)
 
+    def bound_relaxations(self) -> Floats:
+        """The share of the usual amount by which each variable's bounds may be widened during a solve.
+
+        It is put back inside them at the end, which must not upset an equality that is steep in it.
+        """
+        steepness, equal = np.zeros(len(self.x)), (self.nlp.row_lower == self.nlp.row_upper).astype(float)
+        for batch, jacobian in self.jacobians():
+            sweep = batch.model.jacobian_product.transposed
+            batch.add_columns(
+                steepness, sweep.times(np.abs(jacobian), batch.rows(equal), batch.model.n_columns)
+            )
+        return 1 / np.fmin(np.fmax(self.nlp.sum_variables(steepness) / 100, 1.0), 1e3)
+
     def is_near_feasible_for_its_size(self) -> bool:
         """False if some constraint would stay violated however the variables moved, on their own scale."""
         reach = self.row_gradient_norms() * self.nlp.comm.norm(self.x) + 1e-4

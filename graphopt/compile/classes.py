@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import networkx as nx
 import numpy as np
 
 from ..errors import ModelError
@@ -102,9 +101,11 @@ def _hub(nodes: Nodes, in_scenarios: Bools) -> int:
         rows, touched = item.rows[0], node_of[item.leaves]
         keys.append((rows * n_nodes + touched)[(rows >= nodes.first_link) & (touched >= 0)])
     links, ends = np.divmod(distinct(*keys), n_nodes)
-    graph: nx.Graph[int] = nx.Graph()
-    graph.add_edges_from(np.unique(ends[np.bincount(links)[links] == 2].reshape(-1, 2), axis=0).tolist())
-    for node in np.unique(nodes.node_of[in_scenarios]).tolist():
-        graph.add_edges_from([(node, n_nodes + 2 * node), (node, n_nodes + 2 * node + 1)])
-    ranked = sorted(graph.degree, key=lambda entry: -entry[1])
-    return ranked[0][0] if len(ranked) > 1 and ranked[0][1] > ranked[1][1] else -1
+    pairs = ends[np.bincount(links)[links] == 2].reshape(-1, 2)
+    edges = distinct(pairs[:, 0] * n_nodes + pairs[:, 1])
+    degrees = np.bincount(np.append(*np.divmod(edges, n_nodes)), minlength=n_nodes)
+    degrees[np.unique(nodes.node_of[in_scenarios])] += 2
+    second, first = np.sort(np.append(degrees, int(in_scenarios.any())))[-2:]
+    # In a mesh, some node has the most by chance.
+    margin = 2 if len(edges) > np.count_nonzero(degrees) and not in_scenarios.any() else 1
+    return int(degrees.argmax()) if first > margin * second else -1

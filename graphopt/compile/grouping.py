@@ -50,7 +50,11 @@ def grouped(
     if loose > max(_SMALL_BORDER, _SMALL_SHARE * sizes.sum()):
         cut = cut_at(labels := _subtrees(neighbours, sizes))
         lopsided = np.bincount(labels, sizes).max() > 1.2 * sizes.sum() / n_ranks
-        if lopsided or cut.border_size - n_pinned > max(_SMALL_BORDER, loose / 4):
+        if (
+            lopsided
+            or cut.border_size - n_pinned > max(_SMALL_BORDER, loose / 4)
+            or (not has_hub and _is_irregular(cut))
+        ):
             return cut_at(_even_parts(neighbours, sizes, n_ranks))
 
     block_sizes = np.append(np.bincount(labels, sizes, len(labels)), 0)
@@ -62,6 +66,11 @@ def grouped(
     merged = np.flatnonzero(np.isin(labels, np.concatenate(minor)))
     labels[merged] = len(labels) + _even_parts(neighbours[merged][:, merged], sizes[merged], n_ranks)
     return cut_at(labels)
+
+
+def _is_irregular(cut: Cut) -> bool:
+    """Then small blocks gain nothing from being factored together."""
+    return 2 * sum(len(blocks) == 1 for blocks in cut.alike) > sum(map(len, cut.alike))
 
 
 def _subtrees(neighbours: csr_array, sizes: Floats) -> Ints:

@@ -38,6 +38,7 @@ def trace_all(
     for unit, hint in enumerate(hints):
         similar[hint, len(units[unit])].append(unit)
     for waiting in similar.values():
+        alone: list[int] = []
         while len(waiting) >= _FEWEST:
             leader, left = waiting[0], []
             code = traced(leader)[0]
@@ -51,10 +52,13 @@ def trace_all(
                         [column[place] for place in kept] if unlike else column[1:] for column in leaves
                     ]
                     yield code, [chunk[place - 1] for place in kept], columns
-            rare, waiting = len(left) > 0.9 * len(waiting), left
-            if rare:
-                break
-        for unit in waiting:
+                if len(left) > 0.9 * (start + len(chunk)):
+                    # This code is rare, and those that follow may have a common one.
+                    alone += left[:_AT_ONCE]
+                    left = left[_AT_ONCE:] + waiting[start + _AT_ONCE :]
+                    break
+            waiting = left
+        for unit in alone + waiting:
             code, objects = traced(unit)
             yield code, [unit], [(leaf,) for leaf in objects]
 

@@ -99,7 +99,9 @@ class NodeReader:
 
         named: list[Any] = []
         fixed: list[Any] = []
-        hints = n_variables.tolist() + [-1] * (len(units) - len(nodes))
+        hints = n_variables.tolist() + [
+            len(getattr(bodies[0], "args", ())) for bodies, _ in read[len(nodes) :]
+        ]
         self._form, parameters, smooth = self._traced(
             [expressions for expressions, _ in read], hints, named, fixed
         )

@@ -12,6 +12,8 @@ from pyomo.core.base.component import ComponentBase
 from ..errors import ModelError
 from ..solvers.arrays import Floats
 
+_kinds: dict[type, str] = {}
+
 
 def reusable(item: Any) -> Any:
     """An iterator, such as `variable.values()`, as a list."""
@@ -58,17 +60,25 @@ def paired(first: Any, second: Any, what: str) -> list[tuple[Any, Any]]:
     return list(zip(left, right, strict=True))
 
 
-def variables_in(expression: Any) -> Iterator[Any]:
+def variables_in(*expressions: Any) -> Iterator[Any]:
     """As Pyomo's `identify_variables`, whose set-up costs several times the walk of a short link."""
-    pending, seen = [expression], set()
+    pending, seen = list(expressions), set()
     while pending:
         node = pending.pop()
-        if node.__class__ not in native_types and id(node) not in seen:
+        if (kind := _kinds.get(node.__class__)) is None:
+            kind = _kinds[node.__class__] = _kind(node)
+        if kind and id(node) not in seen:
             seen.add(id(node))
-            if node.is_expression_type():
-                pending += node.args
-            elif node.is_variable_type():
+            if kind == "variable":
                 yield node
+            else:
+                pending += node.args
+
+
+def _kind(node: Any) -> str:
+    if node.__class__ in native_types:
+        return ""
+    return "expression" if node.is_expression_type() else "variable" if node.is_variable_type() else ""
 
 
 def attach(parent: Any, name: str, component: Any) -> Any:

@@ -114,7 +114,7 @@ def link(parts: Parts, relations: Any, name: str | None) -> Any:
             )
         if getattr(relation, "strict", False) not in (False, (False, False)):
             raise ModelError(f"A link needs <= or >=, not the strict inequality {relation}")
-        check_variables(parts, variables_in(relation), "A link")
+    check_variables(parts, variables_in(*listed), "A link")
     if name is None:
         links = list(map(parts.unnamed_links.add, listed))
     else:

@@ -192,7 +192,7 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
     """Each with the number of its first line."""
     text = _NOISE.sub(
         lambda found: found[1] or (_JOINED if found[2] else "\n" * found[0].count("\n")),
-        text.replace(_JOINED, " "),
+        text.replace(_JOINED, " ").replace("\xa0", " "),
     )
     line, position = 1, 0
     for found in _STATEMENT.finditer(text):

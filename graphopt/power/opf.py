@@ -8,19 +8,21 @@ import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
 from pyomo.common.gc_manager import PauseGC
+from pyomo.core.expr import SumExpression
 
 from ..errors import ModelError
-from ..graph import ModelGraph
+from ..graph import ModelGraph, Solution
 from ..solvers.arrays import Floats
 from .case import Case, Cost, read_case
 from .network import End, Network
 from .results import OPFResult
+from .start import calm_voltages
 
 
 class OPF:
-    """Each node `graph["bus"][id]` has its voltage, its generators, and the power into its branches.
+    """Each node `graph["bus"][id]` has its voltage, its load and its generators.
 
-    Those powers are tied to the voltages by links. All are per unit, and the objective is in $/h.
+    Links balance the buses' powers and limit the branches. Powers are per unit, and the objective in $/h.
     """
 
     def __init__(self, case: Case | str | PathLike[str]) -> None:
@@ -31,15 +33,17 @@ class OPF:
         with PauseGC():
             self._nodes = list(self.graph.add_nodes("bus", self.network.buses.index.tolist()).values())
             self._add_buses()
-            self._add_branches()
-        #: The variables, in the order of the network's buses and of its generators.
-        self.magnitudes, self.angles = (
-            [getattr(node, name) for node in self._nodes] for name in ("magnitude", "angle")
-        )
-        units = list(zip(self.network.generator_buses.tolist(), self.network.generators.index, strict=True))
-        self.real_outputs, self.reactive_outputs = (
-            [self._nodes[place].output[number, kind] for place, number in units] for kind in "PQ"
-        )
+            #: The variables, in the order of the network's buses and of its generators.
+            self.magnitudes, self.angles = (
+                [getattr(node, name) for node in self._nodes] for name in ("magnitude", "angle")
+            )
+            units = list(
+                zip(self.network.generator_buses.tolist(), self.network.generators.index, strict=True)
+            )
+            self.real_outputs, self.reactive_outputs = (
+                [self._nodes[place].output[number, kind] for place, number in units] for kind in "PQ"
+            )
+            self._add_links()
 
     def set_loads(self, Pd: ArrayLike, Qd: ArrayLike) -> None:
         """In MW and MVAr, in the order of the network's buses."""
@@ -48,82 +52,37 @@ class OPF:
             for name, given in (("Pd", Pd), ("Qd", Qd))
         ]
         for node, real, reactive in zip(self._nodes, *(row.tolist() for row in loads), strict=True):
-            node.load["P"], node.load["Q"] = real, reactive
+            node.real_load.value, node.reactive_load.value = real, reactive
 
     def start_from(self, Vm: ArrayLike, Va: ArrayLike, Pg: ArrayLike, Qg: ArrayLike) -> None:
         """In the units and the order of a result's tables."""
-        network, base, n_buses, n_units = (
-            self.network,
-            self.case.base_mva,
-            len(self._nodes),
-            len(self.real_outputs),
-        )
+        base, n_buses, n_units = self.case.base_mva, len(self._nodes), len(self.real_outputs)
         magnitudes, angles = _numbers("Vm", Vm, n_buses), np.radians(_numbers("Va", Va, n_buses))
         outputs = np.append(_numbers("Pg", Pg, n_units), _numbers("Qg", Qg, n_units)) / base
-        flows = [
-            self._nodes[place].flow[number, kind]
-            for kind in "PQ"
-            for places in network.ends.tolist()
-            for place, number in zip(places, network.branches.index, strict=True)
-        ]
-        variables = self.magnitudes + self.angles + self.real_outputs + self.reactive_outputs + flows
-        values = np.concatenate(
-            [
-                magnitudes,
-                angles,
-                outputs,
-                np.ravel(network.admittances.powers(magnitudes, angles, network.ends)),
-            ]
-        )
+        variables = self.magnitudes + self.angles + self.real_outputs + self.reactive_outputs
+        values = np.concatenate([magnitudes, angles, outputs])
         for variable, value in zip(variables, values.tolist(), strict=True):
             if not variable.fixed:
                 variable.set_value(value, skip_validation=True)
 
     def _add_buses(self) -> None:
         network, base = self.network, self.case.base_mva
-        units, ends = defaultdict(list), defaultdict(list)
+        units = defaultdict(list)
         for place, unit in zip(
             network.generator_buses.tolist(), network.generators.itertuples(), strict=True
         ):
             units[place].append(unit)
-        for number, rating, *places in zip(
-            network.branches.index, network.ratings.tolist(), *network.ends.tolist(), strict=True
-        ):
-            for place in places:
-                ends[place].append((number, rating))
-        references = np.radians(network.buses["Va"].to_numpy())[network.is_reference]
-        starts = np.zeros(network.islands.max() + 1)
-        starts[network.islands[network.is_reference]] = references
+        magnitudes, angles = (values.tolist() for values in calm_voltages(network))
         bus: Any
         for place, (node, bus) in enumerate(zip(self._nodes, network.buses.itertuples(), strict=True)):
-            node.magnitude = pyo.Var(
-                bounds=(bus.Vmin, bus.Vmax), initialize=min(max(1.0, bus.Vmin), bus.Vmax)
-            )
-            node.angle = pyo.Var(initialize=float(starts[network.islands[place]]))
+            node.magnitude = pyo.Var(bounds=(bus.Vmin, bus.Vmax), initialize=magnitudes[place])
+            node.angle = pyo.Var(initialize=angles[place])
             if network.is_reference[place]:
                 node.angle.fix(float(np.radians(bus.Va)))
-            node.load = pyo.Param("PQ", mutable=True, initialize={"P": bus.Pd / base, "Q": bus.Qd / base})
-            node.flow = pyo.Var(
-                [(number, kind) for number, _ in ends[place] for kind in "PQ"], initialize=0.0
-            )
-            surplus = {kind: -sum(node.flow[number, kind] for number, _ in ends[place]) for kind in "PQ"}
-            for kind, shunt in ("P", -bus.Gs), ("Q", bus.Bs):
-                surplus[kind] += shunt / base * node.magnitude**2 if shunt or not ends[place] else 0
+            node.real_load = pyo.Param(mutable=True, within=pyo.Reals, initialize=bus.Pd / base)
+            node.reactive_load = pyo.Param(mutable=True, within=pyo.Reals, initialize=bus.Qd / base)
             if units[place]:
                 self._add_generators(node, units[place])
-                surplus = {
-                    kind: sum(node.output[unit.Index, kind] for unit in units[place]) + surplus[kind]
-                    for kind in "PQ"
-                }
-            node.balance = pyo.Constraint(
-                "PQ", rule={kind: surplus[kind] == node.load[kind] for kind in "PQ"}
-            )
-            limits = {
-                number: node.flow[number, "P"] ** 2 + node.flow[number, "Q"] ** 2 <= rating**2
-                for number, rating in ends[place]
-                if rating < np.inf
-            }
-            node.rating = pyo.Constraint(list(limits), rule=limits)
 
     def _add_generators(self, node: Any, units: list[Any]) -> None:
         case, base = self.case, self.case.base_mva
@@ -165,29 +124,52 @@ class OPF:
         if rows:
             node.generation = pyo.Constraint(range(len(rows)), rule=dict(enumerate(rows)))
 
-    def _add_branches(self) -> None:
-        network, flows, angles = self.network, {}, {}
+    def _add_links(self) -> None:
+        network, ratings, differences = self.network, {}, {}
+        magnitudes, angles = self.magnitudes, self.angles
+        squares = [magnitude**2 for magnitude in magnitudes]
+        # A bus's shunt and its own share of each branch make one term.
+        shunts = network.buses[["Gs", "Bs"]].to_numpy().T / self.case.base_mva
+        for total, own in zip(shunts, network.admittances[:2], strict=True):
+            np.add.at(total, network.ends, own)
+        #: By bus and kind: the terms of what leaves it.
+        drawn = [
+            [[part] for part in End(g, b, 0, 0).power(square, 0, 0)]
+            for g, b, square in zip(*shunts.tolist(), squares, strict=True)
+        ]
         admittances = np.array(network.admittances).transpose(2, 1, 0).tolist()
-        for number, places, ends, limits in zip(
+        for number, (first, second), ends, rating, limits in zip(
             network.branches.index,
             network.ends.T.tolist(),
             admittances,
+            network.ratings.tolist(),
             network.angle_limits.T.tolist(),
             strict=True,
         ):
-            first, second = (self._nodes[place] for place in places)
-            product, difference = first.magnitude * second.magnitude, first.angle - second.angle
-            real, imaginary = product * pyo.cos(difference), product * pyo.sin(difference)
-            for side, node, end, sine in (
-                ("from", first, ends[0], imaginary),
-                ("to", second, ends[1], -imaginary),
-            ):
-                for kind, power in zip("PQ", End(*end).power(node.magnitude**2, real, sine), strict=True):
-                    flows[number, side, kind] = power - node.flow[number, kind] == 0
+            # Both ends are written alike, so that buses of one degree compile as one.
+            for side, place, other, end in ("to", second, first, ends[1]), ("from", first, second, ends[0]):
+                product, difference = magnitudes[place] * magnitudes[other], angles[place] - angles[other]
+                P, Q = End(*end).power(0, product * pyo.cos(difference), product * pyo.sin(difference))
+                drawn[place][0].append(P)
+                drawn[place][1].append(Q)
+                if rating < np.inf:
+                    own_P, own_Q = End(*end).power(squares[place], 0, 0)
+                    ratings[number, side] = ((own_P + P) ** 2 + (own_Q + Q) ** 2) / rating**2 <= 1
             if limits != [-np.inf, np.inf]:
-                angles[number] = (limits[0], difference, limits[1])
-        self.graph.link(flows, name="flow")
-        self.graph.link(angles, name="angle")
+                differences[number] = (limits[0], difference, limits[1])
+        for place, P, Q in zip(
+            network.generator_buses.tolist(), self.real_outputs, self.reactive_outputs, strict=True
+        ):
+            drawn[place][0].append(-P)
+            drawn[place][1].append(-Q)
+        balances = {
+            (number, kind): SumExpression(terms) == -load
+            for number, node, both in zip(network.buses.index, self._nodes, drawn, strict=True)
+            for kind, terms, load in zip("PQ", both, (node.real_load, node.reactive_load), strict=True)
+        }
+        self.balances = list(self.graph.link(balances, name="balance").values())
+        self.graph.link(ratings, name="rating")
+        self.graph.link(differences, name="angle")
 
     def by_area(self) -> ModelGraph:
         """The graph with a subgraph for each area."""
@@ -195,7 +177,17 @@ class OPF:
 
     def solve(self, solver: Any = None, **options: Any) -> OPFResult:
         """It takes the arguments of `ModelGraph.solve`."""
-        return OPFResult.of(self.network, self.graph, self.graph.solve(solver, **options))
+        return self.result_of(self.graph.solve(solver, **options))
+
+    def result_of(self, solution: Solution) -> OPFResult:
+        """For a solution of the graph, which may have been partitioned or added to."""
+        prices = (
+            -solution.dual(self.balances).reshape(-1, 2).T
+            if solution.has_duals
+            else np.full((2, len(self._nodes)), np.nan)
+        )
+        values = map(solution.value, (self.magnitudes, self.angles, self.real_outputs, self.reactive_outputs))
+        return OPFResult.of(self.network, solution, prices, *values)
 
 
 def _numbers(name: str, given: ArrayLike, count: int) -> Floats:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..graph import ModelGraph, Solution
+from ..graph import Solution
 from ..solvers.arrays import Floats
 from .network import Network
 
@@ -37,32 +37,15 @@ class OPFResult:
         return {name: getattr(self, name) for name in ("buses", "generators", "branches", "limits")}
 
     @classmethod
-    def of(cls, network: Network, graph: ModelGraph, solution: Solution) -> "OPFResult":
-        base, nodes = network.case.base_mva, list(graph["bus"].values())
-
-        def powers(name: str, places: Any, numbers: Any) -> Floats:
-            items = [
-                getattr(nodes[place], name)[number, kind]
-                for place, number in zip(places.tolist(), numbers, strict=True)
-                for kind in "PQ"
-            ]
-            return np.asarray(base * solution.value(items).reshape(-1, 2).T)
-
-        magnitudes, angles = (
-            solution.value([getattr(node, name) for node in nodes]) for name in ("magnitude", "angle")
-        )
-        balances = [node.balance[kind] for node in nodes for kind in "PQ"]
-        prices = (
-            solution.dual(balances).reshape(-1, 2).T / base
-            if solution.has_duals
-            else np.full((2, len(nodes)), np.nan)
-        )
+    def of(cls, network: Network, solution: Solution, prices: Floats, *values: Floats) -> "OPFResult":
+        """From the real and reactive prices, and the magnitudes, angles and two outputs, all per unit."""
+        base, (magnitudes, angles, real, reactive) = network.case.base_mva, values
+        P, Q = base * real, base * reactive
         buses = network.buses[["area"]].assign(
-            Vm=magnitudes, Va=np.degrees(angles), price=prices[0], reactive_price=prices[1]
+            Vm=magnitudes, Va=np.degrees(angles), price=prices[0] / base, reactive_price=prices[1] / base
         )
-        P, Q = powers("output", network.generator_buses, network.generators.index)
         generators = network.generators[["bus"]].assign(Pg=P, Qg=Q)
-        (Pf, Qf), (Pt, Qt) = (powers("flow", places, network.branches.index) for places in network.ends)
+        (Pf, Pt), (Qf, Qt) = base * np.array(network.admittances.powers(magnitudes, angles, network.ends))
         apparent = np.maximum(np.hypot(Pf, Qf), np.hypot(Pt, Qt))
         loading = np.where(network.ratings < np.inf, apparent / base / network.ratings, np.nan)
         branches = network.branches[["from_bus", "to_bus"]].assign(

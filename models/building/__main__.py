@@ -1,16 +1,12 @@
 """python -m graphopt.models.building [LOGS [WEATHER]]"""
 
-import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
-from graphopt import GraphoptError, ModelError
-from graphopt.files import write_atomically
+from graphopt import ModelError
+from graphopt.models.command import check_writable, console, progress_bars, reported, save
 
 from .first_order import published_first_order
 from .limits import Limits
@@ -55,24 +51,16 @@ def main(
     out: Annotated[Path, typer.Option(help="The folder for the plot and the scores.")] = Path("building"),
 ) -> None:
     """Fit a building to its logs, and compare a thermostat, MPC and a projected policy on it."""
-    console, notes = (
-        Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        for stderr in (False, True)
-    )
-    try:
-        if find_spec("torch") is None:
-            raise ModelError('This study needs PyTorch: pip install "graphopt[studies]"')
+    with reported():
         limits = Limits(occupied, vacant, supply)
         if published_model and supply != Limits.supply:
             raise ModelError("The published model holds only for supply water from 20 to 65 °C")
         training, test = _periods(logs, weather, zone)
-        # A folder that cannot be written should fail before the training.
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
+        check_writable(out)
 
         from . import report, study
 
-        with Progress(console=notes, transient=True, disable=not notes.is_terminal) as progress:
+        with progress_bars() as progress:
             bar = progress.add_task("", total=updates + study.OTHER_STAGES)
             comparison = study.compare(
                 training,
@@ -85,14 +73,10 @@ def main(
                 on_progress=lambda stage: progress.update(bar, description=stage, advance=1),
             )
         for part in report.summary(comparison):
-            console.print(part)
-        write_atomically(out / "heating.png", report.plot(comparison))
-        scores = comparison.scores().assign(data=test.name)
-        write_atomically(out / "scores.csv", scores.to_csv(float_format="%.7g").encode())
-        console.print(f"Saved heating.png and scores.csv in {out}")
-    except (GraphoptError, OSError) as error:
-        notes.print(f"Error: {error}")
-        raise typer.Exit(2 if isinstance(error, ModelError | OSError) else 1) from None
+            console().print(part)
+        scores = comparison.scores().assign(data=test.name).to_csv(float_format="%.7g")
+        save({out / "heating.png": report.plot(comparison), out / "scores.csv": scores.encode()})
+        console().print(f"Saved heating.png and scores.csv in {out}")
 
 
 if __name__ == "__main__":

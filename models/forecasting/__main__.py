@@ -1,17 +1,12 @@
 """python -m graphopt.models.forecasting [FILES]"""
 
-import tempfile
 from datetime import datetime
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
-from graphopt import GraphoptError, ModelError
-from graphopt.files import write_atomically
+from graphopt.models.command import check_writable, console, progress_bars, reported, save
 
 from .days import DEFAULT_ZONE, read_days, read_holidays
 from .synthetic import synthetic_days
@@ -48,13 +43,7 @@ def main(
     out: Annotated[Path, typer.Option(help="The folder for the plot and the tables.")] = Path("forecasting"),
 ) -> None:
     """Train load forecasters for squared error and for the cost of their schedules, and compare them."""
-    console, notes = (
-        Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        for stderr in (False, True)
-    )
-    try:
-        if find_spec("torch") is None:
-            raise ModelError('This study needs PyTorch: pip install "graphopt[studies]"')
+    with reported():
         from . import report, study
         from .scheduling import Market
 
@@ -62,11 +51,11 @@ def main(
         days = read_days(*files, zone=zone) if files else synthetic_days()
         days_off = read_holidays(holidays) if holidays else None
         if days.stuck:
-            notes.print(f"Warning: the temperature never changes on {days.stuck} of {len(days.dates)} days")
-        # A folder that cannot be written should fail before the training.
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-        with Progress(console=notes, transient=True, disable=not notes.is_terminal) as progress:
+            console(stderr=True).print(
+                f"Warning: the temperature never changes on {days.stuck} of {len(days.dates)} days"
+            )
+        check_writable(out)
+        with progress_bars() as progress:
             bar = progress.add_task("Training", total=study.FITS * steps * seeds)
             comparison = study.compare(
                 days,
@@ -78,24 +67,24 @@ def main(
                 steps=steps,
                 advance=lambda taken: progress.advance(bar, taken),
             )
-        console.print(f"Load forecasting on {days.source}, with days in {days.zone}")
+        console().print(f"Load forecasting on {days.source}, with days in {days.zone}")
         periods = {"Training": comparison.training_dates, "Test": comparison.dates[comparison.tested]}
         for name, dates in periods.items():
-            console.print(f"{name}: {len(dates)} days from {dates[0]:%Y-%m-%d} to {dates[-1]:%Y-%m-%d}")
+            console().print(f"{name}: {len(dates)} days from {dates[0]:%Y-%m-%d} to {dates[-1]:%Y-%m-%d}")
         unused = len(days.dates) - sum(map(len, periods.values()))
-        console.print(f"Days in neither, for want of readings on the day or the day before: {unused}")
-        console.print(f"Costs count a load of {comparison.unit:g} as 1. Seeds: {seeds}")
-        console.print(report.table(comparison))
+        console().print(f"Days in neither, for want of readings on the day or the day before: {unused}")
+        console().print(f"Costs count a load of {comparison.unit:g} as 1. Seeds: {seeds}")
+        console().print(report.table(comparison))
         if len(comparison.training_dates) < 365:
-            notes.print("Warning: with under a year of training days, the forecasts can be far off")
-        write_atomically(out / "costs.png", report.plot(comparison))
+            console(stderr=True).print(
+                "Warning: with under a year of training days, the forecasts can be far off"
+            )
+        results = {out / "costs.png": report.plot(comparison)}
         for name, table in (("scores", comparison.scores()), ("schedules", comparison.schedules())):
             labelled = table.assign(data=days.source) if not files else table
-            write_atomically(out / f"{name}.csv", labelled.to_csv(float_format="%.7g").encode())
-        console.print(f"Saved costs.png, scores.csv and schedules.csv in {out}")
-    except (GraphoptError, OSError) as error:
-        notes.print(f"Error: {error}")
-        raise typer.Exit(2 if isinstance(error, ModelError | OSError) else 1) from None
+            results[out / f"{name}.csv"] = labelled.to_csv(float_format="%.7g").encode()
+        save(results)
+        console().print(f"Saved costs.png, scores.csv and schedules.csv in {out}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The study's command."""
 
 import io
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,11 +9,10 @@ from typing import Annotated
 import numpy as np
 import torch
 import typer
-from rich.console import Console
 from rich.progress import Progress, TaskID
 
-from graphopt import GraphoptError, ModelError
-from graphopt.files import write_atomically
+from graphopt import ModelError
+from graphopt.models.command import check_writable, console, progress_bars, reported, save
 
 from . import (
     Certificate,
@@ -37,7 +35,6 @@ EXAMPLES: dict[str, Callable[[], System]] = {
     "microgrid": microgrid,
 }
 app = typer.Typer(add_completion=False)
-_console = partial(Console, markup=False, highlight=False, emoji=False)
 
 
 @app.command()
@@ -59,33 +56,26 @@ def main(
     ),
 ) -> None:
     """Train networks that provably stabilise a plant, and compare them with LQR and an unprojected one."""
-    console, errors = _console(), _console(stderr=True)
-    try:
+    with reported():
         certificate = synthesize(_system(system))
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-        console.print(
+        check_writable(out)
+        console().print(
             f"The certificate holds: the robust gain gives V the decay rate {certificate.rate:.6g}, "
             f"and alpha is {certificate.system.alpha:g}.",
-            soft_wrap=True,
         )
-        with Progress(console=errors, disable=not errors.is_terminal) as bars:
+        with progress_bars() as bars:
             progress = partial(_advance, bars, {})
             scores = compare(certificate, updates, ppo_steps, step, horizon, starts, states, seed, progress)
-        console.print(report.table(scores))
-        console.print(
+        console().print(report.table(scores))
+        console().print(
             f"Costs are means over {starts:,} runs with actions held for {step:g} s. Peak V is the largest "
             "V/V(0) under the adversary. The least rate is that of V's decay under the worst disturbance at "
             f"{states:,} states; below alpha, a state is unsafe."
         )
         name = Path(system).stem
         files = {f"{name}.png": report.plot(scores, step, name)} | _results(name, certificate, scores)
-        for file, content in files.items():
-            write_atomically(out / file, content)
-        console.print(f"Saved in {out}: {', '.join(files)}", soft_wrap=True)
-    except (GraphoptError, OSError) as error:
-        errors.print(f"Error: {error}", soft_wrap=True)
-        raise typer.Exit(2 if isinstance(error, ModelError | OSError) else 1) from None
+        save({out / file: content for file, content in files.items()})
+        console().print(f"Saved in {out}: {', '.join(files)}")
 
 
 def _system(name: str) -> System:

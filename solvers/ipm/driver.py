@@ -25,7 +25,7 @@ def interior_point(
 ) -> Result:
     """The solve fails if it takes more than `patience` iterations.
 
-    `adaptive` is as in `Barrier`. A cold solve with it also fails if its first step needs regularisation.
+    `adaptive` is as in `Barrier`. A cold solve with it also fails if its first step meets negative curvature.
     """
     first_entry = len(monitor.log)
     warm = start if isinstance(start, WarmStart) else None
@@ -65,7 +65,12 @@ def interior_point(
             status = Status.FAILED
         elif loop.advance():
             monitor.iterations += 1
-            if monitor.iterations == first_iteration + 1 and adaptive and not warm and loop.newton.shift:
+            if (
+                monitor.iterations == first_iteration + 1
+                and adaptive
+                and not warm
+                and loop.newton.met_negative_curvature
+            ):
                 # Where the start is not convex, a strong barrier tends to lead to a better local optimum.
                 status = Status.FAILED
         else:

@@ -16,6 +16,7 @@ from .problem import Problem, Trial
 
 # The shares of the KKT error that an iterative method may leave in a step.
 _FREE_ERROR, _PLAIN_ERROR = 1e-2, 1e-3
+_CRAWLING, _NEAR, _MOST_LEAPS = 0.05, 1e-5, 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,7 @@ class BarrierLoop:
         self.newton = NewtonSystem(problem, kkt)
         self.search = FilterSearch(problem, iterate.trial.infeasibility)
         self.step_length = 1.0
-        self._filter_mu = barrier.mu
+        self._filter_mu, self._leaps = barrier.mu, 0
         self.move_to(iterate)
 
     @property
@@ -103,7 +104,7 @@ class BarrierLoop:
             return step and self._move(step, mu)
 
         if accepted := self._search(move := self._move(step, mu), corrected):
-            self._take(accepted)
+            self._take(self._unblocked(accepted, move))
             # A step that changes nothing means that this barrier problem is solved as well as it can be.
             if not problem.nlp.comm.any(bool((accepted.trial.w != current.w).any())):
                 self.barrier.lower()
@@ -118,8 +119,23 @@ class BarrierLoop:
             self._take(accepted)
         return progress
 
+    def _unblocked(self, accepted: Accepted, move: Move) -> Accepted:
+        """Near a solution, stiff constraints can make the filter refuse the very steps that converge."""
+        crawling = accepted.length < _CRAWLING * move.longest
+        if not crawling or self._leaps == _MOST_LEAPS or max(self.mu, self.errors.primal) > _NEAR:
+            return accepted
+        slopes = self.problem.objective_scale * self.problem.nlp.comm.norm(self.iterate.trial.point.gradient)
+        if self.errors.dual <= 100 * _NEAR * slopes:
+            trial = self.problem.evaluate(self.iterate.trial.w + move.longest * move.dw)
+            if self.problem.nlp.comm.norm(trial.residual) <= _NEAR**0.5 and trial.point.has_derivatives():
+                self._leaps += 1
+                self.search.reset()
+                return Accepted(trial, move, move.longest)
+        return accepted
+
     def _allow(self, share: float, error: float) -> None:
-        # Large primal errors say nothing of the gradient's scale, which is about 1.
+        # Large primal errors say nothing of the gradient's scale, which is about 1 unless the start was wild.
+        share *= min(1.0, 1e4 * self.problem.objective_scale) or 1.0
         self.newton.kkt.allowance = share * min(error, max(1.0, self.errors.dual))
 
     def _right_side(self, targets: Floats | float) -> Floats:

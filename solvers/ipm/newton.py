@@ -34,6 +34,8 @@ class NewtonSystem:
         self._shifted = np.append(np.ones(problem.n, bool), problem.extra_costs == 0)
         #: The δ_w of the last step, and the last that was not zero.
         self.shift = self._last_shift = 0.0
+        #: In any step so far. A shift may also be due to a singular matrix.
+        self.met_negative_curvature = False
         self._singular_streak = 0
 
     def load(self, point: Point, y: Floats, sigma: Floats, mu: float) -> None:
@@ -72,6 +74,7 @@ class NewtonSystem:
             found = self._solve(rw, rc, refine) if negative == self.n_rows else None
             if negative == self.n_rows and found is None:
                 negative += 1
+            self.met_negative_curvature |= negative is not None and negative > self.n_rows
             if found is not None:
                 step, error = found
                 if error <= _USABLE:

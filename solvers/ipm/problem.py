@@ -65,17 +65,17 @@ class Problem:
             scales: Floats = np.clip(_LARGEST_GRADIENT / norms, _SMALLEST_SCALE, 1.0)
             return scales
 
-        def widened(bounds: Floats, direction: int) -> Floats:
+        def widened(bounds: Floats, direction: float | Floats) -> Floats:
             amounts: Floats = np.minimum(relaxation * np.maximum(1.0, np.abs(bounds)), 1e-6)
             return bounds + direction * amounts
 
         row_scales = scale(point.row_gradient_norms())
         equal = nlp.row_lower == nlp.row_upper
-        rows = np.flatnonzero(~equal)
+        rows, shares = np.flatnonzero(~equal), point.bound_relaxations()
 
         def bounds(of_variables: Floats, of_rows: Floats, direction: int) -> Floats:
             return np.append(
-                np.where(nlp.fragile, of_variables, widened(of_variables, direction)),
+                np.where(nlp.fragile, of_variables, widened(of_variables, direction * shares)),
                 row_scales[rows] * widened(of_rows[rows], direction),
             )
 

@@ -115,6 +115,10 @@ class Arrowhead:
         x[:n], y[: self.size - n] = left[:n], left[n:]
         return x, y
 
+    def shrink_shifts(self) -> bool:
+        changed = [blocks.shrink_shifts() for blocks in self.batches if blocks.matrix.n_own]
+        return self.nlp.comm.any(any(changed))
+
     def leave_fixed_pivots(self) -> bool:
         """Hand all the blocks to MUMPS. False if it has them already."""
         changed = [blocks.leave_fixed_pivots() for blocks in self.batches if blocks.matrix.n_own]

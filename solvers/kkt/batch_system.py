@@ -19,7 +19,7 @@ class BatchSystem:
         #: The blocks' places in the Schur matrix, in one lane if they agree.
         self.border = np.concatenate([np.broadcast_to(part, (len(part), lanes)) for part in indices])
         self.solver: BlockSolver
-        self._released = False
+        self._released = self._shifts_are_small = False
 
     def own(self, x: Floats, y: Floats) -> Floats:
         return np.concatenate([self.batch.own_variables(x), self.batch.own_constraints(y)])
@@ -39,6 +39,12 @@ class BatchSystem:
         if fixed := self._plan.fixed is not None:
             self.use(self._plan._replace(fixed=None))
         return fixed
+
+    def shrink_shifts(self) -> bool:
+        """Refinement cannot remove them where the curvature is large. False if there is nothing to shrink."""
+        if changed := not self._shifts_are_small and bool(self._plan.shifts.any()):
+            self._plan, self._shifts_are_small = self._plan._replace(shifts=1e-4 * self._plan.shifts), True
+        return changed
 
     def corner_entries(self) -> tuple[Ints, Ints]:
         """Where the values of `BlockMatrix.corner_values` go in the Schur matrix."""

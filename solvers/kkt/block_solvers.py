@@ -39,7 +39,8 @@ class BlockSolver(Protocol):
 class FixedPivots:
     def __init__(self, plan: EliminationPlan, panels: Panels, lanes: int) -> None:
         self._plan, self._panels, self._lanes = plan, panels, lanes
-        self._nonzero = np.empty(0, bool)
+        self._nonzero = np.zeros(plan.n_entries, bool)
+        self._forward = self._diagonal = plan.diagonal.only(self._nonzero)
 
     @property
     def cliques(self) -> list[Ints]:
@@ -49,8 +50,9 @@ class FixedPivots:
         self._factors, negative = self._plan.factor(values)
         sizes = np.einsum("ij,ij->i", self._factors, self._factors)
         # Equalities leave zeros in the factors, which are worth skipping.
-        if not np.array_equal(sizes > 0, self._nonzero):
-            self._nonzero = sizes > 0
+        # A few more zeros are not worth new sweeps.
+        if (used := sizes > 0).sum() < 0.8 * self._nonzero.sum() or (used > self._nonzero).any():
+            self._nonzero = used if used.sum() < 0.8 * self._nonzero.sum() else used | self._nonzero
             self._forward = self._plan.forward.only(self._nonzero)
             self._diagonal = self._plan.diagonal.only(self._nonzero)
         return negative if np.isfinite(sizes.sum()) else None

@@ -103,6 +103,8 @@ class SchurSystem:
         return x, y
 
     def pivot_more_carefully(self) -> bool:
+        if self._arrowhead.shrink_shifts():
+            return True
         self.is_strained = True
         if not isinstance(self._border, ExplicitSchur):
             self._use_explicit()

@@ -32,12 +32,11 @@ class Panels:
         self._widths = np.array([len(clique) for clique in self.cliques])
         #: How many products each pivot has room for.
         self._terms = (self._panel_of >= 0).astype(np.uint32)
+        width, start, stop = plan.pivots[:, 1:4].T.astype(int)
+        counts = np.fromiter(map(int.bit_count, reached[:-1]), int, len(width))
         #: The multiplications for one lane: in sweeps, and in BLAS.
         self.products = (
-            sum(
-                bits.bit_count() * (width * (stop - start) + 4)
-                for bits, (width, start, stop) in zip(reached, plan.pivots[:, 1:4].tolist(), strict=False)
-            ),
+            int(counts @ (width * (stop - start) + 4)),
             int((self._widths**2 * self._depths).sum()),
         )
         self._schedule: tuple[Indices, Indices, Indices] | None = None

@@ -299,8 +299,8 @@ def test_calls_and_memory_grow_in_proportion_to_the_nodes(shape, solver):
         take_one_step(graph, solver)
 
     run(50)  # Imports and compiles what the measured runs need.
-    small, medium, large = (effort(lambda size=size: run(size)) for size in (50, 100, 400))
-    first, later = (medium - small) / 50, (large - medium) / 300
+    small, medium, large = (effort(lambda size=size: run(size)) for size in (100, 200, 800))
+    first, later = (medium - small) / 100, (large - medium) / 600
     assert (later < [1.1, 1.5] * first).all()
     assert (later < [5_000, 30_000]).all()
 

@@ -1,0 +1,35 @@
+"""Times reading, building and solving the given MATPOWER files beside the peers, on one core."""
+
+import gc
+import os
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+os.environ |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+
+from opf_peers import with_casadi, with_pyomo
+
+from graphopt.power import OPF
+from graphopt.solvers import IpoptSolver, SchurSolver
+
+WAYS = {
+    "SchurSolver": lambda path: OPF(path).solve(SchurSolver()).objective,
+    "IpoptSolver": lambda path: OPF(path).solve(IpoptSolver()).objective,
+    "Pyomo": partial(with_pyomo, flow_variables=False),
+    "Pyomo, flow variables": partial(with_pyomo, flow_variables=True),
+    "CasADi MX": partial(with_casadi, expand=False),
+    "CasADi SX": partial(with_casadi, expand=True),
+}
+
+if __name__ == "__main__":
+    # The first file also serves to load the libraries.
+    for path in map(Path, sys.argv[1:2] + sys.argv[1:]):
+        print(path.stem)
+        for name, way in WAYS.items():
+            gc.collect()
+            began = time.perf_counter()
+            objective = way(path)
+            print(f"  {name:24}{time.perf_counter() - began:7.2f} s {objective:16.2f} $/h", flush=True)

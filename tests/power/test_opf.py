@@ -1,0 +1,164 @@
+"""The optimal power flow, against complex circuit equations, finite differences and a closed form."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from grids import case_text, grid_tables
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from graphopt import InfeasibleError, ModelError
+from graphopt.cli import app
+from graphopt.power import OPF
+from graphopt.solvers import IpoptSolver, SchurSolver
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    def save(tables):
+        (path := tmp_path_factory.mktemp("case") / "grid.m").write_text(case_text(tables))
+        return path
+
+    return save
+
+
+def check_physics(tables, result):
+    """Each branch is an ideal transformer in front of a π."""
+    voltage = result.buses["Vm"] * np.exp(1j * np.radians(result.buses["Va"]))
+    left = {
+        int(bus[0]): -(bus[2] + 1j * bus[3]) - (bus[4] - 1j * bus[5]) * abs(voltage[bus[0]]) ** 2
+        for bus in tables["bus"]
+        if bus[1] != 4
+    }
+    for number, unit in result.generators.iterrows():
+        left[unit["bus"]] += unit["Pg"] + 1j * unit["Qg"]
+        assert tables["gen"][number - 1, 9] - 1e-5 <= unit["Pg"] <= tables["gen"][number - 1, 8] + 1e-5
+    for number, found in result.branches.iterrows():
+        first, second, r, x, b, rating, _, _, tap, shift = tables["branch"][number - 1, :10]
+        near, far = voltage[first] / ((tap or 1) * np.exp(1j * np.radians(shift))), voltage[second]
+        current = (near - far) / (r + 1j * x)
+        sent, received = (
+            100 * near * np.conj(current + 0.5j * b * near),
+            100 * far * np.conj(0.5j * b * far - current),
+        )
+        assert [found["Pf"] + 1j * found["Qf"], found["Pt"] + 1j * found["Qt"]] == pytest.approx(
+            [sent, received]
+        )
+        assert max(abs(sent), abs(received)) <= (rating or np.inf) + 1e-5
+        left[first], left[second] = left[first] - sent, left[second] - received
+    assert max(map(abs, left.values())) < 3e-4
+
+
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(st.integers(4, 40), st.integers(0, 1000))
+def test_both_solvers_and_the_areas_agree_and_obey_the_circuit(saved, size, seed):
+    path = saved(tables := grid_tables(size, seed))
+    check_physics(tables, result := OPF(path).solve(SchurSolver()))
+    areas = (problem := OPF(path)).by_area()
+    assert len(areas.subgraphs) == 2
+    for other in OPF(path).solve(IpoptSolver()), problem.result_of(areas.solve()):
+        assert other.objective == pytest.approx(result.objective, rel=1e-6)
+        assert np.allclose(other.buses["price"], result.buses["price"], atol=1e-3)
+
+
+def test_a_price_is_the_cost_of_more_load(saved):
+    result = (problem := OPF(saved(grid_tables(30, 0)))).solve()
+    assert np.ptp(result.buses["price"]) > 1
+    for column, price in enumerate(["price", "reactive_price"]):
+        costs = []
+        for change in 0.01, -0.01:
+            loads = problem.network.buses[["Pd", "Qd"]].to_numpy().T.copy()
+            loads[column, 7] += change
+            problem.set_loads(*loads)
+            costs.append((moved := problem.solve()).objective)
+            assert moved.solution.compilation == "none"
+        assert (costs[0] - costs[1]) / 0.02 == pytest.approx(result.buses[price].iloc[7], abs=2e-3)
+
+
+def two_buses():
+    """A lossless line between a cheap generator and a load with a dear one."""
+    return {
+        "bus": np.array(
+            [[7, 3, 0, 0, 0, 0, 1, 1, 0, 1, 1, 1, 1], [9, 2, 100, 0, 0, 0, 1, 1, 0, 1, 1, 1, 1]], float
+        ),
+        "gen": np.array([[bus, 0, 0, np.inf, -np.inf, 1, 100, 1, 200, 0] for bus in (7, 9)], float),
+        "branch": np.array([[7, 9, 0, 0.5, 0, 0, 0, 0, 0, 0, 1, 0, 0]], float),
+        "gencost": np.array([[2, 0, 0, 2, 10, 0, 0, 0, 0, 0], [2, 0, 0, 2, 30, 0, 0, 0, 0, 0]], float),
+    }
+
+
+@pytest.mark.parametrize(
+    ("limits", "shift", "sent"),
+    [
+        ((0, 0), 0, 100),
+        ((-360, 360), 0, 100),
+        ((-5, 0), 0, 0),
+        ((0, 10), 0, 200 * np.sin(np.radians(10))),
+        ((0, 10), -5, 200 * np.sin(np.radians(15))),
+    ],
+)
+def test_angle_limits_and_shifts(saved, limits, shift, sent):
+    tables = two_buses()
+    tables["branch"][0, [11, 12, 9]] = *limits, shift
+    result = OPF(saved(tables)).solve()
+    assert result.objective == pytest.approx(10 * sent + 30 * (100 - sent), rel=1e-6)
+    assert ("angle" in set(result.limits["quantity"])) == (sent < 100)
+
+
+def test_piecewise_and_reactive_costs(saved):
+    tables = two_buses()
+    tables["gencost"][0] = 1, 0, 0, 3, 0, 0, 60, 600, 200, 600 + 140 * 50
+    assert OPF(saved(tables)).solve().objective == pytest.approx(600 + 40 * 30, rel=1e-6)
+    tables["gencost"] = np.vstack([tables["gencost"], [[2, 0, 0, 2, 1, 0, 0, 0, 0, 0]] * 2])
+    absorbed = 2 * 200 * (1 - np.cos(np.arcsin(60 / 200)))
+    assert OPF(saved(tables)).solve().objective == pytest.approx(1800 + absorbed, rel=1e-6)
+
+
+def test_what_is_out_of_service_and_a_second_island(saved):
+    tables, island = grid_tables(8, 1), two_buses()
+    expected = OPF(saved(tables)).solve().objective + 1000
+    island["bus"][:, 0] += 100
+    island["gen"][:, 0] += 100
+    island["branch"][:, :2] += 100
+    island["bus"][0, 1], island["gencost"] = 2, island["gencost"][:, :7]
+    tables = {name: np.vstack([rows, island[name], island[name][:1]]) for name, rows in tables.items()}
+    tables["bus"][-1, :3] = 500, 4, 999
+    tables["gen"][-1, 7] = tables["branch"][-1, 10] = tables["gencost"][-1, 4] = 0
+    check_physics(tables, result := OPF(saved(tables)).solve())
+    assert result.objective == pytest.approx(expected, rel=1e-6)
+    assert 500 not in result.buses.index
+
+
+def test_stiff_transformers_do_not_stall_the_solver(saved):
+    tables = grid_tables(300, 2)
+    tables["branch"][3:300:7, 2:6] *= 1e-3, 1e-3, 1, 3
+    tables["branch"][3:300:21, 8:10] = 1.01, 0.5
+    check_physics(tables, result := OPF(path := saved(tables)).solve(SchurSolver()))
+    assert result.solution.iterations < 50
+    assert result.objective == pytest.approx(OPF(path).solve(IpoptSolver()).objective, rel=1e-6)
+
+
+def test_too_much_load_and_bad_arguments(saved):
+    problem = OPF(saved(grid_tables(6, 0)))
+    with pytest.raises(ModelError, match="Pd must be 6 finite numbers"):
+        problem.set_loads([1], [1])
+    problem.set_loads(np.full(6, 500), np.zeros(6))
+    with pytest.raises(InfeasibleError, match="balance"):
+        problem.solve()
+
+
+def test_the_command(saved, tmp_path):
+    path = saved(tables := grid_tables(30, 0))
+    ran = CliRunner().invoke(app, ["opf", str(path), "--json", "--out", str(tmp_path)])
+    found, expected = json.loads(ran.stdout), OPF(path).solve(IpoptSolver())
+    assert (found["status"], found["objective"]) == ("optimal", pytest.approx(expected.objective, rel=1e-6))
+    assert np.allclose(pd.read_csv(tmp_path / "generators.csv")["Pg"], expected.generators["Pg"], atol=1e-3)
+    full = expected.branches.index[expected.branches["loading"] > 0.9999].tolist()
+    assert [limit["number"] for limit in found["limits"] if limit["quantity"] == "MVA"] == full != []
+    assert "Most loaded branches" in CliRunner().invoke(app, ["opf", str(path), "--solver", "IPOPT"]).stdout
+    tables["bus"][:, 2] *= 10
+    assert CliRunner().invoke(app, ["opf", str(saved(tables))]).exit_code == 1
+    assert CliRunner().invoke(app, ["opf", str(tmp_path / "none.m")]).exit_code == 2

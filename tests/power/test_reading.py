@@ -1,0 +1,112 @@
+"""Case files as they are really written: each is read exactly, or refused with its line."""
+
+import re
+
+import numpy as np
+import pytest
+from grids import case_text, grid_tables
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from graphopt import ModelError
+from graphopt.power import read_case
+
+TABLES = grid_tables(5, 0)
+TEXT = case_text(TABLES)
+END = TEXT.count("\n") + 1
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("case") / "grid.m"
+
+    def reader(text, encoding="utf-8"):
+        path.write_bytes(text.encode(encoding))
+        return read_case(path)
+
+    return reader
+
+
+def tables_of(case):
+    return [case.buses.reset_index().to_numpy(), case.generators.to_numpy(), case.branches.to_numpy()]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (TEXT.replace("\n", "\r\n"), "utf-8-sig"),
+        (TEXT.replace(";\n", "; % Zürich's ] 50%\n\n"), "latin-1"),
+        (TEXT.replace(";\n\t", "\n").replace("\t", ", ").replace("[\n, ", "[ ...\n"), "utf-8"),
+        (TEXT.replace("mpc", "net") + "net.bus_name = {\n'a; %b';\n'c''s }';\n};\nend\n", "utf-8"),
+        (
+            TEXT.replace("mpc = ", "[baseMVA, bus, gen, branch, areas, gencost] = ").replace("mpc.", ""),
+            "utf-8",
+        ),
+        (TEXT + "%{\nmpc.baseMVA = 1;\n%}\nif 0\n mpc.bus(:, 3) = 0;\nend\nreturn;\nmpc.gen = [];", "utf-8"),
+        (TEXT.replace("= 100;", "= 2 * 50;").replace("\t230\t", "\t460/2\t"), "utf-8"),
+    ],
+)
+def test_other_spellings_give_the_same_case(read, text, encoding):
+    case = read(text, encoding)
+    assert case.base_mva == 100
+    for found, expected in zip(tables_of(case), TABLES.values(), strict=False):
+        assert np.allclose(found, expected, rtol=1e-12)
+    assert np.allclose([cost.coefficients for cost in case.costs], TABLES["gencost"][:, 4:])
+
+
+def test_trailing_statements_are_applied(read):
+    case = read(
+        TEXT
+        + "[PQ, PV, REF, NONE, BUS_I, BUS_TYPE, PD, QD, GS, BS, BUS_AREA, VM, ...\n VA, BASE_KV] = idx_bus;\n"
+        "[F_BUS, T_BUS, BR_R, BR_X] = idx_brch;\nvolts = mpc.bus(1, BASE_KV) * 1e3;\n"
+        "mpc.branch(:, [BR_R BR_X]) = mpc.branch(:, [BR_R BR_X]) / (volts^2 / 1e8);\n"
+        "mpc.bus(:, QD) = mpc.bus(:, PD) * sin(acos(0.8));\n"
+    )
+    assert np.allclose(case.branches["x"], TABLES["branch"][:, 3] / 529)
+    assert np.allclose(case.buses["Qd"], 0.6 * TABLES["bus"][:, 2])
+
+
+def changed(name, row, column, value):
+    tables = {key: rows.copy() for key, rows in TABLES.items()}
+    tables[name][row, column] = value
+    return case_text(tables), TEXT[: TEXT.index(f"mpc.{name} =")].count("\n") + 2 + row
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        (*changed("bus", 2, 0, TABLES["bus"][0, 0]), "an earlier bus has this id"),
+        (*changed("bus", 3, 2, np.nan), "Pd is not a finite number"),
+        (*changed("gen", 1, 0, 999), "this generator's bus is not in the case"),
+        (*changed("branch", 4, slice(2, 4), 0), "this branch has no impedance"),
+        (*changed("gencost", 1, 3, 9), "does not have 9 coefficients"),
+        (
+            TEXT.replace("\t1.06\t0.94;", "\t1.06;", 2).replace("\t1.06;", "\t1.06\t0.94;", 1),
+            6,
+            "this row has 12",
+        ),
+        (TEXT.replace("\t230\t", "\t23O\t", 1), 5, "'23O' is not a number"),
+        (TEXT.replace("\t230\t", "\t240 - 10\t"), 5, "'-' is not a number"),
+        (TEXT + "mpc = scale_load(2, mpc);", END, "scale_load is not"),
+        (TEXT + "for k = 1:2\nmpc.bus(k, 3) = 0;\nend", END, "cannot apply `for k"),
+        (TEXT + "mpc.bus(mpc.bus(:, 2) == 1, 3) = 0;", END, "cannot apply"),
+        (TEXT + "system('echo hello');", END, "cannot apply"),
+        (TEXT + "mpc.dcline = [1 2 1];", END, "DC lines are not supported"),
+    ],
+)
+def test_a_fault_is_refused_with_its_line(read, text, line, cause):
+    with pytest.raises(ModelError, match=rf"line {line}: .*{re.escape(cause)}"):
+        read(text)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(
+    st.integers(0, len(TEXT)), st.integers(0, 30), st.text("[]{}();:,.'\"%\n\t -+*/^=e019mpcInf", max_size=6)
+)
+def test_damaged_text_is_read_or_refused_but_never_crashes(read, start, length, inserted):
+    try:
+        case = read(TEXT[:start] + inserted + TEXT[start + length :])
+    except ModelError:
+        return
+    assert set(case.generators["bus"]) <= set(case.buses.index)
+    assert np.isfinite(case.buses[["Pd", "Qd"]]).all(axis=None)
