@@ -14,9 +14,6 @@ from .core import ImplicitLayer, OnFailure
 from .projections import PolytopeProjection
 
 _MOST_ROUNDS = 8
-import os
-
-REACH = float(os.environ.get("REACH", 1))
 
 
 class DC3Layer(ImplicitLayer):
@@ -66,6 +63,7 @@ class DC3Layer(ImplicitLayer):
         if not ((self._scale > 0) & np.isfinite(self._scale)).all():
             raise ModelError("scale must be positive")
         self._start, sides = np.where(lower == upper, lower, start), np.array([-lower, upper])
+        self._box = np.array([lower[places], upper[places]])
         side, bounded = np.nonzero(np.isfinite(sides) & (lower < upper))
         given = np.append(places, np.flatnonzero(lower == upper))
         self._system = System(
@@ -87,54 +85,68 @@ class DC3Layer(ImplicitLayer):
     def forward(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> Tensor:
         """Completed, from each entry's own `start` if there is one, and corrected.
 
-        Each correction is the shortest step of z onto the linearised inequalities.
+        The first correction goes to the point nearest z that meets the inequalities, as they are linearised
+        where z is clipped to its bounds. Each later one is the shortest step that meets them again.
         """
-        y, limits = self._completed(z, x, start)
+        y, limits = self._completed(clipped := self._clipped(z, x), x, start)
         assert self._completion is not None
-        entries = (self.solved & ~self.feasible).nonzero()[:, 0]
-        limits, binding = limits[entries], torch.zeros_like(limits[entries], dtype=torch.bool)
+        entries, tol = (self.solved & ~self.feasible).nonzero()[:, 0], self._tolerance(z)
+        limits, aims = limits[entries], (z - clipped)[entries]
+        likely = limits > -tol
         for _ in range(self.steps):
             if not len(entries):
                 break
             here, data = y[entries], x[entries]
             tangent = self._completion.tangent(here, data)
-            steps, moves, binding = self._step(tangent, limits, binding)
+            steps, moves, likely = self._step(tangent, limits, likely, aims)
             values = self._values(here[:, self.partial] + steps)
             there, failures = self._completion.complete(
-                (here + moves).detach(), values, data, self._tolerance(z) / 100, tangent
+                here.detach() + moves, values, data, tol / 100, tangent
             )
             moved = torch.ones(len(entries), dtype=torch.bool, device=y.device)
             moved[list(failures)] = False
-            entries, there, binding = entries[moved], there[moved], binding[moved]
+            entries, there, likely = entries[moved], there[moved], likely[moved]
             y, limits = y.index_copy(0, entries, there), self._system.limits(there, x[entries])
             self.violations[entries] = _worst(limits)
             going = ~self.feasible[entries]
-            entries, limits, binding = entries[going], limits[going], binding[going]
+            entries, limits, likely = entries[going], limits[going], likely[going]
+            aims = z.new_zeros(len(entries), z.shape[1])
         return y
 
     def complete(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> Tensor:
-        """With no correction."""
-        return self._completed(z, x, start)[0]
+        """With z clipped to its bounds, and no other correction."""
+        return self._completed(self._clipped(z, x), x, start)[0]
 
     def loss(self, objective: Function, z: Tensor, x: Tensor, weight: float = 1.0) -> Tensor:
         """For each entry: the completed answer's objective, plus `weight` times half its correction's square.
 
-        The corrected point counts as a constant. The best z lies beyond the limits that bind, by 1 / `weight`
-        of the objective's slope, and its correction is the optimum. A masked entry is drawn towards `start`.
+        The gradient passes straight through the clipping, and the corrected point counts as a constant. So
+        the best z lies beyond the limits that bind, by 1 / `weight` of the objective's slope, and is
+        corrected onto them. A masked entry is drawn towards `start`.
         """
-        y, limits = self._completed(z, x)
+        clipped = self._clipped(z, x).detach()
+        y, limits = self._completed(clipped + (z - z.detach()), x)
         assert self._completion is not None
         solved = self.solved
-        steps = torch.where(solved[:, None], 0.0, z.new_tensor(self._start[self.partial]) - z.detach())
+        targets = torch.where(solved[:, None], clipped, z.new_tensor(self._start[self.partial]))
         if len(entries := (solved & ~self.feasible).nonzero()[:, 0]):
             with torch.no_grad():
-                tangent = self._completion.tangent(y[entries], x[entries])
-                steps[entries] = self._step(tangent, limits[entries], limits[entries] > 0)[0]
-        distances = ((z - z.detach() - steps) / z.new_tensor(self._scale)).square().sum(dim=1)
+                tangent, limits = self._completion.tangent(y[entries], x[entries]), limits[entries]
+                likely = limits > -self._tolerance(z)
+                targets[entries] += self._step(tangent, limits, likely, (z - clipped)[entries])[0]
+        distances = ((z - targets) / z.new_tensor(self._scale)).square().sum(dim=1)
         costs = objective(y[solved], x[solved])
         if costs.shape != distances[solved].shape:
             raise ModelError(f"objective must return one number for each entry, not {tuple(costs.shape)}")
         return z.new_zeros(len(z)).masked_scatter(solved, costs) + weight / 2 * distances
+
+    def _clipped(self, z: Tensor, x: Tensor) -> Tensor:
+        if z.ndim != 2 or z.shape[1] != len(self.partial) or not len(z) or x.shape[:1] != z.shape[:1]:
+            raise ModelError(
+                f"z must have the shape (batch, {len(self.partial)}), and x the same batch, "
+                f"not {tuple(z.shape)} and {tuple(x.shape)}"
+            )
+        return z.clamp(*z.new_tensor(self._box))
 
     def _tolerance(self, like: Tensor) -> float:
         return self.tol if self.tol is not None else 1e-6 if like.dtype == torch.float64 else 1e-4
@@ -145,17 +157,14 @@ class DC3Layer(ImplicitLayer):
 
     def _completed(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """y, and the values of its limits."""
-        if z.ndim != 2 or z.shape[1] != len(self.partial) or not len(z) or x.shape[:1] != z.shape[:1]:
-            raise ModelError(
-                f"z must have the shape (batch, {len(self.partial)}), and x the same batch, "
-                f"not {tuple(z.shape)} and {tuple(x.shape)}"
-            )
         shared = z.new_tensor(self._start).expand(len(z), -1)
         if (start := shared if start is None else start.detach()).shape != shared.shape:
             raise ModelError(f"start must have the shape {tuple(shared.shape)}, not {tuple(start.shape)}")
         if self._completion is None:
             self._completion = self._prepared(shared[:1], x[:1].detach())
-        y, failures = self._completion.complete(start, self._values(z), x, self._tolerance(z) / 100)
+        values = self._values(z)
+        start = start.index_copy(1, torch.as_tensor(self._system.given, device=z.device), values.detach())
+        y, failures = self._completion.complete(start, values, x, self._tolerance(z) / 100)
         failed = torch.tensor(list(failures), dtype=torch.long, device=z.device)
         # A failed entry's zeros may be outside the functions' domain, and NaN would reach shared gradients.
         limits = self._system.limits(y.index_copy(0, failed, shared[failed]), x)
@@ -174,8 +183,13 @@ class DC3Layer(ImplicitLayer):
             return DenseCompletion(system, size)
         return SparseCompletion(system, start, x, self._jacobians, system.limits(start, x).shape[1])
 
-    def _step(self, tangent: Tangent, limits: Tensor, likely: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Of z and of y, and the limits that it ends on. Rows join the problem as a trial step breaks them."""
+    def _step(
+        self, tangent: Tangent, limits: Tensor, likely: Tensor, aims: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The step of z nearest the `aims`, that of y, and the limits that it ends on.
+
+        A limit joins the `likely` ones when a trial step goes more than half way to it.
+        """
         scale, tol = limits.new_tensor(self._scale), self._tolerance(limits)
         entries, chosen = torch.arange(len(limits), device=limits.device), likely | (limits > 0)
         steps = limits.new_zeros(len(limits), len(scale))
@@ -184,7 +198,7 @@ class DC3Layer(ImplicitLayer):
             places = _packed(chosen)
             rows = tangent.rows(entries, places) * scale
             excess = torch.where(places >= 0, limits[entries[:, None], places], -1.0)
-            found = self._projection(torch.zeros_like(scale), rows, -excess)
+            found = self._projection(aims[entries] / scale, rows, -excess)
             if (conflicts := ~self._projection.solved).any():
                 found = found.index_put((conflicts,), _descent(rows[conflicts], excess[conflicts]))
             steps = steps.index_copy(0, entries, found * scale)
@@ -194,7 +208,7 @@ class DC3Layer(ImplicitLayer):
             broken = ~chosen & (after > tol / 2)
             if not (going := broken.any(dim=1) & ~conflicts).any():
                 break
-            entries, chosen = entries[going], (chosen | (after + REACH * changes.detach() > 0))[going]
+            entries, chosen = entries[going], (chosen | (after + changes.detach() > 0))[going]
         return steps, moves, binding
 
 

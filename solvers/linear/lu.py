@@ -61,6 +61,7 @@ class FixedPivotLU:
         for k in range(size):
             products.append((k, k, k))
             for i in sorted(below[k]):
+                # A multiplier has a slot of its own, under a row that cannot exist.
                 multiplier = slots.setdefault((-i, k), len(slots))
                 products.append((multiplier, slot(i, k), k))
                 products += [(slot(i, j), multiplier, slot(k, j)) for j in sorted(right[k])]
@@ -82,7 +83,7 @@ class FixedPivotLU:
         return np.zeros((-(-count // _LANES), len(self._kept), _LANES))
 
     def factor(self, factors: Floats, entries: Ints, values: Floats, fixed: Floats) -> None:
-        """Into these `entries`, from a row of `values` for each, and then the `fixed` values that all share."""
+        """Into these `entries`, from a row of `values` for each, and then the `fixed` ones of all."""
         work, values = np.empty((self._n_slots, _LANES)), np.ascontiguousarray(values)
         _factor(self._slots, self._products, self._kept, work, values, fixed, entries, factors)
 
@@ -95,7 +96,7 @@ class FixedPivotLU:
     def divide_rows(
         self, factors: Floats, entries: Ints, matrix: SparseRows, values: Floats, chosen: Ints, wanted: Ints
     ) -> Floats:
-        """Of M A⁻¹ for each of these `entries`: its `chosen` rows, padded with -1, and the `wanted` columns."""
+        """Of `matrix` A⁻¹ for these `entries`: the `chosen` rows, padded with -1, and `wanted` columns."""
         steps, into, out_of = self._sweeps[True]
         found = np.zeros((*chosen.shape, len(wanted)))
         _divide_rows(steps, into, out_of[wanted], factors, entries, matrix, values, chosen, found)

@@ -27,7 +27,8 @@ _IN_MEGA = {"k": 1e-3, "m": 1.0, "g": 1e3, "w": 1e-6, "v": 1e-6}
 #: By decimal mark. The other mark, a space or an apostrophe may group thousands.
 _NUMBER = {
     mark: re.compile(
-        rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:[{group} '’]\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+        rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:[{group} '’]\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)"
+        r"(?:[eE][+-]?\d+)?"
     )
     for mark, group in (".,", ",.")
 }
@@ -64,7 +65,7 @@ def read_loads(path: str | PathLike[str], network: Network) -> Loads:
 
 
 def _key(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.casefold())
+    return re.sub(r"[^\w%]|_", "", heading.casefold())
 
 
 def _columns(header: list[str]) -> list[_Column]:

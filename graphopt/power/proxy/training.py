@@ -24,7 +24,6 @@ _BATCH, _RATE, _WARM_UP, _WEIGHT = 64, 3e-3, 0.05, 1.0
 #: Every so many steps, four batches of loads are tried and, if they can be served, put to use.
 _STEPS_BETWEEN_TRIALS = 16
 _MOST_SAMPLES, _MOST_NUMBERS = 50_000, 20_000_000
-_MID = 0.5
 
 
 class TrainingProgress(NamedTuple):
@@ -120,7 +119,7 @@ def _first_guess(problem: Problem, samples: Floats, start: Floats, width: int) -
     varying = deviations > 1e-9
     typical = np.sqrt(np.square(deviations).sum() / max(1, varying.sum()))
     # Small loads matter less than large ones, but more than in proportion.
-    gain = varying / np.maximum(deviations**_MID * typical ** (1 - _MID), 1e-9)
+    gain = varying / np.maximum(np.sqrt(deviations * typical), 1e-9)
     units = np.repeat([0.1, 0.015, 0.3, 0.3], problem.sizes)
     ranges = {"mean": samples.mean(axis=0), "least": samples.min(axis=0), "most": samples.max(axis=0)}
     for name, values in (ranges | {"gain": gain, "start": start, "units": units}).items():
