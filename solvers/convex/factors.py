@@ -5,7 +5,7 @@ The loops run along rows of arrays that are allocated once, so that they vectori
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -13,7 +13,10 @@ from numba import njit
 from ..arrays import Floats, Ints
 
 # Infinite bounds and the checks for NaN rule out the rest of fast maths.
-kernel = njit(cache=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz", "arcp"})
+_OPTIONS: Any = {"cache": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz", "arcp"}}
+kernel = njit(**_OPTIONS)
+#: For one that allocates nothing. Counting references to its arrays would cost as much as a small solve.
+lean_kernel = njit(**_OPTIONS, _nrt=False)
 _MOST_REFINEMENTS = 12
 
 
@@ -42,7 +45,7 @@ def allocate(n: int, n_rows: int) -> Factors:
     )
 
 
-@kernel
+@lean_kernel
 def subtract_rows(out: Floats, weights: Floats, rows: Floats, count: int, start: int, end: int) -> None:
     """out −= weights[:count] @ rows[:count], between two columns."""
     first, last, whole = np.uint64(start), np.uint64(end), count - count % 4
@@ -56,7 +59,7 @@ def subtract_rows(out: Floats, weights: Floats, rows: Floats, count: int, start:
             out[j] -= a * rows[k, j]
 
 
-@kernel
+@lean_kernel
 def row_times(rows: Floats, row: int, vector: Floats, start: int, end: int) -> float:
     total = 0.0
     for j in range(np.uint64(start), np.uint64(end)):
@@ -64,7 +67,7 @@ def row_times(rows: Floats, row: int, vector: Floats, start: int, end: int) -> f
     return total
 
 
-@kernel
+@lean_kernel
 def largest(vector: Floats, count: int) -> float:
     found = 0.0
     for j in range(count):
@@ -72,7 +75,7 @@ def largest(vector: Floats, count: int) -> float:
     return found
 
 
-@kernel
+@lean_kernel
 def factor(f: Factors, matrix: Floats) -> bool:
     """Of the symmetric part plus the shifts. False unless that is safely positive definite."""
     n, upper, row = len(matrix), f.upper, f.spare[0]
@@ -90,7 +93,7 @@ def factor(f: Factors, matrix: Floats) -> bool:
     return True
 
 
-@kernel
+@lean_kernel
 def transform(f: Factors, equalities: Floats, inequalities: Floats, chosen: Ints, count: int) -> None:
     """The rows are numbered from the equalities on."""
     n, n_equal, out, row = len(f.upper), len(equalities), f.transformed, f.spare[0]
@@ -103,7 +106,7 @@ def transform(f: Factors, equalities: Floats, inequalities: Floats, chosen: Ints
             out[i, j] = scale * row[j]
 
 
-@kernel
+@lean_kernel
 def divide_by_lower(upper: Floats, vector: Floats) -> None:
     n = len(upper)
     for i in range(n):
@@ -112,14 +115,14 @@ def divide_by_lower(upper: Floats, vector: Floats) -> None:
             vector[j] -= value * upper[i, j]
 
 
-@kernel
+@lean_kernel
 def divide_by_upper(upper: Floats, vector: Floats) -> None:
     n = len(upper)
     for i in range(n - 1, -1, -1):
         vector[i] = (vector[i] - row_times(upper, i, vector, i + 1, n)) / upper[i, i]
 
 
-@kernel
+@lean_kernel
 def divide_by_triangle(triangle: Floats, size: int, vector: Floats) -> None:
     for j in range(size - 1, -1, -1):
         vector[j] = value = vector[j] / triangle[j, j]
@@ -127,7 +130,7 @@ def divide_by_triangle(triangle: Floats, size: int, vector: Floats) -> None:
             vector[i] -= value * triangle[j, i]
 
 
-@kernel
+@lean_kernel
 def orthogonalise(f: Factors, size: int, column: int, inside: Floats, outside: Floats, blur: float) -> float:
     """Split a column of `transformed` into coordinates in the basis and a rest. Returns its square."""
     n, part, before = len(f.upper), f.spare[0], 0.0
@@ -150,7 +153,7 @@ def orthogonalise(f: Factors, size: int, column: int, inside: Floats, outside: F
     return after if size < n and after > (1e-11 + blur) ** 2 * before else 0.0
 
 
-@kernel
+@lean_kernel
 def append(f: Factors, size: int, inside: Floats, outside: Floats, square: float) -> None:
     length = math.sqrt(square)
     for k in range(size):
@@ -160,7 +163,7 @@ def append(f: Factors, size: int, inside: Floats, outside: Floats, square: float
         f.basis[size, i] = outside[i] / length
 
 
-@kernel
+@lean_kernel
 def drop(f: Factors, size: int, place: int) -> None:
     """Close the gap, and rotate the triangle back into shape."""
     triangle, basis = f.triangle, f.basis
@@ -178,7 +181,7 @@ def drop(f: Factors, size: int, place: int) -> None:
             basis[i, j], basis[i + 1, j] = c * a + s * b, c * b - s * a
 
 
-@kernel
+@lean_kernel
 def refine(
     f: Factors, matrix: Floats, rows: Floats, size: int, linear: Floats, targets: Floats, z: Floats, y: Floats
 ) -> bool:

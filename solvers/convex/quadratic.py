@@ -24,6 +24,7 @@ from .factors import (
     factor,
     kernel,
     largest,
+    lean_kernel,
     orthogonalise,
     refine,
     row_times,
@@ -68,13 +69,15 @@ class _Search(NamedTuple):
     y: Floats
 
 
-@kernel
+@lean_kernel
 def _factor_convex(f: Factors, matrix: Floats, linear: Floats, least_share: float, is_rounded: bool) -> bool:
     """False if the matrix is not positive semidefinite. The shifts are shares of its diagonal."""
     f.shifts[:] = 0.0
     if factor(f, matrix):
         return True
-    diagonal, slope = np.diag(matrix), largest(linear, len(linear))
+    diagonal, slope = f.spare[1, : len(matrix)], largest(linear, len(linear))
+    for i in range(len(matrix)):
+        diagonal[i] = matrix[i, i]
     size = smallest = largest(diagonal, len(diagonal))
     for entry in diagonal:
         smallest = min(smallest, max(entry, 1e-6 * size)) if entry > 0 else smallest
@@ -88,7 +91,7 @@ def _factor_convex(f: Factors, matrix: Floats, linear: Floats, least_share: floa
     return False
 
 
-@kernel
+@lean_kernel
 def _excess(f: Factors, s: _Search, row: int) -> float:
     total = 0.0
     for i in range(len(s.u)):
@@ -96,7 +99,7 @@ def _excess(f: Factors, s: _Search, row: int) -> float:
     return total - float(s.limits[row])
 
 
-@kernel
+@lean_kernel
 def _enforce(f: Factors, s: _Search, working: Ints, size: int, row: int, n_equal: int, blur: float) -> int:
     """Step until a row holds, dropping those whose multipliers reach zero. The new size, or -1."""
     n, inside, outside, rates, multiplier = len(s.u), f.spare[1], f.spare[2], f.spare[3], 0.0
@@ -134,7 +137,7 @@ def _enforce(f: Factors, s: _Search, working: Ints, size: int, row: int, n_equal
             working[k], s.y[k] = working[k + 1], s.y[k + 1]
 
 
-@kernel
+@lean_kernel
 def _active_set(f: Factors, s: _Search, working: Ints, hints: Ints, n_equal: int, blur: float) -> int:
     """The size of the optimal working set; -1 if there is no feasible point, and -2 if the search cycles."""
     # Not a literal zero, for which Numba would compile everything below once more.
@@ -168,14 +171,14 @@ def _active_set(f: Factors, s: _Search, working: Ints, hints: Ints, n_equal: int
     return -2
 
 
-@kernel
+@lean_kernel
 def _gather(A: Floats, G: Floats, working: Ints, size: int, rows: Floats) -> None:
     for k in range(size):
         for i in range(rows.shape[1]):
             rows[k, i] = A[working[k], i] if working[k] < len(A) else G[working[k] - len(A), i]
 
 
-@kernel
+@lean_kernel
 def _is_feasible(rows: Floats, bounds: Floats, z: Floats, both_sides: bool, blur: float) -> bool:
     n = len(z)
     for row in range(len(rows)):
