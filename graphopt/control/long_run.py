@@ -43,7 +43,7 @@ class LongRun:
     finer: Ending | None
     #: Of the closed loop's step, at its equilibrium for the nominal signals.
     eigenvalues: "np.ndarray[tuple[int], np.dtype[np.complex128]]"
-    #: (steps + 1, states): the largest distance from the set point.
+    #: The largest distance from the set point, as (steps + 1, states).
     distances: Floats
     #: A sentence for each of instability, drift and late violations.
     flags: list[str]

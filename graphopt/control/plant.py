@@ -29,7 +29,7 @@ class Trajectories:
     signals: Floats
     #: For each start; infinite where the plant's model became undefined.
     costs: Floats
-    #: (steps, starts, limits): by how much each of `problem.limits` is broken after each step.
+    #: By how much each of `problem.limits` is broken after each step, as (steps, starts, limits).
     excesses: Floats
 
     @cached_property
