@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/ready
 	$(BIN)/graphopt train quadtank
@@ -14,6 +14,9 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	.ci/typecheck
+
+docs: .venv/ready
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site
 
 bench: .venv/ready
 	$(BIN)/python -m pip install --quiet --only-binary :all: --editable ".[bench]"

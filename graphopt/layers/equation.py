@@ -16,7 +16,7 @@ _MOST_HALVINGS = 30
 
 
 class EquationLayer(ImplicitLayer):
-    """The z with g(z, *x) = 0, by Newton's method with a line search for each entry.
+    """The z with `g(z, *x) = 0`, by Newton's method with a line search for each entry.
 
     Gradients reach x, and any parameters that g uses.
 

@@ -19,7 +19,7 @@ class GraphLayer(ImplicitLayer):
     """Maps values of a graph's inputs to its outputs at a local optimum. The graph is taken as it stands now.
 
     Args:
-        inputs: Mutable `Param`s, fixed `Var`s or scenarios' data, or lists of them. Each takes a tensor.
+        inputs: Mutable parameters, fixed variables or scenarios' data, or lists of them. Each takes a tensor.
         outputs: Variables, expressions and objectives give values. Constraints and links give duals.
         on_failure: As for every layer: "raise" or "mask".
         warm_start: Start from the last call's solutions, if the batch has the same size.

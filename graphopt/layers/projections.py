@@ -38,7 +38,7 @@ class HalfSpaceProjection(_LinearProjection):
 
 class ConeProjection(ImplicitLayer):
     def forward(self, y: Any, A: Any, b: Any, c: Any, d: Any) -> Tensor:
-        """The nearest x to y with |Ax + b| ≤ cᵀx + d."""
+        """The nearest x to y with ‖Ax + b‖ ≤ cᵀx + d."""
         length(y, "y")
         arguments = {"y": (y, ("n",)), "A": (A, ("m", "n")), "b": (b, ("m",)), "c": (c, ("n",)), "d": (d, ())}
         return self._run(_project, Batch(dict(arguments)))[0]

@@ -128,7 +128,7 @@ class QPLayer(QuadraticLayer):
         on_failure: As for every layer: "raise" or "mask".
         warm_start: Start from the last call's active constraints.
         duals: Return (z, λ, ν), with Qz + q + Gᵀλ + Aᵀν = 0 and λ ≥ 0.
-        smoothing: Adds this times ½|z|² to the cost, which gives a linear program a gradient by q.
+        smoothing: Adds this times ½‖z‖² to the cost, which gives a linear program a gradient by q.
     """
 
     def __init__(

@@ -5,7 +5,7 @@ The loops run along rows of arrays that are allocated once, so that they vectori
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numba import njit
@@ -13,10 +13,12 @@ from numba import njit
 from ..arrays import Floats, Ints
 
 # Infinite bounds and the checks for NaN rule out the rest of fast maths.
-_OPTIONS: Any = {"cache": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz", "arcp"}}
-kernel = njit(**_OPTIONS)
+_FAST = {"contract", "reassoc", "nsz", "arcp"}
+kernel = njit(cache=True, error_model="numpy", fastmath=_FAST)
 #: For one that allocates nothing. Counting references to its arrays would cost as much as a small solve.
-lean_kernel = njit(**_OPTIONS, _nrt=False)
+lean_kernel = kernel
+if not TYPE_CHECKING:  # Numba's stubs lack this option.
+    lean_kernel = njit(cache=True, error_model="numpy", fastmath=_FAST, _nrt=False)
 _MOST_REFINEMENTS = 12
 
 
