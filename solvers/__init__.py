@@ -2,6 +2,7 @@
 
 from .interface import Iteration, Result, Solver, Status
 from .ipopt import IpoptSolver
+from .kernel_cache import cached_njit
 from .lp.benders import BendersSolver
 from .lp.highs import HighsSolver
 from .schur import SchurSolver
@@ -17,4 +18,5 @@ __all__ = [
     "SchwarzSolver",
     "Solver",
     "Status",
+    "cached_njit",
 ]

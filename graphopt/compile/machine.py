@@ -13,6 +13,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from ..solvers.arrays import Floats, Ints
+from ..solvers.kernel_cache import cached_njit
 
 # Operations from EXP on go through a scalar function. SCALE is a product in which a zero on the left wins.
 LOAD, STORE, CONSTANT, ADD, SUBTRACT, MULTIPLY, DIVIDE, SCALE, SQRT, TANH = range(10)
@@ -165,9 +166,8 @@ def tanh(x: float) -> float:
     return math.copysign(e / (e + 2), x)
 
 
-@njit(
+@cached_njit(
     "void(i8[:, ::1], i4[:, ::1], i4[::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[:, ::1])",
-    cache=True,
     error_model="numpy",
     fastmath={"contract"},
 )

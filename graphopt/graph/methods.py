@@ -2,7 +2,8 @@
 
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -45,6 +46,8 @@ class Run:
         #: Why the model is infeasible, if that was plain without a solve.
         self.conflict: str | None = None
         self.is_relaid = False
+        #: Whether Ctrl-C was pressed, even if too late to stop the solver.
+        self.interrupted = False
         #: The end of the compilation.
         self.started = time.perf_counter()
 
@@ -84,6 +87,12 @@ class Run:
         self.started = time.perf_counter()
         return Monitor(self._comm, solver.max_iter, solver.time_limit, relay, may_fail=watched)
 
+    @contextmanager
+    def _running(self, monitor: Monitor) -> Iterator[None]:
+        with self._comm.ending_all(), monitor.running():
+            yield
+        self.interrupted = self._comm.any(monitor.interrupted)
+
     def _nonlinear(self, solver: Solver) -> Outcome:
         session, reading, comm = self._session, self._reading, self._comm
         compiled = session.compiled = CompiledGraph(reading.nodes, reading.groups, comm, session.compiled)
@@ -93,7 +102,7 @@ class Run:
             nlp.multipliers = session.restart.multipliers(compiled, reading.catalogue.sign)
         nlp.analysis, session.analysis = session.analysis, None
         monitor = self._monitor(solver, compiled.node_values, compiled.objective_scale)
-        with comm.ending_all(), monitor.running():
+        with self._running(monitor):
             result = compiled.solve(solver, monitor)
             values, multipliers = compiled.values(result.x), compiled.multipliers(result.multipliers)
             objective, violation = compiled.measures(result.x)
@@ -128,7 +137,7 @@ class Run:
                 )
             stages = stages_of(linear, labels, None if solver.root is None else names.index(solver.root))
         monitor = self._monitor(solver, linear.node_values)
-        with comm.ending_all(), monitor.running():
+        with self._running(monitor):
             if linear.conflict:
                 result = linear.program.unsolved(Status.INFEASIBLE)
             elif isinstance(solver, BendersSolver):
@@ -159,7 +168,7 @@ class Run:
             labels = balanced_labels(subdomains.incidence, reading.nodes.sizes, count)
         subdomains.assign(labels)
         monitor = self._monitor(solver, lambda x: x)
-        with comm.ending_all(), monitor.running():
+        with self._running(monitor):
             result = solver.solve(subdomains, monitor)
             point = subdomains.measure(result.x, result.multipliers)
         duals = partial(Multipliers, [result.multipliers[:, None]], [])

@@ -56,6 +56,7 @@ def solve(
     with PauseGC():
         scope = Scope(parts)
     compilation: Compilation = "full"
+    interrupted = False
     if solver is None or isinstance(solver, BaseSolver):
         reading = session.read(scope, (solver or SchurSolver()).communicator())
         traced = reading.traced
@@ -68,7 +69,7 @@ def solve(
         outcome = (run := Run(session, reading, callback, verbose, warm_start))(solver)
         outcome.timings = {"compiling": run.started - began} | outcome.timings
         compilation = "full" if traced else "layout" if run.is_relaid else "none"
-        message = _reason(outcome)
+        message, interrupted = _reason(outcome), run.interrupted
         if run.conflict:
             message = f"{run.conflict}."
         elif message and np.isfinite(outcome.values[-1]).all():
@@ -89,7 +90,7 @@ def solve(
             session.restart = None
     if verbose:
         print_summary(solution)
-    if status is Status.INTERRUPTED:
+    if interrupted or status is Status.INTERRUPTED:
         raise KeyboardInterrupt
     if check and status in _FAILURES:
         raise _FAILURES[status][0](message, solution)

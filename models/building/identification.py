@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import astuple
 
-import numba
 import numpy as np
 from scipy.optimize import least_squares
 
 from graphopt import ModelError
+from graphopt.solvers import cached_njit
 
 from .limits import Floats, Limits
 from .plant import AIR, Dynamics, Plant, advance
@@ -109,7 +109,7 @@ def _size(logs: Record, limits: Limits) -> float:
     return float(logs["heat"][both].sum() / lift[both].sum())
 
 
-@numba.njit(cache=True)
+@cached_njit()
 def _replay(dynamics: Dynamics, indoor: Floats, supply: Floats, period: int, phase: int) -> Floats:
     """Each step's final indoor temperature and its heat, under the logged supply.
 

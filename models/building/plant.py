@@ -4,11 +4,11 @@ from dataclasses import astuple, dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from scipy.linalg import expm
 
 from graphopt import ModelError
+from graphopt.solvers import cached_njit
 
 from .limits import Floats
 from .records import STEP_HOURS, Record
@@ -84,7 +84,7 @@ class Plant:
         )
 
 
-@numba.njit(cache=True, inline="always")
+@cached_njit(inline="always")
 def advance(dynamics: Dynamics, step: int, temperatures: Floats, supply: float) -> float:
     """Moves `temperatures` on by one step, and returns its heat in kW. The coldest supply means off."""
     air, radiators, structure = temperatures[AIR], temperatures[RADIATORS], temperatures[STRUCTURE]

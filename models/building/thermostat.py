@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 import torch
 from scipy.optimize import Bounds, differential_evolution
+
+from graphopt.solvers import cached_njit
 
 from .limits import Floats
 from .plant import AIR, Dynamics, advance
@@ -49,7 +50,7 @@ def tune_thermostat(season: Season, price: float, *, seed: int = 0) -> Thermosta
     return thermostat(found.x)
 
 
-@numba.njit(cache=True)
+@cached_njit()
 def _cost(
     dynamics: Dynamics,
     targets: Floats,

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit, types
+from numba import types
 
 from ..arrays import Bools, Floats
 from ..comm import Communicator
+from ..kernel_cache import cached_njit
 from .selection import ANY_VECTOR, VECTOR, Selection, as_vector
 
 # Pulls variables with one bound towards it, so that the barrier cannot push them to infinity.
@@ -85,9 +86,8 @@ class Bounds:
         return moved
 
 
-@njit(
+@cached_njit(
     types.UniTuple(types.float64, 3)(VECTOR, VECTOR, VECTOR, ANY_VECTOR, VECTOR),
-    cache=True,
     error_model="numpy",
 )
 def _complete(

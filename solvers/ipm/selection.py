@@ -1,9 +1,10 @@
 """Signed selection matrices, which place bounds and slacks. Each product is one pass over its vectors."""
 
 import numpy as np
-from numba import njit, types
+from numba import types
 
 from ..arrays import Floats, Ints
+from ..kernel_cache import cached_njit
 
 ANY_VECTOR = types.Array(types.float64, 1, "A", readonly=True)
 _INDICES, VECTOR = types.uint32[::1], types.float64[::1]
@@ -42,15 +43,14 @@ class Selection:
         return out
 
 
-@njit(types.void(_INDICES, types.int64, VECTOR, ANY_VECTOR, VECTOR), cache=True)
+@cached_njit(types.void(_INDICES, types.int64, VECTOR, ANY_VECTOR, VECTOR))
 def _gather(indices: Ints, n_positive: int, vector: Floats, plus: Floats, out: Floats) -> None:
     for k in range(len(indices)):
         out[k] = plus[k] + (vector[indices[k]] if k < n_positive else -vector[indices[k]])
 
 
-@njit(
+@cached_njit(
     types.void(_INDICES, types.int64, types.float64, types.float64, ANY_VECTOR, ANY_VECTOR, VECTOR),
-    cache=True,
     error_model="numpy",
 )
 def _scatter(

@@ -4,10 +4,10 @@ Fixed pivots can be unstable, so the caller must check residuals and keep a pivo
 """
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from ..arrays import Floats, Ints, ranges
+from ..kernel_cache import cached_njit
 from .lanes import add_product
 from .pivots import eliminate
 from .sweep import Sweep
@@ -98,9 +98,8 @@ def _indices(*columns: NDArray[np.generic]) -> Indices:
     return np.column_stack(columns).astype(np.uint32)
 
 
-@njit(
+@cached_njit(
     "i8(u4[:, ::1], u4[::1], u4[:, ::1], u4[::1], u4[::1], f8[:, ::1], f8[:, ::1])",
-    cache=True,
     error_model="numpy",
     fastmath={"contract"},
 )

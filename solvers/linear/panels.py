@@ -5,9 +5,9 @@ elimination tree. Pivots with nearly the same columns form a dense *panel*, whos
 """
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Bools, Floats, Ints
+from ..kernel_cache import cached_njit
 from .lanes import add_product
 from .ldl import EliminationPlan, Indices
 
@@ -131,10 +131,9 @@ def _collect(reached: list[int], parents: list[int]) -> tuple[list[int], Ints]:
     return sets, np.array(panel_of[:-1])
 
 
-@njit(
+@cached_njit(
     "b1(u4[:, ::1], u4[::1], u4[:, ::1], u4[:, ::1], u4[:, ::1], u4[::1], b1[::1],"
     " f8[:, ::1], f8[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])",
-    cache=True,
     error_model="numpy",
     fastmath={"contract"},
 )

@@ -3,10 +3,10 @@
 from functools import cached_property
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from ..arrays import Bools, Floats, Ints
+from ..kernel_cache import cached_njit
 from .lanes import add_product
 
 
@@ -48,7 +48,7 @@ def symmetric_product(rows: Ints, columns: Ints, entries: Ints | None = None) ->
     )
 
 
-@njit("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])", cache=True)
+@cached_njit("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])")
 def _run_steps(steps: NDArray[np.uint32], values: Floats, source: Floats, target: Floats) -> None:
     lanes = values.shape[1]
     for side in range(source.shape[0]):

@@ -1,0 +1,102 @@
+"""Numba's cache on disk, made safe against damage, full disks, read-only folders and simultaneous runs.
+
+The worst that any of these does is to compile a kernel again.
+"""
+
+import hashlib
+import os
+import pickle
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, cast
+
+from numba import config, njit
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
+from numba.core.serialize import dumps
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def cached_njit(signature: Any = None, **options: Any) -> Callable[[F], F]:
+    """Use it in place of `njit(signature, cache=True, **options)`."""
+
+    def decorate(function: F) -> F:
+        if config.DISABLE_JIT:  # type: ignore[attr-defined]
+            return function
+        kernel: Any = njit(**options)(function)
+        kernel._cache = _Cache(function)
+        if signature is not None:
+            kernel.compile(signature)
+            kernel.disable_compile()
+        return cast(F, kernel)
+
+    return decorate
+
+
+class _CheckedFiles(IndexDataCacheFile):
+    """Each kernel is stored with a checksum, and with the source and the signature that it was made for.
+
+    Numba names its files by number and writes the index first. So after a failed write, or after two runs
+    have taken the same number, the index points to the code for another source or for other types.
+    """
+
+    _source_stamp: object
+
+    def save(self, key: object, data: object) -> None:
+        content = dumps((key, self._source_stamp, data))
+        super().save(key, (hashlib.sha256(content).digest(), content))
+
+    def load(self, key: object) -> object:
+        try:
+            checksum, content = super().load(key)
+            if hashlib.sha256(content).digest() != checksum:
+                return None
+            *made_for, data = pickle.loads(content)
+        except Exception:  # It is absent, or damaged, and then unpickling can raise anything.
+            return None
+        return data if made_for == [key, self._source_stamp] else None
+
+    def _load_index(self) -> dict[object, str]:
+        try:
+            return {key: os.fspath(name) for key, name in super()._load_index().items()}
+        except Exception:
+            return {}
+
+
+class _ReadOnly:
+    """Lets a locator accept a folder that cannot be written, such as one filled while building an image."""
+
+    def ensure_cache_path(self) -> None:
+        pass
+
+
+class _Folders(CompileResultCacheImpl):
+    # The first two are for NUMBA_CACHE_DIR and for __pycache__.
+    _usual: Any = CompileResultCacheImpl._locator_classes  # type: ignore[attr-defined]
+    _locator_classes = (*_usual, *(type("ReadOnly", (_ReadOnly, kind), {}) for kind in _usual[:2]))
+
+
+class _Cache(FunctionCache):
+    _impl_class = _Folders
+    _impl: Any
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
+
+    def save_overload(self, signature: object, compiled: object) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except OSError as error:
+            _warn_once(error.strerror)
+
+
+@cache
+def _warn_once(cause: str | None) -> None:
+    warnings.warn(
+        f"graphopt cannot save its compiled kernels ({cause}), so each run compiles them again. "
+        "Set NUMBA_CACHE_DIR to a folder that can be written.",
+        stacklevel=1,
+    )
