@@ -19,6 +19,7 @@ from scipy.spatial import Delaunay
 from scipy.spatial.distance import cdist
 
 from graphopt import ModelError, ModelGraph
+from graphopt.solvers import rank
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -162,13 +163,11 @@ def graph(
 def main(
     buses: Annotated[int, typer.Argument(min=6)] = 700, scenarios: Annotated[int, typer.Argument(min=1)] = 200
 ) -> None:
-    from mpi4py import MPI
-
     model = graph(buses, scenarios)
     solution = model.solve()
     # Every rank takes part in reading a scenario set.
     spill, shed = (np.sum(solution.value(model.scenarios["real_time"][name])) for name in ("spill", "shed"))
-    if MPI.COMM_WORLD.rank == 0:
+    if rank() == 0:
         print(f"expected cost {solution.objective:.4f} on {buses} synthetic buses and {scenarios} scenarios")
         print(f"scheduled {np.sum(solution.value(model.nodes['day_ahead'].schedule)):.3f} p.u.")
         print(f"on average, spilled {spill / scenarios:.3f} and shed {shed / scenarios:.3f} p.u.")

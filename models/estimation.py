@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from scipy.integrate import solve_ivp
 
 from graphopt import ModelError, ModelGraph
+from graphopt.solvers import rank
 
 SPECIES, REACTIONS = range(4), range(3)
 REFERENCE_TEMPERATURE, DURATION, NOISE = 350.0, 1.0, 0.01
@@ -117,11 +118,9 @@ def graph(experiments: int = 100, seed: int = 0, *, data: Experiments | None = N
 
 
 def main(experiments: Annotated[int, typer.Argument(min=1)] = 100) -> None:
-    from mpi4py import MPI
-
     model = graph(experiments)
     solution = model.solve()
-    if MPI.COMM_WORLD.rank == 0:
+    if rank() == 0:
         print(f"mean χ² {solution.objective:.2f} over {experiments} synthetic experiments")
         estimates = model.nodes["fit"].kinetics.values()
         for name, estimate, true in zip(PARAMETERS, estimates, TRUE_KINETICS, strict=True):

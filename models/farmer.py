@@ -14,6 +14,7 @@ import typer
 from numpy.typing import ArrayLike, NDArray
 
 from graphopt import ModelGraph
+from graphopt.solvers import rank
 
 CROPS = ("wheat", "corn", "beets")
 LAND = 500.0  # acres
@@ -74,11 +75,9 @@ def graph(scenarios: int | None = None, seed: int = 0, *, yields: ArrayLike | No
 
 
 def main(scenarios: Annotated[int | None, typer.Argument(min=1)] = None) -> None:
-    from mpi4py import MPI
-
     model = graph(scenarios)
     solution = model.solve()
-    if MPI.COMM_WORLD.rank == 0:
+    if rank() == 0:
         print(f"expected cost {solution.objective:.0f} ({'textbook' if scenarios is None else 'synthetic'})")
         for crop, acres in model.nodes["farm"].acres.items():
             print(f"{crop}: {solution.value(acres):.1f} acres")

@@ -1,5 +1,6 @@
 """Solvers for block-structured programs. Numerics only: nothing here knows Pyomo models."""
 
+from .comm import Communicator
 from .interface import Iteration, Result, Solver, Status
 from .ipopt import IpoptSolver
 from .kernel_cache import cached_njit
@@ -19,4 +20,10 @@ __all__ = [
     "Solver",
     "Status",
     "cached_njit",
+    "rank",
 ]
+
+
+def rank() -> int:
+    """This process's rank in the launch. In a serial run it is 0, and MPI need not be installed."""
+    return Communicator.world().rank

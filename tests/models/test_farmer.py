@@ -1,3 +1,8 @@
+import io
+import sys
+from contextlib import redirect_stdout
+from importlib import import_module
+
 import numpy as np
 import pytest
 from scipy.linalg import block_diag
@@ -37,3 +42,13 @@ def test_synthetic_yields_agree_with_highs():
 def test_main(capsys):
     farmer.main()
     assert "-108390" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("study", ["farmer", "estimation 5", "dispatch 8 3"])
+def test_a_serial_study_needs_no_mpi(study, monkeypatch):
+    name, *sizes = study.split()
+    monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with redirect_stdout(io.StringIO()) as printed:
+        import_module(f"graphopt.models.{name}").main(*map(int, sizes))
+    assert printed.getvalue()
