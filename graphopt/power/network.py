@@ -43,9 +43,10 @@ class End(NamedTuple):
 
 
 def _products(magnitudes: Any, angles: Any, ends: Any, xp: Any) -> tuple[Any, Any, Any, Any]:
-    own, other = magnitudes[..., ends], magnitudes[..., ends[[1, 0]]]
-    difference = angles[..., ends] - angles[..., ends[[1, 0]]]
-    return own, other, own * other * xp.cos(difference), own * other * xp.sin(difference)
+    own, here = magnitudes[..., ends], angles[..., ends]
+    other, difference = xp.flip(own, (-2,)), here - xp.flip(here, (-2,))
+    product = own * other
+    return own, other, product * xp.cos(difference), product * xp.sin(difference)
 
 
 class Network:
