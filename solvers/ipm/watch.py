@@ -28,8 +28,10 @@ class Watch:
         point = loop.iterate.trial.point
         self._far = _RUNAWAY_GROWTH * max(1.0, point.nlp.comm.norm(point.x))
         self._low = -_RUNAWAY_FALL * max(1.0, abs(point.objective))
+        # Not only in a row: at the floor that rounding sets, the error jumps about.
+        self._nearly_done, self._times_nearly_done = False, 0
         # For how many iterates in a row each has held.
-        self._nearly_done = self._astray = self._running_away = self._stalled = 0
+        self._astray = self._running_away = self._stalled = 0
         self._last = math.nan, math.nan, math.nan
 
     def ending(self) -> Status | None:
@@ -37,7 +39,8 @@ class Watch:
         loop, point = self._loop, self._loop.iterate.trial.point
         size = point.nlp.comm.norm(point.x)
         crawling = self._ceiling < np.inf and loop.step_length < _CRAWLING_STEP
-        self._nearly_done = (self._nearly_done + 1) * self._converged(_ACCEPTABLE_FACTOR)
+        self._nearly_done = self._converged(_ACCEPTABLE_FACTOR)
+        self._times_nearly_done += self._nearly_done
         self._astray = (self._astray + 1) * (crawling or point.objective > self._ceiling)
         self._running_away = (self._running_away + 1) * (size > self._far and point.objective < self._low)
         figures = point.objective, point.violation, loop.mu
@@ -45,7 +48,7 @@ class Watch:
         self._last = figures
         if self._nearly_done and self._converged(1.0):
             return Status.OPTIMAL
-        if self._nearly_done > _ACCEPTABLE_ITERATIONS:
+        if self._times_nearly_done > _ACCEPTABLE_ITERATIONS:
             return Status.ACCEPTABLE
         if size > _DIVERGED or self._running_away > _RUNAWAY_ITERATIONS:
             return Status.UNBOUNDED
