@@ -60,9 +60,9 @@ class ScenarioData:
             rows = np.array(values, float)
         except (TypeError, ValueError) as error:
             raise ModelError(f"The data {key!r} of {self.name} is not an array of numbers: {error}") from None
-        if rows.shape[:1] != self.weights.shape:
+        if rows.shape[:1] != (count := len(self.weights),):
             raise ModelError(
-                f"The data {key!r} of {self.name} has the shape {rows.shape}, and needs {len(self.weights)} rows"
+                f"The data {key!r} of {self.name} has the shape {rows.shape}, and needs {count} rows"
             )
         if (missing := np.isnan(rows)).any():
             raise ModelError(
