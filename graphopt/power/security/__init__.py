@@ -1,0 +1,7 @@
+"""N-k security-constrained dispatch, by attack and defence."""
+
+from .report import SCOPFResult
+from .rule import Rule
+from .scopf import SCOPF
+
+__all__ = ["SCOPF", "Rule", "SCOPFResult"]

@@ -1,0 +1,119 @@
+"""The defence: the base case and a scenario for each outage, coupled through the dispatch.
+
+A scenario holds its outage's worst limits, linearised in the dispatch, and pays for the largest excess.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyomo.environ as pyo
+
+from ...graph import Scenarios
+from ...solvers.arrays import Floats
+from ..opf import OPF
+from ..results import OPFResult
+from .flow import Aftermath, PowerFlow
+from .newton import Grid
+
+#: The limits of a scenario.
+ROWS = 4
+#: How far a set point moves, per unit, when a real power moves by its whole range.
+_VOLTAGE_RANGE = 0.2
+
+
+class Step(NamedTuple):
+    """A dispatch that is feasible in the base case."""
+
+    result: OPFResult
+    cost: float
+    flow: PowerFlow
+
+
+class Defence:
+    """It adds the node "dispatch" and the scenarios "outage" to an OPF's graph."""
+
+    def __init__(self, opf: OPF, grid: Grid) -> None:
+        self._opf, self._grid = opf, grid
+        least, most = grid.real_limits.T
+        self._units = np.flatnonzero(most > least)
+        self._buses = np.unique(grid.generator_buses)
+        self._ranges = np.concatenate(
+            [
+                np.minimum(most - least, np.abs(grid.loads[:, 0]).sum())[self._units],
+                np.full(len(self._buses), _VOLTAGE_RANGE),
+            ]
+        )
+        self.size = len(self._ranges)
+        self._scenarios: Scenarios | None = None
+        self._node: Any = None
+
+    def rows(self, aftermath: Aftermath, reach: float) -> Floats:
+        """For each of its worst limits, the excess and then its slopes by the dispatch."""
+        limits = np.argsort(-aftermath.excesses)[:ROWS]
+        limits = limits[np.isfinite(aftermath.excesses[limits])]
+        real, set_points = aftermath.by_dispatch(limits, reach)
+        rows = np.zeros((ROWS, 1 + self.size))
+        rows[:, 0] = -1
+        rows[: len(limits)] = np.column_stack(
+            [aftermath.excesses[limits], real[:, self._units], set_points[:, self._buses]]
+        )
+        return rows
+
+    def step_of(self, result: OPFResult, penalty: float = 0.0) -> Step:
+        buses, real = result.buses, result.generators["Pg"].to_numpy() / self._opf.case.base_mva
+        flow = PowerFlow(self._grid, buses["Vm"].to_numpy(), np.radians(buses["Va"].to_numpy()), real)
+        return Step(result, result.objective - penalty, flow)
+
+    def step(self, now: Step, rows: Floats, prices: Floats, reach: float, solver: Any) -> Step:
+        """Minimise the cost and the priced excesses, moving each set point by at most `reach` of its range."""
+        dispatch = np.concatenate([now.flow.real[self._units], now.flow.magnitudes[self._buses]])
+        scenarios = self._holding(len(rows))
+        spare = len(scenarios) - len(rows)
+        slopes, offsets = rows[:, :, 1:], rows[:, :, 0] - rows[:, :, 1:] @ dispatch
+        scenarios.set_data(
+            {
+                "slopes": np.pad(slopes, ((0, spare), (0, 0), (0, 0))),
+                "offsets": np.pad(offsets, ((0, spare), (0, 0)), constant_values=-1),
+                "excess": np.pad(np.maximum(rows[:, :, 0].max(axis=1), 0), (0, spare)) + 0.01,
+            }
+        )
+        prices = np.pad(prices, (0, spare), constant_values=prices.mean())
+        scenarios.set_weights(prices)
+        for variable, value, move in zip(
+            self._node.point.values(), dispatch, reach * self._ranges, strict=True
+        ):
+            variable.bounds = float(value - move), float(value + move)
+            variable.set_value(float(value))
+        buses, generators = now.result.buses, now.result.generators
+        self._opf.start_from(buses["Vm"], buses["Va"], generators["Pg"], generators["Qg"])
+        result = self._opf.solve(solver)
+        return self.step_of(result, float(prices @ result.solution.value(scenarios["excess"])))
+
+    def _holding(self, count: int) -> Scenarios:
+        """The set is kept while its size fits, since another has to be compiled."""
+        graph, places = self._opf.graph, range(self.size)
+        if self._node is None:
+            self._node = graph.add_node("dispatch")
+            self._node.point = pyo.Var(places)
+            shared = [self._opf.real_outputs[unit] for unit in self._units]
+            shared += [self._opf.magnitudes[bus] for bus in self._buses]
+            graph.link(self._node.point[place] == shared[place] for place in places)
+        if self._scenarios is not None:
+            if count <= len(self._scenarios) <= 2 * count + 16:
+                return self._scenarios
+            graph.remove(self._scenarios)
+        outage = pyo.ConcreteModel()
+        outage.point, outage.excess = pyo.Var(places), pyo.Var(bounds=(0, None))
+        outage.slopes = pyo.Param(range(ROWS), places, mutable=True, initialize=0.0)
+        outage.offsets = pyo.Param(range(ROWS), mutable=True, initialize=0.0)
+        outage.limits = pyo.Constraint(
+            range(ROWS),
+            rule=lambda m, row: (
+                m.offsets[row] + sum(m.slopes[row, at] * m.point[at] for at in places) <= m.excess
+            ),
+        )
+        outage.penalty = pyo.Objective(expr=outage.excess)
+        self._scenarios = graph.add_scenarios(
+            "outage", outage, links={"point": self._node.point}, count=count + count // 4 + 4
+        )
+        return self._scenarios

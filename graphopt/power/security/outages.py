@@ -1,0 +1,23 @@
+"""Sets of outages: arrays with a sorted row of devices for each, filled up with -1."""
+
+from itertools import combinations
+from math import comb
+
+import numpy as np
+
+from ...solvers.arrays import Ints
+
+
+def outages_of(n_devices: int, size: int, most: int, random: np.random.Generator) -> Ints:
+    """All of this size, or else `most` distinct ones, drawn uniformly."""
+    if (total := comb(n_devices, size)) <= 4 * most:
+        every = np.array(list(combinations(range(n_devices), size)), np.int64).reshape(-1, size)
+        return every if total <= most else every[np.sort(random.choice(total, most, replace=False))]
+    found: set[tuple[int, ...]] = set()
+    while len(found) < most:
+        found.add(tuple(sorted(random.choice(n_devices, size, replace=False).tolist())))
+    return np.array(sorted(found), np.int64).reshape(-1, size)
+
+
+def padded(outages: Ints, width: int) -> Ints:
+    return np.pad(outages, ((0, 0), (0, width - outages.shape[1])), constant_values=-1)

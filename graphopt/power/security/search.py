@@ -1,0 +1,199 @@
+"""Rounds of attack and defence."""
+
+from collections.abc import Callable
+from math import comb
+from typing import Any
+
+import numpy as np
+
+from ...errors import SolveError
+from ...solvers.arrays import Floats, Ints
+from ...solvers.comm import Communicator
+from .attack import Attack
+from .certificates import Certifier
+from .defence import ROWS, Defence, Step
+from .flow import PowerFlow, Verdicts
+from .outages import outages_of, padded
+from .rule import Outcome
+
+#: The defence aims this far inside a limit, and watches the outages that come this near to one.
+_MARGIN, _NEAR = 0.005, 0.1
+#: The excess at which an outage costs half of its price, by round. The loss nears a count as it falls.
+_SCALES = 0.3, 0.08, 0.02
+_FIRST_REACH, _LEAST_REACH = 0.25, 0.005
+#: The most slopes in one defence.
+_ENTRIES = 400_000
+#: The excess that stands for no power flow, and the weight of the attack's set.
+_NO_FLOW, _ATTACKED = 2.0, 0.02
+
+
+class Search:
+    """It minimises the cost plus a price on a smoothed count of the violating outages.
+
+    Each size of outage has a set that stands for all of that size, and the attack has one more. A set's price is
+    spread over as many outages as violated in it at first, so that the sets count alike.
+    """
+
+    def __init__(
+        self,
+        defence: Defence,
+        certifier: Certifier,
+        plain: Step,
+        k: int,
+        effort: int,
+        random: np.random.Generator,
+        say: Callable[[str], None],
+    ) -> None:
+        self._defence, self._certifier, self._k, self._random, self._say = defence, certifier, k, random, say
+        self.step, count = plain, plain.flow.n_devices
+        self._attack, self._restarts = Attack(plain.flow.grid, k), max(effort // 100, 30)
+        self._most_steps = min(max(effort // 500, 3), 10)
+        self._devices = padded(np.arange(count)[:, None], k)
+        #: The verdicts on all single outages, by dispatch. The report needs them too.
+        self._singles: dict[PowerFlow, Verdicts] = {}
+        say("Running every single outage")
+        singles = self.singles_at(plain.flow)
+        risks = np.where(singles.outcomes < Outcome.LOAD_CUT_OFF, singles.risks, -np.inf)
+        self._sets = [self._devices[np.sort(np.argsort(-risks, kind="stable")[: 3 * effort])]]
+        self._sets += [padded(outages_of(count, size, effort, random), k) for size in range(2, k + 1)]
+        self._sets.append(np.empty((0, k), np.int64))
+        self._lost = singles.outcomes >= Outcome.LOAD_CUT_OFF
+        self._counts: list[int] = []
+        self.rounds = 0
+
+    @property
+    def attacked(self) -> Ints:
+        """The outages of several devices that the attack has found to violate at some dispatch."""
+        return self._sets[-1]
+
+    def run(self, price: float, rounds: int, solver: Any) -> None:
+        """`price` is what all the violations of the plain dispatch are worth, in $/h."""
+        while self.rounds < rounds:
+            self._say(f"Round {self.rounds + 1}: attacking")
+            outages, weights, excesses = self._survey()
+            if not (excesses > 0).any() and not self._overlooked():
+                return
+            self._descend(outages, price * weights, _SCALES[min(self.rounds, len(_SCALES) - 1)], solver)
+            self.rounds += 1
+            if self.rounds >= len(_SCALES) and not self._overlooked():
+                return
+
+    def singles_at(self, flow: PowerFlow) -> Verdicts:
+        if flow not in self._singles:
+            self._singles[flow] = flow.judge(self._devices)
+        return self._singles[flow]
+
+    def _overlooked(self) -> bool:
+        """Whether a single outage that was screened out violates now. It is watched from here on."""
+        self._say("Running every single outage")
+        singles, watched = self.singles_at(self.step.flow), self._sets[0][:, 0]
+        missed = np.setdiff1d(np.flatnonzero(singles.violating & ~self._lost), watched)
+        self._sets[0] = self._devices[np.union1d(watched, missed)]
+        return len(missed) > 0
+
+    def attack(self) -> Verdicts:
+        """Start from the riskiest single outages and from random ones. Returns the watched singles' verdicts."""
+        flow, watched = self.step.flow, self._sets[0][:, 0]
+        singles, allowed = flow.judge(self._sets[0]), ~self._lost
+        allowed[watched[singles.violating]] = False
+        if self._k > 1 and len(ranked := np.flatnonzero(~singles.violating)):
+            ranked, half = (
+                watched[ranked[np.argsort(-singles.risks[ranked], kind="stable")]],
+                self._restarts // 2,
+            )
+            found = self._attack.run(
+                flow, np.union1d(ranked[:half], self._random.choice(ranked, half)), allowed
+            )
+            found = found[flow.judge(found).violating]
+            self._sets[-1] = np.unique(np.concatenate([self._sets[-1], found]), axis=0)
+        return singles
+
+    def _survey(self) -> tuple[Ints, Floats, Floats]:
+        """The outages that a dispatch might cure or spoil, with their weights and excesses."""
+        flow, singles, parts = self.step.flow, self.attack(), []
+        for number, outages in enumerate(self._sets):
+            verdicts = flow.judge(outages) if number else singles
+            kept = (verdicts.excesses > -_NEAR) & (verdicts.outcomes < Outcome.LOAD_CUT_OFF)
+            unsolved = np.flatnonzero(verdicts.outcomes == Outcome.NOT_CONVERGED)
+            kept[unsolved] = ~self._certifier.covers(outages[unsolved])
+            if number == len(self._counts) < self._k:
+                # A few violations in a sample say little about their number.
+                whole = number == 0 or len(outages) == comb(flow.n_devices, number + 1)
+                self._counts.append(max(int((kept & verdicts.violating).sum()), 1 if whole else 30))
+            share = 1 / self._counts[number] if number < self._k else _ATTACKED / max(len(outages), 30)
+            parts.append((outages[kept], np.full(kept.sum(), share / self._k), verdicts.excesses[kept]))
+        outages, weights, excesses = map(np.concatenate, zip(*parts, strict=True))
+        return outages, weights, excesses
+
+    def _descend(self, outages: Ints, prices: Floats, scale: float, solver: Any) -> None:
+        """Steps in a trust region, each of which must lower the loss that the true power flows give."""
+
+        def assess(step: Step) -> tuple[float, Floats]:
+            excesses = step.flow.judge(outages).excesses
+            over = np.clip(excesses + _MARGIN / 2, 0, _NO_FLOW)
+            return step.cost + float(prices @ (over / (over + scale))), excesses
+
+        (loss, excesses), reach = assess(self.step), min(_FIRST_REACH, 2 * scale)
+        for _ in range(self._most_steps):
+            self._say(
+                f"Round {self.rounds + 1}: {self.step.cost:,.2f} $/h, {(excesses > 0).sum():,} known violations"
+            )
+            rows, slopes = self._scenarios(outages, prices, excesses, scale, reach)
+            if not (rows[:, :, 0] > 0).any():
+                return
+            try:
+                trial = self._defence.step(self.step, rows, slopes, reach, solver)
+            except SolveError:
+                reach /= 3
+                continue
+            new_loss, new_excesses = assess(trial)
+            gain = (loss - new_loss) / max(loss - self.step.cost, 1e-300)
+            if gain > 0:
+                self.step, loss, excesses = trial, new_loss, new_excesses
+            if gain < 0.003:
+                reach /= 2.5
+            if reach < _LEAST_REACH or not (excesses > 0).any():
+                return
+
+    def _scenarios(
+        self, outages: Ints, prices: Floats, excesses: Floats, scale: float, reach: float
+    ) -> tuple[Floats, Floats]:
+        """The rows of the outages to defend against, and the loss's slope by each one's excess."""
+        slopes = prices * scale / (np.clip(excesses + _MARGIN / 2, 0, _NO_FLOW) + scale) ** 2
+        stakes = slopes * np.exp(np.minimum(excesses, 0) / (_NEAR / 3)) * (excesses > -_NEAR)
+        # Where there are too many, a systematic sample stands for them all.
+        most = max(_ENTRIES // (ROWS * self._defence.size), 20)
+        chances = _chances(stakes, most)
+        marks = np.floor(np.cumsum(chances) + self._random.random())
+        chosen = np.flatnonzero((np.diff(marks, prepend=0) > 0) & (chances > 0))[:most]
+        comm, rows = Communicator.world(), np.empty((len(chosen), ROWS, 1 + self._defence.size))
+        mine = [self._rows(outages[place], reach) for place in chosen[comm.rank :: comm.size]]
+        for rank, part in enumerate(comm.gather(mine)):
+            rows[rank :: comm.size] = np.reshape(part, (-1, *rows.shape[1:]))
+        return rows, slopes[chosen] / chances[chosen]
+
+    def _rows(self, outage: Ints, reach: float) -> Floats:
+        """An outage with no power flow is stood in for by the largest part of it that has one."""
+        flow, y = self.step.flow, np.zeros(self.step.flow.n_devices)
+        y[outage[outage >= 0]] = 1
+        if (aftermath := flow.relaxed(y)) is not None:
+            rows = self._defence.rows(aftermath, reach)
+        else:
+            share, aftermath = 0.0, flow.relaxed(0 * y)
+            for more in 0.5 ** np.arange(1, 6):
+                if (partial := flow.relaxed(self._attack.share_lost((share + more) * y))) is not None:
+                    share, aftermath = share + more, partial
+            assert aftermath is not None
+            rows = self._defence.rows(aftermath, reach)
+            rows[0, 0] = max(rows[0, 0], 0) + 1 - share
+        rows[:, 0] += _MARGIN
+        return rows
+
+
+def _chances(stakes: Floats, most: int) -> Floats:
+    """In proportion to the stakes but at most 1, for a sample of at most this size."""
+    if np.count_nonzero(stakes) <= most:
+        return (stakes > 0).astype(float)
+    ordered = np.sort(stakes)[::-1]
+    level = (np.cumsum(ordered[::-1])[::-1][:most] / (most - np.arange(most))).min()
+    return np.minimum(stakes / level, 1)
