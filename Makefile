@@ -26,6 +26,7 @@ bench: .venv/ready
 	$(BIN)/python docs/benchmarks/modelling.py
 	$(BIN)/python -m pip install --quiet --no-deps qpth  # it pins NumPy 1, and runs on 2
 	$(BIN)/python docs/benchmarks/layers.py
+	$(BIN)/python docs/benchmarks/opf.py
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
