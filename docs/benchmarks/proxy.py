@@ -91,7 +91,8 @@ def report(name, cost, mismatch, violation, optima, seconds):
     """Costs are of all the answers that exist, feasible or not."""
     gaps, passed = cost / optima - 1, (mismatch <= EQUALITIES) & (violation <= LIMITS)
     print(
-        f"  {name:22} cost {np.nanmean(gaps):+.3%} (median {np.nanmedian(gaps):+.3%}, worst {np.nanmax(gaps):+.2%})"
+        f"  {name:22} cost {np.nanmean(gaps):+.3%}"
+        f" (median {np.nanmedian(gaps):+.3%}, worst {np.nanmax(gaps):+.2%})"
         f"  mismatch {np.nanmax(mismatch):.1e}  violation {np.nanmax(violation):.1e}"
         f"  feasible {passed.mean():.2%}  {1e6 * seconds:.0f} µs",
         flush=True,
@@ -106,7 +107,7 @@ def study(path, options):
     optima = ipopt.solve(Pd, Qd)[0]
     Pd, Qd, optima = (values[np.isfinite(optima)] for values in (Pd, Qd, optima))
     print(
-        f"{path.stem}: trained in {training:.0f} s; IPOPT solves {len(optima)} of {options.draws} unseen loads"
+        f"{path.stem}: trained in {training:.0f} s; IPOPT solves {len(optima)} of {options.draws} new loads"
     )
 
     # In turns, so that a busy machine slows all alike. IPOPT's time is only of the loads that it solves.
@@ -120,9 +121,8 @@ def study(path, options):
             times.append(seconds[np.isfinite(costs)].mean())
     report("Ours, with its check", found.cost, found.mismatch, found.violation, optima, np.median(ours))
     for name, times in theirs.items():
-        print(
-            f"  IPOPT, {name:15} {1e6 * np.median(times):.0f} µs: {np.median(times) / np.median(ours):.1f} times ours"
-        )
+        typical = np.median(times)
+        print(f"  IPOPT, {name:15} {1e6 * typical:.0f} µs: {typical / np.median(ours):.1f} times ours")
     alone = [timed(proxy.predict, *loads, repair=False)[1] for loads in zip(Pd[:50], Qd[:50], strict=True)]
     print(f"  Ours, one at a time    {1e6 * np.mean(alone):.0f} µs", flush=True)
     if options.short:
@@ -147,7 +147,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    options.steps, options.draws, options.timed = (600, 800, 30) if options.short else (3000, 2000, 60)
+    options.steps, options.draws, options.timed = (600, 800, 30) if options.short else (2000, 2000, 60)
     torch.set_num_threads(1)
     with threadpool_limits(1):
         for path in options.cases or [

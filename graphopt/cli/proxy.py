@@ -3,8 +3,8 @@
 import math
 import signal
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -46,11 +46,14 @@ def train(
     check_writable(path.parent)
     log.print(f"Training a proxy for {case}. Ctrl-C keeps it as it stands")
     latest, printed = proxy.TrainingProgress(0, 0.0, 0.0, math.nan, math.nan), -math.inf
-    with log.status("Solving for the mean loads") as status, _stoppable(lambda: latest.step > 0) as stop:
+    stop = Event()
+    with log.status("Solving for the mean loads") as status, ExitStack() as stack:
 
         def show(now: proxy.TrainingProgress) -> bool:
             nonlocal latest, printed
-            latest = now
+            if (latest := now).step == 1:
+                # Until now there was nothing to keep.
+                stack.enter_context(_stoppable(stop))
             line = (
                 f"{now.seconds:5.0f} s  {now.share:4.0%} done  step {now.step}  "
                 f"{now.feasible:.0%} of the loads served, at {now.cost:,.0f} $/h"
@@ -88,18 +91,17 @@ def train(
 
 
 @contextmanager
-def _stoppable(has_begun: Callable[[], bool]) -> Iterator[Event]:
-    """Once there is something to keep, a first Ctrl-C sets the event, and a second ends the command."""
-    stop = Event()
+def _stoppable(stop: Event) -> Iterator[None]:
+    """A first Ctrl-C sets the event, and a second ends the command."""
 
     def on_interrupt(*_: object) -> None:
-        if stop.is_set() or not has_begun():
+        if stop.is_set():
             raise KeyboardInterrupt
         stop.set()
 
     earlier = signal.signal(signal.SIGINT, on_interrupt)
     try:
-        yield stop
+        yield
     finally:
         signal.signal(signal.SIGINT, earlier)
 

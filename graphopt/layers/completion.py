@@ -144,6 +144,7 @@ class SparseCompletion:
         """The factors of `near`, a tangent, serve for the first steps and are then spent."""
         with torch.no_grad():
             factors = self._factor(start, x) if near is None else near.factors
+            tol = max(tol, 100 * torch.finfo(start.dtype).eps)
             y, failures = self._newton(start.clone(), values, x, factors, tol)
             y[list(failures)] = start[list(failures)]
 

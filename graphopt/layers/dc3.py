@@ -1,6 +1,7 @@
 """DC3: a partial answer, completed through the equalities and corrected along them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from ..errors import ModelError
 from .completion import DenseCompletion, Function, SparseCompletion, SparseJacobian, System, Tangent
-from .core import ImplicitLayer, OnFailure
-from .projections import PolytopeProjection
+from .core import ImplicitLayer, OnFailure, implicit
+from .qp import QuadraticLayer
 
 _MOST_ROUNDS = 8
+#: While its limits conflict, an entry goes on if each step leaves less than this share of its violation.
+_LEAST_PROGRESS = 0.7
 
 
 class DC3Layer(ImplicitLayer):
@@ -57,10 +60,10 @@ class DC3Layer(ImplicitLayer):
         if not 0 < len(places) == len(set(places) & set(range(len(start)))):
             raise ModelError(f"partial must list different places in y, from 0 to {len(start) - 1}")
         lower, upper = (_vector("Each of the bounds", side, len(start)) for side in bounds)
-        self._scale = _vector("scale", scale, len(places))
+        self.scale = _vector("scale", scale, len(places))
         if not (lower <= upper).all() or (lower == upper)[places].any():
             raise ModelError("No lower bound may be above its upper one, nor equal to it in `partial`")
-        if not ((self._scale > 0) & np.isfinite(self._scale)).all():
+        if not ((self.scale > 0) & np.isfinite(self.scale)).all():
             raise ModelError("scale must be positive")
         self._start, sides = np.where(lower == upper, lower, start), np.array([-lower, upper])
         self._box = np.array([lower[places], upper[places]])
@@ -72,7 +75,7 @@ class DC3Layer(ImplicitLayer):
         # Freeing a large block makes glibc keep freed memory, which would else be faulted in at each step.
         np.empty(31 * 2**20, np.uint8)
         self.steps, self.tol, self._jacobians = steps, tol, jacobians
-        self._projection = PolytopeProjection("mask")
+        self._projection = _Projection("mask")
         self._completion: DenseCompletion | SparseCompletion | None = None
         #: For each entry in the last call, by how much it breaks the inequalities or the bounds.
         self.violations = torch.empty(0)
@@ -98,7 +101,7 @@ class DC3Layer(ImplicitLayer):
                 break
             here, data = y[entries], x[entries]
             tangent = self._completion.tangent(here, data)
-            steps, moves, likely = self._step(tangent, limits, likely, aims)
+            steps, moves, likely, conflicts = self._step(tangent, limits, likely, aims)
             values = self._values(here[:, self.partial] + steps)
             there, failures = self._completion.complete(
                 here.detach() + moves, values, data, tol / 100, tangent
@@ -107,8 +110,9 @@ class DC3Layer(ImplicitLayer):
             moved[list(failures)] = False
             entries, there, likely = entries[moved], there[moved], likely[moved]
             y, limits = y.index_copy(0, entries, there), self._system.limits(there, x[entries])
-            self.violations[entries] = _worst(limits)
-            going = ~self.feasible[entries]
+            before, self.violations[entries] = self.violations[entries], _worst(limits)
+            is_hopeless = conflicts[moved] & (self.violations[entries] > _LEAST_PROGRESS * before)
+            going = ~self.feasible[entries] & ~is_hopeless
             entries, limits, likely = entries[going], limits[going], likely[going]
             aims = z.new_zeros(len(entries), z.shape[1])
         return y
@@ -118,23 +122,26 @@ class DC3Layer(ImplicitLayer):
         return self._completed(self._clipped(z, x), x, start)[0]
 
     def loss(self, objective: Function, z: Tensor, x: Tensor, weight: float = 1.0) -> Tensor:
-        """For each entry: the completed answer's objective, plus `weight` times half its correction's square.
+        """For each entry: the objective after one correction, plus `weight` times half that one's square.
 
-        The gradient passes straight through the clipping, and the corrected point counts as a constant. So
-        the best z lies beyond the limits that bind, by 1 / `weight` of the objective's slope, and is
-        corrected onto them. A masked entry is drawn towards `start`.
+        The gradient passes straight through the correction, whose end counts as a constant. So the best z
+        lies beyond the limits that bind, by 1 / `weight` of the objective's slope, and is corrected onto
+        the optimum. A masked entry is drawn towards `start`.
         """
-        clipped = self._clipped(z, x).detach()
-        y, limits = self._completed(clipped + (z - z.detach()), x)
-        assert self._completion is not None
-        solved = self.solved
-        targets = torch.where(solved[:, None], clipped, z.new_tensor(self._start[self.partial]))
-        if len(entries := (solved & ~self.feasible).nonzero()[:, 0]):
-            with torch.no_grad():
+        start = z.new_tensor(self._start)
+        with torch.no_grad():
+            y, limits = self._completed(targets := self._clipped(z, x), x)
+            assert self._completion is not None
+            if len(entries := (self.solved & ~self.feasible).nonzero()[:, 0]):
                 tangent, limits = self._completion.tangent(y[entries], x[entries]), limits[entries]
-                likely = limits > -self._tolerance(z)
-                targets[entries] += self._step(tangent, limits, likely, (z - clipped)[entries])[0]
-        distances = ((z - targets) / z.new_tensor(self._scale)).square().sum(dim=1)
+                steps, moves, *_ = self._step(
+                    tangent, limits, limits > -self._tolerance(z), (z - targets)[entries]
+                )
+                targets, y = targets.index_add(0, entries, steps), y.index_add(0, entries, moves)
+        y, _ = self._completed(targets + (z - z.detach()), x, y.where(self.solved[:, None], start))
+        solved = self.solved
+        targets = torch.where(solved[:, None], targets, start[self.partial])
+        distances = ((z - targets) / z.new_tensor(self.scale)).square().sum(dim=1)
         costs = objective(y[solved], x[solved])
         if costs.shape != distances[solved].shape:
             raise ModelError(f"objective must return one number for each entry, not {tuple(costs.shape)}")
@@ -185,15 +192,16 @@ class DC3Layer(ImplicitLayer):
 
     def _step(
         self, tangent: Tangent, limits: Tensor, likely: Tensor, aims: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The step of z nearest the `aims`, that of y, and the limits that it ends on.
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The step of z nearest the `aims`, that of y, the limits that it ends on, and whether they conflict.
 
         A limit joins the `likely` ones when a trial step goes more than half way to it.
         """
-        scale, tol = limits.new_tensor(self._scale), self._tolerance(limits)
+        scale, tol = limits.new_tensor(self.scale), self._tolerance(limits)
         entries, chosen = torch.arange(len(limits), device=limits.device), likely | (limits > 0)
         steps = limits.new_zeros(len(limits), len(scale))
         moves, binding = limits.new_zeros(len(limits), len(self._start)), torch.zeros_like(chosen)
+        in_conflict = torch.zeros_like(entries, dtype=torch.bool)
         for _ in range(_MOST_ROUNDS):
             places = _packed(chosen)
             rows = tangent.rows(entries, places) * scale
@@ -204,12 +212,22 @@ class DC3Layer(ImplicitLayer):
             steps = steps.index_copy(0, entries, found * scale)
             moves[entries], changes = tangent.moves(entries, (found * scale).detach())
             after = limits[entries].detach() + changes.detach()
-            binding[entries] = chosen & (after > -tol)
+            binding[entries], in_conflict[entries] = chosen & (after > -tol), conflicts
             broken = ~chosen & (after > tol / 2)
             if not (going := broken.any(dim=1) & ~conflicts).any():
                 break
             entries, chosen = entries[going], (chosen | (after + changes.detach() > 0))[going]
-        return steps, moves, binding
+        return steps, moves, binding, in_conflict
+
+
+class _Projection(QuadraticLayer):
+    """By the active-set method alone. What that leaves is nearly infeasible, and not worth a slow solver."""
+
+    def forward(self, aims: Tensor, rows: Tensor, bounds: Tensor) -> Tensor:
+        n, solve = aims.shape[1], partial(self._solve_dense, False, 0.0)
+        identity = torch.eye(n, dtype=aims.dtype, device=aims.device)[None]
+        arguments = [identity, -aims, rows, bounds, aims.new_empty(1, 0, n), aims.new_empty(1, 0)]
+        return self._settled(*implicit(solve, arguments, len(aims), aims.dtype), True)[0]
 
 
 def _vector(name: str, given: Any, length: int) -> Any:

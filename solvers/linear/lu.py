@@ -6,17 +6,17 @@ Fixed pivots can be unstable, so the caller must check residuals.
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 from scipy.sparse.linalg import splu
 
 from ..arrays import Floats, Ints
+from ..kernel_cache import cached_njit
 from .lanes import add_product
 from .ldl import Indices
 from .pivots import eliminate
 
-_kernel = njit(cache=True, error_model="numpy", fastmath={"contract"})
+_kernel = cached_njit(error_model="numpy", fastmath={"contract"})
 #: So many matrices lie side by side, and share each instruction.
 _LANES = 8
 

@@ -55,12 +55,12 @@ X = [[0.1, 1.0], [0.0, 1.0], [0.5, 0.8], [0.3, 0.5]]
 def test_answers_are_feasible_and_feasible_ones_are_not_moved(sparse, seed):
     rng, layer = np.random.default_rng(seed), surface(sparse)
     z, x = torch.tensor(rng.uniform(-1.5, 1.5, (20, 2))), torch.tensor(rng.uniform([-0.5, 0.3], 1, (20, 2)))
-    layer.complete(z, x)
-    was_feasible, y = layer.feasible, layer(z, x)
+    completed, was_feasible, y = layer.complete(z, x), layer.feasible, layer(z, x)
     assert layer.feasible.all() and not was_feasible.all()
     assert equalities(y, x).abs().max() < 1e-8 and inequalities(y, x).max() < 1e-6
     assert (y.numpy() > np.array(BOUNDS[0]) - 1e-6).all() and (y.numpy() < np.array(BOUNDS[1]) + 1e-6).all()
-    assert torch.allclose(y[was_feasible, :2], z[was_feasible], atol=1e-12)
+    assert torch.equal(y[was_feasible], completed[was_feasible])
+    assert torch.allclose(completed[:, :2], z.clamp(*torch.tensor(BOUNDS, dtype=z.dtype)[:, :2]), atol=1e-12)
 
 
 def test_gradients_pass_through_the_completion_and_the_corrections():
@@ -97,11 +97,11 @@ def test_a_network_learns_the_optima_with_no_labels(sparse):
     layer, low, high = surface(sparse), tensor([0.0, 0.5]).detach(), tensor([1.0, 1.0]).detach()
     network = torch.nn.Sequential(torch.nn.Linear(2, 16), torch.nn.Tanh(), torch.nn.Linear(16, 2)).double()
     optimiser = torch.optim.Adam(network.parameters())
-    for rate in np.linspace(0.05, 0, 100):
+    for rate in np.linspace(0.05, 0, 80):
         optimiser.param_groups[0]["lr"] = rate
         x = low + (high - low) * torch.rand(32, 2)
         optimiser.zero_grad()
-        layer.loss(objective, network(x), x, weight=10).mean().backward()
+        layer.loss(objective, network(x), x, weight=2).mean().backward()
         optimiser.step()
     x = low + (high - low) * torch.rand(5, 2)
     with torch.inference_mode():
@@ -121,7 +121,7 @@ def test_a_network_learns_the_optima_with_no_labels(sparse):
             bounds=list(zip(*BOUNDS, strict=True)),
             constraints=constraints,
         )
-        assert best.success and -1e-4 < cost - best.fun < 0.02
+        assert best.success and -1e-4 < cost - best.fun < 0.01
 
 
 @both_ways

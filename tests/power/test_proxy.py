@@ -240,7 +240,8 @@ def read(tmp_path_factory):
     "text",
     [
         "scenario,bus,Pd,Qd\na,30,1.5,0.3\nb,30,1200,240\n",
-        "Loads for Monday\r\n\r\nBus ID;P (kW);Q [kVAr];Scenario\r\n30;1500,0;300;a\r\n;;;\r\n30;1.200.000;240000;b\r\n",
+        "Loads for Monday\r\n\r\nBus ID;P (kW);Q [kVAr];Scenario\r\n"
+        "30;1500,0;300;a\r\n;;;\r\n30;1.200.000;240000;b\r\n",
         ",scenario,bus,load_MW\n0,a,30.0,1.5\n1,b,30.0,1.2e3\nTotal,,,1201.5\n",
         'name,Qd_30,Pd_30,Pd_1\na,0.3,1.5,10\nb,240,"1,200",10\n',
         "hour\tBus 30 P (p.u.)\n# a note\na\t0.015\nb\t12\n",
@@ -268,6 +269,7 @@ def test_loads_as_people_save_them(read, text, encoding):
         ("bus,Pd (%)\n1,5\n", "must be in MW"),
         ("bus,Pd,Qdem\n1,5,1\n", "may be the reactive load"),
         ("Pd_1,Pdd_2\n1,5\n", "'Pdd_2' is not a load's heading"),
+        ("scenario,bus,Pd\nam,1,5\nAM,2,5\n", "'am' has no row for bus 2"),
         ("hour,bus,Pd\n1,1,5\n,2,5\n", "line 3 has no hour"),
     ],
 )

@@ -53,7 +53,7 @@ class _Column(NamedTuple):
 def read_loads(path: str | PathLike[str], network: Network) -> Loads:
     """From the columns `scenario,bus,Pd,Qd`, or from a row for each scenario under `Pd_1,Qd_1,Pd_2,...`.
 
-    A bus that a scenario leaves out keeps the case's load, and one with no Qd its power factor.
+    A bus that the file leaves out keeps the case's load, and one with no Qd its power factor.
     """
     if (path := Path(path)).stat().st_size > LARGEST_FILE:
         raise ModelError(f"{path} is larger than {LARGEST_FILE >> 20} MB")
@@ -200,6 +200,11 @@ def _loads(header: list[str], rows: list[Row], network: Network) -> Loads:
                     "Give it once for each value of a column headed scenario"
                 )
             loads[at] = value
+    # A scenario's name that is mistyped in one row must not make two incomplete ones.
+    missing = np.isnan(loads).all(axis=0)
+    for scenario, place in np.argwhere(missing & ~missing.all(axis=0)):
+        name, bus = list(scenarios)[scenario], network.buses.index[place]
+        raise ModelError(f"the scenario {name!r} has no row for bus {bus}, as others do")
     P, Q = network.buses[["Pd", "Qd"]].to_numpy().T
     real = np.where(np.isnan(loads[0]), P, loads[0])
     followed = Q * np.divide(real, P, out=np.ones_like(real), where=P != 0)

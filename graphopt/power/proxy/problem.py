@@ -13,7 +13,7 @@ from ..results import OPFResult
 
 #: A feasible point meets its equalities and its limits within these, per unit.
 EQUALITIES, LIMITS = 1e-6, 1e-4
-#: In a correction, this change of a voltage counts as much as 1 per unit of power.
+#: In a correction, this change of a voltage counts as much as one of `power_scale`.
 _VOLTAGE_SCALE = 0.1
 #: Half the width given to equal bounds of a variable that must be completed.
 _HAIR = 1e-8
@@ -131,10 +131,11 @@ class Problem:
     def layer(self, start: Floats) -> DC3Layer:
         """It takes the generators' P and their buses' voltages, less what the power flow decides."""
         is_completed, (lower, upper) = self._completed(), self.bounds
-        widened = _HAIR * (is_completed & (lower == upper))
-        partial = np.flatnonzero(~is_completed & (lower < upper))
-        if not len(partial):
-            raise ModelError(f"The power flow of {self.network.case.name} leaves nothing to decide")
+        is_free = is_completed | (lower < upper)
+        if (is_free == is_completed).all():
+            # A feeder with one source leaves nothing to decide, but a layer needs a partial answer.
+            is_free[is_free.argmin()] = True
+        widened, partial = _HAIR * (is_free & (lower == upper)), np.flatnonzero(is_free & ~is_completed)
         return DC3Layer(
             self.equalities,
             self.inequalities,
@@ -142,10 +143,16 @@ class Problem:
             start,
             "mask",
             bounds=(lower - widened, upper + widened),
-            scale=np.where(partial < 2 * self.sizes[0], _VOLTAGE_SCALE, 1.0),
+            scale=np.where(partial < 2 * self.sizes[0], _VOLTAGE_SCALE, self.power_scale(start)),
             tol=LIMITS / 10,
             jacobians=(self._of_equalities(), self._of_inequalities()),
         )
+
+    def power_scale(self, start: Floats) -> float:
+        """A third of a generator's range. Files give sources with no real limit such figures as 9999."""
+        real = self._places[2]
+        ranges = np.minimum(np.diff(self.bounds[:, real], axis=0), np.abs(start[real]).sum())
+        return float(ranges[ranges > 0].mean() / 3) if (ranges > 1e-6).any() else 1.0
 
     def _completed(self) -> Bools:
         """A bus's Q is balanced by its widest generator, or else by its voltage; an island's P likewise."""

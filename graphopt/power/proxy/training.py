@@ -20,7 +20,9 @@ from .problem import Problem
 from .proxy import Proxy, default_solver, usable_device
 from .sampling import sample_loads
 
-_BATCH, _RATE, _WARM_UP, _WEIGHT = 64, 3e-3, 0.05, 1.0
+_BATCH, _RATE, _WARM_UP = 64, 3e-3, 0.05
+#: Training is unstable if the cost's curvature is many times the weight of a correction.
+_STIFFNESS = 4.0
 #: Every so many steps, four batches of loads are tried and, if they can be served, put to use.
 _STEPS_BETWEEN_TRIALS = 16
 _MOST_SAMPLES, _MOST_NUMBERS = 50_000, 20_000_000
@@ -42,7 +44,7 @@ def train(
     *,
     spread: float = 0.2,
     power_factor: float | None = None,
-    steps: int = 3000,
+    steps: int = 2000,
     time_limit: float = 600.0,
     width: int = 200,
     seed: int = 0,
@@ -72,14 +74,15 @@ def train(
         torch.default_generator.manual_seed(seed)
         proxy = Proxy(problem, _first_guess(problem, samples, start, width))
     pool, guess, layer = _Pool(proxy, samples), proxy.guess, proxy.layer
+    weight = max(price * problem.power_scale(start), _curvature(proxy) / _STIFFNESS)
     optimiser = torch.optim.Adam(guess.parameters(), betas=(0.9, 0.99), fused=True)
     began, share = time.monotonic(), 0.0
     for step in range(1, steps + 1):
         x = pool.draw(rng, _BATCH)
         with torch.enable_grad():
-            losses = layer.loss(problem.cost, guess(x)[:, layer.partial], x, _WEIGHT * price)
+            losses = layer.loss(problem.cost, guess(x)[:, layer.partial], x, weight)
             optimiser.zero_grad()
-            (losses.mean() / price).backward()  # type: ignore[no-untyped-call]
+            (losses.mean() / weight).backward()  # type: ignore[no-untyped-call]
         if torch.nn.utils.clip_grad_norm_(guess.parameters(), 1.0).isfinite():
             rising, falling = (share + 1 / steps) / _WARM_UP, (1 + math.cos(math.pi * share)) / 2
             optimiser.param_groups[0]["lr"] = _RATE * min(rising, falling)
@@ -120,7 +123,7 @@ def _first_guess(problem: Problem, samples: Floats, start: Floats, width: int) -
     typical = np.sqrt(np.square(deviations).sum() / max(1, varying.sum()))
     # Small loads matter less than large ones, but more than in proportion.
     gain = varying / np.maximum(np.sqrt(deviations * typical), 1e-9)
-    units = np.repeat([0.1, 0.015, 0.3, 0.3], problem.sizes)
+    units = np.repeat([0.1, 0.015, *[0.3 * problem.power_scale(start)] * 2], problem.sizes)
     ranges = {"mean": samples.mean(axis=0), "least": samples.min(axis=0), "most": samples.max(axis=0)}
     for name, values in (ranges | {"gain": gain, "start": start, "units": units}).items():
         getattr(guess, name).copy_(torch.from_numpy(values))
@@ -133,6 +136,27 @@ def _first_guess(problem: Problem, samples: Floats, start: Floats, width: int) -
     guess.head.bias.zero_()
     guess.head.weight[real, :n] = torch.from_numpy(slopes / units[real, None])
     return guess
+
+
+@torch.enable_grad()
+def _curvature(proxy: Proxy) -> float:
+    """The cost's largest near the start, in the units of a correction, by the power method on its slopes."""
+    layer, guess = proxy.layer, proxy.guess
+    scale, x = guess.start.new_tensor(layer.scale), guess.mean.expand(2, -1)
+    lower, upper = guess.start.new_tensor(proxy.problem.bounds[:, layer.partial])
+    # Clipping would hide the slopes of variables that are at their bounds.
+    margin = torch.minimum(0.03 * scale, (upper - lower) / 2)
+    centre, direction = (
+        guess.start[layer.partial].clamp(lower + margin, upper - margin),
+        margin.cumsum(0).sin(),
+    )
+    for _ in range(8):
+        # A shorter one would take the corner of a piecewise-linear cost for a huge curvature.
+        shift = 0.1 * scale * torch.nn.functional.normalize(direction, dim=0)
+        y = layer.complete(z := torch.stack([centre + shift, centre - shift]).requires_grad_(), x)
+        (slopes,) = torch.autograd.grad(proxy.problem.cost(y, x).sum(), z)
+        direction = scale * (slopes[0] - slopes[1]) / 0.2 * layer.solved.all()
+    return float(direction.norm())
 
 
 class _Pool:
