@@ -136,7 +136,7 @@ def predict(
     # Those that need attention come first.
     shown = tables["scenarios"].iloc[np.argsort(found.is_feasible, kind="stable")[:_MOST_ROWS]]
     forms = {"cost": "{:,.2f}".format, "mismatch": "{:.1e}".format, "violation": "{:.1e}".format}
-    lines += ["", shown.reset_index().to_string(index=False, formatters=forms), ""]  # type: ignore[call-overload]
+    lines += ["", shown.reset_index().to_string(index=False, formatters=forms), ""]
     lines.append(
         f"Saved {', '.join(map(str, files))}" if files else "--out FOLDER saves the full tables as CSV."
     )

@@ -92,36 +92,47 @@ def test_a_correction_is_the_shortest_in_the_units_of_scale(sparse):
     assert torch.allclose(y[0, :2], tensor([-0.65, -0.35]))
 
 
+def optimum(x):
+    constraints = [
+        {"type": "eq", "fun": lambda y: equalities(y[None], x[None].numpy())[0]},
+        {"type": "ineq", "fun": lambda y: -inequalities(torch.tensor(y[None]), x[None])[0].numpy()},
+    ]
+    found = minimize(
+        lambda y: objective(y[None], x[None].numpy())[0],
+        np.zeros(4),
+        bounds=list(zip(*BOUNDS, strict=True)),
+        constraints=constraints,
+    )
+    assert found.success
+    return found.fun
+
+
+def draw(count):
+    return torch.rand(count, 2).double() * torch.tensor([1, 0.5]) + torch.tensor([0, 0.5])
+
+
+def test_the_loss_is_least_where_the_correction_is_the_optimum():
+    layer, x, z = surface(True), draw(6), torch.zeros(6, 2).double()
+    for _ in range(150):
+        (slopes,) = torch.autograd.grad(layer.loss(objective, z.requires_grad_(), x, weight=40).sum(), z)
+        z = z.detach() - slopes / 42
+    assert objective(layer(z, x), x).tolist() == pytest.approx(list(map(optimum, x)), abs=2e-4)
+
+
 @both_ways
-def test_a_network_learns_the_optima_with_no_labels(sparse):
-    layer, low, high = surface(sparse), tensor([0.0, 0.5]).detach(), tensor([1.0, 1.0]).detach()
+def test_a_network_learns_with_no_labels(sparse):
+    layer, unseen = surface(sparse), draw(10)
     network = torch.nn.Sequential(torch.nn.Linear(2, 16), torch.nn.Tanh(), torch.nn.Linear(16, 2)).double()
-    optimiser = torch.optim.Adam(network.parameters())
-    for rate in np.linspace(0.05, 0, 80):
-        optimiser.param_groups[0]["lr"] = rate
-        x = low + (high - low) * torch.rand(32, 2)
-        optimiser.zero_grad()
-        layer.loss(objective, network(x), x, weight=2).mean().backward()
-        optimiser.step()
-    x = low + (high - low) * torch.rand(5, 2)
-    with torch.inference_mode():
-        costs = objective(layer(network(x), x), x)
-    assert layer.feasible.all()
-    for cost, data in zip(costs, x.numpy()[:, None], strict=True):
-        constraints = [
-            {"type": "eq", "fun": lambda y, data=data: equalities(y[None], data)[0]},
-            {
-                "type": "ineq",
-                "fun": lambda y, data=data: -inequalities(*map(torch.tensor, (y[None], data)))[0].numpy(),
-            },
-        ]
-        best = minimize(
-            lambda y, data=data: objective(y[None], data)[0],
-            np.zeros(4),
-            bounds=list(zip(*BOUNDS, strict=True)),
-            constraints=constraints,
-        )
-        assert best.success and -1e-4 < cost - best.fun < 0.01
+    optimiser, best, gaps = torch.optim.Adam(network.parameters()), np.mean(list(map(optimum, unseen))), []
+    for rates in [], np.linspace(0.05, 0, 50):
+        for rate in rates:
+            optimiser.param_groups[0]["lr"] = rate
+            optimiser.zero_grad()
+            layer.loss(objective, network(x := draw(32)), x, weight=2).mean().backward()
+            optimiser.step()
+        with torch.inference_mode():
+            gaps.append(objective(layer(network(unseen), unseen), unseen).mean() - best)
+    assert layer.feasible.all() and gaps[0] > 0.5 and 0 < gaps[1] < 0.01
 
 
 @both_ways

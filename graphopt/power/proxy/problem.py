@@ -93,7 +93,7 @@ class Problem:
         for kind, sample, bus in np.argwhere(~np.isfinite(loads)):
             name = self.network.buses.index[bus]
             raise ModelError(f"{'PQ'[kind]}d at bus {name} is not finite in sample {sample}")
-        return np.hstack(tuple(loads)) / self.network.case.base_mva
+        return np.hstack(tuple(loads / self.network.case.base_mva))
 
     def cost(self, y: Tensor, x: Tensor) -> Tensor:
         """In $/h."""
@@ -105,7 +105,7 @@ class Problem:
 
     def equalities(self, y: Tensor, x: Tensor) -> Tensor:
         """The shortfall of P and of Q at each bus, and the power factors of dispatchable loads."""
-        angles, magnitudes, *outputs = y.split(self.sizes, dim=1)
+        angles, magnitudes, *outputs = torch.split(y, self.sizes, dim=1)
         flows = self._admittances.powers(magnitudes, angles, self._ends, torch)
         balances = [
             (load + shunt * magnitudes**2)
@@ -117,7 +117,7 @@ class Problem:
 
     def inequalities(self, y: Tensor, x: Tensor) -> Tensor:
         """The excess of apparent power at both ends of each rated branch, and of the angle differences."""
-        angles, magnitudes, *_ = y.split(self.sizes, dim=1)
+        angles, magnitudes, *_ = torch.split(y, self.sizes, dim=1)
         P, Q = self._rated_admittances.powers(magnitudes, angles, self._rated_ends, torch)
         differences = angles[:, self._angle_ends[0]] - angles[:, self._angle_ends[1]]
         return torch.hstack([(_apparent(P, Q) - self._ratings).flatten(1), differences - self._angle_limits])
@@ -186,7 +186,7 @@ class Problem:
         )
 
         def values(y: Tensor, x: Tensor) -> Tensor:
-            angles, magnitudes, *_ = y.split(self.sizes, dim=1)
+            angles, magnitudes, *_ = torch.split(y, self.sizes, dim=1)
             of_P, of_Q = zip(*self._admittances.slopes(magnitudes, angles, self._ends, torch), strict=True)
             shunts = (2 * self._shunts * magnitudes[:, None]).flatten(1)
             return torch.hstack([*_stacked(*of_P), *_stacked(*of_Q), shunts, constants.expand(len(y), -1)])
@@ -202,7 +202,7 @@ class Problem:
         constants = self._angle_limits.new_tensor([1, -1]).repeat_interleave(n_angles)
 
         def values(y: Tensor, x: Tensor) -> Tensor:
-            angles, magnitudes, *_ = y.split(self.sizes, dim=1)
+            angles, magnitudes, *_ = torch.split(y, self.sizes, dim=1)
             P, Q = self._rated_admittances.powers(magnitudes, angles, self._rated_ends, torch)
             slopes = self._rated_admittances.slopes(magnitudes, angles, self._rated_ends, torch)
             apparent = _apparent(P, Q)
