@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import (
+    CheckpointError,
     EvaluationError,
     GraphoptError,
     InfeasibleError,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "CheckpointError",
     "EvaluationError",
     "GraphoptError",
     "InfeasibleError",

@@ -15,6 +15,10 @@ class ModelError(GraphoptError, ValueError):
     """A model, its data or a file is not valid. The message names the part at fault."""
 
 
+class CheckpointError(ModelError):
+    """A checkpoint is damaged, or is of another problem or other settings."""
+
+
 class SolveError(GraphoptError):
     """A solve ended without a solution. `solution` holds the last iterate."""
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from . import interrupts
 from .arrays import Floats, Ints, distinct, largest
 
 T = TypeVar("T")
@@ -19,14 +20,20 @@ _LAUNCHER_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "MV2_COM
 _LAUNCHED = any(name in os.environ for name in _LAUNCHER_VARIABLES)
 
 
+def end_job(status: int = 130) -> None:
+    """End all the ranks, if there are several. The default status is that of Ctrl-C."""
+    if _LAUNCHED or "mpi4py.MPI" in sys.modules:
+        sys.stdout.flush()
+        from mpi4py import MPI
+
+        if not MPI.Is_finalized() and MPI.COMM_WORLD.Get_size() > 1:
+            MPI.COMM_WORLD.Abort(status)
+
+
 def _abort(*error: Any, show: Callable[..., Any] = sys.excepthook) -> None:
     """End all the ranks after an exception, or the others would wait for this one for ever."""
     show(*error)
-    sys.stdout.flush()
-    from mpi4py import MPI
-
-    if not MPI.Is_finalized() and MPI.COMM_WORLD.Get_size() > 1:
-        MPI.COMM_WORLD.Abort(1)
+    end_job(1)
 
 
 # From the import on, since a script can fail on one rank while it builds its graph.
@@ -34,7 +41,7 @@ if _LAUNCHED:
     sys.excepthook = _abort
 
 
-def _portable(error: Exception) -> Exception:
+def _portable(error: BaseException) -> BaseException:
     """The error, or a plain one in its place if it cannot be sent to another rank."""
     try:
         pickle.loads(pickle.dumps(error))
@@ -52,7 +59,7 @@ class Communicator:
         self.size: int = 1 if mpi is None else mpi.Get_size()
         #: Totals over the collective calls so far, waiting included.
         self.seconds, self.n_calls, self.n_bytes = 0.0, 0, 0
-        self._shared_error: Exception | None = None
+        self._shared_error: BaseException | None = None
 
     @property
     def is_mpi(self) -> bool:
@@ -165,12 +172,26 @@ class Communicator:
             raise
 
     @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Run collective work so that Ctrl-C is raised at the same place on all ranks.
+
+        That is where a solver next looks, or else at the end. A second Ctrl-C ends the job.
+        """
+        if self.size == 1:
+            yield
+            return
+        with interrupts.deferred(end_job) as interrupt:
+            yield
+            if self.any(interrupt.pending):
+                raise KeyboardInterrupt
+
+    @contextmanager
     def together(self) -> Iterator[None]:
         """Run rank-local work so that an exception on one rank is raised on all of them."""
-        failure: Exception | None = None
+        failure: BaseException | None = None
         try:
             yield
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             failure = error
         if not self.any(failure is not None):
             return

@@ -3,6 +3,8 @@
 The worst that any of these does is to compile a kernel again.
 """
 
+# mypy: disable-error-code="no-untyped-call"
+
 import hashlib
 import os
 import pickle
@@ -73,8 +75,8 @@ class _ReadOnly:
 
 class _Folders(CompileResultCacheImpl):
     # The first two are for NUMBA_CACHE_DIR and for __pycache__.
-    _usual: Any = CompileResultCacheImpl._locator_classes  # type: ignore[attr-defined]
-    _locator_classes = (*_usual, *(type("ReadOnly", (_ReadOnly, kind), {}) for kind in _usual[:2]))
+    _usual: Any = CompileResultCacheImpl._locator_classes
+    _locator_classes = _usual + [type("ReadOnly", (_ReadOnly, kind), {}) for kind in _usual[:2]]
 
 
 class _Cache(FunctionCache):

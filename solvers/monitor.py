@@ -1,7 +1,5 @@
 """Logs iterations and decides, for all ranks at once, when a solve must stop early."""
 
-import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from . import interrupts
 from .comm import Communicator
 from .interface import Callback, Iteration, Measured, Status
 from .native import blas_libraries
@@ -43,7 +42,7 @@ class Monitor:
         self._time_limit = time_limit
         self._callback = callback
         self._began = time.perf_counter()
-        self._interrupted = False
+        self._interrupt = interrupts.Interrupt()
         self._trial_start: int | None = None
 
     def report(self, phase: str, point: Point | Measured, **figures: Any) -> Status | None:
@@ -57,7 +56,7 @@ class Monitor:
             with self._comm.together() if self._may_fail else nullcontext():
                 stop = bool(self._callback(self.log[-1], point.x))
         reasons = {
-            Status.INTERRUPTED: self._interrupted,
+            Status.INTERRUPTED: self.interrupted,
             Status.STOPPED: stop,
             Status.TIME_LIMIT: seconds >= self._time_limit,
             Status.ITERATION_LIMIT: self.iterations >= self._max_iter,
@@ -68,7 +67,7 @@ class Monitor:
 
     @property
     def interrupted(self) -> bool:
-        return self._interrupted
+        return self._interrupt.pending or interrupts.is_pending()
 
     @contextmanager
     def on_trial(self) -> Iterator[None]:
@@ -95,20 +94,5 @@ class Monitor:
         # Freeing a large block raises the sizes up to which glibc keeps freed memory (see mallopt(3)).
         # Otherwise every iteration's arrays are faulted in anew, which costs more than filling them.
         np.empty(_LARGEST_REUSED_BLOCK, np.uint8)
-        ours = (
-            threading.current_thread() is threading.main_thread()
-            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        )
-        if ours:
-            signal.signal(signal.SIGINT, self._interrupt)
-        try:
-            with numerical_setting():
-                yield
-        finally:
-            if ours:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    def _interrupt(self, *_: object) -> None:
-        if self._interrupted:
-            raise KeyboardInterrupt
-        self._interrupted = True
+        with interrupts.deferred() as self._interrupt, numerical_setting():
+            yield

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -54,6 +55,9 @@ def _reported(as_json: bool) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         typer.echo("Interrupted before the results were complete.", err=True)
+        # Other ranks may be waiting for this one, unless it has not even loaded the solvers.
+        if comm := sys.modules.get("graphopt.solvers.comm"):
+            comm.end_job()
         raise
     except (ModelError, SolveError, OSError) as error:
         from ..solvers.comm import Communicator
@@ -99,6 +103,7 @@ def train(
         float | None, typer.Option(min=0, help="The most seconds for training and verifying.")
     ] = None,
     verify: Verify = True,
+    resume: Annotated[bool, typer.Option(help="Go on from an unfinished run in that folder.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Train a controller, prove it safe, and save it with a report. Ctrl-C keeps the best one so far."""
@@ -107,7 +112,7 @@ def train(
         with _no_garbage_collection():
             from .train import run
 
-        if not run(problem, out, as_json, time_limit=time_limit, verify=verify, **options):
+        if not run(problem, out, as_json, resume, time_limit=time_limit, verify=verify, **options):
             raise typer.Exit(FAILED)
 
 
@@ -207,7 +212,7 @@ def train_proxy(
         float | None,
         typer.Option(help="Draw power factors from this up to 1.", show_default="near the case's"),
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Of training.")] = 3000,
+    steps: Annotated[int, typer.Option(min=1, help="Of training.")] = 2000,
     time_limit: Annotated[float, typer.Option(min=0, help="The most seconds for those steps.")] = 600.0,
     checks: Annotated[int, typer.Option(min=0, help="Compare with the solver on so many unseen loads.")] = 50,
     seed: Annotated[int, typer.Option(min=0, max=2**32, help="Of the loads and the starting weights.")] = 0,
@@ -252,6 +257,40 @@ def predict_by_proxy(
 
         if not predict(case, proxy, loads, repair, device, out, as_json):
             raise typer.Exit(FAILED)
+
+
+@app.command()
+def scopf(
+    case: Annotated[Path, typer.Argument(help="A MATPOWER case file.", metavar="CASE.m")],
+    k: Annotated[int, typer.Option("-k", help="The most branches and generators that fail together.")] = 1,
+    loading: Annotated[float, typer.Option(help="The most flow after an outage, in units of rateA.")] = 1.2,
+    voltage_margin: Annotated[
+        float, typer.Option(help="How far a voltage may leave its bounds after an outage, in p.u.")
+    ] = 0.03,
+    price: Annotated[
+        float, typer.Option(help="What curing every violation is worth, in multiples of the plain cost.")
+    ] = 50.0,
+    rounds: Annotated[int, typer.Option(help="The most rounds of attack and defence.")] = 5,
+    effort: Annotated[
+        int | None,
+        typer.Option(help="The outages of each size to search in a round.", show_default="by size"),
+    ] = None,
+    samples: Annotated[
+        int | None,
+        typer.Option(help="The most outages of each size above 1 to count.", show_default="by size"),
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Of the search and the samples.")] = 0,
+    solver: Annotated[NonlinearSolver, typer.Option(case_sensitive=False)] = NonlinearSolver.SCHUR,
+    out: Annotated[Path | None, typer.Option(help="A folder to save the tables in, as CSV.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find a dispatch that withstands outages of up to K devices, and report those that still violate."""
+    with _reported(as_json):
+        with _no_garbage_collection():
+            from .scopf import run
+
+        options = {"price": price, "rounds": rounds, "effort": effort, "samples": samples, "seed": seed}
+        run(case, k, (loading, voltage_margin), solver, out, as_json, **options)
 
 
 @app.command("list")

@@ -4,8 +4,8 @@ import json
 import math
 import sys
 import tempfile
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, redirect_stdout
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, ExitStack, redirect_stdout
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from ..files import write_atomically
+from ..files import locked, staged
+from ..solvers import interrupts
 from ..solvers.comm import Communicator
 
 
@@ -54,21 +55,29 @@ def check_writable(folder: Path) -> None:
             tempfile.TemporaryFile(dir=folder).close()
 
 
-def set_aside(paths: list[Path]) -> None:
+def _set_aside(paths: Collection[Path]) -> list[Path]:
     """Rename those that exist with the first number that is free for all of them."""
     numbered = ([path.with_suffix(f".{number}{path.suffix}") for path in paths] for number in count(1))
     free = next(names for names in numbered if not any(name.exists() for name in names))
-    for path, name in zip(paths, free, strict=True):
-        if path.is_file():
-            console(stderr=True).print(f"An earlier result is now {path.rename(name)}")
+    return [path.rename(name) for path, name in zip(paths, free, strict=True) if path.is_file()]
 
 
-def save(files: Mapping[Path, bytes]) -> None:
-    if Communicator.world().rank == 0:
-        for path in files:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        set_aside(
-            [path for path, content in files.items() if not path.is_file() or path.read_bytes() != content]
-        )
-        for path, content in files.items():
-            write_atomically(path, content)
+def save(files: Mapping[Path, bytes], outdated: Collection[Path] = ()) -> None:
+    """Write all the files or none. Earlier ones that differ, and any that are `outdated`, get a number."""
+    if Communicator.world().rank > 0:
+        return
+    paths = [*files, *outdated]
+    folders = sorted({path.parent.resolve() for path in paths})
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+    with staged(files) as temporaries, interrupts.deferred() as interrupt, ExitStack() as locks:
+        for folder in folders:
+            locks.enter_context(locked(folder))
+        differs = any(path.is_file() and path.read_bytes() != files.get(path) for path in paths)
+        earlier = _set_aside(paths) if differs else []
+        for path, temporary in temporaries.items():
+            temporary.replace(path)
+    for path in earlier:
+        console(stderr=True).print(f"An earlier result is now {path}")
+    if interrupt.pending:
+        raise KeyboardInterrupt

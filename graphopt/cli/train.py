@@ -9,13 +9,14 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from ..control import TrainingProgress, TrainingResult, Trajectories, train
+from ..control import ControlProblem, TrainingProgress, TrainingResult, Trajectories, train
+from ..control.controller_file import encode
 from ..control.report import Report
-from ..files import write_atomically
+from ..errors import CheckpointError
 from ..solvers import Status
 from ..solvers.comm import Communicator
 from . import findings
-from .output import check_writable, console, print_json, set_aside, stdout_kept_for
+from .output import check_writable, console, print_json, save, stdout_kept_for
 from .problems import load_problem
 
 _FILES = {"controller": "controller.json", "plot": "trajectories.png", "report": "report.html"}
@@ -28,35 +29,36 @@ _ENDINGS = {
     Status.TIME_LIMIT: "Reached the time limit, keeping the best controller so far,",
     Status.ITERATION_LIMIT: "Reached the limit on iterations or rounds, keeping the best controller so far,",
 }
+_RESUMABLE = (Status.INTERRUPTED, Status.TIME_LIMIT)
 _SETBACKS = {
     Status.INFEASIBLE: "Could not meet the counterexamples, and kept the safest controller",
     Status.FAILED: "Found no optimum, as happens with abs or Expr_if, and kept the best controller",
 }
 
 
-def run(reference: str, out: Path | None, as_json: bool, **options: Any) -> bool:
+def run(reference: str, out: Path | None, as_json: bool, resume: bool, **options: Any) -> bool:
     """Whether the controller is proved, or else is not violated and comes from a solve that did not fail."""
     log = console(stderr=True)
     with stdout_kept_for(as_json):
-        name, problem = load_problem(reference)
+        with Communicator.world().together():
+            name, problem = load_problem(reference)
         folder = out or Path("runs", name)
         check_writable(folder)
         log.print(
             f"Training {name} from {len(problem.training_starts())} starts over {problem.horizon} steps"
         )
-        with _progress(log) as show:
-            result = train(problem, callback=show, **options)
+        checkpoint = _checkpoint(folder, resume, options)
+        result = _trained(problem, checkpoint, options)
         verdict = result.verdict
         succeeded = verdict.status == "proved" or (verdict.status == "unknown" and result.status in _ENDINGS)
         if Communicator.world().rank > 0:
             return succeeded
         paths = {key: folder / file for key, file in _FILES.items()}
-        set_aside(list(paths.values()))
-        result.controller.save(paths["controller"])
-        log.print(f"Saved {paths['controller']}. Writing the report")
-        report = Report(result.problem, result.controller, verdict, name)
-        write_atomically(paths["plot"], report.pictures["trajectories"])
-        write_atomically(paths["report"], report.html())
+        report = _saved(result, name, paths)
+        if result.status in _RESUMABLE:
+            log.print(f"The same command goes on from {checkpoint}")
+        else:
+            checkpoint.unlink(missing_ok=True)
     if as_json:
         asked = {"problem": name, "seed": options["seed"], "hidden": options["hidden"]}
         print_json(
@@ -73,20 +75,60 @@ def run(reference: str, out: Path | None, as_json: bool, **options: Any) -> bool
     return succeeded
 
 
+def _checkpoint(folder: Path, resume: bool, options: dict[str, Any]) -> Path:
+    """Its name has the settings, so that runs with others can share the folder."""
+    words = [f"seed{options['seed']}", f"hidden{'x'.join(map(str, options['hidden']))}", options["terminal"]]
+    name = "-".join(filter(None, [*words, "" if options["verify"] else "unverified"]))
+    path = folder / f"{name}.checkpoint.json"
+    for other in sorted(set(folder.glob("*.checkpoint.json")) - {path}):
+        console(stderr=True).print(f"Ignoring {other}, which is of a run with other settings")
+    if not resume and Communicator.world().rank == 0:
+        path.unlink(missing_ok=True)
+    return path
+
+
+def _trained(problem: ControlProblem, checkpoint: Path, options: dict[str, Any]) -> TrainingResult:
+    with _progress(log := console(stderr=True), checkpoint) as show:
+        try:
+            return train(problem, callback=show, checkpoint=checkpoint, **options)
+        except CheckpointError as error:
+            log.print(f"Starting anew, because {error}")
+            save({}, outdated=[checkpoint])
+        return train(problem, callback=show, checkpoint=checkpoint, **options)
+
+
+def _saved(result: TrainingResult, name: str, paths: dict[str, Path]) -> Report:
+    """The files are saved together, so that another run's cannot get between them."""
+    files = {paths["controller"]: encode(result.controller.ports, result.controller.layers)}
+    try:
+        console(stderr=True).print("Writing the report")
+        report = Report(result.problem, result.controller, result.verdict, name)
+        files |= {paths["plot"]: report.pictures["trajectories"], paths["report"]: report.html()}
+    except BaseException:
+        save(files, outdated=[paths["plot"], paths["report"]])
+        console(stderr=True).print(f"Saved {paths['controller']}, with no report")
+        raise
+    save(files)
+    return report
+
+
 @contextmanager
-def _progress(log: Console) -> Iterator[Callable[[TrainingProgress], None]]:
+def _progress(log: Console, checkpoint: Path) -> Iterator[Callable[[TrainingProgress], None]]:
     """One line that a terminal updates in place, and that a log gets now and then."""
     printed = -math.inf
     with log.status("Building the model") as status:
 
         def show(now: TrainingProgress) -> None:
             nonlocal printed
+            if printed == -math.inf and now.iteration:
+                log.print(f"Going on from {checkpoint}. --no-resume starts anew")
             stage = f"round {now.round:<3}" if now.round else f"attempt {now.attempt}"
             line = (
                 f"{now.seconds:6.1f} s  iteration {now.iteration:4}  {stage}  {now.phase:9}  "
                 f"cost {now.cost:<10.6g}  violation {now.violation:.2g}"
             )
             if log.is_terminal:
+                printed = now.seconds
                 status.update(line)
             elif now.seconds - printed >= _SECONDS_BETWEEN_LINES:
                 printed = now.seconds
@@ -105,6 +147,7 @@ def _summary(result: TrainingResult, test: Trajectories) -> dict[str, Any]:
         "published": result.problem.published,
         "iterations": result.iterations,
         "rounds": result.rounds,
+        "resumed": result.resumed,
         "diagnosis": result.diagnosis,
         "seconds": result.seconds,
     }

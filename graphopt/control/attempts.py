@@ -41,8 +41,8 @@ class Attempts:
         self._solves, self._cost_scale, self._effort = solves, cost_scale, effort
         self._worth_finishing, self._hopeless = worth_finishing, hopeless
         #: Where each attempt stood when the solver's first phase ended.
-        self._finalists: list[Score] = []
-        self._comparing, self._set_aside = True, False
+        self.finalists: list[Score] = []
+        self.comparing, self._set_aside = True, False
 
     def run(self, graph: ModelGraph, draw: Callable[[], Floats]) -> Solution:
         solves = self._solves
@@ -54,13 +54,13 @@ class Attempts:
             winner = self._winner()
             promising = _nearly_feasible(winner) or solves.best.feasible
             if not promising and (
-                not self._comparing or (len(self._finalists) == 1 and self._hopeless(winner))
+                not self.comparing or (len(self.finalists) == 1 and self._hopeless(winner))
             ):
                 return solution
-            if self._comparing:
+            if self.comparing:
                 start, solves.attempt = draw(), solves.attempt + 1
             else:
-                start, solves.attempt = winner.weights, self._finalists.index(winner) + 1
+                start, solves.attempt = winner.weights, self.finalists.index(winner) + 1
                 if not self._worth_finishing(winner):
                     solves.latest = winner
                     return solution
@@ -69,24 +69,24 @@ class Attempts:
             load(graph.nodes["master"].pi.values(), start)
 
     def _should_stop(self, score: Score) -> bool:
-        if self._comparing:
-            self._finalists.append(score)
-            self._comparing = not self._seen_enough()
+        if self.comparing:
+            self.finalists.append(score)
+            self.comparing = not self._seen_enough()
             self._set_aside = (
-                self._comparing
+                self.comparing
                 or self._winner() is not score
                 or not (_nearly_feasible(score) and self._worth_finishing(score))
             )
         return self._set_aside
 
     def _winner(self) -> Score:
-        return min(self._finalists, key=lambda score: score.rank(NEARLY_FEASIBLE))
+        return min(self.finalists, key=lambda score: score.rank(NEARLY_FEASIBLE))
 
     def _seen_enough(self) -> bool:
-        costs = sorted(score.cost for score in self._finalists if _nearly_feasible(score))
+        costs = sorted(score.cost for score in self.finalists if _nearly_feasible(score))
         if (
             len(costs) >= (1 if self._solves.costly else self._effort.feasible)
-            or len(self._finalists) >= _MOST_ATTEMPTS
+            or len(self.finalists) >= _MOST_ATTEMPTS
         ):
             return True
         return len(costs) > 1 and costs[1] - costs[0] <= self._effort.agreement * (

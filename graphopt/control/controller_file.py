@@ -10,12 +10,13 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ..errors import ModelError
+from ..files import read_json
 from .layers import Layer
 from .ports import Ports
 from .signals import Signals
 
 FORMAT_VERSION = 2
-LARGEST_FILE = 64 * 2**20
+LARGEST_FILE, MOST_VALUES = 64 * 2**20, 100_000
 
 
 class _Strict(BaseModel):
@@ -119,14 +120,7 @@ def encode(ports: Ports, layers: Sequence[Layer]) -> bytes:
 
 
 def read(path: Path) -> tuple[Ports, list[Layer]]:
-    with path.open("rb") as stream:
-        content = stream.read(LARGEST_FILE + 1)
-    if len(content) > LARGEST_FILE:
-        raise ModelError(f"{path} is larger than {LARGEST_FILE // 2**20} MB, the limit for a controller")
-    try:
-        raw = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON, and may be cut short: {error}") from None
+    raw = read_json(path, LARGEST_FILE, MOST_VALUES)
     version = raw.get("format_version") if isinstance(raw, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ModelError(
@@ -135,7 +129,7 @@ def read(path: Path) -> tuple[Ports, list[Layer]]:
     try:
         file = _File.model_validate(raw)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_url=False)[0]
         place = ".".join(map(str, first["loc"])) or "the top level"
         raise ModelError(f"{path} is not a valid controller. At {place}: {first['msg']}") from None
     if (file.format_version > 1 or file.checksum) and file.checksum != file.digest():

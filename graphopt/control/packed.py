@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ..compile.machine import tanh
 from ..solvers.arrays import Floats, Ints
+from ..solvers.kernel_cache import cached_njit
 from .layers import Layer
 from .ports import Ports
 
@@ -35,7 +35,7 @@ class Packed(NamedTuple):
         )
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def evaluate(sizes: Ints, scaling: Floats, weights: Floats, outputs: Floats, observed: Floats) -> Floats:
     """The inputs for observations that lie end to end, likewise."""
     width, count = sizes[1], len(outputs)

@@ -11,6 +11,7 @@ from ..solvers import Status
 from ..solvers.arrays import Floats
 from ..solvers.comm import Communicator
 from .attempts import NEARLY_FEASIBLE
+from .checkpoint import Rounds
 from .counterexamples import Counterexamples
 from .judge import FEASIBILITY, Score
 from .solves import CONVERGED, Solves
@@ -55,6 +56,40 @@ class Retraining:
         self._margins, self._misses, self._spoilt = list(_MARGINS), 0, 0
         #: The outcome with the least excess so far, and that excess.
         self.safest: tuple[Outcome, float] | None = None
+        #: How often the penalty was raised, the outcome that last led to that, and the most that it may cost.
+        self._smoothed, self._ceiling = 0, np.inf
+        self._unproved: Outcome | None = None
+        self._resumed: Outcome | None = None
+
+    def snapshot(self) -> Rounds:
+        return Rounds.model_construct(
+            guards=dict(self.counterexamples.guards),
+            margins=list(self._margins),
+            smoothed=self._smoothed,
+            safest=self.safest[0].score.weights if self.safest else None,
+            unproved=self._unproved.score.weights if self._unproved else None,
+        )
+
+    def resume(self, rounds: Rounds, graph: ModelGraph) -> Outcome:
+        """The outcome from which `run` takes up the round that was cut short."""
+        solves = self._solves
+
+        def outcome(weights: Floats) -> Outcome:
+            return Outcome(solves.judge.score(weights), Status.STALLED, graph, None)
+
+        self.counterexamples.guards, self._margins = dict(rounds.guards), list(rounds.margins)
+        if rounds.safest is not None:
+            self._keep(safest := outcome(rounds.safest), self.counterexamples.excess(safest.score.controller))
+        if rounds.unproved is not None:
+            self._smooth(outcome(rounds.unproved), rounds.smoothed)
+        solves.round -= 1
+        self._resumed = Outcome(solves.latest, Status.STOPPED, graph, None)
+        return self._resumed
+
+    def _smooth(self, unproved: Outcome, times: int = 1) -> None:
+        self._smoothed, self._unproved, cost = self._smoothed + times, unproved, unproved.score.cost
+        self._ceiling = min(self._ceiling, cost + _SMOOTHING_COST * abs(cost))
+        self._training = replace(self._training, penalty=_SMOOTHING**times * self._training.penalty)
 
     def looks_safe(self, score: Score) -> bool:
         """Whether a search leaves enough room for a proof."""
@@ -63,28 +98,27 @@ class Retraining:
         return self.counterexamples.excess(score.controller) <= ROUNDING - room
 
     def run(self, outcome: Outcome, may_smooth: bool, deadline: float) -> tuple[Outcome, Verdict]:
-        examples, smoothings, unproved, ceiling = self.counterexamples, _SMOOTHINGS * may_smooth, None, np.inf
+        examples = self.counterexamples
         quick = _QUICK_ONE_STEP_PROOF if examples.one_step else _QUICK_PROOF
-        while outcome.score.cost <= ceiling:
+        while outcome.score.cost <= self._ceiling or outcome is self._resumed:
             score, excess = outcome.score, examples.excess(outcome.score.controller)
             if self.looks_safe(score) and outcome.status is not Status.STOPPED:
-                hurried = smoothings > 0 and excess < -ROUNDING
+                hurried = may_smooth and self._smoothed < _SMOOTHINGS and excess < -ROUNDING
                 verdict = self._decide(score, quick if hurried else DEFAULT_TIME_LIMIT)
                 if verdict.status == "proved" or (verdict.status == "unknown" and not hurried):
                     return outcome, verdict
                 if verdict.status == "unknown":
-                    smoothings, unproved = smoothings - 1, outcome
-                    ceiling = min(ceiling, score.cost + _SMOOTHING_COST * abs(score.cost))
-                    self._training = replace(self._training, penalty=_SMOOTHING * self._training.penalty)
+                    self._smooth(outcome)
                 elif verdict.witness:
                     examples.add(verdict.witness.start[None])
                     excess = 2 * ROUNDING
             self._keep(outcome, excess)
-            examples.add_found(score.controller, self._margins[0])
+            if outcome is not self._resumed:
+                examples.add_found(score.controller, self._margins[0])
             if (found := self._retrained(score, deadline)) is None:
                 break
             outcome = found
-        return self._best_left(unproved)
+        return self._best_left(self._unproved)
 
     def _keep(self, outcome: Outcome, excess: float) -> None:
         if self.safest is None or excess < self.safest[1]:

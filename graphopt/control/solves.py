@@ -59,6 +59,8 @@ class Solves:
         self.status = Status.FAILED
         #: The largest excess over a row or a bound of the graph, when the first phase last ended.
         self.residual = 0.0
+        #: Called with each iterate, once the counts and `best` include it.
+        self.on_iterate: Callable[[Score, str], None] = lambda *_: None
 
     def solve(self, graph: ModelGraph, should_stop: Callable[[Score], bool]) -> Solution:
         """`should_stop` sees the iterate at which the cheap first phase ends."""
@@ -73,6 +75,7 @@ class Solves:
             nonlocal handed_over, stalled
             score = self.latest = self.judge.score(progress.value(graph.nodes["master"].pi))
             self.best, self.iteration = min(self.best, score, key=Score.rank), offset + progress.iteration
+            self.on_iterate(score, progress.phase)
             figures = score.controller, score.cost, score.violation, score.feasible
             seconds = time.perf_counter() - self._began
             report = TrainingProgress(

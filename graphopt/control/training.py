@@ -1,10 +1,12 @@
 """`train`: from a control problem to a controller."""
 
 import copy
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -16,6 +18,7 @@ from ..solvers import SchurSolver, Solver, Status
 from ..solvers.arrays import Floats
 from .alone import on_first_rank
 from .attempts import NEARLY_FEASIBLE, THOROUGH, USUAL, Attempts
+from .checkpoint import Checkpoint, State
 from .controller import Controller
 from .declarations import check_seed, check_time_limit
 from .diagnosis import Diagnosis, diagnose
@@ -62,8 +65,11 @@ class TrainingResult:
     graph: ModelGraph
     #: The solver's last iterate. It may be None after Ctrl-C.
     solution: Solution | None
+    #: Those before a checkpoint included.
     iterations: int
     seconds: float
+    #: Whether it went on from a checkpoint.
+    resumed: bool = False
 
 
 def train(
@@ -78,6 +84,7 @@ def train(
     time_limit: float | None = None,
     verify: bool = True,
     callback: Callable[[TrainingProgress], bool | None] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> TrainingResult:
     """Train a controller of least mean cost that keeps the limits, and prove that it does from every start.
 
@@ -94,6 +101,8 @@ def train(
         time_limit: The most seconds.
         verify: Whether to verify the controller, and to retrain it with counterexamples.
         callback: Called with each iterate. If it returns True, training stops with that controller.
+        checkpoint: A file that keeps the run's progress. If it exists, training goes on from it, or raises
+            `CheckpointError` if it is damaged or of another problem or other settings.
     """
     began = time.perf_counter()
     check_seed(seed)
@@ -114,9 +123,23 @@ def train(
     solver = copy.copy(solver or SchurSolver())
     seconds = min(solver.time_limit, np.inf if time_limit is None else time_limit)
     solver.reduced_start, solver.time_limit = True, seconds * (_TRAINING_SHARE if verify else 1)
-    return _Run(training, solver, seed, callback, began, began + seconds).result(
-        verify, weight_penalty is None
+    settings = {"seed": seed, "verify": bool(verify), "weight_penalty": weight_penalty}
+    file = (
+        None
+        if checkpoint is None
+        else Checkpoint(Path(checkpoint), training, solver.communicator(), **settings)
     )
+    try:
+        return _Run(training, solver, seed, callback, began, began + seconds, file).result(
+            verify, weight_penalty is None
+        )
+    except NoControllerError:
+        if file:
+            file.discard()
+        raise
+    finally:
+        if file:
+            file.flush()
 
 
 class _Run:
@@ -128,39 +151,51 @@ class _Run:
         callback: Callable[[TrainingProgress], bool | None] | None,
         began: float,
         deadline: float,
+        checkpoint: Checkpoint | None,
     ) -> None:
         self._training, self._problem, self._comm = training, training.problem, solver.communicator()
         self._began, self._deadline = began, deadline
-        # All the ranks must draw alike, also without a seed.
-        generator = self._comm.gather(np.random.default_rng(seed))[0]
+        self._checkpoint = checkpoint
+        self._saved = saved = checkpoint.state if checkpoint else None
+        # A resumed run must not repeat its earlier draws. All the ranks must draw alike, also without a seed.
+        entropy = [seed, saved.iteration + 1] if saved and seed is not None else seed
+        generator = self._comm.gather(np.random.default_rng(entropy))[0]
         (self._generator,) = generator.spawn(1)
         self._draw = partial(first_weights, training, solver, generator)
         self._judge = Judge(plant_of(self._problem), training.network, training.starts, self._comm)
-        self._solves = Solves(
-            self._judge, self._judge.score(self._draw()), solver, callback, began, training.costly
-        )
+        first = self._judge.score(saved.weights if saved else self._draw())
+        self._solves = Solves(self._judge, first, solver, callback, began, training.costly)
         self._diagnose = lru_cache(maxsize=2)(self._diagnosis)
 
     def result(self, verify: bool, may_smooth: bool) -> TrainingResult:
         solves, diagnosis = self._solves, None
         retraining = Retraining(self._training, solves, self._generator, self._comm, self._decide, self._draw)
         solves.patience = _PATIENCE if verify else np.inf
-        graph, outcome = self._training.graph(solves.best.weights), None
+        attempts = self._attempts(retraining if verify else None)
+        graph = self._training.graph(solves.latest.weights)
+        outcome = self._resume(self._saved, attempts, retraining, graph) if self._saved else None
+        if self._checkpoint:
+            solves.on_iterate = partial(self._note, self._checkpoint, attempts, retraining)
         try:
-            outcome = self._first_outcome(graph, retraining if verify else None)
-            if not verify:
-                verdict = self._unverified(outcome.score)
-            elif solves.ending:
-                verdict = self._decide(outcome.score, DEFAULT_TIME_LIMIT)
-            else:
-                usual = time.perf_counter() + _RETRAINING_SECONDS
-                deadline = self._deadline if self._deadline < np.inf else usual
-                outcome, verdict = retraining.run(outcome, may_smooth and not solves.costly, deadline)
-                if verdict.witness and verdict.status == "violated" and outcome.status is not Status.STOPPED:
-                    starts = np.unique(
-                        np.vstack([verdict.witness.start, retraining.counterexamples.starts]), axis=0
-                    )
-                    diagnosis = self._diagnose(outcome.score, tuple(map(tuple, starts)))
+            with self._comm.interruptible():
+                outcome = outcome or self._first_outcome(graph, attempts)
+                if not verify:
+                    verdict = self._unverified(outcome.score)
+                elif solves.ending:
+                    verdict = self._decide(outcome.score, DEFAULT_TIME_LIMIT)
+                else:
+                    usual = time.perf_counter() + _RETRAINING_SECONDS
+                    deadline = self._deadline if self._deadline < np.inf else usual
+                    outcome, verdict = retraining.run(outcome, may_smooth and not solves.costly, deadline)
+                    if (
+                        verdict.witness
+                        and verdict.status == "violated"
+                        and outcome.status is not Status.STOPPED
+                    ):
+                        starts = np.unique(
+                            np.vstack([verdict.witness.start, retraining.counterexamples.starts]), axis=0
+                        )
+                        diagnosis = self._diagnose(outcome.score, tuple(map(tuple, starts)))
         except KeyboardInterrupt:
             kept = outcome or Outcome(solves.best, Status.INTERRUPTED, graph, None)
             outcome = replace(retraining.safest[0] if retraining.safest else kept, status=Status.INTERRUPTED)
@@ -182,17 +217,49 @@ class _Run:
             solution=outcome.solution,
             iterations=max(0, solves.iteration),
             seconds=time.perf_counter() - self._began,
+            resumed=self._saved is not None,
         )
 
-    def _first_outcome(self, graph: ModelGraph, retraining: Retraining | None) -> Outcome:
+    def _resume(
+        self, saved: State, attempts: Attempts, retraining: Retraining, graph: ModelGraph
+    ) -> Outcome | None:
+        """None if retraining had not begun."""
         solves = self._solves
-        attempts = Attempts(
-            solves,
+        solves.best = min(solves.best, self._judge.score(saved.best), key=Score.rank)
+        solves.iteration, solves.attempt, solves.round = saved.iteration, saved.attempt, saved.round
+        attempts.finalists = list(map(self._judge.score, saved.finalists))
+        attempts.comparing = saved.comparing
+        return retraining.resume(saved.rounds, graph) if saved.round else None
+
+    def _note(
+        self, checkpoint: Checkpoint, attempts: Attempts, retraining: Retraining, score: Score, phase: str
+    ) -> None:
+        # After the first phase, an iterate's states need not follow from its weights, which alone are kept.
+        if score.cost < np.inf and (phase == "reduced" or score.relative_violation <= NEARLY_FEASIBLE):
+            solves = self._solves
+            state = State.model_construct(
+                weights=score.weights,
+                best=solves.best.weights,
+                finalists=[finalist.weights for finalist in attempts.finalists],
+                comparing=attempts.comparing,
+                iteration=solves.iteration,
+                attempt=solves.attempt,
+                round=solves.round,
+                rounds=retraining.snapshot(),
+            )
+            checkpoint.update(state)
+
+    def _attempts(self, retraining: Retraining | None) -> Attempts:
+        return Attempts(
+            self._solves,
             self._problem.scales.cost,
             THOROUGH if retraining else USUAL,
             retraining.looks_safe if retraining else lambda _: True,
             lambda score: len(self._diagnose(score).hopeless) > 0,
         )
+
+    def _first_outcome(self, graph: ModelGraph, attempts: Attempts) -> Outcome:
+        solves = self._solves
         solution = attempts.run(graph, self._draw)
         status, latest = solves.status, solves.latest
         unfinished = status is Status.STOPPED and latest.relative_violation <= NEARLY_FEASIBLE

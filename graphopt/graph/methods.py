@@ -143,9 +143,7 @@ class Run:
             elif isinstance(solver, BendersSolver):
                 result = solver.solve(linear.program, stages, comm, monitor)
             else:
-                result = solver.solve(
-                    linear.program, monitor, basis if self._warm_start else None, self._verbose
-                )
+                result = solver.solve(linear.program, basis if self._warm_start else None, self._verbose)
             values, session.analysis = linear.values(result.x), result.analysis
             objective, violation = linear.measures(result.x)
         duals = partial(linear.multipliers, result.multipliers) if len(result.multipliers) else None

@@ -52,6 +52,20 @@ def solve(
     verbose: bool,
     warm_start: bool,
 ) -> Solution:
+    own = SchurSolver() if solver is None else solver
+    with (own.communicator() if isinstance(own, BaseSolver) else Communicator()).interruptible():
+        return _solve(parts, session, solver, check, callback, verbose, warm_start)
+
+
+def _solve(
+    parts: Parts,
+    session: Session,
+    solver: Any,
+    check: bool,
+    callback: Callable[[Progress], bool | None] | None,
+    verbose: bool,
+    warm_start: bool,
+) -> Solution:
     began, restart = time.perf_counter(), session.restart
     with PauseGC():
         scope = Scope(parts)

@@ -8,17 +8,17 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Floats, Ints
+from ..kernel_cache import cached_njit
 
 # Infinite bounds and the checks for NaN rule out the rest of fast maths.
 _FAST = {"contract", "reassoc", "nsz", "arcp"}
-kernel = njit(cache=True, error_model="numpy", fastmath=_FAST)
+kernel = cached_njit(error_model="numpy", fastmath=_FAST)
 #: For one that allocates nothing. Counting references to its arrays would cost as much as a small solve.
 lean_kernel = kernel
 if not TYPE_CHECKING:  # Numba's stubs lack this option.
-    lean_kernel = njit(cache=True, error_model="numpy", fastmath=_FAST, _nrt=False)
+    lean_kernel = cached_njit(error_model="numpy", fastmath=_FAST, _nrt=False)
 _MOST_REFINEMENTS = 12
 
 

@@ -8,8 +8,7 @@ import numpy as np
 from highspy import Highs, HighsBasis, HighsModelStatus
 
 from ..interface import BaseSolver, Result, Status
-from ..monitor import Monitor
-from .program import NO_MULTIPLIERS, LinearProgram
+from .program import NO_MULTIPLIERS, LinearProgram, relay_interrupt
 
 _STATUSES = {
     HighsModelStatus.kOptimal: Status.OPTIMAL,
@@ -39,7 +38,7 @@ class HighsSolver(BaseSolver):
         super().__init__(np.inf, time_limit)
         self.options = {**(options or {}), **keywords}
 
-    def solve(self, program: LinearProgram, monitor: Monitor, basis: object, verbose: bool) -> Result:
+    def solve(self, program: LinearProgram, basis: object, verbose: bool) -> Result:
         """`basis` may be the `analysis` of an earlier result."""
         options = _DEFAULTS | {"time_limit": float(self.time_limit), "output_flag": verbose} | self.options
         highs, has_integers = program.in_highs(options), bool(program.integer.any())
@@ -48,9 +47,9 @@ class HighsSolver(BaseSolver):
             and (len(basis.row_status), len(basis.col_status)) == program.matrix.shape
         ):
             highs.setBasis(basis)
-        status = _run(highs, monitor)
+        status = _run(highs)
         if highs.getModelStatus() == HighsModelStatus.kUnboundedOrInfeasible:
-            status = _run(replace(program, cost=0 * program.cost).in_highs(options), monitor)
+            status = _run(replace(program, cost=0 * program.cost).in_highs(options))
             return program.unsolved(Status.UNBOUNDED if status is Status.OPTIMAL else status)
         solution, info = highs.getSolution(), highs.getInfo()
         detail = highs.modelStatusToString(highs.getModelStatus()) if status is Status.FAILED else ""
@@ -68,13 +67,9 @@ class HighsSolver(BaseSolver):
         return Result(status, x, y, iterations, bound=bound, analysis=basis if basis.valid else None)
 
 
-def _run(highs: Highs, monitor: Monitor) -> Status:
-    def relay(event: Any) -> None:
-        if monitor.interrupted:
-            event.interrupt()
-
+def _run(highs: Highs) -> Status:
     # Python handles Ctrl-C only when some of its own code runs.
     for callback in highs.cbSimplexInterrupt, highs.cbIpmInterrupt, highs.cbMipInterrupt:
-        callback.subscribe(relay)
+        callback.subscribe(relay_interrupt)
     highs.run()
     return _STATUSES.get(highs.getModelStatus(), Status.FAILED)

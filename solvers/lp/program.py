@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from highspy import Highs, HighsStatus, MatrixFormat, ObjSense
+from highspy import Highs, HighsCallbackEvent, HighsStatus, MatrixFormat, ObjSense
 from scipy.sparse import csr_array
 
+from .. import interrupts
 from ..arrays import Bools, Floats
 from ..interface import Result, Status
 
@@ -59,3 +60,9 @@ class LinearProgram:
         if status == HighsStatus.kError:
             raise ValueError("HiGHS refused the model. It takes no coefficient of 1e15 or more.")
         return highs
+
+
+def relay_interrupt(event: HighsCallbackEvent) -> None:
+    """A callback that stops HiGHS after Ctrl-C."""
+    if interrupts.is_pending():
+        event.interrupt()

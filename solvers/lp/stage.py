@@ -14,9 +14,10 @@ import numpy as np
 from highspy import HighsModelStatus
 from scipy.sparse import block_array, csr_array, eye_array
 
+from .. import interrupts
 from ..arrays import Floats, Ints, distinct, largest
 from ..interface import Status
-from .program import LinearProgram
+from .program import LinearProgram, relay_interrupt
 
 # For numbers of about 1. The other two are multiples, or HiGHS could return a point that was cut off.
 _TOLERANCE, _NEAR, _SMALLEST_GAIN = 1e-9, 20, 10
@@ -117,13 +118,16 @@ class StageProblem:
         self._integers = integers.astype(np.int32)
         self._highs.changeColsIntegrality(len(integers), self._integers, np.ones(len(integers), np.uint8))
         self._highs.setOptionValue("presolve", "on")
+        self._highs.cbMipInterrupt.subscribe(relay_interrupt)
 
     def solve(self, x: Floats, seconds: float) -> Status:
         """With the parent's values in x. If it is infeasible and leaves no cut, no values would do."""
         self.bound, self.cut, self.is_boxed = -np.inf, None, False
         self._highs.setOptionValue("time_limit", self._highs.getRunTime() + max(0.0, seconds))
         state = x[self._state]
-        if self._run_at(state) not in _SOLVED:
+        if interrupts.is_pending() or self._run_at(state) not in _SOLVED:
+            if interrupts.is_pending():
+                return Status.INTERRUPTED
             with self._measuring_distance():
                 if (status := self._run_at(state)) not in _SOLVED:
                     return _failure(status)

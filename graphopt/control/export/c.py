@@ -10,7 +10,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ...errors import ModelError
-from ...files import write_atomically
+from ...files import write_all
 from ..controller import Controller
 
 _FILES = {"header": ".h", "source": ".c", "test": "_test.c"}
@@ -56,8 +56,7 @@ def export_c(controller: Controller, folder: str | os.PathLike[str], name: str =
     """Write NAME.h, NAME.c and NAME_test.c, and return their paths. The function is NAME_step."""
     files = {Path(folder, file): content for file, content in c_files(controller, name).items()}
     Path(folder).mkdir(parents=True, exist_ok=True)
-    for path, content in files.items():
-        write_atomically(path, content)
+    write_all(files)
     return list(files)
 
 
