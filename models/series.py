@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from os import PathLike
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -12,19 +12,21 @@ import numpy as np
 import pandas as pd
 
 from graphopt import ModelError
+from graphopt.files import read_limited
 
 MAX_BYTES = 32 * 2**20
+MAX_LINES, MAX_LINE_LENGTH, MAX_COLUMNS, MAX_CELLS = 2_000_000, 20_000, 1_000, 8_000_000
 #: The header and the first row of data must lie within this many rows.
 SAMPLE_ROWS = 200
 SPACES = " "
 EMPTY = ("", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "missing")
 TIME_HEADER = re.compile("time|date|stamp|^day$|^ts$|epoch|unix")
 HOUR_HEADER = re.compile("^(h|he|hr|hour|hours|hourofday|hourend(ing)?|hourbeginning|time)$")
-UNITS = re.compile(r"\(.*?\)|\[.*?\]|\{.*?\}")
+UNITS = re.compile(r"\([^()]*+\)|\[[^\[\]]*+\]|\{[^{}]*+\}")
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 CLOCK = (
     r"(?P<hour>\d{1,2})(?=:|\s*[ap]\.?m)(?::(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?)?"
-    r"\s*(?:(?P<half>[ap])\.?m\.?)?\s*(?P<offset>z|(?:utc|gmt)?[+-]\d\d(?::?\d\d)?|utc|gmt)?"
+    r"\s*+(?:(?P<half>[ap])\.?m\.?)?\s*+(?P<offset>z|(?:utc|gmt)?[+-]\d\d(?::?\d\d)?|utc|gmt)?"
 )
 STAMP = re.compile(
     r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s+)?"
@@ -61,10 +63,10 @@ def read_series(
     """
     clock = None if zone is None else time_zone(zone)
     try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise ModelError(f"the file is larger than the limit of {MAX_BYTES // 2**20} MiB")
+        content = read_limited(path, MAX_BYTES)
+    except OSError as error:
+        raise ModelError(f"{path}: {error.strerror}") from None
+    try:
         text = content.decode(json.detect_encoding(content), errors="replace")
         spellings = {name: [_key(word) for word in (*others, name)] for name, others in columns.items()}
         header, cells = _table(text, spellings)
@@ -74,8 +76,6 @@ def read_series(
             places = _ordered_places(range(last + 1, cells.shape[1]), columns, optional)
         table = _numbers(pd.DataFrame({name: cells[place] for name, place in places.items()}))
         table.index = _in_zone(stamps, clock)
-    except OSError as error:
-        raise ModelError(f"{path}: {error.strerror}") from None
     except (ModelError, csv.Error) as error:
         raise ModelError(f"{path}: {error}") from None
     return table.groupby(level=0).mean()
@@ -88,8 +88,13 @@ def time_zone(name: str) -> ZoneInfo:
         raise ModelError(f"{name!r} is not a time zone. Give one such as America/New_York or UTC") from None
 
 
+def _without_units(text: str) -> str:
+    # Twice, for such as (W/(m K)).
+    return UNITS.sub("", UNITS.sub("", text))
+
+
 def _key(heading: str) -> str:
-    return re.sub(r"[\W_]", "", UNITS.sub("", heading).casefold())
+    return re.sub(r"[\W_]", "", _without_units(heading).casefold())
 
 
 def _refuse(cells: pd.Series, bad: pd.Series, cause: str) -> None:
@@ -97,12 +102,33 @@ def _refuse(cells: pd.Series, bad: pd.Series, cause: str) -> None:
         raise ModelError(f"line {cells[bad].index[0]}: {cells[bad].iloc[0][:40]!r} {cause}")
 
 
-def _rows(lines: Sequence[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+def _lines(text: str) -> list[str]:
+    if "\0" in text:
+        raise ModelError("this is not a text file. Save it as CSV")
+    for theirs, ours in ("\u00a0", " "), ("\u202f", " "), ("\u2212", "-"), ("\r\n", "\n"), ("\r", "\n"):
+        text = text.replace(theirs, ours)
+    if text.count("\n") > MAX_LINES:
+        raise ModelError(f"it has more than the limit of {MAX_LINES:,} lines")
+    if max(map(len, lines := text.split("\n"))) > MAX_LINE_LENGTH:
+        raise ModelError(f"a line has more than the limit of {MAX_LINE_LENGTH:,} characters")
+    return lines
+
+
+def _check_cells(count: int) -> None:
+    if count > MAX_CELLS:
+        raise ModelError(f"it has more than the limit of {MAX_CELLS:,} cells")
+
+
+def _rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything, with their line numbers."""
     if separator == SPACES:
-        lines = [" ".join(UNITS.sub("", line).split()) for line in lines]
+        lines = (" ".join(_without_units(line).split()) for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    count = 0
     for row in reader:
+        if len(row) > MAX_COLUMNS:
+            raise ModelError(f"line {reader.line_num} has more than the limit of {MAX_COLUMNS:,} columns")
+        _check_cells(count := count + len(row))
         cells = [cell.strip() for cell in row]
         if any(cells):
             yield reader.line_num, cells
@@ -120,9 +146,7 @@ def _is_data(row: Sequence[str]) -> bool:
 
 def _table(text: str, spellings: Mapping[str, Sequence[str]]) -> tuple[list[str], pd.DataFrame]:
     """The header, which is empty if there is none, and the cells below it by line number."""
-    if "\0" in text:
-        raise ModelError("this is not a text file. Save it as CSV")
-    lines = text.replace("\u00a0", " ").replace("\u202f", " ").replace("\u2212", "-").splitlines()
+    lines = _lines(text)
     samples = {mark: list(islice(_rows(lines[: 5 * SAMPLE_ROWS], mark), SAMPLE_ROWS)) for mark in "\t;|, "}
     counts = {mark: sum(_is_data(row) for _, row in rows) for mark, rows in samples.items()}
     # A wrong separator can split a few rows by chance; a space can split them all.
@@ -157,6 +181,7 @@ def _table(text: str, spellings: Mapping[str, Sequence[str]]) -> tuple[list[str]
     if not rows:
         raise ModelError("found no row with a time and a number")
     width = len(header) or width
+    _check_cells(len(rows) * width)
     for line, row in rows.items():
         if any(row[width:]) or (separator == SPACES and len(row) < width):
             raise ModelError(
@@ -244,7 +269,9 @@ def _stamps(cells: pd.DataFrame, header: Sequence[str]) -> tuple[pd.DataFrame, i
         if cells[place].str.fullmatch(r"\d\d?").any():
             hours = _hours(cells[place], ending=keys[place].startswith(("he", "hourend")))
             if "minute" in named:
-                hours += _numbers(cells[[named["minute"]]]).iloc[:, 0].fillna(0) / 60
+                minutes = _numbers(cells[[named["minute"]]]).iloc[:, 0].fillna(0)
+                _refuse(cells[named["minute"]], ~minutes.between(0, 60), "is not a minute of the hour")
+                hours += minutes / 60
         else:
             _refuse(text, cells[place] == "", "has no time of day")
             text = text + " " + cells[place]

@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 
 from ..errors import ModelError
+from ..files import read_limited
 from ..solvers.arrays import Bools, Floats
 from .matlab import Script
 
-LARGEST_FILE = 200 * 2**20
+LARGEST_FILE = 64 * 2**20
+LONGEST_COST = 1000
 REFERENCE, ISOLATED = 3, 4
 #: The columns that are read, of which the last two of a branch may be missing.
 _COLUMNS = {
@@ -51,11 +53,11 @@ class Case:
 
 def read_case(path: str | PathLike[str]) -> Case:
     """A file that cannot be read exactly is refused, with the line and the cause."""
-    if (path := Path(path)).stat().st_size > LARGEST_FILE:
-        raise ModelError(f"{path} is larger than {LARGEST_FILE >> 20} MB")
+    # Only comments and names have other characters than ASCII.
+    text = read_limited(path, LARGEST_FILE).decode("utf-8-sig", "replace")
     try:
-        # Only comments and names have other characters than ASCII.
-        return _Reader(Script(path.read_text("utf-8-sig", "replace"))).case(path.stem)
+        with np.errstate(all="ignore"):
+            return _Reader(Script(text)).case(Path(path).stem)
     except ModelError as error:
         raise ModelError(f"{path}, {error}" if str(error).startswith("line") else f"{path} {error}") from None
 
@@ -78,7 +80,7 @@ class _Reader:
     def _refuse(self, name: str, rows: Any, cause: str) -> None:
         """Raise an error for the first of the marked rows."""
         for row in np.flatnonzero(rows).tolist():
-            lines = self._script.lines[self._prefix + name]
+            lines = self._script.lines.get(self._prefix + name, [1])
             raise ModelError(f"line {lines[row + 1] if row + 1 < len(lines) else lines[0]}: {cause}")
 
     def _table(self, name: str) -> pd.DataFrame:
@@ -180,6 +182,8 @@ def _cost(model: float, size: float, numbers: list[float]) -> Cost:
         raise ModelError(
             f"this cost does not have {size:g} {'points, and at least 2' if model == 1 else 'coefficients'}"
         )
+    if size > LONGEST_COST:
+        raise ModelError(f"this cost has more than the limit of {LONGEST_COST:,} points or coefficients")
     if not np.isfinite(used := numbers[: int((3 - model) * size)]).all():
         raise ModelError("a cost is not a finite number")
     if model == 2:
@@ -189,6 +193,8 @@ def _cost(model: float, size: float, numbers: list[float]) -> Cost:
         raise ModelError("the points of a piecewise-linear cost must be in rising order of power")
     slopes = np.diff(prices) / np.diff(powers)
     intercepts = prices[:-1] - slopes * powers[:-1]
+    if not np.isfinite([slopes, intercepts]).all():
+        raise ModelError("a piece of this cost is too steep")
     # The largest of the lines must pass through every point, to within the rounding of a file's figures.
     if ((slopes[:, None] * powers + intercepts[:, None]).max(axis=0) - prices).max() > 1e-6 * np.abs(
         prices

@@ -4,8 +4,11 @@ Nothing is run: a statement is either understood exactly or refused.
 """
 
 import ast
+import math
 import operator
 import re
+import warnings
+from array import array
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any
@@ -15,15 +18,23 @@ import numpy as np
 from ..errors import ModelError
 from ..solvers.arrays import Floats
 
-_STRING = r"""(?<![\w\])}.'])'(?:[^'\n]|'')*'|"[^"\n]*\""""
+# These never backtrack, and take a comment or a brace even if it is not closed, so that time stays linear.
+_STRING = r"""(?<![\w\])}.'])'(?:[^'\n]++|'')*+'|"[^"\n]*+\""""
 _NOISE = re.compile(
-    rf"({_STRING})|^[ \t]*%\{{[ \t]*\n(?s:.*?)^[ \t]*%\}}[ \t]*$|[%#].*|(\.\.\..*\n)", re.MULTILINE
+    rf"({_STRING})|^[ \t]*+%\{{[ \t]*+\n(?s:.*?)(?:^[ \t]*+%\}}[ \t]*+$|(?P<unclosed>\Z))"
+    r"|[%#].*|(?P<dots>\.\.\..*\n?)",
+    re.MULTILINE,
 )
-_STATEMENT = re.compile(rf"(?:{_STRING}|\[[^\[\]]*+\]|\{{(?:{_STRING}|[^{{}}])*+\}}|[^;\n])++")
-_ASSIGNMENT = re.compile(r"([^=]+?)\s*=(?!=)\s*(.+)", re.DOTALL)
+_STATEMENT = re.compile(rf"(?:[\w ]++|{_STRING}|\[[^\[\]]*+\]|\{{(?:{_STRING}|[^{{}}])*+\}}?|[^;\n])++")
+_ASSIGNMENT = re.compile(r"([^=]++)=(?!=)\s*+(.+)", re.DOTALL)
 #: Stands for a line break after "...", so that lines can still be counted.
 _JOINED = "\f"
-_LONGEST_EXPRESSION = 500
+_LONGEST_EXPRESSION, _LONGEST_ROW = 500, 200_000
+#: Of line breaks, semicolons and quotes.
+MOST_MARKS = 3_000_000
+#: A few statements can make a huge matrix. So each number that they compute counts 1 towards this limit, each
+#: that is written out counts 5, and each statement and operation 500.
+MOST_WORK, _WRITTEN, _OPERATION = 50_000_000, 5, 500
 
 #: What these functions return, in order.
 _INDICES = {
@@ -67,22 +78,29 @@ class Script:
         self.outputs: list[str] = []
         #: For each open `if`, whether its statements count.
         self._conditions: list[bool] = []
-        self._has_returned = False
+        self._has_returned, self._work = False, 0
         for line, statement in takewhile(lambda _: not self._has_returned, _statements(text)):
             self._line = line
             try:
+                self._spend(_OPERATION)
                 with np.errstate(all="ignore"):
                     self._run(statement)
-            except (ValueError, SyntaxError, IndexError, RecursionError, MemoryError) as error:
+            except (ValueError, SyntaxError, IndexError, OverflowError, RecursionError, MemoryError) as error:
                 shown = " ".join(statement[:200].split())
                 cause = str(error) if isinstance(error, ModelError) else f"cannot apply `{shown[:60]}`"
                 raise ModelError(f"line {self._line}: {cause}") from None
         if self._conditions:
             raise ModelError(f"line {self._line}: an `if` has no `end`")
 
+    def _spend(self, work: int) -> None:
+        self._work += work
+        if self._work > MOST_WORK:
+            raise ModelError("the file computes or lists more numbers than the limit allows")
+
     def _run(self, statement: str) -> None:
+        is_skipped = self._conditions[-1:] == [False]
         word, _, rest = statement.replace("\t", " ").replace("(", " (", 1).partition(" ")
-        if word in ("if", "for", "while", "switch", "try") and not all(self._conditions):
+        if word in ("if", "for", "while", "switch", "try") and is_skipped:
             self._conditions.append(False)
         elif word == "if":
             self._conditions.append(bool(self._evaluated(rest).item()))
@@ -90,10 +108,10 @@ class Script:
             self._conditions[-1:] = []
         elif word in ("else", "elseif"):
             raise ValueError
-        elif not all(self._conditions):
+        elif is_skipped:
             pass
         elif word == "function" and not self.outputs:
-            self.outputs = re.findall(r"\w+", rest.rpartition("=")[0])
+            self.outputs = re.findall(r"\w+", rest[:_LONGEST_EXPRESSION].rpartition("=")[0])
         elif word == "define_constants":
             self.values |= {
                 name: np.full((1, 1), place + 0.0)
@@ -103,24 +121,26 @@ class Script:
         elif word == "return" and not self._conditions:
             self._has_returned = True
         elif found := _ASSIGNMENT.fullmatch(statement):
-            self._assign(*found.groups())
+            self._assign(found[1].rstrip(), found[2])
         else:
             raise ValueError
 
     def _assign(self, target: str, source: str) -> None:
+        if len(target) > _LONGEST_EXPRESSION:
+            raise ValueError
         if target.startswith("[") and source.removesuffix("()") in _INDICES:
             pairs = zip(re.findall(r"\w+|~", target), _INDICES[source.removesuffix("()")], strict=False)
             self.values |= {name: np.full((1, 1), index + 0.0) for name, index in pairs}
         elif re.fullmatch(r"[\w.]+", target):
             self.lines[target] = [self._line]
-            if re.fullmatch(_STRING, source) or (source[0], source[-1]) == ("{", "}"):
+            if re.fullmatch(_STRING, source) or _is_cell_array(source):
                 self.values[target] = source[1:-1]
-            elif re.fullmatch(r"\[[^\[\]]*\]", source):
+            elif re.fullmatch(r"\[[^\[\]]*+\]", source):
                 self.values[target] = self._matrix(source[1:-1], self.lines[target])
             else:
                 self.values[target] = self._evaluated(source).copy()
         elif isinstance(call := _parsed(target), ast.Call):
-            matrix, value = self._value(call.func), self._evaluated(source)
+            matrix, value = self._named(call.func), self._evaluated(source)
             places = self._places(matrix, call.args)
             if value.size != 1 and value.shape != matrix[places].shape:
                 raise ValueError
@@ -129,71 +149,103 @@ class Script:
             raise ValueError
 
     def _matrix(self, text: str, lines: list[int]) -> Floats:
-        rows: list[list[float]] = []
+        numbers, width, height = array("d"), 0, 0
         for line in text.split("\n"):
-            for cells in filter(None, (row.replace(",", " ").split() for row in line.split(";"))):
+            for cells in filter(
+                None, (row.replace(",", " ").split(None, _LONGEST_ROW) for row in line.split(";"))
+            ):
+                if len(cells) > _LONGEST_ROW:
+                    raise ModelError(f"this row has more than the limit of {_LONGEST_ROW:,} numbers")
+                self._spend(_WRITTEN * len(cells))
                 try:
-                    rows.append(list(map(float, cells)))
+                    numbers.fromlist(list(map(float, cells)))
                 except ValueError:
-                    rows.append(list(map(self._cell, cells)))
+                    numbers.fromlist(list(map(self._cell, cells)))
                 lines.append(self._line)
-                if len(cells) != len(rows[0]):
-                    raise ModelError(f"this row has {len(cells)} numbers, and the first has {len(rows[0])}")
+                width, height = width or len(cells), height + 1
+                if len(cells) != width:
+                    raise ModelError(f"this row has {len(cells)} numbers, and the first has {width}")
             self._line += 1 + line.count(_JOINED)
-        return np.array(rows).reshape(len(rows), len(rows[0]) if rows else 0)
+        return np.array(numbers).reshape(height, width)
 
     def _cell(self, text: str) -> float:
         try:
             return float(self._evaluated(text).item())
         except (ValueError, SyntaxError):
+            self._spend(0)  # The cause may be the limit.
             raise ModelError(f"{text[:40]!r} is not a number") from None
 
     def _evaluated(self, text: str) -> Floats:
         return self._value(_parsed(text))
 
     def _value(self, node: ast.expr) -> Floats:
+        self._spend(_OPERATION)
         match node:
             case ast.Constant(int(number) | float(number)) if not isinstance(number, bool):
                 return np.full((1, 1), float(number))
             case ast.Name() | ast.Attribute():
-                if not isinstance(found := self.values.get(name := ast.unparse(node)), np.ndarray):
-                    raise ModelError(f"{name} is not a number, a matrix or a function that is known here")
+                self._spend((found := self._named(node)).size)
                 return found
             case ast.List(items):
                 return np.hstack(list(map(self._value, items)))
             case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
-                return (-1.0 if isinstance(sign, ast.USub) else 1.0) * self._value(operand)
+                self._spend((value := self._value(operand)).size)
+                return -value if isinstance(sign, ast.USub) else value
             case ast.BinOp(first, kind, second) if type(kind) in _OPERATORS:
                 left, right = self._value(first), self._value(second)
                 # Otherwise these would be operations of linear algebra, and MATLAB reads a^b^c from the left.
                 scalars = {ast.Mult: 1 in (left.size, right.size), ast.Div: right.size == 1}
                 scalars[ast.Pow] = left.size == right.size == 1 and "**" not in ast.unparse(second)
                 if scalars.get(type(kind), True):
+                    self._spend(math.prod(np.broadcast_shapes(left.shape, right.shape)))
                     return np.asarray(_OPERATORS[type(kind)](left, right))
             case ast.Call(ast.Name(name), [argument], []) if name in _FUNCTIONS and name not in self.values:
-                return _FUNCTIONS[name](self._value(argument))
+                self._spend((value := self._value(argument)).size)
+                return _FUNCTIONS[name](value)
             case ast.Call(function, arguments, []):
-                matrix = self._value(function)
+                matrix = self._named(function)
                 return np.asarray(matrix[self._places(matrix, arguments)])
         raise ValueError
+
+    def _named(self, node: ast.expr) -> Floats:
+        if not isinstance(found := self.values.get(name := ast.unparse(node)), np.ndarray):
+            raise ModelError(f"{name} is not a number, a matrix or a function that is known here")
+        return found
 
     def _places(self, matrix: Floats, arguments: list[ast.expr]) -> Any:
         def indices(size: int, node: ast.expr) -> Any:
             if isinstance(node, ast.Constant) and node.value is Ellipsis:
                 return np.arange(size)
-            if not np.isin(found := self._value(node).ravel(), np.arange(1, size + 1)).all():
+            found = self._value(node).ravel()
+            if not ((found >= 1) & (found <= size) & (found % 1 == 0)).all():
                 raise IndexError
             return found.astype(int) - 1
 
-        return np.ix_(*(indices(*pair) for pair in zip(matrix.shape, arguments, strict=True)))
+        places = [indices(*pair) for pair in zip(matrix.shape, arguments, strict=True)]
+        self._spend(math.prod(map(len, places)))
+        return np.ix_(*places)
+
+
+def _is_cell_array(source: str) -> bool:
+    if (source[0], source[-1]) != ("{", "}"):
+        return False
+    bare = re.sub(_STRING, "", source)
+    return bare.count("{") == bare.count("}")
 
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:
     """Each with the number of its first line."""
-    text = _NOISE.sub(
-        lambda found: found[1] or (_JOINED if found[2] else "\n" * found[0].count("\n")),
-        text.replace(_JOINED, " ").replace("\xa0", " "),
-    )
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace(_JOINED, " ").replace("\xa0", " ")
+    if sum(map(text.count, "\n;'\"")) > MOST_MARKS:
+        raise ModelError(f"has more than the limit of {MOST_MARKS:,} line breaks, semicolons and quotes")
+
+    def cleaned(found: re.Match[str]) -> str:
+        if found["unclosed"] is not None:
+            number = text.count("\n", 0, found.start()) + 1
+            raise ModelError(f"line {number}: this %{{ has no %}}")
+        return found[1] or (_JOINED if found["dots"] else "\n" * found[0].count("\n"))
+
+    text = _NOISE.sub(cleaned, text)
     line, position = 1, 0
     for found in _STATEMENT.finditer(text):
         line += text.count("\n", position, found.start()) + text.count(_JOINED, position, found.start())
@@ -211,4 +263,5 @@ def _parsed(text: str) -> ast.expr:
         raise ValueError
     for theirs, ours in (".*", "@"), ("./", "//"), ("^", "**"), (":", "..."), (_JOINED, " "):
         text = text.replace(theirs, ours)
-    return ast.parse(text.strip(), mode="eval").body
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(text.strip(), mode="eval").body

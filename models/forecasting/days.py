@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from graphopt import ModelError
+from graphopt.files import read_limited
 from graphopt.models.series import read_series
 
 Floats = NDArray[np.float64]
@@ -106,9 +107,10 @@ def _check_units(paths: Sequence[str | PathLike[str]], means: Sequence[float]) -
 def read_holidays(path: str | PathLike[str]) -> list[date]:
     """Dates such as 2017-12-25, one a line."""
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            return [date.fromisoformat(line.strip()) for line in file if line.strip()]
+        content = read_limited(path, 2**20)
     except OSError as error:
         raise ModelError(f"{path}: {error.strerror}") from None
+    try:
+        return list(map(date.fromisoformat, content.decode("utf-8-sig").split()))
     except ValueError as error:
         raise ModelError(f"{path}: each line must be a date like 2017-12-25 ({error})") from None

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from graphopt import ModelError
 
 Floats = NDArray[np.float64]
+LONGEST_SIDE, _LARGEST = 1000, 1e150
 
 
 class System:
@@ -46,20 +47,32 @@ class System:
         self.alpha: float = rate.item()
 
 
+def _has_text(rows: list[Any]) -> bool:
+    return any(isinstance(row, str) or (isinstance(row, list) and _has_text(row)) for row in rows)
+
+
 def _numbers(name: str, value: Any) -> Floats:
     try:
-        given = np.asarray(value)
-    except ValueError:
+        # As an array, one long string would give its length to every entry.
+        has_text = isinstance(value, list) and _has_text(value)
+        given = np.asarray(value, object if has_text else None)
+    except (ValueError, RecursionError):
         raise ModelError(f"The rows of {name} are not equally long") from None
+    if max(given.shape, default=0) > LONGEST_SIDE or given.size > LONGEST_SIDE**2:
+        raise ModelError(f"{name} has the shape {given.shape}, and the limit is {LONGEST_SIDE:,} a side")
     if given.dtype.kind not in "iuf":
-        entries = np.asarray(value, object).flat
-        odd = next((entry for entry in entries if type(entry) not in (int, float)), given.dtype)
+        odd = next(
+            (entry for entry in np.asarray(value, object).ravel() if type(entry) not in (int, float)),
+            given.dtype,
+        )
         raise ModelError(f"{name} must hold real numbers, not {odd!r:.40}")
     if given.size == 0:
         raise ModelError(f"{name} is empty")
     if not np.isfinite(given).all():
         raise ModelError(f"{name} holds NaN or infinity")
-    return given.astype(float)
+    if np.abs(given := given.astype(float)).max() > _LARGEST:
+        raise ModelError(f"{name} holds a number above {_LARGEST:g}, whose square would overflow")
+    return given
 
 
 def _matrix(name: str, value: ArrayLike, rows: int | None, columns: int | None, demand: str) -> Floats:

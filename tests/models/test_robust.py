@@ -306,8 +306,8 @@ def test_bad_matrices_are_named(change, message, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.json", b"", "not JSON"),
-        ("a.json", b'{"A": "\xff"}', "not JSON"),
+        ("a.json", b"", "not valid JSON"),
+        ("a.json", b'{"A": "\xff"}', "not valid JSON"),
         ("a.json", b"[1]", "one object"),
         ("a.json", b'{"A": 1, "B": 1}', "no G and no C"),
         ("a.json", b'{"A": 1, "A": 2}', "twice"),
