@@ -71,8 +71,9 @@ def _summary(result: SCOPFResult) -> str:
             "",
             f"N-{row.Index}, {'exhaustive' if row.exhaustive else 'sampled'}: {scope} outages",
             f"  {row.violating:,} violate, against {row.plain_violating:,} at the plain dispatch",
-            f"  {row.unfiltered:,} against {row.plain_unfiltered:,}, with the {row.certified:,} that no dispatch survives",
-            f"  {row.not_converged:,} of those do not converge; {row.islanded:,} more split the network; {row.safe:,} are safe",
+            f"  {row.unfiltered:,} against {row.plain_unfiltered:,} unfiltered:"
+            f" no dispatch survives {row.certified:,}, and {row.not_converged:,} do not converge",
+            f"  {row.islanded:,} more split the network, and {row.safe:,} are safe",
         ]
     outages = result.outages
     remaining = outages[(outages["certificate"] == "") & (outages["outcome"] != "islanded")]

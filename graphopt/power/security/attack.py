@@ -20,12 +20,12 @@ def projected(point: Floats, budget: int) -> Floats:
     """The nearest point in [0, 1] whose sum is within the budget."""
     low, high = 0.0, float(point.max(initial=0.0))
     if np.clip(point, 0, 1).sum() <= budget:
-        return np.clip(point, 0, 1)
+        return point.clip(0, 1)
     positive = point[point > 0]
     for _ in range(30):
         middle = (low + high) / 2
         low, high = (middle, high) if np.clip(positive - middle, 0, 1).sum() > budget else (low, middle)
-    return np.clip(point - high, 0, 1)
+    return np.asarray(np.clip(point - high, 0, 1))
 
 
 def _own_shares(grid: Grid) -> Floats:
@@ -46,7 +46,8 @@ class Attack:
     """A device that is out by y in [0, 1] is scaled down, with Σy ≤ k.
 
     Halving a strong branch moves almost no power, which hides what its loss would do. So a branch loses the
-    share y / (1 − h + h·y) of its admittance, where h is its own share, and the other flows are nearly linear in y.
+    share y / (1 − h + h·y) of its admittance, where h is its own share. The other flows are then nearly
+    linear in y.
     """
 
     def __init__(self, grid: Grid, k: int) -> None:
@@ -70,7 +71,8 @@ class Attack:
         return np.array(sorted(found), np.int64).reshape(-1, self._k)
 
     def _climb(self, flow: PowerFlow, start: int, allowed: Bools) -> list[int]:
-        y, slopes = np.zeros(flow.n_devices), np.zeros(flow.n_devices)
+        y: Floats = np.zeros(flow.n_devices)
+        slopes = np.zeros(flow.n_devices)
         y[start] = 1
         for _ in range(_STEPS):
             if (aftermath := flow.relaxed(self.share_lost(y))) is None:

@@ -1,8 +1,9 @@
 """Proofs that no dispatch survives an outage.
 
-Take any set of buses, and the mix cos φ·P + sin φ·Q. Branches only consume it, apart from their charging. So the
-set's load, less all that its generators and capacitors can give, must come in through its remaining branches, each
-within its limit. A maximum flow finds the set for which that fails most. An island is a set with no such branches.
+Take any set of buses, and the mix cos φ·P + sin φ·Q. Branches only consume it, apart from their charging. So
+the set's load, less all that its generators and capacitors can give, must come in through its remaining
+branches, each within its limit. A maximum flow finds the set for which that fails most. An island is a set
+with no such branches.
 """
 
 from typing import NamedTuple

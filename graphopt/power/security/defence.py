@@ -65,7 +65,7 @@ class Defence:
         return Step(result, result.objective - penalty, flow)
 
     def step(self, now: Step, rows: Floats, prices: Floats, reach: float, solver: Any) -> Step:
-        """Minimise the cost and the priced excesses, moving each set point by at most `reach` of its range."""
+        """Minimise the cost and the priced excesses. Each set point may move by `reach` of its range."""
         dispatch = np.concatenate([now.flow.real[self._units], now.flow.magnitudes[self._buses]])
         scenarios = self._holding(len(rows))
         spare = len(scenarios) - len(rows)
@@ -99,7 +99,7 @@ class Defence:
             shared += [self._opf.magnitudes[bus] for bus in self._buses]
             graph.link(self._node.point[place] == shared[place] for place in places)
         if self._scenarios is not None:
-            if count <= len(self._scenarios) <= 2 * count + 16:
+            if count <= len(self._scenarios) <= 3 * count + 32:
                 return self._scenarios
             graph.remove(self._scenarios)
         outage = pyo.ConcreteModel()

@@ -1,9 +1,12 @@
 """Sparse LU in 2×2 blocks, one for each pair of buses. Outages leave the pattern as it is."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
 from scipy.sparse import coo_array, diags_array
 from scipy.sparse.linalg import splu
 
@@ -59,6 +62,35 @@ def cleared(pattern: Pattern, factors: Floats, stale: Bools) -> Ints:
     return rows
 
 
+def _block_update(_: Any, target: Any, place: Any, left: Any, blocks: Any, slot: Any) -> Any:
+    """`target[place] -= left @ blocks[slot]` in vector instructions, which Numba does not find by itself."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vector, index = ir.VectorType(ir.DoubleType(), 4), ir.IntType(32)
+
+        def address(array: int) -> Any:
+            data = context.make_array(signature.args[array])(context, builder, arguments[array]).data
+            number = context.cast(builder, arguments[array + 1], signature.args[array + 1], types.intp)
+            return builder.gep(builder.bitcast(data, vector.as_pointer()), [number])
+
+        def picked(values: Any, entries: list[int]) -> Any:
+            return builder.shuffle_vector(values, values, ir.VectorType(index, 4)(entries))
+
+        factor = vector(ir.Undefined)
+        for entry in range(4):
+            factor = builder.insert_element(factor, builder.extract_value(arguments[2], entry), index(entry))
+        total, right = (builder.load(address(array), align=8, typ=vector) for array in (0, 3))
+        for of_left, of_right in ([0, 0, 3, 3], [0, 1, 2, 3]), ([1, 1, 2, 2], [2, 3, 0, 1]):
+            term = builder.fmul(picked(factor, of_left), picked(right, of_right), flags=["contract"])
+            total = builder.fsub(total, term, flags=["contract"])
+        builder.store(total, address(0), align=8)
+
+    return types.void(target, place, left, blocks, slot), generate
+
+
+_subtract_product: Callable[..., None] = intrinsic(_block_update)
+
+
 @kernel
 def refactor(pattern: Pattern, factors: Floats, rows: Ints) -> None:
     """Replace these rows of the matrix by those of its factors. Pivots are stored inverted."""
@@ -73,12 +105,7 @@ def refactor(pattern: Pattern, factors: Floats, rows: Ints) -> None:
             a, b, c, d = _product(_block(row, earlier), _block(factors, diagonals[earlier]))
             row[earlier, 0], row[earlier, 1], row[earlier, 2], row[earlier, 3] = a, b, c, d
             for upper in range(diagonals[earlier] + np.uint32(1), stops[earlier]):
-                e, f, g, h = _block(factors, upper)
-                later = columns[upper]
-                row[later, 0] = row[later, 0] - a * e - b * g
-                row[later, 1] = row[later, 1] - a * f - b * h
-                row[later, 2] = row[later, 2] - c * e - d * g
-                row[later, 3] = row[later, 3] - c * f - d * h
+                _subtract_product(row, columns[upper], (a, b, c, d), factors, upper)
         a, b, c, d = _block(row, bus)
         scale = 1 / (a * d - b * c)
         row[bus, 0], row[bus, 1], row[bus, 2], row[bus, 3] = scale * d, -scale * b, -scale * c, scale * a

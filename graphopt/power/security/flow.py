@@ -23,6 +23,9 @@ _BATCH = 512
 def grid_of(network: Network, rule: Rule) -> Grid:
     base, buses, generators = network.case.base_mva, network.buses, network.generators
     loads, real_limits = buses[["Pd", "Qd"]].to_numpy() / base, generators[["Pmin", "Pmax"]].to_numpy() / base
+    # A generator with no limit counts as one that could serve the load many times over.
+    plenty = 10 * np.abs(loads[:, 0]).sum()
+    real_limits = np.nan_to_num(real_limits, posinf=plenty, neginf=-plenty)
     incident = np.argsort(network.ends.T.ravel(), kind="stable")
 
     def own(values: Floats) -> Floats:
@@ -39,8 +42,7 @@ def grid_of(network: Network, rule: Rule) -> Grid:
         np.array(network.generator_buses, np.int64),
         own(real_limits),
         own(generators[["Qmin", "Qmax"]].to_numpy() / base),
-        # A generator with no upper limit shares as one that could serve all the load.
-        own(np.nan_to_num(np.maximum(real_limits[:, 1], 0), posinf=np.abs(loads[:, 0]).sum())),
+        own(np.maximum(real_limits[:, 1], 0)),
         own(network.ratings),
         float(rule.loading),
         own(buses[["Vmin", "Vmax"]].to_numpy() + rule.voltage_margin * np.array([-1, 1])),

@@ -1,8 +1,8 @@
 """Newton's method for the power flow after an outage, with shared imbalance and reactive limits.
 
-Each bus has an angle and a magnitude, and a row for each of P and Q. Where generators hold the voltage, a large
-number on the diagonal pins the magnitude, and so does one for the angle of each island's anchor. The matrix so
-keeps its pattern, and only the rows that an outage disturbs are factored again.
+Each bus has an angle and a magnitude, and a row for each of P and Q. Where generators hold the voltage, a
+large number on the diagonal pins the magnitude, and so does one for the angle of each island's anchor. The
+matrix so keeps its pattern, and only the rows that an outage disturbs are factored again.
 """
 
 from typing import Any, NamedTuple
@@ -169,7 +169,7 @@ def output_of(real: Floats, shares: Floats, limits: Floats, unit: int, shift: fl
 
 @kernel
 def _share(grid: Grid, setting: Setting, state: State, island: int, needed: float) -> None:
-    """Find the shift at which an island's generators deliver so much. Newton's steps are kept in a bracket."""
+    """Find the shift at which an island's generators deliver so much, by Newton's steps in a bracket."""
     real, shares, limits, buses = setting.real, grid.shares, grid.real_limits, grid.generator_buses
     units = np.flatnonzero((setting.islands[buses] == island) & (setting.generators > 0))
     weights = setting.generators[units] * state.deliveries[:, 0][buses[units]]
@@ -182,7 +182,7 @@ def _share(grid: Grid, setting: Setting, state: State, island: int, needed: floa
     for _ in range(60):
         missing, slope = needed, 0.0
         for place, unit in enumerate(units):
-            output = output_of(real, shares, limits, unit, shift)
+            output = output_of(real, shares, limits, int(unit), shift)
             missing -= weights[place] * output
             slope += weights[place] * shares[unit] * (limits[unit, 0] < output < limits[unit, 1])
         if abs(missing) < 1e-11:
@@ -214,7 +214,7 @@ def _supply(grid: Grid, setting: Setting, state: State, sides: Floats, sign: flo
 
 @kernel
 def _switch(setting: Setting, state: State, ranges: Floats, slack: float) -> bool:
-    """Let go of voltages that need too much reactive power, and hold again those that pass their set points."""
+    """Let go of voltages that need too much reactive power. Hold again those that pass their set points."""
     modes, needs, voltages, set_points = state.modes, state.needs, state.voltages, setting.set_points
     switched = False
     for bus in range(len(modes)):

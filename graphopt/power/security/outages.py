@@ -19,5 +19,11 @@ def outages_of(n_devices: int, size: int, most: int, random: np.random.Generator
     return np.array(sorted(found), np.int64).reshape(-1, size)
 
 
+def minimal(outages: Ints) -> Ints:
+    """Those that do not hold one of the others."""
+    sets = [set(outage[outage >= 0].tolist()) for outage in outages]
+    return outages.compress([not any(other < one for other in sets) for one in sets], axis=0)
+
+
 def padded(outages: Ints, width: int) -> Ints:
     return np.pad(outages, ((0, 0), (0, width - outages.shape[1])), constant_values=-1)

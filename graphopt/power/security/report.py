@@ -23,8 +23,8 @@ _MOST_NAMED = 8
 class SCOPFResult:
     """Generators and branches go by their rows in the case, from 1."""
 
-    #: "secure" if every outage was run and is safe, "no_violation_found" if the same holds of a sample, "islanding"
-    #: if none violates but some split the network, and otherwise "violations_remain".
+    #: "secure" if every outage was run and is safe, "no_violation_found" if that holds of a sample,
+    #: "islanding" if none violates but some split the network, and otherwise "violations_remain".
     status: str
     #: The cost of the dispatch in $/h, with no penalty.
     objective: float
@@ -112,7 +112,8 @@ class Report:
             return f"branch {self._numbers[limit]} carries {excess + self._rule.loading:.3f} times its rating"
         bus = self._buses[limit - self._n_branches]
         if outcome == Outcome.VOLTAGE:
-            return f"bus {bus} is {excess / VOLTAGE_SCALE + self._rule.voltage_margin:.4f} p.u. outside its bounds"
+            beyond = excess / VOLTAGE_SCALE + self._rule.voltage_margin
+            return f"bus {bus} is {beyond:.4f} p.u. outside its bounds"
         return (
             f"the island of bus {bus} has too {'much' if outcome == Outcome.SURPLUS else 'little'} generation"
         )

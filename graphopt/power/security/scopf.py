@@ -21,8 +21,8 @@ from .report import Report, SCOPFResult
 from .rule import Rule
 from .search import Search
 
-#: The buses times the outages of one size that the defaults give the search, and the count.
-_SEARCHED, _COUNTED = 1_200_000, 3_600_000
+#: The buses times the outages of one size that the search runs by default.
+_WORK = 1_200_000
 
 
 class SCOPF:
@@ -53,22 +53,18 @@ class SCOPF:
 
         Args:
             solver: For the plain case and the defence; `SchurSolver()` by default.
-            price: What it is worth to cure all the violations of the plain dispatch, in multiples of its cost.
+            price: What curing all the plain dispatch's violations is worth, in multiples of its cost.
             rounds: The most rounds of attack and defence. With 0, the plain dispatch is only counted.
-            effort: The outages of each size that the search runs in a round. It sets the attack's restarts too.
-            samples: The most outages of each size above 1 to count. They are drawn apart from the search's.
+            effort: The outages of each size that the search runs in a round. It also sets the restarts.
+            samples: The most outages of each size above 1 to count, drawn apart from the search's.
             seed: Of both.
             progress: It is called with a line of text at each stage.
         """
         if not 0 < price < np.inf:
             raise ModelError(f"The price must be positive and finite, not {price}")
         n_buses, say = len(self.network.buses), progress or (lambda _: None)
-        effort = _whole(
-            "effort", min(max(_SEARCHED // n_buses, 100), 10_000) if effort is None else effort, 1
-        )
-        samples = _whole(
-            "samples", min(max(_COUNTED // n_buses, 300), 30_000) if samples is None else samples, 1
-        )
+        effort = _whole("effort", min(max(_WORK // n_buses, 100), 10_000) if effort is None else effort, 1)
+        samples = _whole("samples", _samples(n_buses) if samples is None else samples, 1)
         rounds, solver = _whole("rounds", rounds, 0), SchurSolver() if solver is None else solver
         searching, counting = np.random.default_rng(_whole("seed", seed, 0)).spawn(2)
 
@@ -93,6 +89,11 @@ class SCOPF:
             search.attack()
             report.add(search.attacked, secure.flow.judge(search.attacked), "attack")
         return report.result(secure.result, secure.cost, plain.result, search.rounds)
+
+
+def _samples(n_buses: int) -> int:
+    """A power flow's work grows faster than its network."""
+    return int(np.clip(2e7 / n_buses**1.3, 300, 30_000))
 
 
 def _whole(name: str, value: Any, least: int) -> int:

@@ -13,13 +13,13 @@ from .attack import Attack
 from .certificates import Certifier
 from .defence import ROWS, Defence, Step
 from .flow import PowerFlow, Verdicts
-from .outages import outages_of, padded
+from .outages import minimal, outages_of, padded
 from .rule import Outcome
 
 #: The defence aims this far inside a limit, and watches the outages that come this near to one.
 _MARGIN, _NEAR = 0.005, 0.1
-#: The excess at which an outage costs half of its price, by round. The loss nears a count as it falls.
-_SCALES = 0.3, 0.08, 0.02
+#: The excess at which an outage costs half of its price, first and last. The loss nears a count as it falls.
+_SCALES = 0.3, 0.02
 _FIRST_REACH, _LEAST_REACH = 0.25, 0.005
 #: The most slopes in one defence.
 _ENTRIES = 400_000
@@ -30,8 +30,8 @@ _NO_FLOW, _ATTACKED = 2.0, 0.02
 class Search:
     """It minimises the cost plus a price on a smoothed count of the violating outages.
 
-    Each size of outage has a set that stands for all of that size, and the attack has one more. A set's price is
-    spread over as many outages as violated in it at first, so that the sets count alike.
+    Each size of outage has a set that stands for all of that size, and the attack has one more. A set's
+    price is spread over as many outages as violated in it at first, so that the sets count alike.
     """
 
     def __init__(
@@ -46,15 +46,16 @@ class Search:
     ) -> None:
         self._defence, self._certifier, self._k, self._random, self._say = defence, certifier, k, random, say
         self.step, count = plain, plain.flow.n_devices
-        self._attack, self._restarts = Attack(plain.flow.grid, k), max(effort // 100, 30)
-        self._most_steps = min(max(effort // 500, 3), 10)
+        self._attack, self._restarts = Attack(plain.flow.grid, k), max(effort // 100, 20)
+        self._most_steps = min(max(effort // 500, 2), 10)
+        self._scales = np.geomspace(*_SCALES, 2 if effort < 1000 else 3).tolist()
         self._devices = padded(np.arange(count)[:, None], k)
         #: The verdicts on all single outages, by dispatch. The report needs them too.
         self._singles: dict[PowerFlow, Verdicts] = {}
         say("Running every single outage")
         singles = self.singles_at(plain.flow)
         risks = np.where(singles.outcomes < Outcome.LOAD_CUT_OFF, singles.risks, -np.inf)
-        self._sets = [self._devices[np.sort(np.argsort(-risks, kind="stable")[: 3 * effort])]]
+        self._sets = [self._devices[np.sort(np.argsort(-risks, kind="stable")[: 2 * effort])]]
         self._sets += [padded(outages_of(count, size, effort, random), k) for size in range(2, k + 1)]
         self._sets.append(np.empty((0, k), np.int64))
         self._lost = singles.outcomes >= Outcome.LOAD_CUT_OFF
@@ -73,9 +74,9 @@ class Search:
             outages, weights, excesses = self._survey()
             if not (excesses > 0).any() and not self._overlooked():
                 return
-            self._descend(outages, price * weights, _SCALES[min(self.rounds, len(_SCALES) - 1)], solver)
+            self._descend(outages, price * weights, self._scales[: self.rounds + 1][-1], solver)
             self.rounds += 1
-            if self.rounds >= len(_SCALES) and not self._overlooked():
+            if self.rounds >= len(self._scales) and not self._overlooked():
                 return
 
     def singles_at(self, flow: PowerFlow) -> Verdicts:
@@ -92,19 +93,15 @@ class Search:
         return len(missed) > 0
 
     def attack(self) -> Verdicts:
-        """Start from the riskiest single outages and from random ones. Returns the watched singles' verdicts."""
+        """Start from the riskiest single outages and from random ones. Returns those singles' verdicts."""
         flow, watched = self.step.flow, self._sets[0][:, 0]
         singles, allowed = flow.judge(self._sets[0]), ~self._lost
         allowed[watched[singles.violating]] = False
-        if self._k > 1 and len(ranked := np.flatnonzero(~singles.violating)):
-            ranked, half = (
-                watched[ranked[np.argsort(-singles.risks[ranked], kind="stable")]],
-                self._restarts // 2,
-            )
-            found = self._attack.run(
-                flow, np.union1d(ranked[:half], self._random.choice(ranked, half)), allowed
-            )
-            found = found[flow.judge(found).violating]
+        if self._k > 1 and len(safe := np.flatnonzero(~singles.violating)):
+            ranked, half = watched[safe[np.argsort(-singles.risks[safe], kind="stable")]], self._restarts // 2
+            starts = np.union1d(ranked[:half], self._random.choice(ranked, half))
+            found = self._attack.run(flow, starts, allowed)
+            found = minimal(found[flow.judge(found).violating])
             self._sets[-1] = np.unique(np.concatenate([self._sets[-1], found]), axis=0)
         return singles
 
@@ -133,11 +130,10 @@ class Search:
             over = np.clip(excesses + _MARGIN / 2, 0, _NO_FLOW)
             return step.cost + float(prices @ (over / (over + scale))), excesses
 
-        (loss, excesses), reach = assess(self.step), min(_FIRST_REACH, 2 * scale)
+        (loss, excesses), reach = assess(self.step), min(_FIRST_REACH, 3 * scale)
         for _ in range(self._most_steps):
-            self._say(
-                f"Round {self.rounds + 1}: {self.step.cost:,.2f} $/h, {(excesses > 0).sum():,} known violations"
-            )
+            known = (excesses > 0).sum()
+            self._say(f"Round {self.rounds + 1}: {self.step.cost:,.2f} $/h, {known:,} known violations")
             rows, slopes = self._scenarios(outages, prices, excesses, scale, reach)
             if not (rows[:, :, 0] > 0).any():
                 return
@@ -196,4 +192,4 @@ def _chances(stakes: Floats, most: int) -> Floats:
         return (stakes > 0).astype(float)
     ordered = np.sort(stakes)[::-1]
     level = (np.cumsum(ordered[::-1])[::-1][:most] / (most - np.arange(most))).min()
-    return np.minimum(stakes / level, 1)
+    return np.asarray(np.minimum(stakes / level, 1))

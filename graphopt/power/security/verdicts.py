@@ -1,5 +1,7 @@
 """Kernels that take a solved base case through an outage, judge it, and differentiate its limits."""
 
+from typing import Any
+
 import numpy as np
 
 from ...solvers.arrays import Floats, Ints
@@ -14,7 +16,8 @@ _REFINEMENT, _CLEAR = 1e-4, 0.04
 
 
 @kernel
-def _root(parents: Ints, bus: int) -> int:
+def _root(parents: Ints, start: Any) -> Any:
+    bus = np.int64(start)
     while parents[bus] != bus:
         parents[bus] = parents[parents[bus]]
         bus = parents[bus]
@@ -31,7 +34,7 @@ def find_islands(grid: Grid, service: Floats) -> tuple[Ints, Ints, int, int]:
     parents, n_parts = np.arange(len(loads)), len(loads)
     for branch in range(ends.shape[1]):
         if service[branch] > 0:
-            one, other = _root(parents, np.int64(ends[0, branch])), _root(parents, np.int64(ends[1, branch]))
+            one, other = _root(parents, ends[0, branch]), _root(parents, ends[1, branch])
             parents[max(one, other)], n_parts = min(one, other), n_parts - (one != other)
     largest, numbers = np.full(len(loads), -1), np.full(len(loads), -1)
     for bus in range(len(loads)):
@@ -75,6 +78,21 @@ def excesses_of(grid: Grid, setting: Setting, state: State) -> Floats:
 
 
 @kernel
+def _starved(grid: Grid, setting: Setting) -> int:
+    """The anchor of an island whose load is more than its generators can give, or -1."""
+    spare = np.zeros(len(setting.anchors) + 1)
+    for bus, island in enumerate(setting.islands):
+        spare[island] -= grid.loads[bus, 0]
+    for unit, bus in enumerate(grid.generator_buses):
+        if setting.generators[unit] > 0:
+            spare[setting.islands[bus]] += setting.generators[unit] * grid.real_limits[unit, 1]
+    for island, anchor in enumerate(setting.anchors):
+        if spare[island] < 0:
+            return int(anchor)
+    return -1
+
+
+@kernel
 def after(
     grid: Grid, base: Setting, start: State, service: Floats, tolerance: float
 ) -> tuple[int, int, float, Setting, State]:
@@ -103,6 +121,9 @@ def after(
     worst, excess, unbalanced = -1, np.inf, False
     for accuracy in tolerance, _REFINEMENT * tolerance:
         if not iterate(grid, setting, state, accuracy):
+            starved = _starved(grid, setting)
+            if starved >= 0:
+                return Outcome.LOAD_CUT_OFF.value, count + starved, np.inf, setting, state
             return Outcome.NOT_CONVERGED.value, -1, np.inf, setting, state
         excesses = excesses_of(grid, setting, state)
         worst = int(excesses.argmax())
