@@ -80,15 +80,15 @@ def main():
     parser.add_argument("--times", action="store_true")
     arguments = parser.parse_args()
     case = read_case(arguments.case)
-    problem = OPF(case)
-    problem.solve(IpoptSolver(max_iter=0), check=False)  # so that IPOPT's time has no building or compiling
-    began = time.process_time()
-    solution = problem.solve(IpoptSolver(), warm_start=False).solution
-    alone, began = time.process_time() - began, time.process_time()
+    problem, began = OPF(case), time.process_time()
+    solution = problem.solve(IpoptSolver()).solution
+    whole, began = time.process_time() - began, time.process_time()
+    alone = whole * (1 - solution.timings["compiling"] / sum(solution.timings.values()))
     result = SCOPF(case, arguments.k).solve()
     seconds = time.process_time() - began
     print(f"{case}: {result.objective:,.2f} $/h, against {result.plain.objective:,.2f} for plain OPF")
-    print(f"{seconds:.1f} s, {seconds / alone:.1f} times IPOPT's {alone:.2f} s ({solution.iterations} steps)")
+    print(f"{seconds:.1f} s, {seconds / whole:.1f} times an IPOPT solve of {whole:.2f} s")
+    print(f"{seconds / alone:.1f} times its {alone:.2f} s without compiling")
     print(result.counts.to_string(), flush=True)
     if not arguments.times:
         count(case, result, arguments.k, arguments.samples)

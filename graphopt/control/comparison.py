@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import ModelError
+from ..solvers import Status
 from .imitation import demonstrate, fit
 from .network import Network
 from .nmpc import NMPC
@@ -82,6 +83,9 @@ def compare(
         rows.append(row("optimize then train", len(network.hidden) + 1, controller, seconds))
     progress("Training on the closed loop")
     result = train(problem, hidden, seed=seed, starts=training, verify=verify)
+    if result.status is Status.INTERRUPTED:
+        # A half-trained controller would make a false comparison.
+        raise KeyboardInterrupt
     trained = row("optimize and train", len(first.hidden) + 1, result.controller, result.seconds)
     return [*rows, trained._replace(verdict=result.verdict.status)]
 

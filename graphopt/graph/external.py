@@ -17,7 +17,7 @@ from pyomo.core.base.label import ShortNameLabeler, TextLabeler
 from ..compile.link_duals import Multipliers
 from ..compile.nodes import listed
 from ..errors import ModelError
-from ..files import write_atomically
+from ..files import write_all
 from ..solvers import Status
 from ..solvers.arrays import Floats
 from ..solvers.comm import Communicator
@@ -204,7 +204,6 @@ def write(flat: Any, path: Path) -> None:
             )
         except (ValueError, RuntimeError, PyomoException) as error:
             raise ModelError(f"The graph cannot be written as {kind.upper()}: {error}") from None
-        for file in Path(folder).iterdir():
-            write_atomically(
-                path if file.suffix == f".{kind}" else path.with_suffix(file.suffix), file.read_bytes()
-            )
+        written = {file.suffix: file.read_bytes() for file in Path(folder).iterdir()}
+    main = {path: written.pop(f".{kind}")}
+    write_all(main | {path.with_suffix(suffix): content for suffix, content in written.items()})

@@ -27,7 +27,8 @@ from typer.testing import CliRunner
 from graphopt import CheckpointError, ModelError, files
 from graphopt.cli import app
 from graphopt.cli.output import save
-from graphopt.control import Controller, ControlProblem, checkpoint, train
+from graphopt.control import Controller, ControlProblem, checkpoint, compare, train
+from graphopt.control.attempts import Attempts
 from graphopt.models.robust.reading import read_system
 from graphopt.models.series import read_series
 from graphopt.power import read_case
@@ -231,6 +232,12 @@ def test_a_checkpoint_of_another_run_is_refused_and_left_alone(folder):
         file.write_bytes(damaged)
         with pytest.raises(CheckpointError, match="damaged"):
             train(**options)
+
+
+def test_an_interrupted_comparison_gives_no_table(monkeypatch):
+    monkeypatch.setattr(Attempts, "run", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        compare(plant(weight=10), 1, starts=2, verify=False)
 
 
 def test_training_outlasts_a_full_disk(monkeypatch):

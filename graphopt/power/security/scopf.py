@@ -86,7 +86,8 @@ class SCOPF:
             report.count(size, outages, before, after)
         if any(comb(self._n_devices, size) > samples for size in range(2, self.k + 1)):
             say("Attacking the dispatch")
-            search.attack()
+            if not secure.flow.judge(search.attacked).violating.any():
+                search.attack()
             report.add(search.attacked, secure.flow.judge(search.attacked), "attack")
         return report.result(secure.result, secure.cost, plain.result, search.rounds)
 

@@ -16,11 +16,11 @@ from .flow import PowerFlow, Verdicts
 from .outages import minimal, outages_of, padded
 from .rule import Outcome
 
-#: The defence aims this far inside a limit, and watches the outages that come this near to one.
-_MARGIN, _NEAR = 0.005, 0.1
+#: The defence watches the outages that come this near to a limit.
+_NEAR = 0.1
 #: The excess at which an outage costs half of its price, first and last. The loss nears a count as it falls.
 _SCALES = 0.3, 0.02
-_FIRST_REACH, _LEAST_REACH = 0.25, 0.005
+_FIRST_REACH, _LEAST_REACH, _MORE_STEPS = 0.25, 0.005, 3
 #: The most slopes in one defence.
 _ENTRIES = 400_000
 #: The excess that stands for no power flow, and the weight of the attack's set.
@@ -47,7 +47,9 @@ class Search:
         self._defence, self._certifier, self._k, self._random, self._say = defence, certifier, k, random, say
         self.step, count = plain, plain.flow.n_devices
         self._attack, self._restarts = Attack(plain.flow.grid, k), max(effort // 100, 20)
-        self._most_steps = min(max(effort // 500, 2), 10)
+        self._most_steps = min(max(effort // 500, 1), 10)
+        # The defence aims this far inside a limit. Few steps must allow for more error in each.
+        self._margin = min(0.05 / self._most_steps, 0.03)
         self._scales = np.geomspace(*_SCALES, 2 if effort < 1000 else 3).tolist()
         self._devices = padded(np.arange(count)[:, None], k)
         #: The verdicts on all single outages, by dispatch. The report needs them too.
@@ -127,11 +129,16 @@ class Search:
 
         def assess(step: Step) -> tuple[float, Floats]:
             excesses = step.flow.judge(outages).excesses
-            over = np.clip(excesses + _MARGIN / 2, 0, _NO_FLOW)
+            over = np.clip(excesses + self._margin / 2, 0, _NO_FLOW)
             return step.cost + float(prices @ (over / (over + scale))), excesses
 
         (loss, excesses), reach = assess(self.step), min(_FIRST_REACH, 3 * scale)
-        for _ in range(self._most_steps):
+        single = (outages >= 0).sum(axis=1) == 1
+        for number in range(self._most_steps + _MORE_STEPS):
+            # A single outage is part of many larger ones, so one that is nearly cured earns more steps.
+            nearly = (single & (excesses > 0) & (excesses < 2 * _NEAR)).any()
+            if number >= self._most_steps and not nearly:
+                return
             known = (excesses > 0).sum()
             self._say(f"Round {self.rounds + 1}: {self.step.cost:,.2f} $/h, {known:,} known violations")
             rows, slopes = self._scenarios(outages, prices, excesses, scale, reach)
@@ -155,7 +162,7 @@ class Search:
         self, outages: Ints, prices: Floats, excesses: Floats, scale: float, reach: float
     ) -> tuple[Floats, Floats]:
         """The rows of the outages to defend against, and the loss's slope by each one's excess."""
-        slopes = prices * scale / (np.clip(excesses + _MARGIN / 2, 0, _NO_FLOW) + scale) ** 2
+        slopes = prices * scale / (np.clip(excesses + self._margin / 2, 0, _NO_FLOW) + scale) ** 2
         stakes = slopes * np.exp(np.minimum(excesses, 0) / (_NEAR / 3)) * (excesses > -_NEAR)
         # Where there are too many, a systematic sample stands for them all.
         most = max(_ENTRIES // (ROWS * self._defence.size), 20)
@@ -182,7 +189,7 @@ class Search:
             assert aftermath is not None
             rows = self._defence.rows(aftermath, reach)
             rows[0, 0] = max(rows[0, 0], 0) + 1 - share
-        rows[:, 0] += _MARGIN
+        rows[:, 0] += self._margin
         return rows
 
 
