@@ -5,9 +5,8 @@ from pathlib import Path
 from ..graph import Progress
 from ..power import OPF, OPFResult
 from ..solvers import IpoptSolver, SchurSolver
-from .output import check_writable, console, print_json, save
-
-_MOST_ROWS = 12
+from .output import check_writable, console
+from .tables import MOST_ROWS, deliver
 
 
 def run(file: Path, solver: str, out: Path | None, as_json: bool) -> None:
@@ -22,29 +21,12 @@ def run(file: Path, solver: str, out: Path | None, as_json: bool) -> None:
             )
 
         result = problem.solve(IpoptSolver() if solver == "ipopt" else SchurSolver(), callback=show)
-    tables = result.tables()
-    files = (
-        {}
-        if out is None
-        else {out / f"{name}.csv": table.to_csv().encode() for name, table in tables.items()}
-    )
-    save(files)
-    if as_json:
-        records = {name: table.reset_index().to_dict("records") for name, table in tables.items()}
-        print_json(
-            {
-                "status": result.status,
-                "objective": result.objective,
-                "iterations": result.solution.iterations,
-                "files": list(files),
-            }
-            | records
-        )
-    else:
-        console().print(f"{problem.case}\n{_summary(result)}")
-        console().print(
-            f"Saved {', '.join(map(str, files))}" if files else "--out FOLDER saves the full tables as CSV."
-        )
+    figures = {
+        "status": result.status,
+        "objective": result.objective,
+        "iterations": result.solution.iterations,
+    }
+    deliver(result.tables(), out, as_json, figures, lambda: f"{problem.case}\n{_summary(result)}")
 
 
 def _summary(result: OPFResult) -> str:
@@ -67,6 +49,6 @@ def _summary(result: OPFResult) -> str:
             lines += [
                 "",
                 title,
-                table.nlargest(_MOST_ROWS, column).reset_index().round(3).to_string(index=False),
+                table.nlargest(MOST_ROWS, column).reset_index().round(3).to_string(index=False),
             ]
     return "\n".join(lines)

@@ -1,20 +1,20 @@
 """`graphopt proxy`."""
 
 import math
-import signal
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from threading import Event
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ..errors import ModelError
 from ..power import read_case
 from ..power.network import Network
+from ..solvers import interrupts
 from .output import check_writable, console, print_json, save
+from .tables import MOST_ROWS, deliver
 
 try:
     from ..power import proxy
@@ -23,7 +23,7 @@ except ModuleNotFoundError as error:
         raise
     raise ModelError('A proxy needs PyTorch: pip install "graphopt[layers]"') from None
 
-_MOST_ROWS, _SECONDS_BETWEEN_LINES = 12, 5.0
+_SECONDS_BETWEEN_LINES = 5.0
 
 
 def train(
@@ -46,14 +46,14 @@ def train(
     check_writable(path.parent)
     log.print(f"Training a proxy for {case}. Ctrl-C keeps it as it stands")
     latest, printed = proxy.TrainingProgress(0, 0.0, 0.0, math.nan, math.nan), -math.inf
-    stop = Event()
+    stop = interrupts.Interrupt()
     with log.status("Solving for the mean loads") as status, ExitStack() as stack:
 
         def show(now: proxy.TrainingProgress) -> bool:
-            nonlocal latest, printed
+            nonlocal latest, printed, stop
             if (latest := now).step == 1:
                 # Until now there was nothing to keep.
-                stack.enter_context(_stoppable(stop))
+                stop = stack.enter_context(interrupts.deferred())
             line = (
                 f"{now.seconds:5.0f} s  {now.share:4.0%} done  step {now.step}  "
                 f"{now.feasible:.0%} of the loads served, at {now.cost:,.0f} $/h"
@@ -63,13 +63,13 @@ def train(
             elif now.seconds - printed >= _SECONDS_BETWEEN_LINES:
                 printed = now.seconds
                 log.print(line)
-            return stop.is_set()
+            return stop.pending
 
         trained = proxy.train(case, known, callback=show, **drawing, **options)
     save({path: trained.encoded()})
-    ending = "interrupted" if stop.is_set() else "time_limit" if latest.step < options["steps"] else "trained"
+    ending = "interrupted" if stop.pending else "time_limit" if latest.step < options["steps"] else "trained"
     found = None
-    if len(unseen[0]) and not stop.is_set():
+    if len(unseen[0]) and not stop.pending:
         log.print(f"Saved {path}. Comparing it with the solver on {len(unseen[0])} unseen loads")
         found = trained.assess(*unseen)
     if as_json:
@@ -90,22 +90,6 @@ def train(
     return found is None or found.feasible > 0
 
 
-@contextmanager
-def _stoppable(stop: Event) -> Iterator[None]:
-    """A first Ctrl-C sets the event, and a second ends the command."""
-
-    def on_interrupt(*_: object) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt
-        stop.set()
-
-    earlier = signal.signal(signal.SIGINT, on_interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, earlier)
-
-
 def predict(
     case: Path, file: Path, loads: Path | None, repair: bool, device: str, out: Path | None, as_json: bool
 ) -> bool:
@@ -120,25 +104,20 @@ def predict(
         found = trained.predict(
             Pd, Qd, repair, callback=lambda done, count: status.update(f"Repairing {done + 1} of {count}")
         )
-    tables, counts = found.tables(names), Counter(found.status)
-    files = {out / f"{name}.csv": table.to_csv().encode() for name, table in tables.items()} if out else {}
-    save(files)
-    if as_json:
-        records = {name: table.reset_index().to_dict("records") for name, table in tables.items()}
-        overall = "feasible" if found.is_feasible.all() else "not_feasible"
-        print_json({"status": overall, "counts": counts, "files": list(files)} | records)
-        return bool(found.is_feasible.all())
-    lines = [f"{network.case}", ", ".join(f"{count} {status}" for status, count in counts.most_common())]
+    tables, passed = found.tables(names), bool(found.is_feasible.all())
+    figures = {"status": "feasible" if passed else "not_feasible", "counts": Counter(found.status)}
+    deliver(tables, out, as_json, figures, lambda: _summary(found, tables["scenarios"]))
+    return passed
+
+
+def _summary(found: proxy.Prediction, scenarios: pd.DataFrame) -> str:
+    counts = Counter(found.status).most_common()
+    lines = [f"{found.network.case}", ", ".join(f"{count} {status}" for status, count in counts)]
     if strange := int((~found.is_familiar).sum()):
         lines.append(
             f"{strange} with loads beyond those of training, whose costs may be far from the optimum"
         )
     # Those that need attention come first.
-    shown = tables["scenarios"].iloc[np.argsort(found.is_feasible, kind="stable")[:_MOST_ROWS]]
+    shown = scenarios.iloc[np.argsort(found.is_feasible, kind="stable")[:MOST_ROWS]]
     forms = {"cost": "{:,.2f}".format, "mismatch": "{:.1e}".format, "violation": "{:.1e}".format}
-    lines += ["", shown.reset_index().to_string(index=False, formatters=forms), ""]
-    lines.append(
-        f"Saved {', '.join(map(str, files))}" if files else "--out FOLDER saves the full tables as CSV."
-    )
-    console().print("\n".join(lines))
-    return bool(found.is_feasible.all())
+    return "\n".join([*lines, "", shown.reset_index().to_string(index=False, formatters=forms), ""])

@@ -5,9 +5,8 @@ from typing import Any
 
 from ..power.security import SCOPF, Rule, SCOPFResult
 from ..solvers import IpoptSolver, SchurSolver
-from .output import check_writable, console, print_json, save
-
-_MOST_ROWS = 12
+from .output import check_writable, console
+from .tables import MOST_ROWS, deliver
 
 
 def run(
@@ -26,32 +25,16 @@ def run(
         result = problem.solve(
             IpoptSolver() if solver == "ipopt" else SchurSolver(), progress=status.update, **options
         )
-    tables = result.tables()
-    files = (
-        {}
-        if out is None
-        else {out / f"{name}.csv": table.to_csv().encode() for name, table in tables.items()}
-    )
-    save(files)
-    if as_json:
-        print_json(
-            {
-                "status": result.status,
-                "objective": result.objective,
-                "plain_objective": result.plain.objective,
-                "cost_of_security": result.cost_of_security,
-                "k": k,
-                "exhaustive": result.exhaustive,
-                "rounds": result.rounds,
-                "files": list(files),
-            }
-            | {name: table.reset_index().to_dict("records") for name, table in tables.items()}
-        )
-    else:
-        console().print(f"{problem.case}\n{_summary(result)}")
-        console().print(
-            f"Saved {', '.join(map(str, files))}" if files else "--out FOLDER saves the full tables as CSV."
-        )
+    figures = {
+        "status": result.status,
+        "objective": result.objective,
+        "plain_objective": result.plain.objective,
+        "cost_of_security": result.cost_of_security,
+        "k": k,
+        "exhaustive": result.exhaustive,
+        "rounds": result.rounds,
+    }
+    deliver(result.tables(), out, as_json, figures, lambda: f"{problem.case}\n{_summary(result)}")
 
 
 def _summary(result: SCOPFResult) -> str:
@@ -82,8 +65,8 @@ def _summary(result: SCOPFResult) -> str:
         ("No dispatch survives", outages[outages["certificate"] != ""], "certificate"),
     ):
         if len(table):
-            lines += ["", f"{title}: {min(len(table), _MOST_ROWS)} of the {len(table):,} found"]
-            for _, row in table.head(_MOST_ROWS).iterrows():
+            lines += ["", f"{title}: {min(len(table), MOST_ROWS)} of the {len(table):,} found"]
+            for _, row in table.head(MOST_ROWS).iterrows():
                 devices = ", ".join(f"{kind} {row[kind]}" for kind in ("branches", "generators") if row[kind])
                 lines.append(f"  {devices}: {row[column]}")
     return "\n".join(lines)

@@ -7,6 +7,7 @@ import typer
 
 from graphopt import ModelError
 from graphopt.models.command import check_writable, console, progress_bars, reported, save
+from graphopt.spreadsheets import encoded
 
 from .first_order import published_first_order
 from .limits import Limits
@@ -74,8 +75,8 @@ def main(
             )
         for part in report.summary(comparison):
             console().print(part)
-        scores = comparison.scores().assign(data=test.name).to_csv(float_format="%.7g")
-        save({out / "heating.png": report.plot(comparison), out / "scores.csv": scores.encode()})
+        scores = encoded(comparison.scores().assign(data=test.name), "%.7g")
+        save({out / "heating.png": report.plot(comparison), out / "scores.csv": scores})
         console().print(f"Saved heating.png and scores.csv in {out}")
 
 

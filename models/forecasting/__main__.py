@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from graphopt.models.command import check_writable, console, progress_bars, reported, save
+from graphopt.spreadsheets import encoded
 
 from .days import DEFAULT_ZONE, read_days, read_holidays
 from .synthetic import synthetic_days
@@ -82,7 +83,7 @@ def main(
         results = {out / "costs.png": report.plot(comparison)}
         for name, table in (("scores", comparison.scores()), ("schedules", comparison.schedules())):
             labelled = table.assign(data=days.source) if not files else table
-            results[out / f"{name}.csv"] = labelled.to_csv(float_format="%.7g").encode()
+            results[out / f"{name}.csv"] = encoded(labelled, "%.7g")
         save(results)
         console().print(f"Saved costs.png, scores.csv and schedules.csv in {out}")
 

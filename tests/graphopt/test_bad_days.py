@@ -13,6 +13,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import known_problems
@@ -32,6 +33,8 @@ from graphopt.control.attempts import Attempts
 from graphopt.models.robust.reading import read_system
 from graphopt.models.series import read_series
 from graphopt.power import read_case
+from graphopt.power.network import Network
+from graphopt.power.proxy import Proxy, read_loads
 from graphopt.solvers import BendersSolver, IpoptSolver, SchurSolver, kernel_cache
 
 SUPPORT = Path(known_problems.__file__).parent
@@ -271,6 +274,20 @@ def read_load(path):
     return read_series(path, {"load": []}, zone="America/New_York")
 
 
+@cache
+def grid():
+    Path("grid.m").write_text(grid_text(300, 0))
+    return Network(read_case("grid.m"))
+
+
+def read_scenarios(path):
+    return read_loads(path, grid())
+
+
+def read_proxy(path):
+    return Proxy.load(path, grid().case)
+
+
 def archive(shape, megabytes):
     with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as zipped:
         header = {"descr": "<f8", "fortran_order": False, "shape": shape}
@@ -300,7 +317,13 @@ ROW = "2017-01-01 00:00,5\n"
 @pytest.mark.parametrize(
     ("read", "make", "cause"),
     [
-        *((read, None, "larger than") for read in (read_case, read_load, read_system, Controller.load)),
+        *(
+            (read, None, "larger than")
+            for read in (read_case, read_load, read_system, Controller.load, read_scenarios)
+        ),
+        (read_scenarios, lambda: "hour,bus,Pd\n" + "".join(f"{at},4,1\n" for at in range(70_000)), "limit"),
+        (read_scenarios, lambda: "Pd_1" + "," * 10**6, "limit"),
+        (read_proxy, lambda: "[" + "{}," * 10**6 + "{}]", "limit"),
         (read_case, lambda: WIDE + "a=+[a a];" * 40, "limit"),
         (read_case, lambda: WIDE + "b=a(a,a);", "limit"),
         (read_case, lambda: WIDE + "b=a(a,1)+a;", "limit"),
@@ -338,8 +361,10 @@ WORDS = ["", "0", "-1", "1e308", "NaN", "null", "9" * 400, "[]", "...", "%{\n", 
         (read_load, "date;hour;minute;load\n05.11.2017;1;0;5,5\n05.11.2017;25;30;6\n"),
         (read_system, json.dumps({"A": [[0, 1], [2, 0]], "B": [0, 1], "G": [1, 0], "C": [1, 0], "R": 1})),
         (Controller.load, json.dumps(json.loads((SUPPORT / "controller_version1.json").read_text()))),
+        (read_scenarios, "hour;bus;Pd (kW);Qd\n1;4;5,5;1\n2;4;6;0\n"),
+        (read_scenarios, "name,Pd_4,Qd_4\na,5.5,1\nb,6,0\n"),
     ],
-    ids=["case", "series", "system", "controller"],
+    ids=["case", "series", "system", "controller", "long", "wide"],
 )
 def test_a_damaged_file_is_read_or_refused(folder, read, text):
     tokens = re.findall(r"\w+|.", text, re.DOTALL)

@@ -97,8 +97,8 @@ def test_an_optional_column_may_be_absent(read):
         ("PK\3\4\0\0\1", "not a text file"),
         ("time,load,temp\n01/02/2017 00:00,1,2\n", "line 2: '01/02/2017' may be day/month"),
         ("time,load,temp\n13/02/2017,1,2\n14/02/2017,1,2\n02/15/2017,1,2\n", "line 4: '02/15/2017'"),
-        ("time;load;temp\n2017-01-31;1,234;2\n", "line 2: '1,234' may have a decimal comma"),
-        ("time,load,temp\n2017-01-31,1,2\n2017-02-01,high,2\n", "line 3: 'high' is not a number"),
+        ("time;load;temp\n2017-01-31;1,234;2\n", "line 2, load: '1,234' may have a decimal comma"),
+        ("time,load,temp\n2017-01-31,1,2\n2017-02-01,high,2\n", "line 3, load: 'high' is not a number"),
         ("time,load,temp\n2017-01-31,1,2\nsoon,1,2\n2017-02-01,1,2\n", "line 3: 'soon' is not a time"),
         ("time,load,temp\n2017-01-31 25:00,1,2\n", "no valid time of day"),
         ("time,load,temp\n2017-01-31,1,5,2,5\n", "line 2 has 5 cells where 3"),
@@ -119,7 +119,7 @@ def test_a_missing_or_huge_file_and_an_unknown_zone_are_refused(tmp_path):
     with pytest.raises(ModelError, match=r"table\.csv: No such file"):
         read_series(path, COLUMNS)
     with path.open("wb") as file:
-        file.truncate(series.MAX_BYTES + 1)
+        file.truncate(series.LIMITS.size + 1)
     with pytest.raises(ModelError, match="limit of 32 MiB"):
         read_series(path, COLUMNS)
     with pytest.raises(ModelError, match="not a time zone"):

@@ -308,7 +308,20 @@ def test_commands(file, proxy, tmp_path):
     assert 1 < served / table.iloc[0].sum() < 1.05
     assert run("predict", file, tmp_path, loads, "--no-repair", "--json")[1]["counts"]["violated"] == 1
     code, found = run("predict", file, loads, "--json")
-    assert code == 2 and "not a proxy" in found["error"]
+    assert code == 2 and "not valid JSON" in found["error"]
+
+
+def test_a_scenarios_name_stays_text_in_a_spreadsheet(file, proxy, tmp_path):
+    proxy.save(tmp_path / "proxy.json")
+    bus, load = next(proxy.network.buses["Pd"].items())
+    names = ["=1+1", "@a", "-b", "-1.5", "noon"]
+    (tmp_path / "a.csv").write_text(f"name,Pd_{bus}\n" + "".join(f"{name},{load}\n" for name in names))
+    CliRunner().invoke(
+        app, ["proxy", "predict", *map(str, (file, tmp_path, tmp_path / "a.csv", "--out", tmp_path))]
+    )
+    for table in "scenarios", "buses":
+        written = pd.read_csv(tmp_path / f"{table}.csv")["scenario"].unique().tolist()
+        assert written == ["'=1+1", "'@a", "'-b", "-1.5", "noon"]
 
 
 def test_only_proxies_need_pytorch(file):

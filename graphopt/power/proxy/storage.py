@@ -11,11 +11,12 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...errors import ModelError
+from ...files import read_json
 from ..network import Network
 from .guess import Guess
 
 FORMAT_VERSION = 1
-LARGEST_FILE = 2**30
+LARGEST_FILE = 512 * 2**20
 _COLUMNS = {
     "buses": ["Gs", "Bs", "Vmin", "Vmax"],
     "generators": ["bus", "Pmin", "Pmax", "Qmin", "Qmax"],
@@ -96,12 +97,7 @@ def read(path: Path, network: Network) -> Guess:
 
 
 def _validated(path: Path) -> _File:
-    if path.stat().st_size > LARGEST_FILE:
-        raise ModelError(f"{path} is larger than {LARGEST_FILE >> 20} MB, the limit for a proxy")
-    try:
-        raw = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not a proxy's JSON, or is cut short: {error}") from None
+    raw = read_json(path, LARGEST_FILE, most_values=1000)
     if not isinstance(raw, dict) or raw.get("format") != "graphopt-proxy":
         raise ModelError(f"{path} is not a proxy. `graphopt proxy train` makes one")
     if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:

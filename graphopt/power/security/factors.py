@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.extending import intrinsic
 from scipy.sparse import coo_array, diags_array
 from scipy.sparse.linalg import splu
 
+from ...solvers import cached_njit
 from ...solvers.arrays import Bools, Floats, Ints
 
-kernel = njit(cache=True, error_model="numpy", fastmath={"contract"})
+kernel = cached_njit(error_model="numpy", fastmath={"contract"})
 
 
 class Pattern(NamedTuple):
