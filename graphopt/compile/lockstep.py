@@ -16,14 +16,14 @@ _PLAIN = ("+", "*", "/", "neg")
 _arguments = attrgetter("args")
 
 Column = Sequence[Any]
+#: A code, the numbers of some units that have it, and each leaf's objects in those units.
+Traced = tuple[Code, list[int], list[Column]]
 
 
-def trace_all(
-    units: Sequence[list[Any]], hints: Sequence[Hashable], named: list[Any]
-) -> Iterator[tuple[Code, list[int], list[Column]]]:
-    """Yields a code, the numbers of some units that have it, and each leaf's objects in those units.
+def trace_all(units: Sequence[list[Any]], hints: Sequence[Hashable], named: list[Any]) -> Iterator[Traced]:
+    """Only units with equal hints are compared, and empty ones are left out.
 
-    Only units with equal hints are compared. An `Unsupported` error gets the number of its `unit`.
+    An `Unsupported` error gets the number of its `unit`.
     `named` is as for `trace`.
     """
 
@@ -36,7 +36,8 @@ def trace_all(
 
     similar = defaultdict(list)
     for unit, hint in enumerate(hints):
-        similar[hint, len(units[unit])].append(unit)
+        if units[unit]:
+            similar[hint, len(units[unit])].append(unit)
     for waiting in similar.values():
         alone: list[int] = []
         while len(waiting) >= _FEWEST:

@@ -2,10 +2,10 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import ModelError
 from ..solvers.arrays import Bools, Floats, Ints
 from .contents import Contents
-from .lockstep import trace_all
+from .lockstep import Traced, trace_all
 from .read import (
     Inputs,
     Source,
@@ -28,6 +28,7 @@ from .read import (
     read_values,
 )
 from .shapes import Terms, join, split_into_terms
+from .sums import sums_of, traced_sums
 from .table import Form, Table
 from .trace import Code, Unsupported
 from .watch import Watch, identical
@@ -83,7 +84,14 @@ class NodeReader:
         # The rows are read in units: each node's, then each link, then each objective.
         units = [(node.constraints, node.objectives) for node in nodes]
         units += [([link], []) for link in links] + [([], [objective]) for objective in objectives]
-        read = [read_rows(*unit, describe) for unit in units]
+        self._summed = [link for link in links if sums_of(link)]
+        self._sums = list(map(sums_of, self._summed))
+        known = [None] * len(nodes) + list(map(sums_of, links)) + [None] * len(objectives)
+        # Those of `link_sums` have no expression to read.
+        read = [
+            ([], [sums.bounds[unit[0][0].number]]) if sums else read_rows(*unit, describe)
+            for unit, sums in zip(units, known, strict=True)
+        ]
         self._is_objective = np.repeat(
             np.tile([False, True], len(units)), [len(part) for unit in units for part in unit]
         )
@@ -100,17 +108,21 @@ class NodeReader:
         named: list[Any] = []
         fixed: list[Any] = []
         hints = n_variables.tolist() + [
-            len(getattr(bodies[0], "args", ())) for bodies, _ in read[len(nodes) :]
+            len(getattr(bodies[0], "args", ())) if bodies else 0 for bodies, _ in read[len(nodes) :]
         ]
-        self._form, parameters, smooth = self._traced(
-            [expressions for expressions, _ in read], hints, named, fixed
+        codes = chain(
+            trace_all([expressions for expressions, _ in read], hints, named),
+            traced_sums(self._summed, [unit for unit, sums in enumerate(known) if sums], named),
         )
+        firsts = np.cumsum([0, *(len(pairs) for _, pairs in read)])
+        self._form, parameters, smooth = self._traced(codes, firsts, fixed)
         self._parameters = _Constants(parameters)
         self._inputs = Inputs(parameters, [pair for _, pairs in read for pair in pairs])
         # A fixed variable passes for a constant on another node, in a range's bounds, and under floor.
         rigid = not smooth or any(bound.is_potentially_variable() for bound in self._open_bounds[1].items)
         fixed = [variable for variable in self._variables if variable.fixed] if rigid else fixed
-        self._watch = Watch([*self._rows, *named], list(compress(self._rows, self._is_objective)), fixed)
+        written = [row for row in self._rows if not sums_of(row)]
+        self._watch = Watch(written + named, list(compress(self._rows, self._is_objective)), fixed)
 
     def describes(self, nodes: Sequence[Contents], links: Sequence[Any], objectives: Sequence[Any]) -> bool:
         """Whether these differ from what was traced in nothing but numbers and fixings."""
@@ -119,6 +131,7 @@ class NodeReader:
             counts == self._counts
             and identical(variables, self._variables)
             and identical(rows, self._rows)
+            and identical(list(map(sums_of, self._summed)), self._sums)
             and self._watch.holds()
         )
 
@@ -154,18 +167,18 @@ class NodeReader:
         return Nodes(source, self._index, *structure, self._has_literal_bounds)
 
     def _traced(
-        self, units: list[list[Any]], hints: list[int], named: list[Any], constant: list[Any]
+        self, codes: Iterable[Traced], firsts: Ints, constant: list[Any]
     ) -> tuple[Form, list[Any], bool]:
         """The form, the parameter in each row of its data, and whether all its code is smooth.
 
-        `constant` gains the fixed variables that nodes read from other nodes.
+        `firsts` are the units' first rows. `constant` gains the fixed variables that nodes read from others.
         """
-        firsts, owners = np.cumsum([0, *map(len, units)]), np.append(self._node_of, -1)
+        owners = np.append(self._node_of, -1)
         #: For each code: its units, and by leaf their variables' positions and their constants' in this list.
         uses: dict[Code, list[tuple[Ints, Ints, Ints]]] = defaultdict(list)
         constants: list[Any] = []
         try:
-            for code, members, leaves in trace_all(units, hints, named):
+            for code, members, leaves in codes:
                 unit, first = np.array(members), len(constants)
                 used: list[Any] = []
                 for column, variable in zip(leaves, code.variable, strict=True):
@@ -233,7 +246,7 @@ def _form(
     for code, (units, places, slots) in sorted(joined.items(), key=lambda item: item[1][0].min()):
         variable, leaves = np.array(code.variable, bool), np.empty((len(code.variable), len(units)), int)
         leaves[variable], leaves[~variable] = places, leaf_of[slots]
-        by_unit = np.argsort(units)
+        by_unit = np.argsort(units, kind="stable")
         terms += _repeat(split_into_terms(code), first_rows[units[by_unit]], leaves[:, by_unit])
     ordered = list(map(constants.__getitem__, order.tolist()))
     return Form(join(terms), n_variables, n_data, int(first_rows[-1]), numbers(ordered[n_data:])), ordered[

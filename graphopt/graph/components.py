@@ -9,6 +9,8 @@ import pyomo.environ as pyo
 from pyomo.common.numeric_types import native_types
 from pyomo.core.base.component import ComponentBase
 
+from ..compile.read import relation_of
+from ..compile.sums import sums_of
 from ..errors import ModelError
 from ..solvers.arrays import Floats
 
@@ -73,6 +75,12 @@ def variables_in(*expressions: Any) -> Iterator[Any]:
                 yield node
             else:
                 pending += node.args
+
+
+def variables_of(row: Any) -> Iterator[Any]:
+    """Those of a constraint or an objective."""
+    sums = sums_of(row)
+    return variables_in(*sums.variables(row.number)) if sums else variables_in(relation_of(row))
 
 
 def _kind(node: Any) -> str:

@@ -1,6 +1,6 @@
 """The graph of nodes and links. Each method hands its work to the module for it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from types import MappingProxyType
@@ -16,7 +16,7 @@ from ..errors import ModelError
 from ..solvers.comm import Communicator
 from ..solvers.pynumero import FlatNLP
 from ..solvers.start import starting_point
-from . import editing, external, flatten, regrouping, splitting
+from . import editing, external, flatten, regrouping, splitting, summing
 from .components import paired
 from .copying import Copier
 from .partitioning import IMBALANCE
@@ -172,6 +172,21 @@ class ModelGraph(Queries):
         Pyomo constraint, `graph[name]`, indexed by position or by key.
         """
         return editing.link(self._parts, relations, name)
+
+    def link_sums(
+        self, name: str, terms: Iterable[Any], *, lower: Any = None, upper: Any = None, equals: Any = None
+    ) -> dict[Any, Any]:
+        """Add many links that are sums of a few formulas, such as a network's balances. Returns them by key.
+
+        It is several times as fast as `link`, to build and to compile.
+
+        Args:
+            terms: Each is `(keys, formula, column, ...)`. For each i, it adds `formula(column[i], ...)` to
+                the link `keys[i]`. A column holds variables, or else numbers and mutable parameters.
+            lower, upper, equals: For all the sums, or in a dictionary by key.
+        """
+        with PauseGC():
+            return summing.link_sums(self._parts, name, terms, lower, upper, equals)
 
     def link_equal(self, first: Any, second: Any, name: str | None = None) -> list[Any]:
         """Link two variables, indexed or not, member by member. Each link's body is first − second."""

@@ -4,9 +4,8 @@ from typing import Any
 
 import pyomo.environ as pyo
 
-from ..compile.read import relation_of
 from ..errors import ModelError
-from .components import members, variables_in
+from .components import members, variables_in, variables_of
 from .origins import all_origins
 from .parts import Parts, Place, held_ids
 from .scenarios import Scenarios
@@ -71,7 +70,7 @@ class Removal:
                 for place in going.intersection(map(top.place_of, variables)):
                     raise ModelError(f"{user} tied to the node {top.name_of(place)}, so it cannot be removed")
             for each in parts.links:
-                ends = set(map(top.place_of, variables_in(relation_of(each))))
+                ends = set(map(top.place_of, variables_of(each)))
                 if each not in self._links and not going.isdisjoint(ends):
                     if len(ends - going) > 1:
                         raise ModelError(

@@ -6,9 +6,9 @@ from typing import Any
 import pyomo.environ as pyo
 
 from ..compile.contents import Contents, Holder
-from ..compile.read import SCALING_SUFFIX, relation_of
+from ..compile.read import SCALING_SUFFIX
 from ..errors import ModelError
-from .components import variables_in
+from .components import variables_of
 from .origins import all_origins, check_members
 from .parts import Parts, members_of
 
@@ -82,7 +82,7 @@ class Scope:
                     gone.append(variable)
         inner = [link for node in self.nodes for link in _inner_links(node) if link.active]
         for row in self.links + inner + self.objectives:
-            ids = list(map(id, variables_in(relation_of(row))))
+            ids = list(map(id, variables_of(row)))
             ends = {working[key] for key in ids if key in working}
             idle = next((resting[key] for key in ids if key in resting), None)
             if idle is not None and len(ends) > (is_link := row.ctype is pyo.Constraint):

@@ -10,10 +10,10 @@ from pyomo.common.numeric_types import native_types
 from pyomo.core.expr import DivisionExpression, NegationExpression, ProductExpression, SumExpression
 
 from ..compile.contents import Contents
-from ..compile.read import SCALING_SUFFIX, relation_of
+from ..compile.read import SCALING_SUFFIX
 from ..compile.watch import Watch, identical
 from ..errors import ModelError
-from .components import attach, variables_in
+from .components import attach, variables_in, variables_of
 from .origins import Origin
 from .parts import Parts
 from .scope import Scope
@@ -190,7 +190,7 @@ class SplitModel(Origin):
         needed = [
             variable for node, variable in self.borrowed + self.borrowed_for_costs if id(node) in owners
         ]
-        needed += [variable for row in extra for variable in variables_in(relation_of(row)) if variable.fixed]
+        needed += [variable for row in extra for variable in variables_of(row) if variable.fixed]
         if absent := {id(item): item for item in needed if scope.parts.place_of(item) is None}:
             scope.contents[0].variables += absent.values()
 
@@ -202,4 +202,4 @@ class SplitModel(Origin):
 
 
 def _is_within(row: Any, parts: Parts) -> bool:
-    return all(variable.fixed or parts.place_of(variable) for variable in variables_in(relation_of(row)))
+    return all(variable.fixed or parts.place_of(variable) for variable in variables_of(row))

@@ -12,9 +12,8 @@ import numpy as np
 import pyomo.environ as pyo
 from scipy.sparse import csr_array
 
-from ..compile.read import relation_of
 from ..errors import ModelError
-from .components import variables_in
+from .components import variables_of
 from .origins import Derived
 from .parts import Parts
 from .queries import Queries
@@ -42,7 +41,7 @@ class Topology:
         self.n_plain = len(nodes)
         self._numbers = {id(node): number for number, node in enumerate(self.nodes)}
         #: The numbers of the nodes of each link, and then those of each set with its nodes.
-        self.ends = [self._nodes_with(variables_in(relation_of(link)), link) for link in self.links]
+        self.ends = [self._nodes_with(variables_of(link), link) for link in self.links]
         self.ends += [
             (*self._nodes_with(item.targets, item), number)
             for number, item in enumerate(sets.values(), len(nodes))

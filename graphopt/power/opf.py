@@ -1,6 +1,8 @@
 """AC optimal power flow as a graph, with a node for each bus."""
 
 from collections import defaultdict
+from functools import partial
+from operator import sub
 from os import PathLike
 from typing import Any
 
@@ -8,7 +10,6 @@ import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
 from pyomo.common.gc_manager import PauseGC
-from pyomo.core.expr import SumExpression
 
 from ..errors import ModelError
 from ..graph import ModelGraph, Solution
@@ -125,51 +126,48 @@ class OPF:
             node.generation = pyo.Constraint(range(len(rows)), rule=dict(enumerate(rows)))
 
     def _add_links(self) -> None:
-        network, ratings, differences = self.network, {}, {}
-        magnitudes, angles = self.magnitudes, self.angles
-        squares = [magnitude**2 for magnitude in magnitudes]
+        network, base = self.network, self.case.base_mva
+        buses, numbers = network.buses.index.tolist(), network.branches.index.tolist()
+        own, other = network.ends.ravel(), network.ends[::-1].ravel()
+        magnitudes, angles = (np.fromiter(items, object) for items in (self.magnitudes, self.angles))
+        #: The arguments of `_into_branch`, for the from ends and then the to ends.
+        ends = [magnitudes[own], magnitudes[other], angles[own], angles[other]]
+        ends += [part.ravel() for part in network.admittances]
+
         # A bus's shunt and its own share of each branch make one term.
-        shunts = network.buses[["Gs", "Bs"]].to_numpy().T / self.case.base_mva
-        for total, own in zip(shunts, network.admittances[:2], strict=True):
-            np.add.at(total, network.ends, own)
-        #: By bus and kind: the terms of what leaves it.
-        drawn = [
-            [[part] for part in End(g, b, 0, 0).power(square, 0, 0)]
-            for g, b, square in zip(*shunts.tolist(), squares, strict=True)
-        ]
-        admittances = np.array(network.admittances).transpose(2, 1, 0).tolist()
-        for number, (first, second), ends, rating, limits in zip(
-            network.branches.index,
-            network.ends.T.tolist(),
-            admittances,
-            network.ratings.tolist(),
-            network.angle_limits.T.tolist(),
-            strict=True,
+        shunts = network.buses[["Gs", "Bs"]].to_numpy().T * [[1], [-1]] / base
+        shunts += [np.bincount(own, part, len(buses)) for part in (ends[4], -ends[5])]
+        terms: list[Any] = []
+        loads: dict[Any, Any] = {}
+        for place, (kind, outputs, load) in enumerate(
+            [("P", self.real_outputs, "real_load"), ("Q", self.reactive_outputs, "reactive_load")]
         ):
-            # Both ends are written alike, so that buses of one degree compile as one.
-            for side, place, other, end in ("to", second, first, ends[1]), ("from", first, second, ends[0]):
-                product, difference = magnitudes[place] * magnitudes[other], angles[place] - angles[other]
-                P, Q = End(*end).power(0, product * pyo.cos(difference), product * pyo.sin(difference))
-                drawn[place][0].append(P)
-                drawn[place][1].append(Q)
-                if rating < np.inf:
-                    own_P, own_Q = End(*end).power(squares[place], 0, 0)
-                    ratings[number, side] = ((own_P + P) ** 2 + (own_Q + Q) ** 2) / rating**2 <= 1
-            if limits != [-np.inf, np.inf]:
-                differences[number] = (limits[0], difference, limits[1])
-        for place, P, Q in zip(
-            network.generator_buses.tolist(), self.real_outputs, self.reactive_outputs, strict=True
-        ):
-            drawn[place][0].append(-P)
-            drawn[place][1].append(-Q)
-        balances = {
-            (number, kind): SumExpression(terms) == -load
-            for number, node, both in zip(network.buses.index, self._nodes, drawn, strict=True)
-            for kind, terms, load in zip("PQ", both, (node.real_load, node.reactive_load), strict=True)
-        }
-        self.balances = list(self.graph.link(balances, name="balance").values())
-        self.graph.link(ratings, name="rating")
-        self.graph.link(differences, name="angle")
+            keys = np.fromiter(((bus, kind) for bus in buses), object)
+            terms += [
+                (keys, lambda magnitude, drawn: drawn * magnitude**2, magnitudes, -shunts[place]),
+                (keys[own], partial(_from_other_end, place), *ends[:4], *ends[6:]),
+                (keys[network.generator_buses], lambda output: output, outputs),
+            ]
+            loads |= {key: getattr(node, load) for key, node in zip(keys, self._nodes, strict=True)}
+        self.balances = list(self.graph.link_sums("balance", terms, equals=loads).values())
+
+        ratings = np.tile(network.ratings, 2)
+        keys, rated = (
+            np.fromiter(((n, side) for side in ("from", "to") for n in numbers), object),
+            ratings < np.inf,
+        )
+        # In units of the rating.
+        columns = [part[rated] for part in ends[:4]] + [part[rated] / ratings[rated] for part in ends[4:]]
+        self.graph.link_sums("rating", [(keys[rated], _apparent_square, *columns)], upper=1.0)
+
+        limited = np.flatnonzero(np.isfinite(network.angle_limits).any(axis=0))
+        chosen = network.branches.index[limited].tolist()
+        least, most = (
+            dict(zip(chosen, side.tolist(), strict=True)) for side in network.angle_limits[:, limited]
+        )
+        self.graph.link_sums(
+            "angle", [(chosen, sub, *angles[network.ends[:, limited]])], lower=least, upper=most
+        )
 
     def by_area(self) -> ModelGraph:
         """The graph with a subgraph for each area."""
@@ -182,12 +180,27 @@ class OPF:
     def result_of(self, solution: Solution) -> OPFResult:
         """For a solution of the graph, which may have been partitioned or added to."""
         prices = (
-            -solution.dual(self.balances).reshape(-1, 2).T
+            solution.dual(self.balances).reshape(2, -1)
             if solution.has_duals
             else np.full((2, len(self._nodes)), np.nan)
         )
         values = map(solution.value, (self.magnitudes, self.angles, self.real_outputs, self.reactive_outputs))
         return OPFResult.of(self.network, solution, prices, *values)
+
+
+def _into_branch(own: Any, other: Any, here: Any, there: Any, *admittances: Any) -> tuple[Any, Any]:
+    """P and Q, from the magnitudes and the angles at this end and at the other."""
+    product, difference = own * other, here - there
+    return End(*admittances).power(own**2, product * pyo.cos(difference), product * pyo.sin(difference))
+
+
+def _from_other_end(kind: int, own: Any, other: Any, here: Any, there: Any, g: Any, b: Any) -> Any:
+    return -_into_branch(own, other, here, there, 0, 0, g, b)[kind]
+
+
+def _apparent_square(*arguments: Any) -> Any:
+    P, Q = _into_branch(*arguments)
+    return P**2 + Q**2
 
 
 def _numbers(name: str, given: ArrayLike, count: int) -> Floats:

@@ -65,6 +65,8 @@ def interior_point(
             status = Status.FAILED
         elif loop.advance():
             monitor.iterations += 1
+            if watch.is_hovering:
+                loop.refit_multipliers()
             if (
                 monitor.iterations == first_iteration + 1
                 and adaptive

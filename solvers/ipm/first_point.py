@@ -41,8 +41,9 @@ def first_loop(
         forces = bounds.selection.times(np.append(scale * warm.bound_multipliers, -y[rows]))
         return loop(trial, y, np.maximum(forces, mu / trial.gaps), mu)
 
-    # Weights of 1/S make the multipliers small, and S barriers of the usual size would swamp the objective.
-    size = min(1.0, _FIRST_MULTIPLIER * scale * point.typical_slope()) if adaptive else 1.0
+    # The multipliers follow the objective's slopes. Too weak a barrier blocks steps, and S barriers of the
+    # usual size would swamp an objective with weights of 1/S.
+    size = _FIRST_MULTIPLIER * scale * point.typical_slope() if adaptive else 1.0
     z, y, mu = np.full(len(bounds.selection), size), np.zeros(len(trial.residual)), size * FIRST_BARRIER
     newton = NewtonSystem(problem, kkt)
     if newton.factor_for_least_squares(point):

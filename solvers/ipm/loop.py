@@ -61,11 +61,9 @@ class BarrierLoop:
 
     def advance(self, damping: Floats | float = 0.0) -> bool:
         """Take one step, with `damping` added to the Hessian's diagonal. False if none is acceptable."""
-        barrier, newton, current = self.barrier, self.newton, self.iterate.trial
-        barrier.review(self.errors, convex=newton.shift == 0)
-        sigma = np.full(len(current.w), damping)
-        self.problem.bounds.selection.add_to(sigma, self.iterate.z, current.gaps, sign=None)
-        newton.load(current.point, self.iterate.y, sigma, self.mu)
+        barrier = self.barrier
+        barrier.review(self.errors, convex=self.newton.shift == 0)
+        self._load(damping)
         factored = False
         if barrier.free:
             targets, factored = self._predict()
@@ -73,6 +71,30 @@ class BarrierLoop:
                 return True
             barrier.hold(self.errors)
         return self._plain_step(factored)
+
+    def refit_multipliers(self) -> None:
+        """Keep the point, and take a step in y and z alone if that lowers the error.
+
+        At a solution, a stiff constraint's gradient changes with the last bit of x. Multipliers that were
+        found before the last step cannot allow for that.
+        """
+        now, bounds = self.iterate, self.problem.bounds
+        self._load(0.0)
+        self._allow(_PLAIN_ERROR, self.errors.dual)
+        unbalanced = bounds.selection.add_to(self._descent.copy(), now.z)
+        if step := self.newton.step(unbalanced, np.zeros(len(now.y))):
+            z = now.z * (1 - bounds.selection.times(step[0]) / now.trial.gaps).clip(0.5, 2)
+            if (
+                self._measure(refitted := Iterate(now.trial, now.y + step[1], z))[0].overall()
+                < self.errors.overall()
+            ):
+                self.move_to(refitted)
+
+    def _load(self, damping: Floats | float) -> None:
+        current = self.iterate.trial
+        sigma = np.full(len(current.w), damping)
+        self.problem.bounds.selection.add_to(sigma, self.iterate.z, current.gaps, sign=None)
+        self.newton.load(current.point, self.iterate.y, sigma, self.mu)
 
     def _predict(self) -> tuple[Floats | None, bool]:
         """Mehrotra's targets, unless the Hessian needs correction, and whether the system is factored."""

@@ -58,6 +58,15 @@ class Watch:
             else None
         )
 
+    @property
+    def is_hovering(self) -> bool:
+        """Whether a step from near a solution has left the dual error alone too large."""
+        errors = self._loop.errors
+        return (
+            self._times_nearly_done > 0
+            and errors._replace(dual=0.0).overall() <= self._tol < errors.overall()
+        )
+
     def ending_without_step(self) -> Status | None:
         """None if restoration is worth trying."""
         if self._nearly_done:

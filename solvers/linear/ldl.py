@@ -3,7 +3,10 @@
 Fixed pivots can be unstable, so the caller must check residuals and keep a pivoting solver in reserve.
 """
 
+from typing import Any
+
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
 from ..arrays import Floats, Ints, ranges
@@ -98,12 +101,8 @@ def _indices(*columns: NDArray[np.generic]) -> Indices:
     return np.column_stack(columns).astype(np.uint32)
 
 
-@cached_njit(
-    "i8(u4[:, ::1], u4[::1], u4[:, ::1], u4[::1], u4[::1], f8[:, ::1], f8[:, ::1])",
-    error_model="numpy",
-    fastmath={"contract"},
-)
-def _eliminate(
+@njit(error_model="numpy", fastmath={"contract"}, forceinline=True)
+def _eliminate_lanes(
     pivots: Indices,
     below: Indices,
     updates: Indices,
@@ -111,10 +110,11 @@ def _eliminate(
     targets: Indices,
     work: Floats,
     factors: Floats,
+    lanes: Any,
 ) -> int:
     """Left-looking. `work` holds the matrix, and ends as the eliminated columns L D."""
     u = np.uint64
-    negative, lanes = 0, work.shape[1]
+    negative = 0
     for pivot in range(pivots.shape[0]):
         first, width, start, stop = pivots[pivot, 0], pivots[pivot, 1], pivots[pivot, 2], pivots[pivot, 3]
         entry, own = pivots[pivot, 4], pivots[pivot, 5]
@@ -159,3 +159,24 @@ def _eliminate(
                     work[pair, i] * factors[row, i] + work[pair + u(1), i] * factors[row + u(1), i]
                 )
     return negative
+
+
+@cached_njit(
+    "i8(u4[:, ::1], u4[::1], u4[:, ::1], u4[::1], u4[::1], f8[:, ::1], f8[:, ::1])",
+    error_model="numpy",
+    fastmath={"contract"},
+)
+def _eliminate(
+    pivots: Indices,
+    below: Indices,
+    updates: Indices,
+    update_starts: Indices,
+    targets: Indices,
+    work: Floats,
+    factors: Floats,
+) -> int:
+    # Given as a constant, one lane compiles to no loop.
+    lanes = work.shape[1]
+    if lanes == 1:
+        return _eliminate_lanes(pivots, below, updates, update_starts, targets, work, factors, np.int64(1))
+    return _eliminate_lanes(pivots, below, updates, update_starts, targets, work, factors, lanes)

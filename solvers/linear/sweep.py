@@ -1,8 +1,10 @@
 """Sparse products and triangular solves for many blocks at once."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numba import njit
 from numpy.typing import NDArray
 
 from ..arrays import Bools, Floats, Ints
@@ -48,12 +50,21 @@ def symmetric_product(rows: Ints, columns: Ints, entries: Ints | None = None) ->
     )
 
 
-@cached_njit("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])")
-def _run_steps(steps: NDArray[np.uint32], values: Floats, source: Floats, target: Floats) -> None:
-    lanes = values.shape[1]
+@njit(forceinline=True)
+def _run_lanes(steps: NDArray[np.uint32], values: Floats, source: Floats, target: Floats, lanes: Any) -> None:
     for side in range(source.shape[0]):
         for step in range(steps.shape[0]):
             t, v, s = steps[step, 0], steps[step, 1], steps[step, 2]
             add_product(
                 target, side * target.shape[1] + t, values, v, source, side * source.shape[1] + s, lanes
             )
+
+
+@cached_njit("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])")
+def _run_steps(steps: NDArray[np.uint32], values: Floats, source: Floats, target: Floats) -> None:
+    # Given as a constant, one lane compiles to no loop.
+    lanes = values.shape[1]
+    if lanes == 1:
+        _run_lanes(steps, values, source, target, np.int64(1))
+    else:
+        _run_lanes(steps, values, source, target, lanes)
