@@ -27,6 +27,8 @@ bench: .venv/ready
 	$(BIN)/python -m pip install --quiet --no-deps qpth  # it pins NumPy 1, and runs on 2
 	$(BIN)/python docs/benchmarks/layers.py
 	$(BIN)/python docs/benchmarks/opf.py
+	$(BIN)/python docs/benchmarks/proxy.py
+	$(BIN)/python docs/benchmarks/security.py
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
