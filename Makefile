@@ -29,6 +29,7 @@ bench: .venv/ready
 	$(BIN)/python docs/benchmarks/opf.py
 	$(BIN)/python docs/benchmarks/proxy.py
 	$(BIN)/python docs/benchmarks/security.py
+	$(BIN)/python docs/benchmarks/commands.py
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -150,7 +150,7 @@ class _Island:
 
     def newton(self):
         x = self.start
-        for _ in range(40):
+        for number in range(50):
             if (error := abs(r := self.residual(x)).max()) < 1e-8:
                 return (
                     self.voltages(x)
@@ -163,7 +163,8 @@ class _Island:
                 step = self.factors(self.blocks(x)).solve(r)
             except RuntimeError:
                 break
-            x = x - step * min(1, 0.1 / max(abs(step[self.n :]).max(), 1e-12))
+            # Full steps can cycle through the reactive limits.
+            x = x - step * min(1 if number < 10 else 0.7, 0.1 / max(abs(step[self.n :]).max(), 1e-12))
         return "not_converged"
 
     def base_factors(self):

@@ -60,6 +60,10 @@ class Network:
         connected = branches["from_bus"].isin(self.buses.index) & branches["to_bus"].isin(self.buses.index)
         self.branches = branches = branches[(branches["status"] != 0) & connected]
         self.generator_buses = place(self.generators["bus"])
+        p_min, p_max, q_min, q_max = self.generators[["Pmin", "Pmax", "Qmin", "Qmax"]].to_numpy().T
+        #: As in MATPOWER, dispatchable loads keep their power factors: their places, and their Q / P.
+        self.tied = np.flatnonzero((p_min < 0) & (p_max == 0) & ((q_min == 0) != (q_max == 0)))
+        self.tied_ratios = (q_min[self.tied] + q_max[self.tied]) / p_min[self.tied]
         #: From and to, by branch.
         self.ends = np.array([place(branches["from_bus"]), place(branches["to_bus"])])
 

@@ -74,6 +74,7 @@ class OPF:
         ):
             units[place].append(unit)
         magnitudes, angles = (values.tolist() for values in calm_voltages(network))
+        ratios = dict(zip(network.generators.index[network.tied], network.tied_ratios.tolist(), strict=True))
         bus: Any
         for place, (node, bus) in enumerate(zip(self._nodes, network.buses.itertuples(), strict=True)):
             node.magnitude = pyo.Var(bounds=(bus.Vmin, bus.Vmax), initialize=magnitudes[place])
@@ -83,9 +84,9 @@ class OPF:
             node.real_load = pyo.Param(mutable=True, within=pyo.Reals, initialize=bus.Pd / base)
             node.reactive_load = pyo.Param(mutable=True, within=pyo.Reals, initialize=bus.Qd / base)
             if units[place]:
-                self._add_generators(node, units[place])
+                self._add_generators(node, units[place], ratios)
 
-    def _add_generators(self, node: Any, units: list[Any]) -> None:
+    def _add_generators(self, node: Any, units: list[Any], ratios: dict[int, float]) -> None:
         case, base = self.case, self.case.base_mva
         bounds = {(unit.Index, "P"): (unit.Pmin / base, unit.Pmax / base) for unit in units}
         bounds |= {(unit.Index, "Q"): (unit.Qmin / base, unit.Qmax / base) for unit in units}
@@ -114,12 +115,9 @@ class OPF:
         for unit in units:
             for kind, costs in ("P", case.costs), ("Q", case.reactive_costs):
                 total += priced(costs[unit.Index - 1], base * node.output[unit.Index, kind]) if costs else 0
-            # As in MATPOWER, a dispatchable load keeps its power factor.
-            if unit.Pmin < 0 == unit.Pmax and (unit.Qmin == 0) != (unit.Qmax == 0):
+            if unit.Index in ratios:
                 rows.append(
-                    node.output[unit.Index, "Q"]
-                    - (unit.Qmin + unit.Qmax) / unit.Pmin * node.output[unit.Index, "P"]
-                    == 0
+                    node.output[unit.Index, "Q"] - ratios[unit.Index] * node.output[unit.Index, "P"] == 0
                 )
         node.cost = pyo.Objective(expr=total)
         if rows:

@@ -51,10 +51,7 @@ class Problem:
         # A lower limit is an upper one on the opposite difference.
         self._angle_ends = network.ends[[1 - side, side], branches]
         self._angle_limits = tensor(network.angle_limits[side, branches] * (2 * side - 1))
-        p_min, p_max, q_min, q_max = units[["Pmin", "Pmax", "Qmin", "Qmax"]].to_numpy().T
-        # As in MATPOWER, a dispatchable load keeps its power factor.
-        self._tied = np.flatnonzero((p_min < 0) & (p_max == 0) & ((q_min == 0) != (q_max == 0)))
-        self._ratios = tensor((q_min + q_max)[self._tied] / p_min[self._tied])
+        self._tied, self._ratios = network.tied, tensor(network.tied_ratios)
 
         costs = [
             given[number - 1]
