@@ -99,11 +99,15 @@ def is_number(cell: str) -> bool:
 
 
 def numbers(
-    columns: Sequence[Sequence[str]], names: Sequence[str], lines: Sequence[int], empty: Collection[str] = ()
+    columns: Sequence[Sequence[str]],
+    names: Sequence[str],
+    lines: Sequence[int],
+    separator: str,
+    empty: Collection[str] = (),
 ) -> Floats:
     """By (line, column), with NaN for the words in `empty`.
 
-    A column whose decimal mark is unclear, as in 1,234, takes that of the others.
+    An unclear decimal mark, as in 1,234, or 1.234 between semicolons, follows the other columns.
     """
 
     def refuse(place: int, cell: str, cause: str) -> ModelError:
@@ -120,8 +124,9 @@ def numbers(
             misfits = ([cell for cell in cells if not form.fullmatch(cell)] for form in _NUMBER.values())
             raise refuse(place, min(misfits, key=len)[0], "is not a number like the others")
         if len(fits) > 1 and len(certain) != 1:
-            for cell in (cell for cell in cells if "," in cell):
-                raise refuse(place, cell, "may have a decimal comma or a thousands separator")
+            for cell in (cell for cell in cells if "," in cell or ("." in cell and separator == ";")):
+                mark = "comma" if "," in cell else "point"
+                raise refuse(place, cell, f"may have a decimal {mark} or a thousands separator")
         mark = next(iter(certain)) if len(fits) > 1 and len(certain) == 1 else fits[0]
         plain = "\n".join(cells).translate(str.maketrans(mark, ".", " '’" + ".,".replace(mark, "")))
         values = dict(zip(cells, map(float, plain.split()), strict=True))

@@ -39,13 +39,13 @@ def read_series(
     clock = None if zone is None else time_zone(zone)
     spellings = {name: [_key(word) for word in (*others, name)] for name, others in columns.items()}
     with lines_of(path, LIMITS) as lines:
-        header, cells = _table(lines, spellings)
+        header, cells, separator = _table(lines, spellings)
         places = _named_places(header, spellings, optional) if header else {}
         stamps, last = stamps_of(cells.drop(columns=list(places.values())), header)
         if not header:
             places = _ordered_places(range(last + 1, cells.shape[1]), columns, optional)
         texts = [cells[place].tolist() for place in places.values()]
-        values = numbers(texts, list(places), cells.index.tolist(), EMPTY)
+        values = numbers(texts, list(places), cells.index.tolist(), separator, EMPTY)
         return pd.DataFrame(values, in_zone(stamps, clock), list(places)).groupby(level=0).mean()
 
 
@@ -59,8 +59,8 @@ def _is_data(row: Sequence[str]) -> bool:
     return any(kinds) and sum(kind or is_number(cell) for kind, cell in zip(kinds, row, strict=True)) > 1
 
 
-def _table(lines: list[str], spellings: Mapping[str, Sequence[str]]) -> tuple[list[str], pd.DataFrame]:
-    """The header, which is empty if there is none, and the cells below it by line number."""
+def _table(lines: list[str], spellings: Mapping[str, Sequence[str]]) -> tuple[list[str], pd.DataFrame, str]:
+    """The header, which is empty if there is none, the cells below it by line number, and their separator."""
     samples = {
         mark: list(islice(rows_of(lines[: 5 * SAMPLE_ROWS], mark, LIMITS), SAMPLE_ROWS)) for mark in "\t;|, "
     }
@@ -105,7 +105,7 @@ def _table(lines: list[str], spellings: Mapping[str, Sequence[str]]) -> tuple[li
                 "Keep empty cells, and quote those that hold the separator"
             )
     padded = [(row + [""] * width)[:width] for row in rows.values()]
-    return header, pd.DataFrame(padded, index=list(rows), dtype=object)
+    return header, pd.DataFrame(padded, index=list(rows), dtype=object), separator
 
 
 def _drop_footer(rows: dict[int, list[str]]) -> None:

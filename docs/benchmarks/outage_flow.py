@@ -27,6 +27,9 @@ class OutageFlow:
             (bus[p] + 1j * bus[q]).to_numpy() / base for p, q in (("Pd", "Qd"), ("Gs", "Bs"))
         )
         self.limits = unit[["Pmin", "Pmax", "Qmin", "Qmax"]].to_numpy().T / base
+        # A dispatchable load keeps its power factor.
+        fixed = (self.limits[0] < 0) & (self.limits[1] == 0) & ((self.limits[2:] == 0).sum(axis=0) == 1)
+        self.limits[2:, fixed] = generators.Qg.to_numpy()[fixed] / base
         self.most = loading * np.where(line.rateA == 0, np.inf, line.rateA) / base
         self.low, self.high = bus.Vmin.to_numpy() - margin, bus.Vmax.to_numpy() + margin
         self.real, self.Vm, self.Va = (

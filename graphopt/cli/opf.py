@@ -5,7 +5,7 @@ from pathlib import Path
 from ..graph import Progress
 from ..power import OPF, OPFResult
 from ..solvers import IpoptSolver, SchurSolver
-from .output import check_writable, console
+from .output import check_writable, progress
 from .tables import MOST_ROWS, deliver
 
 
@@ -13,12 +13,10 @@ def run(file: Path, solver: str, out: Path | None, as_json: bool) -> None:
     problem = OPF(file)
     if out is not None:
         check_writable(out)
-    with console(stderr=True).status("Compiling") as status:
+    with progress("Compiling") as say:
 
         def show(now: Progress) -> None:
-            status.update(
-                f"Iteration {now.iteration}: {now.objective:,.2f} $/h, violation {now.violation:.1e}"
-            )
+            say(f"Iteration {now.iteration}: {now.objective:,.2f} $/h, violation {now.violation:.1e}")
 
         result = problem.solve(IpoptSolver() if solver == "ipopt" else SchurSolver(), callback=show)
     figures = {

@@ -4,8 +4,9 @@ import json
 import math
 import sys
 import tempfile
-from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager, ExitStack, redirect_stdout
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,23 @@ def console(stderr: bool = False) -> Console:
     """It is silent on all ranks but the first."""
     quiet = Communicator.world().rank > 0
     return Console(stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+@contextmanager
+def progress(first: str, seconds_apart: float = 5.0) -> Iterator[Callable[[str], None]]:
+    """A terminal shows the latest line. A log gets one every so many seconds."""
+    log, printed = console(stderr=True), -math.inf
+    with log.status(first) as status:
+
+        def show(line: str) -> None:
+            nonlocal printed
+            if log.is_terminal:
+                status.update(line)
+            elif time.monotonic() - printed >= seconds_apart:
+                printed = time.monotonic()
+                log.print(line)
+
+        yield show
 
 
 def stdout_kept_for(as_json: bool) -> AbstractContextManager[Any]:

@@ -13,7 +13,7 @@ from ..errors import ModelError
 from ..power import read_case
 from ..power.network import Network
 from ..solvers import interrupts
-from .output import check_writable, console, print_json, save
+from .output import check_writable, console, print_json, progress, save
 from .tables import MOST_ROWS, deliver
 
 try:
@@ -22,8 +22,6 @@ except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     raise ModelError('A proxy needs PyTorch: pip install "graphopt[layers]"') from None
-
-_SECONDS_BETWEEN_LINES = 5.0
 
 
 def train(
@@ -41,28 +39,25 @@ def train(
             proxy.read_loads(loads, network)[:2], axis=1
         )
         count = min(checks, both.shape[1] // 5)
+        if checks and not count:
+            log.print("With fewer than 5 scenarios, none is held out to check the proxy")
         known, unseen = (both[0, count:], both[1, count:]), (both[0, :count], both[1, :count])
     path = (out or Path("runs", case.name)) / "proxy.json"
     check_writable(path.parent)
     log.print(f"Training a proxy for {case}. Ctrl-C keeps it as it stands")
-    latest, printed = proxy.TrainingProgress(0, 0.0, 0.0, math.nan, math.nan), -math.inf
+    latest = proxy.TrainingProgress(0, 0.0, 0.0, math.nan, math.nan)
     stop = interrupts.Interrupt()
-    with log.status("Solving for the mean loads") as status, ExitStack() as stack:
+    with progress("Solving for the mean loads") as say, ExitStack() as stack:
 
         def show(now: proxy.TrainingProgress) -> bool:
-            nonlocal latest, printed, stop
+            nonlocal latest, stop
             if (latest := now).step == 1:
                 # Until now there was nothing to keep.
                 stop = stack.enter_context(interrupts.deferred())
-            line = (
+            say(
                 f"{now.seconds:5.0f} s  {now.share:4.0%} done  step {now.step}  "
                 f"{now.feasible:.0%} of the loads served, at {now.cost:,.0f} $/h"
             )
-            if log.is_terminal:
-                status.update(line)
-            elif now.seconds - printed >= _SECONDS_BETWEEN_LINES:
-                printed = now.seconds
-                log.print(line)
             return stop.pending
 
         trained = proxy.train(case, known, callback=show, **drawing, **options)
@@ -84,7 +79,7 @@ def train(
             )
         if found and math.isfinite(found.mean_gap):
             console().print(
-                f"They cost {found.mean_gap:.3%} above the optimum, and {found.worst_gap:.3%} at worst"
+                f"They cost {found.mean_gap:z.3%} above the optimum, and {found.worst_gap:z.3%} at worst"
             )
         console().print(f"Saved {path}")
     return found is None or found.feasible > 0
@@ -94,15 +89,15 @@ def predict(
     case: Path, file: Path, loads: Path | None, repair: bool, device: str, out: Path | None, as_json: bool
 ) -> bool:
     """Whether every scenario has a feasible dispatch."""
-    trained = proxy.Proxy.load(file / "proxy.json" if file.is_dir() else file, case, device)
+    trained = proxy.Proxy.load(file, case, device)
     network = trained.network
     own = network.buses["Pd"].to_numpy(), network.buses["Qd"].to_numpy(), ["1"]
     Pd, Qd, names = own if loads is None else proxy.read_loads(loads, network)
     if out is not None:
         check_writable(out)
-    with console(stderr=True).status(f"Predicting for {len(names)} scenarios") as status:
+    with progress(f"Predicting for {len(names)} scenarios") as say:
         found = trained.predict(
-            Pd, Qd, repair, callback=lambda done, count: status.update(f"Repairing {done + 1} of {count}")
+            Pd, Qd, repair, callback=lambda done, count: say(f"Repairing {done + 1} of {count}")
         )
     tables, passed = found.tables(names), bool(found.is_feasible.all())
     figures = {"status": "feasible" if passed else "not_feasible", "counts": Counter(found.status)}

@@ -1,6 +1,5 @@
 """`graphopt train`."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,7 @@ from ..errors import CheckpointError
 from ..solvers import Status
 from ..solvers.comm import Communicator
 from . import findings
-from .output import check_writable, console, print_json, save, stdout_kept_for
+from .output import check_writable, console, print_json, progress, save, stdout_kept_for
 from .problems import load_problem
 
 _FILES = {"controller": "controller.json", "plot": "trajectories.png", "report": "report.html"}
@@ -114,25 +113,19 @@ def _saved(result: TrainingResult, name: str, paths: dict[str, Path]) -> Report:
 
 @contextmanager
 def _progress(log: Console, checkpoint: Path) -> Iterator[Callable[[TrainingProgress], None]]:
-    """One line that a terminal updates in place, and that a log gets now and then."""
-    printed = -math.inf
-    with log.status("Building the model") as status:
+    is_first = True
+    with progress("Building the model", _SECONDS_BETWEEN_LINES) as say:
 
         def show(now: TrainingProgress) -> None:
-            nonlocal printed
-            if printed == -math.inf and now.iteration:
+            nonlocal is_first
+            if is_first and now.iteration:
                 log.print(f"Going on from {checkpoint}. --no-resume starts anew")
+            is_first = False
             stage = f"round {now.round:<3}" if now.round else f"attempt {now.attempt}"
-            line = (
+            say(
                 f"{now.seconds:6.1f} s  iteration {now.iteration:4}  {stage}  {now.phase:9}  "
                 f"cost {now.cost:<10.6g}  violation {now.violation:.2g}"
             )
-            if log.is_terminal:
-                printed = now.seconds
-                status.update(line)
-            elif now.seconds - printed >= _SECONDS_BETWEEN_LINES:
-                printed = now.seconds
-                log.print(line)
 
         yield show
 

@@ -8,6 +8,7 @@ import pyomo.environ as pyo
 
 from ..compile.contents import Holder
 from ..compile.read import kind_of, relation_of
+from ..compile.sums import sums_of
 from .components import attach
 from .scenarios import Scenarios
 
@@ -174,6 +175,8 @@ class Parts:
             return f"{kind_of(item)} {item.name} of node {self.name_of(place)}"
         if item.ctype is pyo.Objective:
             return "objective of the graph" if item is self.objective else f"objective {item.name}"
+        if sums_of(item):
+            return f"link {item.name}"
         relation = str(relation_of(item))
         shown = relation if len(relation) <= 120 else relation[:117] + "..."
         return f"{'constraint' if self._is_on_a_node(item) else 'link'} {item.name} ({shown})"

@@ -6,7 +6,9 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyomo.environ as pyo
+from pyomo.common.errors import PyomoException
 from pyomo.core.base.param import ParamData
 from pyomo.core.base.var import VarData
 from pyomo.core.expr.numeric_expr import NumericValue
@@ -29,6 +31,9 @@ def link_sums(
     least, most = (_side(name, given, numbers) for given in (lower, upper))
     if equals is not None:
         least = most = _side(name, equals, numbers)
+    for key, low, high in zip(numbers, least, most, strict=True):
+        if low is high is None or (isinstance(low, Real) and isinstance(high, Real) and high < low):
+            raise ModelError(f"The link {name}[{key}] cannot have the bounds {low} and {high}")
     sums = Sums(summands, list(zip(least, most, strict=True)))
     component = attach(parts.root, name, SumLinks(pyo.Any))
     links = {key: component.add(key, (sums, number)) for key, number in numbers.items()}
@@ -43,6 +48,10 @@ def _summand(parts: Parts, term_name: str, term: Any, numbers: dict[Any, int]) -
     if not isinstance(term, tuple | list) or len(term) < 2 or not callable(term[1]):
         raise ModelError(f"{term_name} must be (keys, formula, column, ...)")
     keys, *columns = (_listed(term_name, given) for given in (term[0], *term[2:]))
+    keys = [tuple(key) if isinstance(key, list) else key for key in keys]
+    for given in (given for given in term[2:] if _is_keyed(given)):
+        if (own := list(given.keys())) != keys and len(own) == len(keys) and set(own) == set(keys):
+            raise ModelError(f"{term_name} has a column with its keys in another order. Give it as a list")
     if any(len(column) != len(keys) for column in columns):
         lengths = ", ".join(str(len(column)) for column in columns)
         raise ModelError(f"{term_name} has {len(keys)} keys, and columns of the lengths {lengths}")
@@ -52,13 +61,20 @@ def _summand(parts: Parts, term_name: str, term: Any, numbers: dict[Any, int]) -
         if all(issubclass(cls, VarData) for cls in classes):
             placeholders.append(pyo.Var())
         elif all(issubclass(cls, Real | ParamData) for cls in classes):
-            placeholders.append(pyo.Param(mutable=True, within=pyo.Reals, initialize=1.0))
+            placeholders.append(pyo.Param(mutable=True))
         else:
             raise ModelError(
                 f"{term_name} needs only variables in its column {place}, or only numbers and parameters"
             )
         placeholders[-1].construct()
-    if not isinstance(formula := term[1](*placeholders), Real | NumericValue):
+    try:
+        formula = term[1](*placeholders)
+    except (TypeError, ValueError, PyomoException) as error:
+        raise ModelError(
+            f"{term_name} failed on placeholders for its {len(columns)} columns. They have no values, "
+            f"so work out in a column what Pyomo cannot express. {error}"
+        ) from error
+    if not isinstance(formula, Real | NumericValue):
         raise ModelError(f"{term_name} must give an expression, not {type(formula).__name__}")
     given, read = dict(zip(map(id, placeholders), columns, strict=True)), list(variables_in(formula))
     varying = [given[id(variable)] for variable in read if id(variable) in given]
@@ -68,17 +84,22 @@ def _summand(parts: Parts, term_name: str, term: Any, numbers: dict[Any, int]) -
     return Summand(formula, placeholders, columns, rows, varying, shared)
 
 
+def _is_keyed(given: Any) -> bool:
+    return isinstance(given, Mapping | pd.Series | pyo.Var | pyo.Param)
+
+
 def _listed(term_name: str, given: Any) -> list[Any]:
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise ModelError(f"{term_name} needs sequences for its keys and columns, not {type(given).__name__}")
     # Iterating over these would give their indices.
     if isinstance(given, Mapping | pyo.Var | pyo.Param):
         return list(given.values())
-    return list(given.tolist() if hasattr(type(given), "tolist") else given)
+    return list(given.tolist() if isinstance(given, np.ndarray | pd.Series | pd.Index) else given)
 
 
 def _side(name: str, given: Any, keys: Mapping[Any, int]) -> list[Any]:
     """A bound for each key."""
+    given = given.to_dict() if isinstance(given, pd.Series) else given
     if isinstance(given, Mapping) or (isinstance(given, pyo.Param) and given.is_indexed()):
         for key in (key for key in keys if key not in given):
             raise ModelError(f"The links {name} have no bound for the key {key!r}")

@@ -27,7 +27,7 @@ class DC3Layer(ImplicitLayer):
 
     Args:
         equalities, inequalities: Each takes y and x with the batch on their first axes, and returns the
-            shape (batch, rows). Row i may depend on no other row of y or x.
+            shape (batch, rows). Row i may depend on no other row of y or x. There may be no inequalities.
         partial: The places in y of the variables that the network gives.
         start: The y from which Newton's method starts.
         on_failure: As for every layer: "raise" or "mask".
@@ -41,12 +41,12 @@ class DC3Layer(ImplicitLayer):
     def __init__(
         self,
         equalities: Function,
-        inequalities: Function,
+        inequalities: Function | None,
         partial: Sequence[int] | ArrayLike,
         start: ArrayLike,
         on_failure: OnFailure = "raise",
         *,
-        bounds: tuple[ArrayLike, ArrayLike] = (-np.inf, np.inf),
+        bounds: tuple[ArrayLike | None, ArrayLike | None] = (None, None),
         scale: ArrayLike = 1.0,
         steps: int = 10,
         tol: float | None = None,
@@ -59,7 +59,10 @@ class DC3Layer(ImplicitLayer):
         places = self.partial.tolist() if self.partial.ndim == 1 and self.partial.dtype.kind in "iu" else []
         if not 0 < len(places) == len(set(places) & set(range(len(start)))):
             raise ModelError(f"partial must list different places in y, from 0 to {len(start) - 1}")
-        lower, upper = (_vector("Each of the bounds", side, len(start)) for side in bounds)
+        lower, upper = (
+            _vector("Each of the bounds", absent if side is None else side, len(start))
+            for side, absent in zip(bounds, (-np.inf, np.inf), strict=True)
+        )
         self.scale = _vector("scale", scale, len(places))
         if not (lower <= upper).all() or (lower == upper)[places].any():
             raise ModelError("No lower bound may be above its upper one, nor equal to it in `partial`")
@@ -69,6 +72,7 @@ class DC3Layer(ImplicitLayer):
         self._box = np.array([lower[places], upper[places]])
         side, bounded = np.nonzero(np.isfinite(sides) & (lower < upper))
         given = np.append(places, np.flatnonzero(lower == upper))
+        inequalities = inequalities or _none
         self._system = System(
             equalities, inequalities, given, len(places), bounded, 2.0 * side - 1, sides[side, bounded]
         )
@@ -91,7 +95,8 @@ class DC3Layer(ImplicitLayer):
         The first correction goes to the point nearest z that meets the inequalities, as they are linearised
         where z is clipped to its bounds. Each later one is the shortest step that meets them again.
         """
-        y, limits = self._completed(clipped := self._clipped(z, x), x, start)
+        z, x = self._checked(z, x)
+        y, limits = self._completed(clipped := self._clipped(z), x, start)
         assert self._completion is not None
         entries, tol = (self.solved & ~self.feasible).nonzero()[:, 0], self._tolerance(z)
         limits, aims = limits[entries], (z - clipped)[entries]
@@ -119,7 +124,8 @@ class DC3Layer(ImplicitLayer):
 
     def complete(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> Tensor:
         """With z clipped to its bounds, and no other correction."""
-        return self._completed(self._clipped(z, x), x, start)[0]
+        z, x = self._checked(z, x)
+        return self._completed(self._clipped(z), x, start)[0]
 
     def loss(self, objective: Function, z: Tensor, x: Tensor, weight: float = 1.0) -> Tensor:
         """For each entry: the objective after one correction, plus `weight` times half that one's square.
@@ -128,9 +134,10 @@ class DC3Layer(ImplicitLayer):
         lies beyond the limits that bind, by 1 / `weight` of the objective's slope, and is corrected onto
         the optimum. A masked entry is drawn towards `start`.
         """
+        z, x = self._checked(z, x)
         start = z.new_tensor(self._start)
         with torch.no_grad():
-            y, limits = self._completed(targets := self._clipped(z, x), x)
+            y, limits = self._completed(targets := self._clipped(z), x)
             assert self._completion is not None
             if len(entries := (self.solved & ~self.feasible).nonzero()[:, 0]):
                 tangent, limits = self._completion.tangent(y[entries], x[entries]), limits[entries]
@@ -147,12 +154,17 @@ class DC3Layer(ImplicitLayer):
             raise ModelError(f"objective must return one number for each entry, not {tuple(costs.shape)}")
         return z.new_zeros(len(z)).masked_scatter(solved, costs) + weight / 2 * distances
 
-    def _clipped(self, z: Tensor, x: Tensor) -> Tensor:
+    def _checked(self, z: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """In the wider of their types."""
         if z.ndim != 2 or z.shape[1] != len(self.partial) or not len(z) or x.shape[:1] != z.shape[:1]:
             raise ModelError(
                 f"z must have the shape (batch, {len(self.partial)}), and x the same batch, "
                 f"not {tuple(z.shape)} and {tuple(x.shape)}"
             )
+        kind = torch.promote_types(z.dtype, x.dtype)
+        return z.to(kind), x.to(kind)
+
+    def _clipped(self, z: Tensor) -> Tensor:
         return z.clamp(*z.new_tensor(self._box))
 
     def _tolerance(self, like: Tensor) -> float:
@@ -165,7 +177,7 @@ class DC3Layer(ImplicitLayer):
     def _completed(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """y, and the values of its limits."""
         shared = z.new_tensor(self._start).expand(len(z), -1)
-        if (start := shared if start is None else start.detach()).shape != shared.shape:
+        if (start := shared if start is None else start.detach().to(z)).shape != shared.shape:
             raise ModelError(f"start must have the shape {tuple(shared.shape)}, not {tuple(start.shape)}")
         if self._completion is None:
             self._completion = self._prepared(shared[:1], x[:1].detach())
@@ -228,6 +240,10 @@ class _Projection(QuadraticLayer):
         identity = torch.eye(n, dtype=aims.dtype, device=aims.device)[None]
         arguments = [identity, -aims, rows, bounds, aims.new_empty(1, 0, n), aims.new_empty(1, 0)]
         return self._settled(*implicit(solve, arguments, len(aims), aims.dtype), True)[0]
+
+
+def _none(y: Tensor, _: Tensor) -> Tensor:
+    return y[:, :0]
 
 
 def _vector(name: str, given: Any, length: int) -> Any:

@@ -32,6 +32,11 @@ class Cost(NamedTuple):
     #: Slopes and intercepts.
     lines: tuple[tuple[float, float], ...] = ()
 
+    def at(self, power: float) -> float:
+        if self.lines:
+            return max(slope * power + intercept for slope, intercept in self.lines)
+        return float(np.polyval(self.coefficients, power))
+
 
 @dataclass(frozen=True, eq=False)
 class Case:

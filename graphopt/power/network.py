@@ -3,9 +3,11 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from ..errors import ModelError
 from .case import ISOLATED, REFERENCE, Case
 
 
@@ -64,6 +66,10 @@ class Network:
         #: As in MATPOWER, dispatchable loads keep their power factors: their places, and their Q / P.
         self.tied = np.flatnonzero((p_min < 0) & (p_max == 0) & ((q_min == 0) != (q_max == 0)))
         self.tied_ratios = (q_min[self.tied] + q_max[self.tied]) / p_min[self.tied]
+        #: The most real power that the loads can take, dispatchable ones included.
+        self.demand = (
+            float(self.buses["Pd"].abs().sum() - p_min[(p_min < 0) & (p_min > -np.inf)].sum()) / case.base_mva
+        )
         #: From and to, by branch.
         self.ends = np.array([place(branches["from_bus"]), place(branches["to_bus"])])
 
@@ -90,3 +96,15 @@ class Network:
         self.is_reference = (self.buses["type"] == REFERENCE).to_numpy().copy()
         firsts = np.unique(self.islands, return_index=True)[1]
         self.is_reference[firsts[np.bincount(self.islands, self.is_reference) == 0]] = True
+
+
+def in_order(name: str, given: Any, index: "pd.Index[int]") -> Any:
+    """A pandas object whose last axis is labelled by ids follows those, and anything else its positions."""
+    if not isinstance(given, pd.Series | pd.DataFrame):
+        return given
+    labels = given.axes[-1]
+    if labels.dtype.kind not in "iuf" or labels.equals(pd.RangeIndex(len(labels))):
+        return given
+    if labels.has_duplicates or not index.isin(labels).all():
+        raise ModelError(f"{name} is labelled by numbers, but not once by each id in service. Pass an array")
+    return given.to_numpy()[..., labels.get_indexer(index)]

@@ -15,7 +15,7 @@ from ..errors import ModelError
 from ..graph import ModelGraph, Solution
 from ..solvers.arrays import Floats
 from .case import Case, Cost, read_case
-from .network import End, Network
+from .network import End, Network, in_order
 from .results import OPFResult
 from .start import calm_voltages
 
@@ -47,9 +47,9 @@ class OPF:
             self._add_links()
 
     def set_loads(self, Pd: ArrayLike, Qd: ArrayLike) -> None:
-        """In MW and MVAr, in the order of the network's buses."""
+        """In MW and MVAr, in the order of the network's buses or as a Series by bus."""
         loads = [
-            _numbers(name, given, len(self._nodes)) / self.case.base_mva
+            _numbers(name, given, self.network.buses.index) / self.case.base_mva
             for name, given in (("Pd", Pd), ("Qd", Qd))
         ]
         for node, real, reactive in zip(self._nodes, *(row.tolist() for row in loads), strict=True):
@@ -57,9 +57,9 @@ class OPF:
 
     def start_from(self, Vm: ArrayLike, Va: ArrayLike, Pg: ArrayLike, Qg: ArrayLike) -> None:
         """In the units and the order of a result's tables."""
-        base, n_buses, n_units = self.case.base_mva, len(self._nodes), len(self.real_outputs)
-        magnitudes, angles = _numbers("Vm", Vm, n_buses), np.radians(_numbers("Va", Va, n_buses))
-        outputs = np.append(_numbers("Pg", Pg, n_units), _numbers("Qg", Qg, n_units)) / base
+        base, buses, units = self.case.base_mva, self.network.buses.index, self.network.generators.index
+        magnitudes, angles = _numbers("Vm", Vm, buses), np.radians(_numbers("Va", Va, buses))
+        outputs = np.append(_numbers("Pg", Pg, units), _numbers("Qg", Qg, units)) / base
         variables = self.magnitudes + self.angles + self.real_outputs + self.reactive_outputs
         values = np.concatenate([magnitudes, angles, outputs])
         for variable, value in zip(variables, values.tolist(), strict=True):
@@ -201,7 +201,9 @@ def _apparent_square(*arguments: Any) -> Any:
     return P**2 + Q**2
 
 
-def _numbers(name: str, given: ArrayLike, count: int) -> Floats:
-    if (found := np.asarray(given, float)).shape != (count,) or not np.isfinite(found).all():
-        raise ModelError(f"{name} must be {count} finite numbers")
+def _numbers(name: str, given: ArrayLike, index: Any) -> Floats:
+    if (found := np.asarray(in_order(name, given, index), float)).shape != index.shape or not np.isfinite(
+        found
+    ).all():
+        raise ModelError(f"{name} must be {len(index)} finite numbers")
     return found

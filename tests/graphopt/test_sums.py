@@ -149,6 +149,10 @@ def test_bad_input_leaves_the_graph_as_it_was():
         ("not a variable on a node", ([0, 1], lambda head: head * stranger, heads), {"upper": 1}),
         ("no bound for the key 1", ([0, 1], abs, heads), {"upper": {0: 1}}),
         ("the key 2, but no term", ([0, 1], abs, heads), {"equals": {0: 1, 1: 1, 2: 1}}),
+        ("They have no values", ([0, 1], lambda x, w: x * pyo.value(w), heads, [2, 3]), {"upper": 1}),
+        ("another order", ([0, 1], lambda x, w: x * w, heads, {1: 2, 0: 3}), {"upper": 1}),
+        ("bounds 2 and 1", ([0, 1], abs, heads), {"lower": 2, "upper": 1}),
+        ("bounds None and None", ([0, 1], abs, heads), {"equals": {0: 1, 1: None}}),
         ("must be a number", ([0, 1], abs, heads), {"lower": heads[0]}),
     ):
         with pytest.raises(ModelError, match=cause):

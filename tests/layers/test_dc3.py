@@ -188,3 +188,9 @@ def test_shapes_are_checked():
         surface()(tensor(Z), tensor(X[:2]))
     with pytest.raises(ModelError, match="one number for each entry"):
         surface().loss(lambda y, x: y.sum(), tensor(Z), tensor(X))
+
+
+def test_mixed_types_and_absent_limits():
+    layer = DC3Layer(lambda y, x: y.sum(dim=1, keepdim=True) - x, None, [0], [0.5, 0.5], bounds=(0, None))
+    y = layer(torch.tensor([[0.25], [3.0]], dtype=torch.float32), torch.ones(2, 1, dtype=torch.float64))
+    assert y.dtype == torch.float64 and y.flatten().tolist() == pytest.approx([0.25, 0.75, 1, 0], abs=1e-6)

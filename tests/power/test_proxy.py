@@ -244,6 +244,7 @@ def read(tmp_path_factory):
         "30;1500,0;300;a\r\n;;;\r\n30;1.200.000;240000;b\r\n",
         ",scenario,bus,load_MW\n0,a,30.0,1.5\n1,b,30.0,1.2e3\nTotal,,,1201.5\n",
         'name,Qd_30,Pd_30,Pd_1\na,0.3,1.5,10\nb,240,"1,200",10\n',
+        "t,Pd_30,scaling\na,1.5,1\nb,1200,1.0\nAverage,600.75,1\n",
         "hour\tBus 30 P (p.u.)\n# a note\na\t0.015\nb\t12\n",
         "scenario  bus  Pd (MW)\na   30   1.5\nb   30   1200\n",
     ],
@@ -271,6 +272,11 @@ def test_loads_as_people_save_them(read, text, encoding):
         ("Pd_1,Pdd_2\n1,5\n", "'Pdd_2' is not a load's heading"),
         ("scenario,bus,Pd\nam,1,5\nAM,2,5\n", "'am' has no row for bus 2"),
         ("hour,bus,Pd\n1,1,5\n,2,5\n", "line 3 has no hour"),
+        ("day,bus,Pd\n1,1,5\n2,2,5\n", "'1' has no row for bus 2"),
+        ("bus,Pd,cos phi\n1,5,0.8\n", "'cos phi' is not read"),
+        ("bus,Pd,scaling,in_service\n1,5,1.0,False\n", "'in_service' is not read"),
+        ("Loads in kW\nbus,Pd\n1,5\n", "title speaks of kW"),
+        ("bus;Pd (kW)\n1;80.000\n", "decimal point or a thousands"),
     ],
 )
 def test_unclear_loads_are_refused(read, text, message):
@@ -309,6 +315,17 @@ def test_commands(file, proxy, tmp_path):
     assert run("predict", file, tmp_path, loads, "--no-repair", "--json")[1]["counts"]["violated"] == 1
     code, found = run("predict", file, loads, "--json")
     assert code == 2 and "not valid JSON" in found["error"]
+
+
+def test_loads_that_are_labelled_by_bus_follow_their_labels(file, proxy):
+    loads = proxy.network.buses[["Pd", "Qd"]]
+    shuffled, opf = loads.sort_values("Pd"), OPF(file)
+    assert proxy.predict(shuffled["Pd"], shuffled[["Qd"]].T).cost == proxy.predict(*loads.to_numpy().T).cost
+    objective = opf.solve().objective
+    opf.set_loads(shuffled["Pd"], shuffled["Qd"])
+    assert opf.solve().objective == pytest.approx(objective)
+    with pytest.raises(ModelError, match="labelled by numbers"):
+        opf.set_loads(loads["Pd"].rename(lambda bus: bus + 1), loads["Qd"])
 
 
 def test_a_scenarios_name_stays_text_in_a_spreadsheet(file, proxy, tmp_path):

@@ -25,6 +25,7 @@ from graphopt.power.security.defence import Defence
 from graphopt.power.security.flow import PowerFlow, grid_of
 from graphopt.power.security.outages import outages_of
 from graphopt.power.security.rule import Outcome
+from graphopt.power.security.search import Search
 from graphopt.solvers import IpoptSolver
 
 PEER = runpy.run_path(str(Path(__file__).parents[2] / "docs/benchmarks/outage_flow.py"))
@@ -224,12 +225,60 @@ def test_a_collapse_is_never_safe(saved):
     assert result.counts["not_converged"][1] == 1
 
 
+def two_buses(reactance, rating, load, second, costs):
+    """Two lines from two cheap generators to a bus with a `second` one: its Qmax, Qmin, Pmax and Pmin."""
+    bus = [[number, 4 - number, 0, 0, 0, 0, 1, 1, 0, 230, 1, 1.05, 0.95] for number in (1, 2)]
+    bus[1][2] = load
+    return {
+        "bus": np.array(bus),
+        "gen": np.array(
+            [*[[1, 0, 0, 100, -100, 1, 100, 1, 400, 0]] * 2, [2, 0, 0, *second[:2], 1, 100, 1, *second[2:]]]
+        ),
+        "branch": np.array([[1, 2, 0.01, reactance, 0, rating, 0, 0, 0, 0, 1]] * 2),
+        "gencost": np.array([[2, 0, 0, 2, cost, 0] for cost in costs]),
+    }
+
+
+def test_a_dispatchable_load_keeps_its_power_factor_after_an_outage(saved):
+    result = SCOPF(saved(two_buses(0.42, 0, 0, (0, -30, 0, -60), (10, 11, 50)))).solve()
+    assert result.status == "secure" and result.counts["plain_violating"][1] == 2
+    # The voltage at the end of one line.
+    S, Z, V = -complex(*result.generators.loc[3, ["Pg", "Qg"]]) / 100, 0.01 + 0.42j, 1.0
+    for _ in range(100):
+        V = result.buses["Vm"][1] - Z * (S / V).conjugate()
+    assert 0.92 < abs(V) < 0.925 and S.imag == pytest.approx(S.real / 2)
+
+
+@pytest.mark.parametrize("costs", [(10, 10, 30), (0, 0, 30)])
+def test_a_collapse_is_cured(saved, costs):
+    # With both voltages held, one line can carry 1.05² / 1.2 p.u. at most.
+    tables = two_buses(1.2, 0, 120, (500, -500, 100, 0), costs)
+    tables["gen"][:2, 3] = 500
+    result = SCOPF(saved(tables)).solve()
+    assert result.counts["plain_violating"][1] == 3 and result.outages["generators"].tolist() == ["3"]
+    assert 60 < result.generators["Pg"][:2].sum() < 92
+
+
+def test_the_search_never_ends_worse_than_it_began(saved, monkeypatch):
+    def spoil(search, *_):
+        flow = search.step.flow
+        search.step = search.step._replace(
+            flow=PowerFlow(flow.grid, flow.magnitudes - 0.2, np.zeros(len(flow.magnitudes)), flow.real),
+            cost=0.0,
+        )
+
+    monkeypatch.setattr(Search, "_descend", spoil)
+    result = SCOPF(saved(stressed(14, 3))).solve()
+    assert result.rounds and result.cost_of_security == 0
+
+
 def test_bad_input(saved):
     path = saved(grid_tables(6, 0))
     for cause, call in {
         "k must": lambda: SCOPF(path, 0),
         "in service": lambda: SCOPF(path, 99),
         "loading": lambda: Rule(loading=0.9),
+        "factor from 1": lambda: Rule(loading=120),
         "margin": lambda: Rule(voltage_margin=np.nan),
         "price": lambda: SCOPF(path).solve(price=0),
         "samples": lambda: SCOPF(path).solve(samples=1.5),

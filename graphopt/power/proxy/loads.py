@@ -19,7 +19,15 @@ _POWER = re.compile(
     r"(?:(?:bus|node)?(?P<before>\d{1,18}))?(?:(?P<P>pd?|pload|load|demand|(?:active|real)(?:power|load)?)"
     r"|(?P<Q>qd?|qload|reactive(?:power|load)?))?(?:(?:bus|node)?(?P<after>\d{1,18}))?(?P<unit>[kmg]?(?:w|var)|pu)?"
 )
-_SCENARIO = re.compile(r"scenario.*|sample|case|snapshot|period|step|hour|time.*|date.*|name|label|id|index|")
+_SCENARIO = re.compile(
+    r"scenario.*|sample|case|snapshot|period|step|t|year|season|month|week|day|hour|minute|time.*|date.*|name|label|id|index|"
+)
+_TOTAL = re.compile(r"((grand )?totals?|sum|average|mean)\b\W*", re.IGNORECASE)
+#: Columns that would change the loads, and the cells with which they do not.
+_MODIFIER = re.compile(
+    r"pf|powerfactor|cos(phi|φ)|units?|scal(e|ing)(factor)?|factor|multiplier|inservice|status"
+)
+_NEUTRAL = re.compile(r"1([.,]0*)?|true|yes|on|mw", re.IGNORECASE)
 _IN_MEGA = {"k": 1e-3, "m": 1.0, "g": 1e3, "w": 1e-6, "v": 1e-6}
 
 
@@ -62,8 +70,8 @@ def _columns(header: list[str]) -> list[_Column]:
     return found
 
 
-def _table(lines: list[str]) -> tuple[list[str], list[Row]]:
-    """The header, and the rows of data below it."""
+def _table(lines: list[str]) -> tuple[list[str], list[Row], str]:
+    """The header, the rows of data below it, and their separator."""
     candidates = [
         (len(_columns(cells)), len(cells) > 1, -line, separator, cells)
         for separator in ",;\t| "
@@ -74,6 +82,11 @@ def _table(lines: list[str]) -> tuple[list[str], list[Row]]:
         raise ModelError(
             "found no header. Give the columns bus,Pd,Qd, or a column for each load: Pd_1,Qd_1,Pd_2"
         )
+    if not any(column.unit for column in _columns(header)):
+        for unit in re.findall(
+            r"\b(?:[kg](?:w|var)|p\.?u|per.unit)\b", " ".join(lines[: -line - 1]), re.IGNORECASE
+        ):
+            raise ModelError(f"the title speaks of {unit}. Give the units in the headings, as in Pd (kW)")
     rows = [
         (number, cells)
         for number, cells in rows_of(lines, separator, LIMITS)
@@ -81,7 +94,7 @@ def _table(lines: list[str]) -> tuple[list[str], list[Row]]:
     ]
     # Totals and notes follow the data.
     while rows and (
-        re.match(r"(grand )?totals?\b|sum\b", rows[-1][1][0], re.IGNORECASE)
+        (_TOTAL.fullmatch if all(rows[-1][1]) else _TOTAL.match)(rows[-1][1][0])
         or (len(header) > 1 and not any(rows[-1][1][1:]) and re.search(r"[^\W\d]{2}.* ", rows[-1][1][0]))
     ):
         rows.pop()
@@ -91,7 +104,7 @@ def _table(lines: list[str]) -> tuple[list[str], list[Row]]:
     for number, cells in rows:
         if any(cells[len(header) :]) or len(cells) < width or (separator == "," and any(cells[width:])):
             raise ModelError(f"line {number} has {len(cells)} cells where the header has {width}")
-    return header[:width], rows
+    return header[:width], rows, separator
 
 
 def _in_mega(column: _Column, heading: str, network: Network) -> float:
@@ -102,10 +115,12 @@ def _in_mega(column: _Column, heading: str, network: Network) -> float:
     return _IN_MEGA[column.unit[:1] or "m"]
 
 
-def _loads(header: list[str], rows: list[Row], network: Network) -> Loads:
+def _loads(header: list[str], rows: list[Row], separator: str, network: Network) -> Loads:
     columns, keys = _columns(header), [key_of(without_units(heading)) for heading in header]
     lines, headings = [line for line, _ in rows], [header[column.place] for column in columns]
-    values = numbers([[cells[column.place] for _, cells in rows] for column in columns], headings, lines)
+    values = numbers(
+        [[cells[column.place] for _, cells in rows] for column in columns], headings, lines, separator
+    )
     values *= [_in_mega(column, heading, network) for column, heading in zip(columns, headings, strict=True)]
     bus_place = next((place for place, key in enumerate(keys) if _BUS.fullmatch(key)), None)
     names = _names(header, keys, rows, columns, bus_place)
@@ -134,6 +149,11 @@ def _names(
 ) -> list[str]:
     """Each row's scenario, from the columns that hold no load."""
     others = sorted(set(range(len(header))) - {bus_place} - {column.place for column in columns})
+    for place in (place for place in others if _MODIFIER.fullmatch(keys[place])):
+        if re.match("p|cos", keys[place]) or not all(_NEUTRAL.fullmatch(cells[place]) for _, cells in rows):
+            raise ModelError(
+                f"the column {header[place]!r} is not read. Work it into Pd and Qd, and remove it"
+            )
     labels = [place for place in others if _SCENARIO.fullmatch(keys[place])]
     if bus_place is None:
         # A misspelt heading must not leave a bus with the case's load.

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats
 from ..network import Network
 
@@ -41,6 +42,8 @@ class Prediction:
 
     def tables(self, names: Sequence[Any] | None = None) -> dict[str, pd.DataFrame]:
         """By scenario, numbered from 1 unless they have `names`. Every row carries its scenario's status."""
+        if names is not None and len(names) != len(self.cost):
+            raise ModelError(f"There are {len(names)} names for {len(self.cost)} scenarios")
         index = pd.Index(range(1, len(self.cost) + 1) if names is None else names, name="scenario")
         figures = {name: getattr(self, name) for name in ("status", "cost", "mismatch", "violation")}
 

@@ -41,9 +41,9 @@ class Proxy:
     def load(
         cls, path: str | PathLike[str], case: Case | str | PathLike[str], device: str | torch.device = "cpu"
     ) -> "Proxy":
-        """The case may differ in its loads alone from the one that it was trained for."""
+        """From a proxy.json or its folder. The case may differ in its loads alone from that of training."""
         network = Network(case if isinstance(case, Case) else read_case(case))
-        guess = storage.read(Path(path), network)
+        guess = storage.read(Path(path, "proxy.json") if Path(path).is_dir() else Path(path), network)
         return cls(Problem(network, usable_device(device)), guess)
 
     def save(self, path: str | PathLike[str]) -> None:

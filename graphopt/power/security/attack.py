@@ -57,6 +57,10 @@ class Attack:
     def share_lost(self, y: Floats) -> Floats:
         return np.where(y < 1, y / (1 - self._shares + self._shares * y), 1.0)
 
+    def stretch(self, y: Floats) -> Floats:
+        """The slopes of `share_lost`."""
+        return np.asarray((1 - self._shares) / (1 - self._shares + self._shares * y) ** 2)
+
     def run(self, flow: PowerFlow, starts: Ints, allowed: Bools) -> Ints:
         """From each start's device, climb to an outage of allowed devices. Returns those and their parts."""
         comm = Communicator.world()
@@ -77,8 +81,7 @@ class Attack:
         for _ in range(_STEPS):
             if (aftermath := flow.relaxed(self.share_lost(y))) is None:
                 break
-            stretch = (1 - self._shares) / (1 - self._shares + self._shares * y) ** 2
-            slopes = np.where(allowed, -_slopes(aftermath) * stretch, 0)
+            slopes = np.where(allowed, -_slopes(aftermath) * self.stretch(y), 0)
             if (steepest := slopes[y < 1].max(initial=0.0)) <= 0:
                 break
             # The start stays out, which keeps the restarts from all meeting at one outage.

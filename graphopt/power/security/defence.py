@@ -9,9 +9,10 @@ import numpy as np
 import pyomo.environ as pyo
 
 from ...graph import Scenarios
-from ...solvers.arrays import Floats
+from ...solvers.arrays import Floats, Ints
 from ..opf import OPF
 from ..results import OPFResult
+from .collapse import Collapse
 from .flow import Aftermath, PowerFlow
 from .newton import Grid
 
@@ -39,7 +40,7 @@ class Defence:
         self._buses = np.unique(grid.generator_buses)
         self._ranges = np.concatenate(
             [
-                np.minimum(most - least, np.abs(grid.loads[:, 0]).sum())[self._units],
+                np.minimum(most - least, opf.network.demand)[self._units],
                 np.full(len(self._buses), _VOLTAGE_RANGE),
             ]
         )
@@ -51,13 +52,28 @@ class Defence:
         """For each of its worst limits, the excess and then its slopes by the dispatch."""
         limits = np.argsort(-aftermath.excesses)[:ROWS]
         limits = limits[np.isfinite(aftermath.excesses[limits])]
-        real, set_points = aftermath.by_dispatch(limits, reach)
         rows = np.zeros((ROWS, 1 + self.size))
         rows[:, 0] = -1
         rows[: len(limits)] = np.column_stack(
-            [aftermath.excesses[limits], real[:, self._units], set_points[:, self._buses]]
+            [aftermath.excesses[limits], self._slopes(aftermath, limits, reach)]
         )
         return rows
+
+    def rows_short_of(self, collapse: Collapse, reach: float) -> Floats:
+        """The last asks that the whole outage move the weakest voltage no more than its part does now."""
+        rows = self.rows(collapse.aftermath, reach)
+        rows[rows[:, 0] > 0, 0] += collapse.shortfall
+        rows[-1] = 0
+        rows[-1, 0] = collapse.shortfall
+        if abs(collapse.slope) > 1e-6:
+            rows[-1, 1:] = (
+                self._slopes(collapse.aftermath, np.array([collapse.limit]), reach)[0] / collapse.slope
+            )
+        return rows
+
+    def _slopes(self, aftermath: Aftermath, limits: Ints, reach: float) -> Floats:
+        real, set_points = aftermath.by_dispatch(limits, reach)
+        return np.hstack([real[:, self._units], set_points[:, self._buses]])
 
     def step_of(self, result: OPFResult, penalty: float = 0.0) -> Step:
         buses, real = result.buses, result.generators["Pg"].to_numpy() / self._opf.case.base_mva

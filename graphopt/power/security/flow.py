@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import SolveError
-from ...solvers.arrays import Bools, Floats, Ints
+from ...solvers.arrays import Bools, Floats, Ints, scatter
 from ...solvers.comm import Communicator
 from ..network import Network
 from .factors import pattern_of
@@ -24,7 +24,7 @@ def grid_of(network: Network, rule: Rule) -> Grid:
     base, buses, generators = network.case.base_mva, network.buses, network.generators
     loads, real_limits = buses[["Pd", "Qd"]].to_numpy() / base, generators[["Pmin", "Pmax"]].to_numpy() / base
     # A generator with no limit counts as one that could serve the load many times over.
-    plenty = 10 * np.abs(loads[:, 0]).sum()
+    plenty = 10 * network.demand
     real_limits = np.nan_to_num(real_limits, posinf=plenty, neginf=-plenty)
     incident = np.argsort(network.ends.T.ravel(), kind="stable")
 
@@ -43,6 +43,7 @@ def grid_of(network: Network, rule: Rule) -> Grid:
         own(real_limits),
         own(generators[["Qmin", "Qmax"]].to_numpy() / base),
         own(np.maximum(real_limits[:, 1], 0)),
+        own(scatter(network.tied, network.tied_ratios, len(generators))),
         own(network.ratings),
         float(rule.loading),
         own(buses[["Vmin", "Vmax"]].to_numpy() + rule.voltage_margin * np.array([-1, 1])),
@@ -83,7 +84,9 @@ class Aftermath(NamedTuple):
         wanted = self._wanted()
         beyond = np.maximum(np.maximum(wanted - most, least - wanted), 0)
         answers = setting.generators * np.maximum(1 - beyond / np.maximum(reach * (most - least), 1e-12), 0)
-        return found[:, grid.generator_buses, 0] * answers, found[:, :, 1] * (state.modes == HOLDING)
+        holding, buses = state.modes == HOLDING, grid.generator_buses
+        by_real = found[:, buses, 0] + found[:, buses, 1] * grid.ties * ~holding[buses]
+        return by_real * answers, found[:, :, 1] * holding
 
     def by_service(self, limits: Ints, weights: Floats) -> Floats:
         """The slopes of a weighted sum of excesses by each device's service."""
@@ -111,7 +114,10 @@ class PowerFlow:
     """From a solved base case, per unit and in radians."""
 
     def __init__(self, grid: Grid, magnitudes: Floats, angles: Floats, real: Floats) -> None:
-        self.grid, self.real, self.magnitudes = grid, np.array(real, float), np.array(magnitudes, float)
+        self.real, self.magnitudes = np.array(real, float), np.array(magnitudes, float)
+        # A dispatchable load takes what it was dispatched, and holds no voltage.
+        reactive = np.where(grid.ties[:, None] != 0, (grid.ties * self.real)[:, None], grid.reactive_limits)
+        self.grid = grid = grid._replace(reactive_limits=reactive)
         n_buses, n_branches = len(grid.loads), len(grid.ratings)
         self.n_devices = n_branches + len(real)
         loads = np.abs(grid.loads[grid.loads[:, 0] != 0, 0])

@@ -40,6 +40,8 @@ class Grid(NamedTuple):
     real_limits: Floats
     reactive_limits: Floats
     shares: Floats
+    #: Q / P for a dispatchable load, and otherwise 0.
+    ties: Floats
     #: The rule's limits: the most apparent power in units of the rating, and the voltages.
     ratings: Floats
     loading: float

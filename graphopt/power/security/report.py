@@ -119,15 +119,14 @@ class Report:
         )
 
     def _proof(self, proof: Certificate) -> str:
-        named = " ".join(map(str, self._buses[proof.buses[:_MOST_NAMED]]))
+        named = ", ".join(map(str, self._buses[proof.buses[:_MOST_NAMED]]))
         more = f" and {len(proof.buses) - _MOST_NAMED} more" if len(proof.buses) > _MOST_NAMED else ""
+        where = f"bus{'es' * (len(proof.buses) > 1)} {named}{more}"
         if proof.need == np.inf:
-            return f"buses {named}{more} have load and no generator"
+            return f"there is load and no generator at {where}"
         unit = f"MVA at {np.degrees(proof.angle):.0f}°" if proof.angle else "MW"
         need, capacity = self._base * proof.need, self._base * proof.capacity
-        return (
-            f"buses {named}{more} need {need:.2f} {unit} from outside, and at most {capacity:.2f} can come in"
-        )
+        return f"{need:.2f} {unit} must reach {where} from outside, and at most {capacity:.2f} can"
 
     def result(self, base_case: OPFResult, cost: float, plain: OPFResult, rounds: int) -> SCOPFResult:
         counts = pd.DataFrame(self._counts).set_index("size")

@@ -16,10 +16,14 @@ class Rule:
     voltage_margin: float = 0.03
 
     def __post_init__(self) -> None:
-        if not 1 <= self.loading < float("inf"):
-            raise ModelError(f"The loading after an outage must be finite and at least 1, not {self.loading}")
-        if not 0 <= self.voltage_margin < float("inf"):
-            raise ModelError(f"The voltage margin must be finite and at least 0, not {self.voltage_margin}")
+        if not 1 <= self.loading < 10:
+            raise ModelError(
+                f"The loading after an outage is a factor from 1 to 10, such as 1.2, not {self.loading}"
+            )
+        if not 0 <= self.voltage_margin < 1:
+            raise ModelError(
+                f"The voltage margin is per unit, from 0 to 1, such as 0.03, not {self.voltage_margin}"
+            )
 
 
 class Outcome(IntEnum):

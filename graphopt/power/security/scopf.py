@@ -73,7 +73,7 @@ class SCOPF:
         defence, certifier = Defence(opf, grid), Certifier(self.network, grid)
         plain = defence.step_of(opf.solve(solver))
         search = Search(defence, certifier, plain, self.k, effort, searching, say)
-        search.run(price * max(abs(plain.cost), 1.0), rounds, solver)
+        search.run(price * max(abs(plain.cost), self._least_cost()), rounds, solver)
         secure, report = search.step, Report(self.network, self.rule, certifier)
 
         for size in range(1, self.k + 1):
@@ -90,6 +90,15 @@ class SCOPF:
                 search.attack()
             report.add(search.attacked, secure.flow.judge(search.attacked), "attack")
         return report.result(secure.result, secure.cost, plain.result, search.rounds)
+
+    def _least_cost(self) -> float:
+        """Of the cheapest generator that costs anything, at full output. The plain dispatch may be free."""
+        outputs = self.network.generators["Pmax"].clip(upper=self.network.demand * self.case.base_mva)
+        costs = (
+            self.case.costs[number - 1].at(output)
+            for number, output in zip(outputs.index, outputs, strict=True)
+        )
+        return min((cost for cost in costs if cost > 1), default=1.0)
 
 
 def _samples(n_buses: int) -> int:

@@ -11,6 +11,7 @@ from ...solvers.arrays import Floats, Ints
 from ...solvers.comm import Communicator
 from .attack import Attack
 from .certificates import Certifier
+from .collapse import collapse_of, lost_in
 from .defence import ROWS, Defence, Step
 from .flow import PowerFlow, Verdicts
 from .outages import minimal, outages_of, padded
@@ -18,13 +19,15 @@ from .rule import Outcome
 
 #: The defence watches the outages that come this near to a limit.
 _NEAR = 0.1
+#: It watches all of a set whose outages times the buses are no more than this.
+_ALL_WATCHED = 100_000
 #: The excess at which an outage costs half of its price, first and last. The loss nears a count as it falls.
 _SCALES = 0.3, 0.02
 _FIRST_REACH, _LEAST_REACH, _MORE_STEPS = 0.25, 0.005, 3
-#: The most slopes in one defence.
-_ENTRIES = 400_000
-#: The excess that stands for no power flow, and the weight of the attack's set.
-_NO_FLOW, _ATTACKED = 2.0, 0.02
+#: The most slopes in one defence, and the collapses that are measured after each.
+_ENTRIES, _COLLAPSES = 400_000, 100
+#: The most excess that counts, and the weight of the attack's set.
+_HOPELESS, _ATTACKED = 2.0, 0.02
 
 
 class Search:
@@ -71,15 +74,21 @@ class Search:
 
     def run(self, price: float, rounds: int, solver: Any) -> None:
         """`price` is what all the violations of the plain dispatch are worth, in $/h."""
-        while self.rounds < rounds:
+        best, least = self.step, np.inf
+        while rounds:
+            is_done = self.rounds >= len(self._scales) and not self._overlooked()
             self._say(f"Round {self.rounds + 1}: attacking")
-            outages, weights, excesses = self._survey()
-            if not (excesses > 0).any() and not self._overlooked():
-                return
+            outages, weights, excesses, count = self._survey()
+            if not (excesses > 0).any() and self._overlooked():
+                continue
+            # The loss is smoothed, and blind to outages that seemed far from their limits.
+            if self.step.cost + price * count < least:
+                best, least = self.step, self.step.cost + price * count
+            if is_done or self.rounds == rounds or not (excesses > 0).any():
+                break
             self._descend(outages, price * weights, self._scales[: self.rounds + 1][-1], solver)
             self.rounds += 1
-            if self.rounds >= len(self._scales) and not self._overlooked():
-                return
+        self.step = best
 
     def singles_at(self, flow: PowerFlow) -> Verdicts:
         if flow not in self._singles:
@@ -107,12 +116,14 @@ class Search:
             self._sets[-1] = np.unique(np.concatenate([self._sets[-1], found]), axis=0)
         return singles
 
-    def _survey(self) -> tuple[Ints, Floats, Floats]:
-        """The outages that a dispatch might cure or spoil, with their weights and excesses."""
-        flow, singles, parts = self.step.flow, self.attack(), []
+    def _survey(self) -> tuple[Ints, Floats, Floats, float]:
+        """The outages that a dispatch might cure or spoil, their weights and excesses, and the true count."""
+        flow, singles, parts, count = self.step.flow, self.attack(), [], 0.0
         for number, outages in enumerate(self._sets):
             verdicts = flow.judge(outages) if number else singles
-            kept = (verdicts.excesses > -_NEAR) & (verdicts.outcomes < Outcome.LOAD_CUT_OFF)
+            # A collapse can come while every limit is far away.
+            is_cheap = len(outages) * len(flow.magnitudes) <= _ALL_WATCHED
+            kept = ((verdicts.excesses > -_NEAR) | is_cheap) & (verdicts.outcomes < Outcome.LOAD_CUT_OFF)
             unsolved = np.flatnonzero(verdicts.outcomes == Outcome.NOT_CONVERGED)
             kept[unsolved] = ~self._certifier.covers(outages[unsolved])
             if number == len(self._counts) < self._k:
@@ -120,19 +131,20 @@ class Search:
                 whole = number == 0 or len(outages) == comb(flow.n_devices, number + 1)
                 self._counts.append(max(int((kept & verdicts.violating).sum()), 1 if whole else 30))
             share = 1 / self._counts[number] if number < self._k else _ATTACKED / max(len(outages), 30)
+            count += share / self._k * int(verdicts.violating.sum()) * (number < self._k)
             parts.append((outages[kept], np.full(kept.sum(), share / self._k), verdicts.excesses[kept]))
         outages, weights, excesses = map(np.concatenate, zip(*parts, strict=True))
-        return outages, weights, excesses
+        return outages, weights, excesses, count
 
     def _descend(self, outages: Ints, prices: Floats, scale: float, solver: Any) -> None:
         """Steps in a trust region, each of which must lower the loss that the true power flows give."""
 
-        def assess(step: Step) -> tuple[float, Floats]:
-            excesses = step.flow.judge(outages).excesses
-            over = np.clip(excesses + self._margin / 2, 0, _NO_FLOW)
+        def assess(step: Step, before: Floats) -> tuple[float, Floats]:
+            excesses = self._excesses(step.flow, outages, before)
+            over = np.clip(excesses + self._margin / 2, 0, _HOPELESS)
             return step.cost + float(prices @ (over / (over + scale))), excesses
 
-        (loss, excesses), reach = assess(self.step), min(_FIRST_REACH, 3 * scale)
+        (loss, excesses), reach = assess(self.step, np.zeros(len(outages))), min(_FIRST_REACH, 3 * scale)
         single = (outages >= 0).sum(axis=1) == 1
         for number in range(self._most_steps + _MORE_STEPS):
             # A single outage is part of many larger ones, so one that is nearly cured earns more steps.
@@ -149,7 +161,7 @@ class Search:
             except SolveError:
                 reach /= 3
                 continue
-            new_loss, new_excesses = assess(trial)
+            new_loss, new_excesses = assess(trial, excesses)
             gain = (loss - new_loss) / max(loss - self.step.cost, 1e-300)
             if gain > 0:
                 self.step, loss, excesses = trial, new_loss, new_excesses
@@ -158,39 +170,47 @@ class Search:
             if reach < _LEAST_REACH or not (excesses > 0).any():
                 return
 
+    def _excesses(self, flow: PowerFlow, outages: Ints, before: Floats) -> Floats:
+        """Measuring a collapse is slow, so of many, those that were far from a cure keep their figures."""
+        outcomes, _, excesses, _ = flow.judge(outages)
+        if len(unsolved := np.flatnonzero(outcomes == Outcome.NOT_CONVERGED)):
+            excesses[unsolved] = earlier = before[unsolved]
+            near = unsolved[earlier <= max(np.sort(earlier)[:_COLLAPSES][-1], _NEAR)]
+            excesses[near] = _shared(
+                lambda outage: collapse_of(flow, self._attack, outage).excess, outages[near]
+            )
+        return excesses
+
     def _scenarios(
         self, outages: Ints, prices: Floats, excesses: Floats, scale: float, reach: float
     ) -> tuple[Floats, Floats]:
         """The rows of the outages to defend against, and the loss's slope by each one's excess."""
-        slopes = prices * scale / (np.clip(excesses + self._margin / 2, 0, _NO_FLOW) + scale) ** 2
+        slopes = prices * scale / (np.clip(excesses + self._margin / 2, 0, _HOPELESS) + scale) ** 2
         stakes = slopes * np.exp(np.minimum(excesses, 0) / (_NEAR / 3)) * (excesses > -_NEAR)
         # Where there are too many, a systematic sample stands for them all.
         most = max(_ENTRIES // (ROWS * self._defence.size), 20)
         chances = _chances(stakes, most)
         marks = np.floor(np.cumsum(chances) + self._random.random())
         chosen = np.flatnonzero((np.diff(marks, prepend=0) > 0) & (chances > 0))[:most]
-        comm, rows = Communicator.world(), np.empty((len(chosen), ROWS, 1 + self._defence.size))
-        mine = [self._rows(outages[place], reach) for place in chosen[comm.rank :: comm.size]]
-        for rank, part in enumerate(comm.gather(mine)):
-            rows[rank :: comm.size] = np.reshape(part, (-1, *rows.shape[1:]))
-        return rows, slopes[chosen] / chances[chosen]
+        rows = _shared(lambda outage: self._rows(outage, reach), outages[chosen])
+        return np.reshape(rows, (-1, ROWS, 1 + self._defence.size)), slopes[chosen] / chances[chosen]
 
     def _rows(self, outage: Ints, reach: float) -> Floats:
-        """An outage with no power flow is stood in for by the largest part of it that has one."""
-        flow, y = self.step.flow, np.zeros(self.step.flow.n_devices)
-        y[outage[outage >= 0]] = 1
-        if (aftermath := flow.relaxed(y)) is not None:
+        flow = self.step.flow
+        if (aftermath := flow.relaxed(lost_in(flow, outage))) is not None:
             rows = self._defence.rows(aftermath, reach)
         else:
-            share, aftermath = 0.0, flow.relaxed(0 * y)
-            for more in 0.5 ** np.arange(1, 6):
-                if (partial := flow.relaxed(self._attack.share_lost((share + more) * y))) is not None:
-                    share, aftermath = share + more, partial
-            assert aftermath is not None
-            rows = self._defence.rows(aftermath, reach)
-            rows[0, 0] = max(rows[0, 0], 0) + 1 - share
+            rows = self._defence.rows_short_of(collapse_of(flow, self._attack, outage), reach)
         rows[:, 0] += self._margin
         return rows
+
+
+def _shared(work: Callable[[Ints], Any], outages: Ints) -> list[Any]:
+    """The result for each outage, with the work shared among the ranks."""
+    comm, results = Communicator.world(), [None] * len(outages)
+    for rank, part in enumerate(comm.gather(list(map(work, outages[comm.rank :: comm.size])))):
+        results[rank :: comm.size] = part
+    return results
 
 
 def _chances(stakes: Floats, most: int) -> Floats:

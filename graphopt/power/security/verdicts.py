@@ -11,8 +11,9 @@ from .rule import Outcome
 
 #: Excesses are in units of a branch's rating. A voltage's is scaled to compare with them.
 VOLTAGE_SCALE = 5.0
-# A rough solution is refined by this factor, unless every limit is this far away.
-_REFINEMENT, _CLEAR = 1e-4, 0.04
+# A rough solution is refined by this factor, unless every limit is this far away. Near a collapse, it may
+# be no solution, so no voltage may have moved by more than the last figure either.
+_REFINEMENT, _CLEAR, _STEADY = 1e-4, 0.04, 0.02
 
 
 @kernel
@@ -128,7 +129,8 @@ def after(
         excesses = excesses_of(grid, setting, state)
         worst = int(excesses.argmax())
         excess, unbalanced = excesses[worst], bool((np.abs(state.shortfalls) > 1e-7).any())
-        if excess < -_CLEAR and not unbalanced and len(anchors) == len(base.anchors):
+        is_steady = np.abs(state.voltages[:, 1] - start.voltages[:, 1]).max() < _STEADY
+        if excess < -_CLEAR and is_steady and not unbalanced and len(anchors) == len(base.anchors):
             break
     if unbalanced:
         island = np.abs(state.shortfalls).argmax()
@@ -166,6 +168,7 @@ def pulls(grid: Grid, setting: Setting, state: State, limits: Ints, weights: Flo
     """For each row of weights on some limits' excesses, the sum's slopes by the P and Q put in at each bus.
 
     The generators take up the imbalance. Where they hold the voltage, the second slope is by its set point.
+    The numbers after the last limit stand for the buses' angles.
     """
     count, voltages, islands = len(grid.ratings), state.voltages, setting.islands
     state.stale[:] = True
@@ -175,6 +178,9 @@ def pulls(grid: Grid, setting: Setting, state: State, limits: Ints, weights: Flo
         sides = found[row]
         for place, limit in enumerate(limits):
             weight = weights[row, place]
+            if limit >= count + len(voltages):
+                sides[limit - count - len(voltages), 0] += weight
+                continue
             if limit >= count:
                 bus, bounds = limit - count, grid.voltage_limits[limit - count]
                 low = voltages[bus, 1] - bounds[0] < bounds[1] - voltages[bus, 1]
