@@ -8,9 +8,11 @@ The worst that any of these does is to compile a kernel again.
 import hashlib
 import os
 import pickle
+import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from numba import config, njit
@@ -85,7 +87,7 @@ class _Cache(FunctionCache):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        stamp = self._impl.locator.get_source_stamp()
+        stamp = self._impl.locator.get_source_stamp(), _sources(function.__module__)
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
     def save_overload(self, signature: object, compiled: object) -> None:
@@ -93,6 +95,23 @@ class _Cache(FunctionCache):
             super().save_overload(signature, compiled)
         except OSError as error:
             _warn_once(error.strerror)
+
+
+def _sources(module: str) -> list[bytes]:
+    """The digests of the other modules of its package that a module draws on.
+
+    Their code and constants are compiled into its kernels, but Numba watches the kernel's own file alone.
+    """
+    package, found = module.partition(".")[0], [module]
+    for name in found:
+        for value in vars(sys.modules[name]).values():
+            origin = getattr(value, "__module__", None)
+            if isinstance(origin, str) and origin.partition(".")[0] == package and origin not in found:
+                found.append(origin)
+    return [
+        hashlib.sha256(Path(str(sys.modules[name].__file__)).read_bytes()).digest()
+        for name in sorted(found[1:])
+    ]
 
 
 @cache

@@ -175,6 +175,19 @@ def test_an_index_that_points_to_other_code_is_not_followed(folder, load_kernel)
     assert load_kernel(30)(1.5) == 45
 
 
+def test_a_kernel_is_compiled_again_when_one_that_it_calls_changes(folder, load_kernel, monkeypatch):
+    (package := folder / "upgraded").mkdir()
+    monkeypatch.syspath_prepend(folder)
+    start = "from graphopt.solvers import cached_njit\n@cached_njit()\n"
+    (package / "outer.py").write_text(f"from .inner import inner\n{start}def outer(x): return inner(x)")
+    for factor, hits in (2, 0), (2, 1), (3, 0):
+        (package / "inner.py").write_text(f"{start}def inner(x): return {factor} * x")
+        for name in "upgraded", "upgraded.outer", "upgraded.inner":
+            sys.modules.pop(name, None)
+        kernel = importlib.import_module("upgraded.outer").outer
+        assert kernel(1) == factor and len(kernel.stats.cache_hits) == hits
+
+
 def test_a_cache_that_cannot_be_written_is_still_read(load_kernel, monkeypatch):
     load_kernel()(1.5)
     monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: no_space())
