@@ -142,6 +142,8 @@ def encoded(table: pd.DataFrame, float_format: str | None = None) -> bytes:
     def inert(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not is_number(cell) else cell
 
-    table = table.rename(index=inert, columns=inert)
-    texts = table.select_dtypes(["object", "string"])
-    return table.assign(**texts.map(inert)).to_csv(float_format=float_format).encode()
+    table = table.reset_index().rename(columns=inert)
+    for name, cells in table.select_dtypes(["object", "string"]).items():
+        if risky := {cell: inert(cell) for cell in cells.unique() if inert(cell) is not cell}:
+            table[name] = cells.map(risky).fillna(cells)
+    return table.to_csv(index=False, float_format=float_format).encode()

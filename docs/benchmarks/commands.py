@@ -35,11 +35,9 @@ COMMANDS = [
 
 def timed(command, cache):
     arguments = [sys.executable, "-m", "graphopt", *(CASES.get(word, word) for word in command.split())]
-    began, quiet = time.perf_counter(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(arguments, env=os.environ | {"NUMBA_CACHE_DIR": cache}, **quiet) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, command
-    return f"{time.perf_counter() - began:7.1f} s {usage.ru_maxrss / 1024:6.0f} MB"
+    began = time.perf_counter()
+    subprocess.run(arguments, env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=True, capture_output=True)
+    return f"{time.perf_counter() - began:7.1f} s"
 
 
 if __name__ == "__main__":
