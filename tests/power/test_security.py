@@ -259,6 +259,14 @@ def test_a_collapse_is_cured(saved, costs):
     assert 60 < result.generators["Pg"][:2].sum() < 92
 
 
+@pytest.mark.parametrize(("load", "outcome"), [(99.9, Outcome.SAFE), (100.02, Outcome.NOT_CONVERGED)])
+def test_an_outage_just_past_the_nose_has_no_power_flow(saved, load, outcome):
+    # From 1 p.u., a reactance of 0.5 can bring 1 / (2 × 0.5) p.u. to a bus with no reactive power.
+    tables = two_buses(0.5, 0, load, (0, 0, 0, 0), (10, 10, 30))
+    tables["branch"][:, 2], tables["bus"][:, 11:13] = 0, [[1, 1], [1.5, 0.3]]
+    assert plain(saved(tables))[2].judge(np.array([[0]])).outcomes.tolist() == [outcome]
+
+
 def test_the_search_never_ends_worse_than_it_began(saved, monkeypatch):
     def spoil(search, *_):
         flow = search.step.flow
