@@ -26,6 +26,8 @@ ControllerFile = Annotated[Path, typer.Argument(help="A controller.json.", metav
 Seed = Annotated[int, typer.Option(min=0, help="Of the random starting weights.")]
 Hidden = Annotated[str, typer.Option(help="The widths of the hidden layers, such as 10 or 8,8.")]
 Verify = Annotated[bool, typer.Option(help="Verify the controller, and retrain it until it is proved.")]
+CaseFile = Annotated[Path, typer.Argument(help="A MATPOWER case file.", metavar="CASE.m")]
+TablesFolder = Annotated[Path | None, typer.Option(help="A folder to save the tables in, as CSV.")]
 FAILED, BAD_INPUT = 1, 2
 
 
@@ -180,9 +182,9 @@ def export(
 
 @app.command()
 def opf(
-    case: Annotated[Path, typer.Argument(help="A MATPOWER case file.", metavar="CASE.m")],
+    case: CaseFile,
     solver: Annotated[NonlinearSolver, typer.Option(case_sensitive=False)] = NonlinearSolver.SCHUR,
-    out: Annotated[Path | None, typer.Option(help="A folder to save the tables in, as CSV.")] = None,
+    out: TablesFolder = None,
     as_json: AsJson = False,
 ) -> None:
     """Solve an AC optimal power flow: dispatch, voltages, flows, binding limits and nodal prices."""
@@ -200,7 +202,7 @@ Device = Annotated[str, typer.Option(help="A PyTorch device, such as cuda.")]
 
 @proxy_app.command("train")
 def train_proxy(
-    case: Annotated[Path, typer.Argument(help="A MATPOWER case file.", metavar="CASE.m")],
+    case: CaseFile,
     loads: Annotated[
         Path | None, typer.Option(help="A CSV file to train on, in place of random loads.")
     ] = None,
@@ -247,7 +249,7 @@ def predict_by_proxy(
     ] = None,
     repair: Annotated[bool, typer.Option(help="Solve from each prediction that fails its check.")] = True,
     device: Device = "cpu",
-    out: Annotated[Path | None, typer.Option(help="A folder to save the tables in, as CSV.")] = None,
+    out: TablesFolder = None,
     as_json: AsJson = False,
 ) -> None:
     """Predict a dispatch for each scenario of loads, check it, and repair it if it fails."""
@@ -261,7 +263,7 @@ def predict_by_proxy(
 
 @app.command()
 def scopf(
-    case: Annotated[Path, typer.Argument(help="A MATPOWER case file.", metavar="CASE.m")],
+    case: CaseFile,
     k: Annotated[int, typer.Option("-k", help="The most branches and generators that fail together.")] = 1,
     loading: Annotated[float, typer.Option(help="The most flow after an outage, in units of rateA.")] = 1.2,
     voltage_margin: Annotated[
@@ -281,7 +283,7 @@ def scopf(
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the search and the samples.")] = 0,
     solver: Annotated[NonlinearSolver, typer.Option(case_sensitive=False)] = NonlinearSolver.SCHUR,
-    out: Annotated[Path | None, typer.Option(help="A folder to save the tables in, as CSV.")] = None,
+    out: TablesFolder = None,
     as_json: AsJson = False,
 ) -> None:
     """Find a dispatch that withstands outages of up to K devices, and report those that still violate."""

@@ -26,7 +26,7 @@ from .removal import Removal
 from .scenarios import Scenarios
 from .session import Session
 from .solution import Progress, Solution
-from .solve import compile_graph, solve
+from .solve import compile_graph, ranks_of, solve
 from .summary import Summary
 from .topology import Topology
 
@@ -334,4 +334,5 @@ class ModelGraph(Queries):
             verbose: Print a line for each iterate, and where the time went.
             warm_start: Start from the last solution's duals too, if the variables still have its values.
         """
-        return solve(self._parts, self._session, solver, check, callback, verbose, warm_start)
+        with ranks_of(solver).interruptible():
+            return solve(self._parts, self._session, solver, check, callback, verbose, warm_start)

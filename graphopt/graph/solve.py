@@ -43,21 +43,13 @@ def compile_graph(parts: Parts) -> CompiledGraph:
     return CompiledGraph(reading.nodes, reading.groups, reading.comm)
 
 
-def solve(
-    parts: Parts,
-    session: Session,
-    solver: Any,
-    check: bool,
-    callback: Callable[[Progress], bool | None] | None,
-    verbose: bool,
-    warm_start: bool,
-) -> Solution:
+def ranks_of(solver: Any) -> Communicator:
+    """Those that solve together. With one of Pyomo's solvers, each rank is alone."""
     own = SchurSolver() if solver is None else solver
-    with (own.communicator() if isinstance(own, BaseSolver) else Communicator()).interruptible():
-        return _solve(parts, session, solver, check, callback, verbose, warm_start)
+    return own.communicator() if isinstance(own, BaseSolver) else Communicator()
 
 
-def _solve(
+def solve(
     parts: Parts,
     session: Session,
     solver: Any,
@@ -72,7 +64,7 @@ def _solve(
     compilation: Compilation = "full"
     interrupted = False
     if solver is None or isinstance(solver, BaseSolver):
-        reading = session.read(scope, (solver or SchurSolver()).communicator())
+        reading = session.read(scope, ranks_of(solver))
         traced = reading.traced
         if solver is None:
             integers = reading.comm.any(any(len(source.integers) for source in reading.sources))

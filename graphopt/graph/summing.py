@@ -28,8 +28,9 @@ def link_sums(
         raise ModelError(f"The links {name} need either equals, or lower, upper or both")
     numbers: dict[Any, int] = {}
     summands = [_summand(parts, f"Term {at} of {name}", term, numbers) for at, term in enumerate(terms, 1)]
-    least, most = (_side(name, given, numbers) for given in (lower, upper))
-    if equals is not None:
+    if equals is None:
+        least, most = (_side(name, given, numbers) for given in (lower, upper))
+    else:
         least = most = _side(name, equals, numbers)
     for key, low, high in zip(numbers, least, most, strict=True):
         if low is high is None or (isinstance(low, Real) and isinstance(high, Real) and high < low):

@@ -81,6 +81,8 @@ class Network:
         other = np.array([-series / ratio.conj(), -series / ratio])
         #: Each array has a row for the from ends, and one for the to ends.
         self.admittances = End(own.real, own.imag, other.real, other.imag)
+        #: The P and the Q that each bus's shunt draws at a voltage of 1.
+        self.shunts = self.buses[["Gs", "Bs"]].to_numpy().T * [[1], [-1]] / case.base_mva
         self.ratings = np.where(rating == 0, np.inf, rating) / case.base_mva
         unlimited = (least == 0) & (most == 0)
         self.angle_limits = np.radians(

@@ -13,6 +13,7 @@ from pyomo.common.gc_manager import PauseGC
 
 from ..errors import ModelError
 from ..graph import ModelGraph, Solution
+from ..graph.components import load
 from ..solvers.arrays import Floats
 from .case import Case, Cost, read_case
 from .network import End, Network, in_order
@@ -61,10 +62,7 @@ class OPF:
         magnitudes, angles = _numbers("Vm", Vm, buses), np.radians(_numbers("Va", Va, buses))
         outputs = np.append(_numbers("Pg", Pg, units), _numbers("Qg", Qg, units)) / base
         variables = self.magnitudes + self.angles + self.real_outputs + self.reactive_outputs
-        values = np.concatenate([magnitudes, angles, outputs])
-        for variable, value in zip(variables, values.tolist(), strict=True):
-            if not variable.fixed:
-                variable.set_value(value, skip_validation=True)
+        load(variables, np.concatenate([magnitudes, angles, outputs]))
 
     def _add_buses(self) -> None:
         network, base = self.network, self.case.base_mva
@@ -124,7 +122,7 @@ class OPF:
             node.generation = pyo.Constraint(range(len(rows)), rule=dict(enumerate(rows)))
 
     def _add_links(self) -> None:
-        network, base = self.network, self.case.base_mva
+        network = self.network
         buses, numbers = network.buses.index.tolist(), network.branches.index.tolist()
         own, other = network.ends.ravel(), network.ends[::-1].ravel()
         magnitudes, angles = (np.fromiter(items, object) for items in (self.magnitudes, self.angles))
@@ -133,11 +131,12 @@ class OPF:
         ends += [part.ravel() for part in network.admittances]
 
         # A bus's shunt and its own share of each branch make one term.
-        shunts = network.buses[["Gs", "Bs"]].to_numpy().T * [[1], [-1]] / base
-        shunts += [np.bincount(own, part, len(buses)) for part in (ends[4], -ends[5])]
+        shunts = network.shunts + np.array(
+            [np.bincount(own, part, len(buses)) for part in (ends[4], -ends[5])]
+        )
         terms: list[Any] = []
         loads: dict[Any, Any] = {}
-        for place, (kind, outputs, load) in enumerate(
+        for place, (kind, outputs, name) in enumerate(
             [("P", self.real_outputs, "real_load"), ("Q", self.reactive_outputs, "reactive_load")]
         ):
             keys = np.fromiter(((bus, kind) for bus in buses), object)
@@ -146,7 +145,7 @@ class OPF:
                 (keys[own], partial(_from_other_end, place), *ends[:4], *ends[6:]),
                 (keys[network.generator_buses], lambda output: output, outputs),
             ]
-            loads |= {key: getattr(node, load) for key, node in zip(keys, self._nodes, strict=True)}
+            loads |= {key: getattr(node, name) for key, node in zip(keys, self._nodes, strict=True)}
         self.balances = list(self.graph.link_sums("balance", terms, equals=loads).values())
 
         ratings = np.tile(network.ratings, 2)
@@ -202,8 +201,7 @@ def _apparent_square(*arguments: Any) -> Any:
 
 
 def _numbers(name: str, given: ArrayLike, index: Any) -> Floats:
-    if (found := np.asarray(in_order(name, given, index), float)).shape != index.shape or not np.isfinite(
-        found
-    ).all():
+    found = np.asarray(in_order(name, given, index), float)
+    if found.shape != index.shape or not np.isfinite(found).all():
         raise ModelError(f"{name} must be {len(index)} finite numbers")
     return found

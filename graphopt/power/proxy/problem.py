@@ -42,7 +42,7 @@ class Problem:
 
         self._ends, self._sites = tensor(network.ends), tensor(network.generator_buses)
         self._admittances = End(*map(tensor, network.admittances))
-        self._shunts = tensor(buses[["Gs", "Bs"]].to_numpy().T * [[1], [-1]] / base)
+        self._shunts = tensor(network.shunts)
         self._rated = np.flatnonzero(np.isfinite(network.ratings))
         self._rated_ends = self._ends[:, self._rated]
         self._rated_admittances = End(*(values[:, self._rated] for values in self._admittances))

@@ -7,9 +7,9 @@ from scipy.sparse import coo_array, eye_array
 from scipy.sparse.linalg import splu
 
 from ...solvers.arrays import Bools, Floats, Ints
-from ...solvers.comm import Communicator
 from .flow import Aftermath, PowerFlow
 from .newton import Grid
+from .outages import shared
 
 _STEPS, _STEP = 4, 0.7
 # The loss is a soft maximum of the excesses.
@@ -63,12 +63,10 @@ class Attack:
 
     def run(self, flow: PowerFlow, starts: Ints, allowed: Bools) -> Ints:
         """From each start's device, climb to an outage of allowed devices. Returns those and their parts."""
-        comm = Communicator.world()
-        tops = [self._climb(flow, start, allowed) for start in starts[comm.rank :: comm.size].tolist()]
+        tops = shared(lambda mine: (self._climb(flow, start, allowed) for start in mine.tolist()), starts)
         found = {
             part + (-1,) * (self._k - size)
-            for tops_of_rank in comm.gather(tops)
-            for top in tops_of_rank
+            for top in tops
             for size in {min(2, self._k), self._k}
             for part in combinations(top, size)
         }

@@ -3,16 +3,16 @@
 Devices are numbered by their places in a `Network`: first its branches, then its generators.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import SolveError
 from ...solvers.arrays import Bools, Floats, Ints, scatter
-from ...solvers.comm import Communicator
 from ..network import Network
 from .factors import pattern_of
 from .newton import HOLDING, UPPER, Grid, Setting, State, linearise
+from .outages import shared
 from .rule import Outcome, Rule
 from .verdicts import after, excesses_of, find_islands, judge, pulls
 
@@ -38,7 +38,7 @@ def grid_of(network: Network, rule: Rule) -> Grid:
         np.searchsorted(network.ends.T.ravel()[incident], np.arange(len(buses) + 1)),
         incident,
         own(loads),
-        own(buses[["Gs", "Bs"]].to_numpy() / [base, -base]),
+        own(network.shunts.T),
         np.array(network.generator_buses, np.int64),
         own(real_limits),
         own(generators[["Qmin", "Qmax"]].to_numpy() / base),
@@ -151,15 +151,14 @@ class PowerFlow:
 
     def judge(self, outages: Ints) -> Verdicts:
         """For rows of devices, in which -1 is none. The ranks share the work, so all must call it."""
-        comm = Communicator.world()
-        mine = np.array(outages[comm.rank :: comm.size], np.int64, order="C")
-        batches = np.split(mine, np.arange(_BATCH, len(mine), _BATCH))
-        found = np.concatenate(
-            [judge(self.grid, self._base, self._start, batch, self._tolerance) for batch in batches]
-        )
-        merged = np.empty((len(outages), 4))
-        for rank, part in enumerate(comm.gather(found)):
-            merged[rank :: comm.size] = part
+
+        def judged(mine: Ints) -> Any:
+            batches = np.split(np.array(mine, np.int64, order="C"), np.arange(_BATCH, len(mine), _BATCH))
+            return np.concatenate(
+                [judge(self.grid, self._base, self._start, batch, self._tolerance) for batch in batches]
+            ).tolist()
+
+        merged = np.reshape(shared(judged, outages), (-1, 4))
         return Verdicts(merged[:, 0].astype(int), merged[:, 1].astype(int), merged[:, 2], merged[:, 3])
 
     def relaxed(self, lost: Floats) -> Aftermath | None:

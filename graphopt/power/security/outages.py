@@ -1,11 +1,14 @@
 """Sets of outages: arrays with a sorted row of devices for each, filled up with -1."""
 
+from collections.abc import Callable, Iterable
 from itertools import combinations
 from math import comb
+from typing import Any
 
 import numpy as np
 
 from ...solvers.arrays import Ints
+from ...solvers.comm import Communicator
 
 
 def outages_of(n_devices: int, size: int, most: int, random: np.random.Generator) -> Ints:
@@ -23,6 +26,14 @@ def minimal(outages: Ints) -> Ints:
     """Those that do not hold one of the others."""
     sets = [set(outage[outage >= 0].tolist()) for outage in outages]
     return outages.compress([not any(other < one for other in sets) for one in sets], axis=0)
+
+
+def shared(work: Callable[[Ints], Iterable[Any]], outages: Ints) -> list[Any]:
+    """Each rank works on its share. All get a result for every outage, in order."""
+    comm, results = Communicator.world(), [None] * len(outages)
+    for rank, part in enumerate(comm.gather(list(work(outages[comm.rank :: comm.size])))):
+        results[rank :: comm.size] = part
+    return results
 
 
 def padded(outages: Ints, width: int) -> Ints:

@@ -8,13 +8,12 @@ import numpy as np
 
 from ...errors import SolveError
 from ...solvers.arrays import Floats, Ints
-from ...solvers.comm import Communicator
 from .attack import Attack
 from .certificates import Certifier
 from .collapse import collapse_of, lost_in
 from .defence import ROWS, Defence, Step
 from .flow import PowerFlow, Verdicts
-from .outages import minimal, outages_of, padded
+from .outages import minimal, outages_of, padded, shared
 from .rule import Outcome
 
 #: The defence watches the outages that come this near to a limit.
@@ -106,7 +105,10 @@ class Search:
     def attack(self) -> Verdicts:
         """Start from the riskiest single outages and from random ones. Returns those singles' verdicts."""
         flow, watched = self.step.flow, self._sets[0][:, 0]
-        singles, allowed = flow.judge(self._sets[0]), ~self._lost
+        known, allowed = self._singles.get(flow), ~self._lost
+        singles = (
+            flow.judge(self._sets[0]) if known is None else Verdicts._make(part[watched] for part in known)
+        )
         allowed[watched[singles.violating]] = False
         if self._k > 1 and len(safe := np.flatnonzero(~singles.violating)):
             ranked, half = watched[safe[np.argsort(-singles.risks[safe], kind="stable")]], self._restarts // 2
@@ -176,8 +178,8 @@ class Search:
         if len(unsolved := np.flatnonzero(outcomes == Outcome.NOT_CONVERGED)):
             excesses[unsolved] = earlier = before[unsolved]
             near = unsolved[earlier <= max(np.sort(earlier)[:_COLLAPSES][-1], _NEAR)]
-            excesses[near] = _shared(
-                lambda outage: collapse_of(flow, self._attack, outage).excess, outages[near]
+            excesses[near] = shared(
+                lambda mine: (collapse_of(flow, self._attack, each).excess for each in mine), outages[near]
             )
         return excesses
 
@@ -192,7 +194,7 @@ class Search:
         chances = _chances(stakes, most)
         marks = np.floor(np.cumsum(chances) + self._random.random())
         chosen = np.flatnonzero((np.diff(marks, prepend=0) > 0) & (chances > 0))[:most]
-        rows = _shared(lambda outage: self._rows(outage, reach), outages[chosen])
+        rows = shared(lambda mine: (self._rows(each, reach) for each in mine), outages[chosen])
         return np.reshape(rows, (-1, ROWS, 1 + self._defence.size)), slopes[chosen] / chances[chosen]
 
     def _rows(self, outage: Ints, reach: float) -> Floats:
@@ -203,14 +205,6 @@ class Search:
             rows = self._defence.rows_short_of(collapse_of(flow, self._attack, outage), reach)
         rows[:, 0] += self._margin
         return rows
-
-
-def _shared(work: Callable[[Ints], Any], outages: Ints) -> list[Any]:
-    """The result for each outage, with the work shared among the ranks."""
-    comm, results = Communicator.world(), [None] * len(outages)
-    for rank, part in enumerate(comm.gather(list(map(work, outages[comm.rank :: comm.size])))):
-        results[rank :: comm.size] = part
-    return results
 
 
 def _chances(stakes: Floats, most: int) -> Floats:
