@@ -1,10 +1,6 @@
-"""The errors that graphopt raises."""
+"""The errors that graphopt raises. Every layer of the package imports them, so they import none."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .graph import Solution
-    from .solvers.arrays import Floats
+from typing import Any
 
 
 class GraphoptError(Exception):
@@ -20,9 +16,9 @@ class CheckpointError(ModelError):
 
 
 class SolveError(GraphoptError):
-    """A solve ended without a solution. `solution` holds the last iterate."""
+    """A solve ended without a solution. `solution` is the `Solution` at the last iterate, or None."""
 
-    def __init__(self, message: str, solution: "Solution | None" = None) -> None:
+    def __init__(self, message: str, solution: Any = None) -> None:
         super().__init__(message)
         self.solution = solution
 
@@ -34,7 +30,7 @@ class InfeasibleError(SolveError):
 class NoControllerError(InfeasibleError):
     """Training found no controller that keeps the limits. Both arrays have a row for each failing start."""
 
-    def __init__(self, message: str, solution: "Solution", hopeless: "Floats", savable: "Floats") -> None:
+    def __init__(self, message: str, solution: Any, hopeless: Any, savable: Any) -> None:
         super().__init__(message, solution)
         #: No sequence of inputs was found that keeps the limits from these.
         self.hopeless = hopeless

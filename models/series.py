@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from graphopt import ModelError
-from graphopt.spreadsheets import SPACES, Limits, is_number, key_of, lines_of, numbers, rows_of, without_units
+from graphopt.io.tables import SPACES, Limits, is_number, key_of, lines_of, numbers, rows_of, without_units
 
 from .stamps import CLOCK, STAMP, in_zone, stamps_of, time_zone
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from graphopt import ModelError
-from graphopt.spreadsheets import key_of, without_units
+from graphopt.io.tables import key_of, without_units
 
 TIME_HEADER = re.compile("time|date|stamp|^day$|^ts$|epoch|unix")
 HOUR_HEADER = re.compile("^(h|he|hr|hour|hours|hourofday|hourend(ing)?|hourbeginning|time)$")

@@ -127,6 +127,12 @@ class Communicator:
         with self._counted(len(message)):
             return [pickle.loads(part) for part in self._mpi.allgather(message)]
 
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone, and give its result or its exception to every rank."""
+        with self.together():
+            result = [work()] if self.rank == 0 else []
+        return self.gather(result)[0][0]
+
     def best(self, score: float, item: T) -> T:
         """The item of the first rank that has the highest score."""
         if self.size == 1:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ..control import Controller
-from ..control.export.c import c_files
-from ..control.export.onnx import onnx_model
+from ..control.policy.export.c import c_files
+from ..control.policy.export.onnx import onnx_model
 from .output import console, print_json, save
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from ..files import locked, staged
+from ..io.atomic import locked, staged
 from ..solvers import interrupts
 from ..solvers.comm import Communicator
 

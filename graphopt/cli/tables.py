@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..spreadsheets import encoded
+from ..io.tables import encoded
 from .output import console, print_json, save
 
 #: The most rows that a summary shows of a table.

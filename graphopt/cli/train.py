@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..control import ControlProblem, TrainingProgress, TrainingResult, Trajectories, train
-from ..control.controller_file import encode
+from ..control.policy.controller_file import encode
 from ..control.report import Report
 from ..errors import CheckpointError
 from ..solvers import Status

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from ..control import Controller, long_run, verify
-from ..control.alone import on_first_rank
 from ..control.report import Report
 from ..solvers.comm import Communicator
 from . import findings
@@ -19,8 +18,8 @@ def run(reference: str, file: Path, time_limit: float, report: Path | None, as_j
         if report:
             check_writable(report.parent)
         with console(stderr=True).status("Verifying"):
-            verdict = on_first_rank(
-                Communicator.world(), lambda: verify(problem, controller, time_limit=time_limit)
+            verdict = Communicator.world().on_first_rank(
+                lambda: verify(problem, controller, time_limit=time_limit)
             )
             page = Report(problem, controller, verdict, name) if report else None
             late = page.late if page else long_run(problem, controller)

@@ -1,20 +1,20 @@
 """Optimize and train: from a control problem to a proved neural controller, by one large NLP."""
 
-from .comparison import Comparison, compare
-from .controller import Controller
-from .export import export_c, export_onnx
-from .imitation import imitate
-from .long_run import LongRun, long_run
-from .lqr import local_law
-from .network import Network
-from .nmpc import NMPC
-from .plant import Trajectories
-from .problem import ControlProblem, Published
+from .baselines.comparison import Comparison, compare
+from .baselines.imitation import imitate
+from .baselines.nmpc import NMPC
+from .model.lqr import local_law
+from .model.plant import Trajectories
+from .model.problem import ControlProblem, Published
+from .model.simulation import simulate
+from .policy.controller import Controller
+from .policy.export import export_c, export_onnx
 from .report import write_report
-from .simulation import simulate
-from .solves import TrainingProgress
-from .training import TrainingResult, train
+from .training.network import Network
+from .training.progress import TrainingProgress
+from .training.train import TrainingResult, train
 from .verification import Verdict, verify
+from .verification.long_run import LongRun, long_run
 
 __all__ = [
     "NMPC",

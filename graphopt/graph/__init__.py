@@ -1,8 +1,8 @@
 """Graphs of Pyomo models."""
 
 from .model_graph import ModelGraph
-from .scenarios import Scenarios
-from .solution import Progress, Solution
-from .topology import Topology
+from .regroup.topology import Topology
+from .results.solution import Progress, Solution
+from .store.scenarios import Scenarios
 
 __all__ = ["ModelGraph", "Progress", "Scenarios", "Solution", "Topology"]

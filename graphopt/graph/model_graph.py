@@ -16,19 +16,21 @@ from ..errors import ModelError
 from ..solvers.comm import Communicator
 from ..solvers.pynumero import FlatNLP
 from ..solvers.start import starting_point
-from . import editing, external, flatten, regrouping, splitting, summing
-from .components import paired
-from .copying import Copier
-from .partitioning import IMBALANCE
-from .parts import Parts
-from .queries import Queries
-from .removal import Removal
-from .scenarios import Scenarios
-from .session import Session
-from .solution import Progress, Solution
-from .solve import compile_graph, ranks_of, solve
-from .summary import Summary
-from .topology import Topology
+from .regroup import regrouping, splitting
+from .regroup.partitioning import IMBALANCE
+from .regroup.topology import Topology
+from .results.solution import Progress, Solution
+from .solving import pyomo_solvers
+from .solving.session import Session
+from .solving.solve import compile_graph, ranks_of, solve
+from .store import editing, flatten, link_sums
+from .store.components import paired
+from .store.copying import Copier
+from .store.graph_data import Parts
+from .store.queries import Queries
+from .store.removal import Removal
+from .store.scenarios import Scenarios
+from .store.summary import Summary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -186,7 +188,7 @@ class ModelGraph(Queries):
             lower, upper, equals: For all the sums, or in a dictionary by key.
         """
         with PauseGC():
-            return summing.link_sums(self._parts, name, terms, lower, upper, equals)
+            return link_sums.link_sums(self._parts, name, terms, lower, upper, equals)
 
     def link_equal(self, first: Any, second: Any, name: str | None = None) -> list[Any]:
         """Link two variables, indexed or not, member by member. Each link's body is first − second."""
@@ -290,7 +292,7 @@ class ModelGraph(Queries):
         """Export the flattened graph, in the format of the file's ending: .nl, .lp or .mps."""
         flat = self.flatten()
         if Communicator.world().rank == 0:
-            external.write(flat, Path(path))
+            pyomo_solvers.write(flat, Path(path))
 
     def to_nlp(self) -> FlatNLP:
         """The graph as a PyNumero `NLP` to minimise, with equal variables merged and fixed ones gone."""
@@ -302,7 +304,7 @@ class ModelGraph(Queries):
         self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: "Axes | None" = None
     ) -> "Figure":
         """The nodes and links, coloured by subgraph, or by parts in any form that `partition` takes."""
-        from ..pictures import draw_layout
+        from .drawing import draw_layout
 
         graph = self if color is None else self.partition(color)
         return draw_layout(graph._parts, graph.topology(), path, ax)
@@ -311,7 +313,7 @@ class ModelGraph(Queries):
         self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: "Axes | None" = None
     ) -> "Figure":
         """The sparsity of the KKT matrix, with a block for each node, coloured as by `draw`."""
-        from ..pictures import draw_kkt
+        from .drawing import draw_kkt
 
         return draw_kkt((self if color is None else self.partition(color))._parts, path, ax)
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..graph import ModelGraph
-from ..graph.batch import BatchSolver
 from ..solvers.arrays import Floats
 from .core import Batch, Failure, ImplicitLayer, OnFailure, Solved
+from .graph_batch import BatchSolver
 
 
 class GraphLayer(ImplicitLayer):

@@ -10,11 +10,11 @@ from scipy.sparse.linalg import splu
 from torch import Tensor
 
 from ..graph import ModelGraph
-from ..graph.batch import BatchSolver
 from ..solvers.arrays import Floats, Ints, groups
 from ..solvers.convex import codes
 from .core import Argument, Failure, Solved, failures_of, implicit
 from .graph import solve_batch
+from .graph_batch import BatchSolver
 
 _TOL, _MAX_ITER, _LARGEST_SIZE = 1e-10, 500, 1e4
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import ModelError
-from ..files import read_limited
+from ..io.atomic import read_limited
 from ..solvers.arrays import Bools, Floats
 from .matlab import Script
 

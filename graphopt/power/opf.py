@@ -13,7 +13,7 @@ from pyomo.common.gc_manager import PauseGC
 
 from ..errors import ModelError
 from ..graph import ModelGraph, Solution
-from ..graph.components import load
+from ..graph.store.components import load
 from ..solvers.arrays import Floats
 from .case import Case, Cost, read_case
 from .network import End, Network, in_order

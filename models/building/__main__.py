@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from graphopt import ModelError
+from graphopt.io.tables import encoded
 from graphopt.models.command import check_writable, console, progress_bars, reported, save
-from graphopt.spreadsheets import encoded
 
 from .first_order import published_first_order
 from .limits import Limits

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from graphopt.io.tables import encoded
 from graphopt.models.command import check_writable, console, progress_bars, reported, save
-from graphopt.spreadsheets import encoded
 
 from .days import DEFAULT_ZONE, read_days, read_holidays
 from .synthetic import synthetic_days

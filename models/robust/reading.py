@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphopt import ModelError
-from graphopt.files import read_json, read_limited
+from graphopt.io.atomic import read_json, read_limited
 
 from .system import System
 

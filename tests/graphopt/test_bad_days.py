@@ -25,11 +25,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from graphopt import CheckpointError, ModelError, files
+from graphopt import CheckpointError, ModelError
 from graphopt.cli import app
 from graphopt.cli.output import save
-from graphopt.control import Controller, ControlProblem, checkpoint, compare, train
-from graphopt.control.attempts import Attempts
+from graphopt.control import Controller, ControlProblem, compare, train
+from graphopt.control.training import checkpoint
+from graphopt.control.training.multistart import Attempts
+from graphopt.io import atomic
 from graphopt.models.robust.reading import read_system
 from graphopt.models.series import read_series
 from graphopt.power import read_case
@@ -130,7 +132,7 @@ def test_runs_that_share_a_folder_neither_lose_nor_mix_their_files(folder):
 
 
 def test_the_lock_of_a_killed_run_is_taken_over(folder, monkeypatch):
-    monkeypatch.setattr(files, "_STALE_LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(atomic, "_STALE_LOCK_SECONDS", 0.05)
     (folder / ".graphopt.lock").touch()
     save({folder / "a": b"a"})
     assert contents(folder) == {"a": b"a"}

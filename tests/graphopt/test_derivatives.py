@@ -12,9 +12,9 @@ from known_problems import hanging_chain, hs71
 from pyomo.contrib.pynumero.interfaces.nlp import NLP
 
 from graphopt import ModelError, ModelGraph
-from graphopt.compile import tape
+from graphopt.compile.expressions import tape
 from graphopt.control import Network
-from graphopt.control.training_graph import Training
+from graphopt.control.training.training_graph import Training
 from graphopt.models import cartpole, reactor
 
 

@@ -10,7 +10,7 @@ from known_problems import hanging_chain
 from random_graphs import SHAPES, shaped_graph
 
 from graphopt import ModelError, ModelGraph
-from graphopt.graph.solve import compile_graph
+from graphopt.graph.solving.solve import compile_graph
 from graphopt.solvers import IpoptSolver
 
 

@@ -134,7 +134,7 @@ class Absent:
         if name == "torch":
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, Absent)
-import graphopt.cli, graphopt.control, graphopt.pictures
+import graphopt.cli, graphopt.control, graphopt.graph.drawing
 from graphopt.models import farmer
 print(round(farmer.graph().solve().objective))
 import graphopt.layers

@@ -5,7 +5,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 from graphopt.control import NMPC, simulate, train
-from graphopt.control.open_loop import OpenLoop
+from graphopt.control.model.open_loop import OpenLoop
 from graphopt.models import cartpole, chen_allgower, column, example1, reactor
 
 

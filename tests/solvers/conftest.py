@@ -1,6 +1,6 @@
 import pytest
 
-from graphopt.compile import grouping
+from graphopt.compile.blocks import grouping
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from random_graphs import random_graph, two_stage_graph
 
 from graphopt import ModelGraph
-from graphopt.graph.solve import compile_graph
+from graphopt.graph.solving.solve import compile_graph
 from graphopt.models import dispatch
 from graphopt.solvers import IpoptSolver, SchurSolver
 from graphopt.solvers.comm import Communicator

@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ...solvers.arrays import Floats
-from ..controller import Controller
-from ..differences import jacobians
-from ..long_run import LongRun
-from ..plant import Trajectories
-from ..problem import ControlProblem
+from ..model.finite_differences import jacobians
+from ..model.plant import Trajectories
+from ..model.problem import ControlProblem
+from ..policy.controller import Controller
+from ..verification.long_run import LongRun
 
 #: Users' names are text, never formulas.
 STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 10, "axes.titley": 1.0}

@@ -13,15 +13,15 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ...errors import LimitError, SolveError
-from ...files import write_atomically
-from ..controller import Controller
-from ..long_run import long_run
-from ..lqr import derived
-from ..nmpc import NMPC
-from ..plant import Trajectories
-from ..problem import ControlProblem
-from ..simulation import simulate
+from ...io.atomic import write_atomically
+from ..baselines.nmpc import NMPC
+from ..model.lqr import derived
+from ..model.plant import Trajectories
+from ..model.problem import ControlProblem
+from ..model.simulation import simulate
+from ..policy.controller import Controller
 from ..verification import Verdict, verify
+from ..verification.long_run import long_run
 from ..verification.verdict import model_in_words
 
 _SHOWN, _NMPC_SECONDS = 3, 45

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...solvers.arrays import Bools, Floats
-from ..controller import Controller
-from ..plant import Trajectories, plant_of
-from ..problem import ControlProblem
-from ..starts import StartBox
+from ..model.plant import Trajectories, plant_of
+from ..model.problem import ControlProblem
+from ..model.starts import StartBox
+from ..policy.controller import Controller
 from .affine import Affine
 from .closed_loop import ClosedLoop
 

@@ -4,12 +4,12 @@ import numpy as np
 import pyomo.environ as pyo
 
 from ...solvers.arrays import Floats
-from ..controller import Controller
-from ..functions import objects
-from ..integrators import step_equations
-from ..layers import Algebra, forward
-from ..plant import plant_of
-from ..problem import ControlProblem
+from ..model.integrators import step_equations
+from ..model.plant import plant_of
+from ..model.problem import ControlProblem
+from ..model.user_functions import objects
+from ..policy.controller import Controller
+from ..policy.forward import Algebra, forward
 from .affine import PAD, Affine
 from .program import Program
 from .relaxations import CURVES, clipped

@@ -14,8 +14,8 @@ import numpy as np
 import pyomo.environ as pyo
 from scipy.sparse import csr_array
 
-from ...compile.tape import build
-from ...compile.trace import trace
+from ...compile.expressions.tape import build
+from ...compile.expressions.trace import trace
 from .affine import LARGEST, Affine, Linear
 from .relaxations import operation
 

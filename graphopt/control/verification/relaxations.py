@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ...solvers.arrays import Floats
-from ..layers import limiter, ramp
+from ..policy.forward import limiter, ramp
 from .affine import LARGEST, PAD, Affine, outward
 
 Function = Callable[[Floats], Floats]

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ...solvers.arrays import Floats
-from ..plant import Trajectories
-from ..problem import ControlProblem
+from ..model.plant import Trajectories
+from ..model.problem import ControlProblem
 
 CONFIDENCE = 0.99
 _MODELS = {"euler": "explicit Euler", "rk4": "RK4", "radau": "Radau"}

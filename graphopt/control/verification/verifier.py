@@ -8,10 +8,10 @@ import numpy as np
 from ...errors import ModelError
 from ...solvers.arrays import Floats
 from ...solvers.native import blas_libraries
-from ..controller import Controller
-from ..declarations import check_seed, check_time_limit
-from ..lqr import derived
-from ..problem import ControlProblem
+from ..model.declarations import check_seed, check_time_limit
+from ..model.lqr import derived
+from ..model.problem import ControlProblem
+from ..policy.controller import Controller
 from .branching import Branching
 from .claims import Claim, starts_anywhere
 from .search import sample, search

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from ...errors import ModelError
+from ...io.tables import UNITS, Limits, Row, key_of, lines_of, numbers, rows_of, without_units
 from ...solvers.arrays import Floats, Ints
-from ...spreadsheets import UNITS, Limits, Row, key_of, lines_of, numbers, rows_of, without_units
 from ..network import Network
 
 LIMITS = Limits(size=256 * 2**20, lines=5_000_000, line_length=2**22, columns=200_000, cells=20_000_000)

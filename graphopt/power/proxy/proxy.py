@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ...errors import ModelError
-from ...files import write_atomically
+from ...io.atomic import write_atomically
 from ...solvers import IpoptSolver, Status
 from ...solvers.arrays import Bools, Floats
 from ...solvers.interface import SOLVED

@@ -11,7 +11,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...errors import ModelError
-from ...files import read_json
+from ...io.atomic import read_json
 from ..network import Network
 from .guess import Guess
 

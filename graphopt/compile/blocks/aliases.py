@@ -1,0 +1,83 @@
+"""Links of the form a == b, which make two variables one.
+
+Sharing a variable keeps the Schur matrix as small as the set of shared variables, however many nodes
+hold a copy. The links' multipliers are recovered after the solve.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
+from scipy.sparse.linalg import spsolve
+
+from ...solvers.arrays import Floats, Ints, others, positions
+from ..reading.nodes import Nodes
+
+
+class Aliases:
+    """A link that has a parameter is none of them, since a change of data could part its variables."""
+
+    def __init__(self, nodes: Nodes) -> None:
+        table, form = nodes.source.table, nodes.source.table.form
+        terms = [item.take(np.flatnonzero(item.rows[0] >= nodes.first_link)) for item in form.terms]
+        steady = nodes.has_literal_bounds.copy()
+        for item in terms:
+            is_data = (item.leaves >= form.n_variables) & (item.leaves < form.n_variables + form.n_data)
+            steady[item.rows[:, is_data.any(axis=0)]] = False
+        model = replace(form, terms=[item for item in terms if item.rows.size]).model
+        origin = np.zeros((form.n_variables + form.n_data, 1))
+        rows, columns = model.jacobian_sparsity
+        slopes, offsets = model.jacobian(origin)[:, 0], model.values(origin)[:-1]
+        pairs = np.flatnonzero((np.bincount(rows, minlength=form.n_rows) == 2) & steady)
+        first = np.searchsorted(rows, pairs)
+        through_origin = ((offsets == table.row_lower) & (offsets == table.row_upper))[pairs, 0]
+        linear = model.constant_entries[first] & model.constant_entries[first + 1]
+        chosen = through_origin & linear & (slopes[first] == -slopes[first + 1]) & (slopes[first] != 0)
+        #: The links that say slope · (a − b) == 0, with a < b.
+        self.rows: Ints = pairs[chosen]
+        self._slopes, self._a, self._b = (
+            slopes[first[chosen]],
+            columns[first[chosen]],
+            columns[first[chosen] + 1],
+        )
+        self._size = form.n_variables
+        #: The class of equal variables that each variable is in, numbered by first member.
+        self.classes: Ints = connected_components(self._graph(np.arange(len(self.rows))), directed=False)[1]
+
+    def _graph(self, links: Ints) -> coo_array:
+        ends = self._a[links].astype(np.int32), self._b[links].astype(np.int32)
+        return coo_array((links + 1.0, ends), (self._size, self._size))
+
+    def multipliers(self, imbalance: Floats, roots: Ints) -> Floats:
+        """The multipliers that cancel the Lagrangian's gradient `imbalance` at all variables but the roots.
+
+        Each class has one root, whose bound takes up what is left. Redundant links get zero.
+        """
+        multipliers = np.zeros(len(self.rows))
+        if len(self.rows):
+            balanced = others(roots, self._size)
+            multipliers[self._tree] = spsolve(self._incidence(balanced).tocsc(), -imbalance[balanced])
+        return multipliers
+
+    def opened(self, offsets: Floats, roots: Ints) -> Floats:
+        """A move of all variables but the roots that gives each link's body its offset."""
+        move = np.zeros(self._size)
+        if offsets.any():
+            moving = others(roots, self._size)
+            move[moving] = spsolve(self._incidence(moving).T.tocsc(), offsets[self._tree])
+        return move
+
+    @cached_property
+    def _tree(self) -> Ints:
+        """Links that span each class."""
+        distinct = np.unique(self._a * self._size + self._b, return_index=True)[1]
+        return np.asarray(minimum_spanning_tree(self._graph(distinct)).data - 1, int)
+
+    def _incidence(self, variables: Ints) -> coo_array:
+        """The slopes of those links, by variable and link."""
+        tree = self._tree
+        rows = positions(variables, self._size)[np.append(self._a[tree], self._b[tree])]
+        values, columns = np.append(self._slopes[tree], -self._slopes[tree]), np.tile(np.arange(len(tree)), 2)
+        return coo_array((values[rows >= 0], (rows[rows >= 0], columns[rows >= 0])), (len(tree),) * 2)

@@ -1,0 +1,168 @@
+"""Cuts the table of nodes and links into a border and families of alike blocks."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from ...solvers.arrays import Floats, Ints, distinct
+from ..expressions.shapes import OBJECTIVE, Terms
+from ..reading.model_arrays import Form, Table
+
+#: The block of a variable or row that is in the border.
+BORDER = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """Alike blocks, a lane each. The form has their own variables and rows first, then the border's."""
+
+    form: Form
+    #: Picks their numbers from the table that they came from.
+    numbers: Callable[[Table], Table]
+    #: Where the own variables and rows came from.
+    variables: Ints
+    rows: Ints
+    #: Places in the border, in one lane if all the blocks agree.
+    border_variables: Ints
+    border_rows: Ints
+
+    @property
+    def lanes(self) -> int:
+        return int(self.variables.shape[1])
+
+
+def _separate(form: Form, blocks: Ints) -> tuple[Ints, Ints]:
+    """Move variables to the border until no term joins two blocks. Returns the variables' and rows' blocks.
+
+    A row that sums over several blocks stays whole, with its multiplier in the border.
+    """
+    of_leaves = np.append(blocks, np.full(form.n_constants, BORDER))
+    for item in form.terms:
+        touched = of_leaves[item.leaves]
+        of_leaves[item.leaves[touched < touched.max(axis=0)]] = BORDER
+    first, last = np.full(form.n_rows + 1, np.iinfo(int).max), np.full(form.n_rows + 1, BORDER)
+    for item in form.terms:
+        block = of_leaves[item.leaves].max(axis=0)
+        rows = item.rows[:, block != BORDER]
+        owners = np.broadcast_to(block[block != BORDER], rows.shape)
+        np.minimum.at(first, rows, owners)
+        np.maximum.at(last, rows, owners)
+    return of_leaves[: form.n_variables], np.where(first == last, last, BORDER)[:-1]
+
+
+class _Numbering:
+    """Numbers the items that each block uses: by kind, then in their original order."""
+
+    def __init__(self, uses: list[tuple[Ints, Ints]], kinds: Ints, n_kinds: int, n_blocks: int) -> None:
+        size = max(1, len(kinds))
+
+        def key(blocks: Ints, items: Ints) -> Ints:
+            return (blocks * n_kinds + kinds[items]) * size + items
+
+        keys = [np.where(items == OBJECTIVE, -1, key(blocks, np.maximum(items, 0))) for blocks, items in uses]
+        used = distinct([-1], *keys)[1:]
+        self._items: Ints = used % size
+        self.counts = np.bincount(used // size, minlength=n_blocks * n_kinds).reshape(n_blocks, n_kinds)
+        self._starts = (np.cumsum(self.counts) - self.counts.ravel()).reshape(n_blocks, n_kinds)
+        self.local = [
+            np.where(found < 0, OBJECTIVE, np.searchsorted(used, found) - self._starts[blocks, 0])
+            for found, (blocks, _) in zip(keys, uses, strict=True)
+        ]
+
+    def items(self, blocks: Ints, kind: int) -> Ints:
+        """(items, blocks), for blocks that have equally many."""
+        places: Ints = self._starts[blocks, kind] + np.arange(self.counts[blocks[0], kind])[:, None]
+        return self._items[places]
+
+
+class Cut:
+    """A form, given a block for each variable."""
+
+    def __init__(self, form: Form, blocks: Ints) -> None:
+        self._form = form
+        self.variable_blocks, self.row_blocks = _separate(form, blocks)
+        self.border_size = int((self.variable_blocks == BORDER).sum() + (self.row_blocks == BORDER).sum())
+
+    @cached_property
+    def _numbered(self) -> tuple[list[Ints], _Numbering, _Numbering]:
+        """The block of each instance of each shape, and the leaves and rows as the blocks number them."""
+        form = self._form
+        of_leaves = np.append(self.variable_blocks, np.full(form.n_constants, BORDER))
+        of_rows = np.append(self.row_blocks, BORDER)
+        # Terms that touch only the border make a last block.
+        last = int(self.variable_blocks.max(initial=BORDER)) + 1
+        owners = []
+        for item in form.terms:
+            block = np.maximum(of_leaves[item.leaves].max(axis=0), of_rows[item.rows].max(axis=0))
+            owners.append(np.where(block == BORDER, last, block))
+        leaf_kinds = np.append(
+            self.variable_blocks == BORDER, np.repeat([2, 3], [form.n_data, len(form.literals)])
+        )
+        pairs = list(zip(owners, form.terms, strict=True))
+        leaves = _Numbering([(blocks, item.leaves) for blocks, item in pairs], leaf_kinds, 4, last + 1)
+        row_kinds = (of_rows == BORDER).astype(int)
+        return (
+            owners,
+            leaves,
+            _Numbering([(blocks, item.rows) for blocks, item in pairs], row_kinds, 2, last + 1),
+        )
+
+    @cached_property
+    def alike(self) -> list[Ints]:
+        """The blocks, in sets of equal structure."""
+        owners, leaves, rows = self._numbered
+        # Each shape in turn refines the blocks' labels.
+        labels: dict[int, int] = {}
+        known: dict[tuple[int, int, bytes], int] = {}
+        for index, blocks in enumerate(owners):
+            order = np.argsort(blocks, kind="stable")
+            records = np.vstack([leaves.local[index], rows.local[index]]).T[order]
+            present, starts = np.unique(blocks[order], return_index=True)
+            text, ends = records.tobytes(), (np.append(starts, len(order)) * records[0].nbytes).tolist()
+            for block, start, end in zip(present.tolist(), ends, ends[1:], strict=False):
+                labels[block] = known.setdefault((labels.get(block, -1), index, text[start:end]), len(known))
+        counts = np.hstack([leaves.counts, rows.counts]).tolist()
+        members = defaultdict(list)
+        for block in sorted(labels):
+            members[labels[block], *counts[block]].append(block)
+        return [np.array(blocks) for blocks in members.values()]
+
+    def families(self) -> list[Family]:
+        form, (owners, leaves, rows) = self._form, self._numbered
+
+        def in_border(items: Ints, blocks: Ints) -> Ints:
+            places: Ints = np.searchsorted(np.flatnonzero(blocks == BORDER), items)
+            return places[:, :1] if (places == places[:, :1]).all() else places
+
+        found = []
+        for members in self.alike:
+            own, shared, data, literals = (leaves.items(members, kind) for kind in range(4))
+            own_rows, shared_rows = (rows.items(members, kind) for kind in range(2))
+            columns, all_rows = np.vstack([own, shared]), np.vstack([own_rows, shared_rows])
+            terms = [
+                Terms(form.terms[index].shape, leaves.local[index][:, first], rows.local[index][:, first])
+                for index, blocks in enumerate(owners)
+                if len(first := np.flatnonzero(blocks == members[0]))
+            ]
+            part, differing = Form(terms, len(columns), len(data), len(all_rows), np.empty(0)).with_lanes(
+                form.literals[literals - form.n_variables - form.n_data]
+            )
+            numbers = partial(_picked, part, columns, all_rows, data - form.n_variables, differing)
+            borders = in_border(shared, self.variable_blocks), in_border(shared_rows, self.row_blocks)
+            found.append(Family(part, numbers, own, own_rows, *borders))
+        return found
+
+
+def _picked(form: Form, columns: Ints, rows: Ints, data: Ints, literals: Floats, table: Table) -> Table:
+    return Table(
+        form,
+        table.start[columns, 0],
+        table.lower[columns, 0],
+        table.upper[columns, 0],
+        table.row_lower[rows, 0],
+        table.row_upper[rows, 0],
+        np.concatenate([table.data[data, 0], literals]),
+    )

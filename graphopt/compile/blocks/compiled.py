@@ -1,0 +1,236 @@
+"""A graph as an NLP, with the way back from the solver's vectors to the model's variables and rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...solvers import Result, Solver, Status
+from ...solvers.arrays import Floats
+from ...solvers.comm import Communicator
+from ...solvers.monitor import Monitor
+from ...solvers.nlp import Point
+from ..expressions.edit_detector import identical
+from ..reading.model_arrays import Table
+from ..reading.nodes import Nodes
+from ..reading.read import Scales
+from ..reading.scaling import scaled_numbers
+from ..reading.template import Group
+from .assemble import NODES, Layout
+from .conflicts import crossed_bounds, crossed_classes, lift_constant_rows
+from .merged_variables import Classes, Limits
+from .presolve import Fixings, Presolve
+
+
+class CompiledGraph:
+    """Values and multipliers come as a matrix for each source: the groups' on this rank, then the nodes'.
+
+    It takes over what it can from an `earlier` one on the same ranks, and overwrites that one's `nlp`.
+    """
+
+    def __init__(
+        self,
+        nodes: Nodes,
+        groups: Sequence[Group],
+        comm: Communicator,
+        earlier: "CompiledGraph | None" = None,
+    ) -> None:
+        self.nodes, self.groups, self.comm = nodes, groups, comm
+        self.sources = [*(group.source for group in groups), nodes.source]
+        with comm.together():
+            for source in self.sources:
+                source.check_continuous()
+                source.check_numbers()
+        if comm.any(earlier is None or not self._has_the_structure_of(earlier)):
+            earlier = None
+        self.classes: Classes = earlier.classes if earlier else Classes(nodes, groups, comm)
+        self.limits = self.classes.limits(nodes.source.table, groups, comm)
+        fixings = Fixings.of(self.classes, self.limits, groups)
+        scaled = comm.any(any(source.scales for source in self.sources))
+        kept = (
+            earlier.layout
+            if earlier and earlier.layout.scaled == scaled and not earlier.layout.in_use
+            else None
+        )
+        if comm.any(kept is None or not kept.presolve.fixings.equal(fixings)):
+            kept = None
+        self.layout: Layout = kept or Layout(
+            Presolve(nodes, self.classes, fixings, comm.size), groups, comm, scaled
+        )
+        self.is_relaid = kept is None
+
+        merged, tables, conflicts = self._numbers()
+        #: The solver's objective, variables and rows are the model's times these.
+        self.objective_scale = 1.0
+        self._variable_scales: Floats | float = 1.0
+        self._row_scales: Floats | float = 1.0
+        if scaled:
+            merged, tables = self._scaled(merged, tables)
+        self.nlp = self.layout.fill(merged, tables, comm)
+        #: Why the model is infeasible, if that is plain without a solve.
+        self.conflict = next((found[0] for found in comm.gather(conflicts) if found), None)
+
+    def _has_the_structure_of(self, other: "CompiledGraph") -> bool:
+        forms = ([source.table.form for source in graph.sources] for graph in (self, other))
+        return (
+            self.comm.has_the_ranks_of(other.comm)
+            and identical(*forms)
+            and all(
+                np.array_equal(a.scenarios, b.scenarios)
+                for a, b in zip(self.groups, other.groups, strict=True)
+            )
+        )
+
+    def _numbers(self) -> tuple[Table, list[Table], list[str]]:
+        """The merged nodes' table, each share's, and the conflicts that this rank sees."""
+        presolve, source = self.layout.presolve, self.nodes.source
+        conflicts = [conflict for each in self.sources for conflict in crossed_bounds(each)]
+        conflicts += crossed_classes(self.classes, self.limits, source)
+        merged = presolve.merged(source.table, self.limits)
+        merged, found = lift_constant_rows(merged, source, presolve.rows, np.zeros(1, int))
+        conflicts += found
+        origins = [
+            *(presolve.tied(index, group, self.limits) for index, group in enumerate(self.groups)),
+            merged,
+        ]
+        tables = []
+        for share in self.layout.shares:
+            table, source = share.family.numbers(origins[share.origin]), self.sources[share.origin]
+            if share.origin != NODES:
+                table, found = lift_constant_rows(
+                    table, source, np.flatnonzero(~source.is_objective), share.lanes
+                )
+                conflicts += found
+            tables.append(table)
+        return merged, tables, conflicts
+
+    def _scaled(self, merged: Table, tables: list[Table]) -> tuple[Table, list[Table]]:
+        """The factors go the same way as the numbers, in the places of `start` and `row_lower`."""
+        classes, origins, of_objectives = self.classes, [], []
+        for source in self.sources:
+            table = source.table
+            variables, rows = source.scales or Scales(np.ones((1, 1)), np.ones((table.form.n_rows, 1)))
+            of_objectives += rows[source.is_objective & (rows[:, 0] != 1), 0].tolist()
+            start, row_lower = variables + np.zeros(table.start.shape), rows + np.zeros(table.row_lower.shape)
+            origins.append(replace(table, start=start, row_lower=row_lower))
+        # Equal variables share one factor, and the objectives must too, or their sum would change.
+        of_classes, given = np.ones(classes.count), np.flatnonzero(origins[-1].start != 1)[::-1]
+        of_classes[classes.of[given]] = origins[-1].start[given, 0]
+        for table, group, targets in zip(origins, self.groups, classes.targets, strict=False):
+            table.start[group.linked] = of_classes[classes.of[targets], None]
+        self.objective_scale = min(
+            (item for part in self.comm.gather(of_objectives) for item in part), default=1.0
+        )
+        origins[-1] = self.layout.presolve.merged(origins[-1], Limits(*self.limits[:2], of_classes))
+        factors = [share.family.numbers(origins[share.origin]) for share in self.layout.shares]
+        self._variable_scales, _, _, self._row_scales, _ = self.layout.vectors(origins[-1], factors)
+        pairs = zip([merged, *tables], [origins[-1], *factors], strict=True)
+        merged, *tables = (scaled_numbers(*pair, self.objective_scale) for pair in pairs)
+        return merged, tables
+
+    def solve(self, solver: Solver, monitor: Monitor) -> Result:
+        nlp = self.nlp
+        if self.conflict is None and self.comm.any(len(nlp.start) > 0):
+            # A callback might solve the same graph, or differentiate an earlier solution.
+            self.layout.in_use = True
+            try:
+                return solver.solve(nlp, monitor)
+            finally:
+                self.layout.in_use = False
+        start = np.clip(np.nan_to_num(nlp.start), nlp.lower, nlp.upper)
+        status = Status.OPTIMAL if Point(nlp, start).has_values() else Status.EVALUATION_ERROR
+        return Result(Status.INFEASIBLE if self.conflict else status, start, np.zeros(len(nlp.row_lower)))
+
+    def measures(self, x: Floats) -> tuple[float, float]:
+        """The objective and the largest violation, both without scaling."""
+        point = Point(self.nlp, x)
+        if not self.layout.scaled:
+            return point.objective, point.violation
+        return point.objective / self.objective_scale, self.comm.norm(
+            point.row_violations() / self._row_scales
+        )
+
+    def node_values(self, x: Floats, change: bool = False) -> Floats:
+        """Collective."""
+        presolve, x = self.layout.presolve, x / self._variable_scales
+        values, shared = (
+            np.zeros(self.classes.count) if change else self.limits.frozen,
+            presolve.border_places >= 0,
+        )
+        values[shared] = x[presolve.border_places[shared]]
+        if (in_blocks := presolve.fixings.free & ~shared).any():
+            held = np.zeros(len(values))
+            for placed in self.layout.placed:
+                if placed.origin == NODES:
+                    held[placed.variables] = placed.batch.own_variables(x)
+            values[in_blocks] = self.comm.add_up(held)[in_blocks]
+        return values[self.classes.of]
+
+    def values(self, x: Floats, change: bool = False) -> list[Floats]:
+        """For a `change` of x, frozen variables get zero."""
+        of_nodes, x = self.node_values(x, change), x / self._variable_scales
+        lower = (group.source.table.lower for group in self.groups)
+        values: list[Floats] = [np.zeros(matrix.shape) if change else matrix.copy() for matrix in lower]
+        for placed in self.layout.placed:
+            if placed.origin != NODES:
+                values[placed.origin].flat[placed.variables] = placed.batch.own_variables(x)
+        for matrix, group, targets in zip(values, self.groups, self.classes.targets, strict=True):
+            matrix[group.linked] = of_nodes[targets, None]
+        return [*values, of_nodes[:, None]]
+
+    def multipliers(self, y: Floats, of_objectives: float = 1.0) -> list[Floats]:
+        """Zero for the links that made variables one."""
+        y, presolve = y * (self._row_scales / self.objective_scale), self.layout.presolve
+        multipliers: list[Floats] = [np.zeros(source.table.row_lower.shape) for source in self.sources]
+        for placed in self.layout.placed:
+            multipliers[placed.origin].flat[placed.rows] = placed.batch.own_constraints(y)
+        border = presolve.rows[presolve.border_rows]
+        self.comm.add_up(multipliers[NODES])[border, 0] = y[: len(border)]
+        for matrix, source in zip(multipliers, self.sources, strict=True):
+            matrix[source.is_objective] = of_objectives
+        return multipliers
+
+    def at_nodes(self, of_copies: Sequence[Floats]) -> Floats:
+        """Sum values of the groups' linked variables onto the nodes' variables they equal. Collective."""
+        sums = np.zeros(len(self.classes.of))
+        for matrix, targets in zip(of_copies, self.classes.targets, strict=True):
+            np.add.at(sums, targets, matrix.sum(axis=1))
+        return self.comm.add_up(sums)
+
+    def by_class(self, matrices: list[Floats]) -> Floats:
+        """The sum over each class of equal variables. Collective."""
+        copies = [matrix[group.linked] for matrix, group in zip(matrices, self.groups, strict=False)]
+        return np.bincount(
+            self.classes.of, matrices[-1][:, 0] + self.at_nodes(copies), self.classes.count
+        ).astype(float)
+
+    def solver_values(self, values: list[Floats]) -> Floats:
+        """The inverse of `values`."""
+        return self._as_variables(values, values[-1][self.classes.firsts, 0]) * self._variable_scales
+
+    def solver_multipliers(self, multipliers: list[Floats]) -> Floats:
+        """The inverse of `multipliers`."""
+        return self._as_rows(multipliers) * (self.objective_scale / self._row_scales)
+
+    def solver_loads(self, forces: list[Floats], rows: list[Floats]) -> tuple[Floats, Floats]:
+        """A gradient and changes of the rows, as the solver sees them. Collective."""
+        of_variables = self._as_variables(forces, self.by_class(forces))
+        return of_variables * (self.objective_scale / self._variable_scales), self._as_rows(
+            rows
+        ) * self._row_scales
+
+    def _as_variables(self, matrices: list[Floats], of_classes: Floats) -> Floats:
+        x, places = np.empty(len(self.nlp.lower)), self.layout.presolve.border_places
+        x[places[places >= 0]] = of_classes[places >= 0]
+        for placed in self.layout.placed:
+            origin = of_classes if placed.origin == NODES else matrices[placed.origin].ravel()
+            placed.batch.own_variables(x)[:] = origin[placed.variables]
+        return x
+
+    def _as_rows(self, matrices: list[Floats]) -> Floats:
+        y, presolve = np.empty(len(self.nlp.row_lower)), self.layout.presolve
+        border = presolve.rows[presolve.border_rows]
+        y[: len(border)] = matrices[NODES][border, 0]
+        for placed in self.layout.placed:
+            placed.batch.own_constraints(y)[:] = matrices[placed.origin].ravel()[placed.rows]
+        return y

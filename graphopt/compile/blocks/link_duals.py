@@ -1,0 +1,123 @@
+"""Recovers the multipliers of the links that made variables one.
+
+They are what it takes to make the Lagrangian stationary in each copy of a variable.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...solvers.arrays import Floats, Ints
+from ..reading.model_arrays import Table
+from .compiled import CompiledGraph
+
+
+class Multipliers(NamedTuple):
+    """Those of the Lagrangian f + yᵀc, where f is minimised."""
+
+    #: For each source, by row and lane.
+    rows: list[Floats]
+    #: For each group, by linked variable and lane.
+    links: list[Floats]
+
+
+def with_links(compiled: CompiledGraph, values: list[Floats], multipliers: list[Floats]) -> Multipliers:
+    """Collective."""
+    if not len(compiled.classes.aliases.rows) and not compiled.classes.in_scenarios.any():
+        return Multipliers(multipliers, [np.empty((0, len(group.scenarios))) for group in compiled.groups])
+    gradients = list(
+        map(lagrangian_gradient, (source.table for source in compiled.sources), values, multipliers)
+    )
+    return Ties(compiled, gradients).balanced(gradients, multipliers)
+
+
+class Ties:
+    """The links within each class of equal variables, and the members whose bound holds the class.
+
+    That bound is taken to be a node's if it can be, and is otherwise shared by the scenarios that have it.
+    Arrays come as a matrix for each source, by variable and lane. Every method is collective.
+    """
+
+    def __init__(self, compiled: CompiledGraph, gradients: list[Floats]) -> None:
+        """`gradients` are the Lagrangian's, without those links."""
+        self._compiled, classes, limits = compiled, compiled.classes, compiled.limits
+        self._copy_classes = [classes.of[targets] for targets in classes.targets]
+        pressure = compiled.by_class(gradients)
+
+        def holds_bound(table: Table, variables: Ints | slice, of: Ints) -> Floats:
+            at_lower = table.lower[variables] == limits.lower[of, None]
+            at_upper = table.upper[variables] == limits.upper[of, None]
+            holds: Floats = np.where(pressure[of, None] > 0, at_lower, at_upper).astype(float)
+            return holds
+
+        on_node = holds_bound(compiled.nodes.source.table, slice(None), classes.of)[:, 0]
+        roots = np.lexsort((-on_node, classes.of))
+        self._roots = roots[np.unique(classes.of[roots], return_index=True)[1]]
+        self._root_shares = on_node[self._roots]
+        on_copies = [
+            holds_bound(group.source.table, group.linked, of) * (1 - self._root_shares)[of, None]
+            for group, of in zip(compiled.groups, self._copy_classes, strict=True)
+        ]
+        counts = np.maximum(1.0, np.bincount(classes.of, compiled.at_nodes(on_copies), classes.count))
+        self._copy_shares = [
+            holds / counts[of, None] for holds, of in zip(on_copies, self._copy_classes, strict=True)
+        ]
+
+    def _of_copies(self, matrices: Sequence[Floats]) -> list[Floats]:
+        return [matrix[group.linked] for matrix, group in zip(matrices, self._compiled.groups, strict=False)]
+
+    def on_bounds(self, gradients: list[Floats]) -> list[Floats]:
+        """What the links leave of some gradients, which the bounds must take up."""
+        pressure, left = self._compiled.by_class(gradients), [matrix.copy() for matrix in gradients]
+        for matrix, group, shares, of in zip(
+            left, self._compiled.groups, self._copy_shares, self._copy_classes, strict=False
+        ):
+            matrix[group.linked] = shares * pressure[of, None]
+        left[-1][:] = 0.0
+        left[-1][self._roots, 0] = self._root_shares * pressure
+        return left
+
+    def balanced(self, gradients: list[Floats], multipliers: list[Floats]) -> Multipliers:
+        """The multipliers, with those of the links that balance these gradients."""
+        aliases, left = self._compiled.classes.aliases, self.on_bounds(gradients)
+        of_links: list[Floats] = list(map(np.subtract, self._of_copies(left), self._of_copies(gradients)))
+        rows = multipliers[-1].copy()
+        imbalance = gradients[-1][:, 0] - self._compiled.at_nodes(of_links)
+        rows[aliases.rows, 0] = aliases.multipliers(imbalance, self._roots)
+        return Multipliers([*multipliers[:-1], rows], of_links)
+
+    def displaced(self, offsets: Multipliers, of_bounds: list[Floats]) -> list[Floats]:
+        """A move that opens each link by its offset, and that follows the move of each variable's bound."""
+        compiled, classes, moved = (
+            self._compiled,
+            self._compiled.classes,
+            [matrix.copy() for matrix in of_bounds],
+        )
+        opened = classes.aliases.opened(offsets.rows[-1][classes.aliases.rows, 0], self._roots)
+        copies = [
+            offset + opened[targets, None]
+            for offset, targets in zip(offsets.links, classes.targets, strict=True)
+        ]
+        lags = [
+            shares * (bound - copy)
+            for shares, bound, copy in zip(self._copy_shares, self._of_copies(of_bounds), copies, strict=True)
+        ]
+        shifts = (
+            np.bincount(classes.of, compiled.at_nodes(lags), classes.count)
+            + self._root_shares * of_bounds[-1][self._roots, 0]
+        )
+        for matrix, group, copy, of in zip(moved, compiled.groups, copies, self._copy_classes, strict=False):
+            matrix[group.linked] = copy + shifts[of, None]
+        moved[-1][:, 0] = opened + shifts[classes.of]
+        return moved
+
+
+def lagrangian_gradient(table: Table, values: Floats, multipliers: Floats) -> Floats:
+    parts, model = [], table.form.model
+    for lanes, inputs in table.in_chunks(values):
+        weights, jacobian = np.ascontiguousarray(multipliers[:, lanes]), model.jacobian(inputs)
+        # A row that does not bind must not pass on an infinite slope at a fixed variable.
+        jacobian[weights[model.jacobian_sparsity.rows] == 0] = 0.0
+        parts.append(model.jacobian_product.transposed.times(jacobian, weights, model.n_columns))
+    return np.hstack(parts)

@@ -1,0 +1,111 @@
+"""Classes of variables that links make equal, with the bounds and the start that each class ends up with."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...errors import ModelError
+from ...solvers.arrays import Bools, Floats, Ints, distinct
+from ...solvers.comm import Communicator
+from ..reading.model_arrays import Table
+from ..reading.nodes import Nodes
+from ..reading.template import Group
+from .aliases import Aliases
+
+
+class Limits(NamedTuple):
+    """Each class's tightest bounds, and its start."""
+
+    lower: Floats
+    upper: Floats
+    start: Floats
+
+    @property
+    def frozen(self) -> Floats:
+        """The value of a class that the solver does not get."""
+        return np.clip(np.where(np.isnan(self.start), 0.0, self.start), self.lower, self.upper)
+
+
+class Classes:
+    """Each of the nodes' variables is in one class, which the scenarios' linked variables join."""
+
+    def __init__(self, nodes: Nodes, groups: Sequence[Group], comm: Communicator) -> None:
+        form = nodes.source.table.form
+        self.aliases = Aliases(nodes)
+        #: The class of each of the nodes' variables, and the first variable of each class.
+        self.of: Ints = self.aliases.classes
+        self.firsts: Ints = np.unique(self.of, return_index=True)[1]
+        self.count = len(self.firsts)
+        with comm.together():
+            #: For each group, the nodes' variables that its linked variables equal.
+            self.targets = [targets_of(group, nodes) for group in groups]
+        #: Which of the nodes' variables some scenario is linked to, and which are on the hub.
+        self.in_scenarios: Bools = np.zeros(form.n_variables, bool)
+        self.in_scenarios[comm.union(distinct(np.empty(0, int), *self.targets))] = True
+        self.in_hub: Bools = nodes.node_of == _hub(nodes, self.in_scenarios)
+
+        terms = [item.take(np.flatnonzero(~np.isin(item.rows[0], self.aliases.rows))) for item in form.terms]
+        #: All but those of the aliases.
+        self.terms = [item for item in terms if item.rows.size]
+        used, linked = np.zeros((2, form.n_variables + form.n_constants), bool)
+        for item in self.terms:
+            used[item.leaves] = True
+            linked[item.leaves[:, item.rows[0] >= nodes.first_link]] = True
+        #: Which variables those terms read in a link, and which classes anything reads.
+        self.in_links: Bools = linked[: form.n_variables]
+        self.is_used = self.any_member(used[: form.n_variables] | self.in_scenarios)
+
+    def any_member(self, flags: Bools) -> Bools:
+        return np.bincount(self.of, flags, self.count) > 0
+
+    def limits(self, table: Table, groups: Sequence[Group], comm: Communicator) -> Limits:
+        copy_lower, copy_upper, copy_start = self._scenario_copies(groups, comm)
+        lower, upper, start = np.repeat([[-np.inf], [np.inf], [np.nan]], self.count, 1)
+        np.maximum.at(lower, self.of, np.fmax(table.lower[:, 0], copy_lower))
+        np.minimum.at(upper, self.of, np.fmin(table.upper[:, 0], copy_upper))
+        # The hub's value, or else the first node's, or else a scenario's. The last assignment stands.
+        for values in copy_start, table.start[:, 0], np.where(self.in_hub, table.start[:, 0], np.nan):
+            members = np.flatnonzero(~np.isnan(values))[::-1]
+            start[self.of[members]] = values[members]
+        return Limits(lower, upper, start)
+
+    def _scenario_copies(self, groups: Sequence[Group], comm: Communicator) -> tuple[Floats, Floats, Floats]:
+        """The tightest bounds and a start among each variable's copies on all ranks; NaN if it has none."""
+        lower, upper, start = seen = np.full((3, len(self.of)), np.nan)
+        for group, targets in zip(groups, self.targets, strict=True):
+            table = group.source.table
+            np.fmax.at(lower, targets, table.lower[group.linked].max(axis=1))
+            np.fmin.at(upper, targets, table.upper[group.linked].min(axis=1))
+            np.fmax.at(start, targets, np.fmax.reduce(table.start[group.linked], axis=1))
+        lower, upper, start = np.stack(comm.gather(seen), axis=1)
+        return np.fmax.reduce(lower), np.fmin.reduce(upper), np.fmax.reduce(start)
+
+
+def targets_of(group: Group, nodes: Nodes) -> Ints:
+    for target in group.targets:
+        if id(target) not in nodes.index:
+            raise ModelError(
+                f"{group.owner.name} is linked to {target.name}, which is on no active node of this graph"
+            )
+    return np.array([nodes.index[id(target)] for target in group.targets], int)
+
+
+def _hub(nodes: Nodes, in_scenarios: Bools) -> int:
+    """The node that has more neighbours than any other, or -1. Its scenarios count as two neighbours."""
+    form = nodes.source.table.form
+    n_nodes = int(nodes.node_of.max(initial=0)) + 1
+    node_of = np.append(nodes.node_of, np.full(form.n_constants, -1))
+    keys = [np.empty(0, int)]
+    for item in form.terms:
+        rows, touched = item.rows[0], node_of[item.leaves]
+        keys.append((rows * n_nodes + touched)[(rows >= nodes.first_link) & (touched >= 0)])
+    links, ends = np.divmod(distinct(*keys), n_nodes)
+    pairs = ends[np.bincount(links)[links] == 2].reshape(-1, 2)
+    edges = distinct(pairs[:, 0] * n_nodes + pairs[:, 1])
+    degrees = np.bincount(np.append(*np.divmod(edges, n_nodes)), minlength=n_nodes)
+    degrees[np.unique(nodes.node_of[in_scenarios])] += 2
+    second, first = np.sort(np.append(degrees, int(in_scenarios.any())))[-2:]
+    # In a mesh, some node has the most by chance.
+    margin = 2 if len(edges) > np.count_nonzero(degrees) and not in_scenarios.any() else 1
+    return int(degrees.argmax()) if first > margin * second else -1

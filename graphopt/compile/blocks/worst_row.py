@@ -1,0 +1,48 @@
+"""Finds the row to blame for a failed solve."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ...solvers.arrays import Floats
+from ...solvers.comm import Communicator
+from ...solvers.nlp import excess
+from ..reading.read import Source
+
+
+def worst_row(sources: Sequence[Source], values: list[Floats], comm: Communicator) -> str:
+    """A sentence on the row that is undefined or most violated; empty if there is none. Collective."""
+    found = [
+        fault for source, matrix in zip(sources, values, strict=True) for fault in _faults(source, matrix)
+    ]
+    return max(comm.gather(max(found, default=(0.0, ""))))[1]
+
+
+def _faults(source: Source, values: Floats) -> Iterator[tuple[float, str]]:
+    table, model = source.table, source.table.form.model
+    for lanes, inputs in table.in_chunks(values):
+
+        def name(row: int, lane: int, first: int = lanes.start) -> str:
+            return source.describe(source.rows[row], first + lane)
+
+        rows = model.values(inputs)[:-1]
+        for row, lane in np.argwhere(~np.isfinite(rows))[:1]:
+            yield (
+                np.inf,
+                f"The {name(row, lane)} evaluates to {'NaN' if np.isnan(rows[row, lane]) else 'infinity'}.",
+            )
+            return
+        entry_rows, columns = model.jacobian_sparsity
+        free = (table.lower[:, lanes] < table.upper[:, lanes])[columns]
+        for entry, lane in np.argwhere(~np.isfinite(model.jacobian(inputs)) & free)[:1]:
+            yield (
+                np.finfo(float).max,
+                f"The {name(entry_rows[entry], lane)} has a derivative that is NaN or infinite.",
+            )
+        errors = np.abs(excess(rows, table.row_lower[:, lanes], table.row_upper[:, lanes]))
+        if errors.max(initial=0.0) > 0:
+            row, lane = np.unravel_index(errors.argmax(), errors.shape)
+            yield (
+                errors.max(),
+                f"The largest violation is {errors.max():.3g}, in the {name(int(row), int(lane))}.",
+            )

@@ -1,0 +1,134 @@
+"""Arranges a linear graph as a tree of stages, each of which reads only its parent's variables."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.sparse import block_array, csr_array
+from scipy.sparse.csgraph import connected_components, dijkstra
+
+from ...errors import ModelError
+from ...solvers.arrays import Ints, groups
+from ...solvers.lp.stage import Stage
+from .linear_program import LinearGraph
+
+# A stage gets a cut from each child in each pass, so past this many, its leaves are solved in bundles.
+_MOST_LEAVES = 100
+_NONE = np.empty(0, int)
+
+
+def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[Stage]:
+    """`labels` gives each node's vertex, and `root` is one of those."""
+    nodes, comm, n_rows = linear.nodes, linear.comm, linear.program.n_shared[1]
+    of_columns, count = labels[nodes.node_of], max(int(labels.max(initial=0)), root or 0) + 1
+    # Whatever one set of scenarios is linked to must be in one stage.
+    merged = DisjointSet(range(count))
+    linked = [
+        of_columns[targets].tolist()
+        for part in comm.gather(linear.targets)
+        for targets in part
+        if len(targets)
+    ]
+    for first, *others in linked:
+        for other in set(others):
+            merged.merge(first, other)
+    vertex = np.array([merged[each] for each in range(count)])
+    of_columns = vertex[of_columns]
+    pattern = linear.program.matrix[:n_rows].tocoo()
+    incidence = csr_array((np.ones(pattern.nnz), (pattern.row, of_columns[pattern.col])), (n_rows, count))
+    edges = incidence[np.diff(incidence.indptr) > 1]
+    integers = nodes.source.integers
+    if root is None:
+        root = of_columns[integers[0]] if len(integers) else linked[0][0] if linked else _hub(edges)
+    stage_of, parents, depths = _bundled(*_tree(edges, int(vertex[root])))
+    of_columns = stage_of[of_columns]
+    with comm.together():
+        below = [(nodes.source, integers[of_columns[integers] > 0])]
+        for source, found in below + [(group.source, group.source.integers) for group in linear.groups]:
+            for index in found:
+                raise ModelError(
+                    f"The {source.describe(source.variables[index], 0)} is not continuous, and BendersSolver "
+                    "takes integers only in the root. Put those nodes in one subgraph, or use HighsSolver."
+                )
+
+    # A stage's number is above its parent's.
+    of_rows = np.full(n_rows, -1)
+    np.maximum.at(of_rows, pattern.row, of_columns[pattern.col])
+    columns, rows = dict(groups(of_columns)), dict(groups(of_rows))
+    stages = [
+        Stage(parent, depth, index % comm.size, columns.get(index, _NONE), rows.get(index, _NONE))
+        for index, (parent, depth) in enumerate(zip(parents, depths, strict=True))
+    ]
+    mine = []
+    for index, (group, targets) in enumerate(zip(linear.groups, linear.targets, strict=True)):
+        parent = int(of_columns[targets[0]]) if len(targets) else 0
+        n_lanes = len(group.scenarios)
+        n_bundles = min(n_lanes, -(-_MOST_LEAVES * n_lanes // len(group.owner)))
+        parts = (
+            np.array_split(places, n_bundles, axis=1)
+            for places in (linear.columns(index), linear.rows(index))
+        )
+        mine += [
+            Stage(parent, depths[parent] + 1, comm.rank, own.ravel(), own_rows.ravel())
+            for own, own_rows in zip(*parts, strict=True)
+        ]
+    for rank, part in enumerate(comm.gather([(stage.parent, stage.depth) for stage in mine])):
+        stages += mine if rank == comm.rank else [Stage(*place, rank, _NONE, _NONE) for place in part]
+    return stages
+
+
+def _hub(edges: csr_array) -> int:
+    """The vertex that has many more links than any other, or else the first."""
+    degrees = np.bincount(edges.indices, minlength=2)
+    return int(degrees.argmax()) if degrees.max() > 2 * np.sort(degrees)[-2] else 0
+
+
+def _tree(edges: csr_array, root: int) -> tuple[Ints, list[int], list[int]]:
+    """Each vertex's stage, and each stage's parent and depth.
+
+    Vertices at one distance from the root share a stage if a link or a path through deeper ones joins them.
+    In a tree, none do.
+    """
+    count = edges.shape[1]
+    both: Any = (
+        block_array([[None, edges.T], [edges, None]], format="csr")
+        if edges.shape[0]
+        else csr_array((count, count))
+    )
+    pieces = connected_components(both, directed=False)[1][:count]
+    # A piece that has no link to the root's hangs from the root all the same.
+    seeds = np.unique(pieces, return_index=True)[1]
+    seeds[pieces[root]] = root
+    distances = dijkstra(both, indices=seeds, unweighted=True, min_only=True)[:count]
+    levels = (distances // 2).astype(int) + (pieces != pieces[root])
+    joins = defaultdict(list)
+    for ends in np.split(edges.indices, edges.indptr[1:-1]) if edges.shape[0] else ():
+        top = levels[ends].min()
+        joins[top].append(ends.tolist())
+        joins[top + 1].append(ends[levels[ends] > top].tolist())
+
+    joined, leaders, parent_of = DisjointSet(range(count)), np.empty(count, int), {root: -1}
+    deeper: list[int] = []
+    for level, vertices in reversed(list(groups(levels))):
+        for ends in joins[level]:
+            for other in ends[1:]:
+                joined.merge(ends[0], other)
+        first: dict[int, int] = {}
+        leaders[vertices] = [first.setdefault(joined[vertex], vertex) for vertex in vertices.tolist()]
+        parent_of |= {leader: first.get(joined[leader], root) for leader in deeper}
+        deeper = list(first.values())
+    order = sorted(parent_of, key=lambda leader: (levels[leader], leader))
+    number = {leader: index for index, leader in enumerate(order)} | {-1: -1}
+    stage_of = np.array([number[leader] for leader in leaders.tolist()])
+    return stage_of, [number[parent_of[leader]] for leader in order], levels[order].tolist()
+
+
+def _bundled(stage_of: Ints, parents: list[int], depths: list[int]) -> tuple[Ints, list[int], list[int]]:
+    leaders, above = np.arange(len(parents)), np.array(parents)
+    leaves = np.setdiff1d(leaders, above)
+    for _, members in groups(above[leaves]):
+        for bundle in np.array_split(leaves[members], min(len(members), _MOST_LEAVES)):
+            leaders[bundle] = bundle[0]
+    kept, number = np.unique(leaders, return_inverse=True)
+    return number[stage_of], [-1, *number[above[kept[1:]]].tolist()], [depths[index] for index in kept]

@@ -1,0 +1,161 @@
+"""A linear graph as one linear program, with nothing merged or left out.
+
+Its columns and rows are the nodes', and then each group's with the lane varying fastest. A group's rows are
+followed by its links.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from ...errors import ModelError
+from ...solvers.arrays import Floats, Ints, largest, positions
+from ...solvers.comm import Communicator
+from ...solvers.lp.program import LinearProgram
+from ...solvers.nlp import excess
+from ..blocks.conflicts import crossed_bounds, lift_constant_rows
+from ..blocks.link_duals import Multipliers
+from ..blocks.merged_variables import targets_of
+from ..reading.model_arrays import Cutout
+from ..reading.nodes import Nodes
+from ..reading.read import Source
+from ..reading.template import Group
+
+
+class LinearGraph:
+    def __init__(self, nodes: Nodes, groups: Sequence[Group], comm: Communicator) -> None:
+        self.nodes, self.groups, self.comm = nodes, groups, comm
+        self._sources = [nodes.source, *(group.source for group in groups)]
+        sizes = [source.table.lower.size for source in self._sources]
+        #: Where each source's columns begin, and where its rows do and then its links.
+        self._columns: Ints = np.cumsum([0, *sizes])
+        sizes = [nodes.source.table.row_lower.size, 0]
+        sizes += [
+            size for g in groups for size in (g.source.table.row_lower.size, g.linked.size * len(g.scenarios))
+        ]
+        self._rows: Ints = np.cumsum([0, *sizes])
+        with comm.together():
+            #: For each group, the nodes' variables that it is linked to.
+            self.targets = [targets_of(group, nodes) for group in groups]
+            pieces = [_Piece(source) for source in self._sources]
+        conflicts = [conflict for piece in pieces for conflict in piece.conflicts]
+        self.conflict = next((found[0] for found in comm.gather(conflicts) if found), None)
+
+        entries, row_bounds = [], []
+        for index, piece in enumerate(pieces):
+            rows, columns, slopes = piece.entries
+            entries.append((self._rows[2 * index] + rows, self._columns[index] + columns, slopes))
+            row_bounds.append(piece.row_bounds)
+            if index:
+                ties = np.arange(self._rows[2 * index + 1], self._rows[2 * index + 2])
+                group, ones = groups[index - 1], np.ones(len(ties))
+                entries.append((ties, self.columns(index - 1)[group.linked].ravel(), ones))
+                entries.append((ties, np.repeat(self.targets[index - 1], len(group.scenarios)), -ones))
+                row_bounds.append(np.zeros((2, len(ties))))
+        rows, columns, slopes = map(np.concatenate, zip(*entries, strict=True))
+        row_lower, row_upper = np.hstack(row_bounds)
+        lower, upper, integer = (
+            np.concatenate(part, axis=None)
+            for part in zip(
+                *(
+                    (s.table.lower, s.table.upper, p.integer)
+                    for s, p in zip(self._sources, pieces, strict=True)
+                ),
+                strict=True,
+            )
+        )
+        self.program = LinearProgram(
+            np.concatenate([piece.cost for piece in pieces]),
+            pieces[0].offset + comm.sum(sum(piece.offset for piece in pieces[1:])),
+            csr_array((slopes, (rows, columns)), (self._rows[-1], self._columns[-1])),
+            lower,
+            np.maximum(lower, upper),
+            row_lower,
+            np.maximum(row_lower, row_upper),
+            integer,
+            (int(self._columns[1]), int(self._rows[1])),
+        )
+
+    def columns(self, group: int) -> Ints:
+        """By variable and lane."""
+        return np.arange(*self._columns[group + 1 : group + 3]).reshape(-1, len(self.groups[group].scenarios))
+
+    def rows(self, group: int) -> Ints:
+        """By row or link, and lane."""
+        span = self._rows[2 * group + 2], self._rows[2 * group + 4]
+        return np.arange(*span).reshape(-1, len(self.groups[group].scenarios))
+
+    def node_values(self, x: Floats) -> Floats:
+        return x[: self._columns[1]]
+
+    def values(self, x: Floats) -> list[Floats]:
+        return [*(x[self.columns(index)] for index in range(len(self.groups))), self.node_values(x)[:, None]]
+
+    def multipliers(self, y: Floats) -> Multipliers:
+        parts = [
+            part.reshape(-1, self._sources[index // 2].table.lanes)
+            for index, part in enumerate(np.split(y, self._rows[1:-1]))
+        ]
+        return Multipliers([*parts[2::2], parts[0]], parts[3::2])
+
+    def measures(self, x: Floats) -> tuple[float, float]:
+        """The objective and the largest violation."""
+        program, n = self.program, self._columns[1]
+        objective = program.offset + program.cost[:n] @ x[:n] + self.comm.sum(float(program.cost[n:] @ x[n:]))
+        errors = excess(program.matrix @ x, program.row_lower, program.row_upper)
+        return float(objective), self.comm.max(
+            max(largest(errors), largest((x - x.round())[program.integer]))
+        )
+
+
+class _Piece:
+    """One source's part of the program, numbered from zero. A fixed variable counts as a constant."""
+
+    def __init__(self, source: Source) -> None:
+        source.check_numbers()
+        table, lanes = source.table, source.table.lanes
+        free, rows = np.flatnonzero((table.lower < table.upper).any(axis=1)), np.arange(table.form.n_rows)
+        part = Cutout(table.form, free, positions(free, table.form.n_variables), rows, rows).of(table)
+        _check_linear(source, part.form.model.jacobian_sparsity.rows[~part.form.model.constant_entries])
+        branching = [item for item in part.form.terms if any(step[0] == "if" for step in item.shape.steps)]
+        for item in branching:
+            _check_linear(source, item.rows[0, (item.leaves < len(free)).any(axis=0)])
+        origin = np.zeros(part.lower.shape)
+        part, self.conflicts = lift_constant_rows(replace(part, start=origin), source, rows, np.arange(lanes))
+        self.conflicts += crossed_bounds(source)
+
+        model = part.form.model
+        slopes = np.hstack([model.jacobian(inputs) for _, inputs in part.in_chunks(origin)])
+        offsets, (at_rows, at_columns) = part.rows_at(origin), model.jacobian_sparsity
+        undefined = np.append(
+            at_rows[~np.isfinite(slopes).all(axis=1)], rows[~np.isfinite(offsets).all(axis=1)]
+        )
+        for row in undefined:
+            raise ModelError(
+                f"The {source.describe(source.rows[row], 0)} has a number that is NaN or infinite"
+            )
+        costed = source.is_objective[at_rows]
+        cost = np.zeros(table.lower.shape)
+        np.add.at(cost, free[at_columns[costed]], slopes[costed])
+        self.cost, self.offset = cost.ravel(), float(offsets[source.is_objective].sum())
+        at_rows, at_columns = (
+            (places[~costed, None] * lanes + np.arange(lanes)).ravel()
+            for places in (at_rows, free[at_columns])
+        )
+        self.entries = at_rows, at_columns, slopes[~costed].ravel()
+        self.row_bounds = np.array([part.row_lower - offsets, part.row_upper - offsets]).reshape(2, -1)
+        self.integer = np.zeros(table.lower.shape, bool)
+        self.integer[source.integers] = True
+
+
+def _check_linear(source: Source, rows: Ints) -> None:
+    for row in rows:
+        text = f"{source.describe(source.rows[row], 0)} is not linear"
+        for index in source.integers:
+            raise ModelError(
+                f"The {source.describe(source.variables[index], 0)} is not continuous, and the {text}. "
+                "Fix the variable, or use a Pyomo solver for mixed-integer nonlinear programs."
+            )
+        raise ModelError(f"The {text}, and this solver takes only linear graphs")

@@ -1,0 +1,229 @@
+"""Terms as the solvers' `BlockModel`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ...solvers.arrays import Bools, Floats, Ints, distinct, equal_columns, groups
+from ...solvers.blocks import BlockModel, Function, Sparsity, Stage
+from .interpreter import Job, Program
+from .shapes import OBJECTIVE, Shape, Terms
+from .tape import Kernel, kernel_for
+
+#: (target − row) / pivot
+_CORRECTION = Shape((("neg", ~1), ("+", ~0, 0), ("/", 1, ~2)), (2,), 3)
+
+
+class _Instances(NamedTuple):
+    kernel: Kernel
+    inputs: Ints
+    rows: Ints
+
+
+class _Matrix(NamedTuple):
+    sparsity: Sparsity
+    jobs: list[Job]
+    program: Program
+
+
+class CompiledBlock(BlockModel):
+    """The terms' leaves are the columns, then `n_data` rows of data, then the `shared` numbers."""
+
+    def __init__(
+        self,
+        terms: list[Terms],
+        shared: Floats,
+        n_data: int,
+        n_columns: int,
+        n_rows: int,
+        n_variables: int,
+        n_constraints: int,
+    ) -> None:
+        self.n_variables, self.n_constraints = n_variables, n_constraints
+        self.n_columns, self.n_rows = n_columns, n_rows
+        self._shared = shared
+        self._n_inputs = n_columns + n_data
+        self._instances = [instances for item in terms for instances in self._by_roles(item)]
+        self._hessians: dict[bool, _Matrix] = {}
+
+    def _by_roles(self, terms: Terms) -> Iterator[_Instances]:
+        leaves = terms.leaves
+        # The first input that reads the same leaf, found by sorting each instance's leaves.
+        order = np.argsort(leaves, axis=0, kind="stable")
+        ordered = np.take_along_axis(leaves, order, 0)
+        starts = np.where(np.diff(ordered, axis=0, prepend=-1) != 0, np.arange(len(leaves))[:, None], 0)
+        roles = np.empty_like(order)
+        np.put_along_axis(roles, order, np.take_along_axis(order, np.maximum.accumulate(starts), 0), 0)
+        roles[leaves >= self.n_columns] = -1
+        inputs = np.where(leaves < self._n_inputs, leaves, ~(leaves - self._n_inputs))
+        for members in equal_columns(roles):
+            yield _Instances(
+                kernel_for(terms.shape, tuple(roles[:, members[0]].tolist())),
+                inputs[:, members],
+                terms.rows[:, members],
+            )
+
+    def _program(self, jobs: list[Job]) -> Program:
+        return Program(map(_without_idle_instances, jobs), self._shared)
+
+    def _matrix(self, entries: list[tuple[Job, Ints]]) -> _Matrix:
+        """Number the entries whose rows are the jobs' outputs, and whose columns are given beside them."""
+        keys = [
+            np.where(job.outputs < 0, -1, job.outputs * self.n_columns + columns) for job, columns in entries
+        ]
+        used = distinct([-1], *keys)
+        jobs = [
+            job._replace(outputs=np.searchsorted(used, key) - 1)
+            for (job, _), key in zip(entries, keys, strict=True)
+        ]
+        return _Matrix(Sparsity(*np.divmod(used[1:], max(1, self.n_columns))), jobs, self._program(jobs))
+
+    @cached_property
+    def _value_jobs(self) -> list[Job]:
+        return [
+            Job(kernel.values, inputs, rows % (self.n_rows + 1)) for kernel, inputs, rows in self._instances
+        ]
+
+    @cached_property
+    def _values(self) -> Program:
+        return self._program(self._value_jobs)
+
+    @cached_property
+    def _gradient(self) -> Program:
+        jobs = []
+        for kernel, inputs, rows in self._instances:
+            tape, outputs, columns, _ = kernel.jacobian
+            jobs.append(Job(tape, inputs, np.where(rows[outputs] == OBJECTIVE, inputs[columns], -1)))
+        return self._program(jobs)
+
+    @cached_property
+    def _jacobian(self) -> _Matrix:
+        return self._matrix(
+            [
+                (
+                    Job(kernel.jacobian.tape, inputs, rows[kernel.jacobian.rows]),
+                    inputs[kernel.jacobian.columns],
+                )
+                for kernel, inputs, rows in self._instances
+            ]
+        )
+
+    def _hessian(self, gauss_newton: bool) -> _Matrix:
+        if gauss_newton not in self._hessians:
+            entries = []
+            for kernel, inputs, rows in self._instances:
+                wanted = (rows == OBJECTIVE) | (not gauss_newton)
+                if kernel.jacobian.constant.all():
+                    continue
+                # The multipliers follow the inputs in memory, and the objective's factor is the last.
+                weights = self._n_inputs + rows % (1 if gauss_newton else self.n_rows + 1)
+                for members in equal_columns(wanted):
+                    if wanted[:, members[0]].any():
+                        tape, first, second, _ = kernel.hessian(
+                            tuple(wanted[:, members[0]].tolist()), gauss_newton
+                        )
+                        first, second = inputs[first][:, members], inputs[second][:, members]
+                        job = Job(tape, np.vstack([inputs, weights])[:, members], np.maximum(first, second))
+                        entries.append((job, np.minimum(first, second)))
+            self._hessians[gauss_newton] = self._matrix(entries)
+        return self._hessians[gauss_newton]
+
+    @property
+    def jacobian_sparsity(self) -> Sparsity:
+        return self._jacobian.sparsity
+
+    @cached_property
+    def constant_entries(self) -> Bools:
+        constant = np.ones(len(self.jacobian_sparsity.rows) + 1, bool)
+        for instances, job in zip(self._instances, self._jacobian.jobs, strict=True):
+            constant[job.outputs[~instances.kernel.jacobian.constant]] = False
+        return constant[:-1]
+
+    @cached_property
+    def fragile_columns(self) -> Bools:
+        fragile = np.zeros(self.n_columns, bool)
+        for kernel, inputs, _ in self._instances:
+            fragile[inputs[kernel.fragile]] = True
+        return fragile
+
+    def hessian_sparsity(self, gauss_newton: bool = False) -> Sparsity:
+        return self._hessian(gauss_newton).sparsity
+
+    def values(self, inputs: Floats) -> Floats:
+        return self._values(inputs, self.n_rows + 1)
+
+    def gradient(self, inputs: Floats) -> Floats:
+        return self._gradient(inputs, self.n_columns)
+
+    def jacobian(self, inputs: Floats) -> Floats:
+        return self._jacobian.program(inputs, len(self.jacobian_sparsity.rows))
+
+    def hessian(self, inputs: Floats, multipliers: Floats | None, objective_factor: float = 1.0) -> Floats:
+        sparsity, _, program = self._hessian(multipliers is None)
+        factor = np.full((1, inputs.shape[1]), objective_factor)
+        parts = [inputs, factor] if multipliers is None else [inputs, multipliers, factor]
+        return program(np.concatenate(parts), len(sparsity.rows))
+
+    def substitution(self, stages: Sequence[Stage]) -> Callable[[Floats, Floats, Floats], None]:
+        # Below the inputs, the memory holds the rows' targets, their pivots, and their values.
+        targets, pivots, values = self._n_inputs + self.n_constraints * np.arange(3)
+        row_sets = [stage.rows for stage in stages]
+        correction = kernel_for(_CORRECTION, (-1, -1, -1)).values
+        jobs = []
+        for (rows, variables), sums in zip(
+            stages, _split_jobs(self._value_jobs, row_sets, self.n_rows + 1), strict=True
+        ):
+            jobs += [job._replace(outputs=np.append(values + rows, -1)[job.outputs]) for job in sums]
+            jobs.append(
+                Job(correction, np.array([targets + rows, values + rows, pivots + rows]), variables[None])
+            )
+        program = Program(jobs, self._shared)
+        solved = np.concatenate([stage.variables for stage in stages])
+
+        def substitute(inputs: Floats, targets: Floats, pivots: Floats) -> None:
+            memory = np.concatenate([inputs, targets, pivots, np.zeros(targets.shape)])
+            memory[solved] = 0.0
+            program.add(memory, memory)
+            inputs[solved] = memory[solved]
+
+        return substitute
+
+    def subsystems(self, rows: Sequence[Ints], entries: Sequence[Ints]) -> list[tuple[Function, Function]]:
+        def functions(jobs: list[Job], sets: Sequence[Ints], size: int) -> list[Function]:
+            parts = zip(_split_jobs(jobs, sets, size), sets, strict=True)
+            return [partial(Program(part, self._shared), n_rows=len(chosen)) for part, chosen in parts]
+
+        values = functions(self._value_jobs, rows, self.n_rows + 1)
+        return list(
+            zip(
+                values, functions(self._jacobian.jobs, entries, len(self.jacobian_sparsity.rows)), strict=True
+            )
+        )
+
+
+def _without_idle_instances(job: Job) -> Job:
+    busy = (job.outputs >= 0).any(axis=0)
+    return job if busy.all() else Job(job.tape, job.inputs[:, busy], job.outputs[:, busy])
+
+
+def _split_jobs(jobs: list[Job], sets: Sequence[Ints], n_outputs: int) -> list[list[Job]]:
+    """For each of some disjoint sets of outputs, the jobs that give just those, numbered within the set."""
+    set_of, place = np.full((2, n_outputs + 1), -1)
+    for index, chosen in enumerate(sets):
+        set_of[chosen], place[chosen] = index, np.arange(len(chosen))
+    parts: list[list[Job]] = [[] for _ in sets]
+    for tape, inputs, outputs in jobs:
+        owners, count = set_of[outputs], outputs.shape[1]
+        indices, instances = np.divmod(distinct((owners * count + np.arange(count))[owners >= 0]), count)
+        for index, members in groups(indices):
+            chosen = instances[members]
+            parts[index].append(
+                Job(
+                    tape,
+                    inputs[:, chosen],
+                    np.where(owners[:, chosen] == index, place[outputs[:, chosen]], -1),
+                )
+            )
+    return parts

@@ -1,0 +1,235 @@
+"""Runs tapes on many terms and lanes at once.
+
+Each instruction is a vector loop over a few hundred values. So nothing is compiled for a model: this
+one interpreter is, once for each installation.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from ...solvers.arrays import Floats, Ints
+from ...solvers.kernel_cache import cached_njit
+
+# Operations from EXP on go through a scalar function. SCALE is a product in which a zero on the left wins.
+LOAD, STORE, CONSTANT, ADD, SUBTRACT, MULTIPLY, DIVIDE, SCALE, SQRT, TANH = range(10)
+EXP, LOG, SIN, COS, TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH = range(10, 23)
+ABS, SIGN, FLOOR, CEIL, POWER, MIN, MAX = range(23, 30)
+LESS, AT_MOST, EQUAL, UNEQUAL, AND, WHEN, TIMES_OR_ZERO, OVER_OR_ZERO = range(30, 38)
+
+_WIDEST = 256
+
+
+class Tape(NamedTuple):
+    """Instructions (operation, register, a, b). No result shares a register with an operand.
+
+    LOAD reads input a, CONSTANT reads `constants[a]`, and STORE adds its register to output a.
+    """
+
+    instructions: NDArray[np.int32]
+    constants: Floats
+    n_registers: int
+
+
+class Job(NamedTuple):
+    """A tape, and a column of inputs and outputs for each instance.
+
+    An input i reads row i of the memory, or ~i of the values that all lanes share. An output below zero
+    is dropped.
+    """
+
+    tape: Tape
+    inputs: Ints
+    outputs: Ints
+
+
+class Program:
+    def __init__(self, jobs: Iterable[Job], shared: Floats) -> None:
+        tapes: dict[int, tuple[int, int]] = {}
+        code, indices, constants = [np.empty((0, 4), np.int32)], [np.empty(0, int)], [shared]
+        n_code, n_indices, n_constants = 0, 0, len(shared)
+        headers = []
+        self._n_registers = self._n_inputs = 0
+        for tape, inputs, outputs in jobs:
+            if not outputs.size:
+                continue
+            if id(tape) not in tapes:
+                tapes[id(tape)] = n_code, n_constants
+                code.append(tape.instructions)
+                constants.append(tape.constants)
+                n_code, n_constants = n_code + len(tape.instructions), n_constants + len(tape.constants)
+                self._n_registers = max(self._n_registers, tape.n_registers)
+            start, first_constant = tapes[id(tape)]
+            headers.append(
+                (
+                    start,
+                    start + len(tape.instructions),
+                    first_constant,
+                    outputs.shape[1],
+                    n_indices,
+                    n_indices + inputs.size,
+                )
+            )
+            indices += [inputs, outputs]
+            self._n_inputs = max(self._n_inputs, int(inputs.max(initial=-1)) + 1)
+            n_indices += inputs.size + outputs.size
+        self._arrays = (
+            np.array(headers, np.int64).reshape(-1, 6),
+            np.concatenate(code),
+            np.concatenate(indices, axis=None, dtype=np.int32),
+            np.concatenate(constants),
+        )
+
+    def add(self, memory: Floats, out: Floats) -> None:
+        """Add every output to its row of `out`, which may be `memory` itself."""
+        assert len(memory) >= self._n_inputs, "the interpreter checks no bounds"
+        _run(*self._arrays, memory, out, np.empty((self._n_registers, _WIDEST + 8)))
+
+    def __call__(self, memory: Floats, n_rows: int) -> Floats:
+        out = np.zeros((n_rows, memory.shape[1]))
+        self.add(memory, out)
+        return out
+
+
+@njit(error_model="numpy")
+def _scalar(operation: int, a: float, b: float) -> float:
+    if operation == LOG:
+        return math.log(a)
+    if operation == SIN:
+        return math.sin(a)
+    if operation == COS:
+        return math.cos(a)
+    if operation == TAN:
+        return math.tan(a)
+    if operation == ASIN:
+        return math.asin(a)
+    if operation == ACOS:
+        return math.acos(a)
+    if operation == ATAN:
+        return math.atan(a)
+    if operation == SINH:
+        return math.sinh(a)
+    if operation == COSH:
+        return math.cosh(a)
+    if operation == ASINH:
+        return math.asinh(a)
+    if operation == ACOSH:
+        return math.acosh(a)
+    if operation == ATANH:
+        return math.atanh(a)
+    if operation == EXP:
+        return math.exp(a)
+    if operation == ABS:
+        return math.fabs(a)
+    if operation == SIGN:
+        return 1.0 if a > 0 else -1.0 if a < 0 else a
+    if operation == FLOOR:
+        return float(np.floor(a))
+    if operation == CEIL:
+        return float(np.ceil(a))
+    if operation == POWER:
+        return math.pow(a, b)
+    if operation == MIN:
+        return a if a < b else b
+    if operation == MAX:
+        return a if a > b else b
+    if operation == WHEN:
+        return b if a != 0 else 0.0
+    if operation == TIMES_OR_ZERO:
+        return 0.0 if a == 0 or b == 0 else a * b
+    if operation == OVER_OR_ZERO:
+        return 0.0 if a == 0 else a / b
+    if operation == LESS:
+        return a < b
+    if operation == AT_MOST:
+        return a <= b
+    if operation == EQUAL:
+        return a == b
+    if operation == UNEQUAL:
+        return a != b
+    return a != 0 and b != 0
+
+
+@njit(error_model="numpy", fastmath={"contract"}, forceinline=True)
+def tanh(x: float) -> float:
+    """Accurate to a few units in the last place. Unlike the C library's, it can be vectorised."""
+    z = -0.625 if abs(x) > 20 else abs(x) / -32
+    e = 1 / 720 + z * (1 / 5040 + z * (1 / 40320 + z * (1 / 362880 + z * (1 / 3628800))))
+    e = z * (1 + z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120 + z * e)))))
+    # From exp(z) − 1 to exp(64 z) − 1.
+    for _ in range(6):
+        e *= e + 2
+    return math.copysign(e / (e + 2), x)
+
+
+@cached_njit(
+    "void(i8[:, ::1], i4[:, ::1], i4[::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[:, ::1])",
+    error_model="numpy",
+    fastmath={"contract"},
+)
+def _run(
+    jobs: Ints, code: Ints, indices: Ints, shared: Floats, memory: Floats, out: Floats, r: Floats
+) -> None:
+    # Unsigned indices spare the checks for negative ones, which would keep loops from being vectorised.
+    u = np.uint64
+    lanes = memory.shape[1]
+    for job in range(jobs.shape[0]):
+        n_instances = jobs[job, 3]
+        for first_lane in range(0, lanes, _WIDEST):
+            width = min(_WIDEST, lanes - first_lane)
+            for first in range(0, n_instances, _WIDEST // width):
+                count = min(_WIDEST // width, n_instances - first)
+                size = (count * width + 7) // 8 * 8
+                for step in range(jobs[job, 0], jobs[job, 1]):
+                    operation, c, a, b = code[step, 0], u(code[step, 1]), u(code[step, 2]), u(code[step, 3])
+                    if operation == MULTIPLY:
+                        for i in range(size):
+                            r[c, i] = r[a, i] * r[b, i]
+                    elif operation == ADD:
+                        for i in range(size):
+                            r[c, i] = r[a, i] + r[b, i]
+                    elif operation == LOAD:
+                        for k in range(count):
+                            row = indices[jobs[job, 4] + code[step, 2] * n_instances + first + k]
+                            if row < 0:
+                                value = shared[~row]
+                                for i in range(width):
+                                    r[c, u(k * width + i)] = value
+                            else:
+                                for i in range(width):
+                                    r[c, u(k * width + i)] = memory[u(row), u(first_lane + i)]
+                        for i in range(count * width, size):
+                            r[c, u(i)] = 1.0
+                    elif operation == STORE:
+                        for k in range(count):
+                            row = indices[jobs[job, 5] + code[step, 2] * n_instances + first + k]
+                            if row >= 0:
+                                for i in range(width):
+                                    out[u(row), u(first_lane + i)] += r[c, u(k * width + i)]
+                    elif operation == SUBTRACT:
+                        for i in range(size):
+                            r[c, i] = r[a, i] - r[b, i]
+                    elif operation == DIVIDE:
+                        for i in range(size):
+                            r[c, i] = r[a, i] / r[b, i]
+                    elif operation == CONSTANT:
+                        value = shared[jobs[job, 2] + code[step, 2]]
+                        for i in range(size):
+                            r[c, i] = value
+                    elif operation == SCALE:
+                        for i in range(size):
+                            product = r[a, i] * r[b, i]
+                            r[c, i] = 0.0 if r[a, i] == 0 else product
+                    elif operation == TANH:
+                        for i in range(size):
+                            r[c, i] = tanh(r[a, i])
+                    elif operation == SQRT:
+                        for i in range(size):
+                            r[c, i] = math.sqrt(r[a, i])
+                    else:
+                        for i in range(count * width):
+                            r[c, i] = _scalar(operation, r[a, i], r[b, i])

@@ -1,0 +1,128 @@
+"""Links that are sums of a few formulas over columns. Each formula is traced once for all its rows."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from pyomo.common.numeric_types import native_types
+from pyomo.core.base.constraint import ConstraintData, IndexedConstraint
+from pyomo.core.expr import EqualityExpression, SumExpression
+from pyomo.core.expr.relational_expr import tuple_to_relational_expr
+
+from ...solvers.arrays import Ints
+from .trace import Unsupported, trace
+from .trace_alike import Traced
+
+
+class Summand(NamedTuple):
+    """An expression in placeholders, with a column of values for each, and the sum that each row adds to."""
+
+    formula: Any
+    placeholders: list[Any]
+    columns: list[list[Any]]
+    rows: Ints
+    #: The columns of variables that the formula reads, and the variables that it names itself.
+    varying: list[list[Any]]
+    shared: list[Any]
+
+    def instance(self, place: int) -> Any:
+        made = {id(item): column[place] for item, column in zip(self.placeholders, self.columns, strict=True)}
+
+        def filled(node: Any) -> Any:
+            if id(node) not in made:
+                if node.__class__ in native_types or not node.is_expression_type():
+                    return node
+                if node.is_named_expression_type():
+                    return node
+                made[id(node)] = node.create_node_with_local_data(tuple(map(filled, node.args)))
+            return made[id(node)]
+
+        return filled(self.formula)
+
+
+class Sums:
+    def __init__(self, summands: list[Summand], bounds: list[tuple[Any, Any]]) -> None:
+        self.summands, self.bounds = summands, bounds
+
+    @cached_property
+    def _terms(self) -> dict[int, list[tuple[Summand, int]]]:
+        terms = defaultdict(list)
+        for summand in self.summands:
+            for place, row in enumerate(summand.rows.tolist()):
+                terms[row].append((summand, place))
+        return terms
+
+    def relation(self, number: int) -> Any:
+        body = SumExpression([summand.instance(place) for summand, place in self._terms[number]])
+        lower, upper = self.bounds[number]
+        if lower is upper is not None:
+            return EqualityExpression((body, lower))
+        return tuple_to_relational_expr((lower, body, upper))
+
+    def variables(self, number: int) -> list[Any]:
+        """Those of a sum, with repeats."""
+        terms = self._terms[number]
+        return [column[place] for summand, place in terms for column in summand.varying] + [
+            variable for summand, _ in terms for variable in summand.shared
+        ]
+
+    def traced(self, units: Ints, named: list[Any]) -> Iterator[Traced]:
+        """As `trace_all`, given each sum's unit, or -1 to leave it out."""
+        for summand in self.summands:
+            kept = np.flatnonzero(units[summand.rows] >= 0).tolist()
+            if not (members := units[summand.rows[kept]].tolist()):
+                continue
+            try:
+                code, leaves = trace([summand.formula], named)
+            except Unsupported as error:
+                error.unit = members[0]
+                raise
+            given = {
+                id(item): column if len(kept) == len(column) else [column[place] for place in kept]
+                for item, column in zip(summand.placeholders, summand.columns, strict=True)
+            }
+            yield code, members, [given.get(id(leaf)) or [leaf] * len(kept) for leaf in leaves]
+
+
+class SumLink(ConstraintData):  # type: ignore[misc]
+    """A constraint whose Pyomo expression is made when it is first asked for."""
+
+    __slots__ = ("number", "sums")
+    #: None once it has been given another expression.
+    sums: Sums | None
+    number: int
+
+    def set_value(self, expr: Any) -> None:
+        if isinstance(expr, tuple) and expr and isinstance(expr[0], Sums):
+            self.sums, self.number = expr
+            del self._expr
+        else:
+            super().set_value(expr)
+            self.sums, self.number = None, 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_expr" or self.sums is None:
+            raise AttributeError(f"A constraint has no attribute {name!r}")
+        super().set_value(self.sums.relation(self.number))
+        return self._expr
+
+
+class SumLinks(IndexedConstraint):  # type: ignore[misc]
+    _ComponentDataClass = SumLink
+
+
+def sums_of(row: Any) -> Sums | None:
+    return row.sums if isinstance(row, SumLink) else None
+
+
+def traced_sums(links: Sequence[Any], units: Sequence[int], named: list[Any]) -> Iterator[Traced]:
+    """As `trace_all`, for links that have `sums`, and their units."""
+    places: dict[Sums, Ints] = {}
+    for link, unit in zip(links, units, strict=True):
+        if link.sums not in places:
+            places[link.sums] = np.full(len(link.sums.bounds), -1)
+        places[link.sums][link.number] = unit
+    for sums, found in places.items():
+        yield from sums.traced(found, named)

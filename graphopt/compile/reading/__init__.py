@@ -1,0 +1,1 @@
+"""Reads nodes, links and scenario templates into arrays."""

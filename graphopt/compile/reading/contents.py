@@ -1,0 +1,102 @@
+"""What a Pyomo block holds."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import pyomo.environ as pyo
+from pyomo.core.base.block import ScalarBlock
+from pyomo.core.base.component import ActiveComponent
+from pyomo.dae import DerivativeVar, Integral
+
+from ...errors import ModelError
+
+
+class Holder(ScalarBlock):  # type: ignore[misc]
+    """A block that owns the variables and blocks that its references point to."""
+
+
+class Contents:
+    """A block's own variables and mutable parameters, and its active components of other kinds."""
+
+    __slots__ = ("constraints", "objectives", "others", "parameters", "suffixes", "variables")
+
+    def __init__(self, block: Any) -> None:
+        self.variables: list[Any] = []
+        self.constraints: list[Any] = []
+        self.objectives: list[Any] = []
+        #: Whole components, unlike the members above.
+        self.parameters: list[Any] = []
+        self.suffixes: list[Any] = []
+        #: What no nonlinear program can hold.
+        self.others: list[Any] = []
+        if self._collect(block, active=True, owned=True):
+            # A reference can show a row twice.
+            self.constraints, self.objectives = (
+                list({id(row): row for row in rows}.values()) for rows in (self.constraints, self.objectives)
+            )
+
+    def _collect(self, block: Any, active: bool, owned: bool) -> bool:
+        """Returns whether a reference was followed. That lends rows, but not variables."""
+        active, followed = active and block.active, False
+        for component in block.component_map().values():
+            role = _role(component.ctype)
+            if role == "variables":
+                if owned and not component.is_indexed():
+                    self.variables.append(component)
+                elif owned and (not component.is_reference() or isinstance(block, Holder)):
+                    self.variables += component.values()
+            elif role == "constraints" or role == "objectives":
+                rows = self.constraints if role == "constraints" else self.objectives
+                if active and component.is_indexed():
+                    rows += [row for row in component.values() if row.active]
+                    followed |= component.is_reference()
+                elif active and len(component) and component.active:
+                    rows.append(component)
+            elif role == "parameters":
+                if component.mutable:
+                    self.parameters.append(component)
+            elif role == "suffixes":
+                if active and component.active:
+                    self.suffixes.append(component)
+            elif role is not None:
+                if role == "undiscretised":
+                    self.variables += component.values() if owned and isinstance(component, pyo.Var) else ()
+                if active and (role == "undiscretised" or (role == "others" and _is_active(component))):
+                    self.others.append(component)
+                if isinstance(component, pyo.Block):
+                    lent = component.is_reference() and not isinstance(block, Holder)
+                    followed |= component.is_reference()
+                    for child in component.values():
+                        followed |= self._collect(child, active, owned and not lent)
+        return followed
+
+
+def _is_active(component: Any) -> bool:
+    return isinstance(component, ActiveComponent) and bool(component.active)
+
+
+@cache
+def _role(ctype: type) -> str | None:
+    # Discretising gives these two the types of a variable and of an expression.
+    if ctype in (DerivativeVar, Integral):
+        return "undiscretised"
+    if issubclass(ctype, pyo.Var):
+        return "variables"
+    roles = {pyo.Constraint: "constraints", pyo.Objective: "objectives", pyo.Param: "parameters"}
+    roles |= {pyo.Suffix: "suffixes", pyo.Block: "blocks"}
+    return roles.get(ctype, "others" if issubclass(ctype, ActiveComponent) else None)
+
+
+def refuse(others: Iterable[Any], allowed: tuple[Any, ...] = ()) -> None:
+    for component in others:
+        if _role(component.ctype) == "undiscretised":
+            raise ModelError(
+                f"{component.name} has not been discretised. "
+                "Apply dae.collocation or dae.finite_difference to its model."
+            )
+        if component.ctype not in allowed:
+            raise ModelError(
+                f"{component.name} is a {component.ctype.__name__}, which a nonlinear program cannot hold. "
+                "Transform it into constraints, or solve graph.flatten(copy=True) with a solver for it."
+            )

@@ -1,0 +1,61 @@
+"""Checks that every rank built the same graph, since each relies on the others' numbering."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...errors import ModelError
+from ...solvers.arrays import Floats, Ints
+from ...solvers.comm import Communicator
+from .model_arrays import Table
+from .nodes import Nodes
+
+
+class Outline(NamedTuple):
+    """What must be the same about a set of scenarios on every rank."""
+
+    name: str
+    structure: str
+    #: For each array of data: a sum that depends on the order, and its scale.
+    sums: Floats
+    #: The numbers of its template, if this rank holds any of its scenarios and so has read that.
+    template: Table | None
+
+
+def agreed(nodes: Nodes, names: str, outlines: Sequence[Outline], comm: Communicator) -> Nodes:
+    """The nodes with rank 0's starting values. `names` stands for those of their variables and rows."""
+    source, table = nodes.source, nodes.source.table
+    numbers = table.lower, table.upper, table.row_lower, table.row_upper, table.data, *(source.scales or ())
+    digest = _digest([names, *(outline.structure for outline in outlines)], table, *numbers, source.integers)
+    first_digest, first_sums, start = comm.best(0.0, (digest, [item.sums for item in outlines], table.start))
+    faults = ["graphs"] * (digest != first_digest) or [
+        f"data or weights for {outline.name}"
+        for outline, sums in zip(outlines, first_sums, strict=True)
+        if (np.abs(outline.sums - sums) > 1e-12 * outline.sums[:, 1:]).any()
+    ]
+    reports = comm.gather((faults, [item.template and _digest([], item.template) for item in outlines]))
+    faults = [fault for found, _ in reports for fault in found] or [
+        f"templates for {outline.name}"
+        for outline, *digests in zip(outlines, *(found for _, found in reports), strict=True)
+        if len(set(filter(None, digests))) > 1
+    ]
+    if faults:
+        raise ModelError(
+            f"The ranks built different {faults[0]}. Seed any random numbers, and sort Python sets before "
+            "indexing or looping over them: the order of a set of strings differs between processes."
+        )
+    return replace(nodes, source=replace(source, table=replace(table, start=start)))
+
+
+def _digest(names: list[str], table: Table, *numbers: Floats | Ints) -> bytes:
+    digest = hashlib.sha256(repr((names, [item.shape for item in table.form.terms])).encode())
+    for array in (
+        *numbers,
+        table.form.literals,
+        *(part for item in table.form.terms for part in (item.leaves, item.rows)),
+    ):
+        digest.update(np.ascontiguousarray(array).tobytes())
+    return digest.digest()

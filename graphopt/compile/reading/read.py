@@ -1,0 +1,219 @@
+"""Reads the numbers of Pyomo variables and rows, and refuses what no solver can take."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyomo.environ as pyo
+from pyomo.common.numeric_types import native_numeric_types
+from pyomo.core.base.matrix_constraint import MatrixConstraint
+from pyomo.core.base.suffix import SuffixFinder
+from pyomo.core.expr import NegationExpression, identify_variables
+
+from ...errors import ModelError
+from ...solvers.arrays import Bools, Floats, Ints
+from ..expressions.shapes import Terms
+from .model_arrays import Table
+
+SCALING_SUFFIX = "scaling_factor"
+
+
+class Scales(NamedTuple):
+    """The user's factors on the variables and rows of a table, in one lane."""
+
+    variables: Floats
+    rows: Floats
+
+
+class Inputs(NamedTuple):
+    """The parameters behind a table's numbers."""
+
+    #: That of each row of data.
+    in_data: Sequence[Any]
+    #: Each row's lower and upper bound, as numbers or expressions.
+    row_bounds: Sequence[tuple[Any, Any]]
+    #: Those that have a value for each lane, and these values.
+    given: Sequence[Any] = ()
+    values: Floats = np.empty((0, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A table, and the Pyomo objects behind its variables and rows. Each objective has a row of its own."""
+
+    table: Table
+    variables: Sequence[Any]
+    rows: Sequence[Any]
+    is_objective: Bools
+    #: The variables that are not fixed and must be whole numbers.
+    integers: Ints
+    scales: Scales | None
+    inputs: Inputs
+    #: Words such as "constraint balance[2] of node plant" for an object in a lane.
+    describe: Callable[[Any, int], str]
+
+    def check_numbers(self) -> None:
+        table, form = self.table, self.table.form
+        for bounds, objects in [
+            (table.lower, self.variables),
+            (table.upper, self.variables),
+            (table.row_lower, self.rows),
+            (table.row_upper, self.rows),
+        ]:
+            for index, lane in _undefined(bounds):
+                raise ModelError(f"A bound of {self.describe(objects[index], lane)} is NaN or has no value")
+        leaves = [(index, lane) for index, lane in _undefined(table.data)]
+        leaves += [(form.n_data + index, 0) for index, _ in _undefined(form.literals[:, None])]
+        for leaf, lane in leaves:
+            if (row := _row_reading(form.terms, form.n_variables + leaf)) is not None:
+                raise ModelError(
+                    f"A number or parameter in {self.describe(self.rows[row], lane)} is NaN or has no value"
+                )
+
+    def check_continuous(self) -> None:
+        for index in self.integers:
+            raise ModelError(
+                f"The {self.describe(self.variables[index], 0)} is not continuous, and this solver would "
+                "have to relax it. Fix it, or use HighsSolver, BendersSolver or a Pyomo solver for integers."
+            )
+
+
+def _undefined(matrix: Floats) -> list[list[int]]:
+    """The place of the first NaN, if there is one."""
+    missing = np.isnan(matrix)
+    return np.argwhere(missing)[:1].tolist() if missing.any() else []
+
+
+def _row_reading(terms: list[Terms], leaf: int) -> int | None:
+    for item in terms:
+        for place, instance in np.argwhere(item.leaves == leaf):
+            readers = {~int(place)}
+            for index, (_, *operands) in enumerate(item.shape.steps):
+                if readers.intersection(operands):
+                    readers.add(index)
+            return next(
+                int(row)
+                for row, output in zip(item.rows[:, instance], item.shape.outputs, strict=True)
+                if output in readers
+            )
+    return None
+
+
+def _minimised(objective: Any) -> Any:
+    return NegationExpression((objective.expr,)) if objective.sense == pyo.maximize else objective.expr
+
+
+def relation_of(row: Any) -> Any:
+    """An expression with all of a row's variables. A row of a `MatrixConstraint` has only a body."""
+    return row.expr if hasattr(row, "expr") else row.body
+
+
+def kind_of(item: Any) -> str:
+    return "variable" if item.ctype is pyo.Var else item.ctype.__name__.lower()
+
+
+def number(value: Any, default: float = np.nan) -> float:
+    """A constant or a fixed expression as a float, with NaN for one that has no value."""
+    if value.__class__ in native_numeric_types:
+        return float(value)
+    if value is None:
+        return default
+    value = value(exception=False) if callable(value) else value
+    return np.nan if value is None or isinstance(value, complex) else float(value)
+
+
+def numbers(values: Sequence[Any], default: float = np.nan) -> Floats:
+    """As `number`, for many."""
+    plain = native_numeric_types.issuperset(map(type, values))
+    return np.array(values if plain else [number(value, default) for value in values], float)
+
+
+def are_literal(values: Sequence[Any]) -> Bools:
+    """Which of some constants no edit can change."""
+    classes = {cls for cls in map(type, values) if cls in native_numeric_types or cls is type(None)}
+    return np.fromiter(map(classes.__contains__, map(type, values)), bool, len(values))
+
+
+def read_values(variables: Sequence[Any], describe: Callable[[Any], str]) -> Floats:
+    """NaN for none."""
+    listed = list(map(attrgetter("value"), variables))
+    values = np.array(listed, float)
+    if (undefined := ~np.isfinite(values)).sum() > listed.count(None):
+        index = next(index for index in np.flatnonzero(undefined).tolist() if listed[index] is not None)
+        value = "NaN" if np.isnan(values[index]) else values[index]
+        raise ModelError(f"The value of {describe(variables[index])} is {value}")
+    return values
+
+
+def read_bounds(variables: Sequence[Any], describe: Callable[[Any], str]) -> tuple[Floats, Floats]:
+    bounds: list[Any] = []
+    try:
+        bounds.extend(chain.from_iterable(map(attrgetter("bounds"), variables)))
+    except (ValueError, TypeError) as error:
+        raise ModelError(
+            f"A bound of {describe(variables[len(bounds) // 2])} is not valid: {error}"
+        ) from None
+    # Pyomo has refused any NaN, so these stand for None.
+    lower, upper = np.array(bounds, float).reshape(-1, 2).T
+    return np.fmax(lower, -np.inf), np.fmin(upper, np.inf)
+
+
+def read_integers(variables: Sequence[Any], describe: Callable[[Any], str]) -> Ints:
+    """The variables that are free and not continuous."""
+    found = [index for index, item in enumerate(variables) if not (item.is_continuous() or item.fixed)]
+    for variable in (variables[index] for index in found if not variables[index].is_integer()):
+        raise ModelError(f"The domain of {describe(variable)} is neither continuous nor a range of integers")
+    return np.array(found, int)
+
+
+def read_scales(variables: Sequence[Any], rows: Sequence[Any], describe: Callable[[Any], str]) -> Scales:
+    """By Pyomo's rules for the `scaling_factor` suffixes of the blocks above each."""
+    finder, items = SuffixFinder(SCALING_SUFFIX, 1.0), [*variables, *rows]
+    factors = np.abs(numbers(list(map(finder.find, items))))
+    for index in np.flatnonzero(~np.isfinite(factors) | (factors == 0)):
+        raise ModelError(
+            f"The scaling factor of {describe(items[index])} must be a finite number, and not zero"
+        )
+    return Scales(factors[: len(variables), None], factors[len(variables) :, None])
+
+
+def fix(
+    variables: Sequence[Any], start: Floats, lower: Floats, upper: Floats, describe: Callable[[Any], str]
+) -> None:
+    """Close the bounds of fixed variables on their values. A value outside them leaves them crossed."""
+    fixed = np.flatnonzero(np.fromiter(map(attrgetter("fixed"), variables), bool, len(variables)))
+    for index, _ in _undefined(start[fixed]):
+        raise ModelError(f"The {describe(variables[fixed[index]])} is fixed, but has no value")
+    lower[fixed], upper[fixed] = (
+        np.maximum(lower[fixed], start[fixed]),
+        np.minimum(upper[fixed], start[fixed]),
+    )
+
+
+def read_rows(
+    constraints: Sequence[Any], objectives: Sequence[Any], describe: Callable[[Any], str]
+) -> tuple[list[Any], list[tuple[Any, Any]]]:
+    """The expressions of constraints and then of objectives to be minimised, and each row's bounds."""
+    bodies, bounds = [], []
+    for constraint in constraints:
+        try:
+            if isinstance(constraint.parent_component(), MatrixConstraint):
+                lower, body, upper = constraint.lower, constraint.body, constraint.upper
+            else:
+                lower, body, upper = constraint.to_bounded_expression()
+        except ValueError as error:
+            raise ModelError(f"The {describe(constraint)} is not valid: {error}") from None
+        bodies.append(body)
+        bounds.append((lower, upper))
+    return bodies + list(map(_minimised, objectives)), bounds + [(None, None)] * len(objectives)
+
+
+def foreign_variable_error(
+    variable: Any, rows: Sequence[Any], describe: Callable[[Any], str], advice: str
+) -> ModelError:
+    """The error for the first of these rows that uses a variable which it may not."""
+    row = next(row for row in rows if any(used is variable for used in identify_variables(relation_of(row))))
+    return ModelError(f"The {describe(row)} uses the variable {variable.name}, {advice}")

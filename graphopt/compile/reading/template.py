@@ -1,0 +1,221 @@
+"""A template model with a row of data for each scenario, as one table with a lane for each."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from pyomo.core.base.param import ParamData
+from pyomo.core.expr import ProductExpression
+
+from ...errors import ModelError
+from ...solvers.arrays import Floats, Ints
+from ..expressions.edit_detector import Watch
+from ..expressions.shapes import split_into_terms
+from ..expressions.trace import Code, Unsupported, trace
+from .contents import Contents, refuse
+from .model_arrays import Form, Table
+from .read import (
+    SCALING_SUFFIX,
+    Inputs,
+    Source,
+    fix,
+    foreign_variable_error,
+    kind_of,
+    number,
+    numbers,
+    read_integers,
+    read_rows,
+    read_scales,
+    read_values,
+)
+
+_OUTSIDE = "which is not in the template. Give the template a copy of it, and name the two in `links`"
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Scenarios of one structure."""
+
+    #: Their set, which has a `name`, and their numbers in it.
+    owner: Any
+    scenarios: Ints
+    #: The first of them as a Pyomo model.
+    model: Any
+    source: Source
+    #: Variables of the table, and the node variables that they equal.
+    linked: Ints
+    targets: Sequence[Any]
+
+    @property
+    def senses(self) -> list[Any]:
+        return [self.source.rows[row].sense for row in np.flatnonzero(self.source.is_objective).tolist()]
+
+    def with_table(self, table: Table) -> "Group":
+        return replace(self, source=replace(self.source, table=table))
+
+    def beside(self, scenarios: Ints, tables: Sequence[Table]) -> "Group":
+        """With these lanes in place of its own."""
+        describe = partial(_describe, self.owner.name, self.model, scenarios)
+        source = replace(
+            self.source,
+            table=Table.side_by_side(tables),
+            describe=describe,
+            inputs=self.source.inputs._replace(given=()),
+        )
+        return replace(self, scenarios=scenarios, source=source)
+
+
+def _describe(name: str, model: Any, scenarios: Ints, item: Any, lane: int = 0) -> str:
+    return f"{kind_of(item)} {item.getname(True, relative_to=model)} of node {name}[{scenarios[lane]}]"
+
+
+def layout(model: Any) -> Hashable:
+    """The names and indices that a model's values are looked up by, in order."""
+    components = model.component_objects((pyo.Var, pyo.Constraint))
+    return tuple(
+        (item.name, tuple((key, getattr(part, "active", True)) for key, part in item.items()))
+        for item in components
+    )
+
+
+class _Formulas:
+    """Traced code, whose data are the items that are given and the parameters that live outside the model."""
+
+    def __init__(
+        self, code: Code, leaves: list[Any], variables: dict[int, int], given: dict[int, int], model: Any
+    ) -> None:
+        inside = [leaf for leaf in leaves if id(leaf) in given and id(leaf) not in variables]
+        self._given = np.array([given[id(leaf)] for leaf in inside], int)
+        self._outside = [
+            leaf
+            for leaf in leaves
+            if isinstance(leaf, ParamData) and id(leaf) not in given and leaf.model() is not model
+        ]
+        self.in_data = inside + self._outside
+        order = variables | {id(leaf): at for at, leaf in enumerate(self.in_data, len(variables))}
+        self.places = np.array([order.get(id(leaf), -1) for leaf in leaves], int)
+        literal = np.flatnonzero(self.places < 0)
+        self.places[literal] = len(order) + np.arange(len(literal))
+        terms = [replace(item, leaves=self.places[item.leaves]) for item in split_into_terms(code)]
+        literals = numbers([leaves[place] for place in literal])
+        self.form = Form(terms, len(variables), len(order) - len(variables), len(code.roots), literals)
+
+    def data(self, given: Floats) -> Floats:
+        outside = np.repeat(numbers(self._outside)[:, None], given.shape[1], 1)
+        return np.concatenate([given[self._given], outside])
+
+
+class _Bounds:
+    """Bounds, which may be expressions in the data. One lane stands for all where none is."""
+
+    def __init__(self, bounds: list[Any], default: float, read: Callable[[list[Any]], _Formulas]) -> None:
+        self._values = np.array([number(bound, default) for bound in bounds]).reshape(-1, 1)
+        self._open = [
+            place
+            for place, bound in enumerate(bounds)
+            if hasattr(bound, "is_constant") and not bound.is_constant()
+        ]
+        self._formulas = read([bounds[place] for place in self._open])
+
+    def __call__(self, given: Floats) -> Floats:
+        if not self._formulas.form.n_data:
+            return self._values
+        values = np.repeat(self._values, given.shape[1], 1)
+        values[self._open] = self._formulas.form.model.values(self._formulas.data(given))[:-1]
+        return values
+
+
+class Template:
+    """A model that is traced once, and that no one edits afterwards."""
+
+    def __init__(
+        self, name: str, model: Any, first: int, given: Sequence[Any], links: Sequence[tuple[Any, Any]]
+    ) -> None:
+        """`given` has the parameters and variables that get a value in each lane."""
+        contents, describe = Contents(model), partial(_describe, name, model, np.array([first]))
+        refuse(contents.others)
+        self._model, self._variables = model, contents.variables
+        self._rows = contents.constraints + contents.objectives
+        self._is_objective = np.arange(len(self._rows)) >= len(contents.constraints)
+        index = {id(variable): position for position, variable in enumerate(self._variables)}
+        self._weight = pyo.Param(mutable=True, initialize=1.0)
+        self._weight.construct()
+        rows_of_given = {id(item): row for row, item in enumerate([*given, self._weight])}
+        named: list[Any] = []
+
+        expressions, bounds = read_rows(contents.constraints, contents.objectives, describe)
+        for row in np.flatnonzero(self._is_objective):
+            expressions[row] = ProductExpression((self._weight, expressions[row]))
+        try:
+            self._code, leaves = trace(expressions, named)
+        except Unsupported as error:
+            raise ModelError(f"The {describe(self._rows[error.index])} {error}") from None
+        for leaf, is_variable in zip(leaves, self._code.variable, strict=True):
+            if is_variable and id(leaf) not in index:
+                raise foreign_variable_error(leaf, self._rows, describe, _OUTSIDE)
+        self._formulas = _Formulas(self._code, leaves, index, rows_of_given, model)
+
+        def read(bounds: list[Any]) -> _Formulas:
+            return _Formulas(*trace(bounds, named), {}, rows_of_given, model)
+
+        self._bounds = [
+            _Bounds([variable.lower for variable in self._variables], -np.inf, read),
+            _Bounds([variable.upper for variable in self._variables], np.inf, read),
+            _Bounds([low for low, _ in bounds], -np.inf, read),
+            _Bounds([high for _, high in bounds], np.inf, read),
+        ]
+        #: For the named expressions that live outside the model.
+        self.watch = Watch([item for item in named if item.model() is not model])
+        self._start = read_values(self._variables, describe)[:, None]
+        starts = [(index[id(item)], row) for row, item in enumerate(given) if id(item) in index]
+        self._started, self._rows_of_starts = np.array(starts, int).reshape(-1, 2).T
+        self._has_fixed = any(variable.fixed for variable in self._variables)
+        self._integers = read_integers(self._variables, describe)
+        scaled = any(suffix.local_name == SCALING_SUFFIX for suffix in contents.suffixes)
+        self._scales = read_scales(self._variables, self._rows, describe) if scaled else None
+        self._linked = np.array([index[id(copy)] for copy, _ in links], int)
+        self._inputs = Inputs(self._formulas.in_data, bounds, given)
+        self._targets = [target for _, target in links]
+
+    def structure(self) -> Hashable:
+        """Equal for templates that can be lanes of one table."""
+        arrays = self._formulas.places, self._linked, self._integers, *(self._scales or ())
+        return (
+            self._code,
+            self._formulas.form.n_data,
+            tuple(array.tobytes() for array in arrays),
+            tuple(map(id, self._targets)),
+            layout(self._model),
+            tuple(getattr(row, "sense", None) for row in self._rows),
+        )
+
+    def group(self, owner: Any, scenarios: Ints, values: Floats) -> Group:
+        """`values` has a row for each given item, and a last one for the weights on the objectives."""
+        lanes, describe = len(scenarios), partial(_describe, owner.name, self._model, scenarios)
+        start = self._start
+        if len(self._started):
+            start = np.repeat(start, lanes, 1)
+            start[self._started] = values[self._rows_of_starts]
+        lower, upper, row_lower, row_upper = (bounds(values) for bounds in self._bounds)
+        if self._has_fixed:
+            start, lower, upper = (matrix.copy() for matrix in np.broadcast_arrays(start, lower, upper))
+            fix(self._variables, start, lower, upper, describe)
+        a, b, c, d, e = (
+            matrix if matrix.shape[1] == lanes else np.broadcast_to(matrix, (len(matrix), lanes))
+            for matrix in (start, lower, upper, row_lower, row_upper)
+        )
+        table = Table(self._formulas.form, a, b, c, d, e, self._formulas.data(values))
+        source = Source(
+            table,
+            self._variables,
+            self._rows,
+            self._is_objective,
+            self._integers,
+            self._scales,
+            self._inputs._replace(values=values),
+            describe,
+        )
+        return Group(owner, scenarios, self._model, source, self._linked, self._targets)

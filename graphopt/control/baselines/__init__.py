@@ -1,0 +1,1 @@
+"""The methods that a trained controller is compared with: NMPC, and imitation of it."""

@@ -1,0 +1,104 @@
+"""`compare`: an NMPC, imitation of it, and optimize-and-train on one problem."""
+
+import time
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import ModelError
+from ...solvers import Status
+from ..model.plant import Trajectories
+from ..model.problem import ControlProblem
+from ..model.simulation import simulate
+from ..training.network import Network
+from ..training.train import train
+from .imitation import demonstrate, fit
+from .nmpc import NMPC
+
+_TIMED_STEPS = 20
+
+
+class Comparison(NamedTuple):
+    """One method's results. Costs are means over the starts, and violations the largest."""
+
+    method: str
+    #: The number of tanh layers, the last included.
+    layers: int | None
+    training_cost: float
+    training_violation: float
+    test_cost: float
+    test_violation: float
+    offline_seconds: float
+    #: The median of the calls along one trajectory.
+    online_seconds: float
+    verdict: str | None = None
+
+
+def compare(
+    problem: ControlProblem,
+    hidden: Sequence[int] | int = (10,),
+    *,
+    depths: Sequence[int] = (),
+    starts: int | None = None,
+    seed: int = 0,
+    verify: bool = True,
+    progress: Callable[[str], object] = lambda _: None,
+) -> list[Comparison]:
+    """Run the three methods from the training starts and from the test starts.
+
+    Args:
+        depths: Further imitations, each with so many layers. All but the last are as wide as `hidden[0]`.
+        starts: The size of two samples to use in place of the training and the test starts.
+        progress: Gets a line before each part.
+    """
+    if not all(isinstance(depth, Integral) and depth >= 2 for depth in depths):
+        raise ModelError(f"depths must hold whole numbers of layers, at least 2, not {depths!r}")
+    first = Network.for_problem(problem, hidden)
+    shapes = dict.fromkeys([first.hidden, *(first.hidden[:1] * (depth - 1) for depth in depths)])
+    networks = [Network.for_problem(problem, shape) for shape in shapes]
+    training, test = problem.training_starts(), problem.test_starts()
+    if starts is not None:
+        training, test = problem.sample(starts, 0), problem.sample(starts, 1)
+
+    def row(
+        method: str, layers: int | None, controller: Any, offline: float, seen: Trajectories | None = None
+    ) -> Comparison:
+        seen, unseen = seen or simulate(problem, controller, training), simulate(problem, controller, test)
+        figures = seen.cost, seen.violation, unseen.cost, unseen.violation
+        return Comparison(method, layers, *figures, offline, _online_seconds(problem, controller))
+
+    progress("Running the NMPC")
+    began = time.perf_counter()
+    examples = demonstrate(problem, training, seed)
+    demonstrating = time.perf_counter() - began
+    rows = [row("NMPC", None, NMPC(problem, seed), 0.0, examples.run)]
+    for network in networks:
+        progress(f"Fitting {len(network.hidden) + 1} layers to its moves")
+        began = time.perf_counter()
+        controller = fit(network, examples, seed)
+        seconds = demonstrating + time.perf_counter() - began
+        rows.append(row("optimize then train", len(network.hidden) + 1, controller, seconds))
+    progress("Training on the closed loop")
+    result = train(problem, hidden, seed=seed, starts=training, verify=verify)
+    if result.status is Status.INTERRUPTED:
+        # A half-trained controller would make a false comparison.
+        raise KeyboardInterrupt
+    trained = row("optimize and train", len(first.hidden) + 1, result.controller, result.seconds)
+    return [*rows, trained._replace(verdict=result.verdict.status)]
+
+
+def _online_seconds(problem: ControlProblem, controller: Any) -> float:
+    seconds = []
+
+    def timed(x: Any, **extras: Any) -> Any:
+        state, rows = x[0], {keyword: values[0] for keyword, values in extras.items()}
+        began = time.perf_counter()
+        u = controller(state, **rows)
+        seconds.append(time.perf_counter() - began)
+        return np.atleast_2d(u)
+
+    simulate(problem, timed, problem.sample(1), _TIMED_STEPS)
+    return median(seconds)

@@ -1,0 +1,66 @@
+"""Optimize, then train: the baseline that fits a network to an NMPC's moves."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ...solvers import SchurSolver
+from ...solvers.arrays import Floats
+from ...solvers.comm import Communicator
+from ..model.lqr import derived
+from ..model.plant import Trajectories, plant_of
+from ..model.problem import ControlProblem
+from ..model.simulation import law_of
+from ..policy.controller import Controller
+from ..training.network import Network
+from ..training.training_graph import add_examples, weights_graph
+from .nmpc import NMPC
+
+_PENALTY, _STEPS = 1e-7, 100
+
+
+class Demonstrations(NamedTuple):
+    """An NMPC's closed loop, and a row for each of its steps."""
+
+    run: Trajectories
+    observed: Floats
+    inputs: Floats
+
+
+def demonstrate(problem: ControlProblem, starts: Floats, seed: int = 0) -> Demonstrations:
+    law, seen = law_of(problem, NMPC(problem, seed)), []
+
+    def recorded(observed: Floats) -> Floats:
+        seen.append(observed.copy())
+        return law(observed)
+
+    run = plant_of(derived(problem)).run(recorded, starts, problem.horizon)
+    return Demonstrations(run, np.vstack(seen), np.vstack(list(run.inputs)))
+
+
+def fit(network: Network, examples: Demonstrations, seed: int) -> Controller:
+    """Least squares, by the Levenberg-Marquardt steps of the solver's first phase."""
+    graph = weights_graph(network.initial_weights(seed), _PENALTY)
+    add_examples(graph, network, examples.observed, examples.inputs, 1 / len(examples.inputs))
+    solution = graph.solve(
+        SchurSolver(max_iter=_STEPS), check=False, callback=lambda now: now.phase != "reduced"
+    )
+    return network.controller(solution.value(graph.nodes["master"].pi))
+
+
+def imitate(
+    problem: ControlProblem,
+    hidden: Sequence[int] | int = (10,),
+    *,
+    starts: ArrayLike | None = None,
+    seed: int = 0,
+) -> Controller:
+    """Fit a network to the moves that an NMPC makes over a horizon from each training start.
+
+    Nothing makes this controller keep the limits of the states.
+    """
+    network = Network.for_problem(problem, hidden)
+    chosen = problem.training_starts() if starts is None else problem.start_box.check(starts, spread=True)
+    return fit(network, Communicator.world().on_first_rank(lambda: demonstrate(problem, chosen, seed)), seed)

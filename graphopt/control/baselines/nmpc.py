@@ -1,0 +1,52 @@
+"""Nonlinear model predictive control: the baseline that optimises online."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ...errors import ModelError, SolveError
+from ...solvers.arrays import Floats
+from ..model.lqr import derived
+from ..model.open_loop import OpenLoop, Plans
+from ..model.problem import ControlProblem
+
+
+class NMPC:
+    """Solves the problem from each state that it is given, and returns the first move.
+
+    It is called like a `Controller`. It assumes the nominal parameters, and that references and disturbances
+    stay as they are. Where no inputs can keep the limits, it breaks them as little as it can.
+    """
+
+    def __init__(self, problem: ControlProblem, seed: int = 0) -> None:
+        self._problem = derived(problem)
+        self._open_loop = OpenLoop(self._problem, foresight=False, seed=seed)
+        self._plans: Plans | None = None
+
+    def reset(self) -> None:
+        """Forget the last plans, from which the next call would otherwise start."""
+        self._plans = None
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        reference: ArrayLike | None = None,
+        disturbance: ArrayLike | None = None,
+        previous: ArrayLike | None = None,
+    ) -> Floats:
+        ports, box = self._problem.ports, self._problem.start_box
+        joined = ports.join(x, previous, reference, disturbance)
+        observed = joined.reshape(-1, joined.shape[-1])
+        if not np.isfinite(observed).all():
+            raise ModelError("The NMPC was given a value that is not finite")
+        starts = np.tile(box.nominal, (len(observed), 1))
+        starts[:, : observed.shape[1]] = observed
+        warm = self._plans is not None and len(self._plans.solved) == len(starts)
+        guess = self._plans.shifted() if self._plans and warm else self._open_loop.guess(starts)
+        self.reset()
+        plans = self._open_loop.solve(starts, guess)
+        for start in starts[~plans.solved]:
+            raise SolveError(f"The NMPC found no optimal inputs from {box.describe(start)}")
+        self._plans = plans
+        u = ports.saturated(ports.inputs.physical(plans.inputs[:, 0]), observed)
+        return u.reshape(*joined.shape[:-1], -1)

@@ -1,0 +1,102 @@
+"""Reads and checks the dictionaries of a control problem, and the options that its tools share."""
+
+import math
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from ...errors import ModelError
+from ...solvers.arrays import Floats
+from ..policy.signals import Bounds, Signals, read_box
+from .starts import read_series
+
+
+def check_seed(seed: int | None) -> None:
+    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
+        raise ModelError(f"seed must be a whole number, zero or more, not {seed!r}")
+
+
+def check_time_limit(time_limit: float) -> None:
+    if not (isinstance(time_limit, Real) and time_limit >= 0):
+        raise ModelError(f"time_limit must be a number of seconds, zero or more, not {time_limit!r}")
+
+
+def check_names(given: Any, what: str, known: Iterable[str], kind: str) -> None:
+    if not isinstance(given, Mapping):
+        raise ModelError(f"{what} must be a dictionary by name, not {type(given).__name__}")
+    names = list(known)
+    for name in given:
+        if name not in names:
+            raise ModelError(
+                f"{what} names {name!r}, which is not {kind}. The choices are {', '.join(names) or 'none'}"
+            )
+
+
+def read_positive(given: Any, what: str, known: Iterable[str], kind: str) -> None:
+    check_names(given, what, known, kind)
+    for name, value in given.items():
+        if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+            raise ModelError(f"{what}[{name!r}] must be a positive number, not {value!r}")
+
+
+def read_initial(
+    bounds: Mapping[str, Bounds], initial: Mapping[str, Bounds], what: str, soft: Iterable[str] = ()
+) -> tuple[Floats, Floats]:
+    """The range in which each signal starts: as given, or else its bounds."""
+    low, high = read_box({**bounds, **initial}, what)
+    lower, upper = read_box({**bounds, **dict.fromkeys(soft)}, what)
+    for name, *sides in zip(bounds, lower, low, high, upper, strict=True):
+        if not math.isfinite(sides[2] - sides[1]):
+            raise ModelError(f"{name} needs a finite range of starts: give it one in `{what}`")
+        if sides != sorted(sides):
+            raise ModelError(f"The starts of {name}, {sides[1]:g} to {sides[2]:g}, reach outside its bounds")
+    return low, high
+
+
+def usual_inputs(inputs: Signals) -> dict[str, Bounds]:
+    """Each input's bounds, with its usual size standing in for one that is missing or huge."""
+    lower = np.where(inputs.shaped_below, inputs.lower, inputs.center - inputs.scale)
+    upper = np.where(inputs.shaped_above, inputs.upper, inputs.center + inputs.scale)
+    sides = np.clip([lower, upper], inputs.lower, inputs.upper).tolist()
+    return dict(zip(inputs.names, zip(*sides, strict=True), strict=True))
+
+
+def read_values(given: Any, what: str) -> dict[str, tuple[float, float, float]]:
+    """Each signal's least, median and greatest value, from a number, a range or a list of values."""
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise ModelError(f"{what} must be a dictionary from names to (lower, upper)")
+    found = {}
+    for name, values in given.items():
+        try:
+            array = np.array(list(values) if isinstance(values, Iterable) else [values], float)
+        except (TypeError, ValueError):
+            array = np.empty(0)
+        if array.ndim != 1 or not array.size or not np.isfinite(array).all():
+            raise ModelError(
+                f"{what}[{name!r}] must be a finite range (lower, upper), a number or a list of numbers, "
+                f"not {values!r}"
+            )
+        found[name] = float(array.min()), float(np.median(array)), float(array.max())
+    return found
+
+
+def read_profiles(
+    profiles: Mapping[str, Any], ranges: Mapping[str, tuple[float, float, float]], horizon: int
+) -> Floats:
+    """As (profiles, steps, signals)."""
+    series = {name: read_series(rows, f"profiles[{name!r}]") for name, rows in profiles.items()}
+    count = max(map(len, series.values()), default=1)
+    table = np.empty((count, horizon, len(series)))
+    for column, (name, rows) in enumerate(series.items()):
+        if rows.shape[1] != horizon or len(rows) not in (1, count):
+            raise ModelError(
+                f"profiles[{name!r}] has the shape {rows.shape}, and needs {horizon} values, one for each "
+                f"step, in 1 or {count} rows"
+            )
+        lower, _, upper = ranges[name]
+        if rows.min() < lower or rows.max() > upper:
+            raise ModelError(f"profiles[{name!r}] leaves the declared range, {lower:g} to {upper:g}")
+        table[:, :, column] = rows
+    return table

@@ -1,0 +1,63 @@
+"""The steps of one scenario as a Pyomo template, whatever chooses its inputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+
+from ...solvers.arrays import Floats
+from .integrators import Stepper
+from .problem import ControlProblem
+from .user_functions import objects
+
+
+class Horizon:
+    """The model's `x[k, i]` are the scaled states after k steps."""
+
+    def __init__(self, problem: ControlProblem, steps: int, varying: bool) -> None:
+        """`varying` says whether the signals have a value for each step."""
+        self._problem, self._steps, self._rows = problem, steps, steps if varying else 1
+        m = self.model = pyo.ConcreteModel()
+        m.x0 = pyo.Param(range(len(problem.states)), mutable=True, initialize=0.0)
+        m.previous = pyo.Param(range(len(problem.ports.previous)), mutable=True, initialize=0.0)
+        m.p = pyo.Param(range(self._rows), range(len(problem.ranges)), mutable=True, initialize=0.0)
+        #: The cost, and the constraints' functions in their scales. `unroll` fills them in.
+        self.cost: Any = 0.0
+        self.excesses: list[Any] = []
+
+    def unroll(self, choose: Callable[[int, Any, Any], Any]) -> None:
+        """`choose` gives a step's inputs from its number, its scaled observation and the previous inputs."""
+        problem, m, ports = self._problem, self.model, self._problem.ports
+        states, measured = ports.states, len(ports.references) + len(ports.disturbances)
+        m.x = pyo.Var(range(1, self._steps + 1), range(len(states)))
+        stepper, x, previous = Stepper(problem, m), objects(m.x0.values()), objects(m.previous.values())
+        signals, costs = objects(m.p.values()).reshape(self._rows, -1), []
+        center, scale = ports.observed.center[len(states) :], ports.observed.scale[len(states) :]
+        scales = problem.scales.constraints.tolist()
+        for step, following in enumerate(objects(m.x.values()).reshape(self._steps, -1)):
+            p = signals[step % self._rows]
+            others = (np.concatenate([previous, p[:measured]]) - center) / scale
+            u = choose(step, np.concatenate([x, others]), previous)
+            stepper.add(x, u, p, following)
+            x = following
+            parts = [problem.stage(states.physical(x), u, previous, p)]
+            if step + 1 == problem.horizon:
+                parts.append(problem.end(states.physical(x), u, p))
+            costs += [part.cost for part in parts]
+            rows = [excess for part in parts for _, excess in part.excesses]
+            self.excesses += [excess / size for excess, size in zip(rows, scales, strict=False)]
+            previous = u if problem.remembers else previous
+        self.cost = sum(costs)
+
+    def data(self, starts: Floats) -> dict[str, Floats]:
+        box = self._problem.start_box
+        signals = (
+            box.schedule(starts, self._steps).swapaxes(0, 1) if self._rows > 1 else starts[:, box.signals]
+        )
+        every = {
+            "x0": self._problem.scales.states.scaled(starts[:, : box.n_states]),
+            "previous": starts[:, box.n_states : box.signals.start],
+            "p": signals.reshape(len(starts), -1),
+        }
+        return {name: rows for name, rows in every.items() if rows.size}

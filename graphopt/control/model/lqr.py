@@ -1,0 +1,177 @@
+"""Derives what `terminal="lqr"` stands for."""
+
+import copy
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+from scipy.linalg import solve_discrete_are
+
+from ...errors import ModelError
+from ...solvers.arrays import Floats
+from .finite_differences import jacobians
+from .local_law import LocalLaw
+from .open_loop import OpenLoop
+from .plant import plant_of
+from .problem import ControlProblem
+from .steady_states import steady_states
+
+# The discount lets a state that nothing moves have a finite cost, and the floor makes every state count.
+_DISCOUNT, _FLOOR = 1 - 1e-6, 1e-6
+_ANCHOR_DISTANCE, _OTHER_SIGNALS, _DIRECTIONS = 0.02, 32, 512
+
+# In a state's scale, how far the cheapest steady state may lie from the set point.
+_CONFLICT = 0.05
+_NOT_SMOOTH = 'terminal="lqr" needs dynamics and costs that are smooth at the steady state'
+
+
+def derived(problem: ControlProblem) -> ControlProblem:
+    """The problem, with a `LocalLaw` in place of "lqr".
+
+    It is a copy, so that its plant is compiled anew: the user's functions may read values that have changed.
+    """
+    return copy.copy(_with_local_law(problem) if problem.terminal == "lqr" else problem)
+
+
+def local_law(problem: ControlProblem) -> LocalLaw:
+    """The steady state, gain, terminal cost and terminal set that `terminal="lqr"` gives this problem."""
+    law = derived(problem if problem.terminal else replace(problem, terminal="lqr")).terminal
+    assert isinstance(law, LocalLaw)
+    return law
+
+
+@lru_cache(maxsize=8)
+def _with_local_law(problem: ControlProblem) -> ControlProblem:
+    base = replace(problem, terminal=None, terminal_cost=None, published=None)
+    law = _Design(base).law()
+    free = replace(base, terminal=law)
+    if law.level <= 0 or any(
+        low < high for name, (low, _, high) in base.ranges.items() if name in base.parameters
+    ):
+        return free
+    # The set is required only if a horizon is ample to reach it.
+    starts, open_loop, ports = base.training_starts(), OpenLoop(free, foresight=True), base.ports
+    plans = open_loop.solve(starts, open_loop.guess(starts), 0)
+    ends = np.hstack([ports.states.physical(plans.states[:, -1]), ports.inputs.physical(plans.inputs[:, -1])])
+    signals = base.start_box.schedule(starts, base.horizon)[-1]
+    farthest = max(law.distance(end[: len(law.state)], p) for end, p in zip(ends, signals, strict=True))
+    return replace(base, terminal=replace(law, imposed=bool(plans.solved.all() and farthest < law.level / 2)))
+
+
+def _check_setpoint(problem: ControlProblem, x: Floats, u: Floats, signals: Floats) -> None:
+    states = problem.ports.states
+    cheapest = steady_states(replace(problem, setpoint={}), x, u, signals).states[0]
+    for name, value, scale in zip(states.names, cheapest, states.scale, strict=True):
+        if abs(value - problem.setpoint.get(name, value)) > _CONFLICT * scale:
+            raise ModelError(
+                f"The steady state of least stage cost has {name} = {value:.4g}, so no controller of least "
+                f"cost settles at the set point, {problem.setpoint[name]:g}. Charge states and inputs "
+                "for their distance from the set point's values, or leave the set point out."
+            )
+
+
+class _Design:
+    """Works on z: the scaled deviations of the states, any previous inputs, and the inputs."""
+
+    def __init__(self, problem: ControlProblem) -> None:
+        self._problem, ports, box = problem, problem.ports, problem.start_box
+        self._n = box.signals.start
+        measured = len(ports.references) + len(ports.disturbances)
+        signals = np.array([[values[1] for values in problem.ranges.values()]])
+        if measured:
+            low, high = np.array([values[::2] for values in problem.ranges.values()])[:measured].T
+            signals = np.repeat(signals, 1 + _OTHER_SIGNALS, axis=0)
+            signals[1:, :measured] = np.random.default_rng(0).uniform(low, high, (_OTHER_SIGNALS, measured))
+        middle = ports.inputs.physical(ports.inputs.middle)
+        guesses = (np.tile(guess, (len(signals), 1)) for guess in (box.nominal[: box.n_states], middle))
+        x, u = steady_states(problem, next(guesses), next(guesses), signals)
+        found = np.isfinite(x[:, 0])
+        if not found[0]:
+            raise ModelError('terminal="lqr" needs a steady state within the limits, and none was found')
+        if problem.setpoint:
+            _check_setpoint(problem, x[:1], u[:1], signals[:1])
+        self._states, self._inputs = np.hstack([x, u])[found, : self._n], u[found]
+        self._signals, self._measured = signals[found], measured
+        self._scale = np.append(ports.observed.scale[: self._n], ports.inputs.scale)
+
+    def _step(self, z: Floats) -> tuple[Floats, Floats, Floats]:
+        """The next deviations, the costs, and whether every limit holds."""
+        problem, n = self._problem, self._n
+        now, u = np.split(np.append(self._states[0], self._inputs[0]) + self._scale * z, [n], axis=1)
+        now = np.hstack([now, np.repeat(self._signals[:1], len(z), axis=0)])
+        with np.errstate(all="ignore"):
+            taken = plant_of(problem).step(now, u)
+        excesses = problem.limits.excesses(taken.states, taken.states, taken.constraints)
+        allowed = problem.ports.saturated(u, now[:, : len(problem.ports.observed)]) == u
+        kept = (excesses[:, : problem.limits.n_path] <= 0).all(axis=1) & allowed.all(axis=1)
+        return (np.hstack([taken.states, u])[:, :n] - self._states[0]) / self._scale[:n], taken.cost, kept
+
+    def law(self) -> LocalLaw:
+        n, origin = self._n, np.zeros((1, len(self._scale)))
+        slopes = jacobians(lambda z: np.column_stack(self._step(z)[:2]), origin)[0]
+        if not np.isfinite(slopes).all():
+            raise ModelError(_NOT_SMOOTH)
+        # What a deviation costs to first order, which is nothing at a steady state of zero cost.
+        prices = np.linalg.lstsq((np.eye(n, origin.size) - slopes[:n]).T, slopes[n])[0]
+
+        def lagrangian(z: Floats) -> Floats:
+            following, cost, _ = self._step(z)
+            return np.asarray(cost + following @ prices)
+
+        def curvature(step: float) -> Floats:
+            return np.asarray(jacobians(lambda z: jacobians(lagrangian, z, step)[:, 0], origin, step)[0])
+
+        # At a kink, the curvature that differences show grows as their step shrinks.
+        hessian, floor = curvature(1e-3), _FLOOR * self._problem.scales.cost
+        if not np.abs(hessian - curvature(2e-3)).max() <= 0.3 * np.abs(hessian).max() + floor:
+            raise ModelError(_NOT_SMOOTH)
+        values, vectors = np.linalg.eigh((hessian + hessian.T) / 4)
+        size = np.abs(values).max() or 1.0
+        weights = vectors * np.maximum(values / size, _FLOOR) @ vectors.T
+        weights = (weights + weights.T) / 2
+        a, b = np.split(_DISCOUNT * slopes[:n], [n], axis=1)
+        try:
+            to_go = solve_discrete_are(a, b, weights[:n, :n], weights[n:, n:], s=weights[:n, n:])
+            root = np.linalg.cholesky(size * to_go).T
+        except np.linalg.LinAlgError:
+            raise ModelError(
+                'terminal="lqr" needs a plant that its inputs can stabilise at the steady state, '
+                f"{self._problem.start_box.describe(self._states[0])}"
+            ) from None
+        gain = -np.linalg.solve(weights[n:, n:] + b.T @ to_go @ b, b.T @ to_go @ a + weights[n:, :n])
+        shift = np.linalg.lstsq(self._signals - self._signals[0], self._states - self._states[0])[0].T
+        scale, input_scale = self._scale[:n], self._scale[n:]
+        return LocalLaw(
+            self._states[0],
+            self._inputs[0],
+            self._signals[0],
+            shift * (self._signals != self._signals[0]).any(axis=0),
+            input_scale[:, None] * gain / scale,
+            root / scale,
+            prices / scale,
+            self._level(root, gain),
+            False,
+            *self._anchors(gain),
+        )
+
+    def _level(self, root: Floats, gain: Floats) -> float:
+        directions = np.random.default_rng(0).normal(size=(_DIRECTIONS, self._n))
+        directions = np.linalg.solve(root, (directions / np.linalg.norm(directions, axis=1)[:, None]).T).T
+        level = 0.0
+        for radius in np.geomspace(1e-3, 10, 81) / np.abs(directions).max():
+            following, _, kept = self._step(radius * np.hstack([directions, directions @ gain.T]))
+            if not (kept & (np.linalg.norm(following @ root.T, axis=1) <= radius * (1 + 1e-5))).all():
+                break
+            level = radius**2
+        return level
+
+    def _anchors(self, gain: Floats) -> tuple[Floats, Floats]:
+        """The steady states, and a step to either side of the nominal one along each state."""
+        n = self._n
+        sides = np.diag(_ANCHOR_DISTANCE / np.maximum(1.0, np.abs(gain).max(axis=0)))
+        sides = np.vstack([sides, -sides])
+        steady = np.hstack([self._states, self._signals[:, : self._measured]])
+        beside = steady[0] + np.pad(sides * self._scale[:n], ((0, 0), (0, self._measured)))
+        inputs = np.vstack([self._inputs, self._inputs[0] + sides @ gain.T * self._scale[n:]])
+        bounds = self._problem.ports.inputs
+        return np.vstack([steady, beside]), np.clip(inputs, bounds.lower, bounds.upper)

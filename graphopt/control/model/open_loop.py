@@ -1,0 +1,113 @@
+"""The best sequence of inputs from each of many starts, with no network in the way."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyomo.environ as pyo
+
+from ...graph import ModelGraph
+from ...solvers import Status
+from ...solvers.arrays import Bools, Floats
+from ...solvers.schur import AloneSolver
+from .horizon import Horizon
+from .problem import ControlProblem
+from .user_functions import objects
+
+# The price of the largest scaled excess, beside a cost of about 1. Being linear and high, it leaves the
+# limits exact wherever they can be kept.
+_PRICE = 1e3
+_MOST_AT_ONCE, _MOST_ITERATIONS, _RETRIES = 512, 300, 16
+
+
+class Plans(NamedTuple):
+    #: (starts, steps, inputs) and (starts, steps, states), both scaled.
+    inputs: Floats
+    states: Floats
+    #: The largest excess of each plan, in its limit's scale.
+    excesses: Floats
+    solved: Bools
+
+    def shifted(self) -> "Plans":
+        """A guess for one step later."""
+        inputs, states = (np.concatenate([part[:, 1:], part[:, -1:]], axis=1) for part in self[:2])
+        return self._replace(inputs=inputs, states=states)
+
+    def take(self, rows: Any) -> "Plans":
+        return Plans(self.inputs[rows], self.states[rows], self.excesses[rows], self.solved[rows])
+
+
+class OpenLoop:
+    def __init__(self, problem: ControlProblem, foresight: bool, seed: int = 0, costed: bool = True) -> None:
+        """With `foresight`, signals follow their profiles. Unless `costed`, only the limits matter."""
+        self._problem, self._generator = problem, np.random.default_rng(seed)
+        #: Kept for the next batch of the same size, which then compiles nothing.
+        self._graph: ModelGraph | None = None
+        inputs, states, limits = problem.ports.inputs, problem.ports.states, problem.limits
+        self._horizon = Horizon(problem, problem.horizon, foresight and bool(problem.profiles))
+        m, scale = self._horizon.model, inputs.unit
+        self._bounds = (np.array([inputs.lower, inputs.upper]) - inputs.center) / scale
+        sides = self._bounds.T.tolist()
+        m.v = pyo.Var(range(problem.horizon), range(len(inputs)), bounds=lambda _, k, i: tuple(sides[i]))
+        m.excess, m.limits = pyo.Var(bounds=(0, None), initialize=0.0), pyo.ConstraintList()
+
+        def choose(step: int, _: Any, previous: Any) -> Any:
+            u = inputs.center + scale * objects(m.v[step, index] for index in range(len(inputs)))
+            for index, rate in enumerate(problem.ports.rate_limits.tolist()):
+                if rate < np.inf:
+                    m.limits.add((-1, (u[index] - previous[index]) / rate, 1))
+            return u
+
+        self._horizon.unroll(choose)
+        rows = list(self._horizon.excesses)
+        for sign, bounds in (-1, limits.lower), (1, limits.upper):
+            scaled = states.scaled(bounds).tolist()
+            rows += [sign * (x - scaled[i]) for (_, i), x in m.x.items() if np.isfinite(scaled[i])]
+        for row in rows:
+            m.limits.add(row - m.excess <= 0)
+        cost = self._horizon.cost / problem.scales.cost if costed else 1e-3 * sum(v**2 for v in m.v.values())
+        m.cost = pyo.Objective(expr=cost + _PRICE * m.excess)
+
+    def guess(self, starts: Floats, spread: float = 0.1) -> Plans:
+        """Constant states, and constant inputs a little off their middle, which may be a stationary point."""
+        problem, count = self._problem, len(starts)
+        inputs, states = problem.ports.inputs, problem.ports.states
+        middle = inputs.middle
+        v = np.clip(middle + spread * self._generator.uniform(-1, 1, (count, len(inputs))), *self._bounds)
+        held = (
+            np.repeat(rows[:, None], problem.horizon, 1)
+            for rows in (v, states.scaled(starts[:, : len(states)]))
+        )
+        return Plans(next(held), next(held), np.full(count, np.inf), np.zeros(count, bool))
+
+    def solve(self, starts: Floats, guess: Plans, retries: int = _RETRIES) -> Plans:
+        """Locally optimal plans. Where a limit cannot be kept, they break it as little as they can.
+
+        One hard start can fail a batch, so a failed batch is halved, and a single start gets a new guess.
+        """
+        plans = guess.take(np.arange(len(starts)))
+        plans.solved[:] = False
+        batches = np.array_split(np.arange(len(starts)), -(-len(starts) // _MOST_AT_ONCE))
+        while batches and retries >= 0:
+            rows = batches.pop()
+            found = self._solve_together(starts[rows], plans.take(rows))
+            if not found.solved.all():
+                retries -= 1
+                batches += np.array_split(rows, min(2, len(rows)))
+                found = self.guess(starts[rows], 1.0) if len(rows) == 1 else plans.take(rows)
+            for part, values in zip(plans, found, strict=True):
+                part[rows] = values
+        return plans
+
+    def _solve_together(self, starts: Floats, guess: Plans) -> Plans:
+        data = self._horizon.data(starts) | {"v": guess.inputs, "x": guess.states}
+        if self._problem.integrator == "radau":
+            data["stages"] = guess.states.reshape(len(starts), -1)
+        if self._graph is None or self._graph.num_nodes != len(starts):
+            self._graph = ModelGraph()
+            self._graph.add_scenarios("plan", self._horizon.model, count=len(starts))
+        plans = self._graph.scenarios["plan"]
+        plans.set_data(data)
+        solution = self._graph.solve(AloneSolver(tol=1e-9, max_iter=_MOST_ITERATIONS), check=False)
+        solved = np.full(len(starts), solution.status in (Status.OPTIMAL, Status.ACCEPTABLE))
+        inputs, states, excesses = (solution.value(plans[name]) for name in ("v", "x", "excess"))
+        return Plans(inputs, states, excesses, solved)

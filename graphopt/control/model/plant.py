@@ -1,0 +1,150 @@
+"""A control problem's discrete model, compiled for batches of starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import pyomo.environ as pyo
+
+from ...compile.reading.contents import Contents
+from ...compile.reading.nodes import NodeReader
+from ...errors import ModelError
+from ...solvers.arrays import Bools, Floats
+from ...solvers.reduced.simulation import Simulation
+from .integrators import Stepper
+from .problem import ControlProblem
+from .user_functions import objects
+
+#: From a batch of observations to inputs.
+Law = Callable[[Floats], Floats]
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectories:
+    #: (steps + 1, starts, states), (steps, starts, inputs) and (steps, starts, signals), in physical units.
+    states: Floats
+    inputs: Floats
+    signals: Floats
+    #: For each start; infinite where the plant's model became undefined.
+    costs: Floats
+    #: By how much each of `problem.limits` is broken after each step, as (steps, starts, limits).
+    excesses: Floats
+
+    @cached_property
+    def defined(self) -> Bools:
+        """For each start, whether the states and the constraints stayed finite."""
+        return np.asarray(
+            np.isfinite(self.states.sum(axis=0).sum(axis=1)) & (self._peaks < np.inf).all(axis=1)
+        )
+
+    @cached_property
+    def _peaks(self) -> Floats:
+        return np.asarray(self.excesses.max(axis=0))
+
+    def violations(self, scales: Floats | float = 1.0) -> Floats:
+        """Each start's largest excess over a limit, or 0; infinite where the model became undefined."""
+        return np.where(self.defined, (self._peaks / scales).max(axis=1, initial=0.0), np.inf)
+
+    @property
+    def violation(self) -> float:
+        return float(self.violations().max())
+
+    @property
+    def cost(self) -> float:
+        """The mean over the starts."""
+        return float(self.costs.mean())
+
+
+class Step(NamedTuple):
+    """Each has a row for each lane, in physical units."""
+
+    states: Floats
+    cost: Floats
+    terminal_cost: Floats
+    #: The functions of the path constraints and of the terminal set.
+    constraints: Floats
+
+
+class Plant:
+    def __init__(self, problem: ControlProblem, substeps: int = 1) -> None:
+        """With `substeps`, a run takes that many steps of a finer integrator for each input."""
+        self.problem, self._substeps, states = problem, substeps, problem.scales.states
+        m = pyo.ConcreteModel()
+        m.following = pyo.Var(range(len(states)))
+        stepper = Stepper(problem, m, substeps)
+        m.x, m.previous = pyo.Var(range(len(states))), pyo.Var(range(len(problem.ports.previous)))
+        m.p, m.u = pyo.Var(range(len(problem.ranges))), pyo.Var(range(len(problem.inputs)))
+        following, x, previous, p, u = (
+            objects(variable.values()) for variable in (m.following, m.x, m.previous, m.p, m.u)
+        )
+        stepper.add(x, u, p, following)
+        reached = states.physical(following)
+        stage, end = problem.stage(reached, u, previous, p), problem.end(reached, u, p)
+        rows = [stage.cost, end.cost, *(excess for _, excess in stage.excesses + end.excesses)]
+        m.rows = pyo.Objective(range(len(rows)), rule=lambda _, index: rows[index])
+        source = NodeReader([Contents(m)]).read().source
+        # The step's unknowns come first, and the costs and constraints are the rows after its equations.
+        n = self._n_unknowns = len(m.dynamics)
+        simulation = Simulation.find(source.table.settled().bordered(n, n), np.ones(n, bool))
+        if simulation is None:
+            raise ModelError("The radau integrator takes at most 200 coupled states")
+        self._simulation, self._targets = simulation, source.table.row_lower[:n]
+
+    def _solved(self, now: Floats, u: Floats) -> tuple[Floats, Floats]:
+        """The step's scaled unknowns, and its rows."""
+        states, n = self.problem.scales.states, self._n_unknowns
+        nx, end = len(states), n + now.shape[1]
+        columns = np.empty((end + u.shape[1], len(now)))
+        # The present state is also the first guess at each unknown.
+        columns[: n + nx].reshape(-1, nx, len(now))[:] = states.scaled(now[:, :nx]).T
+        columns[n + nx : end], columns[end:] = now[:, nx:].T, u.T
+        # Each explicit unknown stands alone on one side of its equation, but Pyomo may swap the sides.
+        pivots, targets = (np.repeat(column, len(now), 1) for column in (self._pivots, self._targets))
+        rows = self._simulation.run(columns, targets, pivots)
+        return columns[:n], rows[n:-1]
+
+    @cached_property
+    def _pivots(self) -> Floats:
+        return self._simulation.pivots(np.zeros((self._simulation.model.n_columns, 1)))
+
+    def step(self, now: Floats, u: Floats) -> Step:
+        """`now` has rows of the states, any previous inputs and the signals."""
+        states = self.problem.scales.states
+        unknowns, rows = self._solved(now, u)
+        return Step(states.physical(unknowns[: len(states)].T), rows[0], rows[1], rows[2:].T)
+
+    def stages(self, now: Floats, u: Floats) -> Floats:
+        """The inner stage of an implicit step, and then its end, in physical units."""
+        states = self.problem.scales.states
+        return np.hstack([states.physical(part.T) for part in np.split(self._solved(now, u)[0], 2)[::-1]])
+
+    def run(self, law: Law, starts: Floats, steps: int, signals: Floats | None = None) -> Trajectories:
+        """`signals` take the place of the starts' own schedule."""
+        problem, box, lanes, repeats = self.problem, self.problem.start_box, len(starts), self._substeps
+        limits, nx, n_observed = problem.limits, box.n_states, len(problem.ports.observed)
+        signals = box.schedule(starts, steps) if signals is None else signals
+        x = np.empty((steps * repeats + 1, lanes, nx))
+        u, costs = np.empty((steps, lanes, len(problem.inputs))), np.zeros(lanes)
+        constraints = np.empty((steps * repeats, lanes, len(limits.names) - limits.n_bounds))
+        now = starts[:, : box.signals.stop].copy()
+        x[0] = now[:, :nx]
+        with np.errstate(all="ignore"):
+            for step in range(steps):
+                now[:, box.signals] = signals[step]
+                u[step] = law(now[:, :n_observed])
+                for substep in range(step * repeats, (step + 1) * repeats):
+                    taken = self.step(now, u[step])
+                    x[substep + 1] = now[:, :nx] = taken.states
+                    constraints[substep] = taken.constraints
+                costs += taken.cost
+                if problem.remembers:
+                    now[:, nx : box.signals.start] = u[step]
+            costs += taken.terminal_cost
+            excesses = limits.excesses(x[1:], x[1:], constraints)
+        excesses[np.arange(1, len(x)) != problem.horizon * repeats, :, limits.n_path :] = -np.inf
+        return Trajectories(x, u, signals, np.where(np.isfinite(costs), costs, np.inf), excesses)
+
+
+plant_of = lru_cache(maxsize=8)(Plant)

@@ -1,0 +1,297 @@
+"""The statement of a control problem."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyomo.environ as pyo
+from numpy.typing import ArrayLike
+
+from ...compile.reading.contents import Contents
+from ...compile.reading.nodes import NodeReader
+from ...errors import ModelError
+from ...solvers.arrays import Floats
+from ..policy.signals import Bounds, Ports, Signals, read_box
+from . import user_functions
+from .declarations import check_names, read_initial, read_positive, read_profiles, read_values, usual_inputs
+from .limits import Limits
+from .local_law import LocalLaw
+from .scaling import Probe, Scales
+from .starts import StartBox
+from .user_functions import Named, objects
+
+INTEGRATORS = ("euler", "rk4", "radau", "discrete")
+LONGEST_HORIZON = 10_000
+_LARGE_PLANT = 30_000
+
+
+class Published(NamedTuple):
+    """Results from the literature, which reports show beside a run's own."""
+
+    source: str
+    training_cost: float
+    training_violation: float
+    test_cost: float
+    test_violation: float
+
+
+class Stage(NamedTuple):
+    """A cost, and the hard constraints as names with functions that must not be positive."""
+
+    cost: Any
+    excesses: list[tuple[str, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class ControlProblem:
+    """Minimise the mean over starts of Σ stage_cost(x(k+1), u(k)) + terminal_cost(x(N)), within the limits.
+
+    If there are references, disturbances or parameters, every function takes them as a last argument, p.
+
+    Args:
+        states, inputs: Each name with its (lower, upper) bounds.
+        dynamics: From (x, u) to each state's derivative, or its next value if the model is discrete.
+            Write it, and the rest, with Pyomo's functions: `pyo.sqrt`, `pyo.exp`, `pyo.Expr_if`.
+        initial: The box of starts. A state that it leaves out starts anywhere within its bounds.
+        integrator: "euler", "rk4", "radau" (implicit, order 3, for stiff plants) or "discrete".
+        constraints: From (x(k+1), u(k)) to inequalities, by name or in a list.
+        terminal_set: From x(N) to inequalities.
+        terminal: "lqr" derives the terminal cost and set, and makes the controller settle.
+        setpoint: Where some states should settle. By default, at the steady state of least cost.
+        soft: States or constraints that may be broken, each with the weight on its squared excess.
+        move_penalty, rate_limits: For some inputs, the weight on a squared move, and the largest move.
+        initial_inputs: The range of the inputs before the first move. By default, their bounds.
+        references, disturbances: Signals that the controller sees, each with its range.
+        parameters: Uncertain constants that it does not see, each with its range.
+        profiles: For references or disturbances that vary, a value for each step, or several such rows.
+    """
+
+    states: Mapping[str, Bounds]
+    inputs: Mapping[str, Bounds]
+    dynamics: Callable[..., Mapping[str, Any]]
+    stage_cost: Callable[..., Any]
+    _: KW_ONLY
+    horizon: int
+    dt: float | None = None
+    integrator: Literal["euler", "rk4", "radau", "discrete"] = "rk4"
+    initial: Mapping[str, Bounds] | None = None
+    constraints: Callable[..., Any] | None = None
+    terminal_cost: Callable[..., Any] | None = None
+    terminal_set: Callable[..., Any] | None = None
+    terminal: Literal["lqr"] | LocalLaw | None = None
+    setpoint: Mapping[str, float] = field(default_factory=dict)
+    soft: Mapping[str, float] = field(default_factory=dict)
+    move_penalty: Mapping[str, float] = field(default_factory=dict)
+    rate_limits: Mapping[str, float] = field(default_factory=dict)
+    initial_inputs: Mapping[str, Bounds] = field(default_factory=dict)
+    references: Mapping[str, Any] = field(default_factory=dict)
+    disturbances: Mapping[str, Any] = field(default_factory=dict)
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    profiles: Mapping[str, ArrayLike] = field(default_factory=dict)
+    published: Published | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.integrator not in INTEGRATORS:
+            raise ModelError(f"integrator must be one of {INTEGRATORS}, not {self.integrator!r}")
+        if not isinstance(self.horizon, Integral) or not 1 <= self.horizon <= LONGEST_HORIZON:
+            raise ModelError(
+                f"horizon must be a whole number of steps from 1 to {LONGEST_HORIZON:,}, not {self.horizon!r}"
+            )
+        if (self.dt is not None or self.integrator != "discrete") and not (
+            isinstance(self.dt, Real) and 0 < float(self.dt) < math.inf
+        ):
+            raise ModelError(f"dt must be a positive number, not {self.dt!r}")
+        if self.terminal not in (None, "lqr") and not isinstance(self.terminal, LocalLaw):
+            raise ModelError(f'terminal must be "lqr" or None, not {self.terminal!r}')
+        read_box(self.states, "states"), read_box(self.inputs, "inputs")
+        check_names(self.initial or {}, "initial", self.states, "a state")
+        check_names(self.setpoint, "setpoint", self.states, "a state")
+        for name, value in self.setpoint.items():
+            (lower,), (upper,) = read_box({name: self.states[name]}, "states")
+            if not (isinstance(value, Real) and math.isfinite(value) and lower <= value <= upper):
+                raise ModelError(f"setpoint[{name!r}] must be a number within the bounds, not {value!r}")
+        check_names(self.initial_inputs, "initial_inputs", self.inputs, "an input")
+        read_positive(self.move_penalty, "move_penalty", self.inputs, "an input")
+        read_positive(self.rate_limits, "rate_limits", self.inputs, "an input")
+        constraints = dict(self._constraints(*self._symbols()[1:]))
+        read_positive(self.soft, "soft", [*self.states, *constraints], "a state or a constraint")
+        _ = self.start_box
+
+    @cached_property
+    def ranges(self) -> dict[str, tuple[float, float, float]]:
+        """The least, nominal and greatest value of each reference, disturbance and parameter, as in p."""
+        found: dict[str, tuple[float, float, float]] = {}
+        for what in "references", "disturbances", "parameters":
+            for name, values in read_values(getattr(self, what), what).items():
+                if found.setdefault(name, values) is not values:
+                    raise ModelError(f"{name!r} is declared in {what}, and as another kind of signal too")
+        return found
+
+    @cached_property
+    def initial_box(self) -> tuple[Floats, Floats]:
+        """The range of each state's starts."""
+        return read_initial(self.states, self.initial or {}, "initial", self.states.keys() & self.soft.keys())
+
+    def _symbols(self) -> tuple[Any, Any, Any, Any]:
+        model = pyo.ConcreteModel()
+        model.x, model.u = pyo.Var(list(self.states)), pyo.Var(list(self.inputs))
+        model.p = pyo.Var(list(self.ranges))
+        return model, objects(model.x.values()), objects(model.u.values()), objects(model.p.values())
+
+    @cached_property
+    def scales(self) -> Scales:
+        """The sizes of the states, the inputs and the cost. Finding them also checks the user's functions."""
+        lower, upper = self.initial_box
+        states, inputs = Signals.of_states(self.states, self.initial or {}), Signals.of_inputs(self.inputs)
+        model, x, u, p = self._symbols()
+        steps = self.rates(x, u, p) - x if self.integrator == "discrete" else self.rates(x, u, p) * self.dt
+        rows = {
+            f"dynamics of {name}": self.horizon * step for name, step in zip(self.states, steps, strict=True)
+        }
+        stage, end = self.stage(x, u, u, p), self.end(x, u, p)
+        rows |= {"stage_cost": self._stage_cost(x, u, p), "terminal_cost": end.cost}
+        for number, (name, excess) in enumerate(stage.excesses + end.excesses, 1):
+            rows[f"constraint {name} (row {number})"] = excess
+        model.functions = pyo.Objective(list(rows), rule=lambda _, name: rows[name])
+        source = NodeReader([Contents(model)], describe=lambda row: str(row.index())).read().source
+        source.check_numbers()
+        compiled, nominal = (
+            source.table.settled().model,
+            np.array([values[1] for values in self.ranges.values()]),
+        )
+
+        def evaluate(x: Floats, u: Floats) -> Floats:
+            columns = np.vstack([x, u, np.repeat(nominal[:, None], x.shape[1], 1)])
+            return compiled.values(np.ascontiguousarray(columns))[:-1]
+
+        return Probe(evaluate, self.horizon).scales(states, inputs, upper - lower)
+
+    @cached_property
+    def ports(self) -> Ports:
+        references, disturbances = (
+            Signals.of_ranges({name: self.ranges[name][::2] for name in names})
+            for names in (self.references, self.disturbances)
+        )
+        rates = np.array([self.rate_limits.get(name, np.inf) for name in self.inputs], float)
+        return Ports(self.scales.states, self.scales.inputs, references, disturbances, self.remembers, rates)
+
+    @property
+    def remembers(self) -> bool:
+        """Whether the last inputs matter to the next."""
+        return bool(self.move_penalty or self.rate_limits)
+
+    @cached_property
+    def limits(self) -> Limits:
+        _, x, u, p = self._symbols()
+        path, terminal = (
+            [name for name, _ in part.excesses] for part in (self.stage(x, u, u, p), self.end(x, u, p))
+        )
+        soft = [name in self.soft for name in self.states]
+        return Limits.of(self.scales.states, soft, path, terminal, self.scales.constraints)
+
+    @cached_property
+    def start_box(self) -> StartBox:
+        ports, sides = self.ports, [self.initial_box]
+        if self.remembers:
+            initial = usual_inputs(ports.inputs) | dict(self.initial_inputs)
+            sides.append(read_initial(self.inputs, initial, "initial_inputs"))
+        columns = [(low, (low + high) / 2, high) for low, high in np.hstack(sides).T]
+        signals = slice(len(columns), len(columns) + len(self.ranges))
+        check_names(
+            self.profiles, "profiles", [*self.references, *self.disturbances], "a reference or a disturbance"
+        )
+        profiles = read_profiles(self.profiles, self.ranges, self.horizon)
+        columns += [
+            values[1:2] * 3 if name in self.profiles else values for name, values in self.ranges.items()
+        ]
+        columns += [(0, 0, len(profiles) - 1)] * (len(profiles) > 1)
+        names = (*self.states, *ports.previous.names, *self.ranges, "profile")[: len(columns)]
+        lower, nominal, upper = np.array(columns).T
+        profiled = np.array([list(self.ranges).index(name) for name in self.profiles], int)
+        return StartBox(names, lower, upper, nominal, len(self.states), signals, profiles, profiled)
+
+    def grid(self, points: int) -> Floats:
+        """Starts at evenly spaced values of each state, and of all else in `start_box.names`."""
+        return self.start_box.grid(points)
+
+    def sample(self, count: int, seed: int = 0) -> Floats:
+        """A low-discrepancy (Sobol) sample of starts."""
+        return self.start_box.sample(count, seed)
+
+    @property
+    def n_unknowns(self) -> int:
+        """The number of variables that one step determines."""
+        return len(self.states) * (2 if self.integrator == "radau" else 1)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a scenario is so costly that fewer of them are used by default."""
+        return self.horizon * self.n_unknowns * len(self.states) > _LARGE_PLANT
+
+    def training_starts(self) -> Floats:
+        """A grid of about 100 starts, or in more than five dimensions a Sobol sample."""
+        return self.start_box.default(self.is_large, finer=False)
+
+    def test_starts(self) -> Floats:
+        """The grid with one more point in each dimension, or another, larger sample."""
+        return self.start_box.default(self.is_large, finer=True)
+
+    def covering(self, starts: Floats) -> "ControlProblem":
+        """This problem, with its initial box widened to hold the states of these starts."""
+        (low, high), x = self.initial_box, starts[:, : len(self.states)]
+        lower, upper = np.minimum(low, x.min(axis=0)), np.maximum(high, x.max(axis=0))
+        if (lower == low).all() and (upper == high).all():
+            return self
+        return replace(self, initial=dict(zip(self.states, zip(lower, upper, strict=True), strict=True)))
+
+    def rates(self, x: Any, u: Any, p: Any) -> Any:
+        """What `dynamics` gives, as an array of expressions in the states' order."""
+        return user_functions.rates(self._call("dynamics", x, u, p), self.states)
+
+    def stage(self, x: Any, u: Any, previous: Any, p: Any) -> Stage:
+        """For the inputs u, and the states x that they lead to."""
+        terms = [self._stage_cost(x, u, p)]
+        for index, name in enumerate(self.inputs):
+            if name in self.move_penalty:
+                terms.append(self.move_penalty[name] * (u[index] - previous[index]) ** 2)
+        rows = self._constraints(x, u, p)
+        hard, soft = ([row for row in rows if (row[0] in self.soft) is wanted] for wanted in (False, True))
+        for name, value, lower, upper in zip(self.states, x, *read_box(self.states, "states"), strict=True):
+            if name in self.soft:
+                sides = (float(lower), -1), (float(upper), 1)
+                soft += [(name, sign * (value - bound)) for bound, sign in sides if math.isfinite(bound)]
+        terms += [self.soft[name] * pyo.Expr_if(excess >= 0, excess, 0) ** 2 for name, excess in soft]
+        return Stage(sum(terms[1:], terms[0]), hard)
+
+    def end(self, x: Any, u: Any, p: Any) -> Stage:
+        """For the last states, and the inputs that led to them."""
+        cost, excesses = 0.0, []
+        if self.terminal_cost is not None:
+            cost = user_functions.scalar(self._call("terminal_cost", x, None, p), "terminal_cost")
+        if self.terminal_set is not None:
+            excesses = user_functions.excesses(self._call("terminal_set", x, None, p), "terminal_set")
+        if isinstance(law := self.terminal, LocalLaw):
+            state = np.concatenate([x, u]) if self.remembers else x
+            cost = law.cost(state, p)
+            excesses += [("of the local law", law.distance(state, p) - law.level)] * law.imposed
+        return Stage(cost, excesses)
+
+    def _stage_cost(self, x: Any, u: Any, p: Any) -> Any:
+        return user_functions.scalar(self._call("stage_cost", x, u, p), "stage_cost")
+
+    def _constraints(self, x: Any, u: Any, p: Any) -> list[tuple[str, Any]]:
+        if self.constraints is None:
+            return []
+        return user_functions.excesses(self._call("constraints", x, u, p), "constraints")
+
+    def _call(self, function: str, x: Any, u: Any, p: Any) -> Any:
+        arguments = {"x": Named(self.states, x)}
+        if u is not None:
+            arguments["u"] = Named(self.inputs, u)
+        if self.ranges:
+            arguments["p"] = Named(self.ranges, p)
+        return user_functions.call(function, getattr(self, function), arguments)

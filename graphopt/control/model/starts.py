@@ -1,0 +1,135 @@
+"""The box of starts, and points in it.
+
+A *start* holds the states, any previous inputs, then the references, disturbances and parameters, which
+together are the *signals*. Where there are several profiles, the number of one comes last.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.stats import qmc
+
+from ...errors import ModelError
+from ...solvers.arrays import Floats, Ints
+
+MOST_STARTS = 1_000_000
+_USUAL_STARTS, _LARGEST_DEFAULT_GRID, _SAMPLED_STARTS = 81, 243, 128
+
+
+@dataclass(frozen=True, eq=False)
+class StartBox:
+    names: tuple[str, ...]
+    lower: Floats
+    upper: Floats
+    nominal: Floats
+    n_states: int
+    #: The columns of the signals.
+    signals: slice
+    #: (profiles, steps, signals that follow them), and which signals those are.
+    profiles: Floats
+    profiled: Ints
+
+    @property
+    def free(self) -> Ints:
+        """The columns that take a continuous range of values."""
+        return np.flatnonzero((self.lower < self.upper)[: self.signals.stop])
+
+    def at(self, unit: Floats) -> Floats:
+        """The starts for points of the unit cube."""
+        starts: Floats = np.clip((1 - unit) * self.lower + unit * self.upper, self.lower, self.upper)
+        if (count := len(self.profiles)) > 1:
+            starts[:, -1] = np.minimum(np.floor(unit[:, -1] * count), count - 1)
+        return starts
+
+    def grid(self, points: int) -> Floats:
+        if points < 2 or points ** len(self.free) * len(self.profiles) > MOST_STARTS:
+            raise ModelError(
+                f"A grid needs at least 2 points a state and at most {MOST_STARTS:,} in all, "
+                f"so it cannot have {points} a state"
+            )
+        axes: list[Any] = list(map(np.unique, np.linspace(self.lower, self.upper, points).T))
+        if len(self.profiles) > 1:
+            axes[-1] = range(len(self.profiles))
+        return np.array(list(itertools.product(*axes)))
+
+    def sample(self, count: int, seed: int) -> Floats:
+        if not 1 <= count <= MOST_STARTS:
+            raise ModelError(f"A sample needs 1 to {MOST_STARTS:,} starts, not {count}")
+        sequence = qmc.Sobol(len(self.names), seed=seed)
+        return self.at(sequence.random_base2(math.ceil(math.log2(count)))[:count])
+
+    def default(self, few: bool, finer: bool) -> Floats:
+        dimension, copies = max(1, len(self.free)), len(self.profiles)
+        points = max(3, math.ceil((_USUAL_STARTS / copies) ** (1 / dimension) - 1e-9))
+        if points**dimension * copies <= _LARGEST_DEFAULT_GRID:
+            return self.grid(points + finer)
+        return self.sample(max(_SAMPLED_STARTS >> few, 2 * copies) << finer, int(finer))
+
+    def check(self, starts: ArrayLike, spread: bool = False) -> Floats:
+        """Whole starts. Rows of states alone get the nominal rest, or one that is spread over its ranges."""
+        try:
+            array = np.atleast_2d(np.array(starts, float))
+        except (TypeError, ValueError) as error:
+            raise ModelError(f"starts is not an array of numbers: {error}") from None
+        widths = self.n_states, len(self.names)
+        if array.ndim != 2 or array.shape[1] not in widths or not 0 < len(array) <= MOST_STARTS:
+            columns = " or of ".join(", ".join(self.names[:width]) for width in sorted(set(widths)))
+            raise ModelError(
+                f"starts needs 1 to {MOST_STARTS:,} rows and a column for each of {columns}, "
+                f"and has the shape {array.shape}"
+            )
+        for row, _ in np.argwhere(~np.isfinite(array))[:1]:
+            raise ModelError(f"Start {row} is not finite: {array[row].tolist()}")
+        if array.shape[1] < len(self.names):
+            whole = self.sample(len(array), 0) if spread else np.tile(self.nominal, (len(array), 1))
+            whole[:, : self.n_states] = array
+            return whole
+        if (count := len(self.profiles)) > 1 and not np.isin(array[:, -1], range(count)).all():
+            raise ModelError(f"The last column of starts must hold a profile's number, 0 to {count - 1}")
+        return array
+
+    def schedule(self, starts: Floats, steps: int, given: Mapping[str, ArrayLike] | None = None) -> Floats:
+        """The signals as (steps, starts, signals). A series that ends holds its last value."""
+        constant = starts[:, self.signals]
+        if not len(self.profiled) and not given:
+            return np.broadcast_to(constant, (steps, *constant.shape))
+        values, names = np.tile(constant, (steps, 1, 1)), self.names[self.signals]
+        values[:, :, self.profiled] = _held(self.profiles[self.profile_of(starts)], steps)
+        for name, series in (given or {}).items():
+            if name not in names:
+                raise ModelError(f"signals names {name!r}, and the problem has {', '.join(names) or 'none'}")
+            rows = read_series(series, f"signals[{name!r}]")
+            if len(rows) not in (1, len(starts)):
+                raise ModelError(
+                    f"signals[{name!r}] needs one series, or one for each of {len(starts)} starts"
+                )
+            values[:, :, names.index(name)] = _held(rows, steps)
+        return values
+
+    def profile_of(self, starts: Floats) -> Ints:
+        return starts[:, -1].astype(int) if len(self.profiles) > 1 else np.zeros(len(starts), int)
+
+    def describe(self, start: Floats) -> str:
+        hidden = self.signals.start + self.profiled
+        pairs = enumerate(zip(self.names, start, strict=True))
+        return ", ".join(f"{name} = {value:g}" for column, (name, value) in pairs if column not in hidden)
+
+
+def read_series(series: ArrayLike, what: str) -> Floats:
+    """As (series, steps)."""
+    try:
+        rows = np.atleast_2d(np.array(series, float))
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"{what} is not an array of numbers: {error}") from None
+    if rows.ndim != 2 or not rows.size or not np.isfinite(rows).all():
+        raise ModelError(f"{what} needs a finite value for each step, or several rows of them")
+    return rows
+
+
+def _held(rows: Floats, steps: int) -> Floats:
+    return rows[:, np.minimum(np.arange(steps), rows.shape[1] - 1)].swapaxes(0, 1)

@@ -1,0 +1,72 @@
+"""The steady states at which a plant should settle."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyomo.environ as pyo
+
+from ...graph import ModelGraph
+from ...solvers import Status
+from ...solvers.arrays import Floats
+from ...solvers.schur import AloneSolver
+from .problem import ControlProblem
+from .user_functions import objects
+
+# Beside a cost of about 1: on the states' drift, on the way to a set point, and on the way from the guess.
+_DRIFT, _SETPOINT, _GUESS = 1e10, 1e4, 1e-6
+_STEADY = 1e-5
+
+
+class SteadyStates(NamedTuple):
+    """Rows in physical units, which are NaN where no steady state was found."""
+
+    states: Floats
+    inputs: Floats
+
+
+def steady_states(problem: ControlProblem, x: Floats, u: Floats, signals: Floats) -> SteadyStates:
+    """For each row of signals, the steady state nearest the set point, or else that of least cost.
+
+    Of several equally good ones, it is the one nearest the guess (x, u).
+    """
+    states, inputs, limits = problem.ports.states, problem.ports.inputs, problem.limits
+    scale = np.append(states.scale, inputs.unit)
+    center = np.append(states.center, inputs.center)
+    sides = (np.hstack([[limits.lower, limits.upper], [inputs.lower, inputs.upper]]) - center) / scale
+    m, bounds = pyo.ConcreteModel(), sides.T.tolist()
+    m.z, m.drift = (
+        pyo.Var(range(len(scale)), bounds=lambda _, i: tuple(bounds[i])),
+        pyo.Var(range(len(states))),
+    )
+    m.guess, m.p = (pyo.Param(range(n), mutable=True, initialize=0.0) for n in (len(scale), signals.shape[1]))
+    z, drift, guess, p = (objects(item.values()) for item in (m.z, m.drift, m.guess, m.p))
+    level, held = np.split(center + scale * z, [len(states)])
+    rates = problem.rates(level, held, p)
+    changes = rates - level if problem.integrator == "discrete" else rates * problem.dt
+    stage, m.rows = problem.stage(level, held, held, p), pyo.ConstraintList()
+    # As a penalty, the drift also serves states that never move, and plants that never rest.
+    for variable, change in zip(drift, changes * (problem.horizon / states.scale), strict=True):
+        m.rows.add(variable == change)
+    for (_, excess), size in zip(stage.excesses, problem.scales.constraints.tolist(), strict=False):
+        m.rows.add(excess / size <= 0)
+    misses = [
+        (value - problem.setpoint[name]) / size
+        for name, value, size in zip(states.names, level, states.scale.tolist(), strict=True)
+        if name in problem.setpoint
+    ]
+    m.cost = pyo.Objective(
+        expr=stage.cost * (problem.horizon / problem.scales.cost)
+        + _DRIFT * sum(drift**2)
+        + _SETPOINT * sum(miss**2 for miss in misses)
+        + _GUESS * sum((z - guess) ** 2)
+    )
+    first = np.clip((np.hstack([x, u]) - center) / scale, *sides)
+    graph = ModelGraph()
+    points = graph.add_scenarios(
+        "steady", m, {"z": first, "guess": first} | ({"p": signals} if len(p) else {})
+    )
+    solution = graph.solve(AloneSolver(tol=1e-10, max_iter=300), check=False)
+    found = center + scale * solution.value(points["z"])
+    solved = solution.status in (Status.OPTIMAL, Status.ACCEPTABLE)
+    found[(np.abs(solution.value(points["drift"])) > _STEADY).any(axis=1) | (not solved)] = np.nan
+    return SteadyStates(found[:, : len(states)], found[:, len(states) :])

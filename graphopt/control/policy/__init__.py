@@ -1,0 +1,1 @@
+"""A trained controller: its signals, its arithmetic, its file and its exports."""

@@ -1,0 +1,151 @@
+"""The format of controller.json."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from ...errors import ModelError
+from ...io.atomic import read_json
+from .forward import Layer
+from .signals import Ports, Signals
+
+FORMAT_VERSION = 2
+LARGEST_FILE, MOST_VALUES = 64 * 2**20, 100_000
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True, defer_build=True)
+
+
+class _Signal(_Strict):
+    name: str
+    lower: float | None
+    upper: float | None
+    center: float
+    scale: float = Field(ge=0)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.lower is not None and self.upper is not None and self.lower > self.upper:
+            raise ValueError("lower is above upper")
+        return self
+
+
+class _Input(_Signal):
+    shape: Literal["tanh", "above", "below", "linear"]
+    rate_limit: float | None = Field(None, gt=0)
+
+
+#: By whether the last layer keeps the lower bound, and the upper one.
+_SHAPES = {(True, True): "tanh", (True, False): "above", (False, True): "below", (False, False): "linear"}
+
+
+class _Layer(_Strict):
+    weights: list[list[float]]
+    biases: list[float] = Field(min_length=1)
+
+
+class _File(_Strict):
+    format: Literal["graphopt-controller"]
+    format_version: Literal[1, 2]
+    activation: Literal["tanh"]
+    states: list[_Signal] = Field(min_length=1)
+    inputs: list[_Input] = Field(min_length=1)
+    references: list[_Signal] = []
+    disturbances: list[_Signal] = []
+    reads_previous: bool = False
+    layers: list[_Layer] = Field(min_length=1)
+    #: Version 1 has none.
+    checksum: str | None = None
+
+    def digest(self) -> str:
+        """Of the values, so that an editor's spacing, encoding and order of keys do not count."""
+        return hashlib.sha256(json.dumps(self.model_dump(exclude={"checksum"})).encode()).hexdigest()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        measured = self.states + self.references + self.disturbances
+        width = len(measured) + self.reads_previous * len(self.inputs)
+        for index, layer in enumerate(self.layers):
+            if [len(row) for row in layer.weights] != [width] * len(layer.biases):
+                raise ValueError(f"layer {index} needs {len(layer.biases)} rows of {width} weights")
+            width = len(layer.biases)
+        if width != len(self.inputs):
+            raise ValueError(f"the last layer has {width} outputs for {len(self.inputs)} inputs")
+        for signal in measured:
+            if signal.scale == 0:
+                raise ValueError(f"{signal.name} has the scale 0")
+        if not self.reads_previous and any(item.rate_limit for item in self.inputs):
+            raise ValueError("a rate limit needs reads_previous")
+        return self
+
+
+def encode(ports: Ports, layers: Sequence[Layer]) -> bytes:
+    def listed(signals: Signals) -> list[dict[str, Any]]:
+        keys = "lower", "upper", "center", "scale"
+        rows = np.column_stack([getattr(signals, key) for key in keys]).tolist()
+        return [
+            {"name": name}
+            | {key: None if np.isinf(value) else value for key, value in zip(keys, row, strict=True)}
+            for name, row in zip(signals.names, rows, strict=True)
+        ]
+
+    inputs = ports.inputs
+    details = [
+        {"shape": _SHAPES[below, above], "rate_limit": float(rate) if rate < np.inf else None}
+        for below, above, rate in zip(
+            inputs.shaped_below, inputs.shaped_above, ports.rate_limits, strict=True
+        )
+    ]
+    content = {
+        "format": "graphopt-controller",
+        "format_version": FORMAT_VERSION,
+        "activation": "tanh",
+        "states": listed(ports.states),
+        "inputs": [item | more for item, more in zip(listed(inputs), details, strict=True)],
+        "references": listed(ports.references),
+        "disturbances": listed(ports.disturbances),
+        "reads_previous": ports.remembers,
+        "layers": [{"weights": weights.tolist(), "biases": biases.tolist()} for weights, biases in layers],
+    }
+    file = _File.model_validate(content)
+    file.checksum = file.digest()
+    return (file.model_dump_json(indent=1) + "\n").encode()
+
+
+def read(path: Path) -> tuple[Ports, list[Layer]]:
+    raw = read_json(path, LARGEST_FILE, MOST_VALUES)
+    version = raw.get("format_version") if isinstance(raw, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ModelError(
+            f"{path} has the format version {version}, which needs a newer graphopt than this one"
+        )
+    try:
+        file = _File.model_validate(raw)
+    except ValidationError as error:
+        first = error.errors(include_url=False)[0]
+        place = ".".join(map(str, first["loc"])) or "the top level"
+        raise ModelError(f"{path} is not a valid controller. At {place}: {first['msg']}") from None
+    if (file.format_version > 1 or file.checksum) and file.checksum != file.digest():
+        raise ModelError(f"{path} was edited or damaged after it was saved: its checksum does not match")
+
+    def signals(listed: Sequence[_Signal]) -> Signals:
+        if not listed:
+            return Signals.of_ranges({})
+        lower = np.array([-np.inf if item.lower is None else item.lower for item in listed])
+        upper = np.array([np.inf if item.upper is None else item.upper for item in listed])
+        center, scale = np.array([(item.center, item.scale) for item in listed]).T
+        sides = {shape: sides for sides, shape in _SHAPES.items()}
+        below, above = np.array([sides[getattr(item, "shape", "linear")] for item in listed]).T
+        return Signals(tuple(item.name for item in listed), lower, upper, center, scale, below, above)
+
+    layers = [Layer(np.array(layer.weights), np.array(layer.biases)) for layer in file.layers]
+    states, inputs = signals(file.states), signals(file.inputs)
+    references, disturbances = signals(file.references), signals(file.disturbances)
+    rate_limits = np.array([item.rate_limit or np.inf for item in file.inputs])
+    return Ports(states, inputs, references, disturbances, file.reads_previous, rate_limits), layers

@@ -1,0 +1,75 @@
+"""A controller as an ONNX model."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ....errors import ModelError
+from ....io.atomic import write_atomically
+from ..controller import Controller
+
+_OPSET, _IR_VERSION = 17, 8
+
+
+def onnx_model(controller: Controller) -> bytes:
+    try:
+        from onnx import TensorProto, helper, numpy_helper
+    except ImportError:
+        raise ModelError('Export to ONNX needs the onnx package: pip install "graphopt[onnx]"') from None
+    ports, inputs = controller.ports, controller.inputs
+    nodes: list[Any] = []
+    constants: list[Any] = []
+
+    def apply(operation: str, *operands: Any, output: str = "", **attributes: Any) -> str:
+        """An operand is the name of a tensor, or else a constant."""
+        names = []
+        for operand in operands:
+            if not isinstance(operand, str):
+                constants.append(numpy_helper.from_array(np.asarray(operand), f"constant{len(constants)}"))
+            names.append(operand if isinstance(operand, str) else constants[-1].name)
+        output = output or f"value{len(nodes)}"
+        nodes.append(helper.make_node(operation, names, [output], **attributes))
+        return output
+
+    arguments = {"x": ports.states} | ports.extras
+    signal = apply("Concat", *arguments, axis=1) if ports.extras else "x"
+    signal = apply("Div", apply("Sub", signal, ports.observed.center), ports.observed.scale)
+    for weights, biases in controller.layers:
+        sums = apply("Gemm", signal, weights, biases, transB=1)
+        signal = apply("Tanh", sums)
+    if not (both := inputs.shaped_below & inputs.shaped_above).all():
+        sides = 0.5 * inputs.shaped_below - 0.5 * inputs.shaped_above
+        ramp = apply(
+            "Mul", apply("Add", sums, apply("Sqrt", apply("Add", apply("Mul", sums, sums), 1.0))), sides
+        )
+        signal = apply("Where", both, signal, apply("Where", sides != 0, ramp, sums))
+    u = apply("Add", apply("Mul", signal, inputs.scale), inputs.center)
+    if (limited := np.isfinite(ports.rate_limits)).any():
+        wanted = apply("Sub", u, "previous")
+        move = apply("Div", wanted, np.where(limited, ports.rate_limits, 1.0))
+        share = apply("Pow", apply("Add", apply("Pow", move, 8.0), 1.0), -0.125)
+        u = apply("Where", limited, apply("Add", "previous", apply("Mul", wanted, share)), u)
+    apply("Min", apply("Max", u, inputs.lower), inputs.upper, output="u")
+
+    tensors = arguments | {"u": inputs}
+    *given, result = (
+        helper.make_tensor_value_info(name, TensorProto.DOUBLE, ["batch", len(signals)])
+        for name, signals in tensors.items()
+    )
+    model = helper.make_model(
+        helper.make_graph(nodes, "controller", given, [result], constants),
+        producer_name="graphopt",
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+    )
+    helper.set_model_props(model, {name: json.dumps(signals.names) for name, signals in tensors.items()})
+    return bytes(model.SerializeToString())
+
+
+def export_onnx(controller: Controller, path: str | os.PathLike[str]) -> Path:
+    """Write a model from `x`, and any `previous`, `reference` and `disturbance`, to `u`, all in float64."""
+    write_atomically(Path(path), onnx_model(controller))
+    return Path(path)

@@ -1,0 +1,55 @@
+"""The network's arithmetic on symbols: Pyomo expressions for training, and enclosures for proofs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .signals import Ports
+
+
+class Layer(NamedTuple):
+    #: (outputs, inputs)
+    weights: Any
+    biases: Any
+
+
+class Algebra(NamedTuple):
+    """What `forward` needs of its vectors, beyond arithmetic and slices."""
+
+    tanh: Callable[[Any], Any]
+    ramp: Callable[[Any], Any]
+    limiter: Callable[[Any], Any]
+    concatenate: Callable[[list[Any]], Any]
+    #: Sees the sums of each layer after the first, and the result, and may put variables in their place.
+    keep: Callable[[Any], Any]
+
+
+def ramp(sums: Any) -> Any:
+    """A smooth rise from a single bound at zero."""
+    return (sums + (sums**2 + 1) ** 0.5) / 2
+
+
+def limiter(move: Any) -> Any:
+    """A smooth stand-in for clipping to ±1, which never enlarges a move."""
+    return move * (1 + move**8) ** -0.125
+
+
+def forward(layers: Sequence[Layer], ports: Ports, observed: Any, algebra: Algebra) -> Any:
+    """From a scaled observation to the scaled inputs."""
+    signal = layers[0].weights @ observed + layers[0].biases
+    for weights, biases in layers[1:]:
+        signal = algebra.keep(weights @ algebra.tanh(signal) + biases)
+    inputs, outputs = ports.inputs, []
+    for index, (below, above) in enumerate(zip(inputs.shaped_below, inputs.shaped_above, strict=True)):
+        output = signal[index : index + 1]
+        if below and above:
+            output = algebra.tanh(output)
+        elif below or above:
+            output = algebra.ramp(output) * (1.0 if below else -1.0)
+        if np.isfinite(ports.rate_limits[index]):
+            previous = observed[len(ports.states) + index :][:1]
+            rate = float(ports.rate_limits[index] / ports.previous.scale[index])
+            output = previous + algebra.limiter((output - previous) / rate) * rate
+        outputs.append(output)
+    return algebra.keep(algebra.concatenate(outputs))

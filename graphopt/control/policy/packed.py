@@ -1,0 +1,74 @@
+"""A controller as flat arrays, and its arithmetic on numbers."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...compile.expressions.interpreter import tanh
+from ...solvers.arrays import Floats, Ints
+from ...solvers.kernel_cache import cached_njit
+from .forward import Layer
+from .signals import Ports
+
+
+class Packed(NamedTuple):
+    #: The number of states, then the width of the observation and of each layer.
+    sizes: Ints
+    #: For each observed signal: its center and scale.
+    scaling: Floats
+    #: For each unit of each layer: its bias, then its weights.
+    weights: Floats
+    #: For each input: its center, scale, bounds and rate limit, and whether it is shaped below and above.
+    outputs: Floats
+
+    @classmethod
+    def of(cls, ports: Ports, layers: Sequence[Layer]) -> "Packed":
+        observed, inputs = ports.observed, ports.inputs
+        limits = inputs.lower, inputs.upper, ports.rate_limits, inputs.shaped_below, inputs.shaped_above
+        return cls(
+            np.array([len(ports.states), len(observed), *(len(layer.biases) for layer in layers)]),
+            np.column_stack([observed.center, observed.scale]),
+            np.concatenate([np.column_stack([biases, weights]) for weights, biases in layers], axis=None),
+            np.column_stack([inputs.center, inputs.scale, *limits]),
+        )
+
+
+@cached_njit(error_model="numpy")
+def evaluate(sizes: Ints, scaling: Floats, weights: Floats, outputs: Floats, observed: Floats) -> Floats:
+    """The inputs for observations that lie end to end, likewise."""
+    width, count = sizes[1], len(outputs)
+    result = np.empty(len(observed) // width * count)
+    widest = 0
+    for size in sizes:
+        widest = max(widest, size)
+    signal, sums = np.empty(widest), np.empty(widest)
+    for row in range(len(observed) // width):
+        for i in range(width):
+            signal[i] = (observed[row * width + i] - scaling[i, 0]) / scaling[i, 1]
+        place = 0
+        for layer in range(2, len(sizes)):
+            for unit in range(sizes[layer]):
+                total = weights[place]
+                for i in range(sizes[layer - 1]):
+                    total += weights[place + 1 + i] * signal[i]
+                sums[unit] = total
+                place += sizes[layer - 1] + 1
+            for unit in range(sizes[layer]):
+                signal[unit] = tanh(sums[unit])
+        for i in range(count):
+            lower, upper, rate, value = outputs[i, 2], outputs[i, 3], outputs[i, 4], sums[i]
+            side = outputs[i, 5] - outputs[i, 6]
+            if side:
+                value = side * (value + math.sqrt(value * value + 1)) / 2
+            elif outputs[i, 5]:
+                value = signal[i]
+            u = outputs[i, 0] + outputs[i, 1] * value
+            if rate < np.inf:
+                previous = observed[row * width + sizes[0] + i]
+                move = (u - previous) / rate
+                u = previous + rate * move * (1 + move**8) ** -0.125
+            # NaN stays NaN.
+            result[row * count + i] = lower if u < lower else upper if u > upper else u
+    return result

@@ -1,0 +1,198 @@
+"""What a controller reads and sets: named signals, their bounds, and the scales that its network uses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ...errors import ModelError
+from ...solvers.arrays import Bools, Floats
+
+#: (lower, upper). None, for the pair or for one side, means no bound.
+Bounds = tuple[float | None, float | None] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Signals:
+    """A signal's value is `center + scale * scaled`."""
+
+    names: tuple[str, ...]
+    lower: Floats
+    upper: Floats
+    center: Floats
+    scale: Floats
+    #: The bounds that a network's last layer is shaped to keep. Any others are kept by clipping.
+    shaped_below: Bools
+    shaped_above: Bools
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @classmethod
+    def of_inputs(cls, inputs: Mapping[str, Bounds]) -> "Signals":
+        """Two bounds map to ±1, and a single bound to 0."""
+        lower, upper = read_box(inputs, "inputs")
+        below, above = np.isfinite(lower), np.isfinite(upper)
+        low = np.where(below, lower, np.where(above, upper, 0.0))
+        high = np.where(above, upper, low)
+        scale = np.where(below & above, (high - low) / 2, np.where(low != 0, np.abs(low), 1.0))
+        return cls(tuple(inputs), lower, upper, (low + high) / 2, scale, below, above)
+
+    @classmethod
+    def of_states(cls, states: Mapping[str, Bounds], initial: Mapping[str, Bounds]) -> "Signals":
+        """Centred on the initial box, and twice as wide as it unless the bounds are narrower."""
+        lower, upper = read_box(states, "states")
+        usual = cls.of_inputs({**states, **initial})
+        scale = np.minimum(2 * usual.scale, (upper - lower) / 2)
+        # For a state that always starts at one value: the way to its nearer bound, or that value, or 1.
+        ways = np.abs([lower - usual.center, upper - usual.center])
+        for spare in np.where(ways > 0, ways, np.inf).min(axis=0), np.abs(usual.center), 1.0:
+            scale = np.where((scale > 0) & (scale < np.inf), scale, spare)
+        unshaped = np.zeros(len(lower), bool)
+        return cls(tuple(states), lower, upper, usual.center, scale, unshaped, unshaped)
+
+    @classmethod
+    def of_ranges(cls, ranges: Mapping[str, Bounds]) -> "Signals":
+        """References or disturbances, of which there may be none."""
+        empty, none = np.empty(0), np.empty(0, bool)
+        return cls.of_states(ranges, {}) if ranges else cls((), empty, empty, empty, empty, none, none)
+
+    @classmethod
+    def joined(cls, *parts: "Signals") -> "Signals":
+        arrays = (np.concatenate([getattr(part, item.name) for part in parts]) for item in fields(cls)[1:])
+        return cls(tuple(name for part in parts for name in part.names), *arrays)
+
+    @property
+    def unit(self) -> Floats:
+        """The scale, or 1 for an input that equal bounds leave none."""
+        return np.where(self.scale > 0, self.scale, 1.0)
+
+    @property
+    def middle(self) -> Floats:
+        """The scaled input that a network gives for a sum of zero."""
+        return np.asarray(0.5 * self.shaped_below - 0.5 * self.shaped_above)
+
+    def scaled(self, values: Any) -> Any:
+        return (values - self.center) / self.scale
+
+    def physical(self, scaled: Any) -> Any:
+        return self.center + self.scale * scaled
+
+
+def read_box(box: Mapping[str, Bounds], what: str) -> tuple[Floats, Floats]:
+    if not isinstance(box, Mapping) or not box:
+        raise ModelError(f"{what} must be a dictionary from names to (lower, upper), with at least one entry")
+    sides = []
+    for name, bounds in box.items():
+        if not isinstance(name, str):
+            raise ModelError(f"The names in {what} must be strings, and {name!r} is not")
+        try:
+            low, high = (None, None) if bounds is None else bounds
+            lower, upper = -np.inf if low is None else float(low), np.inf if high is None else float(high)
+        except (TypeError, ValueError):
+            raise ModelError(
+                f"{what}[{name!r}] must be a pair of numbers (lower, upper), not {bounds!r}"
+            ) from None
+        if not (lower <= upper and lower < np.inf and upper > -np.inf):
+            raise ModelError(
+                f"{what}[{name!r}] = {bounds!r} holds no value: it needs lower ≤ upper, and no NaN"
+            )
+        sides.append((lower, upper))
+    lowers, uppers = np.array(sides).T
+    return lowers, uppers
+
+
+@dataclass(frozen=True, eq=False)
+class Ports:
+    """An *observation* holds the states, any previous inputs, the references and the disturbances."""
+
+    states: Signals
+    inputs: Signals
+    references: Signals
+    disturbances: Signals
+    #: Whether the previous inputs are observed.
+    remembers: bool
+    #: Each input's largest move in one step; infinite for none.
+    rate_limits: Floats
+
+    @classmethod
+    def plain(cls, states: Signals, inputs: Signals) -> "Ports":
+        none = Signals.of_ranges({})
+        return cls(states, inputs, none, none, False, np.full(len(inputs), np.inf))
+
+    @cached_property
+    def previous(self) -> Signals:
+        inputs = self.inputs
+        if not self.remembers:
+            return Signals.of_ranges({})
+        names = tuple(f"previous {name}" for name in inputs.names)
+        return replace(inputs, names=names, scale=inputs.unit)
+
+    @cached_property
+    def extras(self) -> dict[str, Signals]:
+        """The keywords that a call needs, in the order of an observation."""
+        every = {"previous": self.previous, "reference": self.references, "disturbance": self.disturbances}
+        return {keyword: signals for keyword, signals in every.items() if signals.names}
+
+    @cached_property
+    def observed(self) -> Signals:
+        return Signals.joined(self.states, *self.extras.values())
+
+    def join(self, x: ArrayLike, previous: Any, reference: Any, disturbance: Any) -> Floats:
+        """An observation, or a batch of them, from the arguments of a call."""
+        state, names = np.asarray(x, float), self.states.names
+        if state.shape[-1:] != (len(names),):
+            raise ModelError(
+                f"The controller takes the states {', '.join(names)}, and got the shape {state.shape}"
+            )
+        parts = [state]
+        for keyword, given in ("previous", previous), ("reference", reference), ("disturbance", disturbance):
+            if keyword in self.extras:
+                parts.append(_fitted(keyword, self.extras[keyword].names, given, state.shape[:-1]))
+            elif given is not None and keyword != "previous":
+                raise ModelError(f"This controller takes no {keyword}")
+        return state if len(parts) == 1 else np.concatenate(parts, -1)
+
+    def split(self, observed: Floats) -> tuple[Floats, dict[str, Floats]]:
+        """The states, and the keyword arguments."""
+        ends = np.cumsum([len(self.states), *map(len, self.extras.values())])
+        x, *others = np.split(observed, ends[:-1], axis=-1)
+        return x, dict(zip(self.extras, others, strict=True))
+
+    def saturated(self, u: Floats, observed: Floats) -> Floats:
+        """Inputs brought within their rate limits and their bounds."""
+        if self.remembers:
+            previous = self.split(observed)[1]["previous"]
+            u = np.clip(u, previous - self.rate_limits, previous + self.rate_limits)
+        return np.clip(u, self.inputs.lower, self.inputs.upper)
+
+    def check_suits(self, problem: "Ports") -> None:
+        """Refuse to run these ports on a plant that has others."""
+        for kind in "states", "inputs", "references", "disturbances":
+            ours, theirs = (", ".join(getattr(ports, kind).names) or "none" for ports in (self, problem))
+            if ours != theirs:
+                raise ModelError(
+                    f"The controller is for the {kind} {ours}, and the problem has {theirs}. "
+                    "It was trained for another plant."
+                )
+        if self.remembers != problem.remembers:
+            raise ModelError(
+                "Only one of the controller and the problem has move penalties or rate limits. "
+                "It was trained for another plant."
+            )
+
+
+def _fitted(keyword: str, names: tuple[str, ...], given: Any, batch: tuple[int, ...]) -> Floats:
+    if given is None:
+        raise ModelError(f"This controller needs {keyword}=, with a value for {', '.join(names)}")
+    values, shape = np.asarray(given, float), (*batch, len(names))
+    if values.shape == shape:
+        return values
+    if len(names) == 1 and values.shape in ((), batch):
+        values = values[..., None]
+    if values.shape not in (shape, shape[-1:]):
+        raise ModelError(f"{keyword} needs a value for {', '.join(names)}, and has the shape {values.shape}")
+    return np.broadcast_to(values, shape)

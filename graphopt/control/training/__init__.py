@@ -1,0 +1,1 @@
+"""Trains a controller by solving the graph of its weights and scenarios."""

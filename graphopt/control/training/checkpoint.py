@@ -1,0 +1,154 @@
+"""Where a training run stands, kept in a JSON file from which another run can go on."""
+
+import hashlib
+import time
+import warnings
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
+
+from ...errors import CheckpointError
+from ...io.atomic import read_limited, staged, write_atomically
+from ...solvers.arrays import Floats
+from ...solvers.comm import Communicator
+from ..model.plant import plant_of
+from ..model.problem import LONGEST_HORIZON
+from .training_graph import Training
+
+LARGEST_FILE = 64 * 2**20
+_SECONDS_BETWEEN_WRITES, _PROBES = 5.0, 64
+
+_Array = Annotated[
+    Floats, PlainValidator(lambda rows: np.array(rows, float)), PlainSerializer(lambda array: array.tolist())
+]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class Rounds(_Part):
+    """What retraining has learnt. `safest` and `unproved` are weights."""
+
+    guards: dict[Annotated[int, Field(ge=1, le=LONGEST_HORIZON)], _Array]
+    margins: list[float] = Field(min_length=1)
+    smoothed: int = Field(ge=0, le=100)
+    safest: _Array | None
+    unproved: _Array | None
+
+
+class State(_Part):
+    """The weights to go on from, the best ones, and those at which the earlier attempts ended."""
+
+    weights: _Array
+    best: _Array
+    finalists: list[_Array]
+    comparing: bool
+    iteration: int = Field(ge=0)
+    attempt: int = Field(ge=1)
+    round: int = Field(ge=0)
+    rounds: Rounds
+
+
+class _File(_Part):
+    format: Literal["graphopt-checkpoint-1"] = "graphopt-checkpoint-1"
+    settings: dict[str, str]
+    state: State
+
+
+def _sealed(members: bytes) -> bytes:
+    """The object's other members follow their checksum, so that it can be checked before they are parsed."""
+    return b'{"checksum":"%s",%s' % (hashlib.sha256(members).hexdigest().encode(), members)
+
+
+class Checkpoint:
+    """The first rank alone touches the file. Making one is collective."""
+
+    def __init__(self, path: Path, training: Training, comm: Communicator, **settings: object) -> None:
+        self._path, self._training, self._writes = path, training, comm.rank == 0
+        settings = {"hidden": tuple(map(int, training.network.hidden))} | settings
+        self._settings = {name: str(value) for name, value in settings.items()} | _fingerprints(training)
+        #: None until there has been an iterate.
+        self.state = comm.on_first_rank(self._read)
+        self._written, self._due, self._has_warned = self.state, self._next_time(), False
+
+    @staticmethod
+    def _next_time() -> float:
+        return time.monotonic() + _SECONDS_BETWEEN_WRITES
+
+    def update(self, state: State) -> None:
+        self.state = state
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        """A full disk is no reason to give up the run."""
+        if self._writes and self.state is not None and self.state is not self._written:
+            try:
+                content = _File(settings=self._settings, state=self.state).model_dump_json().encode()
+                write_atomically(self._path, _sealed(content.removeprefix(b"{")))
+                self._written = self.state
+            except OSError as error:
+                if not self._has_warned:
+                    warnings.warn(f"Training goes on, but its checkpoint is behind: {error}", stacklevel=1)
+                self._has_warned = True
+        self._due = self._next_time()
+
+    def discard(self) -> None:
+        self._written = self.state
+        if self._writes:
+            self._path.unlink(missing_ok=True)
+
+    def _read(self) -> State | None:
+        if not self._path.exists():
+            # A path that cannot be written should fail before the work.
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with staged({self._path: b""}):
+                return None
+        try:
+            content = read_limited(self._path, LARGEST_FILE)
+            if content != _sealed(members := content.partition(b",")[2]):
+                raise ValueError
+            file = _File.model_validate_json(b"{" + members)
+        except (ValueError, TypeError, OverflowError):
+            raise CheckpointError(f"{self._path} is damaged, or is not a checkpoint of training") from None
+        if others := [name for name, own in self._settings.items() if file.settings.get(name) != own]:
+            raise CheckpointError(f"{self._path} is of a run that differs in its {' and '.join(others)}")
+        if not self._fits(file.state):
+            raise CheckpointError(f"{self._path} holds arrays that do not fit this problem")
+        return file.state
+
+    def _fits(self, state: State) -> bool:
+        rounds, training = state.rounds, self._training
+        optional = [weights for weights in (rounds.safest, rounds.unproved) if weights is not None]
+        weights, guards = [state.weights, state.best, *state.finalists, *optional], rounds.guards.values()
+        return (
+            all(array.shape == (training.network.size,) for array in weights)
+            and all(array.shape[1:] == training.starts.shape[1:] for array in guards)
+            and all(np.isfinite(array).all() for array in [*weights, *guards])
+        )
+
+
+def _fingerprints(training: Training) -> dict[str, str]:
+    """A problem's functions are known only by what they do, so one step is taken from random points."""
+    problem, generator = training.problem, np.random.default_rng(0)
+    box, ports, limits = problem.start_box, problem.ports, problem.limits
+    now = generator.uniform(box.lower, box.upper, (_PROBES, len(box.lower)))[:, : box.signals.stop]
+    scaled = ports.inputs.middle + generator.uniform(-0.5, 0.5, (_PROBES, len(ports.inputs)))
+    with np.errstate(all="ignore"):
+        step = plant_of(problem).step(now, ports.inputs.physical(scaled))
+    bounds = limits.lower, limits.upper, ports.inputs.lower, ports.inputs.upper, ports.rate_limits
+    scales = ports.observed.center, ports.observed.scale
+    return {
+        "problem": _digest(problem.horizon, now, *step, *bounds, *scales, *problem.profiles.values()),
+        "starts": _digest(training.starts),
+    }
+
+
+def _digest(*parts: Any) -> str:
+    """In single precision, so that another machine's rounding does not count."""
+    with np.errstate(all="ignore"):
+        numbers = np.concatenate([np.ravel(part) for part in parts]).astype("<f4")
+    return hashlib.sha256((np.nan_to_num(numbers) + 0).tobytes()).hexdigest()

@@ -1,0 +1,119 @@
+"""The control law μ(π, x) as Pyomo expressions in the weights π."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from numpy.typing import ArrayLike
+
+from ...errors import ModelError
+from ...graph.store.components import members
+from ...solvers.arrays import Floats
+from ..model.problem import ControlProblem
+from ..model.user_functions import objects
+from ..policy.controller import Controller
+from ..policy.forward import Algebra, Layer, forward, limiter, ramp
+from ..policy.signals import Bounds, Ports, Signals
+
+MOST_WEIGHTS = 6000
+_tanh = np.frompyfunc(pyo.tanh, 1, 1)
+
+
+class Network:
+    """Layers of tanh units, with a last layer that maps onto the inputs' bounds.
+
+    Args:
+        states, inputs, initial: As in `ControlProblem`. They set the scales that the network works in.
+        hidden: The width of each hidden layer.
+    """
+
+    def __init__(
+        self,
+        states: Mapping[str, Bounds],
+        inputs: Mapping[str, Bounds],
+        hidden: Sequence[int] | int = (10,),
+        initial: Mapping[str, Bounds] | None = None,
+    ) -> None:
+        self._lay_out(
+            Ports.plain(Signals.of_states(states, initial or {}), Signals.of_inputs(inputs)), hidden
+        )
+
+    def _lay_out(self, ports: Ports, hidden: Sequence[int] | int) -> None:
+        widths = list(hidden) if isinstance(hidden, Iterable) else [hidden]
+        if not all(isinstance(width, Integral) and width >= 1 for width in widths):
+            raise ModelError(
+                f"hidden must hold positive whole numbers, such as (10,) or (8, 8), not {hidden!r}"
+            )
+        self.ports, self.hidden = ports, tuple(widths)
+        self._shapes = list(pairwise([len(ports.observed), *widths, len(ports.inputs)]))
+        #: The number of weights, biases included.
+        self.size = sum((fan_in + 1) * width for fan_in, width in self._shapes)
+        if self.size > MOST_WEIGHTS:
+            raise ModelError(
+                f"hidden={tuple(widths)} makes {self.size:,} weights, and the limit is {MOST_WEIGHTS:,}"
+            )
+
+    @classmethod
+    def for_problem(cls, problem: ControlProblem, hidden: Sequence[int] | int = (10,)) -> "Network":
+        """A network that reads all that the problem measures, in the scales that its dynamics show."""
+        network = cls.__new__(cls)
+        network._lay_out(problem.ports, hidden)
+        return network
+
+    def initial_weights(self, seed: int | np.random.Generator | None = 0) -> Floats:
+        """Random weights that leave the units unsaturated."""
+        weights = np.random.default_rng(seed).normal(size=self.size)
+        for depth, layer in enumerate(self._layers(weights)):
+            layer.weights[:] *= (1.0 if depth else 0.9) / np.sqrt(layer.weights.shape[1])
+            layer.biases[:] *= 0.3
+        return weights
+
+    def expressions(self, weights: Any, x: Any, block: Any = None) -> list[Any]:
+        """The inputs μ(π, x), for an indexed variable π and a sequence or indexed component x.
+
+        After the states, x holds any previous inputs, references and disturbances.
+        Given a `block`, the layers after the first get variables and constraints on it. That keeps second
+        derivatives sparse, which makes a solve several times faster.
+        """
+        values, observed = objects(members(x)), self.ports.observed
+        if len(values) != len(observed):
+            raise ModelError(
+                f"The network takes the states {', '.join(observed.names)}, and got {len(values)} values"
+            )
+        return list(self.scaled_expressions(objects(members(weights)), observed.scaled(values), block))
+
+    def scaled_expressions(self, weights: Any, scaled: Any, block: Any) -> Any:
+        """`expressions`, for arrays of objects and an observation that is in the network's scale already."""
+
+        def keep(expressions: Any) -> Any:
+            if block is None:
+                return expressions
+            if not hasattr(block, "network_signals"):
+                block.network_signals, block.network_layers = pyo.VarList(), pyo.ConstraintList()
+            variables = objects(block.network_signals.add() for _ in expressions)
+            for variable, expression in zip(variables, expressions, strict=True):
+                block.network_layers.add(variable == expression)
+            return variables
+
+        algebra = Algebra(_tanh, ramp, limiter, np.concatenate, keep)
+        return self.ports.inputs.physical(forward(self._layers(weights), self.ports, scaled, algebra))
+
+    def controller(self, weights: ArrayLike) -> Controller:
+        """The controller with these weights, such as `solution.value(master.pi)`."""
+        values = np.array(weights, float)
+        if not np.isfinite(values).all():
+            raise ModelError("The weights of a controller must be finite")
+        return Controller(self.ports, self._layers(values))
+
+    def _layers(self, weights: Any) -> list[Layer]:
+        """Views of a flat vector: for each layer its weights, row by row, then its biases."""
+        if weights.shape != (self.size,):
+            raise ModelError(f"The network has {self.size} weights, and got the shape {weights.shape}")
+        layers, end = [], 0
+        for fan_in, width in self._shapes:
+            start, middle, end = end, end + fan_in * width, end + (fan_in + 1) * width
+            layers.append(Layer(weights[start:middle].reshape(width, fan_in), weights[middle:end]))
+        return layers

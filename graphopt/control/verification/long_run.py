@@ -1,0 +1,153 @@
+"""What a controller does after the horizon that it was trained on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ...solvers.arrays import Floats
+from ..model.finite_differences import jacobians
+from ..model.limits import FEASIBILITY
+from ..model.lqr import derived
+from ..model.plant import Law, Trajectories, plant_of
+from ..model.problem import ControlProblem
+from ..model.simulation import law_of
+from ..model.steady_states import steady_states
+
+HORIZONS = 10
+_SUBSTEPS, _MOST_STARTS, _MOST_NUMBERS = 4, 256, 2e6
+# The offset, in its state's scale, that counts as drift.
+_DRIFT = 0.01
+_NEWTON_STEPS, _NEUTRAL = 30, 1 + 1e-6
+
+
+class Ending(NamedTuple):
+    """The worst over the starts."""
+
+    #: Each state's distance from its set point at the end; NaN if there is no steady state to compare with.
+    offsets: Floats
+    violation: float
+
+    @property
+    def offset(self) -> float:
+        return float(self.offsets.max())
+
+
+@dataclass(frozen=True, eq=False)
+class LongRun:
+    steps: int
+    #: On the problem's own model, and on a finer integrator unless that model is discrete.
+    model: Ending
+    finer: Ending | None
+    #: Of the closed loop's step, at its equilibrium for the nominal signals.
+    eigenvalues: "np.ndarray[tuple[int], np.dtype[np.complex128]]"
+    #: The largest distance from the set point, as (steps + 1, states).
+    distances: Floats
+    #: A sentence for each of instability, drift and late violations.
+    flags: list[str]
+
+    @property
+    def spectral_radius(self) -> float:
+        return float(np.abs(self.eigenvalues).max())
+
+
+def long_run(
+    problem: ControlProblem, controller: Callable[..., ArrayLike], starts: ArrayLike | None = None
+) -> LongRun:
+    """Run ten horizons from the test starts, or from given ones."""
+    problem, steps = derived(problem), HORIZONS * problem.horizon
+    law, states = law_of(problem, controller), problem.ports.states
+    if starts is None:
+        chosen = problem.test_starts()
+        count = int(np.clip(_MOST_NUMBERS / (_SUBSTEPS * steps * len(states)), 8, _MOST_STARTS))
+        chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, count).astype(int))]
+    else:
+        chosen = problem.start_box.check(starts)
+    run = plant_of(problem).run(law, chosen, steps)
+    finer = None if problem.integrator == "discrete" else plant_of(problem, _SUBSTEPS).run(law, chosen, steps)
+    targets = _targets(problem, run)
+
+    def distances(run: Trajectories) -> Floats:
+        with np.errstate(all="ignore"):
+            gaps = np.where(np.isfinite(run.states), np.abs(run.states - targets), np.inf)
+        return np.asarray(np.fmax.reduce(gaps, axis=1))
+
+    away = distances(run)
+    model = Ending(away[-1], run.violation)
+    refined = None if finer is None else Ending(distances(finer)[-1], finer.violation)
+    eigenvalues, flags = _eigenvalues(problem, law, targets), []
+    if (radius := np.abs(eigenvalues).max()) > _NEUTRAL:
+        flags.append(f"Unstable: at its equilibrium the closed loop has an eigenvalue of size {radius:.4g}.")
+    # A set point for some states leaves the others free to settle anywhere.
+    judged = np.array([name in (problem.setpoint or states.names) for name in states.names])
+    if not run.defined.all():
+        flags.append(f"Unstable: within {steps} steps the model overflows or leaves its domain.")
+    elif (relative := np.nan_to_num(judged * model.offsets / states.scale)).max() > _DRIFT:
+        worst = int(relative.argmax())
+        advice = "" if problem.terminal else ' Train with terminal="lqr" for a controller that settles.'
+        flags.append(
+            f"Drifts: after {steps} steps {states.names[worst]} is up to {model.offsets[worst]:.3g} "
+            f"from its set point.{advice}"
+        )
+    elif (
+        moves := np.ptp(run.states[-problem.horizon - 1 :], axis=0).max(axis=0) / states.scale
+    ).max() > _DRIFT:
+        flags.append(f"Drifts: after {steps} steps {states.names[int(moves.argmax())]} is still moving.")
+    for where, trajectories in ("", run), (" on a finer integrator", finer):
+        if (
+            trajectories is not None
+            and FEASIBILITY < trajectories.violations(problem.limits.scales).max() < np.inf
+        ):
+            flags.append(
+                f"Breaks a limit{where}, by up to {trajectories.violation:.3g} within {steps} steps."
+            )
+            break
+    return LongRun(steps, model, refined, eigenvalues, away, flags)
+
+
+def _targets(problem: ControlProblem, run: Trajectories) -> Floats:
+    """Where each start should settle."""
+    states, inputs = problem.ports.states, problem.ports.inputs
+    targets = np.full(run.states[-1].shape, np.nan)
+    if len(problem.setpoint) < len(states):
+        near = (run.defined & (np.abs(states.scaled(run.states[-1])) < 10).all(axis=1))[:, None]
+        x, u = np.where(near, run.states[-1], states.center), np.where(near, run.inputs[-1], inputs.center)
+        targets = steady_states(problem, x, u, run.signals[-1]).states
+    for name, value in problem.setpoint.items():
+        targets[:, states.names.index(name)] = value
+    return targets
+
+
+def _eigenvalues(
+    problem: ControlProblem, law: Law, targets: Floats
+) -> "np.ndarray[tuple[int], np.dtype[np.complex128]]":
+    box, observed, plant = problem.start_box, problem.ports.observed, plant_of(problem)
+    n, signals = box.signals.start, box.nominal[box.signals]
+    center, scale = observed.center[:n], observed.scale[:n]
+
+    def step(z: Floats) -> Floats:
+        now = np.hstack([center + scale * z, np.tile(signals, (len(z), 1))])
+        u = law(now[:, : len(observed)])
+        return (np.hstack([plant.step(now, u).states, u])[:, :n] - center) / scale
+
+    with np.errstate(all="ignore"):
+        # Newton's method starts where a nominal start ends, or at the set point if that one runs away.
+        run = plant.run(law, box.nominal[None], HORIZONS * problem.horizon)
+        z = (np.append(run.states[-1], run.inputs[-1])[:n] - center) / scale
+        if not np.abs(z).max() < 10:
+            z = np.nan_to_num(
+                (np.append(targets[0], center[box.n_states :]) - center) / scale, posinf=0, neginf=0
+            )
+        matrix, least = np.full((n, n), np.nan), np.inf
+        for _ in range(_NEWTON_STEPS):
+            slopes, gap = jacobians(step, z[None])[0], step(z[None])[0] - z
+            if not (np.isfinite(slopes).all() and np.abs(gap).max() < least):
+                break
+            matrix, least = slopes, np.abs(gap).max()
+            z = z + np.linalg.lstsq(np.eye(n) - slopes, gap, rcond=1e-8)[0]
+    if not np.isfinite(matrix).all():
+        return np.full(n, np.nan, complex)
+    values = np.linalg.eigvals(matrix).astype(complex)
+    return values[np.argsort(-np.abs(values))]

@@ -1,0 +1,101 @@
+"""What the pictures share: colours by subgraph, the legend, and saving."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from ...errors import ModelError
+from ...io.atomic import write_atomically
+from ...solvers.arrays import Floats
+from ...solvers.comm import Communicator
+from ..store.graph_data import Parts
+
+#: For links between subgraphs, and for nodes that are in none.
+INK, NEUTRAL = np.array([0.15, 0.15, 0.15]), np.array([0.55, 0.57, 0.6])
+_MOST_IN_LEGEND = 12
+# Users' names are text, never formulas.
+_STYLE: Any = {"text.parse_math": False, "font.size": 9}
+
+
+class Picture(Figure):
+    """It shows in a notebook without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        return _encoded(self, "png")
+
+
+def _encoded(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=kind, dpi=130)
+    return buffer.getvalue()
+
+
+class Colours:
+    """One for each subgraph at the first depth that has several, and for each scenario set above those."""
+
+    def __init__(self, parts: Parts) -> None:
+        prefix, sets = "", dict(parts.scenarios)
+        while len(parts.subgraphs) == 1 and next(iter(parts.subgraphs.values())).subgraphs:
+            ((name, parts),) = parts.subgraphs.items()
+            prefix += f"{name}."
+            sets |= {prefix + key: item for key, item in parts.scenarios.items()}
+        groups: dict[str, list[Any]] = {
+            prefix + name: [*child.all_nodes().values(), *child.all_scenarios().values(), *child.all_links()]
+            for name, child in parts.subgraphs.items()
+        }
+        groups |= {name: [item] for name, item in sets.items()}
+        palette = _palette(len(groups) + 1)
+        #: Of what is in no group.
+        self.default: Floats = NEUTRAL if parts.subgraphs else palette[len(groups)]
+        self._named = dict(zip(groups, palette, strict=False))
+        self._of = {id(item): self._named[name] for name, items in groups.items() for item in items}
+
+    def of(self, items: list[Any], default: Floats | None = None) -> Floats:
+        default = self.default if default is None else default
+        return np.array([self._of.get(id(item), default) for item in items]).reshape(-1, 3)
+
+    def add_legend(self, ax: Axes) -> None:
+        if 0 < len(self._named) <= _MOST_IN_LEGEND:
+            handles = [Patch(color=tuple(colour)) for colour in self._named.values()]
+            names = [shortened(name, 24) for name in self._named]
+            ax.legend(handles, names, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
+
+
+def _palette(count: int) -> Floats:
+    if count <= 9:
+        # Without its grey.
+        return np.delete(mpl.colormaps["tab10"](np.arange(10)), 7, axis=0)[:, :3]
+    # Steps of the golden angle keep neighbours in the list apart.
+    steps = np.arange(count)
+    hsv = np.column_stack([steps * 0.381966 % 1, 0.55 + 0.2 * (steps % 3), 0.9 - 0.15 * (steps % 2)])
+    return np.asarray(mpl.colors.hsv_to_rgb(hsv))
+
+
+def shortened(name: str, most: int) -> str:
+    return name if len(name) <= most else "…" + name[1 - most :]
+
+
+@contextmanager
+def canvas(path: str | PathLike[str] | None, ax: Axes | None) -> Iterator[tuple[Figure, Axes]]:
+    """Saves to `path` afterwards, on rank 0 alone."""
+    with mpl.rc_context(_STYLE):
+        ax = ax or Picture((7.5, 6.2), layout="constrained").add_subplot()
+        figure = ax.get_figure(root=True)
+        assert figure is not None
+        kind = "png" if path is None else Path(path).suffix.lower().removeprefix(".")
+        if kind not in figure.canvas.get_supported_filetypes():
+            raise ModelError(
+                f"A picture's name must end in .png, .svg, .pdf or the like, and {path} does not"
+            )
+        yield figure, ax
+        if path is not None and Communicator.world().rank == 0:
+            write_atomically(Path(path), _encoded(figure, kind))

@@ -1,0 +1,92 @@
+"""A graph's nodes and links."""
+
+from os import PathLike
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.markers import MarkerStyle
+from scipy.sparse import csr_array
+
+from ...errors import ModelError
+from ..regroup.topology import Topology
+from ..store.graph_data import Parts
+from .canvas import INK, Colours, canvas, shortened
+from .positions import positions
+
+_MOST_LABELS, _MOST_VECTOR_SHAPES = 40, 2000
+
+
+def draw_layout(
+    parts: Parts, topology: Topology, path: str | PathLike[str] | None, ax: Axes | None
+) -> Figure:
+    """A link over three nodes or more is a small square, and a scenario set is a diamond."""
+    if not (count := len(topology.nodes)):
+        raise ModelError("The graph has no nodes")
+    colours, pairs, n_vertices = Colours(parts), [], count
+    for ends in dict.fromkeys(topology.ends):
+        if ends and (ends[-1] >= topology.n_plain or len(ends) == 2):
+            pairs += [(end, ends[-1]) for end in ends[:-1]]
+        elif len(ends) > 2:
+            pairs += [(end, n_vertices) for end in ends]
+            n_vertices += 1
+    first, second = np.array(pairs, int).reshape(-1, 2).T
+    joined = csr_array((np.ones(len(first)), (first, second)), (n_vertices, n_vertices))
+    points, fills = positions(csr_array((joined + joined.T).sign())), colours.of(topology.nodes)
+
+    # A line is cut if its link has nodes of two colours.
+    of_vertices = np.vstack([fills, np.empty((n_vertices - count, 3))])
+    of_vertices[second[second >= count]] = fills[first[second >= count]]
+    cut = (of_vertices[first] != of_vertices[second]).any(axis=1)
+    cut |= (second >= count) & np.isin(second, second[cut])
+    diameter = float(np.clip(230 / np.sqrt(n_vertices), 0.8, 22))
+    lines = np.stack([points[first], points[second]], axis=1)
+    raster, width = n_vertices > _MOST_VECTOR_SHAPES, max(0.25, diameter / 16)
+    # Thousands of lines that meet in a hub would hide everything.
+    faint = np.clip(40 / (1 + np.bincount(np.append(first, second), minlength=n_vertices)), 0.03, 1.0)
+    opacity = np.minimum(faint[first], faint[second]) * np.where(cut, 0.9, 0.5)
+    inks = np.column_stack([np.where(cut[:, None], INK, fills[first]), opacity])
+
+    with canvas(path, ax) as (figure, ax):
+        widths = np.where(cut, 1.6 * width, width)
+        ax.add_collection(
+            LineCollection(list(lines), colors=inks, linewidths=widths, zorder=1, rasterized=raster)
+        )
+        fills = np.column_stack([fills, [1.0 if node.active else 0.25 for node in topology.nodes]])
+        sizes = np.where(faint[:count] < 1, max(diameter, 9), diameter)
+        sizes[topology.n_plain :] = max(diameter, 9)
+        for (x, y), marker, size, fill in (
+            (points[: topology.n_plain].T, "o", sizes[: topology.n_plain], fills[: topology.n_plain]),
+            (points[topology.n_plain : count].T, "D", sizes[topology.n_plain :], fills[topology.n_plain :]),
+            (points[count:].T, "s", np.array(diameter / 3.5), INK[None]),
+        ):
+            ax.scatter(x, y, size**2, fill, marker=MarkerStyle(marker), linewidths=0, rasterized=raster)
+        for number, point in enumerate(points[:count] if count <= _MOST_LABELS else ()):
+            text = shortened(_local_name(parts, topology, number), 20)
+            text += f" ×{len(topology.nodes[number]):,}" if number >= topology.n_plain else ""
+            ax.annotate(
+                text,
+                tuple(point),
+                (0, -diameter / 2 - 2),
+                textcoords="offset points",
+                ha="center",
+                va="top",
+                bbox={"color": "white", "alpha": 0.7, "pad": 0.5},
+            )
+        n_nodes = topology.n_plain + sum(map(len, topology.nodes[topology.n_plain :]))
+        n_links = len(topology.links) + sum(
+            len(each) * len(each.targets) for each in topology.nodes[topology.n_plain :]
+        )
+        ax.set_title(f"{n_nodes:,} nodes, {n_links:,} links")
+        ax.set_aspect("equal", adjustable="datalim")
+        ax.margins(0.08 if count <= _MOST_LABELS else 0.02)
+        ax.set_axis_off()
+        colours.add_legend(ax)
+    return figure
+
+
+def _local_name(parts: Parts, topology: Topology, number: int) -> str:
+    """The colour already tells the subgraph."""
+    place = parts.place_of(topology.nodes[number])
+    return topology.names[number] if place is None else place.name

@@ -1,0 +1,149 @@
+"""The pattern of a graph's KKT matrix, with no variable merged and the fixed ones left out."""
+
+from os import PathLike
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ...compile.blocks.merged_variables import targets_of
+from ...compile.reading.read import Source
+from ...solvers.arrays import Floats, Ints, positions
+from ...solvers.comm import Communicator
+from ..solving.session import Reading, Session
+from ..store.active_model import Scope
+from ..store.graph_data import Parts
+from .canvas import INK, Colours, canvas, shortened
+
+_PIXELS, _MOST_LABELS = 400, 25
+
+
+def draw_kkt(parts: Parts, path: str | PathLike[str] | None, ax: Axes | None) -> Figure:
+    reading, colours = Session().read(Scope(parts), Communicator()), Colours(parts)
+    matrix = _Matrix(reading, colours)
+    pixels = max(1, min(matrix.size, _PIXELS))
+    image = np.ones((pixels, pixels, 3))
+
+    def pixel(indices: Ints) -> Ints:
+        return indices * pixels // max(1, matrix.size)
+
+    starts, ends = matrix.spans
+    for first, last, strength in matrix.shades:
+        colour = matrix.colours[np.searchsorted(ends, first, side="right")]
+        for start, end, ink in zip(pixel(first), pixel(last - 1) + 1, colour, strict=True):
+            image[start:end, start:end] = 1 - strength * (1 - ink)
+    for rows, columns in matrix.entries:
+        inks = matrix.colours[np.searchsorted(ends, np.maximum(rows, columns), side="right")]
+        image[pixel(rows), pixel(columns)] = image[pixel(columns), pixel(rows)] = inks
+    with canvas(path, ax) as (figure, ax):
+        edge = max(1, matrix.size)
+        ax.imshow(image, extent=(0, edge, edge, 0), interpolation="nearest")
+        if len(starts) <= _MOST_LABELS:
+            apart = (ends - starts) * 50 >= matrix.size
+            names = [shortened(name, 20) for name, shown in zip(matrix.names, apart, strict=True) if shown]
+            ax.set_yticks(((starts + ends) / 2)[apart], names)
+        ax.locator_params("x", nbins=5)
+        ax.set_title(f"KKT matrix of {matrix.size:,} rows")
+        # The links make the last rows, which the frame would hide.
+        ax.spines[:].set_position(("outward", 3))
+        colours.add_legend(ax)
+    return figure
+
+
+class _Matrix:
+    """Each graph in turn: its subgraphs, its nodes' variables and constraints, its scenarios, its links."""
+
+    def __init__(self, reading: Reading, colours: Colours) -> None:
+        nodes, scope, source = reading.nodes, reading.scope, reading.nodes.source
+        #: Blocks are nodes, sets of scenarios, and each graph's links.
+        blocks: dict[int, tuple[str, Floats]] = {}
+        home: dict[int, int] = {}
+        of_subgraphs: list[tuple[int, int]] = []
+        named = dict(
+            zip(map(id, [*scope.nodes, *scope.sets.values()]), [*scope.names, *scope.sets], strict=True)
+        )
+        for prefix, parts in _children_first(scope.parts):
+            items = [item for item in (*parts.nodes.values(), *parts.scenarios.values()) if id(item) in named]
+            blocks |= {
+                id(item): (named[id(item)], ink) for item, ink in zip(items, colours.of(items), strict=True)
+            }
+            blocks[id(parts)] = f"{prefix}links", colours.of([next(iter(parts.links), None)], INK)[0]
+            if parts.parent is scope.parts:
+                of_subgraphs.append((of_subgraphs[-1][1] + 1 if of_subgraphs else 0, len(blocks) - 1))
+            home |= dict.fromkeys(map(id, parts.links), id(parts))
+        number = {key: place for place, key in enumerate(blocks)}
+        of_nodes = np.array([number[id(node)] for node in scope.nodes], int)
+        of_links = [number[home.get(id(link), id(scope.parts))] for link in source.rows[nodes.first_link :]]
+        owners = np.concatenate(
+            [of_nodes[nodes.node_of], of_nodes[nodes.node_of_row], np.array(of_links, int)]
+        )
+        kept, rows, columns = _pattern(source)
+        sizes = np.bincount(owners[kept], minlength=len(blocks))
+        patterns = [_pattern(group.source) for group in reading.groups]
+        for group, (own, _, _) in zip(reading.groups, patterns, strict=True):
+            sizes[number[id(group.owner)]] += (len(own) + len(group.linked)) * len(group.scenarios)
+        ends = np.cumsum(sizes)
+        free = ends - sizes
+
+        order = kept[np.argsort(owners[kept], kind="stable")]
+        places = np.full(len(owners), -1)
+        places[order] = (
+            free[owners[order]] + np.arange(len(order)) - np.searchsorted(owners[order], owners[order])
+        )
+        self.entries, of_scenarios = [(places[rows], places[columns])], []
+        for group, (own, rows, columns) in zip(reading.groups, patterns, strict=True):
+            block, size, lanes = number[id(group.owner)], len(own) + len(group.linked), len(group.scenarios)
+            # Further scenarios would fall on the same pixels.
+            firsts = (
+                free[block] + size * np.unique(np.linspace(0, lanes - 1, 4 * _PIXELS).astype(int))[:, None]
+            )
+            local = positions(own, group.source.table.form.n_variables + len(group.source.rows))
+            ties, targets, copies = (
+                len(own) + np.arange(len(group.linked)),
+                places[targets_of(group, nodes)],
+                local[group.linked],
+            )
+            pairs = [
+                (firsts + local[rows], firsts + local[columns]),
+                (firsts + ties[copies >= 0], firsts + copies[copies >= 0]),
+                (firsts + ties[targets >= 0], 0 * firsts + targets[targets >= 0]),
+            ]
+            self.entries += [(a.ravel(), b.ravel()) for a, b in pairs]
+            of_scenarios.append((firsts[:, 0], firsts[:, 0] + size, 0.2))
+            free[block] += size * lanes
+        self.size, used = int(sizes.sum()), sizes > 0
+        self.spans = (ends - sizes)[used], ends[used]
+        self.names = [name for (name, _), shown in zip(blocks.values(), used, strict=True) if shown]
+        self.colours: Floats = np.array([ink for _, ink in blocks.values()])[used]
+        of_nodes = of_nodes[sizes[of_nodes] > 0]
+        spans = [(ends[first] - sizes[first], ends[last]) for first, last in of_subgraphs]
+        first_rows, last_rows = np.array([span for span in spans if span[0] < span[1]], int).reshape(-1, 2).T
+        #: The diagonal blocks of subgraphs, nodes and scenarios: starts, ends and how dark to make them.
+        self.shades = [
+            (first_rows, last_rows, 0.08),
+            (ends[of_nodes] - sizes[of_nodes], ends[of_nodes], 0.2),
+            *of_scenarios,
+        ]
+
+
+def _children_first(parts: Parts) -> list[tuple[str, Parts]]:
+    found, pending = [], [("", parts)]
+    while pending:
+        found.append(last := pending.pop())
+        pending += [(f"{last[0]}{name}.", child) for name, child in last[1].subgraphs.items()]
+    return found[::-1]
+
+
+def _pattern(source: Source) -> tuple[Ints, Ints, Ints]:
+    """The free variables and the constraints, numbered in that order, and the entries among them."""
+    table, model = source.table, source.table.form.model
+    kept = np.append((table.lower < table.upper).any(axis=1), ~source.is_objective)
+    hessian, jacobian, diagonal = (
+        model.hessian_sparsity(),
+        model.jacobian_sparsity,
+        np.arange(model.n_columns),
+    )
+    rows = np.concatenate([diagonal, hessian.rows, model.n_columns + jacobian.rows])
+    columns = np.concatenate([diagonal, hessian.columns, jacobian.columns])
+    chosen = kept[rows] & kept[columns]
+    return np.flatnonzero(kept), rows[chosen], columns[chosen]

@@ -1,0 +1,115 @@
+"""Graphs that share another's nodes and links, and group them otherwise."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from numbers import Integral, Number
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+
+from ...compile.reading.contents import Contents, Holder
+from ...errors import ModelError
+from ..store.components import attach
+from ..store.editing import check_name
+from ..store.graph_data import Parts
+from ..store.origins import Derived
+from .partitioning import balanced_labels
+from .topology import Topology
+
+
+def part_name(label: Hashable) -> str:
+    return label if isinstance(label, str) else f"part{label}"
+
+
+def node_labels(topology: Topology, parts: Any, imbalance: float) -> list[Hashable]:
+    """One for each plain node, from any form that `ModelGraph.partition` takes."""
+    nodes = topology.nodes[: topology.n_plain]
+    if isinstance(parts, Number):
+        sizes = np.array(
+            [len(held.variables) + len(held.constraints) for held in map(Contents, nodes)], float
+        )
+        return list(balanced_labels(topology.incidence[:, : len(nodes)], sizes, parts, imbalance).tolist())  # type: ignore[arg-type]
+    if callable(parts):
+        return list(map(parts, nodes))
+    if not isinstance(parts, Iterable) or isinstance(parts, str):
+        raise ModelError(
+            f"A partition is a number of parts, labels, a function or lists of nodes, not {parts!r}"
+        )
+    listed = list(parts)
+    if isinstance(parts, Mapping):
+        pairs = list(parts.items())
+    elif all(label is None or isinstance(label, Integral | str) for label in listed):
+        if len(listed) != len(nodes):
+            raise ModelError(f"The graph has {len(nodes)} nodes, and {len(listed)} labels were given")
+        return listed
+    else:
+        pairs = [(members, label) for label, members in enumerate(listed)]
+    labels: dict[int, Hashable] = {}
+    for members, label in pairs:
+        for number in topology.numbers(members):
+            if labels.setdefault(number, label) != label:
+                raise ModelError(f"The node {topology.names[number]} is in two parts")
+    for number in (number for number in range(len(nodes)) if number not in labels):
+        raise ModelError(
+            f"The node {topology.names[number]} is in no part. A label of None leaves it at the top."
+        )
+    return [labels[number] for number in range(len(nodes))]
+
+
+def partitioned(source: Parts, topology: Topology, labels: list[Hashable]) -> Parts:
+    top = Parts(Derived(source))
+    top.inherited = source.overriding()
+    graphs: dict[Hashable, Parts] = {None: top}
+    for label in labels:
+        if not isinstance(label, Hashable):
+            raise ModelError(f"A label must be a number or a string, not {label!r}")
+        if label not in graphs:
+            check_name(top, part_name(label))
+            top.add_subgraph(part_name(label), graphs.setdefault(label, Parts(top.origin)))
+
+    def home(ends: Iterable[int]) -> Parts:
+        found = {labels[number] for number in ends if number < topology.n_plain}
+        return graphs[found.pop()] if len(found) == 1 else top
+
+    homes = [*map(graphs.__getitem__, labels), *map(home, topology.ends[len(topology.links) :])]
+    for number, parts in enumerate(homes):
+        check_name(parts, topology.names[number])
+        topology.place(number, parts)
+    for link, ends in zip(topology.links, topology.ends, strict=False):
+        home(ends).links[link] = None
+    return top
+
+
+def aggregated(source: Parts, depth: int) -> Parts:
+    if not isinstance(depth, Integral) or depth < 0:
+        raise ModelError(f"The depth must be a whole number, zero or more, not {depth!r}")
+    top = Parts(Derived(source))
+    top.inherited = source.overriding()
+    pending = [(source, top, depth)] if depth else []
+    if not depth:
+        _merge(source, top, "aggregate", "")
+    while pending:
+        old, new, levels = pending.pop()
+        for name, node in old.nodes.items():
+            new.add_node(name, node)
+        new.scenarios |= old.scenarios
+        new.links |= old.links
+        for name, child in old.subgraphs.items():
+            if levels == 1:
+                _merge(child, new, name, f"{name}.")
+            else:
+                new.add_subgraph(name, twin := Parts(top.origin))
+                pending.append((child, twin, levels - 1))
+    return top
+
+
+def _merge(old: Parts, new: Parts, name: str, prefix: str) -> None:
+    """Scenario sets stay as they are, since a node would need an object for each scenario."""
+    new.scenarios |= {prefix + key: item for key, item in old.all_scenarios().items()}
+    if nodes := old.all_nodes():
+        while new.has(name):
+            name += "_"
+        node = attach(new.root, name, Holder(concrete=True))
+        node.nodes = pyo.Reference(nodes, ctype=pyo.Block)
+        node.links = pyo.Reference(old.all_links(), ctype=pyo.Constraint)
+        new.add_node(name, node)

@@ -1,0 +1,205 @@
+"""Keeps a graph in step with the Pyomo model that it was split from."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import pyomo.environ as pyo
+from pyomo.common.numeric_types import native_types
+from pyomo.core.expr import DivisionExpression, NegationExpression, ProductExpression, SumExpression
+
+from ...compile.expressions.edit_detector import Watch, identical
+from ...compile.reading.contents import Contents
+from ...compile.reading.read import SCALING_SUFFIX
+from ...errors import ModelError
+from ..store.active_model import Scope
+from ..store.components import attach, variables_in, variables_of
+from ..store.graph_data import Parts
+from ..store.origins import Origin
+
+_AGAIN = "Call from_model again."
+
+
+class Homes:
+    """The nodes that an expression needs. It reads a fixed variable as a constant, wherever that lives."""
+
+    def __init__(self, nodes: list[Any]) -> None:
+        self.nodes = nodes
+        self._node_of = {id(variable): node for node in nodes for variable in node.variables.values()}
+        self._any_fixed = any(variable.fixed for node in nodes for variable in node.variables.values())
+        self._borrowed: dict[tuple[Any, int], Any] = {}
+
+    def of(self, expression: Any) -> set[Any]:
+        variables = list(variables_in(expression))
+        free = [variable for variable in variables if not variable.fixed]
+        for variable in (variable for variable in free if id(variable) not in self._node_of):
+            raise ModelError(f"The model uses the variable {variable.name}, which is not on it")
+        self._any_fixed |= len(free) < len(variables)
+        return {self._node_of.get(id(item), self.nodes[0]) for item in free or variables[:1]} or {
+            self.nodes[0]
+        }
+
+    def settle(self, expression: Any, found: set[Any]) -> Any:
+        """Put an expression on the one node that it needs."""
+        (node,) = found
+        for variable in variables_in(expression) if self._any_fixed else ():
+            if self._node_of.get(id(variable)) is not node:
+                self._borrowed[node, id(variable)] = variable
+        return node
+
+    def borrowed(self) -> list[list[Any]]:
+        """Pairs of a node and a fixed variable that it reads from elsewhere."""
+        return [[node, variable] for (node, _), variable in self._borrowed.items()]
+
+
+def additive_terms(
+    expression: Any, places: Callable[[Any], set[Any]], opened: list[Any]
+) -> Iterator[tuple[Any, set[Any]]]:
+    """Additive terms, each with its places, as few as can be. `opened` gains the named ones cut up."""
+    pending = [(expression, 1)]
+    while pending:
+        term, factor = pending.pop()
+        if len(found := places(term)) > 1:
+            if term.is_named_expression_type():
+                opened.append(term)
+                pending.append((term.expr, factor))
+                continue
+            if isinstance(term, SumExpression | NegationExpression):
+                sign = -1 if isinstance(term, NegationExpression) else 1
+                pending += [(argument, sign * factor) for argument in reversed(term.args)]
+                continue
+            if isinstance(term, ProductExpression | DivisionExpression):
+                left, right = term.args
+                if _is_constant(right):
+                    pending.append(
+                        (left, factor / right if isinstance(term, DivisionExpression) else factor * right)
+                    )
+                    continue
+                if _is_constant(left) and isinstance(term, ProductExpression):
+                    pending.append((right, factor * left))
+                    continue
+        yield factor * term, found
+
+
+def _is_constant(term: Any) -> bool:
+    return term.__class__ in native_types or not term.is_potentially_variable()
+
+
+@dataclass(eq=False)
+class SplitModel(Origin):
+    model: Any
+    #: A block of the graph, for the objective's terms that span nodes.
+    costs: Any
+    nodes: list[Any]
+    #: The model's, when it was split.
+    variables: list[Any]
+    constraints: list[Any]
+    borrowed: list[list[Any]]
+    #: The model's objectives when their terms were last dealt out, and the named expressions cut up.
+    objectives: list[Any] = field(default_factory=list)
+    opened: list[Any] = field(default_factory=list)
+    #: The objectives that those terms went to, and what they borrow.
+    dealt: list[Any] = field(default_factory=list)
+    borrowed_for_costs: list[list[Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._watch_objectives()
+
+    def _watch_objectives(self) -> None:
+        self._model_watch, self._own_watch = (
+            Watch(self.objectives + self.opened, self.objectives),
+            Watch(self.dealt, self.dealt),
+        )
+
+    def models(self) -> Iterator[Any]:
+        yield self.model
+
+    def earlier(self) -> list[Origin]:
+        return []
+
+    def update(self) -> None:
+        self._now = now = Contents(self.model)
+        if not identical(now.variables, self.variables):
+            raise ModelError(f"The model has gained or lost variables since it was split. {_AGAIN}")
+        for _, variable in (pair for pair in self.borrowed + self.borrowed_for_costs if not pair[1].fixed):
+            raise ModelError(f"{variable.name} was fixed when the model was split. {_AGAIN}")
+        if not (identical(now.objectives, self.objectives) and self._model_watch.holds()):
+            if not (
+                self._own_watch.holds()
+                and all(item.active and item.parent_block() is not None for item in self.dealt)
+            ):
+                raise ModelError(f"Both the model's objective and a node's have been edited. {_AGAIN}")
+            self._deal(now.objectives)
+        # The graph's objectives take the scaling factor of the model's.
+        (root := self.costs.parent_block()).del_component(SCALING_SUFFIX)
+        scaling = (suffix for suffix in now.suffixes if suffix.local_name == SCALING_SUFFIX)
+        if factors := [suffix[item] for suffix in scaling for item in now.objectives if item in suffix]:
+            attach(root, SCALING_SUFFIX, pyo.Suffix()).update((item, min(factors)) for item in self.dealt)
+
+    def _deal(self, objectives: list[Any]) -> None:
+        if len(senses := {item.sense for item in objectives}) > 1:
+            raise ModelError("The model has active objectives of both senses")
+        homes, opened = Homes(self.nodes), list[Any]()
+        terms: dict[frozenset[Any], list[Any]] = defaultdict(list)
+        for term, found in (
+            item for each in objectives for item in additive_terms(each.expr, homes.of, opened)
+        ):
+            terms[frozenset(found)].append(term)
+            if len(found) == 1:
+                homes.settle(term, found)
+        for item in (item for item in self.dealt if item.parent_block() is not self.costs):
+            item.parent_block().del_component(item)
+        self.costs.del_component("spanning")
+        self.costs.spanning, self.dealt = pyo.ObjectiveList(), []
+        for (node, *others), listed in terms.items():
+            (sense,), total = senses, pyo.quicksum(listed)
+            if others:
+                self.dealt.append(self.costs.spanning.add(total, sense))
+            else:
+                self.dealt.append(attach(node, "objective", pyo.Objective(expr=total, sense=sense)))
+        self.objectives, self.opened, self.borrowed_for_costs = objectives, opened, homes.borrowed()
+        self._watch_objectives()
+
+    def spanning_objectives(self, parts: Parts) -> list[Any]:
+        if any(id(self.nodes[0]) in graph.owners for graph in parts.overriding()):
+            return []
+        return [
+            item
+            for item in self.dealt
+            if item.active and item.parent_block() is self.costs and _is_within(item, parts)
+        ]
+
+    def amend(self, scope: Scope) -> None:
+        now, owners = self._now, scope.parts.owners
+        scope.parameters += now.parameters
+        scope.suffixes += now.suffixes
+        scope.others += now.others
+        scope.objectives += (extra := self.spanning_objectives(scope.parts))
+        if not identical(now.constraints, self.constraints):
+            before, active = set(map(id, self.constraints)), set(map(id, now.constraints))
+            scope.leave_out(row for row in self.constraints if id(row) not in active)
+            whole = all(id(node) in owners for node in self.nodes)
+            added = [
+                row
+                for row in now.constraints
+                if id(row) not in before and (whole or _is_within(row, scope.parts))
+            ]
+            scope.links += added
+            extra = extra + added
+        needed = [
+            variable for node, variable in self.borrowed + self.borrowed_for_costs if id(node) in owners
+        ]
+        needed += [variable for row in extra for variable in variables_of(row) if variable.fixed]
+        if absent := {id(item): item for item in needed if scope.parts.place_of(item) is None}:
+            scope.contents[0].variables += absent.values()
+
+    def copied(self, twin: Callable[[Any], Any]) -> Origin:
+        def twins(item: Any) -> Any:
+            return list(map(twins, item)) if isinstance(item, list) else twin(item)
+
+        return SplitModel(*(twins(getattr(self, each.name)) for each in fields(self)))
+
+
+def _is_within(row: Any, parts: Parts) -> bool:
+    return all(variable.fixed or parts.place_of(variable) for variable in variables_of(row))

@@ -1,0 +1,1 @@
+"""Solutions, their tables and their derivatives."""

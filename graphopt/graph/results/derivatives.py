@@ -1,0 +1,223 @@
+"""Sensitivities, in terms of a graph's components."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ...compile.blocks.dependence import Wiring
+from ...compile.blocks.link_duals import Multipliers
+from ...compile.blocks.sensitivity import Factorisation, Motion, Sensitivity
+from ...compile.reading.model_arrays import Form
+from ...compile.reading.read import Source
+from ...errors import ModelError
+from ...solvers.arrays import Floats, Ints
+from ..store.components import members, reusable, shape_of
+from ..store.scenarios import ScenarioComponent
+from .outcome import Catalogue, Sheet, find, link_places, lookup
+
+#: Components, each with an array of its shape or one that broadcasts to that.
+Weighted = Sequence[tuple[Any, ArrayLike]] | Mapping[Any, ArrayLike]
+
+
+def pairs_of(weighted: Weighted) -> list[tuple[Any, ArrayLike]]:
+    pairs = list(weighted.items() if isinstance(weighted, Mapping) else weighted)
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise ModelError(
+            "Give a list of (component, array) pairs. A scalar component cannot be a dictionary's key."
+        )
+    return [(reusable(item), array) for item, array in pairs]
+
+
+def key_of(inputs: Sequence[Any]) -> list[Any]:
+    """Equal for the same inputs, while they live."""
+    return [
+        (id(item.scenarios), item.name)
+        if isinstance(item, ScenarioComponent)
+        else list(map(id, members(item)))
+        for item in inputs
+    ]
+
+
+class _Located(NamedTuple):
+    """The inputs of one source."""
+
+    size: int
+    #: For each input, the places of its scalars among those.
+    rows: list[Ints]
+    wiring: Wiring
+
+
+# No one edits a template, so what was found in it holds for every solve.
+_in_templates: WeakKeyDictionary[Form, tuple[list[Any], _Located]] = WeakKeyDictionary()
+
+
+def _located(source: Source, sheet: Sheet | None, inputs: Sequence[Any]) -> _Located:
+    key = [
+        item.name if sheet and item.scenarios is sheet.owner else None
+        for item in inputs
+        if isinstance(item, ScenarioComponent)
+    ]
+    lasting = sheet is not None and len(key) == len(inputs)
+    if lasting and (known := _in_templates.get(source.table.form)) and known[0] == key:
+        return known[1]
+    listed = [
+        _parts(item, sheet) if isinstance(item, ScenarioComponent) else members(item) for item in inputs
+    ]
+    unique = list({id(part): part for parts in listed for part in parts}.values())
+    index = {id(part): place for place, part in enumerate(unique)}
+    found = _Located(len(unique), [lookup(index, parts, "input") for parts in listed], Wiring(source, unique))
+    if lasting:
+        _in_templates[source.table.form] = key, found
+    return found
+
+
+class Differentiator:
+    """One solution's derivatives by some mutable parameters, fixed variables and scenarios' data."""
+
+    def __init__(self, catalogue: Catalogue, factorisation: Factorisation, inputs: Sequence[Any]) -> None:
+        self._catalogue, self._inputs, self._factorisation = catalogue, inputs, factorisation
+        of_nodes = [
+            part for item in inputs if not isinstance(item, ScenarioComponent) for part in members(item)
+        ]
+        for part in of_nodes:
+            if id(part) not in catalogue.constants and id(part) not in catalogue.index:
+                raise ModelError(
+                    f"{getattr(part, 'name', part)} is not a mutable Param or a fixed Var of this solve"
+                )
+        for item in (item for item in inputs if isinstance(item, ScenarioComponent)):
+            self._check_set(item)
+            if not item.scenarios.has_data(item.name):
+                raise ModelError(f"{item.name} is not among the data of a template of {item.scenarios.name}")
+        sources, sheets = factorisation.compiled.sources, [*catalogue.sheets, None]
+        with catalogue.comm.together():
+            self._located = [
+                _located(source, sheet, inputs) for source, sheet in zip(sources, sheets, strict=True)
+            ]
+            dependences = [
+                each.wiring.at(source, catalogue.constants)
+                for each, source in zip(self._located, sources, strict=True)
+            ]
+        self._sensitivity = Sensitivity(factorisation, dependences)
+
+    def _check_set(self, item: ScenarioComponent) -> None:
+        if item.scenarios not in self._catalogue.sets.values():
+            raise ModelError(f"The scenarios {item.scenarios.name} were not part of this solve")
+
+    def _rows(self, item: Any, array: ArrayLike, sheet: Sheet | None) -> Floats:
+        """An array for a component, by scalar and by that sheet's lane."""
+        of_set = isinstance(item, ScenarioComponent)
+        shape = (
+            shape_of(item)
+            if sheet is None or not of_set
+            else (len(sheet.owner), *shape_of(sheet.owner.component(sheet.model, item.name)))
+        )
+        try:
+            full = np.broadcast_to(np.asarray(array, float), shape)
+        except ValueError:
+            raise ModelError(
+                f"The array for {getattr(item, 'name', item)} has the shape {np.shape(array)}, "
+                f"and needs {shape}"
+            ) from None
+        return (
+            full[sheet.scenarios].reshape(len(sheet.scenarios), -1).T
+            if of_set and sheet
+            else full.reshape(-1, 1)
+        )
+
+    def _places(self) -> Iterator[tuple[int, Sheet | None, int, Ints]]:
+        """For each source and each input that it has: the rows of its scalars."""
+        for index, sheet in enumerate((*self._catalogue.sheets, None)):
+            for number, rows in enumerate(self._located[index].rows):
+                if len(rows):
+                    yield index, sheet, number, rows
+
+    def forward(self, directions: Sequence[ArrayLike]) -> Motion:
+        changes: list[Floats] = [
+            np.zeros((each.size, values.shape[1]))
+            for each, values in zip(self._located, self._factorisation.values, strict=True)
+        ]
+        with self._catalogue.comm.together():
+            for index, sheet, number, rows in self._places():
+                np.add.at(changes[index], rows, self._rows(self._inputs[number], directions[number], sheet))
+        return self._sensitivity.forward(changes)
+
+    def reverse(self, values: Weighted, duals: Weighted, objective: float) -> list[Floats]:
+        catalogue, factorisation = self._catalogue, self._factorisation
+        weights = Motion(
+            [np.zeros(matrix.shape) for matrix in factorisation.values],
+            Multipliers(
+                [np.zeros(matrix.shape) for matrix in factorisation.multipliers],
+                [np.zeros((len(sheet.linked), len(sheet.scenarios))) for sheet in catalogue.sheets],
+            ),
+            catalogue.sign * objective,
+        )
+        with catalogue.comm.together():
+            for item, array in pairs_of(values):
+                self._add(
+                    item,
+                    array,
+                    1.0,
+                    weights.values,
+                    catalogue.index,
+                    lambda sheet, parts: find(sheet.variables, parts, "variable"),
+                )
+            for item, array in pairs_of(duals):
+                if getattr(item, "is_link", False):
+                    self._add(item, array, -catalogue.sign, weights.multipliers.links, {}, link_places)
+                else:
+                    self._add(
+                        item,
+                        array,
+                        -catalogue.sign,
+                        weights.multipliers.rows,
+                        catalogue.row_index,
+                        lambda sheet, parts: find(sheet.rows, parts, "constraint"),
+                    )
+        by_source = self._sensitivity.reverse(weights)
+        # Every rank has the nodes' part, and adds that of its own scenarios.
+        found: list[Floats] = [
+            np.zeros(
+                (len(item.scenarios), *item.scenarios.shape_of(item.name))
+                if isinstance(item, ScenarioComponent)
+                else shape_of(item)
+            )
+            for item in self._inputs
+        ]
+        for index, sheet, number, rows in self._places():
+            gradient, part = found[number], by_source[index][rows]
+            if sheet and isinstance(self._inputs[number], ScenarioComponent):
+                gradient[sheet.scenarios] = part.T.reshape(-1, *gradient.shape[1:])
+            elif sheet or catalogue.comm.rank == 0:
+                gradient += part.sum(axis=1).reshape(gradient.shape)
+        return [catalogue.comm.add_up(gradient) for gradient in found]
+
+    def _add(
+        self,
+        item: Any,
+        array: ArrayLike,
+        factor: float,
+        matrices: list[Floats],
+        index: dict[int, int],
+        places: Callable[[Sheet, list[Any]], Ints],
+    ) -> None:
+        if not isinstance(item, ScenarioComponent):
+            kind = "variable" if index is self._catalogue.index else "constraint or link"
+            np.add.at(
+                matrices[-1], lookup(index, members(item), kind), factor * self._rows(item, array, None)
+            )
+            return
+        self._check_set(item)
+        for matrix, sheet in zip(matrices, self._catalogue.sheets, strict=False):
+            if parts := _parts(item, sheet):
+                np.add.at(matrix, places(sheet, parts), factor * self._rows(item, array, sheet))
+
+
+def _parts(item: ScenarioComponent, sheet: Sheet | None) -> list[Any]:
+    return (
+        members(sheet.owner.component(sheet.model, item.name))
+        if sheet and sheet.owner is item.scenarios
+        else []
+    )

@@ -1,0 +1,125 @@
+"""Looks up a solve's arrays by component."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from ...compile.blocks.link_duals import Multipliers
+from ...errors import ModelError
+from ...solvers.arrays import Floats, Ints, positions
+from ...solvers.comm import Communicator
+from ..store.components import members, reusable, shape_of
+from ..store.scenarios import ScenarioComponent, Scenarios
+from .outcome import Catalogue, Sheet, find, link_places, lookup, shaped
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Chosen = int | Sequence[int] | Ints | slice | Literal["local"] | None
+
+
+class Results:
+    """Values and duals, or their derivatives."""
+
+    def __init__(
+        self, catalogue: Catalogue, values: list[Floats], multipliers: Callable[[], Multipliers] | None
+    ) -> None:
+        self._catalogue, self._values, self._read_multipliers = catalogue, values, multipliers
+
+    @property
+    def has_duals(self) -> bool:
+        return self._read_multipliers is not None
+
+    def value(self, item: Any, scenarios: Chosen = None) -> Any:
+        """A float for a variable or an expression, and an array for an indexed one or a sequence.
+
+        For a component of a set of scenarios the array has a leading scenario axis, and under MPI the call is
+        collective. `scenarios` keeps it to one number (with no such axis) or to several, and only those are
+        sent. With "local" it gives the `local_scenarios`, and is not collective.
+        """
+        if not _of_scenarios(item, scenarios):
+            return self._catalogue.evaluate(item, self._values[-1][:, 0])
+        return self._over_scenarios(
+            item,
+            scenarios,
+            lambda index, sheet, parts: self._values[index][find(sheet.variables, parts, "variable")],
+        )
+
+    def dual(self, item: Any, scenarios: Chosen = None) -> Any:
+        """d(objective)/dε when the bound of a constraint or link is raised by ε. Shaped as `value` is."""
+        multipliers, sign = self._multipliers, self._catalogue.sign
+        if not _of_scenarios(item, scenarios):
+            rows = lookup(self._catalogue.row_index, members(item := reusable(item)), "constraint or link")
+            return shaped(0.0 - sign * multipliers.rows[-1][rows, 0], item)
+
+        def duals(index: int, sheet: Sheet, parts: list[Any]) -> Floats:
+            if not item.is_link:
+                return 0.0 - sign * multipliers.rows[index][find(sheet.rows, parts, "constraint")]
+            return 0.0 - sign * multipliers.links[index][link_places(sheet, parts)]
+
+        return self._over_scenarios(item, scenarios, duals)
+
+    def values_table(self, *items: Any) -> "pd.DataFrame":
+        """A row for each member of some variables, nodes or scenario sets, or of all. Collective."""
+        from .dataframes import values_frame
+
+        return values_frame(self._catalogue, self._values, items)
+
+    def duals_table(self, *items: Any) -> "pd.DataFrame":
+        """As `values_table`, for constraints and links."""
+        from .dataframes import duals_frame
+
+        return duals_frame(self._catalogue, self._multipliers, items)
+
+    def local_scenarios(self, scenarios: Scenarios) -> Ints:
+        """The numbers of the scenarios that this rank holds, in order."""
+        if scenarios not in self._catalogue.sets.values():
+            raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
+        held = [sheet.scenarios for sheet in self._catalogue.sheets if sheet.owner is scenarios]
+        return np.sort(np.concatenate([np.empty(0, int), *held]))
+
+    @cached_property
+    def _multipliers(self) -> Multipliers:
+        if self._read_multipliers is None:
+            raise ModelError(
+                "The solver gave no duals. None does with integer variables: fix them, and solve again."
+            )
+        with np.errstate(all="ignore"):
+            return self._read_multipliers()
+
+    def _over_scenarios(
+        self, item: ScenarioComponent, chosen: Chosen, read: Callable[[int, Sheet, list[Any]], Floats]
+    ) -> Any:
+        """One array, or a list of arrays where the scenarios' shapes differ."""
+        scenarios, local = item.scenarios, isinstance(chosen, str) and chosen == "local"
+        comm = Communicator() if local else self._catalogue.comm
+        with comm.together():
+            held = self.local_scenarios(scenarios)
+            wanted = held if local else scenarios.numbers(chosen)
+        # Ranks may ask for different scenarios.
+        needed = held if comm.any(chosen is None) else np.concatenate(comm.gather(wanted), axis=None)
+        found = []
+        with comm.together():
+            for index, sheet in enumerate(self._catalogue.sheets):
+                if sheet.owner is scenarios and (lanes := np.isin(sheet.scenarios, needed)).any():
+                    component = scenarios.component(sheet.model, item.name)
+                    matrix, numbers = read(index, sheet, members(component)).T[lanes], sheet.scenarios[lanes]
+                    found.append((numbers, matrix.reshape(len(numbers), *shape_of(component))))
+        found = [part for parts in comm.gather(found) for part in parts]
+        if not wanted.size:
+            return np.empty((0, *scenarios.shape_of(item.name)))
+        places = positions(np.concatenate([numbers for numbers, _ in found]), len(scenarios))[wanted]
+        if len({matrix.shape[1:] for _, matrix in found}) == 1:
+            return np.concatenate([matrix for _, matrix in found])[places]
+        rows = [row for _, matrix in found for row in matrix]
+        return [rows[place] for place in places] if places.ndim else rows[int(places)]
+
+
+def _of_scenarios(item: Any, chosen: Chosen) -> bool:
+    if chosen is not None and not isinstance(item, ScenarioComponent):
+        raise ModelError(
+            f'`scenarios` goes with a component of a set, such as scenarios["x"], not with {item}'
+        )
+    return isinstance(item, ScenarioComponent)

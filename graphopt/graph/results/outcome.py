@@ -1,0 +1,144 @@
+"""What every way of solving a graph gives, and the components that its arrays stand for."""
+
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyomo.environ as pyo
+from pyomo.core.expr import replace_expressions
+
+from ...compile.blocks.compiled import CompiledGraph
+from ...compile.blocks.link_duals import Multipliers
+from ...errors import ModelError
+from ...solvers import Iteration, Status
+from ...solvers.arrays import Floats, Ints
+from ...solvers.comm import Communicator
+from ..store.active_model import Scope
+from ..store.components import members, reusable, shape_of, variables_in
+from ..store.scenarios import Scenarios
+
+
+@dataclass(eq=False)
+class Outcome:
+    """Its figures are those of the objective that was minimised."""
+
+    status: Status
+    objective: float
+    violation: float
+    #: A matrix for each sheet, and then a column for the nodes.
+    values: list[Floats]
+    #: None where there are no duals, as with integer variables.
+    multipliers: Callable[[], Multipliers] | None
+    iterations: int = 0
+    #: What the solver says of a failure.
+    detail: str = ""
+    #: No feasible point has a lower objective.
+    bound: float | None = None
+    #: Gives the compiled graph, and what the solver would reuse on it. None for Pyomo's solvers.
+    compiled: Callable[[], tuple[CompiledGraph, object]] | None = None
+    log: list[Iteration] = field(default_factory=list)
+    timings: dict[str, float] = field(default_factory=dict)
+
+
+class Sheet(NamedTuple):
+    """Some scenarios of one structure, with a column each."""
+
+    owner: Scenarios
+    scenarios: Ints
+    #: The first of them, whose components stand for all.
+    model: Any
+    variables: Sequence[Any]
+    rows: Sequence[Any]
+    linked: Ints
+
+
+class Catalogue:
+    """The components of one solve, in the order of its arrays, and the values that its parameters had."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        comm: Communicator,
+        maximise: bool,
+        sheets: list[Sheet],
+        variables: Sequence[Any],
+        rows: Sequence[Any],
+        index: dict[int, int] | None = None,
+        parameters: Sequence[Any] = (),
+    ) -> None:
+        self.comm, self.sheets, self.variables, self.rows = comm, sheets, variables, rows
+        self.sign = -1.0 if maximise else 1.0
+        self.sets, self.nodes, self.node_names = scope.sets, scope.nodes, scope.names
+        #: Each node's number of variables and of rows.
+        self.counts = [
+            (len(node.variables), len(node.constraints) + len(node.objectives)) for node in scope.contents
+        ]
+        if index is not None:
+            self.index = index
+        self._parameters = [
+            *parameters,
+            *(item for each in scope.parameters for item in each.sparse_values()),
+        ]
+        self._parameter_values = [item(exception=False) for item in self._parameters]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what goes by `id`. Components refer weakly to their blocks, which the nodes bring along."""
+        kept = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("index", "row_index", "constants")
+        }
+        return kept | {"comm": Communicator()}
+
+    @cached_property
+    def index(self) -> dict[int, int]:
+        """Of the variables."""
+        return {id(item): place for place, item in enumerate(self.variables)}
+
+    @cached_property
+    def row_index(self) -> dict[int, int]:
+        """Of the constraints and the links."""
+        return {id(row): place for place, row in enumerate(self.rows) if not hasattr(row, "sense")}
+
+    @cached_property
+    def constants(self) -> dict[int, Any]:
+        pairs = zip(map(id, self._parameters), self._parameter_values, strict=True)
+        return {key: value for key, value in pairs if value is not None}
+
+    def evaluate(self, item: Any, values: Floats) -> Any:
+        """A component or an expression, or many, at these values of the nodes' variables."""
+        parts, index = members(item := reusable(item)), self.index
+        if all(id(part) in index for part in parts):
+            return shaped(values[lookup(index, parts, "variable")], item)
+        expressions = [
+            part.body if getattr(part, "ctype", None) is pyo.Constraint else getattr(part, "expr", part)
+            for part in parts
+        ]
+        variables = [variable for expression in expressions for variable in variables_in(expression)]
+        found = values[lookup(index, variables, "variable")].tolist()
+        numbers = ChainMap(dict(zip(map(id, variables), found, strict=True)), self.constants)
+        return shaped(np.array([pyo.value(replace_expressions(each, numbers)) for each in expressions]), item)
+
+
+def lookup(index: dict[int, int], items: list[Any], kind: str) -> Ints:
+    try:
+        return np.array([index[id(item)] for item in items], int)
+    except KeyError:
+        missing = next(item for item in items if id(item) not in index)
+        raise ModelError(f"{missing} is not an active {kind} of this solve") from None
+
+
+def find(among: Sequence[Any], items: list[Any], kind: str) -> Ints:
+    return lookup({id(item): index for index, item in enumerate(among)}, items, kind)
+
+
+def link_places(sheet: Sheet, variables: list[Any]) -> Ints:
+    return find([sheet.variables[place] for place in sheet.linked.tolist()], variables, "linked variable")
+
+
+def shaped(values: Floats, item: Any) -> Any:
+    shape = shape_of(item)
+    return values.reshape(shape) if shape else float(values[0])

@@ -1,0 +1,178 @@
+"""The results of a solve."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, Literal
+
+import numpy as np
+
+from ...compile.blocks.link_duals import Multipliers, lagrangian_gradient
+from ...compile.blocks.sensitivity import Factorisation, Motion
+from ...errors import ModelError
+from ...solvers import Iteration, Status
+from ...solvers.arrays import Floats
+from ...solvers.interface import SOLVED
+from ..store.components import members, reusable
+from ..store.scenarios import ScenarioComponent
+from .derivatives import Differentiator, Weighted, key_of, pairs_of
+from .lookup import Chosen, Results
+from .outcome import Catalogue, Outcome, lookup
+
+Compilation = Literal["full", "layout", "none"]
+
+
+class Progress:
+    """One iterate, as the callback of `ModelGraph.solve` sees it."""
+
+    def __init__(self, catalogue: Catalogue, iteration: Iteration, values: Callable[[], Floats]) -> None:
+        self._catalogue, self._read = catalogue, values
+        if catalogue.comm.size > 1:
+            # This takes all the ranks, and a callback may ask for a value on one of them.
+            _ = self._values
+        self.iteration = iteration.number
+        #: "reduced", "interior", "restoration", "ipopt", "benders" or "schwarz".
+        self.phase = iteration.phase
+        self.objective = iteration.objective
+        #: The largest excess over a constraint or a bound.
+        self.violation = iteration.violation
+        self.bound = iteration.bound
+        self.seconds = iteration.seconds
+
+    def value(self, item: Any) -> Any:
+        """As `Solution.value`, for the variables of nodes."""
+        return self._catalogue.evaluate(item, self._values)
+
+    @cached_property
+    def _values(self) -> Floats:
+        return self._read()
+
+
+class Solution(Results):
+    """The last iterate of a solve. Later edits and solves do not change it."""
+
+    def __init__(
+        self, catalogue: Catalogue, outcome: Outcome, message: str, compilation: Compilation
+    ) -> None:
+        super().__init__(catalogue, outcome.values, outcome.multipliers)
+        self._compiled = outcome.compiled
+        self._last_differentiator: tuple[list[Any], Differentiator] | None = None
+        log, comm = outcome.log, catalogue.comm
+        #: A string such as "optimal" or "infeasible".
+        self.status: Status = outcome.status
+        self.objective: float = catalogue.sign * outcome.objective + 0.0
+        #: No feasible point has a better objective. None unless the solver proves such a bound.
+        self.bound: float | None = None if outcome.bound is None else catalogue.sign * outcome.bound
+        #: The largest excess over a constraint.
+        self.violation: float = outcome.violation
+        self.iterations: int = outcome.iterations
+        #: Why the solve failed, if it did.
+        self.message: str = message
+        self.log: list[Iteration] = log
+        #: "full" if expressions were read, "layout" if only the blocks were laid out anew, or "none".
+        self.compilation = compilation
+        #: This rank's seconds, by task.
+        self.timings: dict[str, float] = outcome.timings
+        #: This rank's collective calls, and the bytes that it gave to them.
+        self.messages, self.message_bytes = comm.n_calls, comm.n_bytes
+        #: How `SchurSolver` solved its last Newton system.
+        self.method: str | None = next((entry.method for entry in reversed(log) if entry.method), None)
+        self.krylov_iterations: int = sum(entry.krylov_iterations for entry in log)
+        shares = [entry.compression for entry in log if entry.compression is not None]
+        #: The mean share of the blocks that the clustering preconditioner left out, if it was used.
+        self.compression: float | None = float(np.mean(shares)) if shares else None
+        if comm.size > 1 and self.has_duals:
+            # This takes all the ranks, and a script may ask for a link's dual on one of them.
+            _ = self._multipliers
+
+    def __repr__(self) -> str:
+        return (
+            f"Solution(status='{self.status}', objective={self.objective:.10g}, iterations={self.iterations})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Values and duals, without what derivatives need."""
+        duals = partial(Multipliers, *self._multipliers) if self.has_duals else None
+        state = vars(self) | {"_read_multipliers": duals, "_compiled": None, "_last_differentiator": None}
+        return {
+            name: value for name, value in state.items() if name not in ("_factorisation", "_reduced_costs")
+        }
+
+    def reduced_cost(self, item: Any, scenarios: Chosen = None) -> Any:
+        """d(objective)/dε when a variable's active bound or fixed value is raised by ε."""
+        return self._reduced_costs.value(item, scenarios)
+
+    @cached_property
+    def _reduced_costs(self) -> Results:
+        compiled, (_, of_links) = self._factorisation.compiled, self._multipliers
+        weights = (
+            np.where(source.is_objective[:, None], 1.0, rows)
+            for source, rows in zip(compiled.sources, self._multipliers.rows, strict=True)
+        )
+        with np.errstate(all="ignore"):
+            forces = list(
+                map(lagrangian_gradient, (source.table for source in compiled.sources), self._values, weights)
+            )
+        for matrix, group, links in zip(forces, compiled.groups, of_links, strict=False):
+            matrix[group.linked] += links
+        forces[-1][:, 0] -= compiled.at_nodes(of_links)
+        return _ByVariable(self._catalogue, [self._catalogue.sign * matrix for matrix in forces], None)
+
+    def derivative(self, *changes: Any) -> "Derivative":
+        """How the solution moves as some inputs do: mutable parameters, fixed variables or scenarios' data.
+
+        A change is an input, whose members all rise by 1, or a pair of an input and its direction.
+        """
+        pairs = pairs_of([each if isinstance(each, tuple) else (each, 1.0) for each in changes])
+        motion = self._differentiator([item for item, _ in pairs]).forward(
+            [direction for _, direction in pairs]
+        )
+        return Derivative(self._catalogue, motion)
+
+    def gradient(
+        self, inputs: Any, *, values: Weighted = (), duals: Weighted = (), objective: float | None = None
+    ) -> Any:
+        """The gradient of a weighted sum of results by an input, or by each of a list, from one solve.
+
+        Args:
+            values: Pairs of a variable and its weights, which are shaped as `value` gives it.
+            duals: The same for constraints and links.
+            objective: The weight on the objective: 1 if there are no other weights, and otherwise 0.
+        """
+        listed = inputs if isinstance(inputs, list) else [inputs]
+        weight = float(not (values or duals)) if objective is None else objective
+        found = self._differentiator(list(map(reusable, listed))).reverse(values, duals, weight)
+        shaped = [gradient if gradient.ndim else float(gradient) for gradient in found]
+        return shaped if isinstance(inputs, list) else shaped[0]
+
+    def _differentiator(self, inputs: list[Any]) -> Differentiator:
+        keys = key_of(inputs)
+        if self._last_differentiator is None or self._last_differentiator[0] != keys:
+            self._last_differentiator = keys, Differentiator(self._catalogue, self._factorisation, inputs)
+        return self._last_differentiator[1]
+
+    @cached_property
+    def _factorisation(self) -> Factorisation:
+        if self.status not in SOLVED:
+            raise ModelError(f"Only an optimum has derivatives, and this solve ended as {self.status}")
+        if self._compiled is None:
+            raise ModelError(
+                "Derivatives and reduced costs need one of graphopt's own solvers, and are not pickled"
+            )
+        compiled, analysis = self._compiled()
+        return Factorisation(compiled, self._values, self._multipliers.rows, analysis)
+
+
+class _ByVariable(Results):
+    def value(self, item: Any, scenarios: Chosen = None) -> Any:
+        """For variables alone."""
+        if not isinstance(item, ScenarioComponent):
+            lookup(self._catalogue.index, members(item := reusable(item)), "variable")
+        return super().value(item, scenarios)
+
+
+class Derivative(_ByVariable):
+    """What `Solution.derivative` returns. Its `objective`, `value` and `dual` are rates of change."""
+
+    def __init__(self, catalogue: Catalogue, motion: Motion) -> None:
+        super().__init__(catalogue, motion.values, lambda: motion.multipliers)
+        self.objective: float = catalogue.sign * motion.objective + 0.0

@@ -1,0 +1,1 @@
+"""Reads a graph, runs a solver on it, and keeps what the next solve can reuse."""

@@ -1,0 +1,194 @@
+"""Runs each kind of graphopt's solvers on a graph that has been read."""
+
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+from ...compile.blocks.compiled import CompiledGraph
+from ...compile.blocks.link_duals import Multipliers, with_links
+from ...compile.decompose.benders_stages import stages_of
+from ...compile.decompose.linear_program import LinearGraph
+from ...compile.decompose.schwarz_subdomains import Subdomains
+from ...errors import ModelError
+from ...solvers import BendersSolver, HighsSolver, Iteration, SchwarzSolver, Solver, Status
+from ...solvers.arrays import Floats, Ints
+from ...solvers.comm import Communicator
+from ...solvers.interface import SOLVED, BaseSolver
+from ...solvers.monitor import Monitor
+from ..regroup.partitioning import balanced_labels
+from ..results.outcome import Outcome
+from ..results.solution import Progress
+from .log import print_iteration
+from .session import Reading, Restart, Session
+
+_SUBDOMAINS = 4
+
+
+class Run:
+    """One solve."""
+
+    def __init__(
+        self,
+        session: Session,
+        reading: Reading,
+        callback: Callable[[Progress], bool | None] | None,
+        verbose: bool,
+        warm_start: bool,
+    ) -> None:
+        self._session, self._reading, self._comm = session, reading, reading.comm
+        self._callback, self._verbose, self._warm_start = callback, verbose, warm_start
+        self._log: list[Iteration] = []
+        #: Why the model is infeasible, if that was plain without a solve.
+        self.conflict: str | None = None
+        self.is_relaid = False
+        #: Whether Ctrl-C was pressed, even if too late to stop the solver.
+        self.interrupted = False
+        #: The end of the compilation.
+        self.started = time.perf_counter()
+
+    def __call__(self, solver: BaseSolver) -> Outcome:
+        if isinstance(solver, Solver):
+            outcome = self._nonlinear(solver)
+        elif isinstance(solver, SchwarzSolver):
+            outcome = self._schwarz(solver)
+        else:
+            assert isinstance(solver, HighsSolver | BendersSolver)
+            outcome = self._linear(solver)
+        nodes, groups, comm = self._reading.nodes, self._reading.groups, self._comm
+        outcome.compiled = outcome.compiled or (lambda: (CompiledGraph(nodes, groups, comm), None))
+        outcome.log = self._log
+        outcome.timings = outcome.timings or {"solving": time.perf_counter() - self.started}
+        return outcome
+
+    def _monitor(
+        self, solver: BaseSolver, node_values: Callable[[Floats], Floats], scale: float = 1.0
+    ) -> Monitor:
+        catalogue, callback, factor = (
+            self._reading.catalogue,
+            self._callback,
+            self._reading.catalogue.sign / scale,
+        )
+        # A script may give a callback to one rank alone.
+        watched = self._comm.any(callback is not None)
+
+        def relay(iteration: Iteration, x: Floats) -> bool | None:
+            bound = None if iteration.bound is None else factor * iteration.bound
+            self._log.append(iteration._replace(objective=factor * iteration.objective, bound=bound))
+            progress = Progress(catalogue, self._log[-1], partial(node_values, x)) if watched else None
+            if self._verbose:
+                print_iteration(self._log[-1], len(self._log) - 1)
+            return callback(progress) if callback and progress else None
+
+        self.started = time.perf_counter()
+        return Monitor(self._comm, solver.max_iter, solver.time_limit, relay, may_fail=watched)
+
+    @contextmanager
+    def _running(self, monitor: Monitor) -> Iterator[None]:
+        with self._comm.ending_all(), monitor.running():
+            yield
+        self.interrupted = self._comm.any(monitor.interrupted)
+
+    def _nonlinear(self, solver: Solver) -> Outcome:
+        session, reading, comm = self._session, self._reading, self._comm
+        compiled = session.compiled = CompiledGraph(reading.nodes, reading.groups, comm, session.compiled)
+        self.conflict, self.is_relaid, nlp = compiled.conflict, compiled.is_relaid, compiled.nlp
+        if not comm.any(not self._warm_start or session.restart is None):
+            assert session.restart is not None
+            nlp.multipliers = session.restart.multipliers(compiled, reading.catalogue.sign)
+        nlp.analysis, session.analysis = session.analysis, None
+        monitor = self._monitor(solver, compiled.node_values, compiled.objective_scale)
+        with self._running(monitor):
+            result = compiled.solve(solver, monitor)
+            values, multipliers = compiled.values(result.x), compiled.multipliers(result.multipliers)
+            objective, violation = compiled.measures(result.x)
+        nlp.analysis, session.analysis = None, result.analysis
+        # Solutions that are kept should not each keep a factorisation.
+        analysis = weakref.ref(result.analysis) if result.analysis else lambda: None
+        if result.status in SOLVED:
+            session.restart = Restart(compiled, values, multipliers, reading.catalogue.sign)
+        duals = partial(with_links, compiled, values, multipliers)
+        return Outcome(
+            result.status,
+            objective,
+            violation,
+            values,
+            duals,
+            result.iterations,
+            result.detail,
+            compiled=lambda: (compiled, analysis()),
+            timings=nlp.stopwatch.seconds(),
+        )
+
+    def _linear(self, solver: HighsSolver | BendersSolver) -> Outcome:
+        session, reading, comm = self._session, self._reading, self._comm
+        linear = LinearGraph(reading.nodes, reading.groups, comm)
+        self.conflict, basis, session.analysis = linear.conflict, session.analysis, None
+        stages = []
+        if isinstance(solver, BendersSolver):
+            names, labels = _top_level(reading)
+            if solver.root is not None and solver.root not in names:
+                raise ModelError(
+                    f"The root {solver.root} is not a node or a subgraph at the top of this graph"
+                )
+            stages = stages_of(linear, labels, None if solver.root is None else names.index(solver.root))
+        monitor = self._monitor(solver, linear.node_values)
+        with self._running(monitor):
+            if linear.conflict:
+                result = linear.program.unsolved(Status.INFEASIBLE)
+            elif isinstance(solver, BendersSolver):
+                result = solver.solve(linear.program, stages, comm, monitor)
+            else:
+                result = solver.solve(linear.program, basis if self._warm_start else None, self._verbose)
+            values, session.analysis = linear.values(result.x), result.analysis
+            objective, violation = linear.measures(result.x)
+        duals = partial(linear.multipliers, result.multipliers) if len(result.multipliers) else None
+        return Outcome(
+            result.status, objective, violation, values, duals, result.iterations, result.detail, result.bound
+        )
+
+    def _schwarz(self, solver: SchwarzSolver) -> Outcome:
+        reading, comm = self._reading, self._comm
+        for name in reading.scope.sets:
+            raise ModelError(
+                f"SchwarzSolver cannot cut the star of scenarios {name}. Use SchurSolver or BendersSolver."
+            )
+        subdomains = Subdomains(reading.nodes, solver.inner, comm)
+        self.conflict = subdomains.conflict
+        if solver.parts is None and reading.scope.parts.subgraphs:
+            labels = _top_level(reading, loose_together=True)[1]
+        else:
+            count = min(solver.parts or max(_SUBDOMAINS, comm.size), len(reading.scope.nodes))
+            labels = balanced_labels(subdomains.incidence, reading.nodes.sizes, count)
+        subdomains.assign(labels)
+        monitor = self._monitor(solver, lambda x: x)
+        with self._running(monitor):
+            result = solver.solve(subdomains, monitor)
+            point = subdomains.measure(result.x, result.multipliers)
+        duals = partial(Multipliers, [result.multipliers[:, None]], [])
+        return Outcome(
+            result.status,
+            point.objective,
+            point.violation,
+            [result.x[:, None]],
+            duals,
+            result.iterations,
+            result.detail,
+        )
+
+
+def _top_level(reading: Reading, loose_together: bool = False) -> tuple[list[str], Ints]:
+    """The names of the graph's own nodes and subgraphs, and for each node the one that it is or is in."""
+    parts = reading.scope.parts
+    own = np.zeros(len(parts.nodes), int) if loose_together else np.arange(len(parts.nodes))
+    sizes = [len(child.all_nodes()) for child in parts.subgraphs.values()]
+    labels = np.append(own, len(own) + np.repeat(np.arange(len(sizes)), sizes))
+    return [*parts.nodes, *parts.subgraphs], labels
+
+
+def prints(comm: Communicator) -> bool:
+    """Every rank may run a serial solver by itself, and only one should print."""
+    return (comm if comm.is_mpi else Communicator.world()).rank == 0

@@ -1,0 +1,209 @@
+"""Hands the flattened graph to Pyomo: to one of its solvers, or to one of its file writers."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from pyomo.common.errors import InfeasibleConstraintException, PyomoException
+from pyomo.core.base.label import ShortNameLabeler, TextLabeler
+
+from ...compile.blocks.link_duals import Multipliers
+from ...compile.reading.nodes import listed
+from ...errors import ModelError
+from ...io.atomic import write_all
+from ...solvers import Status
+from ...solvers.arrays import Floats
+from ...solvers.comm import Communicator
+from ...solvers.interface import SOLVED
+from ..results.outcome import Catalogue, Outcome, Sheet
+from ..store.active_model import Scope
+from ..store.components import load
+from ..store.flatten import fill_view
+
+_STATUSES = {
+    "optimal": Status.OPTIMAL,
+    "globallyOptimal": Status.OPTIMAL,
+    "locallyOptimal": Status.OPTIMAL,
+    "infeasible": Status.INFEASIBLE,
+    "unbounded": Status.UNBOUNDED,
+    "maxIterations": Status.ITERATION_LIMIT,
+    "maxEvaluations": Status.ITERATION_LIMIT,
+    "maxTimeLimit": Status.TIME_LIMIT,
+}
+_FORMATS = ("nl", "lp", "mps")
+_FRACTION, _SLACK = 1e-4, 1e-8
+
+
+def solve_externally(scope: Scope, solver: Any, verbose: bool) -> tuple[Catalogue, Outcome]:
+    began, (solver, name) = time.perf_counter(), _available(solver)
+    scenarios = fill_view(flat := pyo.ConcreteModel("graph"), scope)
+    variables, rows, _ = listed(scope.contents, scope.links, [])
+    sheets = []
+    for owner, number, model, contents, copies, _ in scenarios:
+        places = {id(variable): place for place, variable in enumerate(contents.variables)}
+        linked = np.array([places[id(copy)] for copy in copies], int)
+        sheets.append(
+            Sheet(owner, np.array([number]), model, contents.variables, contents.constraints, linked)
+        )
+    by_sheet = [*(sheet.variables for sheet in sheets), variables]
+    everything = [variable for part in by_sheet for variable in part]
+    integers = [variable for variable in everything if not (variable.fixed or variable.is_continuous())]
+    if integers and ("ipopt" in name.lower() or not getattr(solver, "has_capability", bool)("integer")):
+        raise _relaxation_error(name, integers[0])
+
+    # Solvers agree on the signs of a minimisation's duals, but not on a maximisation's.
+    objective = flat.component("objective")
+    if maximise := objective.sense == pyo.maximize:
+        objective.expr, objective.sense = -objective.expr, pyo.minimize
+    flat.del_component("dual")
+    flat.dual = pyo.Suffix(direction=pyo.Suffix.LOCAL if integers or scope.others else pyo.Suffix.IMPORT)
+    outcome = Outcome(
+        Status.INFEASIBLE, np.nan, np.nan, [np.full((len(part), 1), np.nan) for part in by_sheet], None
+    )
+    before = [variable.value for variable in everything]
+    try:
+        if _run(solver, name, flat, everything, outcome, verbose):
+            for variable in integers:
+                if not variable.stale and abs(variable.value - round(variable.value)) > _FRACTION:
+                    raise _relaxation_error(name, variable)
+            outcome.values = [_values(part) for part in by_sheet]
+            outcome.objective, outcome.violation = pyo.value(objective), _violation(flat)
+            if flat.dual.import_enabled() and outcome.status in SOLVED:
+                of_rows = [*(_multipliers(flat, sheet.rows) for sheet in sheets), _multipliers(flat, rows)]
+                of_links = [_multipliers(flat, item.links) for item in scenarios]
+                if not any(np.isnan(column).any() for column in of_rows + of_links):
+                    outcome.multipliers = partial(Multipliers, of_rows, of_links)
+    finally:
+        for variable, value in zip(everything, before, strict=True):
+            variable.set_value(value, skip_validation=True)
+    outcome.timings = {"solving": time.perf_counter() - began}
+    return Catalogue(scope, Communicator(), maximise, sheets, variables, rows), outcome
+
+
+def _run(solver: Any, name: str, flat: Any, variables: list[Any], outcome: Outcome, verbose: bool) -> bool:
+    """Set the outcome's status, and return whether the variables hold a point."""
+    # A solver is told nothing of the bounds of a variable that is fixed, or that no row uses.
+    for variable in variables:
+        lower, upper = _range(variable)
+        if lower > upper or (variable.fixed and not lower - _SLACK <= variable.value <= upper + _SLACK):
+            outcome.detail = f"the bounds of {variable.name} leave it no value"
+            return False
+    if all(variable.fixed for variable in variables):
+        outcome.status = Status.OPTIMAL if _violation(flat) <= _SLACK else Status.INFEASIBLE
+        return outcome.status is Status.OPTIMAL
+    try:
+        with _fixed_as_continuous(variables):
+            results = solver.solve(flat, load_solutions=False, tee=verbose)
+    except InfeasibleConstraintException as error:
+        outcome.detail = str(error)
+        return False
+    condition = results.solver.termination_condition.name
+    outcome.status, outcome.detail = _STATUSES.get(condition, Status.FAILED), f"{name} ended with {condition}"
+    if outcome.status in (Status.INFEASIBLE, Status.UNBOUNDED, Status.FAILED) or not len(results.solution):
+        return False
+    flat.solutions.load_from(results)
+    return True
+
+
+def _range(variable: Any) -> tuple[float, float]:
+    lower, upper = (
+        default if bound is None else bound
+        for bound, default in zip(variable.bounds, (-np.inf, np.inf), strict=True)
+    )
+    return (np.ceil(lower - _SLACK), np.floor(upper + _SLACK)) if variable.is_integer() else (lower, upper)
+
+
+def _multipliers(flat: Any, rows: Sequence[Any]) -> Floats:
+    """NaN for a row that may bind, if the solver left it out, as a presolve does."""
+
+    def missing(row: Any) -> float:
+        idle = row.ctype is pyo.Objective or row.slack() > _FRACTION or pyo.is_fixed(row.body)
+        return 0.0 if idle else np.nan
+
+    return np.array([-flat.dual[row] if row in flat.dual else missing(row) for row in rows]).reshape(-1, 1)
+
+
+@contextmanager
+def _fixed_as_continuous(variables: Sequence[Any]) -> Iterator[None]:
+    """A solver that sees an integer variable gives no duals, even if it is fixed."""
+    domains = [
+        (item, item.domain)
+        for item in variables
+        if item.fixed and not item.is_continuous() and item.value in item.domain
+    ]
+    try:
+        for variable, _ in domains:
+            variable.domain = pyo.Reals
+        yield
+    finally:
+        for variable, domain in domains:
+            variable.domain = domain
+
+
+def _available(solver: Any) -> tuple[Any, str]:
+    name = solver if isinstance(solver, str) else str(getattr(solver, "name", type(solver).__name__))
+    if isinstance(solver, str):
+        if solver not in pyo.SolverFactory and not shutil.which(solver) and ":" not in solver:
+            raise ModelError(f"Pyomo cannot find a solver named {name}")
+        solver = pyo.SolverFactory(solver)
+        if "writer_config" in vars(solver).get("config", ()):
+            # The rows that it removes would get no duals.
+            solver.config.writer_config.linear_presolve = False
+    elif isinstance(solver, type) or not (hasattr(solver, "solve") and hasattr(solver, "options")):
+        raise TypeError(
+            "solver must be one of graphopt's, such as SchurSolver() or IpoptSolver(), a solver from "
+            f"pyo.SolverFactory, or the name of one, not {solver!r}"
+        )
+    if not solver.available(exception_flag=False):
+        raise ModelError(f"Pyomo cannot find a solver named {name} on this machine")
+    return solver, name
+
+
+def _relaxation_error(name: str, variable: Any) -> ModelError:
+    return ModelError(
+        f"The variable {variable.name} is not continuous, and {name} would relax it. "
+        "Fix it, or use a solver for integers."
+    )
+
+
+def _values(variables: Sequence[Any]) -> Floats:
+    """A variable that the solver never saw keeps its value, or zero, within its bounds."""
+    unseen = [variable for variable in variables if variable.stale or variable.value is None]
+    starts = (round(item.value or 0.0) if item.is_integer() else item.value or 0.0 for item in unseen)
+    load(
+        unseen,
+        np.array([np.clip(start, *_range(item)) for item, start in zip(unseen, starts, strict=True)], float),
+    )
+    return np.array([variable.value for variable in variables], float).reshape(-1, 1)
+
+
+def _violation(flat: Any) -> float:
+    return max(
+        [0.0, *(-float(row.slack()) for row in flat.component_data_objects(pyo.Constraint, active=True))]
+    )
+
+
+def write(flat: Any, path: Path) -> None:
+    """With readable names, which for an NL file go in a .row and a .col file beside it."""
+    if (kind := path.suffix.lower().removeprefix(".")) not in _FORMATS:
+        raise ModelError(f"The file's name must end in .nl, .lp or .mps, and {path.name} does not")
+    # Two names may differ only in characters that these formats lack.
+    names = ShortNameLabeler(240, "_", labeler=TextLabeler(), caseInsensitive=True)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            flat.write(
+                str(Path(folder, f"model.{kind}")),
+                io_options={"symbolic_solver_labels": True} if kind == "nl" else {"labeler": names},
+            )
+        except (ValueError, RuntimeError, PyomoException) as error:
+            raise ModelError(f"The graph cannot be written as {kind.upper()}: {error}") from None
+        written = {file.suffix: file.read_bytes() for file in Path(folder).iterdir()}
+    main = {path: written.pop(f".{kind}")}
+    write_all(main | {path.with_suffix(suffix): content for suffix, content in written.items()})

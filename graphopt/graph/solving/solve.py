@@ -1,0 +1,127 @@
+"""Reads a graph, runs a solver on it, and reports the outcome."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from pyomo.common.gc_manager import PauseGC
+
+from ...compile.blocks.compiled import CompiledGraph
+from ...compile.blocks.worst_row import worst_row
+from ...compile.reading.contents import Contents
+from ...errors import EvaluationError, InfeasibleError, LimitError, SolveError, UnboundedError
+from ...solvers import HighsSolver, SchurSolver, Status
+from ...solvers.comm import Communicator
+from ...solvers.interface import SOLVED, BaseSolver
+from ..results.outcome import Catalogue, Outcome
+from ..results.solution import Compilation, Progress, Solution
+from ..store.active_model import Scope
+from ..store.components import load
+from ..store.graph_data import Parts
+from .dispatch import Run, prints
+from .log import print_summary
+from .pyomo_solvers import solve_externally
+from .session import Session
+
+_FAILURES: dict[Status, tuple[type[SolveError], str]] = {
+    Status.INFEASIBLE: (InfeasibleError, "The model is infeasible, at least near this start"),
+    Status.UNBOUNDED: (UnboundedError, "The variables grew without limit, so the model seems unbounded"),
+    Status.ITERATION_LIMIT: (LimitError, "The iteration limit was reached"),
+    Status.TIME_LIMIT: (LimitError, "The time limit was reached"),
+    Status.EVALUATION_ERROR: (
+        EvaluationError,
+        "The model cannot be evaluated here, so check its bounds and starting values",
+    ),
+    Status.FAILED: (SolveError, "The solve failed"),
+}
+
+
+def compile_graph(parts: Parts) -> CompiledGraph:
+    """On one rank, and shared with no solve."""
+    reading = Session().read(Scope(parts), Communicator())
+    return CompiledGraph(reading.nodes, reading.groups, reading.comm)
+
+
+def ranks_of(solver: Any) -> Communicator:
+    """Those that solve together. With one of Pyomo's solvers, each rank is alone."""
+    own = SchurSolver() if solver is None else solver
+    return own.communicator() if isinstance(own, BaseSolver) else Communicator()
+
+
+def solve(
+    parts: Parts,
+    session: Session,
+    solver: Any,
+    check: bool,
+    callback: Callable[[Progress], bool | None] | None,
+    verbose: bool,
+    warm_start: bool,
+) -> Solution:
+    began, restart = time.perf_counter(), session.restart
+    with PauseGC():
+        scope = Scope(parts)
+    compilation: Compilation = "full"
+    interrupted = False
+    if solver is None or isinstance(solver, BaseSolver):
+        reading = session.read(scope, ranks_of(solver))
+        traced = reading.traced
+        if solver is None:
+            integers = reading.comm.any(any(len(source.integers) for source in reading.sources))
+            solver = HighsSolver() if integers else SchurSolver()
+            if integers and reading.comm.size > 1:
+                reading = session.read(scope, solver.communicator())
+        catalogue, verbose = reading.catalogue, verbose and prints(reading.comm)
+        outcome = (run := Run(session, reading, callback, verbose, warm_start))(solver)
+        outcome.timings = {"compiling": run.started - began} | outcome.timings
+        compilation = "full" if traced else "layout" if run.is_relaid else "none"
+        message, interrupted = _reason(outcome), run.interrupted
+        if run.conflict:
+            message = f"{run.conflict}."
+        elif message and np.isfinite(outcome.values[-1]).all():
+            with np.errstate(all="ignore"):
+                message = f"{message} {worst_row(reading.sources, outcome.values, reading.comm)}".strip()
+    else:
+        if callback is not None:
+            raise TypeError("A callback needs one of graphopt's own solvers")
+        verbose = verbose and prints(Communicator())
+        catalogue, outcome = solve_externally(scope, solver, verbose)
+        message = _reason(outcome)
+
+    solution, status = Solution(catalogue, outcome, message, compilation), outcome.status
+    # A failed solve must not spoil the start of the next, but one that was cut short can be resumed.
+    if status not in _FAILURES or _FAILURES[status][0] is LimitError:
+        _load(scope, catalogue, outcome, solution)
+        if session.restart is restart:
+            session.restart = None
+    if verbose:
+        print_summary(solution)
+    if interrupted or status is Status.INTERRUPTED:
+        raise KeyboardInterrupt
+    if check and status in _FAILURES:
+        raise _FAILURES[status][0](message, solution)
+    return solution
+
+
+def _reason(outcome: Outcome) -> str:
+    if outcome.status not in _FAILURES:
+        return ""
+    return ": ".join(filter(None, [_FAILURES[outcome.status][1], outcome.detail])) + "."
+
+
+def _load(scope: Scope, catalogue: Catalogue, outcome: Outcome, solution: Solution) -> None:
+    load(catalogue.variables, outcome.values[-1][:, 0])
+    for scenarios in scope.sets.values():
+        pairs = zip(catalogue.sheets, outcome.values, strict=False)
+        held = [(sheet.scenarios, matrix) for sheet, matrix in pairs if sheet.owner is scenarios]
+        scenarios.remember(held, catalogue.comm)
+    for suffix in scope.suffixes:
+        if suffix.local_name == "dual" and suffix.import_enabled():
+            suffix.clear_all_values()
+            if solution.has_duals and outcome.status in SOLVED:
+                rows = [
+                    row
+                    for row in Contents(suffix.parent_block()).constraints
+                    if id(row) in catalogue.row_index
+                ]
+                suffix.update(zip(rows, solution.dual(rows).tolist(), strict=True))

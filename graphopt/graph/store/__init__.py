@@ -1,0 +1,1 @@
+"""What a graph holds, and the checked edits to it."""

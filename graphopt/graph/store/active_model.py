@@ -1,0 +1,141 @@
+"""What counts in a graph as it stands: its active rows, and the objectives that nothing replaces."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyomo.environ as pyo
+
+from ...compile.reading.contents import Contents, Holder
+from ...compile.reading.read import SCALING_SUFFIX
+from ...errors import ModelError
+from .components import variables_of
+from .graph_data import Parts, members_of
+from .origins import all_origins, check_members
+
+
+class Scope:
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+        for _, each in parts.walk():
+            check_members(each)
+        for origin in (origins := all_origins(parts)):
+            origin.update()
+        nodes = parts.all_nodes()
+        self.names, self.nodes = list(nodes), list(nodes.values())
+        self.contents = list(map(Contents, self.nodes))
+        self.links = [link for link in parts.all_links() if link.active]
+        self.sets = {name: item for name, item in parts.all_scenarios().items() if item.active}
+        #: Those of the graph and its subgraphs, which may span nodes.
+        self.objectives: list[Any] = []
+        self.parameters = [item for node in self.contents for item in node.parameters]
+        self.suffixes = [item for node in self.contents for item in node.suffixes]
+        self.others = [item for node in self.contents for item in node.others]
+        self._overriding = parts.overriding()
+        for origin in origins:
+            origin.amend(self)
+        self._override()
+        self._leave_out_inactive_nodes()
+
+    @property
+    def is_scaled(self) -> bool:
+        return any(suffix.local_name == SCALING_SUFFIX for suffix in self.suffixes)
+
+    def leave_out(self, items: Iterable[Any]) -> None:
+        """Variables, constraints, links or objectives."""
+        if ids := set(map(id, items)):
+            lists = [self.links, self.objectives]
+            lists += [
+                part for node in self.contents for part in (node.variables, node.constraints, node.objectives)
+            ]
+            for listed in lists:
+                if not ids.isdisjoint(map(id, listed)):
+                    listed[:] = [item for item in listed if id(item) not in ids]
+
+    def _override(self) -> None:
+        if self.parts.objective is not None:
+            self.objectives.clear()
+            for node in self.contents:
+                node.objectives.clear()
+        else:
+            nodes = (node for graph in self._overriding for node in graph.all_nodes().values())
+            self.leave_out(item for node in nodes for item in Contents(node).objectives)
+        self.objectives += [graph.objective for graph in self._overriding]
+
+    def _leave_out_inactive_nodes(self) -> None:
+        """With their free variables, and the links that need those."""
+        if all(node.active and not isinstance(node, Holder) for node in self.nodes):
+            return
+        pairs = zip(self.names, self.nodes, strict=True)
+        leaves = [leaf for name, node in pairs for leaf in _leaves(name, node, True)]
+        if all(active for _, _, active in leaves):
+            return
+        #: The node of each variable, if that is active. Otherwise the name of the node of each free one.
+        working: dict[int, Any] = {}
+        resting: dict[int, str] = {}
+        gone = []
+        for name, node, active in leaves:
+            for variable in Contents(node).variables:
+                if active:
+                    working[id(variable)] = node
+                elif not variable.fixed:
+                    resting[id(variable)] = name
+                    gone.append(variable)
+        inner = [link for node in self.nodes for link in _inner_links(node) if link.active]
+        for row in self.links + inner + self.objectives:
+            ids = list(map(id, variables_of(row)))
+            ends = {working[key] for key in ids if key in working}
+            idle = next((resting[key] for key in ids if key in resting), None)
+            if idle is not None and len(ends) > (is_link := row.ctype is pyo.Constraint):
+                raise ModelError(
+                    f"The {self.parts.describe(row)} joins the inactive node {idle} to others that are "
+                    f"active. Fix that node's variables in it{', or deactivate it' * is_link}."
+                )
+            if idle is not None or (ids and not ends):
+                gone.append(row)
+        for name, scenarios in self.sets.items():
+            for target in (target for target in scenarios.targets if id(target) in resting):
+                raise ModelError(
+                    f"The scenarios {name} are linked to the inactive node {resting[id(target)]}"
+                )
+        self.leave_out(gone)
+
+    def maximises(self, of_scenarios: Iterable[tuple[str, Any]]) -> bool:
+        """The graph's sense, given that of each scenario's objective beside the name of its set."""
+        owners = {}
+        replaced = [item for graph in self._overriding for item in graph.all_scenarios().values()]
+        for name, sense in set(of_scenarios):
+            if self.sets[name] in replaced:
+                raise ModelError(
+                    f"set_objective would discard the objective of the scenarios {name}. "
+                    "Use the nodes' objectives and the scenarios' weights, or deactivate the template's."
+                )
+            owners[sense == pyo.maximize] = f"node {name}"
+        senses = {
+            item.sense: name
+            for name, node in zip(self.names, self.contents, strict=True)
+            for item in node.objectives
+        }
+        owners |= {sense == pyo.maximize: f"node {name}" for sense, name in senses.items()}
+        owners |= {item.sense == pyo.maximize: f"the {self.parts.describe(item)}" for item in self.objectives}
+        if len(owners) > 1:
+            raise ModelError(
+                f"{owners[True][0].upper()}{owners[True][1:]} maximises and {owners[False]} minimises. "
+                "Give them one sense, or state the graph's objective with graph.set_objective."
+            )
+        return True in owners
+
+
+def _leaves(name: str, node: Any, active: bool) -> Iterator[tuple[str, Any, bool]]:
+    """The nodes that are not aggregates, with their names and whether they count."""
+    if members_of(node):
+        for key, member in node.nodes.items():
+            yield from _leaves(key, member, active and node.active)
+    else:
+        yield name, node, active and node.active
+
+
+def _inner_links(node: Any) -> Iterator[Any]:
+    if members := members_of(node):
+        yield from node.links.values()
+        for member in members:
+            yield from _inner_links(member)

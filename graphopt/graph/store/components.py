@@ -1,0 +1,103 @@
+"""Pyomo components as flat lists, with the shapes of the arrays that stand for them."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from pyomo.common.numeric_types import native_types
+from pyomo.core.base.component import ComponentBase
+
+from ...compile.expressions.link_sums import sums_of
+from ...compile.reading.read import relation_of
+from ...errors import ModelError
+from ...solvers.arrays import Floats
+
+_kinds: dict[type, str] = {}
+
+
+def reusable(item: Any) -> Any:
+    """An iterator, such as `variable.values()`, as a list."""
+    return list(item) if isinstance(item, Iterator) else item
+
+
+def members(item: Any) -> list[Any]:
+    """The scalar parts of a component, or of nested sequences of components, in index order."""
+    if not isinstance(item, ComponentBase):
+        elements = item.values() if isinstance(item, Mapping) else item
+        is_sequence = isinstance(item, Iterable) and not isinstance(item, str)
+        return [part for element in elements for part in members(element)] if is_sequence else [item]
+    if not item.is_indexed():
+        return [item]
+    # A parameter with a default makes its members on demand.
+    return [item[index] for index in item.index_set()] if item.ctype is pyo.Param else list(item.values())
+
+
+def shape_of(item: Any) -> tuple[int, ...]:
+    """An axis for each index set, or a single axis where the component does not fill their product."""
+    if isinstance(item, np.ndarray):
+        return tuple(item.shape)
+    if not isinstance(item, ComponentBase):
+        return (len(members(item)),) if isinstance(item, Iterable) else ()
+    if not item.is_indexed():
+        return ()
+    size, sets = len(item.index_set() if item.ctype is pyo.Param else item), item.index_set().subsets()
+    shape = tuple(len(axis) if axis.isfinite() else -1 for axis in sets)
+    return shape if math.prod(shape) == size else (size,)
+
+
+def paired(first: Any, second: Any, what: str) -> list[tuple[Any, Any]]:
+    """The members of two components side by side: by index if they have the same ones, else in order."""
+    first, second = reusable(first), reusable(second)
+    left, right = members(first), members(second)
+    if len(left) != len(right):
+        raise ModelError(f"{what} pairs {len(left)} variables with {len(right)}")
+    shapes = shape_of(first), shape_of(second)
+    if min(map(len, shapes)) > 1 and shapes[0] != shapes[1]:
+        raise ModelError(f"{what} pairs variables of the shapes {shapes[0]} and {shapes[1]}")
+    indexed = all(isinstance(side, ComponentBase) and side.is_indexed() for side in (first, second))
+    if indexed and all(index in second for index in first):
+        right = [second[index] for index in first]
+    return list(zip(left, right, strict=True))
+
+
+def variables_in(*expressions: Any) -> Iterator[Any]:
+    """As Pyomo's `identify_variables`, whose set-up costs several times the walk of a short link."""
+    pending, seen = list(expressions), set()
+    while pending:
+        node = pending.pop()
+        if (kind := _kinds.get(node.__class__)) is None:
+            kind = _kinds[node.__class__] = _kind(node)
+        if kind and id(node) not in seen:
+            seen.add(id(node))
+            if kind == "variable":
+                yield node
+            else:
+                pending += node.args
+
+
+def variables_of(row: Any) -> Iterator[Any]:
+    """Those of a constraint or an objective."""
+    sums = sums_of(row)
+    return variables_in(*sums.variables(row.number)) if sums else variables_in(relation_of(row))
+
+
+def _kind(node: Any) -> str:
+    if node.__class__ in native_types:
+        return ""
+    return "expression" if node.is_expression_type() else "variable" if node.is_variable_type() else ""
+
+
+def attach(parent: Any, name: str, component: Any) -> Any:
+    """Add a component under a name that may be taken, as "name" and "index" are on every block."""
+    while hasattr(parent, name):
+        name += "_"
+    parent.add_component(name, component)
+    return component
+
+
+def load(variables: Iterable[Any], values: Floats) -> None:
+    for variable, value in zip(variables, values.tolist(), strict=True):
+        if not variable.fixed and math.isfinite(value):
+            variable.set_value(value, skip_validation=True)

@@ -1,0 +1,145 @@
+"""Adds to a graph. An edit that is refused leaves the graph as it was."""
+
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from pyomo.core.base.block import BlockData
+from pyomo.core.expr import EqualityExpression, InequalityExpression, RangedExpression
+from pyomo.core.expr.numeric_expr import NumericValue
+from pyomo.core.expr.relational_expr import tuple_to_relational_expr
+
+from ...errors import ModelError
+from .components import attach, variables_in
+from .graph_data import Parts
+
+_RELATIONS = (EqualityExpression, InequalityExpression, RangedExpression)
+
+
+def check_name(parts: Parts, name: str) -> None:
+    if not isinstance(name, str) or not name:
+        raise ModelError(f"A name must be a string that is not empty, not {name!r}")
+    if parts.has(name):
+        link = name in parts.components and parts.components[name][0].ctype is pyo.Constraint
+        kind = "link" if link else "subgraph" if name in parts.subgraphs else "node"
+        raise ModelError(f"The graph already has a {kind} named {name}")
+    if "." in name and name.partition(".")[0] in parts.subgraphs:
+        raise ModelError(f"The name {name} would seem to be in the subgraph {name.partition('.')[0]}")
+
+
+def check_variables(parts: Parts, variables: Iterable[Any], user: str) -> None:
+    for variable in variables:
+        if parts.place_of(variable) is None:
+            above = next((graph for graph in parts.lineage() if graph.place_of(variable)), None)
+            advice = "" if above is None else ". Add it to a graph above, which holds all of its nodes"
+            raise ModelError(
+                f"{user} uses {variable}, which is not a variable on a node of this graph{advice}"
+            )
+
+
+def add_node(parts: Parts, name: str, model: Any) -> Any:
+    check_name(parts, name)
+    if model is None:
+        model = pyo.Block(concrete=True)
+    elif not isinstance(model, BlockData) or not model.is_constructed():
+        raise ModelError(f"Node {name} needs a ConcreteModel, not {type(model).__name__}")
+    elif model.parent_block() is not None:
+        raise ModelError(
+            f"The model given for node {name} is already in use as {model.name}. Add a clone() of it."
+        )
+    parts.add_node(name, attach(parts.root, name, model))
+    return model
+
+
+def add_nodes(parts: Parts, name: str, index_sets: tuple[Any, ...], rule: Callable[..., Any] | None) -> Any:
+    check_name(parts, name)
+    if not index_sets or not all(
+        isinstance(each, Iterable) and not isinstance(each, str) for each in index_sets
+    ):
+        raise ModelError(f"The nodes {name} need index sets, such as range(10), and not {index_sets!r}")
+    block = pyo.Block(*index_sets, rule=rule)
+    try:
+        attach(parts.root, name, block)
+        nodes = {name + node.local_name.removeprefix(block.local_name): node for node in block.values()}
+        for each in nodes:
+            check_name(parts, each)
+    except BaseException:
+        parts.root.del_component(block)
+        raise
+    parts.components[name] = block, list(block.values())
+    for each, node in nodes.items():
+        parts.add_node(each, node)
+    return block
+
+
+def add_subgraph(parts: Parts, name: str, child: Parts, handle: Any) -> None:
+    check_name(parts, name)
+    *_, top = lineage = list(parts.lineage())
+    if child in lineage:
+        raise ModelError(f"The subgraph {name} would contain itself, which makes a cycle of subgraphs")
+    if child.parent is not None:
+        raise ModelError(
+            f"The graph given for {name} is already a subgraph, as {child.name}. Add a copy() of it."
+        )
+    for key in child.owners.keys() & top.owners.keys():
+        raise ModelError(
+            f"The subgraph {name} shares the node {top.name_of(top.owners[key])} with this graph"
+        )
+    for taken in (each for each in (*parts.nodes, *parts.scenarios) if each.startswith(f"{name}.")):
+        raise ModelError(f"The node {taken} would seem to be in a subgraph named {name}")
+    parts.add_subgraph(name, child)
+    child.handle = handle
+
+
+def link(parts: Parts, relations: Any, name: str | None) -> Any:
+    single = not isinstance(relations, Iterable) or _is_range(relations)
+    given: Any = (
+        {None: relations}
+        if single
+        else relations
+        if isinstance(relations, Mapping)
+        else dict(enumerate(relations))
+    )
+    keys = [key for key, relation in given.items() if single or relation is not pyo.Constraint.Skip]
+    listed = [tuple_to_relational_expr(given[key]) if _is_range(given[key]) else given[key] for key in keys]
+    for relation in listed:
+        if not isinstance(relation, _RELATIONS):
+            raise ModelError(
+                f"A link needs a relation, and got {relation}. Pyomo turns == between indexed variables "
+                "into a boolean: use graph.link_equal(a, b) for those."
+                if isinstance(relation, bool | np.bool_)
+                else f"A link needs a relation (==, <=, >= or pyo.inequality), not {type(relation).__name__}"
+            )
+        if getattr(relation, "strict", False) not in (False, (False, False)):
+            raise ModelError(f"A link needs <= or >=, not the strict inequality {relation}")
+    check_variables(parts, variables_in(*listed), "A link")
+    if name is None:
+        links = list(map(parts.unnamed_links.add, listed))
+    else:
+        check_name(parts, name)
+        if single:
+            links = [component := attach(parts.root, name, pyo.Constraint(expr=listed[0]))]
+        else:
+            component = attach(parts.root, name, pyo.Constraint(pyo.Any))
+            links = list(map(component.add, keys, listed))
+        parts.components[name] = component, list(links)
+    parts.links.update(dict.fromkeys(links))
+    parts.edited()
+    return links[0] if single else dict(zip(keys, links, strict=True)) if given is relations else links
+
+
+def _is_range(relation: Any) -> bool:
+    """Pyomo's (lower, body, upper)."""
+    return isinstance(relation, tuple) and len(relation) == 3 and isinstance(relation[1], NumericValue)
+
+
+def set_objective(parts: Parts, expr: Any, sense: Any) -> None:
+    if sense not in (pyo.minimize, pyo.maximize):
+        raise ModelError(f"The sense must be pyo.minimize or pyo.maximize, not {sense!r}")
+    if expr is not None:
+        if not isinstance(expr, Real | NumericValue):
+            raise ModelError(f"The objective must be a scalar expression, not {type(expr).__name__}")
+        check_variables(parts, variables_in(expr), "The objective")
+    parts.set_objective(expr, sense)

@@ -1,0 +1,144 @@
+"""A graph as one Pyomo model."""
+
+from typing import Any, NamedTuple
+
+import pyomo.environ as pyo
+from pyomo.common.gc_manager import PauseGC
+from pyomo.core.base.block import BlockData
+
+from ...compile.reading.contents import Contents, Holder, refuse
+from ...compile.reading.read import SCALING_SUFFIX
+from .active_model import Scope
+from .components import attach, members
+from .copying import Copier
+from .graph_data import Parts
+from .origins import own_origins
+from .scenarios import ScenarioComponent, Scenarios
+
+
+class FlatScenario(NamedTuple):
+    owner: Scenarios
+    number: int
+    model: Any
+    #: Before it got its links.
+    contents: Contents
+    #: Its linked variables, and their links.
+    copies: list[Any]
+    links: list[Any]
+
+
+def view(parts: Parts) -> Any:
+    """Solvers see references to the variables and constraints. Users see the nodes, as plain attributes."""
+    with PauseGC():
+        flat, roots = pyo.ConcreteModel("graph"), [*_shared_models(parts), parts.root]
+        for root in roots:
+            vars(flat).update(root.component_map((pyo.Block, pyo.Constraint)).items())
+        # Components hold only weak references to their blocks, so the view also keeps those alive.
+        vars(flat)["_roots"] = [root.model() for root in roots]
+        fill_view(flat, Scope(parts))
+    return flat
+
+
+def fill_view(flat: Any, scope: Scope) -> list[FlatScenario]:
+    refuse(scope.others, allowed=(pyo.SOSConstraint,))
+    rows = [row for node in scope.contents for row in node.constraints] + scope.links
+    for name, ctype, items in (
+        ("variables", pyo.Var, [variable for node in scope.contents for variable in node.variables]),
+        ("constraints", pyo.Constraint, rows),
+        (
+            "sos_constraints",
+            pyo.SOSConstraint,
+            [row for each in scope.others for row in each.values() if row.active],
+        ),
+    ):
+        if items:
+            attach(flat, name, pyo.Reference(items, ctype=ctype))
+    if parameters := [item for each in scope.parameters for item in each.sparse_values()]:
+        # Persistent solvers look for them on the model, and a plain reference would not count as mutable.
+        attach(
+            flat,
+            "parameters",
+            pyo.Reference(
+                parameters, ctype=lambda index, ctype: pyo.Param(index, mutable=True, within=pyo.Any)
+            ),
+        )
+    # A writer looks for suffixes on the model that it is given.
+    for suffix in scope.suffixes:
+        if suffix.export_enabled() or suffix.local_name == SCALING_SUFFIX:
+            if (merged := flat.component(suffix.local_name)) is None:
+                merged = attach(
+                    flat, suffix.local_name, pyo.Suffix(direction=suffix.direction, datatype=suffix.datatype)
+                )
+            merged.update(
+                (key, value)
+                for key, value in suffix.items()
+                if getattr(key, "ctype", pyo.Objective) is not pyo.Objective
+            )
+    return _complete(flat, scope)
+
+
+class FlatCopy:
+    """An independent model. The nodes stay blocks, so that transformations can work on them."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._copier = Copier()
+        parts = self._copier(parts)
+        scope, self.model = Scope(parts), parts.root
+        for model in _shared_models(parts):
+            if model.parent_block() is None:
+                attach(self.model, "source", model)
+        kept = {id(row) for node in scope.contents for row in node.constraints} | set(map(id, scope.links))
+        for node in [block for block in self.model.component_objects(pyo.Block) if isinstance(block, Holder)]:
+            # What these refer to is in the model too.
+            for reference in [
+                item for item in node.component_objects(descend_into=False) if item.is_reference()
+            ]:
+                node.del_component(reference)
+        everything = Contents(self.model)
+        self._scenarios = _complete(self.model, scope)
+        for row in everything.constraints + everything.objectives:
+            if id(row) not in kept:
+                row.deactivate()
+
+    def twins(self, item: Any) -> list[Any]:
+        """The scalars that stand here for components, a scenario set's component, or expressions."""
+        if not isinstance(item, ScenarioComponent):
+            return list(map(self._copier.translated, members(item)))
+        owner, found = self._copier.find(item.scenarios), []
+        for each in (each for each in self._scenarios if each.owner is owner):
+            parts, links = (
+                members(owner.component(each.model, item.name)),
+                dict(zip(map(id, each.copies), each.links, strict=True)),
+            )
+            found += [links[id(part)] for part in parts] if item.is_link else parts
+        return found
+
+
+def _shared_models(parts: Parts) -> list[BlockData]:
+    return list(dict.fromkeys(model for origin in own_origins(parts) for model in origin.models()))
+
+
+def _complete(flat: Any, scope: Scope) -> list[FlatScenario]:
+    """Add a model for each scenario, and the one objective."""
+    terms = [item.expr for node in scope.contents for item in node.objectives]
+    terms += [item.expr for item in scope.objectives]
+    senses, found = [], []
+    for name, scenarios in scope.sets.items():
+        block = attach(flat, name, pyo.Block(concrete=True))
+        for index, (model, weight) in enumerate(scenarios.models()):
+            block.add_component(f"scenario{index}", model)
+            contents, pairs = Contents(model), scenarios.linked_pairs(model)
+            for item in contents.objectives:
+                terms.append(weight * item.expr)
+                senses.append((name, item.sense))
+                item.deactivate()
+            ties = attach(model, "links", pyo.ConstraintList(starting_index=0))
+            links = [ties.add(variable - target == 0) for variable, target in pairs]
+            found.append(
+                FlatScenario(scenarios, index, model, contents, [variable for variable, _ in pairs], links)
+            )
+    sense = pyo.maximize if scope.maximises(senses) else pyo.minimize
+    if (own := scope.parts.objective) is not None and own.parent_block() is flat:
+        flat.del_component(own)
+    attach(flat, "objective", pyo.Objective(expr=pyo.quicksum(terms), sense=sense))
+    return found

@@ -1,0 +1,198 @@
+"""What a graph holds. It checks nothing: `editing` does."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pyomo.environ as pyo
+
+from ...compile.expressions.link_sums import sums_of
+from ...compile.reading.contents import Holder
+from ...compile.reading.read import kind_of, relation_of
+from .components import attach
+from .scenarios import Scenarios
+
+if TYPE_CHECKING:
+    from .origins import Origin
+
+
+class Place(NamedTuple):
+    """A node, by the graph that it is local to and its name there."""
+
+    parts: "Parts"
+    name: str
+
+    @property
+    def node(self) -> Any:
+        return self.parts.nodes[self.name]
+
+
+class Parts:
+    """The nodes are blocks of one private model, which gives their components qualified names.
+
+    A graph with an `origin` shares that one's nodes and links, and they keep their places in its model.
+    """
+
+    def __init__(self, origin: "Origin | None" = None) -> None:
+        self.root = pyo.ConcreteModel("graph")
+        self.unnamed_links = attach(self.root, "links", pyo.ConstraintList(starting_index=0))
+        self.nodes: dict[str, Any] = {}
+        self.scenarios: dict[str, Scenarios] = {}
+        self.subgraphs: dict[str, Parts] = {}
+        #: An ordered set.
+        self.links: dict[Any, None] = {}
+        #: Indexed nodes and named links, each with its members.
+        self.components: dict[str, tuple[Any, list[Any]]] = {}
+        self.objective: Any = None
+        self.origin = origin
+        #: The origin's graphs whose own objectives still replace those of their nodes.
+        self.inherited: list[Parts] = []
+        #: For a subgraph: its place, and the `ModelGraph` that users know it as.
+        self.parent: Parts | None = None
+        self.name = ""
+        self.handle: Any = None
+        #: Counts the edits at any depth.
+        self.version = 0
+
+    @cached_property
+    def owners(self) -> dict[int, Place]:
+        """By the `id` of each node at any depth, and of what a `Holder` among them holds."""
+        return {
+            key: Place(parts, name)
+            for _, parts in self.walk()
+            for name, node in parts.nodes.items()
+            for key in held_ids(node)
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "owners"}
+
+    def lineage(self) -> Iterator["Parts"]:
+        """This graph, and then those above it."""
+        parts: Parts | None = self
+        while parts is not None:
+            yield parts
+            parts = parts.parent
+
+    def walk(self) -> Iterator[tuple[str, "Parts"]]:
+        """This graph and all those below it, each with the prefix on its names."""
+        pending = [("", self)]
+        while pending:
+            yield (last := pending.pop())
+            prefix, parts = last
+            pending += [(f"{prefix}{name}.", child) for name, child in reversed(parts.subgraphs.items())]
+
+    def all_nodes(self) -> dict[str, Any]:
+        return self._named(lambda parts: parts.nodes)
+
+    def all_scenarios(self) -> dict[str, Scenarios]:
+        return self._named(lambda parts: parts.scenarios)
+
+    def _named(self, items: Any) -> dict[str, Any]:
+        if not self.subgraphs:
+            return dict(items(self))
+        return {prefix + name: item for prefix, parts in self.walk() for name, item in items(parts).items()}
+
+    def all_links(self) -> list[Any]:
+        return [link for _, parts in self.walk() for link in parts.links]
+
+    def overriding(self) -> list["Parts"]:
+        """The graphs whose objectives count in place of those of their nodes."""
+        found, pending = [], [self]
+        while pending:
+            if (parts := pending.pop()).objective is not None:
+                found.append(parts)
+            else:
+                found += parts.inherited
+                pending += reversed(parts.subgraphs.values())
+        return found
+
+    def has(self, name: str) -> bool:
+        return (
+            name in self.nodes or name in self.scenarios or name in self.subgraphs or name in self.components
+        )
+
+    def find(self, name: str) -> Any:
+        """What has this name, which may be qualified by subgraphs, or None."""
+        if name in self.components:
+            return self.components[name][0]
+        for named in self.nodes, self.scenarios, self.subgraphs:
+            if name in named:
+                return named[name]
+        for end in (place for place, letter in enumerate(name) if letter == "."):
+            if name[:end] in self.subgraphs:
+                return self.subgraphs[name[:end]].find(name[end + 1 :])
+        return None
+
+    def edited(self) -> None:
+        for parts in self.lineage():
+            parts.version += 1
+
+    def add_node(self, name: str, block: Any) -> None:
+        self.nodes[name] = block
+        self._own(dict.fromkeys(held_ids(block), Place(self, name)))
+
+    def add_subgraph(self, name: str, child: "Parts") -> None:
+        if child.root.parent_block() is None:
+            attach(self.root, name, child.root)
+        self.subgraphs[name], child.parent, child.name = child, self, name
+        self._own(child.owners)
+
+    def _own(self, owners: dict[int, Place]) -> None:
+        for parts in self.lineage():
+            parts.owners |= owners
+            parts.version += 1
+
+    def disown(self, ids: Iterable[int]) -> None:
+        for key in list(ids):
+            for parts in self.lineage():
+                parts.owners.pop(key, None)
+
+    def set_objective(self, expr: Any, sense: Any) -> None:
+        new = None if expr is None else pyo.Objective(expr=expr, sense=sense)
+        if self.objective is not None:
+            self.root.del_component(self.objective)
+        self.objective = None if new is None else attach(self.root, "objective", new)
+        self.edited()
+
+    def place_of(self, item: Any) -> Place | None:
+        """The node that a component is, or is on."""
+        owners = self.owners
+        while item is not None and id(item) not in owners:
+            item = item.parent_block() if hasattr(item, "parent_block") else None
+        return owners.get(id(item))
+
+    def name_of(self, place: Place) -> str:
+        """Qualified by the subgraphs on the way from this graph."""
+        names, parts = [place.name], place.parts
+        while parts is not self and parts.parent is not None:
+            names.append(parts.name)
+            parts = parts.parent
+        return ".".join(reversed(names))
+
+    def describe(self, item: Any) -> str:
+        if (place := self.place_of(item)) is not None:
+            return f"{kind_of(item)} {item.name} of node {self.name_of(place)}"
+        if item.ctype is pyo.Objective:
+            return "objective of the graph" if item is self.objective else f"objective {item.name}"
+        if sums_of(item):
+            return f"link {item.name}"
+        relation = str(relation_of(item))
+        shown = relation if len(relation) <= 120 else relation[:117] + "..."
+        return f"{'constraint' if self._is_on_a_node(item) else 'link'} {item.name} ({shown})"
+
+    def _is_on_a_node(self, constraint: Any) -> bool:
+        return self.origin is not None and all(constraint not in parts.links for _, parts in self.walk())
+
+
+def members_of(node: Any) -> list[Any]:
+    """The nodes that an aggregate was made of."""
+    return list(node.nodes.values()) if isinstance(node, Holder) and hasattr(node, "nodes") else []
+
+
+def held_ids(node: Any) -> list[int]:
+    ids = [id(node)]
+    if isinstance(node, Holder):
+        ids += map(id, node.variables.values() if hasattr(node, "variables") else ())
+        ids += [key for member in members_of(node) for key in held_ids(member)]
+    return ids

@@ -1,0 +1,123 @@
+"""Checks the arguments of `link_sums`, and adds its links."""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyomo.environ as pyo
+from pyomo.common.errors import PyomoException
+from pyomo.core.base.param import ParamData
+from pyomo.core.base.var import VarData
+from pyomo.core.expr.numeric_expr import NumericValue
+
+from ...compile.expressions.link_sums import SumLinks, Summand, Sums
+from ...errors import ModelError
+from .components import attach, variables_in
+from .editing import check_name, check_variables
+from .graph_data import Parts
+
+
+def link_sums(
+    parts: Parts, name: str, terms: Iterable[Any], lower: Any, upper: Any, equals: Any
+) -> dict[Any, Any]:
+    check_name(parts, name)
+    if (equals is None) == (lower is None and upper is None):
+        raise ModelError(f"The links {name} need either equals, or lower, upper or both")
+    numbers: dict[Any, int] = {}
+    summands = [_summand(parts, f"Term {at} of {name}", term, numbers) for at, term in enumerate(terms, 1)]
+    if equals is None:
+        least, most = (_side(name, given, numbers) for given in (lower, upper))
+    else:
+        least = most = _side(name, equals, numbers)
+    for key, low, high in zip(numbers, least, most, strict=True):
+        if low is high is None or (isinstance(low, Real) and isinstance(high, Real) and high < low):
+            raise ModelError(f"The link {name}[{key}] cannot have the bounds {low} and {high}")
+    sums = Sums(summands, list(zip(least, most, strict=True)))
+    component = attach(parts.root, name, SumLinks(pyo.Any))
+    links = {key: component.add(key, (sums, number)) for key, number in numbers.items()}
+    parts.components[name] = component, list(links.values())
+    parts.links.update(dict.fromkeys(links.values()))
+    parts.edited()
+    return links
+
+
+def _summand(parts: Parts, term_name: str, term: Any, numbers: dict[Any, int]) -> Summand:
+    """`numbers` gains the keys that are new."""
+    if not isinstance(term, tuple | list) or len(term) < 2 or not callable(term[1]):
+        raise ModelError(f"{term_name} must be (keys, formula, column, ...)")
+    keys, *columns = (_listed(term_name, given) for given in (term[0], *term[2:]))
+    keys = [tuple(key) if isinstance(key, list) else key for key in keys]
+    for given in (given for given in term[2:] if _is_keyed(given)):
+        if (own := list(given.keys())) != keys and len(own) == len(keys) and set(own) == set(keys):
+            raise ModelError(f"{term_name} has a column with its keys in another order. Give it as a list")
+    if any(len(column) != len(keys) for column in columns):
+        lengths = ", ".join(str(len(column)) for column in columns)
+        raise ModelError(f"{term_name} has {len(keys)} keys, and columns of the lengths {lengths}")
+    placeholders = []
+    for place, column in enumerate(columns, 1):
+        classes = set(map(type, column))
+        if all(issubclass(cls, VarData) for cls in classes):
+            placeholders.append(pyo.Var())
+        elif all(issubclass(cls, Real | ParamData) for cls in classes):
+            placeholders.append(pyo.Param(mutable=True))
+        else:
+            raise ModelError(
+                f"{term_name} needs only variables in its column {place}, or only numbers and parameters"
+            )
+        placeholders[-1].construct()
+    try:
+        formula = term[1](*placeholders)
+    except (TypeError, ValueError, PyomoException) as error:
+        raise ModelError(
+            f"{term_name} failed on placeholders for its {len(columns)} columns. They have no values, "
+            f"so work out in a column what Pyomo cannot express. {error}"
+        ) from error
+    if not isinstance(formula, Real | NumericValue):
+        raise ModelError(f"{term_name} must give an expression, not {type(formula).__name__}")
+    given, read = dict(zip(map(id, placeholders), columns, strict=True)), list(variables_in(formula))
+    varying = [given[id(variable)] for variable in read if id(variable) in given]
+    shared = [variable for variable in read if id(variable) not in given]
+    check_variables(parts, {id(item): item for item in chain(shared, *varying)}.values(), term_name)
+    rows = np.array([numbers.setdefault(key, len(numbers)) for key in keys], int)
+    return Summand(formula, placeholders, columns, rows, varying, shared)
+
+
+def _is_keyed(given: Any) -> bool:
+    return isinstance(given, Mapping | pd.Series | pyo.Var | pyo.Param)
+
+
+def _listed(term_name: str, given: Any) -> list[Any]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise ModelError(f"{term_name} needs sequences for its keys and columns, not {type(given).__name__}")
+    # Iterating over these would give their indices.
+    if isinstance(given, Mapping | pyo.Var | pyo.Param):
+        return list(given.values())
+    return list(given.tolist() if isinstance(given, np.ndarray | pd.Series | pd.Index) else given)
+
+
+def _side(name: str, given: Any, keys: Mapping[Any, int]) -> list[Any]:
+    """A bound for each key."""
+    given = given.to_dict() if isinstance(given, pd.Series) else given
+    if isinstance(given, Mapping) or (isinstance(given, pyo.Param) and given.is_indexed()):
+        for key in (key for key in keys if key not in given):
+            raise ModelError(f"The links {name} have no bound for the key {key!r}")
+        if isinstance(given, Mapping) and len(given) > len(keys):
+            key = next(key for key in given if key not in keys)
+            raise ModelError(f"The links {name} have a bound for the key {key!r}, but no term")
+        bounds = [given[key] for key in keys]
+    else:
+        bounds = [given] * len(keys)
+    for bound in bounds:
+        if not (bound is None or isinstance(bound, float | Real) or _is_constant(bound)):
+            raise ModelError(
+                f"A bound of the links {name} must be a number or a parameter, or a dictionary of those "
+                f"by key, not {type(bound).__name__}"
+            )
+    return bounds
+
+
+def _is_constant(bound: Any) -> bool:
+    return isinstance(bound, NumericValue) and not bound.is_potentially_variable()

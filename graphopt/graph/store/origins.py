@@ -1,0 +1,92 @@
+"""What a graph was made from, when it shares that one's variables and constraints."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from ...compile.expressions.edit_detector import identical
+from ...errors import ModelError
+from .graph_data import Parts
+
+if TYPE_CHECKING:
+    from .active_model import Scope
+
+
+class Origin(ABC):
+    @abstractmethod
+    def models(self) -> Iterator[Any]:
+        """The Pyomo models that hold the shared components, the oldest first."""
+
+    @abstractmethod
+    def earlier(self) -> list["Origin"]:
+        """The origins that this one has in turn."""
+
+    @abstractmethod
+    def update(self) -> None:
+        """Take in the edits made there since, or raise an error if that cannot be done."""
+
+    def amend(self, scope: "Scope") -> None:  # noqa: B027
+        """After `update`: add what is on no node."""
+
+    def spanning_objectives(self, parts: Parts) -> list[Any]:
+        """Those that count in a graph, though they are on none of its nodes."""
+        return []
+
+    @abstractmethod
+    def copied(self, twin: Callable[[Any], Any]) -> "Origin":
+        """`twin` gives the copy of a component, a graph's parts or an origin."""
+
+
+class Derived(Origin):
+    """The graph that was partitioned, aggregated or cut down."""
+
+    def __init__(self, source: Parts, version: int | None = None) -> None:
+        self._source, self._version = source, source.version if version is None else version
+
+    def models(self) -> Iterator[Any]:
+        for origin in self.earlier():
+            yield from origin.models()
+        yield self._source.root
+
+    def earlier(self) -> list[Origin]:
+        return own_origins(self._source)
+
+    def update(self) -> None:
+        if self._source.version != self._version:
+            raise ModelError(
+                "The graph that this one was made from has since had nodes, links or its objective added or "
+                "removed. Make this one again."
+            )
+        for _, parts in self._source.walk():
+            check_members(parts)
+
+    def copied(self, twin: Callable[[Any], Any]) -> Origin:
+        return Derived(twin(self._source), self._version)
+
+
+def own_origins(parts: Parts) -> list[Origin]:
+    return list(dict.fromkeys(each.origin for _, each in parts.walk() if each.origin is not None))
+
+
+def all_origins(parts: Parts) -> list[Origin]:
+    found = own_origins(parts)
+    for origin in found:
+        found += [each for each in origin.earlier() if each not in found]
+    return found
+
+
+def check_members(parts: Parts) -> None:
+    edited = [
+        name
+        for name, (component, held) in parts.components.items()
+        if not identical(list(component.values()), held)
+    ]
+    if not parts.links.keys() >= set(parts.unnamed_links.values()) or any(
+        link.parent_component() is None for link in parts.links
+    ):
+        edited.append("The list of links")
+    for name in edited:
+        raise ModelError(
+            f"{name} has gained or lost members behind the graph's back. "
+            "Use graph.add_nodes, graph.link and graph.remove."
+        )

@@ -1,0 +1,66 @@
+"""The regular queries: `local_x`, `all_x`, `num_local_x` and `num_x`."""
+
+from collections.abc import Callable, Collection
+from typing import Any, Generic, Self, TypeVar
+
+from ...compile.reading.contents import Contents
+from .graph_data import Parts
+
+T = TypeVar("T")
+_Local = Callable[["Queries", Parts], Collection[Any]]
+
+
+class _Query(property, Generic[T]):
+    def __get__(self, instance: Any, owner: type | None = None) -> T:  # type: ignore[override]
+        found: T = super().__get__(instance, owner)
+        return found
+
+
+def _queries(
+    local: _Local, unlisted: Callable[[Parts], int] = lambda _: 0
+) -> tuple[_Query[list[Any]], _Query[list[Any]], _Query[int], _Query[int]]:
+    def count(graph: "Queries", parts: Parts) -> int:
+        return len(local(graph, parts)) + unlisted(parts)
+
+    return (
+        _Query(lambda graph: list(local(graph, graph._parts))),
+        _Query(lambda graph: [item for _, parts in graph._parts.walk() for item in local(graph, parts)]),
+        _Query(lambda graph: count(graph, graph._parts)),
+        _Query(lambda graph: sum(count(graph, parts) for _, parts in graph._parts.walk())),
+    )
+
+
+def _on_nodes(kind: str) -> _Local:
+    return lambda _, parts: [item for node in parts.nodes.values() for item in getattr(Contents(node), kind)]
+
+
+class Queries:
+    """`local_` covers the graph itself, and `all_` its subgraphs at any depth too.
+
+    A scenario has no Python object, so it is in no list, but the counts of nodes include each one.
+    The variables and the active constraints are those of plain nodes.
+    """
+
+    _parts: Parts
+
+    @classmethod
+    def _of(cls, parts: Parts) -> Self:
+        graph: Self = parts.handle or cls()
+        # A graph at the top is not kept alive by its parts, so what it has compiled is freed with it.
+        graph._parts, parts.handle = parts, parts.parent and graph
+        return graph
+
+    local_nodes, all_nodes, num_local_nodes, num_nodes = _queries(
+        lambda _, parts: parts.nodes.values(), lambda parts: sum(map(len, parts.scenarios.values()))
+    )
+    local_links, all_links, num_local_links, num_links = _queries(lambda _, parts: parts.links)
+    local_subgraphs, all_subgraphs, num_local_subgraphs, num_subgraphs = _queries(
+        lambda graph, parts: list(map(graph._of, parts.subgraphs.values()))
+    )
+    local_scenario_sets, all_scenario_sets, num_local_scenario_sets, num_scenario_sets = _queries(
+        lambda _, parts: parts.scenarios.values()
+    )
+    local_variables, all_variables, num_local_variables, num_variables = _queries(_on_nodes("variables"))
+    local_constraints, all_constraints, num_local_constraints, num_constraints = _queries(
+        _on_nodes("constraints")
+    )

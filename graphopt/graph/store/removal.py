@@ -1,0 +1,121 @@
+"""Removes from a graph. A removal that is refused leaves the graph as it was."""
+
+from typing import Any
+
+import pyomo.environ as pyo
+
+from ...errors import ModelError
+from .components import members, variables_in, variables_of
+from .graph_data import Parts, Place, held_ids
+from .origins import all_origins
+from .scenarios import Scenarios
+
+
+class Removal:
+    """Nodes, links, scenario sets and subgraphs at any depth, with the links that need them."""
+
+    def __init__(self, parts: Parts, items: list[Any]) -> None:
+        self._parts, self._tree = parts, [each for _, each in parts.walk()]
+        self._nodes: set[Place] = set()
+        self._links: dict[Any, Parts] = {}
+        self._sets: dict[Scenarios, Parts] = {}
+        self._subgraphs: list[Parts] = []
+        #: Pyomo components that lose their names.
+        self._whole = [item for item in items if hasattr(item, "ctype") and item.is_indexed()]
+        homes = {
+            id(item): each
+            for each in self._tree
+            for item in (*each.links, *each.scenarios.values(), *each.subgraphs.values())
+        }
+        for item in items:
+            for each in members(item) if hasattr(item, "ctype") else [item]:
+                if (place := parts.owners.get(id(each))) is not None and place.node is each:
+                    self._nodes.add(place)
+                elif id(each) in homes and isinstance(each, Parts):
+                    self._subgraphs.append(each)
+                elif id(each) in homes:
+                    (self._sets if isinstance(each, Scenarios) else self._links)[each] = homes[id(each)]
+                elif each is item:
+                    shown = "The graph" if isinstance(item, Parts) else getattr(item, "name", repr(item))
+                    raise ModelError(
+                        f"{shown} is not a node, a link, a scenario set or a subgraph of this graph"
+                    )
+        #: The links that go because their nodes do.
+        self.followers: list[Any] = []
+        if self._nodes or self._subgraphs:
+            self._follow()
+
+    def _follow(self) -> None:
+        *_, top = self._parts.lineage()
+        inner = {each for child in self._subgraphs for _, each in child.walk()}
+        going = self._nodes.union(*(child.owners.values() for child in self._subgraphs))
+        # Only a graph above a node can use it.
+        above = {each for home in {place.parts for place in going} for each in home.lineage()} - inner
+        for _, parts in top.walk():
+            if parts not in above:
+                continue
+            users = [
+                (f"The scenarios {item.name} are", item.targets)
+                for item in parts.scenarios.values()
+                if item not in self._sets
+            ]
+            objectives = [
+                graph.objective for graph in [parts, *parts.inherited] if graph.objective is not None
+            ]
+            objectives += [
+                item for origin in all_origins(parts) for item in origin.spanning_objectives(parts)
+            ]
+            users += [("The graph's objective is", list(variables_in(item.expr))) for item in objectives]
+            for user, variables in users:
+                for place in going.intersection(map(top.place_of, variables)):
+                    raise ModelError(f"{user} tied to the node {top.name_of(place)}, so it cannot be removed")
+            for each in parts.links:
+                ends = set(map(top.place_of, variables_of(each)))
+                if each not in self._links and not going.isdisjoint(ends):
+                    if len(ends - going) > 1:
+                        raise ModelError(
+                            f"The {top.describe(each)} joins a node that is to go to several that stay. "
+                            "Remove it with the node, or restate it first with its set_value."
+                        )
+                    self._links[each] = parts
+                    self.followers.append(each)
+
+    def apply(self) -> None:
+        whole, touched = (
+            self._whole,
+            {*self._links.values(), *self._sets.values(), *(place.parts for place in self._nodes)},
+        )
+        for link, parts in self._links.items():
+            del parts.links[link]
+            if (component := link.parent_component()) is link and link.parent_block() is parts.root:
+                whole.append(link)
+            elif link.parent_block() is parts.root:
+                del component[link.index()]
+        for place in self._nodes:
+            place.parts.disown(held_ids(node := place.node))
+            del place.parts.nodes[place.name]
+            # A member of indexed nodes keeps its place, since Pyomo would make it again on the next look.
+            whole += [node] * (node.parent_component() is node and node.parent_block() is place.parts.root)
+        for scenarios, parts in self._sets.items():
+            del parts.scenarios[next(name for name, item in parts.scenarios.items() if item is scenarios)]
+        for child in self._subgraphs:
+            if (parent := child.parent) is not None:
+                parent.disown(child.owners)
+                del parent.subgraphs[child.name]
+                whole.append(child.root)
+                touched.add(parent)
+                child.parent, child.handle = None, None
+        roots = {id(parts.root): parts for parts in self._tree}
+        for component in (item for item in whole if id(item.parent_block()) in roots):
+            touched.add(parts := roots[id(component.parent_block())])
+            parts.root.del_component(component)
+        for parts in touched:
+            parts.components = {
+                name: (
+                    component,
+                    held if component.ctype is pyo.Block else [link for link in held if link in parts.links],
+                )
+                for name, (component, held) in parts.components.items()
+                if component.parent_block() is not None
+            }
+            parts.edited()

@@ -1,0 +1,291 @@
+"""Many alike nodes, declared by a template and arrays of data."""
+
+import copy
+import gc
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from numpy.typing import ArrayLike
+from pyomo.core.base.block import BlockData
+
+from ...compile.reading.contents import Contents
+from ...compile.reading.model_arrays import Table
+from ...compile.reading.rank_agreement import Outline
+from ...compile.reading.template import Group, Template, layout
+from ...errors import ModelError
+from ...solvers.arrays import Floats, Ints
+from ...solvers.comm import Communicator
+from .components import load, members, paired, reusable, shape_of
+from .scenario_data import ScenarioData
+
+
+@dataclass(frozen=True, eq=False)
+class ScenarioComponent:
+    """A component of every scenario, or with `is_link` the links on it, for a `Solution` to look up."""
+
+    scenarios: "Scenarios"
+    name: str
+    is_link: bool = False
+
+
+class Scenarios:
+    """What `ModelGraph.add_scenarios` returns.
+
+    `scenarios["x"]` stands for the variable or constraint x of every scenario, and
+    `scenarios.links["x"]` for the links that tie x to a node.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        template: Any,
+        data: Mapping[str, ArrayLike],
+        links: Mapping[str, Any],
+        weights: ArrayLike | None,
+        count: int | None,
+    ) -> None:
+        self.name = name
+        if not (template.is_constructed() if isinstance(template, BlockData) else callable(template)):
+            raise ModelError(f"The template of {name} must be a ConcreteModel or a function that builds one")
+        if not isinstance(data, Mapping) or not isinstance(links, Mapping):
+            raise ModelError(f"The data and the links of {name} must be dictionaries keyed by component name")
+        self._template = template.clone() if isinstance(template, BlockData) else None
+        self._build: Callable[[int], Any] | None = template if self._template is None else None
+        #: The template, traced for the data's names.
+        self._traced: Template | None = None
+        self.active = True
+        self._data = ScenarioData.sized(
+            name, count, [*data.values(), *([] if weights is None else [weights])]
+        )
+        if weights is not None:
+            self.set_weights(weights)
+        self._targets = {key: reusable(target) for key, target in links.items()}
+        self.links = {key: ScenarioComponent(self, key, is_link=True) for key in links}
+        #: The last solve's values on this rank, as (scenarios, variables by scenario), and its ranks.
+        self._solved: tuple[list[tuple[Ints, Floats]], Communicator] = [], Communicator()
+        self.set_data(data)
+        if self._template is not None:
+            self.linked_pairs(self._template)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has this rank's last values alone."""
+        return vars(self) | {"_traced": None, "_solved": (self._solved[0], Communicator())}
+
+    def __len__(self) -> int:
+        return len(self._data.weights)
+
+    def __repr__(self) -> str:
+        return f"Scenarios({self.name!r}, {len(self)})"
+
+    def __getitem__(self, name: str) -> ScenarioComponent:
+        if self._template is not None or not isinstance(name, str):
+            self.component(self._template, name)
+        return ScenarioComponent(self, name)
+
+    @property
+    def targets(self) -> list[Any]:
+        """The nodes' variables that the scenarios are linked to."""
+        return members(self._targets.values())
+
+    def activate(self) -> None:
+        self.active = True
+
+    def deactivate(self) -> None:
+        """Leave the set out of solves and of flattened models."""
+        self.active = False
+
+    def copied(self, twin: Callable[[Any], Any], memo: dict[Any, Any]) -> "Scenarios":
+        """Linked to the twins of the nodes' variables."""
+        new = copy.copy(self)
+        new._template = None if self._template is None else self._template.clone(memo)
+        new._traced = None
+        new._targets = {
+            key: twin(target)
+            if hasattr(target, "ctype")
+            else np.array(list(map(twin, members(target))), object).reshape(shape_of(target))
+            for key, target in self._targets.items()
+        }
+        new.links = {key: ScenarioComponent(new, key, is_link=True) for key in self.links}
+        return new
+
+    def resized(self, count: int) -> "Scenarios":
+        """Another set that shares the template. Its weights are 1, and its data is the first row's."""
+        new = copy.copy(self)
+        new._data, new._traced = self._data.resized(count), self._traced
+        new.links = {key: ScenarioComponent(new, key, is_link=True) for key in self.links}
+        new.remember([], Communicator())
+        return new
+
+    def numbers(self, chosen: Any) -> Ints:
+        """The scenarios that a NumPy index picks, or all of them for None."""
+        chosen = list(chosen) if isinstance(chosen, tuple | range) else chosen
+        try:
+            numbers = np.asarray(np.arange(len(self))[slice(None) if chosen is None else chosen])
+        except IndexError:
+            numbers = np.empty((0, 0), int)
+        if numbers.ndim > 1:
+            raise ModelError(
+                f"{self.name} has the scenarios 0 to {len(self) - 1}, and {chosen!r} is not among them"
+            )
+        return numbers
+
+    def outline(self, groups: list[Group]) -> Outline:
+        structure: list[Any] = [
+            self.name,
+            len(self),
+            list(self._data.arrays),
+            [item.name for item in self.targets],
+        ]
+        if self._template is not None:
+            components = (self._template.find_component(key).parent_component() for key in self._data.arrays)
+            structure += [layout(self._template), [list(item.index_set()) for item in components]]
+        read = groups[0].source.table if groups and self._template is not None else None
+        return Outline(self.name, repr(structure), self._data.checksums(), read)
+
+    def set_data(self, data: Mapping[str, ArrayLike] | None = None, **named: ArrayLike) -> None:
+        """Replace data by component name, with a row for each scenario. Other data stays."""
+        new = {key: self._data.rows(key, values) for key, values in {**(data or {}), **named}.items()}
+        # New starting values take the place of the last solution. A function's components are not known yet.
+        given = [self._checked(self._template, *item) for item in new.items() if self._template is not None]
+        if self._template is None or any(
+            not item.fixed for component in given if component.ctype is pyo.Var for item in members(component)
+        ):
+            self.remember([], Communicator())
+        if not new.keys() <= self._data.arrays.keys():
+            self._traced = None
+        self._data = replace(self._data, arrays=self._data.arrays | new)
+
+    def set_weights(self, weights: ArrayLike) -> None:
+        """Replace the factor on each scenario's objective."""
+        self._data = self._data.weighted(weights)
+
+    def remember(self, values: list[tuple[Ints, Floats]], comm: Communicator) -> None:
+        """Keep solved values as the next start, as Pyomo variables keep theirs."""
+        self._solved = values, comm
+
+    def component(self, model: Any, name: str) -> Any:
+        if not isinstance(name, str):
+            raise ModelError(f"The components of {self.name} go by their names, and {name!r} is not a string")
+        if (component := model.component(name)) is None and (component := model.find_component(name)) is None:
+            known = ", ".join(
+                item.name for item in model.component_objects((pyo.Var, pyo.Param, pyo.Constraint))
+            )
+            raise ModelError(f"The scenarios {self.name} have no component {name!r}. They have: {known}")
+        return component
+
+    def has_data(self, name: str) -> bool:
+        """Whether a component of the template gets its values from the data."""
+        return self._template is not None and name in self._data.arrays
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Of a component in one scenario, or () if there is no template to tell."""
+        return () if self._template is None else shape_of(self.component(self._template, name))
+
+    def linked_pairs(self, model: Any) -> list[tuple[Any, Any]]:
+        """Each linked variable of a scenario's model, with the node's variable that it equals."""
+        pairs = []
+        for key, target in self._targets.items():
+            pairs += paired(self.component(model, key), target, f"The link on {key} of {self.name}")
+        if not all(getattr(side, "ctype", None) is pyo.Var for pair in pairs for side in pair):
+            raise ModelError(
+                f"Each link of {self.name} must pair a variable of the template with a node's variable"
+            )
+        if len({id(copy) for copy, _ in pairs}) < len(pairs):
+            raise ModelError(f"A variable of {self.name} is in two of its links")
+        return pairs
+
+    def groups(self, comm: Communicator, first_rank: int, solved: list[tuple[Ints, Floats]]) -> list[Group]:
+        """This rank's scenarios as tables, one for each structure, starting from any `solved` values."""
+        if self._template is None:
+            return [_starting_from(group, solved) for group in self._built(comm.deal(len(self), first_rank))]
+        if not (share := comm.share(len(self), first_rank)):
+            return []
+        if self._traced is None or not self._traced.watch.holds():
+            self._traced = self._trace(self._template, share.start)
+        chosen = slice(share.start, share.stop)
+        return [
+            _starting_from(
+                self._traced.group(self, np.arange(share.start, share.stop), self._data.values(chosen)),
+                solved,
+            )
+        ]
+
+    def _built(self, numbers: Ints) -> list[Group]:
+        # Only the first model of each structure is kept alive.
+        alike: dict[Hashable, tuple[Group, list[int], list[Table]]] = {}
+        for index in numbers.tolist():
+            template = self._trace(self.model(index), index)
+            group = template.group(self, np.array([index]), self._data.values(slice(index, index + 1)))
+            first, scenarios, tables = alike.setdefault(template.structure(), (group, [], []))
+            form = replace(first.source.table.form, literals=group.source.table.form.literals)
+            scenarios.append(index)
+            tables.append(replace(group.source.table, form=form))
+            del template, group
+            # A Pyomo model is full of cycles, and collection is paused while a graph compiles.
+            gc.collect(0)
+        return [first.beside(np.array(scenarios), tables) for first, scenarios, tables in alike.values()]
+
+    def solved_values(self, comm: Communicator) -> list[tuple[Ints, Floats]]:
+        """What `remember` was given, from all the ranks if the next solve spreads the scenarios otherwise."""
+        values, earlier = self._solved
+        if comm.is_mpi:
+            moved = comm.any(earlier.size > 1 and (earlier.rank, earlier.size) != (comm.rank, comm.size))
+            return [item for part in comm.gather(values) for item in part] if moved else values
+        return [item for part in earlier.gather(values) for item in part] if earlier.is_mpi else values
+
+    def models(self) -> Iterator[tuple[Any, float]]:
+        """Each scenario as a Pyomo model of its own, with its weight."""
+        solved = {
+            index: matrix[:, lane]
+            for indices, matrix in self.solved_values(Communicator())
+            for lane, index in enumerate(indices)
+        }
+        for index in range(len(self)):
+            model = self.model(index).clone()
+            values = self._data.values(slice(index, index + 1))[:-1, 0].tolist()
+            for item, value in zip(self._given(model), values, strict=True):
+                item.value = value
+            if index in solved and len(variables := Contents(model).variables) == len(solved[index]):
+                load(variables, solved[index])
+            yield model, float(self._data.weights[index])
+
+    def model(self, index: int) -> Any:
+        """Without its data. It may be the template itself."""
+        model = self._template if self._build is None else self._build(index)
+        if not isinstance(model, BlockData) or not model.is_constructed():
+            raise ModelError(f"The function that builds {self.name} returned {model!r}, not a ConcreteModel")
+        return model
+
+    def _trace(self, model: Any, number: int) -> Template:
+        return Template(self.name, model, number, self._given(model), self.linked_pairs(model))
+
+    def _given(self, model: Any) -> list[Any]:
+        return members([self._checked(model, key, rows) for key, rows in self._data.arrays.items()])
+
+    def _checked(self, model: Any, key: str, rows: Floats) -> Any:
+        """The component that some data is for."""
+        component = self.component(model, key)
+        known = self._data.arrays.get(key) if model is self._template else None
+        if known is None or known.shape != rows.shape:
+            self._data.check_fit(component, key, rows)
+        return component
+
+
+def _starting_from(group: Group, solved: list[tuple[Ints, Floats]]) -> Group:
+    if not solved:
+        return group
+    table = group.source.table
+    start = table.start.copy()
+    for scenarios, values in solved:
+        if len(values) == len(start):
+            new: Ints | slice = slice(None)
+            old = new
+            if not np.array_equal(scenarios, group.scenarios):
+                _, new, old = np.intersect1d(
+                    group.scenarios, scenarios, assume_unique=True, return_indices=True
+                )
+            start[:, new] = np.where(np.isnan(values[:, old]), start[:, new], values[:, old])
+    return group.with_table(replace(table, start=start))

@@ -1,0 +1,1 @@
+"""Reading and writing files: atomic writes, tables of text and versioned JSON."""

@@ -1,0 +1,87 @@
+"""Writing files so that a crash leaves either the old one or the new one, and reading them within a limit."""
+
+import errno
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..errors import ModelError
+
+#: A lock is held for a few renames, so one that lasts this long was left by a run that was killed.
+_STALE_LOCK_SECONDS = 5.0
+
+
+def read_limited(path: str | os.PathLike[str], most_bytes: int) -> bytes:
+    """It counts what it reads, because a pipe or a device has no size."""
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size <= most_bytes:
+            content = bytearray()
+            while len(content) <= most_bytes and (piece := file.read(2**20)):
+                content += piece
+            if len(content) <= most_bytes:
+                return bytes(content)
+    raise ModelError(f"{path} is larger than the limit of {most_bytes / 2**20:g} MiB")
+
+
+def read_json(path: str | os.PathLike[str], most_bytes: int, most_values: int, **options: Any) -> Any:
+    """Values are counted first, since parsing one can take thirty times its room in the file."""
+    content = read_limited(path, most_bytes)
+    if sum(map(content.count, b",[{")) > most_values:
+        raise ModelError(f"{path} has more than the limit of {most_values:,} values")
+    try:
+        return json.loads(content, **options)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON, and may be cut short: {error}") from None
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    write_all({path: content})
+
+
+def write_all(files: Mapping[Path, bytes]) -> None:
+    """If one of them does not fit on the disk, none is replaced."""
+    with staged(files) as temporaries:
+        for path, temporary in temporaries.items():
+            temporary.replace(path)
+
+
+@contextmanager
+def staged(files: Mapping[Path, bytes]) -> Iterator[dict[Path, Path]]:
+    """For each path a complete, hidden file beside it, which is removed unless it was renamed."""
+    temporaries = {path: path.parent / f".{path.name[:40]}.{uuid.uuid4().hex}" for path in files}
+    try:
+        for path, temporary in temporaries.items():
+            if path.exists() and not path.is_file():
+                raise OSError(errno.EEXIST, "This is a folder or a device, not a file", str(path))
+            try:
+                with temporary.open("xb") as file:
+                    file.write(files[path])
+                    file.flush()
+                    os.fsync(file.fileno())
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(path)) from None
+        yield temporaries
+    finally:
+        for temporary in filter(os.path.exists, temporaries.values()):
+            temporary.unlink()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other runs out for a moment. Unlike `flock`, a lock file works on network file systems too."""
+    lock, stale_at = folder / ".graphopt.lock", time.monotonic() + _STALE_LOCK_SECONDS
+    while time.monotonic() < stale_at:
+        try:
+            lock.touch(exist_ok=False)
+            break
+        except FileExistsError:
+            time.sleep(0.01)
+    try:
+        yield
+    finally:
+        lock.unlink(missing_ok=True)

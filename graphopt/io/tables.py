@@ -1,0 +1,149 @@
+"""Tables of text as people and spreadsheets save them, and CSV that a spreadsheet opens safely."""
+
+import csv
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..errors import ModelError
+from ..solvers.arrays import Floats
+from .atomic import read_limited
+
+SPACES = " "
+UNITS = re.compile(r"\([^()]*+\)|\[[^\[\]]*+\]|\{[^{}]*+\}")
+#: By decimal mark. The other mark, a space or an apostrophe may group thousands.
+_NUMBER = {
+    mark: re.compile(
+        rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:[{group} '’]\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)"
+        r"(?:[eE][+-]?\d+)?"
+    )
+    for mark, group in (".,", ",.")
+}
+_FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
+
+#: A line's number, and its cells.
+Row = tuple[int, list[str]]
+
+
+class Limits(NamedTuple):
+    size: int
+    lines: int
+    line_length: int
+    columns: int
+    cells: int
+
+    def check_cells(self, count: int) -> None:
+        if count > self.cells:
+            raise ModelError(f"it has more than the limit of {self.cells:,} cells")
+
+
+@contextmanager
+def lines_of(path: str | PathLike[str], limits: Limits) -> Iterator[list[str]]:
+    """An error in the block gets the file's name."""
+    try:
+        content = read_limited(path, limits.size)
+    except OSError as error:
+        raise ModelError(f"{path}: {error.strerror}") from None
+    try:
+        yield _lines(content.decode(json.detect_encoding(content), errors="replace"), limits)
+    except (ModelError, csv.Error) as error:
+        raise ModelError(f"{path}: {error}") from None
+
+
+def _lines(text: str, limits: Limits) -> list[str]:
+    if "\0" in text:
+        raise ModelError("this is not a text file. Save it as CSV")
+    for theirs, ours in ("\u00a0", " "), ("\u202f", " "), ("\u2212", "-"), ("\r\n", "\n"), ("\r", "\n"):
+        text = text.replace(theirs, ours)
+    if text.count("\n") > limits.lines:
+        raise ModelError(f"it has more than the limit of {limits.lines:,} lines")
+    if max(map(len, lines := text.split("\n"))) > limits.line_length:
+        raise ModelError(f"a line has more than the limit of {limits.line_length:,} characters")
+    return lines
+
+
+def rows_of(lines: Iterable[str], separator: str, limits: Limits) -> Iterator[Row]:
+    """Those that hold anything. Between spaces, a unit in brackets stays with its heading."""
+    if separator == SPACES:
+        lines = (re.sub(r" (?=[(\[{])", "", " ".join(UNITS.sub(_unspaced, line).split())) for line in lines)
+    reader, count = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
+    for row in reader:
+        if len(row) > limits.columns:
+            raise ModelError(f"line {reader.line_num} has more than the limit of {limits.columns:,} columns")
+        limits.check_cells(count := count + len(row))
+        if any(cells := [cell.strip() for cell in row]):
+            yield reader.line_num, cells
+
+
+def _unspaced(unit: re.Match[str]) -> str:
+    return unit[0].replace(" ", "")
+
+
+def without_units(heading: str) -> str:
+    # Twice, for such as (W/(m K)).
+    return UNITS.sub("", UNITS.sub("", heading))
+
+
+def key_of(heading: str) -> str:
+    return re.sub(r"[^\w%]|_", "", heading.casefold())
+
+
+def is_number(cell: str) -> bool:
+    return any(form.fullmatch(cell) for form in _NUMBER.values())
+
+
+def numbers(
+    columns: Sequence[Sequence[str]],
+    names: Sequence[str],
+    lines: Sequence[int],
+    separator: str,
+    empty: Collection[str] = (),
+) -> Floats:
+    """By (line, column), with NaN for the words in `empty`.
+
+    An unclear decimal mark, as in 1,234, or 1.234 between semicolons, follows the other columns.
+    """
+
+    def refuse(place: int, cell: str, cause: str) -> ModelError:
+        line = lines[columns[place].index(cell)]
+        said = f"{cell[:40]!r} {cause}" if cell else "the cell is empty"
+        return ModelError(f"line {line}, {names[place]}: {said}")
+
+    filled = [[cell for cell in dict.fromkeys(cells) if cell.lower() not in empty] for cells in columns]
+    marks = [[mark for mark, form in _NUMBER.items() if all(map(form.fullmatch, cells))] for cells in filled]
+    certain = {fits[0] for fits in marks if len(fits) == 1}
+    table = np.empty((len(lines), len(columns)))
+    for place, (cells, fits) in enumerate(zip(filled, marks, strict=True)):
+        if not fits:
+            misfits = ([cell for cell in cells if not form.fullmatch(cell)] for form in _NUMBER.values())
+            raise refuse(place, min(misfits, key=len)[0], "is not a number like the others")
+        if len(fits) > 1 and len(certain) != 1:
+            for cell in (cell for cell in cells if "," in cell or ("." in cell and separator == ";")):
+                mark = "comma" if "," in cell else "point"
+                raise refuse(place, cell, f"may have a decimal {mark} or a thousands separator")
+        mark = next(iter(certain)) if len(fits) > 1 and len(certain) == 1 else fits[0]
+        plain = "\n".join(cells).translate(str.maketrans(mark, ".", " '’" + ".,".replace(mark, "")))
+        values = dict(zip(cells, map(float, plain.split()), strict=True))
+        table[:, place] = [values.get(cell, np.nan) for cell in columns[place]]
+    for line, place in np.argwhere(np.isinf(table)).tolist():
+        raise refuse(place, columns[place][line], "is too large")
+    return table
+
+
+def encoded(table: pd.DataFrame, float_format: str | None = None) -> bytes:
+    """As CSV, with its index. Text that a spreadsheet would run as a formula gets an apostrophe."""
+
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not is_number(cell) else cell
+
+    table = table.reset_index().rename(columns=inert)
+    for name, cells in table.select_dtypes(["object", "string"]).items():
+        if risky := {cell: inert(cell) for cell in cells.unique() if inert(cell) is not cell}:
+            table[name] = cells.map(risky).fillna(cells)
+    return table.to_csv(index=False, float_format=float_format).encode()
