@@ -9,11 +9,20 @@ import numpy as np
 import pandas as pd
 
 from graphopt import ModelError
-from graphopt.io.tables import SPACES, Limits, is_number, key_of, lines_of, numbers, rows_of, without_units
+from graphopt.io.tables import (
+    SPACES,
+    TableLimits,
+    is_number,
+    key_of,
+    lines_of,
+    numbers,
+    rows_of,
+    without_units,
+)
 
 from .stamps import CLOCK, STAMP, in_zone, stamps_of, time_zone
 
-LIMITS = Limits(size=32 * 2**20, lines=2_000_000, line_length=20_000, columns=1_000, cells=8_000_000)
+LIMITS = TableLimits(size=32 * 2**20, lines=2_000_000, line_length=20_000, columns=1_000, cells=8_000_000)
 #: The header and the first row of data must lie within this many rows.
 SAMPLE_ROWS = 200
 EMPTY = ("", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "missing")

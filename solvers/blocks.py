@@ -23,7 +23,7 @@ class Sparsity(NamedTuple):
     columns: Ints
 
 
-class Stage(NamedTuple):
+class SimulationStage(NamedTuple):
     """Equality rows, and the variable that each of them determines."""
 
     rows: Ints
@@ -87,7 +87,7 @@ class BlockModel(ABC):
         """
 
     @abstractmethod
-    def substitution(self, stages: Sequence[Stage]) -> Callable[[Floats, Floats, Floats], None]:
+    def substitution(self, stages: Sequence[SimulationStage]) -> Callable[[Floats, Floats, Floats], None]:
         """A function of (inputs, targets, pivots) that solves the stages in turn, in place.
 
         Each row is linear in its variable, with the slope `pivots[row]`, and is to equal `targets[row]`.

@@ -103,7 +103,7 @@ class SchurSolver(ParallelSolver, Solver):
         return Result(Status.FAILED, feasible.x, feasible.multipliers, monitor.iterations, detail)
 
 
-class AloneSolver(SchurSolver):
+class SerialSchurSolver(SchurSolver):
     """It involves no other rank, so that each may solve problems of its own."""
 
     def communicator(self) -> Communicator:

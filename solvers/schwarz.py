@@ -18,7 +18,7 @@ _PATIENCE = 40
 _RETRIED = Status.STALLED, Status.FAILED, Status.INFEASIBLE
 
 
-class Errors(NamedTuple):
+class SchwarzErrors(NamedTuple):
     objective: float
     violation: float
     #: In stationarity and complementarity, scaled as by IPOPT.
@@ -39,7 +39,7 @@ class Domains(Protocol):
     def sweep(self, x: Floats, y: Floats) -> Result:
         """Solve every subproblem with these values outside it, and take each part from its own."""
 
-    def measure(self, x: Floats, y: Floats) -> Errors: ...
+    def measure(self, x: Floats, y: Floats) -> SchwarzErrors: ...
 
 
 class SchwarzSolver(ParallelSolver):

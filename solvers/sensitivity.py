@@ -11,7 +11,7 @@ import numpy as np
 
 from .arrays import Floats
 from .ipm.newton import NewtonSystem, Step
-from .ipm.problem import Problem
+from .ipm.problem import BarrierProblem
 from .ipm.selection import Selection
 from .kkt.schur import SchurSystem
 from .nlp import BlockNLP, Point
@@ -57,7 +57,7 @@ class SolvedSystem:
         self._scales: Floats = 1 / np.where(np.isfinite(norms) & (norms > 0), norms, 1.0)
         sigma[len(x) :] /= self._scales[rows] ** 2
         self._n, self._slacks = len(x), np.zeros(len(rows))
-        problem = Problem(
+        problem = BarrierProblem(
             nlp, 1.0, self._scales, np.zeros(len(y)), Selection(rows, len(rows)), self._slacks, lower, upper
         )
         kept = analysis if isinstance(analysis, SchurSystem) and analysis.is_explicit_for(nlp) else None

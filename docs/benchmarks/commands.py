@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from graphopt.power import read_case
-from graphopt.power.network import Network
+from graphopt.power.network import PowerNetwork
 from graphopt.power.proxy import sample_loads
 
 CASES = {
@@ -44,7 +44,7 @@ if __name__ == "__main__":
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        network = Network(read_case(CASES["57_ieee"]))
+        network = PowerNetwork(read_case(CASES["57_ieee"]))
         for count in 1000, 10_000:
             loads = pd.DataFrame(sample_loads(network, count, 0.05, seed=1)[0], columns=network.buses.index)
             loads.add_prefix("Pd_").to_csv(f"{count}.csv", index=False)

@@ -10,12 +10,12 @@ from pyomo.common.gc_manager import PauseGC
 from scipy.sparse import csc_matrix
 
 from graphopt.power import read_case
-from graphopt.power.network import End, Network
+from graphopt.power.network import End, PowerNetwork
 from graphopt.power.start import calm_voltages
 
 
 def _read(path):
-    network = Network(case := read_case(path))
+    network = PowerNetwork(case := read_case(path))
     buses, units = network.buses, network.generators
     columns = {name: buses[name].to_numpy() / case.base_mva for name in ("Pd", "Qd", "Gs", "Bs")}
     columns |= {name: units[name].to_numpy() / case.base_mva for name in ("Pmin", "Pmax", "Qmin", "Qmax")}

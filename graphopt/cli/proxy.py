@@ -11,7 +11,7 @@ import pandas as pd
 
 from ..errors import ModelError
 from ..power import read_case
-from ..power.network import Network
+from ..power.network import PowerNetwork
 from ..solvers import interrupts
 from .output import check_writable, console, print_json, progress, save
 from .tables import MOST_ROWS, deliver
@@ -28,7 +28,7 @@ def train(
     file: Path, loads: Path | None, out: Path | None, checks: int, as_json: bool, **options: Any
 ) -> bool:
     """Whether some unseen loads got a feasible prediction, if any were tried."""
-    network, log = Network(case := read_case(file)), console(stderr=True)
+    network, log = PowerNetwork(case := read_case(file)), console(stderr=True)
     drawing = {name: value for name in ("spread", "power_factor") if (value := options.pop(name)) is not None}
     if loads is None:
         known, unseen = None, proxy.sample_loads(network, checks, **drawing, seed=options["seed"] + 1)

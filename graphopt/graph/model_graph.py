@@ -26,7 +26,7 @@ from .solving.solve import compile_graph, ranks_of, solve
 from .store import editing, flatten, link_sums
 from .store.components import paired
 from .store.copying import Copier
-from .store.graph_data import Parts
+from .store.graph_data import GraphData
 from .store.queries import Queries
 from .store.removal import Removal
 from .store.scenarios import Scenarios
@@ -41,7 +41,7 @@ class ModelGraph(Queries):
     """Nodes, each a Pyomo block with its own variables, constraints and objective, and links between them."""
 
     def __init__(self) -> None:
-        self._parts, self._session, self._copier = Parts(), Session(), Copier()
+        self._parts, self._session, self._copier = GraphData(), Session(), Copier()
 
     @classmethod
     def from_model(
@@ -110,7 +110,7 @@ class ModelGraph(Queries):
         found = self._parts.find(name) if isinstance(name, str) else None
         if found is None:
             raise KeyError(f"The graph has nothing named {name!r}")
-        return self._of(found) if isinstance(found, Parts) else found
+        return self._of(found) if isinstance(found, GraphData) else found
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self._parts.find(name) is not None

@@ -31,7 +31,7 @@ _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 Row = tuple[int, list[str]]
 
 
-class Limits(NamedTuple):
+class TableLimits(NamedTuple):
     size: int
     lines: int
     line_length: int
@@ -44,7 +44,7 @@ class Limits(NamedTuple):
 
 
 @contextmanager
-def lines_of(path: str | PathLike[str], limits: Limits) -> Iterator[list[str]]:
+def lines_of(path: str | PathLike[str], limits: TableLimits) -> Iterator[list[str]]:
     """An error in the block gets the file's name."""
     try:
         content = read_limited(path, limits.size)
@@ -56,7 +56,7 @@ def lines_of(path: str | PathLike[str], limits: Limits) -> Iterator[list[str]]:
         raise ModelError(f"{path}: {error}") from None
 
 
-def _lines(text: str, limits: Limits) -> list[str]:
+def _lines(text: str, limits: TableLimits) -> list[str]:
     if "\0" in text:
         raise ModelError("this is not a text file. Save it as CSV")
     for theirs, ours in ("\u00a0", " "), ("\u202f", " "), ("\u2212", "-"), ("\r\n", "\n"), ("\r", "\n"):
@@ -68,7 +68,7 @@ def _lines(text: str, limits: Limits) -> list[str]:
     return lines
 
 
-def rows_of(lines: Iterable[str], separator: str, limits: Limits) -> Iterator[Row]:
+def rows_of(lines: Iterable[str], separator: str, limits: TableLimits) -> Iterator[Row]:
     """Those that hold anything. Between spaces, a unit in brackets stays with its heading."""
     if separator == SPACES:
         lines = (re.sub(r" (?=[(\[{])", "", " ".join(UNITS.sub(_unspaced, line).split())) for line in lines)

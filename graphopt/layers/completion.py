@@ -33,7 +33,7 @@ class SparseJacobian(NamedTuple):
     values: Function
 
 
-class Tangent(Protocol):
+class CompletionTangent(Protocol):
     """A batch, linearised. Each method is for some of its entries."""
 
     def rows(self, entries: Tensor, chosen: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ class Tangent(Protocol):
         """Of y and of all the limits, for steps of the partial answer. They only guide the search."""
 
 
-class System(NamedTuple):
+class ConstraintFunctions(NamedTuple):
     equalities: Function
     inequalities: Function
     #: The variables of the partial answer, and then those that never move.
@@ -69,7 +69,7 @@ class System(NamedTuple):
 class DenseCompletion:
     """With Jacobians from autograd, which have derivatives themselves."""
 
-    def __init__(self, system: System, size: int) -> None:
+    def __init__(self, system: ConstraintFunctions, size: int) -> None:
         self.system, self._root = system, EquationLayer(system.residuals, size, "mask")
 
     def complete(
@@ -80,7 +80,7 @@ class DenseCompletion:
         failed = (~self._root.solved).nonzero()[:, 0].tolist()
         return y, {entry: Failure(self._root.statuses[entry]) for entry in failed}
 
-    def tangent(self, y: Tensor, x: Tensor) -> Tangent:
+    def tangent(self, y: Tensor, x: Tensor) -> CompletionTangent:
         system, is_tracked = self.system, torch.is_grad_enabled() and y.requires_grad
         with torch.inference_mode(False), torch.enable_grad():
             y, x = y if is_tracked else y.detach().clone().requires_grad_(), x.clone()
@@ -109,7 +109,12 @@ class SparseCompletion:
     """With the user's Jacobians, which count as constants in a backward pass."""
 
     def __init__(
-        self, system: System, start: Tensor, x: Tensor, jacobians: Sequence[SparseJacobian], n_limits: int
+        self,
+        system: ConstraintFunctions,
+        start: Tensor,
+        x: Tensor,
+        jacobians: Sequence[SparseJacobian],
+        n_limits: int,
     ) -> None:
         self.system, self._jacobians, size = system, jacobians, start.shape[1]
         n_equal, n_unequal = size - len(system.given), n_limits - len(system.bounded)
@@ -181,7 +186,7 @@ class SparseCompletion:
             failures[entry] = Failure(Status.ITERATION_LIMIT, f"its residual is {error:.3g}")
         return y, failures
 
-    def tangent(self, y: Tensor, x: Tensor) -> Tangent:
+    def tangent(self, y: Tensor, x: Tensor) -> CompletionTangent:
         slopes = _array(self._jacobians[1].values(y.detach(), x.detach()))
         signs = np.broadcast_to(self.system.signs, (len(y), len(self.system.signs)))
         return _SparseTangent(self, self._factor(y, x), np.hstack([slopes, signs]), y)

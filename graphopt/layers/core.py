@@ -79,7 +79,7 @@ class Argument(NamedTuple):
     places: Ints | None = None
 
 
-class Batch:
+class BatchedArguments:
     """Arguments whose shapes agree, each with a first axis of 1 or of the batch's size."""
 
     def __init__(self, arguments: dict[str, tuple[Any, Axes]], takes_sparse: bool = False) -> None:
@@ -259,5 +259,5 @@ class ImplicitLayer(torch.nn.Module):
             raise LayerError(failures)
         return outputs if is_batched else [output[0] for output in outputs]
 
-    def _run(self, solve: Callable[[list[Floats], int], Solved], batch: Batch) -> list[Tensor]:
+    def _run(self, solve: Callable[[list[Floats], int], Solved], batch: BatchedArguments) -> list[Tensor]:
         return self._settled(*implicit(solve, batch.tensors, batch.size, batch.dtype), batch.is_batched)

@@ -10,7 +10,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..errors import ModelError
-from .completion import DenseCompletion, Function, SparseCompletion, SparseJacobian, System, Tangent
+from .completion import (
+    CompletionTangent,
+    ConstraintFunctions,
+    DenseCompletion,
+    Function,
+    SparseCompletion,
+    SparseJacobian,
+)
 from .core import ImplicitLayer, OnFailure, implicit
 from .qp import QuadraticLayer
 
@@ -73,7 +80,7 @@ class DC3Layer(ImplicitLayer):
         side, bounded = np.nonzero(np.isfinite(sides) & (lower < upper))
         given = np.append(places, np.flatnonzero(lower == upper))
         inequalities = inequalities or _none
-        self._system = System(
+        self._system = ConstraintFunctions(
             equalities, inequalities, given, len(places), bounded, 2.0 * side - 1, sides[side, bounded]
         )
         # Freeing a large block makes glibc keep freed memory, which would else be faulted in at each step.
@@ -203,7 +210,7 @@ class DC3Layer(ImplicitLayer):
         return SparseCompletion(system, start, x, self._jacobians, system.limits(start, x).shape[1])
 
     def _step(
-        self, tangent: Tangent, limits: Tensor, likely: Tensor, aims: Tensor
+        self, tangent: CompletionTangent, limits: Tensor, likely: Tensor, aims: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The step of z nearest the `aims`, that of y, the limits that it ends on, and whether they conflict.
 

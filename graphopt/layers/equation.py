@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import ModelError
 from ..solvers import Status
 from ..solvers.arrays import Floats
-from .core import Batch, Failure, ImplicitLayer, OnFailure, Solved, implicit
+from .core import BatchedArguments, Failure, ImplicitLayer, OnFailure, Solved, implicit
 
 _MOST_HALVINGS = 30
 
@@ -59,7 +59,7 @@ class EquationLayer(ImplicitLayer):
                 return self.forward(
                     *(item.clone() if isinstance(item, Tensor) else item for item in x), start=start.clone()
                 )
-        batch = Batch({"start": (start, (self.size,))})
+        batch = BatchedArguments({"start": (start, (self.size,))})
         count = next((len(item) for item in (start, *tensors) if item.ndim > 1), None)
         z = batch.tensors[0].detach().expand(1 if count is None else count, self.size)
         if self.warm_start and self._last is not None and self._last.shape == z.shape:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import ModelError
 from ..graph import ModelGraph
 from ..solvers.arrays import Floats
-from .core import Batch, Failure, ImplicitLayer, OnFailure, Solved
+from .core import BatchedArguments, Failure, ImplicitLayer, OnFailure, Solved
 from .graph_batch import BatchSolver
 
 
@@ -52,7 +52,9 @@ class GraphLayer(ImplicitLayer):
         shapes = self._solver.input_shapes
         if len(inputs) != len(shapes):
             raise ModelError(f"The layer has {len(shapes)} inputs, and {len(inputs)} were given")
-        batch = Batch({f"Input {place}": pair for place, pair in enumerate(zip(inputs, shapes, strict=True))})
+        batch = BatchedArguments(
+            {f"Input {place}": pair for place, pair in enumerate(zip(inputs, shapes, strict=True))}
+        )
         return tuple(self._run(partial(solve_batch, self._solver, self.warm_start), batch))
 
 

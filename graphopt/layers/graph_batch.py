@@ -23,7 +23,7 @@ from ..solvers import Status
 from ..solvers.arrays import Bools, Floats, Ints
 from ..solvers.comm import Communicator
 from ..solvers.interface import SOLVED
-from ..solvers.schur import AloneSolver
+from ..solvers.schur import SerialSchurSolver
 
 # A batch that needs more steps than this has an entry in trouble, which is quicker found by dividing it.
 _PATIENCE = 150
@@ -31,7 +31,7 @@ _MOST_GRAPHS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class _Piece:
+class _SolvedEntries:
     """Some entries that were solved together, of which those that are `kept` were solved well."""
 
     entries: Ints
@@ -40,7 +40,7 @@ class _Piece:
     solution: Solution
 
 
-class _Ports(NamedTuple):
+class _InputsAndOutputs(NamedTuple):
     #: By the name of a reference: the columns of its scalars among the inputs.
     inputs: dict[tuple[str, Any], Ints]
     #: Likewise among what is read from a solution: the `direct` outputs, then the formulas' variables.
@@ -57,11 +57,11 @@ class BatchSolver:
     ) -> None:
         """It takes the graph as it stands now."""
         self._solvers = (
-            AloneSolver(tol=tol, max_iter=max_iter),
-            AloneSolver(tol=tol, max_iter=min(max_iter, _PATIENCE)),
+            SerialSchurSolver(tol=tol, max_iter=max_iter),
+            SerialSchurSolver(tol=tol, max_iter=min(max_iter, _PATIENCE)),
         )
         #: What it calls optimal, the others call acceptable.
-        self._lenient = AloneSolver(tol=100 * tol, max_iter=max_iter)
+        self._lenient = SerialSchurSolver(tol=100 * tol, max_iter=max_iter)
         inputs, outputs = list(map(reusable, inputs)), list(map(reusable, outputs))
         for part in members([item for item in outputs if not isinstance(item, ScenarioComponent)]):
             if not isinstance(part, NumericValue | ConstraintData):
@@ -78,7 +78,7 @@ class BatchSolver:
         direct = np.array([getattr(item, "ctype", None) in (pyo.Var, pyo.Constraint) for item in read], bool)
         formulas = Formulas(list(compress(read, ~direct)), given)
         solved = [*compress(read, direct), *formulas.variables]
-        self._ports = _Ports(
+        self._ports = _InputsAndOutputs(
             _references(model, "input", given), _references(model, "output", solved), direct, formulas
         )
         self._scenarios = Scenarios("entry", flat.model, {}, {}, None, 1)
@@ -122,7 +122,7 @@ class BatchSolver:
                 _judged(solution, solver.tol) if len(entries) > 1 else np.array([[True], [False]])
             )
             if solved and kept.any():
-                pieces.append(_Piece(entries, kept, graph, solution))
+                pieces.append(_SolvedEntries(entries, kept, graph, solution))
                 pending.append(entries[~kept])
             elif suspects.any():
                 pending += [entries[~suspects], *entries[suspects, None]]
@@ -180,7 +180,11 @@ def _shape(item: Any) -> tuple[int, ...]:
 
 class BatchSolution:
     def __init__(
-        self, ports: _Ports, inputs: Floats, pieces: list[_Piece], failures: dict[int, tuple[Status, str]]
+        self,
+        ports: _InputsAndOutputs,
+        inputs: Floats,
+        pieces: list[_SolvedEntries],
+        failures: dict[int, tuple[Status, str]],
     ) -> None:
         self._ports, self._pieces, self._n_direct = ports, pieces, int(ports.direct.sum())
         found = np.zeros((len(inputs), self._n_direct + len(ports.formulas.variables)))

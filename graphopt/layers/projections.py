@@ -8,26 +8,28 @@ from torch import Tensor
 
 from ..solvers.arrays import Floats
 from ..solvers.convex import cone, quadratic
-from .core import Argument, Batch, ImplicitLayer, Solved, failures_of
+from .core import Argument, BatchedArguments, ImplicitLayer, Solved, failures_of
 from .qp import QuadraticLayer, constraints, length
 
 
 class _LinearProjection(QuadraticLayer):
-    def _nearest(self, batch: Batch, y: Tensor, rows: list[Argument]) -> Tensor:
+    def _nearest(self, batch: BatchedArguments, y: Tensor, rows: list[Argument]) -> Tensor:
         return self._optimum(batch, [batch.identity(y.shape[1]), Argument(-y), *rows])[0]
 
 
 class PolytopeProjection(_LinearProjection):
     def forward(self, y: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Tensor:
         """The nearest x to y with Gx ≤ h and Ax = b."""
-        batch = Batch({"y": (y, ("n",))} | constraints(length(y, "y"), G, h, A, b), takes_sparse=True)
+        batch = BatchedArguments(
+            {"y": (y, ("n",))} | constraints(length(y, "y"), G, h, A, b), takes_sparse=True
+        )
         return self._nearest(batch, batch.tensors[0], batch.arguments[1:])
 
 
 class HalfSpaceProjection(_LinearProjection):
     def forward(self, y: Any, a: Any, b: Any) -> Tensor:
         """The nearest x to y with aᵀx ≤ b."""
-        n, batch = length(y, "y"), Batch({"y": (y, ("n",)), "a": (a, ("n",)), "b": (b, ())})
+        n, batch = length(y, "y"), BatchedArguments({"y": (y, ("n",)), "a": (a, ("n",)), "b": (b, ())})
         y, a, b = batch.tensors
         return self._nearest(
             batch,
@@ -41,7 +43,7 @@ class ConeProjection(ImplicitLayer):
         """The nearest x to y with ‖Ax + b‖ ≤ cᵀx + d."""
         length(y, "y")
         arguments = {"y": (y, ("n",)), "A": (A, ("m", "n")), "b": (b, ("m",)), "c": (c, ("n",)), "d": (d, ())}
-        return self._run(_project, Batch(dict(arguments)))[0]
+        return self._run(_project, BatchedArguments(dict(arguments)))[0]
 
 
 def _stacked(first: Floats, rest: Floats) -> Floats:

@@ -15,7 +15,7 @@ from .core import (
     UNSOLVED,
     Argument,
     Axes,
-    Batch,
+    BatchedArguments,
     ImplicitLayer,
     OnFailure,
     Solved,
@@ -37,7 +37,7 @@ class QuadraticLayer(ImplicitLayer):
         self._last: tuple[tuple[int, ...], Ints] | None = None
         self._sparse = SparseQP()
 
-    def _optimum(self, batch: Batch, arguments: list[Argument]) -> list[Tensor]:
+    def _optimum(self, batch: BatchedArguments, arguments: list[Argument]) -> list[Tensor]:
         """z and the duals of the inequalities and of the equalities, for Q, q, G, h, A and b."""
         if any(argument.places is not None for argument in arguments):
             return self._settled(
@@ -101,7 +101,7 @@ class QuadraticLayer(ImplicitLayer):
 
 
 def constraints(n: int, G: Any, h: Any, A: Any, b: Any) -> dict[str, tuple[Any, Axes]]:
-    """As arguments of a `Batch`, with no rows for those that are left out."""
+    """As arguments of a `BatchedArguments`, with no rows for those that are left out."""
     found: dict[str, tuple[Any, Axes]] = {}
     for names, matrix, vector in ("Gh", G, h), ("Ab", A, b):
         absent = [
@@ -147,7 +147,7 @@ class QPLayer(QuadraticLayer):
     def forward(self, Q: Any, q: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Any:
         """Each is batched on its first axis, or shared. Matrices may be sparse, and Q None for zero."""
         cost: dict[str, tuple[Any, Axes]] = {"q": (q, ("n",))} | ({} if Q is None else {"Q": (Q, ("n", "n"))})
-        batch = Batch(cost | constraints(n := length(q, "q"), G, h, A, b), takes_sparse=True)
+        batch = BatchedArguments(cost | constraints(n := length(q, "q"), G, h, A, b), takes_sparse=True)
         linear, matrix, rest = batch.arguments[0], batch.arguments[1], batch.arguments[-4:]
         if Q is None:
             matrix = batch.identity(n, self.smoothing)

@@ -51,7 +51,7 @@ def _products(magnitudes: Any, angles: Any, ends: Any, xp: Any) -> tuple[Any, An
     return own, other, product * xp.cos(difference), product * xp.sin(difference)
 
 
-class Network:
+class PowerNetwork:
     """Its tables are rows of the case's. Arrays follow them, and buses go by their places."""
 
     def __init__(self, case: Case) -> None:

@@ -16,7 +16,7 @@ from ..graph import ModelGraph, Solution
 from ..graph.store.components import load
 from ..solvers.arrays import Floats
 from .case import Case, Cost, read_case
-from .network import End, Network, in_order
+from .network import End, PowerNetwork, in_order
 from .results import OPFResult
 from .start import calm_voltages
 
@@ -31,7 +31,7 @@ class OPF:
         self.case = case = case if isinstance(case, Case) else read_case(case)
         if len(case.costs) != len(case.generators) or not case.costs:
             raise ModelError(f"{case.name} has no generator costs, so it has no optimal power flow")
-        self.network, self.graph = Network(case), ModelGraph()
+        self.network, self.graph = PowerNetwork(case), ModelGraph()
         with PauseGC():
             self._nodes = list(self.graph.add_nodes("bus", self.network.buses.index.tolist()).values())
             self._add_buses()

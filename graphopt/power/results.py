@@ -8,7 +8,7 @@ import pandas as pd
 
 from ..graph import Solution
 from ..solvers.arrays import Floats
-from .network import Network
+from .network import PowerNetwork
 
 # A limit binds within this share of its size, or of 1 per unit.
 _NEAR = 1e-5
@@ -37,7 +37,7 @@ class OPFResult:
         return {name: getattr(self, name) for name in ("buses", "generators", "branches", "limits")}
 
     @classmethod
-    def of(cls, network: Network, solution: Solution, prices: Floats, *values: Floats) -> "OPFResult":
+    def of(cls, network: PowerNetwork, solution: Solution, prices: Floats, *values: Floats) -> "OPFResult":
         """From the real and reactive prices, and the magnitudes, angles and two outputs, all per unit."""
         base, (magnitudes, angles, real, reactive) = network.case.base_mva, values
         P, Q = base * real, base * reactive

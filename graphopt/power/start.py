@@ -5,13 +5,13 @@ from scipy.sparse import coo_array, diags_array
 from scipy.sparse.linalg import spsolve
 
 from ..solvers.arrays import Floats
-from .network import Network
+from .network import PowerNetwork
 
 #: Admittances that tie a magnitude to its usual level, and a reference's angle to its value.
 _PULL, _PINNED = 10.0, 1e12
 
 
-def calm_voltages(network: Network) -> tuple[Floats, Floats]:
+def calm_voltages(network: PowerNetwork) -> tuple[Floats, Floats]:
     """The magnitudes and angles at which the branches carry the least, in a linear model."""
     buses, count, (_, _, other_g, other_b) = network.buses, len(network.branches), network.admittances
     incidence = coo_array(

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arrays import Floats
 from .bounds import Bounds, Move
-from .errors import Errors
+from .errors import KKTErrors
 
 FIRST_BARRIER = 0.1
 _TOLERANCE, _FACTOR, _POWER = 10.0, 0.2, 1.5
@@ -30,7 +30,7 @@ class Barrier:
         while self.last > _TOLERANCE * smallest:
             self.last = self._lowered(self.last)
 
-    def review(self, errors: Errors, convex: bool) -> None:
+    def review(self, errors: KKTErrors, convex: bool) -> None:
         """To be called before each step."""
         if self.free:
             error = errors.dual / errors.dual_scale + errors.primal + errors.mean_product
@@ -44,7 +44,7 @@ class Barrier:
             else:
                 self.lower()
 
-    def hold(self, errors: Errors) -> None:
+    def hold(self, errors: KKTErrors) -> None:
         """Follow IPOPT's rule until a barrier problem is solved."""
         if self.free:
             self.free, self.mu = False, max(self.mu, min(FIRST_BARRIER, self._ceiling, errors.mean_product))

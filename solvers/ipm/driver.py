@@ -11,7 +11,7 @@ from ..start import BOUND_PUSH, WarmStart, push_inside
 from .first_point import first_loop
 from .loop import BarrierLoop
 from .restoration import restore
-from .watch import Watch
+from .termination import Termination
 
 
 def interior_point(
@@ -52,7 +52,7 @@ def interior_point(
         monitor.iterations += 1
         return report("restoration", elastic)
 
-    watch = Watch(loop, warm.ceiling if warm else np.inf, tol)
+    watch = Termination(loop, warm.ceiling if warm else np.inf, tol)
     first_iteration = monitor.iterations
     status: Status | None = None
     while status is None:

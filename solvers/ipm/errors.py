@@ -5,7 +5,7 @@ from typing import NamedTuple
 _MULTIPLIER_SCALE, _LARGEST_ALLOWANCE = 100.0, 100.0
 
 
-class Errors(NamedTuple):
+class KKTErrors(NamedTuple):
     """The infinity norms of the optimality conditions, with the factors that scale two of them."""
 
     dual: float

@@ -9,8 +9,8 @@ from ..start import BOUND_PUSH, WarmStart, push_inside
 from .barrier import FIRST_BARRIER, Barrier
 from .loop import BarrierLoop, Iterate
 from .newton import NewtonSystem
-from .problem import Problem, Trial
-from .watch import smallest_barrier
+from .problem import BarrierProblem, Trial
+from .termination import smallest_barrier
 
 _FIRST_MULTIPLIER, _LARGEST_FIRST_MULTIPLIER = 0.15, 1e3
 # A start is far when the constraints are this many times its own size away.
@@ -20,7 +20,7 @@ _FAR = 30.0
 def first_loop(
     point: Point, kkt: KKTSystem, warm: WarmStart | None, tol: float, adaptive: bool
 ) -> BarrierLoop:
-    problem = Problem.scaled_at(point, min(1e-8, tol))
+    problem = BarrierProblem.scaled_at(point, min(1e-8, tol))
     rows, bounds, scale = problem.extras.indices, problem.bounds, problem.objective_scale
     slacks: Floats = (problem.row_scales * point.constraints)[rows]
     lower, upper = problem.lower[problem.n :], problem.upper[problem.n :]
@@ -56,7 +56,7 @@ def first_loop(
     return loop(trial, y, z, mu)
 
 
-def _leap(problem: Problem, newton: NewtonSystem, trial: Trial) -> Trial | None:
+def _leap(problem: BarrierProblem, newton: NewtonSystem, trial: Trial) -> Trial | None:
     """Mehrotra's start, where linear constraints are far away: meet them, then keep well off the bounds.
 
     From beside a bound, each step could only multiply the distance from it by a little.

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..arrays import Floats
 from .bounds import Move
-from .problem import Problem, Trial
+from .problem import BarrierProblem, Trial
 
 # The constants of Wächter and Biegler (2006), section 2.
 _GAMMA_THETA, _GAMMA_PHI, _GAMMA_ALPHA, _ETA, _S_THETA, _S_PHI = 1e-5, 1e-8, 0.05, 1e-8, 1.1, 2.3
@@ -22,7 +22,7 @@ class Accepted(NamedTuple):
 
 
 class FilterSearch:
-    def __init__(self, problem: Problem, first_infeasibility: float) -> None:
+    def __init__(self, problem: BarrierProblem, first_infeasibility: float) -> None:
         self._problem = problem
         self._theta_min = 1e-4 * max(1.0, first_infeasibility)
         self._theta_max = 1e4 * max(1.0, first_infeasibility)

@@ -9,10 +9,10 @@ from ..arrays import Floats
 from ..kkt.interface import KKTSystem
 from .barrier import Barrier
 from .bounds import Move
-from .errors import Errors, multiplier_scale
+from .errors import KKTErrors, multiplier_scale
 from .line_search import Accepted, FilterSearch
 from .newton import NewtonSystem, Step
-from .problem import Problem, Trial
+from .problem import BarrierProblem, Trial
 
 # The shares of the KKT error that an iterative method may leave in a step.
 _FREE_ERROR, _PLAIN_ERROR = 1e-2, 1e-3
@@ -27,7 +27,7 @@ class Iterate:
 
 
 class BarrierLoop:
-    def __init__(self, problem: Problem, kkt: KKTSystem, iterate: Iterate, barrier: Barrier) -> None:
+    def __init__(self, problem: BarrierProblem, kkt: KKTSystem, iterate: Iterate, barrier: Barrier) -> None:
         self.problem = problem
         self.barrier = barrier
         self.newton = NewtonSystem(problem, kkt)
@@ -44,11 +44,11 @@ class BarrierLoop:
         self.iterate = iterate
         self.errors, self._descent = self._measure(iterate)
 
-    def _measure(self, iterate: Iterate) -> tuple[Errors, Floats]:
+    def _measure(self, iterate: Iterate) -> tuple[KKTErrors, Floats]:
         problem, bounds, comm = self.problem, self.problem.bounds, self.problem.nlp.comm
         descent = problem.descent(iterate.trial.point, iterate.y)
         products, sum_z = iterate.trial.gaps * iterate.z, bounds.total(iterate.z)
-        errors = Errors(
+        errors = KKTErrors(
             comm.norm(bounds.selection.add_to(descent.copy(), iterate.z)),
             comm.norm(iterate.trial.residual),
             comm.max(products.max(initial=0.0)),

@@ -7,7 +7,7 @@ import numpy as np
 from ..arrays import Floats, largest
 from ..kkt.interface import KKTSystem, NegativeCurvature
 from ..nlp import Point
-from .problem import Problem
+from .problem import BarrierProblem
 
 _REFINED, _USABLE, _MOST_REFINEMENTS = 1e-10, 1e-6, 10
 _FIRST_SHIFT, _SMALLEST_SHIFT, _LARGEST_SHIFT = 1e-4, 1e-20, 1e20
@@ -26,7 +26,7 @@ class NewtonSystem:
     are moved onto the diagonal, so that the KKT system works on the model's own derivatives.
     """
 
-    def __init__(self, problem: Problem, kkt: KKTSystem) -> None:
+    def __init__(self, problem: BarrierProblem, kkt: KKTSystem) -> None:
         self._problem = problem
         self.kkt = kkt
         self.n_rows = problem.nlp.comm.sum(int(problem.nlp.owned_constraints.sum()))

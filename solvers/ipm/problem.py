@@ -45,7 +45,7 @@ class Trial:
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class BarrierProblem:
     nlp: BlockNLP
     objective_scale: float
     row_scales: Floats
@@ -57,7 +57,7 @@ class Problem:
     upper: Floats
 
     @classmethod
-    def scaled_at(cls, point: Point, relaxation: float) -> "Problem":
+    def scaled_at(cls, point: Point, relaxation: float) -> "BarrierProblem":
         """Scale by the gradients at a point, and widen bounds so that the feasible set has an interior."""
         nlp = point.nlp
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..interface import Status
 from .barrier import Barrier
 from .loop import BarrierLoop, Iterate
-from .problem import Problem
+from .problem import BarrierProblem
 from .selection import Selection
 
 _PENALTY = 1000.0
@@ -66,7 +66,7 @@ def _elastic_loop(main: BarrierLoop) -> BarrierLoop:
     )
 
 
-def _with_elastic_variables(problem: Problem) -> Problem:
+def _with_elastic_variables(problem: BarrierProblem) -> BarrierProblem:
     m = len(problem.target)
     return replace(
         problem,

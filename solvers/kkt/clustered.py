@@ -25,7 +25,7 @@ _FEATURES = 48
 _FIRST_SHIFT, _MOST_SHIFTS = 1e-6, 8
 
 
-class _Piece(NamedTuple):
+class _WeightedBlocks(NamedTuple):
     """Weighted blocks. Their own indices count from zero, and ~i is index i of the border."""
 
     size: int
@@ -122,7 +122,7 @@ class Clustered:
         self._typical = arrowhead.nlp.comm.sum(total) / max(1e-300, scales.sum()) or 1.0
         return np.nan_to_num(np.concatenate(features))
 
-    def _pieces(self) -> Iterator[_Piece]:
+    def _pieces(self) -> Iterator[_WeightedBlocks]:
         comm = self._arrowhead.nlp.comm
         labels, chosen, sizes = cluster(comm, self._features(), self._kinds, self._n_kinds, self._extra)
         self.compression = 1 - comm.sum(self._has_own[chosen].sum()) / max(1.0, self._n_blocks)
@@ -130,7 +130,7 @@ class Clustered:
             if len(items := chosen[(start <= chosen) & (chosen < stop)]):
                 yield self._piece(blocks, items - start, sizes[labels[items]])
 
-    def _piece(self, blocks: BatchSystem, lanes: Ints, weights: Floats) -> _Piece:
+    def _piece(self, blocks: BatchSystem, lanes: Ints, weights: Floats) -> _WeightedBlocks:
         matrix, model = blocks.matrix, blocks.batch.model
         diagonal = blocks.diagonal(self._arrowhead.diagonals)[:, lanes]
         hessian, jacobian = (values[:, lanes] for values in self._arrowhead.derivatives(blocks))
@@ -145,7 +145,7 @@ class Clustered:
             rows.append(indices[part.rows[kept]])
             columns.append(indices[part.columns[kept]])
             values.append(entries[kept])
-        return _Piece(
+        return _WeightedBlocks(
             own.size,
             model.n_constraints * len(lanes),
             np.vstack(rows).T.ravel(),

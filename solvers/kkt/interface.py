@@ -10,7 +10,7 @@ from ..arrays import Floats
 from ..nlp import Point
 
 
-class Effort(NamedTuple):
+class LinearSolveReport(NamedTuple):
     """How the systems since the last report were solved, as in `Iteration`."""
 
     method: str | None = None
@@ -39,7 +39,7 @@ class KKTSystem(Protocol):
     def pivot_more_carefully(self) -> bool:
         """Trade speed for accuracy in later factorisations. False if there is nothing left to trade."""
 
-    def report(self) -> Effort: ...
+    def report(self) -> LinearSolveReport: ...
 
 
 class NegativeCurvature(Exception):

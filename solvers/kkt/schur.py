@@ -8,7 +8,7 @@ from .arrowhead import Arrowhead
 from .clustered import Clustered
 from .explicit import ExplicitSchur, explicit_seconds
 from .implicit import GiveUp, ImplicitSchur, product_seconds
-from .interface import Effort, NegativeCurvature
+from .interface import LinearSolveReport, NegativeCurvature
 from .lbfgs import LimitedMemory
 
 Method = Literal["auto", "explicit", "lbfgs", "clustering"]
@@ -115,9 +115,9 @@ class SchurSystem:
             return True
         return self._arrowhead.raise_pivot_thresholds() | self._border.pivot_more_carefully()
 
-    def report(self) -> Effort:
+    def report(self) -> LinearSolveReport:
         self._count_iterations()
         iterations, self._unreported = self._unreported, 0
         if not isinstance(self._border, ImplicitSchur):
-            return Effort(None if self._border is None else self._method, iterations)
-        return Effort(self._method, iterations, self._border.preconditioner.compression)
+            return LinearSolveReport(None if self._border is None else self._method, iterations)
+        return LinearSolveReport(self._method, iterations, self._border.preconditioner.compression)

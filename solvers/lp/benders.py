@@ -13,7 +13,7 @@ from ..comm import Communicator
 from ..interface import SOLVED, Measured, ParallelSolver, Result, Status
 from ..monitor import Monitor
 from .program import NO_MULTIPLIERS, LinearProgram
-from .stage import Cut, Stage, StageProblem
+from .stage import Cut, StageProblem, TreeStage
 
 # The root's integers are relaxed until the gap is this small, since that gives cuts far more cheaply.
 _RELAXED_GAP = 1e-4
@@ -45,7 +45,7 @@ class BendersSolver(ParallelSolver):
         self.root = root
 
     def solve(
-        self, program: LinearProgram, stages: list[Stage], comm: Communicator, monitor: Monitor
+        self, program: LinearProgram, stages: list[TreeStage], comm: Communicator, monitor: Monitor
     ) -> Result:
         unit = _cost_unit(program.cost, comm)
         program = replace(program, cost=program.cost / unit, offset=program.offset / unit)
@@ -86,7 +86,7 @@ def _cost_unit(cost: Floats, comm: Communicator) -> float:
 
 class _Tree:
     def __init__(
-        self, program: LinearProgram, stages: list[Stage], comm: Communicator, gap: float, deadline: float
+        self, program: LinearProgram, stages: list[TreeStage], comm: Communicator, gap: float, deadline: float
     ) -> None:
         self._program, self._stages, self._comm, self._deadline = program, stages, comm, deadline
         children = defaultdict(list)

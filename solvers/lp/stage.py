@@ -28,7 +28,7 @@ _WIDEST_BOX = 1e8
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class TreeStage:
     """The first of a tree is its root. Only the stage's own rank knows its columns and rows."""
 
     parent: int
@@ -52,7 +52,7 @@ class Cut(NamedTuple):
 
 class StageProblem:
     def __init__(
-        self, program: LinearProgram, stages: list[Stage], index: int, children: list[int], gap: float
+        self, program: LinearProgram, stages: list[TreeStage], index: int, children: list[int], gap: float
     ) -> None:
         self._index, self.stage = index, (stage := stages[index])
         rows = program.matrix[stage.rows]

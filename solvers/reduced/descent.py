@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import Floats
 from ..nlp import Point
 from ..start import WarmStart
-from .limits import Limits
+from .limits import BoundPenalty
 from .linearisation import Linearisation
 from .model import StepModel
 from .space import ReducedSpace
@@ -40,7 +40,7 @@ class Descent:
     def __init__(self, space: ReducedSpace, point: Point) -> None:
         nlp = self._nlp = space.nlp
         self._space, self.point = space, point
-        self._limits = Limits(space, point)
+        self._limits = BoundPenalty(space, point)
         #: Whether steps use the exact Hessian, rather than Gauss-Newton's.
         self.exact = False
         self.margin = _FIRST_MARGIN

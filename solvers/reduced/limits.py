@@ -7,7 +7,7 @@ from ..nlp import Point, excess
 from .space import ReducedSpace
 
 
-class Limits:
+class BoundPenalty:
     """The penalty ½ Σ ρ·excess(q + u/ρ)² on the bounded quantities q, with multipliers u.
 
     The bounds are drawn in by a margin, so that iterates become feasible long before they converge.

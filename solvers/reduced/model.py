@@ -6,7 +6,7 @@ from scipy.linalg import lapack
 from ..arrays import Floats, Ints
 from ..comm import Communicator
 from ..nlp import excess
-from .limits import Limits
+from .limits import BoundPenalty
 
 _ACTIVE_SET_PASSES, _SHORTEST_PASS = 6, 1e-3
 
@@ -18,7 +18,7 @@ class StepModel:
     """
 
     def __init__(
-        self, comm: Communicator, hessian: Floats, gradients: Floats, limits: Limits, watched: Ints
+        self, comm: Communicator, hessian: Floats, gradients: Floats, limits: BoundPenalty, watched: Ints
     ) -> None:
         self._comm, self._hessian, self._watched = comm, hessian, watched
         self._roots = np.sqrt(limits.weights[watched])

@@ -12,7 +12,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components, maximum_bipartite_matching
 
 from ..arrays import Bools, Floats, Ints, groups, positions
-from ..blocks import BlockModel, Function, Stage
+from ..blocks import BlockModel, Function, SimulationStage
 from .loops import Loops
 
 _LARGEST_LOOP = 400
@@ -42,13 +42,13 @@ class Simulation:
         self._pivot_entries = self.inside[explicit[columns[self.inside]]]
 
         # Runs of explicit stages become one substitution; Newton's method solves each set of loops.
-        order: list[list[Stage] | Loops] = []
+        order: list[list[SimulationStage] | Loops] = []
         for _, variables in groups(levels):
             if len(direct := variables[explicit[variables]]):
                 if not order or isinstance(order[-1], Loops):
                     order.append([])
                 assert isinstance(order[-1], list)
-                order[-1].append(Stage(row_of[direct], direct))
+                order[-1].append(SimulationStage(row_of[direct], direct))
             if len(direct) < len(variables):
                 order += self.loops(variables[~explicit[variables]])
         loops = [item for item in order if isinstance(item, Loops)]

@@ -30,12 +30,12 @@ from graphopt.cli import app
 from graphopt.cli.output import save
 from graphopt.control import Controller, ControlProblem, compare, train
 from graphopt.control.training import checkpoint
-from graphopt.control.training.multistart import Attempts
+from graphopt.control.training.multistart import Multistart
 from graphopt.io import atomic
 from graphopt.models.robust.reading import read_system
 from graphopt.models.series import read_series
 from graphopt.power import read_case
-from graphopt.power.network import Network
+from graphopt.power.network import PowerNetwork
 from graphopt.power.proxy import Proxy, read_loads
 from graphopt.solvers import BendersSolver, IpoptSolver, SchurSolver, kernel_cache
 
@@ -253,7 +253,7 @@ def test_a_checkpoint_of_another_run_is_refused_and_left_alone(folder):
 
 
 def test_an_interrupted_comparison_gives_no_table(monkeypatch):
-    monkeypatch.setattr(Attempts, "run", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(Multistart, "run", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         compare(plant(weight=10), 1, starts=2, verify=False)
 
@@ -292,7 +292,7 @@ def read_load(path):
 @cache
 def grid():
     Path("grid.m").write_text(grid_text(300, 0))
-    return Network(read_case("grid.m"))
+    return PowerNetwork(read_case("grid.m"))
 
 
 def read_scenarios(path):

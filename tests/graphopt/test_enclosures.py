@@ -13,7 +13,7 @@ from graphopt.control import simulate
 from graphopt.control.verification.affine import Affine
 from graphopt.control.verification.claims import Claim
 from graphopt.control.verification.closed_loop import ClosedLoop
-from graphopt.control.verification.program import Program
+from graphopt.control.verification.program import EnclosureProgram
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -62,7 +62,7 @@ def enclose(function, lower, upper):
     model = pyo.ConcreteModel()
     model.v = pyo.Var([0, 1])
     variables = list(model.v.values())
-    return Program([function(*variables, pyo)], variables)(Affine.box(lower, upper, [0, 1]))
+    return EnclosureProgram([function(*variables, pyo)], variables)(Affine.box(lower, upper, [0, 1]))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

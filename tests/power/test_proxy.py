@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 from graphopt import ModelError, SolveError
 from graphopt.cli import app
 from graphopt.power import OPF, read_case
-from graphopt.power.network import Network
+from graphopt.power.network import PowerNetwork
 from graphopt.power.proxy import Proxy, read_loads, sample_loads, storage, train
 
 
@@ -226,7 +226,7 @@ def read(tmp_path_factory):
     for name, columns in ("bus", [0]), ("gen", [0]), ("branch", [0, 1]):
         tables[name][:, columns] = renamed(tables[name][:, columns])
     tables["bus"][:, 2:4] = 10, 2
-    network = Network(case_of(tables, folder))
+    network = PowerNetwork(case_of(tables, folder))
 
     def read(text, encoding="utf-8"):
         (folder / "loads.csv").write_bytes(text.encode(encoding))

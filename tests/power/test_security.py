@@ -24,7 +24,7 @@ from graphopt.power.security.certificates import Certifier
 from graphopt.power.security.defence import Defence
 from graphopt.power.security.flow import PowerFlow, grid_of
 from graphopt.power.security.outages import outages_of
-from graphopt.power.security.rule import Outcome
+from graphopt.power.security.rule import OutageResult
 from graphopt.power.security.search import Search
 from graphopt.solvers import IpoptSolver
 
@@ -69,14 +69,19 @@ def test_outcomes_and_voltages_agree_with_another_power_flow(saved, seed):
     peer = OutageFlow(opf.case, result.buses, result.generators, 1.1, 0.01)
     outages = outages_of(flow.n_devices, 3, 150, np.random.default_rng(seed))
     verdicts = flow.judge(outages)
-    assert {Outcome.SAFE, Outcome.ISLANDED, Outcome.OVERLOAD, Outcome.LOAD_CUT_OFF} <= set(verdicts.outcomes)
+    assert {
+        OutageResult.SAFE,
+        OutageResult.ISLANDED,
+        OutageResult.OVERLOAD,
+        OutageResult.LOAD_CUT_OFF,
+    } <= set(verdicts.outcomes)
     for outage, outcome in zip(outages, verdicts.outcomes, strict=True):
         expected, voltages = peer.outcome(outage)
-        if outcome >= Outcome.OVERLOAD:
+        if outcome >= OutageResult.OVERLOAD:
             assert expected in VIOLATING
         else:
-            assert expected == Outcome(outcome).name.lower()
-        if outcome <= Outcome.VOLTAGE:
+            assert expected == OutageResult(outcome).name.lower()
+        if outcome <= OutageResult.VOLTAGE:
             found = flow.relaxed(lost(flow, outage)).state.voltages[:, 1]
             assert found[voltages != 0] == pytest.approx(abs(voltages[voltages != 0]), abs=1e-3)
 
@@ -259,7 +264,9 @@ def test_a_collapse_is_cured(saved, costs):
     assert 60 < result.generators["Pg"][:2].sum() < 92
 
 
-@pytest.mark.parametrize(("load", "outcome"), [(99.9, Outcome.SAFE), (100.02, Outcome.NOT_CONVERGED)])
+@pytest.mark.parametrize(
+    ("load", "outcome"), [(99.9, OutageResult.SAFE), (100.02, OutageResult.NOT_CONVERGED)]
+)
 def test_an_outage_just_past_the_nose_has_no_power_flow(saved, load, outcome):
     # From 1 p.u., a reactance of 0.5 can bring 1 / (2 × 0.5) p.u. to a bus with no reactive power.
     tables = two_buses(0.5, 0, load, (0, 0, 0, 0), (10, 10, 30))

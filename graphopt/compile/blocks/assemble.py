@@ -9,7 +9,7 @@ from ...solvers.arrays import Floats, Ints
 from ...solvers.blocks import Batch
 from ...solvers.comm import Communicator
 from ...solvers.nlp import BlockNLP
-from ..reading.model_arrays import Table
+from ..reading.model_arrays import ModelArrays
 from ..reading.scaling import scaled_form
 from ..reading.template import Group
 from .blocking import Family
@@ -84,7 +84,7 @@ class Layout:
         batches = [item.batch for item in self.placed]
         self.nlp = BlockNLP(comm, batches, *n_border, *np.empty((3, n_variables)), *np.empty((2, n_rows)))
 
-    def vectors(self, merged: Table, tables: Sequence[Table]) -> list[Floats]:
+    def vectors(self, merged: ModelArrays, tables: Sequence[ModelArrays]) -> list[Floats]:
         """The start and the bounds as the NLP orders them, from the merged table and one for each share."""
         variables, rows = self.presolve.border_variables, self.presolve.border_rows
         parts = [_numbers(merged, variables, rows, slice(None))]
@@ -93,7 +93,7 @@ class Layout:
             parts += [_numbers(table, slice(n), slice(m), lanes) for _, lanes in share.batches]
         return [np.concatenate(side, axis=None) for side in zip(*parts, strict=True)]
 
-    def fill(self, merged: Table, tables: Sequence[Table], comm: Communicator) -> BlockNLP:
+    def fill(self, merged: ModelArrays, tables: Sequence[ModelArrays], comm: Communicator) -> BlockNLP:
         for share, table in zip(self.shares, tables, strict=True):
             for batch, lanes in share.batches:
                 batch.data[:] = table.data[:, lanes]
@@ -103,7 +103,7 @@ class Layout:
         return self.nlp
 
 
-def _numbers(table: Table, variables: Ints | slice, rows: Ints | slice, lanes: slice) -> list[Floats]:
+def _numbers(table: ModelArrays, variables: Ints | slice, rows: Ints | slice, lanes: slice) -> list[Floats]:
     of_variables = [matrix[variables, lanes] for matrix in (table.start, table.lower, table.upper)]
     return [*of_variables, table.row_lower[rows, lanes], table.row_upper[rows, lanes]]
 

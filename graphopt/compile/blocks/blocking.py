@@ -9,7 +9,7 @@ import numpy as np
 
 from ...solvers.arrays import Floats, Ints, distinct
 from ..expressions.shapes import OBJECTIVE, Terms
-from ..reading.model_arrays import Form, Table
+from ..reading.model_arrays import ModelArrays, ModelStructure
 
 #: The block of a variable or row that is in the border.
 BORDER = -1
@@ -19,9 +19,9 @@ BORDER = -1
 class Family:
     """Alike blocks, a lane each. The form has their own variables and rows first, then the border's."""
 
-    form: Form
+    form: ModelStructure
     #: Picks their numbers from the table that they came from.
-    numbers: Callable[[Table], Table]
+    numbers: Callable[[ModelArrays], ModelArrays]
     #: Where the own variables and rows came from.
     variables: Ints
     rows: Ints
@@ -34,7 +34,7 @@ class Family:
         return int(self.variables.shape[1])
 
 
-def _separate(form: Form, blocks: Ints) -> tuple[Ints, Ints]:
+def _separate(form: ModelStructure, blocks: Ints) -> tuple[Ints, Ints]:
     """Move variables to the border until no term joins two blocks. Returns the variables' and rows' blocks.
 
     A row that sums over several blocks stays whole, with its multiplier in the border.
@@ -78,10 +78,10 @@ class _Numbering:
         return self._items[places]
 
 
-class Cut:
+class BlockPartition:
     """A form, given a block for each variable."""
 
-    def __init__(self, form: Form, blocks: Ints) -> None:
+    def __init__(self, form: ModelStructure, blocks: Ints) -> None:
         self._form = form
         self.variable_blocks, self.row_blocks = _separate(form, blocks)
         self.border_size = int((self.variable_blocks == BORDER).sum() + (self.row_blocks == BORDER).sum())
@@ -147,17 +147,19 @@ class Cut:
                 for index, blocks in enumerate(owners)
                 if len(first := np.flatnonzero(blocks == members[0]))
             ]
-            part, differing = Form(terms, len(columns), len(data), len(all_rows), np.empty(0)).with_lanes(
-                form.literals[literals - form.n_variables - form.n_data]
-            )
+            part, differing = ModelStructure(
+                terms, len(columns), len(data), len(all_rows), np.empty(0)
+            ).with_lanes(form.literals[literals - form.n_variables - form.n_data])
             numbers = partial(_picked, part, columns, all_rows, data - form.n_variables, differing)
             borders = in_border(shared, self.variable_blocks), in_border(shared_rows, self.row_blocks)
             found.append(Family(part, numbers, own, own_rows, *borders))
         return found
 
 
-def _picked(form: Form, columns: Ints, rows: Ints, data: Ints, literals: Floats, table: Table) -> Table:
-    return Table(
+def _picked(
+    form: ModelStructure, columns: Ints, rows: Ints, data: Ints, literals: Floats, table: ModelArrays
+) -> ModelArrays:
+    return ModelArrays(
         form,
         table.start[columns, 0],
         table.lower[columns, 0],

@@ -11,14 +11,14 @@ from ...solvers.comm import Communicator
 from ...solvers.monitor import Monitor
 from ...solvers.nlp import Point
 from ..expressions.edit_detector import identical
-from ..reading.model_arrays import Table
+from ..reading.model_arrays import ModelArrays
 from ..reading.nodes import Nodes
-from ..reading.read import Scales
+from ..reading.read import ScalingFactors
 from ..reading.scaling import scaled_numbers
 from ..reading.template import Group
 from .assemble import NODES, Layout
 from .conflicts import crossed_bounds, crossed_classes, lift_constant_rows
-from .merged_variables import Classes, Limits
+from .merged_variables import MergedBounds, MergedVariables
 from .presolve import Fixings, Presolve
 
 
@@ -43,7 +43,7 @@ class CompiledGraph:
                 source.check_numbers()
         if comm.any(earlier is None or not self._has_the_structure_of(earlier)):
             earlier = None
-        self.classes: Classes = earlier.classes if earlier else Classes(nodes, groups, comm)
+        self.classes: MergedVariables = earlier.classes if earlier else MergedVariables(nodes, groups, comm)
         self.limits = self.classes.limits(nodes.source.table, groups, comm)
         fixings = Fixings.of(self.classes, self.limits, groups)
         scaled = comm.any(any(source.scales for source in self.sources))
@@ -81,7 +81,7 @@ class CompiledGraph:
             )
         )
 
-    def _numbers(self) -> tuple[Table, list[Table], list[str]]:
+    def _numbers(self) -> tuple[ModelArrays, list[ModelArrays], list[str]]:
         """The merged nodes' table, each share's, and the conflicts that this rank sees."""
         presolve, source = self.layout.presolve, self.nodes.source
         conflicts = [conflict for each in self.sources for conflict in crossed_bounds(each)]
@@ -104,12 +104,16 @@ class CompiledGraph:
             tables.append(table)
         return merged, tables, conflicts
 
-    def _scaled(self, merged: Table, tables: list[Table]) -> tuple[Table, list[Table]]:
+    def _scaled(
+        self, merged: ModelArrays, tables: list[ModelArrays]
+    ) -> tuple[ModelArrays, list[ModelArrays]]:
         """The factors go the same way as the numbers, in the places of `start` and `row_lower`."""
         classes, origins, of_objectives = self.classes, [], []
         for source in self.sources:
             table = source.table
-            variables, rows = source.scales or Scales(np.ones((1, 1)), np.ones((table.form.n_rows, 1)))
+            variables, rows = source.scales or ScalingFactors(
+                np.ones((1, 1)), np.ones((table.form.n_rows, 1))
+            )
             of_objectives += rows[source.is_objective & (rows[:, 0] != 1), 0].tolist()
             start, row_lower = variables + np.zeros(table.start.shape), rows + np.zeros(table.row_lower.shape)
             origins.append(replace(table, start=start, row_lower=row_lower))
@@ -121,7 +125,7 @@ class CompiledGraph:
         self.objective_scale = min(
             (item for part in self.comm.gather(of_objectives) for item in part), default=1.0
         )
-        origins[-1] = self.layout.presolve.merged(origins[-1], Limits(*self.limits[:2], of_classes))
+        origins[-1] = self.layout.presolve.merged(origins[-1], MergedBounds(*self.limits[:2], of_classes))
         factors = [share.family.numbers(origins[share.origin]) for share in self.layout.shares]
         self._variable_scales, _, _, self._row_scales, _ = self.layout.vectors(origins[-1], factors)
         pairs = zip([merged, *tables], [origins[-1], *factors], strict=True)

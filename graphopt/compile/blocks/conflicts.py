@@ -7,9 +7,9 @@ import numpy as np
 
 from ...solvers.arrays import Bools, Floats, Ints
 from ...solvers.nlp import excess
-from ..reading.model_arrays import Table
+from ..reading.model_arrays import ModelArrays
 from ..reading.read import Source
-from .merged_variables import Classes, Limits
+from .merged_variables import MergedBounds, MergedVariables
 
 _TOLERANCE = 1e-8
 
@@ -29,7 +29,7 @@ def crossed_bounds(source: Source) -> Iterator[str]:
             )
 
 
-def crossed_classes(classes: Classes, limits: Limits, source: Source) -> Iterator[str]:
+def crossed_classes(classes: MergedVariables, limits: MergedBounds, source: Source) -> Iterator[str]:
     for crossed in np.flatnonzero(_crossed(limits.lower, limits.upper))[:1]:
         members = np.flatnonzero(classes.of == crossed)
         table = source.table
@@ -41,7 +41,9 @@ def crossed_classes(classes: Classes, limits: Limits, source: Source) -> Iterato
         )
 
 
-def lift_constant_rows(table: Table, source: Source, rows: Ints, lanes: Ints) -> tuple[Table, list[str]]:
+def lift_constant_rows(
+    table: ModelArrays, source: Source, rows: Ints, lanes: Ints
+) -> tuple[ModelArrays, list[str]]:
     """Check the rows that have no free variable, and take their bounds away.
 
     `rows` and `lanes` say where the table's rows and lanes are in the source.

@@ -13,7 +13,7 @@ from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats, Ints
 from ..expressions.shapes import split_into_terms
 from ..expressions.trace import trace
-from ..reading.model_arrays import Form
+from ..reading.model_arrays import ModelStructure
 from ..reading.read import Source, are_literal, number
 
 
@@ -81,7 +81,9 @@ class Wiring:
             for item in split_into_terms(code)
             if len(wanted)
         ]
-        self._model = Form(terms, len(wanted), len(leaves) - len(wanted), len(self._open), np.empty(0)).model
+        self._model = ModelStructure(
+            terms, len(wanted), len(leaves) - len(wanted), len(self._open), np.empty(0)
+        ).model
         given = {id(item): row for row, item in enumerate(source.inputs.given)}
         self._leaves = [leaves[place] for place in order.tolist()]
         self._given = np.array([given.get(id(leaf), -1) for leaf in self._leaves], int)

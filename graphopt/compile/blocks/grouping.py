@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, connected_components, reverse_cuthill_mckee
 
 from ...solvers.arrays import Floats, Ints
-from .blocking import Cut
+from .blocking import BlockPartition
 
 # The border is too large past this many indices and this share of all.
 _SMALL_BORDER, _SMALL_SHARE = 200, 0.03
@@ -25,13 +25,13 @@ _MOST_ENDS = 16
 
 
 def grouped(
-    cut_at: Callable[[Ints], Cut],
+    cut_at: Callable[[Ints], BlockPartition],
     incidence: csr_array,
     sizes: Floats,
     n_pinned: int,
     has_hub: bool,
     n_ranks: int,
-) -> Cut:
+) -> BlockPartition:
     """The cut for the best of a few groupings.
 
     Args:
@@ -68,7 +68,7 @@ def grouped(
     return cut_at(labels)
 
 
-def _is_irregular(cut: Cut) -> bool:
+def _is_irregular(cut: BlockPartition) -> bool:
     """Then small blocks gain nothing from being factored together."""
     return 2 * sum(len(blocks) == 1 for blocks in cut.alike) > sum(map(len, cut.alike))
 

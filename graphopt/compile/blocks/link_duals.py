@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...solvers.arrays import Floats, Ints
-from ..reading.model_arrays import Table
+from ..reading.model_arrays import ModelArrays
 from .compiled import CompiledGraph
 
 
@@ -45,7 +45,7 @@ class Ties:
         self._copy_classes = [classes.of[targets] for targets in classes.targets]
         pressure = compiled.by_class(gradients)
 
-        def holds_bound(table: Table, variables: Ints | slice, of: Ints) -> Floats:
+        def holds_bound(table: ModelArrays, variables: Ints | slice, of: Ints) -> Floats:
             at_lower = table.lower[variables] == limits.lower[of, None]
             at_upper = table.upper[variables] == limits.upper[of, None]
             holds: Floats = np.where(pressure[of, None] > 0, at_lower, at_upper).astype(float)
@@ -113,7 +113,7 @@ class Ties:
         return moved
 
 
-def lagrangian_gradient(table: Table, values: Floats, multipliers: Floats) -> Floats:
+def lagrangian_gradient(table: ModelArrays, values: Floats, multipliers: Floats) -> Floats:
     parts, model = [], table.form.model
     for lanes, inputs in table.in_chunks(values):
         weights, jacobian = np.ascontiguousarray(multipliers[:, lanes]), model.jacobian(inputs)

@@ -8,13 +8,13 @@ import numpy as np
 from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats, Ints, distinct
 from ...solvers.comm import Communicator
-from ..reading.model_arrays import Table
+from ..reading.model_arrays import ModelArrays
 from ..reading.nodes import Nodes
 from ..reading.template import Group
 from .aliases import Aliases
 
 
-class Limits(NamedTuple):
+class MergedBounds(NamedTuple):
     """Each class's tightest bounds, and its start."""
 
     lower: Floats
@@ -27,7 +27,7 @@ class Limits(NamedTuple):
         return np.clip(np.where(np.isnan(self.start), 0.0, self.start), self.lower, self.upper)
 
 
-class Classes:
+class MergedVariables:
     """Each of the nodes' variables is in one class, which the scenarios' linked variables join."""
 
     def __init__(self, nodes: Nodes, groups: Sequence[Group], comm: Communicator) -> None:
@@ -59,7 +59,7 @@ class Classes:
     def any_member(self, flags: Bools) -> Bools:
         return np.bincount(self.of, flags, self.count) > 0
 
-    def limits(self, table: Table, groups: Sequence[Group], comm: Communicator) -> Limits:
+    def limits(self, table: ModelArrays, groups: Sequence[Group], comm: Communicator) -> MergedBounds:
         copy_lower, copy_upper, copy_start = self._scenario_copies(groups, comm)
         lower, upper, start = np.repeat([[-np.inf], [np.inf], [np.nan]], self.count, 1)
         np.maximum.at(lower, self.of, np.fmax(table.lower[:, 0], copy_lower))
@@ -68,7 +68,7 @@ class Classes:
         for values in copy_start, table.start[:, 0], np.where(self.in_hub, table.start[:, 0], np.nan):
             members = np.flatnonzero(~np.isnan(values))[::-1]
             start[self.of[members]] = values[members]
-        return Limits(lower, upper, start)
+        return MergedBounds(lower, upper, start)
 
     def _scenario_copies(self, groups: Sequence[Group], comm: Communicator) -> tuple[Floats, Floats, Floats]:
         """The tightest bounds and a start among each variable's copies on all ranks; NaN if it has none."""

@@ -9,12 +9,12 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ...solvers.arrays import Bools, Floats, Ints, equal_columns, others, positions
-from ..reading.model_arrays import Cutout, Table
+from ..reading.model_arrays import Cutout, ModelArrays
 from ..reading.nodes import Nodes
 from ..reading.template import Group
-from .blocking import BORDER, Cut, Family
+from .blocking import BORDER, BlockPartition, Family
 from .grouping import grouped
-from .merged_variables import Classes, Limits
+from .merged_variables import MergedBounds, MergedVariables
 
 # A hub with no more private variables than this goes into the border whole.
 _SMALL_HUB = 100
@@ -29,7 +29,7 @@ class Fixings(NamedTuple):
     fixed: list[Bools]
 
     @classmethod
-    def of(cls, classes: Classes, limits: Limits, groups: Sequence[Group]) -> "Fixings":
+    def of(cls, classes: MergedVariables, limits: MergedBounds, groups: Sequence[Group]) -> "Fixings":
         fixed = [group.source.table.lower >= group.source.table.upper for group in groups]
         return cls((limits.lower < limits.upper) & classes.is_used, fixed)
 
@@ -38,7 +38,7 @@ class Fixings(NamedTuple):
 
 
 class Presolve:
-    def __init__(self, nodes: Nodes, classes: Classes, fixings: Fixings, n_ranks: int) -> None:
+    def __init__(self, nodes: Nodes, classes: MergedVariables, fixings: Fixings, n_ranks: int) -> None:
         form, free, firsts = nodes.source.table.form, fixings.free, classes.firsts
         self.classes, self.fixings, self._free = classes, fixings, np.flatnonzero(free)
         #: The rows of the nodes' table that remain constraints.
@@ -59,11 +59,11 @@ class Presolve:
         if (private := free & classes.any_member(classes.in_hub) & inside & ~pinned).sum() <= _SMALL_HUB:
             pinned |= private
 
-        def cut_at(labels: Ints) -> Cut:
+        def cut_at(labels: Ints) -> BlockPartition:
             of_variables = labels[nodes.node_of]
             blocks = of_variables[firsts]
             shared = pinned | classes.any_member(of_variables != blocks[classes.of])
-            return Cut(self._merger.form, np.where(shared, BORDER, blocks)[free])
+            return BlockPartition(self._merger.form, np.where(shared, BORDER, blocks)[free])
 
         incidence, sizes = _node_graph(nodes, classes.of, (free & ~pinned)[classes.of])
         cut = grouped(
@@ -80,7 +80,7 @@ class Presolve:
             for family in cut.families()
         ]
 
-    def merged(self, table: Table, limits: Limits) -> Table:
+    def merged(self, table: ModelArrays, limits: MergedBounds) -> ModelArrays:
         """The nodes' table with a variable for each free class."""
         start, lower, upper = (
             values[self.classes.of, None]
@@ -92,7 +92,7 @@ class Presolve:
         )
         return self._merger.of(replace(table, start=start, lower=lower, upper=upper))
 
-    def tied(self, index: int, group: Group, limits: Limits) -> Table:
+    def tied(self, index: int, group: Group, limits: MergedBounds) -> ModelArrays:
         """A group's table, with the values of the frozen classes that it is linked to."""
         table, classes = group.source.table, self.classes.of[self.classes.targets[index]]
         if (self.border_places[classes] < 0).any():
@@ -127,7 +127,7 @@ class Presolve:
                 yield index, lanes, family
 
 
-def _in_lanes(cutout: Cutout, lanes: Ints, table: Table) -> Table:
+def _in_lanes(cutout: Cutout, lanes: Ints, table: ModelArrays) -> ModelArrays:
     return cutout.of(table.take(lanes))
 
 

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components, dijkstra
 
 from ...errors import ModelError
 from ...solvers.arrays import Ints, groups
-from ...solvers.lp.stage import Stage
+from ...solvers.lp.stage import TreeStage
 from .linear_program import LinearGraph
 
 # A stage gets a cut from each child in each pass, so past this many, its leaves are solved in bundles.
@@ -18,7 +18,7 @@ _MOST_LEAVES = 100
 _NONE = np.empty(0, int)
 
 
-def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[Stage]:
+def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[TreeStage]:
     """`labels` gives each node's vertex, and `root` is one of those."""
     nodes, comm, n_rows = linear.nodes, linear.comm, linear.program.n_shared[1]
     of_columns, count = labels[nodes.node_of], max(int(labels.max(initial=0)), root or 0) + 1
@@ -57,7 +57,7 @@ def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[Stage
     np.maximum.at(of_rows, pattern.row, of_columns[pattern.col])
     columns, rows = dict(groups(of_columns)), dict(groups(of_rows))
     stages = [
-        Stage(parent, depth, index % comm.size, columns.get(index, _NONE), rows.get(index, _NONE))
+        TreeStage(parent, depth, index % comm.size, columns.get(index, _NONE), rows.get(index, _NONE))
         for index, (parent, depth) in enumerate(zip(parents, depths, strict=True))
     ]
     mine = []
@@ -70,11 +70,11 @@ def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[Stage
             for places in (linear.columns(index), linear.rows(index))
         )
         mine += [
-            Stage(parent, depths[parent] + 1, comm.rank, own.ravel(), own_rows.ravel())
+            TreeStage(parent, depths[parent] + 1, comm.rank, own.ravel(), own_rows.ravel())
             for own, own_rows in zip(*parts, strict=True)
         ]
     for rank, part in enumerate(comm.gather([(stage.parent, stage.depth) for stage in mine])):
-        stages += mine if rank == comm.rank else [Stage(*place, rank, _NONE, _NONE) for place in part]
+        stages += mine if rank == comm.rank else [TreeStage(*place, rank, _NONE, _NONE) for place in part]
     return stages
 
 

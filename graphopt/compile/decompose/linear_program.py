@@ -39,7 +39,7 @@ class LinearGraph:
         with comm.together():
             #: For each group, the nodes' variables that it is linked to.
             self.targets = [targets_of(group, nodes) for group in groups]
-            pieces = [_Piece(source) for source in self._sources]
+            pieces = [_SourceProgram(source) for source in self._sources]
         conflicts = [conflict for piece in pieces for conflict in piece.conflicts]
         self.conflict = next((found[0] for found in comm.gather(conflicts) if found), None)
 
@@ -110,7 +110,7 @@ class LinearGraph:
         )
 
 
-class _Piece:
+class _SourceProgram:
     """One source's part of the program, numbered from zero. A fixed variable counts as a constant."""
 
     def __init__(self, source: Source) -> None:

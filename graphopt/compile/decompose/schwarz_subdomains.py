@@ -14,15 +14,15 @@ from ...solvers.arrays import Bools, Floats, Ints, distinct, positions
 from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED
 from ...solvers.monitor import Monitor
-from ...solvers.schwarz import Errors
+from ...solvers.schwarz import SchwarzErrors
 from ..blocks.compiled import CompiledGraph
 from ..blocks.conflicts import crossed_bounds, lift_constant_rows
 from ..blocks.kkt_errors import lane_errors
 from ..blocks.link_duals import with_links
 from ..expressions.shapes import Shape, Terms
-from ..reading.model_arrays import Cutout, Form, Table
+from ..reading.model_arrays import Cutout, ModelArrays, ModelStructure
 from ..reading.nodes import Nodes
-from ..reading.read import Scales
+from ..reading.read import ScalingFactors
 
 # For a subproblem. One that needs more is better widened.
 _MOST_ITERATIONS = 300
@@ -114,8 +114,10 @@ class Subdomains:
         status, detail = next((item for item in results if item[0] not in SOLVED), results[0])
         return Result(status, self._comm.add_up(new_x), self._comm.add_up(new_y), detail=detail)
 
-    def measure(self, x: Floats, y: Floats) -> Errors:
-        return Errors(*(float(part[0]) for part in lane_errors(self._nodes.source, x[:, None], y[:, None])))
+    def measure(self, x: Floats, y: Floats) -> SchwarzErrors:
+        return SchwarzErrors(
+            *(float(part[0]) for part in lane_errors(self._nodes.source, x[:, None], y[:, None]))
+        )
 
 
 class _Subproblem:
@@ -157,11 +159,13 @@ class _Subproblem:
         terms.append(Terms(_MINUS, elastic[None], places[None, self._elastic]))
         terms.append(Terms(_PRICE, np.array([elastic, elastic + k, np.full(k, half)]), np.full((1, k), m)))
         numbers = np.append(form.literals[literals - form.n_variables - form.n_data], penalty / 2)
-        self._form = Form([item for item in terms if item.rows.size], n + k, k + len(data), m + 1, numbers)
+        self._form = ModelStructure(
+            [item for item in terms if item.rows.size], n + k, k + len(data), m + 1, numbers
+        )
 
         # What is not on one of its nodes makes a last node.
         node_at, count = positions(np.flatnonzero(inside), len(inside)), int(inside.sum())
-        scales = source.scales and Scales(
+        scales = source.scales and ScalingFactors(
             _padded(source.scales.variables[self._variables], k, 1.0),
             _padded(source.scales.rows[self._rows], 1, 1.0),
         )
@@ -189,7 +193,7 @@ class _Subproblem:
         whole, k, outside = self._whole, len(self._elastic), slice(len(self._own), len(self._variables))
         # Where the graph gives no start and none has been found, the solver chooses one.
         start = np.where(np.isnan(whole.start[:, 0]) & ~y.any(), np.nan, x)[self._variables, None]
-        table = Table(
+        table = ModelArrays(
             self._form,
             self._last[0] if self._last else _padded(start, k, 0.0),
             _padded(whole.lower[self._variables], k, -np.inf),

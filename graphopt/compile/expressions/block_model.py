@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...solvers.arrays import Bools, Floats, Ints, distinct, equal_columns, groups
-from ...solvers.blocks import BlockModel, Function, Sparsity, Stage
-from .interpreter import Job, Program
+from ...solvers.blocks import BlockModel, Function, SimulationStage, Sparsity
+from .interpreter import Job, TapeProgram
 from .shapes import OBJECTIVE, Shape, Terms
 from .tape import Kernel, kernel_for
 
@@ -22,10 +22,10 @@ class _Instances(NamedTuple):
     rows: Ints
 
 
-class _Matrix(NamedTuple):
+class _DerivativeMatrix(NamedTuple):
     sparsity: Sparsity
     jobs: list[Job]
-    program: Program
+    program: TapeProgram
 
 
 class CompiledBlock(BlockModel):
@@ -46,7 +46,7 @@ class CompiledBlock(BlockModel):
         self._shared = shared
         self._n_inputs = n_columns + n_data
         self._instances = [instances for item in terms for instances in self._by_roles(item)]
-        self._hessians: dict[bool, _Matrix] = {}
+        self._hessians: dict[bool, _DerivativeMatrix] = {}
 
     def _by_roles(self, terms: Terms) -> Iterator[_Instances]:
         leaves = terms.leaves
@@ -65,10 +65,10 @@ class CompiledBlock(BlockModel):
                 terms.rows[:, members],
             )
 
-    def _program(self, jobs: list[Job]) -> Program:
-        return Program(map(_without_idle_instances, jobs), self._shared)
+    def _program(self, jobs: list[Job]) -> TapeProgram:
+        return TapeProgram(map(_without_idle_instances, jobs), self._shared)
 
-    def _matrix(self, entries: list[tuple[Job, Ints]]) -> _Matrix:
+    def _matrix(self, entries: list[tuple[Job, Ints]]) -> _DerivativeMatrix:
         """Number the entries whose rows are the jobs' outputs, and whose columns are given beside them."""
         keys = [
             np.where(job.outputs < 0, -1, job.outputs * self.n_columns + columns) for job, columns in entries
@@ -78,7 +78,9 @@ class CompiledBlock(BlockModel):
             job._replace(outputs=np.searchsorted(used, key) - 1)
             for (job, _), key in zip(entries, keys, strict=True)
         ]
-        return _Matrix(Sparsity(*np.divmod(used[1:], max(1, self.n_columns))), jobs, self._program(jobs))
+        return _DerivativeMatrix(
+            Sparsity(*np.divmod(used[1:], max(1, self.n_columns))), jobs, self._program(jobs)
+        )
 
     @cached_property
     def _value_jobs(self) -> list[Job]:
@@ -87,11 +89,11 @@ class CompiledBlock(BlockModel):
         ]
 
     @cached_property
-    def _values(self) -> Program:
+    def _values(self) -> TapeProgram:
         return self._program(self._value_jobs)
 
     @cached_property
-    def _gradient(self) -> Program:
+    def _gradient(self) -> TapeProgram:
         jobs = []
         for kernel, inputs, rows in self._instances:
             tape, outputs, columns, _ = kernel.jacobian
@@ -99,7 +101,7 @@ class CompiledBlock(BlockModel):
         return self._program(jobs)
 
     @cached_property
-    def _jacobian(self) -> _Matrix:
+    def _jacobian(self) -> _DerivativeMatrix:
         return self._matrix(
             [
                 (
@@ -110,7 +112,7 @@ class CompiledBlock(BlockModel):
             ]
         )
 
-    def _hessian(self, gauss_newton: bool) -> _Matrix:
+    def _hessian(self, gauss_newton: bool) -> _DerivativeMatrix:
         if gauss_newton not in self._hessians:
             entries = []
             for kernel, inputs, rows in self._instances:
@@ -166,7 +168,7 @@ class CompiledBlock(BlockModel):
         parts = [inputs, factor] if multipliers is None else [inputs, multipliers, factor]
         return program(np.concatenate(parts), len(sparsity.rows))
 
-    def substitution(self, stages: Sequence[Stage]) -> Callable[[Floats, Floats, Floats], None]:
+    def substitution(self, stages: Sequence[SimulationStage]) -> Callable[[Floats, Floats, Floats], None]:
         # Below the inputs, the memory holds the rows' targets, their pivots, and their values.
         targets, pivots, values = self._n_inputs + self.n_constraints * np.arange(3)
         row_sets = [stage.rows for stage in stages]
@@ -179,7 +181,7 @@ class CompiledBlock(BlockModel):
             jobs.append(
                 Job(correction, np.array([targets + rows, values + rows, pivots + rows]), variables[None])
             )
-        program = Program(jobs, self._shared)
+        program = TapeProgram(jobs, self._shared)
         solved = np.concatenate([stage.variables for stage in stages])
 
         def substitute(inputs: Floats, targets: Floats, pivots: Floats) -> None:
@@ -193,7 +195,7 @@ class CompiledBlock(BlockModel):
     def subsystems(self, rows: Sequence[Ints], entries: Sequence[Ints]) -> list[tuple[Function, Function]]:
         def functions(jobs: list[Job], sets: Sequence[Ints], size: int) -> list[Function]:
             parts = zip(_split_jobs(jobs, sets, size), sets, strict=True)
-            return [partial(Program(part, self._shared), n_rows=len(chosen)) for part, chosen in parts]
+            return [partial(TapeProgram(part, self._shared), n_rows=len(chosen)) for part, chosen in parts]
 
         values = functions(self._value_jobs, rows, self.n_rows + 1)
         return list(

@@ -15,7 +15,7 @@ def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
 
-class Watch:
+class EditDetector:
     def __init__(
         self, holders: Sequence[Any], objectives: Sequence[Any] = (), fixed: Sequence[Any] = ()
     ) -> None:

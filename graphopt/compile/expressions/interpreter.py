@@ -47,7 +47,7 @@ class Job(NamedTuple):
     outputs: Ints
 
 
-class Program:
+class TapeProgram:
     def __init__(self, jobs: Iterable[Job], shared: Floats) -> None:
         tapes: dict[int, tuple[int, int]] = {}
         code, indices, constants = [np.empty((0, 4), np.int32)], [np.empty(0, int)], [shared]

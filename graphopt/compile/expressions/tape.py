@@ -50,7 +50,7 @@ _ZERO_WINS = {m.MULTIPLY: m.TIMES_OR_ZERO, m.DIVIDE: m.OVER_OR_ZERO}
 _Term = tuple[int, Any]
 
 
-class Derivative(NamedTuple):
+class DerivativeTape(NamedTuple):
     """A tape with one output for each entry of a sparse matrix."""
 
     tape: m.Tape
@@ -80,19 +80,19 @@ class Kernel:
             values[index] = build(name, [values[operand] for operand in operands])
         self._values = values
         self._outputs: Any = ca.vertcat(*(values[output] for output in shape.outputs))
-        self._hessians: dict[tuple[tuple[bool, ...], bool], Derivative] = {}
+        self._hessians: dict[tuple[tuple[bool, ...], bool], DerivativeTape] = {}
 
     @cached_property
     def values(self) -> m.Tape:
         return _record(self._inputs, ca.densify(self._outputs), self._roles >= 0)[0]
 
     @cached_property
-    def jacobian(self) -> Derivative:
+    def jacobian(self) -> DerivativeTape:
         # In (p·x)**0.6 with p = 0 the power's slope is infinite, and in reverse mode p can cancel it.
         options = {"allow_forward": not self.fragile.any()}
         return self._derivative(self._inputs, ca.jacobian(self._outputs, self._variables, options), None)
 
-    def hessian(self, wanted: tuple[bool, ...], gauss_newton: bool) -> Derivative:
+    def hessian(self, wanted: tuple[bool, ...], gauss_newton: bool) -> DerivativeTape:
         """Of a weighted sum of the wanted outputs. The weights follow the inputs, one for each output."""
         if (wanted, gauss_newton) not in self._hessians:
             weights = ca.SX.sym("weight", len(wanted))
@@ -136,13 +136,13 @@ class Kernel:
                 others.append((index, factor))
         return others, squares
 
-    def _derivative(self, inputs: Any, matrix: Any, row_inputs: Ints | None) -> Derivative:
+    def _derivative(self, inputs: Any, matrix: Any, row_inputs: Ints | None) -> DerivativeTape:
         rows, columns = (np.array(indices, int) for indices in matrix.sparsity().get_triplet())
         # The untaken branch of an `if` has a factor of zero, which must cancel any NaN in it.
         branches = any(step[0] == "if" for step in self._shape.steps)
         varies = np.append(self._roles >= 0, np.zeros(inputs.numel() - len(self._roles), bool))
         tape, constant = _record(inputs, matrix, varies, branches, bool(self.fragile.any()))
-        return Derivative(
+        return DerivativeTape(
             tape,
             rows if row_inputs is None else row_inputs[rows],
             self._free[columns],

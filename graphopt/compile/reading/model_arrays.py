@@ -1,4 +1,4 @@
-"""A model as arrays, in one or many lanes: its `Form`, which no change of data alters, and its numbers."""
+"""A model as arrays, in one or many lanes: its `ModelStructure`, which no change of data alters, and its numbers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ _LANES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class ModelStructure:
     """The terms' leaves are the variables, then the rows of data, then the `literals`."""
 
     terms: list[Terms]
@@ -49,7 +49,7 @@ class Form:
             leaves[n + order] = n + np.arange(self.n_data)
             terms = [replace(item, leaves=leaves[item.leaves]) for item in self.terms]
             form = (
-                Form(terms, n + len(rows), self.n_data - len(rows), self.n_rows, self.literals)
+                ModelStructure(terms, n + len(rows), self.n_data - len(rows), self.n_rows, self.literals)
                 if rows
                 else self
             )
@@ -69,7 +69,7 @@ class Form:
             varies[item.rows[:, (item.leaves < self.n_variables).any(axis=0)]] = True
         return np.flatnonzero(~varies[:-1])
 
-    def with_lanes(self, literals: Floats) -> tuple["Form", Floats]:
+    def with_lanes(self, literals: Floats) -> tuple["ModelStructure", Floats]:
         """Given the literals of each lane: a form whose last rows of data are those that differ, and they."""
         same = (literals == literals[:, :1]).all(axis=1)
         first = self.n_variables + self.n_data
@@ -80,13 +80,13 @@ class Form:
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class ModelArrays:
     """Every matrix has a column for each lane, and may be a broadcast view.
 
     A fixed variable has equal bounds.
     """
 
-    form: Form
+    form: ModelStructure
     start: Floats
     lower: Floats
     upper: Floats
@@ -98,7 +98,7 @@ class Table:
     def lanes(self) -> int:
         return int(self.data.shape[1])
 
-    def settled(self) -> Form:
+    def settled(self) -> ModelStructure:
         """With the first lane's data among the literals, for a model that takes the variables alone."""
         return replace(self.form, n_data=0, literals=np.append(self.data[:, 0], self.form.literals))
 
@@ -114,23 +114,25 @@ class Table:
     def rows_at(self, values: Floats) -> Floats:
         return np.hstack([self.form.model.values(inputs)[:-1] for _, inputs in self.in_chunks(values)])
 
-    def take(self, lanes: Ints | slice) -> "Table":
-        return Table(self.form, *(_take_lanes(matrix, lanes) for matrix in self._matrices()))
+    def take(self, lanes: Ints | slice) -> "ModelArrays":
+        return ModelArrays(self.form, *(_take_lanes(matrix, lanes) for matrix in self._matrices()))
 
     @staticmethod
-    def side_by_side(tables: Sequence["Table"]) -> "Table":
+    def side_by_side(tables: Sequence["ModelArrays"]) -> "ModelArrays":
         """Tables that differ in numbers alone, as the lanes of one."""
         a, b, c, d, e, data = map(np.hstack, zip(*(table._matrices() for table in tables), strict=True))
         form, differing = tables[0].form.with_lanes(
             np.hstack([np.repeat(table.form.literals[:, None], table.lanes, 1) for table in tables])
         )
-        return Table(form, a, b, c, d, e, np.vstack([data, differing]))
+        return ModelArrays(form, a, b, c, d, e, np.vstack([data, differing]))
 
 
 class Cutout:
     """Some of a form's variables and rows, in a new order."""
 
-    def __init__(self, form: Form, variables: Ints, columns: Ints, rows: Ints, places: Ints) -> None:
+    def __init__(
+        self, form: ModelStructure, variables: Ints, columns: Ints, rows: Ints, places: Ints
+    ) -> None:
         """
         Args:
             columns: Each variable's new number, or -1 to freeze it at its lower bound.
@@ -141,10 +143,10 @@ class Cutout:
         leaves = np.append(columns, n + n_frozen + np.arange(form.n_constants))
         leaves[self._frozen] = n + np.arange(n_frozen)
         terms = [item.renumber(leaves, places) for item in form.terms]
-        self.form = Form(terms, n, n_frozen + form.n_data, len(rows), form.literals)
+        self.form = ModelStructure(terms, n, n_frozen + form.n_data, len(rows), form.literals)
 
-    def of(self, table: Table) -> Table:
-        return Table(
+    def of(self, table: ModelArrays) -> ModelArrays:
+        return ModelArrays(
             self.form,
             _take_rows(table.start, self._variables),
             _take_rows(table.lower, self._variables),

@@ -12,13 +12,13 @@ import numpy as np
 
 from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats, Ints
-from ..expressions.edit_detector import Watch, identical
+from ..expressions.edit_detector import EditDetector, identical
 from ..expressions.link_sums import sums_of, traced_sums
 from ..expressions.shapes import Terms, join, split_into_terms
 from ..expressions.trace import Code, Unsupported
 from ..expressions.trace_alike import Traced, trace_all
 from .contents import Contents
-from .model_arrays import Form, Table
+from .model_arrays import ModelArrays, ModelStructure
 from .read import (
     Inputs,
     Source,
@@ -122,7 +122,7 @@ class NodeReader:
         rigid = not smooth or any(bound.is_potentially_variable() for bound in self._open_bounds[1].items)
         fixed = [variable for variable in self._variables if variable.fixed] if rigid else fixed
         written = [row for row in self._rows if not sums_of(row)]
-        self._watch = Watch(written + named, list(compress(self._rows, self._is_objective)), fixed)
+        self._watch = EditDetector(written + named, list(compress(self._rows, self._is_objective)), fixed)
 
     def describes(self, nodes: Sequence[Contents], links: Sequence[Any], objectives: Sequence[Any]) -> bool:
         """Whether these differ from what was traced in nothing but numbers and fixings."""
@@ -154,7 +154,7 @@ class NodeReader:
         bounds[places] = open_bounds.values()
         data = self._parameters.values()[:, None]
         source = Source(
-            Table(self._form, values, lower, upper, bounds[::2, None], bounds[1::2, None], data),
+            ModelArrays(self._form, values, lower, upper, bounds[::2, None], bounds[1::2, None], data),
             variables,
             self._rows,
             self._is_objective,
@@ -168,7 +168,7 @@ class NodeReader:
 
     def _traced(
         self, codes: Iterable[Traced], firsts: Ints, constant: list[Any]
-    ) -> tuple[Form, list[Any], bool]:
+    ) -> tuple[ModelStructure, list[Any], bool]:
         """The form, the parameter in each row of its data, and whether all its code is smooth.
 
         `firsts` are the units' first rows. `constant` gains the fixed variables that nodes read from others.
@@ -234,7 +234,7 @@ class _Constants:
 
 def _form(
     uses: dict[Code, list[tuple[Ints, Ints, Ints]]], constants: list[Any], first_rows: Ints, n_variables: int
-) -> tuple[Form, list[Any]]:
+) -> tuple[ModelStructure, list[Any]]:
     """Instances and constants come in the order of their units, so that alike blocks number them alike."""
     joined = {code: [np.hstack(part) for part in zip(*parts, strict=True)] for code, parts in uses.items()}
     unit_of = np.empty(len(constants), int)
@@ -249,9 +249,9 @@ def _form(
         by_unit = np.argsort(units, kind="stable")
         terms += _repeat(split_into_terms(code), first_rows[units[by_unit]], leaves[:, by_unit])
     ordered = list(map(constants.__getitem__, order.tolist()))
-    return Form(join(terms), n_variables, n_data, int(first_rows[-1]), numbers(ordered[n_data:])), ordered[
-        :n_data
-    ]
+    return ModelStructure(
+        join(terms), n_variables, n_data, int(first_rows[-1]), numbers(ordered[n_data:])
+    ), ordered[:n_data]
 
 
 def _repeat(terms: list[Terms], first_rows: Ints, leaves: Ints) -> list[Terms]:

@@ -10,7 +10,7 @@ from ...errors import ModelError
 from ...solvers.arrays import Floats
 from ..expressions.shapes import split_into_terms
 from ..expressions.trace import Unsupported, trace
-from .model_arrays import Form
+from .model_arrays import ModelStructure
 from .read import numbers
 
 
@@ -30,7 +30,7 @@ class Formulas:
         count = len(self.variables) + len(parameters)
         places = np.array([columns.get(id(leaf), count + place) for place, leaf in enumerate(leaves)], int)
         terms = [replace(item, leaves=places[item.leaves]) for item in split_into_terms(code)]
-        self._model = Form(terms, count, 0, len(expressions), numbers(leaves)).model
+        self._model = ModelStructure(terms, count, 0, len(expressions), numbers(leaves)).model
 
     def values(self, arguments: Floats) -> Floats:
         return self._model.values(np.ascontiguousarray(arguments))[:-1]

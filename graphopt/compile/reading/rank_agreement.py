@@ -10,7 +10,7 @@ import numpy as np
 from ...errors import ModelError
 from ...solvers.arrays import Floats, Ints
 from ...solvers.comm import Communicator
-from .model_arrays import Table
+from .model_arrays import ModelArrays
 from .nodes import Nodes
 
 
@@ -22,7 +22,7 @@ class Outline(NamedTuple):
     #: For each array of data: a sum that depends on the order, and its scale.
     sums: Floats
     #: The numbers of its template, if this rank holds any of its scenarios and so has read that.
-    template: Table | None
+    template: ModelArrays | None
 
 
 def agreed(nodes: Nodes, names: str, outlines: Sequence[Outline], comm: Communicator) -> Nodes:
@@ -50,7 +50,7 @@ def agreed(nodes: Nodes, names: str, outlines: Sequence[Outline], comm: Communic
     return replace(nodes, source=replace(source, table=replace(table, start=start)))
 
 
-def _digest(names: list[str], table: Table, *numbers: Floats | Ints) -> bytes:
+def _digest(names: list[str], table: ModelArrays, *numbers: Floats | Ints) -> bytes:
     digest = hashlib.sha256(repr((names, [item.shape for item in table.form.terms])).encode())
     for array in (
         *numbers,

@@ -16,12 +16,12 @@ from pyomo.core.expr import NegationExpression, identify_variables
 from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats, Ints
 from ..expressions.shapes import Terms
-from .model_arrays import Table
+from .model_arrays import ModelArrays
 
 SCALING_SUFFIX = "scaling_factor"
 
 
-class Scales(NamedTuple):
+class ScalingFactors(NamedTuple):
     """The user's factors on the variables and rows of a table, in one lane."""
 
     variables: Floats
@@ -44,13 +44,13 @@ class Inputs(NamedTuple):
 class Source:
     """A table, and the Pyomo objects behind its variables and rows. Each objective has a row of its own."""
 
-    table: Table
+    table: ModelArrays
     variables: Sequence[Any]
     rows: Sequence[Any]
     is_objective: Bools
     #: The variables that are not fixed and must be whole numbers.
     integers: Ints
-    scales: Scales | None
+    scales: ScalingFactors | None
     inputs: Inputs
     #: Words such as "constraint balance[2] of node plant" for an object in a lane.
     describe: Callable[[Any, int], str]
@@ -169,7 +169,9 @@ def read_integers(variables: Sequence[Any], describe: Callable[[Any], str]) -> I
     return np.array(found, int)
 
 
-def read_scales(variables: Sequence[Any], rows: Sequence[Any], describe: Callable[[Any], str]) -> Scales:
+def read_scales(
+    variables: Sequence[Any], rows: Sequence[Any], describe: Callable[[Any], str]
+) -> ScalingFactors:
     """By Pyomo's rules for the `scaling_factor` suffixes of the blocks above each."""
     finder, items = SuffixFinder(SCALING_SUFFIX, 1.0), [*variables, *rows]
     factors = np.abs(numbers(list(map(finder.find, items))))
@@ -177,7 +179,7 @@ def read_scales(variables: Sequence[Any], rows: Sequence[Any], describe: Callabl
         raise ModelError(
             f"The scaling factor of {describe(items[index])} must be a finite number, and not zero"
         )
-    return Scales(factors[: len(variables), None], factors[len(variables) :, None])
+    return ScalingFactors(factors[: len(variables), None], factors[len(variables) :, None])
 
 
 def fix(

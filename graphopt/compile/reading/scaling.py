@@ -7,10 +7,10 @@ import numpy as np
 from ...solvers.arrays import Floats
 from ..expressions.shapes import Shape, Terms
 from ..expressions.trace import Step
-from .model_arrays import Form, Table
+from .model_arrays import ModelArrays, ModelStructure
 
 
-def scaled_form(form: Form) -> Form:
+def scaled_form(form: ModelStructure) -> ModelStructure:
     """Its data gains a factor on each variable, on each row and on the objective."""
     n, m = form.n_variables, form.n_rows
     first = n + form.n_data
@@ -46,11 +46,11 @@ def _scaled_shape(shape: Shape) -> Shape:
     return Shape(tuple(steps), outputs, 2 * n + len(outputs))
 
 
-def scaled_numbers(table: Table, factors: Table, objective: float) -> Table:
+def scaled_numbers(table: ModelArrays, factors: ModelArrays, objective: float) -> ModelArrays:
     """For the scaled form. `factors` has the variables' as `start`, and the rows' as `row_lower`."""
     variables, rows = factors.start, factors.row_lower
     data: Floats = np.concatenate([table.data, 1 / variables, rows, np.full((1, table.lanes), objective)])
-    return Table(
+    return ModelArrays(
         table.form,
         variables * table.start,
         variables * table.lower,

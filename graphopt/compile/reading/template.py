@@ -12,11 +12,11 @@ from pyomo.core.expr import ProductExpression
 
 from ...errors import ModelError
 from ...solvers.arrays import Floats, Ints
-from ..expressions.edit_detector import Watch
+from ..expressions.edit_detector import EditDetector
 from ..expressions.shapes import split_into_terms
 from ..expressions.trace import Code, Unsupported, trace
 from .contents import Contents, refuse
-from .model_arrays import Form, Table
+from .model_arrays import ModelArrays, ModelStructure
 from .read import (
     SCALING_SUFFIX,
     Inputs,
@@ -53,15 +53,15 @@ class Group:
     def senses(self) -> list[Any]:
         return [self.source.rows[row].sense for row in np.flatnonzero(self.source.is_objective).tolist()]
 
-    def with_table(self, table: Table) -> "Group":
+    def with_table(self, table: ModelArrays) -> "Group":
         return replace(self, source=replace(self.source, table=table))
 
-    def beside(self, scenarios: Ints, tables: Sequence[Table]) -> "Group":
+    def beside(self, scenarios: Ints, tables: Sequence[ModelArrays]) -> "Group":
         """With these lanes in place of its own."""
         describe = partial(_describe, self.owner.name, self.model, scenarios)
         source = replace(
             self.source,
-            table=Table.side_by_side(tables),
+            table=ModelArrays.side_by_side(tables),
             describe=describe,
             inputs=self.source.inputs._replace(given=()),
         )
@@ -101,7 +101,9 @@ class _Formulas:
         self.places[literal] = len(order) + np.arange(len(literal))
         terms = [replace(item, leaves=self.places[item.leaves]) for item in split_into_terms(code)]
         literals = numbers([leaves[place] for place in literal])
-        self.form = Form(terms, len(variables), len(order) - len(variables), len(code.roots), literals)
+        self.form = ModelStructure(
+            terms, len(variables), len(order) - len(variables), len(code.roots), literals
+        )
 
     def data(self, given: Floats) -> Floats:
         outside = np.repeat(numbers(self._outside)[:, None], given.shape[1], 1)
@@ -168,7 +170,7 @@ class Template:
             _Bounds([high for _, high in bounds], np.inf, read),
         ]
         #: For the named expressions that live outside the model.
-        self.watch = Watch([item for item in named if item.model() is not model])
+        self.watch = EditDetector([item for item in named if item.model() is not model])
         self._start = read_values(self._variables, describe)[:, None]
         starts = [(index[id(item)], row) for row, item in enumerate(given) if id(item) in index]
         self._started, self._rows_of_starts = np.array(starts, int).reshape(-1, 2).T
@@ -207,7 +209,7 @@ class Template:
             matrix if matrix.shape[1] == lanes else np.broadcast_to(matrix, (len(matrix), lanes))
             for matrix in (start, lower, upper, row_lower, row_upper)
         )
-        table = Table(self._formulas.form, a, b, c, d, e, self._formulas.data(values))
+        table = ModelArrays(self._formulas.form, a, b, c, d, e, self._formulas.data(values))
         source = Source(
             table,
             self._variables,

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from ...errors import ModelError, SolveError
 from ...solvers.arrays import Floats
 from ..model.lqr import derived
-from ..model.open_loop import OpenLoop, Plans
+from ..model.open_loop import OpenLoop, OpenLoopPlans
 from ..model.problem import ControlProblem
 
 
@@ -20,7 +20,7 @@ class NMPC:
     def __init__(self, problem: ControlProblem, seed: int = 0) -> None:
         self._problem = derived(problem)
         self._open_loop = OpenLoop(self._problem, foresight=False, seed=seed)
-        self._plans: Plans | None = None
+        self._plans: OpenLoopPlans | None = None
 
     def reset(self) -> None:
         """Forget the last plans, from which the next call would otherwise start."""

@@ -12,7 +12,7 @@ FEASIBILITY = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
-class Limits:
+class HardLimits:
     """The states' lower bounds, their upper bounds, the path constraints, and then the terminal set."""
 
     #: The hard bounds, which are infinite for a soft state.
@@ -26,7 +26,7 @@ class Limits:
     @classmethod
     def of(
         cls, states: Signals, soft: list[bool], path: list[str], terminal: list[str], scales: Floats
-    ) -> "Limits":
+    ) -> "HardLimits":
         lower, upper = np.where(soft, -np.inf, states.lower), np.where(soft, np.inf, states.upper)
         below, above = np.flatnonzero(np.isfinite(lower)), np.flatnonzero(np.isfinite(upper))
         names = [f"the lower bound of {states.names[index]}" for index in below]

@@ -8,7 +8,7 @@ import pyomo.environ as pyo
 from ...graph import ModelGraph
 from ...solvers import Status
 from ...solvers.arrays import Bools, Floats
-from ...solvers.schur import AloneSolver
+from ...solvers.schur import SerialSchurSolver
 from .horizon import Horizon
 from .problem import ControlProblem
 from .user_functions import objects
@@ -19,7 +19,7 @@ _PRICE = 1e3
 _MOST_AT_ONCE, _MOST_ITERATIONS, _RETRIES = 512, 300, 16
 
 
-class Plans(NamedTuple):
+class OpenLoopPlans(NamedTuple):
     #: (starts, steps, inputs) and (starts, steps, states), both scaled.
     inputs: Floats
     states: Floats
@@ -27,13 +27,13 @@ class Plans(NamedTuple):
     excesses: Floats
     solved: Bools
 
-    def shifted(self) -> "Plans":
+    def shifted(self) -> "OpenLoopPlans":
         """A guess for one step later."""
         inputs, states = (np.concatenate([part[:, 1:], part[:, -1:]], axis=1) for part in self[:2])
         return self._replace(inputs=inputs, states=states)
 
-    def take(self, rows: Any) -> "Plans":
-        return Plans(self.inputs[rows], self.states[rows], self.excesses[rows], self.solved[rows])
+    def take(self, rows: Any) -> "OpenLoopPlans":
+        return OpenLoopPlans(self.inputs[rows], self.states[rows], self.excesses[rows], self.solved[rows])
 
 
 class OpenLoop:
@@ -67,7 +67,7 @@ class OpenLoop:
         cost = self._horizon.cost / problem.scales.cost if costed else 1e-3 * sum(v**2 for v in m.v.values())
         m.cost = pyo.Objective(expr=cost + _PRICE * m.excess)
 
-    def guess(self, starts: Floats, spread: float = 0.1) -> Plans:
+    def guess(self, starts: Floats, spread: float = 0.1) -> OpenLoopPlans:
         """Constant states, and constant inputs a little off their middle, which may be a stationary point."""
         problem, count = self._problem, len(starts)
         inputs, states = problem.ports.inputs, problem.ports.states
@@ -77,9 +77,9 @@ class OpenLoop:
             np.repeat(rows[:, None], problem.horizon, 1)
             for rows in (v, states.scaled(starts[:, : len(states)]))
         )
-        return Plans(next(held), next(held), np.full(count, np.inf), np.zeros(count, bool))
+        return OpenLoopPlans(next(held), next(held), np.full(count, np.inf), np.zeros(count, bool))
 
-    def solve(self, starts: Floats, guess: Plans, retries: int = _RETRIES) -> Plans:
+    def solve(self, starts: Floats, guess: OpenLoopPlans, retries: int = _RETRIES) -> OpenLoopPlans:
         """Locally optimal plans. Where a limit cannot be kept, they break it as little as they can.
 
         One hard start can fail a batch, so a failed batch is halved, and a single start gets a new guess.
@@ -98,7 +98,7 @@ class OpenLoop:
                 part[rows] = values
         return plans
 
-    def _solve_together(self, starts: Floats, guess: Plans) -> Plans:
+    def _solve_together(self, starts: Floats, guess: OpenLoopPlans) -> OpenLoopPlans:
         data = self._horizon.data(starts) | {"v": guess.inputs, "x": guess.states}
         if self._problem.integrator == "radau":
             data["stages"] = guess.states.reshape(len(starts), -1)
@@ -107,7 +107,7 @@ class OpenLoop:
             self._graph.add_scenarios("plan", self._horizon.model, count=len(starts))
         plans = self._graph.scenarios["plan"]
         plans.set_data(data)
-        solution = self._graph.solve(AloneSolver(tol=1e-9, max_iter=_MOST_ITERATIONS), check=False)
+        solution = self._graph.solve(SerialSchurSolver(tol=1e-9, max_iter=_MOST_ITERATIONS), check=False)
         solved = np.full(len(starts), solution.status in (Status.OPTIMAL, Status.ACCEPTABLE))
         inputs, states, excesses = (solution.value(plans[name]) for name in ("v", "x", "excess"))
-        return Plans(inputs, states, excesses, solved)
+        return OpenLoopPlans(inputs, states, excesses, solved)

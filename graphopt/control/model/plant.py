@@ -57,7 +57,7 @@ class Trajectories:
         return float(self.costs.mean())
 
 
-class Step(NamedTuple):
+class PlantStep(NamedTuple):
     """Each has a row for each lane, in physical units."""
 
     states: Floats
@@ -67,7 +67,7 @@ class Step(NamedTuple):
     constraints: Floats
 
 
-class Plant:
+class CompiledPlant:
     def __init__(self, problem: ControlProblem, substeps: int = 1) -> None:
         """With `substeps`, a run takes that many steps of a finer integrator for each input."""
         self.problem, self._substeps, states = problem, substeps, problem.scales.states
@@ -109,11 +109,11 @@ class Plant:
     def _pivots(self) -> Floats:
         return self._simulation.pivots(np.zeros((self._simulation.model.n_columns, 1)))
 
-    def step(self, now: Floats, u: Floats) -> Step:
+    def step(self, now: Floats, u: Floats) -> PlantStep:
         """`now` has rows of the states, any previous inputs and the signals."""
         states = self.problem.scales.states
         unknowns, rows = self._solved(now, u)
-        return Step(states.physical(unknowns[: len(states)].T), rows[0], rows[1], rows[2:].T)
+        return PlantStep(states.physical(unknowns[: len(states)].T), rows[0], rows[1], rows[2:].T)
 
     def stages(self, now: Floats, u: Floats) -> Floats:
         """The inner stage of an implicit step, and then its end, in physical units."""
@@ -147,4 +147,4 @@ class Plant:
         return Trajectories(x, u, signals, np.where(np.isfinite(costs), costs, np.inf), excesses)
 
 
-plant_of = lru_cache(maxsize=8)(Plant)
+plant_of = lru_cache(maxsize=8)(CompiledPlant)

@@ -15,12 +15,12 @@ from ...compile.reading.contents import Contents
 from ...compile.reading.nodes import NodeReader
 from ...errors import ModelError
 from ...solvers.arrays import Floats
-from ..policy.signals import Bounds, Ports, Signals, read_box
+from ..policy.signals import Bounds, ControllerSignals, Signals, read_box
 from . import user_functions
 from .declarations import check_names, read_initial, read_positive, read_profiles, read_values, usual_inputs
-from .limits import Limits
+from .limits import HardLimits
 from .local_law import LocalLaw
-from .scaling import Probe, Scales
+from .scaling import Probe, SignalScales
 from .starts import StartBox
 from .user_functions import Named, objects
 
@@ -39,7 +39,7 @@ class Published(NamedTuple):
     test_violation: float
 
 
-class Stage(NamedTuple):
+class StageTerms(NamedTuple):
     """A cost, and the hard constraints as names with functions that must not be positive."""
 
     cost: Any
@@ -143,7 +143,7 @@ class ControlProblem:
         return model, objects(model.x.values()), objects(model.u.values()), objects(model.p.values())
 
     @cached_property
-    def scales(self) -> Scales:
+    def scales(self) -> SignalScales:
         """The sizes of the states, the inputs and the cost. Finding them also checks the user's functions."""
         lower, upper = self.initial_box
         states, inputs = Signals.of_states(self.states, self.initial or {}), Signals.of_inputs(self.inputs)
@@ -171,13 +171,15 @@ class ControlProblem:
         return Probe(evaluate, self.horizon).scales(states, inputs, upper - lower)
 
     @cached_property
-    def ports(self) -> Ports:
+    def ports(self) -> ControllerSignals:
         references, disturbances = (
             Signals.of_ranges({name: self.ranges[name][::2] for name in names})
             for names in (self.references, self.disturbances)
         )
         rates = np.array([self.rate_limits.get(name, np.inf) for name in self.inputs], float)
-        return Ports(self.scales.states, self.scales.inputs, references, disturbances, self.remembers, rates)
+        return ControllerSignals(
+            self.scales.states, self.scales.inputs, references, disturbances, self.remembers, rates
+        )
 
     @property
     def remembers(self) -> bool:
@@ -185,13 +187,13 @@ class ControlProblem:
         return bool(self.move_penalty or self.rate_limits)
 
     @cached_property
-    def limits(self) -> Limits:
+    def limits(self) -> HardLimits:
         _, x, u, p = self._symbols()
         path, terminal = (
             [name for name, _ in part.excesses] for part in (self.stage(x, u, u, p), self.end(x, u, p))
         )
         soft = [name in self.soft for name in self.states]
-        return Limits.of(self.scales.states, soft, path, terminal, self.scales.constraints)
+        return HardLimits.of(self.scales.states, soft, path, terminal, self.scales.constraints)
 
     @cached_property
     def start_box(self) -> StartBox:
@@ -252,7 +254,7 @@ class ControlProblem:
         """What `dynamics` gives, as an array of expressions in the states' order."""
         return user_functions.rates(self._call("dynamics", x, u, p), self.states)
 
-    def stage(self, x: Any, u: Any, previous: Any, p: Any) -> Stage:
+    def stage(self, x: Any, u: Any, previous: Any, p: Any) -> StageTerms:
         """For the inputs u, and the states x that they lead to."""
         terms = [self._stage_cost(x, u, p)]
         for index, name in enumerate(self.inputs):
@@ -265,9 +267,9 @@ class ControlProblem:
                 sides = (float(lower), -1), (float(upper), 1)
                 soft += [(name, sign * (value - bound)) for bound, sign in sides if math.isfinite(bound)]
         terms += [self.soft[name] * pyo.Expr_if(excess >= 0, excess, 0) ** 2 for name, excess in soft]
-        return Stage(sum(terms[1:], terms[0]), hard)
+        return StageTerms(sum(terms[1:], terms[0]), hard)
 
-    def end(self, x: Any, u: Any, p: Any) -> Stage:
+    def end(self, x: Any, u: Any, p: Any) -> StageTerms:
         """For the last states, and the inputs that led to them."""
         cost, excesses = 0.0, []
         if self.terminal_cost is not None:
@@ -278,7 +280,7 @@ class ControlProblem:
             state = np.concatenate([x, u]) if self.remembers else x
             cost = law.cost(state, p)
             excesses += [("of the local law", law.distance(state, p) - law.level)] * law.imposed
-        return Stage(cost, excesses)
+        return StageTerms(cost, excesses)
 
     def _stage_cost(self, x: Any, u: Any, p: Any) -> Any:
         return user_functions.scalar(self._call("stage_cost", x, u, p), "stage_cost")

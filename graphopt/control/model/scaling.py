@@ -21,7 +21,7 @@ _HUGE, _FAR_BOUND = 1e5, 1000.0
 _NARROW_START = 100.0
 
 
-class Scales(NamedTuple):
+class SignalScales(NamedTuple):
     states: Signals
     inputs: Signals
     #: How much the cost of a horizon varies, and each constraint's function.
@@ -38,7 +38,7 @@ class Probe:
     evaluate: Callable[[Floats, Floats], Floats]
     horizon: int
 
-    def scales(self, states: Signals, inputs: Signals, widths: Floats) -> Scales:
+    def scales(self, states: Signals, inputs: Signals, widths: Floats) -> SignalScales:
         """Improve on the scales that the bounds give. `widths` are those of the initial box."""
         # With no width, a state's size is known only from a bound or a start that is not zero.
         known = (widths > 0) | (states.center != 0) | (np.isfinite([states.lower, states.upper]).any(axis=0))
@@ -49,7 +49,7 @@ class Probe:
             rows = self.evaluate(_sample(starts, 0), _sample(inputs, 1))[len(states) :]
             stage, terminal, *others = (_median(np.abs(row - np.fmin.reduce(row))) for row in rows)
         cost = self.horizon * stage + terminal or 1.0
-        return Scales(states, inputs, cost, np.array([spread or 1.0 for spread in others]))
+        return SignalScales(states, inputs, cost, np.array([spread or 1.0 for spread in others]))
 
     def _input_scales(self, states: Signals, inputs: Signals, known: Bools) -> Signals:
         x, rest = _sample(states, 0), np.clip(0.0, inputs.lower, inputs.upper)

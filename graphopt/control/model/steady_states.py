@@ -8,7 +8,7 @@ import pyomo.environ as pyo
 from ...graph import ModelGraph
 from ...solvers import Status
 from ...solvers.arrays import Floats
-from ...solvers.schur import AloneSolver
+from ...solvers.schur import SerialSchurSolver
 from .problem import ControlProblem
 from .user_functions import objects
 
@@ -65,7 +65,7 @@ def steady_states(problem: ControlProblem, x: Floats, u: Floats, signals: Floats
     points = graph.add_scenarios(
         "steady", m, {"z": first, "guess": first} | ({"p": signals} if len(p) else {})
     )
-    solution = graph.solve(AloneSolver(tol=1e-10, max_iter=300), check=False)
+    solution = graph.solve(SerialSchurSolver(tol=1e-10, max_iter=300), check=False)
     found = center + scale * solution.value(points["z"])
     solved = solution.status in (Status.OPTIMAL, Status.ACCEPTABLE)
     found[(np.abs(solution.value(points["drift"])) > _STEADY).any(axis=1) | (not solved)] = np.nan

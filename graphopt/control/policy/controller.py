@@ -14,14 +14,14 @@ from ...solvers.comm import Communicator
 from . import controller_file
 from .forward import Layer
 from .packed import Packed, evaluate
-from .signals import Ports, Signals
+from .signals import ControllerSignals, Signals
 
 
 @dataclass(frozen=True, eq=False)
 class Controller:
     """A feed-forward network. It holds no state, and its inputs keep their bounds and rate limits."""
 
-    ports: Ports
+    ports: ControllerSignals
     layers: Sequence[Layer]
 
     def __call__(

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from ...errors import ModelError
 from ...io.atomic import read_json
 from .forward import Layer
-from .signals import Ports, Signals
+from .signals import ControllerSignals, Signals
 
 FORMAT_VERSION = 2
 LARGEST_FILE, MOST_VALUES = 64 * 2**20, 100_000
@@ -50,7 +50,7 @@ class _Layer(_Strict):
     biases: list[float] = Field(min_length=1)
 
 
-class _File(_Strict):
+class _ControllerFile(_Strict):
     format: Literal["graphopt-controller"]
     format_version: Literal[1, 2]
     activation: Literal["tanh"]
@@ -85,7 +85,7 @@ class _File(_Strict):
         return self
 
 
-def encode(ports: Ports, layers: Sequence[Layer]) -> bytes:
+def encode(ports: ControllerSignals, layers: Sequence[Layer]) -> bytes:
     def listed(signals: Signals) -> list[dict[str, Any]]:
         keys = "lower", "upper", "center", "scale"
         rows = np.column_stack([getattr(signals, key) for key in keys]).tolist()
@@ -113,12 +113,12 @@ def encode(ports: Ports, layers: Sequence[Layer]) -> bytes:
         "reads_previous": ports.remembers,
         "layers": [{"weights": weights.tolist(), "biases": biases.tolist()} for weights, biases in layers],
     }
-    file = _File.model_validate(content)
+    file = _ControllerFile.model_validate(content)
     file.checksum = file.digest()
     return (file.model_dump_json(indent=1) + "\n").encode()
 
 
-def read(path: Path) -> tuple[Ports, list[Layer]]:
+def read(path: Path) -> tuple[ControllerSignals, list[Layer]]:
     raw = read_json(path, LARGEST_FILE, MOST_VALUES)
     version = raw.get("format_version") if isinstance(raw, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -126,7 +126,7 @@ def read(path: Path) -> tuple[Ports, list[Layer]]:
             f"{path} has the format version {version}, which needs a newer graphopt than this one"
         )
     try:
-        file = _File.model_validate(raw)
+        file = _ControllerFile.model_validate(raw)
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
         place = ".".join(map(str, first["loc"])) or "the top level"
@@ -148,4 +148,6 @@ def read(path: Path) -> tuple[Ports, list[Layer]]:
     states, inputs = signals(file.states), signals(file.inputs)
     references, disturbances = signals(file.references), signals(file.disturbances)
     rate_limits = np.array([item.rate_limit or np.inf for item in file.inputs])
-    return Ports(states, inputs, references, disturbances, file.reads_previous, rate_limits), layers
+    return ControllerSignals(
+        states, inputs, references, disturbances, file.reads_previous, rate_limits
+    ), layers

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .signals import Ports
+from .signals import ControllerSignals
 
 
 class Layer(NamedTuple):
@@ -35,7 +35,7 @@ def limiter(move: Any) -> Any:
     return move * (1 + move**8) ** -0.125
 
 
-def forward(layers: Sequence[Layer], ports: Ports, observed: Any, algebra: Algebra) -> Any:
+def forward(layers: Sequence[Layer], ports: ControllerSignals, observed: Any, algebra: Algebra) -> Any:
     """From a scaled observation to the scaled inputs."""
     signal = layers[0].weights @ observed + layers[0].biases
     for weights, biases in layers[1:]:

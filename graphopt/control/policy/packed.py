@@ -10,7 +10,7 @@ from ...compile.expressions.interpreter import tanh
 from ...solvers.arrays import Floats, Ints
 from ...solvers.kernel_cache import cached_njit
 from .forward import Layer
-from .signals import Ports
+from .signals import ControllerSignals
 
 
 class Packed(NamedTuple):
@@ -24,7 +24,7 @@ class Packed(NamedTuple):
     outputs: Floats
 
     @classmethod
-    def of(cls, ports: Ports, layers: Sequence[Layer]) -> "Packed":
+    def of(cls, ports: ControllerSignals, layers: Sequence[Layer]) -> "Packed":
         observed, inputs = ports.observed, ports.inputs
         limits = inputs.lower, inputs.upper, ports.rate_limits, inputs.shaped_below, inputs.shaped_above
         return cls(

@@ -106,7 +106,7 @@ def read_box(box: Mapping[str, Bounds], what: str) -> tuple[Floats, Floats]:
 
 
 @dataclass(frozen=True, eq=False)
-class Ports:
+class ControllerSignals:
     """An *observation* holds the states, any previous inputs, the references and the disturbances."""
 
     states: Signals
@@ -119,7 +119,7 @@ class Ports:
     rate_limits: Floats
 
     @classmethod
-    def plain(cls, states: Signals, inputs: Signals) -> "Ports":
+    def plain(cls, states: Signals, inputs: Signals) -> "ControllerSignals":
         none = Signals.of_ranges({})
         return cls(states, inputs, none, none, False, np.full(len(inputs), np.inf))
 
@@ -169,7 +169,7 @@ class Ports:
             u = np.clip(u, previous - self.rate_limits, previous + self.rate_limits)
         return np.clip(u, self.inputs.lower, self.inputs.upper)
 
-    def check_suits(self, problem: "Ports") -> None:
+    def check_suits(self, problem: "ControllerSignals") -> None:
         """Refuse to run these ports on a plant that has others."""
         for kind in "states", "inputs", "references", "disturbances":
             ours, theirs = (", ".join(getattr(ports, kind).names) or "none" for ports in (self, problem))

@@ -1,5 +1,5 @@
 """The HTML report on a controller."""
 
-from .page import Report, write_report
+from .page import ControllerReport, write_report
 
-__all__ = ["Report", "write_report"]
+__all__ = ["ControllerReport", "write_report"]

@@ -27,7 +27,7 @@ from ..verification.verdict import model_in_words
 _SHOWN, _NMPC_SECONDS = 3, 45
 
 
-class Report:
+class ControllerReport:
     def __init__(self, problem: ControlProblem, controller: Controller, verdict: Verdict, title: str) -> None:
         problem = derived(problem)
         self.problem, self.controller, self.verdict, self.title = problem, controller, verdict, title
@@ -88,7 +88,8 @@ def write_report(
 ) -> None:
     """Write a self-contained HTML report. Without a verdict, the controller is verified first."""
     write_atomically(
-        Path(path), Report(problem, controller, verdict or verify(problem, controller), title).html()
+        Path(path),
+        ControllerReport(problem, controller, verdict or verify(problem, controller), title).html(),
     )
 
 

@@ -39,7 +39,7 @@ class Rounds(_Part):
     unproved: _Array | None
 
 
-class State(_Part):
+class SavedState(_Part):
     """The weights to go on from, the best ones, and those at which the earlier attempts ended."""
 
     weights: _Array
@@ -52,10 +52,10 @@ class State(_Part):
     rounds: Rounds
 
 
-class _File(_Part):
+class _CheckpointFile(_Part):
     format: Literal["graphopt-checkpoint-1"] = "graphopt-checkpoint-1"
     settings: dict[str, str]
-    state: State
+    state: SavedState
 
 
 def _sealed(members: bytes) -> bytes:
@@ -78,7 +78,7 @@ class Checkpoint:
     def _next_time() -> float:
         return time.monotonic() + _SECONDS_BETWEEN_WRITES
 
-    def update(self, state: State) -> None:
+    def update(self, state: SavedState) -> None:
         self.state = state
         if time.monotonic() >= self._due:
             self.flush()
@@ -87,7 +87,9 @@ class Checkpoint:
         """A full disk is no reason to give up the run."""
         if self._writes and self.state is not None and self.state is not self._written:
             try:
-                content = _File(settings=self._settings, state=self.state).model_dump_json().encode()
+                content = (
+                    _CheckpointFile(settings=self._settings, state=self.state).model_dump_json().encode()
+                )
                 write_atomically(self._path, _sealed(content.removeprefix(b"{")))
                 self._written = self.state
             except OSError as error:
@@ -101,7 +103,7 @@ class Checkpoint:
         if self._writes:
             self._path.unlink(missing_ok=True)
 
-    def _read(self) -> State | None:
+    def _read(self) -> SavedState | None:
         if not self._path.exists():
             # A path that cannot be written should fail before the work.
             self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -111,7 +113,7 @@ class Checkpoint:
             content = read_limited(self._path, LARGEST_FILE)
             if content != _sealed(members := content.partition(b",")[2]):
                 raise ValueError
-            file = _File.model_validate_json(b"{" + members)
+            file = _CheckpointFile.model_validate_json(b"{" + members)
         except (ValueError, TypeError, OverflowError):
             raise CheckpointError(f"{self._path} is damaged, or is not a checkpoint of training") from None
         if others := [name for name, own in self._settings.items() if file.settings.get(name) != own]:
@@ -120,7 +122,7 @@ class Checkpoint:
             raise CheckpointError(f"{self._path} holds arrays that do not fit this problem")
         return file.state
 
-    def _fits(self, state: State) -> bool:
+    def _fits(self, state: SavedState) -> bool:
         rounds, training = state.rounds, self._training
         optional = [weights for weights in (rounds.safest, rounds.unproved) if weights is not None]
         weights, guards = [state.weights, state.best, *state.finalists, *optional], rounds.guards.values()

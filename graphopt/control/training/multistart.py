@@ -10,14 +10,14 @@ from ...graph import ModelGraph, Solution
 from ...graph.store.components import load
 from ...solvers.arrays import Floats
 from .progress import Solves
-from .scoring import Score
+from .scoring import RolloutScore
 
 _MOST_ATTEMPTS = 6
 #: Attempts are compared by cost within this relative violation.
 NEARLY_FEASIBLE = 1e-2
 
 
-class Effort(NamedTuple):
+class MultistartPlan(NamedTuple):
     """Attempts end once so many are feasible, or the best two agree within this share of the cost."""
 
     feasible: int
@@ -25,23 +25,23 @@ class Effort(NamedTuple):
 
 
 #: Retraining adds to a controller's cost, so it needs a better start.
-USUAL, THOROUGH = Effort(3, 1.5e-3), Effort(4, 3e-4)
+USUAL, THOROUGH = MultistartPlan(3, 1.5e-3), MultistartPlan(4, 3e-4)
 
 
-class Attempts:
+class Multistart:
     def __init__(
         self,
         solves: Solves,
         cost_scale: float,
-        effort: Effort,
-        worth_finishing: Callable[[Score], bool],
-        hopeless: Callable[[Score], bool],
+        effort: MultistartPlan,
+        worth_finishing: Callable[[RolloutScore], bool],
+        hopeless: Callable[[RolloutScore], bool],
     ) -> None:
         """`worth_finishing` sees the winner before the second phase, and `hopeless` a first failure."""
         self._solves, self._cost_scale, self._effort = solves, cost_scale, effort
         self._worth_finishing, self._hopeless = worth_finishing, hopeless
         #: Where each attempt stood when the solver's first phase ended.
-        self.finalists: list[Score] = []
+        self.finalists: list[RolloutScore] = []
         self.comparing, self._set_aside = True, False
 
     def run(self, graph: ModelGraph, draw: Callable[[], Floats]) -> Solution:
@@ -68,7 +68,7 @@ class Attempts:
             del solution
             load(graph.nodes["master"].pi.values(), start)
 
-    def _should_stop(self, score: Score) -> bool:
+    def _should_stop(self, score: RolloutScore) -> bool:
         if self.comparing:
             self.finalists.append(score)
             self.comparing = not self._seen_enough()
@@ -79,7 +79,7 @@ class Attempts:
             )
         return self._set_aside
 
-    def _winner(self) -> Score:
+    def _winner(self) -> RolloutScore:
         return min(self.finalists, key=lambda score: score.rank(NEARLY_FEASIBLE))
 
     def _seen_enough(self) -> bool:
@@ -94,5 +94,5 @@ class Attempts:
         )
 
 
-def _nearly_feasible(score: Score) -> bool:
+def _nearly_feasible(score: RolloutScore) -> bool:
     return score.relative_violation <= NEARLY_FEASIBLE

@@ -16,7 +16,7 @@ from ..model.problem import ControlProblem
 from ..model.user_functions import objects
 from ..policy.controller import Controller
 from ..policy.forward import Algebra, Layer, forward, limiter, ramp
-from ..policy.signals import Bounds, Ports, Signals
+from ..policy.signals import Bounds, ControllerSignals, Signals
 
 MOST_WEIGHTS = 6000
 _tanh = np.frompyfunc(pyo.tanh, 1, 1)
@@ -38,10 +38,11 @@ class Network:
         initial: Mapping[str, Bounds] | None = None,
     ) -> None:
         self._lay_out(
-            Ports.plain(Signals.of_states(states, initial or {}), Signals.of_inputs(inputs)), hidden
+            ControllerSignals.plain(Signals.of_states(states, initial or {}), Signals.of_inputs(inputs)),
+            hidden,
         )
 
-    def _lay_out(self, ports: Ports, hidden: Sequence[int] | int) -> None:
+    def _lay_out(self, ports: ControllerSignals, hidden: Sequence[int] | int) -> None:
         widths = list(hidden) if isinstance(hidden, Iterable) else [hidden]
         if not all(isinstance(width, Integral) and width >= 1 for width in widths):
             raise ModelError(

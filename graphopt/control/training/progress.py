@@ -11,7 +11,7 @@ from ...graph import ModelGraph, Progress, Solution
 from ...solvers import Solver, Status
 from ..model.limits import FEASIBILITY
 from ..policy.controller import Controller
-from .scoring import Judge, Score
+from .scoring import RolloutScore, RolloutScorer
 
 CONVERGED = (Status.OPTIMAL, Status.ACCEPTABLE, Status.STALLED)
 _CUT_SHORT = (Status.INTERRUPTED, Status.TIME_LIMIT, Status.ITERATION_LIMIT)
@@ -40,8 +40,8 @@ class TrainingProgress:
 class Solves:
     def __init__(
         self,
-        judge: Judge,
-        first: Score,
+        judge: RolloutScorer,
+        first: RolloutScore,
         solver: Solver,
         callback: Callable[[TrainingProgress], bool | None] | None,
         began: float,
@@ -61,12 +61,12 @@ class Solves:
         #: The largest excess over a row or a bound of the graph, when the first phase last ended.
         self.residual = 0.0
         #: Called with each iterate, once the counts and `best` include it.
-        self.on_iterate: Callable[[Score, str], None] = lambda *_: None
+        self.on_iterate: Callable[[RolloutScore, str], None] = lambda *_: None
 
-    def solve(self, graph: ModelGraph, should_stop: Callable[[Score], bool]) -> Solution:
+    def solve(self, graph: ModelGraph, should_stop: Callable[[RolloutScore], bool]) -> Solution:
         """`should_stop` sees the iterate at which the cheap first phase ends."""
         solver, offset = copy.copy(self._solver), self.iteration + 1
-        handed_over: tuple[Score, int] | None = None
+        handed_over: tuple[RolloutScore, int] | None = None
         solver.max_iter = max(0, solver.max_iter - offset)
         solver.time_limit -= time.perf_counter() - self._began
 
@@ -75,7 +75,10 @@ class Solves:
         def observe(progress: Progress) -> bool:
             nonlocal handed_over, stalled
             score = self.latest = self.judge.score(progress.value(graph.nodes["master"].pi))
-            self.best, self.iteration = min(self.best, score, key=Score.rank), offset + progress.iteration
+            self.best, self.iteration = (
+                min(self.best, score, key=RolloutScore.rank),
+                offset + progress.iteration,
+            )
             self.on_iterate(score, progress.phase)
             figures = score.controller, score.cost, score.violation, score.feasible
             seconds = time.perf_counter() - self._began

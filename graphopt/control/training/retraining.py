@@ -17,7 +17,7 @@ from .checkpoint import Rounds
 from .counterexamples import Counterexamples
 from .multistart import NEARLY_FEASIBLE
 from .progress import CONVERGED, Solves
-from .scoring import Score
+from .scoring import RolloutScore
 from .training_graph import Training
 
 # In each limit's scale. The margin widens if rounds drag on, and narrows if it cannot be kept.
@@ -31,10 +31,10 @@ _SMOOTHINGS, _SMOOTHING, _SMOOTHING_COST = 3, 10.0, 3e-3
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class TrainedController:
     """A controller, and the solve that led to it."""
 
-    score: Score
+    score: RolloutScore
     status: Status
     graph: ModelGraph
     solution: Solution | None
@@ -47,7 +47,7 @@ class Retraining:
         solves: Solves,
         generator: np.random.Generator,
         comm: Communicator,
-        decide: Callable[[Score, float], Verdict],
+        decide: Callable[[RolloutScore, float], Verdict],
         draw: Callable[[], Floats],
     ) -> None:
         """`decide` verifies a controller within so many seconds, and `draw` gives random weights."""
@@ -56,11 +56,11 @@ class Retraining:
         self.counterexamples = Counterexamples(training.problem, generator, comm)
         self._margins, self._misses, self._spoilt = list(_MARGINS), 0, 0
         #: The outcome with the least excess so far, and that excess.
-        self.safest: tuple[Outcome, float] | None = None
+        self.safest: tuple[TrainedController, float] | None = None
         #: How often the penalty was raised, the outcome that last led to that, and the most that it may cost.
         self._smoothed, self._ceiling = 0, np.inf
-        self._unproved: Outcome | None = None
-        self._resumed: Outcome | None = None
+        self._unproved: TrainedController | None = None
+        self._resumed: TrainedController | None = None
 
     def snapshot(self) -> Rounds:
         return Rounds.model_construct(
@@ -71,12 +71,12 @@ class Retraining:
             unproved=self._unproved.score.weights if self._unproved else None,
         )
 
-    def resume(self, rounds: Rounds, graph: ModelGraph) -> Outcome:
+    def resume(self, rounds: Rounds, graph: ModelGraph) -> TrainedController:
         """The outcome from which `run` takes up the round that was cut short."""
         solves = self._solves
 
-        def outcome(weights: Floats) -> Outcome:
-            return Outcome(solves.judge.score(weights), Status.STALLED, graph, None)
+        def outcome(weights: Floats) -> TrainedController:
+            return TrainedController(solves.judge.score(weights), Status.STALLED, graph, None)
 
         self.counterexamples.guards, self._margins = dict(rounds.guards), list(rounds.margins)
         if rounds.safest is not None:
@@ -84,21 +84,23 @@ class Retraining:
         if rounds.unproved is not None:
             self._smooth(outcome(rounds.unproved), rounds.smoothed)
         solves.round -= 1
-        self._resumed = Outcome(solves.latest, Status.STOPPED, graph, None)
+        self._resumed = TrainedController(solves.latest, Status.STOPPED, graph, None)
         return self._resumed
 
-    def _smooth(self, unproved: Outcome, times: int = 1) -> None:
+    def _smooth(self, unproved: TrainedController, times: int = 1) -> None:
         self._smoothed, self._unproved, cost = self._smoothed + times, unproved, unproved.score.cost
         self._ceiling = min(self._ceiling, cost + _SMOOTHING_COST * abs(cost))
         self._training = replace(self._training, penalty=_SMOOTHING**times * self._training.penalty)
 
-    def looks_safe(self, score: Score) -> bool:
+    def looks_safe(self, score: RolloutScore) -> bool:
         """Whether a search leaves enough room for a proof."""
         limits = self._training.problem.limits
         room = 0.0 if (limits.lower == limits.upper).any() else min(_MARGINS[0], self._margins[0]) / 4
         return self.counterexamples.excess(score.controller) <= ROUNDING - room
 
-    def run(self, outcome: Outcome, may_smooth: bool, deadline: float) -> tuple[Outcome, Verdict]:
+    def run(
+        self, outcome: TrainedController, may_smooth: bool, deadline: float
+    ) -> tuple[TrainedController, Verdict]:
         examples = self.counterexamples
         quick = _QUICK_ONE_STEP_PROOF if examples.one_step else _QUICK_PROOF
         while outcome.score.cost <= self._ceiling or outcome is self._resumed:
@@ -121,11 +123,11 @@ class Retraining:
             outcome = found
         return self._best_left(self._unproved)
 
-    def _keep(self, outcome: Outcome, excess: float) -> None:
+    def _keep(self, outcome: TrainedController, excess: float) -> None:
         if self.safest is None or excess < self.safest[1]:
             self.safest = outcome, excess
 
-    def _best_left(self, unproved: Outcome | None) -> tuple[Outcome, Verdict]:
+    def _best_left(self, unproved: TrainedController | None) -> tuple[TrainedController, Verdict]:
         """A controller that a quick proof left undecided, or else the safest."""
         assert self.safest is not None
         ending = self._solves.ending
@@ -137,7 +139,7 @@ class Retraining:
         without_limit = Status.INFEASIBLE if verdict.status == "violated" else Status.STALLED
         return replace(outcome, status=ending or without_limit), verdict
 
-    def _retrained(self, score: Score, deadline: float) -> Outcome | None:
+    def _retrained(self, score: RolloutScore, deadline: float) -> TrainedController | None:
         """None if the budget is spent, or the limits cannot be kept from all the starts and guards."""
         solves = self._solves
         if solves.round == _PATIENCE and self._margins[0] == _MARGINS[0]:
@@ -159,20 +161,20 @@ class Retraining:
                 del self._margins[0]
         return None
 
-    def _round(self, score: Score) -> Outcome | None:
+    def _round(self, score: RolloutScore) -> TrainedController | None:
         """None if the present margin cannot be kept."""
         solves, margin = self._solves, self._margins[0]
         solves.round += 1
         graph, handed_over = self._training.graph(score.weights, margin, self.counterexamples.guards), score
 
-        def should_stop(now: Score) -> bool:
+        def should_stop(now: RolloutScore) -> bool:
             nonlocal handed_over
             handed_over = now
             futile = self._spoilt >= _MOST_SPOILT or solves.residual > _MARGINS[0]
             return futile or not self.looks_safe(now)
 
         solution = solves.solve(graph, should_stop)
-        last = Outcome(solves.latest, solves.status, graph, solution)
+        last = TrainedController(solves.latest, solves.status, graph, solution)
         if solves.ending is Status.STOPPED:
             self.safest = last, -np.inf
             return last
@@ -181,7 +183,7 @@ class Retraining:
                 return last
             self._spoilt += 1
             status = Status.FAILED if solves.status is Status.FAILED else solves.ending or Status.STALLED
-            unconverged = Outcome(handed_over, status, graph, solution)
+            unconverged = TrainedController(handed_over, status, graph, solution)
             if solves.status not in CONVERGED or self._spoilt >= _MOST_SPOILT:
                 return unconverged
             self._keep(unconverged, self.counterexamples.excess(handed_over.controller))

@@ -7,13 +7,13 @@ import numpy as np
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ..model.limits import FEASIBILITY
-from ..model.plant import Plant, Trajectories
+from ..model.plant import CompiledPlant, Trajectories
 from ..policy.controller import Controller
 from .network import Network
 
 
 @dataclass(frozen=True, eq=False)
-class Score:
+class RolloutScore:
     weights: Floats
     controller: Controller
     cost: float
@@ -29,24 +29,24 @@ class Score:
         return max(tolerance, self.relative_violation), self.cost
 
 
-class Judge:
+class RolloutScorer:
     """The starts are shared among the ranks, so every method is collective."""
 
-    def __init__(self, plant: Plant, network: Network, starts: Floats, comm: Communicator) -> None:
+    def __init__(self, plant: CompiledPlant, network: Network, starts: Floats, comm: Communicator) -> None:
         self._plant, self._network, self._starts, self._comm = plant, network, starts, comm
         self._share = starts[comm.share(len(starts))]
 
-    def score(self, weights: Floats) -> Score:
+    def score(self, weights: Floats) -> RolloutScore:
         controller, comm, problem = self._network.controller(weights), self._comm, self._plant.problem
         total = violation = relative = 0.0
         if len(self._share):
             run = self._plant.run(controller.law, self._share, problem.horizon)
             total, violation = float(run.costs.sum()), run.violation
             relative = float(run.violations(problem.limits.scales).max())
-        return Score(
+        return RolloutScore(
             weights, controller, comm.sum(total) / len(self._starts), comm.max(violation), comm.max(relative)
         )
 
-    def run(self, score: Score) -> Trajectories:
+    def run(self, score: RolloutScore) -> Trajectories:
         """From all the starts, on this rank alone."""
         return self._plant.run(score.controller.law, self._starts, self._plant.problem.horizon)

@@ -23,14 +23,14 @@ from ..model.problem import ControlProblem
 from ..policy.controller import Controller
 from ..verification import Verdict, Witness
 from ..verification.verifier import DEFAULT_TIME_LIMIT, Verifier
-from .checkpoint import Checkpoint, State
+from .checkpoint import Checkpoint, SavedState
 from .diagnosis import Diagnosis, diagnose
 from .first_weights import first_weights
-from .multistart import NEARLY_FEASIBLE, THOROUGH, USUAL, Attempts
+from .multistart import NEARLY_FEASIBLE, THOROUGH, USUAL, Multistart
 from .network import Network
 from .progress import CONVERGED, Solves, TrainingProgress
-from .retraining import Outcome, Retraining
-from .scoring import Judge, Score
+from .retraining import Retraining, TrainedController
+from .scoring import RolloutScore, RolloutScorer
 from .training_graph import Training
 
 # Enough to give the weights a well-defined optimum, and too little to show in the cost. A proof needs a
@@ -161,7 +161,7 @@ class _Run:
         generator = self._comm.gather(np.random.default_rng(entropy))[0]
         (self._generator,) = generator.spawn(1)
         self._draw = partial(first_weights, training, solver, generator)
-        self._judge = Judge(plant_of(self._problem), training.network, training.starts, self._comm)
+        self._judge = RolloutScorer(plant_of(self._problem), training.network, training.starts, self._comm)
         first = self._judge.score(saved.weights if saved else self._draw())
         self._solves = Solves(self._judge, first, solver, callback, began, training.costly)
         self._diagnose = lru_cache(maxsize=2)(self._diagnosis)
@@ -196,7 +196,7 @@ class _Run:
                         )
                         diagnosis = self._diagnose(outcome.score, tuple(map(tuple, starts)))
         except KeyboardInterrupt:
-            kept = outcome or Outcome(solves.best, Status.INTERRUPTED, graph, None)
+            kept = outcome or TrainedController(solves.best, Status.INTERRUPTED, graph, None)
             outcome = replace(retraining.safest[0] if retraining.safest else kept, status=Status.INTERRUPTED)
             verdict = self._decide(outcome.score, 0.0) if verify else self._unverified(outcome.score)
         score = outcome.score
@@ -220,23 +220,28 @@ class _Run:
         )
 
     def _resume(
-        self, saved: State, attempts: Attempts, retraining: Retraining, graph: ModelGraph
-    ) -> Outcome | None:
+        self, saved: SavedState, attempts: Multistart, retraining: Retraining, graph: ModelGraph
+    ) -> TrainedController | None:
         """None if retraining had not begun."""
         solves = self._solves
-        solves.best = min(solves.best, self._judge.score(saved.best), key=Score.rank)
+        solves.best = min(solves.best, self._judge.score(saved.best), key=RolloutScore.rank)
         solves.iteration, solves.attempt, solves.round = saved.iteration, saved.attempt, saved.round
         attempts.finalists = list(map(self._judge.score, saved.finalists))
         attempts.comparing = saved.comparing
         return retraining.resume(saved.rounds, graph) if saved.round else None
 
     def _note(
-        self, checkpoint: Checkpoint, attempts: Attempts, retraining: Retraining, score: Score, phase: str
+        self,
+        checkpoint: Checkpoint,
+        attempts: Multistart,
+        retraining: Retraining,
+        score: RolloutScore,
+        phase: str,
     ) -> None:
         # After the first phase, an iterate's states need not follow from its weights, which alone are kept.
         if score.cost < np.inf and (phase == "reduced" or score.relative_violation <= NEARLY_FEASIBLE):
             solves = self._solves
-            state = State.model_construct(
+            state = SavedState.model_construct(
                 weights=score.weights,
                 best=solves.best.weights,
                 finalists=[finalist.weights for finalist in attempts.finalists],
@@ -248,8 +253,8 @@ class _Run:
             )
             checkpoint.update(state)
 
-    def _attempts(self, retraining: Retraining | None) -> Attempts:
-        return Attempts(
+    def _attempts(self, retraining: Retraining | None) -> Multistart:
+        return Multistart(
             self._solves,
             self._problem.scales.cost,
             THOROUGH if retraining else USUAL,
@@ -257,25 +262,25 @@ class _Run:
             lambda score: len(self._diagnose(score).hopeless) > 0,
         )
 
-    def _first_outcome(self, graph: ModelGraph, attempts: Attempts) -> Outcome:
+    def _first_outcome(self, graph: ModelGraph, attempts: Multistart) -> TrainedController:
         solves = self._solves
         solution = attempts.run(graph, self._draw)
         status, latest = solves.status, solves.latest
         unfinished = status is Status.STOPPED and latest.relative_violation <= NEARLY_FEASIBLE
         if (status in CONVERGED and latest.feasible) or unfinished or solves.ending is Status.STOPPED:
-            return Outcome(latest, status, graph, solution)
+            return TrainedController(latest, status, graph, solution)
         if not (solves.ending or solves.best.feasible or status in CONVERGED):
             raise self._no_controller(solves.best, solution)
-        return Outcome(solves.best, status, graph, solution)
+        return TrainedController(solves.best, status, graph, solution)
 
-    def _diagnosis(self, score: Score, rows: tuple[tuple[float, ...], ...] = ()) -> Diagnosis:
+    def _diagnosis(self, score: RolloutScore, rows: tuple[tuple[float, ...], ...] = ()) -> Diagnosis:
         problem, starts = self._problem, np.array(rows) if rows else self._training.starts
         run = plant_of(problem).run(score.controller.law, starts, problem.horizon)
         return self._comm.on_first_rank(
             partial(diagnose, problem, starts, run.violations(problem.limits.scales))
         )
 
-    def _no_controller(self, best: Score, solution: Solution) -> NoControllerError:
+    def _no_controller(self, best: RolloutScore, solution: Solution) -> NoControllerError:
         diagnosis = self._diagnose(best)
         advice = diagnosis.describe(self._problem)
         if best.relative_violation > _BLOWN_UP and self._problem.integrator in ("euler", "rk4"):
@@ -287,19 +292,19 @@ class _Run:
             *diagnosis,
         )
 
-    def _failure(self, score: Score) -> str:
+    def _failure(self, score: RolloutScore) -> str:
         witness = Witness.worst_of(self._problem, self._training.starts, self._judge.run(score))
         broken = witness is not None and witness.excess > 0
         return witness.describe(self._problem) if witness and broken else "makes the model undefined"
 
-    def _decide(self, score: Score, seconds: float) -> Verdict:
+    def _decide(self, score: RolloutScore, seconds: float) -> Verdict:
         if self._solves.ending is Status.INTERRUPTED:
             seconds = 0.0
         seconds = min(seconds, max(0.0, self._deadline - time.perf_counter()) / 2)
         verifier = Verifier(self._problem, score.controller, self._generator, self._training.starts)
         return self._comm.on_first_rank(partial(verifier.decide, seconds))
 
-    def _unverified(self, score: Score) -> Verdict:
+    def _unverified(self, score: RolloutScore) -> Verdict:
         if not score.feasible:
             return Verdict("violated", f"Violated: the controller {self._failure(score)}.", score.violation)
         return Verdict(

@@ -11,7 +11,7 @@ from ..model.user_functions import objects
 from ..policy.controller import Controller
 from ..policy.forward import Algebra, forward
 from .affine import PAD, Affine
-from .program import Program
+from .program import EnclosureProgram
 from .relaxations import CURVES, clipped
 
 _ALGEBRA = Algebra(CURVES["tanh"], CURVES["ramp"], CURVES["limiter"], Affine.concatenate, lambda sums: sums)
@@ -32,9 +32,11 @@ class ClosedLoop:
         length = 1.0 if problem.integrator == "discrete" else problem.dt
         values = step_equations(problem.integrator, lambda at: problem.rates(at, u, p) * length, x, stages)
         # Implicit equations that jump may have no solution.
-        self._dynamics = Program(stages - values if self._implicit else values, variables, not self._implicit)
+        self._dynamics = EnclosureProgram(
+            stages - values if self._implicit else values, variables, not self._implicit
+        )
         rows = problem.stage(x, u, previous, p).excesses + problem.end(x, u, p).excesses
-        self._constraints = Program([excess for _, excess in rows], variables[: sum(sizes)])
+        self._constraints = EnclosureProgram([excess for _, excess in rows], variables[: sum(sizes)])
         #: The entries that a step holds at once.
         self.size = self._dynamics.n_atoms + 2 * int(controller.packed.sizes.max())
 

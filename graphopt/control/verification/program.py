@@ -71,7 +71,7 @@ class _Rows:
         return atoms[self._atoms] if self._linear is None else self._linear(atoms[self._atoms])
 
 
-class Program:
+class EnclosureProgram:
     def __init__(self, expressions: Sequence[Any], variables: Sequence[Any], jumps: bool = True) -> None:
         """Without `jumps`, the result is defined only on boxes where it is continuous."""
         code, leaves = trace(expressions)

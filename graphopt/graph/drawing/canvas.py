@@ -17,7 +17,7 @@ from ...errors import ModelError
 from ...io.atomic import write_atomically
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
-from ..store.graph_data import Parts
+from ..store.graph_data import GraphData
 
 #: For links between subgraphs, and for nodes that are in none.
 INK, NEUTRAL = np.array([0.15, 0.15, 0.15]), np.array([0.55, 0.57, 0.6])
@@ -42,7 +42,7 @@ def _encoded(figure: Figure, kind: str) -> bytes:
 class Colours:
     """One for each subgraph at the first depth that has several, and for each scenario set above those."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: GraphData) -> None:
         prefix, sets = "", dict(parts.scenarios)
         while len(parts.subgraphs) == 1 and next(iter(parts.subgraphs.values())).subgraphs:
             ((name, parts),) = parts.subgraphs.items()

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from ...errors import ModelError
 from ..regroup.topology import Topology
-from ..store.graph_data import Parts
+from ..store.graph_data import GraphData
 from .canvas import INK, Colours, canvas, shortened
 from .positions import positions
 
@@ -19,7 +19,7 @@ _MOST_LABELS, _MOST_VECTOR_SHAPES = 40, 2000
 
 
 def draw_layout(
-    parts: Parts, topology: Topology, path: str | PathLike[str] | None, ax: Axes | None
+    parts: GraphData, topology: Topology, path: str | PathLike[str] | None, ax: Axes | None
 ) -> Figure:
     """A link over three nodes or more is a small square, and a scenario set is a diamond."""
     if not (count := len(topology.nodes)):
@@ -86,7 +86,7 @@ def draw_layout(
     return figure
 
 
-def _local_name(parts: Parts, topology: Topology, number: int) -> str:
+def _local_name(parts: GraphData, topology: Topology, number: int) -> str:
     """The colour already tells the subgraph."""
     place = parts.place_of(topology.nodes[number])
     return topology.names[number] if place is None else place.name

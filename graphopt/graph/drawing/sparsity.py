@@ -10,17 +10,17 @@ from ...compile.blocks.merged_variables import targets_of
 from ...compile.reading.read import Source
 from ...solvers.arrays import Floats, Ints, positions
 from ...solvers.comm import Communicator
-from ..solving.session import Reading, Session
-from ..store.active_model import Scope
-from ..store.graph_data import Parts
+from ..solving.session import GraphArrays, Session
+from ..store.active_model import ActiveModel
+from ..store.graph_data import GraphData
 from .canvas import INK, Colours, canvas, shortened
 
 _PIXELS, _MOST_LABELS = 400, 25
 
 
-def draw_kkt(parts: Parts, path: str | PathLike[str] | None, ax: Axes | None) -> Figure:
-    reading, colours = Session().read(Scope(parts), Communicator()), Colours(parts)
-    matrix = _Matrix(reading, colours)
+def draw_kkt(parts: GraphData, path: str | PathLike[str] | None, ax: Axes | None) -> Figure:
+    reading, colours = Session().read(ActiveModel(parts), Communicator()), Colours(parts)
+    matrix = _KKTPattern(reading, colours)
     pixels = max(1, min(matrix.size, _PIXELS))
     image = np.ones((pixels, pixels, 3))
 
@@ -50,10 +50,10 @@ def draw_kkt(parts: Parts, path: str | PathLike[str] | None, ax: Axes | None) ->
     return figure
 
 
-class _Matrix:
+class _KKTPattern:
     """Each graph in turn: its subgraphs, its nodes' variables and constraints, its scenarios, its links."""
 
-    def __init__(self, reading: Reading, colours: Colours) -> None:
+    def __init__(self, reading: GraphArrays, colours: Colours) -> None:
         nodes, scope, source = reading.nodes, reading.scope, reading.nodes.source
         #: Blocks are nodes, sets of scenarios, and each graph's links.
         blocks: dict[int, tuple[str, Floats]] = {}
@@ -126,7 +126,7 @@ class _Matrix:
         ]
 
 
-def _children_first(parts: Parts) -> list[tuple[str, Parts]]:
+def _children_first(parts: GraphData) -> list[tuple[str, GraphData]]:
     found, pending = [], [("", parts)]
     while pending:
         found.append(last := pending.pop())

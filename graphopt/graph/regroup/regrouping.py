@@ -11,7 +11,7 @@ from ...compile.reading.contents import Contents, Holder
 from ...errors import ModelError
 from ..store.components import attach
 from ..store.editing import check_name
-from ..store.graph_data import Parts
+from ..store.graph_data import GraphData
 from ..store.origins import Derived
 from .partitioning import balanced_labels
 from .topology import Topology
@@ -56,18 +56,18 @@ def node_labels(topology: Topology, parts: Any, imbalance: float) -> list[Hashab
     return [labels[number] for number in range(len(nodes))]
 
 
-def partitioned(source: Parts, topology: Topology, labels: list[Hashable]) -> Parts:
-    top = Parts(Derived(source))
+def partitioned(source: GraphData, topology: Topology, labels: list[Hashable]) -> GraphData:
+    top = GraphData(Derived(source))
     top.inherited = source.overriding()
-    graphs: dict[Hashable, Parts] = {None: top}
+    graphs: dict[Hashable, GraphData] = {None: top}
     for label in labels:
         if not isinstance(label, Hashable):
             raise ModelError(f"A label must be a number or a string, not {label!r}")
         if label not in graphs:
             check_name(top, part_name(label))
-            top.add_subgraph(part_name(label), graphs.setdefault(label, Parts(top.origin)))
+            top.add_subgraph(part_name(label), graphs.setdefault(label, GraphData(top.origin)))
 
-    def home(ends: Iterable[int]) -> Parts:
+    def home(ends: Iterable[int]) -> GraphData:
         found = {labels[number] for number in ends if number < topology.n_plain}
         return graphs[found.pop()] if len(found) == 1 else top
 
@@ -80,10 +80,10 @@ def partitioned(source: Parts, topology: Topology, labels: list[Hashable]) -> Pa
     return top
 
 
-def aggregated(source: Parts, depth: int) -> Parts:
+def aggregated(source: GraphData, depth: int) -> GraphData:
     if not isinstance(depth, Integral) or depth < 0:
         raise ModelError(f"The depth must be a whole number, zero or more, not {depth!r}")
-    top = Parts(Derived(source))
+    top = GraphData(Derived(source))
     top.inherited = source.overriding()
     pending = [(source, top, depth)] if depth else []
     if not depth:
@@ -98,12 +98,12 @@ def aggregated(source: Parts, depth: int) -> Parts:
             if levels == 1:
                 _merge(child, new, name, f"{name}.")
             else:
-                new.add_subgraph(name, twin := Parts(top.origin))
+                new.add_subgraph(name, twin := GraphData(top.origin))
                 pending.append((child, twin, levels - 1))
     return top
 
 
-def _merge(old: Parts, new: Parts, name: str, prefix: str) -> None:
+def _merge(old: GraphData, new: GraphData, name: str, prefix: str) -> None:
     """Scenario sets stay as they are, since a node would need an object for each scenario."""
     new.scenarios |= {prefix + key: item for key, item in old.all_scenarios().items()}
     if nodes := old.all_nodes():

@@ -9,13 +9,13 @@ import pyomo.environ as pyo
 from pyomo.common.numeric_types import native_types
 from pyomo.core.expr import DivisionExpression, NegationExpression, ProductExpression, SumExpression
 
-from ...compile.expressions.edit_detector import Watch, identical
+from ...compile.expressions.edit_detector import EditDetector, identical
 from ...compile.reading.contents import Contents
 from ...compile.reading.read import SCALING_SUFFIX
 from ...errors import ModelError
-from ..store.active_model import Scope
+from ..store.active_model import ActiveModel
 from ..store.components import attach, variables_in, variables_of
-from ..store.graph_data import Parts
+from ..store.graph_data import GraphData
 from ..store.origins import Origin
 
 _AGAIN = "Call from_model again."
@@ -108,8 +108,8 @@ class SplitModel(Origin):
 
     def _watch_objectives(self) -> None:
         self._model_watch, self._own_watch = (
-            Watch(self.objectives + self.opened, self.objectives),
-            Watch(self.dealt, self.dealt),
+            EditDetector(self.objectives + self.opened, self.objectives),
+            EditDetector(self.dealt, self.dealt),
         )
 
     def models(self) -> Iterator[Any]:
@@ -161,7 +161,7 @@ class SplitModel(Origin):
         self.objectives, self.opened, self.borrowed_for_costs = objectives, opened, homes.borrowed()
         self._watch_objectives()
 
-    def spanning_objectives(self, parts: Parts) -> list[Any]:
+    def spanning_objectives(self, parts: GraphData) -> list[Any]:
         if any(id(self.nodes[0]) in graph.owners for graph in parts.overriding()):
             return []
         return [
@@ -170,7 +170,7 @@ class SplitModel(Origin):
             if item.active and item.parent_block() is self.costs and _is_within(item, parts)
         ]
 
-    def amend(self, scope: Scope) -> None:
+    def amend(self, scope: ActiveModel) -> None:
         now, owners = self._now, scope.parts.owners
         scope.parameters += now.parameters
         scope.suffixes += now.suffixes
@@ -201,5 +201,5 @@ class SplitModel(Origin):
         return SplitModel(*(twins(getattr(self, each.name)) for each in fields(self)))
 
 
-def _is_within(row: Any, parts: Parts) -> bool:
+def _is_within(row: Any, parts: GraphData) -> bool:
     return all(variable.fixed or parts.place_of(variable) for variable in variables_of(row))

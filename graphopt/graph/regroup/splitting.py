@@ -17,16 +17,16 @@ from ...compile.reading.read import relation_of
 from ...errors import ModelError
 from ..store.components import attach, variables_in
 from ..store.editing import check_name
-from ..store.graph_data import Parts
+from ..store.graph_data import GraphData
 from .partitioning import balanced_labels
 from .regrouping import part_name
 from .split_model import Homes, SplitModel, additive_terms
 
 
-def split(model: Any, parts: Any, depth: int, imbalance: float) -> Parts:
+def split(model: Any, parts: Any, depth: int, imbalance: float) -> GraphData:
     if not isinstance(model, BlockData) or not model.is_constructed():
         raise ModelError(f"from_model needs a ConcreteModel, not {type(model).__name__}")
-    contents, graph = Contents(model), Parts()
+    contents, graph = Contents(model), GraphData()
     if not contents.variables:
         raise ModelError("The model has no variables")
     variables = defaultdict(list)

@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 
 from ...errors import ModelError
 from ..store.components import variables_of
-from ..store.graph_data import Parts
+from ..store.graph_data import GraphData
 from ..store.origins import Derived
 from ..store.queries import Queries
 
@@ -31,7 +31,7 @@ class Topology:
     `nodes`, it takes a node, its name, indexed nodes, a scenario set, a subgraph, or a list of any of those.
     """
 
-    def __init__(self, parts: Parts, graph_of: Callable[[Parts], "ModelGraph"]) -> None:
+    def __init__(self, parts: GraphData, graph_of: Callable[[GraphData], "ModelGraph"]) -> None:
         self._parts, self._origin, self._graph_of = parts, Derived(parts), graph_of
         nodes, sets = parts.all_nodes(), parts.all_scenarios()
         #: The nodes and then the scenario sets, with their qualified names.
@@ -132,7 +132,7 @@ class Topology:
 
     def induced(self, nodes: Any) -> "ModelGraph":
         """A graph that shares these nodes and the links among them."""
-        chosen, new = set(self.numbers(nodes)), Parts(self._origin)
+        chosen, new = set(self.numbers(nodes)), GraphData(self._origin)
         for number in sorted(chosen):
             self.place(number, new)
             if number >= self.n_plain and not chosen.issuperset(
@@ -157,7 +157,7 @@ class Topology:
         """The graph that their neighbourhood induces. The parts of a partition then overlap."""
         return self.induced(self.neighborhood(nodes, distance))
 
-    def place(self, number: int, parts: Parts) -> None:
+    def place(self, number: int, parts: GraphData) -> None:
         """Share a node or a scenario set with another graph."""
         if number < self.n_plain:
             parts.add_node(self.names[number], self.nodes[number])

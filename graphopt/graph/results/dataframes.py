@@ -14,13 +14,13 @@ from ...solvers.arrays import Floats, Ints
 from ..store.components import members
 from ..store.queries import Queries
 from ..store.scenarios import ScenarioComponent, Scenarios
-from .outcome import Catalogue, Sheet, lookup
+from .outcome import ComponentIndex, ScenarioColumns, lookup
 
 #: From a sheet and its number to its variables or rows, their values by lane, and whether they are links.
-_Read = Callable[[int, Sheet], list[tuple[Sequence[Any], Floats, bool]]]
+_Read = Callable[[int, ScenarioColumns], list[tuple[Sequence[Any], Floats, bool]]]
 
 
-def values_frame(catalogue: Catalogue, values: list[Floats], items: Sequence[Any]) -> pd.DataFrame:
+def values_frame(catalogue: ComponentIndex, values: list[Floats], items: Sequence[Any]) -> pd.DataFrame:
     owners = np.repeat(np.arange(len(catalogue.counts)), [count for count, _ in catalogue.counts])
     chosen = _chosen(catalogue, catalogue.index, owners, items, "variable")
     of_nodes = _of_nodes(catalogue, catalogue.variables, owners, values[-1], chosen)
@@ -30,12 +30,12 @@ def values_frame(catalogue: Catalogue, values: list[Floats], items: Sequence[Any
     return frame.rename(columns={"name": "variable"})
 
 
-def duals_frame(catalogue: Catalogue, multipliers: Multipliers, items: Sequence[Any]) -> pd.DataFrame:
+def duals_frame(catalogue: ComponentIndex, multipliers: Multipliers, items: Sequence[Any]) -> pd.DataFrame:
     owners = np.repeat(np.arange(len(catalogue.counts)), [count for _, count in catalogue.counts])
     owners = np.append(owners, np.full(len(catalogue.rows) - len(owners), -1))
     chosen = _chosen(catalogue, catalogue.row_index, owners, items, "constraint or link")
 
-    def read(index: int, sheet: Sheet) -> list[tuple[Sequence[Any], Floats, bool]]:
+    def read(index: int, sheet: ScenarioColumns) -> list[tuple[Sequence[Any], Floats, bool]]:
         rows = [row for row in sheet.rows if row.ctype is pyo.Constraint]
         copies = [sheet.variables[place] for place in sheet.linked]
         return [(rows, multipliers.rows[index][: len(rows)], False), (copies, multipliers.links[index], True)]
@@ -48,7 +48,7 @@ def duals_frame(catalogue: Catalogue, multipliers: Multipliers, items: Sequence[
 
 
 def _chosen(
-    catalogue: Catalogue, index: dict[int, int], owners: Ints, items: Sequence[Any], kind: str
+    catalogue: ComponentIndex, index: dict[int, int], owners: Ints, items: Sequence[Any], kind: str
 ) -> Ints:
     known = np.fromiter(index.values(), int, len(index))
     numbers = {id(node): number for number, node in enumerate(catalogue.nodes)}
@@ -91,7 +91,7 @@ def _frame(node: Any, scenario: Any, name: Any, index: Any, value: Floats) -> pd
 
 
 def _of_nodes(
-    catalogue: Catalogue, items: Sequence[Any], owners: Ints, values: Floats, chosen: Ints
+    catalogue: ComponentIndex, items: Sequence[Any], owners: Ints, values: Floats, chosen: Ints
 ) -> pd.DataFrame:
     owner = owners[chosen].tolist()
 
@@ -107,7 +107,9 @@ def _of_nodes(
     )
 
 
-def _joined(catalogue: Catalogue, of_nodes: pd.DataFrame, read: _Read, items: Sequence[Any]) -> pd.DataFrame:
+def _joined(
+    catalogue: ComponentIndex, of_nodes: pd.DataFrame, read: _Read, items: Sequence[Any]
+) -> pd.DataFrame:
     sets = {item: name for name, item in catalogue.sets.items()}
     whole = [item for item in items if isinstance(item, Scenarios)]
     whole += [

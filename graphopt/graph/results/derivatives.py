@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from ...compile.blocks.dependence import Wiring
 from ...compile.blocks.link_duals import Multipliers
 from ...compile.blocks.sensitivity import Factorisation, Motion, Sensitivity
-from ...compile.reading.model_arrays import Form
+from ...compile.reading.model_arrays import ModelStructure
 from ...compile.reading.read import Source
 from ...errors import ModelError
 from ...solvers.arrays import Floats, Ints
 from ..store.components import members, reusable, shape_of
 from ..store.scenarios import ScenarioComponent
-from .outcome import Catalogue, Sheet, find, link_places, lookup
+from .outcome import ComponentIndex, ScenarioColumns, find, link_places, lookup
 
 #: Components, each with an array of its shape or one that broadcasts to that.
 Weighted = Sequence[tuple[Any, ArrayLike]] | Mapping[Any, ArrayLike]
@@ -51,10 +51,10 @@ class _Located(NamedTuple):
 
 
 # No one edits a template, so what was found in it holds for every solve.
-_in_templates: WeakKeyDictionary[Form, tuple[list[Any], _Located]] = WeakKeyDictionary()
+_in_templates: WeakKeyDictionary[ModelStructure, tuple[list[Any], _Located]] = WeakKeyDictionary()
 
 
-def _located(source: Source, sheet: Sheet | None, inputs: Sequence[Any]) -> _Located:
+def _located(source: Source, sheet: ScenarioColumns | None, inputs: Sequence[Any]) -> _Located:
     key = [
         item.name if sheet and item.scenarios is sheet.owner else None
         for item in inputs
@@ -77,7 +77,9 @@ def _located(source: Source, sheet: Sheet | None, inputs: Sequence[Any]) -> _Loc
 class Differentiator:
     """One solution's derivatives by some mutable parameters, fixed variables and scenarios' data."""
 
-    def __init__(self, catalogue: Catalogue, factorisation: Factorisation, inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, catalogue: ComponentIndex, factorisation: Factorisation, inputs: Sequence[Any]
+    ) -> None:
         self._catalogue, self._inputs, self._factorisation = catalogue, inputs, factorisation
         of_nodes = [
             part for item in inputs if not isinstance(item, ScenarioComponent) for part in members(item)
@@ -106,7 +108,7 @@ class Differentiator:
         if item.scenarios not in self._catalogue.sets.values():
             raise ModelError(f"The scenarios {item.scenarios.name} were not part of this solve")
 
-    def _rows(self, item: Any, array: ArrayLike, sheet: Sheet | None) -> Floats:
+    def _rows(self, item: Any, array: ArrayLike, sheet: ScenarioColumns | None) -> Floats:
         """An array for a component, by scalar and by that sheet's lane."""
         of_set = isinstance(item, ScenarioComponent)
         shape = (
@@ -127,7 +129,7 @@ class Differentiator:
             else full.reshape(-1, 1)
         )
 
-    def _places(self) -> Iterator[tuple[int, Sheet | None, int, Ints]]:
+    def _places(self) -> Iterator[tuple[int, ScenarioColumns | None, int, Ints]]:
         """For each source and each input that it has: the rows of its scalars."""
         for index, sheet in enumerate((*self._catalogue.sheets, None)):
             for number, rows in enumerate(self._located[index].rows):
@@ -201,7 +203,7 @@ class Differentiator:
         factor: float,
         matrices: list[Floats],
         index: dict[int, int],
-        places: Callable[[Sheet, list[Any]], Ints],
+        places: Callable[[ScenarioColumns, list[Any]], Ints],
     ) -> None:
         if not isinstance(item, ScenarioComponent):
             kind = "variable" if index is self._catalogue.index else "constraint or link"
@@ -215,7 +217,7 @@ class Differentiator:
                 np.add.at(matrix, places(sheet, parts), factor * self._rows(item, array, sheet))
 
 
-def _parts(item: ScenarioComponent, sheet: Sheet | None) -> list[Any]:
+def _parts(item: ScenarioComponent, sheet: ScenarioColumns | None) -> list[Any]:
     return (
         members(sheet.owner.component(sheet.model, item.name))
         if sheet and sheet.owner is item.scenarios

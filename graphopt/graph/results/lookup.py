@@ -12,7 +12,7 @@ from ...solvers.arrays import Floats, Ints, positions
 from ...solvers.comm import Communicator
 from ..store.components import members, reusable, shape_of
 from ..store.scenarios import ScenarioComponent, Scenarios
-from .outcome import Catalogue, Sheet, find, link_places, lookup, shaped
+from .outcome import ComponentIndex, ScenarioColumns, find, link_places, lookup, shaped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +24,7 @@ class Results:
     """Values and duals, or their derivatives."""
 
     def __init__(
-        self, catalogue: Catalogue, values: list[Floats], multipliers: Callable[[], Multipliers] | None
+        self, catalogue: ComponentIndex, values: list[Floats], multipliers: Callable[[], Multipliers] | None
     ) -> None:
         self._catalogue, self._values, self._read_multipliers = catalogue, values, multipliers
 
@@ -54,7 +54,7 @@ class Results:
             rows = lookup(self._catalogue.row_index, members(item := reusable(item)), "constraint or link")
             return shaped(0.0 - sign * multipliers.rows[-1][rows, 0], item)
 
-        def duals(index: int, sheet: Sheet, parts: list[Any]) -> Floats:
+        def duals(index: int, sheet: ScenarioColumns, parts: list[Any]) -> Floats:
             if not item.is_link:
                 return 0.0 - sign * multipliers.rows[index][find(sheet.rows, parts, "constraint")]
             return 0.0 - sign * multipliers.links[index][link_places(sheet, parts)]
@@ -90,7 +90,10 @@ class Results:
             return self._read_multipliers()
 
     def _over_scenarios(
-        self, item: ScenarioComponent, chosen: Chosen, read: Callable[[int, Sheet, list[Any]], Floats]
+        self,
+        item: ScenarioComponent,
+        chosen: Chosen,
+        read: Callable[[int, ScenarioColumns, list[Any]], Floats],
     ) -> Any:
         """One array, or a list of arrays where the scenarios' shapes differ."""
         scenarios, local = item.scenarios, isinstance(chosen, str) and chosen == "local"

@@ -16,13 +16,13 @@ from ...errors import ModelError
 from ...solvers import Iteration, Status
 from ...solvers.arrays import Floats, Ints
 from ...solvers.comm import Communicator
-from ..store.active_model import Scope
+from ..store.active_model import ActiveModel
 from ..store.components import members, reusable, shape_of, variables_in
 from ..store.scenarios import Scenarios
 
 
 @dataclass(eq=False)
-class Outcome:
+class SolveOutcome:
     """Its figures are those of the objective that was minimised."""
 
     status: Status
@@ -43,7 +43,7 @@ class Outcome:
     timings: dict[str, float] = field(default_factory=dict)
 
 
-class Sheet(NamedTuple):
+class ScenarioColumns(NamedTuple):
     """Some scenarios of one structure, with a column each."""
 
     owner: Scenarios
@@ -55,15 +55,15 @@ class Sheet(NamedTuple):
     linked: Ints
 
 
-class Catalogue:
+class ComponentIndex:
     """The components of one solve, in the order of its arrays, and the values that its parameters had."""
 
     def __init__(
         self,
-        scope: Scope,
+        scope: ActiveModel,
         comm: Communicator,
         maximise: bool,
-        sheets: list[Sheet],
+        sheets: list[ScenarioColumns],
         variables: Sequence[Any],
         rows: Sequence[Any],
         index: dict[int, int] | None = None,
@@ -135,7 +135,7 @@ def find(among: Sequence[Any], items: list[Any], kind: str) -> Ints:
     return lookup({id(item): index for index, item in enumerate(among)}, items, kind)
 
 
-def link_places(sheet: Sheet, variables: list[Any]) -> Ints:
+def link_places(sheet: ScenarioColumns, variables: list[Any]) -> Ints:
     return find([sheet.variables[place] for place in sheet.linked.tolist()], variables, "linked variable")
 
 

@@ -16,7 +16,7 @@ from ..store.components import members, reusable
 from ..store.scenarios import ScenarioComponent
 from .derivatives import Differentiator, Weighted, key_of, pairs_of
 from .lookup import Chosen, Results
-from .outcome import Catalogue, Outcome, lookup
+from .outcome import ComponentIndex, SolveOutcome, lookup
 
 Compilation = Literal["full", "layout", "none"]
 
@@ -24,7 +24,7 @@ Compilation = Literal["full", "layout", "none"]
 class Progress:
     """One iterate, as the callback of `ModelGraph.solve` sees it."""
 
-    def __init__(self, catalogue: Catalogue, iteration: Iteration, values: Callable[[], Floats]) -> None:
+    def __init__(self, catalogue: ComponentIndex, iteration: Iteration, values: Callable[[], Floats]) -> None:
         self._catalogue, self._read = catalogue, values
         if catalogue.comm.size > 1:
             # This takes all the ranks, and a callback may ask for a value on one of them.
@@ -51,7 +51,7 @@ class Solution(Results):
     """The last iterate of a solve. Later edits and solves do not change it."""
 
     def __init__(
-        self, catalogue: Catalogue, outcome: Outcome, message: str, compilation: Compilation
+        self, catalogue: ComponentIndex, outcome: SolveOutcome, message: str, compilation: Compilation
     ) -> None:
         super().__init__(catalogue, outcome.values, outcome.multipliers)
         self._compiled = outcome.compiled
@@ -173,6 +173,6 @@ class _ByVariable(Results):
 class Derivative(_ByVariable):
     """What `Solution.derivative` returns. Its `objective`, `value` and `dual` are rates of change."""
 
-    def __init__(self, catalogue: Catalogue, motion: Motion) -> None:
+    def __init__(self, catalogue: ComponentIndex, motion: Motion) -> None:
         super().__init__(catalogue, motion.values, lambda: motion.multipliers)
         self.objective: float = catalogue.sign * motion.objective + 0.0

@@ -20,21 +20,21 @@ from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED, BaseSolver
 from ...solvers.monitor import Monitor
 from ..regroup.partitioning import balanced_labels
-from ..results.outcome import Outcome
+from ..results.outcome import SolveOutcome
 from ..results.solution import Progress
 from .log import print_iteration
-from .session import Reading, Restart, Session
+from .session import GraphArrays, SavedMultipliers, Session
 
 _SUBDOMAINS = 4
 
 
-class Run:
+class SolverRun:
     """One solve."""
 
     def __init__(
         self,
         session: Session,
-        reading: Reading,
+        reading: GraphArrays,
         callback: Callable[[Progress], bool | None] | None,
         verbose: bool,
         warm_start: bool,
@@ -50,7 +50,7 @@ class Run:
         #: The end of the compilation.
         self.started = time.perf_counter()
 
-    def __call__(self, solver: BaseSolver) -> Outcome:
+    def __call__(self, solver: BaseSolver) -> SolveOutcome:
         if isinstance(solver, Solver):
             outcome = self._nonlinear(solver)
         elif isinstance(solver, SchwarzSolver):
@@ -92,7 +92,7 @@ class Run:
             yield
         self.interrupted = self._comm.any(monitor.interrupted)
 
-    def _nonlinear(self, solver: Solver) -> Outcome:
+    def _nonlinear(self, solver: Solver) -> SolveOutcome:
         session, reading, comm = self._session, self._reading, self._comm
         compiled = session.compiled = CompiledGraph(reading.nodes, reading.groups, comm, session.compiled)
         self.conflict, self.is_relaid, nlp = compiled.conflict, compiled.is_relaid, compiled.nlp
@@ -109,9 +109,9 @@ class Run:
         # Solutions that are kept should not each keep a factorisation.
         analysis = weakref.ref(result.analysis) if result.analysis else lambda: None
         if result.status in SOLVED:
-            session.restart = Restart(compiled, values, multipliers, reading.catalogue.sign)
+            session.restart = SavedMultipliers(compiled, values, multipliers, reading.catalogue.sign)
         duals = partial(with_links, compiled, values, multipliers)
-        return Outcome(
+        return SolveOutcome(
             result.status,
             objective,
             violation,
@@ -123,7 +123,7 @@ class Run:
             timings=nlp.stopwatch.seconds(),
         )
 
-    def _linear(self, solver: HighsSolver | BendersSolver) -> Outcome:
+    def _linear(self, solver: HighsSolver | BendersSolver) -> SolveOutcome:
         session, reading, comm = self._session, self._reading, self._comm
         linear = LinearGraph(reading.nodes, reading.groups, comm)
         self.conflict, basis, session.analysis = linear.conflict, session.analysis, None
@@ -146,11 +146,11 @@ class Run:
             values, session.analysis = linear.values(result.x), result.analysis
             objective, violation = linear.measures(result.x)
         duals = partial(linear.multipliers, result.multipliers) if len(result.multipliers) else None
-        return Outcome(
+        return SolveOutcome(
             result.status, objective, violation, values, duals, result.iterations, result.detail, result.bound
         )
 
-    def _schwarz(self, solver: SchwarzSolver) -> Outcome:
+    def _schwarz(self, solver: SchwarzSolver) -> SolveOutcome:
         reading, comm = self._reading, self._comm
         for name in reading.scope.sets:
             raise ModelError(
@@ -169,7 +169,7 @@ class Run:
             result = solver.solve(subdomains, monitor)
             point = subdomains.measure(result.x, result.multipliers)
         duals = partial(Multipliers, [result.multipliers[:, None]], [])
-        return Outcome(
+        return SolveOutcome(
             result.status,
             point.objective,
             point.violation,
@@ -180,7 +180,7 @@ class Run:
         )
 
 
-def _top_level(reading: Reading, loose_together: bool = False) -> tuple[list[str], Ints]:
+def _top_level(reading: GraphArrays, loose_together: bool = False) -> tuple[list[str], Ints]:
     """The names of the graph's own nodes and subgraphs, and for each node the one that it is or is in."""
     parts = reading.scope.parts
     own = np.zeros(len(parts.nodes), int) if loose_together else np.arange(len(parts.nodes))

@@ -22,8 +22,8 @@ from ...solvers import Status
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED
-from ..results.outcome import Catalogue, Outcome, Sheet
-from ..store.active_model import Scope
+from ..results.outcome import ComponentIndex, ScenarioColumns, SolveOutcome
+from ..store.active_model import ActiveModel
 from ..store.components import load
 from ..store.flatten import fill_view
 
@@ -41,7 +41,7 @@ _FORMATS = ("nl", "lp", "mps")
 _FRACTION, _SLACK = 1e-4, 1e-8
 
 
-def solve_externally(scope: Scope, solver: Any, verbose: bool) -> tuple[Catalogue, Outcome]:
+def solve_externally(scope: ActiveModel, solver: Any, verbose: bool) -> tuple[ComponentIndex, SolveOutcome]:
     began, (solver, name) = time.perf_counter(), _available(solver)
     scenarios = fill_view(flat := pyo.ConcreteModel("graph"), scope)
     variables, rows, _ = listed(scope.contents, scope.links, [])
@@ -50,7 +50,9 @@ def solve_externally(scope: Scope, solver: Any, verbose: bool) -> tuple[Catalogu
         places = {id(variable): place for place, variable in enumerate(contents.variables)}
         linked = np.array([places[id(copy)] for copy in copies], int)
         sheets.append(
-            Sheet(owner, np.array([number]), model, contents.variables, contents.constraints, linked)
+            ScenarioColumns(
+                owner, np.array([number]), model, contents.variables, contents.constraints, linked
+            )
         )
     by_sheet = [*(sheet.variables for sheet in sheets), variables]
     everything = [variable for part in by_sheet for variable in part]
@@ -64,7 +66,7 @@ def solve_externally(scope: Scope, solver: Any, verbose: bool) -> tuple[Catalogu
         objective.expr, objective.sense = -objective.expr, pyo.minimize
     flat.del_component("dual")
     flat.dual = pyo.Suffix(direction=pyo.Suffix.LOCAL if integers or scope.others else pyo.Suffix.IMPORT)
-    outcome = Outcome(
+    outcome = SolveOutcome(
         Status.INFEASIBLE, np.nan, np.nan, [np.full((len(part), 1), np.nan) for part in by_sheet], None
     )
     before = [variable.value for variable in everything]
@@ -84,10 +86,12 @@ def solve_externally(scope: Scope, solver: Any, verbose: bool) -> tuple[Catalogu
         for variable, value in zip(everything, before, strict=True):
             variable.set_value(value, skip_validation=True)
     outcome.timings = {"solving": time.perf_counter() - began}
-    return Catalogue(scope, Communicator(), maximise, sheets, variables, rows), outcome
+    return ComponentIndex(scope, Communicator(), maximise, sheets, variables, rows), outcome
 
 
-def _run(solver: Any, name: str, flat: Any, variables: list[Any], outcome: Outcome, verbose: bool) -> bool:
+def _run(
+    solver: Any, name: str, flat: Any, variables: list[Any], outcome: SolveOutcome, verbose: bool
+) -> bool:
     """Set the outcome's status, and return whether the variables hold a point."""
     # A solver is told nothing of the bounds of a variable that is fixed, or that no row uses.
     for variable in variables:

@@ -8,7 +8,7 @@ from pyomo.common.gc_manager import PauseGC
 from ...compile.blocks.compiled import CompiledGraph
 from ...compile.expressions.edit_detector import identical
 from ...compile.reading.contents import refuse
-from ...compile.reading.model_arrays import Form
+from ...compile.reading.model_arrays import ModelStructure
 from ...compile.reading.nodes import NodeReader, Nodes
 from ...compile.reading.rank_agreement import agreed
 from ...compile.reading.read import Source
@@ -16,18 +16,18 @@ from ...compile.reading.template import Group
 from ...errors import ModelError
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
-from ..results.outcome import Catalogue, Sheet
-from ..store.active_model import Scope
+from ..results.outcome import ComponentIndex, ScenarioColumns
+from ..store.active_model import ActiveModel
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class GraphArrays:
     """A graph as tables, with this rank's share of the scenarios."""
 
-    scope: Scope
+    scope: ActiveModel
     nodes: Nodes
     groups: list[Group]
-    catalogue: Catalogue
+    catalogue: ComponentIndex
     #: Whether any expression had to be read.
     traced: bool
 
@@ -40,7 +40,7 @@ class Reading:
         return [*(group.source for group in self.groups), self.nodes.source]
 
 
-class Restart:
+class SavedMultipliers:
     """It outlasts the compiled graph, so that a new link or a removed one keeps the other duals."""
 
     def __init__(
@@ -75,18 +75,18 @@ class Restart:
 class Session:
     def __init__(self) -> None:
         self._reader: NodeReader | None = None
-        self._forms: list[Form] = []
+        self._forms: list[ModelStructure] = []
         self.compiled: CompiledGraph | None = None
-        self.restart: Restart | None = None
+        self.restart: SavedMultipliers | None = None
         #: What the last solver would reuse, if it were given the same structure.
         self.analysis: object = None
 
-    def read(self, scope: Scope, comm: Communicator) -> Reading:
+    def read(self, scope: ActiveModel, comm: Communicator) -> GraphArrays:
         # Reading makes many small objects, each batch of which would set off a scan of the whole model.
         with PauseGC():
             return self._read(scope, comm)
 
-    def _read(self, scope: Scope, comm: Communicator) -> Reading:
+    def _read(self, scope: ActiveModel, comm: Communicator) -> GraphArrays:
         if not scope.nodes and not scope.sets:
             raise ModelError("The graph has no nodes")
         refuse(scope.others)
@@ -116,7 +116,7 @@ class Session:
         forms = [*(group.source.table.form for group in held), nodes.source.table.form]
         traced, self._forms = not identical(forms, self._forms), forms
         sheets = [
-            Sheet(
+            ScenarioColumns(
                 group.owner,
                 group.scenarios,
                 group.model,
@@ -127,7 +127,7 @@ class Session:
             for group in held
         ]
         source = nodes.source
-        catalogue = Catalogue(
+        catalogue = ComponentIndex(
             scope, comm, maximise, sheets, source.variables, source.rows, nodes.index, reader.parameters
         )
-        return Reading(scope, nodes, held, catalogue, traced)
+        return GraphArrays(scope, nodes, held, catalogue, traced)

@@ -14,12 +14,12 @@ from ...errors import EvaluationError, InfeasibleError, LimitError, SolveError, 
 from ...solvers import HighsSolver, SchurSolver, Status
 from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED, BaseSolver
-from ..results.outcome import Catalogue, Outcome
+from ..results.outcome import ComponentIndex, SolveOutcome
 from ..results.solution import Compilation, Progress, Solution
-from ..store.active_model import Scope
+from ..store.active_model import ActiveModel
 from ..store.components import load
-from ..store.graph_data import Parts
-from .dispatch import Run, prints
+from ..store.graph_data import GraphData
+from .dispatch import SolverRun, prints
 from .log import print_summary
 from .pyomo_solvers import solve_externally
 from .session import Session
@@ -37,9 +37,9 @@ _FAILURES: dict[Status, tuple[type[SolveError], str]] = {
 }
 
 
-def compile_graph(parts: Parts) -> CompiledGraph:
+def compile_graph(parts: GraphData) -> CompiledGraph:
     """On one rank, and shared with no solve."""
-    reading = Session().read(Scope(parts), Communicator())
+    reading = Session().read(ActiveModel(parts), Communicator())
     return CompiledGraph(reading.nodes, reading.groups, reading.comm)
 
 
@@ -50,7 +50,7 @@ def ranks_of(solver: Any) -> Communicator:
 
 
 def solve(
-    parts: Parts,
+    parts: GraphData,
     session: Session,
     solver: Any,
     check: bool,
@@ -60,7 +60,7 @@ def solve(
 ) -> Solution:
     began, restart = time.perf_counter(), session.restart
     with PauseGC():
-        scope = Scope(parts)
+        scope = ActiveModel(parts)
     compilation: Compilation = "full"
     interrupted = False
     if solver is None or isinstance(solver, BaseSolver):
@@ -72,7 +72,7 @@ def solve(
             if integers and reading.comm.size > 1:
                 reading = session.read(scope, solver.communicator())
         catalogue, verbose = reading.catalogue, verbose and prints(reading.comm)
-        outcome = (run := Run(session, reading, callback, verbose, warm_start))(solver)
+        outcome = (run := SolverRun(session, reading, callback, verbose, warm_start))(solver)
         outcome.timings = {"compiling": run.started - began} | outcome.timings
         compilation = "full" if traced else "layout" if run.is_relaid else "none"
         message, interrupted = _reason(outcome), run.interrupted
@@ -103,13 +103,13 @@ def solve(
     return solution
 
 
-def _reason(outcome: Outcome) -> str:
+def _reason(outcome: SolveOutcome) -> str:
     if outcome.status not in _FAILURES:
         return ""
     return ": ".join(filter(None, [_FAILURES[outcome.status][1], outcome.detail])) + "."
 
 
-def _load(scope: Scope, catalogue: Catalogue, outcome: Outcome, solution: Solution) -> None:
+def _load(scope: ActiveModel, catalogue: ComponentIndex, outcome: SolveOutcome, solution: Solution) -> None:
     load(catalogue.variables, outcome.values[-1][:, 0])
     for scenarios in scope.sets.values():
         pairs = zip(catalogue.sheets, outcome.values, strict=False)

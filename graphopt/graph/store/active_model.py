@@ -9,12 +9,12 @@ from ...compile.reading.contents import Contents, Holder
 from ...compile.reading.read import SCALING_SUFFIX
 from ...errors import ModelError
 from .components import variables_of
-from .graph_data import Parts, members_of
+from .graph_data import GraphData, members_of
 from .origins import all_origins, check_members
 
 
-class Scope:
-    def __init__(self, parts: Parts) -> None:
+class ActiveModel:
+    def __init__(self, parts: GraphData) -> None:
         self.parts = parts
         for _, each in parts.walk():
             check_members(each)

@@ -7,7 +7,7 @@ from pyomo.core.base.block import BlockData
 from pyomo.core.expr import identify_mutable_parameters, identify_variables, replace_expressions
 
 from ...errors import ModelError
-from .graph_data import Parts
+from .graph_data import GraphData
 from .origins import Origin, all_origins, own_origins
 from .scenarios import ScenarioComponent, Scenarios
 
@@ -23,14 +23,14 @@ class Copier:
         # The memo goes by identity, so the originals must outlive it.
         self._originals: list[Any] = []
 
-    def __call__(self, parts: Parts) -> Parts:
+    def __call__(self, parts: GraphData) -> GraphData:
         # A copy would not know of edits that are still to be taken in.
         for origin in all_origins(parts):
             origin.update()
         models = [model for origin in own_origins(parts) for model in origin.models()]
         for model in [*models, parts.root]:
             self._clone(model)
-        twin: Parts = self.twin(parts)
+        twin: GraphData = self.twin(parts)
         return twin
 
     def _clone(self, model: BlockData) -> None:
@@ -41,7 +41,7 @@ class Copier:
 
     def twin(self, item: Any) -> Any:
         if id(item) not in self._memo:
-            if isinstance(item, Parts):
+            if isinstance(item, GraphData):
                 self._parts(item)
             elif isinstance(item, Scenarios):
                 self._memo[id(item)] = item.copied(self.twin, self._memo)
@@ -69,9 +69,9 @@ class Copier:
             return replace_expressions(item, {id(leaf): self.translated(leaf) for leaf in leaves})
         return self._memo.get(id(item), item) if item.ctype is pyo.Param else self.find(item)
 
-    def _parts(self, old: Parts) -> None:
+    def _parts(self, old: GraphData) -> None:
         twin = self.twin
-        new = self._memo[id(old)] = Parts(twin(old.origin))
+        new = self._memo[id(old)] = GraphData(twin(old.origin))
         new.root, new.unnamed_links, new.objective = (
             twin(old.root),
             twin(old.unnamed_links),

@@ -13,12 +13,12 @@ from pyomo.core.expr.relational_expr import tuple_to_relational_expr
 
 from ...errors import ModelError
 from .components import attach, variables_in
-from .graph_data import Parts
+from .graph_data import GraphData
 
 _RELATIONS = (EqualityExpression, InequalityExpression, RangedExpression)
 
 
-def check_name(parts: Parts, name: str) -> None:
+def check_name(parts: GraphData, name: str) -> None:
     if not isinstance(name, str) or not name:
         raise ModelError(f"A name must be a string that is not empty, not {name!r}")
     if parts.has(name):
@@ -29,7 +29,7 @@ def check_name(parts: Parts, name: str) -> None:
         raise ModelError(f"The name {name} would seem to be in the subgraph {name.partition('.')[0]}")
 
 
-def check_variables(parts: Parts, variables: Iterable[Any], user: str) -> None:
+def check_variables(parts: GraphData, variables: Iterable[Any], user: str) -> None:
     for variable in variables:
         if parts.place_of(variable) is None:
             above = next((graph for graph in parts.lineage() if graph.place_of(variable)), None)
@@ -39,7 +39,7 @@ def check_variables(parts: Parts, variables: Iterable[Any], user: str) -> None:
             )
 
 
-def add_node(parts: Parts, name: str, model: Any) -> Any:
+def add_node(parts: GraphData, name: str, model: Any) -> Any:
     check_name(parts, name)
     if model is None:
         model = pyo.Block(concrete=True)
@@ -53,7 +53,9 @@ def add_node(parts: Parts, name: str, model: Any) -> Any:
     return model
 
 
-def add_nodes(parts: Parts, name: str, index_sets: tuple[Any, ...], rule: Callable[..., Any] | None) -> Any:
+def add_nodes(
+    parts: GraphData, name: str, index_sets: tuple[Any, ...], rule: Callable[..., Any] | None
+) -> Any:
     check_name(parts, name)
     if not index_sets or not all(
         isinstance(each, Iterable) and not isinstance(each, str) for each in index_sets
@@ -74,7 +76,7 @@ def add_nodes(parts: Parts, name: str, index_sets: tuple[Any, ...], rule: Callab
     return block
 
 
-def add_subgraph(parts: Parts, name: str, child: Parts, handle: Any) -> None:
+def add_subgraph(parts: GraphData, name: str, child: GraphData, handle: Any) -> None:
     check_name(parts, name)
     *_, top = lineage = list(parts.lineage())
     if child in lineage:
@@ -93,7 +95,7 @@ def add_subgraph(parts: Parts, name: str, child: Parts, handle: Any) -> None:
     child.handle = handle
 
 
-def link(parts: Parts, relations: Any, name: str | None) -> Any:
+def link(parts: GraphData, relations: Any, name: str | None) -> Any:
     single = not isinstance(relations, Iterable) or _is_range(relations)
     given: Any = (
         {None: relations}
@@ -135,7 +137,7 @@ def _is_range(relation: Any) -> bool:
     return isinstance(relation, tuple) and len(relation) == 3 and isinstance(relation[1], NumericValue)
 
 
-def set_objective(parts: Parts, expr: Any, sense: Any) -> None:
+def set_objective(parts: GraphData, expr: Any, sense: Any) -> None:
     if sense not in (pyo.minimize, pyo.maximize):
         raise ModelError(f"The sense must be pyo.minimize or pyo.maximize, not {sense!r}")
     if expr is not None:

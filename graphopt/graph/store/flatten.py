@@ -8,10 +8,10 @@ from pyomo.core.base.block import BlockData
 
 from ...compile.reading.contents import Contents, Holder, refuse
 from ...compile.reading.read import SCALING_SUFFIX
-from .active_model import Scope
+from .active_model import ActiveModel
 from .components import attach, members
 from .copying import Copier
-from .graph_data import Parts
+from .graph_data import GraphData
 from .origins import own_origins
 from .scenarios import ScenarioComponent, Scenarios
 
@@ -27,7 +27,7 @@ class FlatScenario(NamedTuple):
     links: list[Any]
 
 
-def view(parts: Parts) -> Any:
+def view(parts: GraphData) -> Any:
     """Solvers see references to the variables and constraints. Users see the nodes, as plain attributes."""
     with PauseGC():
         flat, roots = pyo.ConcreteModel("graph"), [*_shared_models(parts), parts.root]
@@ -35,11 +35,11 @@ def view(parts: Parts) -> Any:
             vars(flat).update(root.component_map((pyo.Block, pyo.Constraint)).items())
         # Components hold only weak references to their blocks, so the view also keeps those alive.
         vars(flat)["_roots"] = [root.model() for root in roots]
-        fill_view(flat, Scope(parts))
+        fill_view(flat, ActiveModel(parts))
     return flat
 
 
-def fill_view(flat: Any, scope: Scope) -> list[FlatScenario]:
+def fill_view(flat: Any, scope: ActiveModel) -> list[FlatScenario]:
     refuse(scope.others, allowed=(pyo.SOSConstraint,))
     rows = [row for node in scope.contents for row in node.constraints] + scope.links
     for name, ctype, items in (
@@ -80,10 +80,10 @@ def fill_view(flat: Any, scope: Scope) -> list[FlatScenario]:
 class FlatCopy:
     """An independent model. The nodes stay blocks, so that transformations can work on them."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: GraphData) -> None:
         self._copier = Copier()
         parts = self._copier(parts)
-        scope, self.model = Scope(parts), parts.root
+        scope, self.model = ActiveModel(parts), parts.root
         for model in _shared_models(parts):
             if model.parent_block() is None:
                 attach(self.model, "source", model)
@@ -114,11 +114,11 @@ class FlatCopy:
         return found
 
 
-def _shared_models(parts: Parts) -> list[BlockData]:
+def _shared_models(parts: GraphData) -> list[BlockData]:
     return list(dict.fromkeys(model for origin in own_origins(parts) for model in origin.models()))
 
 
-def _complete(flat: Any, scope: Scope) -> list[FlatScenario]:
+def _complete(flat: Any, scope: ActiveModel) -> list[FlatScenario]:
     """Add a model for each scenario, and the one objective."""
     terms = [item.expr for node in scope.contents for item in node.objectives]
     terms += [item.expr for item in scope.objectives]

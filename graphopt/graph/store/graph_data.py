@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Place(NamedTuple):
     """A node, by the graph that it is local to and its name there."""
 
-    parts: "Parts"
+    parts: "GraphData"
     name: str
 
     @property
@@ -27,7 +27,7 @@ class Place(NamedTuple):
         return self.parts.nodes[self.name]
 
 
-class Parts:
+class GraphData:
     """The nodes are blocks of one private model, which gives their components qualified names.
 
     A graph with an `origin` shares that one's nodes and links, and they keep their places in its model.
@@ -38,7 +38,7 @@ class Parts:
         self.unnamed_links = attach(self.root, "links", pyo.ConstraintList(starting_index=0))
         self.nodes: dict[str, Any] = {}
         self.scenarios: dict[str, Scenarios] = {}
-        self.subgraphs: dict[str, Parts] = {}
+        self.subgraphs: dict[str, GraphData] = {}
         #: An ordered set.
         self.links: dict[Any, None] = {}
         #: Indexed nodes and named links, each with its members.
@@ -46,9 +46,9 @@ class Parts:
         self.objective: Any = None
         self.origin = origin
         #: The origin's graphs whose own objectives still replace those of their nodes.
-        self.inherited: list[Parts] = []
+        self.inherited: list[GraphData] = []
         #: For a subgraph: its place, and the `ModelGraph` that users know it as.
-        self.parent: Parts | None = None
+        self.parent: GraphData | None = None
         self.name = ""
         self.handle: Any = None
         #: Counts the edits at any depth.
@@ -67,14 +67,14 @@ class Parts:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "owners"}
 
-    def lineage(self) -> Iterator["Parts"]:
+    def lineage(self) -> Iterator["GraphData"]:
         """This graph, and then those above it."""
-        parts: Parts | None = self
+        parts: GraphData | None = self
         while parts is not None:
             yield parts
             parts = parts.parent
 
-    def walk(self) -> Iterator[tuple[str, "Parts"]]:
+    def walk(self) -> Iterator[tuple[str, "GraphData"]]:
         """This graph and all those below it, each with the prefix on its names."""
         pending = [("", self)]
         while pending:
@@ -96,7 +96,7 @@ class Parts:
     def all_links(self) -> list[Any]:
         return [link for _, parts in self.walk() for link in parts.links]
 
-    def overriding(self) -> list["Parts"]:
+    def overriding(self) -> list["GraphData"]:
         """The graphs whose objectives count in place of those of their nodes."""
         found, pending = [], [self]
         while pending:
@@ -132,7 +132,7 @@ class Parts:
         self.nodes[name] = block
         self._own(dict.fromkeys(held_ids(block), Place(self, name)))
 
-    def add_subgraph(self, name: str, child: "Parts") -> None:
+    def add_subgraph(self, name: str, child: "GraphData") -> None:
         if child.root.parent_block() is None:
             attach(self.root, name, child.root)
         self.subgraphs[name], child.parent, child.name = child, self, name

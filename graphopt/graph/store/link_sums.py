@@ -17,11 +17,11 @@ from ...compile.expressions.link_sums import SumLinks, Summand, Sums
 from ...errors import ModelError
 from .components import attach, variables_in
 from .editing import check_name, check_variables
-from .graph_data import Parts
+from .graph_data import GraphData
 
 
 def link_sums(
-    parts: Parts, name: str, terms: Iterable[Any], lower: Any, upper: Any, equals: Any
+    parts: GraphData, name: str, terms: Iterable[Any], lower: Any, upper: Any, equals: Any
 ) -> dict[Any, Any]:
     check_name(parts, name)
     if (equals is None) == (lower is None and upper is None):
@@ -44,7 +44,7 @@ def link_sums(
     return links
 
 
-def _summand(parts: Parts, term_name: str, term: Any, numbers: dict[Any, int]) -> Summand:
+def _summand(parts: GraphData, term_name: str, term: Any, numbers: dict[Any, int]) -> Summand:
     """`numbers` gains the keys that are new."""
     if not isinstance(term, tuple | list) or len(term) < 2 or not callable(term[1]):
         raise ModelError(f"{term_name} must be (keys, formula, column, ...)")

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from ...compile.expressions.edit_detector import identical
 from ...errors import ModelError
-from .graph_data import Parts
+from .graph_data import GraphData
 
 if TYPE_CHECKING:
-    from .active_model import Scope
+    from .active_model import ActiveModel
 
 
 class Origin(ABC):
@@ -25,10 +25,10 @@ class Origin(ABC):
     def update(self) -> None:
         """Take in the edits made there since, or raise an error if that cannot be done."""
 
-    def amend(self, scope: "Scope") -> None:  # noqa: B027
+    def amend(self, scope: "ActiveModel") -> None:  # noqa: B027
         """After `update`: add what is on no node."""
 
-    def spanning_objectives(self, parts: Parts) -> list[Any]:
+    def spanning_objectives(self, parts: GraphData) -> list[Any]:
         """Those that count in a graph, though they are on none of its nodes."""
         return []
 
@@ -40,7 +40,7 @@ class Origin(ABC):
 class Derived(Origin):
     """The graph that was partitioned, aggregated or cut down."""
 
-    def __init__(self, source: Parts, version: int | None = None) -> None:
+    def __init__(self, source: GraphData, version: int | None = None) -> None:
         self._source, self._version = source, source.version if version is None else version
 
     def models(self) -> Iterator[Any]:
@@ -64,18 +64,18 @@ class Derived(Origin):
         return Derived(twin(self._source), self._version)
 
 
-def own_origins(parts: Parts) -> list[Origin]:
+def own_origins(parts: GraphData) -> list[Origin]:
     return list(dict.fromkeys(each.origin for _, each in parts.walk() if each.origin is not None))
 
 
-def all_origins(parts: Parts) -> list[Origin]:
+def all_origins(parts: GraphData) -> list[Origin]:
     found = own_origins(parts)
     for origin in found:
         found += [each for each in origin.earlier() if each not in found]
     return found
 
 
-def check_members(parts: Parts) -> None:
+def check_members(parts: GraphData) -> None:
     edited = [
         name
         for name, (component, held) in parts.components.items()

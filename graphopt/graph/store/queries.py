@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection
 from typing import Any, Generic, Self, TypeVar
 
 from ...compile.reading.contents import Contents
-from .graph_data import Parts
+from .graph_data import GraphData
 
 T = TypeVar("T")
-_Local = Callable[["Queries", Parts], Collection[Any]]
+_Local = Callable[["Queries", GraphData], Collection[Any]]
 
 
 class _Query(property, Generic[T]):
@@ -17,9 +17,9 @@ class _Query(property, Generic[T]):
 
 
 def _queries(
-    local: _Local, unlisted: Callable[[Parts], int] = lambda _: 0
+    local: _Local, unlisted: Callable[[GraphData], int] = lambda _: 0
 ) -> tuple[_Query[list[Any]], _Query[list[Any]], _Query[int], _Query[int]]:
-    def count(graph: "Queries", parts: Parts) -> int:
+    def count(graph: "Queries", parts: GraphData) -> int:
         return len(local(graph, parts)) + unlisted(parts)
 
     return (
@@ -41,10 +41,10 @@ class Queries:
     The variables and the active constraints are those of plain nodes.
     """
 
-    _parts: Parts
+    _parts: GraphData
 
     @classmethod
-    def _of(cls, parts: Parts) -> Self:
+    def _of(cls, parts: GraphData) -> Self:
         graph: Self = parts.handle or cls()
         # A graph at the top is not kept alive by its parts, so what it has compiled is freed with it.
         graph._parts, parts.handle = parts, parts.parent and graph

@@ -6,7 +6,7 @@ import pyomo.environ as pyo
 
 from ...errors import ModelError
 from .components import members, variables_in, variables_of
-from .graph_data import Parts, Place, held_ids
+from .graph_data import GraphData, Place, held_ids
 from .origins import all_origins
 from .scenarios import Scenarios
 
@@ -14,12 +14,12 @@ from .scenarios import Scenarios
 class Removal:
     """Nodes, links, scenario sets and subgraphs at any depth, with the links that need them."""
 
-    def __init__(self, parts: Parts, items: list[Any]) -> None:
+    def __init__(self, parts: GraphData, items: list[Any]) -> None:
         self._parts, self._tree = parts, [each for _, each in parts.walk()]
         self._nodes: set[Place] = set()
-        self._links: dict[Any, Parts] = {}
-        self._sets: dict[Scenarios, Parts] = {}
-        self._subgraphs: list[Parts] = []
+        self._links: dict[Any, GraphData] = {}
+        self._sets: dict[Scenarios, GraphData] = {}
+        self._subgraphs: list[GraphData] = []
         #: Pyomo components that lose their names.
         self._whole = [item for item in items if hasattr(item, "ctype") and item.is_indexed()]
         homes = {
@@ -31,12 +31,12 @@ class Removal:
             for each in members(item) if hasattr(item, "ctype") else [item]:
                 if (place := parts.owners.get(id(each))) is not None and place.node is each:
                     self._nodes.add(place)
-                elif id(each) in homes and isinstance(each, Parts):
+                elif id(each) in homes and isinstance(each, GraphData):
                     self._subgraphs.append(each)
                 elif id(each) in homes:
                     (self._sets if isinstance(each, Scenarios) else self._links)[each] = homes[id(each)]
                 elif each is item:
-                    shown = "The graph" if isinstance(item, Parts) else getattr(item, "name", repr(item))
+                    shown = "The graph" if isinstance(item, GraphData) else getattr(item, "name", repr(item))
                     raise ModelError(
                         f"{shown} is not a node, a link, a scenario set or a subgraph of this graph"
                     )

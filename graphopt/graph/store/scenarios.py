@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from pyomo.core.base.block import BlockData
 
 from ...compile.reading.contents import Contents
-from ...compile.reading.model_arrays import Table
+from ...compile.reading.model_arrays import ModelArrays
 from ...compile.reading.rank_agreement import Outline
 from ...compile.reading.template import Group, Template, layout
 from ...errors import ModelError
@@ -215,7 +215,7 @@ class Scenarios:
 
     def _built(self, numbers: Ints) -> list[Group]:
         # Only the first model of each structure is kept alive.
-        alike: dict[Hashable, tuple[Group, list[int], list[Table]]] = {}
+        alike: dict[Hashable, tuple[Group, list[int], list[ModelArrays]]] = {}
         for index in numbers.tolist():
             template = self._trace(self.model(index), index)
             group = template.group(self, np.array([index]), self._data.values(slice(index, index + 1)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...compile.reading.contents import Contents
 from ...solvers.arrays import Ints
-from .graph_data import Parts
+from .graph_data import GraphData
 
 _HEADINGS = "", "nodes", "links", "variables", "constraints"
 _MOST_OF_A_KIND, _MOST_LINES = 16, 40
@@ -17,7 +17,7 @@ _MOST_OF_A_KIND, _MOST_LINES = 16, 40
 class Summary:
     """It prints as a table, in a terminal and in a notebook. Each line counts all that is below it."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: GraphData) -> None:
         self._sizes: dict[int, Ints] = {}
         for _, each in reversed(list(parts.walk())):
             for node in each.nodes.values():
@@ -44,13 +44,13 @@ class Summary:
     def _line(self, name: str, sizes: Ints, depth: int) -> tuple[str, ...]:
         return "  " * depth + name, *(f"{size:,}" for size in sizes)
 
-    def _lines(self, name: str, parts: Parts, depth: int, levels: int) -> Iterator[tuple[str, ...]]:
+    def _lines(self, name: str, parts: GraphData, depth: int, levels: int) -> Iterator[tuple[str, ...]]:
         yield self._line(name, self._sizes[id(parts)], depth)
         kinds = ("nodes", parts.nodes), ("scenario sets", parts.scenarios), ("subgraphs", parts.subgraphs)
         for kind, items in kinds if levels else ():
             shown = len(items) if depth or len(items) <= _MOST_OF_A_KIND else _MOST_OF_A_KIND // 2
             for key, item in islice(items.items(), shown):
-                if isinstance(item, Parts):
+                if isinstance(item, GraphData):
                     yield from self._lines(f"{key}/", item, depth + 1, levels - 1)
                 else:
                     label = key if kind == "nodes" else f"{key} (scenarios)"

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from ...errors import ModelError
-from ...io.tables import UNITS, Limits, Row, key_of, lines_of, numbers, rows_of, without_units
+from ...io.tables import UNITS, Row, TableLimits, key_of, lines_of, numbers, rows_of, without_units
 from ...solvers.arrays import Floats, Ints
-from ..network import Network
+from ..network import PowerNetwork
 
-LIMITS = Limits(size=256 * 2**20, lines=5_000_000, line_length=2**22, columns=200_000, cells=20_000_000)
+LIMITS = TableLimits(size=256 * 2**20, lines=5_000_000, line_length=2**22, columns=200_000, cells=20_000_000)
 _HEADER_LINES = 200
 _BUS = re.compile(r"(bus|node)(i|id|no|nr|num|number)?")
 _POWER = re.compile(
@@ -45,7 +45,7 @@ class _Column(NamedTuple):
     unit: str
 
 
-def read_loads(path: str | PathLike[str], network: Network) -> Loads:
+def read_loads(path: str | PathLike[str], network: PowerNetwork) -> Loads:
     """From the columns `scenario,bus,Pd,Qd`, or from a row for each scenario under `Pd_1,Qd_1,Pd_2,...`.
 
     A bus that the file leaves out keeps the case's load, and one with no Qd its power factor.
@@ -107,7 +107,7 @@ def _table(lines: list[str]) -> tuple[list[str], list[Row], str]:
     return header[:width], rows, separator
 
 
-def _in_mega(column: _Column, heading: str, network: Network) -> float:
+def _in_mega(column: _Column, heading: str, network: PowerNetwork) -> float:
     if column.unit == "pu":
         return network.case.base_mva
     if column.unit and not re.fullmatch("[kmg]?" + ("var" if column.is_reactive else "w"), column.unit):
@@ -115,7 +115,7 @@ def _in_mega(column: _Column, heading: str, network: Network) -> float:
     return _IN_MEGA[column.unit[:1] or "m"]
 
 
-def _loads(header: list[str], rows: list[Row], separator: str, network: Network) -> Loads:
+def _loads(header: list[str], rows: list[Row], separator: str, network: PowerNetwork) -> Loads:
     columns, keys = _columns(header), [key_of(without_units(heading)) for heading in header]
     lines, headings = [line for line, _ in rows], [header[column.place] for column in columns]
     values = numbers(
@@ -176,7 +176,7 @@ def _names(
 
 
 def _placed(
-    values: Floats, kinds: Ints, scenarios: Ints, buses: Ints, lines: list[int], network: Network
+    values: Floats, kinds: Ints, scenarios: Ints, buses: Ints, lines: list[int], network: PowerNetwork
 ) -> Floats:
     """From (line, column) to (kind, scenario, bus), with NaN for what is not given."""
     places = network.buses.index.get_indexer(pd.Index(buses.ravel())).reshape(buses.shape)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats
-from ..network import Network
+from ..network import PowerNetwork
 
 FEASIBLE, REPAIRED, UNREPAIRABLE, VIOLATED = "feasible", "repaired", "unrepairable", "violated"
 
@@ -19,7 +19,7 @@ FEASIBLE, REPAIRED, UNREPAIRABLE, VIOLATED = "feasible", "repaired", "unrepairab
 class Prediction:
     """A row for each set of loads. Columns follow `network.buses` or `network.generators`."""
 
-    network: Network
+    network: PowerNetwork
     #: "feasible" as predicted; "repaired" by the solver; "unrepairable" if that failed too; or "violated"
     #: if no repair was asked for. The last two keep the prediction, which is NaN if it has no power flow.
     status: NDArray[np.object_]

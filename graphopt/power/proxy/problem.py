@@ -8,7 +8,7 @@ from torch import Tensor
 from ...errors import ModelError
 from ...layers import DC3Layer, SparseJacobian
 from ...solvers.arrays import Bools, Floats, Ints
-from ..network import End, Network, in_order
+from ..network import End, PowerNetwork, in_order
 from ..results import OPFResult
 
 #: A feasible point meets its equalities and its limits within these, per unit.
@@ -19,10 +19,10 @@ _VOLTAGE_SCALE = 0.1
 _HAIR = 1e-8
 
 
-class Problem:
+class ProxyProblem:
     """Per unit and in radians. y holds the angles, the magnitudes, Pg and Qg; x holds Pd and Qd."""
 
-    def __init__(self, network: Network, device: torch.device) -> None:
+    def __init__(self, network: PowerNetwork, device: torch.device) -> None:
         self.network, self.device, base = network, device, network.case.base_mva
         buses, units = network.buses, network.generators
         self.sizes = [len(buses)] * 2 + [len(units)] * 2

@@ -17,12 +17,12 @@ from ...solvers import IpoptSolver, Status
 from ...solvers.arrays import Bools, Floats
 from ...solvers.interface import SOLVED
 from ..case import Case, read_case
-from ..network import Network
+from ..network import PowerNetwork
 from ..opf import OPF
 from . import storage
 from .guess import Guess
 from .prediction import FEASIBLE, REPAIRED, UNREPAIRABLE, VIOLATED, Assessment, Prediction
-from .problem import EQUALITIES, LIMITS, Problem
+from .problem import EQUALITIES, LIMITS, ProxyProblem
 
 #: A batch is taken in pieces whose y has about so many numbers, which stay in the cache.
 _PIECE = 2**16
@@ -32,7 +32,7 @@ _MOST_ITERATIONS = 300
 class Proxy:
     """Made by `train`, or by `Proxy.load`."""
 
-    def __init__(self, problem: Problem, guess: Guess) -> None:
+    def __init__(self, problem: ProxyProblem, guess: Guess) -> None:
         self.problem, self.network, self.guess = problem, problem.network, guess.to(problem.device)
         self._start = guess.start.cpu().numpy()
         self.layer = problem.layer(self._start)
@@ -42,9 +42,9 @@ class Proxy:
         cls, path: str | PathLike[str], case: Case | str | PathLike[str], device: str | torch.device = "cpu"
     ) -> "Proxy":
         """From a proxy.json or its folder. The case may differ in its loads alone from that of training."""
-        network = Network(case if isinstance(case, Case) else read_case(case))
+        network = PowerNetwork(case if isinstance(case, Case) else read_case(case))
         guess = storage.read(Path(path, "proxy.json") if Path(path).is_dir() else Path(path), network)
-        return cls(Problem(network, usable_device(device)), guess)
+        return cls(ProxyProblem(network, usable_device(device)), guess)
 
     def save(self, path: str | PathLike[str]) -> None:
         write_atomically(Path(path), self.encoded())

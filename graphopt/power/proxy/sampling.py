@@ -5,13 +5,13 @@ from scipy.special import ndtr, ndtri
 
 from ...errors import ModelError
 from ...solvers.arrays import Floats
-from ..network import Network
+from ..network import PowerNetwork
 
 _CORRELATION, _DEVIATIONS = 0.5, 1.645
 
 
 def sample_loads(
-    network: Network, count: int, spread: float = 0.2, power_factor: float | None = None, seed: int = 0
+    network: PowerNetwork, count: int, spread: float = 0.2, power_factor: float | None = None, seed: int = 0
 ) -> tuple[Floats, Floats]:
     """Pd and Qd in MW and MVAr, by (sample, bus).
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...errors import ModelError
 from ...io.atomic import read_json
-from ..network import Network
+from ..network import PowerNetwork
 from .guess import Guess
 
 FORMAT_VERSION = 1
@@ -24,7 +24,7 @@ _COLUMNS = {
 }
 
 
-class _File(BaseModel):
+class _ProxyFile(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     format: Literal["graphopt-proxy"]
@@ -44,7 +44,7 @@ def _digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _fingerprints(network: Network) -> dict[str, str]:
+def _fingerprints(network: PowerNetwork) -> dict[str, str]:
     """Of all that the optimum depends on, but for the loads."""
     case, units = network.case, network.generators.index - 1
     parts = {
@@ -57,9 +57,9 @@ def _fingerprints(network: Network) -> dict[str, str]:
     return {name: _digest(part) for name, part in parts.items()}
 
 
-def encode(network: Network, guess: Guess) -> bytes:
+def encode(network: PowerNetwork, guess: Guess) -> bytes:
     arrays = {name: tensor.cpu().numpy() for name, tensor in guess.state_dict().items()}
-    file = _File(
+    file = _ProxyFile(
         format="graphopt-proxy",
         format_version=1,
         case=network.case.name,
@@ -74,7 +74,7 @@ def encode(network: Network, guess: Guess) -> bytes:
     return file.model_dump_json(indent=1).encode()
 
 
-def read(path: Path, network: Network) -> Guess:
+def read(path: Path, network: PowerNetwork) -> Guess:
     file = _validated(path)
     if different := [key for key, own in _fingerprints(network).items() if file.fingerprints.get(key) != own]:
         raise ModelError(
@@ -96,14 +96,14 @@ def read(path: Path, network: Network) -> Guess:
     return guess
 
 
-def _validated(path: Path) -> _File:
+def _validated(path: Path) -> _ProxyFile:
     raw = read_json(path, LARGEST_FILE, most_values=1000)
     if not isinstance(raw, dict) or raw.get("format") != "graphopt-proxy":
         raise ModelError(f"{path} is not a proxy. `graphopt proxy train` makes one")
     if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
         raise ModelError(f"{path} has the format version {version}, which needs a newer graphopt")
     try:
-        file = _File.model_validate(raw)
+        file = _ProxyFile.model_validate(raw)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

@@ -16,7 +16,7 @@ from ...solvers.arrays import Floats
 from ..case import Case
 from ..opf import OPF
 from .guess import Guess
-from .problem import Problem
+from .problem import ProxyProblem
 from .proxy import Proxy, default_solver, usable_device
 from .sampling import sample_loads
 
@@ -64,7 +64,7 @@ def train(
     if not (steps >= 0 and width > 0 and time_limit > 0 and seed >= 0):
         raise ModelError("The width and the time limit must be above 0, and the steps and the seed not below")
     opf = OPF(case)
-    problem, rng = Problem(opf.network, usable_device(device)), np.random.default_rng(seed)
+    problem, rng = ProxyProblem(opf.network, usable_device(device)), np.random.default_rng(seed)
     if loads is None:
         count = min(_MOST_SAMPLES, _MOST_NUMBERS // problem.sizes[0], 16 * max(steps, _BATCH))
         loads = sample_loads(opf.network, count, spread, power_factor, seed)
@@ -97,7 +97,7 @@ def train(
     return proxy
 
 
-def _anchor(opf: OPF, problem: Problem, samples: Floats) -> tuple[Floats, float]:
+def _anchor(opf: OPF, problem: ProxyProblem, samples: Floats) -> tuple[Floats, float]:
     """The optimum of the mean loads, or else of the case's, and its typical price of 1 per unit."""
     base, own = opf.case.base_mva, opf.network.buses[["Pd", "Qd"]].to_numpy().T
     try:
@@ -115,7 +115,7 @@ def _anchor(opf: OPF, problem: Problem, samples: Floats) -> tuple[Floats, float]
 
 
 @torch.no_grad()
-def _first_guess(problem: Problem, samples: Floats, start: Floats, width: int) -> Guess:
+def _first_guess(problem: ProxyProblem, samples: Floats, start: Floats, width: int) -> Guess:
     """It holds the voltages, and shares each island's change of load among its generators by their output."""
     network, (n, _, n_units, _) = problem.network, problem.sizes
     guess, deviations = Guess(2 * n, width, len(start)), samples.std(axis=0)

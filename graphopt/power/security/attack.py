@@ -8,7 +8,7 @@ from scipy.sparse.linalg import splu
 
 from ...solvers.arrays import Bools, Floats, Ints
 from .flow import Aftermath, PowerFlow
-from .newton import Grid
+from .newton import GridArrays
 from .outages import shared
 
 _STEPS, _STEP = 4, 0.7
@@ -28,7 +28,7 @@ def projected(point: Floats, budget: int) -> Floats:
     return np.asarray(np.clip(point - high, 0, 1))
 
 
-def _own_shares(grid: Grid) -> Floats:
+def _own_shares(grid: GridArrays) -> Floats:
     """The share of a transfer between a branch's ends that the branch itself carries, in a linear model."""
     count, numbers = len(grid.loads), np.arange(len(grid.ratings))
     strengths = np.hypot(grid.admittances[:, 0, 2], grid.admittances[:, 0, 3])
@@ -50,7 +50,7 @@ class Attack:
     linear in y.
     """
 
-    def __init__(self, grid: Grid, k: int) -> None:
+    def __init__(self, grid: GridArrays, k: int) -> None:
         self._k = k
         self._shares = np.concatenate([np.clip(_own_shares(grid), 0, 0.95), np.zeros(len(grid.shares))])
 

@@ -13,14 +13,14 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from ...solvers.arrays import Bools, Floats, Ints, scatter
-from ..network import Network
-from .newton import Grid
+from ..network import PowerNetwork
+from .newton import GridArrays
 from .verdicts import find_islands
 
 _ANGLES = np.radians([0, 25, 50])
 
 
-class Certificate(NamedTuple):
+class CutCertificate(NamedTuple):
     """These buses need more of the mix at this angle than can reach them. Per unit, and by places."""
 
     buses: Ints
@@ -31,14 +31,14 @@ class Certificate(NamedTuple):
 
 
 class Certifier:
-    def __init__(self, network: Network, grid: Grid) -> None:
+    def __init__(self, network: PowerNetwork, grid: GridArrays) -> None:
         self._grid, self._ends = grid, network.ends
         r, x, b, tap = network.branches[["r", "x", "b", "tap"]].to_numpy().T
         self._impedances = np.column_stack([r, x])
         self._charging = np.array([b / np.where(tap == 0, 1, tap) ** 2, b]) / 2
-        self._known: dict[tuple[int, ...], Certificate | None] = {}
+        self._known: dict[tuple[int, ...], CutCertificate | None] = {}
 
-    def of(self, outage: Ints) -> Certificate | None:
+    def of(self, outage: Ints) -> CutCertificate | None:
         if (key := tuple(outage[outage >= 0].tolist())) not in self._known:
             self._known[key] = self._find(list(key))
         return self._known[key]
@@ -46,14 +46,14 @@ class Certifier:
     def covers(self, outages: Ints) -> Bools:
         return np.array([self.of(outage) is not None for outage in outages], bool)
 
-    def _find(self, devices: list[int]) -> Certificate | None:
+    def _find(self, devices: list[int]) -> CutCertificate | None:
         grid = self._grid
         service = np.ones(len(grid.ratings) + len(grid.shares))
         service[devices] = 0
         islands, _, _, stranded = find_islands(grid, service)
         if stranded >= 0:
             dark = np.flatnonzero(islands < 0)
-            return Certificate(dark, 0.0, np.inf, 0.0)
+            return CutCertificate(dark, 0.0, np.inf, 0.0)
         closed, running = np.split(service > 0, [len(grid.ratings)])
         closed &= islands[self._ends[0]] >= 0
         ends, capacities = self._ends[:, closed], grid.loading * grid.ratings[closed]
@@ -62,7 +62,7 @@ class Certifier:
             inside = _neediest(needs, ends, capacities)
             need, capacity = needs[inside].sum(), capacities[inside[ends[0]] != inside[ends[1]]].sum()
             if need > capacity + 1e-6:
-                return Certificate(np.flatnonzero(inside), angle, float(need), float(capacity))
+                return CutCertificate(np.flatnonzero(inside), angle, float(need), float(capacity))
         return None
 
     def _needs(self, angle: float, closed: Bools, running: Bools) -> Floats:

@@ -14,7 +14,7 @@ from ..opf import OPF
 from ..results import OPFResult
 from .collapse import Collapse
 from .flow import Aftermath, PowerFlow
-from .newton import Grid
+from .newton import GridArrays
 
 #: The limits of a scenario.
 ROWS = 4
@@ -22,7 +22,7 @@ ROWS = 4
 _VOLTAGE_RANGE = 0.2
 
 
-class Step(NamedTuple):
+class DefenceStep(NamedTuple):
     """A dispatch that is feasible in the base case."""
 
     result: OPFResult
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 class Defence:
     """It adds the node "dispatch" and the scenarios "outage" to an OPF's graph."""
 
-    def __init__(self, opf: OPF, grid: Grid) -> None:
+    def __init__(self, opf: OPF, grid: GridArrays) -> None:
         self._opf, self._grid = opf, grid
         least, most = grid.real_limits.T
         self._units = np.flatnonzero(most > least)
@@ -75,12 +75,12 @@ class Defence:
         real, set_points = aftermath.by_dispatch(limits, reach)
         return np.hstack([real[:, self._units], set_points[:, self._buses]])
 
-    def step_of(self, result: OPFResult, penalty: float = 0.0) -> Step:
+    def step_of(self, result: OPFResult, penalty: float = 0.0) -> DefenceStep:
         buses, real = result.buses, result.generators["Pg"].to_numpy() / self._opf.case.base_mva
         flow = PowerFlow(self._grid, buses["Vm"].to_numpy(), np.radians(buses["Va"].to_numpy()), real)
-        return Step(result, result.objective - penalty, flow)
+        return DefenceStep(result, result.objective - penalty, flow)
 
-    def step(self, now: Step, rows: Floats, prices: Floats, reach: float, solver: Any) -> Step:
+    def step(self, now: DefenceStep, rows: Floats, prices: Floats, reach: float, solver: Any) -> DefenceStep:
         """Minimise the cost and the priced excesses. Each set point may move by `reach` of its range."""
         dispatch = np.concatenate([now.flow.real[self._units], now.flow.magnitudes[self._buses]])
         scenarios = self._holding(len(rows))

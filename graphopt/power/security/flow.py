@@ -1,6 +1,6 @@
 """The power flow after outages, from one dispatch.
 
-Devices are numbered by their places in a `Network`: first its branches, then its generators.
+Devices are numbered by their places in a `PowerNetwork`: first its branches, then its generators.
 """
 
 from typing import Any, NamedTuple
@@ -9,18 +9,18 @@ import numpy as np
 
 from ...errors import SolveError
 from ...solvers.arrays import Bools, Floats, Ints, scatter
-from ..network import Network
+from ..network import PowerNetwork
 from .factors import pattern_of
-from .newton import HOLDING, UPPER, Grid, Setting, State, linearise
+from .newton import HOLDING, UPPER, FlowState, GridArrays, Setting, linearise
 from .outages import shared
-from .rule import Outcome, Rule
+from .rule import OutageResult, Rule
 from .verdicts import after, excesses_of, find_islands, judge, pulls
 
 # Between batches, Ctrl-C is heard.
 _BATCH = 512
 
 
-def grid_of(network: Network, rule: Rule) -> Grid:
+def grid_of(network: PowerNetwork, rule: Rule) -> GridArrays:
     base, buses, generators = network.case.base_mva, network.buses, network.generators
     loads, real_limits = buses[["Pd", "Qd"]].to_numpy() / base, generators[["Pmin", "Pmax"]].to_numpy() / base
     # A generator with no limit counts as one that could serve the load many times over.
@@ -31,7 +31,7 @@ def grid_of(network: Network, rule: Rule) -> Grid:
     def own(values: Floats) -> Floats:
         return np.array(values, float, order="C")
 
-    return Grid(
+    return GridArrays(
         pattern_of(network.ends, len(buses)),
         network.ends.astype(np.uint32, order="C"),
         own(np.array(network.admittances).T),
@@ -61,15 +61,15 @@ class Verdicts(NamedTuple):
 
     @property
     def violating(self) -> Bools:
-        return self.outcomes >= Outcome.OVERLOAD
+        return self.outcomes >= OutageResult.OVERLOAD
 
 
 class Aftermath(NamedTuple):
     """One solved power flow, and the slopes of its limits by implicit differentiation."""
 
-    grid: Grid
+    grid: GridArrays
     setting: Setting
-    state: State
+    state: FlowState
     excesses: Floats
 
     def by_dispatch(self, limits: Ints, reach: float) -> tuple[Floats, Floats]:
@@ -113,7 +113,7 @@ class Aftermath(NamedTuple):
 class PowerFlow:
     """From a solved base case, per unit and in radians."""
 
-    def __init__(self, grid: Grid, magnitudes: Floats, angles: Floats, real: Floats) -> None:
+    def __init__(self, grid: GridArrays, magnitudes: Floats, angles: Floats, real: Floats) -> None:
         self.real, self.magnitudes = np.array(real, float), np.array(magnitudes, float)
         # A dispatchable load takes what it was dispatched, and holds no voltage.
         reactive = np.where(grid.ties[:, None] != 0, (grid.ties * self.real)[:, None], grid.reactive_limits)
@@ -131,7 +131,7 @@ class PowerFlow:
             service[n_branches:],
             *find_islands(grid, service)[:3],
         )
-        start = State(
+        start = FlowState(
             np.column_stack([angles, magnitudes]),
             np.zeros(n_buses, np.int64),
             np.zeros(0),

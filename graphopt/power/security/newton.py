@@ -23,7 +23,7 @@ _PLAY = 2
 _power = kernel(End.power)
 
 
-class Grid(NamedTuple):
+class GridArrays(NamedTuple):
     """What no outage changes, per unit. Pairs are P and Q, or lower and upper."""
 
     pattern: Pattern
@@ -63,7 +63,7 @@ class Setting(NamedTuple):
     n_parts: int
 
 
-class State(NamedTuple):
+class FlowState(NamedTuple):
     """Where the method starts, and what it leaves."""
 
     #: Angle and magnitude.
@@ -103,7 +103,7 @@ def slopes(end: End, own: float, other: float, real: float, imaginary: float) ->
 
 
 @kernel
-def _evaluate(grid: Grid, setting: Setting, state: State) -> None:
+def _evaluate(grid: GridArrays, setting: Setting, state: FlowState) -> None:
     voltages, needs, flows, products = state.voltages, state.needs, state.flows, state.products
     ends, loads, shunts, service, values = (
         grid.ends,
@@ -133,7 +133,7 @@ def _evaluate(grid: Grid, setting: Setting, state: State) -> None:
 
 
 @kernel
-def linearise(grid: Grid, setting: Setting, state: State) -> None:
+def linearise(grid: GridArrays, setting: Setting, state: FlowState) -> None:
     """Make the stale rows anew, and factor them."""
     pattern, matrix, voltages, products = grid.pattern, state.factors, state.voltages, state.products
     ends, slots, service, values = grid.ends, pattern.slots, setting.branches, grid.admittances
@@ -170,7 +170,7 @@ def output_of(real: Floats, shares: Floats, limits: Floats, unit: int, shift: fl
 
 
 @kernel
-def _share(grid: Grid, setting: Setting, state: State, island: int, needed: float) -> None:
+def _share(grid: GridArrays, setting: Setting, state: FlowState, island: int, needed: float) -> None:
     """Find the shift at which an island's generators deliver so much, by Newton's steps in a bracket."""
     real, shares, limits, buses = setting.real, grid.shares, grid.real_limits, grid.generator_buses
     units = np.flatnonzero((setting.islands[buses] == island) & (setting.generators > 0))
@@ -197,7 +197,7 @@ def _share(grid: Grid, setting: Setting, state: State, island: int, needed: floa
 
 
 @kernel
-def _supply(grid: Grid, setting: Setting, state: State, sides: Floats, sign: float) -> None:
+def _supply(grid: GridArrays, setting: Setting, state: FlowState, sides: Floats, sign: float) -> None:
     """Add the real power that is put in."""
     real, shares, limits, islands, shifts = (
         setting.real,
@@ -215,7 +215,7 @@ def _supply(grid: Grid, setting: Setting, state: State, sides: Floats, sign: flo
 
 
 @kernel
-def _switch(setting: Setting, state: State, ranges: Floats, slack: float) -> bool:
+def _switch(setting: Setting, state: FlowState, ranges: Floats, slack: float) -> bool:
     """Let go of voltages that need too much reactive power. Hold again those that pass their set points."""
     modes, needs, voltages, set_points = state.modes, state.needs, state.voltages, setting.set_points
     switched = False
@@ -235,7 +235,7 @@ def _switch(setting: Setting, state: State, ranges: Floats, slack: float) -> boo
 
 
 @kernel
-def _mismatch(grid: Grid, setting: Setting, state: State, ranges: Floats, sides: Floats) -> float:
+def _mismatch(grid: GridArrays, setting: Setting, state: FlowState, ranges: Floats, sides: Floats) -> float:
     modes, needs, voltages = state.modes, state.needs, state.voltages
     for bus in range(len(modes)):
         sides[bus, 0] = 0.0 if modes[bus] == DEAD else -needs[bus, 0]
@@ -255,7 +255,7 @@ def _mismatch(grid: Grid, setting: Setting, state: State, ranges: Floats, sides:
 
 
 @kernel
-def iterate(grid: Grid, setting: Setting, state: State, tolerance: float) -> bool:
+def iterate(grid: GridArrays, setting: Setting, state: FlowState, tolerance: float) -> bool:
     """Whether the largest mismatch falls below the tolerance."""
     voltages, islands, deliveries = state.voltages, setting.islands, state.deliveries
     ranges, sides = np.zeros_like(voltages), np.empty_like(voltages)

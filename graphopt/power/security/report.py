@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from ...solvers.arrays import Ints
-from ..network import Network
+from ..network import PowerNetwork
 from ..results import OPFResult
-from .certificates import Certificate, Certifier
+from .certificates import Certifier, CutCertificate
 from .flow import Verdicts
-from .rule import Outcome, Rule
+from .rule import OutageResult, Rule
 from .verdicts import VOLTAGE_SCALE
 
 _COLUMNS = ["size", "branches", "generators", "found_by", "outcome", "detail", "certificate"]
@@ -54,8 +54,8 @@ class SCOPFResult:
         }
 
 
-class Report:
-    def __init__(self, network: Network, rule: Rule, certifier: Certifier) -> None:
+class SecurityReport:
+    def __init__(self, network: PowerNetwork, rule: Rule, certifier: Certifier) -> None:
         self._rule, self._certifier, self._base = rule, certifier, network.case.base_mva
         self._buses, self._n_branches = network.buses.index.to_numpy(), len(network.branches)
         self._numbers = np.concatenate([network.branches.index, network.generators.index])
@@ -71,9 +71,9 @@ class Report:
                 "outages": total,
                 "checked": len(outages),
                 "exhaustive": len(outages) == total,
-                "safe": int((secure.outcomes == Outcome.SAFE).sum()),
-                "islanded": int((secure.outcomes == Outcome.ISLANDED).sum()),
-                "not_converged": int((secure.outcomes == Outcome.NOT_CONVERGED).sum()),
+                "safe": int((secure.outcomes == OutageResult.SAFE).sum()),
+                "islanded": int((secure.outcomes == OutageResult.ISLANDED).sum()),
+                "not_converged": int((secure.outcomes == OutageResult.NOT_CONVERGED).sum()),
                 "certified": certified,
                 "plain_violating": int(plain.violating.sum()) - certified,
                 "violating": int(secure.violating.sum()) - certified,
@@ -84,9 +84,9 @@ class Report:
         self.add(outages, secure, "enumeration" if len(outages) == total else "sample")
 
     def add(self, outages: Ints, verdicts: Verdicts, found_by: str) -> None:
-        for place in np.flatnonzero(verdicts.outcomes != Outcome.SAFE).tolist():
-            devices, outcome = outages[place][outages[place] >= 0], Outcome(verdicts.outcomes[place])
-            proof = None if outcome == Outcome.ISLANDED else self._certifier.of(devices)
+        for place in np.flatnonzero(verdicts.outcomes != OutageResult.SAFE).tolist():
+            devices, outcome = outages[place][outages[place] >= 0], OutageResult(verdicts.outcomes[place])
+            proof = None if outcome == OutageResult.ISLANDED else self._certifier.of(devices)
             names = (
                 self._numbers[devices[kind]]
                 for kind in (devices < self._n_branches, devices >= self._n_branches)
@@ -103,22 +103,20 @@ class Report:
                 ],
             )
 
-    def _detail(self, outcome: Outcome, limit: int, excess: float) -> str:
-        if outcome == Outcome.ISLANDED:
+    def _detail(self, outcome: OutageResult, limit: int, excess: float) -> str:
+        if outcome == OutageResult.ISLANDED:
             return "the network splits, and each part with load keeps the rule"
-        if outcome == Outcome.NOT_CONVERGED:
+        if outcome == OutageResult.NOT_CONVERGED:
             return "the power flow does not converge"
-        if outcome == Outcome.OVERLOAD:
+        if outcome == OutageResult.OVERLOAD:
             return f"branch {self._numbers[limit]} carries {excess + self._rule.loading:.3f} times its rating"
         bus = self._buses[limit - self._n_branches]
-        if outcome == Outcome.VOLTAGE:
+        if outcome == OutageResult.VOLTAGE:
             beyond = excess / VOLTAGE_SCALE + self._rule.voltage_margin
             return f"bus {bus} is {beyond:.4f} p.u. outside its bounds"
-        return (
-            f"the island of bus {bus} has too {'much' if outcome == Outcome.SURPLUS else 'little'} generation"
-        )
+        return f"the island of bus {bus} has too {'much' if outcome == OutageResult.SURPLUS else 'little'} generation"
 
-    def _proof(self, proof: Certificate) -> str:
+    def _proof(self, proof: CutCertificate) -> str:
         named = ", ".join(map(str, self._buses[proof.buses[:_MOST_NAMED]]))
         more = f" and {len(proof.buses) - _MOST_NAMED} more" if len(proof.buses) > _MOST_NAMED else ""
         where = f"bus{'es' * (len(proof.buses) > 1)} {named}{more}"

@@ -26,7 +26,7 @@ class Rule:
             )
 
 
-class Outcome(IntEnum):
+class OutageResult(IntEnum):
     """From `OVERLOAD` on, an outage violates."""
 
     SAFE = 0

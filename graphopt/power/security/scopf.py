@@ -11,13 +11,13 @@ import numpy as np
 from ...errors import ModelError
 from ...solvers import SchurSolver
 from ..case import Case, read_case
-from ..network import Network
+from ..network import PowerNetwork
 from ..opf import OPF
 from .certificates import Certifier
 from .defence import Defence
 from .flow import grid_of
 from .outages import outages_of
-from .report import Report, SCOPFResult
+from .report import SCOPFResult, SecurityReport
 from .rule import Rule
 from .search import Search
 
@@ -30,7 +30,7 @@ class SCOPF:
 
     def __init__(self, case: Case | str | PathLike[str], k: int = 1, rule: Rule | None = None) -> None:
         self.case, self.rule = case if isinstance(case, Case) else read_case(case), rule or Rule()
-        self.network = Network(self.case)
+        self.network = PowerNetwork(self.case)
         self._n_devices = len(self.network.branches) + len(self.network.generators)
         self.k = _whole("k", k, 1)
         if self.k > self._n_devices:
@@ -74,7 +74,7 @@ class SCOPF:
         plain = defence.step_of(opf.solve(solver))
         search = Search(defence, certifier, plain, self.k, effort, searching, say)
         search.run(price * max(abs(plain.cost), self._least_cost()), rounds, solver)
-        secure, report = search.step, Report(self.network, self.rule, certifier)
+        secure, report = search.step, SecurityReport(self.network, self.rule, certifier)
 
         for size in range(1, self.k + 1):
             say(f"Counting the violating N-{size} outages")

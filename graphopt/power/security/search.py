@@ -11,10 +11,10 @@ from ...solvers.arrays import Floats, Ints
 from .attack import Attack
 from .certificates import Certifier
 from .collapse import collapse_of, lost_in
-from .defence import ROWS, Defence, Step
+from .defence import ROWS, Defence, DefenceStep
 from .flow import PowerFlow, Verdicts
 from .outages import minimal, outages_of, padded, shared
-from .rule import Outcome
+from .rule import OutageResult
 
 #: The defence watches the outages that come this near to a limit.
 _NEAR = 0.1
@@ -40,7 +40,7 @@ class Search:
         self,
         defence: Defence,
         certifier: Certifier,
-        plain: Step,
+        plain: DefenceStep,
         k: int,
         effort: int,
         random: np.random.Generator,
@@ -58,11 +58,11 @@ class Search:
         self._singles: dict[PowerFlow, Verdicts] = {}
         say("Running every single outage")
         singles = self.singles_at(plain.flow)
-        risks = np.where(singles.outcomes < Outcome.LOAD_CUT_OFF, singles.risks, -np.inf)
+        risks = np.where(singles.outcomes < OutageResult.LOAD_CUT_OFF, singles.risks, -np.inf)
         self._sets = [self._devices[np.sort(np.argsort(-risks, kind="stable")[: 2 * effort])]]
         self._sets += [padded(outages_of(count, size, effort, random), k) for size in range(2, k + 1)]
         self._sets.append(np.empty((0, k), np.int64))
-        self._lost = singles.outcomes >= Outcome.LOAD_CUT_OFF
+        self._lost = singles.outcomes >= OutageResult.LOAD_CUT_OFF
         self._counts: list[int] = []
         self.rounds = 0
 
@@ -125,8 +125,8 @@ class Search:
             verdicts = flow.judge(outages) if number else singles
             # A collapse can come while every limit is far away.
             is_cheap = len(outages) * len(flow.magnitudes) <= _ALL_WATCHED
-            kept = ((verdicts.excesses > -_NEAR) | is_cheap) & (verdicts.outcomes < Outcome.LOAD_CUT_OFF)
-            unsolved = np.flatnonzero(verdicts.outcomes == Outcome.NOT_CONVERGED)
+            kept = ((verdicts.excesses > -_NEAR) | is_cheap) & (verdicts.outcomes < OutageResult.LOAD_CUT_OFF)
+            unsolved = np.flatnonzero(verdicts.outcomes == OutageResult.NOT_CONVERGED)
             kept[unsolved] = ~self._certifier.covers(outages[unsolved])
             if number == len(self._counts) < self._k:
                 # A few violations in a sample say little about their number.
@@ -141,7 +141,7 @@ class Search:
     def _descend(self, outages: Ints, prices: Floats, scale: float, solver: Any) -> None:
         """Steps in a trust region, each of which must lower the loss that the true power flows give."""
 
-        def assess(step: Step, before: Floats) -> tuple[float, Floats]:
+        def assess(step: DefenceStep, before: Floats) -> tuple[float, Floats]:
             excesses = self._excesses(step.flow, outages, before)
             over = np.clip(excesses + self._margin / 2, 0, _HOPELESS)
             return step.cost + float(prices @ (over / (over + scale))), excesses
@@ -175,7 +175,7 @@ class Search:
     def _excesses(self, flow: PowerFlow, outages: Ints, before: Floats) -> Floats:
         """Measuring a collapse is slow, so of many, those that were far from a cure keep their figures."""
         outcomes, _, excesses, _ = flow.judge(outages)
-        if len(unsolved := np.flatnonzero(outcomes == Outcome.NOT_CONVERGED)):
+        if len(unsolved := np.flatnonzero(outcomes == OutageResult.NOT_CONVERGED)):
             excesses[unsolved] = earlier = before[unsolved]
             near = unsolved[earlier <= max(np.sort(earlier)[:_COLLAPSES][-1], _NEAR)]
             excesses[near] = shared(

@@ -6,8 +6,19 @@ import numpy as np
 
 from ...solvers.arrays import Floats, Ints
 from .factors import kernel, solve_transposed
-from .newton import HOLDING, PIN, Grid, Setting, State, end_of, iterate, linearise, output_of, slopes
-from .rule import Outcome
+from .newton import (
+    HOLDING,
+    PIN,
+    FlowState,
+    GridArrays,
+    Setting,
+    end_of,
+    iterate,
+    linearise,
+    output_of,
+    slopes,
+)
+from .rule import OutageResult
 
 #: Excesses are in units of a branch's rating. A voltage's is scaled to compare with them.
 VOLTAGE_SCALE = 5.0
@@ -26,7 +37,7 @@ def _root(parents: Ints, start: Any) -> Any:
 
 
 @kernel
-def find_islands(grid: Grid, service: Floats) -> tuple[Ints, Ints, int, int]:
+def find_islands(grid: GridArrays, service: Floats) -> tuple[Ints, Ints, int, int]:
     """Each bus's island and each island's anchor, the number of parts, and a bus with load and no supply.
 
     A part with no load shuts down. An island's anchor is the bus of its largest generator.
@@ -59,7 +70,7 @@ def find_islands(grid: Grid, service: Floats) -> tuple[Ints, Ints, int, int]:
 
 
 @kernel
-def excesses_of(grid: Grid, setting: Setting, state: State) -> Floats:
+def excesses_of(grid: GridArrays, setting: Setting, state: FlowState) -> Floats:
     """By how much each branch, and then each bus, passes its limit. Negative if it does not."""
     flows, ratings, limits, voltages = state.flows, grid.ratings, grid.voltage_limits, state.voltages
     islands, ends, service = setting.islands, grid.ends, setting.branches
@@ -79,7 +90,7 @@ def excesses_of(grid: Grid, setting: Setting, state: State) -> Floats:
 
 
 @kernel
-def _starved(grid: Grid, setting: Setting) -> int:
+def _starved(grid: GridArrays, setting: Setting) -> int:
     """The anchor of an island whose load is more than its generators can give, or -1."""
     spare = np.zeros(len(setting.anchors) + 1)
     for bus, island in enumerate(setting.islands):
@@ -95,15 +106,15 @@ def _starved(grid: Grid, setting: Setting) -> int:
 
 @kernel
 def after(
-    grid: Grid, base: Setting, start: State, service: Floats, tolerance: float
-) -> tuple[int, int, float, Setting, State]:
+    grid: GridArrays, base: Setting, start: FlowState, service: Floats, tolerance: float
+) -> tuple[int, int, float, Setting, FlowState]:
     """The outcome, the worst limit or -1, its excess, and the power flow. `service` is by device."""
     islands, anchors, n_parts, stranded = find_islands(grid, service)
     count = len(grid.ratings)
     if stranded >= 0:
-        return Outcome.LOAD_CUT_OFF.value, count + stranded, np.inf, base, start
+        return OutageResult.LOAD_CUT_OFF.value, count + stranded, np.inf, base, start
     setting = Setting(base.real, base.set_points, service[:count], service[count:], islands, anchors, n_parts)
-    state = State(
+    state = FlowState(
         start.voltages.copy(),
         start.modes.copy(),
         np.zeros(len(anchors)),
@@ -124,8 +135,8 @@ def after(
         if not iterate(grid, setting, state, accuracy):
             starved = _starved(grid, setting)
             if starved >= 0:
-                return Outcome.LOAD_CUT_OFF.value, count + starved, np.inf, setting, state
-            return Outcome.NOT_CONVERGED.value, -1, np.inf, setting, state
+                return OutageResult.LOAD_CUT_OFF.value, count + starved, np.inf, setting, state
+            return OutageResult.NOT_CONVERGED.value, -1, np.inf, setting, state
         excesses = excesses_of(grid, setting, state)
         worst = int(excesses.argmax())
         excess, unbalanced = excesses[worst], bool((np.abs(state.shortfalls) > 1e-7).any())
@@ -134,17 +145,19 @@ def after(
             break
     if unbalanced:
         island = np.abs(state.shortfalls).argmax()
-        outcome = Outcome.LOAD_CUT_OFF.value if state.shortfalls[island] > 0 else Outcome.SURPLUS.value
+        outcome = (
+            OutageResult.LOAD_CUT_OFF.value if state.shortfalls[island] > 0 else OutageResult.SURPLUS.value
+        )
         return outcome, count + anchors[island], np.inf, setting, state
     if excess > 0:
-        outcome = Outcome.OVERLOAD.value if worst < count else Outcome.VOLTAGE.value
+        outcome = OutageResult.OVERLOAD.value if worst < count else OutageResult.VOLTAGE.value
     else:
-        outcome = Outcome.ISLANDED.value if n_parts > base.n_parts else Outcome.SAFE.value
+        outcome = OutageResult.ISLANDED.value if n_parts > base.n_parts else OutageResult.SAFE.value
     return outcome, worst, excess, setting, state
 
 
 @kernel
-def judge(grid: Grid, base: Setting, start: State, outages: Ints, tolerance: float) -> Floats:
+def judge(grid: GridArrays, base: Setting, start: FlowState, outages: Ints, tolerance: float) -> Floats:
     """For each row of devices, in which -1 is none: the first three results of `after`, and the risk."""
     verdicts, before = np.full((len(outages), 4), np.inf), excesses_of(grid, base, start)
     for row, devices in enumerate(outages):
@@ -164,7 +177,7 @@ def judge(grid: Grid, base: Setting, start: State, outages: Ints, tolerance: flo
 
 
 @kernel
-def pulls(grid: Grid, setting: Setting, state: State, limits: Ints, weights: Floats) -> Floats:
+def pulls(grid: GridArrays, setting: Setting, state: FlowState, limits: Ints, weights: Floats) -> Floats:
     """For each row of weights on some limits' excesses, the sum's slopes by the P and Q put in at each bus.
 
     The generators take up the imbalance. Where they hold the voltage, the second slope is by its set point.

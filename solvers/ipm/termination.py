@@ -21,7 +21,7 @@ def smallest_barrier(tol: float, objective_scale: float) -> float:
     return min(tol, objective_scale * min(_UNSCALED_FACTOR * tol, _LARGEST_UNSCALED)) / 11
 
 
-class Watch:
+class Termination:
     def __init__(self, loop: BarrierLoop, ceiling: float, tol: float) -> None:
         """`ceiling` is as in `WarmStart`."""
         self._loop, self._ceiling, self._tol = loop, ceiling, tol
