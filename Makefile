@@ -1,25 +1,30 @@
-PYTHON ?= python3
+# Python 3.14 comes first, since every optional tool has a build for it. Any newer one will do too. That one is
+# sought from outside this folder, where `.python-version` would make pyenv refuse to run it.
+path_of = $(shell $(1) -c 'import sys; sys.version_info >= (3, 14) and print(sys.executable)' 2>/dev/null)
+PYTHON ?= $(or $(call path_of,python3.14),$(call path_of,cd / && python3),$(call path_of,cd / && python3.15),\
+	$(error graphopt needs Python 3.14 or newer. Name it with PYTHON=/path/to/python))
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --only-binary :all: --editable
 
 .PHONY: demo test lint docs bench
 
-demo: .venv/ready
+demo: .venv/has-graphopt
 	$(BIN)/graphopt train quadtank
 
-test: .venv/ready
+test: .venv/has-dev
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --ignore tests/solvers/test_mpi.py
 	$(BIN)/pytest -q tests/solvers/test_mpi.py  # ranks that wait keep a core busy
 
-lint: .venv/ready
+lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	.ci/typecheck
 
-docs: .venv/ready
+docs: .venv/has-dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site
 
-bench: .venv/ready
-	$(BIN)/python -m pip install --quiet --only-binary :all: --editable ".[bench]"
+bench: .venv/has-dev
+	$(INSTALL) ".[bench]"
 	$(BIN)/python docs/benchmarks/training.py
 	$(BIN)/python docs/benchmarks/controllers.py
 	$(BIN)/python docs/benchmarks/solving.py
@@ -31,7 +36,14 @@ bench: .venv/ready
 	$(BIN)/python docs/benchmarks/security.py
 	$(BIN)/python docs/benchmarks/commands.py
 
-.venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --only-binary :all: --editable ".[dev]"
+.venv/created: .python-version
+	"$(PYTHON)" -m venv --clear .venv
 	touch $@
+
+.venv/has-graphopt: pyproject.toml .venv/created
+	$(INSTALL) .
+	touch $@
+
+.venv/has-dev: pyproject.toml .venv/created
+	$(INSTALL) ".[dev]"
+	touch $@ .venv/has-graphopt

@@ -18,7 +18,9 @@ def reported() -> Iterator[None]:
     """An error becomes one line, with the exit status 2 for bad input and 1 for a failed solve."""
     try:
         if find_spec("torch") is None:
-            raise ModelError('This study needs PyTorch: pip install "graphopt[studies]"')
+            raise ModelError(
+                'This study needs PyTorch. In the graphopt folder, run: pip install ".[studies]"'
+            )
         yield
     except (GraphoptError, OSError) as error:
         console(stderr=True).print(f"Error: {error}")

@@ -30,7 +30,7 @@ SPREADSHEET_DAYS = (2e4, 8e4)
 def time_zone(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
+    except ZoneInfoNotFoundError, ValueError, OSError:
         raise ModelError(f"{name!r} is not a time zone. Give one such as America/New_York or UTC") from None
 
 

@@ -6,14 +6,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from . import interrupts
 from .arrays import Floats, Ints, distinct, largest
-
-T = TypeVar("T")
 
 # Set by the launchers of MPICH and Intel MPI, Open MPI, PMIx (Slurm), MVAPICH and Cray PALS.
 _LAUNCHER_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID")
@@ -66,11 +64,11 @@ class Communicator:
         """False also once its communicator has been freed."""
         return bool(self._mpi)
 
-    def has_the_ranks_of(self, other: "Communicator") -> bool:
+    def has_the_ranks_of(self, other: Communicator) -> bool:
         return self.size == other.size == 1 or self._mpi is other._mpi
 
     @classmethod
-    def world(cls) -> "Communicator":
+    def world(cls) -> Communicator:
         """All ranks of the launch. MPI is loaded only when a launcher or the script asked for it."""
         if "mpi4py.MPI" not in sys.modules and not _LAUNCHED:
             return cls()
@@ -119,7 +117,7 @@ class Communicator:
     def any(self, flag: bool) -> bool:
         return self.sum(flag) > 0
 
-    def gather(self, item: T) -> list[T]:
+    def gather[T](self, item: T) -> list[T]:
         """Every rank's item, on every rank."""
         if self.size == 1:
             return [item]
@@ -127,13 +125,13 @@ class Communicator:
         with self._counted(len(message)):
             return [pickle.loads(part) for part in self._mpi.allgather(message)]
 
-    def on_first_rank(self, work: Callable[[], T]) -> T:
+    def on_first_rank[T](self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give its result or its exception to every rank."""
         with self.together():
             result = [work()] if self.rank == 0 else []
         return self.gather(result)[0][0]
 
-    def best(self, score: float, item: T) -> T:
+    def best[T](self, score: float, item: T) -> T:
         """The item of the first rank that has the highest score."""
         if self.size == 1:
             return item

@@ -89,7 +89,7 @@ class Result:
     #: What this kind of solver can reuse for the same structure with other numbers.
     analysis: object = None
 
-    def checked(self, nlp: BlockNLP) -> "Result":
+    def checked(self, nlp: BlockNLP) -> Result:
         """Iterates that run away from the feasible set do not show that the model is unbounded."""
         if self.status is Status.UNBOUNDED and not Point(nlp, self.x).is_near_feasible_for_its_size():
             return replace(self, status=Status.FAILED, detail="the variables grew without becoming feasible")
@@ -131,5 +131,5 @@ class Solver(BaseSolver, ABC):
     reduced_start: bool
 
     @abstractmethod
-    def solve(self, nlp: BlockNLP, monitor: "Monitor") -> Result:
+    def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
         """To be called within `monitor.running()`."""

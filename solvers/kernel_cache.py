@@ -13,16 +13,14 @@ import warnings
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from numba import config, njit
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
 from numba.core.serialize import dumps
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def cached_njit(signature: Any = None, **options: Any) -> Callable[[F], F]:
+def cached_njit[F: Callable[..., Any]](signature: Any = None, **options: Any) -> Callable[[F], F]:
     """Use it in place of `njit(signature, cache=True, **options)`."""
 
     def decorate(function: F) -> F:

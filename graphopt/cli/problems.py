@@ -17,7 +17,7 @@ def registered() -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in entry_points(group="graphopt.problems")}
 
 
-def load_problem(reference: str) -> tuple[str, "ControlProblem"]:
+def load_problem(reference: str) -> tuple[str, ControlProblem]:
     """A short name, and the problem. What `reference` names may be a function that returns one."""
     from ..control import ControlProblem
 

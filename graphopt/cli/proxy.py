@@ -21,7 +21,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
-    raise ModelError('A proxy needs PyTorch: pip install "graphopt[layers]"') from None
+    raise ModelError('A proxy needs PyTorch. In the graphopt folder, run: pip install ".[layers]"') from None
 
 
 def train(

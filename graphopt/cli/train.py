@@ -10,7 +10,7 @@ from rich.table import Table
 
 from ..control import ControlProblem, TrainingProgress, TrainingResult, Trajectories, train
 from ..control.policy.controller_file import encode
-from ..control.report import Report
+from ..control.report import ControllerReport
 from ..errors import CheckpointError
 from ..solvers import Status
 from ..solvers.comm import Communicator
@@ -96,12 +96,12 @@ def _trained(problem: ControlProblem, checkpoint: Path, options: dict[str, Any])
         return train(problem, callback=show, checkpoint=checkpoint, **options)
 
 
-def _saved(result: TrainingResult, name: str, paths: dict[str, Path]) -> Report:
+def _saved(result: TrainingResult, name: str, paths: dict[str, Path]) -> ControllerReport:
     """The files are saved together, so that another run's cannot get between them."""
     files = {paths["controller"]: encode(result.controller.ports, result.controller.layers)}
     try:
         console(stderr=True).print("Writing the report")
-        report = Report(result.problem, result.controller, result.verdict, name)
+        report = ControllerReport(result.problem, result.controller, result.verdict, name)
         files |= {paths["plot"]: report.pictures["trajectories"], paths["report"]: report.html()}
     except BaseException:
         save(files, outdated=[paths["plot"], paths["report"]])
@@ -161,5 +161,5 @@ def _print_results(result: TrainingResult, test: Trajectories) -> None:
     if published:
         rows.append((f"Paper ({published.source})", *published[1:]))
     for label, *figures in rows:
-        table.add_row(label, *map(format, figures, [".5g", ".3g"] * 2))
+        table.add_row(label, *map(format, figures, [".5g", ".3g"] * 2, strict=True))
     out.print(table)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..control import Controller, long_run, verify
-from ..control.report import Report
+from ..control.report import ControllerReport
 from ..solvers.comm import Communicator
 from . import findings
 from .output import check_writable, console, print_json, save, stdout_kept_for
@@ -21,7 +21,7 @@ def run(reference: str, file: Path, time_limit: float, report: Path | None, as_j
             verdict = Communicator.world().on_first_rank(
                 lambda: verify(problem, controller, time_limit=time_limit)
             )
-            page = Report(problem, controller, verdict, name) if report else None
+            page = ControllerReport(problem, controller, verdict, name) if report else None
             late = page.late if page else long_run(problem, controller)
         if report and page:
             save({report: page.html()})

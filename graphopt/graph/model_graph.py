@@ -131,7 +131,7 @@ class ModelGraph(Queries):
         """
         return editing.add_nodes(self._parts, name, index_sets, rule)
 
-    def add_subgraph(self, name: str, graph: "ModelGraph | None" = None) -> "ModelGraph":
+    def add_subgraph(self, name: str, graph: ModelGraph | None = None) -> ModelGraph:
         """Add an empty subgraph, or adopt a graph, and return it."""
         graph = ModelGraph() if graph is None else graph
         if not isinstance(graph, ModelGraph):
@@ -254,16 +254,14 @@ class ModelGraph(Queries):
         with PauseGC():
             return Topology(self._parts, self._of)
 
-    def to_networkx(
-        self, view: Literal["bipartite", "clique", "hypergraph"] = "bipartite"
-    ) -> "nx.Graph[Any]":
+    def to_networkx(self, view: Literal["bipartite", "clique", "hypergraph"] = "bipartite") -> nx.Graph[Any]:
         """A view of the `topology`. A node's vertex is its qualified name, and has the node as its `item`."""
         if view not in ("bipartite", "clique", "hypergraph"):
             raise ModelError(f'The view must be "bipartite", "clique" or "hypergraph", not {view!r}')
         found: nx.Graph[Any] = getattr(self.topology(), view)()
         return found
 
-    def induced(self, nodes: Any) -> "ModelGraph":
+    def induced(self, nodes: Any) -> ModelGraph:
         """A graph that shares a node or several, and the links among them."""
         return self.topology().induced(nodes)
 
@@ -301,8 +299,8 @@ class ModelGraph(Queries):
             return FlatNLP(nlp, starting_point(nlp))
 
     def draw(
-        self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: "Axes | None" = None
-    ) -> "Figure":
+        self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: Axes | None = None
+    ) -> Figure:
         """The nodes and links, coloured by subgraph, or by parts in any form that `partition` takes."""
         from .drawing import draw_layout
 
@@ -310,8 +308,8 @@ class ModelGraph(Queries):
         return draw_layout(graph._parts, graph.topology(), path, ax)
 
     def draw_kkt(
-        self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: "Axes | None" = None
-    ) -> "Figure":
+        self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: Axes | None = None
+    ) -> Figure:
         """The sparsity of the KKT matrix, with a block for each node, coloured as by `draw`."""
         from .drawing import draw_kkt
 

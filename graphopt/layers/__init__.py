@@ -4,7 +4,7 @@ try:
     import torch  # noqa: F401
 except ModuleNotFoundError:
     raise ModuleNotFoundError(
-        'graphopt.layers needs PyTorch: pip install "graphopt[layers]"', name="torch"
+        'graphopt.layers needs PyTorch. In the graphopt folder, run: pip install ".[layers]"', name="torch"
     ) from None
 
 from .completion import SparseJacobian

@@ -163,7 +163,7 @@ def implicit(
 ) -> tuple[list[Tensor], dict[int, Failure]]:
     """The outputs, which are zero and pass back no gradient for the entries that failed."""
     failures: dict[int, Failure] = {}
-    return list(_Implicit.apply(solve, size, dtype, failures, *tensors)), failures  # type: ignore[no-untyped-call]
+    return list(_Implicit.apply(solve, size, dtype, failures, *tensors)), failures
 
 
 def _array(tensor: Tensor) -> Floats:

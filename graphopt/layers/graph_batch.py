@@ -92,7 +92,7 @@ class BatchSolver:
             del self._graphs[next(iter(self._graphs))]
         return self._graphs.setdefault(size, graph)
 
-    def solve(self, inputs: Floats, warm_start: bool) -> "BatchSolution":
+    def solve(self, inputs: Floats, warm_start: bool) -> BatchSolution:
         """Entries that fail, or are less accurate than alone, are solved again in smaller batches."""
         undefined, pieces = np.isnan(inputs).any(axis=1), []
         failures = dict.fromkeys(

@@ -171,7 +171,7 @@ class Script:
     def _cell(self, text: str) -> float:
         try:
             return float(self._evaluated(text).item())
-        except (ValueError, SyntaxError):
+        except ValueError, SyntaxError:
             self._spend(0)  # The cause may be the limit.
             raise ModelError(f"{text[:40]!r} is not a number") from None
 

@@ -100,7 +100,7 @@ class PowerNetwork:
         self.is_reference[firsts[np.bincount(self.islands, self.is_reference) == 0]] = True
 
 
-def in_order(name: str, given: Any, index: "pd.Index[int]") -> Any:
+def in_order(name: str, given: Any, index: pd.Index[int]) -> Any:
     """A pandas object whose last axis is labelled by ids follows those, and anything else its positions."""
     if not isinstance(given, pd.Series | pd.DataFrame):
         return given

@@ -37,7 +37,7 @@ class OPFResult:
         return {name: getattr(self, name) for name in ("buses", "generators", "branches", "limits")}
 
     @classmethod
-    def of(cls, network: PowerNetwork, solution: Solution, prices: Floats, *values: Floats) -> "OPFResult":
+    def of(cls, network: PowerNetwork, solution: Solution, prices: Floats, *values: Floats) -> OPFResult:
         """From the real and reactive prices, and the magnitudes, angles and two outputs, all per unit."""
         base, (magnitudes, angles, real, reactive) = network.case.base_mva, values
         P, Q = base * real, base * reactive

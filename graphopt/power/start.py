@@ -22,7 +22,8 @@ def calm_voltages(network: PowerNetwork) -> tuple[Floats, Floats]:
 
     def fitted(differences: Floats, pulls: Floats, targets: Floats) -> Floats:
         matrix = incidence.T @ diags_array(weights) @ incidence + diags_array(pulls)
-        return np.atleast_1d(spsolve(matrix.tocsc(), incidence.T @ (weights * differences) + pulls * targets))
+        side = incidence.T @ (weights * differences) + pulls * targets
+        return np.array(spsolve(matrix.tocsc(), side), float, ndmin=1)
 
     least, most = buses["Vmin"].to_numpy(), buses["Vmax"].to_numpy()
     margin = np.clip((most - least) / 4, 0.0, 0.05)

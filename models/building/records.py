@@ -80,7 +80,7 @@ class Record:
         occupied = np.append(np.flatnonzero(self["occupancy"]), np.inf)
         return np.asarray(occupied[np.searchsorted(occupied, steps)] - steps)
 
-    def stretches(self) -> list["Record"]:
+    def stretches(self) -> list[Record]:
         """The unbroken runs of over two days in which indoor and supply are both logged."""
         if "indoor" not in self or "supply" not in self:
             return []
@@ -88,7 +88,7 @@ class Record:
         runs = logged.groupby((logged.index.to_series().diff() != STEP).cumsum())
         return [replace(self, table=run) for _, run in runs if len(run) > SHORTEST_RECORD]
 
-    def split(self) -> tuple["Record", "Record"]:
+    def split(self) -> tuple[Record, Record]:
         """The first two thirds, and the rest."""
         cut = 2 * len(self) // 3
         return (
@@ -133,7 +133,7 @@ def _read(path: Path, needed: tuple[str, ...], zone: str | None) -> pd.DataFrame
     return pd.DataFrame({name: _on_grid(name, raw[name].dropna(), grid) for name in raw.columns}, index=grid)
 
 
-def _on_grid(name: str, readings: "pd.Series[float]", grid: pd.Index) -> Floats:
+def _on_grid(name: str, readings: pd.Series[float], grid: pd.Index) -> Floats:
     """Averages the readings within a step, and fills the steps in a short gap between two readings."""
     times = np.asarray((readings.index - grid[0]) / STEP, float)
     values = readings.to_numpy(float)

@@ -48,7 +48,7 @@ class Days:
     source: str
 
     @classmethod
-    def from_table(cls, table: pd.DataFrame, source: str = "a table") -> "Days":
+    def from_table(cls, table: pd.DataFrame, source: str = "a table") -> Days:
         """From columns `load` and `temperature`, with an index of times at any spacing.
 
         Readings in one clock hour are averaged, so the hour that repeats in autumn counts once. The hour that

@@ -7,7 +7,8 @@ import sys
 from importlib.util import find_spec
 
 if _missing := [name for name in ("torch", "cvxpy", "stable_baselines3") if find_spec(name) is None]:
-    _message = f'This study needs {" and ".join(_missing)}: pip install "graphopt[studies]"'
+    _names = " and ".join(_missing)
+    _message = f'This study needs {_names}. In the graphopt folder, run: pip install ".[studies]"'
     # Python imports the package, with this as the program's name, before it runs __main__.
     if sys.argv[:1] == ["-m"]:
         print(_message, file=sys.stderr)

@@ -56,7 +56,7 @@ def _numbers(name: str, value: Any) -> Floats:
         # As an array, one long string would give its length to every entry.
         has_text = isinstance(value, list) and _has_text(value)
         given = np.asarray(value, object if has_text else None)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise ModelError(f"The rows of {name} are not equally long") from None
     if max(given.shape, default=0) > LONGEST_SIDE or given.size > LONGEST_SIDE**2:
         raise ModelError(f"{name} has the shape {given.shape}, and the limit is {LONGEST_SIDE:,} a side")

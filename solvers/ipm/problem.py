@@ -57,7 +57,7 @@ class BarrierProblem:
     upper: Floats
 
     @classmethod
-    def scaled_at(cls, point: Point, relaxation: float) -> "BarrierProblem":
+    def scaled_at(cls, point: Point, relaxation: float) -> BarrierProblem:
         """Scale by the gradients at a point, and widen bounds so that the feasible set has an interior."""
         nlp = point.nlp
 

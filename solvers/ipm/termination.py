@@ -44,7 +44,7 @@ class Termination:
         self._astray = (self._astray + 1) * (crawling or point.objective > self._ceiling)
         self._running_away = (self._running_away + 1) * (size > self._far and point.objective < self._low)
         figures = point.objective, point.violation, loop.mu
-        self._stalled = (self._stalled + 1) * all(map(_unchanged, figures, self._last))
+        self._stalled = (self._stalled + 1) * all(map(_unchanged, figures, self._last, strict=True))
         self._last = figures
         if self._nearly_done and self._converged(1.0):
             return Status.OPTIMAL

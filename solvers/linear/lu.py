@@ -29,7 +29,7 @@ class SparseRows(NamedTuple):
     items: Indices
 
     @classmethod
-    def of(cls, rows: Ints, columns: Ints, count: int) -> "SparseRows":
+    def of(cls, rows: Ints, columns: Ints, count: int) -> SparseRows:
         items = np.argsort(rows, kind="stable")
         starts = np.searchsorted(rows[items], np.arange(count + 1))
         return cls(*(indices.astype(np.uint32) for indices in (starts, columns[items], items)))
@@ -117,7 +117,7 @@ def _pivots(sample: coo_array) -> tuple[Ints, Ints]:
         kept = ~(alone[i] | alone[j])
         order = np.lexsort((eliminate(len(rows), i[kept], j[kept])[0], ~alone))
         factors = splu(pattern.tocsc()[order][:, order], "NATURAL", 1e-3, options={"SymmetricMode": True})
-    except (ValueError, RuntimeError):
+    except ValueError, RuntimeError:
         raise np.linalg.LinAlgError("The sample is singular") from None
     return factors.perm_r[np.argsort(rows[order])], factors.perm_c[np.argsort(order)]
 

@@ -22,11 +22,11 @@ class Sweep:
         self.steps = np.ascontiguousarray(np.array([targets, values, sources]).T, np.uint32)
 
     @cached_property
-    def transposed(self) -> "Sweep":
+    def transposed(self) -> Sweep:
         targets, values, sources = self.steps[::-1].T
         return Sweep(sources, values, targets)
 
-    def only(self, used: Bools) -> "Sweep":
+    def only(self, used: Bools) -> Sweep:
         """The steps whose values are marked."""
         return Sweep(*self.steps[used[self.steps[:, 1]]].T)
 

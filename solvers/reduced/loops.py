@@ -58,7 +58,7 @@ class Loops:
         singular = ~(np.abs(factors[2 * width]) > 1e-150)
         factors[2 * width, singular] = 1.0
         usable &= ~singular.reshape(lanes, -1).any(axis=1)
-        ordered = np.where(usable, sides[order], 0.0).T.ravel()
+        ordered = np.where(usable, sides[order], 0.0).T.reshape(-1, 1)
         solution = np.empty(sides.shape)
         solution[order] = lapack.dgbtrs(factors, width, width, ordered, pivots)[0].reshape(lanes, -1).T
         return np.where(usable, solution, np.nan)

@@ -61,7 +61,7 @@ class Simulation:
         ]
 
     @classmethod
-    def find(cls, model: BlockModel, equalities: Bools) -> "Simulation | None":
+    def find(cls, model: BlockModel, equalities: Bools) -> Simulation | None:
         """None unless the block's own equalities are square and structurally regular."""
         n = model.n_variables
         chosen = np.flatnonzero(equalities)

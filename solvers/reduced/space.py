@@ -36,7 +36,7 @@ class ReducedSpace:
         self.outputs[: nlp.n_border_constraints] = True
 
     @classmethod
-    def find(cls, nlp: BlockNLP, x: Floats) -> "ReducedSpace | None":
+    def find(cls, nlp: BlockNLP, x: Floats) -> ReducedSpace | None:
         """None unless all the blocks are simulations that share one border, and some are nonlinear."""
         if not 0 < nlp.n_border_variables <= _LARGEST_BORDER:
             return None

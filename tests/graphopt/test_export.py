@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import plants
 import pytest
 
@@ -86,6 +85,7 @@ def test_onnx_agrees_with_python(case, tmp_path):
     controller, arguments = case
     path = export_onnx(controller, tmp_path / "c.onnx")
     onnx.checker.check_model(path, full_check=True)
+    onnxruntime = pytest.importorskip("onnxruntime", reason="it has no build for Python 3.15")
     session = onnxruntime.InferenceSession(path)
     np.testing.assert_allclose(session.run(["u"], arguments)[0], controller(**arguments), 1e-11, 1e-12)
     assert json.loads(session.get_modelmeta().custom_metadata_map["x"]) == list(controller.states.names)

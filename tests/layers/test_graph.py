@@ -140,4 +140,4 @@ print(round(farmer.graph().solve().objective))
 import graphopt.layers
 """
     run = run_python("-c", script)
-    assert run.stdout == "-108390\n" and 'pip install "graphopt[layers]"' in run.stderr
+    assert run.stdout == "-108390\n" and 'pip install ".[layers]"' in run.stderr

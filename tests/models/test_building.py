@@ -273,7 +273,7 @@ def test_bad_input_is_named_in_one_line(change, options, cause, tmp_path):
 def test_a_missing_torch_names_the_extra(monkeypatch):
     monkeypatch.setattr("graphopt.models.command.find_spec", lambda name: None)
     result = CliRunner().invoke(command.app, [])
-    assert result.exit_code == 2 and 'pip install "graphopt[studies]"' in result.output
+    assert result.exit_code == 2 and 'pip install ".[studies]"' in result.output
 
 
 def test_a_plant_refuses_a_negative_parameter():

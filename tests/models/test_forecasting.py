@@ -216,4 +216,4 @@ def test_the_command_names_the_extra_when_torch_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     run = CliRunner().invoke(app, [])
     assert run.exit_code == 2
-    assert 'pip install "graphopt[studies]"' in run.stderr
+    assert 'pip install ".[studies]"' in run.stderr

@@ -373,5 +373,5 @@ def test_the_command_refuses_bad_input_in_one_line(arguments, message, tmp_path,
 
 def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cvxpy", None)
-    with pytest.raises(ModuleNotFoundError, match=r'cvxpy: pip install "graphopt\[studies\]"'):
+    with pytest.raises(ModuleNotFoundError, match=r'cvxpy.* pip install "\.\[studies\]"'):
         runpy.run_path(robust.__file__)

@@ -358,4 +358,4 @@ app()
     run = subprocess.run(
         [sys.executable, "-c", script, "proxy", "train", file], capture_output=True, text=True
     )
-    assert run.returncode == 2 and 'pip install "graphopt[layers]"' in run.stderr
+    assert run.returncode == 2 and 'pip install ".[layers]"' in run.stderr

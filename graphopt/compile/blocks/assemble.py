@@ -66,7 +66,7 @@ class Layout:
             )
             most = min(_MOST_LANES, max(_FEWEST_LANES, _BATCH_SIZE // size // _FEWEST_LANES * _FEWEST_LANES))
             ends = [*range(mine.start, max(mine.start + 1, mine.stop - most // 2), most), mine.stop]
-            for lanes in map(slice, ends, ends[1:]):
+            for lanes in map(slice, ends, ends[1:], strict=False):
                 width = lanes.stop - lanes.start
                 variables, rows = (
                     slice(n_variables, n_variables + n * width),

@@ -33,7 +33,7 @@ class CompiledGraph:
         nodes: Nodes,
         groups: Sequence[Group],
         comm: Communicator,
-        earlier: "CompiledGraph | None" = None,
+        earlier: CompiledGraph | None = None,
     ) -> None:
         self.nodes, self.groups, self.comm = nodes, groups, comm
         self.sources = [*(group.source for group in groups), nodes.source]
@@ -70,7 +70,7 @@ class CompiledGraph:
         #: Why the model is infeasible, if that is plain without a solve.
         self.conflict = next((found[0] for found in comm.gather(conflicts) if found), None)
 
-    def _has_the_structure_of(self, other: "CompiledGraph") -> bool:
+    def _has_the_structure_of(self, other: CompiledGraph) -> bool:
         forms = ([source.table.form for source in graph.sources] for graph in (self, other))
         return (
             self.comm.has_the_ranks_of(other.comm)

@@ -47,7 +47,7 @@ def grouped(
     joins = incidence[:, incidence.sum(axis=0) <= _MOST_ENDS]
     neighbours = csr_array(joins @ joins.T)
     loose = cut.border_size - n_pinned
-    if loose > max(_SMALL_BORDER, _SMALL_SHARE * sizes.sum()):
+    if loose > max(_SMALL_BORDER, _SMALL_SHARE * int(sizes.sum())):
         cut = cut_at(labels := _subtrees(neighbours, sizes))
         lopsided = np.bincount(labels, sizes).max() > 1.2 * sizes.sum() / n_ranks
         if (

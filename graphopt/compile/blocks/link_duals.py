@@ -27,7 +27,13 @@ def with_links(compiled: CompiledGraph, values: list[Floats], multipliers: list[
     if not len(compiled.classes.aliases.rows) and not compiled.classes.in_scenarios.any():
         return Multipliers(multipliers, [np.empty((0, len(group.scenarios))) for group in compiled.groups])
     gradients = list(
-        map(lagrangian_gradient, (source.table for source in compiled.sources), values, multipliers)
+        map(
+            lagrangian_gradient,
+            (source.table for source in compiled.sources),
+            values,
+            multipliers,
+            strict=True,
+        )
     )
     return Ties(compiled, gradients).balanced(gradients, multipliers)
 
@@ -81,7 +87,9 @@ class Ties:
     def balanced(self, gradients: list[Floats], multipliers: list[Floats]) -> Multipliers:
         """The multipliers, with those of the links that balance these gradients."""
         aliases, left = self._compiled.classes.aliases, self.on_bounds(gradients)
-        of_links: list[Floats] = list(map(np.subtract, self._of_copies(left), self._of_copies(gradients)))
+        of_links: list[Floats] = list(
+            map(np.subtract, self._of_copies(left), self._of_copies(gradients), strict=True)
+        )
         rows = multipliers[-1].copy()
         imbalance = gradients[-1][:, 0] - self._compiled.at_nodes(of_links)
         rows[aliases.rows, 0] = aliases.multipliers(imbalance, self._roots)

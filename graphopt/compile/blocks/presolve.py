@@ -29,12 +29,12 @@ class Fixings(NamedTuple):
     fixed: list[Bools]
 
     @classmethod
-    def of(cls, classes: MergedVariables, limits: MergedBounds, groups: Sequence[Group]) -> "Fixings":
+    def of(cls, classes: MergedVariables, limits: MergedBounds, groups: Sequence[Group]) -> Fixings:
         fixed = [group.source.table.lower >= group.source.table.upper for group in groups]
         return cls((limits.lower < limits.upper) & classes.is_used, fixed)
 
-    def equal(self, other: "Fixings") -> bool:
-        return all(map(np.array_equal, [self.free, *self.fixed], [other.free, *other.fixed]))
+    def equal(self, other: Fixings) -> bool:
+        return all(map(np.array_equal, [self.free, *self.fixed], [other.free, *other.fixed], strict=True))
 
 
 class Presolve:

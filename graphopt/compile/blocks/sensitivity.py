@@ -105,7 +105,7 @@ class Sensitivity:
         self._y = factorisation.multipliers
         with numerical_setting():
             self._derivatives = list(
-                map(_Derivatives, compiled.sources, dependences, factorisation.values, self._y)
+                map(_Derivatives, compiled.sources, dependences, factorisation.values, self._y, strict=True)
             )
         gradients = [each.gradient for each in self._derivatives]
         self._ties = Ties(compiled, gradients)
@@ -124,8 +124,8 @@ class Sensitivity:
                     left[index] = left[index] - each[index].forces(move, change, None)[0]
                     gaps[index] = gaps[index] - each[index].rows(move, change)
             dv, dy = self._factorisation.solve(left, gaps)
-            dv = list(map(np.add, dv, first))
-            totals = list(map(_Derivatives.forces, each, dv, data, dy))
+            dv = list(map(np.add, dv, first, strict=True))
+            totals = list(map(_Derivatives.forces, each, dv, data, dy, strict=True))
         residuals: list[Floats] = [total - force for (total, _), force in zip(totals, forces, strict=True)]
         return (
             dv,
@@ -167,7 +167,10 @@ class Sensitivity:
             _, dy, on_bounds, by_data = self._respond(
                 weights.values, weights.multipliers, still, [None] * len(data)
             )
-            data, bounds = list(map(np.subtract, data, by_data)), list(map(np.subtract, bounds, on_bounds))
-            row_bounds = list(map(np.add, row_bounds, dy.rows))
+            data, bounds = (
+                list(map(np.subtract, data, by_data, strict=True)),
+                list(map(np.subtract, bounds, on_bounds, strict=True)),
+            )
+            row_bounds = list(map(np.add, row_bounds, dy.rows, strict=True))
         parts = zip(self._dependences, data, bounds, row_bounds, self._sides, strict=True)
         return [each.pulled(a, b, c, *sides) for each, a, b, c, sides in parts]

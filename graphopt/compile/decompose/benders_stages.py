@@ -111,9 +111,9 @@ def _tree(edges: csr_array, root: int) -> tuple[Ints, list[int], list[int]]:
     joined, leaders, parent_of = DisjointSet(range(count)), np.empty(count, int), {root: -1}
     deeper: list[int] = []
     for level, vertices in reversed(list(groups(levels))):
-        for ends in joins[level]:
-            for other in ends[1:]:
-                joined.merge(ends[0], other)
+        for members in joins[level]:
+            for other in members[1:]:
+                joined.merge(members[0], other)
         first: dict[int, int] = {}
         leaders[vertices] = [first.setdefault(joined[vertex], vertex) for vertex in vertices.tolist()]
         parent_of |= {leader: first.get(joined[leader], root) for leader in deeper}

@@ -12,7 +12,7 @@ _expression, _sense = attrgetter("expr"), attrgetter("sense")
 
 
 def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return len(first) == len(second) and all(map(is_, first, second))
+    return len(first) == len(second) and all(map(is_, first, second, strict=True))
 
 
 class EditDetector:
@@ -26,7 +26,7 @@ class EditDetector:
 
     def holds(self) -> bool:
         return (
-            all(map(is_, map(_expression, self._holders), self._expressions))
+            all(map(is_, map(_expression, self._holders), self._expressions, strict=True))
             and list(map(_sense, self._objectives)) == self._senses
             and all(variable.fixed for variable in self._fixed)
         )

@@ -40,10 +40,10 @@ class Terms:
     #: The row that each output adds to.
     rows: Ints
 
-    def take(self, instances: Ints) -> "Terms":
+    def take(self, instances: Ints) -> Terms:
         return Terms(self.shape, self.leaves[:, instances], self.rows[:, instances])
 
-    def renumber(self, leaves: Ints, rows: Ints) -> "Terms":
+    def renumber(self, leaves: Ints, rows: Ints) -> Terms:
         return Terms(self.shape, leaves[self.leaves], np.append(rows, OBJECTIVE)[self.rows])
 
 

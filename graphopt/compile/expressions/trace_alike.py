@@ -88,8 +88,8 @@ def _follow(code: Code, units: list[list[Any]], named: list[Any]) -> tuple[set[i
             column = keeping(column, (kind_of_class(type(item)) == first for item in column))
         if columns[operand] is None:
             columns[operand] = column
-        elif not all(map(is_, column, columns[operand])):
-            keeping(column, map(is_, column, columns[operand]))
+        elif not all(map(is_, column, columns[operand], strict=True)):
+            keeping(column, map(is_, column, columns[operand], strict=True))
 
     for operand, column in zip(code.roots, zip(*units, strict=True), strict=True):
         meet(operand, column)

@@ -1,4 +1,4 @@
-"""A model as arrays, in one or many lanes: its `ModelStructure`, which no change of data alters, and its numbers."""
+"""A model as arrays, in one or many lanes: a structure that no change of data alters, and its numbers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -69,7 +69,7 @@ class ModelStructure:
             varies[item.rows[:, (item.leaves < self.n_variables).any(axis=0)]] = True
         return np.flatnonzero(~varies[:-1])
 
-    def with_lanes(self, literals: Floats) -> tuple["ModelStructure", Floats]:
+    def with_lanes(self, literals: Floats) -> tuple[ModelStructure, Floats]:
         """Given the literals of each lane: a form whose last rows of data are those that differ, and they."""
         same = (literals == literals[:, :1]).all(axis=1)
         first = self.n_variables + self.n_data
@@ -114,11 +114,11 @@ class ModelArrays:
     def rows_at(self, values: Floats) -> Floats:
         return np.hstack([self.form.model.values(inputs)[:-1] for _, inputs in self.in_chunks(values)])
 
-    def take(self, lanes: Ints | slice) -> "ModelArrays":
+    def take(self, lanes: Ints | slice) -> ModelArrays:
         return ModelArrays(self.form, *(_take_lanes(matrix, lanes) for matrix in self._matrices()))
 
     @staticmethod
-    def side_by_side(tables: Sequence["ModelArrays"]) -> "ModelArrays":
+    def side_by_side(tables: Sequence[ModelArrays]) -> ModelArrays:
         """Tables that differ in numbers alone, as the lanes of one."""
         a, b, c, d, e, data = map(np.hstack, zip(*(table._matrices() for table in tables), strict=True))
         form, differing = tables[0].form.with_lanes(

@@ -183,8 +183,8 @@ class NodeReader:
                 used: list[Any] = []
                 for column, variable in zip(leaves, code.variable, strict=True):
                     (used if variable else constants).extend(column)
-                places = np.fromiter(map(self._index.get, map(id, used), repeat(-1)), int, len(used))
-                places = places.reshape(-1, len(unit))
+                found = np.fromiter(map(self._index.get, map(id, used), repeat(-1)), int, len(used))
+                places = found.reshape(-1, len(unit))
                 foreign = (places < 0) | ((owners[places] != unit) & (unit < len(self._sizes)))
                 for leaf, member in np.argwhere(foreign) if foreign.any() else ():
                     if places[leaf, member] >= 0 and used[leaf * len(unit) + member].fixed:

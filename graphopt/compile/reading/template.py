@@ -53,10 +53,10 @@ class Group:
     def senses(self) -> list[Any]:
         return [self.source.rows[row].sense for row in np.flatnonzero(self.source.is_objective).tolist()]
 
-    def with_table(self, table: ModelArrays) -> "Group":
+    def with_table(self, table: ModelArrays) -> Group:
         return replace(self, source=replace(self.source, table=table))
 
-    def beside(self, scenarios: Ints, tables: Sequence[ModelArrays]) -> "Group":
+    def beside(self, scenarios: Ints, tables: Sequence[ModelArrays]) -> Group:
         """With these lanes in place of its own."""
         describe = partial(_describe, self.owner.name, self.model, scenarios)
         source = replace(

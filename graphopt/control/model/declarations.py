@@ -71,7 +71,7 @@ def read_values(given: Any, what: str) -> dict[str, tuple[float, float, float]]:
     for name, values in given.items():
         try:
             array = np.array(list(values) if isinstance(values, Iterable) else [values], float)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             array = np.empty(0)
         if array.ndim != 1 or not array.size or not np.isfinite(array).all():
             raise ModelError(

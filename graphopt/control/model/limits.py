@@ -26,7 +26,7 @@ class HardLimits:
     @classmethod
     def of(
         cls, states: Signals, soft: list[bool], path: list[str], terminal: list[str], scales: Floats
-    ) -> "HardLimits":
+    ) -> HardLimits:
         lower, upper = np.where(soft, -np.inf, states.lower), np.where(soft, np.inf, states.upper)
         below, above = np.flatnonzero(np.isfinite(lower)), np.flatnonzero(np.isfinite(upper))
         names = [f"the lower bound of {states.names[index]}" for index in below]

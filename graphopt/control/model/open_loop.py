@@ -27,12 +27,12 @@ class OpenLoopPlans(NamedTuple):
     excesses: Floats
     solved: Bools
 
-    def shifted(self) -> "OpenLoopPlans":
+    def shifted(self) -> OpenLoopPlans:
         """A guess for one step later."""
         inputs, states = (np.concatenate([part[:, 1:], part[:, -1:]], axis=1) for part in self[:2])
         return self._replace(inputs=inputs, states=states)
 
-    def take(self, rows: Any) -> "OpenLoopPlans":
+    def take(self, rows: Any) -> OpenLoopPlans:
         return OpenLoopPlans(self.inputs[rows], self.states[rows], self.excesses[rows], self.solved[rows])
 
 

@@ -242,7 +242,7 @@ class ControlProblem:
         """The grid with one more point in each dimension, or another, larger sample."""
         return self.start_box.default(self.is_large, finer=True)
 
-    def covering(self, starts: Floats) -> "ControlProblem":
+    def covering(self, starts: Floats) -> ControlProblem:
         """This problem, with its initial box widened to hold the states of these starts."""
         (low, high), x = self.initial_box, starts[:, : len(self.states)]
         lower, upper = np.minimum(low, x.min(axis=0)), np.maximum(high, x.max(axis=0))

@@ -65,5 +65,5 @@ class Controller:
             write_atomically(Path(path), controller_file.encode(self.ports, self.layers))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Controller":
+    def load(cls, path: str | os.PathLike[str]) -> Controller:
         return cls(*controller_file.read(Path(path)))

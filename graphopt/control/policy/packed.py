@@ -24,7 +24,7 @@ class Packed(NamedTuple):
     outputs: Floats
 
     @classmethod
-    def of(cls, ports: ControllerSignals, layers: Sequence[Layer]) -> "Packed":
+    def of(cls, ports: ControllerSignals, layers: Sequence[Layer]) -> Packed:
         observed, inputs = ports.observed, ports.inputs
         limits = inputs.lower, inputs.upper, ports.rate_limits, inputs.shaped_below, inputs.shaped_above
         return cls(

@@ -32,7 +32,7 @@ class Signals:
         return len(self.names)
 
     @classmethod
-    def of_inputs(cls, inputs: Mapping[str, Bounds]) -> "Signals":
+    def of_inputs(cls, inputs: Mapping[str, Bounds]) -> Signals:
         """Two bounds map to ±1, and a single bound to 0."""
         lower, upper = read_box(inputs, "inputs")
         below, above = np.isfinite(lower), np.isfinite(upper)
@@ -42,7 +42,7 @@ class Signals:
         return cls(tuple(inputs), lower, upper, (low + high) / 2, scale, below, above)
 
     @classmethod
-    def of_states(cls, states: Mapping[str, Bounds], initial: Mapping[str, Bounds]) -> "Signals":
+    def of_states(cls, states: Mapping[str, Bounds], initial: Mapping[str, Bounds]) -> Signals:
         """Centred on the initial box, and twice as wide as it unless the bounds are narrower."""
         lower, upper = read_box(states, "states")
         usual = cls.of_inputs({**states, **initial})
@@ -55,13 +55,13 @@ class Signals:
         return cls(tuple(states), lower, upper, usual.center, scale, unshaped, unshaped)
 
     @classmethod
-    def of_ranges(cls, ranges: Mapping[str, Bounds]) -> "Signals":
+    def of_ranges(cls, ranges: Mapping[str, Bounds]) -> Signals:
         """References or disturbances, of which there may be none."""
         empty, none = np.empty(0), np.empty(0, bool)
         return cls.of_states(ranges, {}) if ranges else cls((), empty, empty, empty, empty, none, none)
 
     @classmethod
-    def joined(cls, *parts: "Signals") -> "Signals":
+    def joined(cls, *parts: Signals) -> Signals:
         arrays = (np.concatenate([getattr(part, item.name) for part in parts]) for item in fields(cls)[1:])
         return cls(tuple(name for part in parts for name in part.names), *arrays)
 
@@ -92,7 +92,7 @@ def read_box(box: Mapping[str, Bounds], what: str) -> tuple[Floats, Floats]:
         try:
             low, high = (None, None) if bounds is None else bounds
             lower, upper = -np.inf if low is None else float(low), np.inf if high is None else float(high)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise ModelError(
                 f"{what}[{name!r}] must be a pair of numbers (lower, upper), not {bounds!r}"
             ) from None
@@ -119,7 +119,7 @@ class ControllerSignals:
     rate_limits: Floats
 
     @classmethod
-    def plain(cls, states: Signals, inputs: Signals) -> "ControllerSignals":
+    def plain(cls, states: Signals, inputs: Signals) -> ControllerSignals:
         none = Signals.of_ranges({})
         return cls(states, inputs, none, none, False, np.full(len(inputs), np.inf))
 
@@ -169,7 +169,7 @@ class ControllerSignals:
             u = np.clip(u, previous - self.rate_limits, previous + self.rate_limits)
         return np.clip(u, self.inputs.lower, self.inputs.upper)
 
-    def check_suits(self, problem: "ControllerSignals") -> None:
+    def check_suits(self, problem: ControllerSignals) -> None:
         """Refuse to run these ports on a plant that has others."""
         for kind in "states", "inputs", "references", "disturbances":
             ours, theirs = (", ".join(getattr(ports, kind).names) or "none" for ports in (self, problem))

@@ -114,7 +114,7 @@ class Checkpoint:
             if content != _sealed(members := content.partition(b",")[2]):
                 raise ValueError
             file = _CheckpointFile.model_validate_json(b"{" + members)
-        except (ValueError, TypeError, OverflowError):
+        except ValueError, TypeError, OverflowError:
             raise CheckpointError(f"{self._path} is damaged, or is not a checkpoint of training") from None
         if others := [name for name, own in self._settings.items() if file.settings.get(name) != own]:
             raise CheckpointError(f"{self._path} is of a run that differs in its {' and '.join(others)}")

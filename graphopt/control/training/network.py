@@ -58,7 +58,7 @@ class Network:
             )
 
     @classmethod
-    def for_problem(cls, problem: ControlProblem, hidden: Sequence[int] | int = (10,)) -> "Network":
+    def for_problem(cls, problem: ControlProblem, hidden: Sequence[int] | int = (10,)) -> Network:
         """A network that reads all that the problem measures, in the scales that its dynamics show."""
         network = cls.__new__(cls)
         network._lay_out(problem.ports, hidden)

@@ -37,7 +37,7 @@ class Affine:
     __array_ufunc__ = None
 
     @classmethod
-    def within(cls, terms: Floats, error: Floats, lower: Any = -np.inf, upper: Any = np.inf) -> "Affine":
+    def within(cls, terms: Floats, error: Floats, lower: Any = -np.inf, upper: Any = np.inf) -> Affine:
         """Narrow a known range by what the terms allow."""
         center = terms[:, 0]
         radius = (np.abs(terms[:, 1:]).sum(axis=1) + error) * (1 + (terms.shape[1] + 4) * EPSILON)
@@ -49,7 +49,7 @@ class Affine:
         return cls(terms, error + poison, lower + poison, upper + poison, radius + poison)
 
     @classmethod
-    def box(cls, lower: Floats, upper: Floats, symbols: Sequence[int] | Any = ()) -> "Affine":
+    def box(cls, lower: Floats, upper: Floats, symbols: Sequence[int] | Any = ()) -> Affine:
         """The entries in `symbols` get a symbol each, and the width of any other is an error."""
         center = (lower + upper) / 2
         error = np.maximum(upper - center, center - lower) * (1 + 2 * EPSILON)
@@ -74,24 +74,24 @@ class Affine:
     def __len__(self) -> int:
         return len(self.terms)
 
-    def __getitem__(self, entries: Any) -> "Affine":
+    def __getitem__(self, entries: Any) -> Affine:
         return Affine(self.terms[entries], *(array[entries] for array in self._ranges))
 
-    def __setitem__(self, entries: Any, values: "Affine") -> None:
+    def __setitem__(self, entries: Any, values: Affine) -> None:
         for ours, theirs in zip((self.terms, *self._ranges), (values.terms, *values._ranges), strict=True):
             ours[entries] = theirs
 
-    def blank(self, entries: int) -> "Affine":
+    def blank(self, entries: int) -> Affine:
         """Room for more entries over the same symbols and boxes."""
         return Affine(
             np.empty((entries, *self.terms.shape[1:])), *np.empty((4, entries, self.terms.shape[2]))
         )
 
-    def of_boxes(self, boxes: Any) -> "Affine":
+    def of_boxes(self, boxes: Any) -> Affine:
         return Affine(*(np.ascontiguousarray(array[..., boxes]) for array in (self.terms, *self._ranges)))
 
     @staticmethod
-    def concatenate(parts: Sequence["Affine"]) -> "Affine":
+    def concatenate(parts: Sequence[Affine]) -> Affine:
         """Parts with fewer symbols have the first ones."""
         width = max(part.terms.shape[1] for part in parts)
         terms, start = np.zeros((sum(map(len, parts)), width, parts[0].terms.shape[2])), 0
@@ -100,7 +100,7 @@ class Affine:
             start += len(part)
         return Affine(terms, *map(np.concatenate, zip(*(part._ranges for part in parts), strict=True)))
 
-    def with_symbols(self, entries: Any) -> "Affine":
+    def with_symbols(self, entries: Any) -> Affine:
         """Give the errors of some entries a new symbol each, so that later uses of them can cancel."""
         entries = np.asarray(entries, int)
         added, error = np.zeros((len(self), len(entries), self.terms.shape[2])), self.error.copy()
@@ -108,7 +108,7 @@ class Affine:
         error[entries] *= 0
         return Affine(np.concatenate([self.terms, added], axis=1), error, self.lower, self.upper, self.radius)
 
-    def condensed(self, kept: int, scales: Floats) -> "Affine":
+    def condensed(self, kept: int, scales: Floats) -> Affine:
         """Replace the symbols after the first `kept` by one for each entry.
 
         They span a box along the generators' principal axes, or along the entries if that is smaller.
@@ -125,13 +125,13 @@ class Affine:
         terms = np.concatenate([self.terms[:, : 1 + kept], generators.transpose(1, 2, 0)], axis=1)
         return Affine.within(terms, self.error + rounding, self.lower, self.upper)
 
-    def mapped_each(self, matrices: Floats) -> "Affine":
+    def mapped_each(self, matrices: Floats) -> Affine:
         """The product with a matrix for each box, given as (boxes, rows, entries)."""
         terms = (matrices @ self.terms.transpose(2, 0, 1)).transpose(1, 2, 0)
         spread = self.error + (len(self) + 4) * EPSILON * self.size
         return Affine.within(np.ascontiguousarray(terms), np.einsum("bij,jb->ib", np.abs(matrices), spread))
 
-    def times(self, other: "Affine") -> "Affine":
+    def times(self, other: Affine) -> Affine:
         a, b = self.center, other.center
         terms = self.terms * b[:, None]
         terms[:, 1:] += other.terms[:, 1:] * a[:, None]
@@ -139,10 +139,10 @@ class Affine:
         ends = np.array([x * y for x in (self.lower, self.upper) for y in (other.lower, other.upper)])
         return Affine.within(terms, error + PAD * self.size * other.size, *outward(ends.min(0), ends.max(0)))
 
-    def __rmatmul__(self, matrix: Floats) -> "Affine":
+    def __rmatmul__(self, matrix: Floats) -> Affine:
         return Linear(matrix)(self)
 
-    def __add__(self, other: "Affine | Floats | float") -> "Affine":
+    def __add__(self, other: Affine | Floats | float) -> Affine:
         if isinstance(other, Affine):
             both = Affine.concatenate([self, other])
             a, b = both[: len(self)], both[len(self) :]
@@ -153,10 +153,10 @@ class Affine:
         error = (self.error + EPSILON * np.abs(terms[:, 0])) * (1 + PAD)
         return Affine.within(terms, error, *outward(self.lower + shift, self.upper + shift))
 
-    def __sub__(self, other: "Affine | Floats | float") -> "Affine":
+    def __sub__(self, other: Affine | Floats | float) -> Affine:
         return self + other * -1.0
 
-    def __mul__(self, factors: Floats | float) -> "Affine":
+    def __mul__(self, factors: Floats | float) -> Affine:
         column = np.reshape(factors, (-1, 1))
         ends, error = (self.lower * column, self.upper * column), self.error + PAD * self.size
         return Affine.within(
@@ -165,7 +165,7 @@ class Affine:
             *outward(np.minimum(*ends), np.maximum(*ends)),
         )
 
-    def __truediv__(self, divisors: Floats | float) -> "Affine":
+    def __truediv__(self, divisors: Floats | float) -> Affine:
         return self * (1 / divisors)
 
 

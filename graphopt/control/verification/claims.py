@@ -41,11 +41,11 @@ class Claim:
     returns: bool
 
     @classmethod
-    def over_the_horizon(cls, problem: ControlProblem, controller: Controller) -> "Claim":
+    def over_the_horizon(cls, problem: ControlProblem, controller: Controller) -> Claim:
         return cls(problem, controller, problem.start_box, problem.horizon, False)
 
     @classmethod
-    def of_invariance(cls, problem: ControlProblem, controller: Controller) -> "Claim | None":
+    def of_invariance(cls, problem: ControlProblem, controller: Controller) -> Claim | None:
         """One step maps the box of all allowed states into itself, whatever the signals are."""
         box = bounding_box(problem)
         return None if box is None else cls(problem, controller, box, 1, True)

@@ -42,7 +42,7 @@ class LongRun:
     model: Ending
     finer: Ending | None
     #: Of the closed loop's step, at its equilibrium for the nominal signals.
-    eigenvalues: "np.ndarray[tuple[int], np.dtype[np.complex128]]"
+    eigenvalues: np.ndarray[tuple[int], np.dtype[np.complex128]]
     #: The largest distance from the set point, as (steps + 1, states).
     distances: Floats
     #: A sentence for each of instability, drift and late violations.
@@ -122,7 +122,7 @@ def _targets(problem: ControlProblem, run: Trajectories) -> Floats:
 
 def _eigenvalues(
     problem: ControlProblem, law: Law, targets: Floats
-) -> "np.ndarray[tuple[int], np.dtype[np.complex128]]":
+) -> np.ndarray[tuple[int], np.dtype[np.complex128]]:
     box, observed, plant = problem.start_box, problem.ports.observed, plant_of(problem)
     n, signals = box.signals.start, box.nominal[box.signals]
     center, scale = observed.center[:n], observed.scale[:n]

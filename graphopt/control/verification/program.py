@@ -30,7 +30,7 @@ class _Form(NamedTuple):
     def constant(self) -> float | None:
         return self.factors[0][0] if self.factors.keys() == {0} else None
 
-    def scaled(self, by: float) -> "_Form":
+    def scaled(self, by: float) -> _Form:
         factors = {atom: (by * value, abs(by) * lost) for atom, (value, lost) in self.factors.items()}
         # The plant's own arithmetic might overflow here, even if later factors would undo it.
         huge = not all(abs(value) < LARGEST for value, _ in factors.values())

@@ -23,7 +23,7 @@ class Witness(NamedTuple):
     excess: float
 
     @classmethod
-    def worst_of(cls, problem: ControlProblem, starts: Floats, run: Trajectories) -> "Witness | None":
+    def worst_of(cls, problem: ControlProblem, starts: Floats, run: Trajectories) -> Witness | None:
         """By the excess in each limit's scale. None if there is no finite excess."""
         excesses = np.where(run.excesses < np.inf, run.excesses, -np.inf)
         if not np.isfinite(excesses).any():

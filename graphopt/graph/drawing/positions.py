@@ -80,7 +80,7 @@ def _radial(tree: csr_array) -> Floats:
     if leaves[centre] > _CROWDED_RING:
         # Too many for a ring, they fill a band.
         depths += is_leaf * (np.array(starts) * _GOLDEN_ANGLE / (2 * math.pi) % 1) * 0.5 * depths.max()
-    radii = depths * max(1.0, math.sqrt(len(order)) / 2 / depths.max())
+    radii = depths * max(1.0, math.sqrt(len(order)) / 2 / float(depths.max()))
     return np.column_stack([radii * np.cos(2 * math.pi * turns), radii * np.sin(2 * math.pi * turns)])
 
 

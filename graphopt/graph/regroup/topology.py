@@ -31,7 +31,7 @@ class Topology:
     `nodes`, it takes a node, its name, indexed nodes, a scenario set, a subgraph, or a list of any of those.
     """
 
-    def __init__(self, parts: GraphData, graph_of: Callable[[GraphData], "ModelGraph"]) -> None:
+    def __init__(self, parts: GraphData, graph_of: Callable[[GraphData], ModelGraph]) -> None:
         self._parts, self._origin, self._graph_of = parts, Derived(parts), graph_of
         nodes, sets = parts.all_nodes(), parts.all_scenarios()
         #: The nodes and then the scenario sets, with their qualified names.
@@ -130,7 +130,7 @@ class Topology:
         """Those that join these nodes to others."""
         return [self.links[edge] for edge in self._edges(set(self.numbers(nodes)), inside=False)]
 
-    def induced(self, nodes: Any) -> "ModelGraph":
+    def induced(self, nodes: Any) -> ModelGraph:
         """A graph that shares these nodes and the links among them."""
         chosen, new = set(self.numbers(nodes)), GraphData(self._origin)
         for number in sorted(chosen):
@@ -153,7 +153,7 @@ class Topology:
                 pending += graph.subgraphs.values()
         return self._graph_of(new)
 
-    def expand(self, nodes: Any, distance: int = 1) -> "ModelGraph":
+    def expand(self, nodes: Any, distance: int = 1) -> ModelGraph:
         """The graph that their neighbourhood induces. The parts of a partition then overlap."""
         return self.induced(self.neighborhood(nodes, distance))
 
@@ -172,7 +172,7 @@ class Topology:
             found[frozenset(self.names[number] for number in ends)].append(item)
         return dict(found)
 
-    def _vertices(self) -> "nx.Graph[Any]":
+    def _vertices(self) -> nx.Graph[Any]:
         graph: nx.Graph[Any] = nx.Graph()
         graph.add_nodes_from(
             (name, {"kind": "node" if number < self.n_plain else "scenarios", "item": node})
@@ -180,7 +180,7 @@ class Topology:
         )
         return graph
 
-    def bipartite(self) -> "nx.Graph[Any]":
+    def bipartite(self) -> nx.Graph[Any]:
         """Each link is a vertex, joined to the names of its nodes. A set is joined directly to its nodes."""
         graph, names = self._vertices(), self.names
         graph.add_nodes_from((link, {"kind": "link", "item": link}) for link in self.links)
@@ -188,7 +188,7 @@ class Topology:
             graph.add_edges_from((edge, names[number]) for number in ends if number < self.n_plain)
         return graph
 
-    def hypergraph(self) -> "nx.Graph[Any]":
+    def hypergraph(self) -> nx.Graph[Any]:
         """Each of the `hyperedges` is a vertex with its `links`, joined to the names that it holds."""
         graph = self._vertices()
         for names, links in self.hyperedges.items():
@@ -196,7 +196,7 @@ class Topology:
             graph.add_edges_from((names, name) for name in sorted(names))
         return graph
 
-    def clique(self) -> "nx.Graph[Any]":
+    def clique(self) -> nx.Graph[Any]:
         """Nodes that share links are joined by an edge with those `links`, and their number as `weight`."""
         if (
             count := sum(len(names) * (len(names) - 1) // 2 for names in self.hyperedges)

@@ -61,13 +61,13 @@ class Results:
 
         return self._over_scenarios(item, scenarios, duals)
 
-    def values_table(self, *items: Any) -> "pd.DataFrame":
+    def values_table(self, *items: Any) -> pd.DataFrame:
         """A row for each member of some variables, nodes or scenario sets, or of all. Collective."""
         from .dataframes import values_frame
 
         return values_frame(self._catalogue, self._values, items)
 
-    def duals_table(self, *items: Any) -> "pd.DataFrame":
+    def duals_table(self, *items: Any) -> pd.DataFrame:
         """As `values_table`, for constraints and links."""
         from .dataframes import duals_frame
 

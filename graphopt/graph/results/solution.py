@@ -110,14 +110,20 @@ class Solution(Results):
         )
         with np.errstate(all="ignore"):
             forces = list(
-                map(lagrangian_gradient, (source.table for source in compiled.sources), self._values, weights)
+                map(
+                    lagrangian_gradient,
+                    (source.table for source in compiled.sources),
+                    self._values,
+                    weights,
+                    strict=True,
+                )
             )
         for matrix, group, links in zip(forces, compiled.groups, of_links, strict=False):
             matrix[group.linked] += links
         forces[-1][:, 0] -= compiled.at_nodes(of_links)
         return _ByVariable(self._catalogue, [self._catalogue.sign * matrix for matrix in forces], None)
 
-    def derivative(self, *changes: Any) -> "Derivative":
+    def derivative(self, *changes: Any) -> Derivative:
         """How the solution moves as some inputs do: mutable parameters, fixed variables or scenarios' data.
 
         A change is an input, whose members all rise by 1, or a pair of an input and its direction.

@@ -125,7 +125,7 @@ def link(parts: GraphData, relations: Any, name: str | None) -> Any:
             links = [component := attach(parts.root, name, pyo.Constraint(expr=listed[0]))]
         else:
             component = attach(parts.root, name, pyo.Constraint(pyo.Any))
-            links = list(map(component.add, keys, listed))
+            links = list(map(component.add, keys, listed, strict=True))
         parts.components[name] = component, list(links)
     parts.links.update(dict.fromkeys(links))
     parts.edited()

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Place(NamedTuple):
     """A node, by the graph that it is local to and its name there."""
 
-    parts: "GraphData"
+    parts: GraphData
     name: str
 
     @property
@@ -33,7 +33,7 @@ class GraphData:
     A graph with an `origin` shares that one's nodes and links, and they keep their places in its model.
     """
 
-    def __init__(self, origin: "Origin | None" = None) -> None:
+    def __init__(self, origin: Origin | None = None) -> None:
         self.root = pyo.ConcreteModel("graph")
         self.unnamed_links = attach(self.root, "links", pyo.ConstraintList(starting_index=0))
         self.nodes: dict[str, Any] = {}
@@ -67,14 +67,14 @@ class GraphData:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "owners"}
 
-    def lineage(self) -> Iterator["GraphData"]:
+    def lineage(self) -> Iterator[GraphData]:
         """This graph, and then those above it."""
         parts: GraphData | None = self
         while parts is not None:
             yield parts
             parts = parts.parent
 
-    def walk(self) -> Iterator[tuple[str, "GraphData"]]:
+    def walk(self) -> Iterator[tuple[str, GraphData]]:
         """This graph and all those below it, each with the prefix on its names."""
         pending = [("", self)]
         while pending:
@@ -96,7 +96,7 @@ class GraphData:
     def all_links(self) -> list[Any]:
         return [link for _, parts in self.walk() for link in parts.links]
 
-    def overriding(self) -> list["GraphData"]:
+    def overriding(self) -> list[GraphData]:
         """The graphs whose objectives count in place of those of their nodes."""
         found, pending = [], [self]
         while pending:
@@ -132,7 +132,7 @@ class GraphData:
         self.nodes[name] = block
         self._own(dict.fromkeys(held_ids(block), Place(self, name)))
 
-    def add_subgraph(self, name: str, child: "GraphData") -> None:
+    def add_subgraph(self, name: str, child: GraphData) -> None:
         if child.root.parent_block() is None:
             attach(self.root, name, child.root)
         self.subgraphs[name], child.parent, child.name = child, self, name

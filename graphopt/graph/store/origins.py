@@ -18,14 +18,14 @@ class Origin(ABC):
         """The Pyomo models that hold the shared components, the oldest first."""
 
     @abstractmethod
-    def earlier(self) -> list["Origin"]:
+    def earlier(self) -> list[Origin]:
         """The origins that this one has in turn."""
 
     @abstractmethod
     def update(self) -> None:
         """Take in the edits made there since, or raise an error if that cannot be done."""
 
-    def amend(self, scope: "ActiveModel") -> None:  # noqa: B027
+    def amend(self, scope: ActiveModel) -> None:  # noqa: B027
         """After `update`: add what is on no node."""
 
     def spanning_objectives(self, parts: GraphData) -> list[Any]:
@@ -33,7 +33,7 @@ class Origin(ABC):
         return []
 
     @abstractmethod
-    def copied(self, twin: Callable[[Any], Any]) -> "Origin":
+    def copied(self, twin: Callable[[Any], Any]) -> Origin:
         """`twin` gives the copy of a component, a graph's parts or an origin."""
 
 

@@ -1,16 +1,15 @@
 """The regular queries: `local_x`, `all_x`, `num_local_x` and `num_x`."""
 
 from collections.abc import Callable, Collection
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from ...compile.reading.contents import Contents
 from .graph_data import GraphData
 
-T = TypeVar("T")
 _Local = Callable[["Queries", GraphData], Collection[Any]]
 
 
-class _Query(property, Generic[T]):
+class _Query[T](property):
     def __get__(self, instance: Any, owner: type | None = None) -> T:  # type: ignore[override]
         found: T = super().__get__(instance, owner)
         return found
@@ -19,7 +18,7 @@ class _Query(property, Generic[T]):
 def _queries(
     local: _Local, unlisted: Callable[[GraphData], int] = lambda _: 0
 ) -> tuple[_Query[list[Any]], _Query[list[Any]], _Query[int], _Query[int]]:
-    def count(graph: "Queries", parts: GraphData) -> int:
+    def count(graph: Queries, parts: GraphData) -> int:
         return len(local(graph, parts)) + unlisted(parts)
 
     return (

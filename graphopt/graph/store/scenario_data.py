@@ -25,7 +25,7 @@ class ScenarioData:
     arrays: dict[str, Floats] = field(default_factory=dict)
 
     @classmethod
-    def sized(cls, name: str, count: int | None, arrays: list[Any]) -> "ScenarioData":
+    def sized(cls, name: str, count: int | None, arrays: list[Any]) -> ScenarioData:
         """With no arrays yet, for the count that is given, or else for that of the first array."""
         if count is None:
             sized = [
@@ -42,13 +42,13 @@ class ScenarioData:
             raise ModelError(f"{name} needs a whole number of scenarios, at least 1, not {count!r}")
         return cls(name, np.broadcast_to(1.0, count))
 
-    def resized(self, count: int) -> "ScenarioData":
+    def resized(self, count: int) -> ScenarioData:
         arrays = {
             key: np.broadcast_to(rows[:1], (count, *rows.shape[1:])) for key, rows in self.arrays.items()
         }
         return ScenarioData(self.name, np.broadcast_to(1.0, count), arrays)
 
-    def weighted(self, weights: ArrayLike) -> "ScenarioData":
+    def weighted(self, weights: ArrayLike) -> ScenarioData:
         if (rows := self.rows("weights", weights)).ndim != 1 or not (np.isfinite(rows) & (rows >= 0)).all():
             raise ModelError(
                 f"The weights of {self.name} must be one finite number, zero or more, for each scenario"

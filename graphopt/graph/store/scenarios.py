@@ -26,7 +26,7 @@ from .scenario_data import ScenarioData
 class ScenarioComponent:
     """A component of every scenario, or with `is_link` the links on it, for a `Solution` to look up."""
 
-    scenarios: "Scenarios"
+    scenarios: Scenarios
     name: str
     is_link: bool = False
 
@@ -97,7 +97,7 @@ class Scenarios:
         """Leave the set out of solves and of flattened models."""
         self.active = False
 
-    def copied(self, twin: Callable[[Any], Any], memo: dict[Any, Any]) -> "Scenarios":
+    def copied(self, twin: Callable[[Any], Any], memo: dict[Any, Any]) -> Scenarios:
         """Linked to the twins of the nodes' variables."""
         new = copy.copy(self)
         new._template = None if self._template is None else self._template.clone(memo)
@@ -111,7 +111,7 @@ class Scenarios:
         new.links = {key: ScenarioComponent(new, key, is_link=True) for key in self.links}
         return new
 
-    def resized(self, count: int) -> "Scenarios":
+    def resized(self, count: int) -> Scenarios:
         """Another set that shares the template. Its weights are 1, and its data is the first row's."""
         new = copy.copy(self)
         new._data, new._traced = self._data.resized(count), self._traced

@@ -63,7 +63,8 @@ class Summary:
     def __repr__(self) -> str:
         first, *widths = (max(map(len, column)) for column in zip(*self._rows, strict=True))
         return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in self._rows
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)])
+            for name, *cells in self._rows
         )
 
     def _repr_html_(self) -> str:

@@ -81,7 +81,7 @@ class ProxyProblem:
         Pd, Qd = (in_order(*named, self.network.buses.index) for named in (("Pd", Pd), ("Qd", Qd)))
         try:
             loads = np.array([np.atleast_2d(Pd), np.atleast_2d(Qd)], float)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise ModelError("Pd and Qd must be arrays of numbers with the same shape") from None
         if loads.shape[2:] != (self.sizes[0],) or not loads.size:
             raise ModelError(

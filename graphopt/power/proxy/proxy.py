@@ -40,7 +40,7 @@ class Proxy:
     @classmethod
     def load(
         cls, path: str | PathLike[str], case: Case | str | PathLike[str], device: str | torch.device = "cpu"
-    ) -> "Proxy":
+    ) -> Proxy:
         """From a proxy.json or its folder. The case may differ in its loads alone from that of training."""
         network = PowerNetwork(case if isinstance(case, Case) else read_case(case))
         guess = storage.read(Path(path, "proxy.json") if Path(path).is_dir() else Path(path), network)

@@ -88,7 +88,7 @@ def read(path: Path, network: PowerNetwork) -> Guess:
         try:
             array = np.frombuffer(base64.b64decode(file.arrays[name], validate=True), f"<f{empty.itemsize}")
             tensors[name] = torch.tensor(array.reshape(empty.shape))
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             raise ModelError(f"{path} has no {name} of the shape {tuple(empty.shape)}") from None
         if not np.isfinite(array).all():
             raise ModelError(f"{path} has a {name} that is not finite")

@@ -114,7 +114,8 @@ class SecurityReport:
         if outcome == OutageResult.VOLTAGE:
             beyond = excess / VOLTAGE_SCALE + self._rule.voltage_margin
             return f"bus {bus} is {beyond:.4f} p.u. outside its bounds"
-        return f"the island of bus {bus} has too {'much' if outcome == OutageResult.SURPLUS else 'little'} generation"
+        amount = "much" if outcome == OutageResult.SURPLUS else "little"
+        return f"the island of bus {bus} has too {amount} generation"
 
     def _proof(self, proof: CutCertificate) -> str:
         named = ", ".join(map(str, self._buses[proof.buses[:_MOST_NAMED]]))

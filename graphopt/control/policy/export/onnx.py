@@ -18,7 +18,9 @@ def onnx_model(controller: Controller) -> bytes:
     try:
         from onnx import TensorProto, helper, numpy_helper
     except ImportError:
-        raise ModelError('Export to ONNX needs the onnx package: pip install "graphopt[onnx]"') from None
+        raise ModelError(
+            'Export to ONNX needs the onnx package. In the graphopt folder, run: pip install ".[onnx]"'
+        ) from None
     ports, inputs = controller.ports, controller.inputs
     nodes: list[Any] = []
     constants: list[Any] = []
