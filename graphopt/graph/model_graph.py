@@ -41,7 +41,7 @@ class ModelGraph(Queries):
     """Nodes, each a Pyomo block with its own variables, constraints and objective, and links between them."""
 
     def __init__(self) -> None:
-        self._parts, self._session, self._copier = GraphData(), Session(), Copier()
+        self._graph_data, self._session, self._copier = GraphData(), Session(), Copier()
 
     @classmethod
     def from_model(
@@ -64,7 +64,7 @@ class ModelGraph(Queries):
             return cls._of(splitting.split(model, parts, depth, imbalance))
 
     def __repr__(self) -> str:
-        subgraphs = f", {self.num_subgraphs} subgraphs" if self._parts.subgraphs else ""
+        subgraphs = f", {self.num_subgraphs} subgraphs" if self._graph_data.subgraphs else ""
         return f"ModelGraph({self.num_nodes} nodes, {self.num_links} links{subgraphs})"
 
     def _repr_html_(self) -> str:
@@ -72,20 +72,20 @@ class ModelGraph(Queries):
 
     def summary(self) -> Summary:
         """The hierarchy with its sizes, as a table for `print` or for a notebook."""
-        return Summary(self._parts)
+        return Summary(self._graph_data)
 
     @property
     def nodes(self) -> Mapping[str, Any]:
         """The local nodes, by name."""
-        return MappingProxyType(self._parts.nodes)
+        return MappingProxyType(self._graph_data.nodes)
 
     @property
     def scenarios(self) -> Mapping[str, Scenarios]:
-        return MappingProxyType(self._parts.scenarios)
+        return MappingProxyType(self._graph_data.scenarios)
 
     @property
     def subgraphs(self) -> Mapping[str, Self]:
-        return {name: self._of(parts) for name, parts in self._parts.subgraphs.items()}
+        return {name: self._of(graph_data) for name, graph_data in self._graph_data.subgraphs.items()}
 
     @property
     def links(self) -> list[Any]:
@@ -95,48 +95,48 @@ class ModelGraph(Queries):
     @property
     def objective(self) -> Any:
         """The Pyomo objective that `set_objective` made, or None."""
-        return self._parts.objective
+        return self._graph_data.objective
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_parts": self._parts}
+        return {"_graph_data": self._graph_data}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._parts, self._session, self._copier = state["_parts"], Session(), Copier()
+        self._graph_data, self._session, self._copier = state["_graph_data"], Session(), Copier()
 
     __iter__ = None
 
     def __getitem__(self, name: str) -> Any:
         """A node, indexed nodes, a named link, a scenario set or a subgraph. "a.b" is b of subgraph a."""
-        found = self._parts.find(name) if isinstance(name, str) else None
+        found = self._graph_data.find(name) if isinstance(name, str) else None
         if found is None:
             raise KeyError(f"The graph has nothing named {name!r}")
         return self._of(found) if isinstance(found, GraphData) else found
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and self._parts.find(name) is not None
+        return isinstance(name, str) and self._graph_data.find(name) is not None
 
     def node_of(self, component: Any) -> Any:
         """The node that a variable, a constraint or an objective is on, or None."""
-        place = self._parts.place_of(component)
+        place = self._graph_data.place_of(component)
         return None if place is None else place.node
 
     def add_node(self, name: str, model: Any = None) -> Any:
         """Add an empty Pyomo block, or adopt a `ConcreteModel`, and return it."""
-        return editing.add_node(self._parts, name, model)
+        return editing.add_node(self._graph_data, name, model)
 
     def add_nodes(self, name: str, *index_sets: Any, rule: Callable[..., Any] | None = None) -> Any:
         """Add an indexed Pyomo block, each member of which is a node, and return it.
 
         `rule(node, *index)` fills a node, or returns a model to fill it with.
         """
-        return editing.add_nodes(self._parts, name, index_sets, rule)
+        return editing.add_nodes(self._graph_data, name, index_sets, rule)
 
     def add_subgraph(self, name: str, graph: ModelGraph | None = None) -> ModelGraph:
         """Add an empty subgraph, or adopt a graph, and return it."""
         graph = ModelGraph() if graph is None else graph
         if not isinstance(graph, ModelGraph):
             raise ModelError(f"The subgraph {name} needs a ModelGraph, not {type(graph).__name__}")
-        editing.add_subgraph(self._parts, name, graph._parts, graph)
+        editing.add_subgraph(self._graph_data, name, graph._graph_data, graph)
         return graph
 
     def add_scenarios(
@@ -153,18 +153,18 @@ class ModelGraph(Queries):
         Args:
             template: A Pyomo model, taken as it stands now, or a function that builds scenario number i.
             data: By component name, a row for each scenario: the values of a mutable `Param` or a fixed
-                `Var`, or the start of a free `Var`.
+                `Var`, or the initial value of a free `Var`.
             links: By name, variables of the template, each with the node's variable that it equals.
             weights: The factor on each scenario's objective; 1 by default.
             count: The number of scenarios, if neither data nor weights show it.
         """
-        editing.check_name(self._parts, name)
+        editing.check_name(self._graph_data, name)
         scenarios = Scenarios(
             name, template, {} if data is None else data, {} if links is None else links, weights, count
         )
-        editing.check_variables(self._parts, scenarios.targets, f"A link of {name}")
-        self._parts.scenarios[name] = scenarios
-        self._parts.edited()
+        editing.check_variables(self._graph_data, scenarios.targets, f"A link of {name}")
+        self._graph_data.scenarios[name] = scenarios
+        self._graph_data.edited()
         return scenarios
 
     def link(self, relations: Any, name: str | None = None) -> Any:
@@ -173,7 +173,7 @@ class ModelGraph(Queries):
         An iterable gives a list of links, and a dictionary gives a dictionary. With a name they form one
         Pyomo constraint, `graph[name]`, indexed by position or by key.
         """
-        return editing.link(self._parts, relations, name)
+        return editing.link(self._graph_data, relations, name)
 
     def link_sums(
         self, name: str, terms: Iterable[Any], *, lower: Any = None, upper: Any = None, equals: Any = None
@@ -188,7 +188,7 @@ class ModelGraph(Queries):
             lower, upper, equals: For all the sums, or in a dictionary by key.
         """
         with PauseGC():
-            return link_sums.link_sums(self._parts, name, terms, lower, upper, equals)
+            return link_sums.link_sums(self._graph_data, name, terms, lower, upper, equals)
 
     def link_equal(self, first: Any, second: Any, name: str | None = None) -> list[Any]:
         """Link two variables, indexed or not, member by member. Each link's body is first − second."""
@@ -198,7 +198,7 @@ class ModelGraph(Queries):
 
     def set_objective(self, expr: Any, sense: Any = pyo.minimize) -> None:
         """Replace the sum of the objectives below this graph. An `expr` of None brings that sum back."""
-        editing.set_objective(self._parts, expr, sense)
+        editing.set_objective(self._graph_data, expr, sense)
 
     def remove(self, *items: Any) -> list[Any]:
         """Remove nodes, links, scenario sets or subgraphs, given as they are, by name or in lists.
@@ -216,9 +216,9 @@ class ModelGraph(Queries):
             if isinstance(item, str) and item not in self:
                 raise ModelError(f"The graph has nothing named {item}")
             item = self[item] if isinstance(item, str) else item
-            return [item._parts if isinstance(item, ModelGraph) else item]
+            return [item._graph_data if isinstance(item, ModelGraph) else item]
 
-        removal = Removal(self._parts, found(items))
+        removal = Removal(self._graph_data, found(items))
         removal.apply()
         return removal.followers
 
@@ -234,7 +234,7 @@ class ModelGraph(Queries):
     def copy(self) -> Self:
         """An independent graph with the same names. Its `twin_of` finds the copy of a component."""
         copier = Copier()
-        graph = self._of(copier(self._parts))
+        graph = self._of(copier(self._graph_data))
         graph._copier = copier
         return graph
 
@@ -244,7 +244,7 @@ class ModelGraph(Queries):
     def twin_of(self, item: Any) -> Any:
         """In a copy: what stands for a part or a component of the original, or for a list of them."""
         return (
-            self._of(self._copier.find(item._parts))
+            self._of(self._copier.find(item._graph_data))
             if isinstance(item, ModelGraph)
             else self._copier.find(item)
         )
@@ -252,7 +252,7 @@ class ModelGraph(Queries):
     def topology(self) -> Topology:
         """Which links touch which nodes, as the graph stands now."""
         with PauseGC():
-            return Topology(self._parts, self._of)
+            return Topology(self._graph_data, self._of)
 
     def to_networkx(self, view: Literal["bipartite", "clique", "hypergraph"] = "bipartite") -> nx.Graph[Any]:
         """A view of the `topology`. A node's vertex is its qualified name, and has the node as its `item`."""
@@ -276,15 +276,15 @@ class ModelGraph(Queries):
         topology = self.topology()
         with PauseGC():
             labels = regrouping.node_labels(topology, parts, imbalance)
-            return self._of(regrouping.partitioned(self._parts, topology, labels))
+            return self._of(regrouping.partitioned(self._graph_data, topology, labels))
 
     def aggregate(self, depth: int = 0) -> Self:
         """A graph that shares all components, with a node for each subgraph at this depth; 0 gives one."""
-        return self._of(regrouping.aggregated(self._parts, depth))
+        return self._of(regrouping.aggregated(self._graph_data, depth))
 
     def flatten(self, copy: bool = False) -> Any:
         """One `ConcreteModel` for any Pyomo solver: a view that shares the nodes' variables, or a copy."""
-        return flatten.FlatCopy(self._parts).model if copy else flatten.view(self._parts)
+        return flatten.FlatCopy(self._graph_data).model if copy else flatten.view(self._graph_data)
 
     def write(self, path: str | PathLike[str]) -> None:
         """Export the flattened graph, in the format of the file's ending: .nl, .lp or .mps."""
@@ -294,7 +294,7 @@ class ModelGraph(Queries):
 
     def to_nlp(self) -> FlatNLP:
         """The graph as a PyNumero `NLP` to minimise, with equal variables merged and fixed ones gone."""
-        nlp = compile_graph(self._parts).nlp
+        nlp = compile_graph(self._graph_data).nlp
         with np.errstate(all="ignore"):
             return FlatNLP(nlp, starting_point(nlp))
 
@@ -305,7 +305,7 @@ class ModelGraph(Queries):
         from .drawing import draw_layout
 
         graph = self if color is None else self.partition(color)
-        return draw_layout(graph._parts, graph.topology(), path, ax)
+        return draw_layout(graph._graph_data, graph.topology(), path, ax)
 
     def draw_kkt(
         self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: Axes | None = None
@@ -313,7 +313,7 @@ class ModelGraph(Queries):
         """The sparsity of the KKT matrix, with a block for each node, coloured as by `draw`."""
         from .drawing import draw_kkt
 
-        return draw_kkt((self if color is None else self.partition(color))._parts, path, ax)
+        return draw_kkt((self if color is None else self.partition(color))._graph_data, path, ax)
 
     def solve(
         self,
@@ -335,4 +335,4 @@ class ModelGraph(Queries):
             warm_start: Start from the last solution's duals too, if the variables still have its values.
         """
         with ranks_of(solver).interruptible():
-            return solve(self._parts, self._session, solver, check, callback, verbose, warm_start)
+            return solve(self._graph_data, self._session, solver, check, callback, verbose, warm_start)

@@ -69,7 +69,7 @@ class BatchSolver:
                     "An output must be a variable, an expression, an objective, a constraint or a link, "
                     f"not {type(part).__name__}"
                 )
-        flat = FlatCopy(graph._parts)
+        flat = FlatCopy(graph._graph_data)
         self.input_shapes, self.output_shapes = (list(map(_shape, items)) for items in (inputs, outputs))
         given, read = ([part for item in items for part in flat.twins(item)] for items in (inputs, outputs))
         _check(flat.model, given)
@@ -78,7 +78,7 @@ class BatchSolver:
         direct = np.array([getattr(item, "ctype", None) in (pyo.Var, pyo.Constraint) for item in read], bool)
         formulas = Formulas(list(compress(read, ~direct)), given)
         solved = [*compress(read, direct), *formulas.variables]
-        self._ports = _InputsAndOutputs(
+        self._layout = _InputsAndOutputs(
             _references(model, "input", given), _references(model, "output", solved), direct, formulas
         )
         self._scenarios = Scenarios("entry", flat.model, {}, {}, None, 1)
@@ -87,7 +87,7 @@ class BatchSolver:
     def _graph(self, size: int) -> ModelGraph:
         if (graph := self._graphs.pop(size, None)) is None:
             graph, last = ModelGraph(), next(reversed(self._graphs.values()), None)
-            graph._parts.scenarios["entry"] = (last["entry"] if last else self._scenarios).resized(size)
+            graph._graph_data.scenarios["entry"] = (last["entry"] if last else self._scenarios).resized(size)
         if len(self._graphs) == _MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         return self._graphs.setdefault(size, graph)
@@ -104,7 +104,7 @@ class BatchSolver:
                 continue
             graph, solver = self._graph(len(entries)), self._solvers[len(entries) > 1]
             graph["entry"].set_data(
-                {name: inputs[entries][:, columns] for (name, _), columns in self._ports.inputs.items()}
+                {name: inputs[entries][:, columns] for (name, _), columns in self._layout.inputs.items()}
             )
             if not warm_start or len(entries) < len(inputs):
                 graph["entry"].remember([], Communicator())
@@ -128,7 +128,7 @@ class BatchSolver:
                 pending += [entries[~suspects], *entries[suspects, None]]
             else:
                 pending += np.array_split(entries, 2)
-        return BatchSolution(self._ports, inputs, pieces, failures)
+        return BatchSolution(self._layout, inputs, pieces, failures)
 
 
 def _check(model: Any, inputs: list[Any]) -> None:
@@ -153,7 +153,7 @@ def _judged(solution: Solution, tol: float) -> tuple[Bools, Bools]:
     source = solution._compiled()[0].sources[0]
     with np.errstate(all="ignore"):
         errors = lane_errors(source, solution._values[0], solution._multipliers.rows[0])
-    suspects = (source.table.lower > source.table.upper).any(axis=0) | ~np.isfinite(errors.dual)
+    suspects = (source.arrays.lower > source.arrays.upper).any(axis=0) | ~np.isfinite(errors.dual)
     if solution.status is Status.INFEASIBLE and solution.iterations:
         suspects |= errors.violation > 1e-3 * errors.violation.max()
     return errors.dual <= 100 * tol, np.asarray(suspects)
@@ -181,26 +181,26 @@ def _shape(item: Any) -> tuple[int, ...]:
 class BatchSolution:
     def __init__(
         self,
-        ports: _InputsAndOutputs,
+        layout: _InputsAndOutputs,
         inputs: Floats,
         pieces: list[_SolvedEntries],
         failures: dict[int, tuple[Status, str]],
     ) -> None:
-        self._ports, self._pieces, self._n_direct = ports, pieces, int(ports.direct.sum())
-        found = np.zeros((len(inputs), self._n_direct + len(ports.formulas.variables)))
+        self._layout, self._pieces, self._n_direct = layout, pieces, int(layout.direct.sum())
+        found = np.zeros((len(inputs), self._n_direct + len(layout.formulas.variables)))
         for piece in pieces:
-            for (name, ctype), columns in ports.read.items():
+            for (name, ctype), columns in layout.read.items():
                 read = piece.solution.value if ctype is pyo.Var else piece.solution.dual
                 found[np.ix_(piece.entries[piece.kept], columns)] = read(piece.graph["entry"][name])[
                     piece.kept
                 ]
         self._arguments = np.hstack([found[:, self._n_direct :], inputs]).T
-        self.outputs = np.empty((len(inputs), len(ports.direct)))
-        self.outputs[:, ports.direct], self.outputs[:, ~ports.direct] = (
+        self.outputs = np.empty((len(inputs), len(layout.direct)))
+        self.outputs[:, layout.direct], self.outputs[:, ~layout.direct] = (
             found[:, : self._n_direct],
-            ports.formulas.values(self._arguments).T,
+            layout.formulas.values(self._arguments).T,
         )
-        undefined = np.flatnonzero(~np.isfinite(self.outputs[:, ~ports.direct]).all(axis=1)).tolist()
+        undefined = np.flatnonzero(~np.isfinite(self.outputs[:, ~layout.direct]).all(axis=1)).tolist()
         #: By entry: its status, and why.
         self.failures = (
             dict.fromkeys(undefined, (Status.EVALUATION_ERROR, "an output has no value at the optimum"))
@@ -209,22 +209,22 @@ class BatchSolution:
 
     def gradient(self, of_outputs: Floats) -> Floats:
         """By the inputs, for these weights on the outputs."""
-        ports = self._ports
-        of_arguments = ports.formulas.gradient(self._arguments, of_outputs[:, ~ports.direct].T).T
-        of_variables, found = np.split(of_arguments, [len(ports.formulas.variables)], axis=1)
-        of_read = np.hstack([of_outputs[:, ports.direct], of_variables])
+        layout = self._layout
+        of_arguments = layout.formulas.gradient(self._arguments, of_outputs[:, ~layout.direct].T).T
+        of_variables, found = np.split(of_arguments, [len(layout.formulas.variables)], axis=1)
+        of_read = np.hstack([of_outputs[:, layout.direct], of_variables])
         for piece in self._pieces:
             scenarios, weights = piece.graph["entry"], of_read[piece.entries] * piece.kept[:, None]
             values, duals = (
                 [
                     (scenarios[name], weights[:, columns])
-                    for (name, ctype), columns in ports.read.items()
+                    for (name, ctype), columns in layout.read.items()
                     if ctype is wanted
                 ]
                 for wanted in (pyo.Var, pyo.Constraint)
             )
-            inputs = [scenarios[name] for name, _ in ports.inputs]
+            inputs = [scenarios[name] for name, _ in layout.inputs]
             gradients = piece.solution.gradient(inputs, values=values, duals=duals, objective=0.0)
-            for columns, gradient in zip(ports.inputs.values(), gradients, strict=True):
+            for columns, gradient in zip(layout.inputs.values(), gradients, strict=True):
                 found[np.ix_(piece.entries[piece.kept], columns)] += gradient[piece.kept]
         return np.ascontiguousarray(found)

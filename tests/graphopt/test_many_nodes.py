@@ -15,7 +15,7 @@ from graphopt.solvers import IpoptSolver
 
 
 def compiled(graph):
-    return compile_graph(graph._parts).nlp
+    return compile_graph(graph._graph_data).nlp
 
 
 def twice(value):

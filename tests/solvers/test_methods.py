@@ -30,7 +30,7 @@ iterative = pytest.mark.parametrize("method", ["lbfgs", "clustering"])
 @given(st.integers(0, 10**6), st.booleans())
 def test_a_kkt_system_agrees_with_dense_algebra(method, seed, star):
     graph, rng = two_stage_graph(5, seed=seed) if star else random_graph(seed), np.random.default_rng(seed)
-    nlp = compile_graph(graph._parts).nlp
+    nlp = compile_graph(graph._graph_data).nlp
     n, m = len(nlp.lower), len(nlp.row_lower)
     x, y, p, d = rng.uniform(0.1, 1, n), rng.uniform(0, 0.1, m), rng.uniform(3, 30, n), rng.uniform(0.1, 1, m)
     flat = FlatNLP(nlp, x, y)

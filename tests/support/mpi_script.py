@@ -121,10 +121,10 @@ for seed in range(5):
 graph = farmer.graph(400)
 harvest, cold = graph.scenarios["harvest"], graph.solve()
 everything, mine = cold.value(harvest["sold"]), cold.local_scenarios(harvest)
-sent = cold._catalogue.comm.n_bytes
+sent = cold._components.comm.n_bytes
 reads = {
     "one": (cold.value(harvest["sold"], 399 - rank) == everything[399 - rank]).all(),
-    "few bytes": cold._catalogue.comm.n_bytes - sent < 2000,
+    "few bytes": cold._components.comm.n_bytes - sent < 2000,
     # Called on one rank alone.
     "local": rank > 0 or (cold.value(harvest["sold"], "local") == everything[mine]).all(),
     "held": abs(len(mine) - 400 / MPI.COMM_WORLD.size) < 1,

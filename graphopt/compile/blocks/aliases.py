@@ -20,19 +20,21 @@ class Aliases:
     """A link that has a parameter is none of them, since a change of data could part its variables."""
 
     def __init__(self, nodes: Nodes) -> None:
-        table, form = nodes.source.table, nodes.source.table.form
-        terms = [item.take(np.flatnonzero(item.rows[0] >= nodes.first_link)) for item in form.terms]
+        arrays, structure = nodes.source.arrays, nodes.source.arrays.structure
+        terms = [item.take(np.flatnonzero(item.rows[0] >= nodes.first_link)) for item in structure.terms]
         steady = nodes.has_literal_bounds.copy()
         for item in terms:
-            is_data = (item.leaves >= form.n_variables) & (item.leaves < form.n_variables + form.n_data)
+            is_data = (item.leaves >= structure.n_variables) & (
+                item.leaves < structure.n_variables + structure.n_data
+            )
             steady[item.rows[:, is_data.any(axis=0)]] = False
-        model = replace(form, terms=[item for item in terms if item.rows.size]).model
-        origin = np.zeros((form.n_variables + form.n_data, 1))
+        model = replace(structure, terms=[item for item in terms if item.rows.size]).model
+        origin = np.zeros((structure.n_variables + structure.n_data, 1))
         rows, columns = model.jacobian_sparsity
         slopes, offsets = model.jacobian(origin)[:, 0], model.values(origin)[:-1]
-        pairs = np.flatnonzero((np.bincount(rows, minlength=form.n_rows) == 2) & steady)
+        pairs = np.flatnonzero((np.bincount(rows, minlength=structure.n_rows) == 2) & steady)
         first = np.searchsorted(rows, pairs)
-        through_origin = ((offsets == table.row_lower) & (offsets == table.row_upper))[pairs, 0]
+        through_origin = ((offsets == arrays.row_lower) & (offsets == arrays.row_upper))[pairs, 0]
         linear = model.constant_entries[first] & model.constant_entries[first + 1]
         chosen = through_origin & linear & (slopes[first] == -slopes[first + 1]) & (slopes[first] != 0)
         #: The links that say slope · (a − b) == 0, with a < b.
@@ -42,9 +44,9 @@ class Aliases:
             columns[first[chosen]],
             columns[first[chosen] + 1],
         )
-        self._size = form.n_variables
+        self._size = structure.n_variables
         #: The class of equal variables that each variable is in, numbered by first member.
-        self.classes: Ints = connected_components(self._graph(np.arange(len(self.rows))), directed=False)[1]
+        self.class_of: Ints = connected_components(self._graph(np.arange(len(self.rows))), directed=False)[1]
 
     def _graph(self, links: Ints) -> coo_array:
         ends = self._a[links].astype(np.int32), self._b[links].astype(np.int32)

@@ -10,7 +10,7 @@ from ...solvers.blocks import Batch
 from ...solvers.comm import Communicator
 from ...solvers.nlp import BlockNLP
 from ..reading.model_arrays import ModelArrays
-from ..reading.scaling import scaled_form
+from ..reading.scaling import scaled_structure
 from ..reading.template import Group
 from .blocking import Family
 from .presolve import Presolve
@@ -59,8 +59,8 @@ class Layout:
             if not mine:
                 continue
             n, m = len(family.variables), len(family.rows)
-            form = scaled_form(family.form) if scaled else family.form
-            model, share = form.bordered(n, m), Share(origin, family, in_group, [])
+            structure = scaled_structure(family.structure) if scaled else family.structure
+            model, share = structure.bordered(n, m), Share(origin, family, in_group, [])
             size = (n + m + 1) * (
                 min(len(family.border_variables) + len(family.border_rows), _WIDE_BORDER) + 16
             )
@@ -77,35 +77,37 @@ class Layout:
                     places if places.shape[1] == 1 else places[:, lanes]
                     for places in (family.border_variables, family.border_rows)
                 )
-                batch = Batch(model, np.empty((form.n_data, width)), variables, rows, *borders)
+                batch = Batch(model, np.empty((structure.n_data, width)), variables, rows, *borders)
                 share.batches.append((batch, lanes))
                 self.placed.append(Placed(batch, origin, family.variables[:, lanes], family.rows[:, lanes]))
             self.shares.append(share)
         batches = [item.batch for item in self.placed]
         self.nlp = BlockNLP(comm, batches, *n_border, *np.empty((3, n_variables)), *np.empty((2, n_rows)))
 
-    def vectors(self, merged: ModelArrays, tables: Sequence[ModelArrays]) -> list[Floats]:
-        """The start and the bounds as the NLP orders them, from the merged table and one for each share."""
+    def vectors(self, merged: ModelArrays, all_arrays: Sequence[ModelArrays]) -> list[Floats]:
+        """Initial values and bounds in the NLP's order, from the merged arrays and each share's."""
         variables, rows = self.presolve.border_variables, self.presolve.border_rows
         parts = [_numbers(merged, variables, rows, slice(None))]
-        for share, table in zip(self.shares, tables, strict=True):
+        for share, arrays in zip(self.shares, all_arrays, strict=True):
             n, m = len(share.family.variables), len(share.family.rows)
-            parts += [_numbers(table, slice(n), slice(m), lanes) for _, lanes in share.batches]
+            parts += [_numbers(arrays, slice(n), slice(m), lanes) for _, lanes in share.batches]
         return [np.concatenate(side, axis=None) for side in zip(*parts, strict=True)]
 
-    def fill(self, merged: ModelArrays, tables: Sequence[ModelArrays], comm: Communicator) -> BlockNLP:
-        for share, table in zip(self.shares, tables, strict=True):
+    def fill(self, merged: ModelArrays, all_arrays: Sequence[ModelArrays], comm: Communicator) -> BlockNLP:
+        for share, arrays in zip(self.shares, all_arrays, strict=True):
             for batch, lanes in share.batches:
-                batch.data[:] = table.data[:, lanes]
-        start, lower, upper, row_lower, row_upper = self.vectors(merged, tables)
-        self.nlp.renew(comm, start, lower, upper, row_lower, np.maximum(row_lower, row_upper))
+                batch.data[:] = arrays.data[:, lanes]
+        initial_values, lower, upper, row_lower, row_upper = self.vectors(merged, all_arrays)
+        self.nlp.renew(comm, initial_values, lower, upper, row_lower, np.maximum(row_lower, row_upper))
         self.filling = object()
         return self.nlp
 
 
-def _numbers(table: ModelArrays, variables: Ints | slice, rows: Ints | slice, lanes: slice) -> list[Floats]:
-    of_variables = [matrix[variables, lanes] for matrix in (table.start, table.lower, table.upper)]
-    return [*of_variables, table.row_lower[rows, lanes], table.row_upper[rows, lanes]]
+def _numbers(arrays: ModelArrays, variables: Ints | slice, rows: Ints | slice, lanes: slice) -> list[Floats]:
+    of_variables = [
+        matrix[variables, lanes] for matrix in (arrays.initial_values, arrays.lower, arrays.upper)
+    ]
+    return [*of_variables, arrays.row_lower[rows, lanes], arrays.row_upper[rows, lanes]]
 
 
 def _shares(
@@ -113,11 +115,11 @@ def _shares(
 ) -> Iterator[tuple[int, Ints, Family, range]]:
     """Each family is spread evenly. Odd blocks go to the ranks that have least, the dearest first."""
     loads = np.zeros(comm.size)
-    for family in sorted(presolve.node_families, key=lambda family: -family.form.work):
+    for family in sorted(presolve.node_families, key=lambda family: -family.structure.work):
         each, extra = divmod(family.lanes, comm.size)
         counts = np.full(comm.size, each)
         counts[np.argsort(loads, kind="stable")[:extra]] += 1
-        loads += counts * family.form.work
+        loads += counts * family.structure.work
         yield NODES, np.empty(0, int), family, range(counts[: comm.rank].sum(), counts[: comm.rank + 1].sum())
     for index, lanes, family in presolve.scenario_families(groups):
         yield index, lanes, family, range(family.lanes)

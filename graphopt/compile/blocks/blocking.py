@@ -1,4 +1,4 @@
-"""Cuts the table of nodes and links into a border and families of alike blocks."""
+"""Cuts the arrays of nodes and links into a border and families of alike blocks."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,10 +17,10 @@ BORDER = -1
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """Alike blocks, a lane each. The form has their own variables and rows first, then the border's."""
+    """Alike blocks, a lane each. The structure has their own variables and rows first, then the border's."""
 
-    form: ModelStructure
-    #: Picks their numbers from the table that they came from.
+    structure: ModelStructure
+    #: Picks their numbers from the arrays that they came from.
     numbers: Callable[[ModelArrays], ModelArrays]
     #: Where the own variables and rows came from.
     variables: Ints
@@ -34,23 +34,23 @@ class Family:
         return int(self.variables.shape[1])
 
 
-def _separate(form: ModelStructure, blocks: Ints) -> tuple[Ints, Ints]:
+def _separate(structure: ModelStructure, blocks: Ints) -> tuple[Ints, Ints]:
     """Move variables to the border until no term joins two blocks. Returns the variables' and rows' blocks.
 
     A row that sums over several blocks stays whole, with its multiplier in the border.
     """
-    of_leaves = np.append(blocks, np.full(form.n_constants, BORDER))
-    for item in form.terms:
+    of_leaves = np.append(blocks, np.full(structure.n_constants, BORDER))
+    for item in structure.terms:
         touched = of_leaves[item.leaves]
         of_leaves[item.leaves[touched < touched.max(axis=0)]] = BORDER
-    first, last = np.full(form.n_rows + 1, np.iinfo(int).max), np.full(form.n_rows + 1, BORDER)
-    for item in form.terms:
+    first, last = np.full(structure.n_rows + 1, np.iinfo(int).max), np.full(structure.n_rows + 1, BORDER)
+    for item in structure.terms:
         block = of_leaves[item.leaves].max(axis=0)
         rows = item.rows[:, block != BORDER]
         owners = np.broadcast_to(block[block != BORDER], rows.shape)
         np.minimum.at(first, rows, owners)
         np.maximum.at(last, rows, owners)
-    return of_leaves[: form.n_variables], np.where(first == last, last, BORDER)[:-1]
+    return of_leaves[: structure.n_variables], np.where(first == last, last, BORDER)[:-1]
 
 
 class _Numbering:
@@ -79,29 +79,29 @@ class _Numbering:
 
 
 class BlockPartition:
-    """A form, given a block for each variable."""
+    """A structure, given a block for each variable."""
 
-    def __init__(self, form: ModelStructure, blocks: Ints) -> None:
-        self._form = form
-        self.variable_blocks, self.row_blocks = _separate(form, blocks)
+    def __init__(self, structure: ModelStructure, blocks: Ints) -> None:
+        self._structure = structure
+        self.variable_blocks, self.row_blocks = _separate(structure, blocks)
         self.border_size = int((self.variable_blocks == BORDER).sum() + (self.row_blocks == BORDER).sum())
 
     @cached_property
     def _numbered(self) -> tuple[list[Ints], _Numbering, _Numbering]:
         """The block of each instance of each shape, and the leaves and rows as the blocks number them."""
-        form = self._form
-        of_leaves = np.append(self.variable_blocks, np.full(form.n_constants, BORDER))
+        structure = self._structure
+        of_leaves = np.append(self.variable_blocks, np.full(structure.n_constants, BORDER))
         of_rows = np.append(self.row_blocks, BORDER)
         # Terms that touch only the border make a last block.
         last = int(self.variable_blocks.max(initial=BORDER)) + 1
         owners = []
-        for item in form.terms:
+        for item in structure.terms:
             block = np.maximum(of_leaves[item.leaves].max(axis=0), of_rows[item.rows].max(axis=0))
             owners.append(np.where(block == BORDER, last, block))
         leaf_kinds = np.append(
-            self.variable_blocks == BORDER, np.repeat([2, 3], [form.n_data, len(form.literals)])
+            self.variable_blocks == BORDER, np.repeat([2, 3], [structure.n_data, len(structure.literals)])
         )
-        pairs = list(zip(owners, form.terms, strict=True))
+        pairs = list(zip(owners, structure.terms, strict=True))
         leaves = _Numbering([(blocks, item.leaves) for blocks, item in pairs], leaf_kinds, 4, last + 1)
         row_kinds = (of_rows == BORDER).astype(int)
         return (
@@ -131,7 +131,7 @@ class BlockPartition:
         return [np.array(blocks) for blocks in members.values()]
 
     def families(self) -> list[Family]:
-        form, (owners, leaves, rows) = self._form, self._numbered
+        structure, (owners, leaves, rows) = self._structure, self._numbered
 
         def in_border(items: Ints, blocks: Ints) -> Ints:
             places: Ints = np.searchsorted(np.flatnonzero(blocks == BORDER), items)
@@ -143,28 +143,30 @@ class BlockPartition:
             own_rows, shared_rows = (rows.items(members, kind) for kind in range(2))
             columns, all_rows = np.vstack([own, shared]), np.vstack([own_rows, shared_rows])
             terms = [
-                Terms(form.terms[index].shape, leaves.local[index][:, first], rows.local[index][:, first])
+                Terms(
+                    structure.terms[index].shape, leaves.local[index][:, first], rows.local[index][:, first]
+                )
                 for index, blocks in enumerate(owners)
                 if len(first := np.flatnonzero(blocks == members[0]))
             ]
             part, differing = ModelStructure(
                 terms, len(columns), len(data), len(all_rows), np.empty(0)
-            ).with_lanes(form.literals[literals - form.n_variables - form.n_data])
-            numbers = partial(_picked, part, columns, all_rows, data - form.n_variables, differing)
+            ).with_lanes(structure.literals[literals - structure.n_variables - structure.n_data])
+            numbers = partial(_picked, part, columns, all_rows, data - structure.n_variables, differing)
             borders = in_border(shared, self.variable_blocks), in_border(shared_rows, self.row_blocks)
             found.append(Family(part, numbers, own, own_rows, *borders))
         return found
 
 
 def _picked(
-    form: ModelStructure, columns: Ints, rows: Ints, data: Ints, literals: Floats, table: ModelArrays
+    structure: ModelStructure, columns: Ints, rows: Ints, data: Ints, literals: Floats, arrays: ModelArrays
 ) -> ModelArrays:
     return ModelArrays(
-        form,
-        table.start[columns, 0],
-        table.lower[columns, 0],
-        table.upper[columns, 0],
-        table.row_lower[rows, 0],
-        table.row_upper[rows, 0],
-        np.concatenate([table.data[data, 0], literals]),
+        structure,
+        arrays.initial_values[columns, 0],
+        arrays.lower[columns, 0],
+        arrays.upper[columns, 0],
+        arrays.row_lower[rows, 0],
+        arrays.row_upper[rows, 0],
+        np.concatenate([arrays.data[data, 0], literals]),
     )

@@ -43,9 +43,11 @@ class CompiledGraph:
                 source.check_numbers()
         if comm.any(earlier is None or not self._has_the_structure_of(earlier)):
             earlier = None
-        self.classes: MergedVariables = earlier.classes if earlier else MergedVariables(nodes, groups, comm)
-        self.limits = self.classes.limits(nodes.source.table, groups, comm)
-        fixings = Fixings.of(self.classes, self.limits, groups)
+        self.merged_variables: MergedVariables = (
+            earlier.merged_variables if earlier else MergedVariables(nodes, groups, comm)
+        )
+        self.merged_bounds = self.merged_variables.merged_bounds(nodes.source.arrays, groups, comm)
+        fixings = Fixings.of(self.merged_variables, self.merged_bounds, groups)
         scaled = comm.any(any(source.scales for source in self.sources))
         kept = (
             earlier.layout
@@ -55,26 +57,26 @@ class CompiledGraph:
         if comm.any(kept is None or not kept.presolve.fixings.equal(fixings)):
             kept = None
         self.layout: Layout = kept or Layout(
-            Presolve(nodes, self.classes, fixings, comm.size), groups, comm, scaled
+            Presolve(nodes, self.merged_variables, fixings, comm.size), groups, comm, scaled
         )
         self.is_relaid = kept is None
 
-        merged, tables, conflicts = self._numbers()
+        merged, all_arrays, conflicts = self._numbers()
         #: The solver's objective, variables and rows are the model's times these.
         self.objective_scale = 1.0
         self._variable_scales: Floats | float = 1.0
         self._row_scales: Floats | float = 1.0
         if scaled:
-            merged, tables = self._scaled(merged, tables)
-        self.nlp = self.layout.fill(merged, tables, comm)
+            merged, all_arrays = self._scaled(merged, all_arrays)
+        self.nlp = self.layout.fill(merged, all_arrays, comm)
         #: Why the model is infeasible, if that is plain without a solve.
         self.conflict = next((found[0] for found in comm.gather(conflicts) if found), None)
 
     def _has_the_structure_of(self, other: CompiledGraph) -> bool:
-        forms = ([source.table.form for source in graph.sources] for graph in (self, other))
+        structures = ([source.arrays.structure for source in graph.sources] for graph in (self, other))
         return (
             self.comm.has_the_ranks_of(other.comm)
-            and identical(*forms)
+            and identical(*structures)
             and all(
                 np.array_equal(a.scenarios, b.scenarios)
                 for a, b in zip(self.groups, other.groups, strict=True)
@@ -82,55 +84,63 @@ class CompiledGraph:
         )
 
     def _numbers(self) -> tuple[ModelArrays, list[ModelArrays], list[str]]:
-        """The merged nodes' table, each share's, and the conflicts that this rank sees."""
+        """The merged nodes' arrays, each share's, and the conflicts that this rank sees."""
         presolve, source = self.layout.presolve, self.nodes.source
         conflicts = [conflict for each in self.sources for conflict in crossed_bounds(each)]
-        conflicts += crossed_classes(self.classes, self.limits, source)
-        merged = presolve.merged(source.table, self.limits)
+        conflicts += crossed_classes(self.merged_variables, self.merged_bounds, source)
+        merged = presolve.merged(source.arrays, self.merged_bounds)
         merged, found = lift_constant_rows(merged, source, presolve.rows, np.zeros(1, int))
         conflicts += found
         origins = [
-            *(presolve.tied(index, group, self.limits) for index, group in enumerate(self.groups)),
+            *(presolve.tied(index, group, self.merged_bounds) for index, group in enumerate(self.groups)),
             merged,
         ]
-        tables = []
+        all_arrays = []
         for share in self.layout.shares:
-            table, source = share.family.numbers(origins[share.origin]), self.sources[share.origin]
+            arrays, source = share.family.numbers(origins[share.origin]), self.sources[share.origin]
             if share.origin != NODES:
-                table, found = lift_constant_rows(
-                    table, source, np.flatnonzero(~source.is_objective), share.lanes
+                arrays, found = lift_constant_rows(
+                    arrays, source, np.flatnonzero(~source.is_objective), share.lanes
                 )
                 conflicts += found
-            tables.append(table)
-        return merged, tables, conflicts
+            all_arrays.append(arrays)
+        return merged, all_arrays, conflicts
 
     def _scaled(
-        self, merged: ModelArrays, tables: list[ModelArrays]
+        self, merged: ModelArrays, all_arrays: list[ModelArrays]
     ) -> tuple[ModelArrays, list[ModelArrays]]:
-        """The factors go the same way as the numbers, in the places of `start` and `row_lower`."""
-        classes, origins, of_objectives = self.classes, [], []
+        """The factors go the same way as the numbers, in the places of `initial_values` and `row_lower`."""
+        merged_variables, origins, of_objectives = self.merged_variables, [], []
         for source in self.sources:
-            table = source.table
+            arrays = source.arrays
             variables, rows = source.scales or ScalingFactors(
-                np.ones((1, 1)), np.ones((table.form.n_rows, 1))
+                np.ones((1, 1)), np.ones((arrays.structure.n_rows, 1))
             )
             of_objectives += rows[source.is_objective & (rows[:, 0] != 1), 0].tolist()
-            start, row_lower = variables + np.zeros(table.start.shape), rows + np.zeros(table.row_lower.shape)
-            origins.append(replace(table, start=start, row_lower=row_lower))
+            initial_values, row_lower = (
+                variables + np.zeros(arrays.initial_values.shape),
+                rows + np.zeros(arrays.row_lower.shape),
+            )
+            origins.append(replace(arrays, initial_values=initial_values, row_lower=row_lower))
         # Equal variables share one factor, and the objectives must too, or their sum would change.
-        of_classes, given = np.ones(classes.count), np.flatnonzero(origins[-1].start != 1)[::-1]
-        of_classes[classes.of[given]] = origins[-1].start[given, 0]
-        for table, group, targets in zip(origins, self.groups, classes.targets, strict=False):
-            table.start[group.linked] = of_classes[classes.of[targets], None]
+        of_classes, given = (
+            np.ones(merged_variables.count),
+            np.flatnonzero(origins[-1].initial_values != 1)[::-1],
+        )
+        of_classes[merged_variables.of[given]] = origins[-1].initial_values[given, 0]
+        for arrays, group, targets in zip(origins, self.groups, merged_variables.targets, strict=False):
+            arrays.initial_values[group.linked] = of_classes[merged_variables.of[targets], None]
         self.objective_scale = min(
             (item for part in self.comm.gather(of_objectives) for item in part), default=1.0
         )
-        origins[-1] = self.layout.presolve.merged(origins[-1], MergedBounds(*self.limits[:2], of_classes))
+        origins[-1] = self.layout.presolve.merged(
+            origins[-1], MergedBounds(*self.merged_bounds[:2], of_classes)
+        )
         factors = [share.family.numbers(origins[share.origin]) for share in self.layout.shares]
         self._variable_scales, _, _, self._row_scales, _ = self.layout.vectors(origins[-1], factors)
-        pairs = zip([merged, *tables], [origins[-1], *factors], strict=True)
-        merged, *tables = (scaled_numbers(*pair, self.objective_scale) for pair in pairs)
-        return merged, tables
+        pairs = zip([merged, *all_arrays], [origins[-1], *factors], strict=True)
+        merged, *all_arrays = (scaled_numbers(*pair, self.objective_scale) for pair in pairs)
+        return merged, all_arrays
 
     def solve(self, solver: Solver, monitor: Monitor) -> Result:
         nlp = self.nlp
@@ -158,7 +168,7 @@ class CompiledGraph:
         """Collective."""
         presolve, x = self.layout.presolve, x / self._variable_scales
         values, shared = (
-            np.zeros(self.classes.count) if change else self.limits.frozen,
+            np.zeros(self.merged_variables.count) if change else self.merged_bounds.frozen,
             presolve.border_places >= 0,
         )
         values[shared] = x[presolve.border_places[shared]]
@@ -168,24 +178,24 @@ class CompiledGraph:
                 if placed.origin == NODES:
                     held[placed.variables] = placed.batch.own_variables(x)
             values[in_blocks] = self.comm.add_up(held)[in_blocks]
-        return values[self.classes.of]
+        return values[self.merged_variables.of]
 
     def values(self, x: Floats, change: bool = False) -> list[Floats]:
         """For a `change` of x, frozen variables get zero."""
         of_nodes, x = self.node_values(x, change), x / self._variable_scales
-        lower = (group.source.table.lower for group in self.groups)
+        lower = (group.source.arrays.lower for group in self.groups)
         values: list[Floats] = [np.zeros(matrix.shape) if change else matrix.copy() for matrix in lower]
         for placed in self.layout.placed:
             if placed.origin != NODES:
                 values[placed.origin].flat[placed.variables] = placed.batch.own_variables(x)
-        for matrix, group, targets in zip(values, self.groups, self.classes.targets, strict=True):
+        for matrix, group, targets in zip(values, self.groups, self.merged_variables.targets, strict=True):
             matrix[group.linked] = of_nodes[targets, None]
         return [*values, of_nodes[:, None]]
 
     def multipliers(self, y: Floats, of_objectives: float = 1.0) -> list[Floats]:
         """Zero for the links that made variables one."""
         y, presolve = y * (self._row_scales / self.objective_scale), self.layout.presolve
-        multipliers: list[Floats] = [np.zeros(source.table.row_lower.shape) for source in self.sources]
+        multipliers: list[Floats] = [np.zeros(source.arrays.row_lower.shape) for source in self.sources]
         for placed in self.layout.placed:
             multipliers[placed.origin].flat[placed.rows] = placed.batch.own_constraints(y)
         border = presolve.rows[presolve.border_rows]
@@ -196,8 +206,8 @@ class CompiledGraph:
 
     def at_nodes(self, of_copies: Sequence[Floats]) -> Floats:
         """Sum values of the groups' linked variables onto the nodes' variables they equal. Collective."""
-        sums = np.zeros(len(self.classes.of))
-        for matrix, targets in zip(of_copies, self.classes.targets, strict=True):
+        sums = np.zeros(len(self.merged_variables.of))
+        for matrix, targets in zip(of_copies, self.merged_variables.targets, strict=True):
             np.add.at(sums, targets, matrix.sum(axis=1))
         return self.comm.add_up(sums)
 
@@ -205,20 +215,20 @@ class CompiledGraph:
         """The sum over each class of equal variables. Collective."""
         copies = [matrix[group.linked] for matrix, group in zip(matrices, self.groups, strict=False)]
         return np.bincount(
-            self.classes.of, matrices[-1][:, 0] + self.at_nodes(copies), self.classes.count
+            self.merged_variables.of, matrices[-1][:, 0] + self.at_nodes(copies), self.merged_variables.count
         ).astype(float)
 
     def solver_values(self, values: list[Floats]) -> Floats:
         """The inverse of `values`."""
-        return self._as_variables(values, values[-1][self.classes.firsts, 0]) * self._variable_scales
+        return self._as_variables(values, values[-1][self.merged_variables.firsts, 0]) * self._variable_scales
 
     def solver_multipliers(self, multipliers: list[Floats]) -> Floats:
         """The inverse of `multipliers`."""
         return self._as_rows(multipliers) * (self.objective_scale / self._row_scales)
 
-    def solver_loads(self, forces: list[Floats], rows: list[Floats]) -> tuple[Floats, Floats]:
+    def solver_rhs(self, dual_rhs: list[Floats], rows: list[Floats]) -> tuple[Floats, Floats]:
         """A gradient and changes of the rows, as the solver sees them. Collective."""
-        of_variables = self._as_variables(forces, self.by_class(forces))
+        of_variables = self._as_variables(dual_rhs, self.by_class(dual_rhs))
         return of_variables * (self.objective_scale / self._variable_scales), self._as_rows(
             rows
         ) * self._row_scales

@@ -15,10 +15,10 @@ _TOLERANCE = 1e-8
 
 
 def crossed_bounds(source: Source) -> Iterator[str]:
-    table = source.table
+    arrays = source.arrays
     for items, lower, upper in (
-        (source.variables, table.lower, table.upper),
-        (source.rows, table.row_lower, table.row_upper),
+        (source.variables, arrays.lower, arrays.upper),
+        (source.rows, arrays.row_lower, arrays.row_upper),
     ):
         for index, lane in np.argwhere(crossed)[:1] if (crossed := _crossed(lower, upper)).any() else ():
             fixed = getattr(items[index], "fixed", False)
@@ -29,37 +29,39 @@ def crossed_bounds(source: Source) -> Iterator[str]:
             )
 
 
-def crossed_classes(classes: MergedVariables, limits: MergedBounds, source: Source) -> Iterator[str]:
-    for crossed in np.flatnonzero(_crossed(limits.lower, limits.upper))[:1]:
-        members = np.flatnonzero(classes.of == crossed)
-        table = source.table
-        tightest = {members[table.lower[members, 0].argmax()], members[table.upper[members, 0].argmin()]}
+def crossed_classes(
+    merged_variables: MergedVariables, merged_bounds: MergedBounds, source: Source
+) -> Iterator[str]:
+    for crossed in np.flatnonzero(_crossed(merged_bounds.lower, merged_bounds.upper))[:1]:
+        members = np.flatnonzero(merged_variables.of == crossed)
+        arrays = source.arrays
+        tightest = {members[arrays.lower[members, 0].argmax()], members[arrays.upper[members, 0].argmin()]}
         names = " and the ".join(source.describe(source.variables[member], 0) for member in sorted(tightest))
         yield (
-            f"Through links, the {names} must be at least {limits.lower[crossed]:g} "
-            f"and at most {limits.upper[crossed]:g}"
+            f"Through links, the {names} must be at least {merged_bounds.lower[crossed]:g} "
+            f"and at most {merged_bounds.upper[crossed]:g}"
         )
 
 
 def lift_constant_rows(
-    table: ModelArrays, source: Source, rows: Ints, lanes: Ints
+    arrays: ModelArrays, source: Source, rows: Ints, lanes: Ints
 ) -> tuple[ModelArrays, list[str]]:
     """Check the rows that have no free variable, and take their bounds away.
 
-    `rows` and `lanes` say where the table's rows and lanes are in the source.
+    `rows` and `lanes` say where these arrays' rows and lanes are in the source.
     """
-    if not len(constant := table.form.constant_rows):
-        return table, []
-    values = table.rows_at(table.start)[constant]
-    errors = np.abs(excess(values, table.row_lower[constant], table.row_upper[constant]))
+    if not len(constant := arrays.structure.constant_rows):
+        return arrays, []
+    values = arrays.rows_at(arrays.initial_values)[constant]
+    errors = np.abs(excess(values, arrays.row_lower[constant], arrays.row_upper[constant]))
     conflicts = [
         f"The {source.describe(source.rows[rows[constant[index]]], lanes[lane])} has no free variable, "
         f"and is violated by {errors[index, lane]:.3g}"
         for index, lane in np.argwhere(errors > _TOLERANCE * np.maximum(1.0, np.abs(values)))[:1]
     ]
-    lower, upper = table.row_lower.copy(), table.row_upper.copy()
+    lower, upper = arrays.row_lower.copy(), arrays.row_upper.copy()
     lower[constant], upper[constant] = -np.inf, np.inf
-    return replace(table, row_lower=lower, row_upper=upper), conflicts
+    return replace(arrays, row_lower=lower, row_upper=upper), conflicts
 
 
 def _crossed(lower: Floats, upper: Floats) -> Bools:

@@ -1,4 +1,4 @@
-"""How the numbers of one table depend on some parameters and fixed variables, its inputs.
+"""How the numbers of one model depend on some parameters and fixed variables, its inputs.
 
 The bounds are numbered as `lower`, `upper`, `row_lower` and `row_upper` are stacked.
 """
@@ -90,18 +90,18 @@ class Wiring:
 
     def at(self, source: Source, constants: Mapping[int, Any]) -> Dependence:
         """`constants` has the values that parameters had in the solve, by `id`."""
-        table, (fixed, of_fixed) = source.table, self._fixed
-        for position in fixed[(table.lower[fixed] < table.upper[fixed]).any(axis=1)].tolist():
+        arrays, (fixed, of_fixed) = source.arrays, self._fixed
+        for position in fixed[(arrays.lower[fixed] < arrays.upper[fixed]).any(axis=1)].tolist():
             raise ModelError(
                 f"The {source.describe(source.variables[position], 0)} was not fixed, so it is no input"
             )
-        numbers = np.empty((len(self._leaves), table.lanes))
+        numbers = np.empty((len(self._leaves), arrays.lanes))
         if (self._given >= 0).any():
             numbers[self._given >= 0] = source.inputs.values[self._given[self._given >= 0]]
         for row in np.flatnonzero(self._given < 0).tolist():
             numbers[row] = constants.get(id(self._leaves[row]), number(self._leaves[row]))
         rows, columns = self._model.jacobian_sparsity
-        bounds = np.concatenate([table.lower, table.upper, table.row_lower, table.row_upper])[
+        bounds = np.concatenate([arrays.lower, arrays.upper, arrays.row_lower, arrays.row_upper])[
             self._open[rows]
         ]
         for row in rows[~np.isclose(self._model.values(numbers)[rows], bounds, 1e-9, 1e-12).all(axis=1)]:
@@ -113,5 +113,5 @@ class Wiring:
             *self._in_data,
             np.concatenate([fixed, len(source.variables) + fixed, self._open[rows]]),
             np.concatenate([of_fixed, of_fixed, self._of_columns[columns]]),
-            np.concatenate([np.ones((2 * len(fixed), table.lanes)), slopes]),
+            np.concatenate([np.ones((2 * len(fixed), arrays.lanes)), slopes]),
         )

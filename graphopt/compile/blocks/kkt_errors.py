@@ -1,4 +1,4 @@
-"""How far each lane of a table is from its KKT conditions, whatever solver was used."""
+"""How far each lane of a model is from its KKT conditions, whatever solver was used."""
 
 from typing import NamedTuple
 
@@ -18,23 +18,26 @@ class LaneErrors(NamedTuple):
 
 
 def lane_errors(source: Source, values: Floats, y: Floats) -> LaneErrors:
-    table, y = source.table, np.where(source.is_objective[:, None], 0.0, y)
-    rows, forces = table.rows_at(values), lagrangian_gradient(table, values, y + source.is_objective[:, None])
-    forces[table.lower >= table.upper] = 0.0
+    arrays, y = source.arrays, np.where(source.is_objective[:, None], 0.0, y)
+    rows, reduced_costs = (
+        arrays.rows_at(values),
+        lagrangian_gradient(arrays, values, y + source.is_objective[:, None]),
+    )
+    reduced_costs[arrays.lower >= arrays.upper] = 0.0
 
     def largest(matrix: Floats) -> Floats:
         return np.asarray(np.abs(matrix).max(axis=0, initial=0.0))
 
-    def slackness(force: Floats, at: Floats, lower: Floats, upper: Floats) -> Floats:
-        """A positive force needs its lower bound to be active, and a negative one its upper."""
-        return largest(force * np.clip(np.where(force > 0, at - lower, upper - at), 0.0, 1.0))
+    def slackness(multiplier: Floats, at: Floats, lower: Floats, upper: Floats) -> Floats:
+        """A positive multiplier needs its lower bound to be active, and a negative one its upper."""
+        return largest(multiplier * np.clip(np.where(multiplier > 0, at - lower, upper - at), 0.0, 1.0))
 
     errors = (
-        slackness(forces, values, table.lower, table.upper),
-        slackness(-y, rows, table.row_lower, table.row_upper),
+        slackness(reduced_costs, values, arrays.lower, arrays.upper),
+        slackness(-y, rows, arrays.row_lower, arrays.row_upper),
     )
     return LaneErrors(
         rows[source.is_objective].sum(axis=0),
-        largest(excess(rows, table.row_lower, table.row_upper)),
+        largest(excess(rows, arrays.row_lower, arrays.row_upper)),
         np.maximum(*errors) / np.maximum(1.0, largest(y) / 100),
     )

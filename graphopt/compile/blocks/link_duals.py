@@ -24,12 +24,12 @@ class Multipliers(NamedTuple):
 
 def with_links(compiled: CompiledGraph, values: list[Floats], multipliers: list[Floats]) -> Multipliers:
     """Collective."""
-    if not len(compiled.classes.aliases.rows) and not compiled.classes.in_scenarios.any():
+    if not len(compiled.merged_variables.aliases.rows) and not compiled.merged_variables.in_scenarios.any():
         return Multipliers(multipliers, [np.empty((0, len(group.scenarios))) for group in compiled.groups])
     gradients = list(
         map(
             lagrangian_gradient,
-            (source.table for source in compiled.sources),
+            (source.arrays for source in compiled.sources),
             values,
             multipliers,
             strict=True,
@@ -47,25 +47,31 @@ class Ties:
 
     def __init__(self, compiled: CompiledGraph, gradients: list[Floats]) -> None:
         """`gradients` are the Lagrangian's, without those links."""
-        self._compiled, classes, limits = compiled, compiled.classes, compiled.limits
-        self._copy_classes = [classes.of[targets] for targets in classes.targets]
+        self._compiled, merged_variables, merged_bounds = (
+            compiled,
+            compiled.merged_variables,
+            compiled.merged_bounds,
+        )
+        self._copy_classes = [merged_variables.of[targets] for targets in merged_variables.targets]
         pressure = compiled.by_class(gradients)
 
-        def holds_bound(table: ModelArrays, variables: Ints | slice, of: Ints) -> Floats:
-            at_lower = table.lower[variables] == limits.lower[of, None]
-            at_upper = table.upper[variables] == limits.upper[of, None]
+        def holds_bound(arrays: ModelArrays, variables: Ints | slice, of: Ints) -> Floats:
+            at_lower = arrays.lower[variables] == merged_bounds.lower[of, None]
+            at_upper = arrays.upper[variables] == merged_bounds.upper[of, None]
             holds: Floats = np.where(pressure[of, None] > 0, at_lower, at_upper).astype(float)
             return holds
 
-        on_node = holds_bound(compiled.nodes.source.table, slice(None), classes.of)[:, 0]
-        roots = np.lexsort((-on_node, classes.of))
-        self._roots = roots[np.unique(classes.of[roots], return_index=True)[1]]
+        on_node = holds_bound(compiled.nodes.source.arrays, slice(None), merged_variables.of)[:, 0]
+        roots = np.lexsort((-on_node, merged_variables.of))
+        self._roots = roots[np.unique(merged_variables.of[roots], return_index=True)[1]]
         self._root_shares = on_node[self._roots]
         on_copies = [
-            holds_bound(group.source.table, group.linked, of) * (1 - self._root_shares)[of, None]
+            holds_bound(group.source.arrays, group.linked, of) * (1 - self._root_shares)[of, None]
             for group, of in zip(compiled.groups, self._copy_classes, strict=True)
         ]
-        counts = np.maximum(1.0, np.bincount(classes.of, compiled.at_nodes(on_copies), classes.count))
+        counts = np.maximum(
+            1.0, np.bincount(merged_variables.of, compiled.at_nodes(on_copies), merged_variables.count)
+        )
         self._copy_shares = [
             holds / counts[of, None] for holds, of in zip(on_copies, self._copy_classes, strict=True)
         ]
@@ -86,7 +92,7 @@ class Ties:
 
     def balanced(self, gradients: list[Floats], multipliers: list[Floats]) -> Multipliers:
         """The multipliers, with those of the links that balance these gradients."""
-        aliases, left = self._compiled.classes.aliases, self.on_bounds(gradients)
+        aliases, left = self._compiled.merged_variables.aliases, self.on_bounds(gradients)
         of_links: list[Floats] = list(
             map(np.subtract, self._of_copies(left), self._of_copies(gradients), strict=True)
         )
@@ -97,33 +103,35 @@ class Ties:
 
     def displaced(self, offsets: Multipliers, of_bounds: list[Floats]) -> list[Floats]:
         """A move that opens each link by its offset, and that follows the move of each variable's bound."""
-        compiled, classes, moved = (
+        compiled, merged_variables, moved = (
             self._compiled,
-            self._compiled.classes,
+            self._compiled.merged_variables,
             [matrix.copy() for matrix in of_bounds],
         )
-        opened = classes.aliases.opened(offsets.rows[-1][classes.aliases.rows, 0], self._roots)
+        opened = merged_variables.aliases.opened(
+            offsets.rows[-1][merged_variables.aliases.rows, 0], self._roots
+        )
         copies = [
             offset + opened[targets, None]
-            for offset, targets in zip(offsets.links, classes.targets, strict=True)
+            for offset, targets in zip(offsets.links, merged_variables.targets, strict=True)
         ]
         lags = [
             shares * (bound - copy)
             for shares, bound, copy in zip(self._copy_shares, self._of_copies(of_bounds), copies, strict=True)
         ]
         shifts = (
-            np.bincount(classes.of, compiled.at_nodes(lags), classes.count)
+            np.bincount(merged_variables.of, compiled.at_nodes(lags), merged_variables.count)
             + self._root_shares * of_bounds[-1][self._roots, 0]
         )
         for matrix, group, copy, of in zip(moved, compiled.groups, copies, self._copy_classes, strict=False):
             matrix[group.linked] = copy + shifts[of, None]
-        moved[-1][:, 0] = opened + shifts[classes.of]
+        moved[-1][:, 0] = opened + shifts[merged_variables.of]
         return moved
 
 
-def lagrangian_gradient(table: ModelArrays, values: Floats, multipliers: Floats) -> Floats:
-    parts, model = [], table.form.model
-    for lanes, inputs in table.in_chunks(values):
+def lagrangian_gradient(arrays: ModelArrays, values: Floats, multipliers: Floats) -> Floats:
+    parts, model = [], arrays.structure.model
+    for lanes, inputs in arrays.in_chunks(values):
         weights, jacobian = np.ascontiguousarray(multipliers[:, lanes]), model.jacobian(inputs)
         # A row that does not bind must not pass on an infinite slope at a fixed variable.
         jacobian[weights[model.jacobian_sparsity.rows] == 0] = 0.0

@@ -1,4 +1,4 @@
-"""Classes of variables that links make equal, with the bounds and the start that each class ends up with."""
+"""Equivalence classes of variables that links make equal, with each class's bounds and initial value."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,71 +15,79 @@ from .aliases import Aliases
 
 
 class MergedBounds(NamedTuple):
-    """Each class's tightest bounds, and its start."""
+    """Each class's tightest bounds, and its initial value."""
 
     lower: Floats
     upper: Floats
-    start: Floats
+    initial_values: Floats
 
     @property
     def frozen(self) -> Floats:
         """The value of a class that the solver does not get."""
-        return np.clip(np.where(np.isnan(self.start), 0.0, self.start), self.lower, self.upper)
+        return np.clip(
+            np.where(np.isnan(self.initial_values), 0.0, self.initial_values), self.lower, self.upper
+        )
 
 
 class MergedVariables:
     """Each of the nodes' variables is in one class, which the scenarios' linked variables join."""
 
     def __init__(self, nodes: Nodes, groups: Sequence[Group], comm: Communicator) -> None:
-        form = nodes.source.table.form
+        structure = nodes.source.arrays.structure
         self.aliases = Aliases(nodes)
         #: The class of each of the nodes' variables, and the first variable of each class.
-        self.of: Ints = self.aliases.classes
+        self.of: Ints = self.aliases.class_of
         self.firsts: Ints = np.unique(self.of, return_index=True)[1]
         self.count = len(self.firsts)
         with comm.together():
             #: For each group, the nodes' variables that its linked variables equal.
             self.targets = [targets_of(group, nodes) for group in groups]
         #: Which of the nodes' variables some scenario is linked to, and which are on the hub.
-        self.in_scenarios: Bools = np.zeros(form.n_variables, bool)
+        self.in_scenarios: Bools = np.zeros(structure.n_variables, bool)
         self.in_scenarios[comm.union(distinct(np.empty(0, int), *self.targets))] = True
         self.in_hub: Bools = nodes.node_of == _hub(nodes, self.in_scenarios)
 
-        terms = [item.take(np.flatnonzero(~np.isin(item.rows[0], self.aliases.rows))) for item in form.terms]
+        terms = [
+            item.take(np.flatnonzero(~np.isin(item.rows[0], self.aliases.rows))) for item in structure.terms
+        ]
         #: All but those of the aliases.
         self.terms = [item for item in terms if item.rows.size]
-        used, linked = np.zeros((2, form.n_variables + form.n_constants), bool)
+        used, linked = np.zeros((2, structure.n_variables + structure.n_constants), bool)
         for item in self.terms:
             used[item.leaves] = True
             linked[item.leaves[:, item.rows[0] >= nodes.first_link]] = True
         #: Which variables those terms read in a link, and which classes anything reads.
-        self.in_links: Bools = linked[: form.n_variables]
-        self.is_used = self.any_member(used[: form.n_variables] | self.in_scenarios)
+        self.in_links: Bools = linked[: structure.n_variables]
+        self.is_used = self.any_member(used[: structure.n_variables] | self.in_scenarios)
 
     def any_member(self, flags: Bools) -> Bools:
         return np.bincount(self.of, flags, self.count) > 0
 
-    def limits(self, table: ModelArrays, groups: Sequence[Group], comm: Communicator) -> MergedBounds:
-        copy_lower, copy_upper, copy_start = self._scenario_copies(groups, comm)
-        lower, upper, start = np.repeat([[-np.inf], [np.inf], [np.nan]], self.count, 1)
-        np.maximum.at(lower, self.of, np.fmax(table.lower[:, 0], copy_lower))
-        np.minimum.at(upper, self.of, np.fmin(table.upper[:, 0], copy_upper))
+    def merged_bounds(self, arrays: ModelArrays, groups: Sequence[Group], comm: Communicator) -> MergedBounds:
+        copy_lower, copy_upper, of_copies = self._scenario_copies(groups, comm)
+        lower, upper, initial_values = np.repeat([[-np.inf], [np.inf], [np.nan]], self.count, 1)
+        np.maximum.at(lower, self.of, np.fmax(arrays.lower[:, 0], copy_lower))
+        np.minimum.at(upper, self.of, np.fmin(arrays.upper[:, 0], copy_upper))
         # The hub's value, or else the first node's, or else a scenario's. The last assignment stands.
-        for values in copy_start, table.start[:, 0], np.where(self.in_hub, table.start[:, 0], np.nan):
+        for values in (
+            of_copies,
+            arrays.initial_values[:, 0],
+            np.where(self.in_hub, arrays.initial_values[:, 0], np.nan),
+        ):
             members = np.flatnonzero(~np.isnan(values))[::-1]
-            start[self.of[members]] = values[members]
-        return MergedBounds(lower, upper, start)
+            initial_values[self.of[members]] = values[members]
+        return MergedBounds(lower, upper, initial_values)
 
     def _scenario_copies(self, groups: Sequence[Group], comm: Communicator) -> tuple[Floats, Floats, Floats]:
-        """The tightest bounds and a start among each variable's copies on all ranks; NaN if it has none."""
-        lower, upper, start = seen = np.full((3, len(self.of)), np.nan)
+        """The tightest bounds and an initial value among each variable's copies on all ranks, or NaN."""
+        lower, upper, initial_values = seen = np.full((3, len(self.of)), np.nan)
         for group, targets in zip(groups, self.targets, strict=True):
-            table = group.source.table
-            np.fmax.at(lower, targets, table.lower[group.linked].max(axis=1))
-            np.fmin.at(upper, targets, table.upper[group.linked].min(axis=1))
-            np.fmax.at(start, targets, np.fmax.reduce(table.start[group.linked], axis=1))
-        lower, upper, start = np.stack(comm.gather(seen), axis=1)
-        return np.fmax.reduce(lower), np.fmin.reduce(upper), np.fmax.reduce(start)
+            arrays = group.source.arrays
+            np.fmax.at(lower, targets, arrays.lower[group.linked].max(axis=1))
+            np.fmin.at(upper, targets, arrays.upper[group.linked].min(axis=1))
+            np.fmax.at(initial_values, targets, np.fmax.reduce(arrays.initial_values[group.linked], axis=1))
+        lower, upper, initial_values = np.stack(comm.gather(seen), axis=1)
+        return np.fmax.reduce(lower), np.fmin.reduce(upper), np.fmax.reduce(initial_values)
 
 
 def targets_of(group: Group, nodes: Nodes) -> Ints:
@@ -93,11 +101,11 @@ def targets_of(group: Group, nodes: Nodes) -> Ints:
 
 def _hub(nodes: Nodes, in_scenarios: Bools) -> int:
     """The node that has more neighbours than any other, or -1. Its scenarios count as two neighbours."""
-    form = nodes.source.table.form
+    structure = nodes.source.arrays.structure
     n_nodes = int(nodes.node_of.max(initial=0)) + 1
-    node_of = np.append(nodes.node_of, np.full(form.n_constants, -1))
+    node_of = np.append(nodes.node_of, np.full(structure.n_constants, -1))
     keys = [np.empty(0, int)]
-    for item in form.terms:
+    for item in structure.terms:
         rows, touched = item.rows[0], node_of[item.leaves]
         keys.append((rows * n_nodes + touched)[(rows >= nodes.first_link) & (touched >= 0)])
     links, ends = np.divmod(distinct(*keys), n_nodes)

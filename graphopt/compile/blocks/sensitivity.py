@@ -36,16 +36,16 @@ class _Derivatives:
     """One source's, by its variables and then by the data that are inputs."""
 
     def __init__(self, source: Source, dependence: Dependence, values: Floats, multipliers: Floats) -> None:
-        self._n, table = len(values), source.table
-        self._model, order = table.form.opened(tuple(dependence.data_rows.tolist()))
-        inputs = np.ascontiguousarray(np.concatenate([values, table.data[order]]))
+        self._n, arrays = len(values), source.arrays
+        self._model, order = arrays.structure.opened(tuple(dependence.data_rows.tolist()))
+        inputs = np.ascontiguousarray(np.concatenate([values, arrays.data[order]]))
         # A fixed variable may sit where a slope is infinite.
         self._jacobian, self._hessian = (
             matrix if np.isfinite(matrix.sum()) else np.nan_to_num(matrix, posinf=0.0, neginf=0.0)
             for matrix in (self._model.jacobian(inputs), self._model.hessian(inputs, multipliers))
         )
         self._curvature = symmetric_product(*self._model.hessian_sparsity())
-        self.gradient, self.data_gradient = self.forces(None, None, multipliers)
+        self.gradient, self.data_gradient = self.dual_product(None, None, multipliers)
 
     def _columns(self, variables: Floats | None, data: Floats | None) -> Floats:
         columns = np.zeros((self._model.n_columns, self._jacobian.shape[1]))
@@ -57,7 +57,7 @@ class _Derivatives:
             self._jacobian, self._columns(variables, data), self._model.n_rows
         )
 
-    def forces(
+    def dual_product(
         self, variables: Floats | None, data: Floats | None, rows: Floats | None
     ) -> tuple[Floats, Floats]:
         """H (variables, data) + Jᵀ rows, in its two parts."""
@@ -81,18 +81,18 @@ class Factorisation:
             np.where(source.is_objective[:, None], 1.0, rows)
             for source, rows in zip(compiled.sources, multipliers, strict=True)
         ]
-        self.multipliers[-1][compiled.classes.aliases.rows] = 0.0
+        self.multipliers[-1][compiled.merged_variables.aliases.rows] = 0.0
         self._system: tuple[SolvedSystem, object] | None = None
 
-    def solve(self, forces: list[Floats], rows: list[Floats]) -> tuple[list[Floats], list[Floats]]:
+    def solve(self, dual_rhs: list[Floats], rows: list[Floats]) -> tuple[list[Floats], list[Floats]]:
         compiled = self.compiled
         if self._system is None or self._system[1] is not compiled.layout.filling or compiled.layout.in_use:
             compiled = self.compiled = CompiledGraph(compiled.nodes, compiled.groups, compiled.comm, compiled)
             x, y = compiled.solver_values(self.values), compiled.solver_multipliers(self.multipliers)
             self._system = SolvedSystem(compiled.nlp, x, y, self._analysis), compiled.layout.filling
         if not compiled.comm.any(len(compiled.nlp.lower) > 0):
-            return [0 * matrix for matrix in forces], [0 * matrix for matrix in rows]
-        if (step := self._system[0].solve(*compiled.solver_loads(forces, rows))) is None:
+            return [0 * matrix for matrix in dual_rhs], [0 * matrix for matrix in rows]
+        if (step := self._system[0].solve(*compiled.solver_rhs(dual_rhs, rows))) is None:
             raise SolveError("The solution has no derivative, since its KKT matrix is singular")
         return compiled.values(step[0], change=True), compiled.multipliers(step[1], of_objectives=0.0)
 
@@ -110,23 +110,31 @@ class Sensitivity:
         gradients = [each.gradient for each in self._derivatives]
         self._ties = Ties(compiled, gradients)
         self._on_bounds = self._ties.on_bounds(gradients)
-        self._sides = [(force > 0, y < 0) for force, y in zip(self._on_bounds, self._y, strict=True)]
+        self._sides = [(z > 0, y < 0) for z, y in zip(self._on_bounds, self._y, strict=True)]
 
     def _respond(
-        self, forces: list[Floats], offsets: Multipliers, bounds: list[Floats], data: Sequence[Floats | None]
+        self,
+        dual_rhs: list[Floats],
+        offsets: Multipliers,
+        bounds: list[Floats],
+        data: Sequence[Floats | None],
     ) -> tuple[list[Floats], Multipliers, list[Floats], list[Floats]]:
         """dv, dy and dλ, −dr, and the change of the Lagrangian's gradient by the data."""
         each = self._derivatives
         with numerical_setting():
-            first, left, gaps = self._ties.displaced(offsets, bounds), list(forces), list(offsets.rows)
+            first, left, primal_rhs = (
+                self._ties.displaced(offsets, bounds),
+                list(dual_rhs),
+                list(offsets.rows),
+            )
             for index, (move, change) in enumerate(zip(first, data, strict=True)):
                 if change is not None or move.any():
-                    left[index] = left[index] - each[index].forces(move, change, None)[0]
-                    gaps[index] = gaps[index] - each[index].rows(move, change)
-            dv, dy = self._factorisation.solve(left, gaps)
+                    left[index] = left[index] - each[index].dual_product(move, change, None)[0]
+                    primal_rhs[index] = primal_rhs[index] - each[index].rows(move, change)
+            dv, dy = self._factorisation.solve(left, primal_rhs)
             dv = list(map(np.add, dv, first, strict=True))
-            totals = list(map(_Derivatives.forces, each, dv, data, dy, strict=True))
-        residuals: list[Floats] = [total - force for (total, _), force in zip(totals, forces, strict=True)]
+            totals = list(map(_Derivatives.dual_product, each, dv, data, dy, strict=True))
+        residuals: list[Floats] = [total - rhs for (total, _), rhs in zip(totals, dual_rhs, strict=True)]
         return (
             dv,
             self._ties.balanced(residuals, dy),
@@ -150,8 +158,8 @@ class Sensitivity:
             [0 * matrix for matrix in bounds], Multipliers(list(row_bounds), links), list(bounds), data
         )
         *of_groups, of_nodes = (
-            float((each.data_gradient * a).sum() + (force * b).sum() - (y * c).sum())
-            for each, force, y, a, b, c in zip(
+            float((each.data_gradient * a).sum() + (z * b).sum() - (y * c).sum())
+            for each, z, y, a, b, c in zip(
                 self._derivatives, self._on_bounds, self._y, data, bounds, row_bounds, strict=True
             )
         )
@@ -161,7 +169,7 @@ class Sensitivity:
         """The gradient of a weighted sum of the values, the multipliers and the objective."""
         share, comm = weights.objective, self._factorisation.compiled.comm
         data = [share * each.data_gradient for each in self._derivatives]
-        bounds, row_bounds = [share * force for force in self._on_bounds], [-share * y for y in self._y]
+        bounds, row_bounds = [share * z for z in self._on_bounds], [-share * y for y in self._y]
         if comm.any(any(matrix.any() for part in (weights.values, *weights.multipliers) for matrix in part)):
             still: list[Floats] = [np.zeros(matrix.shape) for matrix in bounds]
             _, dy, on_bounds, by_data = self._respond(

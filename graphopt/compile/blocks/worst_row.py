@@ -19,8 +19,8 @@ def worst_row(sources: Sequence[Source], values: list[Floats], comm: Communicato
 
 
 def _faults(source: Source, values: Floats) -> Iterator[tuple[float, str]]:
-    table, model = source.table, source.table.form.model
-    for lanes, inputs in table.in_chunks(values):
+    arrays, model = source.arrays, source.arrays.structure.model
+    for lanes, inputs in arrays.in_chunks(values):
 
         def name(row: int, lane: int, first: int = lanes.start) -> str:
             return source.describe(source.rows[row], first + lane)
@@ -33,13 +33,13 @@ def _faults(source: Source, values: Floats) -> Iterator[tuple[float, str]]:
             )
             return
         entry_rows, columns = model.jacobian_sparsity
-        free = (table.lower[:, lanes] < table.upper[:, lanes])[columns]
+        free = (arrays.lower[:, lanes] < arrays.upper[:, lanes])[columns]
         for entry, lane in np.argwhere(~np.isfinite(model.jacobian(inputs)) & free)[:1]:
             yield (
                 np.finfo(float).max,
                 f"The {name(entry_rows[entry], lane)} has a derivative that is NaN or infinite.",
             )
-        errors = np.abs(excess(rows, table.row_lower[:, lanes], table.row_upper[:, lanes]))
+        errors = np.abs(excess(rows, arrays.row_lower[:, lanes], arrays.row_upper[:, lanes]))
         if errors.max(initial=0.0) > 0:
             row, lane = np.unravel_index(errors.argmax(), errors.shape)
             yield (

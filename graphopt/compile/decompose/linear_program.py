@@ -28,12 +28,14 @@ class LinearGraph:
     def __init__(self, nodes: Nodes, groups: Sequence[Group], comm: Communicator) -> None:
         self.nodes, self.groups, self.comm = nodes, groups, comm
         self._sources = [nodes.source, *(group.source for group in groups)]
-        sizes = [source.table.lower.size for source in self._sources]
+        sizes = [source.arrays.lower.size for source in self._sources]
         #: Where each source's columns begin, and where its rows do and then its links.
         self._columns: Ints = np.cumsum([0, *sizes])
-        sizes = [nodes.source.table.row_lower.size, 0]
+        sizes = [nodes.source.arrays.row_lower.size, 0]
         sizes += [
-            size for g in groups for size in (g.source.table.row_lower.size, g.linked.size * len(g.scenarios))
+            size
+            for g in groups
+            for size in (g.source.arrays.row_lower.size, g.linked.size * len(g.scenarios))
         ]
         self._rows: Ints = np.cumsum([0, *sizes])
         with comm.together():
@@ -60,7 +62,7 @@ class LinearGraph:
             np.concatenate(part, axis=None)
             for part in zip(
                 *(
-                    (s.table.lower, s.table.upper, p.integer)
+                    (s.arrays.lower, s.arrays.upper, p.integer)
                     for s, p in zip(self._sources, pieces, strict=True)
                 ),
                 strict=True,
@@ -95,7 +97,7 @@ class LinearGraph:
 
     def multipliers(self, y: Floats) -> Multipliers:
         parts = [
-            part.reshape(-1, self._sources[index // 2].table.lanes)
+            part.reshape(-1, self._sources[index // 2].arrays.lanes)
             for index, part in enumerate(np.split(y, self._rows[1:-1]))
         ]
         return Multipliers([*parts[2::2], parts[0]], parts[3::2])
@@ -115,18 +117,29 @@ class _SourceProgram:
 
     def __init__(self, source: Source) -> None:
         source.check_numbers()
-        table, lanes = source.table, source.table.lanes
-        free, rows = np.flatnonzero((table.lower < table.upper).any(axis=1)), np.arange(table.form.n_rows)
-        part = Cutout(table.form, free, positions(free, table.form.n_variables), rows, rows).of(table)
-        _check_linear(source, part.form.model.jacobian_sparsity.rows[~part.form.model.constant_entries])
-        branching = [item for item in part.form.terms if any(step[0] == "if" for step in item.shape.steps)]
+        arrays, lanes = source.arrays, source.arrays.lanes
+        free, rows = (
+            np.flatnonzero((arrays.lower < arrays.upper).any(axis=1)),
+            np.arange(arrays.structure.n_rows),
+        )
+        part = Cutout(arrays.structure, free, positions(free, arrays.structure.n_variables), rows, rows).of(
+            arrays
+        )
+        _check_linear(
+            source, part.structure.model.jacobian_sparsity.rows[~part.structure.model.constant_entries]
+        )
+        branching = [
+            item for item in part.structure.terms if any(step[0] == "if" for step in item.shape.steps)
+        ]
         for item in branching:
             _check_linear(source, item.rows[0, (item.leaves < len(free)).any(axis=0)])
         origin = np.zeros(part.lower.shape)
-        part, self.conflicts = lift_constant_rows(replace(part, start=origin), source, rows, np.arange(lanes))
+        part, self.conflicts = lift_constant_rows(
+            replace(part, initial_values=origin), source, rows, np.arange(lanes)
+        )
         self.conflicts += crossed_bounds(source)
 
-        model = part.form.model
+        model = part.structure.model
         slopes = np.hstack([model.jacobian(inputs) for _, inputs in part.in_chunks(origin)])
         offsets, (at_rows, at_columns) = part.rows_at(origin), model.jacobian_sparsity
         undefined = np.append(
@@ -137,7 +150,7 @@ class _SourceProgram:
                 f"The {source.describe(source.rows[row], 0)} has a number that is NaN or infinite"
             )
         costed = source.is_objective[at_rows]
-        cost = np.zeros(table.lower.shape)
+        cost = np.zeros(arrays.lower.shape)
         np.add.at(cost, free[at_columns[costed]], slopes[costed])
         self.cost, self.offset = cost.ravel(), float(offsets[source.is_objective].sum())
         at_rows, at_columns = (
@@ -146,7 +159,7 @@ class _SourceProgram:
         )
         self.entries = at_rows, at_columns, slopes[~costed].ravel()
         self.row_bounds = np.array([part.row_lower - offsets, part.row_upper - offsets]).reshape(2, -1)
-        self.integer = np.zeros(table.lower.shape, bool)
+        self.integer = np.zeros(arrays.lower.shape, bool)
         self.integer[source.integers] = True
 
 

@@ -1,4 +1,4 @@
-"""The overlapping subproblems of Schwarz's method, cut from the nodes' table.
+"""The overlapping subproblems of Schwarz's method, cut from the nodes' arrays.
 
 Variables outside a subproblem are fixed. A link that leaves it is made elastic: its body becomes c − e, and e
 costs y·e + penalty·e²/2, where y is the link's multiplier. That is its augmented Lagrangian, for any bounds.
@@ -34,17 +34,17 @@ _PRICE = Shape((("*", ~1, ~0), (("**", 2.0), ~0), ("*", ~2, 1), ("+", 0, 2)), (3
 class Subdomains:
     def __init__(self, nodes: Nodes, inner: Solver, comm: Communicator) -> None:
         self._nodes, self._inner, self._comm = nodes, inner, comm
-        source, table, form = nodes.source, nodes.source.table, nodes.source.table.form
+        source, arrays, structure = nodes.source, nodes.source.arrays, nodes.source.arrays.structure
         source.check_continuous()
         source.check_numbers()
-        free, rows = np.flatnonzero(table.lower < table.upper), np.arange(form.n_rows)
-        frozen = Cutout(form, free, positions(free, form.n_variables), rows, rows).of(table)
+        free, rows = np.flatnonzero(arrays.lower < arrays.upper), np.arange(structure.n_rows)
+        frozen = Cutout(structure, free, positions(free, structure.n_variables), rows, rows).of(arrays)
         conflicts = [*crossed_bounds(source), *lift_constant_rows(frozen, source, rows, np.zeros(1, int))[1]]
         self.conflict = next(iter(conflicts), None)
 
         # The edges are the links, and then the terms of the objectives that belong to no node.
         n_edges, ends, edges = nodes.end_of_links - nodes.first_link, [np.empty(0, int)], [np.empty(0, int)]
-        for item in frozen.form.terms:
+        for item in frozen.structure.terms:
             edge, costed = item.rows[0] - nodes.first_link, item.rows[0] >= nodes.end_of_links
             edge[costed], n_edges = n_edges + np.arange(costed.sum()), n_edges + int(costed.sum())
             chosen = (item.leaves < len(free)) & (edge >= 0)
@@ -95,14 +95,18 @@ class Subdomains:
         return inside
 
     def start(self) -> tuple[Floats, Floats]:
-        table = self._nodes.source.table
-        return np.clip(np.nan_to_num(table.start), table.lower, table.upper)[:, 0], np.zeros(
-            table.form.n_rows
+        arrays = self._nodes.source.arrays
+        return np.clip(np.nan_to_num(arrays.initial_values), arrays.lower, arrays.upper)[:, 0], np.zeros(
+            arrays.structure.n_rows
         )
 
     def sweep(self, x: Floats, y: Floats) -> Result:
-        table = self._nodes.source.table
-        x, new_x, new_y = np.clip(x, table.lower[:, 0], table.upper[:, 0]), np.zeros(len(x)), np.zeros(len(y))
+        arrays = self._nodes.source.arrays
+        x, new_x, new_y = (
+            np.clip(x, arrays.lower[:, 0], arrays.upper[:, 0]),
+            np.zeros(len(x)),
+            np.zeros(len(y)),
+        )
         if self.conflict:
             return Result(Status.INFEASIBLE, x, y)
         results = []
@@ -124,12 +128,12 @@ class _Subproblem:
     """Its variables are the nodes', those outside that it reads, and the elastic ones."""
 
     def __init__(self, nodes: Nodes, links: csr_array, inside: Bools, penalty: float) -> None:
-        source, form = nodes.source, nodes.source.table.form
+        source, structure = nodes.source, nodes.source.arrays.structure
         own, touched = inside[nodes.node_of], links @ inside > 0
         chosen = np.concatenate(
-            [inside[nodes.node_of_row], touched, np.ones(form.n_rows - nodes.end_of_links, bool)]
+            [inside[nodes.node_of_row], touched, np.ones(structure.n_rows - nodes.end_of_links, bool)]
         )
-        is_own = np.append(own, np.zeros(form.n_constants, bool))
+        is_own = np.append(own, np.zeros(structure.n_constants, bool))
         terms = [
             item.take(
                 np.flatnonzero(
@@ -137,29 +141,31 @@ class _Subproblem:
                     & ((item.rows[0] < nodes.end_of_links) | is_own[item.leaves].any(axis=0))
                 )
             )
-            for item in form.terms
+            for item in structure.terms
         ]
         used = distinct(np.flatnonzero(own), *(item.leaves for item in terms))
         variables, data, literals = np.split(
-            used, np.searchsorted(used, np.cumsum([form.n_variables, form.n_data]))
+            used, np.searchsorted(used, np.cumsum([structure.n_variables, structure.n_data]))
         )
         self._own, self._outside = variables[own[variables]], variables[~own[variables]]
-        self._variables, self._data = np.append(self._own, self._outside), data - form.n_variables
+        self._variables, self._data = np.append(self._own, self._outside), data - structure.n_variables
         self._rows, self._elastic = (
             np.flatnonzero(chosen),
             nodes.first_link + np.flatnonzero(touched & (links @ ~inside > 0)),
         )
 
         n, m, k = len(variables), len(self._rows), len(self._elastic)
-        leaves, places = np.empty(len(is_own), int), positions(self._rows, form.n_rows)
+        leaves, places = np.empty(len(is_own), int), positions(self._rows, structure.n_rows)
         leaves[self._variables], leaves[data] = np.arange(n), n + 2 * k + np.arange(len(data))
         leaves[literals], half = n + 2 * k + len(data) + np.arange(len(literals)), len(used) + 2 * k
         elastic = n + np.arange(k)
         terms = [item.renumber(leaves, places) for item in terms]
         terms.append(Terms(_MINUS, elastic[None], places[None, self._elastic]))
         terms.append(Terms(_PRICE, np.array([elastic, elastic + k, np.full(k, half)]), np.full((1, k), m)))
-        numbers = np.append(form.literals[literals - form.n_variables - form.n_data], penalty / 2)
-        self._form = ModelStructure(
+        numbers = np.append(
+            structure.literals[literals - structure.n_variables - structure.n_data], penalty / 2
+        )
+        self._structure = ModelStructure(
             [item for item in terms if item.rows.size], n + k, k + len(data), m + 1, numbers
         )
 
@@ -169,7 +175,7 @@ class _Subproblem:
             _padded(source.scales.variables[self._variables], k, 1.0),
             _padded(source.scales.rows[self._rows], 1, 1.0),
         )
-        self._whole = source.table
+        self._whole = source.arrays
         self._nodes = Nodes(
             replace(
                 source,
@@ -191,19 +197,21 @@ class _Subproblem:
     def solve(self, x: Floats, y: Floats, solver: Solver, max_iter: float) -> Result:
         """The result has the graph's variables and rows."""
         whole, k, outside = self._whole, len(self._elastic), slice(len(self._own), len(self._variables))
-        # Where the graph gives no start and none has been found, the solver chooses one.
-        start = np.where(np.isnan(whole.start[:, 0]) & ~y.any(), np.nan, x)[self._variables, None]
-        table = ModelArrays(
-            self._form,
-            self._last[0] if self._last else _padded(start, k, 0.0),
+        # Where the graph gives no initial value and none has been found, the solver chooses one.
+        initial_values = np.where(np.isnan(whole.initial_values[:, 0]) & ~y.any(), np.nan, x)[
+            self._variables, None
+        ]
+        arrays = ModelArrays(
+            self._structure,
+            self._last[0] if self._last else _padded(initial_values, k, 0.0),
             _padded(whole.lower[self._variables], k, -np.inf),
             _padded(whole.upper[self._variables], k, np.inf),
             _padded(whole.row_lower[self._rows], 1, -np.inf),
             _padded(whole.row_upper[self._rows], 1, np.inf),
             np.concatenate([y[self._elastic, None], whole.data[self._data]]),
         )
-        table.lower[outside] = table.upper[outside] = x[self._outside, None]
-        nodes = replace(self._nodes, source=replace(self._nodes.source, table=table))
+        arrays.lower[outside] = arrays.upper[outside] = x[self._outside, None]
+        nodes = replace(self._nodes, source=replace(self._nodes.source, arrays=arrays))
         compiled = self._compiled = CompiledGraph(nodes, [], Communicator(), self._compiled)
         if self._last:
             compiled.nlp.multipliers = compiled.solver_multipliers(self._last[1])

@@ -24,7 +24,7 @@ class EditDetector:
         self._expressions = list(map(_expression, self._holders))
         self._objectives, self._senses, self._fixed = objectives, list(map(_sense, objectives)), fixed
 
-    def holds(self) -> bool:
+    def unchanged(self) -> bool:
         return (
             all(map(is_, map(_expression, self._holders), self._expressions, strict=True))
             and list(map(_sense, self._objectives)) == self._senses

@@ -39,7 +39,7 @@ def trace_all(units: Sequence[list[Any]], hints: Sequence[Hashable], named: list
         if units[unit]:
             similar[hint, len(units[unit])].append(unit)
     for waiting in similar.values():
-        alone: list[int] = []
+        unmatched: list[int] = []
         while len(waiting) >= _FEWEST:
             leader, left = waiting[0], []
             code = traced(leader)[0]
@@ -55,11 +55,11 @@ def trace_all(units: Sequence[list[Any]], hints: Sequence[Hashable], named: list
                     yield code, [chunk[place - 1] for place in kept], columns
                 if len(left) > 0.9 * (start + len(chunk)):
                     # This code is rare, and those that follow may have a common one.
-                    alone += left[:_AT_ONCE]
+                    unmatched += left[:_AT_ONCE]
                     left = left[_AT_ONCE:] + waiting[start + _AT_ONCE :]
                     break
             waiting = left
-        for unit in alone + waiting:
+        for unit in unmatched + waiting:
             code, objects = traced(unit)
             yield code, [unit], [(leaf,) for leaf in objects]
 

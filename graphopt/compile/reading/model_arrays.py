@@ -48,13 +48,13 @@ class ModelStructure:
             leaves = np.arange(n + self.n_constants)
             leaves[n + order] = n + np.arange(self.n_data)
             terms = [replace(item, leaves=leaves[item.leaves]) for item in self.terms]
-            form = (
+            structure = (
                 ModelStructure(terms, n + len(rows), self.n_data - len(rows), self.n_rows, self.literals)
                 if rows
                 else self
             )
             self._opened.clear()
-            self._opened[rows] = form.model, order
+            self._opened[rows] = structure.model, order
         return self._opened[rows]
 
     @cached_property
@@ -70,7 +70,7 @@ class ModelStructure:
         return np.flatnonzero(~varies[:-1])
 
     def with_lanes(self, literals: Floats) -> tuple[ModelStructure, Floats]:
-        """Given the literals of each lane: a form whose last rows of data are those that differ, and they."""
+        """For the literals of each lane: a structure that has those that differ as data, and that data."""
         same = (literals == literals[:, :1]).all(axis=1)
         first = self.n_variables + self.n_data
         leaves = np.append(np.arange(first), first + np.argsort(np.argsort(same, kind="stable")))
@@ -86,8 +86,8 @@ class ModelArrays:
     A fixed variable has equal bounds.
     """
 
-    form: ModelStructure
-    start: Floats
+    structure: ModelStructure
+    initial_values: Floats
     lower: Floats
     upper: Floats
     row_lower: Floats
@@ -100,10 +100,10 @@ class ModelArrays:
 
     def settled(self) -> ModelStructure:
         """With the first lane's data among the literals, for a model that takes the variables alone."""
-        return replace(self.form, n_data=0, literals=np.append(self.data[:, 0], self.form.literals))
+        return replace(self.structure, n_data=0, literals=np.append(self.data[:, 0], self.structure.literals))
 
     def _matrices(self) -> list[Floats]:
-        return [self.start, self.lower, self.upper, self.row_lower, self.row_upper, self.data]
+        return [self.initial_values, self.lower, self.upper, self.row_lower, self.row_upper, self.data]
 
     def in_chunks(self, values: Floats) -> Iterator[tuple[slice, Floats]]:
         """The model's inputs for these values of the variables, some lanes at a time."""
@@ -112,26 +112,28 @@ class ModelArrays:
             yield lanes, np.ascontiguousarray(np.vstack([values[:, lanes], self.data[:, lanes]]))
 
     def rows_at(self, values: Floats) -> Floats:
-        return np.hstack([self.form.model.values(inputs)[:-1] for _, inputs in self.in_chunks(values)])
+        return np.hstack([self.structure.model.values(inputs)[:-1] for _, inputs in self.in_chunks(values)])
 
     def take(self, lanes: Ints | slice) -> ModelArrays:
-        return ModelArrays(self.form, *(_take_lanes(matrix, lanes) for matrix in self._matrices()))
+        return ModelArrays(self.structure, *(_take_lanes(matrix, lanes) for matrix in self._matrices()))
 
     @staticmethod
-    def side_by_side(tables: Sequence[ModelArrays]) -> ModelArrays:
-        """Tables that differ in numbers alone, as the lanes of one."""
-        a, b, c, d, e, data = map(np.hstack, zip(*(table._matrices() for table in tables), strict=True))
-        form, differing = tables[0].form.with_lanes(
-            np.hstack([np.repeat(table.form.literals[:, None], table.lanes, 1) for table in tables])
+    def side_by_side(all_arrays: Sequence[ModelArrays]) -> ModelArrays:
+        """Models that differ in numbers alone, as the lanes of one."""
+        a, b, c, d, e, data = map(np.hstack, zip(*(arrays._matrices() for arrays in all_arrays), strict=True))
+        structure, differing = all_arrays[0].structure.with_lanes(
+            np.hstack(
+                [np.repeat(arrays.structure.literals[:, None], arrays.lanes, 1) for arrays in all_arrays]
+            )
         )
-        return ModelArrays(form, a, b, c, d, e, np.vstack([data, differing]))
+        return ModelArrays(structure, a, b, c, d, e, np.vstack([data, differing]))
 
 
 class Cutout:
-    """Some of a form's variables and rows, in a new order."""
+    """Some of a structure's variables and rows, in a new order."""
 
     def __init__(
-        self, form: ModelStructure, variables: Ints, columns: Ints, rows: Ints, places: Ints
+        self, structure: ModelStructure, variables: Ints, columns: Ints, rows: Ints, places: Ints
     ) -> None:
         """
         Args:
@@ -140,20 +142,20 @@ class Cutout:
         """
         self._variables, self._rows, self._frozen = variables, rows, np.flatnonzero(columns < 0)
         n, n_frozen = len(variables), len(self._frozen)
-        leaves = np.append(columns, n + n_frozen + np.arange(form.n_constants))
+        leaves = np.append(columns, n + n_frozen + np.arange(structure.n_constants))
         leaves[self._frozen] = n + np.arange(n_frozen)
-        terms = [item.renumber(leaves, places) for item in form.terms]
-        self.form = ModelStructure(terms, n, n_frozen + form.n_data, len(rows), form.literals)
+        terms = [item.renumber(leaves, places) for item in structure.terms]
+        self.structure = ModelStructure(terms, n, n_frozen + structure.n_data, len(rows), structure.literals)
 
-    def of(self, table: ModelArrays) -> ModelArrays:
+    def of(self, arrays: ModelArrays) -> ModelArrays:
         return ModelArrays(
-            self.form,
-            _take_rows(table.start, self._variables),
-            _take_rows(table.lower, self._variables),
-            _take_rows(table.upper, self._variables),
-            _take_rows(table.row_lower, self._rows),
-            _take_rows(table.row_upper, self._rows),
-            np.concatenate([table.lower[self._frozen], table.data]),
+            self.structure,
+            _take_rows(arrays.initial_values, self._variables),
+            _take_rows(arrays.lower, self._variables),
+            _take_rows(arrays.upper, self._variables),
+            _take_rows(arrays.row_lower, self._rows),
+            _take_rows(arrays.row_upper, self._rows),
+            np.concatenate([arrays.lower[self._frozen], arrays.data]),
         )
 
 

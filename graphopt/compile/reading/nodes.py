@@ -1,4 +1,4 @@
-"""All of a graph's plain nodes and links as one table, whose numbers can be read again after an edit."""
+"""A graph's plain nodes and links as one `ModelArrays`, whose numbers can be read again after an edit."""
 
 import hashlib
 from collections import defaultdict
@@ -115,14 +115,16 @@ class NodeReader:
             traced_sums(self._summed, [unit for unit, sums in enumerate(known) if sums], named),
         )
         firsts = np.cumsum([0, *(len(pairs) for _, pairs in read)])
-        self._form, parameters, smooth = self._traced(codes, firsts, fixed)
+        self._structure, parameters, smooth = self._traced(codes, firsts, fixed)
         self._parameters = _Constants(parameters)
         self._inputs = Inputs(parameters, [pair for _, pairs in read for pair in pairs])
         # A fixed variable passes for a constant on another node, in a range's bounds, and under floor.
         rigid = not smooth or any(bound.is_potentially_variable() for bound in self._open_bounds[1].items)
         fixed = [variable for variable in self._variables if variable.fixed] if rigid else fixed
         written = [row for row in self._rows if not sums_of(row)]
-        self._watch = EditDetector(written + named, list(compress(self._rows, self._is_objective)), fixed)
+        self._edit_detector = EditDetector(
+            written + named, list(compress(self._rows, self._is_objective)), fixed
+        )
 
     def describes(self, nodes: Sequence[Contents], links: Sequence[Any], objectives: Sequence[Any]) -> bool:
         """Whether these differ from what was traced in nothing but numbers and fixings."""
@@ -132,7 +134,7 @@ class NodeReader:
             and identical(variables, self._variables)
             and identical(rows, self._rows)
             and identical(list(map(sums_of, self._summed)), self._sums)
-            and self._watch.holds()
+            and self._edit_detector.unchanged()
         )
 
     @cached_property
@@ -154,7 +156,7 @@ class NodeReader:
         bounds[places] = open_bounds.values()
         data = self._parameters.values()[:, None]
         source = Source(
-            ModelArrays(self._form, values, lower, upper, bounds[::2, None], bounds[1::2, None], data),
+            ModelArrays(self._structure, values, lower, upper, bounds[::2, None], bounds[1::2, None], data),
             variables,
             self._rows,
             self._is_objective,
@@ -169,7 +171,7 @@ class NodeReader:
     def _traced(
         self, codes: Iterable[Traced], firsts: Ints, constant: list[Any]
     ) -> tuple[ModelStructure, list[Any], bool]:
-        """The form, the parameter in each row of its data, and whether all its code is smooth.
+        """The structure, the parameter in each row of its data, and whether all its code is smooth.
 
         `firsts` are the units' first rows. `constant` gains the fixed variables that nodes read from others.
         """
@@ -201,14 +203,14 @@ class NodeReader:
         except Unsupported as error:
             row = self._rows[firsts[error.unit] + error.index]
             raise ModelError(f"The {self._describe(row)} {error}") from None
-        form, parameters = _form(uses, constants, firsts, len(self._variables))
-        return form, parameters, all(code.is_smooth for code in uses)
+        structure, parameters = _structure(uses, constants, firsts, len(self._variables))
+        return structure, parameters, all(code.is_smooth for code in uses)
 
 
 def listed(
     nodes: Sequence[Contents], links: Sequence[Any], objectives: Sequence[Any]
 ) -> tuple[list[Any], list[Any], list[int]]:
-    """The variables and the rows in the table's order, and how many each node has of each kind."""
+    """The variables and the rows in the order of the arrays, and how many each node has of each kind."""
     variables: list[Any] = []
     rows: list[Any] = []
     counts: list[int] = []
@@ -232,7 +234,7 @@ class _Constants:
         return numbers(self.items)[self._places]
 
 
-def _form(
+def _structure(
     uses: dict[Code, list[tuple[Ints, Ints, Ints]]], constants: list[Any], first_rows: Ints, n_variables: int
 ) -> tuple[ModelStructure, list[Any]]:
     """Instances and constants come in the order of their units, so that alike blocks number them alike."""

@@ -27,10 +27,19 @@ class Outline(NamedTuple):
 
 def agreed(nodes: Nodes, names: str, outlines: Sequence[Outline], comm: Communicator) -> Nodes:
     """The nodes with rank 0's starting values. `names` stands for those of their variables and rows."""
-    source, table = nodes.source, nodes.source.table
-    numbers = table.lower, table.upper, table.row_lower, table.row_upper, table.data, *(source.scales or ())
-    digest = _digest([names, *(outline.structure for outline in outlines)], table, *numbers, source.integers)
-    first_digest, first_sums, start = comm.best(0.0, (digest, [item.sums for item in outlines], table.start))
+    source, arrays = nodes.source, nodes.source.arrays
+    numbers = (
+        arrays.lower,
+        arrays.upper,
+        arrays.row_lower,
+        arrays.row_upper,
+        arrays.data,
+        *(source.scales or ()),
+    )
+    digest = _digest([names, *(outline.structure for outline in outlines)], arrays, *numbers, source.integers)
+    first_digest, first_sums, initial_values = comm.best(
+        0.0, (digest, [item.sums for item in outlines], arrays.initial_values)
+    )
     faults = ["graphs"] * (digest != first_digest) or [
         f"data or weights for {outline.name}"
         for outline, sums in zip(outlines, first_sums, strict=True)
@@ -47,15 +56,15 @@ def agreed(nodes: Nodes, names: str, outlines: Sequence[Outline], comm: Communic
             f"The ranks built different {faults[0]}. Seed any random numbers, and sort Python sets before "
             "indexing or looping over them: the order of a set of strings differs between processes."
         )
-    return replace(nodes, source=replace(source, table=replace(table, start=start)))
+    return replace(nodes, source=replace(source, arrays=replace(arrays, initial_values=initial_values)))
 
 
-def _digest(names: list[str], table: ModelArrays, *numbers: Floats | Ints) -> bytes:
-    digest = hashlib.sha256(repr((names, [item.shape for item in table.form.terms])).encode())
+def _digest(names: list[str], arrays: ModelArrays, *numbers: Floats | Ints) -> bytes:
+    digest = hashlib.sha256(repr((names, [item.shape for item in arrays.structure.terms])).encode())
     for array in (
         *numbers,
-        table.form.literals,
-        *(part for item in table.form.terms for part in (item.leaves, item.rows)),
+        arrays.structure.literals,
+        *(part for item in arrays.structure.terms for part in (item.leaves, item.rows)),
     ):
         digest.update(np.ascontiguousarray(array).tobytes())
     return digest.digest()

@@ -22,14 +22,14 @@ SCALING_SUFFIX = "scaling_factor"
 
 
 class ScalingFactors(NamedTuple):
-    """The user's factors on the variables and rows of a table, in one lane."""
+    """The user's factors on the variables and rows of a model, in one lane."""
 
     variables: Floats
     rows: Floats
 
 
 class Inputs(NamedTuple):
-    """The parameters behind a table's numbers."""
+    """The parameters behind a model's numbers."""
 
     #: That of each row of data.
     in_data: Sequence[Any]
@@ -42,9 +42,9 @@ class Inputs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A table, and the Pyomo objects behind its variables and rows. Each objective has a row of its own."""
+    """Arrays, and the Pyomo objects behind their variables and rows. Each objective has a row of its own."""
 
-    table: ModelArrays
+    arrays: ModelArrays
     variables: Sequence[Any]
     rows: Sequence[Any]
     is_objective: Bools
@@ -56,19 +56,19 @@ class Source:
     describe: Callable[[Any, int], str]
 
     def check_numbers(self) -> None:
-        table, form = self.table, self.table.form
+        arrays, structure = self.arrays, self.arrays.structure
         for bounds, objects in [
-            (table.lower, self.variables),
-            (table.upper, self.variables),
-            (table.row_lower, self.rows),
-            (table.row_upper, self.rows),
+            (arrays.lower, self.variables),
+            (arrays.upper, self.variables),
+            (arrays.row_lower, self.rows),
+            (arrays.row_upper, self.rows),
         ]:
             for index, lane in _undefined(bounds):
                 raise ModelError(f"A bound of {self.describe(objects[index], lane)} is NaN or has no value")
-        leaves = [(index, lane) for index, lane in _undefined(table.data)]
-        leaves += [(form.n_data + index, 0) for index, _ in _undefined(form.literals[:, None])]
+        leaves = [(index, lane) for index, lane in _undefined(arrays.data)]
+        leaves += [(structure.n_data + index, 0) for index, _ in _undefined(structure.literals[:, None])]
         for leaf, lane in leaves:
-            if (row := _row_reading(form.terms, form.n_variables + leaf)) is not None:
+            if (row := _row_that_reads(structure.terms, structure.n_variables + leaf)) is not None:
                 raise ModelError(
                     f"A number or parameter in {self.describe(self.rows[row], lane)} is NaN or has no value"
                 )
@@ -87,7 +87,7 @@ def _undefined(matrix: Floats) -> list[list[int]]:
     return np.argwhere(missing)[:1].tolist() if missing.any() else []
 
 
-def _row_reading(terms: list[Terms], leaf: int) -> int | None:
+def _row_that_reads(terms: list[Terms], leaf: int) -> int | None:
     for item in terms:
         for place, instance in np.argwhere(item.leaves == leaf):
             readers = {~int(place)}
@@ -183,15 +183,19 @@ def read_scales(
 
 
 def fix(
-    variables: Sequence[Any], start: Floats, lower: Floats, upper: Floats, describe: Callable[[Any], str]
+    variables: Sequence[Any],
+    initial_values: Floats,
+    lower: Floats,
+    upper: Floats,
+    describe: Callable[[Any], str],
 ) -> None:
     """Close the bounds of fixed variables on their values. A value outside them leaves them crossed."""
     fixed = np.flatnonzero(np.fromiter(map(attrgetter("fixed"), variables), bool, len(variables)))
-    for index, _ in _undefined(start[fixed]):
+    for index, _ in _undefined(initial_values[fixed]):
         raise ModelError(f"The {describe(variables[fixed[index]])} is fixed, but has no value")
     lower[fixed], upper[fixed] = (
-        np.maximum(lower[fixed], start[fixed]),
-        np.minimum(upper[fixed], start[fixed]),
+        np.maximum(lower[fixed], initial_values[fixed]),
+        np.minimum(upper[fixed], initial_values[fixed]),
     )
 
 

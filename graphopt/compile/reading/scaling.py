@@ -10,11 +10,11 @@ from ..expressions.trace import Step
 from .model_arrays import ModelArrays, ModelStructure
 
 
-def scaled_form(form: ModelStructure) -> ModelStructure:
+def scaled_structure(structure: ModelStructure) -> ModelStructure:
     """Its data gains a factor on each variable, on each row and on the objective."""
-    n, m = form.n_variables, form.n_rows
-    first = n + form.n_data
-    one = first + n + m + 1 + len(form.literals)
+    n, m = structure.n_variables, structure.n_rows
+    first = n + structure.n_data
+    one = first + n + m + 1 + len(structure.literals)
     terms = [
         Terms(
             _scaled_shape(item.shape),
@@ -27,9 +27,14 @@ def scaled_form(form: ModelStructure) -> ModelStructure:
             ),
             item.rows,
         )
-        for item in form.terms
+        for item in structure.terms
     ]
-    return replace(form, terms=terms, n_data=form.n_data + n + m + 1, literals=np.append(form.literals, 1.0))
+    return replace(
+        structure,
+        terms=terms,
+        n_data=structure.n_data + n + m + 1,
+        literals=np.append(structure.literals, 1.0),
+    )
 
 
 def _scaled_shape(shape: Shape) -> Shape:
@@ -46,16 +51,16 @@ def _scaled_shape(shape: Shape) -> Shape:
     return Shape(tuple(steps), outputs, 2 * n + len(outputs))
 
 
-def scaled_numbers(table: ModelArrays, factors: ModelArrays, objective: float) -> ModelArrays:
-    """For the scaled form. `factors` has the variables' as `start`, and the rows' as `row_lower`."""
-    variables, rows = factors.start, factors.row_lower
-    data: Floats = np.concatenate([table.data, 1 / variables, rows, np.full((1, table.lanes), objective)])
+def scaled_numbers(arrays: ModelArrays, factors: ModelArrays, objective: float) -> ModelArrays:
+    """For the scaled structure. `factors` has the factors in `initial_values` and `row_lower`."""
+    variables, rows = factors.initial_values, factors.row_lower
+    data: Floats = np.concatenate([arrays.data, 1 / variables, rows, np.full((1, arrays.lanes), objective)])
     return ModelArrays(
-        table.form,
-        variables * table.start,
-        variables * table.lower,
-        variables * table.upper,
-        rows * table.row_lower,
-        rows * table.row_upper,
+        arrays.structure,
+        variables * arrays.initial_values,
+        variables * arrays.lower,
+        variables * arrays.upper,
+        rows * arrays.row_lower,
+        rows * arrays.row_upper,
         data,
     )

@@ -1,4 +1,4 @@
-"""A template model with a row of data for each scenario, as one table with a lane for each."""
+"""A template model with a row of data for each scenario, as one `ModelArrays` with a lane for each."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -45,7 +45,7 @@ class Group:
     #: The first of them as a Pyomo model.
     model: Any
     source: Source
-    #: Variables of the table, and the node variables that they equal.
+    #: Variables of the template, and the node variables that they equal.
     linked: Ints
     targets: Sequence[Any]
 
@@ -53,15 +53,15 @@ class Group:
     def senses(self) -> list[Any]:
         return [self.source.rows[row].sense for row in np.flatnonzero(self.source.is_objective).tolist()]
 
-    def with_table(self, table: ModelArrays) -> Group:
-        return replace(self, source=replace(self.source, table=table))
+    def with_arrays(self, arrays: ModelArrays) -> Group:
+        return replace(self, source=replace(self.source, arrays=arrays))
 
-    def beside(self, scenarios: Ints, tables: Sequence[ModelArrays]) -> Group:
+    def beside(self, scenarios: Ints, all_arrays: Sequence[ModelArrays]) -> Group:
         """With these lanes in place of its own."""
         describe = partial(_describe, self.owner.name, self.model, scenarios)
         source = replace(
             self.source,
-            table=ModelArrays.side_by_side(tables),
+            arrays=ModelArrays.side_by_side(all_arrays),
             describe=describe,
             inputs=self.source.inputs._replace(given=()),
         )
@@ -101,7 +101,7 @@ class _Formulas:
         self.places[literal] = len(order) + np.arange(len(literal))
         terms = [replace(item, leaves=self.places[item.leaves]) for item in split_into_terms(code)]
         literals = numbers([leaves[place] for place in literal])
-        self.form = ModelStructure(
+        self.structure = ModelStructure(
             terms, len(variables), len(order) - len(variables), len(code.roots), literals
         )
 
@@ -123,10 +123,10 @@ class _Bounds:
         self._formulas = read([bounds[place] for place in self._open])
 
     def __call__(self, given: Floats) -> Floats:
-        if not self._formulas.form.n_data:
+        if not self._formulas.structure.n_data:
             return self._values
         values = np.repeat(self._values, given.shape[1], 1)
-        values[self._open] = self._formulas.form.model.values(self._formulas.data(given))[:-1]
+        values[self._open] = self._formulas.structure.model.values(self._formulas.data(given))[:-1]
         return values
 
 
@@ -170,10 +170,10 @@ class Template:
             _Bounds([high for _, high in bounds], np.inf, read),
         ]
         #: For the named expressions that live outside the model.
-        self.watch = EditDetector([item for item in named if item.model() is not model])
-        self._start = read_values(self._variables, describe)[:, None]
-        starts = [(index[id(item)], row) for row, item in enumerate(given) if id(item) in index]
-        self._started, self._rows_of_starts = np.array(starts, int).reshape(-1, 2).T
+        self.edit_detector = EditDetector([item for item in named if item.model() is not model])
+        self._initial_values = read_values(self._variables, describe)[:, None]
+        initialised = [(index[id(item)], row) for row, item in enumerate(given) if id(item) in index]
+        self._initialised, self._initialising_rows = np.array(initialised, int).reshape(-1, 2).T
         self._has_fixed = any(variable.fixed for variable in self._variables)
         self._integers = read_integers(self._variables, describe)
         scaled = any(suffix.local_name == SCALING_SUFFIX for suffix in contents.suffixes)
@@ -182,12 +182,12 @@ class Template:
         self._inputs = Inputs(self._formulas.in_data, bounds, given)
         self._targets = [target for _, target in links]
 
-    def structure(self) -> Hashable:
-        """Equal for templates that can be lanes of one table."""
+    def structure_key(self) -> Hashable:
+        """Equal for templates that can be lanes of one `ModelArrays`."""
         arrays = self._formulas.places, self._linked, self._integers, *(self._scales or ())
         return (
             self._code,
-            self._formulas.form.n_data,
+            self._formulas.structure.n_data,
             tuple(array.tobytes() for array in arrays),
             tuple(map(id, self._targets)),
             layout(self._model),
@@ -197,21 +197,23 @@ class Template:
     def group(self, owner: Any, scenarios: Ints, values: Floats) -> Group:
         """`values` has a row for each given item, and a last one for the weights on the objectives."""
         lanes, describe = len(scenarios), partial(_describe, owner.name, self._model, scenarios)
-        start = self._start
-        if len(self._started):
-            start = np.repeat(start, lanes, 1)
-            start[self._started] = values[self._rows_of_starts]
+        initial_values = self._initial_values
+        if len(self._initialised):
+            initial_values = np.repeat(initial_values, lanes, 1)
+            initial_values[self._initialised] = values[self._initialising_rows]
         lower, upper, row_lower, row_upper = (bounds(values) for bounds in self._bounds)
         if self._has_fixed:
-            start, lower, upper = (matrix.copy() for matrix in np.broadcast_arrays(start, lower, upper))
-            fix(self._variables, start, lower, upper, describe)
+            initial_values, lower, upper = (
+                matrix.copy() for matrix in np.broadcast_arrays(initial_values, lower, upper)
+            )
+            fix(self._variables, initial_values, lower, upper, describe)
         a, b, c, d, e = (
             matrix if matrix.shape[1] == lanes else np.broadcast_to(matrix, (len(matrix), lanes))
-            for matrix in (start, lower, upper, row_lower, row_upper)
+            for matrix in (initial_values, lower, upper, row_lower, row_upper)
         )
-        table = ModelArrays(self._formulas.form, a, b, c, d, e, self._formulas.data(values))
+        arrays = ModelArrays(self._formulas.structure, a, b, c, d, e, self._formulas.data(values))
         source = Source(
-            table,
+            arrays,
             self._variables,
             self._rows,
             self._is_objective,

@@ -87,10 +87,10 @@ class CompiledPlant:
         source = NodeReader([Contents(m)]).read().source
         # The step's unknowns come first, and the costs and constraints are the rows after its equations.
         n = self._n_unknowns = len(m.dynamics)
-        simulation = Simulation.find(source.table.settled().bordered(n, n), np.ones(n, bool))
+        simulation = Simulation.find(source.arrays.settled().bordered(n, n), np.ones(n, bool))
         if simulation is None:
             raise ModelError("The radau integrator takes at most 200 coupled states")
-        self._simulation, self._targets = simulation, source.table.row_lower[:n]
+        self._simulation, self._targets = simulation, source.arrays.row_lower[:n]
 
     def _solved(self, now: Floats, u: Floats) -> tuple[Floats, Floats]:
         """The step's scaled unknowns, and its rows."""

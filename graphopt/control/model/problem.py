@@ -160,7 +160,7 @@ class ControlProblem:
         source = NodeReader([Contents(model)], describe=lambda row: str(row.index())).read().source
         source.check_numbers()
         compiled, nominal = (
-            source.table.settled().model,
+            source.arrays.settled().model,
             np.array([values[1] for values in self.ranges.values()]),
         )
 

@@ -42,20 +42,20 @@ def _encoded(figure: Figure, kind: str) -> bytes:
 class Colours:
     """One for each subgraph at the first depth that has several, and for each scenario set above those."""
 
-    def __init__(self, parts: GraphData) -> None:
-        prefix, sets = "", dict(parts.scenarios)
-        while len(parts.subgraphs) == 1 and next(iter(parts.subgraphs.values())).subgraphs:
-            ((name, parts),) = parts.subgraphs.items()
+    def __init__(self, graph_data: GraphData) -> None:
+        prefix, sets = "", dict(graph_data.scenarios)
+        while len(graph_data.subgraphs) == 1 and next(iter(graph_data.subgraphs.values())).subgraphs:
+            ((name, graph_data),) = graph_data.subgraphs.items()
             prefix += f"{name}."
-            sets |= {prefix + key: item for key, item in parts.scenarios.items()}
+            sets |= {prefix + key: item for key, item in graph_data.scenarios.items()}
         groups: dict[str, list[Any]] = {
             prefix + name: [*child.all_nodes().values(), *child.all_scenarios().values(), *child.all_links()]
-            for name, child in parts.subgraphs.items()
+            for name, child in graph_data.subgraphs.items()
         }
         groups |= {name: [item] for name, item in sets.items()}
         palette = _palette(len(groups) + 1)
         #: Of what is in no group.
-        self.default: Floats = NEUTRAL if parts.subgraphs else palette[len(groups)]
+        self.default: Floats = NEUTRAL if graph_data.subgraphs else palette[len(groups)]
         self._named = dict(zip(groups, palette, strict=False))
         self._of = {id(item): self._named[name] for name, items in groups.items() for item in items}
 

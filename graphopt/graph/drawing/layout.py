@@ -19,12 +19,12 @@ _MOST_LABELS, _MOST_VECTOR_SHAPES = 40, 2000
 
 
 def draw_layout(
-    parts: GraphData, topology: Topology, path: str | PathLike[str] | None, ax: Axes | None
+    graph_data: GraphData, topology: Topology, path: str | PathLike[str] | None, ax: Axes | None
 ) -> Figure:
     """A link over three nodes or more is a small square, and a scenario set is a diamond."""
     if not (count := len(topology.nodes)):
         raise ModelError("The graph has no nodes")
-    colours, pairs, n_vertices = Colours(parts), [], count
+    colours, pairs, n_vertices = Colours(graph_data), [], count
     for ends in dict.fromkeys(topology.ends):
         if ends and (ends[-1] >= topology.n_plain or len(ends) == 2):
             pairs += [(end, ends[-1]) for end in ends[:-1]]
@@ -63,7 +63,7 @@ def draw_layout(
         ):
             ax.scatter(x, y, size**2, fill, marker=MarkerStyle(marker), linewidths=0, rasterized=raster)
         for number, point in enumerate(points[:count] if count <= _MOST_LABELS else ()):
-            text = shortened(_local_name(parts, topology, number), 20)
+            text = shortened(_local_name(graph_data, topology, number), 20)
             text += f" ×{len(topology.nodes[number]):,}" if number >= topology.n_plain else ""
             ax.annotate(
                 text,
@@ -86,7 +86,7 @@ def draw_layout(
     return figure
 
 
-def _local_name(parts: GraphData, topology: Topology, number: int) -> str:
+def _local_name(graph_data: GraphData, topology: Topology, number: int) -> str:
     """The colour already tells the subgraph."""
-    place = parts.place_of(topology.nodes[number])
+    place = graph_data.place_of(topology.nodes[number])
     return topology.names[number] if place is None else place.name

@@ -18,9 +18,9 @@ from .canvas import INK, Colours, canvas, shortened
 _PIXELS, _MOST_LABELS = 400, 25
 
 
-def draw_kkt(parts: GraphData, path: str | PathLike[str] | None, ax: Axes | None) -> Figure:
-    reading, colours = Session().read(ActiveModel(parts), Communicator()), Colours(parts)
-    matrix = _KKTPattern(reading, colours)
+def draw_kkt(graph_data: GraphData, path: str | PathLike[str] | None, ax: Axes | None) -> Figure:
+    graph_arrays, colours = Session().read(ActiveModel(graph_data), Communicator()), Colours(graph_data)
+    matrix = _KKTPattern(graph_arrays, colours)
     pixels = max(1, min(matrix.size, _PIXELS))
     image = np.ones((pixels, pixels, 3))
 
@@ -53,34 +53,48 @@ def draw_kkt(parts: GraphData, path: str | PathLike[str] | None, ax: Axes | None
 class _KKTPattern:
     """Each graph in turn: its subgraphs, its nodes' variables and constraints, its scenarios, its links."""
 
-    def __init__(self, reading: GraphArrays, colours: Colours) -> None:
-        nodes, scope, source = reading.nodes, reading.scope, reading.nodes.source
+    def __init__(self, graph_arrays: GraphArrays, colours: Colours) -> None:
+        nodes, active_model, source = graph_arrays.nodes, graph_arrays.active_model, graph_arrays.nodes.source
         #: Blocks are nodes, sets of scenarios, and each graph's links.
         blocks: dict[int, tuple[str, Floats]] = {}
         home: dict[int, int] = {}
         of_subgraphs: list[tuple[int, int]] = []
         named = dict(
-            zip(map(id, [*scope.nodes, *scope.sets.values()]), [*scope.names, *scope.sets], strict=True)
+            zip(
+                map(id, [*active_model.nodes, *active_model.sets.values()]),
+                [*active_model.names, *active_model.sets],
+                strict=True,
+            )
         )
-        for prefix, parts in _children_first(scope.parts):
-            items = [item for item in (*parts.nodes.values(), *parts.scenarios.values()) if id(item) in named]
+        for prefix, graph_data in _children_first(active_model.graph_data):
+            items = [
+                item
+                for item in (*graph_data.nodes.values(), *graph_data.scenarios.values())
+                if id(item) in named
+            ]
             blocks |= {
                 id(item): (named[id(item)], ink) for item, ink in zip(items, colours.of(items), strict=True)
             }
-            blocks[id(parts)] = f"{prefix}links", colours.of([next(iter(parts.links), None)], INK)[0]
-            if parts.parent is scope.parts:
+            blocks[id(graph_data)] = (
+                f"{prefix}links",
+                colours.of([next(iter(graph_data.links), None)], INK)[0],
+            )
+            if graph_data.parent is active_model.graph_data:
                 of_subgraphs.append((of_subgraphs[-1][1] + 1 if of_subgraphs else 0, len(blocks) - 1))
-            home |= dict.fromkeys(map(id, parts.links), id(parts))
+            home |= dict.fromkeys(map(id, graph_data.links), id(graph_data))
         number = {key: place for place, key in enumerate(blocks)}
-        of_nodes = np.array([number[id(node)] for node in scope.nodes], int)
-        of_links = [number[home.get(id(link), id(scope.parts))] for link in source.rows[nodes.first_link :]]
+        of_nodes = np.array([number[id(node)] for node in active_model.nodes], int)
+        of_links = [
+            number[home.get(id(link), id(active_model.graph_data))]
+            for link in source.rows[nodes.first_link :]
+        ]
         owners = np.concatenate(
             [of_nodes[nodes.node_of], of_nodes[nodes.node_of_row], np.array(of_links, int)]
         )
         kept, rows, columns = _pattern(source)
         sizes = np.bincount(owners[kept], minlength=len(blocks))
-        patterns = [_pattern(group.source) for group in reading.groups]
-        for group, (own, _, _) in zip(reading.groups, patterns, strict=True):
+        patterns = [_pattern(group.source) for group in graph_arrays.groups]
+        for group, (own, _, _) in zip(graph_arrays.groups, patterns, strict=True):
             sizes[number[id(group.owner)]] += (len(own) + len(group.linked)) * len(group.scenarios)
         ends = np.cumsum(sizes)
         free = ends - sizes
@@ -91,13 +105,13 @@ class _KKTPattern:
             free[owners[order]] + np.arange(len(order)) - np.searchsorted(owners[order], owners[order])
         )
         self.entries, of_scenarios = [(places[rows], places[columns])], []
-        for group, (own, rows, columns) in zip(reading.groups, patterns, strict=True):
+        for group, (own, rows, columns) in zip(graph_arrays.groups, patterns, strict=True):
             block, size, lanes = number[id(group.owner)], len(own) + len(group.linked), len(group.scenarios)
             # Further scenarios would fall on the same pixels.
             firsts = (
                 free[block] + size * np.unique(np.linspace(0, lanes - 1, 4 * _PIXELS).astype(int))[:, None]
             )
-            local = positions(own, group.source.table.form.n_variables + len(group.source.rows))
+            local = positions(own, group.source.arrays.structure.n_variables + len(group.source.rows))
             ties, targets, copies = (
                 len(own) + np.arange(len(group.linked)),
                 places[targets_of(group, nodes)],
@@ -126,8 +140,8 @@ class _KKTPattern:
         ]
 
 
-def _children_first(parts: GraphData) -> list[tuple[str, GraphData]]:
-    found, pending = [], [("", parts)]
+def _children_first(graph_data: GraphData) -> list[tuple[str, GraphData]]:
+    found, pending = [], [("", graph_data)]
     while pending:
         found.append(last := pending.pop())
         pending += [(f"{last[0]}{name}.", child) for name, child in last[1].subgraphs.items()]
@@ -136,8 +150,8 @@ def _children_first(parts: GraphData) -> list[tuple[str, GraphData]]:
 
 def _pattern(source: Source) -> tuple[Ints, Ints, Ints]:
     """The free variables and the constraints, numbered in that order, and the entries among them."""
-    table, model = source.table, source.table.form.model
-    kept = np.append((table.lower < table.upper).any(axis=1), ~source.is_objective)
+    arrays, model = source.arrays, source.arrays.structure.model
+    kept = np.append((arrays.lower < arrays.upper).any(axis=1), ~source.is_objective)
     hessian, jacobian, diagonal = (
         model.hessian_sparsity(),
         model.jacobian_sparsity,

@@ -72,9 +72,9 @@ def partitioned(source: GraphData, topology: Topology, labels: list[Hashable]) -
         return graphs[found.pop()] if len(found) == 1 else top
 
     homes = [*map(graphs.__getitem__, labels), *map(home, topology.ends[len(topology.links) :])]
-    for number, parts in enumerate(homes):
-        check_name(parts, topology.names[number])
-        topology.place(number, parts)
+    for number, graph_data in enumerate(homes):
+        check_name(graph_data, topology.names[number])
+        topology.place(number, graph_data)
     for link, ends in zip(topology.links, topology.ends, strict=False):
         home(ends).links[link] = None
     return top

@@ -104,10 +104,10 @@ class SplitModel(Origin):
     borrowed_for_costs: list[list[Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._watch_objectives()
+        self._detect_objective_edits()
 
-    def _watch_objectives(self) -> None:
-        self._model_watch, self._own_watch = (
+    def _detect_objective_edits(self) -> None:
+        self._model_edits, self._own_edits = (
             EditDetector(self.objectives + self.opened, self.objectives),
             EditDetector(self.dealt, self.dealt),
         )
@@ -124,9 +124,9 @@ class SplitModel(Origin):
             raise ModelError(f"The model has gained or lost variables since it was split. {_AGAIN}")
         for _, variable in (pair for pair in self.borrowed + self.borrowed_for_costs if not pair[1].fixed):
             raise ModelError(f"{variable.name} was fixed when the model was split. {_AGAIN}")
-        if not (identical(now.objectives, self.objectives) and self._model_watch.holds()):
+        if not (identical(now.objectives, self.objectives) and self._model_edits.unchanged()):
             if not (
-                self._own_watch.holds()
+                self._own_edits.unchanged()
                 and all(item.active and item.parent_block() is not None for item in self.dealt)
             ):
                 raise ModelError(f"Both the model's objective and a node's have been edited. {_AGAIN}")
@@ -159,40 +159,40 @@ class SplitModel(Origin):
             else:
                 self.dealt.append(attach(node, "objective", pyo.Objective(expr=total, sense=sense)))
         self.objectives, self.opened, self.borrowed_for_costs = objectives, opened, homes.borrowed()
-        self._watch_objectives()
+        self._detect_objective_edits()
 
-    def spanning_objectives(self, parts: GraphData) -> list[Any]:
-        if any(id(self.nodes[0]) in graph.owners for graph in parts.overriding()):
+    def spanning_objectives(self, graph_data: GraphData) -> list[Any]:
+        if any(id(self.nodes[0]) in graph.owners for graph in graph_data.overriding()):
             return []
         return [
             item
             for item in self.dealt
-            if item.active and item.parent_block() is self.costs and _is_within(item, parts)
+            if item.active and item.parent_block() is self.costs and _is_within(item, graph_data)
         ]
 
-    def amend(self, scope: ActiveModel) -> None:
-        now, owners = self._now, scope.parts.owners
-        scope.parameters += now.parameters
-        scope.suffixes += now.suffixes
-        scope.others += now.others
-        scope.objectives += (extra := self.spanning_objectives(scope.parts))
+    def amend(self, active_model: ActiveModel) -> None:
+        now, owners = self._now, active_model.graph_data.owners
+        active_model.parameters += now.parameters
+        active_model.suffixes += now.suffixes
+        active_model.others += now.others
+        active_model.objectives += (extra := self.spanning_objectives(active_model.graph_data))
         if not identical(now.constraints, self.constraints):
             before, active = set(map(id, self.constraints)), set(map(id, now.constraints))
-            scope.leave_out(row for row in self.constraints if id(row) not in active)
+            active_model.leave_out(row for row in self.constraints if id(row) not in active)
             whole = all(id(node) in owners for node in self.nodes)
             added = [
                 row
                 for row in now.constraints
-                if id(row) not in before and (whole or _is_within(row, scope.parts))
+                if id(row) not in before and (whole or _is_within(row, active_model.graph_data))
             ]
-            scope.links += added
+            active_model.links += added
             extra = extra + added
         needed = [
             variable for node, variable in self.borrowed + self.borrowed_for_costs if id(node) in owners
         ]
         needed += [variable for row in extra for variable in variables_of(row) if variable.fixed]
-        if absent := {id(item): item for item in needed if scope.parts.place_of(item) is None}:
-            scope.contents[0].variables += absent.values()
+        if absent := {id(item): item for item in needed if active_model.graph_data.place_of(item) is None}:
+            active_model.contents[0].variables += absent.values()
 
     def copied(self, twin: Callable[[Any], Any]) -> Origin:
         def twins(item: Any) -> Any:
@@ -201,5 +201,5 @@ class SplitModel(Origin):
         return SplitModel(*(twins(getattr(self, each.name)) for each in fields(self)))
 
 
-def _is_within(row: Any, parts: GraphData) -> bool:
-    return all(variable.fixed or parts.place_of(variable) for variable in variables_of(row))
+def _is_within(row: Any, graph_data: GraphData) -> bool:
+    return all(variable.fixed or graph_data.place_of(variable) for variable in variables_of(row))

@@ -31,13 +31,13 @@ class Topology:
     `nodes`, it takes a node, its name, indexed nodes, a scenario set, a subgraph, or a list of any of those.
     """
 
-    def __init__(self, parts: GraphData, graph_of: Callable[[GraphData], ModelGraph]) -> None:
-        self._parts, self._origin, self._graph_of = parts, Derived(parts), graph_of
-        nodes, sets = parts.all_nodes(), parts.all_scenarios()
+    def __init__(self, graph_data: GraphData, graph_of: Callable[[GraphData], ModelGraph]) -> None:
+        self._graph_data, self._origin, self._graph_of = graph_data, Derived(graph_data), graph_of
+        nodes, sets = graph_data.all_nodes(), graph_data.all_scenarios()
         #: The nodes and then the scenario sets, with their qualified names.
         self.nodes: list[Any] = [*nodes.values(), *sets.values()]
         self.names: list[str] = [*nodes, *sets]
-        self.links: list[Any] = parts.all_links()
+        self.links: list[Any] = graph_data.all_links()
         self.n_plain = len(nodes)
         self._numbers = {id(node): number for number, node in enumerate(self.nodes)}
         #: The numbers of the nodes of each link, and then those of each set with its nodes.
@@ -48,7 +48,7 @@ class Topology:
         ]
 
     def _nodes_with(self, variables: Iterable[Any], user: Any) -> tuple[int, ...]:
-        places = set(map(self._parts.place_of, variables))
+        places = set(map(self._graph_data.place_of, variables))
         if None in places:
             raise ModelError(f"{user.name} uses a variable that is on no node of this graph")
         return tuple(sorted(self._numbers[id(place.node)] for place in places if place))
@@ -143,7 +143,7 @@ class Topology:
                     f"The scenarios {self.names[number]} need the node {self.names[missing]} too"
                 )
         new.links = {self.links[edge]: None for edge in self._edges(chosen, inside=True)}
-        pending = [self._parts]
+        pending = [self._graph_data]
         while pending:
             graph = pending.pop()
             if graph.objective is not None and graph.owners.keys() <= new.owners.keys():
@@ -157,12 +157,12 @@ class Topology:
         """The graph that their neighbourhood induces. The parts of a partition then overlap."""
         return self.induced(self.neighborhood(nodes, distance))
 
-    def place(self, number: int, parts: GraphData) -> None:
+    def place(self, number: int, graph_data: GraphData) -> None:
         """Share a node or a scenario set with another graph."""
         if number < self.n_plain:
-            parts.add_node(self.names[number], self.nodes[number])
+            graph_data.add_node(self.names[number], self.nodes[number])
         else:
-            parts.scenarios[self.names[number]] = self.nodes[number]
+            graph_data.scenarios[self.names[number]] = self.nodes[number]
 
     @cached_property
     def hyperedges(self) -> dict[frozenset[str], list[Any]]:

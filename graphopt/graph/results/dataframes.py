@@ -16,42 +16,42 @@ from ..store.queries import Queries
 from ..store.scenarios import ScenarioComponent, Scenarios
 from .outcome import ComponentIndex, ScenarioColumns, lookup
 
-#: From a sheet and its number to its variables or rows, their values by lane, and whether they are links.
+#: From a group and its number to its variables or rows, their values by lane, and whether they are links.
 _Read = Callable[[int, ScenarioColumns], list[tuple[Sequence[Any], Floats, bool]]]
 
 
-def values_frame(catalogue: ComponentIndex, values: list[Floats], items: Sequence[Any]) -> pd.DataFrame:
-    owners = np.repeat(np.arange(len(catalogue.counts)), [count for count, _ in catalogue.counts])
-    chosen = _chosen(catalogue, catalogue.index, owners, items, "variable")
-    of_nodes = _of_nodes(catalogue, catalogue.variables, owners, values[-1], chosen)
+def values_frame(components: ComponentIndex, values: list[Floats], items: Sequence[Any]) -> pd.DataFrame:
+    owners = np.repeat(np.arange(len(components.counts)), [count for count, _ in components.counts])
+    chosen = _chosen(components, components.index, owners, items, "variable")
+    of_nodes = _of_nodes(components, components.variables, owners, values[-1], chosen)
     frame = _joined(
-        catalogue, of_nodes, lambda index, sheet: [(sheet.variables, values[index], False)], items
+        components, of_nodes, lambda index, columns: [(columns.variables, values[index], False)], items
     )
     return frame.rename(columns={"name": "variable"})
 
 
-def duals_frame(catalogue: ComponentIndex, multipliers: Multipliers, items: Sequence[Any]) -> pd.DataFrame:
-    owners = np.repeat(np.arange(len(catalogue.counts)), [count for _, count in catalogue.counts])
-    owners = np.append(owners, np.full(len(catalogue.rows) - len(owners), -1))
-    chosen = _chosen(catalogue, catalogue.row_index, owners, items, "constraint or link")
+def duals_frame(components: ComponentIndex, multipliers: Multipliers, items: Sequence[Any]) -> pd.DataFrame:
+    owners = np.repeat(np.arange(len(components.counts)), [count for _, count in components.counts])
+    owners = np.append(owners, np.full(len(components.rows) - len(owners), -1))
+    chosen = _chosen(components, components.row_index, owners, items, "constraint or link")
 
-    def read(index: int, sheet: ScenarioColumns) -> list[tuple[Sequence[Any], Floats, bool]]:
-        rows = [row for row in sheet.rows if row.ctype is pyo.Constraint]
-        copies = [sheet.variables[place] for place in sheet.linked]
+    def read(index: int, columns: ScenarioColumns) -> list[tuple[Sequence[Any], Floats, bool]]:
+        rows = [row for row in columns.rows if row.ctype is pyo.Constraint]
+        copies = [columns.variables[place] for place in columns.linked]
         return [(rows, multipliers.rows[index][: len(rows)], False), (copies, multipliers.links[index], True)]
 
     frame = _joined(
-        catalogue, _of_nodes(catalogue, catalogue.rows, owners, multipliers.rows[-1], chosen), read, items
+        components, _of_nodes(components, components.rows, owners, multipliers.rows[-1], chosen), read, items
     )
-    frame["value"] = 0.0 - catalogue.sign * frame["value"]
+    frame["value"] = 0.0 - components.sign * frame["value"]
     return frame.rename(columns={"name": "constraint", "value": "dual"})
 
 
 def _chosen(
-    catalogue: ComponentIndex, index: dict[int, int], owners: Ints, items: Sequence[Any], kind: str
+    components: ComponentIndex, index: dict[int, int], owners: Ints, items: Sequence[Any], kind: str
 ) -> Ints:
     known = np.fromiter(index.values(), int, len(index))
-    numbers = {id(node): number for number, node in enumerate(catalogue.nodes)}
+    numbers = {id(node): number for number, node in enumerate(components.nodes)}
     nodes, found = [], [np.empty(0, int)]
     for item in (item for item in items if not isinstance(item, Scenarios | ScenarioComponent)):
         listed = item.all_nodes + item.all_links if isinstance(item, Queries) else members(item)
@@ -91,26 +91,26 @@ def _frame(node: Any, scenario: Any, name: Any, index: Any, value: Floats) -> pd
 
 
 def _of_nodes(
-    catalogue: ComponentIndex, items: Sequence[Any], owners: Ints, values: Floats, chosen: Ints
+    components: ComponentIndex, items: Sequence[Any], owners: Ints, values: Floats, chosen: Ints
 ) -> pd.DataFrame:
     owner = owners[chosen].tolist()
 
     def name_of(place: int, component: Any) -> str:
         if owner[place] < 0:
             return str(component.name)
-        own = catalogue.nodes[owner[place]].name, catalogue.node_names[owner[place]]
+        own = components.nodes[owner[place]].name, components.node_names[owner[place]]
         return min((str(component.name).removeprefix(f"{prefix}.") for prefix in own), key=len)
 
-    nodes = np.array([*catalogue.node_names, None], object)[owner]
+    nodes = np.array([*components.node_names, None], object)[owner]
     return _frame(
         nodes, None, *_labels([items[place] for place in chosen.tolist()], name_of), values[chosen, 0]
     )
 
 
 def _joined(
-    catalogue: ComponentIndex, of_nodes: pd.DataFrame, read: _Read, items: Sequence[Any]
+    components: ComponentIndex, of_nodes: pd.DataFrame, read: _Read, items: Sequence[Any]
 ) -> pd.DataFrame:
-    sets = {item: name for name, item in catalogue.sets.items()}
+    sets = {item: name for name, item in components.sets.items()}
     whole = [item for item in items if isinstance(item, Scenarios)]
     whole += [
         each for item in items if isinstance(item, Queries) for each in item.all_scenario_sets if each in sets
@@ -119,21 +119,23 @@ def _joined(
     for scenarios in (each for each in [*whole, *(part.scenarios for part in parts)] if each not in sets):
         raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
     frames = []
-    for index, sheet in enumerate(catalogue.sheets):
-        for listed, matrix, is_link in read(index, sheet):
-            asked = [part.name for part in parts if part.scenarios is sheet.owner and part.is_link == is_link]
-            wanted = set(map(id, members([sheet.owner.component(sheet.model, name) for name in asked])))
-            everything = not items or sheet.owner in whole
+    for index, columns in enumerate(components.scenario_columns):
+        for listed, matrix, is_link in read(index, columns):
+            asked = [
+                part.name for part in parts if part.scenarios is columns.owner and part.is_link == is_link
+            ]
+            wanted = set(map(id, members([columns.owner.component(columns.model, name) for name in asked])))
+            everything = not items or columns.owner in whole
             if chosen := [place for place, item in enumerate(listed) if everything or id(item) in wanted]:
-                name_of = partial(_name_within, sheet.model, "links." * is_link)
+                name_of = partial(_name_within, columns.model, "links." * is_link)
                 names, indices = _labels([listed[place] for place in chosen], name_of)
-                lanes, numbers = len(sheet.scenarios), np.repeat(sheet.scenarios, len(chosen))
+                lanes, numbers = len(columns.scenarios), np.repeat(columns.scenarios, len(chosen))
                 frames.append(
                     _frame(
-                        sets[sheet.owner], numbers, names * lanes, indices * lanes, matrix[chosen].T.ravel()
+                        sets[columns.owner], numbers, names * lanes, indices * lanes, matrix[chosen].T.ravel()
                     )
                 )
     if whole or parts or not items:
-        frames = [frame for part in catalogue.comm.gather(frames) for frame in part]
+        frames = [frame for part in components.comm.gather(frames) for frame in part]
     of_sets = [pd.concat(frames).sort_values(["node", "scenario"], kind="stable")] if frames else []
     return pd.concat([of_nodes, *of_sets], ignore_index=True)

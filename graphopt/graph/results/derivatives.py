@@ -54,23 +54,25 @@ class _Located(NamedTuple):
 _in_templates: WeakKeyDictionary[ModelStructure, tuple[list[Any], _Located]] = WeakKeyDictionary()
 
 
-def _located(source: Source, sheet: ScenarioColumns | None, inputs: Sequence[Any]) -> _Located:
+def _located(source: Source, columns: ScenarioColumns | None, inputs: Sequence[Any]) -> _Located:
     key = [
-        item.name if sheet and item.scenarios is sheet.owner else None
+        item.name if columns and item.scenarios is columns.owner else None
         for item in inputs
         if isinstance(item, ScenarioComponent)
     ]
-    lasting = sheet is not None and len(key) == len(inputs)
-    if lasting and (known := _in_templates.get(source.table.form)) and known[0] == key:
+    lasting = columns is not None and len(key) == len(inputs)
+    if lasting and (known := _in_templates.get(source.arrays.structure)) and known[0] == key:
         return known[1]
     listed = [
-        _parts(item, sheet) if isinstance(item, ScenarioComponent) else members(item) for item in inputs
+        _scalars(item, columns) if isinstance(item, ScenarioComponent) else members(item) for item in inputs
     ]
-    unique = list({id(part): part for parts in listed for part in parts}.values())
+    unique = list({id(part): part for scalars in listed for part in scalars}.values())
     index = {id(part): place for place, part in enumerate(unique)}
-    found = _Located(len(unique), [lookup(index, parts, "input") for parts in listed], Wiring(source, unique))
+    found = _Located(
+        len(unique), [lookup(index, scalars, "input") for scalars in listed], Wiring(source, unique)
+    )
     if lasting:
-        _in_templates[source.table.form] = key, found
+        _in_templates[source.arrays.structure] = key, found
     return found
 
 
@@ -78,14 +80,14 @@ class Differentiator:
     """One solution's derivatives by some mutable parameters, fixed variables and scenarios' data."""
 
     def __init__(
-        self, catalogue: ComponentIndex, factorisation: Factorisation, inputs: Sequence[Any]
+        self, components: ComponentIndex, factorisation: Factorisation, inputs: Sequence[Any]
     ) -> None:
-        self._catalogue, self._inputs, self._factorisation = catalogue, inputs, factorisation
+        self._components, self._inputs, self._factorisation = components, inputs, factorisation
         of_nodes = [
             part for item in inputs if not isinstance(item, ScenarioComponent) for part in members(item)
         ]
         for part in of_nodes:
-            if id(part) not in catalogue.constants and id(part) not in catalogue.index:
+            if id(part) not in components.constants and id(part) not in components.index:
                 raise ModelError(
                     f"{getattr(part, 'name', part)} is not a mutable Param or a fixed Var of this solve"
                 )
@@ -93,28 +95,29 @@ class Differentiator:
             self._check_set(item)
             if not item.scenarios.has_data(item.name):
                 raise ModelError(f"{item.name} is not among the data of a template of {item.scenarios.name}")
-        sources, sheets = factorisation.compiled.sources, [*catalogue.sheets, None]
-        with catalogue.comm.together():
+        sources, scenario_columns = factorisation.compiled.sources, [*components.scenario_columns, None]
+        with components.comm.together():
             self._located = [
-                _located(source, sheet, inputs) for source, sheet in zip(sources, sheets, strict=True)
+                _located(source, columns, inputs)
+                for source, columns in zip(sources, scenario_columns, strict=True)
             ]
             dependences = [
-                each.wiring.at(source, catalogue.constants)
+                each.wiring.at(source, components.constants)
                 for each, source in zip(self._located, sources, strict=True)
             ]
         self._sensitivity = Sensitivity(factorisation, dependences)
 
     def _check_set(self, item: ScenarioComponent) -> None:
-        if item.scenarios not in self._catalogue.sets.values():
+        if item.scenarios not in self._components.sets.values():
             raise ModelError(f"The scenarios {item.scenarios.name} were not part of this solve")
 
-    def _rows(self, item: Any, array: ArrayLike, sheet: ScenarioColumns | None) -> Floats:
-        """An array for a component, by scalar and by that sheet's lane."""
+    def _rows(self, item: Any, array: ArrayLike, columns: ScenarioColumns | None) -> Floats:
+        """An array for a component, by scalar and by that group's lane."""
         of_set = isinstance(item, ScenarioComponent)
         shape = (
             shape_of(item)
-            if sheet is None or not of_set
-            else (len(sheet.owner), *shape_of(sheet.owner.component(sheet.model, item.name)))
+            if columns is None or not of_set
+            else (len(columns.owner), *shape_of(columns.owner.component(columns.model, item.name)))
         )
         try:
             full = np.broadcast_to(np.asarray(array, float), shape)
@@ -124,59 +127,62 @@ class Differentiator:
                 f"and needs {shape}"
             ) from None
         return (
-            full[sheet.scenarios].reshape(len(sheet.scenarios), -1).T
-            if of_set and sheet
+            full[columns.scenarios].reshape(len(columns.scenarios), -1).T
+            if of_set and columns
             else full.reshape(-1, 1)
         )
 
     def _places(self) -> Iterator[tuple[int, ScenarioColumns | None, int, Ints]]:
         """For each source and each input that it has: the rows of its scalars."""
-        for index, sheet in enumerate((*self._catalogue.sheets, None)):
+        for index, columns in enumerate((*self._components.scenario_columns, None)):
             for number, rows in enumerate(self._located[index].rows):
                 if len(rows):
-                    yield index, sheet, number, rows
+                    yield index, columns, number, rows
 
     def forward(self, directions: Sequence[ArrayLike]) -> Motion:
         changes: list[Floats] = [
             np.zeros((each.size, values.shape[1]))
             for each, values in zip(self._located, self._factorisation.values, strict=True)
         ]
-        with self._catalogue.comm.together():
-            for index, sheet, number, rows in self._places():
-                np.add.at(changes[index], rows, self._rows(self._inputs[number], directions[number], sheet))
+        with self._components.comm.together():
+            for index, columns, number, rows in self._places():
+                np.add.at(changes[index], rows, self._rows(self._inputs[number], directions[number], columns))
         return self._sensitivity.forward(changes)
 
     def reverse(self, values: Weighted, duals: Weighted, objective: float) -> list[Floats]:
-        catalogue, factorisation = self._catalogue, self._factorisation
+        components, factorisation = self._components, self._factorisation
         weights = Motion(
             [np.zeros(matrix.shape) for matrix in factorisation.values],
             Multipliers(
                 [np.zeros(matrix.shape) for matrix in factorisation.multipliers],
-                [np.zeros((len(sheet.linked), len(sheet.scenarios))) for sheet in catalogue.sheets],
+                [
+                    np.zeros((len(columns.linked), len(columns.scenarios)))
+                    for columns in components.scenario_columns
+                ],
             ),
-            catalogue.sign * objective,
+            components.sign * objective,
         )
-        with catalogue.comm.together():
+        with components.comm.together():
             for item, array in pairs_of(values):
                 self._add(
                     item,
                     array,
                     1.0,
                     weights.values,
-                    catalogue.index,
-                    lambda sheet, parts: find(sheet.variables, parts, "variable"),
+                    components.index,
+                    lambda columns, scalars: find(columns.variables, scalars, "variable"),
                 )
             for item, array in pairs_of(duals):
                 if getattr(item, "is_link", False):
-                    self._add(item, array, -catalogue.sign, weights.multipliers.links, {}, link_places)
+                    self._add(item, array, -components.sign, weights.multipliers.links, {}, link_places)
                 else:
                     self._add(
                         item,
                         array,
-                        -catalogue.sign,
+                        -components.sign,
                         weights.multipliers.rows,
-                        catalogue.row_index,
-                        lambda sheet, parts: find(sheet.rows, parts, "constraint"),
+                        components.row_index,
+                        lambda columns, scalars: find(columns.rows, scalars, "constraint"),
                     )
         by_source = self._sensitivity.reverse(weights)
         # Every rank has the nodes' part, and adds that of its own scenarios.
@@ -188,13 +194,13 @@ class Differentiator:
             )
             for item in self._inputs
         ]
-        for index, sheet, number, rows in self._places():
+        for index, columns, number, rows in self._places():
             gradient, part = found[number], by_source[index][rows]
-            if sheet and isinstance(self._inputs[number], ScenarioComponent):
-                gradient[sheet.scenarios] = part.T.reshape(-1, *gradient.shape[1:])
-            elif sheet or catalogue.comm.rank == 0:
+            if columns and isinstance(self._inputs[number], ScenarioComponent):
+                gradient[columns.scenarios] = part.T.reshape(-1, *gradient.shape[1:])
+            elif columns or components.comm.rank == 0:
                 gradient += part.sum(axis=1).reshape(gradient.shape)
-        return [catalogue.comm.add_up(gradient) for gradient in found]
+        return [components.comm.add_up(gradient) for gradient in found]
 
     def _add(
         self,
@@ -206,20 +212,20 @@ class Differentiator:
         places: Callable[[ScenarioColumns, list[Any]], Ints],
     ) -> None:
         if not isinstance(item, ScenarioComponent):
-            kind = "variable" if index is self._catalogue.index else "constraint or link"
+            kind = "variable" if index is self._components.index else "constraint or link"
             np.add.at(
                 matrices[-1], lookup(index, members(item), kind), factor * self._rows(item, array, None)
             )
             return
         self._check_set(item)
-        for matrix, sheet in zip(matrices, self._catalogue.sheets, strict=False):
-            if parts := _parts(item, sheet):
-                np.add.at(matrix, places(sheet, parts), factor * self._rows(item, array, sheet))
+        for matrix, columns in zip(matrices, self._components.scenario_columns, strict=False):
+            if scalars := _scalars(item, columns):
+                np.add.at(matrix, places(columns, scalars), factor * self._rows(item, array, columns))
 
 
-def _parts(item: ScenarioComponent, sheet: ScenarioColumns | None) -> list[Any]:
+def _scalars(item: ScenarioComponent, columns: ScenarioColumns | None) -> list[Any]:
     return (
-        members(sheet.owner.component(sheet.model, item.name))
-        if sheet and sheet.owner is item.scenarios
+        members(columns.owner.component(columns.model, item.name))
+        if columns and columns.owner is item.scenarios
         else []
     )

@@ -24,9 +24,9 @@ class Results:
     """Values and duals, or their derivatives."""
 
     def __init__(
-        self, catalogue: ComponentIndex, values: list[Floats], multipliers: Callable[[], Multipliers] | None
+        self, components: ComponentIndex, values: list[Floats], multipliers: Callable[[], Multipliers] | None
     ) -> None:
-        self._catalogue, self._values, self._read_multipliers = catalogue, values, multipliers
+        self._components, self._values, self._read_multipliers = components, values, multipliers
 
     @property
     def has_duals(self) -> bool:
@@ -40,24 +40,24 @@ class Results:
         sent. With "local" it gives the `local_scenarios`, and is not collective.
         """
         if not _of_scenarios(item, scenarios):
-            return self._catalogue.evaluate(item, self._values[-1][:, 0])
+            return self._components.evaluate(item, self._values[-1][:, 0])
         return self._over_scenarios(
             item,
             scenarios,
-            lambda index, sheet, parts: self._values[index][find(sheet.variables, parts, "variable")],
+            lambda index, columns, scalars: self._values[index][find(columns.variables, scalars, "variable")],
         )
 
     def dual(self, item: Any, scenarios: Chosen = None) -> Any:
         """d(objective)/dε when the bound of a constraint or link is raised by ε. Shaped as `value` is."""
-        multipliers, sign = self._multipliers, self._catalogue.sign
+        multipliers, sign = self._multipliers, self._components.sign
         if not _of_scenarios(item, scenarios):
-            rows = lookup(self._catalogue.row_index, members(item := reusable(item)), "constraint or link")
+            rows = lookup(self._components.row_index, members(item := reusable(item)), "constraint or link")
             return shaped(0.0 - sign * multipliers.rows[-1][rows, 0], item)
 
-        def duals(index: int, sheet: ScenarioColumns, parts: list[Any]) -> Floats:
+        def duals(index: int, columns: ScenarioColumns, scalars: list[Any]) -> Floats:
             if not item.is_link:
-                return 0.0 - sign * multipliers.rows[index][find(sheet.rows, parts, "constraint")]
-            return 0.0 - sign * multipliers.links[index][link_places(sheet, parts)]
+                return 0.0 - sign * multipliers.rows[index][find(columns.rows, scalars, "constraint")]
+            return 0.0 - sign * multipliers.links[index][link_places(columns, scalars)]
 
         return self._over_scenarios(item, scenarios, duals)
 
@@ -65,19 +65,21 @@ class Results:
         """A row for each member of some variables, nodes or scenario sets, or of all. Collective."""
         from .dataframes import values_frame
 
-        return values_frame(self._catalogue, self._values, items)
+        return values_frame(self._components, self._values, items)
 
     def duals_table(self, *items: Any) -> pd.DataFrame:
         """As `values_table`, for constraints and links."""
         from .dataframes import duals_frame
 
-        return duals_frame(self._catalogue, self._multipliers, items)
+        return duals_frame(self._components, self._multipliers, items)
 
     def local_scenarios(self, scenarios: Scenarios) -> Ints:
         """The numbers of the scenarios that this rank holds, in order."""
-        if scenarios not in self._catalogue.sets.values():
+        if scenarios not in self._components.sets.values():
             raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
-        held = [sheet.scenarios for sheet in self._catalogue.sheets if sheet.owner is scenarios]
+        held = [
+            columns.scenarios for columns in self._components.scenario_columns if columns.owner is scenarios
+        ]
         return np.sort(np.concatenate([np.empty(0, int), *held]))
 
     @cached_property
@@ -97,7 +99,7 @@ class Results:
     ) -> Any:
         """One array, or a list of arrays where the scenarios' shapes differ."""
         scenarios, local = item.scenarios, isinstance(chosen, str) and chosen == "local"
-        comm = Communicator() if local else self._catalogue.comm
+        comm = Communicator() if local else self._components.comm
         with comm.together():
             held = self.local_scenarios(scenarios)
             wanted = held if local else scenarios.numbers(chosen)
@@ -105,12 +107,15 @@ class Results:
         needed = held if comm.any(chosen is None) else np.concatenate(comm.gather(wanted), axis=None)
         found = []
         with comm.together():
-            for index, sheet in enumerate(self._catalogue.sheets):
-                if sheet.owner is scenarios and (lanes := np.isin(sheet.scenarios, needed)).any():
-                    component = scenarios.component(sheet.model, item.name)
-                    matrix, numbers = read(index, sheet, members(component)).T[lanes], sheet.scenarios[lanes]
+            for index, columns in enumerate(self._components.scenario_columns):
+                if columns.owner is scenarios and (lanes := np.isin(columns.scenarios, needed)).any():
+                    component = scenarios.component(columns.model, item.name)
+                    matrix, numbers = (
+                        read(index, columns, members(component)).T[lanes],
+                        columns.scenarios[lanes],
+                    )
                     found.append((numbers, matrix.reshape(len(numbers), *shape_of(component))))
-        found = [part for parts in comm.gather(found) for part in parts]
+        found = [part for scalars in comm.gather(found) for part in scalars]
         if not wanted.size:
             return np.empty((0, *scenarios.shape_of(item.name)))
         places = positions(np.concatenate([numbers for numbers, _ in found]), len(scenarios))[wanted]

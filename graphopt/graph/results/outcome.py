@@ -28,7 +28,7 @@ class SolveOutcome:
     status: Status
     objective: float
     violation: float
-    #: A matrix for each sheet, and then a column for the nodes.
+    #: A matrix for each group of scenarios, and then a column for the nodes.
     values: list[Floats]
     #: None where there are no duals, as with integer variables.
     multipliers: Callable[[], Multipliers] | None
@@ -60,27 +60,28 @@ class ComponentIndex:
 
     def __init__(
         self,
-        scope: ActiveModel,
+        active_model: ActiveModel,
         comm: Communicator,
         maximise: bool,
-        sheets: list[ScenarioColumns],
+        scenario_columns: list[ScenarioColumns],
         variables: Sequence[Any],
         rows: Sequence[Any],
         index: dict[int, int] | None = None,
         parameters: Sequence[Any] = (),
     ) -> None:
-        self.comm, self.sheets, self.variables, self.rows = comm, sheets, variables, rows
+        self.comm, self.scenario_columns, self.variables, self.rows = comm, scenario_columns, variables, rows
         self.sign = -1.0 if maximise else 1.0
-        self.sets, self.nodes, self.node_names = scope.sets, scope.nodes, scope.names
+        self.sets, self.nodes, self.node_names = active_model.sets, active_model.nodes, active_model.names
         #: Each node's number of variables and of rows.
         self.counts = [
-            (len(node.variables), len(node.constraints) + len(node.objectives)) for node in scope.contents
+            (len(node.variables), len(node.constraints) + len(node.objectives))
+            for node in active_model.contents
         ]
         if index is not None:
             self.index = index
         self._parameters = [
             *parameters,
-            *(item for each in scope.parameters for item in each.sparse_values()),
+            *(item for each in active_model.parameters for item in each.sparse_values()),
         ]
         self._parameter_values = [item(exception=False) for item in self._parameters]
 
@@ -110,12 +111,12 @@ class ComponentIndex:
 
     def evaluate(self, item: Any, values: Floats) -> Any:
         """A component or an expression, or many, at these values of the nodes' variables."""
-        parts, index = members(item := reusable(item)), self.index
-        if all(id(part) in index for part in parts):
-            return shaped(values[lookup(index, parts, "variable")], item)
+        scalars, index = members(item := reusable(item)), self.index
+        if all(id(part) in index for part in scalars):
+            return shaped(values[lookup(index, scalars, "variable")], item)
         expressions = [
             part.body if getattr(part, "ctype", None) is pyo.Constraint else getattr(part, "expr", part)
-            for part in parts
+            for part in scalars
         ]
         variables = [variable for expression in expressions for variable in variables_in(expression)]
         found = values[lookup(index, variables, "variable")].tolist()
@@ -135,8 +136,8 @@ def find(among: Sequence[Any], items: list[Any], kind: str) -> Ints:
     return lookup({id(item): index for index, item in enumerate(among)}, items, kind)
 
 
-def link_places(sheet: ScenarioColumns, variables: list[Any]) -> Ints:
-    return find([sheet.variables[place] for place in sheet.linked.tolist()], variables, "linked variable")
+def link_places(columns: ScenarioColumns, variables: list[Any]) -> Ints:
+    return find([columns.variables[place] for place in columns.linked.tolist()], variables, "linked variable")
 
 
 def shaped(values: Floats, item: Any) -> Any:

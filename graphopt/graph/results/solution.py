@@ -24,9 +24,11 @@ Compilation = Literal["full", "layout", "none"]
 class Progress:
     """One iterate, as the callback of `ModelGraph.solve` sees it."""
 
-    def __init__(self, catalogue: ComponentIndex, iteration: Iteration, values: Callable[[], Floats]) -> None:
-        self._catalogue, self._read = catalogue, values
-        if catalogue.comm.size > 1:
+    def __init__(
+        self, components: ComponentIndex, iteration: Iteration, values: Callable[[], Floats]
+    ) -> None:
+        self._components, self._read = components, values
+        if components.comm.size > 1:
             # This takes all the ranks, and a callback may ask for a value on one of them.
             _ = self._values
         self.iteration = iteration.number
@@ -40,7 +42,7 @@ class Progress:
 
     def value(self, item: Any) -> Any:
         """As `Solution.value`, for the variables of nodes."""
-        return self._catalogue.evaluate(item, self._values)
+        return self._components.evaluate(item, self._values)
 
     @cached_property
     def _values(self) -> Floats:
@@ -51,17 +53,17 @@ class Solution(Results):
     """The last iterate of a solve. Later edits and solves do not change it."""
 
     def __init__(
-        self, catalogue: ComponentIndex, outcome: SolveOutcome, message: str, compilation: Compilation
+        self, components: ComponentIndex, outcome: SolveOutcome, message: str, compilation: Compilation
     ) -> None:
-        super().__init__(catalogue, outcome.values, outcome.multipliers)
+        super().__init__(components, outcome.values, outcome.multipliers)
         self._compiled = outcome.compiled
         self._last_differentiator: tuple[list[Any], Differentiator] | None = None
-        log, comm = outcome.log, catalogue.comm
+        log, comm = outcome.log, components.comm
         #: A string such as "optimal" or "infeasible".
         self.status: Status = outcome.status
-        self.objective: float = catalogue.sign * outcome.objective + 0.0
+        self.objective: float = components.sign * outcome.objective + 0.0
         #: No feasible point has a better objective. None unless the solver proves such a bound.
-        self.bound: float | None = None if outcome.bound is None else catalogue.sign * outcome.bound
+        self.bound: float | None = None if outcome.bound is None else components.sign * outcome.bound
         #: The largest excess over a constraint.
         self.violation: float = outcome.violation
         self.iterations: int = outcome.iterations
@@ -109,19 +111,19 @@ class Solution(Results):
             for source, rows in zip(compiled.sources, self._multipliers.rows, strict=True)
         )
         with np.errstate(all="ignore"):
-            forces = list(
+            gradients = list(
                 map(
                     lagrangian_gradient,
-                    (source.table for source in compiled.sources),
+                    (source.arrays for source in compiled.sources),
                     self._values,
                     weights,
                     strict=True,
                 )
             )
-        for matrix, group, links in zip(forces, compiled.groups, of_links, strict=False):
+        for matrix, group, links in zip(gradients, compiled.groups, of_links, strict=False):
             matrix[group.linked] += links
-        forces[-1][:, 0] -= compiled.at_nodes(of_links)
-        return _ByVariable(self._catalogue, [self._catalogue.sign * matrix for matrix in forces], None)
+        gradients[-1][:, 0] -= compiled.at_nodes(of_links)
+        return _ByVariable(self._components, [self._components.sign * matrix for matrix in gradients], None)
 
     def derivative(self, *changes: Any) -> Derivative:
         """How the solution moves as some inputs do: mutable parameters, fixed variables or scenarios' data.
@@ -132,7 +134,7 @@ class Solution(Results):
         motion = self._differentiator([item for item, _ in pairs]).forward(
             [direction for _, direction in pairs]
         )
-        return Derivative(self._catalogue, motion)
+        return Derivative(self._components, motion)
 
     def gradient(
         self, inputs: Any, *, values: Weighted = (), duals: Weighted = (), objective: float | None = None
@@ -153,7 +155,7 @@ class Solution(Results):
     def _differentiator(self, inputs: list[Any]) -> Differentiator:
         keys = key_of(inputs)
         if self._last_differentiator is None or self._last_differentiator[0] != keys:
-            self._last_differentiator = keys, Differentiator(self._catalogue, self._factorisation, inputs)
+            self._last_differentiator = keys, Differentiator(self._components, self._factorisation, inputs)
         return self._last_differentiator[1]
 
     @cached_property
@@ -172,13 +174,13 @@ class _ByVariable(Results):
     def value(self, item: Any, scenarios: Chosen = None) -> Any:
         """For variables alone."""
         if not isinstance(item, ScenarioComponent):
-            lookup(self._catalogue.index, members(item := reusable(item)), "variable")
+            lookup(self._components.index, members(item := reusable(item)), "variable")
         return super().value(item, scenarios)
 
 
 class Derivative(_ByVariable):
     """What `Solution.derivative` returns. Its `objective`, `value` and `dual` are rates of change."""
 
-    def __init__(self, catalogue: ComponentIndex, motion: Motion) -> None:
-        super().__init__(catalogue, motion.values, lambda: motion.multipliers)
-        self.objective: float = catalogue.sign * motion.objective + 0.0
+    def __init__(self, components: ComponentIndex, motion: Motion) -> None:
+        super().__init__(components, motion.values, lambda: motion.multipliers)
+        self.objective: float = components.sign * motion.objective + 0.0

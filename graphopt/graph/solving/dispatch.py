@@ -34,12 +34,12 @@ class SolverRun:
     def __init__(
         self,
         session: Session,
-        reading: GraphArrays,
+        graph_arrays: GraphArrays,
         callback: Callable[[Progress], bool | None] | None,
         verbose: bool,
         warm_start: bool,
     ) -> None:
-        self._session, self._reading, self._comm = session, reading, reading.comm
+        self._session, self._graph_arrays, self._comm = session, graph_arrays, graph_arrays.comm
         self._callback, self._verbose, self._warm_start = callback, verbose, warm_start
         self._log: list[Iteration] = []
         #: Why the model is infeasible, if that was plain without a solve.
@@ -58,7 +58,7 @@ class SolverRun:
         else:
             assert isinstance(solver, HighsSolver | BendersSolver)
             outcome = self._linear(solver)
-        nodes, groups, comm = self._reading.nodes, self._reading.groups, self._comm
+        nodes, groups, comm = self._graph_arrays.nodes, self._graph_arrays.groups, self._comm
         outcome.compiled = outcome.compiled or (lambda: (CompiledGraph(nodes, groups, comm), None))
         outcome.log = self._log
         outcome.timings = outcome.timings or {"solving": time.perf_counter() - self.started}
@@ -67,24 +67,24 @@ class SolverRun:
     def _monitor(
         self, solver: BaseSolver, node_values: Callable[[Floats], Floats], scale: float = 1.0
     ) -> Monitor:
-        catalogue, callback, factor = (
-            self._reading.catalogue,
+        components, callback, factor = (
+            self._graph_arrays.components,
             self._callback,
-            self._reading.catalogue.sign / scale,
+            self._graph_arrays.components.sign / scale,
         )
         # A script may give a callback to one rank alone.
-        watched = self._comm.any(callback is not None)
+        has_callback = self._comm.any(callback is not None)
 
         def relay(iteration: Iteration, x: Floats) -> bool | None:
             bound = None if iteration.bound is None else factor * iteration.bound
             self._log.append(iteration._replace(objective=factor * iteration.objective, bound=bound))
-            progress = Progress(catalogue, self._log[-1], partial(node_values, x)) if watched else None
+            progress = Progress(components, self._log[-1], partial(node_values, x)) if has_callback else None
             if self._verbose:
                 print_iteration(self._log[-1], len(self._log) - 1)
             return callback(progress) if callback and progress else None
 
         self.started = time.perf_counter()
-        return Monitor(self._comm, solver.max_iter, solver.time_limit, relay, may_fail=watched)
+        return Monitor(self._comm, solver.max_iter, solver.time_limit, relay, may_fail=has_callback)
 
     @contextmanager
     def _running(self, monitor: Monitor) -> Iterator[None]:
@@ -93,12 +93,14 @@ class SolverRun:
         self.interrupted = self._comm.any(monitor.interrupted)
 
     def _nonlinear(self, solver: Solver) -> SolveOutcome:
-        session, reading, comm = self._session, self._reading, self._comm
-        compiled = session.compiled = CompiledGraph(reading.nodes, reading.groups, comm, session.compiled)
+        session, graph_arrays, comm = self._session, self._graph_arrays, self._comm
+        compiled = session.compiled = CompiledGraph(
+            graph_arrays.nodes, graph_arrays.groups, comm, session.compiled
+        )
         self.conflict, self.is_relaid, nlp = compiled.conflict, compiled.is_relaid, compiled.nlp
         if not comm.any(not self._warm_start or session.restart is None):
             assert session.restart is not None
-            nlp.multipliers = session.restart.multipliers(compiled, reading.catalogue.sign)
+            nlp.multipliers = session.restart.multipliers(compiled, graph_arrays.components.sign)
         nlp.analysis, session.analysis = session.analysis, None
         monitor = self._monitor(solver, compiled.node_values, compiled.objective_scale)
         with self._running(monitor):
@@ -109,7 +111,7 @@ class SolverRun:
         # Solutions that are kept should not each keep a factorisation.
         analysis = weakref.ref(result.analysis) if result.analysis else lambda: None
         if result.status in SOLVED:
-            session.restart = SavedMultipliers(compiled, values, multipliers, reading.catalogue.sign)
+            session.restart = SavedMultipliers(compiled, values, multipliers, graph_arrays.components.sign)
         duals = partial(with_links, compiled, values, multipliers)
         return SolveOutcome(
             result.status,
@@ -124,12 +126,12 @@ class SolverRun:
         )
 
     def _linear(self, solver: HighsSolver | BendersSolver) -> SolveOutcome:
-        session, reading, comm = self._session, self._reading, self._comm
-        linear = LinearGraph(reading.nodes, reading.groups, comm)
+        session, graph_arrays, comm = self._session, self._graph_arrays, self._comm
+        linear = LinearGraph(graph_arrays.nodes, graph_arrays.groups, comm)
         self.conflict, basis, session.analysis = linear.conflict, session.analysis, None
         stages = []
         if isinstance(solver, BendersSolver):
-            names, labels = _top_level(reading)
+            names, labels = _top_level(graph_arrays)
             if solver.root is not None and solver.root not in names:
                 raise ModelError(
                     f"The root {solver.root} is not a node or a subgraph at the top of this graph"
@@ -151,18 +153,18 @@ class SolverRun:
         )
 
     def _schwarz(self, solver: SchwarzSolver) -> SolveOutcome:
-        reading, comm = self._reading, self._comm
-        for name in reading.scope.sets:
+        graph_arrays, comm = self._graph_arrays, self._comm
+        for name in graph_arrays.active_model.sets:
             raise ModelError(
                 f"SchwarzSolver cannot cut the star of scenarios {name}. Use SchurSolver or BendersSolver."
             )
-        subdomains = Subdomains(reading.nodes, solver.inner, comm)
+        subdomains = Subdomains(graph_arrays.nodes, solver.inner, comm)
         self.conflict = subdomains.conflict
-        if solver.parts is None and reading.scope.parts.subgraphs:
-            labels = _top_level(reading, loose_together=True)[1]
+        if solver.parts is None and graph_arrays.active_model.graph_data.subgraphs:
+            labels = _top_level(graph_arrays, loose_together=True)[1]
         else:
-            count = min(solver.parts or max(_SUBDOMAINS, comm.size), len(reading.scope.nodes))
-            labels = balanced_labels(subdomains.incidence, reading.nodes.sizes, count)
+            count = min(solver.parts or max(_SUBDOMAINS, comm.size), len(graph_arrays.active_model.nodes))
+            labels = balanced_labels(subdomains.incidence, graph_arrays.nodes.sizes, count)
         subdomains.assign(labels)
         monitor = self._monitor(solver, lambda x: x)
         with self._running(monitor):
@@ -180,13 +182,13 @@ class SolverRun:
         )
 
 
-def _top_level(reading: GraphArrays, loose_together: bool = False) -> tuple[list[str], Ints]:
+def _top_level(graph_arrays: GraphArrays, loose_together: bool = False) -> tuple[list[str], Ints]:
     """The names of the graph's own nodes and subgraphs, and for each node the one that it is or is in."""
-    parts = reading.scope.parts
-    own = np.zeros(len(parts.nodes), int) if loose_together else np.arange(len(parts.nodes))
-    sizes = [len(child.all_nodes()) for child in parts.subgraphs.values()]
+    graph_data = graph_arrays.active_model.graph_data
+    own = np.zeros(len(graph_data.nodes), int) if loose_together else np.arange(len(graph_data.nodes))
+    sizes = [len(child.all_nodes()) for child in graph_data.subgraphs.values()]
     labels = np.append(own, len(own) + np.repeat(np.arange(len(sizes)), sizes))
-    return [*parts.nodes, *parts.subgraphs], labels
+    return [*graph_data.nodes, *graph_data.subgraphs], labels
 
 
 def prints(comm: Communicator) -> bool:

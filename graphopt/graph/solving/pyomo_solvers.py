@@ -41,21 +41,23 @@ _FORMATS = ("nl", "lp", "mps")
 _FRACTION, _SLACK = 1e-4, 1e-8
 
 
-def solve_externally(scope: ActiveModel, solver: Any, verbose: bool) -> tuple[ComponentIndex, SolveOutcome]:
+def solve_externally(
+    active_model: ActiveModel, solver: Any, verbose: bool
+) -> tuple[ComponentIndex, SolveOutcome]:
     began, (solver, name) = time.perf_counter(), _available(solver)
-    scenarios = fill_view(flat := pyo.ConcreteModel("graph"), scope)
-    variables, rows, _ = listed(scope.contents, scope.links, [])
-    sheets = []
+    scenarios = fill_view(flat := pyo.ConcreteModel("graph"), active_model)
+    variables, rows, _ = listed(active_model.contents, active_model.links, [])
+    scenario_columns = []
     for owner, number, model, contents, copies, _ in scenarios:
         places = {id(variable): place for place, variable in enumerate(contents.variables)}
         linked = np.array([places[id(copy)] for copy in copies], int)
-        sheets.append(
+        scenario_columns.append(
             ScenarioColumns(
                 owner, np.array([number]), model, contents.variables, contents.constraints, linked
             )
         )
-    by_sheet = [*(sheet.variables for sheet in sheets), variables]
-    everything = [variable for part in by_sheet for variable in part]
+    by_group = [*(columns.variables for columns in scenario_columns), variables]
+    everything = [variable for part in by_group for variable in part]
     integers = [variable for variable in everything if not (variable.fixed or variable.is_continuous())]
     if integers and ("ipopt" in name.lower() or not getattr(solver, "has_capability", bool)("integer")):
         raise _relaxation_error(name, integers[0])
@@ -65,9 +67,11 @@ def solve_externally(scope: ActiveModel, solver: Any, verbose: bool) -> tuple[Co
     if maximise := objective.sense == pyo.maximize:
         objective.expr, objective.sense = -objective.expr, pyo.minimize
     flat.del_component("dual")
-    flat.dual = pyo.Suffix(direction=pyo.Suffix.LOCAL if integers or scope.others else pyo.Suffix.IMPORT)
+    flat.dual = pyo.Suffix(
+        direction=pyo.Suffix.LOCAL if integers or active_model.others else pyo.Suffix.IMPORT
+    )
     outcome = SolveOutcome(
-        Status.INFEASIBLE, np.nan, np.nan, [np.full((len(part), 1), np.nan) for part in by_sheet], None
+        Status.INFEASIBLE, np.nan, np.nan, [np.full((len(part), 1), np.nan) for part in by_group], None
     )
     before = [variable.value for variable in everything]
     try:
@@ -75,10 +79,13 @@ def solve_externally(scope: ActiveModel, solver: Any, verbose: bool) -> tuple[Co
             for variable in integers:
                 if not variable.stale and abs(variable.value - round(variable.value)) > _FRACTION:
                     raise _relaxation_error(name, variable)
-            outcome.values = [_values(part) for part in by_sheet]
+            outcome.values = [_values(part) for part in by_group]
             outcome.objective, outcome.violation = pyo.value(objective), _violation(flat)
             if flat.dual.import_enabled() and outcome.status in SOLVED:
-                of_rows = [*(_multipliers(flat, sheet.rows) for sheet in sheets), _multipliers(flat, rows)]
+                of_rows = [
+                    *(_multipliers(flat, columns.rows) for columns in scenario_columns),
+                    _multipliers(flat, rows),
+                ]
                 of_links = [_multipliers(flat, item.links) for item in scenarios]
                 if not any(np.isnan(column).any() for column in of_rows + of_links):
                     outcome.multipliers = partial(Multipliers, of_rows, of_links)
@@ -86,7 +93,7 @@ def solve_externally(scope: ActiveModel, solver: Any, verbose: bool) -> tuple[Co
         for variable, value in zip(everything, before, strict=True):
             variable.set_value(value, skip_validation=True)
     outcome.timings = {"solving": time.perf_counter() - began}
-    return ComponentIndex(scope, Communicator(), maximise, sheets, variables, rows), outcome
+    return ComponentIndex(active_model, Communicator(), maximise, scenario_columns, variables, rows), outcome
 
 
 def _run(

@@ -22,18 +22,18 @@ from ..store.active_model import ActiveModel
 
 @dataclass(frozen=True, eq=False)
 class GraphArrays:
-    """A graph as tables, with this rank's share of the scenarios."""
+    """A graph as arrays, with this rank's share of the scenarios."""
 
-    scope: ActiveModel
+    active_model: ActiveModel
     nodes: Nodes
     groups: list[Group]
-    catalogue: ComponentIndex
+    components: ComponentIndex
     #: Whether any expression had to be read.
     traced: bool
 
     @property
     def comm(self) -> Communicator:
-        return self.catalogue.comm
+        return self.components.comm
 
     @property
     def sources(self) -> list[Source]:
@@ -54,13 +54,15 @@ class SavedMultipliers:
         """None if a free variable has been added or given another value since. New rows get zero."""
         groups = [(group.owner, group.scenarios.tobytes()) for group in compiled.groups]
         same = (groups, sign) == (self._groups, self._sign) and all(
-            table.start.shape == values.shape
-            and ((table.start == values) | (table.lower >= table.upper)).all()
-            for table, values in zip((source.table for source in compiled.sources), self._values, strict=True)
+            arrays.initial_values.shape == values.shape
+            and ((arrays.initial_values == values) | (arrays.lower >= arrays.upper)).all()
+            for arrays, values in zip(
+                (source.arrays for source in compiled.sources), self._values, strict=True
+            )
         )
         # A function may have built other rows this time.
         same = same and all(
-            group.source.table.row_lower.shape == old.shape
+            group.source.arrays.row_lower.shape == old.shape
             for group, old in zip(compiled.groups, self._multipliers, strict=False)
         )
         if compiled.comm.any(not same):
@@ -75,47 +77,47 @@ class SavedMultipliers:
 class Session:
     def __init__(self) -> None:
         self._reader: NodeReader | None = None
-        self._forms: list[ModelStructure] = []
+        self._structures: list[ModelStructure] = []
         self.compiled: CompiledGraph | None = None
         self.restart: SavedMultipliers | None = None
         #: What the last solver would reuse, if it were given the same structure.
         self.analysis: object = None
 
-    def read(self, scope: ActiveModel, comm: Communicator) -> GraphArrays:
+    def read(self, active_model: ActiveModel, comm: Communicator) -> GraphArrays:
         # Reading makes many small objects, each batch of which would set off a scan of the whole model.
         with PauseGC():
-            return self._read(scope, comm)
+            return self._read(active_model, comm)
 
-    def _read(self, scope: ActiveModel, comm: Communicator) -> GraphArrays:
-        if not scope.nodes and not scope.sets:
+    def _read(self, active_model: ActiveModel, comm: Communicator) -> GraphArrays:
+        if not active_model.nodes and not active_model.sets:
             raise ModelError("The graph has no nodes")
-        refuse(scope.others)
-        solved = [scenarios.solved_values(comm) for scenarios in scope.sets.values()]
+        refuse(active_model.others)
+        solved = [scenarios.solved_values(comm) for scenarios in active_model.sets.values()]
         groups: dict[str, list[Group]] = {}
         with comm.together():
             first_rank = 0
-            for (name, scenarios), values in zip(scope.sets.items(), solved, strict=True):
+            for (name, scenarios), values in zip(active_model.sets.items(), solved, strict=True):
                 groups[name] = scenarios.groups(comm, first_rank, values)
                 first_rank += len(scenarios)
         senses = {
             (name, sense) for name, found in groups.items() for group in found for sense in group.senses
         }
-        maximise = scope.maximises(item for part in comm.gather(senses) for item in part)
+        maximise = active_model.maximises(item for part in comm.gather(senses) for item in part)
         with comm.together():
-            rows = scope.contents, scope.links, scope.objectives
+            rows = active_model.contents, active_model.links, active_model.objectives
             if (reader := self._reader) is None or not reader.describes(*rows):
                 # The old ones may be large.
                 self._reader = self.compiled = self.analysis = reader = None
-                self._reader = reader = NodeReader(*rows, scope.parts.describe)
-            nodes = reader.read(scope.is_scaled)
+                self._reader = reader = NodeReader(*rows, active_model.graph_data.describe)
+            nodes = reader.read(active_model.is_scaled)
         if comm.size > 1:
-            outlines = [scenarios.outline(groups[name]) for name, scenarios in scope.sets.items()]
+            outlines = [scenarios.outline(groups[name]) for name, scenarios in active_model.sets.items()]
             nodes = agreed(nodes, reader.names, outlines, comm)
 
         held = [group for found in groups.values() for group in found]
-        forms = [*(group.source.table.form for group in held), nodes.source.table.form]
-        traced, self._forms = not identical(forms, self._forms), forms
-        sheets = [
+        structures = [*(group.source.arrays.structure for group in held), nodes.source.arrays.structure]
+        traced, self._structures = not identical(structures, self._structures), structures
+        scenario_columns = [
             ScenarioColumns(
                 group.owner,
                 group.scenarios,
@@ -127,7 +129,14 @@ class Session:
             for group in held
         ]
         source = nodes.source
-        catalogue = ComponentIndex(
-            scope, comm, maximise, sheets, source.variables, source.rows, nodes.index, reader.parameters
+        components = ComponentIndex(
+            active_model,
+            comm,
+            maximise,
+            scenario_columns,
+            source.variables,
+            source.rows,
+            nodes.index,
+            reader.parameters,
         )
-        return GraphArrays(scope, nodes, held, catalogue, traced)
+        return GraphArrays(active_model, nodes, held, components, traced)

@@ -37,20 +37,20 @@ _FAILURES: dict[Status, tuple[type[SolveError], str]] = {
 }
 
 
-def compile_graph(parts: GraphData) -> CompiledGraph:
+def compile_graph(graph_data: GraphData) -> CompiledGraph:
     """On one rank, and shared with no solve."""
-    reading = Session().read(ActiveModel(parts), Communicator())
-    return CompiledGraph(reading.nodes, reading.groups, reading.comm)
+    graph_arrays = Session().read(ActiveModel(graph_data), Communicator())
+    return CompiledGraph(graph_arrays.nodes, graph_arrays.groups, graph_arrays.comm)
 
 
 def ranks_of(solver: Any) -> Communicator:
-    """Those that solve together. With one of Pyomo's solvers, each rank is alone."""
+    """Those that solve together. With one of Pyomo's solvers, each rank solves by itself."""
     own = SchurSolver() if solver is None else solver
     return own.communicator() if isinstance(own, BaseSolver) else Communicator()
 
 
 def solve(
-    parts: GraphData,
+    graph_data: GraphData,
     session: Session,
     solver: Any,
     check: bool,
@@ -60,19 +60,19 @@ def solve(
 ) -> Solution:
     began, restart = time.perf_counter(), session.restart
     with PauseGC():
-        scope = ActiveModel(parts)
+        active_model = ActiveModel(graph_data)
     compilation: Compilation = "full"
     interrupted = False
     if solver is None or isinstance(solver, BaseSolver):
-        reading = session.read(scope, ranks_of(solver))
-        traced = reading.traced
+        graph_arrays = session.read(active_model, ranks_of(solver))
+        traced = graph_arrays.traced
         if solver is None:
-            integers = reading.comm.any(any(len(source.integers) for source in reading.sources))
+            integers = graph_arrays.comm.any(any(len(source.integers) for source in graph_arrays.sources))
             solver = HighsSolver() if integers else SchurSolver()
-            if integers and reading.comm.size > 1:
-                reading = session.read(scope, solver.communicator())
-        catalogue, verbose = reading.catalogue, verbose and prints(reading.comm)
-        outcome = (run := SolverRun(session, reading, callback, verbose, warm_start))(solver)
+            if integers and graph_arrays.comm.size > 1:
+                graph_arrays = session.read(active_model, solver.communicator())
+        components, verbose = graph_arrays.components, verbose and prints(graph_arrays.comm)
+        outcome = (run := SolverRun(session, graph_arrays, callback, verbose, warm_start))(solver)
         outcome.timings = {"compiling": run.started - began} | outcome.timings
         compilation = "full" if traced else "layout" if run.is_relaid else "none"
         message, interrupted = _reason(outcome), run.interrupted
@@ -80,18 +80,20 @@ def solve(
             message = f"{run.conflict}."
         elif message and np.isfinite(outcome.values[-1]).all():
             with np.errstate(all="ignore"):
-                message = f"{message} {worst_row(reading.sources, outcome.values, reading.comm)}".strip()
+                message = (
+                    f"{message} {worst_row(graph_arrays.sources, outcome.values, graph_arrays.comm)}".strip()
+                )
     else:
         if callback is not None:
             raise TypeError("A callback needs one of graphopt's own solvers")
         verbose = verbose and prints(Communicator())
-        catalogue, outcome = solve_externally(scope, solver, verbose)
+        components, outcome = solve_externally(active_model, solver, verbose)
         message = _reason(outcome)
 
-    solution, status = Solution(catalogue, outcome, message, compilation), outcome.status
-    # A failed solve must not spoil the start of the next, but one that was cut short can be resumed.
+    solution, status = Solution(components, outcome, message, compilation), outcome.status
+    # A failed solve must not spoil the next one's initial values, but one that was cut short can be resumed.
     if status not in _FAILURES or _FAILURES[status][0] is LimitError:
-        _load(scope, catalogue, outcome, solution)
+        _load(active_model, components, outcome, solution)
         if session.restart is restart:
             session.restart = None
     if verbose:
@@ -109,19 +111,21 @@ def _reason(outcome: SolveOutcome) -> str:
     return ": ".join(filter(None, [_FAILURES[outcome.status][1], outcome.detail])) + "."
 
 
-def _load(scope: ActiveModel, catalogue: ComponentIndex, outcome: SolveOutcome, solution: Solution) -> None:
-    load(catalogue.variables, outcome.values[-1][:, 0])
-    for scenarios in scope.sets.values():
-        pairs = zip(catalogue.sheets, outcome.values, strict=False)
-        held = [(sheet.scenarios, matrix) for sheet, matrix in pairs if sheet.owner is scenarios]
-        scenarios.remember(held, catalogue.comm)
-    for suffix in scope.suffixes:
+def _load(
+    active_model: ActiveModel, components: ComponentIndex, outcome: SolveOutcome, solution: Solution
+) -> None:
+    load(components.variables, outcome.values[-1][:, 0])
+    for scenarios in active_model.sets.values():
+        pairs = zip(components.scenario_columns, outcome.values, strict=False)
+        held = [(columns.scenarios, matrix) for columns, matrix in pairs if columns.owner is scenarios]
+        scenarios.remember(held, components.comm)
+    for suffix in active_model.suffixes:
         if suffix.local_name == "dual" and suffix.import_enabled():
             suffix.clear_all_values()
             if solution.has_duals and outcome.status in SOLVED:
                 rows = [
                     row
                     for row in Contents(suffix.parent_block()).constraints
-                    if id(row) in catalogue.row_index
+                    if id(row) in components.row_index
                 ]
                 suffix.update(zip(rows, solution.dual(rows).tolist(), strict=True))

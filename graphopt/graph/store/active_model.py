@@ -14,23 +14,23 @@ from .origins import all_origins, check_members
 
 
 class ActiveModel:
-    def __init__(self, parts: GraphData) -> None:
-        self.parts = parts
-        for _, each in parts.walk():
+    def __init__(self, graph_data: GraphData) -> None:
+        self.graph_data = graph_data
+        for _, each in graph_data.walk():
             check_members(each)
-        for origin in (origins := all_origins(parts)):
+        for origin in (origins := all_origins(graph_data)):
             origin.update()
-        nodes = parts.all_nodes()
+        nodes = graph_data.all_nodes()
         self.names, self.nodes = list(nodes), list(nodes.values())
         self.contents = list(map(Contents, self.nodes))
-        self.links = [link for link in parts.all_links() if link.active]
-        self.sets = {name: item for name, item in parts.all_scenarios().items() if item.active}
+        self.links = [link for link in graph_data.all_links() if link.active]
+        self.sets = {name: item for name, item in graph_data.all_scenarios().items() if item.active}
         #: Those of the graph and its subgraphs, which may span nodes.
         self.objectives: list[Any] = []
         self.parameters = [item for node in self.contents for item in node.parameters]
         self.suffixes = [item for node in self.contents for item in node.suffixes]
         self.others = [item for node in self.contents for item in node.others]
-        self._overriding = parts.overriding()
+        self._overriding = graph_data.overriding()
         for origin in origins:
             origin.amend(self)
         self._override()
@@ -52,7 +52,7 @@ class ActiveModel:
                     listed[:] = [item for item in listed if id(item) not in ids]
 
     def _override(self) -> None:
-        if self.parts.objective is not None:
+        if self.graph_data.objective is not None:
             self.objectives.clear()
             for node in self.contents:
                 node.objectives.clear()
@@ -87,7 +87,7 @@ class ActiveModel:
             idle = next((resting[key] for key in ids if key in resting), None)
             if idle is not None and len(ends) > (is_link := row.ctype is pyo.Constraint):
                 raise ModelError(
-                    f"The {self.parts.describe(row)} joins the inactive node {idle} to others that are "
+                    f"The {self.graph_data.describe(row)} joins the inactive node {idle} to others that are "
                     f"active. Fix that node's variables in it{', or deactivate it' * is_link}."
                 )
             if idle is not None or (ids and not ends):
@@ -116,7 +116,9 @@ class ActiveModel:
             for item in node.objectives
         }
         owners |= {sense == pyo.maximize: f"node {name}" for sense, name in senses.items()}
-        owners |= {item.sense == pyo.maximize: f"the {self.parts.describe(item)}" for item in self.objectives}
+        owners |= {
+            item.sense == pyo.maximize: f"the {self.graph_data.describe(item)}" for item in self.objectives
+        }
         if len(owners) > 1:
             raise ModelError(
                 f"{owners[True][0].upper()}{owners[True][1:]} maximises and {owners[False]} minimises. "

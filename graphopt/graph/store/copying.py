@@ -13,7 +13,7 @@ from .scenarios import ScenarioComponent, Scenarios
 
 
 class Copier:
-    """Copies a graph's parts, and then knows the twin of everything in them.
+    """Copies a `GraphData`, and then knows the twin of everything in them.
 
     As in Pyomo's `clone`, a parameter that lives on no node stays shared.
     """
@@ -23,14 +23,14 @@ class Copier:
         # The memo goes by identity, so the originals must outlive it.
         self._originals: list[Any] = []
 
-    def __call__(self, parts: GraphData) -> GraphData:
+    def __call__(self, graph_data: GraphData) -> GraphData:
         # A copy would not know of edits that are still to be taken in.
-        for origin in all_origins(parts):
+        for origin in all_origins(graph_data):
             origin.update()
-        models = [model for origin in own_origins(parts) for model in origin.models()]
-        for model in [*models, parts.root]:
+        models = [model for origin in own_origins(graph_data) for model in origin.models()]
+        for model in [*models, graph_data.root]:
             self._clone(model)
-        twin: GraphData = self.twin(parts)
+        twin: GraphData = self.twin(graph_data)
         return twin
 
     def _clone(self, model: BlockData) -> None:
@@ -42,7 +42,7 @@ class Copier:
     def twin(self, item: Any) -> Any:
         if id(item) not in self._memo:
             if isinstance(item, GraphData):
-                self._parts(item)
+                self._copy_graph_data(item)
             elif isinstance(item, Scenarios):
                 self._memo[id(item)] = item.copied(self.twin, self._memo)
             elif isinstance(item, Origin):
@@ -69,7 +69,7 @@ class Copier:
             return replace_expressions(item, {id(leaf): self.translated(leaf) for leaf in leaves})
         return self._memo.get(id(item), item) if item.ctype is pyo.Param else self.find(item)
 
-    def _parts(self, old: GraphData) -> None:
+    def _copy_graph_data(self, old: GraphData) -> None:
         twin = self.twin
         new = self._memo[id(old)] = GraphData(twin(old.origin))
         new.root, new.unnamed_links, new.objective = (

@@ -18,29 +18,29 @@ from .graph_data import GraphData
 _RELATIONS = (EqualityExpression, InequalityExpression, RangedExpression)
 
 
-def check_name(parts: GraphData, name: str) -> None:
+def check_name(graph_data: GraphData, name: str) -> None:
     if not isinstance(name, str) or not name:
         raise ModelError(f"A name must be a string that is not empty, not {name!r}")
-    if parts.has(name):
-        link = name in parts.components and parts.components[name][0].ctype is pyo.Constraint
-        kind = "link" if link else "subgraph" if name in parts.subgraphs else "node"
+    if graph_data.has(name):
+        link = name in graph_data.components and graph_data.components[name][0].ctype is pyo.Constraint
+        kind = "link" if link else "subgraph" if name in graph_data.subgraphs else "node"
         raise ModelError(f"The graph already has a {kind} named {name}")
-    if "." in name and name.partition(".")[0] in parts.subgraphs:
+    if "." in name and name.partition(".")[0] in graph_data.subgraphs:
         raise ModelError(f"The name {name} would seem to be in the subgraph {name.partition('.')[0]}")
 
 
-def check_variables(parts: GraphData, variables: Iterable[Any], user: str) -> None:
+def check_variables(graph_data: GraphData, variables: Iterable[Any], user: str) -> None:
     for variable in variables:
-        if parts.place_of(variable) is None:
-            above = next((graph for graph in parts.lineage() if graph.place_of(variable)), None)
+        if graph_data.place_of(variable) is None:
+            above = next((graph for graph in graph_data.lineage() if graph.place_of(variable)), None)
             advice = "" if above is None else ". Add it to a graph above, which holds all of its nodes"
             raise ModelError(
                 f"{user} uses {variable}, which is not a variable on a node of this graph{advice}"
             )
 
 
-def add_node(parts: GraphData, name: str, model: Any) -> Any:
-    check_name(parts, name)
+def add_node(graph_data: GraphData, name: str, model: Any) -> Any:
+    check_name(graph_data, name)
     if model is None:
         model = pyo.Block(concrete=True)
     elif not isinstance(model, BlockData) or not model.is_constructed():
@@ -49,36 +49,36 @@ def add_node(parts: GraphData, name: str, model: Any) -> Any:
         raise ModelError(
             f"The model given for node {name} is already in use as {model.name}. Add a clone() of it."
         )
-    parts.add_node(name, attach(parts.root, name, model))
+    graph_data.add_node(name, attach(graph_data.root, name, model))
     return model
 
 
 def add_nodes(
-    parts: GraphData, name: str, index_sets: tuple[Any, ...], rule: Callable[..., Any] | None
+    graph_data: GraphData, name: str, index_sets: tuple[Any, ...], rule: Callable[..., Any] | None
 ) -> Any:
-    check_name(parts, name)
+    check_name(graph_data, name)
     if not index_sets or not all(
         isinstance(each, Iterable) and not isinstance(each, str) for each in index_sets
     ):
         raise ModelError(f"The nodes {name} need index sets, such as range(10), and not {index_sets!r}")
     block = pyo.Block(*index_sets, rule=rule)
     try:
-        attach(parts.root, name, block)
+        attach(graph_data.root, name, block)
         nodes = {name + node.local_name.removeprefix(block.local_name): node for node in block.values()}
         for each in nodes:
-            check_name(parts, each)
+            check_name(graph_data, each)
     except BaseException:
-        parts.root.del_component(block)
+        graph_data.root.del_component(block)
         raise
-    parts.components[name] = block, list(block.values())
+    graph_data.components[name] = block, list(block.values())
     for each, node in nodes.items():
-        parts.add_node(each, node)
+        graph_data.add_node(each, node)
     return block
 
 
-def add_subgraph(parts: GraphData, name: str, child: GraphData, handle: Any) -> None:
-    check_name(parts, name)
-    *_, top = lineage = list(parts.lineage())
+def add_subgraph(graph_data: GraphData, name: str, child: GraphData, handle: Any) -> None:
+    check_name(graph_data, name)
+    *_, top = lineage = list(graph_data.lineage())
     if child in lineage:
         raise ModelError(f"The subgraph {name} would contain itself, which makes a cycle of subgraphs")
     if child.parent is not None:
@@ -89,13 +89,13 @@ def add_subgraph(parts: GraphData, name: str, child: GraphData, handle: Any) -> 
         raise ModelError(
             f"The subgraph {name} shares the node {top.name_of(top.owners[key])} with this graph"
         )
-    for taken in (each for each in (*parts.nodes, *parts.scenarios) if each.startswith(f"{name}.")):
+    for taken in (each for each in (*graph_data.nodes, *graph_data.scenarios) if each.startswith(f"{name}.")):
         raise ModelError(f"The node {taken} would seem to be in a subgraph named {name}")
-    parts.add_subgraph(name, child)
+    graph_data.add_subgraph(name, child)
     child.handle = handle
 
 
-def link(parts: GraphData, relations: Any, name: str | None) -> Any:
+def link(graph_data: GraphData, relations: Any, name: str | None) -> Any:
     single = not isinstance(relations, Iterable) or _is_range(relations)
     given: Any = (
         {None: relations}
@@ -116,19 +116,19 @@ def link(parts: GraphData, relations: Any, name: str | None) -> Any:
             )
         if getattr(relation, "strict", False) not in (False, (False, False)):
             raise ModelError(f"A link needs <= or >=, not the strict inequality {relation}")
-    check_variables(parts, variables_in(*listed), "A link")
+    check_variables(graph_data, variables_in(*listed), "A link")
     if name is None:
-        links = list(map(parts.unnamed_links.add, listed))
+        links = list(map(graph_data.unnamed_links.add, listed))
     else:
-        check_name(parts, name)
+        check_name(graph_data, name)
         if single:
-            links = [component := attach(parts.root, name, pyo.Constraint(expr=listed[0]))]
+            links = [component := attach(graph_data.root, name, pyo.Constraint(expr=listed[0]))]
         else:
-            component = attach(parts.root, name, pyo.Constraint(pyo.Any))
+            component = attach(graph_data.root, name, pyo.Constraint(pyo.Any))
             links = list(map(component.add, keys, listed, strict=True))
-        parts.components[name] = component, list(links)
-    parts.links.update(dict.fromkeys(links))
-    parts.edited()
+        graph_data.components[name] = component, list(links)
+    graph_data.links.update(dict.fromkeys(links))
+    graph_data.edited()
     return links[0] if single else dict(zip(keys, links, strict=True)) if given is relations else links
 
 
@@ -137,11 +137,11 @@ def _is_range(relation: Any) -> bool:
     return isinstance(relation, tuple) and len(relation) == 3 and isinstance(relation[1], NumericValue)
 
 
-def set_objective(parts: GraphData, expr: Any, sense: Any) -> None:
+def set_objective(graph_data: GraphData, expr: Any, sense: Any) -> None:
     if sense not in (pyo.minimize, pyo.maximize):
         raise ModelError(f"The sense must be pyo.minimize or pyo.maximize, not {sense!r}")
     if expr is not None:
         if not isinstance(expr, Real | NumericValue):
             raise ModelError(f"The objective must be a scalar expression, not {type(expr).__name__}")
-        check_variables(parts, variables_in(expr), "The objective")
-    parts.set_objective(expr, sense)
+        check_variables(graph_data, variables_in(expr), "The objective")
+    graph_data.set_objective(expr, sense)

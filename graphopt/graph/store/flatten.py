@@ -27,33 +27,33 @@ class FlatScenario(NamedTuple):
     links: list[Any]
 
 
-def view(parts: GraphData) -> Any:
+def view(graph_data: GraphData) -> Any:
     """Solvers see references to the variables and constraints. Users see the nodes, as plain attributes."""
     with PauseGC():
-        flat, roots = pyo.ConcreteModel("graph"), [*_shared_models(parts), parts.root]
+        flat, roots = pyo.ConcreteModel("graph"), [*_shared_models(graph_data), graph_data.root]
         for root in roots:
             vars(flat).update(root.component_map((pyo.Block, pyo.Constraint)).items())
         # Components hold only weak references to their blocks, so the view also keeps those alive.
         vars(flat)["_roots"] = [root.model() for root in roots]
-        fill_view(flat, ActiveModel(parts))
+        fill_view(flat, ActiveModel(graph_data))
     return flat
 
 
-def fill_view(flat: Any, scope: ActiveModel) -> list[FlatScenario]:
-    refuse(scope.others, allowed=(pyo.SOSConstraint,))
-    rows = [row for node in scope.contents for row in node.constraints] + scope.links
+def fill_view(flat: Any, active_model: ActiveModel) -> list[FlatScenario]:
+    refuse(active_model.others, allowed=(pyo.SOSConstraint,))
+    rows = [row for node in active_model.contents for row in node.constraints] + active_model.links
     for name, ctype, items in (
-        ("variables", pyo.Var, [variable for node in scope.contents for variable in node.variables]),
+        ("variables", pyo.Var, [variable for node in active_model.contents for variable in node.variables]),
         ("constraints", pyo.Constraint, rows),
         (
             "sos_constraints",
             pyo.SOSConstraint,
-            [row for each in scope.others for row in each.values() if row.active],
+            [row for each in active_model.others for row in each.values() if row.active],
         ),
     ):
         if items:
             attach(flat, name, pyo.Reference(items, ctype=ctype))
-    if parameters := [item for each in scope.parameters for item in each.sparse_values()]:
+    if parameters := [item for each in active_model.parameters for item in each.sparse_values()]:
         # Persistent solvers look for them on the model, and a plain reference would not count as mutable.
         attach(
             flat,
@@ -63,7 +63,7 @@ def fill_view(flat: Any, scope: ActiveModel) -> list[FlatScenario]:
             ),
         )
     # A writer looks for suffixes on the model that it is given.
-    for suffix in scope.suffixes:
+    for suffix in active_model.suffixes:
         if suffix.export_enabled() or suffix.local_name == SCALING_SUFFIX:
             if (merged := flat.component(suffix.local_name)) is None:
                 merged = attach(
@@ -74,20 +74,22 @@ def fill_view(flat: Any, scope: ActiveModel) -> list[FlatScenario]:
                 for key, value in suffix.items()
                 if getattr(key, "ctype", pyo.Objective) is not pyo.Objective
             )
-    return _complete(flat, scope)
+    return _complete(flat, active_model)
 
 
 class FlatCopy:
     """An independent model. The nodes stay blocks, so that transformations can work on them."""
 
-    def __init__(self, parts: GraphData) -> None:
+    def __init__(self, graph_data: GraphData) -> None:
         self._copier = Copier()
-        parts = self._copier(parts)
-        scope, self.model = ActiveModel(parts), parts.root
-        for model in _shared_models(parts):
+        graph_data = self._copier(graph_data)
+        active_model, self.model = ActiveModel(graph_data), graph_data.root
+        for model in _shared_models(graph_data):
             if model.parent_block() is None:
                 attach(self.model, "source", model)
-        kept = {id(row) for node in scope.contents for row in node.constraints} | set(map(id, scope.links))
+        kept = {id(row) for node in active_model.contents for row in node.constraints} | set(
+            map(id, active_model.links)
+        )
         for node in [block for block in self.model.component_objects(pyo.Block) if isinstance(block, Holder)]:
             # What these refer to is in the model too.
             for reference in [
@@ -95,7 +97,7 @@ class FlatCopy:
             ]:
                 node.del_component(reference)
         everything = Contents(self.model)
-        self._scenarios = _complete(self.model, scope)
+        self._scenarios = _complete(self.model, active_model)
         for row in everything.constraints + everything.objectives:
             if id(row) not in kept:
                 row.deactivate()
@@ -106,24 +108,24 @@ class FlatCopy:
             return list(map(self._copier.translated, members(item)))
         owner, found = self._copier.find(item.scenarios), []
         for each in (each for each in self._scenarios if each.owner is owner):
-            parts, links = (
+            graph_data, links = (
                 members(owner.component(each.model, item.name)),
                 dict(zip(map(id, each.copies), each.links, strict=True)),
             )
-            found += [links[id(part)] for part in parts] if item.is_link else parts
+            found += [links[id(part)] for part in graph_data] if item.is_link else graph_data
         return found
 
 
-def _shared_models(parts: GraphData) -> list[BlockData]:
-    return list(dict.fromkeys(model for origin in own_origins(parts) for model in origin.models()))
+def _shared_models(graph_data: GraphData) -> list[BlockData]:
+    return list(dict.fromkeys(model for origin in own_origins(graph_data) for model in origin.models()))
 
 
-def _complete(flat: Any, scope: ActiveModel) -> list[FlatScenario]:
+def _complete(flat: Any, active_model: ActiveModel) -> list[FlatScenario]:
     """Add a model for each scenario, and the one objective."""
-    terms = [item.expr for node in scope.contents for item in node.objectives]
-    terms += [item.expr for item in scope.objectives]
+    terms = [item.expr for node in active_model.contents for item in node.objectives]
+    terms += [item.expr for item in active_model.objectives]
     senses, found = [], []
-    for name, scenarios in scope.sets.items():
+    for name, scenarios in active_model.sets.items():
         block = attach(flat, name, pyo.Block(concrete=True))
         for index, (model, weight) in enumerate(scenarios.models()):
             block.add_component(f"scenario{index}", model)
@@ -137,8 +139,8 @@ def _complete(flat: Any, scope: ActiveModel) -> list[FlatScenario]:
             found.append(
                 FlatScenario(scenarios, index, model, contents, [variable for variable, _ in pairs], links)
             )
-    sense = pyo.maximize if scope.maximises(senses) else pyo.minimize
-    if (own := scope.parts.objective) is not None and own.parent_block() is flat:
+    sense = pyo.maximize if active_model.maximises(senses) else pyo.minimize
+    if (own := active_model.graph_data.objective) is not None and own.parent_block() is flat:
         flat.del_component(own)
     attach(flat, "objective", pyo.Objective(expr=pyo.quicksum(terms), sense=sense))
     return found

@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 class Place(NamedTuple):
     """A node, by the graph that it is local to and its name there."""
 
-    parts: GraphData
+    graph_data: GraphData
     name: str
 
     @property
     def node(self) -> Any:
-        return self.parts.nodes[self.name]
+        return self.graph_data.nodes[self.name]
 
 
 class GraphData:
@@ -58,9 +58,9 @@ class GraphData:
     def owners(self) -> dict[int, Place]:
         """By the `id` of each node at any depth, and of what a `Holder` among them holds."""
         return {
-            key: Place(parts, name)
-            for _, parts in self.walk()
-            for name, node in parts.nodes.items()
+            key: Place(graph_data, name)
+            for _, graph_data in self.walk()
+            for name, node in graph_data.nodes.items()
             for key in held_ids(node)
         }
 
@@ -69,42 +69,46 @@ class GraphData:
 
     def lineage(self) -> Iterator[GraphData]:
         """This graph, and then those above it."""
-        parts: GraphData | None = self
-        while parts is not None:
-            yield parts
-            parts = parts.parent
+        graph_data: GraphData | None = self
+        while graph_data is not None:
+            yield graph_data
+            graph_data = graph_data.parent
 
     def walk(self) -> Iterator[tuple[str, GraphData]]:
         """This graph and all those below it, each with the prefix on its names."""
         pending = [("", self)]
         while pending:
             yield (last := pending.pop())
-            prefix, parts = last
-            pending += [(f"{prefix}{name}.", child) for name, child in reversed(parts.subgraphs.items())]
+            prefix, graph_data = last
+            pending += [(f"{prefix}{name}.", child) for name, child in reversed(graph_data.subgraphs.items())]
 
     def all_nodes(self) -> dict[str, Any]:
-        return self._named(lambda parts: parts.nodes)
+        return self._named(lambda graph_data: graph_data.nodes)
 
     def all_scenarios(self) -> dict[str, Scenarios]:
-        return self._named(lambda parts: parts.scenarios)
+        return self._named(lambda graph_data: graph_data.scenarios)
 
     def _named(self, items: Any) -> dict[str, Any]:
         if not self.subgraphs:
             return dict(items(self))
-        return {prefix + name: item for prefix, parts in self.walk() for name, item in items(parts).items()}
+        return {
+            prefix + name: item
+            for prefix, graph_data in self.walk()
+            for name, item in items(graph_data).items()
+        }
 
     def all_links(self) -> list[Any]:
-        return [link for _, parts in self.walk() for link in parts.links]
+        return [link for _, graph_data in self.walk() for link in graph_data.links]
 
     def overriding(self) -> list[GraphData]:
         """The graphs whose objectives count in place of those of their nodes."""
         found, pending = [], [self]
         while pending:
-            if (parts := pending.pop()).objective is not None:
-                found.append(parts)
+            if (graph_data := pending.pop()).objective is not None:
+                found.append(graph_data)
             else:
-                found += parts.inherited
-                pending += reversed(parts.subgraphs.values())
+                found += graph_data.inherited
+                pending += reversed(graph_data.subgraphs.values())
         return found
 
     def has(self, name: str) -> bool:
@@ -125,8 +129,8 @@ class GraphData:
         return None
 
     def edited(self) -> None:
-        for parts in self.lineage():
-            parts.version += 1
+        for graph_data in self.lineage():
+            graph_data.version += 1
 
     def add_node(self, name: str, block: Any) -> None:
         self.nodes[name] = block
@@ -139,14 +143,14 @@ class GraphData:
         self._own(child.owners)
 
     def _own(self, owners: dict[int, Place]) -> None:
-        for parts in self.lineage():
-            parts.owners |= owners
-            parts.version += 1
+        for graph_data in self.lineage():
+            graph_data.owners |= owners
+            graph_data.version += 1
 
     def disown(self, ids: Iterable[int]) -> None:
         for key in list(ids):
-            for parts in self.lineage():
-                parts.owners.pop(key, None)
+            for graph_data in self.lineage():
+                graph_data.owners.pop(key, None)
 
     def set_objective(self, expr: Any, sense: Any) -> None:
         new = None if expr is None else pyo.Objective(expr=expr, sense=sense)
@@ -164,10 +168,10 @@ class GraphData:
 
     def name_of(self, place: Place) -> str:
         """Qualified by the subgraphs on the way from this graph."""
-        names, parts = [place.name], place.parts
-        while parts is not self and parts.parent is not None:
-            names.append(parts.name)
-            parts = parts.parent
+        names, graph_data = [place.name], place.graph_data
+        while graph_data is not self and graph_data.parent is not None:
+            names.append(graph_data.name)
+            graph_data = graph_data.parent
         return ".".join(reversed(names))
 
     def describe(self, item: Any) -> str:
@@ -182,7 +186,9 @@ class GraphData:
         return f"{'constraint' if self._is_on_a_node(item) else 'link'} {item.name} ({shown})"
 
     def _is_on_a_node(self, constraint: Any) -> bool:
-        return self.origin is not None and all(constraint not in parts.links for _, parts in self.walk())
+        return self.origin is not None and all(
+            constraint not in graph_data.links for _, graph_data in self.walk()
+        )
 
 
 def members_of(node: Any) -> list[Any]:

@@ -21,13 +21,15 @@ from .graph_data import GraphData
 
 
 def link_sums(
-    parts: GraphData, name: str, terms: Iterable[Any], lower: Any, upper: Any, equals: Any
+    graph_data: GraphData, name: str, terms: Iterable[Any], lower: Any, upper: Any, equals: Any
 ) -> dict[Any, Any]:
-    check_name(parts, name)
+    check_name(graph_data, name)
     if (equals is None) == (lower is None and upper is None):
         raise ModelError(f"The links {name} need either equals, or lower, upper or both")
     numbers: dict[Any, int] = {}
-    summands = [_summand(parts, f"Term {at} of {name}", term, numbers) for at, term in enumerate(terms, 1)]
+    summands = [
+        _summand(graph_data, f"Term {at} of {name}", term, numbers) for at, term in enumerate(terms, 1)
+    ]
     if equals is None:
         least, most = (_side(name, given, numbers) for given in (lower, upper))
     else:
@@ -36,15 +38,15 @@ def link_sums(
         if low is high is None or (isinstance(low, Real) and isinstance(high, Real) and high < low):
             raise ModelError(f"The link {name}[{key}] cannot have the bounds {low} and {high}")
     sums = Sums(summands, list(zip(least, most, strict=True)))
-    component = attach(parts.root, name, SumLinks(pyo.Any))
+    component = attach(graph_data.root, name, SumLinks(pyo.Any))
     links = {key: component.add(key, (sums, number)) for key, number in numbers.items()}
-    parts.components[name] = component, list(links.values())
-    parts.links.update(dict.fromkeys(links.values()))
-    parts.edited()
+    graph_data.components[name] = component, list(links.values())
+    graph_data.links.update(dict.fromkeys(links.values()))
+    graph_data.edited()
     return links
 
 
-def _summand(parts: GraphData, term_name: str, term: Any, numbers: dict[Any, int]) -> Summand:
+def _summand(graph_data: GraphData, term_name: str, term: Any, numbers: dict[Any, int]) -> Summand:
     """`numbers` gains the keys that are new."""
     if not isinstance(term, tuple | list) or len(term) < 2 or not callable(term[1]):
         raise ModelError(f"{term_name} must be (keys, formula, column, ...)")
@@ -80,7 +82,7 @@ def _summand(parts: GraphData, term_name: str, term: Any, numbers: dict[Any, int
     given, read = dict(zip(map(id, placeholders), columns, strict=True)), list(variables_in(formula))
     varying = [given[id(variable)] for variable in read if id(variable) in given]
     shared = [variable for variable in read if id(variable) not in given]
-    check_variables(parts, {id(item): item for item in chain(shared, *varying)}.values(), term_name)
+    check_variables(graph_data, {id(item): item for item in chain(shared, *varying)}.values(), term_name)
     rows = np.array([numbers.setdefault(key, len(numbers)) for key in keys], int)
     return Summand(formula, placeholders, columns, rows, varying, shared)
 

@@ -25,16 +25,16 @@ class Origin(ABC):
     def update(self) -> None:
         """Take in the edits made there since, or raise an error if that cannot be done."""
 
-    def amend(self, scope: ActiveModel) -> None:  # noqa: B027
+    def amend(self, active_model: ActiveModel) -> None:  # noqa: B027
         """After `update`: add what is on no node."""
 
-    def spanning_objectives(self, parts: GraphData) -> list[Any]:
+    def spanning_objectives(self, graph_data: GraphData) -> list[Any]:
         """Those that count in a graph, though they are on none of its nodes."""
         return []
 
     @abstractmethod
     def copied(self, twin: Callable[[Any], Any]) -> Origin:
-        """`twin` gives the copy of a component, a graph's parts or an origin."""
+        """`twin` gives the copy of a component, a `GraphData` or an origin."""
 
 
 class Derived(Origin):
@@ -57,32 +57,32 @@ class Derived(Origin):
                 "The graph that this one was made from has since had nodes, links or its objective added or "
                 "removed. Make this one again."
             )
-        for _, parts in self._source.walk():
-            check_members(parts)
+        for _, graph_data in self._source.walk():
+            check_members(graph_data)
 
     def copied(self, twin: Callable[[Any], Any]) -> Origin:
         return Derived(twin(self._source), self._version)
 
 
-def own_origins(parts: GraphData) -> list[Origin]:
-    return list(dict.fromkeys(each.origin for _, each in parts.walk() if each.origin is not None))
+def own_origins(graph_data: GraphData) -> list[Origin]:
+    return list(dict.fromkeys(each.origin for _, each in graph_data.walk() if each.origin is not None))
 
 
-def all_origins(parts: GraphData) -> list[Origin]:
-    found = own_origins(parts)
+def all_origins(graph_data: GraphData) -> list[Origin]:
+    found = own_origins(graph_data)
     for origin in found:
         found += [each for each in origin.earlier() if each not in found]
     return found
 
 
-def check_members(parts: GraphData) -> None:
+def check_members(graph_data: GraphData) -> None:
     edited = [
         name
-        for name, (component, held) in parts.components.items()
+        for name, (component, held) in graph_data.components.items()
         if not identical(list(component.values()), held)
     ]
-    if not parts.links.keys() >= set(parts.unnamed_links.values()) or any(
-        link.parent_component() is None for link in parts.links
+    if not graph_data.links.keys() >= set(graph_data.unnamed_links.values()) or any(
+        link.parent_component() is None for link in graph_data.links
     ):
         edited.append("The list of links")
     for name in edited:

@@ -18,19 +18,25 @@ class _Query[T](property):
 def _queries(
     local: _Local, unlisted: Callable[[GraphData], int] = lambda _: 0
 ) -> tuple[_Query[list[Any]], _Query[list[Any]], _Query[int], _Query[int]]:
-    def count(graph: Queries, parts: GraphData) -> int:
-        return len(local(graph, parts)) + unlisted(parts)
+    def count(graph: Queries, graph_data: GraphData) -> int:
+        return len(local(graph, graph_data)) + unlisted(graph_data)
 
     return (
-        _Query(lambda graph: list(local(graph, graph._parts))),
-        _Query(lambda graph: [item for _, parts in graph._parts.walk() for item in local(graph, parts)]),
-        _Query(lambda graph: count(graph, graph._parts)),
-        _Query(lambda graph: sum(count(graph, parts) for _, parts in graph._parts.walk())),
+        _Query(lambda graph: list(local(graph, graph._graph_data))),
+        _Query(
+            lambda graph: [
+                item for _, graph_data in graph._graph_data.walk() for item in local(graph, graph_data)
+            ]
+        ),
+        _Query(lambda graph: count(graph, graph._graph_data)),
+        _Query(lambda graph: sum(count(graph, graph_data) for _, graph_data in graph._graph_data.walk())),
     )
 
 
 def _on_nodes(kind: str) -> _Local:
-    return lambda _, parts: [item for node in parts.nodes.values() for item in getattr(Contents(node), kind)]
+    return lambda _, graph_data: [
+        item for node in graph_data.nodes.values() for item in getattr(Contents(node), kind)
+    ]
 
 
 class Queries:
@@ -40,24 +46,25 @@ class Queries:
     The variables and the active constraints are those of plain nodes.
     """
 
-    _parts: GraphData
+    _graph_data: GraphData
 
     @classmethod
-    def _of(cls, parts: GraphData) -> Self:
-        graph: Self = parts.handle or cls()
-        # A graph at the top is not kept alive by its parts, so what it has compiled is freed with it.
-        graph._parts, parts.handle = parts, parts.parent and graph
+    def _of(cls, graph_data: GraphData) -> Self:
+        graph: Self = graph_data.handle or cls()
+        # A graph at the top is not kept alive by its `GraphData`, so what it has compiled is freed with it.
+        graph._graph_data, graph_data.handle = graph_data, graph_data.parent and graph
         return graph
 
     local_nodes, all_nodes, num_local_nodes, num_nodes = _queries(
-        lambda _, parts: parts.nodes.values(), lambda parts: sum(map(len, parts.scenarios.values()))
+        lambda _, graph_data: graph_data.nodes.values(),
+        lambda graph_data: sum(map(len, graph_data.scenarios.values())),
     )
-    local_links, all_links, num_local_links, num_links = _queries(lambda _, parts: parts.links)
+    local_links, all_links, num_local_links, num_links = _queries(lambda _, graph_data: graph_data.links)
     local_subgraphs, all_subgraphs, num_local_subgraphs, num_subgraphs = _queries(
-        lambda graph, parts: list(map(graph._of, parts.subgraphs.values()))
+        lambda graph, graph_data: list(map(graph._of, graph_data.subgraphs.values()))
     )
     local_scenario_sets, all_scenario_sets, num_local_scenario_sets, num_scenario_sets = _queries(
-        lambda _, parts: parts.scenarios.values()
+        lambda _, graph_data: graph_data.scenarios.values()
     )
     local_variables, all_variables, num_local_variables, num_variables = _queries(_on_nodes("variables"))
     local_constraints, all_constraints, num_local_constraints, num_constraints = _queries(

@@ -14,8 +14,8 @@ from .scenarios import Scenarios
 class Removal:
     """Nodes, links, scenario sets and subgraphs at any depth, with the links that need them."""
 
-    def __init__(self, parts: GraphData, items: list[Any]) -> None:
-        self._parts, self._tree = parts, [each for _, each in parts.walk()]
+    def __init__(self, graph_data: GraphData, items: list[Any]) -> None:
+        self._graph_data, self._tree = graph_data, [each for _, each in graph_data.walk()]
         self._nodes: set[Place] = set()
         self._links: dict[Any, GraphData] = {}
         self._sets: dict[Scenarios, GraphData] = {}
@@ -29,7 +29,7 @@ class Removal:
         }
         for item in items:
             for each in members(item) if hasattr(item, "ctype") else [item]:
-                if (place := parts.owners.get(id(each))) is not None and place.node is each:
+                if (place := graph_data.owners.get(id(each))) is not None and place.node is each:
                     self._nodes.add(place)
                 elif id(each) in homes and isinstance(each, GraphData):
                     self._subgraphs.append(each)
@@ -46,30 +46,32 @@ class Removal:
             self._follow()
 
     def _follow(self) -> None:
-        *_, top = self._parts.lineage()
+        *_, top = self._graph_data.lineage()
         inner = {each for child in self._subgraphs for _, each in child.walk()}
         going = self._nodes.union(*(child.owners.values() for child in self._subgraphs))
         # Only a graph above a node can use it.
-        above = {each for home in {place.parts for place in going} for each in home.lineage()} - inner
-        for _, parts in top.walk():
-            if parts not in above:
+        above = {each for home in {place.graph_data for place in going} for each in home.lineage()} - inner
+        for _, graph_data in top.walk():
+            if graph_data not in above:
                 continue
             users = [
                 (f"The scenarios {item.name} are", item.targets)
-                for item in parts.scenarios.values()
+                for item in graph_data.scenarios.values()
                 if item not in self._sets
             ]
             objectives = [
-                graph.objective for graph in [parts, *parts.inherited] if graph.objective is not None
+                graph.objective
+                for graph in [graph_data, *graph_data.inherited]
+                if graph.objective is not None
             ]
             objectives += [
-                item for origin in all_origins(parts) for item in origin.spanning_objectives(parts)
+                item for origin in all_origins(graph_data) for item in origin.spanning_objectives(graph_data)
             ]
             users += [("The graph's objective is", list(variables_in(item.expr))) for item in objectives]
             for user, variables in users:
                 for place in going.intersection(map(top.place_of, variables)):
                     raise ModelError(f"{user} tied to the node {top.name_of(place)}, so it cannot be removed")
-            for each in parts.links:
+            for each in graph_data.links:
                 ends = set(map(top.place_of, variables_of(each)))
                 if each not in self._links and not going.isdisjoint(ends):
                     if len(ends - going) > 1:
@@ -77,27 +79,31 @@ class Removal:
                             f"The {top.describe(each)} joins a node that is to go to several that stay. "
                             "Remove it with the node, or restate it first with its set_value."
                         )
-                    self._links[each] = parts
+                    self._links[each] = graph_data
                     self.followers.append(each)
 
     def apply(self) -> None:
         whole, touched = (
             self._whole,
-            {*self._links.values(), *self._sets.values(), *(place.parts for place in self._nodes)},
+            {*self._links.values(), *self._sets.values(), *(place.graph_data for place in self._nodes)},
         )
-        for link, parts in self._links.items():
-            del parts.links[link]
-            if (component := link.parent_component()) is link and link.parent_block() is parts.root:
+        for link, graph_data in self._links.items():
+            del graph_data.links[link]
+            if (component := link.parent_component()) is link and link.parent_block() is graph_data.root:
                 whole.append(link)
-            elif link.parent_block() is parts.root:
+            elif link.parent_block() is graph_data.root:
                 del component[link.index()]
         for place in self._nodes:
-            place.parts.disown(held_ids(node := place.node))
-            del place.parts.nodes[place.name]
+            place.graph_data.disown(held_ids(node := place.node))
+            del place.graph_data.nodes[place.name]
             # A member of indexed nodes keeps its place, since Pyomo would make it again on the next look.
-            whole += [node] * (node.parent_component() is node and node.parent_block() is place.parts.root)
-        for scenarios, parts in self._sets.items():
-            del parts.scenarios[next(name for name, item in parts.scenarios.items() if item is scenarios)]
+            whole += [node] * (
+                node.parent_component() is node and node.parent_block() is place.graph_data.root
+            )
+        for scenarios, graph_data in self._sets.items():
+            del graph_data.scenarios[
+                next(name for name, item in graph_data.scenarios.items() if item is scenarios)
+            ]
         for child in self._subgraphs:
             if (parent := child.parent) is not None:
                 parent.disown(child.owners)
@@ -105,17 +111,19 @@ class Removal:
                 whole.append(child.root)
                 touched.add(parent)
                 child.parent, child.handle = None, None
-        roots = {id(parts.root): parts for parts in self._tree}
+        roots = {id(graph_data.root): graph_data for graph_data in self._tree}
         for component in (item for item in whole if id(item.parent_block()) in roots):
-            touched.add(parts := roots[id(component.parent_block())])
-            parts.root.del_component(component)
-        for parts in touched:
-            parts.components = {
+            touched.add(graph_data := roots[id(component.parent_block())])
+            graph_data.root.del_component(component)
+        for graph_data in touched:
+            graph_data.components = {
                 name: (
                     component,
-                    held if component.ctype is pyo.Block else [link for link in held if link in parts.links],
+                    held
+                    if component.ctype is pyo.Block
+                    else [link for link in held if link in graph_data.links],
                 )
-                for name, (component, held) in parts.components.items()
+                for name, (component, held) in graph_data.components.items()
                 if component.parent_block() is not None
             }
-            parts.edited()
+            graph_data.edited()

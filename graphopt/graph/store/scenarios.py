@@ -142,7 +142,7 @@ class Scenarios:
         if self._template is not None:
             components = (self._template.find_component(key).parent_component() for key in self._data.arrays)
             structure += [layout(self._template), [list(item.index_set()) for item in components]]
-        read = groups[0].source.table if groups and self._template is not None else None
+        read = groups[0].source.arrays if groups and self._template is not None else None
         return Outline(self.name, repr(structure), self._data.checksums(), read)
 
     def set_data(self, data: Mapping[str, ArrayLike] | None = None, **named: ArrayLike) -> None:
@@ -163,7 +163,7 @@ class Scenarios:
         self._data = self._data.weighted(weights)
 
     def remember(self, values: list[tuple[Ints, Floats]], comm: Communicator) -> None:
-        """Keep solved values as the next start, as Pyomo variables keep theirs."""
+        """Keep solved values as the next initial values, as Pyomo variables keep theirs."""
         self._solved = values, comm
 
     def component(self, model: Any, name: str) -> Any:
@@ -198,12 +198,12 @@ class Scenarios:
         return pairs
 
     def groups(self, comm: Communicator, first_rank: int, solved: list[tuple[Ints, Floats]]) -> list[Group]:
-        """This rank's scenarios as tables, one for each structure, starting from any `solved` values."""
+        """This rank's scenarios as arrays, one for each structure, starting from any `solved` values."""
         if self._template is None:
             return [_starting_from(group, solved) for group in self._built(comm.deal(len(self), first_rank))]
         if not (share := comm.share(len(self), first_rank)):
             return []
-        if self._traced is None or not self._traced.watch.holds():
+        if self._traced is None or not self._traced.edit_detector.unchanged():
             self._traced = self._trace(self._template, share.start)
         chosen = slice(share.start, share.stop)
         return [
@@ -219,14 +219,18 @@ class Scenarios:
         for index in numbers.tolist():
             template = self._trace(self.model(index), index)
             group = template.group(self, np.array([index]), self._data.values(slice(index, index + 1)))
-            first, scenarios, tables = alike.setdefault(template.structure(), (group, [], []))
-            form = replace(first.source.table.form, literals=group.source.table.form.literals)
+            first, scenarios, all_arrays = alike.setdefault(template.structure_key(), (group, [], []))
+            structure = replace(
+                first.source.arrays.structure, literals=group.source.arrays.structure.literals
+            )
             scenarios.append(index)
-            tables.append(replace(group.source.table, form=form))
+            all_arrays.append(replace(group.source.arrays, structure=structure))
             del template, group
             # A Pyomo model is full of cycles, and collection is paused while a graph compiles.
             gc.collect(0)
-        return [first.beside(np.array(scenarios), tables) for first, scenarios, tables in alike.values()]
+        return [
+            first.beside(np.array(scenarios), all_arrays) for first, scenarios, all_arrays in alike.values()
+        ]
 
     def solved_values(self, comm: Communicator) -> list[tuple[Ints, Floats]]:
         """What `remember` was given, from all the ranks if the next solve spreads the scenarios otherwise."""
@@ -277,15 +281,17 @@ class Scenarios:
 def _starting_from(group: Group, solved: list[tuple[Ints, Floats]]) -> Group:
     if not solved:
         return group
-    table = group.source.table
-    start = table.start.copy()
+    arrays = group.source.arrays
+    initial_values = arrays.initial_values.copy()
     for scenarios, values in solved:
-        if len(values) == len(start):
+        if len(values) == len(initial_values):
             new: Ints | slice = slice(None)
             old = new
             if not np.array_equal(scenarios, group.scenarios):
                 _, new, old = np.intersect1d(
                     group.scenarios, scenarios, assume_unique=True, return_indices=True
                 )
-            start[:, new] = np.where(np.isnan(values[:, old]), start[:, new], values[:, old])
-    return group.with_table(replace(table, start=start))
+            initial_values[:, new] = np.where(
+                np.isnan(values[:, old]), initial_values[:, new], values[:, old]
+            )
+    return group.with_arrays(replace(arrays, initial_values=initial_values))

@@ -17,9 +17,9 @@ _MOST_OF_A_KIND, _MOST_LINES = 16, 40
 class Summary:
     """It prints as a table, in a terminal and in a notebook. Each line counts all that is below it."""
 
-    def __init__(self, parts: GraphData) -> None:
+    def __init__(self, graph_data: GraphData) -> None:
         self._sizes: dict[int, Ints] = {}
-        for _, each in reversed(list(parts.walk())):
+        for _, each in reversed(list(graph_data.walk())):
             for node in each.nodes.values():
                 held = Contents(node)
                 self._sizes[id(node)] = np.array([1, 0, len(held.variables), len(held.constraints)])
@@ -32,9 +32,11 @@ class Summary:
                 (self._sizes[id(item)] for item in below), np.array([0, len(each.links), 0, 0])
             )
         # Show as many levels as fit in full.
-        lines = list(self._lines(parts.name or "graph", parts, 0, 1))
+        lines = list(self._lines(graph_data.name or "graph", graph_data, 0, 1))
         for levels in range(2, _MOST_LINES):
-            deeper = list(islice(self._lines(parts.name or "graph", parts, 0, levels), _MOST_LINES + 1))
+            deeper = list(
+                islice(self._lines(graph_data.name or "graph", graph_data, 0, levels), _MOST_LINES + 1)
+            )
             if len(deeper) > _MOST_LINES or len(deeper) == len(lines):
                 break
             lines = deeper
@@ -44,9 +46,13 @@ class Summary:
     def _line(self, name: str, sizes: Ints, depth: int) -> tuple[str, ...]:
         return "  " * depth + name, *(f"{size:,}" for size in sizes)
 
-    def _lines(self, name: str, parts: GraphData, depth: int, levels: int) -> Iterator[tuple[str, ...]]:
-        yield self._line(name, self._sizes[id(parts)], depth)
-        kinds = ("nodes", parts.nodes), ("scenario sets", parts.scenarios), ("subgraphs", parts.subgraphs)
+    def _lines(self, name: str, graph_data: GraphData, depth: int, levels: int) -> Iterator[tuple[str, ...]]:
+        yield self._line(name, self._sizes[id(graph_data)], depth)
+        kinds = (
+            ("nodes", graph_data.nodes),
+            ("scenario sets", graph_data.scenarios),
+            ("subgraphs", graph_data.subgraphs),
+        )
         for kind, items in kinds if levels else ():
             shown = len(items) if depth or len(items) <= _MOST_OF_A_KIND else _MOST_OF_A_KIND // 2
             for key, item in islice(items.items(), shown):
