@@ -122,7 +122,10 @@ def train(
 def verify(
     problem: Problem,
     controller: ControllerFile,
-    time_limit: Annotated[float, typer.Option(min=0, help="The most seconds for a proof.")] = 30.0,
+    time_limit: Annotated[
+        float | None,
+        typer.Option(min=0, help="The most seconds for a proof.", show_default="a fixed amount of work"),
+    ] = None,
     report: Annotated[Path | None, typer.Option(help="Also write an HTML report to this file.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -214,8 +217,10 @@ def train_proxy(
         float | None,
         typer.Option(help="Draw power factors from this up to 1.", show_default="near the case's"),
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Of training.")] = 2000,
-    time_limit: Annotated[float, typer.Option(min=0, help="The most seconds for those steps.")] = 600.0,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Of training.", show_default="2000, or fewer for a large case")
+    ] = None,
+    time_limit: Annotated[float | None, typer.Option(min=0, help="The most seconds for those steps.")] = None,
     checks: Annotated[int, typer.Option(min=0, help="Compare with the solver on so many unseen loads.")] = 50,
     seed: Annotated[int, typer.Option(min=0, max=2**32, help="Of the loads and the starting weights.")] = 0,
     device: Device = "cpu",

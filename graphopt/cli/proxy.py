@@ -62,7 +62,8 @@ def train(
 
         trained = proxy.train(case, known, callback=show, **drawing, **options)
     save({path: trained.encoded()})
-    ending = "interrupted" if stop.pending else "time_limit" if latest.step < options["steps"] else "trained"
+    timed_out = options["time_limit"] is not None and latest.seconds >= options["time_limit"]
+    ending = "interrupted" if stop.pending else "time_limit" if timed_out else "trained"
     found = None
     if len(unseen[0]) and not stop.pending:
         log.print(f"Saved {path}. Comparing it with the solver on {len(unseen[0])} unseen loads")

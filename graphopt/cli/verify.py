@@ -10,7 +10,7 @@ from .output import check_writable, console, print_json, save, stdout_kept_for
 from .problems import load_problem
 
 
-def run(reference: str, file: Path, time_limit: float, report: Path | None, as_json: bool) -> bool:
+def run(reference: str, file: Path, time_limit: float | None, report: Path | None, as_json: bool) -> bool:
     """Whether the controller is not violated."""
     with stdout_kept_for(as_json):
         name, problem = load_problem(reference)

@@ -275,7 +275,7 @@ def test_the_command_resumes_and_keeps_a_controller_whose_report_is_interrupted(
         return CliRunner().invoke(app, ["train", "plant", "--hidden", "2", "--out", "o", *more])
 
     with monkeypatch.context() as patch:
-        patch.setattr(command, "Report", press)
+        patch.setattr(command, "ControllerReport", press)
         assert run(2, "--time-limit", "0").exit_code == 130
         Controller.load("o/controller.json")
         assert "Going on" not in run(2, "--time-limit", "0", "--no-resume").stderr

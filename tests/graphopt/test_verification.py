@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from graphopt import ModelError
 from graphopt.control import ControlProblem, Network, long_run, simulate, train, verify
+from graphopt.control.verification.verifier import Verifier
 from graphopt.models import quadtank
 
 
@@ -15,6 +16,10 @@ def constant(problem, *inputs):
     weights = np.zeros(network.size)
     weights[-len(inputs) :] = np.arctanh(network.ports.inputs.scaled(np.array(inputs)))
     return network.controller(weights)
+
+
+def verify_briefly(problem, controller, work):
+    return Verifier(problem, controller, np.random.default_rng(0)).decide(work)
 
 
 def scalar(following, **changes):
@@ -109,7 +114,7 @@ def test_the_bounds_hold_on_random_plants(seed, integrator):
     rng = np.random.default_rng(seed)
     problem = plants.random_plant(rng, integrator)
     controller = plants.random_controller(problem, rng)
-    verdict = verify(problem, controller, time_limit=0.3)
+    verdict = verify_briefly(problem, controller, work=0.3)
     steps = problem.horizon * (10 if verdict.scope == "all time" else 1)
     seen = simulate(problem, controller, problem.sample(500, seed), steps).excesses.max()
     assert max(seen, verdict.lower) <= verdict.upper + 1e-12
@@ -129,12 +134,12 @@ def test_a_plant_that_becomes_undefined_is_unknown(following):
 
 def test_a_huge_factor_in_a_condition_hides_no_branch():
     problem = scalar(lambda x: pyo.Expr_if(1e200 * (x - 0.3217) ** 2 <= 1e180, 5, x / 2), horizon=1)
-    assert verify(problem, constant(problem, 0), time_limit=0.5).status != "proved"
+    assert verify_briefly(problem, constant(problem, 0), work=0.5).status != "proved"
 
 
 def test_a_pole_that_no_sample_hits_is_not_proved():
     problem = scalar(lambda x: x / 2 + 1e-30 / (x - 0.123456789), horizon=1)
-    assert verify(problem, constant(problem, 0), time_limit=1).status != "proved"
+    assert verify_briefly(problem, constant(problem, 0), work=1).status != "proved"
 
 
 def test_a_proof_out_of_reach_gives_a_statistical_bound():
@@ -143,7 +148,7 @@ def test_a_proof_out_of_reach_gives_a_statistical_bound():
 
     wide = {f"x{index}": (-1, 1) for index in range(12)}
     problem = ControlProblem(wide, {"u": (-1, 1)}, dynamics, lambda x, u: 0, horizon=1, integrator="discrete")
-    verdict = verify(problem, constant(problem, 0), time_limit=2)
+    verdict = verify_briefly(problem, constant(problem, 0), work=2)
     assert verdict.status == "unknown" and "not a proof" in verdict.statement
     assert verdict.statistics.samples == 4603
     assert (1 - verdict.statistics.probability) ** 4603 == pytest.approx(
@@ -265,7 +270,7 @@ def test_an_implicit_step_across_a_jump_is_not_proved():
     problem = ControlProblem(
         {"x": (-1, 1)}, {"u": (-1, 1)}, dynamics, lambda x, u: 0, dt=0.1, horizon=1, integrator="radau"
     )
-    assert verify(problem, constant(problem, 0), time_limit=1).status == "unknown"
+    assert verify_briefly(problem, constant(problem, 0), work=1).status == "unknown"
 
 
 def test_a_plant_with_no_steady_state_is_flagged():

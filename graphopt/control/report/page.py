@@ -3,16 +3,13 @@
 import base64
 import math
 import os
-import time
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ...errors import LimitError, SolveError
+from ...errors import SolveError
 from ...io.atomic import write_atomically
 from ..baselines.nmpc import NMPC
 from ..model.lqr import derived
@@ -24,7 +21,14 @@ from ..verification import Verdict, verify
 from ..verification.long_run import long_run
 from ..verification.verdict import model_in_words
 
-_SHOWN, _NMPC_SECONDS = 3, 45
+# The number of runs that are drawn beside the NMPC's.
+_SHOWN = 3
+# The NMPC is left out if its work passes this. One unit takes roughly a second on an idle core.
+_MOST_NMPC_WORK = 45.0
+# The work of a warm-started call, fitted to plants of 2 to 32 states and horizons of 15 to 200 steps.
+_WORK_PER_CALL = 0.01
+_WORK_PER_UNKNOWN = 1.5e-5
+_WORK_PER_PAIR_OF_UNKNOWNS = 1.2e-6  # within one step
 
 
 class ControllerReport:
@@ -42,8 +46,11 @@ class ControllerReport:
         )
         self.nmpc: Trajectories | None = None
         self.nmpc_failure = ""
+        if _nmpc_work(problem, len(self.shown)) > _MOST_NMPC_WORK:
+            self.nmpc_failure = "The NMPC is left out, since it would be slow on a problem of this size."
+            return
         try:
-            self.nmpc = simulate(problem, _hurried(NMPC(problem), problem.horizon), self.shown)
+            self.nmpc = simulate(problem, NMPC(problem), self.shown)
         except (SolveError, ValueError) as error:
             self.nmpc_failure = str(error)
 
@@ -93,19 +100,12 @@ def write_report(
     )
 
 
-def _hurried(nmpc: NMPC, steps: int) -> Callable[..., Any]:
-    """It gives up once its warm calls show that all the steps would take too long."""
-    seconds: list[float] = []
-
-    def timed(x: Any, **extras: Any) -> Any:
-        if len(seconds) > 1 and min(seconds) * steps > _NMPC_SECONDS:
-            raise LimitError(f"The NMPC is left out, since it would take {min(seconds) * steps:.0f} s.")
-        began = time.perf_counter()
-        u = nmpc(x, **extras)
-        seconds.append(time.perf_counter() - began)
-        return u
-
-    return timed
+def _nmpc_work(problem: ControlProblem, runs: int) -> float:
+    """Estimate the work of so many runs of the NMPC over the horizon, from the problem's size alone."""
+    unknowns = problem.n_unknowns
+    one_step = _WORK_PER_UNKNOWN * unknowns + _WORK_PER_PAIR_OF_UNKNOWNS * unknowns**2
+    one_call = _WORK_PER_CALL + runs * problem.horizon * one_step
+    return problem.horizon * one_call
 
 
 def _figure(value: float, digits: int = 3) -> str:

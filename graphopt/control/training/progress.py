@@ -60,6 +60,8 @@ class Solves:
         self.status = Status.FAILED
         #: The largest excess over a row or a bound of the graph, when the first phase last ended.
         self.residual = 0.0
+        #: The work of the proofs and of the rounds of retraining, in the units of `Budget`.
+        self.work = 0.0
         #: Called with each iterate, once the counts and `best` include it.
         self.on_iterate: Callable[[RolloutScore, str], None] = lambda *_: None
 

@@ -12,7 +12,7 @@ from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ..model.limits import FEASIBILITY
 from ..verification import Verdict
-from ..verification.verifier import DEFAULT_TIME_LIMIT, ROUNDING
+from ..verification.verifier import PROOF_WORK, ROUNDING
 from .checkpoint import Rounds
 from .counterexamples import Counterexamples
 from .multistart import NEARLY_FEASIBLE
@@ -25,6 +25,8 @@ _MARGINS, _WIDE_MARGIN, _PATIENCE = (2e-3, 2e-4, 0.0), 8e-3, 6
 _MOST_ROUNDS, _MOST_MISSES, _RESTARTS = 40, 3, 3
 # Converging fits the guards closely, and can open gaps between them. After so many such tries it is left out.
 _MOST_SPOILT = 2
+# With no time limit, no round begins after this much work on proofs and rounds.
+_RETRAINING_WORK = 300.0
 # If a quick proof fails, the weight penalty is raised, as long as the cost rises by less than this share.
 _QUICK_PROOF, _QUICK_ONE_STEP_PROOF = 3.0, 10.0
 _SMOOTHINGS, _SMOOTHING, _SMOOTHING_COST = 3, 10.0, 3e-3
@@ -50,7 +52,7 @@ class Retraining:
         decide: Callable[[RolloutScore, float], Verdict],
         draw: Callable[[], Floats],
     ) -> None:
-        """`decide` verifies a controller within so many seconds, and `draw` gives random weights."""
+        """`decide` verifies a controller within so much work, and `draw` gives random weights."""
         self._draw, self._restarts = draw, _RESTARTS
         self._training, self._solves, self._comm, self._decide = training, solves, comm, decide
         self.counterexamples = Counterexamples(training.problem, generator, comm)
@@ -107,7 +109,7 @@ class Retraining:
             score, excess = outcome.score, examples.excess(outcome.score.controller)
             if self.looks_safe(score) and outcome.status is not Status.STOPPED:
                 hurried = may_smooth and self._smoothed < _SMOOTHINGS and excess < -ROUNDING
-                verdict = self._decide(score, quick if hurried else DEFAULT_TIME_LIMIT)
+                verdict = self._decide(score, quick if hurried else PROOF_WORK)
                 if verdict.status == "proved" or (verdict.status == "unknown" and not hurried):
                     return outcome, verdict
                 if verdict.status == "unknown":
@@ -133,7 +135,7 @@ class Retraining:
         ending = self._solves.ending
         fallback = unproved is not None and ending not in (Status.STOPPED, Status.INTERRUPTED)
         outcome = unproved if unproved and fallback else self.safest[0]
-        verdict = self._decide(outcome.score, DEFAULT_TIME_LIMIT)
+        verdict = self._decide(outcome.score, PROOF_WORK)
         if fallback and verdict.status != "violated":
             return outcome, verdict
         without_limit = Status.INFEASIBLE if verdict.status == "violated" else Status.STALLED
@@ -145,7 +147,7 @@ class Retraining:
         if solves.round == _PATIENCE and self._margins[0] == _MARGINS[0]:
             self._margins.insert(0, _WIDE_MARGIN)
         while self._margins:
-            if solves.round >= _MOST_ROUNDS:
+            if solves.round >= _MOST_ROUNDS or (deadline == np.inf and solves.work >= _RETRAINING_WORK):
                 solves.ending = solves.ending or Status.ITERATION_LIMIT
             if self._comm.any(time.perf_counter() >= deadline):
                 solves.ending = solves.ending or Status.TIME_LIMIT
@@ -173,7 +175,11 @@ class Retraining:
             futile = self._spoilt >= _MOST_SPOILT or solves.residual > _MARGINS[0]
             return futile or not self.looks_safe(now)
 
+        before = solves.iteration
         solution = solves.solve(graph, should_stop)
+        solves.work += (solves.iteration - before) * self._training.iteration_work(
+            self.counterexamples.guards
+        )
         last = TrainedController(solves.latest, solves.status, graph, solution)
         if solves.ending is Status.STOPPED:
             self.safest = last, -np.inf

@@ -22,7 +22,7 @@ from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from ..policy.controller import Controller
 from ..verification import Verdict, Witness
-from ..verification.verifier import DEFAULT_TIME_LIMIT, Verifier
+from ..verification.verifier import PROOF_WORK, Verifier
 from .checkpoint import Checkpoint, SavedState
 from .diagnosis import Diagnosis, diagnose
 from .first_weights import first_weights
@@ -36,8 +36,8 @@ from .training_graph import Training
 # Enough to give the weights a well-defined optimum, and too little to show in the cost. A proof needs a
 # smoother network than that.
 _RELATIVE_PENALTY, _FOR_PROOFS = 3e-7, 2.0
-# Of a time limit, when a proof must follow. With none, retraining gets so many seconds.
-_TRAINING_SHARE, _RETRAINING_SECONDS = 0.8, 300.0
+# Of a time limit, when a proof must follow.
+_TRAINING_SHARE = 0.8
 _BLOWN_UP = 1e4
 # When verifying: the most iterations in all, and after the first phase of one solve.
 _ITERATIONS_WITH_ROUNDS, _PATIENCE = 10_000, 250
@@ -97,7 +97,7 @@ def train(
         terminal: "lqr" trains the problem with that setting.
         solver: `SchurSolver()` by default. Any solver starts with the feasible-path phase.
         weight_penalty: The factor on the sum of squared weights; by default tiny beside the cost.
-        time_limit: The most seconds.
+        time_limit: The most seconds. Without one, no result depends on the clock.
         verify: Whether to verify the controller, and to retrain it with counterexamples.
         callback: Called with each iterate. If it returns True, training stops with that controller.
         checkpoint: A file that keeps the run's progress. If it exists, training goes on from it, or raises
@@ -181,11 +181,11 @@ class _Run:
                 if not verify:
                     verdict = self._unverified(outcome.score)
                 elif solves.ending:
-                    verdict = self._decide(outcome.score, DEFAULT_TIME_LIMIT)
+                    verdict = self._decide(outcome.score, PROOF_WORK)
                 else:
-                    usual = time.perf_counter() + _RETRAINING_SECONDS
-                    deadline = self._deadline if self._deadline < np.inf else usual
-                    outcome, verdict = retraining.run(outcome, may_smooth and not solves.costly, deadline)
+                    outcome, verdict = retraining.run(
+                        outcome, may_smooth and not solves.costly, self._deadline
+                    )
                     if (
                         verdict.witness
                         and verdict.status == "violated"
@@ -297,12 +297,16 @@ class _Run:
         broken = witness is not None and witness.excess > 0
         return witness.describe(self._problem) if witness and broken else "makes the model undefined"
 
-    def _decide(self, score: RolloutScore, seconds: float) -> Verdict:
+    def _decide(self, score: RolloutScore, work: float) -> Verdict:
         if self._solves.ending is Status.INTERRUPTED:
-            seconds = 0.0
-        seconds = min(seconds, max(0.0, self._deadline - time.perf_counter()) / 2)
+            work = 0.0
+        seconds = max(0.0, self._deadline - time.perf_counter()) / 2
         verifier = Verifier(self._problem, score.controller, self._generator, self._training.starts)
-        return self._comm.on_first_rank(partial(verifier.decide, seconds))
+        verdict, spent = self._comm.on_first_rank(
+            lambda: (verifier.decide(work, seconds), verifier.total.work_spent)
+        )
+        self._solves.work += spent
+        return verdict
 
     def _unverified(self, score: RolloutScore) -> Verdict:
         if not score.feasible:

@@ -18,6 +18,9 @@ from .network import Network
 _SMALLEST_COST, _COSTLY = 0.1, 3e5
 # On an anchor's squared, scaled miss, beside the cost's spread.
 _ANCHORING = 10.0
+# The work of an iteration, in the units of `Budget`. These were fitted to plants of 2 to 32 states.
+_WORK_PER_ITERATION = 4e-3
+_WORK_PER_DERIVATIVE = 1.5e-8  # of a variable by a weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +34,18 @@ class Training:
     @property
     def costly(self) -> bool:
         """By the number of derivatives of one scenario's variables by the weights."""
-        each_step = self.problem.n_unknowns + sum(self.network.hidden[1:]) + 2 * len(self.problem.inputs)
-        return self.problem.horizon * each_step * self.network.size > _COSTLY
+        return self.problem.horizon * self._derivatives_per_step > _COSTLY
+
+    def iteration_work(self, guards: dict[int, Floats]) -> float:
+        """Estimate the work of one iteration of the solver on the graph with these guards."""
+        guarded_steps = sum(steps * len(starts) for steps, starts in guards.items())
+        all_steps = self.problem.horizon * len(self.starts) + guarded_steps
+        return _WORK_PER_ITERATION + _WORK_PER_DERIVATIVE * all_steps * self._derivatives_per_step
+
+    @property
+    def _derivatives_per_step(self) -> int:
+        variables = self.problem.n_unknowns + sum(self.network.hidden[1:]) + 2 * len(self.problem.inputs)
+        return variables * self.network.size
 
     def graph(
         self, weights: Floats, margin: float = 0.0, guards: dict[int, Floats] | None = None

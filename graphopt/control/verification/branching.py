@@ -1,18 +1,18 @@
 """Branch and bound over a claim's box."""
 
-import time
 from typing import NamedTuple
 
 import numpy as np
 
 from ...solvers.arrays import Floats
-from .claims import Claim
+from .budget import Budget
+from .claims import NUMBERS_BESIDE_SYMBOLS, Claim
 from .closed_loop import ClosedLoop
 
 # A batch holds about so many numbers, enough to hide the cost of each NumPy call.
 _BATCH_NUMBERS, _SMALLEST_BATCH, _LARGEST_BATCH = 3e6, 4, 4096
 _NARROWEST, _MOST_BOXES = 1e-12, 2_000_000
-# After this share of its time, a proof goes on only if so many times the rest could finish it.
+# After this share of its budget, a proof goes on only if so many times the rest could finish it.
 _REVIEW, _OPTIMISM, _PROBES = 0.1, 16, 64
 
 
@@ -27,42 +27,48 @@ class Bound(NamedTuple):
 class Branching:
     """A box is a row: its lower corner, its upper corner, and last the best bound that is known for it."""
 
-    def __init__(self, claim: Claim, enough: float = 0.0) -> None:
+    def __init__(self, claim: Claim, budget: Budget, enough: float = 0.0) -> None:
         """A box whose bound is at most `enough` is settled. If that is 0, counterexamples end the work."""
         self._claim, self._enough, box = claim, enough, claim.box
+        self._budget = budget
         self._loop, self._n = ClosedLoop(claim.problem, claim.controller), len(box.names)
         symbols = len(box.free) + min(claim.steps, 4) * (box.n_states + len(claim.problem.inputs))
-        numbers = self._loop.size * (symbols + 8)
+        numbers = self._loop.size * (symbols + NUMBERS_BESIDE_SYMBOLS)
         self._batch = int(np.clip(_BATCH_NUMBERS / numbers, _SMALLEST_BATCH, _LARGEST_BATCH))
 
-    def run(self, deadline: float) -> Bound:
+    def run(self) -> Bound:
         """Split the worst boxes first."""
         claim, box, n, batch = self._claim, self._claim.box, self._n, self._batch
         pending = np.tile(np.concatenate([box.lower, box.upper, [np.inf]]), (len(box.profiles), 1))
         if len(pending) > 1:
             pending[:, n - 1] = pending[:, 2 * n - 1] = range(len(pending))
-        settled, count, found, began = -np.inf, 0, np.empty((0, n)), time.perf_counter()
-        review, rate = began + _REVIEW * (deadline - began), 0.0
-        while 0 < len(pending) < _MOST_BOXES and not len(found) and (now := time.perf_counter()) < deadline:
-            if now > review and len(pending) >= batch and not self._enough:
-                review = np.inf
-                if self._is_hopeless(pending, _OPTIMISM * rate * (deadline - now)):
+        settled, count, found = -np.inf, 0, np.empty((0, n))
+        # The rate is the most boxes that a batch has enclosed, for each share of the budget that it used.
+        budget, reviewed, rate = self._budget, False, 0.0
+        while 0 < len(pending) < _MOST_BOXES and not len(found) and not budget.exhausted:
+            if not reviewed and budget.share_used > _REVIEW and len(pending) >= batch and not self._enough:
+                reviewed = True
+                if self._is_hopeless(pending, _OPTIMISM * rate * (1 - budget.share_used)):
                     break
             pending = pending[np.argsort(-pending[:, -1], kind="stable")]
             chosen, *rest = np.split(pending, [-(-len(pending) // (4 * batch)) * batch])
             splits = int(np.clip(np.log2(batch / len(pending)), 1, 6))
             for boxes in np.array_split(chosen, -(-len(chosen) // batch)):
-                if len(found) or (now := time.perf_counter()) >= deadline:
+                if len(found) or budget.exhausted:
                     rest.append(boxes)
                     continue
+                used_before = budget.share_used
                 weights = self._enclose(boxes)
                 loose = boxes[:, -1] > self._enough
                 if loose.any() and not self._enough:
                     centers = (boxes[loose, :n] + boxes[loose, n:-1]) / 2
                     found = centers[np.isinf(claim.steps_needed(claim.run(centers)))]
+                    budget.spend(claim.simulation_work(len(centers)))
                 loose &= weights.any(axis=1)
                 settled = max(settled, boxes[~loose, -1].max(initial=-np.inf))
-                count, rate = count + len(boxes), max(rate, len(boxes) / (time.perf_counter() - now))
+                count += len(boxes)
+                if (used := budget.share_used - used_before) > 0:
+                    rate = max(rate, len(boxes) / used)
                 boxes, weights = boxes[loose], weights[loose]
                 for _ in range(splits if len(boxes) else 0):
                     boxes, weights = np.vstack(self._halves(boxes, weights)), np.tile(weights, (2, 1))
@@ -73,7 +79,8 @@ class Branching:
     def _enclose(self, boxes: Floats) -> Floats:
         """Improve the bounds in place, and return how much a cut across each free side promises."""
         box, lower, upper = self._claim.box, boxes[:, : self._n], boxes[:, self._n : -1]
-        bounds, influence = self._claim.enclose(self._loop, lower, upper)
+        bounds, influence, work = self._claim.enclose(self._loop, lower, upper)
+        self._budget.spend(work)
         boxes[:, -1] = np.minimum(boxes[:, -1], bounds)
         widths = (upper - lower)[:, box.free] / (box.upper - box.lower)[box.free]
         # A side can matter through its curvature alone, so its width counts too.

@@ -16,14 +16,28 @@ from .closed_loop import ClosedLoop
 # Symbols are condensed after so many steps.
 _STEPS_BETWEEN = 5
 
+# The work of one step, in the units of `Budget`. These were fitted to plants of 1 to 32 states, whose times
+# they give within a factor of about two.
+_WORK_PER_NUMBER = 1.2e-8  # for each number in the enclosures of a batch
+_WORK_PER_ENTRY = 8e-5  # for the NumPy calls, which take as long for one box as for a few
+_MOST_ENTRIES_CALLED = 100  # larger plants repeat their operations, which then share calls
+_WORK_PER_SIMULATED_STATE = 7e-8
+_WORK_PER_SIMULATED_STEP = 1e-4
+# An implicit step takes several Newton iterations, and so costs this many explicit ones.
+_IMPLICIT_ENCLOSURE_FACTOR = 4
+_IMPLICIT_SIMULATION_FACTOR = 16
+#: Besides its symbols, an entry has a center, an error, a range and temporaries: about so many numbers.
+NUMBERS_BESIDE_SYMBOLS = 8
+
 
 class Enclosed(NamedTuple):
-    """For each box."""
+    """What enclosing a batch of boxes has shown, and what it cost."""
 
-    #: An upper bound on every excess; infinite if the claim could not be followed to its end.
+    #: For each box, an upper bound on every excess; infinite if the claim could not be followed to its end.
     upper: Floats
     #: (boxes, free columns): how much each side of the box widens the enclosure.
     influence: Floats
+    work: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +68,22 @@ class Claim:
         signals = self.box.schedule(starts, self.steps)
         return plant_of(self.problem).run(self.controller.law, starts, self.steps, signals)
 
+    def simulation_work(self, count: int) -> float:
+        """Estimate the work of `run` for so many initial states."""
+        one_step = _WORK_PER_SIMULATED_STATE * count * len(self.problem.states)
+        factor = _IMPLICIT_SIMULATION_FACTOR if self._is_implicit else 1
+        return self.steps * (_WORK_PER_SIMULATED_STEP + factor * one_step)
+
+    def _enclosure_work(self, loop: ClosedLoop, now: Affine) -> float:
+        """Estimate the work of one step of the closed loop from these enclosures."""
+        numbers = loop.size * (now.n_symbols + NUMBERS_BESIDE_SYMBOLS) * now.terms.shape[2]
+        work = _WORK_PER_NUMBER * numbers + _WORK_PER_ENTRY * min(loop.size, _MOST_ENTRIES_CALLED)
+        return float(work * (_IMPLICIT_ENCLOSURE_FACTOR if self._is_implicit else 1))
+
+    @property
+    def _is_implicit(self) -> bool:
+        return self.problem.n_unknowns > len(self.problem.states)
+
     def excesses(self, run: Trajectories) -> Floats:
         """Those of the limits that this claim is about, in their scales."""
         limits = self.problem.limits
@@ -83,10 +113,12 @@ class Claim:
         now = Affine.box(lower.T[: box.signals.stop], upper.T[: box.signals.stop], free)
         bound, influence = np.full(len(lower), -np.inf), np.zeros((len(lower), len(free)))
         alive, timeless = np.arange(len(lower)), np.arange(limits.n_path, len(limits.names))
+        work = 0.0
         for step in range(self.steps):
             if len(signals):
                 values = box.profiles[box.profile_of(lower[alive]), step].T
                 now[signals] = Affine.concatenate([now[:0], Affine.box(values, values)])
+            work += self._enclosure_work(loop, now)
             now, u, excesses = loop.step(now)
             if self.returns or step + 1 < self.steps:
                 excesses[:, timeless] = -np.inf
@@ -112,7 +144,7 @@ class Claim:
                 now = Affine.concatenate([now[:memory].condensed(len(free), scales), constants])
         if self.returns:
             bound[alive] = np.inf
-        return Enclosed(bound, influence)
+        return Enclosed(bound, influence, work)
 
 
 def bounding_box(problem: ControlProblem) -> StartBox | None:

@@ -1,5 +1,6 @@
 """`verify`: a search for a violation, then a proof that there is none."""
 
+import math
 import time
 from dataclasses import replace
 
@@ -13,39 +14,44 @@ from ..model.lqr import derived
 from ..model.problem import ControlProblem
 from ..policy.controller import Controller
 from .branching import Branching
+from .budget import Budget
 from .claims import Claim, starts_anywhere
 from .search import sample, search
 from .verdict import Statistics, Verdict, Witness, model_in_words, signals_in_words
 
-DEFAULT_TIME_LIMIT = 30.0
+#: The work that a proof gets by default, in the units of `Budget`.
+PROOF_WORK = 30.0
 #: A smaller excess, in its limit's scale, could be the simulation's rounding.
 ROUNDING = 1e-12
 # With no failure among them, at most 0.1% of the starts fail.
 _SAMPLES, _SAMPLES_AT_ONCE = 4603, 512
 _LONGEST_RETURN = 4
-# Seconds for an upper bound that can prove nothing.
-_BRIEF = 1.0
+# The work for an upper bound that can prove nothing.
+_BRIEF_WORK = 1.0
 
 
 def verify(
     problem: ControlProblem,
     controller: Controller,
     *,
-    time_limit: float = DEFAULT_TIME_LIMIT,
+    time_limit: float | None = None,
     seed: int | None = 0,
 ) -> Verdict:
     """Decide whether the controller keeps every hard limit from every start in the initial box.
 
     Args:
-        time_limit: The most seconds for proofs. A statistical bound may take as long again.
+        time_limit: The most seconds for proofs. A statistical bound may take as long again. By default a
+            fixed amount of work is allowed instead, so that the verdict does not depend on the clock.
         seed: Of the search's samples. No proof depends on it.
     """
     if not isinstance(controller, Controller):
         raise ModelError(f"Only a Controller can be verified, not {type(controller).__name__}")
-    check_time_limit(time_limit)
+    if time_limit is not None:
+        check_time_limit(time_limit)
     check_seed(seed)
     _check_suits(problem, controller)
-    return Verifier(derived(problem), controller, np.random.default_rng(seed)).decide(time_limit)
+    verifier = Verifier(derived(problem), controller, np.random.default_rng(seed))
+    return verifier.decide(PROOF_WORK) if time_limit is None else verifier.decide(math.inf, time_limit)
 
 
 def _check_suits(problem: ControlProblem, controller: Controller) -> None:
@@ -82,32 +88,35 @@ class Verifier:
         #: The largest excess that was seen, in its limit's scale and in its units.
         self._worst = self._lower = -np.inf
         self._boxes = 0
+        #: It has no limit, and adds up the work of all the stages.
+        self.total = Budget()
         if suspects is not None:
             self._consider(suspects)
 
-    def decide(self, time_limit: float) -> Verdict:
+    def decide(self, work: float, seconds: float = math.inf) -> Verdict:
+        """The proofs get so much work and so many seconds, and a statistical bound as much again."""
         began = time.perf_counter()
         with blas_libraries().limit(limits=1), np.errstate(all="ignore"):
-            verdict = self._decide(time_limit)
-        seconds = time.perf_counter() - began
-        return replace(verdict, lower=self._lower, witness=self._witness, boxes=self._boxes, seconds=seconds)
+            verdict = self._decide(work, seconds)
+        elapsed = time.perf_counter() - began
+        return replace(verdict, lower=self._lower, witness=self._witness, boxes=self._boxes, seconds=elapsed)
 
-    def _decide(self, time_limit: float) -> Verdict:
-        brief = min(_BRIEF, time_limit)
+    def _decide(self, work: float, seconds: float) -> Verdict:
+        brief = min(_BRIEF_WORK, work)
         findings = search(self._horizon, self._generator)
         self._consider(np.vstack([findings.starts[:64], findings.undefined[:1]]))
         upper, statistics = np.inf, None
         if not self._refuted:
             # Outward rounding leaves no proof of a limit that is touched, unless the arithmetic is exact.
-            deadline = time.perf_counter() + (brief if self._worst > -ROUNDING else time_limit)
-            upper, lasting = self._prove(deadline)
+            touches = self._worst > -ROUNDING
+            upper, lasting = self._prove(Budget(brief if touches else work, seconds, self.total))
             if upper <= 0:
                 return self._proved(upper, lasting)
         if not self._refuted:
-            statistics = self._statistics(time.perf_counter() + time_limit)
+            statistics = self._statistics(Budget(work, seconds, self.total))
         if self._worst > ROUNDING:
             assert self._witness is not None
-            closest = self._bound(self._horizon, time.perf_counter() + brief, 1.05 * self._lower)
+            closest = self._bound(self._horizon, Budget(brief, seconds, self.total), 1.05 * self._lower)
             statement = f"Violated: the controller {self._witness.describe(self._problem)}."
             return Verdict("violated", statement, upper=min(upper, closest))
         if self._undefined is not None:
@@ -118,7 +127,7 @@ class Verifier:
         sought = (
             f"on {model_in_words(self._problem)}, no violation was found up to step {self._horizon.steps}"
         )
-        reason = f"{sought}, and no proof within the time limit."
+        reason = f"{sought}, and no proof within the budget."
         if self._witness is not None and self._worst > -ROUNDING:
             reason = f"{sought}, but the controller touches {self._witness.limit}."
         statement = " ".join(["Unknown:", reason, *([statistics.describe()] if statistics else [])])
@@ -140,8 +149,8 @@ class Verifier:
             self._worst, self._witness = worst, Witness.worst_of(self._problem, starts, run)
         return worst <= ROUNDING and bool(run.defined.all())
 
-    def _bound(self, claim: Claim, deadline: float, enough: float = 0.0) -> float:
-        found = Branching(claim, enough).run(deadline)
+    def _bound(self, claim: Claim, budget: Budget, enough: float = 0.0) -> float:
+        found = Branching(claim, budget, enough).run()
         self._boxes += found.boxes
         box, starts = self._problem.start_box, found.counterexamples
         if starts.shape[1] == len(box.names):
@@ -150,19 +159,18 @@ class Verifier:
                 self._consider(starts)
         return found.upper
 
-    def _prove(self, deadline: float) -> tuple[float, Claim | None]:
+    def _prove(self, budget: Budget) -> tuple[float, Claim | None]:
         """An upper bound over the horizon, and the claim that extends it to all time if one is proved."""
         terminal = self._problem.limits.n_terminal > 0
-        upper = self._bound(self._horizon, deadline) if terminal else -np.inf
-        # Time is kept for the horizon only where that is the easier claim.
+        upper = self._bound(self._horizon, budget) if terminal else -np.inf
+        # Part of the budget is kept for the horizon only where that is the easier claim.
         share = 0.95 if terminal or starts_anywhere(self._problem) else 0.5
         for claim in self._lasting_claims() if upper <= 0 else ():
-            now = time.perf_counter()
-            if (lasting := self._bound(claim, now + share * (deadline - now))) <= 0:
+            if (lasting := self._bound(claim, budget.part(share))) <= 0:
                 return max(upper, lasting), claim
             if self._refuted:
                 return np.inf, None
-        return upper if terminal else self._bound(self._horizon, deadline), None
+        return upper if terminal else self._bound(self._horizon, budget), None
 
     def _lasting_claims(self) -> list[Claim]:
         """Those that samples bear out."""
@@ -197,10 +205,11 @@ class Verifier:
         )
         return Verdict("proved", statement, upper=upper, scope="horizon" if lasting is None else "all time")
 
-    def _statistics(self, deadline: float) -> Statistics | None:
+    def _statistics(self, budget: Budget) -> Statistics | None:
         box, count = self._problem.start_box, 0
-        while count < _SAMPLES and time.perf_counter() < deadline:
+        while count < _SAMPLES and not budget.exhausted:
             size = min(_SAMPLES_AT_ONCE, _SAMPLES - count)
+            budget.spend(self._horizon.simulation_work(size))
             if not self._consider(box.at(self._generator.random((size, len(box.names))))):
                 return None
             count += size

@@ -21,6 +21,9 @@ from .proxy import Proxy, default_solver, usable_device
 from .sampling import sample_loads
 
 _BATCH, _RATE, _WARM_UP = 64, 3e-3, 0.05
+_DEFAULT_STEPS = 2000
+#: A step's work grows with the buses. This many buses times steps take about ten minutes on one core.
+_DEFAULT_BUS_STEPS = 1_300_000
 #: Training is unstable if the cost's curvature is many times the weight of a correction.
 _STIFFNESS = 4.0
 #: Every so many steps, four batches of loads are tried and, if they can be served, put to use.
@@ -44,8 +47,8 @@ def train(
     *,
     spread: float = 0.2,
     power_factor: float | None = None,
-    steps: int = 2000,
-    time_limit: float = 600.0,
+    steps: int | None = None,
+    time_limit: float | None = None,
     width: int = 200,
     seed: int = 0,
     device: str | torch.device = "cpu",
@@ -56,14 +59,17 @@ def train(
     Args:
         loads: Pd and Qd by (sample, bus). By default `sample_loads` draws them.
         spread, power_factor: As for `sample_loads`.
-        steps: Of Adam, on 64 samples each.
+        steps: Of Adam, on 64 samples each. By default 2,000, or fewer for a case of over 650 buses.
         time_limit: In seconds. If the steps would take longer, the learning rate falls sooner.
         width: Of the two hidden layers.
         callback: Called after each step. If it returns True, training stops there.
     """
-    if not (steps >= 0 and width > 0 and time_limit > 0 and seed >= 0):
+    time_limit = math.inf if time_limit is None else time_limit
+    if not ((steps is None or steps >= 0) and width > 0 and time_limit > 0 and seed >= 0):
         raise ModelError("The width and the time limit must be above 0, and the steps and the seed not below")
     opf = OPF(case)
+    if steps is None:
+        steps = min(_DEFAULT_STEPS, math.ceil(_DEFAULT_BUS_STEPS / len(opf.network.buses)))
     problem, rng = ProxyProblem(opf.network, usable_device(device)), np.random.default_rng(seed)
     if loads is None:
         count = min(_MOST_SAMPLES, _MOST_NUMBERS // problem.sizes[0], 16 * max(steps, _BATCH))
