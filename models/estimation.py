@@ -30,6 +30,8 @@ CONCENTRATION_GUESS = 0.3
 
 
 class Experiments(NamedTuple):
+    """These are the conditions and the measurements of the batch experiments."""
+
     temperature: NDArray[np.float64]  # by experiment
     charge: NDArray[np.float64]  # by experiment and species
     measured: NDArray[np.float64]  # by experiment, sample and species, evenly spaced over (0, DURATION]

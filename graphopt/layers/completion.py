@@ -44,6 +44,8 @@ class CompletionTangent(Protocol):
 
 
 class ConstraintFunctions(NamedTuple):
+    """These are the constraints that a completion must meet, and the variables that it is given."""
+
     equalities: Function
     inequalities: Function
     #: The variables of the partial answer, and then those that never move.
@@ -94,6 +96,8 @@ class DenseCompletion:
 
 
 class _DenseTangent(NamedTuple):
+    """These dense Jacobians say how y and the inequalities move with the partial answer."""
+
     of_y: Tensor
     of_limits: Tensor
 
@@ -193,6 +197,8 @@ class SparseCompletion:
 
 
 class _SparseTangent(NamedTuple):
+    """This gives the products of `_DenseTangent` from sparse LU factors, without forming the Jacobians."""
+
     owner: SparseCompletion
     factors: Floats
     slopes: Floats

@@ -34,11 +34,15 @@ _MOST_NAMED = 5
 
 
 class Failure(NamedTuple):
+    """This says why one entry of a batch has no solution."""
+
     status: Status
     detail: str = ""
 
 
 class Solved(NamedTuple):
+    """A layer's NumPy solve returns its outputs, its failures, and the function that differentiates it."""
+
     #: Each has a row for each entry.
     outputs: Sequence[Floats]
     failures: dict[int, Failure]
@@ -64,9 +68,9 @@ class LayerError(SolveError):
             else f"entry {entry} ended as {status}"
             for entry, (status, _) in sorted(failures.items())[:_MOST_NAMED]
         ]
-        more = f", and {len(failures) - _MOST_NAMED} more failed" * (len(failures) > _MOST_NAMED)
-        detail = failures[min(failures)].detail.rstrip(".")
-        named[0] += f" ({detail})" * bool(detail)
+        more = f", and {len(failures) - _MOST_NAMED} more failed" if len(failures) > _MOST_NAMED else ""
+        if detail := failures[min(failures)].detail.rstrip("."):
+            named[0] += f" ({detail})"
         super().__init__(
             f'In this batch, {", ".join(named)}{more}. To go on without them, use on_failure="mask".'
         )
@@ -74,6 +78,8 @@ class LayerError(SolveError):
 
 
 class Argument(NamedTuple):
+    """One argument of a layer is held as a batch of dense arrays, or of sparse matrices with one pattern."""
+
     #: With a first axis for the entries. For sparse matrices, the values at the `places`.
     tensor: Tensor
     places: Ints | None = None
@@ -101,7 +107,7 @@ class BatchedArguments:
                 raise ModelError(
                     f"{name} must be real, with {len(axes)} axes or one more for a batch, not {shape}"
                 )
-            for axis, length in zip(("batch",) * batched + axes, shape, strict=True):
+            for axis, length in zip((("batch",) if batched else ()) + axes, shape, strict=True):
                 if axis == "batch" and length == 1:
                     continue
                 known, other = (
@@ -171,6 +177,8 @@ def _array(tensor: Tensor) -> Floats:
 
 
 class _Implicit(torch.autograd.Function):
+    """This ties a NumPy solve and its pullback to autograd."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -230,6 +238,8 @@ def _masked(rows: Floats, failed: list[int]) -> Floats:
 
 
 class ImplicitLayer(torch.nn.Module):
+    """The outputs of such a layer solve a problem, and the implicit function theorem gives gradients."""
+
     def __init__(self, on_failure: OnFailure = "raise") -> None:
         """
         Args:

@@ -41,6 +41,8 @@ class _SolvedEntries:
 
 
 class _InputsAndOutputs(NamedTuple):
+    """This maps the columns of a layer's inputs and outputs to the components of its graph."""
+
     #: By the name of a reference: the columns of its scalars among the inputs.
     inputs: dict[tuple[str, Any], Ints]
     #: Likewise among what is read from a solution: the `direct` outputs, then the formulas' variables.
@@ -179,6 +181,8 @@ def _shape(item: Any) -> tuple[int, ...]:
 
 
 class BatchSolution:
+    """This gathers the outputs of a batch from the solves that it took, and differentiates them."""
+
     def __init__(
         self,
         layout: _InputsAndOutputs,

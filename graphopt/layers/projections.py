@@ -13,11 +13,15 @@ from .qp import QuadraticLayer, constraints, length
 
 
 class _LinearProjection(QuadraticLayer):
+    """A projection onto linear constraints is solved as a QP whose Hessian is the identity."""
+
     def _nearest(self, batch: BatchedArguments, y: Tensor, rows: list[Argument]) -> Tensor:
         return self._optimum(batch, [batch.identity(y.shape[1]), Argument(-y), *rows])[0]
 
 
 class PolytopeProjection(_LinearProjection):
+    """This layer projects points onto a polytope, differentiably in the points and the constraints."""
+
     def forward(self, y: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Tensor:
         """The nearest x to y with Gx ≤ h and Ax = b."""
         batch = BatchedArguments(
@@ -27,6 +31,8 @@ class PolytopeProjection(_LinearProjection):
 
 
 class HalfSpaceProjection(_LinearProjection):
+    """This layer projects points onto a half-space, differentiably in all its arguments."""
+
     def forward(self, y: Any, a: Any, b: Any) -> Tensor:
         """The nearest x to y with aᵀx ≤ b."""
         n, batch = length(y, "y"), BatchedArguments({"y": (y, ("n",)), "a": (a, ("n",)), "b": (b, ())})
@@ -39,6 +45,8 @@ class HalfSpaceProjection(_LinearProjection):
 
 
 class ConeProjection(ImplicitLayer):
+    """This layer projects points onto a second-order cone constraint, differentiably."""
+
     def forward(self, y: Any, A: Any, b: Any, c: Any, d: Any) -> Tensor:
         """The nearest x to y with ‖Ax + b‖ ≤ cᵀx + d."""
         length(y, "y")

@@ -28,6 +28,8 @@ OTHER_STAGES = 5
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
+    """This holds the study's data, its fitted controllers, and their runs on the test period."""
+
     logs: Record
     test: Season
     model: FirstOrder

@@ -16,6 +16,8 @@ PATIENCE = 10  # checks
 
 
 class Examples(NamedTuple):
+    """Each day is one example, with the features that a forecast sees and the load that followed."""
+
     features: Tensor
     load: Tensor
 

@@ -11,6 +11,8 @@ from .tensors import polar, seeded
 
 
 class Disturbance(ABC):
+    """A disturbance w is as large as ‖Cx + Du‖ allows. Each subclass chooses its direction."""
+
     def __init__(self, system: System) -> None:
         self._C, self._D = torch.tensor(system.C), torch.tensor(system.D)
 

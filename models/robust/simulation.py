@@ -16,6 +16,8 @@ from .tensors import Controller, quadratic
 
 
 class Rollout(NamedTuple):
+    """A rollout records the states and the costs of a batch of simulated runs."""
+
     states: Tensor  # by time, from the start to the end, and by run
     costs: Tensor  # by run
 

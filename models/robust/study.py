@@ -33,6 +33,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Score:
+    """A score says how one controller does under both disturbances, and whether it meets the certificate."""
+
     controller: Controller
     ordinary: Outcome
     adversarial: Outcome

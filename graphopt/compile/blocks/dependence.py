@@ -91,9 +91,9 @@ class Wiring:
     def at(self, source: Source, constants: Mapping[int, Any]) -> Dependence:
         """`constants` has the values that parameters had in the solve, by `id`."""
         arrays, (fixed, of_fixed) = source.arrays, self._fixed
-        for position in fixed[(arrays.lower[fixed] < arrays.upper[fixed]).any(axis=1)].tolist():
+        if freed := fixed[(arrays.lower[fixed] < arrays.upper[fixed]).any(axis=1)].tolist():
             raise ModelError(
-                f"The {source.describe(source.variables[position], 0)} was not fixed, so it is no input"
+                f"The {source.describe(source.variables[freed[0]], 0)} was not fixed, so it is no input"
             )
         numbers = np.empty((len(self._leaves), arrays.lanes))
         if (self._given >= 0).any():
@@ -104,8 +104,9 @@ class Wiring:
         bounds = np.concatenate([arrays.lower, arrays.upper, arrays.row_lower, arrays.row_upper])[
             self._open[rows]
         ]
-        for row in rows[~np.isclose(self._model.values(numbers)[rows], bounds, 1e-9, 1e-12).all(axis=1)]:
-            item = [*source.variables, *source.variables, *source.rows, *source.rows][self._open[row]]
+        edited = rows[~np.isclose(self._model.values(numbers)[rows], bounds, 1e-9, 1e-12).all(axis=1)]
+        if len(edited):
+            item = [*source.variables, *source.variables, *source.rows, *source.rows][self._open[edited[0]]]
             raise ModelError(f"A bound of {source.describe(item, 0)} has been edited since the solve")
         slopes = np.nan_to_num(self._model.jacobian(numbers), posinf=0.0, neginf=0.0)
         return Dependence(

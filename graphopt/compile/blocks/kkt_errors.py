@@ -11,6 +11,8 @@ from .link_duals import lagrangian_gradient
 
 
 class LaneErrors(NamedTuple):
+    """Each array has a number for each lane: its objective, its primal error and its dual error."""
+
     objective: Floats
     violation: Floats
     #: In stationarity and complementarity. As in IPOPT, multipliers above 100 excuse more.
@@ -19,10 +21,8 @@ class LaneErrors(NamedTuple):
 
 def lane_errors(source: Source, values: Floats, y: Floats) -> LaneErrors:
     arrays, y = source.arrays, np.where(source.is_objective[:, None], 0.0, y)
-    rows, reduced_costs = (
-        arrays.rows_at(values),
-        lagrangian_gradient(arrays, values, y + source.is_objective[:, None]),
-    )
+    rows = arrays.rows_at(values)
+    reduced_costs = lagrangian_gradient(arrays, values, y + source.is_objective[:, None])
     reduced_costs[arrays.lower >= arrays.upper] = 0.0
 
     def largest(matrix: Floats) -> Floats:

@@ -40,6 +40,8 @@ class Fixings(NamedTuple):
 
 
 class Presolve:
+    """Presolve merges and freezes variables, and then divides the rest between the blocks and the border."""
+
     def __init__(
         self, nodes: Nodes, merged_variables: MergedVariables, fixings: Fixings, n_ranks: int
     ) -> None:

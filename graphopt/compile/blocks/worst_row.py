@@ -26,7 +26,8 @@ def _faults(source: Source, values: Floats) -> Iterator[tuple[float, str]]:
             return source.describe(source.rows[row], first + lane)
 
         rows = model.values(inputs)[:-1]
-        for row, lane in np.argwhere(~np.isfinite(rows))[:1]:
+        if not np.isfinite(rows).all():
+            row, lane = np.argwhere(~np.isfinite(rows))[0]
             yield (
                 np.inf,
                 f"The {name(row, lane)} evaluates to {'NaN' if np.isnan(rows[row, lane]) else 'infinity'}.",

@@ -46,9 +46,10 @@ def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[TreeS
     with comm.together():
         below = [(nodes.source, integers[of_columns[integers] > 0])]
         for source, found in below + [(group.source, group.source.integers) for group in linear.groups]:
-            for index in found:
+            if len(found):
+                variable = source.describe(source.variables[found[0]], 0)
                 raise ModelError(
-                    f"The {source.describe(source.variables[index], 0)} is not continuous, and BendersSolver "
+                    f"The {variable} is not continuous, and BendersSolver "
                     "takes integers only in the root. Put those nodes in one subgraph, or use HighsSolver."
                 )
 

@@ -25,6 +25,8 @@ from ..reading.template import Group
 
 
 class LinearGraph:
+    """This lays a linear graph out as one LP, and maps that LP's solution back to the graph."""
+
     def __init__(self, nodes: Nodes, groups: Sequence[Group], comm: Communicator) -> None:
         self.nodes, self.groups, self.comm = nodes, groups, comm
         self._sources = [nodes.source, *(group.source for group in groups)]
@@ -145,9 +147,9 @@ class _SourceProgram:
         undefined = np.append(
             at_rows[~np.isfinite(slopes).all(axis=1)], rows[~np.isfinite(offsets).all(axis=1)]
         )
-        for row in undefined:
+        if len(undefined):
             raise ModelError(
-                f"The {source.describe(source.rows[row], 0)} has a number that is NaN or infinite"
+                f"The {source.describe(source.rows[undefined[0]], 0)} has a number that is NaN or infinite"
             )
         costed = source.is_objective[at_rows]
         cost = np.zeros(arrays.lower.shape)
@@ -164,9 +166,10 @@ class _SourceProgram:
 
 
 def _check_linear(source: Source, rows: Ints) -> None:
-    for row in rows:
-        text = f"{source.describe(source.rows[row], 0)} is not linear"
-        for index in source.integers:
+    if len(rows):
+        text = f"{source.describe(source.rows[rows[0]], 0)} is not linear"
+        if len(source.integers):
+            index = source.integers[0]
             raise ModelError(
                 f"The {source.describe(source.variables[index], 0)} is not continuous, and the {text}. "
                 "Fix the variable, or use a Pyomo solver for mixed-integer nonlinear programs."

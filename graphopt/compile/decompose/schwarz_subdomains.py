@@ -32,6 +32,8 @@ _PRICE = Shape((("*", ~1, ~0), (("**", 2.0), ~0), ("*", ~2, 1), ("+", 0, 2)), (3
 
 
 class Subdomains:
+    """This cuts the nodes into overlapping subproblems, and solves this rank's share of them."""
+
     def __init__(self, nodes: Nodes, inner: Solver, comm: Communicator) -> None:
         self._nodes, self._inner, self._comm = nodes, inner, comm
         source, arrays, structure = nodes.source, nodes.source.arrays, nodes.source.arrays.structure

@@ -17,12 +17,16 @@ _CORRECTION = Shape((("neg", ~1), ("+", ~0, 0), ("/", 1, ~2)), (2,), 3)
 
 
 class _Instances(NamedTuple):
+    """These terms share one kernel, and differ in the inputs that they read and the rows that they add to."""
+
     kernel: Kernel
     inputs: Ints
     rows: Ints
 
 
 class _DerivativeMatrix(NamedTuple):
+    """A Jacobian or Hessian has a sparsity pattern, and a program that computes its entries."""
+
     sparsity: Sparsity
     jobs: list[Job]
     program: TapeProgram

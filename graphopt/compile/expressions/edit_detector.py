@@ -16,17 +16,18 @@ def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 class EditDetector:
+    """The model must be traced again if an expression or a sense changes, or a fixed variable is freed."""
+
     def __init__(
-        self, holders: Sequence[Any], objectives: Sequence[Any] = (), fixed: Sequence[Any] = ()
+        self, components: Sequence[Any], objectives: Sequence[Any] = (), fixed: Sequence[Any] = ()
     ) -> None:
-        """It holds while the `holders` keep their expressions, objectives their senses, and `fixed` that."""
-        self._holders = list({id(holder): holder for holder in holders if hasattr(holder, "expr")}.values())
-        self._expressions = list(map(_expression, self._holders))
+        self._components = list({id(item): item for item in components if hasattr(item, "expr")}.values())
+        self._expressions = list(map(_expression, self._components))
         self._objectives, self._senses, self._fixed = objectives, list(map(_sense, objectives)), fixed
 
     def unchanged(self) -> bool:
         return (
-            all(map(is_, map(_expression, self._holders), self._expressions, strict=True))
+            all(map(is_, map(_expression, self._components), self._expressions, strict=True))
             and list(map(_sense, self._objectives)) == self._senses
             and all(variable.fixed for variable in self._fixed)
         )

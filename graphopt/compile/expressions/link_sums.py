@@ -43,6 +43,8 @@ class Summand(NamedTuple):
 
 
 class Sums:
+    """One call of `link_sums` makes these: the terms of all its sums, and each sum's bounds."""
+
     def __init__(self, summands: list[Summand], bounds: list[tuple[Any, Any]]) -> None:
         self.summands, self.bounds = summands, bounds
 
@@ -110,6 +112,8 @@ class SumLink(ConstraintData):  # type: ignore[misc]
 
 
 class SumLinks(IndexedConstraint):  # type: ignore[misc]
+    """This indexed constraint holds the links of one call of `link_sums`."""
+
     _ComponentDataClass = SumLink
 
 

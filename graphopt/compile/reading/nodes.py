@@ -41,6 +41,8 @@ _ON_ANOTHER_NODE = (
 
 @dataclass(frozen=True, eq=False)
 class Nodes:
+    """The plain nodes and links are one model here. This records which node has each variable and row."""
+
     source: Source
     #: The position of each variable, by its `id`.
     index: dict[int, int]

@@ -40,11 +40,15 @@ def agreed(nodes: Nodes, names: str, outlines: Sequence[Outline], comm: Communic
     first_digest, first_sums, initial_values = comm.best(
         0.0, (digest, [item.sums for item in outlines], arrays.initial_values)
     )
-    faults = ["graphs"] * (digest != first_digest) or [
-        f"data or weights for {outline.name}"
-        for outline, sums in zip(outlines, first_sums, strict=True)
-        if (np.abs(outline.sums - sums) > 1e-12 * outline.sums[:, 1:]).any()
-    ]
+    faults = (
+        ["graphs"]
+        if digest != first_digest
+        else [
+            f"data or weights for {outline.name}"
+            for outline, sums in zip(outlines, first_sums, strict=True)
+            if (np.abs(outline.sums - sums) > 1e-12 * outline.sums[:, 1:]).any()
+        ]
+    )
     reports = comm.gather((faults, [item.template and _digest([], item.template) for item in outlines]))
     faults = [fault for found, _ in reports for fault in found] or [
         f"templates for {outline.name}"

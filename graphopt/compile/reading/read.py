@@ -63,10 +63,14 @@ class Source:
             (arrays.row_lower, self.rows),
             (arrays.row_upper, self.rows),
         ]:
-            for index, lane in _undefined(bounds):
+            if place := _first_nan(bounds):
+                index, lane = place
                 raise ModelError(f"A bound of {self.describe(objects[index], lane)} is NaN or has no value")
-        leaves = [(index, lane) for index, lane in _undefined(arrays.data)]
-        leaves += [(structure.n_data + index, 0) for index, _ in _undefined(structure.literals[:, None])]
+        leaves = []
+        if place := _first_nan(arrays.data):
+            leaves.append(place)
+        if place := _first_nan(structure.literals[:, None]):
+            leaves.append((structure.n_data + place[0], 0))
         for leaf, lane in leaves:
             if (row := _row_that_reads(structure.terms, structure.n_variables + leaf)) is not None:
                 raise ModelError(
@@ -74,23 +78,25 @@ class Source:
                 )
 
     def check_continuous(self) -> None:
-        for index in self.integers:
+        if len(self.integers):
+            index = self.integers[0]
             raise ModelError(
                 f"The {self.describe(self.variables[index], 0)} is not continuous, and this solver would "
                 "have to relax it. Fix it, or use HighsSolver, BendersSolver or a Pyomo solver for integers."
             )
 
 
-def _undefined(matrix: Floats) -> list[list[int]]:
-    """The place of the first NaN, if there is one."""
+def _first_nan(matrix: Floats) -> tuple[int, int] | None:
+    """The row and the lane of the first NaN, if there is one."""
     missing = np.isnan(matrix)
-    return np.argwhere(missing)[:1].tolist() if missing.any() else []
+    return divmod(int(missing.argmax()), matrix.shape[1]) if missing.any() else None
 
 
 def _row_that_reads(terms: list[Terms], leaf: int) -> int | None:
     for item in terms:
-        for place, instance in np.argwhere(item.leaves == leaf):
-            readers = {~int(place)}
+        if uses := np.argwhere(item.leaves == leaf).tolist():
+            place, instance = uses[0]
+            readers = {~place}
             for index, (_, *operands) in enumerate(item.shape.steps):
                 if readers.intersection(operands):
                     readers.add(index)
@@ -164,8 +170,11 @@ def read_bounds(variables: Sequence[Any], describe: Callable[[Any], str]) -> tup
 def read_integers(variables: Sequence[Any], describe: Callable[[Any], str]) -> Ints:
     """The variables that are free and not continuous."""
     found = [index for index, item in enumerate(variables) if not (item.is_continuous() or item.fixed)]
-    for variable in (variables[index] for index in found if not variables[index].is_integer()):
-        raise ModelError(f"The domain of {describe(variable)} is neither continuous nor a range of integers")
+    for index in found:
+        if not (variable := variables[index]).is_integer():
+            raise ModelError(
+                f"The domain of {describe(variable)} is neither continuous nor a range of integers"
+            )
     return np.array(found, int)
 
 
@@ -175,9 +184,9 @@ def read_scales(
     """By Pyomo's rules for the `scaling_factor` suffixes of the blocks above each."""
     finder, items = SuffixFinder(SCALING_SUFFIX, 1.0), [*variables, *rows]
     factors = np.abs(numbers(list(map(finder.find, items))))
-    for index in np.flatnonzero(~np.isfinite(factors) | (factors == 0)):
+    if invalid := np.flatnonzero(~np.isfinite(factors) | (factors == 0)).tolist():
         raise ModelError(
-            f"The scaling factor of {describe(items[index])} must be a finite number, and not zero"
+            f"The scaling factor of {describe(items[invalid[0]])} must be a finite number, and not zero"
         )
     return ScalingFactors(factors[: len(variables), None], factors[len(variables) :, None])
 
@@ -191,8 +200,8 @@ def fix(
 ) -> None:
     """Close the bounds of fixed variables on their values. A value outside them leaves them crossed."""
     fixed = np.flatnonzero(np.fromiter(map(attrgetter("fixed"), variables), bool, len(variables)))
-    for index, _ in _undefined(initial_values[fixed]):
-        raise ModelError(f"The {describe(variables[fixed[index]])} is fixed, but has no value")
+    if place := _first_nan(initial_values[fixed]):
+        raise ModelError(f"The {describe(variables[fixed[place[0]]])} is fixed, but has no value")
     lower[fixed], upper[fixed] = (
         np.maximum(lower[fixed], initial_values[fixed]),
         np.minimum(upper[fixed], initial_values[fixed]),

@@ -49,10 +49,11 @@ def node_labels(topology: Topology, parts: Any, imbalance: float) -> list[Hashab
         for number in topology.numbers(members):
             if labels.setdefault(number, label) != label:
                 raise ModelError(f"The node {topology.names[number]} is in two parts")
-    for number in (number for number in range(len(nodes)) if number not in labels):
-        raise ModelError(
-            f"The node {topology.names[number]} is in no part. A label of None leaves it at the top."
-        )
+    for number in range(len(nodes)):
+        if number not in labels:
+            raise ModelError(
+                f"The node {topology.names[number]} is in no part. A label of None leaves it at the top."
+            )
     return [labels[number] for number in range(len(nodes))]
 
 

@@ -33,8 +33,9 @@ class Homes:
     def of(self, expression: Any) -> set[Any]:
         variables = list(variables_in(expression))
         free = [variable for variable in variables if not variable.fixed]
-        for variable in (variable for variable in free if id(variable) not in self._node_of):
-            raise ModelError(f"The model uses the variable {variable.name}, which is not on it")
+        for variable in free:
+            if id(variable) not in self._node_of:
+                raise ModelError(f"The model uses the variable {variable.name}, which is not on it")
         self._any_fixed |= len(free) < len(variables)
         return {self._node_of.get(id(item), self.nodes[0]) for item in free or variables[:1]} or {
             self.nodes[0]
@@ -88,6 +89,8 @@ def _is_constant(term: Any) -> bool:
 
 @dataclass(eq=False)
 class SplitModel(Origin):
+    """The origin of a graph that `from_model` made. It passes later edits of the model on to the graph."""
+
     model: Any
     #: A block of the graph, for the objective's terms that span nodes.
     costs: Any
@@ -122,8 +125,9 @@ class SplitModel(Origin):
         self._now = now = Contents(self.model)
         if not identical(now.variables, self.variables):
             raise ModelError(f"The model has gained or lost variables since it was split. {_AGAIN}")
-        for _, variable in (pair for pair in self.borrowed + self.borrowed_for_costs if not pair[1].fixed):
-            raise ModelError(f"{variable.name} was fixed when the model was split. {_AGAIN}")
+        for _, variable in self.borrowed + self.borrowed_for_costs:
+            if not variable.fixed:
+                raise ModelError(f"{variable.name} was fixed when the model was split. {_AGAIN}")
         if not (identical(now.objectives, self.objectives) and self._model_edits.unchanged()):
             if not (
                 self._own_edits.unchanged()

@@ -116,8 +116,9 @@ def _joined(
         each for item in items if isinstance(item, Queries) for each in item.all_scenario_sets if each in sets
     ]
     parts = [item for item in items if isinstance(item, ScenarioComponent)]
-    for scenarios in (each for each in [*whole, *(part.scenarios for part in parts)] if each not in sets):
-        raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
+    for scenarios in [*whole, *(part.scenarios for part in parts)]:
+        if scenarios not in sets:
+            raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
     frames = []
     for index, columns in enumerate(components.scenario_columns):
         for listed, matrix, is_link in read(index, columns):
@@ -127,7 +128,7 @@ def _joined(
             wanted = set(map(id, members([columns.owner.component(columns.model, name) for name in asked])))
             everything = not items or columns.owner in whole
             if chosen := [place for place, item in enumerate(listed) if everything or id(item) in wanted]:
-                name_of = partial(_name_within, columns.model, "links." * is_link)
+                name_of = partial(_name_within, columns.model, "links." if is_link else "")
                 names, indices = _labels([listed[place] for place in chosen], name_of)
                 lanes, numbers = len(columns.scenarios), np.repeat(columns.scenarios, len(chosen))
                 frames.append(

@@ -171,6 +171,8 @@ class Solution(Results):
 
 
 class _ByVariable(Results):
+    """These results have a number for each variable, such as its reduced cost, and none for expressions."""
+
     def value(self, item: Any, scenarios: Chosen = None) -> Any:
         """For variables alone."""
         if not isinstance(item, ScenarioComponent):

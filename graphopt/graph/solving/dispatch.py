@@ -154,7 +154,8 @@ class SolverRun:
 
     def _schwarz(self, solver: SchwarzSolver) -> SolveOutcome:
         graph_arrays, comm = self._graph_arrays, self._comm
-        for name in graph_arrays.active_model.sets:
+        if graph_arrays.active_model.sets:
+            name = next(iter(graph_arrays.active_model.sets))
             raise ModelError(
                 f"SchwarzSolver cannot cut the star of scenarios {name}. Use SchurSolver or BendersSolver."
             )

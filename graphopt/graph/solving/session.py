@@ -75,6 +75,8 @@ class SavedMultipliers:
 
 
 class Session:
+    """A session keeps traced code, the compiled NLP and the last multipliers from one solve to the next."""
+
     def __init__(self) -> None:
         self._reader: NodeReader | None = None
         self._structures: list[ModelStructure] = []

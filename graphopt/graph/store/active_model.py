@@ -14,6 +14,8 @@ from .origins import all_origins, check_members
 
 
 class ActiveModel:
+    """This lists what a solve sees: the nodes, and the links, scenario sets and objectives that count."""
+
     def __init__(self, graph_data: GraphData) -> None:
         self.graph_data = graph_data
         for _, each in graph_data.walk():
@@ -88,15 +90,16 @@ class ActiveModel:
             if idle is not None and len(ends) > (is_link := row.ctype is pyo.Constraint):
                 raise ModelError(
                     f"The {self.graph_data.describe(row)} joins the inactive node {idle} to others that are "
-                    f"active. Fix that node's variables in it{', or deactivate it' * is_link}."
+                    f"active. Fix that node's variables in it{', or deactivate it' if is_link else ''}."
                 )
             if idle is not None or (ids and not ends):
                 gone.append(row)
         for name, scenarios in self.sets.items():
-            for target in (target for target in scenarios.targets if id(target) in resting):
-                raise ModelError(
-                    f"The scenarios {name} are linked to the inactive node {resting[id(target)]}"
-                )
+            for target in scenarios.targets:
+                if id(target) in resting:
+                    raise ModelError(
+                        f"The scenarios {name} are linked to the inactive node {resting[id(target)]}"
+                    )
         self.leave_out(gone)
 
     def maximises(self, of_scenarios: Iterable[tuple[str, Any]]) -> bool:

@@ -85,12 +85,13 @@ def add_subgraph(graph_data: GraphData, name: str, child: GraphData, handle: Any
         raise ModelError(
             f"The graph given for {name} is already a subgraph, as {child.name}. Add a copy() of it."
         )
-    for key in child.owners.keys() & top.owners.keys():
+    if shared := child.owners.keys() & top.owners.keys():
         raise ModelError(
-            f"The subgraph {name} shares the node {top.name_of(top.owners[key])} with this graph"
+            f"The subgraph {name} shares the node {top.name_of(top.owners[shared.pop()])} with this graph"
         )
-    for taken in (each for each in (*graph_data.nodes, *graph_data.scenarios) if each.startswith(f"{name}.")):
-        raise ModelError(f"The node {taken} would seem to be in a subgraph named {name}")
+    for taken in (*graph_data.nodes, *graph_data.scenarios):
+        if taken.startswith(f"{name}."):
+            raise ModelError(f"The node {taken} would seem to be in a subgraph named {name}")
     graph_data.add_subgraph(name, child)
     child.handle = handle
 

@@ -17,6 +17,8 @@ from .scenarios import ScenarioComponent, Scenarios
 
 
 class FlatScenario(NamedTuple):
+    """One scenario is written out as a Pyomo model of its own, with links to the nodes."""
+
     owner: Scenarios
     number: int
     model: Any

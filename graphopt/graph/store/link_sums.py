@@ -104,8 +104,9 @@ def _side(name: str, given: Any, keys: Mapping[Any, int]) -> list[Any]:
     """A bound for each key."""
     given = given.to_dict() if isinstance(given, pd.Series) else given
     if isinstance(given, Mapping) or (isinstance(given, pyo.Param) and given.is_indexed()):
-        for key in (key for key in keys if key not in given):
-            raise ModelError(f"The links {name} have no bound for the key {key!r}")
+        for key in keys:
+            if key not in given:
+                raise ModelError(f"The links {name} have no bound for the key {key!r}")
         if isinstance(given, Mapping) and len(given) > len(keys):
             key = next(key for key in given if key not in keys)
             raise ModelError(f"The links {name} have a bound for the key {key!r}, but no term")

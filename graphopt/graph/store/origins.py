@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Origin(ABC):
+    """A regrouped graph shares components with its origin, and so must follow the edits made there."""
+
     @abstractmethod
     def models(self) -> Iterator[Any]:
         """The Pyomo models that hold the shared components, the oldest first."""
@@ -85,8 +87,8 @@ def check_members(graph_data: GraphData) -> None:
         link.parent_component() is None for link in graph_data.links
     ):
         edited.append("The list of links")
-    for name in edited:
+    if edited:
         raise ModelError(
-            f"{name} has gained or lost members behind the graph's back. "
+            f"{edited[0]} has gained or lost members behind the graph's back. "
             "Use graph.add_nodes, graph.link and graph.remove."
         )

@@ -10,6 +10,8 @@ _Local = Callable[["Queries", GraphData], Collection[Any]]
 
 
 class _Query[T](property):
+    """This property tells type checkers what it returns."""
+
     def __get__(self, instance: Any, owner: type | None = None) -> T:  # type: ignore[override]
         found: T = super().__get__(instance, owner)
         return found

@@ -69,8 +69,9 @@ class Removal:
             ]
             users += [("The graph's objective is", list(variables_in(item.expr))) for item in objectives]
             for user, variables in users:
-                for place in going.intersection(map(top.place_of, variables)):
-                    raise ModelError(f"{user} tied to the node {top.name_of(place)}, so it cannot be removed")
+                if tied := going.intersection(map(top.place_of, variables)):
+                    name = top.name_of(tied.pop())
+                    raise ModelError(f"{user} tied to the node {name}, so it cannot be removed")
             for each in graph_data.links:
                 ends = set(map(top.place_of, variables_of(each)))
                 if each not in self._links and not going.isdisjoint(ends):
@@ -83,23 +84,23 @@ class Removal:
                     self.followers.append(each)
 
     def apply(self) -> None:
-        whole, touched = (
+        components_to_delete, touched = (
             self._whole,
             {*self._links.values(), *self._sets.values(), *(place.graph_data for place in self._nodes)},
         )
         for link, graph_data in self._links.items():
             del graph_data.links[link]
             if (component := link.parent_component()) is link and link.parent_block() is graph_data.root:
-                whole.append(link)
+                components_to_delete.append(link)
             elif link.parent_block() is graph_data.root:
                 del component[link.index()]
         for place in self._nodes:
             place.graph_data.disown(held_ids(node := place.node))
             del place.graph_data.nodes[place.name]
             # A member of indexed nodes keeps its place, since Pyomo would make it again on the next look.
-            whole += [node] * (
-                node.parent_component() is node and node.parent_block() is place.graph_data.root
-            )
+            is_scalar_block = node.parent_component() is node
+            if is_scalar_block and node.parent_block() is place.graph_data.root:
+                components_to_delete.append(node)
         for scenarios, graph_data in self._sets.items():
             del graph_data.scenarios[
                 next(name for name, item in graph_data.scenarios.items() if item is scenarios)
@@ -108,11 +109,11 @@ class Removal:
             if (parent := child.parent) is not None:
                 parent.disown(child.owners)
                 del parent.subgraphs[child.name]
-                whole.append(child.root)
+                components_to_delete.append(child.root)
                 touched.add(parent)
                 child.parent, child.handle = None, None
         roots = {id(graph_data.root): graph_data for graph_data in self._tree}
-        for component in (item for item in whole if id(item.parent_block()) in roots):
+        for component in (item for item in components_to_delete if id(item.parent_block()) in roots):
             touched.add(graph_data := roots[id(component.parent_block())])
             graph_data.root.del_component(component)
         for graph_data in touched:

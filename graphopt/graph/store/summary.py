@@ -61,7 +61,7 @@ class Summary:
                 else:
                     label = key if kind == "nodes" else f"{key} (scenarios)"
                     yield self._line(
-                        label + " (inactive)" * (not item.active), self._sizes[id(item)], depth + 1
+                        label if item.active else f"{label} (inactive)", self._sizes[id(item)], depth + 1
                     )
             if rest := [self._sizes[id(item)] for item in islice(items.values(), shown, None)]:
                 yield self._line(f"... {len(rest):,} more {kind}", np.sum(rest, axis=0), depth + 1)
