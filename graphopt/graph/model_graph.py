@@ -249,7 +249,7 @@ class ModelGraph(Queries):
             else self._copier.find(item)
         )
 
-    def topology(self) -> Topology:
+    def topology(self) -> Topology[Self]:
         """Which links touch which nodes, as the graph stands now."""
         with PauseGC():
             return Topology(self._graph_data, self._of)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain, combinations
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -18,20 +18,17 @@ from ..store.graph_data import GraphData
 from ..store.origins import Derived
 from ..store.queries import Queries
 
-if TYPE_CHECKING:
-    from ..model_graph import ModelGraph
-
 _MOST_CLIQUE_EDGES = 5_000_000
 
 
-class Topology:
+class Topology[Graph = Any]:
     """A graph's hypergraph at one moment, inactive nodes and links included. Later edits do not show in it.
 
     A scenario set counts as one node, which is joined to the nodes that it is linked to. Where a method takes
     `nodes`, it takes a node, its name, indexed nodes, a scenario set, a subgraph, or a list of any of those.
     """
 
-    def __init__(self, graph_data: GraphData, graph_of: Callable[[GraphData], ModelGraph]) -> None:
+    def __init__(self, graph_data: GraphData, graph_of: Callable[[GraphData], Graph]) -> None:
         self._graph_data, self._origin, self._graph_of = graph_data, Derived(graph_data), graph_of
         nodes, sets = graph_data.all_nodes(), graph_data.all_scenarios()
         #: The nodes and then the scenario sets, with their qualified names.
@@ -130,7 +127,7 @@ class Topology:
         """Those that join these nodes to others."""
         return [self.links[edge] for edge in self._edges(set(self.numbers(nodes)), inside=False)]
 
-    def induced(self, nodes: Any) -> ModelGraph:
+    def induced(self, nodes: Any) -> Graph:
         """A graph that shares these nodes and the links among them."""
         chosen, new = set(self.numbers(nodes)), GraphData(self._origin)
         for number in sorted(chosen):
@@ -153,7 +150,7 @@ class Topology:
                 pending += graph.subgraphs.values()
         return self._graph_of(new)
 
-    def expand(self, nodes: Any, distance: int = 1) -> ModelGraph:
+    def expand(self, nodes: Any, distance: int = 1) -> Graph:
         """The graph that their neighbourhood induces. The parts of a partition then overlap."""
         return self.induced(self.neighborhood(nodes, distance))
 
