@@ -161,3 +161,22 @@ def test_bad_input_leaves_the_graph_as_it_was():
     graph.link_sums("new", [([0, 1], flow, heads, heads[::-1], [1.0, np.nan])], upper=1)
     with pytest.raises(ModelError, match=r"new\[1\].*NaN"):
         graph.solve()
+
+
+@pytest.mark.parametrize("accessor", ["lb", "ub", "equality", "body", "lower", "upper", "slack", "__call__"])
+def test_whichever_accessor_comes_first_agrees_with_a_plain_link(accessor):
+    def first_look(pipes):
+        pipes.nodes[0].head.value = 0.3
+        found = getattr(pipes.limits[0], accessor)
+        return pyo.value(found() if callable(found) else found)
+
+    assert first_look(Pipes(2, True)) == pytest.approx(first_look(Pipes(2, False)))
+
+
+def test_an_expression_first_made_in_a_copy_reads_the_copys_variables():
+    pipes = Pipes(2, True)
+    twin = pipes.graph.copy()
+    twin.find(pipes.nodes[0].head).value = 0.3
+    plain = Pipes(2, False)
+    plain.nodes[0].head.value = 0.3
+    assert twin["limit"][0]() == pytest.approx(plain.limits[0]()) != pipes.limits[0]()

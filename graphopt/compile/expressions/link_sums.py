@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pyomo.common.numeric_types import native_types
 from pyomo.core.base.constraint import ConstraintData, IndexedConstraint
-from pyomo.core.expr import EqualityExpression, SumExpression
-from pyomo.core.expr.relational_expr import tuple_to_relational_expr
+from pyomo.core.expr import EqualityExpression, SumExpression, inequality
 
 from ...solvers.arrays import Ints
 from .trace import Unsupported, trace
@@ -61,7 +60,7 @@ class Sums:
         lower, upper = self.bounds[number]
         if lower is upper is not None:
             return EqualityExpression((body, lower))
-        return tuple_to_relational_expr((lower, body, upper))
+        return inequality(lower, body, upper)
 
     def variables(self, number: int) -> list[Any]:
         """Those of a sum, with repeats."""
@@ -99,21 +98,30 @@ class SumLink(ConstraintData):  # type: ignore[misc]
     def set_value(self, expr: Any) -> None:
         if isinstance(expr, tuple) and expr and isinstance(expr[0], Sums):
             self.sums, self.number = expr
-            del self._expr
         else:
             super().set_value(expr)
             self.sums, self.number = None, 0
 
-    def __getattr__(self, name: str) -> Any:
-        if name != "_expr" or self.sums is None:
-            raise AttributeError(f"A constraint has no attribute {name!r}")
-        super().set_value(self.sums.relation(self.number))
-        return self._expr
+    # Pyomo's other accessors, such as `body` and `lb`, go through these two.
+    @property
+    def expr(self) -> Any:
+        self._build_expression()
+        return super().expr
+
+    def to_bounded_expression(self, evaluate_bounds: bool = False) -> Any:
+        self._build_expression()
+        return super().to_bounded_expression(evaluate_bounds)
+
+    def _build_expression(self) -> None:
+        if super().expr is None and self.sums is not None:
+            super().set_value(self.sums.relation(self.number))
 
 
 class SumLinks(IndexedConstraint):  # type: ignore[misc]
     """This indexed constraint holds the links of one call of `link_sums`."""
 
+    # Pyomo has no public way to choose the class of a component's members; its own subclasses set this.
+    # Plain members would each need their expression at once, which is the cost that `link_sums` avoids.
     _ComponentDataClass = SumLink
 
 

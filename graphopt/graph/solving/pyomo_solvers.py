@@ -164,6 +164,7 @@ def _available(solver: Any) -> tuple[Any, str]:
         if solver not in pyo.SolverFactory and not shutil.which(solver) and ":" not in solver:
             raise ModelError(f"Pyomo cannot find a solver named {name}")
         solver = pyo.SolverFactory(solver)
+        # Not getattr: the stand-in for a solver that Pyomo cannot load raises RuntimeError from it.
         if "writer_config" in vars(solver).get("config", ()):
             # The rows that it removes would get no duals.
             solver.config.writer_config.linear_presolve = False

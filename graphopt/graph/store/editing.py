@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 from pyomo.core.base.block import BlockData
-from pyomo.core.expr import EqualityExpression, InequalityExpression, RangedExpression
+from pyomo.core.expr import EqualityExpression, InequalityExpression, RangedExpression, inequality
 from pyomo.core.expr.numeric_expr import NumericValue
-from pyomo.core.expr.relational_expr import tuple_to_relational_expr
 
 from ...errors import ModelError
 from .components import attach, variables_in
@@ -106,7 +105,7 @@ def link(graph_data: GraphData, relations: Any, name: str | None) -> Any:
         else dict(enumerate(relations))
     )
     keys = [key for key, relation in given.items() if single or relation is not pyo.Constraint.Skip]
-    listed = [tuple_to_relational_expr(given[key]) if _is_range(given[key]) else given[key] for key in keys]
+    listed = [inequality(*given[key]) if _is_range(given[key]) else given[key] for key in keys]
     for relation in listed:
         if not isinstance(relation, _RELATIONS):
             raise ModelError(

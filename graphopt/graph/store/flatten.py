@@ -33,10 +33,11 @@ def view(graph_data: GraphData) -> Any:
     """Solvers see references to the variables and constraints. Users see the nodes, as plain attributes."""
     with PauseGC():
         flat, roots = pyo.ConcreteModel("graph"), [*_shared_models(graph_data), graph_data.root]
+        # Assigning a component would move it to this block, so these names bypass `Block.__setattr__`.
         for root in roots:
             vars(flat).update(root.component_map((pyo.Block, pyo.Constraint)).items())
         # Components hold only weak references to their blocks, so the view also keeps those alive.
-        vars(flat)["_roots"] = [root.model() for root in roots]
+        flat._roots = [root.model() for root in roots]
         fill_view(flat, ActiveModel(graph_data))
     return flat
 
