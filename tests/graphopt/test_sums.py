@@ -176,7 +176,7 @@ def test_whichever_accessor_comes_first_agrees_with_a_plain_link(accessor):
 def test_an_expression_first_made_in_a_copy_reads_the_copys_variables():
     pipes = Pipes(2, True)
     twin = pipes.graph.copy()
-    twin.find(pipes.nodes[0].head).value = 0.3
+    twin.twin_of(pipes.nodes[0].head).value = 0.3
     plain = Pipes(2, False)
     plain.nodes[0].head.value = 0.3
     assert twin["limit"][0]() == pytest.approx(plain.limits[0]()) != pipes.limits[0]()
