@@ -5,12 +5,18 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 import typer
+from rich.console import Console
 from rich.progress import Progress
 
 from graphopt import GraphoptError, ModelError
-from graphopt.cli.output import check_writable, console, save
+from graphopt.solvers import rank
 
-__all__ = ["check_writable", "console", "progress_bars", "reported", "save"]
+
+def console(stderr: bool = False) -> Console:
+    """Return a console that prints text as it is, and on the first rank only."""
+    return Console(
+        stderr=stderr, quiet=rank() > 0, markup=False, highlight=False, emoji=False, soft_wrap=True
+    )
 
 
 @contextmanager

@@ -5,7 +5,8 @@ from pathlib import Path
 from ..control import Controller
 from ..control.policy.export.c import c_files
 from ..control.policy.export.onnx import onnx_model
-from .output import console, print_json, save
+from ..io.results import save
+from .output import console, print_json
 
 
 def run(file: Path, kind: str, folder: Path, name: str, as_json: bool) -> None:

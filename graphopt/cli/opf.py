@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from ..graph import Progress
+from ..io.results import check_writable
 from ..power import OPF, OPFResult
 from ..solvers import IpoptSolver, SchurSolver
-from .output import check_writable, progress
+from .output import progress
 from .tables import MOST_ROWS, deliver
 
 

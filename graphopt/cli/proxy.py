@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 from ..errors import ModelError
+from ..io.results import check_writable, save
 from ..power import read_case
 from ..power.network import PowerNetwork
 from ..solvers import interrupts
-from .output import check_writable, console, print_json, progress, save
+from .output import console, print_json, progress
 from .tables import MOST_ROWS, deliver
 
 try:

@@ -5,9 +5,10 @@ from typing import Any
 
 import pandas as pd
 
+from ..io.results import check_writable
 from ..power.security import SCOPF, Rule, SCOPFResult
 from ..solvers import IpoptSolver, SchurSolver
-from .output import check_writable, progress
+from .output import progress
 from .tables import MOST_ROWS, deliver
 
 

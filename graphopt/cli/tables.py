@@ -6,8 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from ..io.tables import encoded
-from .output import console, print_json, save
+from ..io.results import save
+from ..io.tables import csv_bytes
+from .output import console, print_json
 
 #: The most rows that a summary shows of a table.
 MOST_ROWS = 12
@@ -21,7 +22,7 @@ def deliver(
     summary: Callable[[], str],
 ) -> None:
     """Save the tables, and print them with the figures as JSON, or else the summary."""
-    files = {out / f"{name}.csv": encoded(table) for name, table in tables.items()} if out else {}
+    files = {out / f"{name}.csv": csv_bytes(table) for name, table in tables.items()} if out else {}
     save(files)
     if as_json:
         records = {name: table.reset_index().to_dict("records") for name, table in tables.items()}

@@ -12,10 +12,11 @@ from ..control import ControlProblem, TrainingProgress, TrainingResult, Trajecto
 from ..control.policy.controller_file import encode
 from ..control.report import ControllerReport
 from ..errors import CheckpointError
+from ..io.results import check_writable, save
 from ..solvers import Status
 from ..solvers.comm import Communicator
 from . import findings
-from .output import check_writable, console, print_json, progress, save, stdout_kept_for
+from .output import console, print_json, progress, stdout_kept_for
 from .problems import load_problem
 
 _FILES = {"controller": "controller.json", "plot": "trajectories.png", "report": "report.html"}

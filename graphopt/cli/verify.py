@@ -4,9 +4,10 @@ from pathlib import Path
 
 from ..control import Controller, long_run, verify
 from ..control.report import ControllerReport
+from ..io.results import check_writable, save
 from ..solvers.comm import Communicator
 from . import findings
-from .output import check_writable, console, print_json, save, stdout_kept_for
+from .output import console, print_json, stdout_kept_for
 from .problems import load_problem
 
 

@@ -17,7 +17,8 @@ _STALE_LOCK_SECONDS = 5.0
 
 
 def read_limited(path: str | os.PathLike[str], most_bytes: int) -> bytes:
-    """It counts what it reads, because a pipe or a device has no size."""
+    """Return a file's content, or raise `ModelError` if it has more than `most_bytes`."""
+    # It also counts what it reads, because a pipe or a device has no size.
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size <= most_bytes:
             content = bytearray()
@@ -29,7 +30,14 @@ def read_limited(path: str | os.PathLike[str], most_bytes: int) -> bytes:
 
 
 def read_json(path: str | os.PathLike[str], most_bytes: int, most_values: int, **options: Any) -> Any:
-    """Values are counted first, since parsing one can take thirty times its room in the file."""
+    """Parse a JSON file, or raise `ModelError` if it is not valid or is too large.
+
+    Args:
+        path: The file.
+        most_bytes: The limit on its size.
+        most_values: The limit on its values, each of which can take thirty times its size once parsed.
+        options: These go to `json.loads`.
+    """
     content = read_limited(path, most_bytes)
     if sum(map(content.count, b",[{")) > most_values:
         raise ModelError(f"{path} has more than the limit of {most_values:,} values")

@@ -136,8 +136,12 @@ def numbers(
     return table
 
 
-def encoded(table: pd.DataFrame, float_format: str | None = None) -> bytes:
-    """As CSV, with its index. Text that a spreadsheet would run as a formula gets an apostrophe."""
+def csv_bytes(table: pd.DataFrame, float_format: str | None = None) -> bytes:
+    """Return a table and its index as CSV in UTF-8, for `save`.
+
+    Text that a spreadsheet would run as a formula gets an apostrophe before it. `float_format` is a format
+    for the numbers, such as "%.7g"; by default they keep all their digits.
+    """
 
     def inert(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not is_number(cell) else cell

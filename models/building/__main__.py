@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from graphopt import ModelError
-from graphopt.io.tables import encoded
-from graphopt.models.command import check_writable, console, progress_bars, reported, save
+from graphopt.io import check_writable, csv_bytes, save
+from graphopt.models.command import console, progress_bars, reported
 
 from .first_order import published_first_order
 from .limits import Limits
@@ -75,7 +75,7 @@ def main(
             )
         for part in report.summary(comparison):
             console().print(part)
-        scores = encoded(comparison.scores().assign(data=test.name), "%.7g")
+        scores = csv_bytes(comparison.scores().assign(data=test.name), "%.7g")
         save({out / "heating.png": report.plot(comparison), out / "scores.csv": scores})
         console().print(f"Saved heating.png and scores.csv in {out}")
 

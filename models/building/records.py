@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from graphopt import ModelError
+from graphopt.io import read_series
 
-from ..series import read_series
 from .limits import Floats
 
 STEP = pd.Timedelta(minutes=15)

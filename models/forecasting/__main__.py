@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from graphopt.io.tables import encoded
-from graphopt.models.command import check_writable, console, progress_bars, reported, save
+from graphopt.io import check_writable, csv_bytes, save
+from graphopt.models.command import console, progress_bars, reported
 
 from .days import DEFAULT_ZONE, read_days, read_holidays
 from .synthetic import synthetic_days
@@ -83,7 +83,7 @@ def main(
         results = {out / "costs.png": report.plot(comparison)}
         for name, table in (("scores", comparison.scores()), ("schedules", comparison.schedules())):
             labelled = table.assign(data=days.source) if not files else table
-            results[out / f"{name}.csv"] = encoded(labelled, "%.7g")
+            results[out / f"{name}.csv"] = csv_bytes(labelled, "%.7g")
         save(results)
         console().print(f"Saved costs.png, scores.csv and schedules.csv in {out}")
 

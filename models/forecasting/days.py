@@ -12,8 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from graphopt import ModelError
-from graphopt.io.atomic import read_limited
-from graphopt.models.series import read_series
+from graphopt.io import read_limited, read_series
 
 Floats = NDArray[np.float64]
 HOURS = 24

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.holiday import USFederalHolidayCalendar
 
-from graphopt.models.stamps import time_zone
+from graphopt.io import time_zone
 
 from .days import HOURS, Days, Floats
 

@@ -12,7 +12,8 @@ import typer
 from rich.progress import Progress, TaskID
 
 from graphopt import ModelError
-from graphopt.models.command import check_writable, console, progress_bars, reported, save
+from graphopt.io import check_writable, save
+from graphopt.models.command import console, progress_bars, reported
 
 from . import (
     Certificate,

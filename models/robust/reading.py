@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphopt import ModelError
-from graphopt.io.atomic import read_json, read_limited
+from graphopt.io import read_json, read_limited
 
 from .system import System
 

@@ -27,13 +27,11 @@ from typer.testing import CliRunner
 
 from graphopt import CheckpointError, ModelError
 from graphopt.cli import app
-from graphopt.cli.output import save
 from graphopt.control import Controller, ControlProblem, compare, train
 from graphopt.control.training import checkpoint
 from graphopt.control.training.multistart import Multistart
-from graphopt.io import atomic
+from graphopt.io import atomic, read_series, save
 from graphopt.models.robust.reading import read_system
-from graphopt.models.series import read_series
 from graphopt.power import read_case
 from graphopt.power.network import PowerNetwork
 from graphopt.power.proxy import Proxy, read_loads

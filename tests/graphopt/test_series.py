@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphopt import ModelError
-from graphopt.models import series
-from graphopt.models.series import read_series
+from graphopt.io import read_series, series
 
 COLUMNS = {"load": ["demand"], "temperature": ["temp"]}
 ZONE = "America/New_York"

@@ -8,8 +8,9 @@ from os import PathLike
 import numpy as np
 import pandas as pd
 
-from graphopt import ModelError
-from graphopt.io.tables import (
+from ..errors import ModelError
+from .stamps import CLOCK, STAMP, in_zone, stamps_of, time_zone
+from .tables import (
     SPACES,
     TableLimits,
     is_number,
@@ -19,8 +20,6 @@ from graphopt.io.tables import (
     rows_of,
     without_units,
 )
-
-from .stamps import CLOCK, STAMP, in_zone, stamps_of, time_zone
 
 LIMITS = TableLimits(size=32 * 2**20, lines=2_000_000, line_length=20_000, columns=1_000, cells=8_000_000)
 #: The header and the first row of data must lie within this many rows.
@@ -35,8 +34,9 @@ def read_series(
     zone: str | None = None,
     optional: Collection[str] = (),
 ) -> pd.DataFrame:
-    """One float column for each name in `columns` that the file has, by sorted and unique time.
+    """Read a table of time-stamped numbers, such as a CSV file, into a frame by sorted and unique time.
 
+    The frame has a float column for each name in `columns` that the file has.
     `columns` gives each name's other spellings in a header, best first. Case, spacing, punctuation and units
     in brackets are ignored. With no header, the columns are taken in order after the time. Only the names
     in `optional` may be absent. An empty cell is NaN, and rows with the same time are averaged.

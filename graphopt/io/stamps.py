@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import numpy as np
 import pandas as pd
 
-from graphopt import ModelError
-from graphopt.io.tables import key_of, without_units
+from ..errors import ModelError
+from .tables import key_of, without_units
 
 TIME_HEADER = re.compile("time|date|stamp|^day$|^ts$|epoch|unix")
 HOUR_HEADER = re.compile("^(h|he|hr|hour|hours|hourofday|hourend(ing)?|hourbeginning|time)$")
@@ -28,6 +28,7 @@ SPREADSHEET_DAYS = (2e4, 8e4)
 
 
 def time_zone(name: str) -> ZoneInfo:
+    """Return the time zone of an IANA name, or raise `ModelError` if there is none."""
     try:
         return ZoneInfo(name)
     except ZoneInfoNotFoundError, ValueError, OSError:
