@@ -16,7 +16,11 @@ from .core import Argument, Failure, Solved, failures_of, implicit
 from .graph import solve_batch
 from .graph_batch import BatchSolver
 
-_TOL, _MAX_ITER, _LARGEST_SIZE = 1e-10, 500, 1e4
+#: The solver's tolerance is tight, since gradients are only as accurate as the solution.
+_TOL = 1e-10
+_MAX_ITER = 500
+#: A variable or a gradient is rescaled only if its size is below 1 or above this.
+_LARGEST_SIZE = 1e4
 
 
 class SparseQP:
@@ -92,8 +96,8 @@ def _units(Q: Tensor, q: Tensor, h: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     extent = torch.maximum(forced, torch.where(allowed > 0, torch.minimum(pulled, allowed), pulled))
     extent = torch.where((extent > 0) & extent.isfinite(), extent, 1.0)
     unit = extent / extent.clamp(1.0, _LARGEST_SIZE)
-    force = unit * torch.maximum(curvature * extent, slope)
-    return unit, torch.where(force > 0, force / force.clamp(1.0, _LARGEST_SIZE), 1.0)
+    gradient = unit * torch.maximum(curvature * extent, slope)
+    return unit, torch.where(gradient > 0, gradient / gradient.clamp(1.0, _LARGEST_SIZE), 1.0)
 
 
 def as_sparse(matrices: Argument) -> tuple[Tensor, Ints]:

@@ -16,8 +16,12 @@ from .blocking import Family
 from .presolve import Presolve
 
 # A batch's dense coupling to the border should hold about this many numbers, within limits on its lanes.
-# Vector loops are fastest on a multiple of the fewest.
-_BATCH_SIZE, _FEWEST_LANES, _MOST_LANES = 2**21, 32, 4096
+#: A batch has about this many numbers, which bounds the memory of its derivatives.
+_BATCH_SIZE = 2**21
+#: Vector loops are fastest on a multiple of this many lanes.
+_FEWEST_LANES = 32
+#: Even the smallest blocks are cut into batches of at most this many lanes.
+_MOST_LANES = 4096
 _WIDE_BORDER = 80
 
 #: The origin of a batch that came from plain nodes, not from a group of scenarios.

@@ -13,13 +13,17 @@ from scipy.sparse.csgraph import breadth_first_order, connected_components, reve
 from ...solvers.arrays import Floats, Ints
 from .blocking import BlockPartition
 
-# The border is too large past this many indices and this share of all.
-_SMALL_BORDER, _SMALL_SHARE = 200, 0.03
+#: The border is too large if it has more indices than this, since its Schur matrix is dense,
+_SMALL_BORDER = 200
+#: and if they are also more than this share of all.
+_SMALL_SHARE = 0.03
 _GROUP_SIZE = 300
 # Up to this size in all, Python's time for each family outweighs what blocks could save.
 _TINY = 400
-# Families below this size in all are merged, if there are more of them than this.
-_MINOR_FAMILY, _FEW_FAMILIES = 1500, 8
+#: Each family costs a fixed overhead, so those below this size in all are merged,
+_MINOR_FAMILY = 1500
+#: if there are more of them than this.
+_FEW_FAMILIES = 8
 # What joins more nodes than this belongs in the border.
 _MOST_ENDS = 16
 

@@ -11,7 +11,10 @@ from typing import Any
 
 from .trace import Code, Unsupported, kind_of_class, operation, trace
 
-_AT_ONCE, _FEWEST = 64, 6
+#: Lists are compared with the first in chunks of this many, so that a rare code is given up early.
+_AT_ONCE = 64
+#: Fewer lists than this are traced one by one.
+_FEWEST = 6
 _PLAIN = ("+", "*", "/", "neg")
 _arguments = attrgetter("args")
 

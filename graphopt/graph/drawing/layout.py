@@ -15,7 +15,10 @@ from ..store.graph_data import GraphData
 from .canvas import INK, Colours, canvas, shortened
 from .positions import positions
 
-_MOST_LABELS, _MOST_VECTOR_SHAPES = 40, 2000
+#: More labels than this would overlap.
+_MOST_LABELS = 40
+#: Past this many vertices the picture is rasterised, to keep a vector file small.
+_MOST_VECTOR_SHAPES = 2000
 
 
 def draw_layout(

@@ -9,8 +9,18 @@ from scipy.sparse.csgraph import breadth_first_order, breadth_first_tree, connec
 
 from ...solvers.arrays import Floats, Ints, groups
 
-_PIVOTS, _ALL_PAIRS, _STRESS_STEPS = 40, 300, 40
-_STRAIGHT_PATH, _CROWDED_RING, _MANY_LEAVES = 6, 60, 0.25
+#: A large graph is placed by its distances to this many vertices, which keeps the time near linear.
+_PIVOTS = 40
+#: Up to this many vertices, the distances between all pairs are affordable.
+_ALL_PAIRS = 300
+#: The steps of stress minimisation on a large graph. A small one gets five times as many.
+_STRESS_STEPS = 40
+#: A longer path is folded into rows, so that it fills the picture.
+_STRAIGHT_PATH = 6
+#: More leaves than this do not fit on one ring, and are spread in depth.
+_CROWDED_RING = 60
+#: A large graph with this share of leaves is drawn as a tree, even if it has cycles.
+_MANY_LEAVES = 0.25
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 

@@ -15,7 +15,10 @@ from ..store.active_model import ActiveModel
 from ..store.graph_data import GraphData
 from .canvas import INK, Colours, canvas, shortened
 
-_PIXELS, _MOST_LABELS = 400, 25
+#: A larger matrix is binned to this many pixels a side.
+_PIXELS = 400
+#: More labels than this would overlap.
+_MOST_LABELS = 25
 
 
 def draw_kkt(graph_data: GraphData, path: str | PathLike[str] | None, ax: Axes | None) -> Figure:

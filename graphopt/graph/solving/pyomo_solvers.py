@@ -38,7 +38,10 @@ _STATUSES = {
     "maxTimeLimit": Status.TIME_LIMIT,
 }
 _FORMATS = ("nl", "lp", "mps")
-_FRACTION, _SLACK = 1e-4, 1e-8
+#: A solver's value is taken to be a whole number, or on its bound, if it is this near.
+_FRACTION = 1e-4
+#: The user's own numbers may miss a bound by this much, which allows for rounding.
+_SLACK = 1e-8
 
 
 def solve_externally(

@@ -13,7 +13,7 @@ from .scenarios import ScenarioComponent, Scenarios
 
 
 class Copier:
-    """Copies a `GraphData`, and then knows the twin of everything in them.
+    """Copies a `GraphData`, and then knows the twin of everything in it.
 
     As in Pyomo's `clone`, a parameter that lives on no node stays shared.
     """

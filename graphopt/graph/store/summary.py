@@ -11,7 +11,10 @@ from ...solvers.arrays import Ints
 from .graph_data import GraphData
 
 _HEADINGS = "", "nodes", "links", "variables", "constraints"
-_MOST_OF_A_KIND, _MOST_LINES = 16, 40
+#: A longer list of nodes, scenario sets or subgraphs is cut short.
+_MOST_OF_A_KIND = 16
+#: Deeper levels are shown only while the summary fits on a screen.
+_MOST_LINES = 40
 
 
 class Summary:
