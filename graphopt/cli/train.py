@@ -99,7 +99,8 @@ def _trained(problem: ControlProblem, checkpoint: Path, options: dict[str, Any])
 
 def _saved(result: TrainingResult, name: str, paths: dict[str, Path]) -> ControllerReport:
     """The files are saved together, so that another run's cannot get between them."""
-    files = {paths["controller"]: encode(result.controller.ports, result.controller.layers)}
+    controller = result.controller
+    files = {paths["controller"]: encode(controller.ports, controller.layers, controller.activation)}
     try:
         console(stderr=True).print("Writing the report")
         report = ControllerReport(result.problem, result.controller, result.verdict, name)

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from plants import random_controller, random_plant
 
+from graphopt.compile.expressions import functions
 from graphopt.control import simulate
+from graphopt.control.model.integrators import INTEGRATORS
 from graphopt.control.verification.affine import Affine
 from graphopt.control.verification.claims import Claim
 from graphopt.control.verification.closed_loop import ClosedLoop
@@ -17,24 +19,8 @@ from graphopt.control.verification.program import EnclosureProgram
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-NAMES = [
-    "sqrt",
-    "exp",
-    "log",
-    "log10",
-    "sin",
-    "cos",
-    "tan",
-    "asin",
-    "acos",
-    "atan",
-    "sinh",
-    "cosh",
-    "tanh",
-    "asinh",
-    "acosh",
-    "atanh",
-]
+# Pyomo's abs is Python's own, so it has an entry below.
+NAMES = [name for name, entry in functions.FUNCTIONS.items() if not entry.fixed_only and name != "abs"]
 FUNCTIONS = {name: (lambda a, b, m, name=name: getattr(m, name)(a)) for name in NAMES} | {
     "abs": lambda a, b, m: abs(a - b),
     "product": lambda a, b, m: (a + 2 * b) * (a - b) * b,
@@ -103,7 +89,7 @@ def test_rounding_is_outward():
 
 
 @settings(max_examples=40)
-@given(st.integers(0, 10**6), st.sampled_from(["euler", "rk4", "radau", "discrete"]))
+@given(st.integers(0, 10**6), st.sampled_from(list(INTEGRATORS)))
 def test_no_trajectory_leaves_its_enclosure(seed, integrator):
     rng = np.random.default_rng(seed)
     problem = random_plant(rng, integrator)

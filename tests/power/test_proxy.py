@@ -209,7 +209,7 @@ def test_a_saved_proxy_predicts_the_same_for_its_own_case_alone(file, proxy, tmp
 def test_a_bad_file_is_refused(file, proxy, tmp_path, changes, resign, message):
     content = json.loads(proxy.encoded()) | changes
     if resign:
-        content["checksum"] = storage._File(**content).digest()
+        content["checksum"] = storage._ProxyFile(**content).digest()
     (path := tmp_path / "proxy.json").write_text(json.dumps(content))
     with pytest.raises(ModelError, match=message):
         Proxy.load(path, file)

@@ -14,13 +14,21 @@ from numpy.typing import NDArray
 
 from ...solvers.arrays import Floats, Ints
 from ...solvers.kernel_cache import cached_njit
+from .functions import FUNCTIONS, tanh
+from .switch import switch_over
 
-# Operations from EXP on go through a scalar function. SCALE is a product in which a zero on the left wins.
-LOAD, STORE, CONSTANT, ADD, SUBTRACT, MULTIPLY, DIVIDE, SCALE, SQRT, TANH = range(10)
-EXP, LOG, SIN, COS, TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH = range(10, 23)
-ABS, SIGN, FLOOR, CEIL, POWER, MIN, MAX = range(23, 30)
-LESS, AT_MOST, EQUAL, UNEQUAL, AND, WHEN, TIMES_OR_ZERO, OVER_OR_ZERO = range(30, 38)
+# These have a vector loop each. SCALE is a product in which a zero on the left wins.
+LOAD, STORE, CONSTANT, ADD, SUBTRACT, MULTIPLY, DIVIDE, SCALE = range(8)
+# These go through `_scalar`, one value at a time.
+POWER, SIGN, LESS, AT_MOST, EQUAL, UNEQUAL, AND, WHEN, TIMES_OR_ZERO, OVER_OR_ZERO = range(8, 18)
+_FIRST_FUNCTION = 18
+#: The operation for each elementary function.
+FUNCTION_OPERATIONS = {name: _FIRST_FUNCTION + place for place, name in enumerate(FUNCTIONS)}
+# These two functions can be vectorised, so they have a loop of their own as well.
+_SQRT, _TANH = FUNCTION_OPERATIONS["sqrt"], FUNCTION_OPERATIONS["tanh"]
+_elementary = switch_over([(function.scalar, function.arity) for function in FUNCTIONS.values()])
 
+# The most values in one vector loop, which keeps the registers in the processor's cache.
 _WIDEST = 256
 
 
@@ -97,46 +105,10 @@ class TapeProgram:
 
 @njit(error_model="numpy")
 def _scalar(operation: int, a: float, b: float) -> float:
-    if operation == LOG:
-        return math.log(a)
-    if operation == SIN:
-        return math.sin(a)
-    if operation == COS:
-        return math.cos(a)
-    if operation == TAN:
-        return math.tan(a)
-    if operation == ASIN:
-        return math.asin(a)
-    if operation == ACOS:
-        return math.acos(a)
-    if operation == ATAN:
-        return math.atan(a)
-    if operation == SINH:
-        return math.sinh(a)
-    if operation == COSH:
-        return math.cosh(a)
-    if operation == ASINH:
-        return math.asinh(a)
-    if operation == ACOSH:
-        return math.acosh(a)
-    if operation == ATANH:
-        return math.atanh(a)
-    if operation == EXP:
-        return math.exp(a)
-    if operation == ABS:
-        return math.fabs(a)
     if operation == SIGN:
         return 1.0 if a > 0 else -1.0 if a < 0 else a
-    if operation == FLOOR:
-        return float(np.floor(a))
-    if operation == CEIL:
-        return float(np.ceil(a))
     if operation == POWER:
         return math.pow(a, b)
-    if operation == MIN:
-        return a if a < b else b
-    if operation == MAX:
-        return a if a > b else b
     if operation == WHEN:
         return b if a != 0 else 0.0
     if operation == TIMES_OR_ZERO:
@@ -151,19 +123,9 @@ def _scalar(operation: int, a: float, b: float) -> float:
         return a == b
     if operation == UNEQUAL:
         return a != b
-    return a != 0 and b != 0
-
-
-@njit(error_model="numpy", fastmath={"contract"}, forceinline=True)
-def tanh(x: float) -> float:
-    """Accurate to a few units in the last place. Unlike the C library's, it can be vectorised."""
-    z = -0.625 if abs(x) > 20 else abs(x) / -32
-    e = 1 / 720 + z * (1 / 5040 + z * (1 / 40320 + z * (1 / 362880 + z * (1 / 3628800))))
-    e = z * (1 + z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120 + z * e)))))
-    # From exp(z) − 1 to exp(64 z) − 1.
-    for _ in range(6):
-        e *= e + 2
-    return math.copysign(e / (e + 2), x)
+    if operation == AND:
+        return a != 0 and b != 0
+    raise ValueError("A tape holds an operation that the interpreter does not know")
 
 
 @cached_njit(
@@ -224,12 +186,15 @@ def _run(
                         for i in range(size):
                             product = r[a, i] * r[b, i]
                             r[c, i] = 0.0 if r[a, i] == 0 else product
-                    elif operation == TANH:
+                    elif operation == _TANH:
                         for i in range(size):
                             r[c, i] = tanh(r[a, i])
-                    elif operation == SQRT:
+                    elif operation == _SQRT:
                         for i in range(size):
                             r[c, i] = math.sqrt(r[a, i])
+                    elif operation >= _FIRST_FUNCTION:
+                        for i in range(count * width):
+                            r[c, i] = _elementary(operation - _FIRST_FUNCTION, r[a, i], r[b, i])
                     else:
                         for i in range(count * width):
                             r[c, i] = _scalar(operation, r[a, i], r[b, i])

@@ -1,6 +1,5 @@
 """Differentiates a shape with CasADi, and turns the results into tapes."""
 
-import math
 import operator
 from collections import defaultdict
 from functools import cached_property, lru_cache, reduce
@@ -9,8 +8,10 @@ from typing import Any, NamedTuple
 import casadi as ca
 import numpy as np
 
+from ...errors import ModelError
 from ...solvers.arrays import Bools, Ints
 from . import interpreter as m
+from .functions import FUNCTIONS
 from .shapes import Shape
 
 _BUILDERS: dict[str, Any] = {
@@ -22,25 +23,21 @@ _BUILDERS: dict[str, Any] = {
     "==": operator.eq,
     "!=": operator.ne,
     "if": ca.if_else,
-    "abs": ca.fabs,
-    "max": lambda *terms: reduce(ca.fmax, terms),
-    "min": lambda *terms: reduce(ca.fmin, terms),
-    "log10": lambda value: ca.log(value) / math.log(10),
-}
-_PARTIAL_DOMAINS = {"sqrt", "log", "log10", "asin", "acos", "acosh", "atanh", "**"}
+} | {name: function.symbolic for name, function in FUNCTIONS.items()}
+_PARTIAL_DOMAINS = {"**"} | {name for name, function in FUNCTIONS.items() if function.partial_domain}
 
+#: The interpreter's operation for each of CasADi's.
 _DIRECT = {
     ca.OP_ADD: m.ADD, ca.OP_SUB: m.SUBTRACT, ca.OP_MUL: m.MULTIPLY, ca.OP_DIV: m.DIVIDE,
-    ca.OP_SQRT: m.SQRT, ca.OP_EXP: m.EXP, ca.OP_LOG: m.LOG, ca.OP_POW: m.POWER, ca.OP_CONSTPOW: m.POWER,
-    ca.OP_SIN: m.SIN, ca.OP_COS: m.COS, ca.OP_TAN: m.TAN,
-    ca.OP_ASIN: m.ASIN, ca.OP_ACOS: m.ACOS, ca.OP_ATAN: m.ATAN,
-    ca.OP_SINH: m.SINH, ca.OP_COSH: m.COSH, ca.OP_TANH: m.TANH,
-    ca.OP_ASINH: m.ASINH, ca.OP_ACOSH: m.ACOSH, ca.OP_ATANH: m.ATANH,
-    ca.OP_FABS: m.ABS, ca.OP_SIGN: m.SIGN, ca.OP_FLOOR: m.FLOOR, ca.OP_CEIL: m.CEIL,
-    ca.OP_FMIN: m.MIN, ca.OP_FMAX: m.MAX, ca.OP_AND: m.AND, ca.OP_IF_ELSE_ZERO: m.WHEN,
+    ca.OP_SQ: m.MULTIPLY, ca.OP_TWICE: m.ADD, ca.OP_POW: m.POWER, ca.OP_CONSTPOW: m.POWER,
+    ca.OP_SIGN: m.SIGN, ca.OP_AND: m.AND, ca.OP_IF_ELSE_ZERO: m.WHEN,
     ca.OP_LT: m.LESS, ca.OP_LE: m.AT_MOST, ca.OP_EQ: m.EQUAL, ca.OP_NE: m.UNEQUAL,
-    ca.OP_SQ: m.MULTIPLY, ca.OP_TWICE: m.ADD,
 }  # fmt: skip
+_DIRECT |= {
+    function.casadi_operation: m.FUNCTION_OPERATIONS[name]
+    for name, function in FUNCTIONS.items()
+    if function.casadi_operation is not None
+}
 #: Unary operations that are a binary one with a constant on the left.
 _WITH_CONSTANT = {ca.OP_NEG: (m.MULTIPLY, -1.0), ca.OP_INV: (m.DIVIDE, 1.0), ca.OP_NOT: (m.EQUAL, 0.0)}
 _ZERO_WINS = {m.MULTIPLY: m.TIMES_OR_ZERO, m.DIVIDE: m.OVER_OR_ZERO}
@@ -169,13 +166,17 @@ kernel_for = lru_cache(maxsize=4096)(Kernel)
 
 def build(name: Any, operands: list[Any]) -> Any:
     """One step of traced code, on CasADi's symbols or numbers."""
-    if isinstance(name, str):
-        return (_BUILDERS.get(name) or getattr(ca, name))(*operands)
-    name, detail = name
-    if name == "**":
-        return operands[0] ** detail
-    sides = zip(detail, operands, operands[1:], strict=False)
-    return reduce(ca.logic_and, [low < high if strict else low <= high for strict, low, high in sides])
+    match name:
+        case str() if name in _BUILDERS:
+            return _BUILDERS[name](*operands)
+        case "**", exponent:
+            return operands[0] ** exponent
+        case "<=", strictness:
+            sides = zip(strictness, operands, operands[1:], strict=False)
+            return reduce(
+                ca.logic_and, [low < high if strict else low <= high for strict, low, high in sides]
+            )
+    raise ModelError(f"graphopt cannot differentiate the operation {name!r}")
 
 
 def _record(
@@ -218,11 +219,13 @@ def _record(
                 (operation, constant), a = _WITH_CONSTANT[code], scratch
                 instructions.append((m.CONSTANT, scratch, len(constants), 0))
                 constants.append(constant)
-            else:
+            elif code in _DIRECT:
                 operation = _DIRECT[code]
                 left, right = slot_varies[sources[0]], slot_varies[sources[-1]]
                 if operation == m.MULTIPLY and zero_constant_wins and not zero_wins and left != right:
                     operation, a, b = (m.SCALE, b, a) if left else (m.SCALE, a, b)
+            else:
+                raise ModelError(f"graphopt cannot evaluate CasADi's operation number {code}")
             instructions.append(
                 (_ZERO_WINS.get(operation, operation) if zero_wins else operation, spare, a, b)
             )

@@ -8,14 +8,14 @@ from typing import Any
 from pyomo.common.numeric_types import native_numeric_types, native_types
 from pyomo.core import expr
 
+from .functions import FUNCTIONS
+
 #: An operator and its operands. An operand is an earlier step's index, or ~i for leaf i.
 Step = tuple[Any, ...]
 
 DEEPEST_NESTING = 100_000
 
-_TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
-_FUNCTIONS = {"sqrt", "exp", "log", "log10", "abs", *_TRIGONOMETRIC, *(f"a{name}" for name in _TRIGONOMETRIC)}
-_CONSTANTS_ONLY = {"floor", "ceil", "max", "min"}
+_FIXED_ONLY = {name for name, function in FUNCTIONS.items() if function.fixed_only}
 _OPERATORS = (
     (expr.SumExpression, "+"),
     (expr.ProductExpression, "*"),
@@ -51,7 +51,7 @@ class Code:
     @property
     def is_smooth(self) -> bool:
         """False if it has a function that only fixed variables may enter."""
-        return _CONSTANTS_ONLY.isdisjoint(step[0] for step in self.steps)
+        return _FIXED_ONLY.isdisjoint(step[0] for step in self.steps)
 
 
 def trace(expressions: Iterable[Any], named: list[Any] | None = None) -> tuple[Code, list[Any]]:
@@ -140,9 +140,9 @@ def operation(kind: str, node: Any) -> tuple[Any, Any]:
     arguments = node.args
     if kind == "function":
         kind = node.getname()
-        if kind not in _FUNCTIONS and kind not in _CONSTANTS_ONLY:
+        if kind not in FUNCTIONS:
             raise Unsupported(f"uses the function {kind}, which graphopt cannot differentiate")
-    if kind in _CONSTANTS_ONLY and not node.is_fixed():
+    if kind in _FIXED_ONLY and not node.is_fixed():
         raise Unsupported(f"applies {kind} to a variable, which is not smooth")
     if kind == "**" and arguments[1].__class__ in native_numeric_types and arguments[1] == arguments[1]:
         # A literal exponent is part of the structure: x**2 and x**0.5 differ in cost and in domain.

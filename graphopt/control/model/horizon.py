@@ -7,8 +7,8 @@ import numpy as np
 import pyomo.environ as pyo
 
 from ...solvers.arrays import Floats
-from .integrators import Stepper
 from .problem import ControlProblem
+from .stepper import Stepper
 from .user_functions import objects
 
 

@@ -1,59 +1,87 @@
-"""One step of a plant, as Pyomo expressions."""
+"""The table of integrators. Training, simulation, NMPC and proofs all read it."""
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pyomo.environ as pyo
 
-from .problem import ControlProblem
-from .user_functions import objects
+from ...errors import ModelError
 
-# Radau IIA with two stages, of which the second is the step's end.
-_RADAU = ((5 / 12, -1 / 12), (3 / 4, 1 / 4))
-
-
-def step_equations(integrator: str, change: Callable[[Any], Any], x: Any, stages: Any) -> Any:
-    """What the next states equal, after the inner stages of an implicit method.
-
-    `change` gives dt times the derivatives at a state, or the next state of a discrete model.
-    """
-    if integrator == "discrete":
-        return change(x)
-    if integrator == "euler":
-        return x + change(x)
-    if integrator == "rk4":
-        k1 = change(x)
-        k2 = change(x + 0.5 * k1)
-        k3 = change(x + 0.5 * k2)
-        return x + (k1 + 2 * (k2 + k3) + change(x + k3)) / 6
-    first, second = map(change, np.split(stages, 2))
-    return np.concatenate([x + a * first + b * second for a, b in _RADAU])
+#: From a state to dt times its derivatives, or to the next state of a discrete model.
+Change = Callable[[Any], Any]
+#: The matrix A of a Runge-Kutta method's Butcher tableau.
+ButcherMatrix = tuple[tuple[float, ...], ...]
 
 
-class Stepper:
-    """Adds steps to a block, as its `dynamics` and, for an implicit method, its `stages`."""
+@dataclass(frozen=True)
+class Integrator:
+    """One way to take a step. It works on Pyomo expressions, which every back end compiles."""
 
-    def __init__(self, problem: ControlProblem, block: Any, substeps: int = 1) -> None:
-        """With substeps, each is a share of dt, and RK4 takes the place of Euler's method."""
-        self._problem, self._substeps = problem, substeps
-        self._integrator = "rk4" if substeps > 1 and problem.integrator == "euler" else problem.integrator
-        block.stages, block.dynamics = pyo.VarList(), pyo.ConstraintList()
-        self._block = block
+    #: What a verdict calls it.
+    label: str
+    #: From the change, the states and the step's unknowns to what those unknowns equal. The unknowns are any
+    #: inner stages and then the next states. An explicit method does not read them.
+    equations: Callable[[Change, Any, Any], Any]
+    _: KW_ONLY
+    #: The order of its global error. None for a model whose `dynamics` gives the next states themselves.
+    order: int | None
+    #: Of an implicit method, and empty for any other. The last stage must be the end of the step.
+    implicit_matrix: ButcherMatrix = ()
+    #: The integrator that checks it with shorter steps, if that is another one.
+    finer: str | None = None
+    #: About how much a simulated step costs, for budgets that count work.
+    work: int = 1
 
-    def add(self, x: Any, u: Any, p: Any, following: Any) -> None:
-        """Constrain `following` to be the scaled state that the input u, in physical units, leads x to."""
-        problem, states = self._problem, self._problem.scales.states
+    @property
+    def continuous(self) -> bool:
+        """Whether `dynamics` gives derivatives."""
+        return self.order is not None
 
-        def change(at: Any) -> Any:
-            rates = problem.rates(states.physical(at), u, p)
-            if self._integrator == "discrete":
-                return states.scaled(rates)
-            return rates * (np.float64(problem.dt) / self._substeps / states.scale)
+    @property
+    def implicit(self) -> bool:
+        return bool(self.implicit_matrix)
 
-        if self._integrator == "radau":
-            following = np.concatenate([objects(self._block.stages.add() for _ in x), following])
-        for variable, value in zip(
-            following, step_equations(self._integrator, change, x, following), strict=True
-        ):
-            self._block.dynamics.add(variable == value)
+    @property
+    def explicit(self) -> bool:
+        """Whether it integrates by a formula, which a stiff plant can make unstable."""
+        return self.continuous and not self.implicit
+
+    @property
+    def n_inner_stages(self) -> int:
+        """How many vectors of states a step solves for, besides its end."""
+        return len(self.implicit_matrix[:-1])
+
+
+def _rk4(change: Change, x: Any, _: Any) -> Any:
+    k1 = change(x)
+    k2 = change(x + 0.5 * k1)
+    k3 = change(x + 0.5 * k2)
+    return x + (k1 + 2 * (k2 + k3) + change(x + k3)) / 6
+
+
+def _implicit_stages(matrix: ButcherMatrix, change: Change, x: Any, stages: Any) -> Any:
+    changes = [change(stage) for stage in np.split(stages, len(matrix))]
+    return np.concatenate([sum((a * k for a, k in zip(row, changes, strict=True)), x) for row in matrix])
+
+
+def implicit_runge_kutta(label: str, matrix: ButcherMatrix, order: int) -> Integrator:
+    """A stiffly accurate method. Its steps cost several explicit ones, since each runs Newton's method."""
+    return Integrator(label, partial(_implicit_stages, matrix), order=order, implicit_matrix=matrix, work=8)
+
+
+#: By the name that `ControlProblem` takes.
+INTEGRATORS = {
+    "euler": Integrator("explicit Euler", lambda change, x, _: x + change(x), order=1, finer="rk4"),
+    "rk4": Integrator("RK4", _rk4, order=4),
+    # Radau IIA with two stages.
+    "radau": implicit_runge_kutta("Radau", ((5 / 12, -1 / 12), (3 / 4, 1 / 4)), order=3),
+    "discrete": Integrator("discrete", lambda change, x, _: change(x), order=None),
+}
+
+
+def integrator_named(name: str) -> Integrator:
+    if not isinstance(name, str) or name not in INTEGRATORS:
+        raise ModelError(f"integrator must be one of {tuple(INTEGRATORS)}, not {name!r}")
+    return INTEGRATORS[name]

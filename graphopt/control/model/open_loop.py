@@ -10,6 +10,7 @@ from ...solvers import Status
 from ...solvers.arrays import Bools, Floats
 from ...solvers.schur import SerialSchurSolver
 from .horizon import Horizon
+from .integrators import integrator_named
 from .problem import ControlProblem
 from .user_functions import objects
 
@@ -100,8 +101,8 @@ class OpenLoop:
 
     def _solve_together(self, starts: Floats, guess: OpenLoopPlans) -> OpenLoopPlans:
         data = self._horizon.data(starts) | {"v": guess.inputs, "x": guess.states}
-        if self._problem.integrator == "radau":
-            data["stages"] = guess.states.reshape(len(starts), -1)
+        if n_inner := integrator_named(self._problem.integrator).n_inner_stages:
+            data["stages"] = np.tile(guess.states, n_inner).reshape(len(starts), -1)
         if self._graph is None or self._graph.num_nodes != len(starts):
             self._graph = ModelGraph()
             self._graph.add_scenarios("plan", self._horizon.model, count=len(starts))

@@ -13,8 +13,8 @@ from ...compile.reading.nodes import NodeReader
 from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats
 from ...solvers.reduced.simulation import Simulation
-from .integrators import Stepper
 from .problem import ControlProblem
+from .stepper import Stepper
 from .user_functions import objects
 
 #: From a batch of observations to inputs.
@@ -89,7 +89,7 @@ class CompiledPlant:
         n = self._n_unknowns = len(m.dynamics)
         simulation = Simulation.find(source.arrays.settled().bordered(n, n), np.ones(n, bool))
         if simulation is None:
-            raise ModelError("The radau integrator takes at most 200 coupled states")
+            raise ModelError(f"The {problem.integrator} integrator takes at most 200 coupled states")
         self._simulation, self._targets = simulation, source.arrays.row_lower[:n]
 
     def _solved(self, now: Floats, u: Floats) -> tuple[Floats, Floats]:
@@ -116,9 +116,10 @@ class CompiledPlant:
         return PlantStep(states.physical(unknowns[: len(states)].T), rows[0], rows[1], rows[2:].T)
 
     def stages(self, now: Floats, u: Floats) -> Floats:
-        """The inner stage of an implicit step, and then its end, in physical units."""
+        """The inner stages of an implicit step, and then its end, in physical units."""
         states = self.problem.scales.states
-        return np.hstack([states.physical(part.T) for part in np.split(self._solved(now, u)[0], 2)[::-1]])
+        end, *inner = self._solved(now, u)[0].reshape(-1, len(states), len(now))
+        return np.hstack([states.physical(stage.T) for stage in (*inner, end)])
 
     def run(self, law: Law, starts: Floats, steps: int, signals: Floats | None = None) -> Trajectories:
         """`signals` take the place of the starts' own schedule."""

@@ -18,13 +18,13 @@ from ...solvers.arrays import Floats
 from ..policy.signals import Bounds, ControllerSignals, Signals, read_box
 from . import user_functions
 from .declarations import check_names, read_initial, read_positive, read_profiles, read_values, usual_inputs
+from .integrators import integrator_named
 from .limits import HardLimits
 from .local_law import LocalLaw
 from .scaling import Probe, SignalScales
 from .starts import StartBox
 from .user_functions import Named, objects
 
-INTEGRATORS = ("euler", "rk4", "radau", "discrete")
 LONGEST_HORIZON = 10_000
 _LARGE_PLANT = 30_000
 
@@ -77,7 +77,7 @@ class ControlProblem:
     _: KW_ONLY
     horizon: int
     dt: float | None = None
-    integrator: Literal["euler", "rk4", "radau", "discrete"] = "rk4"
+    integrator: str = "rk4"
     initial: Mapping[str, Bounds] | None = None
     constraints: Callable[..., Any] | None = None
     terminal_cost: Callable[..., Any] | None = None
@@ -95,13 +95,12 @@ class ControlProblem:
     published: Published | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.integrator not in INTEGRATORS:
-            raise ModelError(f"integrator must be one of {INTEGRATORS}, not {self.integrator!r}")
+        integrator = integrator_named(self.integrator)
         if not isinstance(self.horizon, Integral) or not 1 <= self.horizon <= LONGEST_HORIZON:
             raise ModelError(
                 f"horizon must be a whole number of steps from 1 to {LONGEST_HORIZON:,}, not {self.horizon!r}"
             )
-        if (self.dt is not None or self.integrator != "discrete") and not (
+        if (self.dt is not None or integrator.continuous) and not (
             isinstance(self.dt, Real) and 0 < float(self.dt) < math.inf
         ):
             raise ModelError(f"dt must be a positive number, not {self.dt!r}")
@@ -148,7 +147,8 @@ class ControlProblem:
         lower, upper = self.initial_box
         states, inputs = Signals.of_states(self.states, self.initial or {}), Signals.of_inputs(self.inputs)
         model, x, u, p = self._symbols()
-        steps = self.rates(x, u, p) - x if self.integrator == "discrete" else self.rates(x, u, p) * self.dt
+        rates = self.rates(x, u, p)
+        steps = rates * self.dt if integrator_named(self.integrator).continuous else rates - x
         rows = {
             f"dynamics of {name}": self.horizon * step for name, step in zip(self.states, steps, strict=True)
         }
@@ -227,7 +227,7 @@ class ControlProblem:
     @property
     def n_unknowns(self) -> int:
         """The number of variables that one step determines."""
-        return len(self.states) * (2 if self.integrator == "radau" else 1)
+        return len(self.states) * (1 + integrator_named(self.integrator).n_inner_stages)
 
     @property
     def is_large(self) -> bool:

@@ -9,6 +9,7 @@ from ...graph import ModelGraph
 from ...solvers import Status
 from ...solvers.arrays import Floats
 from ...solvers.schur import SerialSchurSolver
+from .integrators import integrator_named
 from .problem import ControlProblem
 from .user_functions import objects
 
@@ -42,7 +43,7 @@ def steady_states(problem: ControlProblem, x: Floats, u: Floats, signals: Floats
     z, drift, guess, p = (objects(item.values()) for item in (m.z, m.drift, m.guess, m.p))
     level, held = np.split(center + scale * z, [len(states)])
     rates = problem.rates(level, held, p)
-    changes = rates - level if problem.integrator == "discrete" else rates * problem.dt
+    changes = rates * problem.dt if integrator_named(problem.integrator).continuous else rates - level
     stage, m.rows = problem.stage(level, held, held, p), pyo.ConstraintList()
     # As a penalty, the drift also serves states that never move, and plants that never rest.
     for variable, change in zip(drift, changes * (problem.horizon / states.scale), strict=True):

@@ -12,6 +12,7 @@ from ...io.atomic import write_atomically
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from . import controller_file
+from .activations import TANH, activation_named
 from .forward import Layer
 from .packed import Packed, evaluate
 from .signals import ControllerSignals, Signals
@@ -23,6 +24,11 @@ class Controller:
 
     ports: ControllerSignals
     layers: Sequence[Layer]
+    #: The name of the hidden layers' activation function.
+    activation: str = TANH.name
+
+    def __post_init__(self) -> None:
+        activation_named(self.activation)
 
     def __call__(
         self,
@@ -45,7 +51,7 @@ class Controller:
 
     @cached_property
     def packed(self) -> Packed:
-        return Packed.of(self.ports, self.layers)
+        return Packed.of(self.ports, self.layers, activation_named(self.activation))
 
     @property
     def states(self) -> Signals:
@@ -62,7 +68,7 @@ class Controller:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the controller as JSON, atomically. Under MPI, rank 0 alone writes."""
         if Communicator.world().rank == 0:
-            write_atomically(Path(path), controller_file.encode(self.ports, self.layers))
+            write_atomically(Path(path), controller_file.encode(self.ports, self.layers, self.activation))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Controller:

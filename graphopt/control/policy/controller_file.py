@@ -4,13 +4,14 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ...errors import ModelError
 from ...io.atomic import read_json
+from .activations import activation_named
 from .forward import Layer
 from .signals import ControllerSignals, Signals
 
@@ -53,7 +54,7 @@ class _Layer(_Strict):
 class _ControllerFile(_Strict):
     format: Literal["graphopt-controller"]
     format_version: Literal[1, 2]
-    activation: Literal["tanh"]
+    activation: Annotated[str, AfterValidator(lambda name: activation_named(name).name)]
     states: list[_Signal] = Field(min_length=1)
     inputs: list[_Input] = Field(min_length=1)
     references: list[_Signal] = []
@@ -85,7 +86,7 @@ class _ControllerFile(_Strict):
         return self
 
 
-def encode(ports: ControllerSignals, layers: Sequence[Layer]) -> bytes:
+def encode(ports: ControllerSignals, layers: Sequence[Layer], activation: str) -> bytes:
     def listed(signals: Signals) -> list[dict[str, Any]]:
         keys = "lower", "upper", "center", "scale"
         rows = np.column_stack([getattr(signals, key) for key in keys]).tolist()
@@ -105,7 +106,7 @@ def encode(ports: ControllerSignals, layers: Sequence[Layer]) -> bytes:
     content = {
         "format": "graphopt-controller",
         "format_version": FORMAT_VERSION,
-        "activation": "tanh",
+        "activation": activation,
         "states": listed(ports.states),
         "inputs": [item | more for item, more in zip(listed(inputs), details, strict=True)],
         "references": listed(ports.references),
@@ -118,7 +119,7 @@ def encode(ports: ControllerSignals, layers: Sequence[Layer]) -> bytes:
     return (file.model_dump_json(indent=1) + "\n").encode()
 
 
-def read(path: Path) -> tuple[ControllerSignals, list[Layer]]:
+def read(path: Path) -> tuple[ControllerSignals, list[Layer], str]:
     raw = read_json(path, LARGEST_FILE, MOST_VALUES)
     version = raw.get("format_version") if isinstance(raw, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -148,6 +149,5 @@ def read(path: Path) -> tuple[ControllerSignals, list[Layer]]:
     states, inputs = signals(file.states), signals(file.inputs)
     references, disturbances = signals(file.references), signals(file.disturbances)
     rate_limits = np.array([item.rate_limit or np.inf for item in file.inputs])
-    return ControllerSignals(
-        states, inputs, references, disturbances, file.reads_previous, rate_limits
-    ), layers
+    ports = ControllerSignals(states, inputs, references, disturbances, file.reads_previous, rate_limits)
+    return ports, layers, file.activation

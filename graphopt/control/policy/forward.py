@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...compile.expressions.functions import Curve
+from ...solvers.arrays import Floats
+from .activations import RAMP, TANH, Activation
 from .signals import ControllerSignals
 
 
@@ -17,17 +20,11 @@ class Layer(NamedTuple):
 class Algebra(NamedTuple):
     """What `forward` needs of its vectors, beyond arithmetic and slices."""
 
-    tanh: Callable[[Any], Any]
-    ramp: Callable[[Any], Any]
+    activate: Callable[[Activation, Any], Any]
     limiter: Callable[[Any], Any]
     concatenate: Callable[[list[Any]], Any]
     #: Sees the sums of each layer after the first, and the result, and may put variables in their place.
     keep: Callable[[Any], Any]
-
-
-def ramp(sums: Any) -> Any:
-    """A smooth rise from a single bound at zero."""
-    return (sums + (sums**2 + 1) ** 0.5) / 2
 
 
 def limiter(move: Any) -> Any:
@@ -35,18 +32,28 @@ def limiter(move: Any) -> Any:
     return move * (1 + move**8) ** -0.125
 
 
-def forward(layers: Sequence[Layer], ports: ControllerSignals, observed: Any, algebra: Algebra) -> Any:
-    """From a scaled observation to the scaled inputs."""
+def _limiter_values(move: Floats) -> Floats:
+    """Past 1e30 its formula would overflow."""
+    return np.where(np.abs(move) < 1e30, np.copysign(limiter(np.abs(move)), move), np.nan)
+
+
+LIMITER_CURVE = Curve(_limiter_values, lambda move: (1 + np.abs(move) ** 8) ** -1.125)
+
+
+def forward(
+    layers: Sequence[Layer], activation: Activation, ports: ControllerSignals, observed: Any, algebra: Algebra
+) -> Any:
+    """From a scaled observation to the scaled inputs. `activation` is that of the hidden layers."""
     signal = layers[0].weights @ observed + layers[0].biases
     for weights, biases in layers[1:]:
-        signal = algebra.keep(weights @ algebra.tanh(signal) + biases)
+        signal = algebra.keep(weights @ algebra.activate(activation, signal) + biases)
     inputs, outputs = ports.inputs, []
     for index, (below, above) in enumerate(zip(inputs.shaped_below, inputs.shaped_above, strict=True)):
         output = signal[index : index + 1]
         if below and above:
-            output = algebra.tanh(output)
+            output = algebra.activate(TANH, output)
         elif below or above:
-            output = algebra.ramp(output) * (1.0 if below else -1.0)
+            output = algebra.activate(RAMP, output) * (1.0 if below else -1.0)
         if np.isfinite(ports.rate_limits[index]):
             previous = observed[len(ports.states) + index :][:1]
             rate = float(ports.rate_limits[index] / ports.previous.scale[index])

@@ -1,16 +1,19 @@
 """A controller as flat arrays, and its arithmetic on numbers."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...compile.expressions.interpreter import tanh
+from ...compile.expressions.switch import switch_over
 from ...solvers.arrays import Floats, Ints
 from ...solvers.kernel_cache import cached_njit
+from .activations import ACTIVATIONS, RAMP, TANH, Activation
 from .forward import Layer
 from .signals import ControllerSignals
+
+_activate = switch_over([(activation.scalar, 1) for activation in ACTIVATIONS.values()])
+_tanh, _ramp = TANH.scalar, RAMP.scalar
 
 
 class Packed(NamedTuple):
@@ -22,9 +25,11 @@ class Packed(NamedTuple):
     weights: Floats
     #: For each input: its center, scale, bounds and rate limit, and whether it is shaped below and above.
     outputs: Floats
+    #: The place in `ACTIVATIONS` of the hidden layers' activation.
+    activation: int
 
     @classmethod
-    def of(cls, ports: ControllerSignals, layers: Sequence[Layer]) -> Packed:
+    def of(cls, ports: ControllerSignals, layers: Sequence[Layer], activation: Activation) -> Packed:
         observed, inputs = ports.observed, ports.inputs
         limits = inputs.lower, inputs.upper, ports.rate_limits, inputs.shaped_below, inputs.shaped_above
         return cls(
@@ -32,11 +37,14 @@ class Packed(NamedTuple):
             np.column_stack([observed.center, observed.scale]),
             np.concatenate([np.column_stack([biases, weights]) for weights, biases in layers], axis=None),
             np.column_stack([inputs.center, inputs.scale, *limits]),
+            list(ACTIVATIONS).index(activation.name),
         )
 
 
 @cached_njit(error_model="numpy")
-def evaluate(sizes: Ints, scaling: Floats, weights: Floats, outputs: Floats, observed: Floats) -> Floats:
+def evaluate(
+    sizes: Ints, scaling: Floats, weights: Floats, outputs: Floats, activation: int, observed: Floats
+) -> Floats:
     """The inputs for observations that lie end to end, likewise."""
     width, count = sizes[1], len(outputs)
     result = np.empty(len(observed) // width * count)
@@ -55,15 +63,16 @@ def evaluate(sizes: Ints, scaling: Floats, weights: Floats, outputs: Floats, obs
                     total += weights[place + 1 + i] * signal[i]
                 sums[unit] = total
                 place += sizes[layer - 1] + 1
-            for unit in range(sizes[layer]):
-                signal[unit] = tanh(sums[unit])
+            if layer < len(sizes) - 1:
+                for unit in range(sizes[layer]):
+                    signal[unit] = _activate(activation, sums[unit], 0.0)
         for i in range(count):
             lower, upper, rate, value = outputs[i, 2], outputs[i, 3], outputs[i, 4], sums[i]
             side = outputs[i, 5] - outputs[i, 6]
             if side:
-                value = side * (value + math.sqrt(value * value + 1)) / 2
+                value = side * _ramp(value)
             elif outputs[i, 5]:
-                value = signal[i]
+                value = _tanh(value)
             u = outputs[i, 0] + outputs[i, 1] * value
             if rate < np.inf:
                 previous = observed[row * width + sizes[0] + i]

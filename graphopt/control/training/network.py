@@ -14,12 +14,16 @@ from ...graph.store.components import members
 from ...solvers.arrays import Floats
 from ..model.problem import ControlProblem
 from ..model.user_functions import objects
+from ..policy.activations import TANH, Activation
 from ..policy.controller import Controller
-from ..policy.forward import Algebra, Layer, forward, limiter, ramp
+from ..policy.forward import Algebra, Layer, forward, limiter
 from ..policy.signals import Bounds, ControllerSignals, Signals
 
 MOST_WEIGHTS = 6000
-_tanh = np.frompyfunc(pyo.tanh, 1, 1)
+
+
+def _activate(activation: Activation, sums: Any) -> Any:
+    return objects(map(activation.pyomo, sums))
 
 
 class Network:
@@ -29,6 +33,8 @@ class Network:
         states, inputs, initial: As in `ControlProblem`. They set the scales that the network works in.
         hidden: The width of each hidden layer.
     """
+
+    _activation = TANH
 
     def __init__(
         self,
@@ -99,15 +105,16 @@ class Network:
                 block.network_layers.add(variable == expression)
             return variables
 
-        algebra = Algebra(_tanh, ramp, limiter, np.concatenate, keep)
-        return self.ports.inputs.physical(forward(self._layers(weights), self.ports, scaled, algebra))
+        algebra = Algebra(_activate, limiter, np.concatenate, keep)
+        outputs = forward(self._layers(weights), self._activation, self.ports, scaled, algebra)
+        return self.ports.inputs.physical(outputs)
 
     def controller(self, weights: ArrayLike) -> Controller:
         """The controller with these weights, such as `solution.value(master.pi)`."""
         values = np.array(weights, float)
         if not np.isfinite(values).all():
             raise ModelError("The weights of a controller must be finite")
-        return Controller(self.ports, self._layers(values))
+        return Controller(self.ports, self._layers(values), self._activation.name)
 
     def _layers(self, weights: Any) -> list[Layer]:
         """Views of a flat vector: for each layer its weights, row by row, then its biases."""

@@ -17,6 +17,7 @@ from ...graph import ModelGraph, Solution
 from ...solvers import SchurSolver, Solver, Status
 from ...solvers.arrays import Floats
 from ..model.declarations import check_seed, check_time_limit
+from ..model.integrators import integrator_named
 from ..model.lqr import derived
 from ..model.plant import plant_of
 from ..model.problem import ControlProblem
@@ -283,7 +284,7 @@ class _Run:
     def _no_controller(self, best: RolloutScore, solution: Solution) -> NoControllerError:
         diagnosis = self._diagnose(best)
         advice = diagnosis.describe(self._problem)
-        if best.relative_violation > _BLOWN_UP and self._problem.integrator in ("euler", "rk4"):
+        if best.relative_violation > _BLOWN_UP and integrator_named(self._problem.integrator).explicit:
             advice += " If the plant is stiff, use a smaller dt or the radau integrator."
         return NoControllerError(
             "No controller was found that keeps the limits from every training start. "

@@ -1,21 +1,32 @@
 """One step of a plant under a controller, on enclosures."""
 
+from functools import partial
+
 import numpy as np
 import pyomo.environ as pyo
 
 from ...solvers.arrays import Floats
-from ..model.integrators import step_equations
+from ..model.integrators import integrator_named
 from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from ..model.user_functions import objects
+from ..policy.activations import activation_named
 from ..policy.controller import Controller
-from ..policy.forward import Algebra, forward
+from ..policy.forward import LIMITER_CURVE, Algebra, forward
 from .affine import PAD, Affine
 from .program import EnclosureProgram
-from .relaxations import CURVES, clipped
+from .relaxations import clipped, enclose
 
-_ALGEBRA = Algebra(CURVES["tanh"], CURVES["ramp"], CURVES["limiter"], Affine.concatenate, lambda sums: sums)
-_NEWTON_PASSES, _FIRST_WIDTH, _INFLATION = 7, 1e-9, 2.0
+_ALGEBRA = Algebra(
+    activate=lambda activation, sums: enclose(activation.curve, sums),
+    limiter=partial(enclose, LIMITER_CURVE),
+    concatenate=Affine.concatenate,
+    keep=lambda sums: sums,
+)
+# Krawczyk's test starts from a tube this narrow, relative to the states, and widens it until it holds.
+_FIRST_WIDTH = 1e-9
+_INFLATION = 2.0  # the next tube's width, as a multiple of the last one's image
+_NEWTON_PASSES = 7  # after which the step counts as undefined, and its box is split
 
 
 class ClosedLoop:
@@ -23,14 +34,15 @@ class ClosedLoop:
 
     def __init__(self, problem: ControlProblem, controller: Controller) -> None:
         self._problem, self._controller, box = problem, controller, problem.start_box
-        self._implicit = problem.integrator == "radau"
+        integrator = integrator_named(problem.integrator)
+        self._implicit, self._n_stages = integrator.implicit, len(integrator.implicit_matrix)
         sizes = [box.n_states, len(problem.ports.previous), len(problem.ranges), len(problem.inputs)]
         model = pyo.ConcreteModel()
-        model.variables = pyo.Var(range(sum(sizes) + 2 * box.n_states * self._implicit))
+        model.variables = pyo.Var(range(sum(sizes) + self._n_stages * box.n_states))
         variables = objects(model.variables.values())
         x, previous, p, u, stages = np.split(variables, np.cumsum(sizes))
-        length = 1.0 if problem.integrator == "discrete" else problem.dt
-        values = step_equations(problem.integrator, lambda at: problem.rates(at, u, p) * length, x, stages)
+        length = problem.dt if integrator.continuous else 1.0
+        values = integrator.equations(lambda at: problem.rates(at, u, p) * length, x, stages)
         # Implicit equations that jump may have no solution.
         self._dynamics = EnclosureProgram(
             stages - values if self._implicit else values, variables, not self._implicit
@@ -57,7 +69,8 @@ class ClosedLoop:
     def _inputs(self, now: Affine) -> Affine:
         ports = self._controller.ports
         observed = (now[: len(ports.observed)] - ports.observed.center) / ports.observed.scale
-        scaled = forward(self._controller.layers, ports, observed, _ALGEBRA)
+        activation = activation_named(self._controller.activation)
+        scaled = forward(self._controller.layers, activation, ports, observed, _ALGEBRA)
         return clipped(
             scaled * ports.inputs.scale + ports.inputs.center, ports.inputs.lower, ports.inputs.upper
         )
@@ -67,11 +80,14 @@ class ClosedLoop:
 
         The tube follows the symbols linearly, about the stages that a simulation finds at the center.
         """
-        problem, n, symbols = self._problem, 2 * len(self._problem.states), both.terms.shape[1]
+        problem, symbols = self._problem, both.terms.shape[1]
+        n = self._n_stages * len(problem.states)
         now, u = np.split(both.center.T, [problem.start_box.signals.stop], axis=1)
         axis = np.zeros((n, *both.terms.shape[1:]))
         axis[:, 0] = plant_of(problem).stages(now, u).T
-        least = _FIRST_WIDTH * (np.tile(problem.scales.states.scale, 2)[:, None] + np.abs(axis[:, 0]))
+        least = _FIRST_WIDTH * (
+            np.tile(problem.scales.states.scale, self._n_stages)[:, None] + np.abs(axis[:, 0])
+        )
         width, identity = least, np.broadcast_to(np.eye(n), (len(now), n, n))
         for attempt in range(_NEWTON_PASSES):
             tube = Affine.within(axis, width).with_symbols(range(n))
@@ -88,4 +104,6 @@ class ClosedLoop:
             # The first pass only finds the axis.
             wider = least + _INFLATION * (spread + moved * (attempt > 1))
             axis, width = np.where(inside, axis, image.terms[:, :symbols]), np.where(inside, width, wider)
-        return Affine.within(image.terms[:, :symbols], np.where(inside, spread, np.nan))[n // 2 :]
+        return Affine.within(image.terms[:, :symbols], np.where(inside, spread, np.nan))[
+            -len(problem.states) :
+        ]

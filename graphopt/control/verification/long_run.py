@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from ...solvers.arrays import Floats
 from ..model.finite_differences import jacobians
+from ..model.integrators import integrator_named
 from ..model.limits import FEASIBILITY
 from ..model.lqr import derived
 from ..model.plant import Law, Trajectories, plant_of
@@ -66,7 +67,8 @@ def long_run(
     else:
         chosen = problem.start_box.check(starts)
     run = plant_of(problem).run(law, chosen, steps)
-    finer = None if problem.integrator == "discrete" else plant_of(problem, _SUBSTEPS).run(law, chosen, steps)
+    continuous = integrator_named(problem.integrator).continuous
+    finer = plant_of(problem, _SUBSTEPS).run(law, chosen, steps) if continuous else None
     targets = _targets(problem, run)
 
     def distances(run: Trajectories) -> Floats:

@@ -1,59 +1,47 @@
 """Encloses nonlinear functions between two parallel lines."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from ...compile.expressions.functions import FUNCTIONS, Curve, Quotient
+from ...errors import ModelError
 from ...solvers.arrays import Floats
-from ..policy.forward import limiter, ramp
 from .affine import LARGEST, PAD, Affine, outward
 
-Function = Callable[[Floats], Floats]
 
+def enclose(curve: Curve, x: Affine) -> Affine:
+    """The curve's values over x, between two lines parallel to its chord, or flat ones if they are closer."""
+    low, high = x.lower, x.upper
+    joint = np.ceil(low / (np.pi / 2)) * (np.pi / 2) if curve.periodic else 0.0
+    middle = np.where((low < joint) & (joint < high), joint, (low + high) / 2)
+    knots = np.array([low, (low + middle) / 2, middle, (middle + high) / 2, high])
+    values, size = curve.value(knots), np.maximum(np.abs(low), np.abs(high))
+    least, greatest = outward(values.min(axis=0), values.max(axis=0))
+    slope = np.where(high > low, (values[-1] - values[0]) / (high - low), 0.0)
 
-@dataclass(frozen=True)
-class Curve:
-    """A function that is monotone, and convex or concave, between its *joints*."""
+    # On each piece, the gap to the chord lies between its values at the ends and its tangents there.
+    gaps, slopes = values - slope * knots, np.clip(curve.slope(knots), -LARGEST, LARGEST)
+    widths, doubt = np.diff(knots, axis=0), PAD * (np.abs(slopes) + np.abs(slope))
+    falling, rising = np.minimum(slopes - slope - doubt, 0), np.maximum(slopes - slope + doubt, 0)
+    below = np.maximum(gaps[:-1] + falling[:-1] * widths, gaps[1:] - rising[1:] * widths).min(axis=0)
+    above = np.minimum(gaps[:-1] + rising[:-1] * widths, gaps[1:] - falling[1:] * widths).max(axis=0)
+    below, above = np.minimum(below, gaps.min(axis=0)), np.maximum(above, gaps.max(axis=0))
 
-    value: Function
-    slope: Function
-    #: The joints are the multiples of π/2, or else only zero.
-    periodic: bool = False
-    #: What no value passes, if anything.
-    bound: float = np.inf
-
-    def __call__(self, x: Affine) -> Affine:
-        low, high = x.lower, x.upper
-        joint = np.ceil(low / (np.pi / 2)) * (np.pi / 2) if self.periodic else 0.0
-        middle = np.where((low < joint) & (joint < high), joint, (low + high) / 2)
-        knots = np.array([low, (low + middle) / 2, middle, (middle + high) / 2, high])
-        values, size = self.value(knots), np.maximum(np.abs(low), np.abs(high))
-        least, greatest = outward(values.min(axis=0), values.max(axis=0))
-        slope = np.where(high > low, (values[-1] - values[0]) / (high - low), 0.0)
-
-        # On each piece, the gap to the chord lies between its values at the ends and its tangents there.
-        gaps, slopes = values - slope * knots, np.clip(self.slope(knots), -LARGEST, LARGEST)
-        widths, doubt = np.diff(knots, axis=0), PAD * (np.abs(slopes) + np.abs(slope))
-        falling, rising = np.minimum(slopes - slope - doubt, 0), np.maximum(slopes - slope + doubt, 0)
-        below = np.maximum(gaps[:-1] + falling[:-1] * widths, gaps[1:] - rising[1:] * widths).min(axis=0)
-        above = np.minimum(gaps[:-1] + rising[:-1] * widths, gaps[1:] - falling[1:] * widths).max(axis=0)
-        below, above = np.minimum(below, gaps.min(axis=0)), np.maximum(above, gaps.max(axis=0))
-
-        flat = ~(above - below < greatest - least)
-        rounding = PAD * np.maximum(np.abs(least), np.abs(greatest))
-        if self.periodic:
-            # A joint is known only to the rounding of π, and a wide range may hold two.
-            wide, blur = high - low > 1.5, PAD * size
-            least, greatest = (
-                np.where(wide, -self.bound, least - blur),
-                np.where(wide, self.bound, greatest + blur),
-            )
-            flat, rounding = flat | wide, rounding + blur
-        least, greatest = np.maximum(least, -self.bound), np.minimum(greatest, self.bound)
-        slope, below, above = np.where(flat, [0 * slope, least, greatest], [slope, below, above])
-        return _line(x, slope, below, above, rounding, least, greatest)
+    flat = ~(above - below < greatest - least)
+    rounding = PAD * np.maximum(np.abs(least), np.abs(greatest))
+    if curve.periodic:
+        # A joint is known only to the rounding of π, and a wide range may hold two.
+        wide, blur = high - low > 1.5, PAD * size
+        least, greatest = (
+            np.where(wide, -curve.bound, least - blur),
+            np.where(wide, curve.bound, greatest + blur),
+        )
+        flat, rounding = flat | wide, rounding + blur
+    least, greatest = np.maximum(least, -curve.bound), np.minimum(greatest, curve.bound)
+    slope, below, above = np.where(flat, [0 * slope, least, greatest], [slope, below, above])
+    return _line(x, slope, below, above, rounding, least, greatest)
 
 
 def _line(
@@ -76,45 +64,12 @@ def square(x: Affine) -> Affine:
 def power(x: Affine, exponent: float) -> Affine:
     if exponent == 2:
         return square(x)
-    return Curve(lambda t: t**exponent, lambda t: exponent * t ** (exponent - 1) if exponent else 0 * t)(x)
+    curve = Curve(lambda t: t**exponent, lambda t: exponent * t ** (exponent - 1) if exponent else 0 * t)
+    return enclose(curve, x)
 
 
-def _tan(x: Affine) -> Affine:
-    return CURVES["sin"](x).times(power(CURVES["cos"](x), -1.0))
-
-
-def _ramp(x: Floats) -> Floats:
-    """Without the cancellation below zero."""
-    high: Floats = ramp(np.abs(x))
-    return np.where(x < 0, 0.25 / high, high)
-
-
-def _limiter(x: Floats) -> Floats:
-    """Past 1e30 its formula would overflow."""
-    return np.where(np.abs(x) < 1e30, np.copysign(limiter(np.abs(x)), x), np.nan)
-
-
-CURVES: dict[str, Callable[[Affine], Affine]] = {
-    "sqrt": Curve(np.sqrt, lambda x: 0.5 / np.sqrt(np.abs(x))),
-    "exp": Curve(np.exp, np.exp),
-    "log": Curve(np.log, np.reciprocal),
-    "log10": Curve(np.log10, lambda x: 1 / (x * np.log(10))),
-    "abs": Curve(np.abs, np.sign),
-    "sin": Curve(np.sin, np.cos, True, 1.0),
-    "cos": Curve(np.cos, lambda x: -np.sin(x), True, 1.0),
-    "tan": _tan,
-    "asin": Curve(np.arcsin, lambda x: ((1 - x) * (1 + x)) ** -0.5),
-    "acos": Curve(np.arccos, lambda x: -(((1 - x) * (1 + x)) ** -0.5)),
-    "atan": Curve(np.arctan, lambda x: 1 / (1 + x * x)),
-    "sinh": Curve(np.sinh, np.cosh),
-    "cosh": Curve(np.cosh, np.sinh),
-    "tanh": Curve(np.tanh, lambda x: 1 / np.cosh(x) ** 2, bound=1.0),
-    "asinh": Curve(np.arcsinh, lambda x: (1 + x * x) ** -0.5),
-    "acosh": Curve(np.arccosh, lambda x: ((x - 1) * (x + 1)) ** -0.5),
-    "atanh": Curve(np.arctanh, lambda x: 1 / ((1 - x) * (1 + x))),
-    "ramp": Curve(_ramp, lambda x: _ramp(x) / np.hypot(x, 1)),
-    "limiter": Curve(_limiter, lambda x: (1 + np.abs(x) ** 8) ** -1.125),
-}
+def _enclose_quotient(quotient: Quotient, x: Affine) -> Affine:
+    return enclose(quotient.numerator, x).times(power(enclose(quotient.denominator, x), -1.0))
 
 
 def clipped(x: Affine, lower: Floats, upper: Floats) -> Affine:
@@ -162,8 +117,20 @@ def choice(condition: Affine, then: Affine, otherwise: Affine, jumps: bool) -> A
 
 
 def operation(name: str | tuple[str, float], jumps: bool) -> Callable[..., Affine]:
-    if isinstance(name, tuple):
-        return partial(power, exponent=name[1])
-    if name in ("<", "<=", "==", "!="):
-        return partial(_comparison, holds=name)
-    return Affine.times if name == "*" else partial(choice, jumps=jumps) if name == "if" else CURVES[name]
+    """The function of enclosures for an operator of traced code, or for an elementary function."""
+    match name:
+        case "**", float(exponent):
+            return partial(power, exponent=exponent)
+        case "<" | "<=" | "==" | "!=":
+            return partial(_comparison, holds=name)
+        case "*":
+            return Affine.times
+        case "if":
+            return partial(choice, jumps=jumps)
+        case str() if name in FUNCTIONS:
+            enclosure = FUNCTIONS[name].enclosure
+            if isinstance(enclosure, Curve):
+                return partial(enclose, enclosure)
+            if isinstance(enclosure, Quotient):
+                return partial(_enclose_quotient, enclosure)
+    raise ModelError(f"A proof cannot enclose the operation {name!r}")

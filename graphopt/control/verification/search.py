@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...solvers.arrays import Floats, Ints
+from ..model.integrators import integrator_named
 from .claims import Claim
 
 # Samples are stretched about the middle and clipped, which puts many on faces, edges and corners.
@@ -34,7 +35,7 @@ class Findings(NamedTuple):
 
 def sample(claim: Claim, generator: np.random.Generator) -> Floats:
     """Points of the unit cube, as many as a quick simulation allows."""
-    work = claim.steps * len(claim.problem.states) * (8 if claim.problem.integrator == "radau" else 1)
+    work = claim.steps * len(claim.problem.states) * integrator_named(claim.problem.integrator).work
     count = int(np.clip(_WORK / work, _FEWEST_SAMPLES, _MOST_SAMPLES))
     centered = generator.uniform(-0.5, 0.5, (count, len(claim.box.names)))
     return np.clip(0.5 + centered * np.resize(_STRETCHES, count)[:, None], 0, 1)

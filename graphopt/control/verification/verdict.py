@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ...solvers.arrays import Floats
+from ..model.integrators import integrator_named
 from ..model.plant import Trajectories
 from ..model.problem import ControlProblem
 
 CONFIDENCE = 0.99
-_MODELS = {"euler": "explicit Euler", "rk4": "RK4", "radau": "Radau"}
 
 
 class Witness(NamedTuple):
@@ -77,9 +77,9 @@ class Verdict:
 
 
 def model_in_words(problem: ControlProblem) -> str:
-    if problem.integrator == "discrete":
-        return "the discrete model"
-    return f"the {_MODELS[problem.integrator]} model with steps of {problem.dt:g}"
+    integrator = integrator_named(problem.integrator)
+    steps = f" with steps of {problem.dt:g}" if integrator.continuous else ""
+    return f"the {integrator.label} model{steps}"
 
 
 def signals_in_words(problem: ControlProblem, any_change: bool) -> str:

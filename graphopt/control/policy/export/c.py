@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ....errors import ModelError
 from ....io.atomic import write_all
+from ..activations import RAMP, TANH, Activation, activation_named
 from ..controller import Controller
 
 _FILES = {"header": ".h", "source": ".c", "test": "_test.c"}
@@ -41,6 +42,8 @@ def c_files(controller: Controller, name: str) -> dict[str, bytes]:
         "NAME": name.upper(),
         "ports": ports,
         "layers": controller.layers,
+        "hidden_activation": controller.activation,
+        "activations": _activations_used(controller),
         "arguments": arguments,
         "offsets": dict(zip(arguments, np.cumsum([0, *map(len, arguments.values())]), strict=False)),
         "vectors": np.hstack([vectors, controller.law(vectors)]),
@@ -58,6 +61,17 @@ def export_c(controller: Controller, folder: str | os.PathLike[str], name: str =
     Path(folder).mkdir(parents=True, exist_ok=True)
     write_all(files)
     return list(files)
+
+
+def _activations_used(controller: Controller) -> list[Activation]:
+    """Compilers warn of a function that is defined and never called."""
+    below, above = controller.inputs.shaped_below, controller.inputs.shaped_above
+    uses = [
+        (activation_named(controller.activation), len(controller.layers) > 1),
+        (TANH, (below & above).any()),
+        (RAMP, (below != above).any()),
+    ]
+    return list(dict.fromkeys(activation for activation, is_used in uses if is_used))
 
 
 def _number(value: float) -> str:

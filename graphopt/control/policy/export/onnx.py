@@ -9,6 +9,7 @@ import numpy as np
 
 from ....errors import ModelError
 from ....io.atomic import write_atomically
+from ..activations import RAMP, TANH, activation_named
 from ..controller import Controller
 
 _OPSET, _IR_VERSION = 17, 8
@@ -39,14 +40,14 @@ def onnx_model(controller: Controller) -> bytes:
     arguments = {"x": ports.states} | ports.extras
     signal = apply("Concat", *arguments, axis=1) if ports.extras else "x"
     signal = apply("Div", apply("Sub", signal, ports.observed.center), ports.observed.scale)
-    for weights, biases in controller.layers:
-        sums = apply("Gemm", signal, weights, biases, transB=1)
-        signal = apply("Tanh", sums)
+    *hidden, last = controller.layers
+    for layer in hidden:
+        signal = activation_named(controller.activation).onnx(apply, apply("Gemm", signal, *layer, transB=1))
+    sums = apply("Gemm", signal, *last, transB=1)
+    signal = TANH.onnx(apply, sums)
     if not (both := inputs.shaped_below & inputs.shaped_above).all():
-        sides = 0.5 * inputs.shaped_below - 0.5 * inputs.shaped_above
-        ramp = apply(
-            "Mul", apply("Add", sums, apply("Sqrt", apply("Add", apply("Mul", sums, sums), 1.0))), sides
-        )
+        sides = 1.0 * inputs.shaped_below - inputs.shaped_above
+        ramp = apply("Mul", RAMP.onnx(apply, sums), sides)
         signal = apply("Where", both, signal, apply("Where", sides != 0, ramp, sums))
     u = apply("Add", apply("Mul", signal, inputs.scale), inputs.center)
     if (limited := np.isfinite(ports.rate_limits)).any():

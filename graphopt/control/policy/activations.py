@@ -1,0 +1,81 @@
+"""The table of activations. Training, calls, proofs, the saved file and both exports all read it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyomo.environ as pyo
+from numba import njit
+
+from ...compile.expressions.functions import TANH_CURVE, Curve, tanh
+from ...errors import ModelError
+from ...solvers.arrays import Floats
+
+
+@dataclass(frozen=True)
+class Activation:
+    """One activation function, for every back end."""
+
+    #: As controller.json has it. It must also be valid within a name in C.
+    name: str
+    #: On one Pyomo expression, for training.
+    pyomo: Callable[[Any], Any]
+    #: On one float, in a form that Numba can call.
+    scalar: Callable[[float], float]
+    #: How a proof encloses it.
+    curve: Curve
+    #: A C expression in the double `a`.
+    c: str
+    #: From `node(operation, *operands)`, which adds an ONNX node, and a tensor's name to the result's name.
+    onnx: Callable[[Callable[..., str], str], str]
+
+
+def _ramp_expression(x: Any) -> Any:
+    return (x + (x**2 + 1) ** 0.5) / 2
+
+
+@njit(error_model="numpy", forceinline=True)
+def _ramp_scalar(x: float) -> float:
+    return (x + math.sqrt(x * x + 1)) / 2
+
+
+def _ramp_values(x: Floats) -> Floats:
+    """A proof needs small relative errors, so this avoids the cancellation below zero."""
+    high: Floats = _ramp_expression(np.abs(x))
+    return np.where(x < 0, 0.25 / high, high)
+
+
+def _ramp_nodes(node: Callable[..., str], x: str) -> str:
+    root = node("Sqrt", node("Add", node("Mul", x, x), 1.0))
+    return node("Mul", node("Add", x, root), 0.5)
+
+
+#: The units of a trained network. It also keeps an input between two bounds.
+TANH = Activation(
+    name="tanh",
+    pyomo=pyo.tanh,
+    scalar=tanh,
+    curve=TANH_CURVE,
+    # Several times faster than the C library's tanh.
+    c="a > 20.0 ? 1.0 : a < -20.0 ? -1.0 : 1.0 - 2.0 / (exp(2.0 * a) + 1.0)",
+    onnx=lambda node, x: node("Tanh", x),
+)
+#: A smooth rise from zero, which keeps an input on one side of a single bound.
+RAMP = Activation(
+    name="ramp",
+    pyomo=_ramp_expression,
+    scalar=_ramp_scalar,
+    curve=Curve(_ramp_values, lambda x: _ramp_values(x) / np.hypot(x, 1)),
+    c="0.5 * (a + sqrt(a * a + 1.0))",
+    onnx=_ramp_nodes,
+)
+
+ACTIVATIONS = {activation.name: activation for activation in (TANH, RAMP)}
+
+
+def activation_named(name: str) -> Activation:
+    if not isinstance(name, str) or name not in ACTIVATIONS:
+        raise ModelError(f"activation must be one of {tuple(ACTIVATIONS)}, not {name!r}")
+    return ACTIVATIONS[name]
