@@ -36,6 +36,12 @@ def _warm_options(warm: WarmStart) -> dict[str, Option]:
     return options | {"warm_start_mult_bound_push": warm.barrier}
 
 
+def _best_warm_start(nlp: BlockNLP, cold: Floats, monitor: Monitor) -> WarmStart | Result | None:
+    """IPOPT's iterations are dear, so it waits for the second round of the feasible-path phase."""
+    rounds = list(islice(warm_starts(nlp, cold, monitor), 2))
+    return rounds[-1] if rounds else None
+
+
 class IpoptSolver(Solver):
     """IPOPT with MUMPS, as CasADi's wheel ships them. Under MPI, every rank solves the whole problem.
 
@@ -64,8 +70,7 @@ class IpoptSolver(Solver):
                 result = self._run(nlp, cold, earlier, monitor)
             if result.status not in SETBACKS:
                 return result
-        # IPOPT's iterations are dear, so it waits for the second round.
-        *_, warm = None, *islice(warm_starts(nlp, cold, monitor), 2 if self.reduced_start else 0)
+        warm = _best_warm_start(nlp, cold, monitor) if self.reduced_start else None
         return warm if isinstance(warm, Result) else self._run(nlp, cold, warm, monitor)
 
     def _run(self, nlp: BlockNLP, cold: Floats, warm: WarmStart | None, monitor: Monitor) -> Result:

@@ -1,6 +1,11 @@
 """Numba's cache on disk, made safe against damage, full disks, read-only folders and simultaneous runs.
 
 The worst that any of these does is to compile a kernel again.
+
+Numba's public `cache=True` crashes on a damaged file, raises on a full disk, and keeps stale code when a
+module that a kernel calls has changed. Its one documented hook, NUMBA_CACHE_LOCATOR_CLASSES, cannot check a
+file, and would act on all of a user's other kernels too. So this module extends Numba's own cache classes,
+and pyproject.toml caps Numba at the minor version that the tests have run on.
 """
 
 # mypy: disable-error-code="no-untyped-call"

@@ -60,7 +60,7 @@ class Monitor:
             Status.STOPPED: stop,
             Status.TIME_LIMIT: seconds >= self._time_limit,
             Status.ITERATION_LIMIT: self.iterations >= self._max_iter,
-            Status.FAILED: self._crawling(),
+            Status.FAILED: self._is_slow(),
         }
         votes = self._comm.add_up(np.array(list(reasons.values()), float))
         return next((status for status, vote in zip(reasons, votes, strict=True) if vote), None)
@@ -78,7 +78,7 @@ class Monitor:
         finally:
             self._trial_start = None
 
-    def _crawling(self) -> bool:
+    def _is_slow(self) -> bool:
         steps = [] if self._trial_start is None else self.log[self._trial_start + 1 :]
         return (
             len(steps) > _TRIAL_STEPS

@@ -3,7 +3,7 @@
     ┌ H + Σ   Jᵀ ┐ ┌ dx ┐   ┌ rx ┐
     └ J       −D ┘ └ dy ┘ = └ ry ┘
 
-Σ is a bound's multiplier over its gap, and D an inequality's gap over its multiplier. So an active one
+Σ is a bound's multiplier over its slack, and D an inequality's slack over its multiplier. So an active one
 holds nearly rigidly and an inactive one hardly at all, with no threshold between the two.
 """
 
@@ -16,7 +16,7 @@ from .ipm.selection import Selection
 from .kkt.schur import SchurSystem
 from .nlp import BlockNLP, Point
 
-_SMALLEST_GAP, _LEAST_CURVATURE, _BARRIER, _EXACT = 1e-14, 1e-12, 1e-9, 1e-10
+_SMALLEST_SLACK, _LEAST_CURVATURE, _BARRIER, _EXACT = 1e-14, 1e-12, 1e-9, 1e-10
 
 
 class _AnyInertia(NewtonSystem):
@@ -47,18 +47,18 @@ class SolvedSystem:
 
     def __init__(self, nlp: BlockNLP, x: Floats, y: Floats, analysis: object) -> None:
         point, rows = Point(nlp, x), np.flatnonzero(nlp.row_lower != nlp.row_upper)
-        forces = np.append(point.gradient + point.jacobian_transpose(y), -y[rows])
+        bound_multipliers = np.append(point.gradient + point.jacobian_transpose(y), -y[rows])
         values = np.append(x, point.constraints[rows])
         lower, upper = np.append(nlp.lower, nlp.row_lower[rows]), np.append(nlp.upper, nlp.row_upper[rows])
-        gaps = np.where(forces > 0, values - lower, upper - values)
-        sigma = np.abs(forces) / np.maximum(gaps, _SMALLEST_GAP)
+        slacks = np.where(bound_multipliers > 0, values - lower, upper - values)
+        sigma = np.abs(bound_multipliers) / np.maximum(slacks, _SMALLEST_SLACK)
         # Each row has slopes of about 1, so that one shift suits them all.
         norms = point.row_gradient_norms()
         self._scales: Floats = 1 / np.where(np.isfinite(norms) & (norms > 0), norms, 1.0)
         sigma[len(x) :] /= self._scales[rows] ** 2
-        self._n, self._slacks = len(x), np.zeros(len(rows))
+        self._n, self._zeros = len(x), np.zeros(len(rows))
         problem = BarrierProblem(
-            nlp, 1.0, self._scales, np.zeros(len(y)), Selection(rows, len(rows)), self._slacks, lower, upper
+            nlp, 1.0, self._scales, np.zeros(len(y)), Selection(rows, len(rows)), self._zeros, lower, upper
         )
         kept = analysis if isinstance(analysis, SchurSystem) and analysis.is_explicit_for(nlp) else None
         kkt = SchurSystem(nlp, "explicit") if nlp.comm.any(kept is None) or kept is None else kept
@@ -67,5 +67,5 @@ class SolvedSystem:
 
     def solve(self, rx: Floats, ry: Floats) -> tuple[Floats, Floats] | None:
         """None if the matrix is too near to singular."""
-        step = self._newton.solved(np.append(rx, self._slacks), ry * self._scales)
+        step = self._newton.solved(np.append(rx, self._zeros), ry * self._scales)
         return step and (step[0][: self._n], step[1] * self._scales)

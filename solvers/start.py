@@ -27,7 +27,7 @@ class WarmStart:
     #: How far inside its bounds the point is to be moved.
     push: float
     #: If finite, a better start can be had. Then a solve gives up, rather than restore feasibility,
-    #: crawl, or go on with an objective above this.
+    #: take short steps, or go on with an objective above this.
     ceiling: float = np.inf
 
 
@@ -64,11 +64,11 @@ def restart(nlp: BlockNLP, bold: bool = False) -> WarmStart | None:
     if not (point.has_values() and point.has_derivatives()):
         return None
     norm, x = nlp.comm.norm, point.x
-    forces = point.gradient + point.jacobian_transpose(nlp.multipliers)
-    gaps = np.where(forces > 0, x - nlp.lower, nlp.upper - x)
-    at_bounds = np.where(gaps < np.minimum(np.abs(forces), BOUND_PUSH), forces, 0.0)
+    gradient = point.gradient + point.jacobian_transpose(nlp.multipliers)
+    slacks = np.where(gradient > 0, x - nlp.lower, nlp.upper - x)
+    at_bounds = np.where(slacks < np.minimum(np.abs(gradient), BOUND_PUSH), gradient, 0.0)
     scale = point.typical_slope()
-    change = max(point.violation, norm(forces - at_bounds) / max(scale, norm(point.gradient)))
+    change = max(point.violation, norm(gradient - at_bounds) / max(scale, norm(point.gradient)))
 
     # After a large change, multipliers that hold the point at its old bounds do more harm than good.
     if norm(point.row_violations() / (1 + point.row_gradient_norms() * norm(x))) > _LARGE_CHANGE:

@@ -265,11 +265,11 @@ def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
             _gather(A, G, working, size, rows)
             for k in range(size):
                 targets[k] = b[working[k]] if working[k] < n_equal else h[working[k] - n_equal]
-            optimal, forces = refine(f, Q, rows, size, q, targets, z, s.y), 0.0
+            optimal, largest_y = refine(f, Q, rows, size, q, targets, z, s.y), 0.0
             for k in range(size):
-                forces = max(forces, abs(s.y[k]) / s.weights[working[k]])
+                largest_y = max(largest_y, abs(s.y[k]) / s.weights[working[k]])
             for k in range(size):
-                floor = -1e-9 * (forces + math.sqrt(length)) * s.weights[working[k]]
+                floor = -1e-9 * (largest_y + math.sqrt(length)) * s.weights[working[k]]
                 optimal = optimal and (working[k] < n_equal or s.y[k] >= floor)
             if optimal and _is_feasible(A, b, z, True, p.blur) and _is_feasible(G, h, z, False, p.blur):
                 for k in range(size):

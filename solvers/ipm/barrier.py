@@ -55,11 +55,11 @@ class Barrier:
     def _lowered(self, mu: float) -> float:
         return float(max(self.smallest, min(_FACTOR * mu, mu**_POWER)))
 
-    def targets(self, gaps: Floats, z: Floats, predictor: Move, mean_product: float) -> Floats:
-        """Choose μ from the move for μ = 0. Returns the aim for each gap × multiplier."""
+    def targets(self, slacks: Floats, z: Floats, predictor: Move, mean_product: float) -> Floats:
+        """Choose μ from the move for μ = 0. Returns the aim for each slack × multiplier."""
         bounds, primal, dual = self._bounds, predictor.longest, predictor.longest_dual
-        second_order = predictor.gap_change * predictor.dz
-        change = primal * bounds.dot(predictor.gap_change, z) + dual * bounds.dot(gaps, predictor.dz)
+        second_order = predictor.slack_change * predictor.dz
+        change = primal * bounds.dot(predictor.slack_change, z) + dual * bounds.dot(slacks, predictor.dz)
         predicted = mean_product + (change + primal * dual * bounds.total(second_order)) / bounds.count
         fall = float(np.clip((predicted / mean_product) ** 3, _STEEPEST_FALL, 1.0))
         self.mu = max(min(self.last, self.mu), min(self._ceiling, fall * mean_product))

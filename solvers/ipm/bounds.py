@@ -20,7 +20,7 @@ class Move(NamedTuple):
 
     dw: Floats
     dy: Floats
-    gap_change: Floats
+    slack_change: Floats
     dz: Floats
     longest: float
     longest_dual: float
@@ -33,7 +33,7 @@ class Bounds:
         has_lower, has_upper = np.isfinite(lower), np.isfinite(upper)
         self._comm = comm
         indices = np.append(np.flatnonzero(has_lower), np.flatnonzero(has_upper))
-        #: Gives the gaps' change along a step.
+        #: Gives the slacks' change along a step.
         self.selection = Selection(indices, int(has_lower.sum()))
         self._offsets = np.append(-lower[has_lower], upper[has_upper])
         self._foreign = np.flatnonzero(~owned[indices])
@@ -48,41 +48,41 @@ class Bounds:
     def dot(self, a: Floats, b: Floats) -> float:
         return self._comm.sum(float(a @ b - a[self._foreign] @ b[self._foreign]))
 
-    def gaps(self, w: Floats) -> Floats:
+    def slacks(self, w: Floats) -> Floats:
         return self.selection.times(w, self._offsets)
 
-    def barrier_terms(self, gaps: Floats) -> float:
-        return self._pull(gaps) - self.total(np.log(gaps))
+    def barrier_terms(self, slacks: Floats) -> float:
+        return self._pull(slacks) - self.total(np.log(slacks))
 
-    def _pull(self, gaps: Floats) -> float:
-        return _ONE_SIDED_PULL * self._comm.sum(float(gaps[self._one_sided].sum()))
+    def _pull(self, slacks: Floats) -> float:
+        return _ONE_SIDED_PULL * self._comm.sum(float(slacks[self._one_sided].sum()))
 
-    def forces(self, gaps: Floats, mu: float, targets: Floats | float) -> Floats:
+    def barrier_descent(self, slacks: Floats, mu: float, targets: Floats | float) -> Floats:
         """Minus the barrier's gradient, with `targets` as the weights of the logarithms."""
-        return self.selection.add_to(self._pulls * (-mu * _ONE_SIDED_PULL), targets, gaps)
+        return self.selection.add_to(self._pulls * (-mu * _ONE_SIDED_PULL), targets, slacks)
 
     def move(
-        self, dw: Floats, dy: Floats, gaps: Floats, z: Floats, mu: float, targets: Floats | float
+        self, dw: Floats, dy: Floats, slacks: Floats, z: Floats, mu: float, targets: Floats | float
     ) -> Move:
-        """Complete a Newton step that aims each gap × z at its target. It keeps a fraction of each."""
+        """Complete a Newton step that aims each slack × z at its target. It keeps a fraction of each."""
         change, dz = self.selection.times(dw), np.empty(len(z))
-        primal, dual, growth = _complete(change, gaps, z, as_vector(targets, len(z)), dz)
+        primal, dual, growth = _complete(change, slacks, z, as_vector(targets, len(z)), dz)
         primal, dual = self._comm.max(primal), self._comm.max(dual)
-        foreign = float((change[self._foreign] / gaps[self._foreign]).sum())
+        foreign = float((change[self._foreign] / slacks[self._foreign]).sum())
         slope = self._pull(change) - self._comm.sum(growth - foreign)
         fraction = max(0.99, 1 - mu)
         return Move(
             dw, dy, change, dz, fraction / max(fraction, primal), fraction / max(fraction, dual), slope
         )
 
-    def multipliers_after(self, move: Move, z: Floats, gaps: Floats, mu: float) -> Floats:
-        """Kept within a wide range of μ / gap, for the gaps that the move led to."""
+    def multipliers_after(self, move: Move, z: Floats, slacks: Floats, mu: float) -> Floats:
+        """Kept within a wide range of μ / slack, for the slacks that the move led to."""
         moved = move.longest_dual * move.dz
         moved += z
-        products = moved * gaps
+        products = moved * slacks
         low, high = mu / _MULTIPLIER_DRIFT, mu * _MULTIPLIER_DRIFT
         if products.min(initial=mu) < low or products.max(initial=mu) > high:
-            np.clip(moved, low / gaps, high / gaps, out=moved)
+            np.clip(moved, low / slacks, high / slacks, out=moved)
         return moved
 
 
@@ -91,12 +91,12 @@ class Bounds:
     error_model="numpy",
 )
 def _complete(
-    change: Floats, gaps: Floats, z: Floats, targets: Floats, dz: Floats
+    change: Floats, slacks: Floats, z: Floats, targets: Floats, dz: Floats
 ) -> tuple[float, float, float]:
-    """Fills in dz. Returns the largest relative falls of a gap and of a z, and Σ change / gap."""
+    """Fills in dz. Returns the largest relative falls of a slack and of a z, and Σ change / slack."""
     primal = dual = growth = 0.0
     for k in range(len(z)):
-        inverse = 1 / gaps[k]
+        inverse = 1 / slacks[k]
         relative = change[k] * inverse
         dz[k] = targets[k] * inverse - z[k] * (1 + relative)
         growth += relative

@@ -52,12 +52,12 @@ def interior_point(
         monitor.iterations += 1
         return report("restoration", elastic)
 
-    watch = Termination(loop, warm.ceiling if warm else np.inf, tol)
+    termination = Termination(loop, warm.ceiling if warm else np.inf, tol)
     first_iteration = monitor.iterations
     status: Status | None = None
     while status is None:
         stop = report("interior", loop)
-        ending = watch.ending()
+        ending = termination.ending()
         if stop or ending:
             # A limit that is reached at a solution does not matter, but the user's word is final.
             status = stop if stop in (Status.STOPPED, Status.INTERRUPTED) else ending or stop
@@ -65,7 +65,7 @@ def interior_point(
             status = Status.FAILED
         elif loop.advance():
             monitor.iterations += 1
-            if watch.is_hovering:
+            if termination.is_hovering:
                 loop.refit_multipliers()
             if (
                 monitor.iterations == first_iteration + 1
@@ -76,7 +76,7 @@ def interior_point(
                 # Where the start is not convex, a strong barrier tends to lead to a better local optimum.
                 status = Status.FAILED
         else:
-            status = watch.ending_without_step() or restore(loop, tol, report_restoration)
+            status = termination.ending_without_step() or restore(loop, tol, report_restoration)
 
     problem, iterate = loop.problem, loop.iterate
     if status is Status.UNBOUNDED and min(entry.violation for entry in monitor.log[first_entry:]) > 100 * tol:

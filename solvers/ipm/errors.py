@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-_MULTIPLIER_SCALE, _LARGEST_ALLOWANCE = 100.0, 100.0
+_MULTIPLIER_SCALE, _LARGEST_SCALE = 100.0, 100.0
 
 
 class KKTErrors(NamedTuple):
@@ -10,7 +10,7 @@ class KKTErrors(NamedTuple):
 
     dual: float
     primal: float
-    #: Of a bound's gap and its multiplier.
+    #: Of a bound's slack and its multiplier.
     largest_product: float
     smallest_product: float
     mean_product: float
@@ -24,4 +24,4 @@ class KKTErrors(NamedTuple):
 
 def multiplier_scale(total: float, count: float) -> float:
     """Large multipliers excuse larger errors, up to a point: dependent constraints inflate them freely."""
-    return min(max(1.0, total / max(1.0, count) / _MULTIPLIER_SCALE), _LARGEST_ALLOWANCE)
+    return min(max(1.0, total / max(1.0, count) / _MULTIPLIER_SCALE), _LARGEST_SCALE)

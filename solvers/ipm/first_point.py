@@ -22,10 +22,10 @@ def first_loop(
 ) -> BarrierLoop:
     problem = BarrierProblem.scaled_at(point, min(1e-8, tol))
     rows, bounds, scale = problem.extras.indices, problem.bounds, problem.objective_scale
-    slacks: Floats = (problem.row_scales * point.constraints)[rows]
+    row_slacks: Floats = (problem.row_scales * point.constraints)[rows]
     lower, upper = problem.lower[problem.n :], problem.upper[problem.n :]
-    slacks = push_inside(slacks, lower, upper, warm.push if warm else BOUND_PUSH)
-    trial = problem.evaluate(np.append(point.x, slacks), point)
+    row_slacks = push_inside(row_slacks, lower, upper, warm.push if warm else BOUND_PUSH)
+    trial = problem.evaluate(np.append(point.x, row_slacks), point)
 
     def loop(trial: Trial, y: Floats, z: Floats, mu: float) -> BarrierLoop:
         smallest = smallest_barrier(tol, scale)
@@ -38,8 +38,8 @@ def first_loop(
             max(scale * warm.barrier, smallest_barrier(tol, scale)),
             scale * warm.multipliers / problem.row_scales,
         )
-        forces = bounds.selection.times(np.append(scale * warm.bound_multipliers, -y[rows]))
-        return loop(trial, y, np.maximum(forces, mu / trial.gaps), mu)
+        given = bounds.selection.times(np.append(scale * warm.bound_multipliers, -y[rows]))
+        return loop(trial, y, np.maximum(given, mu / trial.slacks), mu)
 
     # The multipliers follow the objective's slopes. Too weak a barrier blocks steps, and S barriers of the
     # usual size would swamp an objective with weights of 1/S.
@@ -47,16 +47,16 @@ def first_loop(
     z, y, mu = np.full(len(bounds.selection), size), np.zeros(len(trial.residual)), size * FIRST_BARRIER
     newton = NewtonSystem(problem, kkt)
     if newton.factor_for_least_squares(point):
-        if point.nlp.has_linear_constraints and (moved := _leap(problem, newton, trial)):
-            trial, mu = moved, max(mu, FIRST_BARRIER * bounds.dot(moved.gaps, z) / max(1.0, bounds.count))
+        if point.nlp.has_linear_constraints and (moved := _mehrotra_start(problem, newton, trial)):
+            trial, mu = moved, max(mu, FIRST_BARRIER * bounds.dot(moved.slacks, z) / max(1.0, bounds.count))
         descent = bounds.selection.add_to(-problem.gradient(trial.point), z)
-        kkt.allowance = 1e-3 * point.nlp.comm.norm(descent)
+        kkt.tolerance = 1e-3 * point.nlp.comm.norm(descent)
         if (step := newton.again(descent, y)) and point.nlp.comm.norm(step[1]) <= _LARGEST_FIRST_MULTIPLIER:
             y = step[1]
     return loop(trial, y, z, mu)
 
 
-def _leap(problem: BarrierProblem, newton: NewtonSystem, trial: Trial) -> Trial | None:
+def _mehrotra_start(problem: BarrierProblem, newton: NewtonSystem, trial: Trial) -> Trial | None:
     """Mehrotra's start, where linear constraints are far away: meet them, then keep well off the bounds.
 
     From beside a bound, each step could only multiply the distance from it by a little.
@@ -65,7 +65,7 @@ def _leap(problem: BarrierProblem, newton: NewtonSystem, trial: Trial) -> Trial 
     far = _FAR * max(1.0, size)
     if comm.norm(trial.residual) < far:
         return None
-    newton.kkt.allowance = 1e-3 * far
+    newton.kkt.tolerance = 1e-3 * far
     step = newton.again(np.zeros(len(trial.w)), -trial.residual)
     if step is None or (distance := comm.norm(step[0])) < far:
         return None

@@ -16,7 +16,10 @@ from .problem import BarrierProblem, Trial
 
 # The shares of the KKT error that an iterative method may leave in a step.
 _FREE_ERROR, _PLAIN_ERROR = 1e-2, 1e-3
-_CRAWLING, _NEAR, _MOST_LEAPS = 0.05, 1e-5, 5
+# Near a solution the filter may refuse good steps. A full step is then forced, much as by IPOPT's watchdog.
+_BLOCKED_STEP_SHARE = 0.05  # of the longest step that the bounds allow
+_NEAR_SOLUTION = 1e-5  # in the barrier parameter and the primal error
+_MAX_FORCED_STEPS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +36,7 @@ class BarrierLoop:
         self.newton = NewtonSystem(problem, kkt)
         self.search = FilterSearch(problem, iterate.trial.infeasibility)
         self.step_length = 1.0
-        self._filter_mu, self._leaps = barrier.mu, 0
+        self._filter_mu, self._forced_steps = barrier.mu, 0
         self.move_to(iterate)
 
     @property
@@ -47,7 +50,7 @@ class BarrierLoop:
     def _measure(self, iterate: Iterate) -> tuple[KKTErrors, Floats]:
         problem, bounds, comm = self.problem, self.problem.bounds, self.problem.nlp.comm
         descent = problem.descent(iterate.trial.point, iterate.y)
-        products, sum_z = iterate.trial.gaps * iterate.z, bounds.total(iterate.z)
+        products, sum_z = iterate.trial.slacks * iterate.z, bounds.total(iterate.z)
         errors = KKTErrors(
             comm.norm(bounds.selection.add_to(descent.copy(), iterate.z)),
             comm.norm(iterate.trial.residual),
@@ -80,10 +83,10 @@ class BarrierLoop:
         """
         now, bounds = self.iterate, self.problem.bounds
         self._load(0.0)
-        self._allow(_PLAIN_ERROR, self.errors.dual)
+        self._set_tolerance(_PLAIN_ERROR, self.errors.dual)
         unbalanced = bounds.selection.add_to(self._descent.copy(), now.z)
         if step := self.newton.step(unbalanced, np.zeros(len(now.y))):
-            z = now.z * (1 - bounds.selection.times(step[0]) / now.trial.gaps).clip(0.5, 2)
+            z = now.z * (1 - bounds.selection.times(step[0]) / now.trial.slacks).clip(0.5, 2)
             if (
                 self._measure(refitted := Iterate(now.trial, now.y + step[1], z))[0].overall()
                 < self.errors.overall()
@@ -93,22 +96,22 @@ class BarrierLoop:
     def _load(self, damping: Floats | float) -> None:
         current = self.iterate.trial
         sigma = np.full(len(current.w), damping)
-        self.problem.bounds.selection.add_to(sigma, self.iterate.z, current.gaps, sign=None)
+        self.problem.bounds.selection.add_to(sigma, self.iterate.z, current.slacks, sign=None)
         self.newton.load(current.point, self.iterate.y, sigma, self.mu)
 
     def _predict(self) -> tuple[Floats | None, bool]:
         """Mehrotra's targets, unless the Hessian needs correction, and whether the system is factored."""
-        self._allow(_FREE_ERROR, self.errors.overall())
+        self._set_tolerance(_FREE_ERROR, self.errors.overall())
         current, z = self.iterate.trial, self.iterate.z
         step = self.newton.step(self._descent, -current.residual, refine=False)
         if step is None or self.newton.shift:
             return None, step is not None
-        predictor = self.problem.bounds.move(*step, current.gaps, z, 0.0, 0.0)
-        return self.barrier.targets(current.gaps, z, predictor, self.errors.mean_product), True
+        predictor = self.problem.bounds.move(*step, current.slacks, z, 0.0, 0.0)
+        return self.barrier.targets(current.slacks, z, predictor, self.errors.mean_product), True
 
     def _correct(self, targets: Floats) -> bool:
         """Take the step to these targets, if it is acceptable at its full length."""
-        self._allow(_FREE_ERROR, self.errors.overall(self.mu))
+        self._set_tolerance(_FREE_ERROR, self.errors.overall(self.mu))
         step = self.newton.again(self._right_side(targets), -self.iterate.trial.residual)
         if accepted := step and self._search(self._move(step, targets), None):
             self._take(accepted)
@@ -116,7 +119,7 @@ class BarrierLoop:
 
     def _plain_step(self, factored: bool) -> bool:
         problem, newton, current, mu = self.problem, self.newton, self.iterate.trial, self.mu
-        self._allow(_PLAIN_ERROR, min(self.errors.overall(mu), 100 * mu))
+        self._set_tolerance(_PLAIN_ERROR, min(self.errors.overall(mu), 100 * mu))
         rw, rc = self._right_side(mu), -current.residual
         if not (step := (newton.again(rw, rc) if factored else None) or newton.step(rw, rc)):
             return False
@@ -143,29 +146,36 @@ class BarrierLoop:
 
     def _unblocked(self, accepted: Accepted, move: Move) -> Accepted:
         """Near a solution, stiff constraints can make the filter refuse the very steps that converge."""
-        crawling = accepted.length < _CRAWLING * move.longest
-        if not crawling or self._leaps == _MOST_LEAPS or max(self.mu, self.errors.primal) > _NEAR:
+        blocked = accepted.length < _BLOCKED_STEP_SHARE * move.longest
+        if (
+            not blocked
+            or self._forced_steps == _MAX_FORCED_STEPS
+            or max(self.mu, self.errors.primal) > _NEAR_SOLUTION
+        ):
             return accepted
         slopes = self.problem.objective_scale * self.problem.nlp.comm.norm(self.iterate.trial.point.gradient)
-        if self.errors.dual <= 100 * _NEAR * slopes:
+        if self.errors.dual <= 100 * _NEAR_SOLUTION * slopes:
             trial = self.problem.evaluate(self.iterate.trial.w + move.longest * move.dw)
-            if self.problem.nlp.comm.norm(trial.residual) <= _NEAR**0.5 and trial.point.has_derivatives():
-                self._leaps += 1
+            if (
+                self.problem.nlp.comm.norm(trial.residual) <= _NEAR_SOLUTION**0.5
+                and trial.point.has_derivatives()
+            ):
+                self._forced_steps += 1
                 self.search.reset()
                 return Accepted(trial, move, move.longest)
         return accepted
 
-    def _allow(self, share: float, error: float) -> None:
+    def _set_tolerance(self, share: float, error: float) -> None:
         # Large primal errors say nothing of the gradient's scale, which is about 1 unless the start was wild.
         share *= min(1.0, 1e4 * self.problem.objective_scale) or 1.0
-        self.newton.kkt.allowance = share * min(error, max(1.0, self.errors.dual))
+        self.newton.kkt.tolerance = share * min(error, max(1.0, self.errors.dual))
 
     def _right_side(self, targets: Floats | float) -> Floats:
-        forces = self.problem.bounds.forces(self.iterate.trial.gaps, self.mu, targets)
-        return np.add(forces, self._descent, out=forces)
+        descent = self.problem.bounds.barrier_descent(self.iterate.trial.slacks, self.mu, targets)
+        return np.add(descent, self._descent, out=descent)
 
     def _move(self, step: Step, targets: Floats | float) -> Move:
-        return self.problem.bounds.move(*step, self.iterate.trial.gaps, self.iterate.z, self.mu, targets)
+        return self.problem.bounds.move(*step, self.iterate.trial.slacks, self.iterate.z, self.mu, targets)
 
     def _search(self, move: Move, correct: Callable[[Floats], Move | None] | None) -> Accepted | None:
         if self._filter_mu != self.mu:
@@ -181,5 +191,5 @@ class BarrierLoop:
 
     def _after(self, accepted: Accepted) -> Iterate:
         trial, move, length = accepted
-        z = self.problem.bounds.multipliers_after(move, self.iterate.z, trial.gaps, self.mu)
+        z = self.problem.bounds.multipliers_after(move, self.iterate.z, trial.slacks, self.mu)
         return Iterate(trial, self.iterate.y + length * move.dy, z)

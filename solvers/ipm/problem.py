@@ -32,13 +32,13 @@ class Trial:
     bounds: Bounds
 
     @cached_property
-    def gaps(self) -> Floats:
-        """The distance from each bound."""
-        return self.bounds.gaps(self.w)
+    def slacks(self) -> Floats:
+        """The distance of w from each of its finite bounds."""
+        return self.bounds.slacks(self.w)
 
     @cached_property
     def _barrier_terms(self) -> float:
-        return self.bounds.barrier_terms(self.gaps)
+        return self.bounds.barrier_terms(self.slacks)
 
     def barrier(self, mu: float) -> float:
         return self.objective + mu * self._barrier_terms

@@ -42,7 +42,7 @@ def restore(
                 break
             else:
                 status = Status.FAILED
-    z = np.minimum(main.mu / trial.gaps, _PENALTY)
+    z = np.minimum(main.mu / trial.slacks, _PENALTY)
     main.move_to(Iterate(trial, np.zeros(len(trial.residual)), z))
     return status
 
@@ -57,7 +57,7 @@ def _elastic_loop(main: BarrierLoop) -> BarrierLoop:
     over, under = (width + np.where(side, larger, smaller) for side in (half > 0, half <= 0))
     elastic = _with_elastic_variables(main.problem)
     trial = elastic.evaluate(np.concatenate([start.w, over, under]), start.point)
-    z = np.minimum(mu / trial.gaps, 2 * _PENALTY)
+    z = np.minimum(mu / trial.slacks, 2 * _PENALTY)
     return BarrierLoop(
         elastic,
         main.newton.kkt,

@@ -11,7 +11,7 @@ from .loop import BarrierLoop
 # Unscaled errors may be this many times the tolerance, but however loose that is, no more than IPOPT allows.
 _UNSCALED_FACTOR, _LARGEST_UNSCALED = 100.0, 1e-4
 _ACCEPTABLE_FACTOR, _ACCEPTABLE_ITERATIONS = 100.0, 15
-_ASTRAY_ITERATIONS, _CRAWLING_STEP, _STALLED_ITERATIONS = 10, 1e-2, 30
+_ASTRAY_ITERATIONS, _BLOCKED_STEP, _STALLED_ITERATIONS = 10, 1e-2, 30
 # Rounding stops a runaway short of the first figure, so a long stay past the second counts too.
 _DIVERGED, _RUNAWAY_GROWTH, _RUNAWAY_FALL, _RUNAWAY_ITERATIONS = 1e20, 1e11, 1e9, 50
 _unchanged = partial(math.isclose, rel_tol=1e-11, abs_tol=1e-11)
@@ -38,10 +38,10 @@ class Termination:
         """To be called once for each iterate."""
         loop, point = self._loop, self._loop.iterate.trial.point
         size = point.nlp.comm.norm(point.x)
-        crawling = self._ceiling < np.inf and loop.step_length < _CRAWLING_STEP
+        blocked = self._ceiling < np.inf and loop.step_length < _BLOCKED_STEP
         self._nearly_done = self._converged(_ACCEPTABLE_FACTOR)
         self._times_nearly_done += self._nearly_done
-        self._astray = (self._astray + 1) * (crawling or point.objective > self._ceiling)
+        self._astray = (self._astray + 1) * (blocked or point.objective > self._ceiling)
         self._running_away = (self._running_away + 1) * (size > self._far and point.objective < self._low)
         figures = point.objective, point.violation, loop.mu
         self._stalled = (self._stalled + 1) * all(map(_unchanged, figures, self._last, strict=True))

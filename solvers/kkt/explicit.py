@@ -108,7 +108,7 @@ class ExplicitSchur:
                 self._matrix.add(index, term.triangle(sums.pop(index)))
         return negative
 
-    def solve(self, rhs: Floats, allowance: float) -> Floats:
+    def solve(self, rhs: Floats, tolerance: float) -> Floats:
         with self._arrowhead.nlp.stopwatch("border"):
             return self._solver.solve(rhs) if len(rhs) else rhs
 

@@ -192,14 +192,14 @@ class ImplicitSchur:
         self._credit -= self._iteration_seconds + self._directions.size * costs.CONJUGATED_ENTRY
         return product
 
-    def solve(self, rhs: Floats, allowance: float) -> Floats:
+    def solve(self, rhs: Floats, tolerance: float) -> Floats:
         """Each direction is conjugate to all earlier ones for this matrix, which later solves reuse."""
         solution: Floats = np.zeros(len(rhs))
         residual = np.append(rhs[: self._n], np.zeros(len(rhs) - self._n))
         if rhs[self._n :].any():
             solution = self._precondition(rhs - residual)
             residual -= self._times(solution)
-        tolerance = max(allowance, _SMALLEST_GAIN * largest(residual))
+        tolerance = max(tolerance, _SMALLEST_GAIN * largest(residual))
         lengths = self._directions @ residual
         solution, residual = solution + lengths @ self._directions, residual - lengths @ self._products
         while largest(residual) > tolerance:

@@ -22,7 +22,7 @@ class KKTSystem(Protocol):
     """Every method is collective."""
 
     #: An iterative method may leave errors up to this size in the first block of rows.
-    allowance: float
+    tolerance: float
 
     def load(self, point: Point, multipliers: Floats, objective_factor: float) -> None:
         """Take J, and the Hessian H of the Lagrangian, from this point."""

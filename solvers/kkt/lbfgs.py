@@ -54,7 +54,7 @@ class LimitedMemory:
         typical = np.linalg.norm(pushed) / np.linalg.norm(moved)
         if not 0 < typical < np.inf:
             return
-        # Each variable's own ratio of force to movement, which follows its scale.
+        # Each variable's own ratio of gradient change to step, which follows its scale.
         ratios = np.where(moved > 0, pushed / moved, typical)
         self._diagonal = np.clip(ratios, _SMALLEST * typical, typical / _SMALLEST)
         sizes, axes = eigh((directions * self._diagonal) @ directions.T)

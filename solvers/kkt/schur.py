@@ -25,7 +25,7 @@ class SchurSystem:
         self._method = method if nlp.n_border_variables else "explicit"
         self._border: ExplicitSchur | ImplicitSchur | None = None
         self._unreported = 0
-        self.allowance = 0.0
+        self.tolerance = 0.0
         #: Whether it has left its first pivots for slower ones.
         self.is_strained = False
 
@@ -87,7 +87,7 @@ class SchurSystem:
         assert self._border is not None
         with self._arrowhead.nlp.stopwatch("solves"):
             try:
-                border = self._border.solve(self._arrowhead.condense(rx, ry), self.allowance)
+                border = self._border.solve(self._arrowhead.condense(rx, ry), self.tolerance)
             except GiveUp:
                 if self._use_explicit().factor() != self._negative:
                     raise NegativeCurvature from None
@@ -98,7 +98,7 @@ class SchurSystem:
         with self._arrowhead.nlp.stopwatch("solves"):
             x, y = self._arrowhead.residual(rx, ry, dx, dy)
         shared = x[: self._arrowhead.nlp.n_border_variables]
-        if isinstance(self._border, ImplicitSchur) and largest(shared) <= 2 * self.allowance:
+        if isinstance(self._border, ImplicitSchur) and largest(shared) <= 2 * self.tolerance:
             shared[:] = 0.0
         return x, y
 

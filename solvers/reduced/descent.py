@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import Floats
 from ..nlp import Point
 from ..start import WarmStart
-from .limits import BoundPenalty
+from .penalty import BoundPenalty
 from .linearisation import Linearisation
 from .model import StepModel
 from .space import ReducedSpace
@@ -139,7 +139,7 @@ class Descent:
         if self._stiffness < _FIRM:
             self._stiffness *= _FIRMING
             return
-        limits.multipliers = limits.forces(values)
+        limits.multipliers = limits.updated_multipliers(values)
         recent.append(self.violation)
         if len(recent) == _PATIENCE and min(recent) > self.margin and recent[-1] > 0.3 * recent[0]:
             self._stiffness *= 2

@@ -6,7 +6,7 @@ from scipy.linalg import lapack
 from ..arrays import Floats, Ints
 from ..comm import Communicator
 from ..nlp import excess
-from .limits import BoundPenalty
+from .penalty import BoundPenalty
 
 _ACTIVE_SET_PASSES, _SHORTEST_PASS = 6, 1e-3
 

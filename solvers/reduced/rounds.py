@@ -1,7 +1,7 @@
 """Runs the descent in rounds, each of which ends in a better warm start.
 
 Far from a solution, Newton steps on all the variables leave the blocks' equalities so badly that they
-diverge or crawl. Near one they do better than the descent, so it hands over as soon as it slows down.
+diverge or stall. Near one they do better than the descent, so it hands over as soon as it slows down.
 """
 
 from collections import deque

@@ -58,7 +58,7 @@ class BoundPenalty:
         over = excess(values, self.lower, self.upper)
         return self._nlp.comm.sum(float((over * self.owned) @ (over * self.weights)) / 2)
 
-    def forces(self, values: Floats) -> Floats:
+    def updated_multipliers(self, values: Floats) -> Floats:
         """The penalty's gradient, which is the next estimate of the multipliers."""
         return self.weights * excess(values, self.lower, self.upper)
 
