@@ -4,16 +4,26 @@ from .comm import Communicator
 from .interface import Iteration, Result, Solver, Status
 from .ipopt import IpoptSolver
 from .kernel_cache import cached_njit
+from .kkt.interface import KKTSystem, NegativeCurvature
 from .lp.benders import BendersSolver
 from .lp.highs import HighsSolver
+from .monitor import Monitor
+from .nlp import BlockNLP, Point
+from .pynumero import FlatNLP
 from .schur import SchurSolver
 from .schwarz import SchwarzSolver
 
 __all__ = [
     "BendersSolver",
+    "BlockNLP",
+    "FlatNLP",
     "HighsSolver",
     "IpoptSolver",
     "Iteration",
+    "KKTSystem",
+    "Monitor",
+    "NegativeCurvature",
+    "Point",
     "Result",
     "SchurSolver",
     "SchwarzSolver",

@@ -97,7 +97,9 @@ class Result:
 
 
 class BaseSolver:
-    def __init__(self, max_iter: float, time_limit: float | None) -> None:
+    """What all solvers share: their limits, and the ranks that they run on."""
+
+    def __init__(self, max_iter: float = math.inf, time_limit: float | None = None) -> None:
         if not max_iter >= 0:
             raise ValueError(f"max_iter must be zero or more, not {max_iter!r}")
         if time_limit is not None and not time_limit >= 0:
@@ -125,11 +127,16 @@ class ParallelSolver(BaseSolver):
 
 
 class Solver(BaseSolver, ABC):
-    """For nonlinear programs."""
+    """The base class of solvers for nonlinear programs. A subclass needs only `solve`.
+
+    Args:
+        max_iter: The most iterations, which `Monitor.report` enforces.
+        time_limit: The most seconds, likewise.
+    """
 
     #: Whether to start with the feasible-path phase where the blocks are simulations.
-    reduced_start: bool
+    reduced_start = False
 
     @abstractmethod
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
-        """To be called within `monitor.running()`."""
+        """Minimise the NLP, and pass each iterate to `monitor.report`. `ModelGraph.solve` calls this."""

@@ -25,6 +25,8 @@ def numerical_setting() -> Iterator[None]:
 
 
 class Monitor:
+    """Keeps the log of a solve, runs its callback, and says when a limit or Ctrl-C ends it."""
+
     def __init__(
         self,
         comm: Communicator,

@@ -22,6 +22,8 @@ _HEAVY_JACOBIAN, _KEPT_JACOBIAN_VALUES = 12, 2_000_000
 
 @dataclass(eq=False)
 class BlockNLP:
+    """A compiled graph: min f(x) with row_lower ≤ c(x) ≤ row_upper and lower ≤ x ≤ upper."""
+
     comm: Communicator
     batches: Sequence[Batch]
     n_border_variables: int

@@ -10,16 +10,21 @@ from scipy.sparse import coo_matrix
 from .arrays import Bools, Floats, Ints
 from .blocks import Batch, Sparsity
 from .nlp import BlockNLP, Point
+from .start import starting_point
 
 
 class FlatNLP(NLP):  # type: ignore[misc]
-    """Matrices may repeat an entry; as usual in the COO format, repeats add up."""
+    """A whole `BlockNLP` as a PyNumero `NLP`, with SciPy matrices for its derivatives.
 
-    def __init__(self, nlp: BlockNLP, start: Floats, multipliers: Floats | None = None) -> None:
+    Matrices may repeat an entry; as usual in the COO format, repeats add up. The default `start` is the
+    model's, with missing values chosen where its functions are defined.
+    """
+
+    def __init__(self, nlp: BlockNLP, start: Floats | None = None, multipliers: Floats | None = None) -> None:
         if nlp.comm.size > 1:
             raise ValueError("A flat NLP needs all the blocks on one rank")
         self._nlp = nlp
-        self._start = start
+        self._start = start = starting_point(nlp) if start is None else start
         self._point = Point(nlp, start)
         self._duals = self._initial_duals = (
             np.zeros(len(nlp.row_lower)) if multipliers is None else multipliers

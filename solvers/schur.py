@@ -1,5 +1,6 @@
 """The structured interior-point solver."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -9,6 +10,7 @@ from .arrays import Floats
 from .comm import Communicator
 from .interface import SETBACKS, SOLVED, ParallelSolver, Result, Solver, Status
 from .ipm.driver import interior_point
+from .kkt.interface import KKTSystem
 from .kkt.schur import Method, SchurSystem
 from .monitor import Monitor
 from .nlp import BlockNLP, Point
@@ -35,6 +37,7 @@ class SchurSolver(ParallelSolver, Solver):
         comm: An mpi4py communicator. By default, all the ranks of the launch.
         reduced_start: Where each block's equalities determine its variables from the shared ones,
             first optimise over the shared ones alone, simulating the blocks.
+        kkt_system: Your own `KKTSystem` class, to be called with the `BlockNLP`. It replaces `method`.
     """
 
     def __init__(
@@ -46,25 +49,34 @@ class SchurSolver(ParallelSolver, Solver):
         time_limit: float | None = None,
         comm: Any = None,
         reduced_start: bool = True,
+        kkt_system: Callable[[BlockNLP], KKTSystem] | None = None,
     ) -> None:
         super().__init__(max_iter, time_limit, tol, comm)
         if method not in _METHODS:
             raise ValueError(f"method must be one of {_METHODS}, not {method!r}")
-        self.method, self.reduced_start = method, reduced_start
+        if kkt_system is not None and method != "auto":
+            raise ValueError("kkt_system replaces method, so give only one of them")
+        self.method, self.reduced_start, self.kkt_system = method, reduced_start, kkt_system
+
+    def _system_for(self, nlp: BlockNLP, resumed: bool) -> KKTSystem:
+        """Take over the last solve's system if it can go on to these numbers, or else make a new one."""
+        kept, nlp.analysis = nlp.analysis, None
+        if self.kkt_system is not None:
+            return self.kkt_system(nlp)
+        if (
+            self.method in ("auto", "explicit")
+            and isinstance(kept, SchurSystem)
+            and kept.is_explicit_for(nlp)
+            and (resumed or not kept.is_strained)
+        ):
+            return kept
+        return SchurSystem(nlp, self.method)
 
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
         def attempt(
             start: Floats | WarmStart, patience: float, adaptive: bool, resumed: bool = False
         ) -> Result:
-            kept, nlp.analysis = nlp.analysis if self.method in ("auto", "explicit") else None, None
-            if (
-                isinstance(kept, SchurSystem)
-                and kept.is_explicit_for(nlp)
-                and (resumed or not kept.is_strained)
-            ):
-                kkt = kept
-            else:
-                kkt, kept = SchurSystem(nlp, self.method), None
+            kkt = self._system_for(nlp, resumed)
             result = interior_point(nlp, kkt, start, self.tol, monitor, patience, adaptive).checked(nlp)
             worth_keeping = result.status in SOLVED and nlp.comm.max(len(nlp.lower)) <= _MOST_KEPT
             return replace(result, analysis=kkt) if worth_keeping else result

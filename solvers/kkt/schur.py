@@ -8,7 +8,7 @@ from .arrowhead import Arrowhead
 from .clustered import Clustered
 from .explicit import ExplicitSchur, explicit_seconds
 from .implicit import GiveUp, ImplicitSchur, product_seconds
-from .interface import LinearSolveReport, NegativeCurvature
+from .interface import KKTSystem, LinearSolveReport, NegativeCurvature
 from .lbfgs import LimitedMemory
 
 Method = Literal["auto", "explicit", "lbfgs", "clustering"]
@@ -19,13 +19,14 @@ _WORTHWHILE_ITERATIONS, _SMALL_BORDER = 30, 200
 _ASKED_FOR_FACTOR, _ASKED_FOR_SECONDS = 3.0, 1.0
 
 
-class SchurSystem:
+class SchurSystem(KKTSystem):
+    """Factors the blocks apart, and joins them through the Schur matrix of the border."""
+
     def __init__(self, nlp: BlockNLP, method: Method) -> None:
         self._arrowhead = Arrowhead(nlp)
         self._method = method if nlp.n_border_variables else "explicit"
         self._border: ExplicitSchur | ImplicitSchur | None = None
         self._unreported = 0
-        self.tolerance = 0.0
         #: Whether it has left its first pivots for slower ones.
         self.is_strained = False
 

@@ -11,9 +11,9 @@ import numpy as np
 from ..arrays import Floats
 from ..nlp import Point
 from ..start import WarmStart
-from .penalty import BoundPenalty
 from .linearisation import Linearisation
 from .model import StepModel
+from .penalty import BoundPenalty
 from .space import ReducedSpace
 
 # The penalty starts soft, so that the objective shapes the first steps, and has no multipliers until firm.
