@@ -38,7 +38,11 @@ def read_json(path: str | os.PathLike[str], most_bytes: int, most_values: int, *
         most_values: The limit on its values, each of which can take thirty times its size once parsed.
         options: These go to `json.loads`.
     """
-    content = read_limited(path, most_bytes)
+    return parse_json(read_limited(path, most_bytes), path, most_values, **options)
+
+
+def parse_json(content: bytes, path: str | os.PathLike[str], most_values: int, **options: Any) -> Any:
+    """Parse what was read from `path`, which messages name. The rest is as for `read_json`."""
     if sum(map(content.count, b",[{")) > most_values:
         raise ModelError(f"{path} has more than the limit of {most_values:,} values")
     try:

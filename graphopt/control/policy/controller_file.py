@@ -7,16 +7,12 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from ...errors import ModelError
-from ...io.atomic import read_json
+from ...io.versioned_json import JsonFormat, VersionedFile
 from .activations import activation_named
 from .forward import Layer
 from .signals import ControllerSignals, Signals
-
-FORMAT_VERSION = 2
-LARGEST_FILE, MOST_VALUES = 64 * 2**20, 100_000
 
 
 class _Strict(BaseModel):
@@ -51,9 +47,11 @@ class _Layer(_Strict):
     biases: list[float] = Field(min_length=1)
 
 
-class _ControllerFile(_Strict):
+class _ControllerValues(_Strict, VersionedFile):
+    """What versions 1 and 2 have in common."""
+
     format: Literal["graphopt-controller"]
-    format_version: Literal[1, 2]
+    format_version: int
     activation: Annotated[str, AfterValidator(lambda name: activation_named(name).name)]
     states: list[_Signal] = Field(min_length=1)
     inputs: list[_Input] = Field(min_length=1)
@@ -61,7 +59,6 @@ class _ControllerFile(_Strict):
     disturbances: list[_Signal] = []
     reads_previous: bool = False
     layers: list[_Layer] = Field(min_length=1)
-    #: Version 1 has none.
     checksum: str | None = None
 
     def digest(self) -> str:
@@ -86,6 +83,32 @@ class _ControllerFile(_Strict):
         return self
 
 
+class _ControllerFile(_ControllerValues):
+    def is_intact(self) -> bool:
+        return self.checksum == self.digest()
+
+
+class _ControllerFile1(_ControllerValues):
+    """Version 1 needs no checksum. The defaults stand for the signals that it lacks."""
+
+    def is_intact(self) -> bool:
+        return not self.checksum or self.checksum == self.digest()
+
+    def upgraded(self) -> _ControllerFile:
+        return _ControllerFile.model_validate(self.model_dump() | {"format_version": 2})
+
+
+_FORMAT = JsonFormat(
+    "controller",
+    2,
+    _ControllerFile,
+    older={1: _ControllerFile1},
+    most_bytes=64 * 2**20,
+    most_values=100_000,
+    made_by="graphopt train",
+)
+
+
 def encode(ports: ControllerSignals, layers: Sequence[Layer], activation: str) -> bytes:
     def listed(signals: Signals) -> list[dict[str, Any]]:
         keys = "lower", "upper", "center", "scale"
@@ -105,7 +128,7 @@ def encode(ports: ControllerSignals, layers: Sequence[Layer], activation: str) -
     ]
     content = {
         "format": "graphopt-controller",
-        "format_version": FORMAT_VERSION,
+        "format_version": _FORMAT.version,
         "activation": activation,
         "states": listed(ports.states),
         "inputs": [item | more for item, more in zip(listed(inputs), details, strict=True)],
@@ -120,20 +143,7 @@ def encode(ports: ControllerSignals, layers: Sequence[Layer], activation: str) -
 
 
 def read(path: Path) -> tuple[ControllerSignals, list[Layer], str]:
-    raw = read_json(path, LARGEST_FILE, MOST_VALUES)
-    version = raw.get("format_version") if isinstance(raw, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ModelError(
-            f"{path} has the format version {version}, which needs a newer graphopt than this one"
-        )
-    try:
-        file = _ControllerFile.model_validate(raw)
-    except ValidationError as error:
-        first = error.errors(include_url=False)[0]
-        place = ".".join(map(str, first["loc"])) or "the top level"
-        raise ModelError(f"{path} is not a valid controller. At {place}: {first['msg']}") from None
-    if (file.format_version > 1 or file.checksum) and file.checksum != file.digest():
-        raise ModelError(f"{path} was edited or damaged after it was saved: its checksum does not match")
+    file = _FORMAT.read(path)
 
     def signals(listed: Sequence[_Signal]) -> Signals:
         if not listed:

@@ -8,15 +8,14 @@ from typing import Literal
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
 from ...errors import ModelError
-from ...io.atomic import read_json
+from ...io.versioned_json import JsonFormat, VersionedFile
 from ..network import PowerNetwork
 from .guess import Guess
 
-FORMAT_VERSION = 1
-LARGEST_FILE = 512 * 2**20
+#: The columns of a case's tables on which the optimum depends.
 _COLUMNS = {
     "buses": ["Gs", "Bs", "Vmin", "Vmax"],
     "generators": ["bus", "Pmin", "Pmax", "Qmin", "Qmax"],
@@ -24,7 +23,7 @@ _COLUMNS = {
 }
 
 
-class _ProxyFile(BaseModel):
+class _ProxyFile(VersionedFile):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     format: Literal["graphopt-proxy"]
@@ -38,6 +37,15 @@ class _ProxyFile(BaseModel):
 
     def digest(self) -> str:
         return _digest(self.model_dump(exclude={"checksum"}))
+
+    def is_intact(self) -> bool:
+        return self.checksum == self.digest()
+
+
+# The arrays are strings, so even a large file has few values.
+_FORMAT = JsonFormat(
+    "proxy", 1, _ProxyFile, most_bytes=512 * 2**20, most_values=1000, made_by="graphopt proxy train"
+)
 
 
 def _digest(content: object) -> str:
@@ -75,7 +83,7 @@ def encode(network: PowerNetwork, guess: Guess) -> bytes:
 
 
 def read(path: Path, network: PowerNetwork) -> Guess:
-    file = _validated(path)
+    file = _FORMAT.read(path)
     if different := [key for key, own in _fingerprints(network).items() if file.fingerprints.get(key) != own]:
         raise ModelError(
             f"{path} was trained for {file.case}, whose {', '.join(different)} are not those of "
@@ -94,20 +102,3 @@ def read(path: Path, network: PowerNetwork) -> Guess:
             raise ModelError(f"{path} has a {name} that is not finite")
     guess.load_state_dict(tensors, assign=True)
     return guess
-
-
-def _validated(path: Path) -> _ProxyFile:
-    raw = read_json(path, LARGEST_FILE, most_values=1000)
-    if not isinstance(raw, dict) or raw.get("format") != "graphopt-proxy":
-        raise ModelError(f"{path} is not a proxy. `graphopt proxy train` makes one")
-    if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
-        raise ModelError(f"{path} has the format version {version}, which needs a newer graphopt")
-    try:
-        file = _ProxyFile.model_validate(raw)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise ModelError(f"{path} is not a valid proxy. At {place}: {first['msg']}") from None
-    if file.checksum != file.digest():
-        raise ModelError(f"{path} was edited or damaged after it was saved: its checksum does not match")
-    return file
