@@ -38,6 +38,7 @@ from graphopt.power.proxy import Proxy, read_loads
 from graphopt.solvers import BendersSolver, IpoptSolver, SchurSolver, kernel_cache
 
 SUPPORT = Path(known_problems.__file__).parent
+STORED = SUPPORT.with_name("stored")
 
 
 @pytest.fixture(autouse=True)
@@ -373,7 +374,7 @@ WORDS = ["", "0", "-1", "1e308", "NaN", "null", "9" * 400, "[]", "...", "%{\n", 
         (read_case, grid_text(3, 0) + "\nif 1\nmpc.bus(:, [3 4]) = mpc.bus(:, [3 4]) / 1e3;\nend"),
         (read_load, "date;hour;minute;load\n05.11.2017;1;0;5,5\n05.11.2017;25;30;6\n"),
         (read_system, json.dumps({"A": [[0, 1], [2, 0]], "B": [0, 1], "G": [1, 0], "C": [1, 0], "R": 1})),
-        (Controller.load, json.dumps(json.loads((SUPPORT / "controller_version1.json").read_text()))),
+        (Controller.load, json.dumps(json.loads((STORED / "controller_version1.json").read_text()))),
         (read_scenarios, "hour;bus;Pd (kW);Qd\n1;4;5,5;1\n2;4;6;0\n"),
         (read_scenarios, "name,Pd_4,Qd_4\na,5.5,1\nb,6,0\n"),
     ],

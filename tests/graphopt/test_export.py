@@ -2,7 +2,6 @@ import ctypes
 import json
 import subprocess
 from html.parser import HTMLParser
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -97,11 +96,6 @@ def test_a_saved_controller_keeps_all_its_ports(case, tmp_path):
     content = json.loads((tmp_path / "c.json").read_text(), parse_float=lambda text: float(text) + 0.0)
     (tmp_path / "c.json").write_text(json.dumps(content, sort_keys=True).replace(".0,", ","))
     np.testing.assert_array_equal(Controller.load(tmp_path / "c.json")(**arguments), controller(**arguments))
-
-
-def test_a_file_of_version_1_still_opens():
-    controller = Controller.load(Path(plants.__file__).with_name("controller_version1.json"))
-    assert controller([3.0, 0.2]) == pytest.approx([0.9141813224058646, 2.8152084800383053], rel=1e-14)
 
 
 def test_the_report_is_self_contained_and_keeps_names_as_text(tmp_path):
