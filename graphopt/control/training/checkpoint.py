@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 
-from ...errors import CheckpointError
-from ...io.atomic import read_limited, staged, write_atomically
+from ...errors import CheckpointError, ModelError
+from ...io.atomic import staged, write_atomically
+from ...io.versioned_json import JsonFormat, VersionedFile
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ..model.plant import plant_of
@@ -20,9 +21,16 @@ from .training_graph import Training
 LARGEST_FILE = 64 * 2**20
 _SECONDS_BETWEEN_WRITES, _PROBES = 5.0, 64
 
-_Array = Annotated[
-    Floats, PlainValidator(lambda rows: np.array(rows, float)), PlainSerializer(lambda array: array.tolist())
-]
+
+def _as_array(rows: Any) -> Floats:
+    try:
+        return np.array(rows, float)
+    except TypeError, OverflowError:
+        # Pydantic names the place of a ValueError, and lets other errors through.
+        raise ValueError("this is not an array of numbers") from None
+
+
+_Array = Annotated[Floats, PlainValidator(_as_array), PlainSerializer(lambda array: array.tolist())]
 
 
 class _Part(BaseModel):
@@ -52,7 +60,7 @@ class SavedState(_Part):
     rounds: Rounds
 
 
-class _CheckpointFile(_Part):
+class _CheckpointFile(_Part, VersionedFile):
     format: Literal["graphopt-checkpoint-1"] = "graphopt-checkpoint-1"
     settings: dict[str, str]
     state: SavedState
@@ -61,6 +69,23 @@ class _CheckpointFile(_Part):
 def _sealed(members: bytes) -> bytes:
     """The object's other members follow their checksum, so that it can be checked before they are parsed."""
     return b'{"checksum":"%s",%s' % (hashlib.sha256(members).hexdigest().encode(), members)
+
+
+def _unsealed(content: bytes) -> bytes | None:
+    members = content.partition(b",")[2]
+    return b"{" + members if content == _sealed(members) else None
+
+
+_FORMAT = JsonFormat(
+    "checkpoint",
+    1,
+    _CheckpointFile,
+    most_bytes=LARGEST_FILE,
+    # A number takes at least four bytes, as in "0.0,", so this refuses no file that training wrote.
+    most_values=LARGEST_FILE // 4,
+    made_by="graphopt train",
+    unseal=_unsealed,
+)
 
 
 class Checkpoint:
@@ -110,12 +135,9 @@ class Checkpoint:
             with staged({self._path: b""}):
                 return None
         try:
-            content = read_limited(self._path, LARGEST_FILE)
-            if content != _sealed(members := content.partition(b",")[2]):
-                raise ValueError
-            file = _CheckpointFile.model_validate_json(b"{" + members)
-        except ValueError, TypeError, OverflowError:
-            raise CheckpointError(f"{self._path} is damaged, or is not a checkpoint of training") from None
+            file = _FORMAT.read(self._path)
+        except ModelError as error:
+            raise CheckpointError(str(error)) from None
         if others := [name for name, own in self._settings.items() if file.settings.get(name) != own]:
             raise CheckpointError(f"{self._path} is of a run that differs in its {' and '.join(others)}")
         if not self._fits(file.state):
