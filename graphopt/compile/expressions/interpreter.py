@@ -71,11 +71,11 @@ class TapeProgram:
                 constants.append(tape.constants)
                 n_code, n_constants = n_code + len(tape.instructions), n_constants + len(tape.constants)
                 self._n_registers = max(self._n_registers, tape.n_registers)
-            start, first_constant = tapes[id(tape)]
+            first_instruction, first_constant = tapes[id(tape)]
             headers.append(
                 (
-                    start,
-                    start + len(tape.instructions),
+                    first_instruction,
+                    first_instruction + len(tape.instructions),
                     first_constant,
                     outputs.shape[1],
                     n_indices,

@@ -72,7 +72,7 @@ def split_into_terms(code: Code) -> list[Terms]:
         shape, leaves = splitter.shape_of([roots[member] for member in members])
         instances[shape].append(leaves + [rows[member] for member in members])
     return [
-        Terms(shape, *np.split(np.array(table).T, [shape.n_inputs])) for shape, table in instances.items()
+        Terms(shape, *np.split(np.array(indices).T, [shape.n_inputs])) for shape, indices in instances.items()
     ]
 
 

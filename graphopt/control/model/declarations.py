@@ -88,7 +88,7 @@ def read_profiles(
     """As (profiles, steps, signals)."""
     series = {name: read_series(rows, f"profiles[{name!r}]") for name, rows in profiles.items()}
     count = max(map(len, series.values()), default=1)
-    table = np.empty((count, horizon, len(series)))
+    values = np.empty((count, horizon, len(series)))
     for column, (name, rows) in enumerate(series.items()):
         if rows.shape[1] != horizon or len(rows) not in (1, count):
             raise ModelError(
@@ -98,5 +98,5 @@ def read_profiles(
         lower, _, upper = ranges[name]
         if rows.min() < lower or rows.max() > upper:
             raise ModelError(f"profiles[{name!r}] leaves the declared range, {lower:g} to {upper:g}")
-        table[:, :, column] = rows
-    return table
+        values[:, :, column] = rows
+    return values

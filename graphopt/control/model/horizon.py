@@ -28,12 +28,18 @@ class Horizon:
 
     def unroll(self, choose: Callable[[int, Any, Any], Any]) -> None:
         """`choose` gives a step's inputs from its number, its scaled observation and the previous inputs."""
-        problem, m, ports = self._problem, self.model, self._problem.ports
-        states, measured = ports.states, len(ports.references) + len(ports.disturbances)
+        problem, m, controller_signals = self._problem, self.model, self._problem.ports
+        states, measured = (
+            controller_signals.states,
+            len(controller_signals.references) + len(controller_signals.disturbances),
+        )
         m.x = pyo.Var(range(1, self._steps + 1), range(len(states)))
         stepper, x, previous = Stepper(problem, m), objects(m.x0.values()), objects(m.previous.values())
         signals, costs = objects(m.p.values()).reshape(self._rows, -1), []
-        center, scale = ports.observed.center[len(states) :], ports.observed.scale[len(states) :]
+        center, scale = (
+            controller_signals.observed.center[len(states) :],
+            controller_signals.observed.scale[len(states) :],
+        )
         scales = problem.scales.constraints.tolist()
         for step, following in enumerate(objects(m.x.values()).reshape(self._steps, -1)):
             p = signals[step % self._rows]

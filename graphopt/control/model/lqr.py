@@ -50,9 +50,14 @@ def _with_local_law(problem: ControlProblem) -> ControlProblem:
     ):
         return free
     # The set is required only if a horizon is ample to reach it.
-    starts, open_loop, ports = base.training_starts(), OpenLoop(free, foresight=True), base.ports
+    starts, open_loop, controller_signals = base.training_starts(), OpenLoop(free, foresight=True), base.ports
     plans = open_loop.solve(starts, open_loop.guess(starts), 0)
-    ends = np.hstack([ports.states.physical(plans.states[:, -1]), ports.inputs.physical(plans.inputs[:, -1])])
+    ends = np.hstack(
+        [
+            controller_signals.states.physical(plans.states[:, -1]),
+            controller_signals.inputs.physical(plans.inputs[:, -1]),
+        ]
+    )
     signals = base.start_box.schedule(starts, base.horizon)[-1]
     farthest = max(law.distance(end[: len(law.state)], p) for end, p in zip(ends, signals, strict=True))
     return replace(base, terminal=replace(law, imposed=bool(plans.solved.all() and farthest < law.level / 2)))
@@ -74,15 +79,15 @@ class _Design:
     """Works on z: the scaled deviations of the states, any previous inputs, and the inputs."""
 
     def __init__(self, problem: ControlProblem) -> None:
-        self._problem, ports, box = problem, problem.ports, problem.start_box
+        self._problem, controller_signals, box = problem, problem.ports, problem.start_box
         self._n = box.signals.start
-        measured = len(ports.references) + len(ports.disturbances)
+        measured = len(controller_signals.references) + len(controller_signals.disturbances)
         signals = np.array([[values[1] for values in problem.ranges.values()]])
         if measured:
             low, high = np.array([values[::2] for values in problem.ranges.values()])[:measured].T
             signals = np.repeat(signals, 1 + _OTHER_SIGNALS, axis=0)
             signals[1:, :measured] = np.random.default_rng(0).uniform(low, high, (_OTHER_SIGNALS, measured))
-        middle = ports.inputs.physical(ports.inputs.middle)
+        middle = controller_signals.inputs.physical(controller_signals.inputs.middle)
         guesses = (np.tile(guess, (len(signals), 1)) for guess in (box.nominal[: box.n_states], middle))
         x, u = steady_states(problem, next(guesses), next(guesses), signals)
         found = np.isfinite(x[:, 0])
@@ -92,7 +97,7 @@ class _Design:
             _check_setpoint(problem, x[:1], u[:1], signals[:1])
         self._states, self._inputs = np.hstack([x, u])[found, : self._n], u[found]
         self._signals, self._measured = signals[found], measured
-        self._scale = np.append(ports.observed.scale[: self._n], ports.inputs.scale)
+        self._scale = np.append(controller_signals.observed.scale[: self._n], controller_signals.inputs.scale)
 
     def _step(self, z: Floats) -> tuple[Floats, Floats, Floats]:
         """The next deviations, the costs, and whether every limit holds."""

@@ -172,6 +172,7 @@ class ControlProblem:
 
     @cached_property
     def ports(self) -> ControllerSignals:
+        """The signals that a controller for this problem reads and sets."""
         references, disturbances = (
             Signals.of_ranges({name: self.ranges[name][::2] for name in names})
             for names in (self.references, self.disturbances)
@@ -197,9 +198,9 @@ class ControlProblem:
 
     @cached_property
     def start_box(self) -> StartBox:
-        ports, sides = self.ports, [self.initial_box]
+        sides = [self.initial_box]
         if self.remembers:
-            initial = usual_inputs(ports.inputs) | dict(self.initial_inputs)
+            initial = usual_inputs(self.ports.inputs) | dict(self.initial_inputs)
             sides.append(read_initial(self.inputs, initial, "initial_inputs"))
         columns = [(low, (low + high) / 2, high) for low, high in np.hstack(sides).T]
         signals = slice(len(columns), len(columns) + len(self.ranges))
@@ -211,7 +212,7 @@ class ControlProblem:
             values[1:2] * 3 if name in self.profiles else values for name, values in self.ranges.items()
         ]
         columns += [(0, 0, len(profiles) - 1)] * (len(profiles) > 1)
-        names = (*self.states, *ports.previous.names, *self.ranges, "profile")[: len(columns)]
+        names = (*self.states, *self.ports.previous.names, *self.ranges, "profile")[: len(columns)]
         lower, nominal, upper = np.array(columns).T
         profiled = np.array([list(self.ranges).index(name) for name in self.profiles], int)
         return StartBox(names, lower, upper, nominal, len(self.states), signals, profiles, profiled)

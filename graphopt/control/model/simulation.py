@@ -37,14 +37,14 @@ def simulate(
 
 
 def law_of(problem: ControlProblem, controller: Callable[..., ArrayLike]) -> Law:
-    ports = problem.ports
+    controller_signals = problem.ports
     if isinstance(controller, Controller):
-        controller.ports.check_suits(ports)
+        controller.ports.check_suits(controller_signals)
     elif not callable(controller):
         raise ModelError(f"controller must be a Controller or a function, not {type(controller).__name__}")
 
     def law(observed: Floats) -> Floats:
-        x, extras = ports.split(observed.copy())
-        return ports.saturated(np.reshape(controller(x, **extras), (len(x), -1)), observed)
+        x, extras = controller_signals.split(observed.copy())
+        return controller_signals.saturated(np.reshape(controller(x, **extras), (len(x), -1)), observed)
 
     return law

@@ -1,6 +1,7 @@
 """The box of starts, and points in it.
 
-A *start* holds the states, any previous inputs, then the references, disturbances and parameters, which
+A *start* is the initial condition of one run of the plant, never a solver's first guess or a network's first
+weights. It holds the states, any previous inputs, then the references, disturbances and parameters, which
 together are the *signals*. Where there are several profiles, the number of one comes last.
 """
 

@@ -22,6 +22,7 @@ from .signals import ControllerSignals, Signals
 class Controller:
     """A feed-forward network. It holds no state, and its inputs keep their bounds and rate limits."""
 
+    #: The signals that it reads and sets, with their bounds and scales.
     ports: ControllerSignals
     layers: Sequence[Layer]
     #: The name of the hidden layers' activation function.

@@ -109,7 +109,7 @@ _FORMAT = JsonFormat(
 )
 
 
-def encode(ports: ControllerSignals, layers: Sequence[Layer], activation: str) -> bytes:
+def encode(controller_signals: ControllerSignals, layers: Sequence[Layer], activation: str) -> bytes:
     def listed(signals: Signals) -> list[dict[str, Any]]:
         keys = "lower", "upper", "center", "scale"
         rows = np.column_stack([getattr(signals, key) for key in keys]).tolist()
@@ -119,22 +119,22 @@ def encode(ports: ControllerSignals, layers: Sequence[Layer], activation: str) -
             for name, row in zip(signals.names, rows, strict=True)
         ]
 
-    inputs = ports.inputs
+    inputs = controller_signals.inputs
     details = [
         {"shape": _SHAPES[below, above], "rate_limit": float(rate) if rate < np.inf else None}
         for below, above, rate in zip(
-            inputs.shaped_below, inputs.shaped_above, ports.rate_limits, strict=True
+            inputs.shaped_below, inputs.shaped_above, controller_signals.rate_limits, strict=True
         )
     ]
     content = {
         "format": "graphopt-controller",
         "format_version": _FORMAT.version,
         "activation": activation,
-        "states": listed(ports.states),
+        "states": listed(controller_signals.states),
         "inputs": [item | more for item, more in zip(listed(inputs), details, strict=True)],
-        "references": listed(ports.references),
-        "disturbances": listed(ports.disturbances),
-        "reads_previous": ports.remembers,
+        "references": listed(controller_signals.references),
+        "disturbances": listed(controller_signals.disturbances),
+        "reads_previous": controller_signals.remembers,
         "layers": [{"weights": weights.tolist(), "biases": biases.tolist()} for weights, biases in layers],
     }
     file = _ControllerFile.model_validate(content)
@@ -159,5 +159,7 @@ def read(path: Path) -> tuple[ControllerSignals, list[Layer], str]:
     states, inputs = signals(file.states), signals(file.inputs)
     references, disturbances = signals(file.references), signals(file.disturbances)
     rate_limits = np.array([item.rate_limit or np.inf for item in file.inputs])
-    ports = ControllerSignals(states, inputs, references, disturbances, file.reads_previous, rate_limits)
-    return ports, layers, file.activation
+    controller_signals = ControllerSignals(
+        states, inputs, references, disturbances, file.reads_previous, rate_limits
+    )
+    return controller_signals, layers, file.activation

@@ -41,22 +41,26 @@ LIMITER_CURVE = Curve(_limiter_values, lambda move: (1 + np.abs(move) ** 8) ** -
 
 
 def forward(
-    layers: Sequence[Layer], activation: Activation, ports: ControllerSignals, observed: Any, algebra: Algebra
+    layers: Sequence[Layer],
+    activation: Activation,
+    controller_signals: ControllerSignals,
+    observed: Any,
+    algebra: Algebra,
 ) -> Any:
     """From a scaled observation to the scaled inputs. `activation` is that of the hidden layers."""
     signal = layers[0].weights @ observed + layers[0].biases
     for weights, biases in layers[1:]:
         signal = algebra.keep(weights @ algebra.activate(activation, signal) + biases)
-    inputs, outputs = ports.inputs, []
+    inputs, outputs = controller_signals.inputs, []
     for index, (below, above) in enumerate(zip(inputs.shaped_below, inputs.shaped_above, strict=True)):
         output = signal[index : index + 1]
         if below and above:
             output = algebra.activate(TANH, output)
         elif below or above:
             output = algebra.activate(RAMP, output) * (1.0 if below else -1.0)
-        if np.isfinite(ports.rate_limits[index]):
-            previous = observed[len(ports.states) + index :][:1]
-            rate = float(ports.rate_limits[index] / ports.previous.scale[index])
+        if np.isfinite(controller_signals.rate_limits[index]):
+            previous = observed[len(controller_signals.states) + index :][:1]
+            rate = float(controller_signals.rate_limits[index] / controller_signals.previous.scale[index])
             output = previous + algebra.limiter((output - previous) / rate) * rate
         outputs.append(output)
     return algebra.keep(algebra.concatenate(outputs))

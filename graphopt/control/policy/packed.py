@@ -29,11 +29,21 @@ class Packed(NamedTuple):
     activation: int
 
     @classmethod
-    def of(cls, ports: ControllerSignals, layers: Sequence[Layer], activation: Activation) -> Packed:
-        observed, inputs = ports.observed, ports.inputs
-        limits = inputs.lower, inputs.upper, ports.rate_limits, inputs.shaped_below, inputs.shaped_above
+    def of(
+        cls, controller_signals: ControllerSignals, layers: Sequence[Layer], activation: Activation
+    ) -> Packed:
+        observed, inputs = controller_signals.observed, controller_signals.inputs
+        limits = (
+            inputs.lower,
+            inputs.upper,
+            controller_signals.rate_limits,
+            inputs.shaped_below,
+            inputs.shaped_above,
+        )
         return cls(
-            np.array([len(ports.states), len(observed), *(len(layer.biases) for layer in layers)]),
+            np.array(
+                [len(controller_signals.states), len(observed), *(len(layer.biases) for layer in layers)]
+            ),
             np.column_stack([observed.center, observed.scale]),
             np.concatenate([np.column_stack([biases, weights]) for weights, biases in layers], axis=None),
             np.column_stack([inputs.center, inputs.scale, *limits]),

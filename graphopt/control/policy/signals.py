@@ -170,9 +170,9 @@ class ControllerSignals:
         return np.clip(u, self.inputs.lower, self.inputs.upper)
 
     def check_suits(self, problem: ControllerSignals) -> None:
-        """Refuse to run these ports on a plant that has others."""
+        """Refuse to run a controller with these signals on a plant that has others."""
         for kind in "states", "inputs", "references", "disturbances":
-            ours, theirs = (", ".join(getattr(ports, kind).names) or "none" for ports in (self, problem))
+            ours, theirs = (", ".join(getattr(side, kind).names) or "none" for side in (self, problem))
             if ours != theirs:
                 raise ModelError(
                     f"The controller is for the {kind} {ours}, and the problem has {theirs}. "

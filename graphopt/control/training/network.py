@@ -48,14 +48,16 @@ class Network:
             hidden,
         )
 
-    def _lay_out(self, ports: ControllerSignals, hidden: Sequence[int] | int) -> None:
+    def _lay_out(self, controller_signals: ControllerSignals, hidden: Sequence[int] | int) -> None:
         widths = list(hidden) if isinstance(hidden, Iterable) else [hidden]
         if not all(isinstance(width, Integral) and width >= 1 for width in widths):
             raise ModelError(
                 f"hidden must hold positive whole numbers, such as (10,) or (8, 8), not {hidden!r}"
             )
-        self.ports, self.hidden = ports, tuple(widths)
-        self._shapes = list(pairwise([len(ports.observed), *widths, len(ports.inputs)]))
+        self.ports, self.hidden = controller_signals, tuple(widths)
+        self._shapes = list(
+            pairwise([len(controller_signals.observed), *widths, len(controller_signals.inputs)])
+        )
         #: The number of weights, biases included.
         self.size = sum((fan_in + 1) * width for fan_in, width in self._shapes)
         if self.size > MOST_WEIGHTS:
@@ -122,6 +124,8 @@ class Network:
             raise ModelError(f"The network has {self.size} weights, and got the shape {weights.shape}")
         layers, end = [], 0
         for fan_in, width in self._shapes:
-            start, middle, end = end, end + fan_in * width, end + (fan_in + 1) * width
-            layers.append(Layer(weights[start:middle].reshape(width, fan_in), weights[middle:end]))
+            first_weight, first_bias = end, end + fan_in * width
+            end = first_bias + width
+            matrix = weights[first_weight:first_bias].reshape(width, fan_in)
+            layers.append(Layer(matrix, weights[first_bias:end]))
         return layers

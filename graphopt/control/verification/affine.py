@@ -94,10 +94,10 @@ class Affine:
     def concatenate(parts: Sequence[Affine]) -> Affine:
         """Parts with fewer symbols have the first ones."""
         width = max(part.terms.shape[1] for part in parts)
-        terms, start = np.zeros((sum(map(len, parts)), width, parts[0].terms.shape[2])), 0
+        terms, offset = np.zeros((sum(map(len, parts)), width, parts[0].terms.shape[2])), 0
         for part in parts:
-            terms[start : start + len(part), : part.terms.shape[1]] = part.terms
-            start += len(part)
+            terms[offset : offset + len(part), : part.terms.shape[1]] = part.terms
+            offset += len(part)
         return Affine(terms, *map(np.concatenate, zip(*(part._ranges for part in parts), strict=True)))
 
     def with_symbols(self, entries: Any) -> Affine:

@@ -23,7 +23,7 @@ _ALGEBRA = Algebra(
     concatenate=Affine.concatenate,
     keep=lambda sums: sums,
 )
-# Krawczyk's test starts from a tube this narrow, relative to the states, and widens it until it holds.
+# Krawczyk's test begins with a tube this narrow, relative to the states, and widens it until it holds.
 _FIRST_WIDTH = 1e-9
 _INFLATION = 2.0  # the next tube's width, as a multiple of the last one's image
 _NEWTON_PASSES = 7  # after which the step counts as undefined, and its box is split
@@ -67,12 +67,16 @@ class ClosedLoop:
         return following, u, np.column_stack([excesses, np.where(undefined, np.nan, -np.inf)])
 
     def _inputs(self, now: Affine) -> Affine:
-        ports = self._controller.ports
-        observed = (now[: len(ports.observed)] - ports.observed.center) / ports.observed.scale
+        controller_signals = self._controller.ports
+        observed = (
+            now[: len(controller_signals.observed)] - controller_signals.observed.center
+        ) / controller_signals.observed.scale
         activation = activation_named(self._controller.activation)
-        scaled = forward(self._controller.layers, activation, ports, observed, _ALGEBRA)
+        scaled = forward(self._controller.layers, activation, controller_signals, observed, _ALGEBRA)
         return clipped(
-            scaled * ports.inputs.scale + ports.inputs.center, ports.inputs.lower, ports.inputs.upper
+            scaled * controller_signals.inputs.scale + controller_signals.inputs.center,
+            controller_signals.inputs.lower,
+            controller_signals.inputs.upper,
         )
 
     def _implicit_step(self, both: Affine) -> Affine:

@@ -20,7 +20,9 @@ from .affine import LARGEST, Affine, Linear
 from .relaxations import operation
 
 
-class _Form(NamedTuple):
+class _Combination(NamedTuple):
+    """A linear combination of atoms. Atom 0 is the number 1."""
+
     #: For each atom: its factor, and the size of the terms that cancelled in that.
     factors: dict[int, tuple[float, float]]
     #: The longest chain of roundings in a factor.
@@ -30,41 +32,47 @@ class _Form(NamedTuple):
     def constant(self) -> float | None:
         return self.factors[0][0] if self.factors.keys() == {0} else None
 
-    def scaled(self, by: float) -> _Form:
+    def scaled(self, by: float) -> _Combination:
         factors = {atom: (by * value, abs(by) * lost) for atom, (value, lost) in self.factors.items()}
         # The plant's own arithmetic might overflow here, even if later factors would undo it.
         huge = not all(abs(value) < LARGEST for value, _ in factors.values())
-        return _number(np.nan) if huge else _Form(factors, self.operations + 2)
+        return _number(np.nan) if huge else _Combination(factors, self.operations + 2)
 
 
-def _number(value: float) -> _Form:
-    return _Form({0: (float(value), 0.0)})
+def _number(value: float) -> _Combination:
+    return _Combination({0: (float(value), 0.0)})
 
 
-def _sum(forms: Sequence[_Form]) -> _Form:
+def _sum(combinations: Sequence[_Combination]) -> _Combination:
     factors: dict[int, tuple[float, float]] = {}
-    for form in forms:
-        for atom, (value, lost) in form.factors.items():
+    for combination in combinations:
+        for atom, (value, lost) in combination.factors.items():
             total, so_far = factors.get(atom, (0.0, 0.0))
             cancelled = 2 * min(abs(total), abs(value)) * (total * value < 0)
             factors[atom] = total + value, so_far + lost + cancelled
-    return _Form(factors, max(form.operations for form in forms) + len(forms))
+    return _Combination(
+        factors, max(combination.operations for combination in combinations) + len(combinations)
+    )
 
 
 class _Rows:
-    """Some forms, evaluated together."""
+    """Some linear combinations, evaluated together as the rows of a matrix."""
 
-    def __init__(self, forms: Sequence[_Form]) -> None:
+    def __init__(self, combinations: Sequence[_Combination]) -> None:
         entries = [
-            (row, atom, *pair) for row, form in enumerate(forms) for atom, pair in form.factors.items()
+            (row, atom, *pair)
+            for row, combination in enumerate(combinations)
+            for atom, pair in combination.factors.items()
         ]
         rows, atoms, values, lost = np.array(entries).reshape(-1, 4).T
         self._atoms, self._linear = atoms.astype(int), None
-        if len(entries) > len(forms) or (values != 1).any() or lost.any():
+        if len(entries) > len(combinations) or (values != 1).any() or lost.any():
             self._atoms, columns = np.unique(self._atoms, return_inverse=True)
             matrix, cancelled = (csr_array((data, (rows.astype(int), columns))) for data in (values, lost))
             self._linear = Linear(
-                matrix, cancelled if lost.any() else None, max(form.operations for form in forms)
+                matrix,
+                cancelled if lost.any() else None,
+                max(combination.operations for combination in combinations),
             )
 
     def __call__(self, atoms: Affine) -> Affine:
@@ -77,33 +85,33 @@ class EnclosureProgram:
         code, leaves = trace(expressions)
         atom_of = {id(variable): atom for atom, variable in enumerate(variables, 1)}
         self._depths = [0] * (1 + len(variables))
-        self._pending: dict[tuple[int, Any], list[tuple[int, Sequence[_Form]]]] = defaultdict(list)
+        self._pending: dict[tuple[int, Any], list[tuple[int, Sequence[_Combination]]]] = defaultdict(list)
         # Equal subexpressions become one object, so that their errors are known to be the same.
-        known: dict[Any, _Form] = {}
-        forms: list[Any] = [None] * len(code.steps)
+        known: dict[Any, _Combination] = {}
+        combinations: list[Any] = [None] * len(code.steps)
         for leaf in reversed(leaves):
             if id(leaf) in atom_of:
-                forms.append(_Form({atom_of[id(leaf)]: (1.0, 0.0)}))
+                combinations.append(_Combination({atom_of[id(leaf)]: (1.0, 0.0)}))
             else:
-                forms.append(known.setdefault(pyo.value(leaf), _number(pyo.value(leaf))))
+                combinations.append(known.setdefault(pyo.value(leaf), _number(pyo.value(leaf))))
         for index, (name, *operands) in enumerate(code.steps):
-            key = name, *(id(forms[operand]) for operand in operands)
+            key = name, *(id(combinations[operand]) for operand in operands)
             if key not in known:
-                known[key] = self._form(name, [forms[operand] for operand in operands])
-            forms[index] = known[key]
+                known[key] = self._combine(name, [combinations[operand] for operand in operands])
+            combinations[index] = known[key]
         self._steps = []
         for (_, name), members in sorted(self._pending.items(), key=lambda item: item[0][0]):
             atoms, arguments = zip(*members, strict=True)
             self._steps.append(
                 (list(atoms), operation(name, jumps), list(map(_Rows, zip(*arguments, strict=True))))
             )
-        self._outputs = _Rows([forms[root] for root in code.roots])
+        self._outputs = _Rows([combinations[root] for root in code.roots])
 
     @property
     def n_atoms(self) -> int:
         return len(self._depths)
 
-    def _form(self, name: Any, operands: list[_Form]) -> _Form:
+    def _combine(self, name: Any, operands: list[_Combination]) -> _Combination:
         constants = [operand.constant for operand in operands]
         if name != "if" and any(value != value for value in constants):
             # A comparison would hide it.
@@ -124,7 +132,7 @@ class EnclosureProgram:
         if name == "**":
             if constants[1] is not None:
                 return self._atom(("**", constants[1]), first)
-            return self._atom("exp", self._product(self._form("log", [first]), last))
+            return self._atom("exp", self._product(self._combine("log", [first]), last))
         if name in ("==", "!="):
             return self._atom(name, _sum([first, last.scaled(-1.0)]))
         if name[0] == "<=":
@@ -135,17 +143,17 @@ class EnclosureProgram:
             return reduce(self._product, tests)
         return self._atom(name, *operands)
 
-    def _product(self, left: _Form, right: _Form) -> _Form:
+    def _product(self, left: _Combination, right: _Combination) -> _Combination:
         for factor, other in (left.constant, right), (right.constant, left):
             if factor is not None:
                 return other.scaled(factor)
         return self._atom(("**", 2.0), left) if left is right else self._atom("*", left, right)
 
-    def _atom(self, name: Any, *operands: _Form) -> _Form:
+    def _atom(self, name: Any, *operands: _Combination) -> _Combination:
         depth = 1 + max(self._depths[atom] for operand in operands for atom in operand.factors)
         self._pending[depth, name].append((len(self._depths), operands))
         self._depths.append(depth)
-        return _Form({len(self._depths) - 1: (1.0, 0.0)})
+        return _Combination({len(self._depths) - 1: (1.0, 0.0)})
 
     def __call__(self, variables: Affine) -> Affine:
         atoms, one = variables.blank(self.n_atoms), np.ones((1, variables.terms.shape[2]))

@@ -24,7 +24,7 @@ def c_files(controller: Controller, name: str) -> dict[str, bytes]:
         raise ModelError(
             f"The name must be a letter and up to 23 more letters, digits or underscores, not {name!r}"
         )
-    ports, observed = controller.ports, controller.ports.observed
+    controller_signals, observed = controller.ports, controller.ports.observed
     # Some vectors lie beyond the usual range, where limits are reached.
     scaled = np.random.default_rng(0).uniform(-1, 1, (_VECTORS, len(observed)))
     vectors = observed.physical(scaled * np.resize([0.3, 0.5, 1, 5], _VECTORS)[:, None])
@@ -36,11 +36,11 @@ def c_files(controller: Controller, name: str) -> dict[str, bytes]:
         keep_trailing_newline=True,
     )
     environment.filters |= {"numbers": _numbers, "number": _number, "string": _string}
-    arguments = {"state": ports.states} | ports.extras
+    arguments = {"state": controller_signals.states} | controller_signals.extras
     context = {
         "name": name,
         "NAME": name.upper(),
-        "ports": ports,
+        "controller_signals": controller_signals,
         "layers": controller.layers,
         "hidden_activation": controller.activation,
         "activations": _activations_used(controller),

@@ -22,7 +22,7 @@ def onnx_model(controller: Controller) -> bytes:
         raise ModelError(
             'Export to ONNX needs the onnx package. In the graphopt folder, run: pip install ".[onnx]"'
         ) from None
-    ports, inputs = controller.ports, controller.inputs
+    controller_signals, inputs = controller.ports, controller.inputs
     nodes: list[Any] = []
     constants: list[Any] = []
 
@@ -37,9 +37,11 @@ def onnx_model(controller: Controller) -> bytes:
         nodes.append(helper.make_node(operation, names, [output], **attributes))
         return output
 
-    arguments = {"x": ports.states} | ports.extras
-    signal = apply("Concat", *arguments, axis=1) if ports.extras else "x"
-    signal = apply("Div", apply("Sub", signal, ports.observed.center), ports.observed.scale)
+    arguments = {"x": controller_signals.states} | controller_signals.extras
+    signal = apply("Concat", *arguments, axis=1) if controller_signals.extras else "x"
+    signal = apply(
+        "Div", apply("Sub", signal, controller_signals.observed.center), controller_signals.observed.scale
+    )
     *hidden, last = controller.layers
     for layer in hidden:
         signal = activation_named(controller.activation).onnx(apply, apply("Gemm", signal, *layer, transB=1))
@@ -50,9 +52,9 @@ def onnx_model(controller: Controller) -> bytes:
         ramp = apply("Mul", RAMP.onnx(apply, sums), sides)
         signal = apply("Where", both, signal, apply("Where", sides != 0, ramp, sums))
     u = apply("Add", apply("Mul", signal, inputs.scale), inputs.center)
-    if (limited := np.isfinite(ports.rate_limits)).any():
+    if (limited := np.isfinite(controller_signals.rate_limits)).any():
         wanted = apply("Sub", u, "previous")
-        move = apply("Div", wanted, np.where(limited, ports.rate_limits, 1.0))
+        move = apply("Div", wanted, np.where(limited, controller_signals.rate_limits, 1.0))
         share = apply("Pow", apply("Add", apply("Pow", move, 8.0), 1.0), -0.125)
         u = apply("Where", limited, apply("Add", "previous", apply("Mul", wanted, share)), u)
     apply("Min", apply("Max", u, inputs.lower), inputs.upper, output="u")
