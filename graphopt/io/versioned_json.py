@@ -84,7 +84,7 @@ class JsonFormat[Newest: VersionedFile]:
             raise ModelError(
                 f"{path} has the format version {version}, which needs a newer graphopt than this one"
             )
-        schemas = {**self.older, self.version: self.schema}
+        schemas: dict[int, type[VersionedFile]] = {**self.older, self.version: self.schema}
         if version not in schemas:
             raise ModelError(f"{path} has the format version {version}, which no {self.kind} has")
         return schemas[version]
