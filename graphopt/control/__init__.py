@@ -12,7 +12,8 @@ from .policy.export import export_c, export_onnx
 from .report import write_report
 from .training.network import Network
 from .training.progress import TrainingProgress
-from .training.train import TrainingResult, train
+from .training.result import TrainingResult
+from .training.train import train
 from .verification import Verdict, verify
 from .verification.long_run import LongRun, long_run
 

@@ -1,4 +1,4 @@
-"""Finds the starts from which a controller comes too near a limit, and keeps them as guards for training."""
+"""Finds the initial states from which a controller comes too near a limit."""
 
 from functools import lru_cache, partial
 
@@ -11,53 +11,50 @@ from ..policy.controller import Controller
 from ..verification.claims import Claim, starts_anywhere
 from ..verification.search import Findings, search
 
-# How many guards a round adds, and how much further from a limit than the margin they may be. Those of one
-# step are cheap.
-_ONE_STEP, _WHOLE = (400, 0.01), (24, 0.0)
+# The most guards that a round adds. Those of one step are cheap.
+_ONE_STEP_GUARDS = 400
+_HORIZON_GUARDS = 24
+# A guard of one step may be this much further from a limit than the margin asks, in the limit's scale.
+_ONE_STEP_REACH = 0.01
+# Guards are spread out by taking at most one from each cell of a grid, with so many cells to a side.
 _CELLS = 16
 
 
-class Counterexamples:
+class CounterexampleSearch:
+    """Searches one step and the whole horizon. Every method is collective."""
+
     def __init__(self, problem: ControlProblem, generator: np.random.Generator, comm: Communicator) -> None:
         self._problem, self._generator, self._comm = problem, generator, comm
-        #: Whether the first step decides all.
+        #: Whether the first step decides all the later ones.
         self.one_step = starts_anywhere(problem) and not problem.limits.n_terminal
-        self._lengths = sorted({1, 1 if self.one_step else problem.horizon})
-        #: Starts, by the number of steps for which training must keep the limits from them.
-        self.guards: dict[int, Floats] = {}
+        #: The most steps that are searched.
+        self.steps = 1 if self.one_step else problem.horizon
         self._findings = lru_cache(maxsize=2)(self._search)
 
-    @property
-    def starts(self) -> Floats:
-        return np.vstack([np.empty((0, len(self._problem.start_box.names))), *self.guards.values()])
-
     def _search(self, controller: Controller) -> dict[int, Findings]:
-        claims = [Claim(self._problem, controller, self._problem.start_box, n, False) for n in self._lengths]
-        with np.errstate(all="ignore"):
-            return {
-                claim.steps: self._comm.on_first_rank(partial(search, claim, self._generator))
-                for claim in claims
-            }
+        findings = {}
+        for steps in sorted({1, self.steps}):
+            claim = Claim(self._problem, controller, self._problem.start_box, steps, returns=False)
+            with np.errstate(all="ignore"):
+                findings[steps] = self._comm.on_first_rank(partial(search, claim, self._generator))
+        return findings
 
     def excess(self, controller: Controller) -> float:
-        """The largest that a search finds, in its limit's scale."""
+        """Return the largest excess over a limit that the search finds, in that limit's scale."""
         return max(
             np.inf if len(found.undefined) else found.worst for found in self._findings(controller).values()
         )
 
-    def add_found(self, controller: Controller, margin: float) -> None:
-        """Add the worst start in each cell of a grid, among those that are too near a limit."""
-        box = self._problem.start_box
+    def guards(self, controller: Controller, margin: float) -> dict[int, Floats]:
+        """Return, by number of steps, the worst initial state of each cell that comes too near a limit."""
+        box, guards = self._problem.start_box, {}
+        widths = np.where(box.upper > box.lower, box.upper - box.lower, 1)
         for steps, found in self._findings(controller).items():
-            count, distance = _ONE_STEP if steps == 1 else _WHOLE
-            near = found.starts[found.excesses > -margin / 2 - distance]
-            starts = np.vstack([found.undefined[: count // 4], near])
-            cells = np.round(
-                _CELLS * (starts - box.lower) / np.where(box.upper > box.lower, box.upper - box.lower, 1)
-            )
-            self.add(starts[np.sort(np.unique(cells, axis=0, return_index=True)[1])[:count]], steps)
-
-    def add(self, starts: Floats, steps: int | None = None) -> None:
-        if len(starts):
-            steps = steps or self._lengths[-1]
-            self.guards[steps] = np.unique(np.vstack([self.guards.get(steps, starts), starts]), axis=0)
+            count, reach = (_ONE_STEP_GUARDS, _ONE_STEP_REACH) if steps == 1 else (_HORIZON_GUARDS, 0.0)
+            near = found.starts[found.excesses > -margin / 2 - reach]
+            candidates = np.vstack([found.undefined[: count // 4], near])
+            cells = np.round(_CELLS * (candidates - box.lower) / widths)
+            # The candidates come with the worst first, so the first in each cell is its worst.
+            _, first_in_cell = np.unique(cells, axis=0, return_index=True)
+            guards[steps] = candidates[np.sort(first_in_cell)[:count]]
+        return guards

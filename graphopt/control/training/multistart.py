@@ -1,97 +1,106 @@
-"""Solves the training graph from a few random starts, and takes the most promising one to convergence.
+"""Solves the training graph from a few draws of random weights, and takes the best one to convergence.
 
 A network's NLP has poor local minima, which already show when the solver's cheap first phase ends.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...graph import ModelGraph, Solution
 from ...graph.store.components import load
 from ...solvers.arrays import Floats
-from .progress import Solves
+from .progress import SolveRunner
 from .scoring import RolloutScore
+from .state import TrainedController, TrainingState
 
-_MOST_ATTEMPTS = 6
-#: Attempts are compared by cost within this relative violation.
+_MOST_TRIALS = 6
+#: Trials are compared by cost within this relative violation.
 NEARLY_FEASIBLE = 1e-2
 
 
 class MultistartPlan(NamedTuple):
-    """Attempts end once so many are feasible, or the best two agree within this share of the cost."""
+    """The trials end once so many are feasible, or the best two agree within this share of the cost."""
 
     feasible: int
     agreement: float
 
 
-#: Retraining adds to a controller's cost, so it needs a better start.
-USUAL, THOROUGH = MultistartPlan(3, 1.5e-3), MultistartPlan(4, 3e-4)
+USUAL = MultistartPlan(feasible=3, agreement=1.5e-3)
+#: Retraining adds to a controller's cost, so it needs a better controller to begin with.
+THOROUGH = MultistartPlan(feasible=4, agreement=3e-4)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Multistart:
-    def __init__(
-        self,
-        solves: Solves,
-        cost_scale: float,
-        effort: MultistartPlan,
-        worth_finishing: Callable[[RolloutScore], bool],
-        hopeless: Callable[[RolloutScore], bool],
-    ) -> None:
-        """`worth_finishing` sees the winner before the second phase, and `hopeless` a first failure."""
-        self._solves, self._cost_scale, self._effort = solves, cost_scale, effort
-        self._worth_finishing, self._hopeless = worth_finishing, hopeless
-        #: Where each attempt stood when the solver's first phase ended.
-        self.finalists: list[RolloutScore] = []
-        self.comparing, self._set_aside = True, False
+    """The first stage of training, and the one writer of `state.multistart`."""
 
-    def run(self, graph: ModelGraph, draw: Callable[[], Floats]) -> Solution:
-        solves = self._solves
+    state: TrainingState
+    runner: SolveRunner
+    plan: MultistartPlan
+    cost_scale: float
+    draw_weights: Callable[[], Floats]
+    #: Whether the winner should go on to the solver's second phase.
+    worth_finishing: Callable[[RolloutScore], bool]
+    #: Whether a first trial that failed shows that every other would fail too.
+    is_hopeless: Callable[[RolloutScore], bool]
+
+    def run(self, graph: ModelGraph) -> TrainedController:
+        """Run the trials, the first from the weights that the graph holds, and return where they end."""
+        own, solver = self.state.multistart, self.state.solver
         while True:
-            self._set_aside = False
-            solution = solves.solve(graph, self._should_stop)
-            if not self._set_aside:
-                return solution
-            winner = self._winner()
-            promising = _nearly_feasible(winner) or solves.best.feasible
-            if not promising and (
-                not self.comparing or (len(self.finalists) == 1 and self._hopeless(winner))
-            ):
-                return solution
-            if self.comparing:
-                start, solves.attempt = draw(), solves.attempt + 1
+            solution, set_aside = self._solve(graph)
+            if not set_aside or self._should_give_up():
+                return TrainedController(solver.latest, solver.status, graph, solution)
+            if own.comparing:
+                weights = self.draw_weights()
+                own.trial += 1
             else:
-                start, solves.attempt = winner.weights, self.finalists.index(winner) + 1
-                if not self._worth_finishing(winner):
-                    solves.latest = winner
-                    return solution
-            # It holds a whole compiled model.
+                winner = self._winner()
+                weights = winner.weights
+                own.trial = own.finalists.index(winner) + 1
+                if not self.worth_finishing(winner):
+                    return TrainedController(winner, solver.status, graph, solution)
+            # The solution holds a whole compiled model, which must be freed before the next is built.
             del solution
-            load(graph.nodes["master"].pi.values(), start)
+            load(graph.nodes["master"].pi.values(), weights)
 
-    def _should_stop(self, score: RolloutScore) -> bool:
-        if self.comparing:
-            self.finalists.append(score)
-            self.comparing = not self._seen_enough()
-            self._set_aside = (
-                self.comparing
-                or self._winner() is not score
-                or not (_nearly_feasible(score) and self._worth_finishing(score))
-            )
-        return self._set_aside
+    def _solve(self, graph: ModelGraph) -> tuple[Solution, bool]:
+        """Return the solution, and whether the solve was set aside when its first phase ended."""
+        own, set_aside = self.state.multistart, False
+
+        def should_stop(score: RolloutScore) -> bool:
+            nonlocal set_aside
+            if own.comparing:
+                own.finalists.append(score)
+                own.comparing = not self._seen_enough()
+                has_won = not own.comparing and self._winner() is score
+                set_aside = not (has_won and _nearly_feasible(score) and self.worth_finishing(score))
+            return set_aside
+
+        solution = self.runner.solve(graph, should_stop)
+        return solution, set_aside
+
+    def _should_give_up(self) -> bool:
+        """Return whether nothing has come near to feasibility, and further trials cannot help."""
+        own, winner = self.state.multistart, self._winner()
+        if _nearly_feasible(winner) or self.state.solver.best.feasible:
+            return False
+        return not own.comparing or (len(own.finalists) == 1 and self.is_hopeless(winner))
 
     def _winner(self) -> RolloutScore:
-        return min(self.finalists, key=lambda score: score.rank(NEARLY_FEASIBLE))
+        return min(self.state.multistart.finalists, key=lambda score: score.rank(NEARLY_FEASIBLE))
 
     def _seen_enough(self) -> bool:
-        costs = sorted(score.cost for score in self.finalists if _nearly_feasible(score))
-        if (
-            len(costs) >= (1 if self._solves.costly else self._effort.feasible)
-            or len(self.finalists) >= _MOST_ATTEMPTS
-        ):
+        finalists = self.state.multistart.finalists
+        costs = sorted(score.cost for score in finalists if _nearly_feasible(score))
+        wanted = 1 if self.runner.first_phase_only else self.plan.feasible
+        if len(costs) >= wanted or len(finalists) >= _MOST_TRIALS:
             return True
-        return len(costs) > 1 and costs[1] - costs[0] <= self._effort.agreement * (
-            abs(costs[0]) + self._cost_scale / 100
-        )
+        if len(costs) < 2:
+            return False
+        # The cost's scale gives the tolerance a floor, for costs near zero.
+        return costs[1] - costs[0] <= self.plan.agreement * (abs(costs[0]) + self.cost_scale / 100)
 
 
 def _nearly_feasible(score: RolloutScore) -> bool:

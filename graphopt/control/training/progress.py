@@ -1,4 +1,4 @@
-"""The solves of one training run, with the limits, the callback and the best controller that they share."""
+"""Runs the solves of one training run under their shared limits, and reports each iterate."""
 
 import copy
 import math
@@ -12,11 +12,13 @@ from ...solvers import Solver, Status
 from ..model.limits import FEASIBILITY
 from ..policy.controller import Controller
 from .scoring import RolloutScore, RolloutScorer
+from .state import TrainingState
 
 CONVERGED = (Status.OPTIMAL, Status.ACCEPTABLE, Status.STALLED)
 _CUT_SHORT = (Status.INTERRUPTED, Status.TIME_LIMIT, Status.ITERATION_LIMIT)
-# The cost has stalled if so many feasible iterates differ by this share of it.
-_RECENT, _STALL = 6, 2e-4
+# The cost has stalled if so many feasible iterates in a row differ by less than this share of it.
+_STALL_ITERATES = 6
+_STALL_SHARE = 2e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,7 @@ class TrainingProgress:
     feasible: bool
     #: Counted over all attempts and rounds, from 0.
     iteration: int
-    #: The random start that this iterate comes from, from 1.
+    #: Which draw of random weights this iterate comes from, counted from 1.
     attempt: int
     phase: str
     seconds: float
@@ -37,75 +39,85 @@ class TrainingProgress:
     round: int
 
 
-class Solves:
-    def __init__(
-        self,
-        judge: RolloutScorer,
-        first: RolloutScore,
-        solver: Solver,
-        callback: Callable[[TrainingProgress], bool | None] | None,
-        began: float,
-        costly: bool,
-    ) -> None:
-        """The solver's time runs from `began`. A `costly` solve ends when its first phase stalls."""
-        self.costly = costly
-        #: The most iterations after the first phase. Past them, its result stands.
-        self.patience = math.inf
-        self.judge, self._solver, self._callback, self._began = judge, solver, callback, began
-        self.best = self.latest = first
-        self.iteration, self.attempt, self.round = -1, 1, 0
-        #: Why the whole run must end, once it must.
-        self.ending: Status | None = None
-        #: How the last solve ended.
-        self.status = Status.FAILED
-        #: The largest excess over a row or a bound of the graph, when the first phase last ended.
-        self.residual = 0.0
-        #: The work of the proofs and of the rounds of retraining, in the units of `Budget`.
-        self.work = 0.0
-        #: Called with each iterate, once the counts and `best` include it.
-        self.on_iterate: Callable[[RolloutScore, str], None] = lambda *_: None
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SolveRunner:
+    """Solves training graphs, and is the one writer of `state.solver`.
+
+    A solve has a cheap first phase along a feasible path, and then the interior-point phase.
+    """
+
+    state: TrainingState
+    scorer: RolloutScorer
+    #: Its limits hold for all the solves together, and its time runs from `began`.
+    solver: Solver
+    began: float
+    #: Whether a solve ends when its first phase stalls, because the second would cost too much.
+    first_phase_only: bool
+    #: If the second phase takes more iterations than this, the first phase's result stands.
+    max_second_phase_iterations: float
+    #: Called with each iterate's phase, once the state includes that iterate.
+    on_iterate: Callable[[str], None]
+    callback: Callable[[TrainingProgress], bool | None] | None
 
     def solve(self, graph: ModelGraph, should_stop: Callable[[RolloutScore], bool]) -> Solution:
-        """`should_stop` sees the iterate at which the cheap first phase ends."""
-        solver, offset = copy.copy(self._solver), self.iteration + 1
-        handed_over: tuple[RolloutScore, int] | None = None
-        solver.max_iter = max(0, solver.max_iter - offset)
-        solver.time_limit -= time.perf_counter() - self._began
+        """Solve the graph. `should_stop` sees the iterate at which the first phase ends."""
+        state, solver = self.state.solver, copy.copy(self.solver)
+        earlier_iterations = state.iteration + 1
+        solver.max_iter = max(0, solver.max_iter - earlier_iterations)
+        solver.time_limit -= time.perf_counter() - self.began
 
-        costs, stalled = deque([math.inf], _RECENT), False
+        recent_costs = deque([math.inf], _STALL_ITERATES)
+        first_phase_result: RolloutScore | None = None
+        last_allowed_iteration = math.inf
+        stalled = False
 
         def observe(progress: Progress) -> bool:
-            nonlocal handed_over, stalled
-            score = self.latest = self.judge.score(progress.value(graph.nodes["master"].pi))
-            self.best, self.iteration = (
-                min(self.best, score, key=RolloutScore.rank),
-                offset + progress.iteration,
-            )
-            self.on_iterate(score, progress.phase)
-            figures = score.controller, score.cost, score.violation, score.feasible
-            seconds = time.perf_counter() - self._began
-            report = TrainingProgress(
-                *figures, self.iteration, self.attempt, progress.phase, seconds, self.round
-            )
-            if solver.communicator().any(self._callback is not None and bool(self._callback(report))):
-                self.ending = Status.STOPPED
+            """Record an iterate, and return whether the solve is to stop."""
+            nonlocal first_phase_result, last_allowed_iteration, stalled
+            score = self.scorer.score(progress.value(graph.nodes["master"].pi))
+            state.latest = score
+            state.best = min(state.best, score, key=RolloutScore.rank)
+            state.iteration = earlier_iterations + progress.iteration
+            self.on_iterate(progress.phase)
+            if self._callback_stops(progress.phase):
+                state.ending = Status.STOPPED
                 return True
-            if handed_over and progress.iteration > handed_over[1] + self.patience:
-                self.latest, stalled = handed_over[0], True
-                return True
-            if progress.phase == "reduced" and not handed_over:
-                self.residual = progress.violation
-                costs.append(score.cost if progress.violation <= FEASIBILITY else math.inf)
-                if not (self.costly and max(costs) - min(costs) < _STALL * abs(score.cost)):
+            if first_phase_result is not None:
+                if progress.iteration <= last_allowed_iteration:
                     return False
-            if handed_over:
-                return False
-            handed_over, unwanted = (score, progress.iteration), should_stop(score)
-            stalled = self.costly and not unwanted
-            return unwanted or stalled
+                state.latest, stalled = first_phase_result, True
+                return True
+            if progress.phase == "reduced":
+                state.first_phase_violation = progress.violation
+                recent_costs.append(score.cost if progress.violation <= FEASIBILITY else math.inf)
+                cost_stalled = max(recent_costs) - min(recent_costs) < _STALL_SHARE * abs(score.cost)
+                if not (self.first_phase_only and cost_stalled):
+                    return False
+            first_phase_result = score
+            last_allowed_iteration = progress.iteration + self.max_second_phase_iterations
+            if should_stop(score):
+                return True
+            stalled = self.first_phase_only
+            return stalled
 
         solution = graph.solve(solver, check=False, callback=observe)
         if solution.status in _CUT_SHORT:
-            self.ending = solution.status
-        self.status = self.ending or (Status.STALLED if stalled else solution.status)
+            state.ending = solution.status
+        state.status = state.ending or (Status.STALLED if stalled else solution.status)
         return solution
+
+    def _callback_stops(self, phase: str) -> bool:
+        """Show the latest iterate to the user's callback, and return whether it asks any rank to stop."""
+        score = self.state.solver.latest
+        report = TrainingProgress(
+            controller=score.controller,
+            cost=score.cost,
+            violation=score.violation,
+            feasible=score.feasible,
+            iteration=self.state.solver.iteration,
+            attempt=self.state.multistart.trial,
+            phase=phase,
+            seconds=time.perf_counter() - self.began,
+            round=self.state.retraining.round,
+        )
+        return self.solver.communicator().any(self.callback is not None and bool(self.callback(report)))

@@ -1,202 +1,219 @@
 """Alternates verifying and training, until the controller is proved or the budget is spent."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from ...graph import ModelGraph, Solution
+from ...graph import ModelGraph
 from ...solvers import Status
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ..model.limits import FEASIBILITY
 from ..verification import Verdict
 from ..verification.verifier import PROOF_WORK, ROUNDING
-from .checkpoint import Rounds
-from .counterexamples import Counterexamples
+from .checkpoint import SavedState
+from .counterexamples import CounterexampleSearch
 from .multistart import NEARLY_FEASIBLE
-from .progress import CONVERGED, Solves
+from .progress import CONVERGED, SolveRunner
 from .scoring import RolloutScore
+from .state import TrainedController, TrainingState
 from .training_graph import Training
 
-# In each limit's scale. The margin widens if rounds drag on, and narrows if it cannot be kept.
-_MARGINS, _WIDE_MARGIN, _PATIENCE = (2e-3, 2e-4, 0.0), 8e-3, 6
-_MOST_ROUNDS, _MOST_MISSES, _RESTARTS = 40, 3, 3
-# Converging fits the guards closely, and can open gaps between them. After so many such tries it is left out.
-_MOST_SPOILT = 2
-# With no time limit, no round begins after this much work on proofs and rounds.
+# Margins are in each limit's scale. If one cannot be kept, the next is tried.
+_USUAL_MARGIN = 2e-3
+MARGINS = (_USUAL_MARGIN, 2e-4, 0.0)
+# If the rounds drag on, a wider margin lets each guard protect more of its neighbours.
+_WIDE_MARGIN = 8e-3
+_ROUNDS_BEFORE_WIDENING = 6
+# The first phase often ends a little outside its margin, but not so many times in a row.
+_MOST_MISSED_MARGINS = 3
+# A round that ends far from feasible may be in a poor local minimum, and is repeated from random weights.
+_MOST_RESTARTS = 3
+# Converging fits the guards closely, and can lose the room between them. After so many failures it is
+# left out.
+_MOST_FAILED_CONVERGENCES = 2
+
+# No round begins after so many others or, with no time limit, after this much work on proofs and rounds.
+_MOST_ROUNDS = 40
 _RETRAINING_WORK = 300.0
-# If a quick proof fails, the weight penalty is raised, as long as the cost rises by less than this share.
-_QUICK_PROOF, _QUICK_ONE_STEP_PROOF = 3.0, 10.0
-_SMOOTHINGS, _SMOOTHING, _SMOOTHING_COST = 3, 10.0, 3e-3
+
+# A smoother network is far easier to prove. So if a quick proof fails, the weight penalty is raised.
+_QUICK_PROOF_WORK = 3.0
+_QUICK_ONE_STEP_PROOF_WORK = 10.0  # such a proof is more likely to finish
+_SMOOTHING_FACTOR = 10.0
+_MOST_SMOOTHINGS = 3
+_SMOOTHING_COST_SHARE = 3e-3  # the most that all the smoothing may add to the cost
 
 
-@dataclass(frozen=True, eq=False)
-class TrainedController:
-    """A controller, and the solve that led to it."""
-
-    score: RolloutScore
-    status: Status
-    graph: ModelGraph
-    solution: Solution | None
-
-
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Retraining:
-    def __init__(
-        self,
-        training: Training,
-        solves: Solves,
-        generator: np.random.Generator,
-        comm: Communicator,
-        decide: Callable[[RolloutScore, float], Verdict],
-        draw: Callable[[], Floats],
-    ) -> None:
-        """`decide` verifies a controller within so much work, and `draw` gives random weights."""
-        self._draw, self._restarts = draw, _RESTARTS
-        self._training, self._solves, self._comm, self._decide = training, solves, comm, decide
-        self.counterexamples = Counterexamples(training.problem, generator, comm)
-        self._margins, self._misses, self._spoilt = list(_MARGINS), 0, 0
-        #: The outcome with the least excess so far, and that excess.
-        self.safest: tuple[TrainedController, float] | None = None
-        #: How often the penalty was raised, the outcome that last led to that, and the most that it may cost.
-        self._smoothed, self._ceiling = 0, np.inf
-        self._unproved: TrainedController | None = None
-        self._resumed: TrainedController | None = None
+    """The second stage of training, and the one writer of `state.retraining`."""
 
-    def snapshot(self) -> Rounds:
-        return Rounds.model_construct(
-            guards=dict(self.counterexamples.guards),
-            margins=list(self._margins),
-            smoothed=self._smoothed,
-            safest=self.safest[0].score.weights if self.safest else None,
-            unproved=self._unproved.score.weights if self._unproved else None,
-        )
+    state: TrainingState
+    training: Training
+    runner: SolveRunner
+    search: CounterexampleSearch
+    comm: Communicator
+    #: Verifies a controller within so much work, and returns the verdict with the work that it took.
+    verify: Callable[[RolloutScore, float], tuple[Verdict, float]]
+    draw_weights: Callable[[], Floats]
+    #: Whether the weight penalty may be raised.
+    may_smooth: bool
+    #: By `time.perf_counter`. It is infinite unless the user gave a time limit.
+    deadline: float
 
-    def resume(self, rounds: Rounds, graph: ModelGraph) -> TrainedController:
-        """The outcome from which `run` takes up the round that was cut short."""
-        solves = self._solves
+    def resume(self, saved: SavedState, graph: ModelGraph) -> TrainedController:
+        """Restore the saved rounds, and return the controller of the round that was cut short."""
+        own, rounds = self.state.retraining, saved.rounds
 
-        def outcome(weights: Floats) -> TrainedController:
-            return TrainedController(solves.judge.score(weights), Status.STALLED, graph, None)
+        def restored(weights: Floats) -> TrainedController:
+            return TrainedController(self.runner.scorer.score(weights), Status.STALLED, graph, None)
 
-        self.counterexamples.guards, self._margins = dict(rounds.guards), list(rounds.margins)
+        own.guards, own.margins = dict(rounds.guards), list(rounds.margins)
         if rounds.safest is not None:
-            self._keep(safest := outcome(rounds.safest), self.counterexamples.excess(safest.score.controller))
+            safest = restored(rounds.safest)
+            self._keep_if_safest(safest, self.search.excess(safest.score.controller))
         if rounds.unproved is not None:
-            self._smooth(outcome(rounds.unproved), rounds.smoothed)
-        solves.round -= 1
-        self._resumed = TrainedController(solves.latest, Status.STOPPED, graph, None)
-        return self._resumed
-
-    def _smooth(self, unproved: TrainedController, times: int = 1) -> None:
-        self._smoothed, self._unproved, cost = self._smoothed + times, unproved, unproved.score.cost
-        self._ceiling = min(self._ceiling, cost + _SMOOTHING_COST * abs(cost))
-        self._training = replace(self._training, penalty=_SMOOTHING**times * self._training.penalty)
+            self._smooth(restored(rounds.unproved), rounds.smoothed)
+        # That round is run again, under the same number.
+        own.round = saved.round - 1
+        return TrainedController(self.state.solver.latest, Status.STOPPED, graph, None)
 
     def looks_safe(self, score: RolloutScore) -> bool:
-        """Whether a search leaves enough room for a proof."""
-        limits = self._training.problem.limits
-        room = 0.0 if (limits.lower == limits.upper).any() else min(_MARGINS[0], self._margins[0]) / 4
-        return self.counterexamples.excess(score.controller) <= ROUNDING - room
+        """Return whether a search leaves enough room for a proof."""
+        limits = self.training.problem.limits
+        has_equality = (limits.lower == limits.upper).any()
+        room = 0.0 if has_equality else min(_USUAL_MARGIN, self.state.retraining.margins[0]) / 4
+        return self.search.excess(score.controller) <= ROUNDING - room
 
-    def run(
-        self, outcome: TrainedController, may_smooth: bool, deadline: float
-    ) -> tuple[TrainedController, Verdict]:
-        examples = self.counterexamples
-        quick = _QUICK_ONE_STEP_PROOF if examples.one_step else _QUICK_PROOF
-        while outcome.score.cost <= self._ceiling or outcome is self._resumed:
-            score, excess = outcome.score, examples.excess(outcome.score.controller)
-            if self.looks_safe(score) and outcome.status is not Status.STOPPED:
-                hurried = may_smooth and self._smoothed < _SMOOTHINGS and excess < -ROUNDING
-                verdict = self._decide(score, quick if hurried else PROOF_WORK)
-                if verdict.status == "proved" or (verdict.status == "unknown" and not hurried):
-                    return outcome, verdict
+    def run(self, trained: TrainedController, resumed: bool) -> tuple[TrainedController, Verdict]:
+        """Verify and retrain in turn. If `resumed`, the first round's guards are already in place."""
+        own = self.state.retraining
+        while resumed or trained.score.cost <= own.cost_ceiling:
+            score = trained.score
+            excess = self.search.excess(score.controller)
+            if self.looks_safe(score) and trained.status is not Status.STOPPED:
+                quick = self.may_smooth and own.smoothings < _MOST_SMOOTHINGS and excess < -ROUNDING
+                quick_work = _QUICK_ONE_STEP_PROOF_WORK if self.search.one_step else _QUICK_PROOF_WORK
+                verdict = self._verify(score, quick_work if quick else PROOF_WORK)
+                if verdict.status == "proved" or (verdict.status == "unknown" and not quick):
+                    return trained, verdict
                 if verdict.status == "unknown":
-                    self._smooth(outcome)
+                    self._smooth(trained)
                 elif verdict.witness:
-                    examples.add(verdict.witness.start[None])
+                    own.add_guards(self.search.steps, verdict.witness.start[None])
+                    # The proof found a violation that the search had missed.
                     excess = 2 * ROUNDING
-            self._keep(outcome, excess)
-            if outcome is not self._resumed:
-                examples.add_found(score.controller, self._margins[0])
-            if (found := self._retrained(score, deadline)) is None:
+            self._keep_if_safest(trained, excess)
+            if not resumed:
+                for steps, guards in self.search.guards(score.controller, own.margins[0]).items():
+                    own.add_guards(steps, guards)
+            retrained = self._retrained(score)
+            if retrained is None:
                 break
-            outcome = found
-        return self._best_left(self._unproved)
+            trained, resumed = retrained, False
+        return self._best_left()
 
-    def _keep(self, outcome: TrainedController, excess: float) -> None:
-        if self.safest is None or excess < self.safest[1]:
-            self.safest = outcome, excess
+    def _verify(self, score: RolloutScore, work: float) -> Verdict:
+        verdict, spent = self.verify(score, work)
+        self.state.retraining.work_spent += spent
+        return verdict
 
-    def _best_left(self, unproved: TrainedController | None) -> tuple[TrainedController, Verdict]:
-        """A controller that a quick proof left undecided, or else the safest."""
-        assert self.safest is not None
-        ending = self._solves.ending
-        fallback = unproved is not None and ending not in (Status.STOPPED, Status.INTERRUPTED)
-        outcome = unproved if unproved and fallback else self.safest[0]
-        verdict = self._decide(outcome.score, PROOF_WORK)
-        if fallback and verdict.status != "violated":
-            return outcome, verdict
+    def _smooth(self, unproved: TrainedController, times: int = 1) -> None:
+        """Raise the weight penalty, and keep this controller in case the smoother ones cost too much."""
+        own, cost = self.state.retraining, unproved.score.cost
+        own.unproved = unproved
+        own.smoothings += times
+        own.cost_ceiling = min(own.cost_ceiling, cost + _SMOOTHING_COST_SHARE * abs(cost))
+        own.weight_penalty *= _SMOOTHING_FACTOR**times
+
+    def _keep_if_safest(self, trained: TrainedController, excess: float) -> None:
+        own = self.state.retraining
+        if own.safest is None or excess < own.safest_excess:
+            own.safest, own.safest_excess = trained, excess
+
+    def _best_left(self) -> tuple[TrainedController, Verdict]:
+        """Verify in full the controller that a quick proof left undecided, or else the safest."""
+        own, ending = self.state.retraining, self.state.ending
+        stopped_by_user = ending in (Status.STOPPED, Status.INTERRUPTED)
+        unproved = None if stopped_by_user else own.unproved
+        trained = unproved or own.safest
+        assert trained is not None
+        verdict = self._verify(trained.score, PROOF_WORK)
+        if unproved is not None and verdict.status != "violated":
+            return trained, verdict
         without_limit = Status.INFEASIBLE if verdict.status == "violated" else Status.STALLED
-        return replace(outcome, status=ending or without_limit), verdict
+        return replace(trained, status=ending or without_limit), verdict
 
-    def _retrained(self, score: RolloutScore, deadline: float) -> TrainedController | None:
-        """None if the budget is spent, or the limits cannot be kept from all the starts and guards."""
-        solves = self._solves
-        if solves.round == _PATIENCE and self._margins[0] == _MARGINS[0]:
-            self._margins.insert(0, _WIDE_MARGIN)
-        while self._margins:
-            if solves.round >= _MOST_ROUNDS or (deadline == np.inf and solves.work >= _RETRAINING_WORK):
-                solves.ending = solves.ending or Status.ITERATION_LIMIT
-            if self._comm.any(time.perf_counter() >= deadline):
-                solves.ending = solves.ending or Status.TIME_LIMIT
-            if solves.ending:
+    def _retrained(self, score: RolloutScore) -> TrainedController | None:
+        """Run rounds until one keeps its margin. Return None if the budget or the margins run out first."""
+        own = self.state.retraining
+        if own.round == _ROUNDS_BEFORE_WIDENING and own.margins[0] == _USUAL_MARGIN:
+            own.margins.insert(0, _WIDE_MARGIN)
+        while own.margins:
+            own.ending = self._limit_reached()
+            if self.state.ending:
                 break
-            if outcome := self._round(score):
-                return outcome
-            self._misses = 0
-            if solves.residual > NEARLY_FEASIBLE and self._restarts:
+            if trained := self._round(score):
+                return trained
+            own.missed_margins = 0
+            if self.state.solver.first_phase_violation > NEARLY_FEASIBLE and own.restarts < _MOST_RESTARTS:
                 # So far from feasible, the fault is less likely the margin's than a poor local minimum's.
-                score, self._restarts = solves.judge.score(self._draw()), self._restarts - 1
+                score = self.runner.scorer.score(self.draw_weights())
+                own.restarts += 1
             else:
-                del self._margins[0]
+                del own.margins[0]
+        return None
+
+    def _limit_reached(self) -> Status | None:
+        own = self.state.retraining
+        out_of_work = self.deadline == math.inf and own.work_spent >= _RETRAINING_WORK
+        if own.round >= _MOST_ROUNDS or out_of_work:
+            return Status.ITERATION_LIMIT
+        if self.comm.any(time.perf_counter() >= self.deadline):
+            return Status.TIME_LIMIT
         return None
 
     def _round(self, score: RolloutScore) -> TrainedController | None:
-        """None if the present margin cannot be kept."""
-        solves, margin = self._solves, self._margins[0]
-        solves.round += 1
-        graph, handed_over = self._training.graph(score.weights, margin, self.counterexamples.guards), score
+        """Train from these weights with the present guards. Return None if the margin cannot be kept."""
+        own, solver = self.state.retraining, self.state.solver
+        margin = own.margins[0]
+        own.round += 1
+        graph = replace(self.training, penalty=own.weight_penalty).graph(score.weights, margin, own.guards)
+        first_phase_result = score
 
         def should_stop(now: RolloutScore) -> bool:
-            nonlocal handed_over
-            handed_over = now
-            futile = self._spoilt >= _MOST_SPOILT or solves.residual > _MARGINS[0]
-            return futile or not self.looks_safe(now)
+            nonlocal first_phase_result
+            first_phase_result = now
+            return (
+                own.failed_convergences >= _MOST_FAILED_CONVERGENCES
+                or solver.first_phase_violation > _USUAL_MARGIN
+                or not self.looks_safe(now)
+            )
 
-        before = solves.iteration
-        solution = solves.solve(graph, should_stop)
-        solves.work += (solves.iteration - before) * self._training.iteration_work(
-            self.counterexamples.guards
-        )
-        last = TrainedController(solves.latest, solves.status, graph, solution)
-        if solves.ending is Status.STOPPED:
-            self.safest = last, -np.inf
+        earlier_iteration = solver.iteration
+        solution = self.runner.solve(graph, should_stop)
+        own.work_spent += (solver.iteration - earlier_iteration) * self.training.iteration_work(own.guards)
+        last = TrainedController(solver.latest, solver.status, graph, solution)
+        converged = solver.status in CONVERGED
+        if solver.ending is Status.STOPPED:
+            # The callback has chosen this controller, so no other may replace it.
+            own.safest, own.safest_excess = last, -math.inf
             return last
-        if handed_over is not score and self.looks_safe(handed_over):
-            if solves.status in CONVERGED and self.looks_safe(last.score):
+        if first_phase_result is not score and self.looks_safe(first_phase_result):
+            if converged and self.looks_safe(last.score):
                 return last
-            self._spoilt += 1
-            status = Status.FAILED if solves.status is Status.FAILED else solves.ending or Status.STALLED
-            unconverged = TrainedController(handed_over, status, graph, solution)
-            if solves.status not in CONVERGED or self._spoilt >= _MOST_SPOILT:
+            own.failed_convergences += 1
+            status = Status.FAILED if solver.status is Status.FAILED else solver.ending or Status.STALLED
+            unconverged = TrainedController(first_phase_result, status, graph, solution)
+            if not converged or own.failed_convergences >= _MOST_FAILED_CONVERGENCES:
                 return unconverged
-            self._keep(unconverged, self.counterexamples.excess(handed_over.controller))
-        if solves.ending or solves.status in CONVERGED:
+            self._keep_if_safest(unconverged, self.search.excess(first_phase_result.controller))
+        if solver.ending or converged:
             return last
-        # The first phase often ends a little outside its limits, but not time after time.
-        self._misses = self._misses + 1 if solves.residual > margin / 2 + FEASIBILITY else 0
-        if solves.residual > NEARLY_FEASIBLE or self._misses >= _MOST_MISSES:
+        missed = solver.first_phase_violation > margin / 2 + FEASIBILITY
+        own.missed_margins = own.missed_margins + 1 if missed else 0
+        if solver.first_phase_violation > NEARLY_FEASIBLE or own.missed_margins >= _MOST_MISSED_MARGINS:
             return None
-        return replace(last, score=handed_over)
+        return replace(last, score=first_phase_result)

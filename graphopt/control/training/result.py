@@ -1,0 +1,41 @@
+"""What `train` returns."""
+
+from dataclasses import dataclass
+
+from ...graph import ModelGraph, Solution
+from ...solvers import Status
+from ...solvers.arrays import Floats
+from ..model.problem import ControlProblem
+from ..policy.controller import Controller
+from ..verification import Verdict
+from .diagnosis import Diagnosis
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingResult:
+    """A trained controller, with its verdict and an account of the run."""
+
+    controller: Controller
+    #: The mean cost and the largest violation in a fresh simulation from the training starts.
+    cost: float
+    violation: float
+    feasible: bool
+    #: How training ended: "optimal", "stopped", "time_limit", "interrupted", ...
+    status: Status
+    verdict: Verdict
+    #: For a controller that verification found violated: which of its failing starts could be saved.
+    diagnosis: Diagnosis | None
+    #: As it was trained: with its box widened to the starts, and with any terminal law derived.
+    problem: ControlProblem
+    starts: Floats
+    #: The starts that verification added, which have the limits but no cost, and in how many rounds.
+    counterexamples: Floats
+    rounds: int
+    graph: ModelGraph
+    #: The solver's last iterate. It may be None after Ctrl-C.
+    solution: Solution | None
+    #: Those before a checkpoint included.
+    iterations: int
+    seconds: float
+    #: Whether it went on from a checkpoint.
+    resumed: bool = False

@@ -1,0 +1,227 @@
+"""One run of `train`: it sets up the state and the stages, runs them in turn, and gathers the result."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import numpy as np
+
+from ...errors import NoControllerError
+from ...graph import ModelGraph, Solution
+from ...solvers import Solver, Status
+from ...solvers.arrays import Floats
+from ..model.integrators import integrator_named
+from ..model.plant import plant_of
+from ..verification import Verdict, Witness
+from ..verification.verifier import PROOF_WORK, Verifier
+from .checkpoint import Checkpoint
+from .counterexamples import CounterexampleSearch
+from .diagnosis import Diagnosis, diagnose
+from .first_weights import first_weights
+from .multistart import NEARLY_FEASIBLE, THOROUGH, USUAL, Multistart
+from .progress import CONVERGED, SolveRunner, TrainingProgress
+from .result import TrainingResult
+from .retraining import MARGINS, Retraining
+from .scoring import RolloutScore, RolloutScorer
+from .state import MultistartState, RetrainingState, SolverState, TrainedController, TrainingState
+from .training_graph import Training
+
+# A violation of so many of a limit's scales suggests that an explicit integrator has become unstable.
+_BLOWN_UP = 1e4
+# When verifying, a slow convergence is not worth its iterations: the first phase's result can be proved too.
+_MOST_SECOND_PHASE_ITERATIONS = 250
+
+
+class TrainingRun:
+    """It only reads the state, which its stages write. Every method is collective."""
+
+    def __init__(
+        self,
+        training: Training,
+        solver: Solver,
+        *,
+        seed: int | None,
+        verify: bool,
+        may_smooth: bool,
+        callback: Callable[[TrainingProgress], bool | None] | None,
+        checkpoint: Checkpoint | None,
+        began: float,
+        deadline: float,
+    ) -> None:
+        """`may_smooth` lets retraining raise the weight penalty. The times are by `time.perf_counter`."""
+        self._training, self._problem, self._comm = training, training.problem, solver.communicator()
+        self._verifies, self._checkpoint = verify, checkpoint
+        self._began, self._deadline = began, deadline
+        self._saved = saved = checkpoint.state if checkpoint else None
+        self._diagnose = lru_cache(maxsize=2)(self._diagnosis)
+        self._scorer = RolloutScorer(plant_of(self._problem), training.network, training.starts, self._comm)
+
+        # A resumed run must not repeat its earlier draws. All the ranks must draw alike, also without a seed.
+        entropy = [seed, saved.iteration + 1] if saved and seed is not None else seed
+        weights_generator = self._comm.gather(np.random.default_rng(entropy))[0]
+        (self._search_generator,) = weights_generator.spawn(1)
+        draw_weights = partial(first_weights, training, solver, weights_generator)
+
+        self._state = self._initial_state(draw_weights)
+        runner = SolveRunner(
+            state=self._state,
+            scorer=self._scorer,
+            solver=solver,
+            began=began,
+            first_phase_only=training.costly,
+            max_second_phase_iterations=_MOST_SECOND_PHASE_ITERATIONS if verify else math.inf,
+            on_iterate=self._update_checkpoint,
+            callback=callback,
+        )
+        self._retraining = Retraining(
+            state=self._state,
+            training=training,
+            runner=runner,
+            search=CounterexampleSearch(self._problem, self._search_generator, self._comm),
+            comm=self._comm,
+            verify=self._verify,
+            draw_weights=draw_weights,
+            may_smooth=may_smooth and not training.costly,
+            deadline=deadline,
+        )
+        self._multistart = Multistart(
+            state=self._state,
+            runner=runner,
+            plan=THOROUGH if verify else USUAL,
+            cost_scale=self._problem.scales.cost,
+            draw_weights=draw_weights,
+            worth_finishing=self._retraining.looks_safe if verify else lambda _: True,
+            is_hopeless=lambda score: len(self._diagnose(score).hopeless) > 0,
+        )
+
+    def _initial_state(self, draw_weights: Callable[[], Floats]) -> TrainingState:
+        retraining = RetrainingState(weight_penalty=self._training.penalty, margins=list(MARGINS))
+        if self._saved:
+            return TrainingState.resumed(self._saved, self._scorer, retraining)
+        first = self._scorer.score(draw_weights())
+        return TrainingState(SolverState(latest=first, best=first), MultistartState(), retraining)
+
+    def result(self) -> TrainingResult:
+        """Run the stages. Ctrl-C ends them, and the best controller so far is returned."""
+        state = self._state
+        graph = self._training.graph(state.solver.latest.weights)
+        trained: TrainedController | None = None
+        diagnosis = None
+        if self._saved and self._saved.round:
+            trained = self._retraining.resume(self._saved, graph)
+        resumes_round = trained is not None
+        try:
+            with self._comm.interruptible():
+                trained = trained or self._first_controller(graph)
+                if self._verifies and not state.ending:
+                    trained, verdict = self._retraining.run(trained, resumes_round)
+                    diagnosis = self._diagnose_counterexamples(trained, verdict)
+                else:
+                    verdict = self._verdict(trained.score, PROOF_WORK)
+        except KeyboardInterrupt:
+            best = TrainedController(state.solver.best, Status.INTERRUPTED, graph, None)
+            trained = replace(state.retraining.safest or trained or best, status=Status.INTERRUPTED)
+            verdict = self._verdict(trained.score, work=0.0)
+        score = trained.score
+        return TrainingResult(
+            controller=score.controller,
+            cost=score.cost,
+            violation=score.violation,
+            feasible=score.feasible,
+            status=trained.status,
+            verdict=verdict,
+            diagnosis=diagnosis,
+            problem=self._problem,
+            starts=self._training.starts,
+            counterexamples=self._counterexamples(),
+            rounds=state.retraining.round,
+            graph=trained.graph,
+            solution=trained.solution,
+            iterations=max(0, state.solver.iteration),
+            seconds=time.perf_counter() - self._began,
+            resumed=self._saved is not None,
+        )
+
+    def _update_checkpoint(self, phase: str) -> None:
+        score = self._state.solver.latest
+        # After the first phase, an iterate's states need not follow from its weights, which alone are kept.
+        weights_suffice = phase == "reduced" or score.relative_violation <= NEARLY_FEASIBLE
+        if self._checkpoint and weights_suffice and score.cost < np.inf:
+            self._checkpoint.update(self._state.saved())
+
+    def _first_controller(self, graph: ModelGraph) -> TrainedController:
+        """Run the multistart, and return its last iterate if that is usable, or else its best."""
+        last = self._multistart.run(graph)
+        ending, best = self._state.ending, self._state.solver.best
+        converged = last.status in CONVERGED
+        left_for_retraining = (
+            last.status is Status.STOPPED and last.score.relative_violation <= NEARLY_FEASIBLE
+        )
+        if (converged and last.score.feasible) or left_for_retraining or ending is Status.STOPPED:
+            return last
+        if not (ending or best.feasible or converged):
+            assert last.solution is not None
+            raise self._no_controller(best, last.solution)
+        return replace(last, score=best)
+
+    def _counterexamples(self) -> Floats:
+        no_rows = np.empty((0, len(self._problem.start_box.names)))
+        return np.vstack([no_rows, *self._state.retraining.guards.values()])
+
+    def _diagnose_counterexamples(self, trained: TrainedController, verdict: Verdict) -> Diagnosis | None:
+        """Diagnose a controller that retraining left violated, unless the user's callback chose it."""
+        if verdict.status != "violated" or verdict.witness is None or trained.status is Status.STOPPED:
+            return None
+        initial_states = np.unique(np.vstack([verdict.witness.start, self._counterexamples()]), axis=0)
+        return self._diagnose(trained.score, tuple(map(tuple, initial_states)))
+
+    def _diagnosis(self, score: RolloutScore, rows: tuple[tuple[float, ...], ...] = ()) -> Diagnosis:
+        """Diagnose the failures from these initial states, or else from those of training."""
+        problem = self._problem
+        initial_states = np.array(rows) if rows else self._training.starts
+        run = plant_of(problem).run(score.controller.law, initial_states, problem.horizon)
+        violations = run.violations(problem.limits.scales)
+        return self._comm.on_first_rank(partial(diagnose, problem, initial_states, violations))
+
+    def _no_controller(self, best: RolloutScore, solution: Solution) -> NoControllerError:
+        diagnosis = self._diagnose(best)
+        advice = diagnosis.describe(self._problem)
+        if best.relative_violation > _BLOWN_UP and integrator_named(self._problem.integrator).explicit:
+            advice += " If the plant is stiff, use a smaller dt or the radau integrator."
+        return NoControllerError(
+            "No controller was found that keeps the limits from every training start. "
+            f"The best one {self._failure(best)}. {advice}".strip(),
+            solution,
+            *diagnosis,
+        )
+
+    def _failure(self, score: RolloutScore) -> str:
+        """Say in words how an infeasible controller fails."""
+        witness = Witness.worst_of(self._problem, self._training.starts, self._scorer.run(score))
+        if witness is not None and witness.excess > 0:
+            return witness.describe(self._problem)
+        return "makes the model undefined"
+
+    def _verdict(self, score: RolloutScore, work: float) -> Verdict:
+        """Verify the controller if the user wants that, and otherwise say what training has shown."""
+        if self._verifies:
+            verdict, _ = self._verify(score, work)
+            return verdict
+        if not score.feasible:
+            return Verdict("violated", f"Violated: the controller {self._failure(score)}.", score.violation)
+        return Verdict(
+            "unknown",
+            "The controller is unverified: it keeps the limits from the training starts, "
+            "and nothing is proved of other starts.",
+        )
+
+    def _verify(self, score: RolloutScore, work: float) -> tuple[Verdict, float]:
+        """Return the verdict, and the work that it took. After Ctrl-C there is only a search."""
+        if self._state.ending is Status.INTERRUPTED:
+            work = 0.0
+        # The proofs and the statistical bound may each take this long.
+        seconds = max(0.0, self._deadline - time.perf_counter()) / 2
+        verifier = Verifier(self._problem, score.controller, self._search_generator, self._training.starts)
+        return self._comm.on_first_rank(lambda: (verifier.decide(work, seconds), verifier.total.work_spent))
