@@ -1,7 +1,9 @@
 import base64
+import itertools
 import json
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pandas as pd
@@ -17,7 +19,7 @@ from graphopt import ModelError, SolveError
 from graphopt.cli import app
 from graphopt.power import OPF, read_case
 from graphopt.power.network import PowerNetwork
-from graphopt.power.proxy import Proxy, read_loads, sample_loads, storage, train
+from graphopt.power.proxy import Proxy, read_loads, sample_loads, storage, train, training
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +33,19 @@ def proxy(file):
     trained = train(file, spread=0.4, steps=150, width=32)
     trained.save(file.with_name("proxy.json"))
     return trained
+
+
+def test_the_default_steps_go_by_the_size_of_the_case_and_not_by_the_clock(file, monkeypatch):
+    def shares(**options):
+        seen = []
+        train(file, width=4, callback=lambda now: seen.append(now.share), **options)
+        return seen
+
+    hours = itertools.count()
+    monkeypatch.setattr(time, "monotonic", lambda: 3600.0 * next(hours))
+    monkeypatch.setattr(training, "_DEFAULT_BUS_STEPS", 4 * 9)
+    assert shares() == [0.25, 0.5, 0.75, 1]
+    assert shares(time_limit=7200) == [0.5, 1]
 
 
 def case_of(tables, folder):
@@ -344,6 +359,7 @@ def test_a_scenarios_name_stays_text_in_a_spreadsheet(file, proxy, tmp_path):
 def test_only_proxies_need_pytorch(file):
     script = """
 import sys
+import time
 
 class NoTorch:
     def find_spec(self, name, *_):

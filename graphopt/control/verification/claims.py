@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...solvers.arrays import Bools, Floats
+from ..model.integrators import integrator_named
 from ..model.plant import Trajectories, plant_of
 from ..model.problem import ControlProblem
 from ..model.starts import StartBox
@@ -23,9 +24,8 @@ _WORK_PER_ENTRY = 8e-5  # for the NumPy calls, which take as long for one box as
 _MOST_ENTRIES_CALLED = 100  # larger plants repeat their operations, which then share calls
 _WORK_PER_SIMULATED_STATE = 7e-8
 _WORK_PER_SIMULATED_STEP = 1e-4
-# An implicit step takes several Newton iterations, and so costs this many explicit ones.
+# Enclosing an implicit step takes several Newton passes, and so costs this many explicit ones.
 _IMPLICIT_ENCLOSURE_FACTOR = 4
-_IMPLICIT_SIMULATION_FACTOR = 16
 #: Besides its symbols, an entry has a center, an error, a range and temporaries: about so many numbers.
 NUMBERS_BESIDE_SYMBOLS = 8
 
@@ -71,18 +71,15 @@ class Claim:
     def simulation_work(self, count: int) -> float:
         """Estimate the work of `run` for so many initial states."""
         one_step = _WORK_PER_SIMULATED_STATE * count * len(self.problem.states)
-        factor = _IMPLICIT_SIMULATION_FACTOR if self._is_implicit else 1
+        factor = integrator_named(self.problem.integrator).work
         return self.steps * (_WORK_PER_SIMULATED_STEP + factor * one_step)
 
     def _enclosure_work(self, loop: ClosedLoop, now: Affine) -> float:
         """Estimate the work of one step of the closed loop from these enclosures."""
         numbers = loop.size * (now.n_symbols + NUMBERS_BESIDE_SYMBOLS) * now.terms.shape[2]
         work = _WORK_PER_NUMBER * numbers + _WORK_PER_ENTRY * min(loop.size, _MOST_ENTRIES_CALLED)
-        return float(work * (_IMPLICIT_ENCLOSURE_FACTOR if self._is_implicit else 1))
-
-    @property
-    def _is_implicit(self) -> bool:
-        return self.problem.n_unknowns > len(self.problem.states)
+        factor = _IMPLICIT_ENCLOSURE_FACTOR if integrator_named(self.problem.integrator).implicit else 1
+        return float(factor * work)
 
     def excesses(self, run: Trajectories) -> Floats:
         """Those of the limits that this claim is about, in their scales."""
