@@ -73,7 +73,7 @@ def test_ctrl_c_is_not_lost_in_the_last_iteration(solver):
 def test_all_ranks_see_one_ranks_ctrl_c_and_end_with_a_killed_one():
     code = """
 import os, signal, known_problems
-from graphopt.graph.session import Session
+from graphopt.graph.solving.session import Session
 from mpi4py import MPI
 
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -39,11 +39,9 @@ class Aliases:
         chosen = through_origin & linear & (slopes[first] == -slopes[first + 1]) & (slopes[first] != 0)
         #: The links that say slope · (a − b) == 0, with a < b.
         self.rows: Ints = pairs[chosen]
-        self._slopes, self._a, self._b = (
-            slopes[first[chosen]],
-            columns[first[chosen]],
-            columns[first[chosen] + 1],
-        )
+        self._slopes = slopes[first[chosen]]
+        self._a = columns[first[chosen]]
+        self._b = columns[first[chosen] + 1]
         self._size = structure.n_variables
         #: The class of equal variables that each variable is in, numbered by first member.
         self.class_of: Ints = connected_components(self._graph(np.arange(len(self.rows))), directed=False)[1]

@@ -72,10 +72,8 @@ class Layout:
             ends = [*range(mine.start, max(mine.start + 1, mine.stop - most // 2), most), mine.stop]
             for lanes in map(slice, ends, ends[1:], strict=False):
                 width = lanes.stop - lanes.start
-                variables, rows = (
-                    slice(n_variables, n_variables + n * width),
-                    slice(n_rows, n_rows + m * width),
-                )
+                variables = slice(n_variables, n_variables + n * width)
+                rows = slice(n_rows, n_rows + m * width)
                 n_variables, n_rows = variables.stop, rows.stop
                 borders = (
                     places if places.shape[1] == 1 else places[:, lanes]

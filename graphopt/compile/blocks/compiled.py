@@ -117,16 +117,12 @@ class CompiledGraph:
                 np.ones((1, 1)), np.ones((arrays.structure.n_rows, 1))
             )
             of_objectives += rows[source.is_objective & (rows[:, 0] != 1), 0].tolist()
-            initial_values, row_lower = (
-                variables + np.zeros(arrays.initial_values.shape),
-                rows + np.zeros(arrays.row_lower.shape),
-            )
+            initial_values = variables + np.zeros(arrays.initial_values.shape)
+            row_lower = rows + np.zeros(arrays.row_lower.shape)
             origins.append(replace(arrays, initial_values=initial_values, row_lower=row_lower))
         # Equal variables share one factor, and the objectives must too, or their sum would change.
-        of_classes, given = (
-            np.ones(merged_variables.count),
-            np.flatnonzero(origins[-1].initial_values != 1)[::-1],
-        )
+        of_classes = np.ones(merged_variables.count)
+        given = np.flatnonzero(origins[-1].initial_values != 1)[::-1]
         of_classes[merged_variables.of[given]] = origins[-1].initial_values[given, 0]
         for arrays, group, targets in zip(origins, self.groups, merged_variables.targets, strict=False):
             arrays.initial_values[group.linked] = of_classes[merged_variables.of[targets], None]
@@ -167,10 +163,8 @@ class CompiledGraph:
     def node_values(self, x: Floats, change: bool = False) -> Floats:
         """Collective."""
         presolve, x = self.layout.presolve, x / self._variable_scales
-        values, shared = (
-            np.zeros(self.merged_variables.count) if change else self.merged_bounds.frozen,
-            presolve.border_places >= 0,
-        )
+        values = np.zeros(self.merged_variables.count) if change else self.merged_bounds.frozen
+        shared = presolve.border_places >= 0
         values[shared] = x[presolve.border_places[shared]]
         if (in_blocks := presolve.fixings.free & ~shared).any():
             held = np.zeros(len(values))

@@ -47,11 +47,9 @@ class Ties:
 
     def __init__(self, compiled: CompiledGraph, gradients: list[Floats]) -> None:
         """`gradients` are the Lagrangian's, without those links."""
-        self._compiled, merged_variables, merged_bounds = (
-            compiled,
-            compiled.merged_variables,
-            compiled.merged_bounds,
-        )
+        self._compiled = compiled
+        merged_variables = compiled.merged_variables
+        merged_bounds = compiled.merged_bounds
         self._copy_classes = [merged_variables.of[targets] for targets in merged_variables.targets]
         pressure = compiled.by_class(gradients)
 
@@ -103,11 +101,9 @@ class Ties:
 
     def displaced(self, offsets: Multipliers, of_bounds: list[Floats]) -> list[Floats]:
         """A move that opens each link by its offset, and that follows the move of each variable's bound."""
-        compiled, merged_variables, moved = (
-            self._compiled,
-            self._compiled.merged_variables,
-            [matrix.copy() for matrix in of_bounds],
-        )
+        compiled = self._compiled
+        merged_variables = self._compiled.merged_variables
+        moved = [matrix.copy() for matrix in of_bounds]
         opened = merged_variables.aliases.opened(
             offsets.rows[-1][merged_variables.aliases.rows, 0], self._roots
         )

@@ -122,11 +122,9 @@ class Sensitivity:
         """dv, dy and dλ, −dr, and the change of the Lagrangian's gradient by the data."""
         each = self._derivatives
         with numerical_setting():
-            first, left, primal_rhs = (
-                self._ties.displaced(offsets, bounds),
-                list(dual_rhs),
-                list(offsets.rows),
-            )
+            first = self._ties.displaced(offsets, bounds)
+            left = list(dual_rhs)
+            primal_rhs = list(offsets.rows)
             for index, (move, change) in enumerate(zip(first, data, strict=True)):
                 if change is not None or move.any():
                     left[index] = left[index] - each[index].dual_product(move, change, None)[0]
@@ -175,10 +173,8 @@ class Sensitivity:
             _, dy, on_bounds, by_data = self._respond(
                 weights.values, weights.multipliers, still, [None] * len(data)
             )
-            data, bounds = (
-                list(map(np.subtract, data, by_data, strict=True)),
-                list(map(np.subtract, bounds, on_bounds, strict=True)),
-            )
+            data = list(map(np.subtract, data, by_data, strict=True))
+            bounds = list(map(np.subtract, bounds, on_bounds, strict=True))
             row_bounds = list(map(np.add, row_bounds, dy.rows, strict=True))
         parts = zip(self._dependences, data, bounds, row_bounds, self._sides, strict=True)
         return [each.pulled(a, b, c, *sides) for each, a, b, c, sides in parts]

@@ -120,10 +120,8 @@ class _SourceProgram:
     def __init__(self, source: Source) -> None:
         source.check_numbers()
         arrays, lanes = source.arrays, source.arrays.lanes
-        free, rows = (
-            np.flatnonzero((arrays.lower < arrays.upper).any(axis=1)),
-            np.arange(arrays.structure.n_rows),
-        )
+        free = np.flatnonzero((arrays.lower < arrays.upper).any(axis=1))
+        rows = np.arange(arrays.structure.n_rows)
         part = Cutout(arrays.structure, free, positions(free, arrays.structure.n_variables), rows, rows).of(
             arrays
         )

@@ -151,10 +151,8 @@ class _Subproblem:
         )
         self._own, self._outside = variables[own[variables]], variables[~own[variables]]
         self._variables, self._data = np.append(self._own, self._outside), data - structure.n_variables
-        self._rows, self._elastic = (
-            np.flatnonzero(chosen),
-            nodes.first_link + np.flatnonzero(touched & (links @ ~inside > 0)),
-        )
+        self._rows = np.flatnonzero(chosen)
+        self._elastic = nodes.first_link + np.flatnonzero(touched & (links @ ~inside > 0))
 
         n, m, k = len(variables), len(self._rows), len(self._elastic)
         leaves, places = np.empty(len(is_own), int), positions(self._rows, structure.n_rows)

@@ -202,10 +202,8 @@ def fix(
     fixed = np.flatnonzero(np.fromiter(map(attrgetter("fixed"), variables), bool, len(variables)))
     if place := _first_nan(initial_values[fixed]):
         raise ModelError(f"The {describe(variables[fixed[place[0]]])} is fixed, but has no value")
-    lower[fixed], upper[fixed] = (
-        np.maximum(lower[fixed], initial_values[fixed]),
-        np.minimum(upper[fixed], initial_values[fixed]),
-    )
+    lower[fixed] = np.maximum(lower[fixed], initial_values[fixed])
+    upper[fixed] = np.minimum(upper[fixed], initial_values[fixed])
 
 
 def read_rows(

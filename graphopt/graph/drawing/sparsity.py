@@ -115,11 +115,9 @@ class _KKTPattern:
                 free[block] + size * np.unique(np.linspace(0, lanes - 1, 4 * _PIXELS).astype(int))[:, None]
             )
             local = positions(own, group.source.arrays.structure.n_variables + len(group.source.rows))
-            ties, targets, copies = (
-                len(own) + np.arange(len(group.linked)),
-                places[targets_of(group, nodes)],
-                local[group.linked],
-            )
+            ties = len(own) + np.arange(len(group.linked))
+            targets = places[targets_of(group, nodes)]
+            copies = local[group.linked]
             pairs = [
                 (firsts + local[rows], firsts + local[columns]),
                 (firsts + ties[copies >= 0], firsts + copies[copies >= 0]),
@@ -155,11 +153,9 @@ def _pattern(source: Source) -> tuple[Ints, Ints, Ints]:
     """The free variables and the constraints, numbered in that order, and the entries among them."""
     arrays, model = source.arrays, source.arrays.structure.model
     kept = np.append((arrays.lower < arrays.upper).any(axis=1), ~source.is_objective)
-    hessian, jacobian, diagonal = (
-        model.hessian_sparsity(),
-        model.jacobian_sparsity,
-        np.arange(model.n_columns),
-    )
+    hessian = model.hessian_sparsity()
+    jacobian = model.jacobian_sparsity
+    diagonal = np.arange(model.n_columns)
     rows = np.concatenate([diagonal, hessian.rows, model.n_columns + jacobian.rows])
     columns = np.concatenate([diagonal, hessian.columns, jacobian.columns])
     chosen = kept[rows] & kept[columns]

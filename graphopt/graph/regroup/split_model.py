@@ -110,10 +110,8 @@ class SplitModel(Origin):
         self._detect_objective_edits()
 
     def _detect_objective_edits(self) -> None:
-        self._model_edits, self._own_edits = (
-            EditDetector(self.objectives + self.opened, self.objectives),
-            EditDetector(self.dealt, self.dealt),
-        )
+        self._model_edits = EditDetector(self.objectives + self.opened, self.objectives)
+        self._own_edits = EditDetector(self.dealt, self.dealt)
 
     def models(self) -> Iterator[Any]:
         yield self.model

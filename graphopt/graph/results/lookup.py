@@ -110,10 +110,8 @@ class Results:
             for index, columns in enumerate(self._components.scenario_columns):
                 if columns.owner is scenarios and (lanes := np.isin(columns.scenarios, needed)).any():
                     component = scenarios.component(columns.model, item.name)
-                    matrix, numbers = (
-                        read(index, columns, members(component)).T[lanes],
-                        columns.scenarios[lanes],
-                    )
+                    matrix = read(index, columns, members(component)).T[lanes]
+                    numbers = columns.scenarios[lanes]
                     found.append((numbers, matrix.reshape(len(numbers), *shape_of(component))))
         found = [part for scalars in comm.gather(found) for part in scalars]
         if not wanted.size:

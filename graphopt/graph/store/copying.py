@@ -72,11 +72,9 @@ class Copier:
     def _copy_graph_data(self, old: GraphData) -> None:
         twin = self.twin
         new = self._memo[id(old)] = GraphData(twin(old.origin))
-        new.root, new.unnamed_links, new.objective = (
-            twin(old.root),
-            twin(old.unnamed_links),
-            twin(old.objective),
-        )
+        new.root = twin(old.root)
+        new.unnamed_links = twin(old.unnamed_links)
+        new.objective = twin(old.objective)
         for name, node in old.nodes.items():
             new.add_node(name, twin(node))
         for name, child in old.subgraphs.items():

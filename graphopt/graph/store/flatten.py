@@ -111,11 +111,9 @@ class FlatCopy:
             return list(map(self._copier.translated, members(item)))
         owner, found = self._copier.find(item.scenarios), []
         for each in (each for each in self._scenarios if each.owner is owner):
-            graph_data, links = (
-                members(owner.component(each.model, item.name)),
-                dict(zip(map(id, each.copies), each.links, strict=True)),
-            )
-            found += [links[id(part)] for part in graph_data] if item.is_link else graph_data
+            scalars = members(owner.component(each.model, item.name))
+            links = dict(zip(map(id, each.copies), each.links, strict=True))
+            found += [links[id(part)] for part in scalars] if item.is_link else scalars
         return found
 
 

@@ -21,7 +21,7 @@ class Removal:
         self._sets: dict[Scenarios, GraphData] = {}
         self._subgraphs: list[GraphData] = []
         #: Pyomo components that lose their names.
-        self._whole = [item for item in items if hasattr(item, "ctype") and item.is_indexed()]
+        self._components_to_delete = [item for item in items if hasattr(item, "ctype") and item.is_indexed()]
         homes = {
             id(item): each
             for each in self._tree
@@ -84,10 +84,8 @@ class Removal:
                     self.followers.append(each)
 
     def apply(self) -> None:
-        components_to_delete, touched = (
-            self._whole,
-            {*self._links.values(), *self._sets.values(), *(place.graph_data for place in self._nodes)},
-        )
+        components_to_delete = self._components_to_delete
+        touched = {*self._links.values(), *self._sets.values(), *(place.graph_data for place in self._nodes)}
         for link, graph_data in self._links.items():
             del graph_data.links[link]
             if (component := link.parent_component()) is link and link.parent_block() is graph_data.root:
