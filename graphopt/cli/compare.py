@@ -21,7 +21,7 @@ _FORMATS = "d", ".5g", ".3g", ".5g", ".3g", ".1f", ".2g"
 
 
 def run(reference: str, as_json: bool, **options: Any) -> bool:
-    """Whether the trained controller is not violated."""
+    """Print the comparison, and return True unless the trained controller is violated."""
     with stdout_kept_for(as_json):
         name, problem = load_problem(reference)
         rows = compare(problem, progress=console(stderr=True).print, **options)

@@ -23,7 +23,8 @@ def print_details(verdict: Verdict, late: LongRun) -> None:
         if ending:
             out.print(f"{label}: offset {ending.offset:.3g}, violation {ending.violation:.3g}")
     shown = ", ".join(f"{value if value.imag else value.real:.4g}" for value in late.eigenvalues[:6])
-    out.print(f"Closed-loop eigenvalues: {shown}{', ...' * (len(late.eigenvalues) > 6)}")
+    more = ", ..." if len(late.eigenvalues) > 6 else ""
+    out.print(f"Closed-loop eigenvalues: {shown}{more}")
 
 
 def summary(problem: ControlProblem, verdict: Verdict, late: LongRun) -> dict[str, Any]:

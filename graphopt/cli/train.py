@@ -37,7 +37,7 @@ _SETBACKS = {
 
 
 def run(reference: str, out: Path | None, as_json: bool, resume: bool, **options: Any) -> bool:
-    """Whether the controller is proved, or else is not violated and comes from a solve that did not fail."""
+    """Train and save a controller. Return whether it is proved, or unknown after a sound solve."""
     log = console(stderr=True)
     with stdout_kept_for(as_json):
         with Communicator.world().together():
@@ -153,7 +153,9 @@ def _print_results(result: TrainingResult, test: Trajectories) -> None:
     if result.diagnosis:
         out.print(result.diagnosis.describe(result.problem))
     ending = (_ENDINGS | _SETBACKS).get(result.status, _SETBACKS[Status.FAILED])
-    rounds = f", {result.rounds} round{'s' * (result.rounds > 1)} of retraining" * bool(result.rounds)
+    rounds = ""
+    if result.rounds:
+        rounds = f", {result.rounds} {'rounds' if result.rounds > 1 else 'round'} of retraining"
     out.print(f"{ending} after {result.iterations} iterations{rounds} and {result.seconds:.1f} s.")
     table = Table("")
     for starts, n in ("Training", len(result.starts)), ("Test", len(test.costs)):

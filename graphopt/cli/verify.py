@@ -12,7 +12,7 @@ from .problems import load_problem
 
 
 def run(reference: str, file: Path, time_limit: float | None, report: Path | None, as_json: bool) -> bool:
-    """Whether the controller is not violated."""
+    """Verify a saved controller, and return True unless it is violated."""
     with stdout_kept_for(as_json):
         name, problem = load_problem(reference)
         controller = Controller.load(file)

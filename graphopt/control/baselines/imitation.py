@@ -18,7 +18,10 @@ from ..training.network import Network
 from ..training.training_graph import add_examples, weights_graph
 from .nmpc import NMPC
 
-_PENALTY, _STEPS = 1e-7, 100
+# The factor on the squared weights, which only gives the fit a well-defined optimum.
+_PENALTY = 1e-7
+# The most Levenberg-Marquardt steps.
+_STEPS = 100
 
 
 class Demonstrations(NamedTuple):
@@ -29,19 +32,20 @@ class Demonstrations(NamedTuple):
     inputs: Floats
 
 
-def demonstrate(problem: ControlProblem, starts: Floats, seed: int = 0) -> Demonstrations:
+def demonstrate(problem: ControlProblem, initial_states: Floats, seed: int = 0) -> Demonstrations:
+    """Run an NMPC over the horizon from each initial state, and record what it sees and does."""
     law, seen = law_of(problem, NMPC(problem, seed)), []
 
     def recorded(observed: Floats) -> Floats:
         seen.append(observed.copy())
         return law(observed)
 
-    run = plant_of(derived(problem)).run(recorded, starts, problem.horizon)
+    run = plant_of(derived(problem)).run(recorded, initial_states, problem.horizon)
     return Demonstrations(run, np.vstack(seen), np.vstack(list(run.inputs)))
 
 
 def fit(network: Network, examples: Demonstrations, seed: int) -> Controller:
-    """Least squares, by the Levenberg-Marquardt steps of the solver's first phase."""
+    """Fit the network by least squares, with the Levenberg-Marquardt steps of the solver's first phase."""
     graph = weights_graph(network.initial_weights(seed), _PENALTY)
     add_examples(graph, network, examples.observed, examples.inputs, 1 / len(examples.inputs))
     solution = graph.solve(

@@ -39,14 +39,15 @@ class NMPC:
         observed = joined.reshape(-1, joined.shape[-1])
         if not np.isfinite(observed).all():
             raise ModelError("The NMPC was given a value that is not finite")
-        starts = np.tile(box.nominal, (len(observed), 1))
-        starts[:, : observed.shape[1]] = observed
-        warm = self._plans is not None and len(self._plans.solved) == len(starts)
-        guess = self._plans.shifted() if self._plans and warm else self._open_loop.guess(starts)
+        initial_states = np.tile(box.nominal, (len(observed), 1))
+        initial_states[:, : observed.shape[1]] = observed
+        warm = self._plans is not None and len(self._plans.solved) == len(initial_states)
+        guess = self._plans.shifted() if self._plans and warm else self._open_loop.guess(initial_states)
         self.reset()
-        plans = self._open_loop.solve(starts, guess)
-        for start in starts[~plans.solved]:
-            raise SolveError(f"The NMPC found no optimal inputs from {box.describe(start)}")
+        plans = self._open_loop.solve(initial_states, guess)
+        if not plans.solved.all():
+            origin = box.describe(initial_states[~plans.solved][0])
+            raise SolveError(f"The NMPC found no optimal inputs from {origin}")
         self._plans = plans
         u = ports.saturated(ports.inputs.physical(plans.inputs[:, 0]), observed)
         return u.reshape(*joined.shape[:-1], -1)

@@ -19,7 +19,10 @@ from ..model.problem import LONGEST_HORIZON
 from .training_graph import Training
 
 LARGEST_FILE = 64 * 2**20
-_SECONDS_BETWEEN_WRITES, _PROBES = 5.0, 64
+# A crash loses at most about so many seconds. When the file is written has no effect on training.
+_SECONDS_BETWEEN_WRITES = 5.0
+# The number of random points at which two problems are compared.
+_PROBES = 64
 
 
 def _as_array(rows: Any) -> Floats:
@@ -48,7 +51,7 @@ class Rounds(_Part):
 
 
 class SavedState(_Part):
-    """The weights to go on from, the best ones, and those at which the earlier attempts ended."""
+    """The weights to go on from, the best ones, and those at which the earlier trials ended."""
 
     weights: _Array
     best: _Array
@@ -150,7 +153,7 @@ class Checkpoint:
         weights, guards = [state.weights, state.best, *state.finalists, *optional], rounds.guards.values()
         return (
             all(array.shape == (training.network.size,) for array in weights)
-            and all(array.shape[1:] == training.starts.shape[1:] for array in guards)
+            and all(array.shape[1:] == training.initial_states.shape[1:] for array in guards)
             and all(np.isfinite(array).all() for array in [*weights, *guards])
         )
 
@@ -167,7 +170,7 @@ def _fingerprints(training: Training) -> dict[str, str]:
     scales = ports.observed.center, ports.observed.scale
     return {
         "problem": _digest(problem.horizon, now, *step, *bounds, *scales, *problem.profiles.values()),
-        "starts": _digest(training.starts),
+        "starts": _digest(training.initial_states),
     }
 
 

@@ -51,7 +51,7 @@ class CounterexampleSearch:
         widths = np.where(box.upper > box.lower, box.upper - box.lower, 1)
         for steps, found in self._findings(controller).items():
             count, reach = (_ONE_STEP_GUARDS, _ONE_STEP_REACH) if steps == 1 else (_HORIZON_GUARDS, 0.0)
-            near = found.starts[found.excesses > -margin / 2 - reach]
+            near = found.initial_states[found.excesses > -margin / 2 - reach]
             candidates = np.vstack([found.undefined[: count // 4], near])
             cells = np.round(_CELLS * (candidates - box.lower) / widths)
             # The candidates come with the worst first, so the first in each cell is its worst.

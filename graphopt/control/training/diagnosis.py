@@ -1,4 +1,4 @@
-"""Tells the starts that no controller can save from those that only this network cannot."""
+"""Tells the initial states that no controller can save from those that only this network cannot."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,11 @@ from ..model.limits import FEASIBILITY
 from ..model.open_loop import OpenLoop
 from ..model.problem import ControlProblem
 
-_GUESSES, _MOST_EXAMINED, _MOST_NAMED = 3, 256, 3
+# The solves are local, so an initial state is hopeless only after so many first guesses have failed.
+_GUESSES = 3
+# Only the worst initial states are solved for, and a message names fewer still.
+_MOST_EXAMINED = 256
+_MOST_NAMED = 3
 
 
 class Diagnosis(NamedTuple):
@@ -21,10 +25,12 @@ class Diagnosis(NamedTuple):
     savable: Floats
 
     def describe(self, problem: ControlProblem) -> str:
-        def listed(starts: Floats) -> str:
-            named = [f"({problem.start_box.describe(start)})" for start in starts[:_MOST_NAMED]]
-            count = f"{len(starts)} start{'s' * (len(starts) > 1)}"
-            return f"{count}: {', '.join(named)}{', ...' * (len(starts) > _MOST_NAMED)}"
+        def listed(initial_states: Floats) -> str:
+            named = [f"({problem.start_box.describe(row)})" for row in initial_states[:_MOST_NAMED]]
+            if len(initial_states) > _MOST_NAMED:
+                named.append("...")
+            noun = "starts" if len(initial_states) > 1 else "start"
+            return f"{len(initial_states)} {noun}: {', '.join(named)}"
 
         sentences = []
         if len(self.hopeless):
@@ -40,15 +46,16 @@ class Diagnosis(NamedTuple):
         return " ".join(sentences)
 
 
-def diagnose(problem: ControlProblem, starts: Floats, violations: Floats) -> Diagnosis:
-    """Optimise the inputs freely from the starts that have a violation, which is in its limit's scale."""
+def diagnose(problem: ControlProblem, initial_states: Floats, violations: Floats) -> Diagnosis:
+    """Optimise the inputs freely from each initial state whose violation, in its scale, is not zero."""
     order = np.argsort(-violations, kind="stable")[:_MOST_EXAMINED]
-    failed = starts[order[violations[order] > FEASIBILITY]]
+    failed = initial_states[order[violations[order] > FEASIBILITY]]
     open_loop, least = OpenLoop(problem, foresight=True, costed=False), np.full(len(failed), np.inf)
-    for attempt in range(_GUESSES):
+    for guess_number in range(_GUESSES):
         if (left := least > FEASIBILITY).any():
-            plans = open_loop.solve(failed[left], open_loop.guess(failed[left], 1.0 if attempt else 0.1), 8)
+            guess = open_loop.guess(failed[left], spread=1.0 if guess_number else 0.1)
+            plans = open_loop.solve(failed[left], guess, retries=8)
             least[left] = np.minimum(least[left], np.where(plans.solved, plans.excesses, np.inf))
-    # A start whose solves all failed is in neither list.
+    # An initial state whose solves all failed is in neither list.
     hopeless = np.flatnonzero((least > FEASIBILITY) & (least < np.inf))
     return Diagnosis(failed[hopeless[np.argsort(-least[hopeless])]], failed[least <= FEASIBILITY])

@@ -56,7 +56,9 @@ class TrainingRun:
         self._began, self._deadline = began, deadline
         self._saved = saved = checkpoint.state if checkpoint else None
         self._diagnose = lru_cache(maxsize=2)(self._diagnosis)
-        self._scorer = RolloutScorer(plant_of(self._problem), training.network, training.starts, self._comm)
+        self._scorer = RolloutScorer(
+            plant_of(self._problem), training.network, training.initial_states, self._comm
+        )
 
         # A resumed run must not repeat its earlier draws. All the ranks must draw alike, also without a seed.
         entropy = [seed, saved.iteration + 1] if saved and seed is not None else seed
@@ -134,7 +136,7 @@ class TrainingRun:
             verdict=verdict,
             diagnosis=diagnosis,
             problem=self._problem,
-            starts=self._training.starts,
+            starts=self._training.initial_states,
             counterexamples=self._counterexamples(),
             rounds=state.retraining.round,
             graph=trained.graph,
@@ -180,7 +182,7 @@ class TrainingRun:
     def _diagnosis(self, score: RolloutScore, rows: tuple[tuple[float, ...], ...] = ()) -> Diagnosis:
         """Diagnose the failures from these initial states, or else from those of training."""
         problem = self._problem
-        initial_states = np.array(rows) if rows else self._training.starts
+        initial_states = np.array(rows) if rows else self._training.initial_states
         run = plant_of(problem).run(score.controller.law, initial_states, problem.horizon)
         violations = run.violations(problem.limits.scales)
         return self._comm.on_first_rank(partial(diagnose, problem, initial_states, violations))
@@ -199,7 +201,7 @@ class TrainingRun:
 
     def _failure(self, score: RolloutScore) -> str:
         """Say in words how an infeasible controller fails."""
-        witness = Witness.worst_of(self._problem, self._training.starts, self._scorer.run(score))
+        witness = Witness.worst_of(self._problem, self._training.initial_states, self._scorer.run(score))
         if witness is not None and witness.excess > 0:
             return witness.describe(self._problem)
         return "makes the model undefined"
@@ -223,5 +225,7 @@ class TrainingRun:
             work = 0.0
         # The proofs and the statistical bound may each take this long.
         seconds = max(0.0, self._deadline - time.perf_counter()) / 2
-        verifier = Verifier(self._problem, score.controller, self._search_generator, self._training.starts)
+        verifier = Verifier(
+            self._problem, score.controller, self._search_generator, self._training.initial_states
+        )
         return self._comm.on_first_rank(lambda: (verifier.decide(work, seconds), verifier.total.work_spent))

@@ -1,4 +1,4 @@
-"""Scores a network's weights by a plain simulation from the training starts."""
+"""Scores a network's weights by a plain simulation from the initial states of training."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ from .network import Network
 
 @dataclass(frozen=True, eq=False)
 class RolloutScore:
+    """Weights, with their mean cost and their largest violation, in its units and in its limit's scale."""
+
     weights: Floats
     controller: Controller
     cost: float
@@ -30,11 +32,13 @@ class RolloutScore:
 
 
 class RolloutScorer:
-    """The starts are shared among the ranks, so every method is collective."""
+    """The initial states are shared among the ranks, so every method is collective."""
 
-    def __init__(self, plant: CompiledPlant, network: Network, starts: Floats, comm: Communicator) -> None:
-        self._plant, self._network, self._starts, self._comm = plant, network, starts, comm
-        self._share = starts[comm.share(len(starts))]
+    def __init__(
+        self, plant: CompiledPlant, network: Network, initial_states: Floats, comm: Communicator
+    ) -> None:
+        self._plant, self._network, self._initial_states, self._comm = plant, network, initial_states, comm
+        self._share = initial_states[comm.share(len(initial_states))]
 
     def score(self, weights: Floats) -> RolloutScore:
         controller, comm, problem = self._network.controller(weights), self._comm, self._plant.problem
@@ -44,9 +48,13 @@ class RolloutScorer:
             total, violation = float(run.costs.sum()), run.violation
             relative = float(run.violations(problem.limits.scales).max())
         return RolloutScore(
-            weights, controller, comm.sum(total) / len(self._starts), comm.max(violation), comm.max(relative)
+            weights,
+            controller,
+            comm.sum(total) / len(self._initial_states),
+            comm.max(violation),
+            comm.max(relative),
         )
 
     def run(self, score: RolloutScore) -> Trajectories:
-        """From all the starts, on this rank alone."""
-        return self._plant.run(score.controller.law, self._starts, self._plant.problem.horizon)
+        """Simulate from all the initial states, on this rank alone."""
+        return self._plant.run(score.controller.law, self._initial_states, self._plant.problem.horizon)

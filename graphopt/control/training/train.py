@@ -54,10 +54,10 @@ def train(
 
     Args:
         hidden: The width of each hidden layer.
-        seed: Of the random starting weights.
+        seed: Of the random initial weights.
         starts: A row for each training start; by default `problem.training_starts()`.
         terminal: "lqr" trains the problem with that setting.
-        solver: `SchurSolver()` by default. Any solver starts with the feasible-path phase.
+        solver: `SchurSolver()` by default. Any solver begins with the feasible-path phase.
         weight_penalty: The factor on the sum of squared weights; by default tiny beside the cost.
         time_limit: The most seconds. Without one, no result depends on the clock.
         verify: Whether to verify the controller, and to retrain it with counterexamples.

@@ -1,4 +1,4 @@
-"""The NLP of optimize-and-train: a master node with the weights, and a scenario for each start."""
+"""The NLP of optimize-and-train: a master node with the weights, and a scenario for each initial state."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,10 @@ from ..model.problem import ControlProblem
 from ..model.user_functions import objects
 from .network import Network
 
-_SMALLEST_COST, _COSTLY = 0.1, 3e5
+# A cost of a smaller scale is multiplied up to this one.
+_SMALLEST_COST = 0.1
+# Past so many derivatives in a scenario, exact Newton steps cost minutes and gain little.
+_COSTLY = 3e5
 # On an anchor's squared, scaled miss, beside the cost's spread.
 _ANCHORING = 10.0
 # The work of an iteration, in the units of `Budget`. These were fitted to plants of 2 to 32 states.
@@ -25,21 +28,23 @@ _WORK_PER_DERIVATIVE = 1.5e-8  # of a variable by a weight
 
 @dataclass(frozen=True, eq=False)
 class Training:
+    """What is to be trained, from which the graph of each solve is built."""
+
     problem: ControlProblem
     network: Network
-    starts: Floats
+    initial_states: Floats
     #: The factor on the sum of squared weights.
     penalty: float
 
     @property
     def costly(self) -> bool:
-        """By the number of derivatives of one scenario's variables by the weights."""
+        """Whether one scenario's variables have too many derivatives by the weights for Newton steps."""
         return self.problem.horizon * self._derivatives_per_step > _COSTLY
 
     def iteration_work(self, guards: dict[int, Floats]) -> float:
         """Estimate the work of one iteration of the solver on the graph with these guards."""
-        guarded_steps = sum(steps * len(starts) for steps, starts in guards.items())
-        all_steps = self.problem.horizon * len(self.starts) + guarded_steps
+        guarded_steps = sum(steps * len(initial_states) for steps, initial_states in guards.items())
+        all_steps = self.problem.horizon * len(self.initial_states) + guarded_steps
         return _WORK_PER_ITERATION + _WORK_PER_DERIVATIVE * all_steps * self._derivatives_per_step
 
     @property
@@ -54,9 +59,9 @@ class Training:
 
         Args:
             margin: By how much of its scale each limit is drawn in.
-            guards: By their number of steps, starts that have the limits but no cost.
+            guards: By their number of steps, initial states that have the limits but no cost.
         """
-        problem, count = self.problem, len(self.starts)
+        problem, count = self.problem, len(self.initial_states)
         # Solvers scale a large objective down, but would take a tiny one for converged.
         factor = max(1.0, _SMALLEST_COST / problem.scales.cost)
         graph = weights_graph(weights, factor * self.penalty)
@@ -64,11 +69,11 @@ class Training:
         horizon = self._closed_loop(problem.horizon, margin)
         horizon.model.cost = pyo.Objective(expr=horizon.cost)
         graph.add_scenarios(
-            "plant", horizon.model, horizon.data(self.starts), links, [factor / count] * count
+            "plant", horizon.model, horizon.data(self.initial_states), links, [factor / count] * count
         )
-        for steps, starts in (guards or {}).items():
+        for steps, initial_states in (guards or {}).items():
             horizon = self._closed_loop(steps, margin)
-            graph.add_scenarios(f"guards{steps}", horizon.model, horizon.data(starts), links)
+            graph.add_scenarios(f"guards{steps}", horizon.model, horizon.data(initial_states), links)
         if isinstance(law := problem.terminal, LocalLaw):
             weight = _ANCHORING * factor * problem.scales.cost
             add_examples(graph, self.network, law.anchors, law.anchor_inputs, weight)

@@ -1,5 +1,6 @@
 """Branch and bound over a claim's box."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +11,27 @@ from .claims import NUMBERS_BESIDE_SYMBOLS, Claim
 from .closed_loop import ClosedLoop
 
 # A batch holds about so many numbers, enough to hide the cost of each NumPy call.
-_BATCH_NUMBERS, _SMALLEST_BATCH, _LARGEST_BATCH = 3e6, 4, 4096
-_NARROWEST, _MOST_BOXES = 1e-12, 2_000_000
+_BATCH_NUMBERS = 3e6
+_SMALLEST_BATCH = 4
+_LARGEST_BATCH = 4096
+# A side narrower than this share of the whole box's is not cut, since rounding would decide.
+_NARROWEST = 1e-12
+# This bounds the memory of the boxes that wait.
+_MOST_BOXES = 2_000_000
 # After this share of its budget, a proof goes on only if so many times the rest could finish it.
-_REVIEW, _OPTIMISM, _PROBES = 0.1, 16, 64
+_REVIEW_SHARE = 0.1
+_OPTIMISM = 16
+# The number of boxes from which that is estimated.
+_PROBES = 64
 
 
 class Bound(NamedTuple):
+    """What branch and bound has shown of a claim."""
+
     #: No excess is larger, over the whole box.
     upper: float
     boxes: int
-    #: Starts that a simulation shows not to meet the claim.
+    #: Initial states that a simulation shows not to meet the claim.
     counterexamples: Floats
 
 
@@ -29,31 +40,40 @@ class Branching:
 
     def __init__(self, claim: Claim, budget: Budget, enough: float = 0.0) -> None:
         """A box whose bound is at most `enough` is settled. If that is 0, counterexamples end the work."""
-        self._claim, self._enough, box = claim, enough, claim.box
-        self._budget = budget
+        self._claim, self._budget, self._enough = claim, budget, enough
+        box = claim.box
         self._loop, self._n = ClosedLoop(claim.problem, claim.controller), len(box.names)
         symbols = len(box.free) + min(claim.steps, 4) * (box.n_states + len(claim.problem.inputs))
         numbers = self._loop.size * (symbols + NUMBERS_BESIDE_SYMBOLS)
         self._batch = int(np.clip(_BATCH_NUMBERS / numbers, _SMALLEST_BATCH, _LARGEST_BATCH))
 
     def run(self) -> Bound:
-        """Split the worst boxes first."""
+        """Enclose and split boxes, the worst first, until all are settled or the budget is spent."""
         claim, box, n, batch = self._claim, self._claim.box, self._n, self._batch
         pending = np.tile(np.concatenate([box.lower, box.upper, [np.inf]]), (len(box.profiles), 1))
         if len(pending) > 1:
+            # There is a box for each profile, whose number is the last column.
             pending[:, n - 1] = pending[:, 2 * n - 1] = range(len(pending))
         settled, count, found = -np.inf, 0, np.empty((0, n))
         # The rate is the most boxes that a batch has enclosed, for each share of the budget that it used.
         budget, reviewed, rate = self._budget, False, 0.0
         while 0 < len(pending) < _MOST_BOXES and not len(found) and not budget.exhausted:
-            if not reviewed and budget.share_used > _REVIEW and len(pending) >= batch and not self._enough:
+            if (
+                not reviewed
+                and budget.share_used > _REVIEW_SHARE
+                and len(pending) >= batch
+                and not self._enough
+            ):
                 reviewed = True
                 if self._is_hopeless(pending, _OPTIMISM * rate * (1 - budget.share_used)):
                     break
             pending = pending[np.argsort(-pending[:, -1], kind="stable")]
-            chosen, *rest = np.split(pending, [-(-len(pending) // (4 * batch)) * batch])
+            # A pass takes the worst quarter, in whole batches.
+            n_chosen = math.ceil(len(pending) / (4 * batch)) * batch
+            chosen, rest = pending[:n_chosen], [pending[n_chosen:]]
+            # While boxes are few, each is cut several times, so that the next batch is full.
             splits = int(np.clip(np.log2(batch / len(pending)), 1, 6))
-            for boxes in np.array_split(chosen, -(-len(chosen) // batch)):
+            for boxes in np.array_split(chosen, math.ceil(len(chosen) / batch)):
                 if len(found) or budget.exhausted:
                     rest.append(boxes)
                     continue
@@ -97,7 +117,7 @@ class Branching:
         return left, right
 
     def _is_hopeless(self, pending: Floats, affordable: float) -> bool:
-        """Whether most boxes would still be loose if the pending ones were cut into so many."""
+        """Return whether most boxes would still be loose if the pending ones were cut into so many."""
         generator = np.random.default_rng(0)
         boxes = pending[generator.integers(len(pending), size=min(_PROBES, self._batch))]
         weights = self._enclose(boxes)

@@ -42,7 +42,7 @@ class Enclosed(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Claim:
-    """From every start in `box`, the limits hold for `steps` steps.
+    """From every initial state in `box`, the limits hold for `steps` steps.
 
     If it `returns`, they instead hold until the state is in the box again, which is within `steps` steps.
     By induction they then hold for ever.
@@ -64,9 +64,9 @@ class Claim:
         box = bounding_box(problem)
         return None if box is None else cls(problem, controller, box, 1, True)
 
-    def run(self, starts: Floats) -> Trajectories:
-        signals = self.box.schedule(starts, self.steps)
-        return plant_of(self.problem).run(self.controller.law, starts, self.steps, signals)
+    def run(self, initial_states: Floats) -> Trajectories:
+        signals = self.box.schedule(initial_states, self.steps)
+        return plant_of(self.problem).run(self.controller.law, initial_states, self.steps, signals)
 
     def simulation_work(self, count: int) -> float:
         """Estimate the work of `run` for so many initial states."""
@@ -82,12 +82,12 @@ class Claim:
         return float(factor * work)
 
     def excesses(self, run: Trajectories) -> Floats:
-        """Those of the limits that this claim is about, in their scales."""
+        """Return the excesses over the limits that this claim is about, in their scales."""
         limits = self.problem.limits
         return (run.excesses / limits.scales)[:, :, : limits.n_path if self.returns else None]
 
     def steps_needed(self, run: Trajectories) -> Floats:
-        """For each start, the steps after which it has met the claim. Infinite if it never does."""
+        """Return the steps after which each run has met the claim, or infinity if it never does."""
         count, memory = len(run.costs), self.box.signals.start
         kept = (self.excesses(run) <= 0).all(axis=2) & np.isfinite(run.states[1:]).all(axis=2)
         met = np.logical_and.accumulate(kept, axis=0)
@@ -103,7 +103,7 @@ class Claim:
         return np.asarray(((lower >= self.box.lower[:n]) & (upper <= self.box.upper[:n])).all(axis=-1))
 
     def enclose(self, loop: ClosedLoop, lower: Floats, upper: Floats) -> Enclosed:
-        """The boxes are rows."""
+        """Carry boxes through the closed loop. Each has a row in `lower` and in `upper`."""
         box, ports, limits, free = self.box, self.problem.ports, self.problem.limits, self.box.free
         memory, signals = box.signals.start, box.signals.start + box.profiled
         scales = ports.observed.scale[:memory]
@@ -145,7 +145,7 @@ class Claim:
 
 
 def bounding_box(problem: ControlProblem) -> StartBox | None:
-    """All states within their hard bounds, with all previous inputs and signals, if that is finite."""
+    """Return the box of all allowed states, previous inputs and signals, or None if it is not finite."""
     box, limits, previous = problem.start_box, problem.limits, problem.ports.previous
     least, nominal, greatest = np.array(list(problem.ranges.values())).reshape(-1, 3).T
     lower = np.concatenate([limits.lower, previous.lower, least])
@@ -160,6 +160,6 @@ def bounding_box(problem: ControlProblem) -> StartBox | None:
 
 
 def starts_anywhere(problem: ControlProblem) -> bool:
-    """Whether the initial box holds all allowed states, so that the first step decides every later one."""
+    """Return whether the initial box holds all allowed states, so that one step decides all later ones."""
     box, whole = problem.start_box, bounding_box(problem)
     return whole is not None and np.array_equal([box.lower, box.upper], [whole.lower, whole.upper])

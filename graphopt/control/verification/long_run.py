@@ -18,10 +18,17 @@ from ..model.simulation import law_of
 from ..model.steady_states import steady_states
 
 HORIZONS = 10
-_SUBSTEPS, _MOST_STARTS, _MOST_NUMBERS = 4, 256, 2e6
+# The finer integrator takes so many steps for each input.
+_SUBSTEPS = 4
+# By default there are at most so many runs, and fewer if they would hold more than so many numbers.
+_MOST_RUNS = 256
+_MOST_NUMBERS = 2e6
 # The offset, in its state's scale, that counts as drift.
 _DRIFT = 0.01
-_NEWTON_STEPS, _NEUTRAL = 30, 1 + 1e-6
+# The most steps of the search for the closed loop's equilibrium.
+_NEWTON_STEPS = 30
+# An eigenvalue up to this size may be a 1 that finite differences have blurred.
+_NEUTRAL = 1 + 1e-6
 
 
 class Ending(NamedTuple):
@@ -62,7 +69,7 @@ def long_run(
     law, states = law_of(problem, controller), problem.ports.states
     if starts is None:
         chosen = problem.test_starts()
-        count = int(np.clip(_MOST_NUMBERS / (_SUBSTEPS * steps * len(states)), 8, _MOST_STARTS))
+        count = int(np.clip(_MOST_NUMBERS / (_SUBSTEPS * steps * len(states)), 8, _MOST_RUNS))
         chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, count).astype(int))]
     else:
         chosen = problem.start_box.check(starts)
@@ -73,8 +80,8 @@ def long_run(
 
     def distances(run: Trajectories) -> Floats:
         with np.errstate(all="ignore"):
-            gaps = np.where(np.isfinite(run.states), np.abs(run.states - targets), np.inf)
-        return np.asarray(np.fmax.reduce(gaps, axis=1))
+            offsets = np.where(np.isfinite(run.states), np.abs(run.states - targets), np.inf)
+        return np.asarray(np.fmax.reduce(offsets, axis=1))
 
     away = distances(run)
     model = Ending(away[-1], run.violation)
@@ -83,10 +90,10 @@ def long_run(
     if (radius := np.abs(eigenvalues).max()) > _NEUTRAL:
         flags.append(f"Unstable: at its equilibrium the closed loop has an eigenvalue of size {radius:.4g}.")
     # A set point for some states leaves the others free to settle anywhere.
-    judged = np.array([name in (problem.setpoint or states.names) for name in states.names])
+    has_target = np.array([name in (problem.setpoint or states.names) for name in states.names])
     if not run.defined.all():
         flags.append(f"Unstable: within {steps} steps the model overflows or leaves its domain.")
-    elif (relative := np.nan_to_num(judged * model.offsets / states.scale)).max() > _DRIFT:
+    elif (relative := np.nan_to_num(has_target * model.offsets / states.scale)).max() > _DRIFT:
         worst = int(relative.argmax())
         advice = "" if problem.terminal else ' Train with terminal="lqr" for a controller that settles.'
         flags.append(
@@ -110,7 +117,7 @@ def long_run(
 
 
 def _targets(problem: ControlProblem, run: Trajectories) -> Floats:
-    """Where each start should settle."""
+    """Return the state at which each run should settle."""
     states, inputs = problem.ports.states, problem.ports.inputs
     targets = np.full(run.states[-1].shape, np.nan)
     if len(problem.setpoint) < len(states):
@@ -135,7 +142,7 @@ def _eigenvalues(
         return (np.hstack([plant.step(now, u).states, u])[:, :n] - center) / scale
 
     with np.errstate(all="ignore"):
-        # Newton's method starts where a nominal start ends, or at the set point if that one runs away.
+        # Newton's method begins where the nominal run ends, or at the set point if that one runs away.
         run = plant.run(law, box.nominal[None], HORIZONS * problem.horizon)
         z = (np.append(run.states[-1], run.inputs[-1])[:n] - center) / scale
         if not np.abs(z).max() < 10:
@@ -144,11 +151,11 @@ def _eigenvalues(
             )
         matrix, least = np.full((n, n), np.nan), np.inf
         for _ in range(_NEWTON_STEPS):
-            slopes, gap = jacobians(step, z[None])[0], step(z[None])[0] - z
-            if not (np.isfinite(slopes).all() and np.abs(gap).max() < least):
+            slopes, residual = jacobians(step, z[None])[0], step(z[None])[0] - z
+            if not (np.isfinite(slopes).all() and np.abs(residual).max() < least):
                 break
-            matrix, least = slopes, np.abs(gap).max()
-            z = z + np.linalg.lstsq(np.eye(n) - slopes, gap, rcond=1e-8)[0]
+            matrix, least = slopes, np.abs(residual).max()
+            z = z + np.linalg.lstsq(np.eye(n) - slopes, residual, rcond=1e-8)[0]
     if not np.isfinite(matrix).all():
         return np.full(n, np.nan, complex)
     values = np.linalg.eigvals(matrix).astype(complex)

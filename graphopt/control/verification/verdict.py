@@ -88,6 +88,9 @@ def signals_in_words(problem: ControlProblem, any_change: bool) -> str:
     if any_change:
         return f" This holds however the signals ({', '.join(problem.ranges)}) vary in their ranges."
     constant = [name for name in problem.ranges if name not in problem.profiles]
-    parts = [f"any constant values in the declared ranges ({', '.join(constant)})"] * bool(constant)
-    parts += [f"the given profiles of {', '.join(problem.profiles)}"] * bool(problem.profiles)
+    parts = []
+    if constant:
+        parts.append(f"any constant values in the declared ranges ({', '.join(constant)})")
+    if problem.profiles:
+        parts.append(f"the given profiles of {', '.join(problem.profiles)}")
     return f" This holds for {', and '.join(parts)}."

@@ -24,7 +24,9 @@ PROOF_WORK = 30.0
 #: A smaller excess, in its limit's scale, could be the simulation's rounding.
 ROUNDING = 1e-12
 # With no failure among them, at most 0.1% of the starts fail.
-_SAMPLES, _SAMPLES_AT_ONCE = 4603, 512
+_SAMPLES = 4603
+_SAMPLES_AT_ONCE = 512
+# A proof for all time may wait so many horizons for the state to come back into the initial box.
 _LONGEST_RETURN = 4
 # The work for an upper bound that can prove nothing.
 _BRIEF_WORK = 1.0
@@ -58,14 +60,16 @@ def _check_suits(problem: ControlProblem, controller: Controller) -> None:
     ours, theirs = controller.ports, problem.ports
     ours.check_suits(theirs)
     wider = (ours.inputs.lower < theirs.inputs.lower) | (ours.inputs.upper > theirs.inputs.upper)
-    for index in np.flatnonzero(wider | (ours.rate_limits > theirs.rate_limits)):
+    if (too_free := wider | (ours.rate_limits > theirs.rate_limits)).any():
+        index = int(too_free.argmax())
         raise ModelError(
             f"The controller may set {ours.inputs.names[index]} beyond the "
             f"{'bounds' if wider[index] else 'rate limit'} that the problem allows. "
             "It was trained for another plant."
         )
     narrower = (ours.inputs.lower > theirs.inputs.lower) | (ours.inputs.upper < theirs.inputs.upper)
-    for index in np.flatnonzero(narrower & np.isfinite(theirs.rate_limits)):
+    if (too_narrow := narrower & np.isfinite(theirs.rate_limits)).any():
+        index = int(too_narrow.argmax())
         raise ModelError(
             f"The controller's narrower bounds on {ours.inputs.names[index]} could break the rate limit. "
             "It was trained for another plant."
@@ -73,6 +77,8 @@ def _check_suits(problem: ControlProblem, controller: Controller) -> None:
 
 
 class Verifier:
+    """One verification of one controller. It keeps the worst run that any of its stages has seen."""
+
     def __init__(
         self,
         problem: ControlProblem,
@@ -80,7 +86,7 @@ class Verifier:
         generator: np.random.Generator,
         suspects: Floats | None = None,
     ) -> None:
-        """The `suspects` are starts to try besides those that the search finds."""
+        """The `suspects` are initial states to try besides those that the search finds."""
         self._problem, self._controller, self._generator = problem, controller, generator
         self._horizon = Claim.over_the_horizon(problem, controller)
         self._witness: Witness | None = None
@@ -104,7 +110,7 @@ class Verifier:
     def _decide(self, work: float, seconds: float) -> Verdict:
         brief = min(_BRIEF_WORK, work)
         findings = search(self._horizon, self._generator)
-        self._consider(np.vstack([findings.starts[:64], findings.undefined[:1]]))
+        self._consider(np.vstack([findings.initial_states[:64], findings.undefined[:1]]))
         upper, statistics = np.inf, None
         if not self._refuted:
             # Outward rounding leaves no proof of a limit that is touched, unless the arithmetic is exact.
@@ -130,42 +136,48 @@ class Verifier:
         reason = f"{sought}, and no proof within the budget."
         if self._witness is not None and self._worst > -ROUNDING:
             reason = f"{sought}, but the controller touches {self._witness.limit}."
-        statement = " ".join(["Unknown:", reason, *([statistics.describe()] if statistics else [])])
+        statement = f"Unknown: {reason}"
+        if statistics:
+            statement += f" {statistics.describe()}"
         return Verdict("unknown", statement, upper=upper, statistics=statistics)
 
     @property
     def _refuted(self) -> bool:
         return self._worst > ROUNDING or self._undefined is not None
 
-    def _consider(self, starts: Floats) -> bool:
-        """Simulate these starts, keep the worst, and say whether they all kept the limits."""
-        run, limits = self._horizon.run(starts), self._problem.limits
+    def _consider(self, initial_states: Floats) -> bool:
+        """Simulate from these initial states, keep the worst, and say whether they all kept the limits."""
+        run, limits = self._horizon.run(initial_states), self._problem.limits
         if not run.defined.all() and self._undefined is None:
-            self._undefined = starts[~run.defined][0]
+            self._undefined = initial_states[~run.defined][0]
         finite = np.where(run.excesses < np.inf, run.excesses, -np.inf)
         worst = float((finite / limits.scales).max(initial=-np.inf))
         self._lower = max(self._lower, float(finite.max(initial=-np.inf)))
         if worst > self._worst:
-            self._worst, self._witness = worst, Witness.worst_of(self._problem, starts, run)
+            self._worst, self._witness = worst, Witness.worst_of(self._problem, initial_states, run)
         return worst <= ROUNDING and bool(run.defined.all())
 
     def _bound(self, claim: Claim, budget: Budget, enough: float = 0.0) -> float:
+        """Return an upper bound on the claim's excess, and consider any counterexamples that turn up."""
         found = Branching(claim, budget, enough).run()
         self._boxes += found.boxes
-        box, starts = self._problem.start_box, found.counterexamples
-        if starts.shape[1] == len(box.names):
-            starts = starts[((starts >= box.lower) & (starts <= box.upper)).all(axis=1)]
-            if len(starts):
-                self._consider(starts)
+        box, initial_states = self._problem.start_box, found.counterexamples
+        if initial_states.shape[1] == len(box.names):
+            initial_states = initial_states[
+                ((initial_states >= box.lower) & (initial_states <= box.upper)).all(axis=1)
+            ]
+            if len(initial_states):
+                self._consider(initial_states)
         return found.upper
 
     def _prove(self, budget: Budget) -> tuple[float, Claim | None]:
-        """An upper bound over the horizon, and the claim that extends it to all time if one is proved."""
+        """Return an upper bound over the horizon, and any proved claim that extends it to all time."""
         terminal = self._problem.limits.n_terminal > 0
         upper = self._bound(self._horizon, budget) if terminal else -np.inf
         # Part of the budget is kept for the horizon only where that is the easier claim.
         share = 0.95 if terminal or starts_anywhere(self._problem) else 0.5
-        for claim in self._lasting_claims() if upper <= 0 else ():
+        claims = self._lasting_claims() if upper <= 0 else []
+        for claim in claims:
             if (lasting := self._bound(claim, budget.part(share))) <= 0:
                 return max(upper, lasting), claim
             if self._refuted:
@@ -173,7 +185,7 @@ class Verifier:
         return upper if terminal else self._bound(self._horizon, budget), None
 
     def _lasting_claims(self) -> list[Claim]:
-        """Those that samples bear out."""
+        """Return the claims for all time that samples bear out."""
         problem, box = self._problem, self._problem.start_box
         claims = [Claim.of_invariance(problem, self._controller)]
         if not len(box.profiled):
@@ -198,7 +210,9 @@ class Verifier:
             span = "for all time, since one step maps the box of all allowed states into itself."
         else:
             span = f"for all time, since each start is back in that box within {lasting.steps} steps."
-        ending = f" It is in the terminal set after step {problem.horizon}." * bool(problem.limits.n_terminal)
+        ending = (
+            f" It is in the terminal set after step {problem.horizon}." if problem.limits.n_terminal else ""
+        )
         statement = (
             f"Proved: on {model_in_words(problem)}, the controller keeps every hard limit from every "
             f"start in the initial box {span}{signals_in_words(problem, invariant and not ending)}{ending}"
@@ -206,6 +220,7 @@ class Verifier:
         return Verdict("proved", statement, upper=upper, scope="horizon" if lasting is None else "all time")
 
     def _statistics(self, budget: Budget) -> Statistics | None:
+        """Simulate uniform samples. Return None if one breaks a limit, or if the budget allows none."""
         box, count = self._problem.start_box, 0
         while count < _SAMPLES and not budget.exhausted:
             size = min(_SAMPLES_AT_ONCE, _SAMPLES - count)
