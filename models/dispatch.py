@@ -19,6 +19,7 @@ from scipy.spatial import Delaunay
 from scipy.spatial.distance import cdist
 
 from graphopt import ModelError, ModelGraph
+from graphopt.io import in_order
 from graphopt.solvers import rank
 
 Floats = NDArray[np.float64]
@@ -42,6 +43,10 @@ class Grid:
     farm_bus: Ints  # by wind farm
 
     def __post_init__(self) -> None:
+        # Buses, lines, units and farms go by their numbers from 0, so a Series is put in that order.
+        for name, given in vars(self).items():
+            axes = [range(len(given)), *[None] * (name == "ends")]
+            object.__setattr__(self, name, in_order(given, f"The grid's {name}", *axes))
         for names in (
             ("ends", "susceptance", "angle_limit"),
             ("unit_bus", "capacity", "fuel_price", "curvature", "deviation_price"),
@@ -144,7 +149,7 @@ def graph(
     The data is synthetic unless `case` gives a grid and its wind, by scenario and farm.
     """
     grid, wind = synthetic_case(buses, scenarios, seed) if case is None else case
-    wind = np.asarray(wind, float)
+    wind = np.asarray(in_order(wind, "The wind", range(len(grid.farm_bus))), float)
     units = range(len(grid.unit_bus))
     model = ModelGraph()
     ahead = model.add_node("day_ahead")

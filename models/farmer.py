@@ -14,6 +14,7 @@ import typer
 from numpy.typing import ArrayLike, NDArray
 
 from graphopt import ModelGraph
+from graphopt.io import in_order
 from graphopt.solvers import rank
 
 CROPS = ("wheat", "corn", "beets")
@@ -63,7 +64,7 @@ def graph(scenarios: int | None = None, seed: int = 0, *, yields: ArrayLike | No
     """
     if yields is None:
         yields = TEXTBOOK_YIELDS if scenarios is None else synthetic_yields(scenarios, seed)
-    yields = np.asarray(yields, float)
+    yields = np.asarray(in_order(yields, "yields", CROPS), float)
     model = ModelGraph()
     farm = model.add_node("farm")
     farm.acres = pyo.Var(CROPS, bounds=(0, None))

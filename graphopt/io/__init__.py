@@ -5,16 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .atomic import read_json, read_limited
+    from .labels import in_order
     from .results import check_writable, save
     from .series import read_series
     from .stamps import time_zone
     from .tables import csv_bytes
 
-__all__ = ["check_writable", "csv_bytes", "read_json", "read_limited", "read_series", "save", "time_zone"]
+__all__ = [
+    "check_writable",
+    "csv_bytes",
+    "in_order",
+    "read_json",
+    "read_limited",
+    "read_series",
+    "save",
+    "time_zone",
+]
 
 _MODULES = {
     "check_writable": "results",
     "csv_bytes": "tables",
+    "in_order": "labels",
     "read_json": "atomic",
     "read_limited": "atomic",
     "read_series": "series",

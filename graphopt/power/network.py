@@ -3,11 +3,10 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from ..errors import ModelError
+from ..io.labels import Labelled, in_order
 from .case import ISOLATED, REFERENCE, Case
 
 
@@ -99,14 +98,22 @@ class PowerNetwork:
         firsts = np.unique(self.islands, return_index=True)[1]
         self.is_reference[firsts[np.bincount(self.islands, self.is_reference) == 0]] = True
 
+    def by_bus(self, name: str, given: Any) -> Any:
+        """Put data that is labelled by bus in the order of `buses`. Those out of service are left out."""
+        return in_order(given, name, self.buses.index.tolist(), spare=self.case.buses.index.tolist())
 
-def in_order(name: str, given: Any, index: pd.Index[int]) -> Any:
-    """A pandas object whose last axis is labelled by ids follows those, and anything else its positions."""
-    if not isinstance(given, pd.Series | pd.DataFrame):
-        return given
-    labels = given.axes[-1]
-    if labels.dtype.kind not in "iuf" or labels.equals(pd.RangeIndex(len(labels))):
-        return given
-    if labels.has_duplicates or not index.isin(labels).all():
-        raise ModelError(f"{name} is labelled by numbers, but not once by each id in service. Pass an array")
-    return given.to_numpy()[..., labels.get_indexer(index)]
+    def loads_in_order(self, Pd: Any, Qd: Any) -> tuple[Any, Any]:
+        """Put loads by bus, or by (sample, bus), in the order of `buses`. The samples are in Pd's order."""
+        real, reactive = Labelled.of(Pd, "Pd"), Labelled.of(Qd, "Qd")
+        samples = real.axes[0] if len(real.axes) == 2 else None
+        buses, spare = self.buses.index.tolist(), self.case.buses.index.tolist()
+        reactive = reactive.ordered("The samples of Qd", samples, None)
+        return real.ordered("Pd", buses, spare=spare).values, reactive.ordered(
+            "Qd", buses, spare=spare
+        ).values
+
+    def by_generator(self, name: str, given: Any) -> Any:
+        """Put data that is labelled by generator in the order of `generators`, likewise."""
+        return in_order(
+            given, name, self.generators.index.tolist(), spare=self.case.generators.index.tolist()
+        )

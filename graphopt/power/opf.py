@@ -16,7 +16,7 @@ from ..graph import ModelGraph, Solution
 from ..graph.store.components import load
 from ..solvers.arrays import Floats
 from .case import Case, Cost, read_case
-from .network import End, PowerNetwork, in_order
+from .network import End, PowerNetwork
 from .results import OPFResult
 from .start import calm_voltages
 
@@ -48,21 +48,23 @@ class OPF:
             self._add_links()
 
     def set_loads(self, Pd: ArrayLike, Qd: ArrayLike) -> None:
-        """In MW and MVAr, in the order of the network's buses or as a Series by bus."""
-        loads = [
-            _numbers(name, given, self.network.buses.index) / self.case.base_mva
-            for name, given in (("Pd", Pd), ("Qd", Qd))
-        ]
+        """In MW and MVAr, in the order of the network's buses or as a Series or a dictionary by bus."""
+        loads = [self._by_bus(name, given) / self.case.base_mva for name, given in (("Pd", Pd), ("Qd", Qd))]
         for node, real, reactive in zip(self._nodes, *(row.tolist() for row in loads), strict=True):
             node.real_load.value, node.reactive_load.value = real, reactive
 
     def start_from(self, Vm: ArrayLike, Va: ArrayLike, Pg: ArrayLike, Qg: ArrayLike) -> None:
         """In the units and the order of a result's tables."""
-        base, buses, units = self.case.base_mva, self.network.buses.index, self.network.generators.index
-        magnitudes, angles = _numbers("Vm", Vm, buses), np.radians(_numbers("Va", Va, buses))
-        outputs = np.append(_numbers("Pg", Pg, units), _numbers("Qg", Qg, units)) / base
+        magnitudes, angles = self._by_bus("Vm", Vm), np.radians(self._by_bus("Va", Va))
+        outputs = np.append(self._by_generator("Pg", Pg), self._by_generator("Qg", Qg)) / self.case.base_mva
         variables = self.magnitudes + self.angles + self.real_outputs + self.reactive_outputs
         load(variables, np.concatenate([magnitudes, angles, outputs]))
+
+    def _by_bus(self, name: str, given: ArrayLike) -> Floats:
+        return _numbers(name, self.network.by_bus(name, given), len(self.network.buses))
+
+    def _by_generator(self, name: str, given: ArrayLike) -> Floats:
+        return _numbers(name, self.network.by_generator(name, given), len(self.network.generators))
 
     def _add_buses(self) -> None:
         network, base = self.network, self.case.base_mva
@@ -200,8 +202,8 @@ def _apparent_square(*arguments: Any) -> Any:
     return P**2 + Q**2
 
 
-def _numbers(name: str, given: ArrayLike, index: Any) -> Floats:
-    found = np.asarray(in_order(name, given, index), float)
-    if found.shape != index.shape or not np.isfinite(found).all():
-        raise ModelError(f"{name} must be {len(index)} finite numbers")
+def _numbers(name: str, given: ArrayLike, count: int) -> Floats:
+    found = np.asarray(given, float)
+    if found.shape != (count,) or not np.isfinite(found).all():
+        raise ModelError(f"{name} must be {count} finite numbers")
     return found

@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from graphopt import ModelError
+from graphopt.io import in_order
 
 Floats = NDArray[np.float64]
 LONGEST_SIDE, _LARGEST = 1000, 1e150
@@ -29,6 +31,7 @@ class System:
         R: ArrayLike | None = None,
         alpha: float = 0.001,
     ) -> None:
+        A, B, G, C, D, Q, R = _in_one_order(A=A, B=B, G=G, C=C, D=D, Q=Q, R=R)
         self.states = n = len(np.atleast_1d(_numbers("A", A)))
         self.A = _matrix("A", A, n, n, "be square")
         self.B = _matrix("B", B, n, None, f"have a row for each of A's {n} states")
@@ -45,6 +48,19 @@ class System:
         if rate.size != 1 or rate.item() < 0:
             raise ModelError(f"alpha must be one number, at least 0, not {rate.tolist()}")
         self.alpha: float = rate.item()
+
+
+def _in_one_order(**matrices: Any) -> list[Any]:
+    """Give the states, the inputs and the outputs of labelled matrices the order in which they first come."""
+    meanings = {"A": "xx", "B": "xu", "G": "xw", "C": "yx", "D": "yu", "Q": "xx", "R": "uu"}
+    orders: dict[str, list[Any]] = {}
+    for name, matrix in matrices.items():
+        if isinstance(matrix, pd.DataFrame):
+            pairs = zip(meanings[name], matrix.axes, strict=True)
+            matrices[name] = in_order(
+                matrix, name, *(orders.setdefault(kind, list(axis)) for kind, axis in pairs)
+            )
+    return list(matrices.values())
 
 
 def _has_text(rows: list[Any]) -> bool:

@@ -1,6 +1,6 @@
 """Graphs that share another's nodes and links, and group them otherwise."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from numbers import Integral, Number
 from typing import Any
 
@@ -9,6 +9,7 @@ import pyomo.environ as pyo
 
 from ...compile.reading.contents import Contents, Holder
 from ...errors import ModelError
+from ...io.labels import labels_of
 from ..store.components import attach
 from ..store.editing import check_name
 from ..store.graph_data import GraphData
@@ -36,8 +37,8 @@ def node_labels(topology: Topology, parts: Any, imbalance: float) -> list[Hashab
             f"A partition is a number of parts, labels, a function or lists of nodes, not {parts!r}"
         )
     listed = list(parts)
-    if isinstance(parts, Mapping):
-        pairs = list(parts.items())
+    if isinstance(labels_of(parts), list):
+        pairs = list(parts.items())  # type: ignore[attr-defined]
     elif all(label is None or isinstance(label, Integral | str) for label in listed):
         if len(listed) != len(nodes):
             raise ModelError(f"The graph has {len(nodes)} nodes, and {len(listed)} labels were given")

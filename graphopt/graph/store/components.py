@@ -12,6 +12,7 @@ from pyomo.core.base.component import ComponentBase
 from ...compile.expressions.link_sums import sums_of
 from ...compile.reading.read import relation_of
 from ...errors import ModelError
+from ...io.labels import Axis, Labelled, labels_of, places_of
 from ...solvers.arrays import Floats
 
 _kinds: dict[type, str] = {}
@@ -47,8 +48,36 @@ def shape_of(item: Any) -> tuple[int, ...]:
     return shape if math.prod(shape) == size else (size,)
 
 
+def indices_of(item: Any) -> list[Any]:
+    """Return a label for each member: its index or its key, or its name if it is in a plain list."""
+    if isinstance(item, ComponentBase) and item.is_indexed():
+        return list(item.index_set() if item.ctype is pyo.Param else item.keys())
+    return list(labels_of(item) or (part.name for part in members(item)))
+
+
+def in_index_order(data: Labelled, item: Any, what: str) -> Labelled:
+    """Put the last axes of some data in the order of a component's indices.
+
+    A component with several index sets takes an axis for each, or one axis of tuples, as a MultiIndex is.
+    """
+    shape = shape_of(item)
+    if not shape or not data.axes or all(axis is None for axis in data.axes):
+        return data
+    if len(shape) == 1 or not isinstance(item, ComponentBase):
+        return data.ordered(what, indices_of(item))
+    sets: list[Axis] = [list(axis) for axis in item.index_set().subsets()]
+    is_flat = data.values.shape[-1] == math.prod(shape) and data.values.shape[-len(shape) :] != shape
+    if not is_flat:
+        return data.ordered(what, *sets)
+    values = data.ordered(what, list(item.index_set())).values
+    return Labelled(values.reshape(*values.shape[:-1], *shape), (*data.axes[:-1], *sets))
+
+
 def paired(first: Any, second: Any, what: str) -> list[tuple[Any, Any]]:
-    """The members of two components side by side: by index if they have the same ones, else in order."""
+    """The members of two components side by side: by index if they have the same ones, else in order.
+
+    The keys of a dictionary or a Series must be the other side's indices, if that has any.
+    """
     first, second = reusable(first), reusable(second)
     left, right = members(first), members(second)
     if len(left) != len(right):
@@ -59,7 +88,16 @@ def paired(first: Any, second: Any, what: str) -> list[tuple[Any, Any]]:
     indexed = all(isinstance(side, ComponentBase) and side.is_indexed() for side in (first, second))
     if indexed and all(index in second for index in first):
         right = [second[index] for index in first]
+    elif not indexed and all(map(_is_keyed, (first, second))):
+        found, wanted = (labels_of(side) or indices_of(side) for side in (second, first))
+        if not isinstance(wanted, range) and (places := places_of(found, wanted, what)):
+            parts = [part for _, part in second.items()]
+            right = members([parts[place] for place in places])
     return list(zip(left, right, strict=True))
+
+
+def _is_keyed(item: Any) -> bool:
+    return item.is_indexed() if isinstance(item, ComponentBase) else labels_of(item) is not None
 
 
 def variables_in(*expressions: Any) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import chain
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from pyomo.core.expr.numeric_expr import NumericValue
 
 from ...compile.expressions.link_sums import SumLinks, Summand, Sums
 from ...errors import ModelError
+from ...io.labels import common_labels, labels_of, places_of
 from .components import attach, variables_in
 from .editing import check_name, check_variables
 from .graph_data import GraphData
@@ -52,9 +53,7 @@ def _summand(graph_data: GraphData, term_name: str, term: Any, numbers: dict[Any
         raise ModelError(f"{term_name} must be (keys, formula, column, ...)")
     keys, *columns = (_listed(term_name, given) for given in (term[0], *term[2:]))
     keys = [tuple(key) if isinstance(key, list) else key for key in keys]
-    for given in (given for given in term[2:] if _is_keyed(given)):
-        if (own := list(given.keys())) != keys and len(own) == len(keys) and set(own) == set(keys):
-            raise ModelError(f"{term_name} has a column with its keys in another order. Give it as a list")
+    columns = _aligned(term_name, keys, term, columns)
     if any(len(column) != len(keys) for column in columns):
         lengths = ", ".join(str(len(column)) for column in columns)
         raise ModelError(f"{term_name} has {len(keys)} keys, and columns of the lengths {lengths}")
@@ -87,8 +86,33 @@ def _summand(graph_data: GraphData, term_name: str, term: Any, numbers: dict[Any
     return Summand(formula, placeholders, columns, rows, varying, shared)
 
 
-def _is_keyed(given: Any) -> bool:
-    return isinstance(given, Mapping | pd.Series | pyo.Var | pyo.Param)
+def _aligned(term_name: str, keys: list[Any], term: Any, columns: list[list[Any]]) -> list[list[Any]]:
+    """Return the columns with their entries beside the keys, and beside each other, as their labels say.
+
+    A column's labels are either the links' keys, or those of the term's own rows, such as a network's pipes.
+    """
+    are_numbers = all(isinstance(key, Integral) for key in keys)
+    aligned, by_row = list(columns), {}
+    for number, given in enumerate(term[2:]):
+        labels = list(given.keys()) if isinstance(given, pyo.Var | pyo.Param) else labels_of(given)
+        if labels is None or list(labels) == keys:
+            continue
+        entries = dict(zip(labels, columns[number], strict=True))
+        if not are_numbers and len(entries) == len(labels) and entries.keys() >= set(keys):
+            aligned[number] = [entries[key] for key in keys]
+        elif len(labels) == len(keys) and entries.keys() == set(keys):
+            # Whole numbers may as well count the rows, as in a ring of pipes from 0, 1, 2 to 1, 2, 0.
+            raise ModelError(f"{term_name} has a column with its keys in another order. Give it as a list")
+        else:
+            by_row[number] = labels
+    rows = common_labels([labels_of(term[0]), *by_row.values()])
+    for number, labels in by_row.items():
+        # Pyomo components over different sets pair in order, as they do in `link_equal`.
+        if isinstance(term[2 + number], pyo.Var | pyo.Param) and set(labels) != set(rows or ()):
+            continue
+        if places := places_of(labels, rows, f"Column {number + 1} of {term_name}"):
+            aligned[number] = [columns[number][place] for place in places]
+    return aligned
 
 
 def _listed(term_name: str, given: Any) -> list[Any]:
@@ -102,7 +126,12 @@ def _listed(term_name: str, given: Any) -> list[Any]:
 
 def _side(name: str, given: Any, keys: Mapping[Any, int]) -> list[Any]:
     """A bound for each key."""
-    given = given.to_dict() if isinstance(given, pd.Series) else given
+    if isinstance(given, pd.Series):
+        if given.index.has_duplicates:
+            raise ModelError(
+                f"The links {name} have two bounds for the key {given.index[given.index.duplicated()][0]!r}"
+            )
+        given = given.to_dict()
     if isinstance(given, Mapping) or (isinstance(given, pyo.Param) and given.is_indexed()):
         for key in keys:
             if key not in given:

@@ -1,6 +1,6 @@
 """The arrays that make scenarios differ, and the checks on them."""
 
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from pyomo.core.base.param import ParamData
 
 from ...errors import ModelError
+from ...io.labels import Axis, Labelled, common_labels, labels_of
 from ...solvers.arrays import Floats
-from .components import members, shape_of
+from .components import in_index_order, indices_of, members, shape_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,13 @@ class ScenarioData:
     name: str
     weights: Floats
     arrays: dict[str, Floats] = field(default_factory=dict)
+    #: The labels of the rows, from the first data that had any. Later data is put in their order.
+    labels: Axis = None
+    #: For each array that came with labels on its other axes, those. A function's scenarios may each have
+    #: their own order of indices, so the array stays as it came.
+    columns: dict[str, tuple[Axis, ...]] = field(default_factory=dict)
+    #: The arrays that came with labels on their rows.
+    keyed: frozenset[str] = frozenset()
 
     @classmethod
     def sized(cls, name: str, count: int | None, arrays: list[Any]) -> ScenarioData:
@@ -40,26 +48,50 @@ class ScenarioData:
             count = sized[0]
         if not isinstance(count, Integral) or count < 1:
             raise ModelError(f"{name} needs a whole number of scenarios, at least 1, not {count!r}")
-        return cls(name, np.broadcast_to(1.0, count))
+        labels = common_labels(axis for axis in map(labels_of, arrays) if axis and len(axis) == count)
+        return cls(name, np.broadcast_to(1.0, count), labels=labels)
 
     def resized(self, count: int) -> ScenarioData:
         arrays = {
             key: np.broadcast_to(rows[:1], (count, *rows.shape[1:])) for key, rows in self.arrays.items()
         }
-        return ScenarioData(self.name, np.broadcast_to(1.0, count), arrays)
+        return ScenarioData(self.name, np.broadcast_to(1.0, count), arrays, columns=self.columns)
 
     def weighted(self, weights: ArrayLike) -> ScenarioData:
-        if (rows := self.rows("weights", weights)).ndim != 1 or not (np.isfinite(rows) & (rows >= 0)).all():
+        new = self._labelled_by(weights)
+        rows = new._rows("weights", weights).values
+        if rows.ndim != 1 or not (np.isfinite(rows) & (rows >= 0)).all():
             raise ModelError(
                 f"The weights of {self.name} must be one finite number, zero or more, for each scenario"
             )
-        return replace(self, weights=rows)
+        return replace(new, weights=rows)
 
-    def rows(self, key: str, values: ArrayLike) -> Floats:
+    def updated(self, data: Mapping[str, ArrayLike]) -> ScenarioData:
+        """Return the data with these arrays in place of any that have their names."""
+        new = self._labelled_by(*data.values())
+        arrays, columns = dict(self.arrays), dict(self.columns)
+        for key, values in data.items():
+            arrays[key], (_, *axes) = new._rows(key, values)
+            columns[key] = tuple(axes)
+            if all(axis is None for axis in axes):
+                del columns[key]
+        keyed = self.keyed.difference(data) | {key for key in data if isinstance(labels_of(data[key]), list)}
+        return replace(new, arrays=arrays, columns=columns, keyed=keyed)
+
+    def _labelled_by(self, *arrays: Any) -> ScenarioData:
+        """Scenarios that have only had numbers so far take the first labels that they are given."""
+        count = len(self.weights)
+        given = [axis for axis in map(labels_of, arrays) if axis is not None and len(axis) == count]
+        return replace(self, labels=common_labels([self.labels or range(count), *given])) if given else self
+
+    def _rows(self, key: str, values: ArrayLike) -> Labelled:
+        what = f"The data {key!r} of {self.name}"
+        given = Labelled.of(values, what)
+        given = given.ordered(what, self.labels, *[None] * (len(given.axes) - 1))
         try:
-            rows = np.array(values, float)
+            rows = np.array(given.values, float)
         except (TypeError, ValueError) as error:
-            raise ModelError(f"The data {key!r} of {self.name} is not an array of numbers: {error}") from None
+            raise ModelError(f"{what} is not an array of numbers: {error}") from None
         if rows.shape[:1] != (count := len(self.weights),):
             raise ModelError(
                 f"The data {key!r} of {self.name} has the shape {rows.shape}, and needs {count} rows"
@@ -68,9 +100,19 @@ class ScenarioData:
             raise ModelError(
                 f"The data {key!r} of {self.name} is NaN for scenario {np.argwhere(missing)[0, 0]}"
             )
-        return rows
+        return Labelled(rows, given.axes)
 
-    def check_fit(self, component: Any, key: str, rows: Floats) -> None:
+    def receivers(self, component: Any, key: str) -> list[Any]:
+        """Return the members of a component, in the order of the numbers in a row of its data."""
+        parts, shape = members(component), self.arrays[key].shape[1:]
+        if key not in self.columns:
+            return parts
+        row = Labelled(np.arange(len(parts)).reshape(shape), self.columns[key])
+        places = in_index_order(row, component, f"A row of the data {key!r} of {self.name}").values
+        return [parts[number] for number in np.argsort(places.ravel())]
+
+    def check_fit(self, component: Any, key: str) -> None:
+        rows = self.arrays[key]
         ctype = getattr(component, "ctype", None)
         mutable = ctype is pyo.Param and all(
             isinstance(item, ParamData) and not item.is_constant() for item in members(component)
@@ -80,10 +122,24 @@ class ScenarioData:
                 f"The data {key!r} of {self.name} needs a Var, or a Param declared with mutable=True"
             )
         size, shape = len(members(component)), shape_of(component)
+        if size > 1 and self._is_transposed(component, key):
+            raise ModelError(
+                f"The rows of the data {key!r} of {self.name} are labelled by its indices. "
+                "Give a row for each scenario, and the indices as the columns of a DataFrame"
+            )
         if rows.shape[1:] not in (shape, (size,)) and rows[0].size * size != 1:
             raise ModelError(
                 f"The data {key!r} of {self.name} has rows of shape {rows.shape[1:]}, and needs {shape}"
             )
+        self.receivers(component, key)
+
+    def _is_transposed(self, component: Any, key: str) -> bool:
+        """Return whether the component's indices label the rows, and not the columns."""
+        if not isinstance(self.labels, list) or any(
+            isinstance(axis, list) for axis in self.columns.get(key, ())
+        ):
+            return False
+        return key in self.keyed and set(self.labels) == set(indices_of(component))
 
     def values(self, chosen: slice) -> Floats:
         """By scenario: a row for each scalar that the arrays set, and one for the weights."""

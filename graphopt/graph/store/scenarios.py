@@ -16,6 +16,7 @@ from ...compile.reading.model_arrays import ModelArrays
 from ...compile.reading.rank_agreement import Outline
 from ...compile.reading.template import Group, Template, layout
 from ...errors import ModelError
+from ...io.labels import Axis, is_pandas, labels_of
 from ...solvers.arrays import Floats, Ints
 from ...solvers.comm import Communicator
 from .components import load, members, paired, reusable, shape_of
@@ -50,6 +51,7 @@ class Scenarios:
         self.name = name
         if not (template.is_constructed() if isinstance(template, BlockData) else callable(template)):
             raise ModelError(f"The template of {name} must be a ConcreteModel or a function that builds one")
+        data = _by_name(data)
         if not isinstance(data, Mapping) or not isinstance(links, Mapping):
             raise ModelError(f"The data and the links of {name} must be dictionaries keyed by component name")
         self._template = template.clone() if isinstance(template, BlockData) else None
@@ -90,6 +92,11 @@ class Scenarios:
         """The nodes' variables that the scenarios are linked to."""
         return members(self._targets.values())
 
+    @property
+    def labels(self) -> Axis:
+        """The scenarios' labels in order: those of the rows of their data, or else their numbers."""
+        return self._data.labels or range(len(self))
+
     def activate(self) -> None:
         self.active = True
 
@@ -102,12 +109,7 @@ class Scenarios:
         new = copy.copy(self)
         new._template = None if self._template is None else self._template.clone(memo)
         new._traced = None
-        new._targets = {
-            key: twin(target)
-            if hasattr(target, "ctype")
-            else np.array(list(map(twin, members(target))), object).reshape(shape_of(target))
-            for key, target in self._targets.items()
-        }
+        new._targets = {key: _twins(target, twin) for key, target in self._targets.items()}
         new.links = {key: ScenarioComponent(new, key, is_link=True) for key in self.links}
         return new
 
@@ -137,6 +139,7 @@ class Scenarios:
             self.name,
             len(self),
             list(self._data.arrays),
+            self._data.columns,
             [item.name for item in self.targets],
         ]
         if self._template is not None:
@@ -147,16 +150,17 @@ class Scenarios:
 
     def set_data(self, data: Mapping[str, ArrayLike] | None = None, **named: ArrayLike) -> None:
         """Replace data by component name, with a row for each scenario. Other data stays."""
-        new = {key: self._data.rows(key, values) for key, values in {**(data or {}), **named}.items()}
+        changes = {**({} if data is None else _by_name(data)), **named}
+        new = self._data.updated(changes)
         # New starting values take the place of the last solution. A function's components are not known yet.
-        given = [self._checked(self._template, *item) for item in new.items() if self._template is not None]
+        given = [self._checked(self._template, key, new) for key in changes if self._template is not None]
         if self._template is None or any(
             not item.fixed for component in given if component.ctype is pyo.Var for item in members(component)
         ):
             self.remember([], Communicator())
-        if not new.keys() <= self._data.arrays.keys():
+        if new.arrays.keys() != self._data.arrays.keys() or new.columns != self._data.columns:
             self._traced = None
-        self._data = replace(self._data, arrays=self._data.arrays | new)
+        self._data = new
 
     def set_weights(self, weights: ArrayLike) -> None:
         """Replace the factor on each scenario's objective."""
@@ -267,15 +271,31 @@ class Scenarios:
         return Template(self.name, model, number, self._given(model), self.linked_pairs(model))
 
     def _given(self, model: Any) -> list[Any]:
-        return members([self._checked(model, key, rows) for key, rows in self._data.arrays.items()])
+        data = self._data
+        return [part for key in data.arrays for part in data.receivers(self._checked(model, key, data), key)]
 
-    def _checked(self, model: Any, key: str, rows: Floats) -> Any:
+    def _checked(self, model: Any, key: str, data: ScenarioData) -> Any:
         """The component that some data is for."""
         component = self.component(model, key)
         known = self._data.arrays.get(key) if model is self._template else None
-        if known is None or known.shape != rows.shape:
-            self._data.check_fit(component, key, rows)
+        is_labelled = key in data.columns or key in data.keyed
+        if known is None or known.shape != data.arrays[key].shape or is_labelled:
+            data.check_fit(component, key)
         return component
+
+
+def _by_name(data: Any) -> Any:
+    """A DataFrame of data has a column for each component."""
+    return dict(data.items()) if is_pandas(data) else data
+
+
+def _twins(target: Any, twin: Callable[[Any], Any]) -> Any:
+    """Return the copy of a link's variables, with their keys or their shape."""
+    if hasattr(target, "ctype"):
+        return twin(target)
+    if isinstance(labels_of(target), list):
+        return {key: _twins(part, twin) for key, part in target.items()}
+    return np.array(list(map(twin, members(target))), object).reshape(shape_of(target))
 
 
 def _starting_from(group: Group, solved: list[tuple[Ints, Floats]]) -> Group:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...errors import ModelError
 from ...layers import DC3Layer, SparseJacobian
 from ...solvers.arrays import Bools, Floats, Ints
-from ..network import End, PowerNetwork, in_order
+from ..network import End, PowerNetwork
 from ..results import OPFResult
 
 #: A feasible point meets its equalities and its limits within these, per unit.
@@ -78,7 +78,7 @@ class ProxyProblem:
 
     def loads(self, Pd: ArrayLike, Qd: ArrayLike) -> Floats:
         """x, from MW and MVAr by bus, or by sample and bus."""
-        Pd, Qd = (in_order(*named, self.network.buses.index) for named in (("Pd", Pd), ("Qd", Qd)))
+        Pd, Qd = self.network.loads_in_order(Pd, Qd)
         try:
             loads = np.array([np.atleast_2d(Pd), np.atleast_2d(Qd)], float)
         except TypeError, ValueError:
