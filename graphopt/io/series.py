@@ -1,30 +1,24 @@
 """Reading time-stamped tables as people and spreadsheets save them."""
 
 import re
+import warnings
 from collections.abc import Collection, Mapping, Sequence
-from itertools import islice
 from os import PathLike
 
-import numpy as np
 import pandas as pd
 
 from ..errors import ModelError
-from .stamps import CLOCK, STAMP, in_zone, stamps_of, time_zone
-from .tables import (
-    SPACES,
-    TableLimits,
-    is_number,
-    key_of,
-    lines_of,
-    numbers,
-    rows_of,
-    without_units,
-)
+from .layout import Measure, Table, TableKind, read_table
+from .stamps import HOUR_HEADER, TIME_HEADER, in_zone, stamps_of, time_zone
+from .tables import TableLimits, key_of, without_units
+from .units import KNOWN, Unit, unit_key, unit_of
 
 LIMITS = TableLimits(size=32 * 2**20, lines=2_000_000, line_length=20_000, columns=1_000, cells=8_000_000)
-#: The header and the first row of data must lie within this many rows.
-SAMPLE_ROWS = 200
-EMPTY = ("", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "missing")
+#: A column with such a heading tells several series apart, whose readings must not be averaged.
+_SERIES_HEADER = re.compile(
+    r"(zone|area|region|site|station|sensor|meter|building|room|location|country|bus|node|series|scenario"
+    r"|variable|type|kind|category|source)(id|name|code|no)?|name"
+)
 
 
 def read_series(
@@ -33,117 +27,137 @@ def read_series(
     *,
     zone: str | None = None,
     optional: Collection[str] = (),
+    units: Mapping[str, str] | None = None,
 ) -> pd.DataFrame:
     """Read a table of time-stamped numbers, such as a CSV file, into a frame by sorted and unique time.
 
     The frame has a float column for each name in `columns` that the file has.
-    `columns` gives each name's other spellings in a header, best first. Case, spacing, punctuation and units
-    in brackets are ignored. With no header, the columns are taken in order after the time. Only the names
-    in `optional` may be absent. An empty cell is NaN, and rows with the same time are averaged.
+    `columns` gives each name's other spellings in a header, best first. Case, spacing and punctuation are
+    ignored. With no header, the columns are taken in order after the time. Only the names in `optional` may
+    be absent. An empty cell or a code such as -999 is NaN, and rows with the same time are averaged.
+
+    `units` gives the units that columns are wanted in, such as "°C" or "kW". A column that states another
+    is converted or refused. The frame's `attrs["units"]` has the unit of each column for which it is known.
 
     With a `zone`, the index is in that zone. Stamps with no offset are read on its clock, and a stamp that
     comes twice as the clocks go back is two times. With none, the index has the clock times as written, or
     UTC for Unix times. Hours numbered 1 to 24 are hours ending, and are indexed by their start.
     """
     clock = None if zone is None else time_zone(zone)
-    spellings = {name: [_key(word) for word in (*others, name)] for name, others in columns.items()}
-    with lines_of(path, LIMITS) as lines:
-        header, cells, separator = _table(lines, spellings)
-        places = _named_places(header, spellings, optional) if header else {}
-        stamps, last = stamps_of(cells.drop(columns=list(places.values())), header)
-        if not header:
-            places = _ordered_places(range(last + 1, cells.shape[1]), columns, optional)
-        texts = [cells[place].tolist() for place in places.values()]
-        values = numbers(texts, list(places), cells.index.tolist(), separator, EMPTY)
-        return pd.DataFrame(values, in_zone(stamps, clock), list(places)).groupby(level=0).mean()
+    wanted = {name: _known_unit(symbol) for name, symbol in (units or {}).items()}
+    headings = _Headings(columns)
+    with read_table(path, TableKind(LIMITS, headings.measured, gaps=True)) as table:
+        if not table.rows:
+            raise ModelError("found no row with a time and a number")
+        cells = pd.DataFrame(table.rows, index=table.lines, dtype=object)
+        places = headings.places(table.header, optional) if table.header else {}
+        stamps, last = stamps_of(cells.drop(columns=[place for place, _ in places.values()]), table.header)
+        if not table.header:
+            free = range(last + 1, cells.shape[1])
+            places = {name: (place, "") for name, place in _ordered_places(free, columns, optional).items()}
+        measures = [
+            Measure(place, name, suffix, wanted.get(name)) for name, (place, suffix) in places.items()
+        ]
+        frame = pd.DataFrame(table.numbers(measures), in_zone(stamps, clock), list(places))
+        unread = sorted(set(range(len(table.header))) - {last, *(measure.place for measure in measures)})
+        _check_one_series(table, unread, frame.index)
+        _check_unread(path, table, unread, {name: columns[name] for name in columns if name not in places})
+        known = {measure.name: measure.wanted or table.stated_unit(measure) for measure in measures}
+    frame = frame.groupby(level=0).mean()
+    frame.attrs["units"] = {name: unit.symbol for name, unit in known.items() if unit}
+    return frame
 
 
-def _key(heading: str) -> str:
-    return key_of(without_units(heading)).replace("%", "")
+def _known_unit(symbol: str) -> Unit:
+    if (unit := unit_of(symbol)) is None:
+        raise ModelError(f"{symbol!r} is not a unit that can be converted to")
+    return unit
 
 
-def _is_data(row: Sequence[str]) -> bool:
-    """Whether a row can hold a time and a value."""
-    kinds = [bool(STAMP.match(cell)) or (is_number(cell) and len(cell) > 3) for cell in row]
-    return any(kinds) and sum(kind or is_number(cell) for kind, cell in zip(kinds, row, strict=True)) > 1
+class _Headings:
+    """This matches a header's cells to the names of the wanted columns."""
 
+    def __init__(self, columns: Mapping[str, Sequence[str]]) -> None:
+        self._names = list(columns)
+        #: By a heading's key: the name that it stands for, how well (0 is best), and the unit at its end.
+        self._meanings: dict[str, tuple[str, int, str]] = {}
+        for suffixes in [""], KNOWN:
+            for name, others in columns.items():
+                for rank, spelling in enumerate(map(unit_key, (*others, name))):
+                    for suffix in suffixes:
+                        # A spelling may be a unit alone, such as MW.
+                        meaning = name, rank, suffix or (spelling if spelling in KNOWN else "")
+                        for joint in ("", "in") if suffix else ("",):
+                            self._meanings.setdefault(spelling + joint + suffix, meaning)
 
-def _table(lines: list[str], spellings: Mapping[str, Sequence[str]]) -> tuple[list[str], pd.DataFrame, str]:
-    """The header, which is empty if there is none, the cells below it by line number, and their separator."""
-    samples = {
-        mark: list(islice(rows_of(lines[: 5 * SAMPLE_ROWS], mark, LIMITS), SAMPLE_ROWS)) for mark in "\t;|, "
-    }
-    counts = {mark: sum(_is_data(row) for _, row in rows) for mark, rows in samples.items()}
-    # A wrong separator can split a few rows by chance; a space can split them all.
-    separator = next(mark for mark in counts if 2 * counts[mark] >= max(counts.values()))
-    if not counts[separator]:
-        raise ModelError("found no row with a time and a number")
-    sample = [row for _, row in samples[separator]]
-    width = int(np.median([len(row) for row in sample if _is_data(row)]))
-    matches = [
-        sum(any(_key(cell) in words for cell in row) for words in spellings.values()) for row in sample
-    ]
-    at = max(range(len(sample)), key=lambda i: (matches[i], matches[i] and sum(map(bool, sample[i]))))
-    first = next((i for i in range(at, len(sample)) if _is_data(sample[i])), len(sample))
-    if not matches[at]:
-        at = first - 1
-    is_header = at >= 0 and (matches[at] or sum(map(bool, sample[at])) >= width)
-    header = list(sample[at]) if is_header and not STAMP.match(sample[at][0]) else []
-    if separator == SPACES and header:
-        header = header[header[0] == "#" :]
-        if len(header) == width - 1 and re.fullmatch(CLOCK, sample[first][1], re.IGNORECASE):
-            header.insert(1, "time")
-    # Rows just above the first full one are data too, if they start with a time.
-    while first > 0 and STAMP.match(sample[first - 1][0]) and (header or len(sample[first - 1]) == width):
-        first -= 1
-    rows = {
-        line: row
-        for line, row in islice(rows_of(lines, separator, LIMITS), first, None)
-        if row != sample[at if header else 0] or not header
-        if not row[0].startswith("#")
-    }
-    _drop_footer(rows)
-    if not rows:
-        raise ModelError("found no row with a time and a number")
-    width = len(header) or width
-    LIMITS.check_cells(len(rows) * width)
-    for line, row in rows.items():
-        if any(row[width:]) or (separator == SPACES and len(row) < width):
-            raise ModelError(
-                f"line {line} has {len(row)} cells where {width} are expected. "
-                "Keep empty cells, and quote those that hold the separator"
-            )
-    padded = [(row + [""] * width)[:width] for row in rows.values()]
-    return header, pd.DataFrame(padded, index=list(rows), dtype=object), separator
+    def _meaning(self, heading: str) -> tuple[str, int, str] | None:
+        return self._meanings.get(unit_key(without_units(heading)))
 
+    def measured(self, header: list[str]) -> list[int]:
+        return [place for place, heading in enumerate(header) if self._meaning(heading)]
 
-def _drop_footer(rows: dict[int, list[str]]) -> None:
-    """Totals and notes start with a word and have no time."""
-    for line in reversed(list(rows)):
-        row = rows[line]
-        if not re.match(r"\W*[^\W\d]", row[0]) or any(STAMP.match(cell) for cell in row):
-            return
-        if any(re.fullmatch(r"\d{9,}|\d\.\d+e\+?\d+", cell) for cell in row[1:2]):
-            return
-        del rows[line]
-
-
-def _named_places(
-    header: Sequence[str], spellings: Mapping[str, Sequence[str]], optional: Collection[str]
-) -> dict[str, int]:
-    keys = [_key(heading) for heading in header]
-    places = {}
-    for name, words in spellings.items():
-        word = next((word for word in words if word in keys), None)
-        if word is None:
-            if name not in optional:
+    def places(self, header: list[str], optional: Collection[str]) -> dict[str, tuple[int, str]]:
+        """Return the place of each name's column, and the unit at the end of its heading."""
+        meanings = {place: found for place, heading in enumerate(header) if (found := self._meaning(heading))}
+        places = {}
+        for name in self._names:
+            ranks = {place: rank for place, (own, rank, _) in meanings.items() if own == name}
+            best = [place for place, rank in ranks.items() if rank == min(ranks.values())]
+            if len(best) > 1:
+                twins = " and ".join(repr(header[place]) for place in best)
+                raise ModelError(f"{twins} could each be {name!r}. Rename or remove one")
+            if best:
+                places[name] = best[0], meanings[best[0]][2]
+            elif name not in optional:
                 raise ModelError(f"no column is headed {name!r}. The header has {', '.join(header)[:200]}")
-        elif keys.count(word) > 1:
-            twins = " and ".join(repr(header[i]) for i, key in enumerate(keys) if key == word)
-            raise ModelError(f"{twins} could each be {name!r}. Rename or remove one")
-        else:
-            places[name] = keys.index(word)
-    return places
+        return places
+
+
+def _check_one_series(table: Table, unread: Sequence[int], times: pd.Index) -> None:
+    """Refuse rows with the same time that belong to different zones, meters or the like."""
+    if not times.has_duplicates:
+        return
+    for place in unread:
+        if not _SERIES_HEADER.fullmatch(key_of(heading := table.header[place])):
+            continue
+        if pd.Series(table.column(place), times).groupby(level=0).nunique().max() > 1:
+            raise ModelError(
+                f"rows with the same time differ in {heading!r}. Keep those of one, or add them up"
+            )
+
+
+def _check_unread(
+    path: str | PathLike[str], table: Table, unread: Sequence[int], absent: Mapping[str, Sequence[str]]
+) -> None:
+    """An optional column may be in the file under another heading, so numbers are not passed over unsaid."""
+
+    def words(text: str) -> str:
+        return " ".join(re.findall(r"[^\W_]+", text.casefold())) + " "
+
+    def is_time(key: str) -> bool:
+        return bool(TIME_HEADER.search(key) or HOUR_HEADER.match(key)) or key in (
+            "",
+            "year",
+            "month",
+            "minute",
+        )
+
+    if not absent:
+        return
+    headings = [table.header[place] for place in unread if table.has_numbers(place)]
+    headings = [heading for heading in headings if not is_time(key_of(heading))]
+    for heading in (heading for heading in headings if "setpoint" not in key_of(heading)):
+        for name, others in absent.items():
+            if any(words(heading).startswith(words(spelling)) for spelling in (name, *others)):
+                raise ModelError(
+                    f"{heading!r} may be {name!r}. Head it so, with its unit in brackets, or rename it"
+                )
+    if headings:
+        warnings.warn(
+            f"{path} has no column headed {', '.join(absent)}. "
+            f"These are not read: {', '.join(headings)[:200]}",
+            stacklevel=3,
+        )
 
 
 def _ordered_places(free: Sequence[int], names: Collection[str], optional: Collection[str]) -> dict[str, int]:

@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import ModelError
-from ..solvers.arrays import Floats
+from ..solvers.arrays import Bools, Floats
 from .atomic import read_limited
 
 SPACES = " "
@@ -25,6 +25,47 @@ _NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
+EMPTY = frozenset(
+    (
+        "",
+        "-",
+        "--",
+        "---",
+        "–",
+        "—",
+        "?",
+        "na",
+        "n/a",
+        "n.a.",
+        "#n/a",
+        "#nv",
+        "nan",
+        "null",
+        "none",
+        "\\n",
+        "missing",
+    )
+)
+#: Loggers write these where they have no reading.
+_MISSING_CODES = [-(10**digits - rest) for digits in range(3, 10) for rest in (1, 0.1, 0.01, 0.001)]
+#: These too, but they are also ordinary numbers. They count as missing only far from a column's other values.
+_POSSIBLE_CODES = [
+    -99,
+    -99.9,
+    -99.99,
+    -8888,
+    -7777,
+    -32767,
+    -32768,
+    32767,
+    65535,
+    1e20,
+    *(-code for code in _MISSING_CODES),
+]
+#: Fewer values than this say too little about a column's range.
+_FEWEST_TO_COMPARE = 10
+#: Fill values, such as netCDF's 9.97e36 and the largest float of 32 bits, start here.
+_FILL = 1e30
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 
 #: A line's number, and its cells.
@@ -103,9 +144,9 @@ def numbers(
     names: Sequence[str],
     lines: Sequence[int],
     separator: str,
-    empty: Collection[str] = (),
+    gaps: bool = False,
 ) -> Floats:
-    """By (line, column), with NaN for the words in `empty`.
+    """By (line, column), with NaN for empty cells and for codes such as -999. Only `gaps` allows those.
 
     An unclear decimal mark, as in 1,234, or 1.234 between semicolons, follows the other columns.
     """
@@ -115,6 +156,7 @@ def numbers(
         said = f"{cell[:40]!r} {cause}" if cell else "the cell is empty"
         return ModelError(f"line {line}, {names[place]}: {said}")
 
+    empty = EMPTY if gaps else ()
     filled = [[cell for cell in dict.fromkeys(cells) if cell.lower() not in empty] for cells in columns]
     marks = [[mark for mark, form in _NUMBER.items() if all(map(form.fullmatch, cells))] for cells in filled]
     certain = {fits[0] for fits in marks if len(fits) == 1}
@@ -133,7 +175,26 @@ def numbers(
         table[:, place] = [values.get(cell, np.nan) for cell in columns[place]]
     for line, place in np.argwhere(np.isinf(table)).tolist():
         raise refuse(place, columns[place][line], "is too large")
+    for place, values_of_column in enumerate(table.T):
+        codes = _are_codes(values_of_column)
+        if codes.any() and not gaps:
+            raise refuse(place, columns[place][codes.argmax()], "stands for a missing value")
+        values_of_column[codes] = np.nan
     return table
+
+
+def _are_codes(values: Floats) -> Bools:
+    """Mark the numbers of a column that stand for a missing value."""
+    if not (np.abs(values) >= 99).any():
+        return np.zeros(len(values), bool)
+    rounded = values.clip(-_FILL, _FILL).round(4)
+    certain = np.isin(rounded, np.round(_MISSING_CODES, 4)) | (np.abs(values) >= _FILL)
+    possible = np.isin(rounded, np.round(_POSSIBLE_CODES, 4))
+    others = values[~(certain | possible | np.isnan(values))]
+    if len(others) < _FEWEST_TO_COMPARE:
+        return certain
+    is_far = (values < 2 * others.min(initial=0)) | (values > 2 * others.max(initial=0))
+    return certain | (possible & is_far)
 
 
 def csv_bytes(table: pd.DataFrame, float_format: str | None = None) -> bytes:

@@ -30,10 +30,18 @@ HEADERS = {
     "wind_speed": ("wind_speed", "Wind Speed"),
     "wind_direction": ("wind_direction", "Wind Direction"),
 }
+UNITS = {
+    **dict.fromkeys(("outdoor", "indoor", "supply"), "°C"),
+    **dict.fromkeys(("diffuse", "direct"), "W/m²"),
+    "heat": "kW",
+    "humidity": "%",
+    "wind_speed": "m/s",
+    "wind_direction": "deg",
+}
 #: What drives the plant, besides the heating.
 DRIVERS = ("outdoor", "diffuse", "direct", "occupancy")
 NEEDED_IN_LOGS = ("outdoor", "occupancy", "indoor", "supply")
-# Wide enough for any climate, and narrow enough to catch °F, kelvins and codes such as −999.
+# Wide enough for any climate, and narrow enough to catch °F and kelvins that a heading does not state.
 PLAUSIBLE = {"outdoor": (-70, 60), "indoor": (-20, 50), "supply": (-20, 130)}
 
 
@@ -120,14 +128,16 @@ def _record(name: str, table: pd.DataFrame) -> Record:
 
 
 def _read(path: Path, needed: tuple[str, ...], zone: str | None) -> pd.DataFrame:
-    raw = read_series(path, HEADERS, zone=zone, optional=set(HEADERS) - set(needed)).dropna(axis=1, how="all")
+    optional = set(HEADERS) - set(needed)
+    raw = read_series(path, HEADERS, zone=zone, optional=optional, units=UNITS).dropna(axis=1, how="all")
     for name in needed:
         if name not in raw:
             raise ModelError(f"{path.name} has no values in its column '{name}'")
     for name, (low, high) in PLAUSIBLE.items():
         if name in raw and len(odd := raw[name][(raw[name] < low) | (raw[name] > high)]):
             raise ModelError(
-                f"{path.name}: {name} is {odd.iloc[0]:g} at {odd.index[0]}, which is no temperature in °C"
+                f"{path.name}: {name} is {odd.iloc[0]:g} at {odd.index[0]}, which is no temperature in °C. "
+                f"State another unit in the heading, as in '{name} (°F)'"
             )
     grid = raw.resample(STEP).size().index
     return pd.DataFrame({name: _on_grid(name, raw[name].dropna(), grid) for name in raw.columns}, index=grid)

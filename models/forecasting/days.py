@@ -18,20 +18,22 @@ Floats = NDArray[np.float64]
 HOURS = 24
 LONGEST_FILLED_GAP = 3  # hours
 DEFAULT_ZONE = "America/New_York"
-#: Wide enough for °C, °F and K, and narrow enough to catch a marker such as -999.
+#: Wide enough for °C, °F and K, and narrow enough to catch a column that is no temperature.
 TEMPERATURE_RANGE = (-90, 340)
+#: A load that never falls below this share of its mean while it runs does not fall to 0 either.
+_LEAST_SHARE = 0.2
+#: If a larger share of the readings is 0, the load is one that is switched off at times.
+_MOST_DROPOUTS = 0.02
 COLUMNS = {
     "load": [
         *("load", "demand", "total load", "system load", "actual load", "total demand", "consumption"),
-        *(f"{word} {unit}" for word in ("load", "demand", "power", "") for unit in ("kW", "MW", "GW")),
-        *(f"{word} {unit}" for word in ("load", "consumption", "energy", "") for unit in ("kWh", "MWh")),
-        *("power", "energy", "usage"),
+        *("power", "energy", "usage", "kW", "MW", "GW", "kWh", "MWh"),
     ],
     "temperature": [
-        f"{place} {word} {unit}"
+        f"{place} {word} {height}"
         for place in ("", "air", "outdoor", "outside", "ambient", "dry bulb")
         for word in ("temperature", "temp")
-        for unit in ("", "C", "F", "K", "deg C", "deg F", "2m")
+        for height in ("", "2m")
     ],
 }
 
@@ -68,7 +70,7 @@ class Days:
         clock = times.tz_localize(None)
         dates = pd.date_range(clock.min().normalize(), clock.max().normalize())
         grid = pd.date_range(dates[0], periods=HOURS * len(dates), freq="h")
-        hourly = table.groupby(clock.floor("h")).mean().reindex(grid)
+        hourly = _without_dropouts(table).groupby(clock.floor("h")).mean().reindex(grid)
         load, temperature = (_filled(hourly[name].to_numpy().reshape(-1, HOURS)) for name in COLUMNS)
         return cls(dates, load, temperature, str(times.tz or "UTC"), source)
 
@@ -76,6 +78,15 @@ class Days:
     def stuck(self) -> int:
         """The number of days on which the temperature never changes."""
         return int((np.ptp(self.temperature, axis=1) == 0).sum())
+
+
+def _without_dropouts(table: pd.DataFrame) -> pd.DataFrame:
+    """Make a gap of each load of exactly 0, if all the others are far above that. The meter was down."""
+    load = table["load"]
+    running = load[load != 0]
+    if running.min() > _LEAST_SHARE * running.mean() and (load == 0).mean() < _MOST_DROPOUTS:
+        return table.assign(load=load.where(load != 0))
+    return table
 
 
 def _filled(values: Floats) -> Floats:
@@ -89,10 +100,16 @@ def _filled(values: Floats) -> Floats:
 
 
 def read_days(*paths: str | PathLike[str], zone: str = DEFAULT_ZONE) -> Days:
-    """The days in files of time, load and temperature. Where files overlap, they are averaged."""
+    """The days in files of time, load and temperature. Where files overlap, they are averaged.
+
+    Each column is converted to the first unit that a file states for it.
+    """
     if not paths:
         raise ModelError("Give at least one file")
-    tables = [read_series(path, COLUMNS, zone=zone) for path in paths]
+    tables: list[pd.DataFrame] = []
+    for path in paths:
+        units = tables[-1].attrs["units"] if tables else None
+        tables.append(read_series(path, COLUMNS, zone=zone, units=units))
     _check_units(paths, [table["load"].abs().mean() for table in tables])
     return Days.from_table(pd.concat(tables), ", ".join(Path(path).name for path in paths))
 

@@ -300,7 +300,7 @@ def test_unclear_loads_are_refused(read, text, message):
 
 
 @settings(max_examples=30)
-@given(st.lists(st.floats(-1e6, 1e6), min_size=6, max_size=6), st.sampled_from([",.", ";,", "\t,", "|."]))
+@given(st.lists(st.floats(-998, 1e6), min_size=6, max_size=6), st.sampled_from([",.", ";,", "\t,", "|."]))
 def test_loads_come_back_from_pandas(read, numbers, marks):
     table = pd.DataFrame(
         [numbers, [0.5] * 6], columns=[f"{kind}d_{bus}" for kind in "PQ" for bus in (1, 2, 30)]

@@ -1,6 +1,7 @@
 """Loads from a CSV file, as people and spreadsheets save it."""
 
 import re
+from collections import defaultdict
 from os import PathLike
 from typing import NamedTuple
 
@@ -8,27 +9,33 @@ import numpy as np
 import pandas as pd
 
 from ...errors import ModelError
-from ...io.tables import UNITS, Row, TableLimits, key_of, lines_of, numbers, rows_of, without_units
+from ...io.footers import TOTAL
+from ...io.layout import Measure, Table, TableKind, read_table
+from ...io.tables import TableLimits, is_number, key_of, without_units
+from ...io.units import KNOWN, bracketed, unit_of
 from ...solvers.arrays import Floats, Ints
 from ..network import PowerNetwork
 
 LIMITS = TableLimits(size=256 * 2**20, lines=5_000_000, line_length=2**22, columns=200_000, cells=20_000_000)
-_HEADER_LINES = 200
 _BUS = re.compile(r"(bus|node)(i|id|no|nr|num|number)?")
-_POWER = re.compile(
-    r"(?:(?:bus|node)?(?P<before>\d{1,18}))?(?:(?P<P>pd?|pload|load|demand|(?:active|real)(?:power|load)?)"
-    r"|(?P<Q>qd?|qload|reactive(?:power|load)?))?(?:(?:bus|node)?(?P<after>\d{1,18}))?(?P<unit>[kmg]?(?:w|var)|pu)?"
+#: A load's heading is made of these words in any order, with or without spaces between them.
+_WORD = re.compile(
+    r"(?P<bus>\d{1,18})|(?P<unit>[kmg]?(?:var|va|wh|w)|pu)|(?P<Q>reactive|qd|q)|(?P<P>active|real|pd|p(?!ower))"
+    r"|(?P<load>load|demand|power)|(?P<place>bus|node)|at|in|[\W_]+"
 )
 _SCENARIO = re.compile(
     r"scenario.*|sample|case|snapshot|period|step|t|year|season|month|week|day|hour|minute|time.*|date.*|name|label|id|index|"
 )
-_TOTAL = re.compile(r"((grand )?totals?|sum|average|mean)\b\W*", re.IGNORECASE)
+#: Columns of numbers that cannot be loads.
+_HARMLESS = re.compile(
+    r"area|zone|region|(bus)?type|(base)?kv|v[ma]|vm(in|ax)|voltage|lat(itude)?|lon(gitude)?|temp(erature)?"
+    r"|(total|sum).*|unnamed0|row|no|(load)?id|notes?|comments?"
+)
 #: Columns that would change the loads, and the cells with which they do not.
 _MODIFIER = re.compile(
     r"pf|powerfactor|cos(phi|φ)|units?|scal(e|ing)(factor)?|factor|multiplier|inservice|status"
 )
 _NEUTRAL = re.compile(r"1([.,]0*)?|true|yes|on|mw", re.IGNORECASE)
-_IN_MEGA = {"k": 1e-3, "m": 1.0, "g": 1e3, "w": 1e-6, "v": 1e-6}
 
 
 class Loads(NamedTuple):
@@ -50,84 +57,64 @@ def read_loads(path: str | PathLike[str], network: PowerNetwork) -> Loads:
 
     A bus that the file leaves out keeps the case's load, and one with no Qd its power factor.
     """
-    with lines_of(path, LIMITS) as lines:
-        return _loads(*_table(lines), network)
+    with read_table(path, TableKind(LIMITS, _measured, gaps=False)) as table:
+        return _loads(table, network)
+
+
+def _column(place: int, heading: str, is_long: bool) -> _Column | None:
+    """Return the load that a heading stands for, if any. In a long table it is for all the buses."""
+    text, words, at = without_units(heading).casefold().replace("p.u", "pu"), defaultdict(list), 0
+    while at < len(text):
+        if (word := _WORD.match(text, at)) is None:
+            return None
+        words[word.lastgroup].append(word[0])
+        at = word.end()
+    kinds = {kind for kind in ("P", "Q", "load", "unit", "place") if words[kind]}
+    if len(words["bus"]) != (not is_long) or len(words["unit"]) > 1 or {"P", "Q"} <= kinds:
+        return None
+    # "Bus 3" heads a load in a wide table, and so does "3 (MW)".
+    units = [unit for text in (*words["unit"], *bracketed(heading)) if (unit := unit_of(text))]
+    if not (kinds - {"place"} if is_long else kinds or units):
+        return None
+    in_vars = any(unit.quantity == "reactive power" for unit in units)
+    is_reactive = "Q" in kinds or (in_vars and "P" not in kinds)
+    return _Column(place, is_reactive, None if is_long else int(words["bus"][0]), "".join(words["unit"]))
 
 
 def _columns(header: list[str]) -> list[_Column]:
-    """Those of powers. In a table with a column of buses, each is for all of them."""
-    is_long, found = any(_BUS.fullmatch(key_of(heading)) for heading in header), []
-    for place, heading in enumerate(header):
-        whole = _POWER.fullmatch(key_of(heading))
-        if (match := whole or _POWER.fullmatch(key_of(without_units(heading)))) is None:
-            continue
-        bus, unit = match["before"] or match["after"], match["unit"] or ""
-        is_named = bool(match["P"] or match["Q"] or unit or _BUS.match(key_of(heading)))
-        if is_named and is_long == (bus is None):
-            is_reactive = bool(match["Q"]) or (not match["P"] and unit.endswith("var"))
-            unit = unit if whole else key_of(" ".join(UNITS.findall(heading)))
-            found.append(_Column(place, is_reactive, None if is_long else int(bus), unit))
-    return found
+    is_long = any(_BUS.fullmatch(key_of(without_units(heading))) for heading in header)
+    found = (_column(place, text, is_long) for place, text in enumerate(header) if not is_number(text))
+    return [column for column in found if column]
 
 
-def _table(lines: list[str]) -> tuple[list[str], list[Row], str]:
-    """The header, the rows of data below it, and their separator."""
-    candidates = [
-        (len(_columns(cells)), len(cells) > 1, -line, separator, cells)
-        for separator in ",;\t| "
-        for line, cells in rows_of(lines[:_HEADER_LINES], separator, LIMITS)
-    ]
-    count, _, line, separator, header = max(candidates, key=lambda item: item[:3], default=(0, 0, 0, "", []))
-    if not count:
+def _measured(header: list[str]) -> list[int]:
+    return [column.place for column in _columns(header)]
+
+
+def _loads(table: Table, network: PowerNetwork) -> Loads:
+    header, lines = table.header, table.lines
+    if not (columns := _columns(header)):
         raise ModelError(
             "found no header. Give the columns bus,Pd,Qd, or a column for each load: Pd_1,Qd_1,Pd_2"
         )
-    if not any(column.unit for column in _columns(header)):
-        for unit in re.findall(
-            r"\b(?:[kg](?:w|var)|p\.?u|per.unit)\b", " ".join(lines[: -line - 1]), re.IGNORECASE
-        ):
-            raise ModelError(f"the title speaks of {unit}. Give the units in the headings, as in Pd (kW)")
-    rows = [
-        (number, cells)
-        for number, cells in rows_of(lines, separator, LIMITS)
-        if number > -line and cells != header and not cells[0].startswith("#")
-    ]
-    # Totals and notes follow the data.
-    while rows and (
-        (_TOTAL.fullmatch if all(rows[-1][1]) else _TOTAL.match)(rows[-1][1][0])
-        or (len(header) > 1 and not any(rows[-1][1][1:]) and re.search(r"[^\W\d]{2}.* ", rows[-1][1][0]))
-    ):
-        rows.pop()
-    if not rows:
+    if not table.rows:
         raise ModelError("there are no loads below the header")
-    width = max(place for place, heading in enumerate(header) if heading) + 1
-    for number, cells in rows:
-        if any(cells[len(header) :]) or len(cells) < width or (separator == "," and any(cells[width:])):
-            raise ModelError(f"line {number} has {len(cells)} cells where the header has {width}")
-    return header[:width], rows, separator
-
-
-def _in_mega(column: _Column, heading: str, network: PowerNetwork) -> float:
-    if column.unit == "pu":
-        return network.case.base_mva
-    if column.unit and not re.fullmatch("[kmg]?" + ("var" if column.is_reactive else "w"), column.unit):
-        raise ModelError(f"{heading!r} must be in {'MVAr, kVAr' if column.is_reactive else 'MW, kW'} or p.u.")
-    return _IN_MEGA[column.unit[:1] or "m"]
-
-
-def _loads(header: list[str], rows: list[Row], separator: str, network: PowerNetwork) -> Loads:
-    columns, keys = _columns(header), [key_of(without_units(heading)) for heading in header]
-    lines, headings = [line for line, _ in rows], [header[column.place] for column in columns]
-    values = numbers(
-        [[cells[column.place] for _, cells in rows] for column in columns], headings, lines, separator
-    )
-    values *= [_in_mega(column, heading, network) for column, heading in zip(columns, headings, strict=True)]
+    keys = [key_of(without_units(heading)) for heading in header]
     bus_place = next((place for place, key in enumerate(keys) if _BUS.fullmatch(key)), None)
-    names = _names(header, keys, rows, columns, bus_place)
+    others = sorted(set(range(len(header))) - {bus_place} - {column.place for column in columns})
+    _check_unread(table, keys, others, columns)
+    measures = [
+        Measure(place, header[place], unit, KNOWN["mvar" if is_reactive else "mw"])
+        for place, is_reactive, _, unit in columns
+    ]
+    values = table.numbers(measures, per_unit=network.case.base_mva)
+    names = _names(table, keys, others, is_long=bus_place is not None)
     if bus_place is None:
         buses = np.array([[column.bus for column in columns]])
     else:
-        buses = np.array([[_bus(cells[bus_place], line)] for line, cells in rows])
+        buses = np.array(
+            [[_bus(cells[bus_place], line)] for line, cells in zip(lines, table.rows, strict=True)]
+        )
     scenarios = {name: number for number, name in enumerate(dict.fromkeys(names))}
     if len(scenarios) * len(network.buses) > LIMITS.cells:
         raise ModelError(f"its scenarios times the case's buses are more than the limit of {LIMITS.cells:,}")
@@ -144,33 +131,44 @@ def _loads(header: list[str], rows: list[Row], separator: str, network: PowerNet
     return Loads(real, np.where(np.isnan(loads[1]), followed, loads[1]), [name or "1" for name in scenarios])
 
 
-def _names(
-    header: list[str], keys: list[str], rows: list[Row], columns: list[_Column], bus_place: int | None
-) -> list[str]:
-    """Each row's scenario, from the columns that hold no load."""
-    others = sorted(set(range(len(header))) - {bus_place} - {column.place for column in columns})
-    for place in (place for place in others if _MODIFIER.fullmatch(keys[place])):
-        if re.match("p|cos", keys[place]) or not all(_NEUTRAL.fullmatch(cells[place]) for _, cells in rows):
+def _check_unread(table: Table, keys: list[str], others: list[int], columns: list[_Column]) -> None:
+    """Refuse a column that is not read, if it may hold a load or change one."""
+    is_long, kinds = columns[0].bus is None, {column.is_reactive for column in columns}
+    for place in others:
+        key, heading = keys[place], table.header[place]
+        if _MODIFIER.fullmatch(key):
+            if re.match("p|cos", key) or not all(map(_NEUTRAL.fullmatch, table.column(place))):
+                raise ModelError(f"the column {heading!r} is not read. Work it into Pd and Qd, and remove it")
+            continue
+        is_label = _SCENARIO.fullmatch(key) if key else place == 0
+        if is_label or _HARMLESS.fullmatch(key) or not table.has_numbers(place):
+            continue
+        if not is_long:
             raise ModelError(
-                f"the column {header[place]!r} is not read. Work it into Pd and Qd, and remove it"
+                f"{heading!r} is not a load's heading, such as Pd_1 or Qd_1. Rename or remove it"
             )
+        if len(kinds) == 1:
+            kind, name = ("real", "Pd") if True in kinds else ("reactive", "Qd")
+            raise ModelError(f"{heading!r} may be the {kind} load. Head it {name}, or remove it")
+        if re.search("^[pq]d|load|demand|[kmg](w|var)$", key_of(heading)):
+            raise ModelError(f"{heading!r} may be a further load. Add it to Pd or Qd, and remove it")
+
+
+def _names(table: Table, keys: list[str], others: list[int], is_long: bool) -> list[str]:
+    """Each row's scenario, from the columns that hold no load."""
     labels = [place for place in others if _SCENARIO.fullmatch(keys[place])]
-    if bus_place is None:
-        # A misspelt heading must not leave a bus with the case's load.
-        for place in others:
-            if re.search(r"\d", keys[place]) and keys[place] != "unnamed0":
-                raise ModelError(f"{header[place]!r} is not a load's heading, such as Pd_1 or Qd_1")
-    else:
+    if is_long:
         # In a long table, a name or an index belongs to the row.
         labels = [place for place in labels if keys[place] not in ("", "name", "label", "id", "index")]
-        if not any(column.is_reactive for column in columns):
-            for place in others:
-                if keys[place].startswith(("q", "react")):
-                    raise ModelError(f"{header[place]!r} may be the reactive load. Head it Qd, or remove it")
-    names = [" ".join(cells[place] for place in labels).strip() for _, cells in rows]
-    if bus_place is not None and any(names) and not all(names):
-        raise ModelError(f"line {rows[names.index('')][0]} has no {header[labels[0]]}")
-    if bus_place is None and (len(set(names)) < len(names) or not all(names)):
+    names = [" ".join(cells[place] for place in labels).strip() for cells in table.rows]
+    if is_long and any(names) and not all(names):
+        raise ModelError(f"line {table.lines[names.index('')]} has no {table.header[labels[0]]}")
+    distinct = dict.fromkeys(names)
+    if len(distinct) > 1 and (total := next(filter(TOTAL.match, distinct), None)):
+        raise ModelError(
+            f"line {table.lines[names.index(total)]}: {total!r} may be a total. Rename or remove it"
+        )
+    if not is_long and (len(distinct) < len(names) or not all(names)):
         return [f"{number} {name}".strip() for number, name in enumerate(names, 1)]
     return names
 
