@@ -249,3 +249,35 @@ def test_a_later_constraint_may_read_a_fixed_variable_from_anywhere(coupled):
     other.floor.unfix()
     with pytest.raises(ModelError, match="floor, which is on no node"):
         graph.solve()
+
+
+def test_later_constraints_count_as_those_that_were_there_at_the_split():
+    m = pyo.ConcreteModel()
+    m.b = pyo.Block(range(4), rule=lambda block, _: block.add_component("x", pyo.Var(bounds=(0, 10))))
+    m.chain = pyo.Constraint(range(3), rule=lambda m, at: m.b[at].x - m.b[at + 1].x <= 20)
+    m.gain = pyo.Objective(expr=-sum(block.x for block in m.b.values()))
+
+    def views(graph):
+        parts = graph.partition([0, 0, 1, 1])
+        return [graph, parts, parts["part0"], graph.induced(["b[0]", "b[3]"]), parts.aggregate(1)]
+
+    def described(graph):
+        solution = graph.solve()
+        rows = solution.duals_table().fillna({"node": ""}).sort_values(["constraint", "node"])
+        edges = {names: len(links) for names, links in graph.topology().hyperedges.items()}
+        return round(solution.objective, 4), graph.num_links, graph.num_constraints, edges, list(rows["node"])
+
+    early = views(ModelGraph.from_model(m))
+    plain = list(map(described, early))
+    m.far, m.near = (pyo.Constraint(expr=m.b[0].x + m.b[other].x <= 9 + other) for other in (3, 1))
+    m.own = pyo.Constraint(expr=m.b[2].x <= 1)
+    expected, late = list(map(described, views(ModelGraph.from_model(m)))), views(early[0])
+    assert expected[0][:3] == (-21, 5, 1)
+    assert list(map(described, early[:4])) == expected[:4] and described(early[4])[0] == -21
+    assert list(map(described, late)) == expected and described(early[0].copy()) == expected[0]
+    assert early[0].topology().expand("b[0]").solve().objective == pytest.approx(-20)
+    for row in m.far, m.near, m.own:
+        m.del_component(row)
+    assert list(map(described, early)) == plain and [described(each)[0] for each in late] == [
+        objective for objective, *_ in plain
+    ]

@@ -11,12 +11,12 @@ from pyomo.core.expr import DivisionExpression, NegationExpression, ProductExpre
 
 from ...compile.expressions.edit_detector import EditDetector, identical
 from ...compile.reading.contents import Contents
-from ...compile.reading.read import SCALING_SUFFIX
+from ...compile.reading.read import SCALING_SUFFIX, relation_of
 from ...errors import ModelError
 from ..store.active_model import ActiveModel
 from ..store.components import attach, variables_in, variables_of
 from ..store.graph_data import GraphData
-from ..store.origins import Origin
+from ..store.origins import Origin, is_within
 
 _AGAIN = "Call from_model again."
 
@@ -106,6 +106,11 @@ class SplitModel(Origin):
     dealt: list[Any] = field(default_factory=list)
     borrowed_for_costs: list[list[Any]] = field(default_factory=list)
 
+    #: The constraints that the model has gained since, each with its node, or with None if it is a link.
+    late: list[list[Any]] = field(default_factory=list)
+    #: All that it has ever gained. An aggregate keeps referring to those that the model loses again.
+    ever_late: list[Any] = field(default_factory=list)
+
     def __post_init__(self) -> None:
         self._detect_objective_edits()
 
@@ -119,8 +124,36 @@ class SplitModel(Origin):
     def earlier(self) -> list[Origin]:
         return []
 
+    def late_links(self) -> list[Any]:
+        self._now = Contents(self.model)
+        #: Late constraints with a free variable that is on no node. A solve reports them.
+        self._strays: list[Any] = []
+        if self.late or not identical(self._now.constraints, self.constraints):
+            self._place_late_constraints()
+        return [row for row, node in self.late if node is None]
+
+    def _place_late_constraints(self) -> None:
+        """Put each on the one node that it needs, or else among the links."""
+        homes, original, late = Homes(self.nodes), set(self.constraints), []
+        for row in (row for row in self._now.constraints if row not in original):
+            try:
+                node, *others = homes.of(relation_of(row))
+            except ModelError:
+                self._strays.append(row)
+            else:
+                late.append([row, None if others else node])
+        before, after = ({(row, node) for row, node in pairs} for pairs in (self.late, late))
+        for node in {node for _, node in before ^ after} - {None}:
+            rows = [row for row in node.constraints.values() if (row, node) not in before]
+            node.del_component("constraints")
+            node.constraints = pyo.Reference(
+                rows + [row for row, own in late if own is node], ctype=pyo.Constraint
+            )
+        self.late = late
+        self.ever_late = list(dict.fromkeys(self.ever_late + [row for row, _ in late]))
+
     def update(self) -> None:
-        self._now = now = Contents(self.model)
+        now = self._now
         if not identical(now.variables, self.variables):
             raise ModelError(f"The model has gained or lost variables since it was split. {_AGAIN}")
         for _, variable in self.borrowed + self.borrowed_for_costs:
@@ -169,7 +202,7 @@ class SplitModel(Origin):
         return [
             item
             for item in self.dealt
-            if item.active and item.parent_block() is self.costs and _is_within(item, graph_data)
+            if item.active and item.parent_block() is self.costs and is_within(item, graph_data)
         ]
 
     def amend(self, active_model: ActiveModel) -> None:
@@ -178,17 +211,12 @@ class SplitModel(Origin):
         active_model.suffixes += now.suffixes
         active_model.others += now.others
         active_model.objectives += (extra := self.spanning_objectives(active_model.graph_data))
-        if not identical(now.constraints, self.constraints):
-            before, active = set(map(id, self.constraints)), set(map(id, now.constraints))
-            active_model.leave_out(row for row in self.constraints if id(row) not in active)
-            whole = all(id(node) in owners for node in self.nodes)
-            added = [
-                row
-                for row in now.constraints
-                if id(row) not in before and (whole or _is_within(row, active_model.graph_data))
-            ]
-            active_model.links += added
-            extra = extra + added
+        if self.ever_late or not identical(now.constraints, self.constraints):
+            active = set(now.constraints)
+            active_model.leave_out(row for row in self.constraints + self.ever_late if row not in active)
+            if all(id(node) in owners for node in self.nodes):
+                active_model.links += self._strays
+            extra = extra + [row for row, _ in self.late if is_within(row, active_model.graph_data)]
         needed = [
             variable for node, variable in self.borrowed + self.borrowed_for_costs if id(node) in owners
         ]
@@ -201,7 +229,3 @@ class SplitModel(Origin):
             return list(map(twins, item)) if isinstance(item, list) else twin(item)
 
         return SplitModel(*(twins(getattr(self, each.name)) for each in fields(self)))
-
-
-def _is_within(row: Any, graph_data: GraphData) -> bool:
-    return all(variable.fixed or graph_data.place_of(variable) for variable in variables_of(row))

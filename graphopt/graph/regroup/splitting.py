@@ -18,6 +18,7 @@ from ...errors import ModelError
 from ..store.components import attach, variables_in
 from ..store.editing import check_name
 from ..store.graph_data import GraphData
+from ..store.origins import follow_origins
 from .partitioning import balanced_labels
 from .regrouping import part_name
 from .split_model import Homes, SplitModel, additive_terms
@@ -53,6 +54,7 @@ def split(model: Any, parts: Any, depth: int, imbalance: float) -> GraphData:
     graph.origin = SplitModel(
         model, costs, homes.nodes, contents.variables, contents.constraints, homes.borrowed()
     )
+    follow_origins(graph)
     graph.origin.update()
     return graph
 

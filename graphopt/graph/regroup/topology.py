@@ -45,7 +45,9 @@ class Topology[Graph = Any]:
         ]
 
     def _nodes_with(self, variables: Iterable[Any], user: Any) -> tuple[int, ...]:
-        places = set(map(self._graph_data.place_of, variables))
+        # A fixed variable of another model is a constant.
+        place_of = self._graph_data.place_of
+        places = {place for item in variables if (place := place_of(item)) or not item.fixed}
         if None in places:
             raise ModelError(f"{user.name} uses a variable that is on no node of this graph")
         return tuple(sorted(self._numbers[id(place.node)] for place in places if place))

@@ -9,8 +9,8 @@ from ...compile.reading.contents import Contents, Holder
 from ...compile.reading.read import SCALING_SUFFIX
 from ...errors import ModelError
 from .components import variables_of
-from .graph_data import GraphData, members_of
-from .origins import all_origins, check_members
+from .graph_data import GraphData, inner_links, members_of
+from .origins import all_origins, check_members, follow_origins
 
 
 class ActiveModel:
@@ -18,6 +18,7 @@ class ActiveModel:
 
     def __init__(self, graph_data: GraphData) -> None:
         self.graph_data = graph_data
+        follow_origins(graph_data)
         for _, each in graph_data.walk():
             check_members(each)
         for origin in (origins := all_origins(graph_data)):
@@ -82,7 +83,7 @@ class ActiveModel:
                 elif not variable.fixed:
                     resting[id(variable)] = name
                     gone.append(variable)
-        inner = [link for node in self.nodes for link in _inner_links(node) if link.active]
+        inner = [link for node in self.nodes for link in inner_links(node) if link.active]
         for row in self.links + inner + self.objectives:
             ids = list(map(id, variables_of(row)))
             ends = {working[key] for key in ids if key in working}
@@ -137,10 +138,3 @@ def _leaves(name: str, node: Any, active: bool) -> Iterator[tuple[str, Any, bool
             yield from _leaves(key, member, active and node.active)
     else:
         yield name, node, active and node.active
-
-
-def _inner_links(node: Any) -> Iterator[Any]:
-    if members := members_of(node):
-        yield from node.links.values()
-        for member in members:
-            yield from _inner_links(member)

@@ -8,7 +8,7 @@ from pyomo.core.expr import identify_mutable_parameters, identify_variables, rep
 
 from ...errors import ModelError
 from .graph_data import GraphData
-from .origins import Origin, all_origins, own_origins
+from .origins import Origin, all_origins, follow_origins, own_origins
 from .scenarios import ScenarioComponent, Scenarios
 
 
@@ -25,6 +25,7 @@ class Copier:
 
     def __call__(self, graph_data: GraphData) -> GraphData:
         # A copy would not know of edits that are still to be taken in.
+        follow_origins(graph_data)
         for origin in all_origins(graph_data):
             origin.update()
         models = [model for origin in own_origins(graph_data) for model in origin.models()]
@@ -81,6 +82,7 @@ class Copier:
             new.add_subgraph(name, twin(child))
         new.scenarios = {name: twin(item) for name, item in old.scenarios.items()}
         new.links = dict.fromkeys(map(twin, old.links))
+        new.late_links = dict.fromkeys(map(twin, old.late_links))
         new.components = {
             name: (twin(component), list(map(twin, held)))
             for name, (component, held) in old.components.items()

@@ -45,6 +45,8 @@ class GraphData:
         self.components: dict[str, tuple[Any, list[Any]]] = {}
         self.objective: Any = None
         self.origin = origin
+        #: The links that a split model has gained, as this graph last took them in. An ordered set.
+        self.late_links: dict[Any, None] = dict.fromkeys(origin.first_late_links if origin else ())
         #: The origin's graphs whose own objectives still replace those of their nodes.
         self.inherited: list[GraphData] = []
         #: For a subgraph: its place, and the `ModelGraph` that users know it as.
@@ -194,6 +196,14 @@ class GraphData:
 def members_of(node: Any) -> list[Any]:
     """The nodes that an aggregate was made of."""
     return list(node.nodes.values()) if isinstance(node, Holder) and hasattr(node, "nodes") else []
+
+
+def inner_links(node: Any) -> Iterator[Any]:
+    """The links that have become an aggregate's constraints."""
+    if members := members_of(node):
+        yield from node.links.values()
+        for member in members:
+            yield from inner_links(member)
 
 
 def held_ids(node: Any) -> list[int]:

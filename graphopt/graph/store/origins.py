@@ -1,12 +1,13 @@
 """What a graph was made from, when it shares that one's variables and constraints."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...compile.expressions.edit_detector import identical
 from ...errors import ModelError
-from .graph_data import GraphData
+from .components import variables_of
+from .graph_data import GraphData, inner_links
 
 if TYPE_CHECKING:
     from .active_model import ActiveModel
@@ -14,6 +15,13 @@ if TYPE_CHECKING:
 
 class Origin(ABC):
     """A regrouped graph shares components with its origin, and so must follow the edits made there."""
+
+    #: The `late_links` that a graph has from the moment that it is made.
+    first_late_links: Sequence[Any] = ()
+
+    @abstractmethod
+    def late_links(self) -> list[Any]:
+        """Look at the origin afresh, and return the links that a model has gained since it was split."""
 
     @abstractmethod
     def models(self) -> Iterator[Any]:
@@ -25,7 +33,7 @@ class Origin(ABC):
 
     @abstractmethod
     def update(self) -> None:
-        """Take in the edits made there since, or raise an error if that cannot be done."""
+        """After `late_links`: take in the other edits, or raise an error if that cannot be done."""
 
     def amend(self, active_model: ActiveModel) -> None:  # noqa: B027
         """After `update`: add what is on no node."""
@@ -44,6 +52,13 @@ class Derived(Origin):
 
     def __init__(self, source: GraphData, version: int | None = None) -> None:
         self._source, self._version = source, source.version if version is None else version
+        if version is None:
+            self.first_late_links = self.late_links()
+
+    def late_links(self) -> list[Any]:
+        follow_origins(self._source)
+        late = {link for each in _regrouped(self._source) for link in each.late_links}
+        return [link for link in self._source.all_links() if link in late] if late else []
 
     def models(self) -> Iterator[Any]:
         for origin in self.earlier():
@@ -64,6 +79,41 @@ class Derived(Origin):
 
     def copied(self, twin: Callable[[Any], Any]) -> Origin:
         return Derived(twin(self._source), self._version)
+
+
+def _regrouped(graph_data: GraphData) -> list[GraphData]:
+    """Return the graphs that were made from an origin, and that this one is, holds or is a part of."""
+    found = []
+    for _, each in graph_data.walk():
+        if each.origin is not None:
+            found.append([above for above in each.lineage() if above.origin is each.origin][-1])
+    return list(dict.fromkeys(found))
+
+
+def follow_origins(graph_data: GraphData) -> None:
+    """Give a graph the constraints that its split models have gained, and drop those that they lost again."""
+    for graph in _regrouped(graph_data):
+        late = dict.fromkeys(graph.origin.late_links() if graph.origin else ())
+        if late.keys() == graph.late_links.keys():
+            continue
+        for _, each in graph.walk():
+            for link in graph.late_links.keys() - late.keys():
+                each.links.pop(link, None)
+        inner = {link for node in graph.all_nodes().values() for link in inner_links(node)}
+        for link in late:
+            if link not in graph.late_links and link not in inner and is_within(link, graph):
+                _lowest_with(link, graph).links[link] = None
+        graph.late_links = late
+
+
+def is_within(row: Any, graph_data: GraphData) -> bool:
+    """Return whether a graph has all the free variables of a constraint or an objective."""
+    return all(variable.fixed or graph_data.place_of(variable) for variable in variables_of(row))
+
+
+def _lowest_with(link: Any, graph_data: GraphData) -> GraphData:
+    holders = (child for child in graph_data.subgraphs.values() if is_within(link, child))
+    return _lowest_with(link, child) if (child := next(holders, None)) else graph_data
 
 
 def own_origins(graph_data: GraphData) -> list[Origin]:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from ...compile.reading.contents import Contents
 from .graph_data import GraphData
+from .origins import follow_origins
 
 _Local = Callable[["Queries", GraphData], Collection[Any]]
 
@@ -18,20 +19,26 @@ class _Query[T](property):
 
 
 def _queries(
-    local: _Local, unlisted: Callable[[GraphData], int] = lambda _: 0
+    local: _Local, unlisted: Callable[[GraphData], int] = lambda _: 0, *, of_rows: bool = False
 ) -> tuple[_Query[list[Any]], _Query[list[Any]], _Query[int], _Query[int]]:
-    def count(graph: Queries, graph_data: GraphData) -> int:
-        return len(local(graph, graph_data)) + unlisted(graph_data)
+    """A query `of_rows` first takes in the constraints that a split model has gained."""
+
+    def covered(graph: Queries, deep: bool) -> list[GraphData]:
+        if of_rows:
+            follow_origins(graph._graph_data)
+        return [each for _, each in graph._graph_data.walk()] if deep else [graph._graph_data]
+
+    def listed(graph: Queries, deep: bool) -> list[Any]:
+        return [item for each in covered(graph, deep) for item in local(graph, each)]
+
+    def counted(graph: Queries, deep: bool) -> int:
+        return sum(len(local(graph, each)) + unlisted(each) for each in covered(graph, deep))
 
     return (
-        _Query(lambda graph: list(local(graph, graph._graph_data))),
-        _Query(
-            lambda graph: [
-                item for _, graph_data in graph._graph_data.walk() for item in local(graph, graph_data)
-            ]
-        ),
-        _Query(lambda graph: count(graph, graph._graph_data)),
-        _Query(lambda graph: sum(count(graph, graph_data) for _, graph_data in graph._graph_data.walk())),
+        _Query(lambda graph: listed(graph, deep=False)),
+        _Query(lambda graph: listed(graph, deep=True)),
+        _Query(lambda graph: counted(graph, deep=False)),
+        _Query(lambda graph: counted(graph, deep=True)),
     )
 
 
@@ -61,7 +68,9 @@ class Queries:
         lambda _, graph_data: graph_data.nodes.values(),
         lambda graph_data: sum(map(len, graph_data.scenarios.values())),
     )
-    local_links, all_links, num_local_links, num_links = _queries(lambda _, graph_data: graph_data.links)
+    local_links, all_links, num_local_links, num_links = _queries(
+        lambda _, graph_data: graph_data.links, of_rows=True
+    )
     local_subgraphs, all_subgraphs, num_local_subgraphs, num_subgraphs = _queries(
         lambda graph, graph_data: list(map(graph._of, graph_data.subgraphs.values()))
     )
@@ -70,5 +79,5 @@ class Queries:
     )
     local_variables, all_variables, num_local_variables, num_variables = _queries(_on_nodes("variables"))
     local_constraints, all_constraints, num_local_constraints, num_constraints = _queries(
-        _on_nodes("constraints")
+        _on_nodes("constraints"), of_rows=True
     )

@@ -7,7 +7,7 @@ import pyomo.environ as pyo
 from ...errors import ModelError
 from .components import members, variables_in, variables_of
 from .graph_data import GraphData, Place, held_ids
-from .origins import all_origins
+from .origins import all_origins, follow_origins
 from .scenarios import Scenarios
 
 
@@ -15,6 +15,7 @@ class Removal:
     """Nodes, links, scenario sets and subgraphs at any depth, with the links that need them."""
 
     def __init__(self, graph_data: GraphData, items: list[Any]) -> None:
+        follow_origins(list(graph_data.lineage())[-1])
         self._graph_data, self._tree = graph_data, [each for _, each in graph_data.walk()]
         self._nodes: set[Place] = set()
         self._links: dict[Any, GraphData] = {}

@@ -9,6 +9,7 @@ import numpy as np
 from ...compile.reading.contents import Contents
 from ...solvers.arrays import Ints
 from .graph_data import GraphData
+from .origins import follow_origins
 
 _HEADINGS = "", "nodes", "links", "variables", "constraints"
 #: A longer list of nodes, scenario sets or subgraphs is cut short.
@@ -21,6 +22,7 @@ class Summary:
     """It prints as a table, in a terminal and in a notebook. Each line counts all that is below it."""
 
     def __init__(self, graph_data: GraphData) -> None:
+        follow_origins(graph_data)
         self._sizes: dict[int, Ints] = {}
         for _, each in reversed(list(graph_data.walk())):
             for node in each.nodes.values():
