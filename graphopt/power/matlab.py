@@ -1,6 +1,6 @@
 """The little of MATLAB that case files use: matrices, and arithmetic that rescales their columns.
 
-Nothing is run: a statement is either understood exactly or refused.
+Nothing is run: a statement is either understood exactly, or refused, or leaves its variable unknown.
 """
 
 import ast
@@ -51,7 +51,16 @@ _COLUMNS = (
     "MODEL STARTUP SHUTDOWN NCOST COST",
     "PW_LINEAR POLYNOMIAL",
 )
-_CONSTANTS = {"pi": np.pi, "Inf": np.inf, "inf": np.inf, "true": 1.0, "false": 0.0}
+_PRINTING = "disp", "fprintf", "warning", "clc"
+_CONSTANTS = {
+    "pi": np.pi,
+    "Inf": np.inf,
+    "inf": np.inf,
+    "NaN": np.nan,
+    "nan": np.nan,
+    "true": 1.0,
+    "false": 0.0,
+}
 _FUNCTIONS: dict[str, Callable[[Floats], Floats]] = {
     name: getattr(np, name) for name in ("sqrt", "sin", "cos", "tan", "asin", "acos", "atan", "exp", "abs")
 }
@@ -74,6 +83,8 @@ class Script:
         self.values: dict[str, Any] = {name: np.full((1, 1), value) for name, value in _CONSTANTS.items()}
         #: The line of each variable's assignment, and then those of the rows of a matrix that is written out.
         self.lines: dict[str, list[int]] = {}
+        #: The variables whose assignments were not understood, each with the error to raise if it matters.
+        self.failures: dict[str, ModelError] = {}
         #: What a first line `function ... = name` returns.
         self.outputs: list[str] = []
         #: For each open `if`, whether its statements count.
@@ -88,7 +99,11 @@ class Script:
             except (ValueError, SyntaxError, IndexError, OverflowError, RecursionError, MemoryError) as error:
                 shown = " ".join(statement[:200].split())
                 cause = str(error) if isinstance(error, ModelError) else f"cannot apply `{shown[:60]}`"
-                raise ModelError(f"line {self._line}: {cause}") from None
+                failure = ModelError(f"line {self._line}: {cause}")
+                if (name := _sole_target(statement)) is None or self._work > MOST_WORK:
+                    raise failure from None
+                self.values.pop(name, None)
+                self.failures.setdefault(name, failure)
         if self._conditions:
             raise ModelError(f"line {self._line}: an `if` has no `end`")
 
@@ -108,7 +123,7 @@ class Script:
             self._conditions[-1:] = []
         elif word in ("else", "elseif"):
             raise ValueError
-        elif is_skipped:
+        elif is_skipped or (word in _PRINTING and "=" not in re.sub(_STRING, "", rest)):
             pass
         elif word == "function" and not self.outputs:
             self.outputs = re.findall(r"\w+", rest[:_LONGEST_EXPRESSION].rpartition("=")[0])
@@ -135,10 +150,15 @@ class Script:
             self.lines[target] = [self._line]
             if re.fullmatch(_STRING, source) or _is_cell_array(source):
                 self.values[target] = source[1:-1]
+            elif source in ("struct", "struct()") and not any(
+                name.startswith(f"{target}.") for name in self.values
+            ):
+                pass
             elif re.fullmatch(r"\[[^\[\]]*+\]", source):
                 self.values[target] = self._matrix(source[1:-1], self.lines[target])
             else:
                 self.values[target] = self._evaluated(source).copy()
+            self.failures.pop(target, None)
         elif isinstance(call := _parsed(target), ast.Call):
             matrix, value = self._named(call.func), self._evaluated(source)
             places = self._places(matrix, call.args)
@@ -202,13 +222,19 @@ class Script:
             case ast.Call(ast.Name(name), [argument], []) if name in _FUNCTIONS and name not in self.values:
                 self._spend((value := self._value(argument)).size)
                 return _FUNCTIONS[name](value)
+            case ast.Call(ast.Name("zeros" | "ones" as name), [rows, columns], []) if name not in self.values:
+                shape = [int(self._value(side).item()) for side in (rows, columns)]
+                self._spend(abs(math.prod(shape)))
+                return np.full(shape, float(name == "ones"))
             case ast.Call(function, arguments, []):
                 matrix = self._named(function)
                 return np.asarray(matrix[self._places(matrix, arguments)])
         raise ValueError
 
     def _named(self, node: ast.expr) -> Floats:
-        if not isinstance(found := self.values.get(name := ast.unparse(node)), np.ndarray):
+        if (name := ast.unparse(node)) in self.failures:
+            raise ModelError(f"{name} is unknown, because of {self.failures[name]}")
+        if not isinstance(found := self.values.get(name), np.ndarray):
             raise ModelError(f"{name} is not a number, a matrix or a function that is known here")
         return found
 
@@ -224,6 +250,14 @@ class Script:
         places = [indices(*pair) for pair in zip(matrix.shape, arguments, strict=True)]
         self._spend(math.prod(map(len, places)))
         return np.ix_(*places)
+
+
+def _sole_target(statement: str) -> str | None:
+    """Return the one variable or field that a statement assigns to, or None if it may do more than that."""
+    found = re.match(r"([\w.]++)\s*+(?:[({][^=]*+)?=", statement)
+    if found is None or "=" in re.sub(_STRING, "", statement[found.end() :]):
+        return None
+    return found[1]
 
 
 def _is_cell_array(source: str) -> bool:

@@ -1,5 +1,6 @@
 """Voltages to start from. At a flat start, transformers on stiff lines can carry absurd powers."""
 
+import networkx as nx
 import numpy as np
 from scipy.sparse import coo_array, diags_array
 from scipy.sparse.linalg import spsolve
@@ -9,6 +10,28 @@ from .network import PowerNetwork
 
 #: Admittances that tie a magnitude to its usual level, and a reference's angle to its value.
 _PULL, _PINNED = 10.0, 1e12
+
+
+def _unwound_shifts(network: PowerNetwork) -> Floats:
+    """Return the branches' shifts in degrees, moved by whole turns so that they agree around each loop.
+
+    A shift of 330° is one of −30°, but a linear model does not know that.
+    """
+    shifts = network.branches["shift"].to_numpy()
+    if np.abs(shifts).sum() <= 180:
+        return shifts
+    is_limited = np.isfinite(network.angle_limits).all(axis=0)
+    middles = np.degrees(np.where(is_limited, network.angle_limits, 0).mean(axis=0))
+    shifts = shifts + 360 * np.round((middles - shifts) / 360)
+    # A branch whose angle is limited cannot take a further turn, so those make the tree where they can.
+    graph: nx.MultiGraph[int] = nx.MultiGraph()
+    for number, (here, there) in enumerate(network.ends.T.tolist()):
+        graph.add_edge(here, there, number, weight=2 - int(is_limited[number]))
+    tree, angles = nx.minimum_spanning_tree(graph), np.zeros(len(network.buses))
+    for known, new in nx.dfs_edges(tree):
+        (number,) = tree[known][new]
+        angles[new] = angles[known] + (shifts[number] if network.ends[0, number] == new else -shifts[number])
+    return np.asarray(shifts + 360 * np.round((np.subtract(*angles[network.ends]) - shifts) / 360))
 
 
 def calm_voltages(network: PowerNetwork) -> tuple[Floats, Floats]:
@@ -33,7 +56,7 @@ def calm_voltages(network: PowerNetwork) -> tuple[Floats, Floats]:
         np.log(np.clip(1.0, least + margin, most - margin)),
     )
     angles = fitted(
-        np.radians(network.branches["shift"].to_numpy()),
+        np.radians(_unwound_shifts(network)),
         _PINNED * network.is_reference,
         np.radians(buses["Va"].to_numpy()),
     )

@@ -183,7 +183,7 @@ def test_generated_data_is_labelled(tmp_path):
         ("absent.csv", "absent.csv: No such file"),
         ("short.csv", "only 4 of 5 days"),
         ("short.csv kilowatts.csv", "kilowatts.csv: its load is over ten times"),
-        ("marked.csv", "-999 at 2017-01-01 00:00"),
+        ("marked.csv", "-500 at 2017-01-01 00:00"),
         ("short.csv --zone Eastern", "not a time zone"),
         ("--holidays short.csv", "each line must be a date"),
         ("--test-from 2030-01-01", "0 to test on"),
@@ -199,7 +199,7 @@ def test_bad_input_gives_one_line(tmp_path, monkeypatch, arguments, cause):
     table = hourly("2017-01-01", 5)
     table.to_csv("short.csv")
     (table * [1000, 1]).to_csv("kilowatts.csv")
-    table.assign(temperature=-999).to_csv("marked.csv")
+    table.assign(temperature=-500).to_csv("marked.csv")
     run = CliRunner().invoke(app, arguments.split())
     assert run.exit_code == 2
     assert cause in run.stderr and run.stderr.count("\n") == 1

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphopt import ModelError
-from graphopt.power import read_case
+from graphopt.power import OPF, read_case
 
 TABLES = grid_tables(5, 0)
 TEXT = case_text(TABLES)
@@ -92,11 +92,65 @@ def changed(name, row, column, value):
         (TEXT + "mpc.bus(mpc.bus(:, 2) == 1, 3) = 0;", END, "cannot apply"),
         (TEXT + "system('echo hello');", END, "cannot apply"),
         (TEXT + "mpc.dcline = [1 2 1];", END, "DC lines are not supported"),
+        (TEXT + "mpc.switch = [1 2 0 0 0 9 1\n1 2 0 0 1 9 1];", END + 1, "mpc.switch"),
+        (TEXT + f"mpc.storage = [{'1 ' * 17}];", END, "mpc.storage"),
+        (TEXT + f"mpc.convdc = {{{'1 ' * 34}}};", END, "mpc.convdc"),
+        (TEXT + "%column_names% c_rating_a\nmpc.branch_limits = [40];", END + 1, "limits on currents"),
+        (TEXT + "mpc.user_constraints.nli = { {'cap', 1} };", END, "mpc.user_constraints.nli"),
+        (TEXT + "mpc.A = sparse(1, 1, 1);", END, "mpc.A"),
+        (TEXT + "a = f(1);\nmpc.bus(1, 3) = a;", END + 1, "a is unknown"),
+        (TEXT + "a = 1, mpc.baseMVA = 1;", END, "cannot apply"),
     ],
 )
 def test_a_fault_is_refused_with_its_line(read, text, line, cause):
     with pytest.raises(ModelError, match=rf"line {line}: .*{re.escape(cause)}"):
         read(text)
+
+
+def widened(name, *columns):
+    return case_text(TABLES | {name: np.hstack([TABLES[name], np.tile(columns, (len(TABLES[name]), 1))])})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "text",
+    [
+        changed("gen", 0, [1, 2, 5, 6], np.nan)[0],
+        changed("bus", 2, [6, 7, 8, 9, 10], np.nan)[0],
+        TEXT.replace("mpc.branch = [", f"mpc.branch = [1 999 {'NaN ' * 8} 0 NaN NaN;"),
+        widened("gen", 0, 200, -60, 80, -70, 80),
+        TEXT + "mpc.switch = [1 2 0 0 0 9 1];\nmpc.svc = zeros(0, 11);\nmpc.dcline = [1 2 0];",
+        TEXT + "mpc.bus_name{1} = 'a';\nmpc.gen_name = cellstr(num2str(1));\ndisp('x = 1');",
+    ],
+)
+def test_data_with_no_effect_changes_nothing(read, text):
+    assert OPF(read(text)).solve().objective == pytest.approx(OPF(read(TEXT)).solve().objective)
+
+
+def test_a_curve_that_cuts_is_refused_and_an_unknown_table_is_named(read):
+    with pytest.raises(ModelError, match="capability curves"):
+        read(widened("gen", 0, 200, -60, 80, -60, 40))
+    with pytest.warns(UserWarning, match=r"mpc\.if\.lims"):
+        read(TEXT + "mpc.if.lims = [1 -10 10];")
+
+
+@pytest.mark.parametrize(
+    ("version", "limit"), [("mpc.version = '1';", 0), ("", 0), ("mpc.version = '2';", 30)]
+)
+def test_saved_flows_of_version_1_are_no_limits(read, version, limit):
+    case = read(widened("branch", 1, 2, 3, 4).replace("mpc.version = '2';", version))
+    assert (case.branches["angmax"] == limit).all()
+
+
+@pytest.mark.parametrize(("shifts", "limit"), [((330, 30, 0), 60), ((150, 150, 60), 0), ((-690, 0, 330), 60)])
+def test_shifts_that_add_up_to_whole_turns_cost_nothing(read, shifts, limit):
+    def cost(shifts):
+        tables = grid_tables(3, 0)
+        tables["branch"] = tables["branch"][:3]
+        tables["branch"][:, 9], tables["branch"][:, 11:] = shifts, (-limit, limit)
+        return OPF(read(case_text(tables))).solve().objective
+
+    assert cost(shifts) == pytest.approx(cost([0, 0, 0]))
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)
