@@ -61,6 +61,9 @@ def split_footers(rows: list[Row], measured: Collection[int], separator: str) ->
     for row in rows:
         (others if is_summary(row[1]) else data).append(row)
     end = len(data)
+    # A spreadsheet's line of totals may have added up the keys too.
+    if data and _says(data[-1][1], labels, TOTAL):
+        end -= "sum" in _statistics_met(data[:-1], data[-1], measured, separator)
     while end and not any(is_value(_cell(data[end - 1][1], place)) for place in keys):
         if not _is_footer(data, end - 1, measured, labels, bool(keys), separator):
             break

@@ -27,8 +27,9 @@ def is_pandas(data: Any) -> bool:
 
 def has_labels(data: Any) -> bool:
     """Return whether this is a pandas object or a dictionary, or a list that holds one."""
-    if isinstance(data, list | tuple):
-        return bool(data) and not isinstance(data[0], float | int) and any(map(has_labels, data))
+    # These are tuples and not unions, which a controller's call would pay for building each time.
+    if isinstance(data, (list, tuple)):
+        return bool(data) and not isinstance(data[0], (float, int)) and any(map(has_labels, data))
     return isinstance(data, Mapping) or is_pandas(data)
 
 
@@ -107,6 +108,17 @@ class Labelled(NamedTuple):
             raise ModelError(f"{what} is not an array of numbers: {error}") from None
         return cls(values, (labels_of(data), *inner))
 
+    @classmethod
+    def by_column(cls, data: Any, what: str, labels: Sequence[Hashable]) -> Self:
+        """Read a row or a table whose columns are to be `labels`. A dictionary may hold rows or columns."""
+        given = cls.of(data, what)
+        if len(given.axes) != 2:
+            return given
+        first, last = (isinstance(axis, list) and not set(axis).isdisjoint(labels) for axis in given.axes)
+        # A DataFrame's rows may well be numbered as its columns are.
+        is_clear = isinstance(data, Mapping) or not all(isinstance(label, int) for label in labels)
+        return cls(given.values.T, given.axes[::-1]) if first and not last and is_clear else given
+
     def ordered(self, what: str, *wanted: Axis, spare: Iterable[Hashable] = ()) -> Self:
         """Put the last axes in the order of the wanted labels. None leaves an axis as it is."""
         values, axes = self.values, list(self.axes)
@@ -125,4 +137,5 @@ def in_order(data: Any, what: str, *labels: Axis, spare: Iterable[Hashable] = ()
     """
     if not has_labels(data):
         return data
-    return Labelled.of(data, what).ordered(what, *labels, spare=spare).values
+    given = Labelled.by_column(data, what, labels[0] or ()) if len(labels) == 1 else Labelled.of(data, what)
+    return given.ordered(what, *labels, spare=spare).values

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
@@ -100,6 +101,7 @@ def lines_of(path: str | PathLike[str], limits: TableLimits) -> Iterator[list[st
 def _lines(text: str, limits: TableLimits) -> list[str]:
     if "\0" in text:
         raise ModelError("this is not a text file. Save it as CSV")
+    text = unicodedata.normalize("NFC", text)
     for theirs, ours in ("\u00a0", " "), ("\u202f", " "), ("\u2212", "-"), ("\r\n", "\n"), ("\r", "\n"):
         text = text.replace(theirs, ours)
     if text.count("\n") > limits.lines:

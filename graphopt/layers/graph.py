@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..graph import ModelGraph
+from ..graph.store.scenarios import in_order_of
 from ..solvers.arrays import Floats
 from .core import BatchedArguments, Failure, ImplicitLayer, OnFailure, Solved
 from .graph_batch import BatchSolver
@@ -45,6 +46,7 @@ class GraphLayer(ImplicitLayer):
             )
         if not all(isinstance(items, list | tuple) and items for items in (inputs, outputs)):
             raise ModelError("The inputs and the outputs must each be a list of components that is not empty")
+        self._inputs = list(inputs)
         self._solver, self.warm_start = BatchSolver(graph, inputs, outputs, tol, max_iter), warm_start
 
     def forward(self, *inputs: Any) -> tuple[Tensor, ...]:
@@ -52,6 +54,7 @@ class GraphLayer(ImplicitLayer):
         shapes = self._solver.input_shapes
         if len(inputs) != len(shapes):
             raise ModelError(f"The layer has {len(shapes)} inputs, and {len(inputs)} were given")
+        inputs = tuple(in_order_of(*pair, "An input") for pair in zip(self._inputs, inputs, strict=True))
         batch = BatchedArguments(
             {f"Input {place}": pair for place, pair in enumerate(zip(inputs, shapes, strict=True))}
         )

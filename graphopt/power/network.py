@@ -104,13 +104,12 @@ class PowerNetwork:
 
     def loads_in_order(self, Pd: Any, Qd: Any) -> tuple[Any, Any]:
         """Put loads by bus, or by (sample, bus), in the order of `buses`. The samples are in Pd's order."""
-        real, reactive = Labelled.of(Pd, "Pd"), Labelled.of(Qd, "Qd")
-        samples = real.axes[0] if len(real.axes) == 2 else None
         buses, spare = self.buses.index.tolist(), self.case.buses.index.tolist()
+        real, reactive = Labelled.by_column(Pd, "Pd", buses), Labelled.by_column(Qd, "Qd", buses)
+        samples = real.axes[0] if len(real.axes) == 2 else None
         reactive = reactive.ordered("The samples of Qd", samples, None)
-        return real.ordered("Pd", buses, spare=spare).values, reactive.ordered(
-            "Qd", buses, spare=spare
-        ).values
+        real, reactive = real.ordered("Pd", buses, spare=spare), reactive.ordered("Qd", buses, spare=spare)
+        return real.values, reactive.values
 
     def by_generator(self, name: str, given: Any) -> Any:
         """Put data that is labelled by generator in the order of `generators`, likewise."""

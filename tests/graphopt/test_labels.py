@@ -10,6 +10,9 @@ import pytest
 from grids import grid_text
 
 from graphopt import ModelError, ModelGraph
+from graphopt.control import Controller, ControlProblem, simulate
+from graphopt.control.policy.forward import Layer
+from graphopt.control.policy.signals import ControllerSignals, Signals
 from graphopt.models import farmer
 from graphopt.power import OPF
 
@@ -141,3 +144,43 @@ def test_dictionaries_need_no_pandas():
         "assert list(in_order({'b': 1, 'a': 2}, 'x', ['a', 'b'])) == [2, 1] and 'pandas' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_layer_reads_its_inputs_by_index():
+    layers = pytest.importorskip("graphopt.layers")
+    graph = ModelGraph()
+    m = graph.add_node("fit", template())
+    (x,) = layers.GraphLayer(graph, [m.target], [m.x])(TABLE.sort_index(axis=1))
+    assert np.allclose(x, TARGETS)
+
+
+def test_controllers_and_starts_go_by_name():
+    rng, box = np.random.default_rng(0), Signals.of_ranges
+    parts = (box({f"{letter}{number}": (0, 1) for number in (1, 2)}) for letter in "xurd")
+    ports = ControllerSignals(*parts, remembers=True, rate_limits=np.full(2, np.inf))
+    controller = Controller(ports, [Layer(rng.normal(size=(2, 8)) / 20, np.zeros(2))])
+    signals = {"x": ports.states, "previous": ports.inputs, "reference": ports.references}
+    tables = {
+        keyword: pd.DataFrame(own.physical(rng.uniform(-1, 1, (2, len(own)))), columns=own.names)
+        for keyword, own in (signals | {"disturbance": ports.disturbances}).items()
+    }
+    expected = controller(**{keyword: table.to_numpy() for keyword, table in tables.items()})
+    backwards = {keyword: table.iloc[:, ::-1] for keyword, table in tables.items()}
+    assert np.array_equal(controller(**backwards), expected)
+    assert np.array_equal(
+        controller(**{key: each.to_dict("list") for key, each in backwards.items()}), expected
+    )
+    assert np.array_equal(controller(**{key: each.iloc[1] for key, each in backwards.items()}), expected[1])
+    with pytest.raises(ModelError, match="unknown 'level'"):
+        controller(**backwards | {"x": {"level": 1.0}})
+
+    problem = ControlProblem(
+        states={"a": (-9, 9), "b": (-9, 9)},
+        inputs={"u": (-1, 1), "v": (-1, 1)},
+        dynamics=lambda x, u: {"a": u.u, "b": u.v},
+        stage_cost=lambda x, u: x.a**2 + x.b**2,
+        dt=1,
+        horizon=2,
+    )
+    run = simulate(problem, lambda x: {"v": [0.5], "u": [0.0]}, [{"b": 1.0, "a": -1.0}])
+    assert np.allclose(run.states[0, -1], [-1, 2])

@@ -168,13 +168,17 @@ def test_headings_of_reactive_loads(loads, header):
         ("bus,Pd,Qd,EV load\n3,100,77,4\n", "may be a further load"),
         ("hour,Pd_2,Qd-three\n1,30,77\n", "not a load's heading"),
         ("Pd_2,Pd_2.1\n30,77\n", "not a load's heading"),
-        ("scenario,bus,Pd\na,3,1\nb,3,2\nTotal,3,3\n", "may be a total"),
+        ("scenario,bus,Pd\na,3,1\nb,3,2\nTotal,3,4\n", "may be a total"),
         ("name,Pd_2\na,11\nb,12\nc,14\nYhteensä,37\n", "may be data or a line of totals"),
     ],
 )
 def test_loads_pass_over_nothing_that_may_matter(loads, text, cause):
     with pytest.raises(ModelError, match=cause):
         loads(text)
+
+
+def test_totals_that_add_up_the_buses_too_are_left_out(loads):
+    assert loads("scenario,bus,Pd\né,2,1\ne\u0301,3,2\nTotal,5,3\n").names == ["é"]
 
 
 def test_scenarios_may_be_named_like_statistics(loads):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...errors import ModelError
+from ...io.labels import in_order
 from ...solvers.arrays import Floats
 from ..policy.controller import Controller
 from .lqr import derived
@@ -45,6 +46,7 @@ def law_of(problem: ControlProblem, controller: Callable[..., ArrayLike]) -> Law
 
     def law(observed: Floats) -> Floats:
         x, extras = controller_signals.split(observed.copy())
-        return controller_signals.saturated(np.reshape(controller(x, **extras), (len(x), -1)), observed)
+        u = in_order(controller(x, **extras), "The controller's result", controller_signals.inputs.names)
+        return controller_signals.saturated(np.reshape(u, (len(x), -1)), observed)
 
     return law

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from scipy.stats import qmc
 
 from ...errors import ModelError
+from ...io.labels import Labelled, has_labels
 from ...solvers.arrays import Floats, Ints
 
 MOST_STARTS = 1_000_000
@@ -73,6 +74,10 @@ class StartBox:
 
     def check(self, starts: ArrayLike, spread: bool = False) -> Floats:
         """Whole starts. Rows of states alone get the nominal rest, or one that is spread over its ranges."""
+        if has_labels(starts):
+            given = Labelled.by_column(starts, "starts", self.names)
+            is_whole = given.values.shape[-1] > self.n_states
+            starts = given.ordered("starts", self.names if is_whole else self.names[: self.n_states]).values
         try:
             array = np.atleast_2d(np.array(starts, float))
         except (TypeError, ValueError) as error:

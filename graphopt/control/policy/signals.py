@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...errors import ModelError
+from ...io.labels import in_order
 from ...solvers.arrays import Bools, Floats
 
 #: (lower, upper). None, for the pair or for one side, means no bound.
@@ -143,7 +144,8 @@ class ControllerSignals:
 
     def join(self, x: ArrayLike, previous: Any, reference: Any, disturbance: Any) -> Floats:
         """An observation, or a batch of them, from the arguments of a call."""
-        state, names = np.asarray(x, float), self.states.names
+        names = self.states.names
+        state = np.asarray(x if type(x) is np.ndarray else in_order(x, "The state", names), float)
         if state.shape[-1:] != (len(names),):
             raise ModelError(
                 f"The controller takes the states {', '.join(names)}, and got the shape {state.shape}"
@@ -151,6 +153,9 @@ class ControllerSignals:
         parts = [state]
         for keyword, given in ("previous", previous), ("reference", reference), ("disturbance", disturbance):
             if keyword in self.extras:
+                if type(given) is not np.ndarray:
+                    own = self.inputs if keyword == "previous" else self.extras[keyword]
+                    given = in_order(given, keyword, own.names)
                 parts.append(_fitted(keyword, self.extras[keyword].names, given, state.shape[:-1]))
             elif given is not None and keyword != "previous":
                 raise ModelError(f"This controller takes no {keyword}")

@@ -13,10 +13,9 @@ from ...compile.blocks.sensitivity import Factorisation, Motion, Sensitivity
 from ...compile.reading.model_arrays import ModelStructure
 from ...compile.reading.read import Source
 from ...errors import ModelError
-from ...io.labels import Labelled, has_labels
 from ...solvers.arrays import Floats, Ints
-from ..store.components import in_index_order, members, reusable, shape_of
-from ..store.scenarios import ScenarioComponent
+from ..store.components import members, reusable, shape_of
+from ..store.scenarios import ScenarioComponent, in_order_of
 from .outcome import ComponentIndex, ScenarioColumns, find, link_places, lookup
 
 #: Components, each with an array of its shape or one that broadcasts to that.
@@ -115,15 +114,12 @@ class Differentiator:
     def _rows(self, item: Any, array: ArrayLike, columns: ScenarioColumns | None) -> Floats:
         """An array for a component, by scalar and by that group's lane."""
         of_set = isinstance(item, ScenarioComponent)
-        owner = columns.owner if of_set and columns else None
-        component = owner.component(columns.model, item.name) if owner and columns else item
-        shape = (len(owner), *shape_of(component)) if owner else shape_of(component)
-        if has_labels(array):
-            what = f"The array for {getattr(item, 'name', 'a list')}"
-            given = in_index_order(Labelled.of(array, what), component, what)
-            array = given.ordered(
-                what, owner.labels if owner else None, *[None] * len(shape_of(component))
-            ).values
+        shape = (
+            shape_of(item)
+            if columns is None or not of_set
+            else (len(columns.owner), *shape_of(columns.owner.component(columns.model, item.name)))
+        )
+        array = in_order_of(item, array, "A direction or a weight", columns.model if columns else None)
         try:
             full = np.broadcast_to(np.asarray(array, float), shape)
         except ValueError:

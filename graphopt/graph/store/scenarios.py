@@ -16,10 +16,10 @@ from ...compile.reading.model_arrays import ModelArrays
 from ...compile.reading.rank_agreement import Outline
 from ...compile.reading.template import Group, Template, layout
 from ...errors import ModelError
-from ...io.labels import Axis, is_pandas, labels_of
+from ...io.labels import Axis, Labelled, has_labels, is_pandas, labels_of
 from ...solvers.arrays import Floats, Ints
 from ...solvers.comm import Communicator
-from .components import load, members, paired, reusable, shape_of
+from .components import in_index_order, load, members, paired, reusable, shape_of
 from .scenario_data import ScenarioData
 
 
@@ -282,6 +282,21 @@ class Scenarios:
         if known is None or known.shape != data.arrays[key].shape or is_labelled:
             data.check_fit(component, key)
         return component
+
+
+def in_order_of(item: Any, data: Any, what: str, model: Any = None) -> Any:
+    """Return labelled data for a component as an array in its order, and any other data as it is.
+
+    For a `ScenarioComponent`, an axis of scenarios comes first, and `model` is one of them.
+    """
+    if not has_labels(data):
+        return data
+    if not isinstance(item, ScenarioComponent):
+        return in_index_order(Labelled.of(data, what), item, what).values
+    scenarios = item.scenarios
+    component = scenarios.component(scenarios.model(0) if model is None else model, item.name)
+    given = in_index_order(Labelled.of(data, what), component, what)
+    return given.ordered(what, scenarios.labels, *[None] * len(shape_of(component))).values
 
 
 def _by_name(data: Any) -> Any:
