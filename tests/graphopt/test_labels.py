@@ -183,4 +183,4 @@ def test_controllers_and_starts_go_by_name():
         horizon=2,
     )
     run = simulate(problem, lambda x: {"v": [0.5], "u": [0.0]}, [{"b": 1.0, "a": -1.0}])
-    assert np.allclose(run.states[0, -1], [-1, 2])
+    assert np.allclose(run.states[:, 0], [[-1, 1], [-1, 1.5], [-1, 2]])

@@ -145,7 +145,9 @@ class ControllerSignals:
     def join(self, x: ArrayLike, previous: Any, reference: Any, disturbance: Any) -> Floats:
         """An observation, or a batch of them, from the arguments of a call."""
         names = self.states.names
-        state = np.asarray(x if type(x) is np.ndarray else in_order(x, "The state", names), float)
+        # A call takes about 2 µs, so the usual arguments are spared the search for labels.
+        is_plain = type(x) is np.ndarray or (type(x) is list and x and type(x[0]) is float)
+        state = np.asarray(x if is_plain else in_order(x, "The state", names), float)
         if state.shape[-1:] != (len(names),):
             raise ModelError(
                 f"The controller takes the states {', '.join(names)}, and got the shape {state.shape}"
