@@ -3,9 +3,10 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from .arrays import Floats
 from .comm import Communicator
@@ -13,6 +14,9 @@ from .nlp import BlockNLP, Point
 
 if TYPE_CHECKING:
     from .monitor import Monitor
+
+# Rounding leaves nothing to gain from a tighter tolerance.
+_SMALLEST_TOL = 1e-15
 
 
 class Status(StrEnum):
@@ -88,6 +92,8 @@ class Result:
     bound: float | None = None
     #: What this kind of solver can reuse for the same structure with other numbers.
     analysis: object = None
+    #: Whether the solver has seen that the curvature at x is that of a minimum. If not, that is checked.
+    is_minimum: bool = False
 
     def checked(self, nlp: BlockNLP) -> Result:
         """Iterates that run away from the feasible set do not show that the model is unbounded."""
@@ -136,6 +142,16 @@ class Solver(BaseSolver, ABC):
 
     #: Whether to start with the feasible-path phase where the blocks are simulations.
     reduced_start = False
+    #: The accuracy to aim for. If an answer fails the check, a copy with a smaller one goes on from there.
+    tol = 1e-8
+
+    def tightened(self, factor: float) -> Self:
+        """A copy whose tolerance is this one's times the factor."""
+        if factor == 1:
+            return self
+        twin = copy(self)
+        twin.tol = max(factor * self.tol, min(self.tol, _SMALLEST_TOL))
+        return twin
 
     @abstractmethod
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:

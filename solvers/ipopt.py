@@ -62,6 +62,9 @@ class IpoptSolver(Solver):
         super().__init__(np.inf, time_limit)
         self.reduced_start = reduced_start
         self.options = {**(options or {}), **keywords}
+        tol = self.options.get("tol", self.tol)
+        self.tol = float(tol) if isinstance(tol, int | float) else self.tol
+        self._given_tol = self.tol
 
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
         cold = starting_point(nlp)
@@ -78,10 +81,12 @@ class IpoptSolver(Solver):
         # A relaxed bound would let a root or a logarithm leave its domain.
         shares = np.where(nlp.fragile, 0.0, Point(nlp, cold).bound_relaxations())
         bounded = np.isfinite(nlp.lower) | np.isfinite(nlp.upper)
-        options["bound_relax_factor"] = 1e-8 * float(shares[bounded].min(initial=1.0))
+        options["bound_relax_factor"] = min(1e-8, self.tol) * float(shares[bounded].min(initial=1.0))
         if warm is not None:
             options |= _warm_options(warm)
         options |= self.options
+        if self.tol < self._given_tol:
+            options["tol"] = self.tol
         if Communicator.world().rank:
             options["print_level"] = 0
 

@@ -1,7 +1,7 @@
 """Logs iterations and decides, for all ranks at once, when a solve must stop early."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -38,6 +38,8 @@ class Monitor:
         """A callback that `may_fail` on one rank alone has its error raised on all."""
         self._may_fail = may_fail
         self.iterations = 0
+        #: Converts the iterates of a rescaled NLP for the log and the callback.
+        self.unscaled: Callable[[Point | Measured], Measured] | None = None
         self.log: list[Iteration] = []
         self._comm = comm
         self._max_iter = max_iter
@@ -46,10 +48,12 @@ class Monitor:
         self._began = time.perf_counter()
         self._interrupt = interrupts.Interrupt()
         self._trial_start: int | None = None
+        self._give_up_at = np.inf
 
     def report(self, phase: str, point: Point | Measured, **figures: Any) -> Status | None:
         """Log an iterate, and show it. Returns the reason to take no further step, if there is one."""
         seconds = time.perf_counter() - self._began
+        point = self.unscaled(point) if self.unscaled else point
         self.log.append(
             Iteration(self.iterations, phase, point.objective, point.violation, seconds, **figures)
         )
@@ -62,7 +66,7 @@ class Monitor:
             Status.STOPPED: stop,
             Status.TIME_LIMIT: seconds >= self._time_limit,
             Status.ITERATION_LIMIT: self.iterations >= self._max_iter,
-            Status.FAILED: self._is_slow(),
+            Status.FAILED: self._is_slow() or self.iterations >= self._give_up_at,
         }
         votes = self._comm.add_up(np.array(list(reasons.values()), float))
         return next((status for status, vote in zip(reasons, votes, strict=True) if vote), None)
@@ -79,6 +83,15 @@ class Monitor:
             yield
         finally:
             self._trial_start = None
+
+    @contextmanager
+    def at_most(self, iterations: int) -> Iterator[None]:
+        """Run work that is given up, as "failed", after so many more iterations."""
+        self._give_up_at = self.iterations + iterations
+        try:
+            yield
+        finally:
+            self._give_up_at = np.inf
 
     def _is_slow(self) -> bool:
         steps = [] if self._trial_start is None else self.log[self._trial_start + 1 :]

@@ -9,6 +9,7 @@ on with the blocks of that rank.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,14 @@ from .comm import Communicator
 from .stopwatch import Stopwatch
 
 _HEAVY_JACOBIAN, _KEPT_JACOBIAN_VALUES = 12, 2_000_000
+
+
+class Units(NamedTuple):
+    """The typical sizes of an NLP's variables, of its rows' terms and of its objective's terms."""
+
+    variables: Floats
+    rows: Floats
+    objective: float
 
 
 @dataclass(eq=False)
@@ -41,6 +50,11 @@ class BlockNLP:
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch(self.comm)
+        #: The inverses of the user's scaling factors, if there are any.
+        self.given_units: Units | None = None
+        #: How the last solve was put to its solver, and the rescaled NLP that any solve has needed.
+        self.conditioning: object = None
+        self.view: BlockNLP | None = None
 
     def renew(
         self,
@@ -99,7 +113,12 @@ class BlockNLP:
         """The variables that must not be evaluated outside their bounds."""
         return self._marked(lambda model: model.fragile_columns)
 
-    @property
+    @cached_property
+    def curved_anywhere(self) -> bool:
+        """False for a linear program."""
+        return self.comm.any(bool(self.curved.any()))
+
+    @cached_property
     def curved(self) -> Bools:
         """The variables that have second derivatives."""
         return self._marked(lambda model: np.isin(np.arange(model.n_columns), model.hessian_sparsity()))
@@ -166,12 +185,28 @@ class Point:
     def jacobians(self) -> Iterator[tuple[Batch, Floats]]:
         return ((batch, self.jacobian(batch)) for batch in self.nlp.batches)
 
-    def jacobian_transpose(self, y: Floats) -> Floats:
+    def moved_to(self, x: Floats) -> Point:
+        """The same NLP at another x."""
+        return Point(self.nlp, x)
+
+    def jacobian_transpose(self, y: Floats, absolute: bool = False) -> Floats:
+        """Jᵀy, or |J|ᵀy."""
         product = np.zeros(len(self.x))
         for batch, jacobian in self.jacobians():
-            sweep = batch.model.jacobian_product.transposed
-            batch.add_columns(product, sweep.times(jacobian, batch.rows(y), batch.model.n_columns))
+            sweep, values = (
+                batch.model.jacobian_product.transposed,
+                np.abs(jacobian) if absolute else jacobian,
+            )
+            batch.add_columns(product, sweep.times(values, batch.rows(y), batch.model.n_columns))
         return self.nlp.sum_variables(product)
+
+    def term_sizes(self, sizes: Floats) -> Floats:
+        """|J| sizes: how large each row's terms are, for variables of these sizes."""
+        product = np.zeros(len(self.nlp.row_lower))
+        for batch, jacobian in self.jacobians():
+            sweep = batch.model.jacobian_product
+            batch.add_rows(product, sweep.times(np.abs(jacobian), batch.columns(sizes), batch.model.n_rows))
+        return self.nlp.sum_constraints(product)
 
     def row_gradient_norms(self) -> Floats:
         """Each constraint's largest derivative; for a border constraint, the sum of its blocks' largest."""
@@ -188,13 +223,8 @@ class Point:
 
         It is put back inside them at the end, which must not upset an equality that is steep in it.
         """
-        steepness, equal = np.zeros(len(self.x)), (self.nlp.row_lower == self.nlp.row_upper).astype(float)
-        for batch, jacobian in self.jacobians():
-            sweep = batch.model.jacobian_product.transposed
-            batch.add_columns(
-                steepness, sweep.times(np.abs(jacobian), batch.rows(equal), batch.model.n_columns)
-            )
-        return 1 / np.fmin(np.fmax(self.nlp.sum_variables(steepness) / 100, 1.0), 1e3)
+        equal = (self.nlp.row_lower == self.nlp.row_upper).astype(float)
+        return 1 / np.fmin(np.fmax(self.jacobian_transpose(equal, absolute=True) / 100, 1.0), 1e3)
 
     def is_near_feasible_for_its_size(self) -> bool:
         """False if some constraint would stay violated however the variables moved, on their own scale."""

@@ -21,8 +21,6 @@ _METHODS = get_args(Method)
 # The most iterations from one start, while another is left to try or a nearly feasible point is in hand.
 _PATIENCE = 250
 _MANY_BOUNDS = 300
-# With more variables on a rank, the factors are not worth their memory between solves.
-_MOST_KEPT = 200_000
 
 
 class SchurSolver(ParallelSolver, Solver):
@@ -78,8 +76,7 @@ class SchurSolver(ParallelSolver, Solver):
         ) -> Result:
             kkt = self._system_for(nlp, resumed)
             result = interior_point(nlp, kkt, start, self.tol, monitor, patience, adaptive).checked(nlp)
-            worth_keeping = result.status in SOLVED and nlp.comm.max(len(nlp.lower)) <= _MOST_KEPT
-            return replace(result, analysis=kkt) if worth_keeping else result
+            return replace(result, analysis=kkt) if result.status in SOLVED else result
 
         adaptive = _has_many_bounds(nlp)
         # Warm starts and the adaptive barrier are only shortcuts: they must not lose a problem that the plain

@@ -1,22 +1,18 @@
-"""The Newton system at a solution, which is the matrix of the implicit function theorem.
-
-    ┌ H + Σ   Jᵀ ┐ ┌ dx ┐   ┌ rx ┐
-    └ J       −D ┘ └ dy ┘ = └ ry ┘
-
-Σ is a bound's multiplier over its slack, and D an inequality's slack over its multiplier. So an active one
-holds nearly rigidly and an inactive one hardly at all, with no threshold between the two.
-"""
+"""Solves with the Newton system at a solution, which is the matrix of the implicit function theorem."""
 
 import numpy as np
 
 from .arrays import Floats
+from .check.conditioning import Conditioning, conditioning_at
+from .check.rescaled import rescaled
+from .ipm.at_solution import FINAL_BARRIER, problem_at
 from .ipm.newton import NewtonSystem, Step
-from .ipm.problem import BarrierProblem
-from .ipm.selection import Selection
 from .kkt.schur import SchurSystem
 from .nlp import BlockNLP, Point
 
-_SMALLEST_SLACK, _LEAST_CURVATURE, _BARRIER, _EXACT = 1e-14, 1e-12, 1e-9, 1e-10
+_SMALLEST_SLACK = 1e-14  # for a bound that the point lies on
+_LEAST_CURVATURE = 1e-12  # for a variable that nothing holds
+_EXACT = 1e-10  # the relative residual up to which a solve needs no shifts
 
 
 class _AnyInertia(NewtonSystem):
@@ -46,26 +42,22 @@ class SolvedSystem:
     """It is factored once, with the pivots of the solver's `analysis` if that is given."""
 
     def __init__(self, nlp: BlockNLP, x: Floats, y: Floats, analysis: object) -> None:
-        point, rows = Point(nlp, x), np.flatnonzero(nlp.row_lower != nlp.row_upper)
-        bound_multipliers = np.append(point.gradient + point.jacobian_transpose(y), -y[rows])
-        values = np.append(x, point.constraints[rows])
-        lower, upper = np.append(nlp.lower, nlp.row_lower[rows]), np.append(nlp.upper, nlp.row_upper[rows])
-        slacks = np.where(bound_multipliers > 0, values - lower, upper - values)
-        sigma = np.abs(bound_multipliers) / np.maximum(slacks, _SMALLEST_SLACK)
-        # Each row has slopes of about 1, so that one shift suits them all.
-        norms = point.row_gradient_norms()
-        self._scales: Floats = 1 / np.where(np.isfinite(norms) & (norms > 0), norms, 1.0)
-        sigma[len(x) :] /= self._scales[rows] ** 2
-        self._n, self._zeros = len(x), np.zeros(len(rows))
-        problem = BarrierProblem(
-            nlp, 1.0, self._scales, np.zeros(len(y)), Selection(rows, len(rows)), self._zeros, lower, upper
-        )
+        known = nlp.conditioning
+        units = (known if isinstance(known, Conditioning) else conditioning_at(Point(nlp, x))).units
+        self._units = variables, rows, objective = units or (1.0, 1.0, 1.0)
+        if units is not None:
+            nlp, x, y = rescaled(nlp, units), x / variables, y * rows / objective
+        point = Point(nlp, x)
+        self._problem, sigma = problem_at(point, y, _SMALLEST_SLACK)
         kept = analysis if isinstance(analysis, SchurSystem) and analysis.is_explicit_for(nlp) else None
         kkt = SchurSystem(nlp, "explicit") if nlp.comm.any(kept is None) or kept is None else kept
-        self._newton = _AnyInertia(problem, kkt)
-        self._newton.load(point, y / self._scales, sigma, _BARRIER)
+        self._newton = _AnyInertia(self._problem, kkt)
+        self._newton.load(point, y / self._problem.row_scales, sigma, FINAL_BARRIER)
 
     def solve(self, rx: Floats, ry: Floats) -> tuple[Floats, Floats] | None:
         """None if the matrix is too near to singular."""
-        step = self._newton.solved(np.append(rx, self._zeros), ry * self._scales)
-        return step and (step[0][: self._n], step[1] * self._scales)
+        problem, (variables, rows, objective) = self._problem, self._units
+        row_factors = problem.row_scales / rows
+        side = np.append(rx * variables / objective, np.zeros(len(problem.extras)))
+        step = self._newton.solved(side, ry * row_factors)
+        return step and (step[0][: problem.n] * variables, step[1] * row_factors * objective)

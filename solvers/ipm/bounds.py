@@ -13,6 +13,7 @@ from .selection import ANY_VECTOR, VECTOR, Selection, as_vector
 # Pulls variables with one bound towards it, so that the barrier cannot push them to infinity.
 _ONE_SIDED_PULL = 1e-5
 _MULTIPLIER_DRIFT = 1e10
+_LARGE_BOUND = 1e-3
 
 
 class Move(NamedTuple):
@@ -36,6 +37,9 @@ class Bounds:
         #: Gives the slacks' change along a step.
         self.selection = Selection(indices, int(has_lower.sum()))
         self._offsets = np.append(-lower[has_lower], upper[has_upper])
+        # Beside a large bound, the slack that the barrier asks for may round to zero.
+        self._coarse = np.flatnonzero(np.abs(self._offsets) > _LARGE_BOUND)
+        self._resolutions = np.spacing(np.abs(self._offsets[self._coarse]))
         self._foreign = np.flatnonzero(~owned[indices])
         self._pulls = has_lower.astype(np.int8) - has_upper
         self._one_sided = np.flatnonzero((self._pulls != 0)[indices] & owned[indices])
@@ -49,7 +53,9 @@ class Bounds:
         return self._comm.sum(float(a @ b - a[self._foreign] @ b[self._foreign]))
 
     def slacks(self, w: Floats) -> Floats:
-        return self.selection.times(w, self._offsets)
+        slacks = self.selection.times(w, self._offsets)
+        slacks[self._coarse] = np.maximum(slacks[self._coarse], self._resolutions)
+        return slacks
 
     def barrier_terms(self, slacks: Floats) -> float:
         return self._pull(slacks) - self.total(np.log(slacks))

@@ -27,7 +27,6 @@ def interior_point(
 
     `adaptive` is as in `Barrier`. A cold solve with it also fails if its first step meets negative curvature.
     """
-    first_entry = len(monitor.log)
     warm = start if isinstance(start, WarmStart) else None
     x, push = (start.x, start.push) if isinstance(start, WarmStart) else (start, BOUND_PUSH)
     point = Point(nlp, push_inside(x, nlp.lower, nlp.upper, push))
@@ -53,10 +52,11 @@ def interior_point(
         return report("restoration", elastic)
 
     termination = Termination(loop, warm.ceiling if warm else np.inf, tol)
-    first_iteration = monitor.iterations
+    first_iteration, least_violation = monitor.iterations, np.inf
     status: Status | None = None
     while status is None:
         stop = report("interior", loop)
+        least_violation = min(least_violation, loop.iterate.trial.point.violation)
         ending = termination.ending()
         if stop or ending:
             # A limit that is reached at a solution does not matter, but the user's word is final.
@@ -79,7 +79,7 @@ def interior_point(
             status = termination.ending_without_step() or restore(loop, tol, report_restoration)
 
     problem, iterate = loop.problem, loop.iterate
-    if status is Status.UNBOUNDED and min(entry.violation for entry in monitor.log[first_entry:]) > 100 * tol:
+    if status is Status.UNBOUNDED and least_violation > 100 * tol:
         # A ray shows nothing unless some point is feasible.
         loop = first_loop(Point(nlp, push_inside(x, nlp.lower, nlp.upper)), kkt, None, tol, adaptive=False)
         if restore(loop, tol, report_restoration, required_gain=0.0) is Status.INFEASIBLE:
@@ -90,4 +90,5 @@ def interior_point(
         iterate.y * problem.row_scales / problem.objective_scale,
         monitor.iterations,
         "no step led on towards a KKT point" if status is Status.FAILED else "",
+        is_minimum=loop.shows_a_minimum,
     )

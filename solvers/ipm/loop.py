@@ -20,6 +20,10 @@ _FREE_ERROR, _PLAIN_ERROR = 1e-2, 1e-3
 _BLOCKED_STEP_SHARE = 0.05  # of the longest step that the bounds allow
 _NEAR_SOLUTION = 1e-5  # in the barrier parameter and the primal error
 _MAX_FORCED_STEPS = 5
+# Over a move of this relative size, the Hessian hardly changes.
+_SHORT_MOVE = 1e-4
+# Newton steps of this relative size are rounding errors, and so are the residuals that cause them.
+_TINY_MOVE = 1e-11
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +40,25 @@ class BarrierLoop:
         self.newton = NewtonSystem(problem, kkt)
         self.search = FilterSearch(problem, iterate.trial.infeasibility)
         self.step_length = 1.0
+        # The last step's largest change of a variable, relative to its size.
+        self._movement = np.inf
+        self._tiny_steps = 0
         self._filter_mu, self._forced_steps = barrier.mu, 0
         self.move_to(iterate)
 
     @property
     def mu(self) -> float:
         return self.barrier.mu
+
+    @property
+    def shows_a_minimum(self) -> bool:
+        """Whether the last step's matrix had the inertia of a minimum, and was from near this iterate."""
+        return self._movement <= _SHORT_MOVE and self.newton.shift == 0 and self.newton.kkt.counts_exactly
+
+    @property
+    def is_at_rounding_level(self) -> bool:
+        """Whether the last barrier problem is solved as well as it can be, whatever its errors seem to be."""
+        return self._tiny_steps >= 2 and self.mu <= self.barrier.smallest
 
     def move_to(self, iterate: Iterate) -> None:
         self.iterate = iterate
@@ -128,9 +145,18 @@ class BarrierLoop:
             step = newton.again(rw, -residual)
             return step and self._move(step, mu)
 
-        if accepted := self._search(move := self._move(step, mu), corrected):
+        move = self._move(step, mu)
+        if self._is_tiny(move):
+            # No line search can judge such a step. It shows that this barrier problem is solved.
+            trial = problem.evaluate(current.w + move.longest * move.dw)
+            if np.isfinite(trial.barrier(mu) + trial.infeasibility) and trial.point.has_derivatives():
+                self._tiny_steps += 1
+                self._take(Accepted(trial, move, move.longest))
+                self.barrier.lower()
+                return True
+        self._tiny_steps = 0
+        if accepted := self._search(move, corrected):
             self._take(self._unblocked(accepted, move))
-            # A step that changes nothing means that this barrier problem is solved as well as it can be.
             if not problem.nlp.comm.any(bool((accepted.trial.w != current.w).any())):
                 self.barrier.lower()
             return True
@@ -143,6 +169,15 @@ class BarrierLoop:
         if progress := self._measure(self._after(accepted))[0].overall(mu) <= 0.99 * self.errors.overall(mu):
             self._take(accepted)
         return progress
+
+    def _is_tiny(self, move: Move) -> bool:
+        """A short step says nothing if regularisation has damped it, or if it is leaving a bound."""
+        if self.newton.shift or self._movement > _SHORT_MOVE:
+            return False
+        current, comm = self.iterate.trial, self.problem.nlp.comm
+        return comm.norm(move.dw / (1 + np.abs(current.w))) <= _TINY_MOVE and not comm.any(
+            bool((move.slack_change > current.slacks / 2).any())
+        )
 
     def _unblocked(self, accepted: Accepted, move: Move) -> Accepted:
         """Near a solution, stiff constraints can make the filter refuse the very steps that converge."""
@@ -187,6 +222,8 @@ class BarrierLoop:
 
     def _take(self, accepted: Accepted) -> None:
         self.step_length = accepted.length
+        before, x = self.iterate.trial.point.x, accepted.trial.point.x
+        self._movement = self.problem.nlp.comm.norm((x - before) / (1 + np.abs(x)))
         self.move_to(self._after(accepted))
 
     def _after(self, accepted: Accepted) -> Iterate:

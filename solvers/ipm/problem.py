@@ -17,6 +17,8 @@ from .bounds import Bounds
 from .selection import Selection
 
 _LARGEST_GRADIENT, _SMALLEST_SCALE = 100.0, 1e-8
+# Well within the violation that the check allows.
+_LARGEST_RELAXATION = 3e-7
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +68,7 @@ class BarrierProblem:
             return scales
 
         def widened(bounds: Floats, direction: float | Floats) -> Floats:
-            amounts: Floats = np.minimum(relaxation * np.maximum(1.0, np.abs(bounds)), 1e-6)
+            amounts: Floats = np.minimum(relaxation * np.maximum(1.0, np.abs(bounds)), _LARGEST_RELAXATION)
             return bounds + direction * amounts
 
         row_scales = scale(point.row_gradient_norms())

@@ -46,7 +46,7 @@ class Termination:
         figures = point.objective, point.violation, loop.mu
         self._stalled = (self._stalled + 1) * all(map(_unchanged, figures, self._last, strict=True))
         self._last = figures
-        if self._nearly_done and self._converged(1.0):
+        if (self._nearly_done and self._converged(1.0)) or loop.is_at_rounding_level:
             return Status.OPTIMAL
         if self._times_nearly_done > _ACCEPTABLE_ITERATIONS:
             return Status.ACCEPTABLE

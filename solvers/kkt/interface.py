@@ -30,6 +30,11 @@ class KKTSystem(ABC):
     #: An iterative method may leave errors up to this size in the first block of rows. The loop sets it.
     tolerance = 0.0
 
+    @property
+    def counts_exactly(self) -> bool:
+        """Whether `factor` finds every negative eigenvalue. If not, a solution's curvature is probed."""
+        return False
+
     @abstractmethod
     def load(self, point: Point, multipliers: Floats, objective_factor: float) -> None:
         """Take J, and the Hessian H of objective_factor × f + multipliersᵀc, from this point."""

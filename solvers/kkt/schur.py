@@ -30,6 +30,10 @@ class SchurSystem(KKTSystem):
         #: Whether it has left its first pivots for slower ones.
         self.is_strained = False
 
+    @property
+    def counts_exactly(self) -> bool:
+        return isinstance(self._border, ExplicitSchur)
+
     def is_explicit_for(self, nlp: BlockNLP) -> bool:
         """Then it can go on to other numbers. A preconditioner would have to be learnt again."""
         return self._arrowhead.nlp is nlp and isinstance(self._border, ExplicitSchur)

@@ -10,7 +10,6 @@ from ...solvers.blocks import Batch
 from ...solvers.comm import Communicator
 from ...solvers.nlp import BlockNLP
 from ..reading.model_arrays import ModelArrays
-from ..reading.scaling import scaled_structure
 from ..reading.template import Group
 from .blocking import Family
 from .presolve import Presolve
@@ -52,8 +51,8 @@ class Share:
 class Layout:
     """It outlasts changes of data, which `fill` writes into the same NLP."""
 
-    def __init__(self, presolve: Presolve, groups: Sequence[Group], comm: Communicator, scaled: bool) -> None:
-        self.presolve, self.scaled = presolve, scaled
+    def __init__(self, presolve: Presolve, groups: Sequence[Group], comm: Communicator) -> None:
+        self.presolve = presolve
         #: Another object after each `fill`, and whether a solver is at work on that one.
         self.filling, self.in_use = object(), False
         self.shares: list[Share] = []
@@ -63,7 +62,7 @@ class Layout:
             if not mine:
                 continue
             n, m = len(family.variables), len(family.rows)
-            structure = scaled_structure(family.structure) if scaled else family.structure
+            structure = family.structure
             model, share = structure.bordered(n, m), Share(origin, family, in_group, [])
             size = (n + m + 1) * (
                 min(len(family.border_variables) + len(family.border_rows), _WIDE_BORDER) + 16

@@ -7,14 +7,14 @@ import numpy as np
 
 from ...solvers import Result, Solver, Status
 from ...solvers.arrays import Floats
+from ...solvers.check.repair import solve_checked
 from ...solvers.comm import Communicator
 from ...solvers.monitor import Monitor
-from ...solvers.nlp import Point
+from ...solvers.nlp import Point, Units
 from ..expressions.edit_detector import identical
 from ..reading.model_arrays import ModelArrays
 from ..reading.nodes import Nodes
 from ..reading.read import ScalingFactors
-from ..reading.scaling import scaled_numbers
 from ..reading.template import Group
 from .assemble import NODES, Layout
 from .conflicts import crossed_bounds, crossed_classes, lift_constant_rows
@@ -48,27 +48,18 @@ class CompiledGraph:
         )
         self.merged_bounds = self.merged_variables.merged_bounds(nodes.source.arrays, groups, comm)
         fixings = Fixings.of(self.merged_variables, self.merged_bounds, groups)
-        scaled = comm.any(any(source.scales for source in self.sources))
-        kept = (
-            earlier.layout
-            if earlier and earlier.layout.scaled == scaled and not earlier.layout.in_use
-            else None
-        )
+        kept = earlier.layout if earlier and not earlier.layout.in_use else None
         if comm.any(kept is None or not kept.presolve.fixings.equal(fixings)):
             kept = None
         self.layout: Layout = kept or Layout(
-            Presolve(nodes, self.merged_variables, fixings, comm.size), groups, comm, scaled
+            Presolve(nodes, self.merged_variables, fixings, comm.size), groups, comm
         )
         self.is_relaid = kept is None
 
         merged, all_arrays, conflicts = self._numbers()
-        #: The solver's objective, variables and rows are the model's times these.
-        self.objective_scale = 1.0
-        self._variable_scales: Floats | float = 1.0
-        self._row_scales: Floats | float = 1.0
-        if scaled:
-            merged, all_arrays = self._scaled(merged, all_arrays)
         self.nlp = self.layout.fill(merged, all_arrays, comm)
+        scaled = comm.any(any(source.scales for source in self.sources))
+        self.nlp.given_units = self._given_units() if scaled else None
         #: Why the model is infeasible, if that is plain without a solve.
         self.conflict = next((found[0] for found in comm.gather(conflicts) if found), None)
 
@@ -106,9 +97,7 @@ class CompiledGraph:
             all_arrays.append(arrays)
         return merged, all_arrays, conflicts
 
-    def _scaled(
-        self, merged: ModelArrays, all_arrays: list[ModelArrays]
-    ) -> tuple[ModelArrays, list[ModelArrays]]:
+    def _given_units(self) -> Units:
         """The factors go the same way as the numbers, in the places of `initial_values` and `row_lower`."""
         merged_variables, origins, of_objectives = self.merged_variables, [], []
         for source in self.sources:
@@ -126,17 +115,13 @@ class CompiledGraph:
         of_classes[merged_variables.of[given]] = origins[-1].initial_values[given, 0]
         for arrays, group, targets in zip(origins, self.groups, merged_variables.targets, strict=False):
             arrays.initial_values[group.linked] = of_classes[merged_variables.of[targets], None]
-        self.objective_scale = min(
-            (item for part in self.comm.gather(of_objectives) for item in part), default=1.0
-        )
+        objective = min((item for part in self.comm.gather(of_objectives) for item in part), default=1.0)
         origins[-1] = self.layout.presolve.merged(
             origins[-1], MergedBounds(*self.merged_bounds[:2], of_classes)
         )
         factors = [share.family.numbers(origins[share.origin]) for share in self.layout.shares]
-        self._variable_scales, _, _, self._row_scales, _ = self.layout.vectors(origins[-1], factors)
-        pairs = zip([merged, *all_arrays], [origins[-1], *factors], strict=True)
-        merged, *all_arrays = (scaled_numbers(*pair, self.objective_scale) for pair in pairs)
-        return merged, all_arrays
+        variables, _, _, rows, _ = self.layout.vectors(origins[-1], factors)
+        return Units(1 / variables, 1 / rows, 1 / objective)
 
     def solve(self, solver: Solver, monitor: Monitor) -> Result:
         nlp = self.nlp
@@ -144,7 +129,7 @@ class CompiledGraph:
             # A callback might solve the same graph, or differentiate an earlier solution.
             self.layout.in_use = True
             try:
-                return solver.solve(nlp, monitor)
+                return solve_checked(solver, nlp, monitor)
             finally:
                 self.layout.in_use = False
         start = np.clip(np.nan_to_num(nlp.start), nlp.lower, nlp.upper)
@@ -152,17 +137,13 @@ class CompiledGraph:
         return Result(Status.INFEASIBLE if self.conflict else status, start, np.zeros(len(nlp.row_lower)))
 
     def measures(self, x: Floats) -> tuple[float, float]:
-        """The objective and the largest violation, both without scaling."""
+        """The objective and the largest violation."""
         point = Point(self.nlp, x)
-        if not self.layout.scaled:
-            return point.objective, point.violation
-        return point.objective / self.objective_scale, self.comm.norm(
-            point.row_violations() / self._row_scales
-        )
+        return point.objective, point.violation
 
     def node_values(self, x: Floats, change: bool = False) -> Floats:
         """Collective."""
-        presolve, x = self.layout.presolve, x / self._variable_scales
+        presolve = self.layout.presolve
         values = np.zeros(self.merged_variables.count) if change else self.merged_bounds.frozen
         shared = presolve.border_places >= 0
         values[shared] = x[presolve.border_places[shared]]
@@ -176,7 +157,7 @@ class CompiledGraph:
 
     def values(self, x: Floats, change: bool = False) -> list[Floats]:
         """For a `change` of x, frozen variables get zero."""
-        of_nodes, x = self.node_values(x, change), x / self._variable_scales
+        of_nodes = self.node_values(x, change)
         lower = (group.source.arrays.lower for group in self.groups)
         values: list[Floats] = [np.zeros(matrix.shape) if change else matrix.copy() for matrix in lower]
         for placed in self.layout.placed:
@@ -188,7 +169,7 @@ class CompiledGraph:
 
     def multipliers(self, y: Floats, of_objectives: float = 1.0) -> list[Floats]:
         """Zero for the links that made variables one."""
-        y, presolve = y * (self._row_scales / self.objective_scale), self.layout.presolve
+        presolve = self.layout.presolve
         multipliers: list[Floats] = [np.zeros(source.arrays.row_lower.shape) for source in self.sources]
         for placed in self.layout.placed:
             multipliers[placed.origin].flat[placed.rows] = placed.batch.own_constraints(y)
@@ -214,18 +195,11 @@ class CompiledGraph:
 
     def solver_values(self, values: list[Floats]) -> Floats:
         """The inverse of `values`."""
-        return self._as_variables(values, values[-1][self.merged_variables.firsts, 0]) * self._variable_scales
-
-    def solver_multipliers(self, multipliers: list[Floats]) -> Floats:
-        """The inverse of `multipliers`."""
-        return self._as_rows(multipliers) * (self.objective_scale / self._row_scales)
+        return self._as_variables(values, values[-1][self.merged_variables.firsts, 0])
 
     def solver_rhs(self, dual_rhs: list[Floats], rows: list[Floats]) -> tuple[Floats, Floats]:
         """A gradient and changes of the rows, as the solver sees them. Collective."""
-        of_variables = self._as_variables(dual_rhs, self.by_class(dual_rhs))
-        return of_variables * (self.objective_scale / self._variable_scales), self._as_rows(
-            rows
-        ) * self._row_scales
+        return self._as_variables(dual_rhs, self.by_class(dual_rhs)), self.solver_multipliers(rows)
 
     def _as_variables(self, matrices: list[Floats], of_classes: Floats) -> Floats:
         x, places = np.empty(len(self.nlp.lower)), self.layout.presolve.border_places
@@ -235,7 +209,8 @@ class CompiledGraph:
             placed.batch.own_variables(x)[:] = origin[placed.variables]
         return x
 
-    def _as_rows(self, matrices: list[Floats]) -> Floats:
+    def solver_multipliers(self, matrices: list[Floats]) -> Floats:
+        """The inverse of `multipliers`."""
         y, presolve = np.empty(len(self.nlp.row_lower)), self.layout.presolve
         border = presolve.rows[presolve.border_rows]
         y[: len(border)] = matrices[NODES][border, 0]

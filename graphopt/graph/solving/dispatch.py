@@ -64,20 +64,14 @@ class SolverRun:
         outcome.timings = outcome.timings or {"solving": time.perf_counter() - self.started}
         return outcome
 
-    def _monitor(
-        self, solver: BaseSolver, node_values: Callable[[Floats], Floats], scale: float = 1.0
-    ) -> Monitor:
-        components, callback, factor = (
-            self._graph_arrays.components,
-            self._callback,
-            self._graph_arrays.components.sign / scale,
-        )
+    def _monitor(self, solver: BaseSolver, node_values: Callable[[Floats], Floats]) -> Monitor:
+        components, callback = self._graph_arrays.components, self._callback
         # A script may give a callback to one rank alone.
         has_callback = self._comm.any(callback is not None)
 
         def relay(iteration: Iteration, x: Floats) -> bool | None:
-            bound = None if iteration.bound is None else factor * iteration.bound
-            self._log.append(iteration._replace(objective=factor * iteration.objective, bound=bound))
+            bound = None if iteration.bound is None else components.sign * iteration.bound
+            self._log.append(iteration._replace(objective=components.sign * iteration.objective, bound=bound))
             progress = Progress(components, self._log[-1], partial(node_values, x)) if has_callback else None
             if self._verbose:
                 print_iteration(self._log[-1], len(self._log) - 1)
@@ -102,7 +96,7 @@ class SolverRun:
             assert session.restart is not None
             nlp.multipliers = session.restart.multipliers(compiled, graph_arrays.components.sign)
         nlp.analysis, session.analysis = session.analysis, None
-        monitor = self._monitor(solver, compiled.node_values, compiled.objective_scale)
+        monitor = self._monitor(solver, compiled.node_values)
         with self._running(monitor):
             result = compiled.solve(solver, monitor)
             values, multipliers = compiled.values(result.x), compiled.multipliers(result.multipliers)

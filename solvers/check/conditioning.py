@@ -1,0 +1,150 @@
+"""Chooses how an NLP is put to a solver: in which units, how tightly, and without which idle bounds."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Bools, Floats
+from ..nlp import BlockNLP, Point, Units
+from .evaluation import JacobianEntries
+from .optimality import median, nearby
+from .units import find_units
+
+#: Solvers cope by themselves with sizes up to this factor from 1, and a modeller's units are then kept.
+COMFORTABLE = 1e3
+_LARGEST_ROW = 1e4  # a further factor for rows
+# A rescaled NLP keeps the sizes that are within this factor of 1, since the fit is no more exact than that.
+_CLOSE_TO_ONE = 16.0
+# Solvers scale a large objective down themselves and still test it unscaled, so it is left up to this size.
+_LARGEST_COST = 1e6
+# An objective that is smaller than this in all is scaled up.
+_SMALLEST_OBJECTIVE = 1e-2
+# The default tolerance suits an objective whose typical term is at least this large.
+_SMALLEST_COST = 0.1
+# A bound that is this many times a size away from the start most likely stands for "no limit".
+_IDLE = 1e9
+
+
+class Conditioning(NamedTuple):
+    """The settings of one run of a solver."""
+
+    #: None for the model's own.
+    units: Units | None
+    #: A factor on the solver's tolerance.
+    tightening: float
+    #: A typical term of the objective at the start, or zero if it is constant.
+    cost: float
+    #: Bounds that are larger than this, in multiples of the units and of the start, are left out.
+    idle: float = _IDLE
+
+    @property
+    def sizes(self) -> Floats | float:
+        """The variables' typical sizes."""
+        return 1.0 if self.units is None else self.units.variables
+
+
+def first_point(nlp: BlockNLP) -> Point:
+    """The model at the user's values. A push off the bounds would already depend on the units."""
+    return Point(nlp, np.clip(np.nan_to_num(nlp.start), nlp.lower, nlp.upper))
+
+
+def conditioning_at(point: Point, comfortable: float = COMFORTABLE) -> Conditioning:
+    """The user's scaling factors if there are any, or else natural units if the model's are far from them."""
+    units = point.nlp.given_units
+    if units is None and _looks_ill_scaled(point, comfortable):
+        units = natural_units(point, comfortable)
+    return with_objective_for(point, units)
+
+
+def with_objective_for(point: Point, units: Units | None) -> Conditioning:
+    """Add the objective's unit and the tolerance that suit these units of the variables."""
+    nlp = point.nlp
+    sizes = np.maximum(np.abs(point.x), 1.0 if units is None else units.variables)
+    moved = nearby(point, sizes)
+    # At a stationary start, only the curvature shows the objective's size.
+    curvatures = np.abs((moved.gradient - point.gradient) / (moved.x - point.x))
+    terms = np.nan_to_num((np.abs(point.gradient) + curvatures * sizes) * sizes, posinf=0.0)
+    typical = float(median(nlp.comm, np.where(terms > 0, terms, np.inf))[0])
+    if typical == np.inf:
+        return Conditioning(units, 1.0, 0.0)
+    if units is None and nlp.comm.sum(float(terms.sum())) < _SMALLEST_OBJECTIVE:
+        units = Units(np.ones(len(point.x)), np.ones(len(nlp.row_lower)), 1.0)
+    if units is not None and nlp.given_units is None:
+        unit = np.exp2(np.round(np.log2(np.clip(1.0, typical / _LARGEST_COST, typical))))
+        units = units._replace(objective=float(unit))
+    # With weights of 1/N, each term is small though the whole is not.
+    return Conditioning(
+        units, min(1.0, typical / (units.objective if units else 1.0) / _SMALLEST_COST), typical
+    )
+
+
+def natural_units(point: Point, comfortable: float) -> Units | None:
+    """None if the model's own are within the comfortable factor of them."""
+    nlp = point.nlp
+    entries, flat = _entries(point), _flat_rows(point)
+    if nlp.comm.any(bool(flat.any())):
+        slopes = _entries(nearby(point, np.maximum(np.abs(point.x), 1.0))).values
+        entries = entries._replace(values=np.where(flat[entries.rows], slopes, entries.values))
+    n_shared = nlp.n_border_variables, nlp.n_border_constraints
+    units = find_units(point, entries, n_shared, _newton_distances(point))
+    # Solvers scale a large row down themselves, if its slopes show them that it is large.
+    large_rows = units.rows / np.where(flat, 1.0, _LARGEST_ROW)
+    spread = np.concatenate([units.variables, 1 / units.variables, 1 / units.rows, large_rows])
+    if nlp.comm.norm(spread) <= comfortable:
+        return None
+    variables, rows = (
+        np.where(np.maximum(sizes, 1 / sizes) <= _CLOSE_TO_ONE, 1.0, sizes) for sizes in units[:2]
+    )
+    return Units(variables, rows, 1.0)
+
+
+def _looks_ill_scaled(point: Point, comfortable: float) -> bool:
+    """A quick test that spares most models the fit of their units."""
+    nlp, x, violations = point.nlp, np.abs(point.x), np.abs(point.row_violations())
+    rows = point.term_sizes(np.ones(len(x)))
+    if nlp.comm.any(bool((flat := _flat_rows(point)).any())):
+        rows = np.where(flat, nearby(point, np.maximum(x, 1.0)).term_sizes(np.ones(len(x))) * 100, rows)
+    slopes = np.abs(point.gradient)
+    columns = point.jacobian_transpose(np.ones(len(rows)), absolute=True) + slopes
+    widest = np.maximum(np.abs(nlp.lower), np.abs(nlp.upper))
+    # A nonlinear function may just be flat at a value that the user gave.
+    telling = columns[(x == 0) | ~nlp.curved]
+    largest_value = nlp.comm.norm(np.append(x, violations))
+    large = np.concatenate(
+        [rows, slopes, _newton_distances(point) if nlp.curved_anywhere else [], [largest_value]]
+    )
+    small = np.concatenate([rows, telling, widest, [largest_value]])
+    return nlp.comm.any(bool((large > comfortable).any() or ((small > 0) & (small < 1 / comfortable)).any()))
+
+
+def _flat_rows(point: Point) -> Bools:
+    """The bounded rows that have no slope here, as x² has none at zero."""
+    bounded = np.isfinite(point.nlp.row_lower) | np.isfinite(point.nlp.row_upper)
+    return bounded & (point.term_sizes(np.ones(len(point.x))) == 0)
+
+
+def _newton_distances(point: Point) -> Floats:
+    """How far each variable that is zero would move by itself to minimise the objective."""
+    nlp, diagonal = point.nlp, np.zeros(len(point.x))
+    if not nlp.comm.any(bool(point.gradient[nlp.curved & (point.x == 0)].any())):
+        return diagonal
+    for batch in nlp.batches:
+        model = batch.model
+        rows, columns = model.hessian_sparsity()
+        hessian = model.hessian(batch.inputs(point.x), np.zeros((model.n_rows, batch.lanes)))
+        local = np.zeros((model.n_columns, batch.lanes))
+        local[rows[rows == columns]] = hessian[rows == columns]
+        batch.add_columns(diagonal, local)
+    distances = np.nan_to_num(np.abs(point.gradient / nlp.sum_variables(diagonal)), posinf=0.0)
+    return np.minimum(distances, nlp.upper - nlp.lower) * (point.x == 0)
+
+
+def _entries(point: Point) -> JacobianEntries:
+    row_numbers, numbers = (np.arange(float(size)) for size in (len(point.constraints), len(point.x)))
+    parts = [(np.empty(0), np.empty(0), np.empty(0), np.empty(0, bool))]
+    for batch, values in point.jacobians():
+        rows, columns = batch.model.jacobian_sparsity
+        constant = np.repeat(batch.model.constant_entries, batch.lanes)
+        parts.append((batch.rows(row_numbers)[rows], batch.columns(numbers)[columns], values, constant))
+    rows, columns, values, constant = (np.concatenate(side, axis=None) for side in zip(*parts, strict=True))
+    return JacobianEntries(rows.astype(int), columns.astype(int), values, constant)

@@ -1,0 +1,82 @@
+"""Tells a minimum from a saddle or a maximum, and finds the way off one.
+
+At a minimum, the Hessian of the Lagrangian is positive semidefinite along the active constraints. The inertia
+of the KKT matrix shows that, without an eigenvalue being computed (Nocedal and Wright, 2006, section 16.2).
+"""
+
+import numpy as np
+
+from ..arrays import Floats
+from ..ipm.at_solution import FINAL_BARRIER, problem_at
+from ..ipm.newton import NewtonSystem
+from ..kkt.interface import KKTSystem
+from ..nlp import Point
+from .optimality import Judgement, unequal_steps
+
+# Curvature is negligible if a move of each variable's own size gains less than this share of a typical term.
+_NEGLIGIBLE_GAIN = 1e-5
+# Nor does it count below this share of a variable's other curvature, which the multipliers' errors can cause.
+_NEGLIGIBLE_SHARE = 1e-7
+# A bound that the point lies on holds it as one at this distance would.
+_SMALLEST_SLACK = 1e-9
+# Each inverse iteration strengthens the directions of negative curvature. The solver then does the rest.
+_INVERSE_ITERATIONS = 3
+#: The length of a step off a saddle, relative to the variables' sizes.
+STEP = 0.05
+
+
+def way_off_saddle(
+    point: Point, y: Floats, kkt: KKTSystem, sizes: Floats, curvatures: Floats, cost: float
+) -> Floats | None:
+    """A step from which a solver can descend further, or None at a minimum.
+
+    `sizes` and `curvatures` are as in `Judgement`, and `cost` is a typical term of the objective.
+    """
+    comm, n = point.nlp.comm, len(sizes)
+    problem, sigma = problem_at(point, y, _SMALLEST_SLACK)
+    sigma[:n] += _NEGLIGIBLE_GAIN * cost / sizes**2 + _NEGLIGIBLE_SHARE * curvatures
+    newton = NewtonSystem(problem, kkt)
+    newton.load(point, y / problem.row_scales, sigma, FINAL_BARRIER)
+    side, no_rows = np.zeros(len(problem.lower)), np.zeros(len(y))
+    # An iterative method sees negative curvature only if the right side has a part along it.
+    side[:n] = unequal_steps(1 / sizes)
+    kkt.tolerance = 1e-3 * comm.norm(side)
+    step = newton.step(side, no_rows, refine=False)
+    if step is None or not newton.met_negative_curvature:
+        return None
+    for _ in range(_INVERSE_ITERATIONS):
+        side[:n] = step[0][:n] / comm.norm(step[0][:n] / sizes) / sizes**2
+        step = newton.again(side, no_rows) or step
+    return STEP * step[0][:n] / comm.norm(step[0][:n] / sizes)
+
+
+def is_plainly_convex(point: Point, y: Floats) -> bool:
+    """Whether every block's Hessian is diagonally dominant, as that of a linear or a separable model is."""
+    plain = True
+    for batch in point.nlp.batches:
+        rows, columns = batch.model.hessian_sparsity()
+        if plain and len(rows):
+            hessian, apart = batch.model.hessian(batch.inputs(point.x), batch.rows(y)), rows != columns
+            margins = np.zeros((batch.model.n_columns, batch.lanes))
+            margins[rows[~apart]] = hessian[~apart]
+            for ends in rows[apart], columns[apart]:
+                np.subtract.at(margins, ends, np.abs(hessian[apart]))
+            plain = bool((margins >= 0).all())
+    return not point.nlp.comm.any(not plain)
+
+
+def way_off_plateau(point: Point, judgement: Judgement) -> Floats | None:
+    """A step downhill in variables that have no slope at all, as x³ has none at zero, or None."""
+    nlp = point.nlp
+    flat = (judgement.slopes == 0) & (judgement.curvatures > 0)
+    if not nlp.comm.any(bool(flat.any())):
+        return None
+    sizes = STEP * np.minimum(judgement.sizes, nlp.upper - nlp.lower) * flat
+    for steps in sizes, -sizes, unequal_steps(sizes), -unequal_steps(sizes):
+        steps = np.clip(point.x + steps, nlp.lower, nlp.upper) - point.x
+        downhill = np.where(point.moved_to(point.x + steps).gradient * steps < 0, steps, 0.0)
+        if nlp.comm.any(bool(downhill.any())):
+            lower = point.moved_to(point.x + downhill)
+            if lower.objective < point.objective and lower.violation <= point.violation:
+                return downhill
+    return None

@@ -1,0 +1,248 @@
+"""Runs a nonlinear solver until its answer passes the independent check, or cannot be made to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Floats
+from ..interface import SETBACKS, SOLVED, Result, Solver, Status
+from ..kkt.interface import KKTSystem
+from ..kkt.schur import SchurSystem
+from ..monitor import Monitor
+from ..nlp import BlockNLP, Point, Units
+from .conditioning import Conditioning, conditioning_at, first_point, natural_units, with_objective_for
+from .curvature import is_plainly_convex, way_off_plateau, way_off_saddle
+from .optimality import Errors, Judgement, tolerance_for
+from .rescaled import in_model_units, rescaled
+
+_MOST_REPAIRS = 3
+_MOST_SADDLES = 6
+_PATIENCE = 200  # iterations for each repair
+_LIMITS = Status.ITERATION_LIMIT, Status.TIME_LIMIT
+# A solver's errors follow its tolerance only roughly, so a repair asks for this much more than is missing.
+_MARGIN = 20.0
+_TIGHTEST = 1e-6  # of the solver's own tolerance
+# After a failure, natural units are worth a try if they differ from the model's by this factor.
+_WORTH_RESCALING = 300.0
+# A point that its solver was unsure of must be right to about 13 digits in each variable.
+_EXACT_SHARE = 1e-7
+# As for IPOPT, a bound of this size is infinite.
+_INFINITE = 1e19
+# With more variables on a rank, the factors are not worth their memory between solves.
+_MOST_KEPT = 200_000
+
+
+class _Answer(NamedTuple):
+    """A solver's result in the model's units, and what the check says of it."""
+
+    result: Result
+    conditioning: Conditioning
+    point: Point
+    judgement: Judgement
+    errors: Errors
+
+    @property
+    def shortfall(self) -> float:
+        return float(self.errors.worst[0])
+
+
+def solve_checked(solver: Solver, nlp: BlockNLP, monitor: Monitor) -> Result:
+    """Solve in suitable units. The result is "optimal" or "acceptable" only if the check agrees."""
+    result = _CheckedSolve(solver, nlp, monitor).run()
+    worth_keeping = result.status in SOLVED and nlp.comm.max(len(nlp.lower)) <= _MOST_KEPT
+    return replace(result, iterations=monitor.iterations, analysis=result.analysis if worth_keeping else None)
+
+
+class _CheckedSolve:
+    def __init__(self, solver: Solver, nlp: BlockNLP, monitor: Monitor) -> None:
+        self._solver, self._nlp, self._monitor = solver, nlp, monitor
+        self._tolerance = tolerance_for(solver.tol)
+
+    def run(self) -> Result:
+        answer = self._first_answer()
+        for _ in range(_MOST_SADDLES):
+            if answer.result.status not in SOLVED:
+                return answer.result
+            saddle = self._repaired(answer)
+            if saddle.result.status not in SOLVED or (step := self._way_down(saddle)) is None:
+                self._nlp.conditioning = saddle.conditioning
+                return saddle.result
+            x = np.clip(saddle.result.x + step, self._nlp.lower, self._nlp.upper)
+            answer = self._attempt(saddle.conditioning, x, saddle.result.multipliers, saddle.result.analysis)
+            change = abs(answer.point.objective - saddle.point.objective)
+            if answer.result.status in SOLVED and change <= self._tolerance * saddle.judgement.cost()[0]:
+                # Where the multipliers are not unique, a minimum too can have negative curvature.
+                return saddle.result
+        return replace(answer.result, status=Status.FAILED, detail="it went from one saddle point to another")
+
+    def _first_answer(self) -> _Answer:
+        """Solve from the user's start, and after a failure once more if other units suggest themselves."""
+        nlp, earlier = self._nlp, self._nlp.conditioning
+        if isinstance(earlier, Conditioning) and nlp.multipliers is not None:
+            # The values are an earlier solution, whose zeros are noise that says nothing of the units.
+            conditioning = with_objective_for(first_point(nlp), nlp.given_units or earlier.units)
+            tightening = min(conditioning.tightening, earlier.tightening)
+            conditioning = conditioning._replace(tightening=tightening, idle=earlier.idle)
+        else:
+            conditioning = conditioning_at(first_point(nlp))
+        analysis, nlp.analysis = nlp.analysis, None
+        first = self._attempt(conditioning, nlp.start, nlp.multipliers, analysis)
+        status = first.result.status
+        if status is Status.UNBOUNDED and self._has_left_out_real_bounds(conditioning):
+            # The model's sizes are those of its bounds after all.
+            other = with_objective_for(first.point, natural_units(first.point, _WORTH_RESCALING))
+            return self._attempt(other._replace(idle=np.inf), nlp.start)
+        if status not in (*SETBACKS, Status.UNBOUNDED) or nlp.given_units is not None:
+            return first
+        if conditioning.units is not None:
+            other = with_objective_for(first_point(nlp), None)
+        elif (other := conditioning_at(first_point(nlp), _WORTH_RESCALING)).units is None:
+            return first
+        with self._monitor.at_most(max(_PATIENCE, 2 * self._monitor.iterations)):
+            second = self._attempt(other, nlp.start)
+        return first if second.result.status in (Status.FAILED, Status.EVALUATION_ERROR) else second
+
+    def _repaired(self, first: _Answer) -> _Answer:
+        """Solve again from an answer that fails the check: more tightly, and at last in new units."""
+        best = answer = first
+        for repair in range(1, _MOST_REPAIRS + 1):
+            if best.shortfall <= 1:
+                break
+            conditioning = self._stricter(answer.conditioning, best, renews_units=repair == _MOST_REPAIRS)
+            result = best.result
+            with self._monitor.at_most(_PATIENCE):
+                answer = self._attempt(conditioning, result.x, result.multipliers, result.analysis, first)
+            status = answer.result.status
+            if status in (Status.STOPPED, Status.INTERRUPTED):
+                return answer
+            # A solver that cannot reach a tighter tolerance may still have got far enough.
+            best = answer if answer.shortfall < best.shortfall else best
+            if status in _LIMITS or (status not in SOLVED and best.errors.are_acceptable()[0]):
+                break
+        if best.errors.are_acceptable()[0]:
+            # The solver's own test has the last word on a tolerance that is tighter than the check's.
+            unsure = first.result.status is not Status.OPTIMAL and self._solver.tol < Solver.tol
+            status = Status.OPTIMAL if best.shortfall <= 1 and not unsure else Status.ACCEPTABLE
+            return best._replace(result=replace(best.result, status=status, detail=""))
+        if answer.result.status in (*_LIMITS, Status.INFEASIBLE):
+            return answer
+        return best._replace(result=replace(best.result, status=Status.FAILED, detail=best.errors.describe()))
+
+    def _stricter(self, last: Conditioning, answer: _Answer, renews_units: bool) -> Conditioning:
+        """The conditioning for a repair of this answer."""
+        nlp, units = self._nlp, last.units
+        tightening = last.tightening / _MARGIN / answer.shortfall
+        if tightening >= _TIGHTEST and not renews_units:
+            return last._replace(tightening=tightening)
+        if renews_units and nlp.given_units is None:
+            units = natural_units(answer.point, 1.0) or units
+        # No tolerance can make up for an objective that is far too small.
+        units = units or Units(np.ones(len(nlp.lower)), np.ones(len(nlp.row_lower)), 1.0)
+        objective = min(units.objective, float(answer.judgement.cost()[0]))
+        tightening = float(np.clip(tightening * units.objective / objective, _TIGHTEST, 1.0))
+        return last._replace(units=units._replace(objective=objective), tightening=tightening)
+
+    def _attempt(
+        self,
+        conditioning: Conditioning,
+        start: Floats,
+        y: Floats | None = None,
+        analysis: object = None,
+        repairing: _Answer | None = None,
+    ) -> _Answer:
+        """Run the solver once. A repair is judged by the same sizes as the answer that it is `repairing`."""
+        nlp, units = self._nlp, conditioning.units
+        with self._posed(conditioning, start, y) as posed:
+            posed.analysis = analysis
+            result = self._solver.tightened(conditioning.tightening).solve(posed, self._monitor)
+        x, y = np.asarray(result.x, float), np.asarray(result.multipliers, float)
+        if x.shape != nlp.lower.shape or y.shape != nlp.row_lower.shape:
+            raise ValueError(
+                "A solver's result needs a value for each variable, and a multiplier for each row"
+            )
+        if units is not None:
+            x, y = x * units.variables, y * units.objective / units.rows
+        point = Point(nlp, np.clip(x, nlp.lower, nlp.upper))
+        result = replace(result, x=point.x, multipliers=y)
+        sizes = (repairing.conditioning if repairing else conditioning).sizes
+        with nlp.stopwatch("check"):
+            judgement = Judgement(point, y, sizes, self._tolerance, conditioning.cost)
+            errors = judgement.errors()
+            if result.status in SOLVED and self._passes_a_bound_left_out(conditioning, point, x):
+                result = replace(result, status=Status.UNBOUNDED)
+            elif result.status is Status.FAILED and judgement.errors(_EXACT_SHARE).worst[0] <= 1:
+                result = replace(result, status=Status.ACCEPTABLE, detail="")
+        return _Answer(result, conditioning, point, judgement, errors)
+
+    @contextmanager
+    def _posed(self, conditioning: Conditioning, start: Floats, y: Floats | None) -> Iterator[BlockNLP]:
+        """The NLP as the solver is to see it. It stays one object, to which the solver's analysis is tied."""
+        nlp, units = self._nlp, conditioning.units
+        names = "start", "multipliers", "lower", "upper", "row_lower", "row_upper"
+        given = {name: getattr(nlp, name) for name in names}
+        nlp.lower, nlp.upper, nlp.row_lower, nlp.row_upper = self._bounds(conditioning)
+        nlp.start, nlp.multipliers = start, y
+        self._monitor.unscaled = units and partial(in_model_units, units)
+        try:
+            yield nlp if units is None else rescaled(nlp, units)
+        finally:
+            vars(nlp).update(given, analysis=None)
+
+    def _bounds(self, conditioning: Conditioning) -> list[Floats]:
+        """The bounds of the variables and the rows, without those that are huge and leave zero far inside."""
+        nlp, units = self._nlp, conditioning.units
+        sizes = np.fmax(np.abs(nlp.start), conditioning.sizes), units.rows if units else 1.0
+        bounds = []
+        for lower, upper, size in (nlp.lower, nlp.upper, sizes[0]), (nlp.row_lower, nlp.row_upper, sizes[1]):
+            far = np.minimum(conditioning.idle * size, _INFINITE * np.maximum(size, 1.0))
+            bounds.append(np.where((lower <= -far) & (upper > lower / 2), -np.inf, lower))
+            bounds.append(np.where((upper >= far) & (lower < upper / 2), np.inf, upper))
+        return bounds
+
+    def _has_left_out_real_bounds(self, conditioning: Conditioning) -> bool:
+        pairs = zip(self._bounds(conditioning), self._bounds(conditioning._replace(idle=np.inf)), strict=True)
+        return self._nlp.comm.any(not all(np.array_equal(*pair) for pair in pairs))
+
+    def _passes_a_bound_left_out(self, conditioning: Conditioning, point: Point, x: Floats) -> bool:
+        if (
+            self._nlp.comm.norm(np.append(x, point.constraints)) < 1e-6 * conditioning.idle
+            and not conditioning.units
+        ):
+            return False
+        nlp, (lower, upper, row_lower, row_upper) = self._nlp, self._bounds(conditioning)
+        beyond = (
+            (x < nlp.lower) & (lower < nlp.lower),
+            (x > nlp.upper) & (upper > nlp.upper),
+            (point.constraints < nlp.row_lower) & (row_lower < nlp.row_lower),
+            (point.constraints > nlp.row_upper) & (row_upper > nlp.row_upper),
+        )
+        return nlp.comm.any(any(part.any() for part in beyond))
+
+    def _way_down(self, answer: _Answer) -> Floats | None:
+        """A step off the answer if it is no minimum."""
+        nlp, result, judgement, units = self._nlp, answer.result, answer.judgement, answer.conditioning.units
+        cost = float(judgement.cost()[0])
+        if cost == np.inf or not nlp.curved_anywhere:
+            return None
+        with nlp.stopwatch("check"):
+            if (step := way_off_plateau(answer.point, judgement)) is not None:
+                return step
+            if result.is_minimum or is_plainly_convex(answer.point, result.multipliers):
+                return None
+            point, y, (variables, rows, objective) = (
+                answer.point,
+                result.multipliers,
+                units or (1.0, 1.0, 1.0),
+            )
+            if units is not None:
+                point, y = Point(rescaled(nlp, units), point.x / variables), y * rows / objective
+            kkt = (
+                result.analysis if isinstance(result.analysis, KKTSystem) else SchurSystem(point.nlp, "auto")
+            )
+            curvatures = judgement.curvatures * variables**2 / objective
+            step = way_off_saddle(point, y, kkt, judgement.sizes / variables, curvatures, cost / objective)
+        return None if step is None else step * variables
