@@ -15,6 +15,7 @@ TOTAL = re.compile(
     r"|count|rows|records|std|stdev|variance|合计|合計|итого|всего)(?![^\W_])",
     re.IGNORECASE,
 )
+_PLAIN_TOTAL = re.compile(TOTAL.pattern + r"\W*", re.IGNORECASE)
 #: These may also name a scenario.
 _STATISTIC = re.compile(
     r"\W*(?:\w+ )?(?:(?P<mean>mean|average|avg|mittel\w*|durchschnitt|moyenne|media|promedio)"
@@ -52,7 +53,8 @@ def split_footers(rows: list[Row], measured: Collection[int], separator: str) ->
 
     def is_summary(cells: list[str]) -> bool:
         if not keys:
-            return _says(cells, labels or [0], TOTAL)
+            # Only a label such as "Total" settles it. "Total outage" may name a scenario.
+            return any(_PLAIN_TOTAL.fullmatch(_cell(cells, place)) for place in labels or [0])
         return not all(is_value(_cell(cells, place)) for place in keys) and _says(
             cells, sorted({0, *keys, *labels[:2]}), TOTAL, _STATISTIC
         )
@@ -89,11 +91,14 @@ def _is_footer(
     statistics = _statistics_met(above, rows[at], measured, separator)
     is_unlabelled = bool(labels) and not any(_cell(cells, place) for place in labels)
     claimed = {found.lastgroup for place in labels if (found := _STATISTIC.match(_cell(cells, place)))}
+    claimed |= {"sum"} if _says(cells, labels, TOTAL) else set()
     if statistics and (keyed or statistics & claimed):
         return True
     if statistics and is_unlabelled and all(any(_cell(row, place) for place in labels) for _, row in above):
         return True
-    if keyed or ("sum" in statistics and len(above) >= _FEWEST_SUMMED):
+    # One number can be the mean of a few others by chance.
+    is_like_summary = "sum" in statistics or "mean" in claimed or ("mean" in statistics and len(measured) > 1)
+    if keyed or (is_like_summary and len(above) >= _FEWEST_SUMMED):
         raise ModelError(
             f"line {line} ({' '.join(cells)[:40]}) may be data or a line of totals. "
             "Label it like the other rows, or remove it"

@@ -1,7 +1,7 @@
 """The one reader of tables. It finds the separator, the header, the units, the data and the notes."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -15,7 +15,7 @@ from ..solvers.arrays import Floats
 from .footers import is_value, split_footers
 from .stamps import CLOCK, STAMP
 from .tables import EMPTY, SPACES, Row, TableLimits, is_number, key_of, lines_of, numbers, rows_of
-from .units import KNOWN, Unit, bracketed, mentioned, unit_of
+from .units import KNOWN, MULTIPLIER, Unit, bracketed, mentioned, unit_of
 
 #: In the order of preference. A wrong one can split a few rows by chance, and a space can split them all.
 _SEPARATORS = "\t;|," + SPACES
@@ -109,12 +109,14 @@ class Table:
         unit_columns = [
             place for place, name in enumerate(self.header) if key_of(name) in ("unit", "units", "uom")
         ]
-        hints = {
+        hints: dict[str, Collection[Unit | None]] = {
             "the title": set(mentioned(self.title)),
             "a note": set(mentioned(self.footer)),
             "another heading": set(stated),
             "the column of units": {unit_of(cell) for at in unit_columns for cell in set(self.column(at))},
         }
+        if any(bare) and (scale := MULTIPLIER.search(f"{self.title}\n{self.footer}")):
+            raise ModelError(f"a note says {scale[0].strip()!r}. Give each column's unit in its heading")
         for wanted, measure in bare.items():
             for source, units in hints.items():
                 for unit in units:
@@ -148,7 +150,7 @@ def _table(lines: list[str], kind: TableKind) -> Table:
     for line, cells in rows_of(lines, separator, kind.limits):
         if line < first_line or cells == header:
             continue
-        if cells[0].startswith("#") and cells[0].lower() not in EMPTY:
+        if re.match(r"#(?!\d+$)", cells[0]) and cells[0].lower() not in EMPTY:
             footer.append(" ".join(cells))
         elif any(re.search(r"[^-=_*+:\s]", cell) for cell in cells):
             rows.append((line, cells))
@@ -160,9 +162,9 @@ def _table(lines: list[str], kind: TableKind) -> Table:
         measured = kind.measured(header) if header else range(1, len(rows[0][1]))
         rows, others = split_footers(rows, measured, separator)
         footer += [" ".join(cells) for _, cells in others]
-    cells = _rectangle(header, rows, separator, kind)
+    data = _rectangle(header, rows, separator, kind)
     return Table(
-        header, [line for line, _ in rows], cells, separator, "\n".join(title), "\n".join(footer), kind.gaps
+        header, [line for line, _ in rows], data, separator, "\n".join(title), "\n".join(footer), kind.gaps
     )
 
 

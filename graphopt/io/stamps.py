@@ -69,6 +69,9 @@ def stamps_of(cells: pd.DataFrame, header: Sequence[str]) -> tuple[pd.DataFrame,
             text = text + " " + cells[place]
     parts = text.str.extract(STAMP)
     _refuse(text, parts["date"].isna(), "is not a time. Write times like 2017-01-31 13:00")
+    # Spreadsheets leave out a time of 00:00. Where others have it, a bare date heads that day's totals.
+    if (parts["hour"].isin(["0", "00"]) & (parts["minute"] == "00")).any():
+        _refuse(text, parts["hour"].isna(), "has no time of day, as others do")
     days = _dates(parts["date"])
     stamps = pd.DataFrame({"offset": _offsets(parts["offset"])})
     if header and re.search("utc|gmt", header[at], re.IGNORECASE):

@@ -180,7 +180,7 @@ def numbers(
     for place, values_of_column in enumerate(table.T):
         codes = _are_codes(values_of_column)
         if codes.any() and not gaps:
-            raise refuse(place, columns[place][codes.argmax()], "stands for a missing value")
+            raise refuse(place, columns[place][int(codes.argmax())], "stands for a missing value")
         values_of_column[codes] = np.nan
     return table
 

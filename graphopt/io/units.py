@@ -68,9 +68,16 @@ def _spellings() -> Iterator[tuple[str, Unit]]:
 KNOWN = {unit_key(name): unit for name, unit in _spellings()}
 #: What brackets may hold that says nothing of the unit.
 _REMARKS = re.compile(r"|avg|average|mean|actual|measured|observed|smp|inst|value|float|double|number|\d+m")
-#: In a sentence, a lone letter is a unit only after "in", a degree sign or a bracket.
+#: A lone letter is a unit only after "in", a degree sign or a bracket, or as a whole cell. A unit after a
+#: number, as in "a 2 MW plant", is that number's.
 _MENTION = re.compile(
-    r"(?:\bin |\bdeg(?:rees)? ?|[°º�(\[=:] ?)([A-Z])\b(?![/.]\w)|\b(per.unit|[^\W\d][\w/.]+)"
+    r"(?:\bin |\bdeg(?:rees)? ?|[Uu]nits?[:=] ?|[°º\ufffd(\[]|[,;\t|](?=.(?:[,;\t|]|$)))([A-Z])\b(?![/.]\w)"
+    r"|(?<!\d )\b(per.unit|[^\W\d][\w/.]+)",
+    re.MULTILINE,
+)
+#: A note that scales the whole table.
+MULTIPLIER = re.compile(
+    r"(?:\bin |(?<![\w ])[x×*] ?|\s[x×] ?)(?:10+\b|thousands|millions)|'000", re.IGNORECASE
 )
 
 

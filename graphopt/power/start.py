@@ -29,7 +29,7 @@ def _unwound_shifts(network: PowerNetwork) -> Floats:
         graph.add_edge(here, there, number, weight=2 - int(is_limited[number]))
     tree, angles = nx.minimum_spanning_tree(graph), np.zeros(len(network.buses))
     for known, new in nx.dfs_edges(tree):
-        (number,) = tree[known][new]
+        number = int(next(iter(tree[known][new])))
         angles[new] = angles[known] + (shifts[number] if network.ends[0, number] == new else -shifts[number])
     return np.asarray(shifts + 360 * np.round((np.subtract(*angles[network.ends]) - shifts) / 360))
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
+from itertools import permutations
 from os import PathLike
 from pathlib import Path
 
@@ -24,6 +25,8 @@ TEMPERATURE_RANGE = (-90, 340)
 _LEAST_SHARE = 0.2
 #: If a larger share of the readings is 0, the load is one that is switched off at times.
 _MOST_DROPOUTS = 0.02
+#: Weather differs between years by far less than this share of the gap between two scales of temperature.
+_CLEARLY_CLOSER = 0.25
 COLUMNS = {
     "load": [
         *("load", "demand", "total load", "system load", "actual load", "total demand", "consumption"),
@@ -111,6 +114,7 @@ def read_days(*paths: str | PathLike[str], zone: str = DEFAULT_ZONE) -> Days:
         units = tables[-1].attrs["units"] if tables else None
         tables.append(read_series(path, COLUMNS, zone=zone, units=units))
     _check_units(paths, [table["load"].abs().mean() for table in tables])
+    _check_temperatures(paths, [table["temperature"] for table in tables])
     return Days.from_table(pd.concat(tables), ", ".join(Path(path).name for path in paths))
 
 
@@ -118,6 +122,17 @@ def _check_units(paths: Sequence[str | PathLike[str]], means: Sequence[float]) -
     for path, mean in zip(paths, means, strict=True):
         if mean > 10 * np.fmin.reduce(means):
             raise ModelError(f"{path}: its load is over ten times that of another file. Use one unit in all")
+
+
+def _check_temperatures(paths: Sequence[str | PathLike[str]], readings: Sequence[pd.Series[float]]) -> None:
+    """Refuse two files whose monthly means agree far better once one is converted from °C to °F or K."""
+    monthly = [each.groupby(pd.DatetimeIndex(each.index).month).mean() for each in readings]
+    for (path, celsius), (other, means) in permutations(zip(paths, monthly, strict=True), 2):
+        for unit, converted in ("°F", 1.8 * celsius + 32), ("K", celsius + 273.15):
+            if (converted - means).abs().mean() < _CLEARLY_CLOSER * (celsius - means).abs().mean():
+                raise ModelError(
+                    f"{path} seems to be in °C, and {other} in {unit}. State the units in the headings"
+                )
 
 
 def read_holidays(path: str | PathLike[str]) -> list[date]:

@@ -184,3 +184,11 @@ def test_controllers_and_starts_go_by_name():
     )
     run = simulate(problem, lambda x: {"v": [0.5], "u": [0.0]}, [{"b": 1.0, "a": -1.0}])
     assert np.allclose(run.states[:, 0], [[-1, 1], [-1, 1.5], [-1, 2]])
+
+
+def test_a_plants_matrices_share_one_order_of_states():
+    system = pytest.importorskip("graphopt.models.robust.system")
+    A = pd.DataFrame([[1.0, 2.0], [3.0, 4.0]], ["x", "v"], ["x", "v"])
+    B = pd.DataFrame({"force": {"v": 1.0, "x": 0.0}})
+    plant = system.System(A[["v", "x"]], B, np.eye(2), np.eye(2))
+    assert plant.A.tolist() == [[1, 2], [3, 4]] and plant.B.tolist() == [[0], [1]]

@@ -56,6 +56,7 @@ def read(request, saved, loads):
         HEADER + BODY + "Total load,66,261\nMean,22,87\nStd,2.6,6.1\n\nAll values in MW",
         HEADER + ROWS[0] + ROWS[1] + "Subtotal,41,181\n" + ROWS[2],
         HEADER + "----,----,----\n,MW,MW\n" + BODY,
+        "Site: W street, with a 50 kW boiler\n" + HEADER + BODY,
         HEADER + ",kW,[kW]\n" + IN_KILO,
         "time,Pd_2 (kW),Pd_3_kW\n" + IN_KILO,
         "Loads in kW\ntime,Pd_2 in kW,Pd_3 [kW]\n" + IN_KILO,
@@ -75,6 +76,8 @@ def test_units_are_converted_and_footers_are_not_data(read, text):
         (HEADER + ",MW,hp\n" + BODY, "must be in MW"),
         ("time,Pd_2 (MWh),Pd_3\n" + BODY, "must be in MW"),
         ("time,Pd_2 (1000 MW),Pd_3\n" + BODY, "must be in MW"),
+        (HEADER + BODY + "(x1000)", "a note says 'x1000'"),
+        (",W,W\n" + HEADER + BODY, "title speaks of W"),
         ("time,Pd_2_kW (MW),Pd_3\n" + BODY, "two units"),
     ],
 )
@@ -130,6 +133,8 @@ def test_files_of_one_study_get_one_unit(saved):
     first = saved("time,Load (MW),Temp (°F)\n" + day("2020-01-01", 2, 68), "first.csv")
     days = read_days(first, saved("time,load_kW,Temp (°C)\n" + day("2020-01-02", 2000, 20)))
     assert np.allclose(days.load, 2) and np.allclose(days.temperature, 68)
+    with pytest.raises(ModelError, match="seems to be in °C"):
+        read_days(first, saved(day("2020-01-02", 2, 21)))
 
 
 def test_a_rare_load_of_zero_is_a_gap_and_a_regular_one_is_not(saved):
@@ -148,6 +153,8 @@ def test_a_series_passes_over_no_column_that_may_matter(saved):
         read("time,load,heat_therms\n2020-01-01,1,2\n")
     with pytest.warns(UserWarning, match="not read: Wärme"):
         read("time,load,Wärme\n2020-01-01,1,2\n")
+    with pytest.raises(ModelError, match=r"line 3: .* has no time of day"):
+        read("time,load\n2020-01-01 00:00,1\n2020-01-01,24\n")
     with pytest.raises(ModelError, match="differ in 'zone'"):
         read("time,zone,load\n2020-01-01,north,1\n2020-01-01,south,2\n")
     with pytest.raises(ModelError, match="column of units speaks of kW"):
@@ -169,6 +176,8 @@ def test_headings_of_reactive_loads(loads, header):
         ("hour,Pd_2,Qd-three\n1,30,77\n", "not a load's heading"),
         ("Pd_2,Pd_2.1\n30,77\n", "not a load's heading"),
         ("scenario,bus,Pd\na,3,1\nb,3,2\nTotal,3,4\n", "may be a total"),
+        ("name,Pd_2\na,11\nTotal outage,12\nc,14\n", "may be a total"),
+        ("name,Pd_2\na,11\nb,12\nc,19\nMean (weighted),16\n", "may be data or a line of totals"),
         ("name,Pd_2\na,11\nb,12\nc,14\nYhteensä,37\n", "may be data or a line of totals"),
     ],
 )
@@ -182,6 +191,7 @@ def test_totals_that_add_up_the_buses_too_are_left_out(loads):
 
 
 def test_scenarios_may_be_named_like_statistics(loads):
+    assert loads("name,Pd_2\n#1,10\n# a note\n#2,30\n").names == ["#1", "#2"]
     assert loads("name,Pd_2\nmin,10\nmax,30\nmean,20\n").names == ["min", "max", "mean"]
     assert loads("name,Pd_2\nlow,10\nbase,20\npeak,30\n").names == ["low", "base", "peak"]
     assert loads("name,Pd_2\nlow,10\nbase,20\nMax,20\n").names == ["low", "base"]

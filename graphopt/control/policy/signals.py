@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ...errors import ModelError
 from ...io.labels import in_order
@@ -142,7 +141,7 @@ class ControllerSignals:
     def observed(self) -> Signals:
         return Signals.joined(self.states, *self.extras.values())
 
-    def join(self, x: ArrayLike, previous: Any, reference: Any, disturbance: Any) -> Floats:
+    def join(self, x: Any, previous: Any, reference: Any, disturbance: Any) -> Floats:
         """An observation, or a batch of them, from the arguments of a call."""
         names = self.states.names
         # A call takes about 2 µs, so the usual arguments are spared the search for labels.

@@ -143,7 +143,7 @@ class SplitModel(Origin):
             else:
                 late.append([row, None if others else node])
         before, after = ({(row, node) for row, node in pairs} for pairs in (self.late, late))
-        for node in {node for _, node in before ^ after} - {None}:
+        for node in {node for _, node in before ^ after if node is not None}:
             rows = [row for row in node.constraints.values() if (row, node) not in before]
             node.del_component("constraints")
             node.constraints = pyo.Reference(
