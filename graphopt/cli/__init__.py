@@ -127,6 +127,9 @@ def verify(
         typer.Option(min=0, help="The most seconds for a proof.", show_default="a fixed amount of work"),
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Also write an HTML report to this file.")] = None,
+    record: Annotated[
+        bool, typer.Option("--record", help="Write the verdict into the controller's file.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Prove that a controller keeps the limits from every start, or find one where it does not."""
@@ -134,7 +137,7 @@ def verify(
         with _no_garbage_collection():
             from .verify import run
 
-        if not run(problem, controller, time_limit, report, as_json):
+        if not run(problem, controller, time_limit, report, record, as_json):
             raise typer.Exit(FAILED)
 
 
@@ -173,6 +176,9 @@ def export(
         Path | None, typer.Option(help="The folder for the files.", show_default="the controller's")
     ] = None,
     name: Annotated[str, typer.Option(help="Of the files, and the C function's prefix.")] = "controller",
+    allow_violated: Annotated[
+        bool, typer.Option("--allow-violated", help="Export a controller that is known to break a limit.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a controller as C99 with test vectors, or as ONNX."""
@@ -180,7 +186,7 @@ def export(
         with _no_garbage_collection():
             from .export import run
 
-        run(controller, kind, out or controller.parent, name, as_json)
+        run(controller, kind, out or controller.parent, name, allow_violated, as_json)
 
 
 @app.command()

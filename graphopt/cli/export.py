@@ -3,18 +3,26 @@
 from pathlib import Path
 
 from ..control import Controller
+from ..control.policy.export.assurance import assurance, status_of
 from ..control.policy.export.c import c_files
 from ..control.policy.export.onnx import onnx_model
 from ..io.results import save
+from .findings import STYLES
 from .output import console, print_json
 
 
-def run(file: Path, kind: str, folder: Path, name: str, as_json: bool) -> None:
+def run(file: Path, kind: str, folder: Path, name: str, allow_violated: bool, as_json: bool) -> None:
     controller = Controller.load(file)
-    contents = c_files(controller, name) if kind == "c" else {f"{name}.onnx": onnx_model(controller)}
+    if kind == "c":
+        contents = c_files(controller, name, allow_violated)
+    else:
+        contents = {f"{name}.onnx": onnx_model(controller, allow_violated)}
     files = {folder / file_name: content for file_name, content in contents.items()}
     save(files)
     if as_json:
-        print_json({"format": kind, "files": list(files)})
+        said = {"dt": controller.dt, "verdict": status_of(controller), "statement": assurance(controller)}
+        print_json({"format": kind, "files": list(files)} | said)
     else:
+        console().print(assurance(controller), style=STYLES.get(status_of(controller), STYLES["unknown"]))
+        console().print(f"Sampling time: {'not recorded' if controller.dt is None else f'{controller.dt:g}'}")
         console().print(f"Saved {', '.join(map(str, files))}")

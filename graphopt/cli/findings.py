@@ -5,12 +5,12 @@ from typing import Any
 from ..control import ControlProblem, LongRun, Verdict
 from .output import console
 
-_STYLES = {"proved": "bold green", "violated": "bold red", "unknown": "bold yellow"}
+STYLES = {"proved": "bold green", "violated": "bold red", "unknown": "bold yellow"}
 
 
 def print_verdict(verdict: Verdict, late: LongRun) -> None:
     out = console()
-    out.print(verdict.statement, style=_STYLES[verdict.status])
+    out.print(verdict.statement, style=STYLES[verdict.status])
     for flag in late.flags:
         out.print(flag, style="bold yellow")
 

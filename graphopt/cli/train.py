@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 
 from ..control import ControlProblem, TrainingProgress, TrainingResult, Trajectories, train
-from ..control.policy.controller_file import encode
 from ..control.report import ControllerReport
+from ..control.verification.verifier import refutation
 from ..errors import CheckpointError
 from ..io.results import check_writable, save
 from ..solvers import Status
@@ -37,7 +38,10 @@ _SETBACKS = {
 
 
 def run(reference: str, out: Path | None, as_json: bool, resume: bool, **options: Any) -> bool:
-    """Train and save a controller. Return whether it is proved, or unknown after a sound solve."""
+    """Train and save a controller.
+
+    Return whether it is proved, or unknown after a sound solve, and no simulation has seen it fail.
+    """
     log = console(stderr=True)
     with stdout_kept_for(as_json):
         with Communicator.world().together():
@@ -48,7 +52,7 @@ def run(reference: str, out: Path | None, as_json: bool, resume: bool, **options
             f"Training {name} from {len(problem.training_starts())} starts over {problem.horizon} steps"
         )
         checkpoint = _checkpoint(folder, resume, options)
-        result = _trained(problem, checkpoint, options)
+        result = _tested(_trained(problem, checkpoint, options))
         verdict = result.verdict
         succeeded = verdict.status == "proved" or (verdict.status == "unknown" and result.status in _ENDINGS)
         if Communicator.world().rank > 0:
@@ -67,12 +71,9 @@ def run(reference: str, out: Path | None, as_json: bool, resume: bool, **options
     else:
         findings.print_verdict(verdict, report.late)
         _print_results(result, report.test)
-        if verdict.status != "violated" and report.test.violation > 0:
-            warning = f"From the test starts it breaks a limit by up to {report.test.violation:.3g}."
-            console().print(warning, style="bold yellow")
         findings.print_details(verdict, report.late)
         console().print(f"Saved {paths['controller']}, {paths['report']} and {paths['plot']}")
-    return succeeded
+    return succeeded and not report.late.failed
 
 
 def _checkpoint(folder: Path, resume: bool, options: dict[str, Any]) -> Path:
@@ -97,10 +98,19 @@ def _trained(problem: ControlProblem, checkpoint: Path, options: dict[str, Any])
         return train(problem, callback=show, checkpoint=checkpoint, **options)
 
 
+def _tested(result: TrainingResult) -> TrainingResult:
+    """A controller that was not verified is still violated if it fails from the test starts."""
+    if result.verdict.status != "unknown":
+        return result
+    violated = refutation(result.problem, result.controller, result.problem.test_starts())
+    if violated is None:
+        return result
+    return replace(result, verdict=violated, controller=result.controller.with_verdict(violated))
+
+
 def _saved(result: TrainingResult, name: str, paths: dict[str, Path]) -> ControllerReport:
     """The files are saved together, so that another run's cannot get between them."""
-    controller = result.controller
-    files = {paths["controller"]: encode(controller.ports, controller.layers, controller.activation)}
+    files = {paths["controller"]: result.controller.to_json()}
     try:
         console(stderr=True).print("Writing the report")
         report = ControllerReport(result.problem, result.controller, result.verdict, name)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..control import Controller, long_run, verify
+from ..control import Controller, changes_since, long_run, verify
 from ..control.report import ControllerReport
 from ..io.results import check_writable, save
 from ..solvers.comm import Communicator
@@ -11,8 +11,15 @@ from .output import console, print_json, stdout_kept_for
 from .problems import load_problem
 
 
-def run(reference: str, file: Path, time_limit: float | None, report: Path | None, as_json: bool) -> bool:
-    """Verify a saved controller, and return True unless it is violated."""
+def run(
+    reference: str,
+    file: Path,
+    time_limit: float | None,
+    report: Path | None,
+    record: bool,
+    as_json: bool,
+) -> bool:
+    """Verify a saved controller, and return True unless it is violated or its long run fails."""
     with stdout_kept_for(as_json):
         name, problem = load_problem(reference)
         controller = Controller.load(file)
@@ -26,10 +33,21 @@ def run(reference: str, file: Path, time_limit: float | None, report: Path | Non
             late = page.late if page else long_run(problem, controller)
         if report and page:
             save({report: page.html()})
+        changes = changes_since(controller.verdict, problem) if controller.verdict else []
+        if changes:
+            console(stderr=True).print(
+                f"This problem differs in its {' and '.join(changes)} from the one that {file} records."
+            )
+        if record:
+            # Through a link, the file itself is replaced.
+            Communicator.world().on_first_rank(lambda: controller.with_verdict(verdict).save(file.resolve()))
+            console(stderr=True).print(f"Recorded the verdict in {file}")
+        elif controller.verdict is None or controller.verdict.status != verdict.status:
+            console(stderr=True).print(f"{file} does not have this verdict. --record writes it there")
     if as_json:
         basics = {"problem": name, "status": verdict.status, "seconds": verdict.seconds, "report": report}
-        print_json(basics | findings.summary(problem, verdict, late))
+        print_json(basics | {"changes": changes} | findings.summary(problem, verdict, late))
     else:
         findings.print_verdict(verdict, late)
         findings.print_details(verdict, late)
-    return verdict.status != "violated"
+    return verdict.status != "violated" and not late.failed

@@ -14,7 +14,7 @@ from .training.network import Network
 from .training.progress import TrainingProgress
 from .training.result import TrainingResult
 from .training.train import train
-from .verification import Verdict, verify
+from .verification import Verdict, changes_since, verify
 from .verification.long_run import LongRun, long_run
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "TrainingResult",
     "Trajectories",
     "Verdict",
+    "changes_since",
     "compare",
     "export_c",
     "export_onnx",

@@ -199,7 +199,7 @@ def saved(tmp_path):
 
 def test_the_file_is_plain_data_as_documented(saved):
     x = plants.oscillator().grid(4)
-    assert json.loads(saved.read_text())["format_version"] == 2
+    assert json.loads(saved.read_text())["format_version"] == 3
     np.testing.assert_allclose(controller_from_file(saved)(x), Controller.load(saved)(x))
 
 
@@ -214,7 +214,7 @@ def test_a_file_saved_again_by_an_editor_loads(saved, encoding):
     ("damage", "cause"),
     [
         (lambda text: text[:200], "cut short"),
-        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "format version 3"),
+        (lambda text: text.replace('"format_version": 3', '"format_version": 4'), "format version 4"),
         (lambda text: text.replace('"upper": 5.0', '"upper": 6.0'), "edited or damaged"),
         (lambda text: text.replace('"x2"', '"speed"'), "edited or damaged"),
         (lambda text: text[: text.index(',\n "checksum"')] + "}", "edited or damaged"),

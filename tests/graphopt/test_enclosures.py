@@ -77,6 +77,32 @@ def test_the_error_is_of_second_order(name):
     assert wide / narrow == pytest.approx(100, rel=0.1)
 
 
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_difference_quotient_lies_within_the_bounds_on_the_slope(name):
+    rng = np.random.default_rng(0)
+    center, radius = rng.normal(size=(2, 500)) * rng.choice([0.5, 4], 500), 10 ** rng.uniform(-3, 1, (2, 500))
+    model = pyo.ConcreteModel()
+    model.v = pyo.Var([0, 1])
+    variables, function = list(model.v.values()), FUNCTIONS[name]
+    program = EnclosureProgram([function(*variables, pyo)], variables, jumps=False)
+    found = program.slopes(center - radius, center + radius, np.ones(2))
+    lower, upper = found.lower.reshape(2, -1), found.upper.reshape(2, -1)
+    points = center + radius * rng.uniform(-0.9, 0.9, (50, 2, 500))
+    for axis, step in enumerate(0.1 * np.eye(2)[:, :, None] * radius):
+        after, before = (function(*(points + sign * step).swapaxes(0, 1), Numbers()) for sign in (1, -1))
+        quotients, known = (after - before) / (2 * step[axis]), np.isfinite(upper[axis])
+        slack = 1e-9 * (1 + np.abs(after) + 1e3 * (name == "cancelling")) / step[axis]
+        assert known.mean() > 0.1
+        assert ((lower[axis] - slack <= quotients) & (quotients <= upper[axis] + slack))[:, known].all()
+
+
+def test_a_slope_beyond_the_largest_value_is_not_cut_off():
+    points = np.linspace(1e-20, 3e-20, 1001)
+    found = enclose(lambda a, b, m: a**-7, np.full((2, 1), 1e-20), np.full((2, 1), 3e-20))
+    line = found.center[0] + found.terms[0, 1] * np.linspace(-1, 1, 1001)
+    assert (np.abs(points**-7 - line) <= found.error[0]).all()
+
+
 def test_rounding_is_outward():
     def function(a, b, _, number=float):
         return (number(0.1) * a + b / 3) * (a - number(0.7)) ** 2 / (b + 9)

@@ -4,18 +4,12 @@ import pyomo.environ as pyo
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from plants import constant_controller as constant
 
 from graphopt import ModelError
-from graphopt.control import ControlProblem, Network, long_run, simulate, train, verify
+from graphopt.control import ControlProblem, long_run, simulate, train, verify
 from graphopt.control.verification.verifier import Verifier
 from graphopt.models import quadtank
-
-
-def constant(problem, *inputs):
-    network = Network.for_problem(problem, 1)
-    weights = np.zeros(network.size)
-    weights[-len(inputs) :] = np.arctanh(network.ports.inputs.scaled(np.array(inputs)))
-    return network.controller(weights)
 
 
 def verify_briefly(problem, controller, work):
@@ -122,14 +116,22 @@ def test_the_bounds_hold_on_random_plants(seed, integrator):
 
 
 @pytest.mark.parametrize(
-    "following",
-    [lambda x: 1e100 * x, lambda x: pyo.log(x + 0.9), lambda x: pyo.exp(800 * x) / pyo.exp(800 * x)],
-    ids=["overflow", "domain", "hidden overflow"],
+    ("following", "cause"),
+    [
+        (lambda x: 1e100 * x, "1e+100*x overflows in the dynamics of x"),
+        (lambda x: pyo.log(x + 0.9), "log(x + 0.9) leaves its domain in the dynamics of x"),
+        (lambda x: pyo.exp(800 * x) / pyo.exp(800 * x), "exp(800*x)"),
+        (lambda x: pyo.Expr_if(x >= 0, pyo.sqrt(x), pyo.acos(2 * x)), "acos(2*x) leaves its domain"),
+    ],
+    ids=["overflow", "domain", "hidden overflow", "branch"],
 )
-def test_a_plant_that_becomes_undefined_is_unknown(following):
+def test_a_plant_that_becomes_undefined_is_violated_and_the_expression_is_named(following, cause):
     problem = scalar(following, states={"x": None}, initial={"x": (-1, 1)})
     verdict = verify(problem, constant(problem, 0))
-    assert (verdict.status, verdict.statistics) == ("unknown", None) and "overflows" in verdict.statement
+    assert (verdict.status, verdict.statistics) == ("violated", None) and cause in verdict.statement
+    run = simulate(problem, constant(problem, 0), verdict.witness.start)
+    assert run.violation == verdict.witness.excess == np.inf
+    assert np.isfinite(run.states[:, 0, 0]).sum() == verdict.witness.step
 
 
 def test_a_huge_factor_in_a_condition_hides_no_branch():

@@ -72,6 +72,13 @@ def random_controller(problem, rng):
     return network.controller(network.initial_weights(rng))
 
 
+def constant_controller(problem, *inputs):
+    network = Network.for_problem(problem, 1)
+    weights = np.zeros(network.size)
+    weights[-len(inputs) :] = np.arctanh(network.ports.inputs.scaled(np.array(inputs)))
+    return network.controller(weights)
+
+
 def draining_tank(unit=1.0):
     """Under most controllers, the level goes negative beneath the root. `unit` rescales the level."""
     return ControlProblem(

@@ -66,5 +66,6 @@ def imitate(
     Nothing makes this controller keep the limits of the states.
     """
     network = Network.for_problem(problem, hidden)
+    problem = derived(problem)
     chosen = problem.training_starts() if starts is None else problem.start_box.check(starts, spread=True)
     return fit(network, Communicator.world().on_first_rank(lambda: demonstrate(problem, chosen, seed)), seed)

@@ -1,5 +1,7 @@
 """Nonlinear model predictive control: the baseline that optimises online."""
 
+from threading import Lock
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -21,6 +23,8 @@ class NMPC:
         self._problem = derived(problem)
         self._open_loop = OpenLoop(self._problem, foresight=False, seed=seed)
         self._plans: OpenLoopPlans | None = None
+        # All calls share one graph and the last plans, so threads take turns.
+        self._lock = Lock()
 
     def reset(self) -> None:
         """Forget the last plans, from which the next call would otherwise start."""
@@ -41,13 +45,14 @@ class NMPC:
             raise ModelError("The NMPC was given a value that is not finite")
         initial_states = np.tile(box.nominal, (len(observed), 1))
         initial_states[:, : observed.shape[1]] = observed
-        warm = self._plans is not None and len(self._plans.solved) == len(initial_states)
-        guess = self._plans.shifted() if self._plans and warm else self._open_loop.guess(initial_states)
-        self.reset()
-        plans = self._open_loop.solve(initial_states, guess)
-        if not plans.solved.all():
-            origin = box.describe(initial_states[~plans.solved][0])
-            raise SolveError(f"The NMPC found no optimal inputs from {origin}")
-        self._plans = plans
+        with self._lock:
+            last, self._plans = self._plans, None
+            warm = last is not None and len(last.solved) == len(initial_states)
+            guess = last.shifted() if last and warm else self._open_loop.guess(initial_states)
+            plans = self._open_loop.solve(initial_states, guess)
+            if not plans.solved.all():
+                origin = box.describe(initial_states[~plans.solved][0])
+                raise SolveError(f"The NMPC found no optimal inputs from {origin}")
+            self._plans = plans
         u = ports.saturated(ports.inputs.physical(plans.inputs[:, 0]), observed)
         return u.reshape(*joined.shape[:-1], -1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...solvers.arrays import Floats
+from ..policy.frozen import FrozenFields
 from ..policy.signals import Signals
 
 #: The excess over a limit, relative to its scale, up to which a controller is feasible.
@@ -12,7 +13,7 @@ FEASIBILITY = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
-class HardLimits:
+class HardLimits(FrozenFields):
     """The states' lower bounds, their upper bounds, the path constraints, and then the terminal set."""
 
     #: The hard bounds, which are infinite for a soft state.

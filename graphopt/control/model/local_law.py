@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from ...solvers.arrays import Floats
+from ..policy.frozen import FrozenFields
 
 
 @dataclass(frozen=True, eq=False)
-class LocalLaw:
+class LocalLaw(FrozenFields):
     """In physical units. δ is the deviation of the states, and any previous inputs, from the steady state."""
 
     #: The steady state for the nominal signals, and how it moves with each signal.

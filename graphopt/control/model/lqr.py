@@ -1,6 +1,5 @@
 """Derives what `terminal="lqr"` stands for."""
 
-import copy
 from dataclasses import replace
 from functools import lru_cache
 
@@ -9,6 +8,7 @@ from scipy.linalg import solve_discrete_are
 
 from ...errors import ModelError
 from ...solvers.arrays import Floats
+from .fingerprint import fingerprints
 from .finite_differences import jacobians
 from .local_law import LocalLaw
 from .open_loop import OpenLoop
@@ -26,11 +26,17 @@ _NOT_SMOOTH = 'terminal="lqr" needs dynamics and costs that are smooth at the st
 
 
 def derived(problem: ControlProblem) -> ControlProblem:
-    """The problem, with a `LocalLaw` in place of "lqr".
+    """The problem as its functions state it now, with a `LocalLaw` in place of "lqr".
 
-    It is a copy, so that its plant is compiled anew: the user's functions may read values that have changed.
+    Every tool begins here, since those functions may read values that have changed. Each statement gets
+    a copy of its own, which alone is the key to its scales, its limits, its law and its compiled plant.
     """
-    return copy.copy(_with_local_law(problem) if problem.terminal == "lqr" else problem)
+    return _derived(problem, tuple(fingerprints(problem).values()))
+
+
+@lru_cache(maxsize=8)
+def _derived(problem: ControlProblem, _fingerprints: tuple[str, ...]) -> ControlProblem:
+    return _with_local_law(problem) if problem.terminal == "lqr" else replace(problem)
 
 
 def local_law(problem: ControlProblem) -> LocalLaw:
@@ -40,7 +46,6 @@ def local_law(problem: ControlProblem) -> LocalLaw:
     return law
 
 
-@lru_cache(maxsize=8)
 def _with_local_law(problem: ControlProblem) -> ControlProblem:
     base = replace(problem, terminal=None, terminal_cost=None, published=None)
     law = _Design(base).law()

@@ -15,6 +15,7 @@ from ...compile.reading.contents import Contents
 from ...compile.reading.nodes import NodeReader
 from ...errors import ModelError
 from ...solvers.arrays import Floats
+from ..policy.frozen import FrozenDict, FrozenFields, frozen
 from ..policy.signals import Bounds, ControllerSignals, Signals, read_box
 from . import user_functions
 from .declarations import check_names, read_initial, read_positive, read_profiles, read_values, usual_inputs
@@ -47,10 +48,12 @@ class StageTerms(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class ControlProblem:
+class ControlProblem(FrozenFields):
     """Minimise the mean over starts of Σ stage_cost(x(k+1), u(k)) + terminal_cost(x(N)), within the limits.
 
     If there are references, disturbances or parameters, every function takes them as a last argument, p.
+
+    A problem keeps read-only copies of its dictionaries. `dataclasses.replace` makes a changed one.
 
     Args:
         states, inputs: Each name with its (lower, upper) bounds.
@@ -63,6 +66,7 @@ class ControlProblem:
         terminal: "lqr" derives the terminal cost and set, and makes the controller settle.
         setpoint: Where some states should settle. By default, at the steady state of least cost.
         soft: States or constraints that may be broken, each with the weight on its squared excess.
+            A name that is of both means the constraint, and the state's bounds stay hard.
         move_penalty, rate_limits: For some inputs, the weight on a squared move, and the largest move.
         initial_inputs: The range of the inputs before the first move. By default, their bounds.
         references, disturbances: Signals that the controller sees, each with its range.
@@ -95,6 +99,7 @@ class ControlProblem:
     published: Published | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         integrator = integrator_named(self.integrator)
         if not isinstance(self.horizon, Integral) or not 1 <= self.horizon <= LONGEST_HORIZON:
             raise ModelError(
@@ -116,8 +121,7 @@ class ControlProblem:
         check_names(self.initial_inputs, "initial_inputs", self.inputs, "an input")
         read_positive(self.move_penalty, "move_penalty", self.inputs, "an input")
         read_positive(self.rate_limits, "rate_limits", self.inputs, "an input")
-        constraints = dict(self._constraints(*self._symbols()[1:]))
-        read_positive(self.soft, "soft", [*self.states, *constraints], "a state or a constraint")
+        read_positive(self.soft, "soft", [*self.states, *self._constraint_names], "a state or a constraint")
         _ = self.start_box
 
     @cached_property
@@ -128,14 +132,37 @@ class ControlProblem:
             for name, values in read_values(getattr(self, what), what).items():
                 if found.setdefault(name, values) is not values:
                     raise ModelError(f"{name!r} is declared in {what}, and as another kind of signal too")
-        return found
+        return FrozenDict(found)
+
+    @cached_property
+    def _constraint_names(self) -> list[str]:
+        _model, x, u, p = self.symbols()
+        return list(dict(self._constraints(x, u, p)))
+
+    @cached_property
+    def _soft_states(self) -> frozenset[str]:
+        """The states whose bounds may be broken. A constraint of the same name takes precedence."""
+        return frozenset(self.states).intersection(self.soft).difference(self._constraint_names)
+
+    @property
+    def sampling_time(self) -> float | None:
+        """`dt` as a float. A discrete model need not state one."""
+        return None if self.dt is None else float(self.dt)
+
+    def declared_limits(self) -> list[Any]:
+        """The hard bounds of the states, and the bounds and rate limits of the inputs, as plain data."""
+        hard = {**self.states, **dict.fromkeys(self._soft_states)}
+        rates = [float(self.rate_limits.get(name, np.inf)) for name in self.inputs]
+        return [list(self.inputs), read_box(hard, "states"), read_box(self.inputs, "inputs"), rates]
 
     @cached_property
     def initial_box(self) -> tuple[Floats, Floats]:
         """The range of each state's starts."""
-        return read_initial(self.states, self.initial or {}, "initial", self.states.keys() & self.soft.keys())
+        lower, upper = read_initial(self.states, self.initial or {}, "initial", self._soft_states)
+        return frozen(lower), frozen(upper)
 
-    def _symbols(self) -> tuple[Any, Any, Any, Any]:
+    def symbols(self) -> tuple[Any, Any, Any, Any]:
+        """A new Pyomo model, and its variables for the states, the inputs and the signals."""
         model = pyo.ConcreteModel()
         model.x, model.u = pyo.Var(list(self.states)), pyo.Var(list(self.inputs))
         model.p = pyo.Var(list(self.ranges))
@@ -146,7 +173,7 @@ class ControlProblem:
         """The sizes of the states, the inputs and the cost. Finding them also checks the user's functions."""
         lower, upper = self.initial_box
         states, inputs = Signals.of_states(self.states, self.initial or {}), Signals.of_inputs(self.inputs)
-        model, x, u, p = self._symbols()
+        model, x, u, p = self.symbols()
         rates = self.rates(x, u, p)
         steps = rates * self.dt if integrator_named(self.integrator).continuous else rates - x
         rows = {
@@ -189,11 +216,11 @@ class ControlProblem:
 
     @cached_property
     def limits(self) -> HardLimits:
-        _, x, u, p = self._symbols()
+        _, x, u, p = self.symbols()
         path, terminal = (
             [name for name, _ in part.excesses] for part in (self.stage(x, u, u, p), self.end(x, u, p))
         )
-        soft = [name in self.soft for name in self.states]
+        soft = [name in self._soft_states for name in self.states]
         return HardLimits.of(self.scales.states, soft, path, terminal, self.scales.constraints)
 
     @cached_property
@@ -264,7 +291,7 @@ class ControlProblem:
         rows = self._constraints(x, u, p)
         hard, soft = ([row for row in rows if (row[0] in self.soft) is wanted] for wanted in (False, True))
         for name, value, lower, upper in zip(self.states, x, *read_box(self.states, "states"), strict=True):
-            if name in self.soft:
+            if name in self._soft_states:
                 sides = (float(lower), -1), (float(upper), 1)
                 soft += [(name, sign * (value - bound)) for bound, sign in sides if math.isfinite(bound)]
         terms += [self.soft[name] * pyo.Expr_if(excess >= 0, excess, 0) ** 2 for name, excess in soft]

@@ -32,9 +32,10 @@ def simulate(
     """
     if steps is not None and not (isinstance(steps, Integral) and steps >= 1):
         raise ModelError(f"steps must be a whole number, at least 1, not {steps!r}")
+    problem = derived(problem)
     law, box, steps = law_of(problem, controller), problem.start_box, steps or problem.horizon
     chosen = problem.test_starts() if starts is None else box.check(starts)
-    return plant_of(derived(problem)).run(law, chosen, steps, box.schedule(chosen, steps, signals))
+    return plant_of(problem).run(law, chosen, steps, box.schedule(chosen, steps, signals))
 
 
 def law_of(problem: ControlProblem, controller: Callable[..., ArrayLike]) -> Law:

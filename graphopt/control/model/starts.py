@@ -18,13 +18,14 @@ from scipy.stats import qmc
 from ...errors import ModelError
 from ...io.labels import Labelled, has_labels
 from ...solvers.arrays import Floats, Ints
+from ..policy.frozen import FrozenFields
 
 MOST_STARTS = 1_000_000
 _USUAL_STARTS, _LARGEST_DEFAULT_GRID, _SAMPLED_STARTS = 81, 243, 128
 
 
 @dataclass(frozen=True, eq=False)
-class StartBox:
+class StartBox(FrozenFields):
     names: tuple[str, ...]
     lower: Floats
     upper: Floats

@@ -1,5 +1,6 @@
 """Calls a user's functions on Pyomo expressions, and checks what they return."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import pairwise
 from numbers import Real
@@ -85,5 +86,7 @@ def excesses(result: Any, what: str) -> list[tuple[str, Any]]:
                 f"{what} must give inequalities in the states or inputs, with <=, >= or pyo.inequality, "
                 f"and for {name} it gives {type(relation).__name__}"
             )
-        rows += [(str(name), low - high) for low, high in pairwise(relation.args)]
+        for strict, (low, high) in zip(np.atleast_1d(relation.strict), pairwise(relation.args), strict=True):
+            # The least positive number keeps a proof from accepting equality in place of <.
+            rows.append((str(name), low - high + sys.float_info.min if strict else low - high))
     return rows

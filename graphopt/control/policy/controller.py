@@ -1,35 +1,77 @@
 """A trained controller."""
 
+import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
+from typing import Protocol
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from ...errors import ModelError
 from ...io.atomic import write_atomically
 from ...solvers.arrays import Floats
-from ...solvers.comm import Communicator
 from . import controller_file
 from .activations import TANH, activation_named
 from .forward import Layer
+from .frozen import FrozenFields, frozen
 from .packed import Packed, evaluate
+from .records import VerdictRecord, digest
 from .signals import ControllerSignals, Signals
 
 
+class _Verdict(Protocol):
+    @property
+    def record(self) -> VerdictRecord | None: ...
+
+
 @dataclass(frozen=True, eq=False)
-class Controller:
-    """A feed-forward network. It holds no state, and its inputs keep their bounds and rate limits."""
+class Controller(FrozenFields):
+    """A feed-forward network. It holds no state, and its inputs keep their bounds and rate limits.
+
+    Its arrays are read-only. A copy that `dataclasses.replace` makes has no verdict.
+    """
 
     #: The signals that it reads and sets, with their bounds and scales.
     ports: ControllerSignals
     layers: Sequence[Layer]
     #: The name of the hidden layers' activation function.
     activation: str = TANH.name
+    #: The sampling time, in the plant's unit of time, or None if it is not known.
+    dt: float | None = None
+    #: What was shown of this network, and on which problem. `train` and `with_verdict` set it.
+    verdict: VerdictRecord | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         activation_named(self.activation)
+        if self.dt is not None and not (isinstance(self.dt, Real) and 0 < float(self.dt) < math.inf):
+            raise ModelError(f"dt must be a positive number or None, not {self.dt!r}")
+        layers = tuple(Layer(*(frozen(np.asarray(part, float)) for part in layer)) for layer in self.layers)
+        object.__setattr__(self, "layers", layers)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A SHA-256 of all that decides the controller's output."""
+        sizes, scaling, weights, outputs, _ = self.packed
+        names = self.ports.observed.names, self.inputs.names
+        return digest([names, self.activation, sizes, scaling, weights, outputs])
+
+    def with_verdict(self, verdict: _Verdict) -> Controller:
+        """Return a copy that records this result of `verify`, and the sampling time for which it holds."""
+        if verdict.record is None:
+            raise ModelError("Only a verdict from verify or train can be recorded")
+        return replace(self, dt=verdict.record.problem.dt)._recording(verdict.record)
+
+    def _recording(self, record: VerdictRecord | None) -> Controller:
+        """Give a controller that was just made its verdict."""
+        if record is not None and (record.network, record.problem.dt) != (self.fingerprint, self.dt):
+            raise ModelError("The verdict is about another controller")
+        object.__setattr__(self, "verdict", record)
+        return self
 
     def __call__(
         self,
@@ -66,11 +108,15 @@ class Controller:
         sizes = self.packed.sizes[1:].tolist()
         return f"Controller(reads={self.ports.observed.names}, inputs={self.inputs.names}, layers={sizes})"
 
+    def to_json(self) -> bytes:
+        """Return the content of a controller.json."""
+        return controller_file.encode(self.ports, self.layers, self.activation, self.dt, self.verdict)
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the controller as JSON, atomically. Under MPI, rank 0 alone writes."""
-        if Communicator.world().rank == 0:
-            write_atomically(Path(path), controller_file.encode(self.ports, self.layers, self.activation))
+        """Write the controller as JSON, atomically. Under MPI, each rank that calls this writes."""
+        write_atomically(Path(path), self.to_json())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Controller:
-        return cls(*controller_file.read(Path(path)))
+        ports, layers, activation, dt, verdict = controller_file.read(Path(path))
+        return cls(ports, layers, activation, dt)._recording(verdict)

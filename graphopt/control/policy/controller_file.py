@@ -7,19 +7,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from ...io.versioned_json import JsonFormat, VersionedFile
 from .activations import activation_named
 from .forward import Layer
+from .records import StrictModel, VerdictRecord
 from .signals import ControllerSignals, Signals
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True, defer_build=True)
-
-
-class _Signal(_Strict):
+class _Signal(StrictModel):
     name: str
     lower: float | None
     upper: float | None
@@ -42,28 +39,33 @@ class _Input(_Signal):
 _SHAPES = {(True, True): "tanh", (True, False): "above", (False, True): "below", (False, False): "linear"}
 
 
-class _Layer(_Strict):
+class _Layer(StrictModel):
     weights: list[list[float]]
     biases: list[float] = Field(min_length=1)
 
 
-class _ControllerValues(_Strict, VersionedFile):
-    """What versions 1 and 2 have in common."""
+class _ControllerValues(StrictModel, VersionedFile):
+    """What all versions have in common."""
 
     format: Literal["graphopt-controller"]
     format_version: int
     activation: Annotated[str, AfterValidator(lambda name: activation_named(name).name)]
     states: list[_Signal] = Field(min_length=1)
     inputs: list[_Input] = Field(min_length=1)
-    references: list[_Signal] = []
-    disturbances: list[_Signal] = []
+    references: list[_Signal] = Field(default_factory=list)
+    disturbances: list[_Signal] = Field(default_factory=list)
     reads_previous: bool = False
     layers: list[_Layer] = Field(min_length=1)
     checksum: str | None = None
 
     def digest(self) -> str:
         """Of the values, so that an editor's spacing, encoding and order of keys do not count."""
-        return hashlib.sha256(json.dumps(self.model_dump(exclude={"checksum"})).encode()).hexdigest()
+        values = self.model_dump(exclude={"checksum"})
+        # The schemas fix the order of all keys but those of a verdict's dictionaries.
+        return hashlib.sha256(json.dumps(values, sort_keys="verdict" in values).encode()).hexdigest()
+
+    def is_intact(self) -> bool:
+        return self.checksum == self.digest()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -84,32 +86,42 @@ class _ControllerValues(_Strict, VersionedFile):
 
 
 class _ControllerFile(_ControllerValues):
-    def is_intact(self) -> bool:
-        return self.checksum == self.digest()
+    dt: float | None = Field(None, gt=0)
+    verdict: VerdictRecord | None = None
 
 
-class _ControllerFile1(_ControllerValues):
+class _ControllerFile2(_ControllerValues):
+    """Version 2 has no sampling time and no verdict."""
+
+    def upgraded(self) -> _ControllerFile:
+        return _ControllerFile.model_validate(self.model_dump() | {"format_version": 3})
+
+
+class _ControllerFile1(_ControllerFile2):
     """Version 1 needs no checksum. The defaults stand for the signals that it lacks."""
 
     def is_intact(self) -> bool:
-        return not self.checksum or self.checksum == self.digest()
-
-    def upgraded(self) -> _ControllerFile:
-        return _ControllerFile.model_validate(self.model_dump() | {"format_version": 2})
+        return not self.checksum or super().is_intact()
 
 
 _FORMAT = JsonFormat(
     "controller",
-    2,
+    3,
     _ControllerFile,
-    older={1: _ControllerFile1},
+    older={1: _ControllerFile1, 2: _ControllerFile2},
     most_bytes=64 * 2**20,
     most_values=100_000,
     made_by="graphopt train",
 )
 
 
-def encode(controller_signals: ControllerSignals, layers: Sequence[Layer], activation: str) -> bytes:
+def encode(
+    controller_signals: ControllerSignals,
+    layers: Sequence[Layer],
+    activation: str,
+    dt: float | None,
+    verdict: VerdictRecord | None,
+) -> bytes:
     def listed(signals: Signals) -> list[dict[str, Any]]:
         keys = "lower", "upper", "center", "scale"
         rows = np.column_stack([getattr(signals, key) for key in keys]).tolist()
@@ -136,13 +148,15 @@ def encode(controller_signals: ControllerSignals, layers: Sequence[Layer], activ
         "disturbances": listed(controller_signals.disturbances),
         "reads_previous": controller_signals.remembers,
         "layers": [{"weights": weights.tolist(), "biases": biases.tolist()} for weights, biases in layers],
+        "dt": None if dt is None else float(dt),
+        "verdict": verdict,
     }
     file = _ControllerFile.model_validate(content)
-    file.checksum = file.digest()
-    return (file.model_dump_json(indent=1) + "\n").encode()
+    sealed = file.model_copy(update={"checksum": file.digest()})
+    return (sealed.model_dump_json(indent=1) + "\n").encode()
 
 
-def read(path: Path) -> tuple[ControllerSignals, list[Layer], str]:
+def read(path: Path) -> tuple[ControllerSignals, list[Layer], str, float | None, VerdictRecord | None]:
     file = _FORMAT.read(path)
 
     def signals(listed: Sequence[_Signal]) -> Signals:
@@ -162,4 +176,4 @@ def read(path: Path) -> tuple[ControllerSignals, list[Layer], str]:
     controller_signals = ControllerSignals(
         states, inputs, references, disturbances, file.reads_previous, rate_limits
     )
-    return controller_signals, layers, file.activation
+    return controller_signals, layers, file.activation, file.dt, file.verdict

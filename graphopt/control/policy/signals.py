@@ -10,13 +10,14 @@ import numpy as np
 from ...errors import ModelError
 from ...io.labels import in_order
 from ...solvers.arrays import Bools, Floats
+from .frozen import FrozenFields
 
 #: (lower, upper). None, for the pair or for one side, means no bound.
 Bounds = tuple[float | None, float | None] | None
 
 
 @dataclass(frozen=True, eq=False)
-class Signals:
+class Signals(FrozenFields):
     """A signal's value is `center + scale * scaled`."""
 
     names: tuple[str, ...]
@@ -106,7 +107,7 @@ def read_box(box: Mapping[str, Bounds], what: str) -> tuple[Floats, Floats]:
 
 
 @dataclass(frozen=True, eq=False)
-class ControllerSignals:
+class ControllerSignals(FrozenFields):
     """An *observation* holds the states, any previous inputs, the references and the disturbances."""
 
     states: Signals

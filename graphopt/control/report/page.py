@@ -5,6 +5,7 @@ import math
 import os
 from functools import cached_property
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -29,6 +30,8 @@ _MOST_NMPC_WORK = 45.0
 _WORK_PER_CALL = 0.01
 _WORK_PER_UNKNOWN = 1.5e-5
 _WORK_PER_PAIR_OF_UNKNOWNS = 1.2e-6  # within one step
+# Matplotlib's style is global, so threads take turns to draw.
+_DRAWING = Lock()
 
 
 class ControllerReport:
@@ -62,7 +65,7 @@ class ControllerReport:
         from . import figures
 
         problem, worst = self.problem, simulate(self.problem, self.controller, self.worst_start)
-        with rc_context(figures.STYLE), np.errstate(all="ignore"):
+        with _DRAWING, rc_context(figures.STYLE), np.errstate(all="ignore"):
             pictures = {
                 "trajectories": figures.trajectories(problem, self.test, self.few, self.nmpc),
                 "policy": figures.policy(problem, self.controller),
@@ -93,11 +96,13 @@ def write_report(
     verdict: Verdict | None = None,
     title: str = "Controller",
 ) -> None:
-    """Write a self-contained HTML report. Without a verdict, the controller is verified first."""
-    write_atomically(
-        Path(path),
-        ControllerReport(problem, controller, verdict or verify(problem, controller), title).html(),
-    )
+    """Write a self-contained HTML report.
+
+    The controller is verified first, unless `verdict` is about this controller and this problem.
+    """
+    if verdict is None or not verdict.is_about(problem, controller):
+        verdict = verify(problem, controller)
+    write_atomically(Path(path), ControllerReport(problem, controller, verdict, title).html())
 
 
 def _nmpc_work(problem: ControlProblem, runs: int) -> float:

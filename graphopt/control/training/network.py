@@ -1,6 +1,7 @@
 """The control law μ(π, x) as Pyomo expressions in the weights π."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from numbers import Integral
 from typing import Any
@@ -35,6 +36,8 @@ class Network:
     """
 
     _activation = TANH
+    #: The sampling time that its controllers record, if it was made for a problem.
+    _dt: float | None = None
 
     def __init__(
         self,
@@ -69,7 +72,9 @@ class Network:
     def for_problem(cls, problem: ControlProblem, hidden: Sequence[int] | int = (10,)) -> Network:
         """A network that reads all that the problem measures, in the scales that its dynamics show."""
         network = cls.__new__(cls)
-        network._lay_out(problem.ports, hidden)
+        # A copy has no cached scales, which the problem's functions may have outdated.
+        network._lay_out(replace(problem).ports, hidden)
+        network._dt = problem.sampling_time
         return network
 
     def initial_weights(self, seed: int | np.random.Generator | None = 0) -> Floats:
@@ -116,7 +121,7 @@ class Network:
         values = np.array(weights, float)
         if not np.isfinite(values).all():
             raise ModelError("The weights of a controller must be finite")
-        return Controller(self.ports, self._layers(values), self._activation.name)
+        return Controller(self.ports, self._layers(values), self._activation.name, self._dt)
 
     def _layers(self, weights: Any) -> list[Layer]:
         """Views of a flat vector: for each layer its weights, row by row, then its biases."""

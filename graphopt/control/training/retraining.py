@@ -94,7 +94,9 @@ class Retraining:
             score = trained.score
             excess = self.search.excess(score.controller)
             if self.looks_safe(score) and trained.status is not Status.STOPPED:
-                quick = self.may_smooth and own.smoothings < _MOST_SMOOTHINGS and excess < -ROUNDING
+                # Smoothing helps no proof of a limit that is touched, or of a problem without limits.
+                provable = -math.inf < excess < -ROUNDING
+                quick = self.may_smooth and own.smoothings < _MOST_SMOOTHINGS and provable
                 quick_work = _QUICK_ONE_STEP_PROOF_WORK if self.search.one_step else _QUICK_PROOF_WORK
                 verdict = self._verify(score, quick_work if quick else PROOF_WORK)
                 if verdict.status == "proved" or (verdict.status == "unknown" and not quick):

@@ -1,5 +1,6 @@
 """One run of `train`: it sets up the state and the stages, runs them in turn, and gathers the result."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -12,10 +13,12 @@ from ...errors import NoControllerError
 from ...graph import ModelGraph, Solution
 from ...solvers import Solver, Status
 from ...solvers.arrays import Floats
+from ..model.fingerprint import check_unchanged, record_of
 from ..model.integrators import integrator_named
 from ..model.plant import plant_of
-from ..verification import Verdict, Witness
-from ..verification.verifier import PROOF_WORK, Verifier
+from ..verification import Verdict
+from ..verification.verdict import risk_of_test
+from ..verification.verifier import PROOF_WORK, Verifier, refutation
 from .checkpoint import Checkpoint
 from .counterexamples import CounterexampleSearch
 from .diagnosis import Diagnosis, diagnose
@@ -55,6 +58,9 @@ class TrainingRun:
         self._verifies, self._checkpoint = verify, checkpoint
         self._began, self._deadline = began, deadline
         self._saved = saved = checkpoint.state if checkpoint else None
+        self._problem_record = record_of(self._problem)
+        # A checkpoint does not count its statistical tests, but at least one iteration lies between any two.
+        self._test_numbers = itertools.count(saved.iteration + 2 if saved else 1)
         self._diagnose = lru_cache(maxsize=2)(self._diagnosis)
         self._scorer = RolloutScorer(
             plant_of(self._problem), training.network, training.initial_states, self._comm
@@ -127,8 +133,9 @@ class TrainingRun:
             trained = replace(state.retraining.safest or trained or best, status=Status.INTERRUPTED)
             verdict = self._verdict(trained.score, work=0.0)
         score = trained.score
+        check_unchanged(self._problem_record, record_of(self._problem))
         return TrainingResult(
-            controller=score.controller,
+            controller=score.controller.with_verdict(verdict),
             cost=score.cost,
             violation=score.violation,
             feasible=score.feasible,
@@ -192,32 +199,35 @@ class TrainingRun:
         advice = diagnosis.describe(self._problem)
         if best.relative_violation > _BLOWN_UP and integrator_named(self._problem.integrator).explicit:
             advice += " If the plant is stiff, use a smaller dt or the radau integrator."
+        witness = self._training_verdict(best).witness
+        failure = witness.describe(self._problem) if witness else "makes the cost undefined"
         return NoControllerError(
             "No controller was found that keeps the limits from every training start. "
-            f"The best one {self._failure(best)}. {advice}".strip(),
+            f"The best one {failure}. {advice}".strip(),
             solution,
             *diagnosis,
         )
 
-    def _failure(self, score: RolloutScore) -> str:
-        """Say in words how an infeasible controller fails."""
-        witness = Witness.worst_of(self._problem, self._training.initial_states, self._scorer.run(score))
-        if witness is not None and witness.excess > 0:
-            return witness.describe(self._problem)
-        return "makes the model undefined"
+    def _training_verdict(self, score: RolloutScore) -> Verdict:
+        """Return what the training starts alone show."""
+        if violated := refutation(self._problem, score.controller, self._training.initial_states):
+            return violated
+        if not score.feasible:
+            verdict = Verdict("violated", "Violated: the controller makes the cost undefined.", math.inf)
+        else:
+            verdict = Verdict(
+                "unknown",
+                "The controller is unverified: it keeps the limits from the training starts, "
+                "and nothing is proved of other starts.",
+            )
+        return verdict.about(self._problem_record, score.controller)
 
     def _verdict(self, score: RolloutScore, work: float) -> Verdict:
         """Verify the controller if the user wants that, and otherwise say what training has shown."""
         if self._verifies:
             verdict, _ = self._verify(score, work)
             return verdict
-        if not score.feasible:
-            return Verdict("violated", f"Violated: the controller {self._failure(score)}.", score.violation)
-        return Verdict(
-            "unknown",
-            "The controller is unverified: it keeps the limits from the training starts, "
-            "and nothing is proved of other starts.",
-        )
+        return self._training_verdict(score)
 
     def _verify(self, score: RolloutScore, work: float) -> tuple[Verdict, float]:
         """Return the verdict, and the work that it took. After Ctrl-C there is only a search."""
@@ -225,7 +235,7 @@ class TrainingRun:
             work = 0.0
         # The proofs and the statistical bound may each take this long.
         seconds = max(0.0, self._deadline - time.perf_counter()) / 2
-        verifier = Verifier(
-            self._problem, score.controller, self._search_generator, self._training.initial_states
-        )
+        suspects = np.vstack([self._training.initial_states, self._problem.test_starts()])
+        risk = risk_of_test(next(self._test_numbers))
+        verifier = Verifier(self._problem, score.controller, self._search_generator, suspects, risk)
         return self._comm.on_first_rank(lambda: (verifier.decide(work, seconds), verifier.total.work_spent))

@@ -7,7 +7,7 @@ import numpy as np
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ..model.limits import FEASIBILITY
-from ..model.plant import CompiledPlant, Trajectories
+from ..model.plant import CompiledPlant
 from ..policy.controller import Controller
 from .network import Network
 
@@ -54,7 +54,3 @@ class RolloutScorer:
             comm.max(violation),
             comm.max(relative),
         )
-
-    def run(self, score: RolloutScore) -> Trajectories:
-        """Simulate from all the initial states, on this rank alone."""
-        return self._plant.run(score.controller.law, self._initial_states, self._plant.problem.horizon)

@@ -71,11 +71,12 @@ def train(
         raise ModelError(f"weight_penalty must be zero or more, not {weight_penalty!r}")
     if time_limit is not None:
         check_time_limit(time_limit)
+    # A copy has no cached properties, which the problem's functions may have outdated.
+    problem = replace(problem, terminal=terminal or problem.terminal)
     initial_states = (
         problem.training_starts() if starts is None else problem.start_box.check(starts, spread=True)
     )
-    problem = problem.covering(initial_states)
-    problem = derived(problem if terminal is None else replace(problem, terminal=terminal))
+    problem = derived(problem.covering(initial_states))
     default_penalty = _RELATIVE_PENALTY * problem.scales.cost * (_PENALTY_FACTOR_FOR_PROOFS if verify else 1)
     penalty = default_penalty if weight_penalty is None else weight_penalty
     training = Training(problem, Network.for_problem(problem, hidden), initial_states, penalty)

@@ -16,6 +16,7 @@ from ..policy.forward import LIMITER_CURVE, Algebra, forward
 from .affine import PAD, Affine
 from .program import EnclosureProgram
 from .relaxations import clipped, enclose
+from .uniqueness import Uniqueness
 
 _ALGEBRA = Algebra(
     activate=lambda activation, sums: enclose(activation.curve, sums),
@@ -47,6 +48,7 @@ class ClosedLoop:
         self._dynamics = EnclosureProgram(
             stages - values if self._implicit else values, variables, not self._implicit
         )
+        self._uniqueness = Uniqueness(problem) if self._implicit else None
         rows = problem.stage(x, u, previous, p).excesses + problem.end(x, u, p).excesses
         self._constraints = EnclosureProgram([excess for _, excess in rows], variables[: sum(sizes)])
         #: The entries that a step holds at once.
@@ -80,6 +82,14 @@ class ClosedLoop:
         )
 
     def _implicit_step(self, both: Affine) -> Affine:
+        """Enclose the end of the step. It is NaN unless a simulation can reach no other solution."""
+        assert self._uniqueness is not None
+        box, stages = self._problem.start_box, self._stages(both)
+        unique = self._uniqueness.holds(both[: box.n_states], both[box.signals.start :], stages)
+        end = stages[-box.n_states :]
+        return Affine.within(end.terms, np.where(unique, end.error, np.nan))
+
+    def _stages(self, both: Affine) -> Affine:
         """By Krawczyk's test: if a Newton step maps a tube of stages into itself, the tube holds a solution.
 
         The tube follows the symbols linearly, about the stages that a simulation finds at the center.
@@ -108,6 +118,4 @@ class ClosedLoop:
             # The first pass only finds the axis.
             wider = least + _INFLATION * (spread + moved * (attempt > 1))
             axis, width = np.where(inside, axis, image.terms[:, :symbols]), np.where(inside, width, wider)
-        return Affine.within(image.terms[:, :symbols], np.where(inside, spread, np.nan))[
-            -len(problem.states) :
-        ]
+        return Affine.within(image.terms[:, :symbols], np.where(inside, spread, np.nan))

@@ -16,6 +16,7 @@ from ..model.plant import Law, Trajectories, plant_of
 from ..model.problem import ControlProblem
 from ..model.simulation import law_of
 from ..model.steady_states import steady_states
+from .undefined import explain_undefined
 
 HORIZONS = 10
 # The finer integrator takes so many steps for each input.
@@ -55,6 +56,8 @@ class LongRun:
     distances: Floats
     #: A sentence for each of instability, drift and late violations.
     flags: list[str]
+    #: Whether a run on either integrator broke a limit, overflowed or left the model's domain.
+    failed: bool = False
 
     @property
     def spectral_radius(self) -> float:
@@ -92,7 +95,7 @@ def long_run(
     # A set point for some states leaves the others free to settle anywhere.
     has_target = np.array([name in (problem.setpoint or states.names) for name in states.names])
     if not run.defined.all():
-        flags.append(f"Unstable: within {steps} steps the model overflows or leaves its domain.")
+        flags.append(_undefined_flag(problem, run, ""))
     elif (relative := np.nan_to_num(has_target * model.offsets / states.scale)).max() > _DRIFT:
         worst = int(relative.argmax())
         advice = "" if problem.terminal else ' Train with terminal="lqr" for a controller that settles.'
@@ -105,15 +108,21 @@ def long_run(
     ).max() > _DRIFT:
         flags.append(f"Drifts: after {steps} steps {states.names[int(moves.argmax())]} is still moving.")
     for where, trajectories in ("", run), (" on a finer integrator", finer):
-        if (
-            trajectories is not None
-            and FEASIBILITY < trajectories.violations(problem.limits.scales).max() < np.inf
-        ):
+        if trajectories is None or trajectories.violations(problem.limits.scales).max() <= FEASIBILITY:
+            continue
+        if trajectories.defined.all():
             flags.append(
                 f"Breaks a limit{where}, by up to {trajectories.violation:.3g} within {steps} steps."
             )
-            break
+        elif trajectories is finer:
+            flags.append(_undefined_flag(problem, trajectories, where))
+        return LongRun(steps, model, refined, eigenvalues, away, flags, failed=True)
     return LongRun(steps, model, refined, eigenvalues, away, flags)
+
+
+def _undefined_flag(problem: ControlProblem, run: Trajectories, where: str) -> str:
+    step, cause = explain_undefined(problem, run, int(run.defined.argmin()))
+    return f"Unstable: the model becomes undefined{where} at step {step}: {cause}."
 
 
 def _targets(problem: ControlProblem, run: Trajectories) -> Floats:

@@ -16,8 +16,10 @@ from scipy.sparse import csr_array
 
 from ...compile.expressions.tape import build
 from ...compile.expressions.trace import trace
+from ...solvers.arrays import Floats
 from .affine import LARGEST, Affine, Linear
 from .relaxations import operation
+from .slopes import chain_rule
 
 
 class _Combination(NamedTuple):
@@ -66,14 +68,12 @@ class _Rows:
         ]
         rows, atoms, values, lost = np.array(entries).reshape(-1, 4).T
         self._atoms, self._linear = atoms.astype(int), None
-        if len(entries) > len(combinations) or (values != 1).any() or lost.any():
+        # A factor of 1 is exact only if no arithmetic led to it.
+        operations = max((combination.operations for combination in combinations), default=0)
+        if operations or (values != 1).any():
             self._atoms, columns = np.unique(self._atoms, return_inverse=True)
             matrix, cancelled = (csr_array((data, (rows.astype(int), columns))) for data in (values, lost))
-            self._linear = Linear(
-                matrix,
-                cancelled if lost.any() else None,
-                max(combination.operations for combination in combinations),
-            )
+            self._linear = Linear(matrix, cancelled if lost.any() else None, operations)
 
     def __call__(self, atoms: Affine) -> Affine:
         return atoms[self._atoms] if self._linear is None else self._linear(atoms[self._atoms])
@@ -103,7 +103,7 @@ class EnclosureProgram:
         for (_, name), members in sorted(self._pending.items(), key=lambda item: item[0][0]):
             atoms, arguments = zip(*members, strict=True)
             self._steps.append(
-                (list(atoms), operation(name, jumps), list(map(_Rows, zip(*arguments, strict=True))))
+                (list(atoms), name, operation(name, jumps), list(map(_Rows, zip(*arguments, strict=True))))
             )
         self._outputs = _Rows([combinations[root] for root in code.roots])
 
@@ -156,8 +156,28 @@ class EnclosureProgram:
         return _Combination({len(self._depths) - 1: (1.0, 0.0)})
 
     def __call__(self, variables: Affine) -> Affine:
+        return self._outputs(self._atoms(variables))
+
+    def slopes(self, lower: Floats, upper: Floats, sizes: Floats) -> Affine:
+        """Bound the derivatives by the first variables over some boxes, each multiplied by its size.
+
+        The result has all the boxes for the first of those variables, then all for the second, and so on.
+        It is NaN where an expression may be undefined, or may jump.
+        """
+        count, n_boxes = len(sizes), lower.shape[1]
+        values = self._atoms(Affine.box(lower, upper)).of_boxes(np.tile(np.arange(n_boxes), count))
+        seeds = np.repeat(np.eye(1 + len(lower), count, -1) * sizes, n_boxes, axis=1)
+        slopes = values.blank(self.n_atoms)
+        slopes[: len(seeds)] = Affine.box(seeds, seeds)
+        for results, name, _, arguments in self._steps:
+            operands = ([rows(atoms) for rows in arguments] for atoms in (values, slopes))
+            # A value that is NaN makes its slope NaN too.
+            slopes[results] = chain_rule(name, *operands) + values[results] * 0.0
+        return self._outputs(slopes)
+
+    def _atoms(self, variables: Affine) -> Affine:
         atoms, one = variables.blank(self.n_atoms), np.ones((1, variables.terms.shape[2]))
         atoms[: 1 + len(variables)] = Affine.concatenate([Affine.box(one, one), variables])
-        for results, function, arguments in self._steps:
+        for results, _, function, arguments in self._steps:
             atoms[results] = function(*(rows(atoms) for rows in arguments))
-        return self._outputs(atoms)
+        return atoms

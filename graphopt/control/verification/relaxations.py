@@ -8,32 +8,41 @@ import numpy as np
 from ...compile.expressions.functions import FUNCTIONS, Curve, Quotient
 from ...errors import ModelError
 from ...solvers.arrays import Floats
-from .affine import LARGEST, PAD, Affine, outward
+from .affine import PAD, Affine, outward
+
+#: A range up to this width holds at most one joint of a periodic curve.
+ONE_JOINT_WIDTH = 1.5
+
+
+def knots_of(curve: Curve, x: Affine) -> Floats:
+    """Five points across the range of x. The middle one is the curve's joint, if the range holds one."""
+    low, high = x.lower, x.upper
+    joint = np.ceil(low / (np.pi / 2)) * (np.pi / 2) if curve.periodic else 0.0
+    middle = np.where((low < joint) & (joint < high), joint, (low + high) / 2)
+    return np.array([low, (low + middle) / 2, middle, (middle + high) / 2, high])
 
 
 def enclose(curve: Curve, x: Affine) -> Affine:
     """The curve's values over x, between two lines parallel to its chord, or flat ones if they are closer."""
-    low, high = x.lower, x.upper
-    joint = np.ceil(low / (np.pi / 2)) * (np.pi / 2) if curve.periodic else 0.0
-    middle = np.where((low < joint) & (joint < high), joint, (low + high) / 2)
-    knots = np.array([low, (low + middle) / 2, middle, (middle + high) / 2, high])
+    low, high, knots = x.lower, x.upper, knots_of(curve, x)
     values, size = curve.value(knots), np.maximum(np.abs(low), np.abs(high))
     least, greatest = outward(values.min(axis=0), values.max(axis=0))
     slope = np.where(high > low, (values[-1] - values[0]) / (high - low), 0.0)
 
     # On each piece, the gap to the chord lies between its values at the ends and its tangents there.
-    gaps, slopes = values - slope * knots, np.clip(curve.slope(knots), -LARGEST, LARGEST)
+    # An infinite slope gives NaN, and the piece's other tangent then serves alone.
+    gaps, slopes = values - slope * knots, curve.slope(knots)
     widths, doubt = np.diff(knots, axis=0), PAD * (np.abs(slopes) + np.abs(slope))
     falling, rising = np.minimum(slopes - slope - doubt, 0), np.maximum(slopes - slope + doubt, 0)
-    below = np.maximum(gaps[:-1] + falling[:-1] * widths, gaps[1:] - rising[1:] * widths).min(axis=0)
-    above = np.minimum(gaps[:-1] + rising[:-1] * widths, gaps[1:] - falling[1:] * widths).max(axis=0)
+    below = np.fmax(gaps[:-1] + falling[:-1] * widths, gaps[1:] - rising[1:] * widths).min(axis=0)
+    above = np.fmin(gaps[:-1] + rising[:-1] * widths, gaps[1:] - falling[1:] * widths).max(axis=0)
     below, above = np.minimum(below, gaps.min(axis=0)), np.maximum(above, gaps.max(axis=0))
 
     flat = ~(above - below < greatest - least)
     rounding = PAD * np.maximum(np.abs(least), np.abs(greatest))
     if curve.periodic:
         # A joint is known only to the rounding of π, and a wide range may hold two.
-        wide, blur = high - low > 1.5, PAD * size
+        wide, blur = high - low > ONE_JOINT_WIDTH, PAD * size
         least, greatest = (
             np.where(wide, -curve.bound, least - blur),
             np.where(wide, curve.bound, greatest + blur),
@@ -61,11 +70,12 @@ def square(x: Affine) -> Affine:
     )
 
 
+def power_curve(exponent: float) -> Curve:
+    return Curve(lambda t: t**exponent, lambda t: exponent * t ** (exponent - 1) if exponent else 0 * t)
+
+
 def power(x: Affine, exponent: float) -> Affine:
-    if exponent == 2:
-        return square(x)
-    curve = Curve(lambda t: t**exponent, lambda t: exponent * t ** (exponent - 1) if exponent else 0 * t)
-    return enclose(curve, x)
+    return square(x) if exponent == 2 else enclose(power_curve(exponent), x)
 
 
 def _enclose_quotient(quotient: Quotient, x: Affine) -> Affine:

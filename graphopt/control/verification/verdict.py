@@ -1,21 +1,31 @@
 """What is known of a controller's safety, in figures and in words."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ...solvers.arrays import Floats
+from ..model.fingerprint import record_of
 from ..model.integrators import integrator_named
+from ..model.lqr import derived
 from ..model.plant import Trajectories
 from ..model.problem import ControlProblem
+from ..policy.controller import Controller
+from ..policy.records import ProblemRecord, VerdictRecord
+from .undefined import explain_undefined
 
 CONFIDENCE = 0.99
+#: With no failure among a full set of samples, at most this share of the starts fails.
+_FAILING_SHARE = 1e-3
 
 
 class Witness(NamedTuple):
-    """A start, with the limit that it comes nearest to breaking or breaks most."""
+    """A start, with the limit that it comes nearest to breaking or breaks most.
+
+    If the model becomes undefined, the excess is infinite, and `limit` names the expression at fault.
+    """
 
     start: Floats
     limit: str
@@ -33,9 +43,20 @@ class Witness(NamedTuple):
             starts[start], problem.limits.names[limit], int(step) + 1, float(excesses[step, start, limit])
         )
 
+    @classmethod
+    def undefined_in(cls, problem: ControlProblem, starts: Floats, run: Trajectories) -> Witness | None:
+        """The first start from which the model overflows or leaves its domain, if there is one."""
+        if run.defined.all():
+            return None
+        lane = int(run.defined.argmin())
+        step, cause = explain_undefined(problem, run, lane)
+        return cls(starts[lane], cause, step, math.inf)
+
     def describe(self, problem: ControlProblem) -> str:
-        amount = f"breaks {self.limit} by" if self.excess > 0 else f"keeps {self.limit} by only"
         origin = problem.start_box.describe(self.start)
+        if self.excess == math.inf:
+            return f"makes the model undefined at step {self.step}, starting from {origin}: {self.limit}"
+        amount = f"breaks {self.limit} by" if self.excess > 0 else f"keeps {self.limit} by only"
         return f"{amount} {abs(self.excess):.3g} at step {self.step}, starting from {origin}"
 
 
@@ -43,11 +64,13 @@ class Statistics(NamedTuple):
     """No violation was seen from so many independent starts, uniform in the initial box."""
 
     samples: int
+    #: The chance that this test passes though its bound is false. Those of a run add up to 1 − `CONFIDENCE`.
+    risk: float = 1 - CONFIDENCE
 
     @property
     def probability(self) -> float:
         """At `CONFIDENCE`, at most this share of the starts breaks a limit within the horizon."""
-        return -math.expm1(math.log(1 - CONFIDENCE) / self.samples)
+        return -math.expm1(math.log(self.risk) / self.samples)
 
     def describe(self) -> str:
         # Rounded up, since it is a bound.
@@ -56,6 +79,20 @@ class Statistics(NamedTuple):
             f"broke a limit within the horizon, so at {CONFIDENCE:.0%} confidence at most "
             f"{math.ceil(1e5 * self.probability) / 1e3:g}% of the initial box does."
         )
+
+
+def samples_needed(risk: float) -> int:
+    """Return how many samples a full statistical test takes."""
+    return math.ceil(math.log(risk) / math.log1p(-_FAILING_SHARE))
+
+
+def risk_of_test(number: int) -> float:
+    """Return the risk of one in a series of tests, counted from 1.
+
+    Whoever tests until a controller passes has many chances to be misled. These risks add up to less than
+    1 − `CONFIDENCE`, however long the series is.
+    """
+    return (1 - CONFIDENCE) / (number * (number + 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +111,30 @@ class Verdict:
     #: The number of boxes that were enclosed.
     boxes: int = 0
     seconds: float = 0.0
+    #: What a controller's file keeps of it, which says of which network and problem it is.
+    record: VerdictRecord | None = field(default=None, repr=False)
+
+    def about(self, problem: ProblemRecord, controller: Controller) -> Verdict:
+        """Return this verdict, tied to its subject."""
+        record = VerdictRecord(
+            status=self.status,
+            scope=self.scope,
+            statement=self.statement,
+            network=controller.fingerprint,
+            problem=problem,
+        )
+        return replace(self, record=record)
+
+    def is_about(self, problem: ControlProblem, controller: Controller) -> bool:
+        """Return whether it was reached for this very controller, on a problem that states the same."""
+        if self.record is None or self.record.network != controller.fingerprint:
+            return False
+        return not changes_since(self.record, problem)
+
+
+def changes_since(verdict: VerdictRecord, problem: ControlProblem) -> list[str]:
+    """Return the parts of a problem, such as "dynamics", that differ from the one that a verdict is about."""
+    return verdict.problem.differences(record_of(derived(problem)))
 
 
 def model_in_words(problem: ControlProblem) -> str:

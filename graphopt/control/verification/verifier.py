@@ -10,26 +10,44 @@ from ...errors import ModelError
 from ...solvers.arrays import Floats
 from ...solvers.native import blas_libraries
 from ..model.declarations import check_seed, check_time_limit
+from ..model.fingerprint import check_unchanged, record_of
+from ..model.integrators import integrator_named
+from ..model.limits import FEASIBILITY
 from ..model.lqr import derived
+from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from ..policy.controller import Controller
+from .affine import Affine
 from .branching import Branching
 from .budget import Budget
 from .claims import Claim, starts_anywhere
+from .closed_loop import ClosedLoop
 from .search import sample, search
-from .verdict import Statistics, Verdict, Witness, model_in_words, signals_in_words
+from .verdict import (
+    CONFIDENCE,
+    Statistics,
+    Verdict,
+    Witness,
+    model_in_words,
+    samples_needed,
+    signals_in_words,
+)
 
 #: The work that a proof gets by default, in the units of `Budget`.
 PROOF_WORK = 30.0
 #: A smaller excess, in its limit's scale, could be the simulation's rounding.
 ROUNDING = 1e-12
-# With no failure among them, at most 0.1% of the starts fail.
-_SAMPLES = 4603
 _SAMPLES_AT_ONCE = 512
 # A proof for all time may wait so many horizons for the state to come back into the initial box.
 _LONGEST_RETURN = 4
 # The work for an upper bound that can prove nothing.
 _BRIEF_WORK = 1.0
+# So many of the search's worst starts are looked at more closely.
+_CLOSEST_STARTS = 64
+_NOTHING_TO_PROVE = (
+    "Unknown: the problem has no hard limit, so there is nothing to prove. "
+    "Bound a state, or add a constraint that is not soft."
+)
 
 
 def verify(
@@ -51,9 +69,27 @@ def verify(
     if time_limit is not None:
         check_time_limit(time_limit)
     check_seed(seed)
+    problem = derived(problem)
     _check_suits(problem, controller)
-    verifier = Verifier(derived(problem), controller, np.random.default_rng(seed))
+    verifier = Verifier(problem, controller, np.random.default_rng(seed), problem.test_starts())
     return verifier.decide(PROOF_WORK) if time_limit is None else verifier.decide(math.inf, time_limit)
+
+
+def refutation(problem: ControlProblem, controller: Controller, starts: Floats) -> Verdict | None:
+    """Return "violated" if a simulation from these starts is not feasible, and otherwise None."""
+    run = plant_of(problem).run(controller.law, starts, problem.horizon)
+    if run.violations(problem.limits.scales).max() <= FEASIBILITY:
+        return None
+    worst = Witness.worst_of(problem, starts, run)
+    broken = worst if worst is not None and worst.excess > 0 else None
+    verdict = _violated(problem, broken, Witness.undefined_in(problem, starts, run))
+    return replace(verdict, lower=run.violation).about(record_of(problem), controller)
+
+
+def _violated(problem: ControlProblem, broken: Witness | None, undefined: Witness | None) -> Verdict:
+    failures = [witness for witness in (broken, undefined) if witness is not None]
+    words = ". It also ".join(witness.describe(problem) for witness in failures)
+    return Verdict("violated", f"Violated: the controller {words}.", witness=failures[0])
 
 
 def _check_suits(problem: ControlProblem, controller: Controller) -> None:
@@ -85,12 +121,14 @@ class Verifier:
         controller: Controller,
         generator: np.random.Generator,
         suspects: Floats | None = None,
+        risk: float = 1 - CONFIDENCE,
     ) -> None:
-        """The `suspects` are initial states to try besides those that the search finds."""
+        """The `suspects` are initial states to try besides the search's. `risk` is the statistical test's."""
+        self._risk, self._problem_record = risk, record_of(problem)
         self._problem, self._controller, self._generator = problem, controller, generator
         self._horizon = Claim.over_the_horizon(problem, controller)
         self._witness: Witness | None = None
-        self._undefined: Floats | None = None
+        self._undefined: Witness | None = None
         #: The largest excess that was seen, in its limit's scale and in its units.
         self._worst = self._lower = -np.inf
         self._boxes = 0
@@ -104,38 +142,58 @@ class Verifier:
         began = time.perf_counter()
         with blas_libraries().limit(limits=1), np.errstate(all="ignore"):
             verdict = self._decide(work, seconds)
-        elapsed = time.perf_counter() - began
-        return replace(verdict, lower=self._lower, witness=self._witness, boxes=self._boxes, seconds=elapsed)
+        check_unchanged(self._problem_record, record_of(self._problem))
+        statement, trained_for = verdict.statement, self._controller.dt
+        if trained_for is not None and self._problem.sampling_time not in (None, trained_for):
+            statement += f" The controller was made for another sampling time, {trained_for:g}."
+        witness = verdict.witness or self._witness
+        return replace(
+            verdict,
+            statement=statement,
+            lower=max(self._lower, witness.excess if witness else -np.inf),
+            witness=witness,
+            boxes=self._boxes,
+            seconds=time.perf_counter() - began,
+        ).about(self._problem_record, self._controller)
 
     def _decide(self, work: float, seconds: float) -> Verdict:
         brief = min(_BRIEF_WORK, work)
         findings = search(self._horizon, self._generator)
-        self._consider(np.vstack([findings.initial_states[:64], findings.undefined[:1]]))
-        upper, statistics = np.inf, None
-        if not self._refuted:
+        closest_starts = findings.initial_states[:_CLOSEST_STARTS]
+        self._consider(np.vstack([closest_starts, findings.undefined[:1]]))
+        upper, statistics, has_limits = np.inf, None, bool(self._problem.limits.names)
+        ambiguous = None if self._refuted else self._ambiguous_start(closest_starts)
+        if not self._refuted and (ambiguous is not None or not has_limits):
+            # There can be no proof, but branch and bound may find a failure that the search has missed.
+            self._bound(self._horizon, Budget(brief, seconds, self.total))
+            if not self._refuted and not has_limits:
+                return Verdict("unknown", _NOTHING_TO_PROVE)
+        elif not self._refuted:
             # Outward rounding leaves no proof of a limit that is touched, unless the arithmetic is exact.
             touches = self._worst > -ROUNDING
             upper, lasting = self._prove(Budget(brief if touches else work, seconds, self.total))
-            if upper <= 0:
+            if upper <= 0 and not self._refuted:
                 return self._proved(upper, lasting)
         if not self._refuted:
             statistics = self._statistics(Budget(work, seconds, self.total))
-        if self._worst > ROUNDING:
-            assert self._witness is not None
-            closest = self._bound(self._horizon, Budget(brief, seconds, self.total), 1.05 * self._lower)
-            statement = f"Violated: the controller {self._witness.describe(self._problem)}."
-            return Verdict("violated", statement, upper=min(upper, closest))
         if self._undefined is not None:
-            origin = self._problem.start_box.describe(self._undefined)
-            return Verdict(
-                "unknown", f"Unknown: the model overflows or leaves its domain, starting from {origin}."
+            return _violated(
+                self._problem, self._witness if self._worst > ROUNDING else None, self._undefined
             )
+        if self._refuted:
+            closest = self._bound(self._horizon, Budget(brief, seconds, self.total), 1.05 * self._lower)
+            return replace(_violated(self._problem, self._witness, None), upper=min(upper, closest))
         sought = (
             f"on {model_in_words(self._problem)}, no violation was found up to step {self._horizon.steps}"
         )
         reason = f"{sought}, and no proof within the budget."
         if self._witness is not None and self._worst > -ROUNDING:
             reason = f"{sought}, but the controller touches {self._witness.limit}."
+        elif ambiguous is not None:
+            reason = (
+                f"{sought}, but the implicit step from {self._problem.start_box.describe(ambiguous)} could "
+                "not be shown to have only one solution. A smaller dt makes that easier."
+            )
         statement = f"Unknown: {reason}"
         if statistics:
             statement += f" {statistics.describe()}"
@@ -145,11 +203,20 @@ class Verifier:
     def _refuted(self) -> bool:
         return self._worst > ROUNDING or self._undefined is not None
 
+    def _ambiguous_start(self, initial_states: Floats) -> Floats | None:
+        """Return one of these starts whose first step is implicit, and has no enclosure even as a point."""
+        if not integrator_named(self._problem.integrator).implicit:
+            return None
+        box = self._problem.start_box
+        first_signals = box.schedule(initial_states, 1)[0]
+        points = np.hstack([initial_states[:, : box.signals.start], first_signals]).T
+        following, _, _ = ClosedLoop(self._problem, self._controller).step(Affine.box(points, points))
+        return next(iter(initial_states[np.isnan(following.upper).any(axis=0)]), None)
+
     def _consider(self, initial_states: Floats) -> bool:
         """Simulate from these initial states, keep the worst, and say whether they all kept the limits."""
         run, limits = self._horizon.run(initial_states), self._problem.limits
-        if not run.defined.all() and self._undefined is None:
-            self._undefined = initial_states[~run.defined][0]
+        self._undefined = self._undefined or Witness.undefined_in(self._problem, initial_states, run)
         finite = np.where(run.excesses < np.inf, run.excesses, -np.inf)
         worst = float((finite / limits.scales).max(initial=-np.inf))
         self._lower = max(self._lower, float(finite.max(initial=-np.inf)))
@@ -221,11 +288,14 @@ class Verifier:
 
     def _statistics(self, budget: Budget) -> Statistics | None:
         """Simulate uniform samples. Return None if one breaks a limit, or if the budget allows none."""
-        box, count = self._problem.start_box, 0
-        while count < _SAMPLES and not budget.exhausted:
-            size = min(_SAMPLES_AT_ONCE, _SAMPLES - count)
+        box, count, needed = self._problem.start_box, 0, samples_needed(self._risk)
+        # A controller that was retrained on a failed test must not meet the same samples again.
+        entropy = [int(self._generator.integers(2**63)), int(self._controller.fingerprint, 16)]
+        generator = np.random.default_rng(entropy)
+        while count < needed and not budget.exhausted:
+            size = min(_SAMPLES_AT_ONCE, needed - count)
             budget.spend(self._horizon.simulation_work(size))
-            if not self._consider(box.at(self._generator.random((size, len(box.names))))):
+            if not self._consider(box.at(generator.random((size, len(box.names))))):
                 return None
             count += size
-        return Statistics(count) if count else None
+        return Statistics(count, self._risk) if count else None

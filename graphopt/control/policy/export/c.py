@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,13 +14,16 @@ from ....errors import ModelError
 from ....io.atomic import write_all
 from ..activations import RAMP, TANH, Activation, activation_named
 from ..controller import Controller
+from .assurance import assurance, check_exportable, status_of
 
 _FILES = {"header": ".h", "source": ".c", "test": "_test.c"}
 _VECTORS = 64
+_COMMENT_WIDTH = 100
 
 
-def c_files(controller: Controller, name: str) -> dict[str, bytes]:
+def c_files(controller: Controller, name: str, allow_violated: bool) -> dict[str, bytes]:
     """By file name."""
+    check_exportable(controller, allow_violated)
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,23}", name):
         raise ModelError(
             f"The name must be a letter and up to 23 more letters, digits or underscores, not {name!r}"
@@ -35,7 +39,7 @@ def c_files(controller: Controller, name: str) -> dict[str, bytes]:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"numbers": _numbers, "number": _number, "string": _string}
+    environment.filters |= {"numbers": _numbers, "number": _number, "string": _string, "comment": _comment}
     arguments = {"state": controller_signals.states} | controller_signals.extras
     context = {
         "name": name,
@@ -48,6 +52,10 @@ def c_files(controller: Controller, name: str) -> dict[str, bytes]:
         "offsets": dict(zip(arguments, np.cumsum([0, *map(len, arguments.values())]), strict=False)),
         "vectors": np.hstack([vectors, controller.law(vectors)]),
         "inf": np.inf,
+        "dt": controller.dt,
+        "status": status_of(controller),
+        "assurance": assurance(controller),
+        "problem": controller.verdict and controller.verdict.problem,
     }
     return {
         name + ending: environment.get_template(f"{template}.jinja").render(context).encode()
@@ -55,9 +63,20 @@ def c_files(controller: Controller, name: str) -> dict[str, bytes]:
     }
 
 
-def export_c(controller: Controller, folder: str | os.PathLike[str], name: str = "controller") -> list[Path]:
-    """Write NAME.h, NAME.c and NAME_test.c, and return their paths. The function is NAME_step."""
-    files = {Path(folder, file): content for file, content in c_files(controller, name).items()}
+def export_c(
+    controller: Controller,
+    folder: str | os.PathLike[str],
+    name: str = "controller",
+    *,
+    allow_violated: bool = False,
+) -> list[Path]:
+    """Write NAME.h, NAME.c and NAME_test.c, and return their paths. The function is NAME_step.
+
+    The header states the sampling time and the verdict. A violated controller needs `allow_violated`.
+    """
+    files = {
+        Path(folder, file): content for file, content in c_files(controller, name, allow_violated).items()
+    }
     Path(folder).mkdir(parents=True, exist_ok=True)
     write_all(files)
     return list(files)
@@ -80,6 +99,12 @@ def _number(value: float) -> str:
 
 def _numbers(values: Iterable[float]) -> str:
     return "{" + ", ".join(map(_number, values)) + "}"
+
+
+def _comment(text: str) -> str:
+    """Wrap text for a block comment, without any character that could end it, or join or hide lines."""
+    plain = re.sub(r"[^ -~]|[\\?]|(?<=\*)/|(?<=/)\*", "_", text)
+    return "\n * ".join(textwrap.wrap(plain, _COMMENT_WIDTH))
 
 
 def _string(text: str) -> str:

@@ -11,11 +11,13 @@ from ....errors import ModelError
 from ....io.atomic import write_atomically
 from ..activations import RAMP, TANH, activation_named
 from ..controller import Controller
+from .assurance import assurance, check_exportable, status_of
 
 _OPSET, _IR_VERSION = 17, 8
 
 
-def onnx_model(controller: Controller) -> bytes:
+def onnx_model(controller: Controller, allow_violated: bool) -> bytes:
+    check_exportable(controller, allow_violated)
     try:
         from onnx import TensorProto, helper, numpy_helper
     except ImportError:
@@ -67,14 +69,26 @@ def onnx_model(controller: Controller) -> bytes:
     model = helper.make_model(
         helper.make_graph(nodes, "controller", given, [result], constants),
         producer_name="graphopt",
+        doc_string=assurance(controller),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )
-    helper.set_model_props(model, {name: json.dumps(signals.names) for name, signals in tensors.items()})
+    metadata = {name: signals.names for name, signals in tensors.items()} | {
+        "dt": controller.dt and float(controller.dt),
+        "verdict": status_of(controller),
+        "statement": assurance(controller),
+        "problem": controller.verdict and controller.verdict.problem.model_dump(),
+    }
+    helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     return bytes(model.SerializeToString())
 
 
-def export_onnx(controller: Controller, path: str | os.PathLike[str]) -> Path:
-    """Write a model from `x`, and any `previous`, `reference` and `disturbance`, to `u`, all in float64."""
-    write_atomically(Path(path), onnx_model(controller))
+def export_onnx(
+    controller: Controller, path: str | os.PathLike[str], *, allow_violated: bool = False
+) -> Path:
+    """Write a model from `x`, and any `previous`, `reference` and `disturbance`, to `u`, all in float64.
+
+    Its metadata states the sampling time and the verdict. A violated controller needs `allow_violated`.
+    """
+    write_atomically(Path(path), onnx_model(controller, allow_violated))
     return Path(path)
