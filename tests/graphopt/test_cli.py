@@ -82,10 +82,12 @@ def test_ctrl_c_keeps_the_best_controller(folder):
 
 
 def test_a_users_file_with_json_and_no_result_is_overwritten(folder):
-    first = invoke("train", "plant.py:make", "--json", "--out", "o", "--hidden", "2,2", "--no-verify")
+    # Without a terminal cost, this unstable plant breaks a limit after its short horizon.
+    settling = "--out", "o", "--terminal", "lqr"
+    first = invoke("train", "plant.py:make", "--json", "--hidden", "2,2", "--no-verify", *settling)
     assert (first.exit_code, json.loads(first.stdout)["verdict"]) == (0, "unknown")
     earlier = (folder / "o/controller.json").read_bytes()
-    assert invoke("train", "plant.py", "--out", "o").exit_code == 0
+    assert invoke("train", "plant.py", *settling).exit_code == 0
     assert (
         (folder / "o/controller.1.json").read_bytes()
         == earlier

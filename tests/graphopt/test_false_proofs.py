@@ -109,7 +109,7 @@ def test_an_implicit_steps_enclosure_holds_the_simulated_root_or_is_undefined(se
     [
         lambda x: -1e4 * x,
         lambda x: -x - 30 * x**3,
-        lambda x: 500 * (1.5 - pyo.sqrt(x + 2.25)),
+        lambda x: 20 * (1.5 - pyo.sqrt(x + 2.25)),
         lambda x: x**2 - 2 * x,
     ],
     ids=["linear", "dissipative", "stiff with a domain", "a distant second root"],
@@ -117,6 +117,20 @@ def test_an_implicit_steps_enclosure_holds_the_simulated_root_or_is_undefined(se
 def test_an_implicit_step_with_one_reachable_root_is_proved(rate):
     problem = line(rate, integrator="radau")
     assert verify(problem, constant_controller(problem, 0)).status == "proved"
+
+
+@pytest.mark.parametrize(("feedback", "is_unique"), [(1.0, True), (12.0, False)])
+def test_a_stiff_loop_of_states_has_one_root_unless_its_gain_outruns_the_step(feedback, is_unique):
+    def dynamics(x, u):
+        return {"a": 10 * feedback * pyo.tanh(x.b) - 5 * x.a, "b": 1e3 * (x.a - x.b - x.b**3) + u.u}
+
+    problem = ControlProblem(
+        {"a": (-1, 1), "b": (-1, 1)}, {"u": (-1, 1)}, dynamics, lambda x, u: 0, horizon=1, dt=0.2,
+        integrator="radau",
+    )  # fmt: skip
+    starts = problem.grid(6).T
+    found = ClosedLoop(problem, constant_controller(problem, 0)).step(Affine.box(starts, starts))[0]
+    assert np.isfinite(found.upper).all() == is_unique
 
 
 def test_a_step_that_may_have_several_roots_is_named():

@@ -1,6 +1,6 @@
 """Copies that cannot be edited. A cache or a verdict stays true only while its subject stays the same."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import fields
 from numbers import Number
 from typing import Any, NoReturn
@@ -26,11 +26,11 @@ def frozen(value: Any) -> Any:
         return value
     if isinstance(value, Mapping):
         return FrozenDict({key: frozen(item) for key, item in value.items()})
-    if hasattr(value, "__array__"):
+    if hasattr(value, "shape"):
         array = np.array(value)
         array.flags.writeable = False
         return array
-    return tuple(map(frozen, value)) if isinstance(value, Iterable) else value
+    return tuple(map(frozen, value)) if isinstance(value, Sequence | Set | Iterator | ValuesView) else value
 
 
 class FrozenFields:

@@ -17,7 +17,7 @@ from .program import EnclosureProgram
 
 # "Anywhere" is within so many of a state's scales. Rounding leaves nothing of a step that ends further away.
 _ANYWHERE = 1e18
-# The room that is left below the limit on the logarithmic norm, for the rounding of both.
+# The room that is left below the limit on the logarithmic norm, for its rounding.
 _NORM_MARGIN = 1e-6
 # Newton's iterates are first assumed to miss the solution by this share of a state's scale.
 _FIRST_MISS = 1e-9
@@ -71,15 +71,17 @@ class Uniqueness:
             return False
         # States that only feed others are solved for first, so just the loops among states count.
         loop = connected_components((low != 0) | (high != 0), connection="strong")[1]
-        couplings = np.maximum(high + high.T, -(low + low.T)) / 2 * (loop[:, None] == loop)
-        np.fill_diagonal(couplings, 0.0)
-        # By Gershgorin's theorem, for the symmetric part.
-        norm = (high.diagonal() + couplings.sum(axis=1) * (1 + len(loop) * PAD)).max()
+        majorant = np.maximum(high, -low) * (loop[:, None] == loop)
+        np.fill_diagonal(majorant, high.diagonal())
         # Any positive weights serve. These, b / c, are the best for Radau IIA.
         weights = np.diag(np.abs(self._butcher[-1] / self._butcher.sum(axis=1)))
         weighted = weights @ np.linalg.inv(self._butcher)
         coercivity = eigh((weighted + weighted.T) / 2, weights, eigvals_only=True)[0]
-        return bool(norm < coercivity - _NORM_MARGIN)
+        # Some scaling of the states brings the norm below the coercivity if this is an M-matrix. That is
+        # shown by a positive vector that it maps to a positive one.
+        gap = (coercivity - _NORM_MARGIN) * np.eye(len(loop)) - majorant
+        vector = _inverses(gap[None])[0].sum(axis=1)
+        return bool(((vector > 0) & (gap @ vector > len(loop) * PAD * np.abs(gap) @ vector)).all())
 
     def _confines_newton(self, x: Affine, held: Affine, stages: Affine) -> Bools:
         """Look for a *miss* m such that a full Newton step from anywhere in a region lands within Y* ± m.

@@ -44,6 +44,7 @@ _LONGEST_RETURN = 4
 _BRIEF_WORK = 1.0
 # So many of the search's worst starts are looked at more closely.
 _CLOSEST_STARTS = 64
+_COSTLY_STARTS = 8  # of them are enclosed, if the plant is large
 _NOTHING_TO_PROVE = (
     "Unknown: the problem has no hard limit, so there is nothing to prove. "
     "Bound a state, or add a constraint that is not soft."
@@ -162,7 +163,7 @@ class Verifier:
         closest_starts = findings.initial_states[:_CLOSEST_STARTS]
         self._consider(np.vstack([closest_starts, findings.undefined[:1]]))
         upper, statistics, has_limits = np.inf, None, bool(self._problem.limits.names)
-        ambiguous = None if self._refuted else self._ambiguous_start(closest_starts)
+        ambiguous = None if self._refuted else self._ambiguous_start(self._horizon, closest_starts)
         if not self._refuted and (ambiguous is not None or not has_limits):
             # There can be no proof, but branch and bound may find a failure that the search has missed.
             self._bound(self._horizon, Budget(brief, seconds, self.total))
@@ -203,11 +204,12 @@ class Verifier:
     def _refuted(self) -> bool:
         return self._worst > ROUNDING or self._undefined is not None
 
-    def _ambiguous_start(self, initial_states: Floats) -> Floats | None:
+    def _ambiguous_start(self, claim: Claim, initial_states: Floats) -> Floats | None:
         """Return one of these starts whose first step is implicit, and has no enclosure even as a point."""
         if not integrator_named(self._problem.integrator).implicit:
             return None
-        box = self._problem.start_box
+        box = claim.box
+        initial_states = initial_states[: _COSTLY_STARTS if self._problem.is_large else _CLOSEST_STARTS]
         first_signals = box.schedule(initial_states, 1)[0]
         points = np.hstack([initial_states[:, : box.signals.start], first_signals]).T
         following, _, _ = ClosedLoop(self._problem, self._controller).step(Affine.box(points, points))
@@ -263,8 +265,9 @@ class Verifier:
                 [box.lower, box.upper], [plausible[0].box.lower, plausible[0].box.upper]
             ):
                 continue
-            run = claim.run(claim.box.at(sample(claim, self._generator)))
-            if (needed := claim.steps_needed(run).max()) < np.inf:
+            initial_states = claim.box.at(sample(claim, self._generator))
+            needed = claim.steps_needed(claim.run(initial_states)).max()
+            if needed < np.inf and self._ambiguous_start(claim, initial_states) is None:
                 plausible.append(replace(claim, steps=min(claim.steps, 2 * int(needed) + 8)))
         return plausible
 
