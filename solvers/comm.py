@@ -1,5 +1,6 @@
 """The few collective operations that the solvers need. A serial run is a one-rank communicator."""
 
+import multiprocessing
 import os
 import pickle
 import sys
@@ -16,11 +17,21 @@ from .arrays import Floats, Ints, distinct, largest
 # Set by the launchers of MPICH and Intel MPI, Open MPI, PMIx (Slurm), MVAPICH and Cray PALS.
 _LAUNCHER_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID")
 _LAUNCHED = any(name in os.environ for name in _LAUNCHER_VARIABLES)
+# A rank leaves its process number in this variable, so that its children know that they are no ranks.
+_RANK_PROCESS = "GRAPHOPT_RANK_PROCESS"
+_FIRST_PROCESS = os.getpid()
+_STARTED_BY_A_RANK = os.environ.get(_RANK_PROCESS) == str(os.getppid())
+
+
+def _is_rank() -> bool:
+    """Whether this process takes part in MPI. A rank's children inherit its variables, but not its place."""
+    is_child = _STARTED_BY_A_RANK or os.getpid() != _FIRST_PROCESS or multiprocessing.parent_process()
+    return not is_child and (_LAUNCHED or "mpi4py.MPI" in sys.modules)
 
 
 def end_job(status: int = 130) -> None:
     """End all the ranks, if there are several. The default status is that of Ctrl-C."""
-    if _LAUNCHED or "mpi4py.MPI" in sys.modules:
+    if _is_rank():
         sys.stdout.flush()
         from mpi4py import MPI
 
@@ -37,6 +48,7 @@ def _abort(*error: Any, show: Callable[..., Any] = sys.excepthook) -> None:
 # From the import on, since a script can fail on one rank while it builds its graph.
 if _LAUNCHED:
     sys.excepthook = _abort
+    os.environ[_RANK_PROCESS] = str(_FIRST_PROCESS)
 
 
 def _portable(error: BaseException) -> BaseException:
@@ -70,7 +82,7 @@ class Communicator:
     @classmethod
     def world(cls) -> Communicator:
         """All ranks of the launch. MPI is loaded only when a launcher or the script asked for it."""
-        if "mpi4py.MPI" not in sys.modules and not _LAUNCHED:
+        if not _is_rank():
             return cls()
         from mpi4py import MPI
 

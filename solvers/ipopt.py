@@ -21,6 +21,8 @@ _RUNAWAY = 1e15
 _DEFAULTS: dict[str, Option] = {
     "print_level": 0,
     "sb": "yes",
+    # Otherwise a stray ipopt.opt in the working folder overrides the options that the user gives.
+    "option_file_name": "",
     "honor_original_bounds": "yes",
     # Without this check, a NaN derivative goes on into MUMPS.
     "check_derivatives_for_naninf": "yes",

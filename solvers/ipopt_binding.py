@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Mapping
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_double, c_int, c_void_p
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.ctypeslib import as_array
 from .arrays import Floats
 from .blocks import Sparsity
 from .interface import Result, Status
-from .native import bundled_library
+from .native import bundled_library, mumps_lock
 from .pynumero import FlatNLP
 
 Option = str | int | float
@@ -56,6 +56,23 @@ _FAILURES = {
     -102: "IPOPT ran out of memory",
 }
 _INVALID_OPTION = -12
+_LARGEST_INT = 2**31 - 1
+# Those of IPOPT 3.14. Its C interface cannot be asked for an option's type, and complains of a wrong guess.
+_INTEGER_OPTIONS = frozenset(
+    """
+    accept_after_max_steps acceptable_iter adaptive_mu_kkterror_red_iters derivative_test_first_index
+    file_print_level filter_reset_trigger limited_memory_max_history limited_memory_max_skipping
+    ma27_print_level ma57_block_size ma57_node_amalgamation ma57_pivot_order ma57_print_level
+    ma57_small_pivot_flag ma77_buffer_lpage ma77_buffer_npage ma77_file_size ma77_maxstore ma77_nemin
+    ma77_print_level ma86_nemin ma86_print_level ma97_nemin ma97_print_level max_filter_resets max_iter
+    max_refinement_steps max_resto_iter max_soc max_soft_resto_iters min_refinement_steps mumps_mem_percent
+    mumps_permuting_scaling mumps_pivot_order mumps_print_level mumps_scaling num_linear_variables
+    pardiso_iter_coarse_size pardiso_iter_max_levels pardiso_iter_max_row_fill
+    pardiso_max_droptol_corrections pardiso_max_iter pardiso_max_iterative_refinement_steps pardiso_msglvl
+    print_frequency_iter print_level quality_function_max_section_steps soc_method spral_cpu_block_size
+    spral_nemin spral_print_level watchdog_shortened_iter_trigger watchdog_trial_iter_max
+    """.split()  # noqa: SIM905
+)
 
 
 def _address(array: Floats) -> c_void_p:
@@ -79,11 +96,15 @@ class _Callbacks:
 
     def guarded(self, function: Callable[..., bool | None]) -> Callable[..., bool]:
         def call(*arguments: Any) -> bool:
+            # IPOPT is outside MUMPS now, so other threads may use it.
+            mumps_lock.release()
             try:
                 return self.error is None and function(*arguments[:-1]) is not False
             except BaseException as error:
                 self.error = error
                 return False
+            finally:
+                mumps_lock.acquire()
 
         return call
 
@@ -131,15 +152,18 @@ def _write(sparsity: Sparsity, pointers: tuple[Any, ...]) -> None:
 def _set_option(library: ctypes.CDLL, problem: c_void_p, name: str, value: Option) -> None:
     if isinstance(value, bool):
         value = "yes" if value else "no"
-    attempts: list[tuple[Any, Any]] = []
-    if isinstance(value, str):
-        attempts.append((library.AddIpoptStrOption, value.encode()))
     # Python users write 10 for 10.0 and 1e3 for 1000, and IPOPT insists on the option's own type.
-    if isinstance(value, Real):
-        attempts.append((library.AddIpoptNumOption, c_double(float(value))))
-        if float(value).is_integer():
-            attempts.insert(not isinstance(value, Integral), (library.AddIpoptIntOption, int(value)))
-    for setter, converted in attempts:
+    converted: object = None
+    if isinstance(value, str):
+        setter, converted = library.AddIpoptStrOption, value.encode()
+    elif isinstance(value, Real) and name.rpartition(".")[2] not in _INTEGER_OPTIONS:
+        setter, converted = library.AddIpoptNumOption, c_double(float(value))
+    elif (
+        isinstance(value, Real)
+        and (clipped := float(np.clip(float(value), -_LARGEST_INT, _LARGEST_INT))).is_integer()
+    ):
+        setter, converted = library.AddIpoptIntOption, int(clipped)
+    if converted is not None:
         setter.restype = c_bool
         if setter(problem, name.encode(), converted):
             return
@@ -183,11 +207,13 @@ def run_ipopt(
         for name, value in options.items():
             _set_option(library, problem, name, value)
         library.SetIntermediateCallback(problem, intermediate)
-        code = library.IpoptSolve(
-            problem, _address(x), None, None, *map(_address, (y, at_lower, at_upper)), None
-        )
+        with mumps_lock:
+            code = library.IpoptSolve(
+                problem, _address(x), None, None, *map(_address, (y, at_lower, at_upper)), None
+            )
     finally:
-        library.FreeIpoptProblem(problem)
+        with mumps_lock:
+            library.FreeIpoptProblem(problem)
     if callbacks.error is not None:
         raise callbacks.error
     if code == _INVALID_OPTION:

@@ -10,7 +10,7 @@ import numpy as np
 from . import interrupts
 from .comm import Communicator
 from .interface import Callback, Iteration, Measured, Status
-from .native import blas_libraries
+from .native import one_blas_thread
 from .nlp import Point
 
 _LARGEST_REUSED_BLOCK = 31 * 2**20
@@ -19,8 +19,8 @@ _TRIAL_STEPS, _SHORT_STEP, _MOST_SHORT_STEPS = 60, 0.05, 4
 
 @contextmanager
 def numerical_setting() -> Iterator[None]:
-    """BLAS keeps to one thread, since ranks supply the parallelism. Non-finite values are checked for."""
-    with blas_libraries().limit(limits=1), np.errstate(all="ignore"):
+    """BLAS keeps to one thread, and NumPy is silent, since the solvers check for non-finite values."""
+    with one_blas_thread, np.errstate(all="ignore"):
         yield
 
 

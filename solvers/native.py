@@ -8,6 +8,11 @@ from typing import Any
 
 import threadpoolctl
 
+from .process import SharedSetting, process_lock
+
+#: MUMPS keeps global state, and IPOPT calls the same copy of it as our own factorisations do.
+mumps_lock = process_lock()
+
 
 @cache
 def bundled_library(name: str) -> ctypes.CDLL:
@@ -26,8 +31,12 @@ class _BundledBlas(threadpoolctl.OpenBLASController):  # type: ignore[misc]
 
 
 @cache
-def blas_libraries() -> Any:
+def _blas_libraries() -> Any:
     """A controller for the threads of NumPy's, SciPy's and MUMPS's BLAS."""
     bundled_library("coinmumps")
     threadpoolctl.register(_BundledBlas)
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+#: Ranks supply the parallelism, and a sum then comes out the same on any number of cores.
+one_blas_thread = SharedSetting(lambda: _blas_libraries().limit(limits=1))

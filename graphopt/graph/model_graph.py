@@ -10,10 +10,10 @@ import networkx as nx
 import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
-from pyomo.common.gc_manager import PauseGC
 
 from ..errors import ModelError
 from ..solvers.comm import Communicator
+from ..solvers.process import paused_collection
 from ..solvers.pynumero import FlatNLP
 from ..solvers.start import starting_point
 from .regroup import regrouping, splitting
@@ -60,7 +60,7 @@ class ModelGraph(Queries):
             depth: How deep in the model those blocks are.
             imbalance: By what share a balanced part may exceed the mean size.
         """
-        with PauseGC():
+        with paused_collection:
             return cls._of(splitting.split(model, parts, depth, imbalance))
 
     def __repr__(self) -> str:
@@ -187,7 +187,7 @@ class ModelGraph(Queries):
                 the link `keys[i]`. A column holds variables, or else numbers and mutable parameters.
             lower, upper, equals: For all the sums, or in a dictionary by key.
         """
-        with PauseGC():
+        with paused_collection:
             return link_sums.link_sums(self._graph_data, name, terms, lower, upper, equals)
 
     def link_equal(self, first: Any, second: Any, name: str | None = None) -> list[Any]:
@@ -251,7 +251,7 @@ class ModelGraph(Queries):
 
     def topology(self) -> Topology[Self]:
         """Which links touch which nodes, as the graph stands now."""
-        with PauseGC():
+        with paused_collection:
             return Topology(self._graph_data, self._of)
 
     def to_networkx(self, view: Literal["bipartite", "clique", "hypergraph"] = "bipartite") -> nx.Graph[Any]:
@@ -274,7 +274,7 @@ class ModelGraph(Queries):
             imbalance: By what share a balanced part may exceed the mean size.
         """
         topology = self.topology()
-        with PauseGC():
+        with paused_collection:
             labels = regrouping.node_labels(topology, parts, imbalance)
             return self._of(regrouping.partitioned(self._graph_data, topology, labels))
 

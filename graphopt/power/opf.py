@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
-from pyomo.common.gc_manager import PauseGC
 
 from ..errors import ModelError
 from ..graph import ModelGraph, Solution
 from ..graph.store.components import load
 from ..solvers.arrays import Floats
+from ..solvers.process import paused_collection
 from .case import Case, Cost, read_case
 from .network import End, PowerNetwork
 from .results import OPFResult
@@ -32,7 +32,7 @@ class OPF:
         if len(case.costs) != len(case.generators) or not case.costs:
             raise ModelError(f"{case.name} has no generator costs, so it has no optimal power flow")
         self.network, self.graph = PowerNetwork(case), ModelGraph()
-        with PauseGC():
+        with paused_collection:
             self._nodes = list(self.graph.add_nodes("bus", self.network.buses.index.tolist()).values())
             self._add_buses()
             #: The variables, in the order of the network's buses and of its generators.

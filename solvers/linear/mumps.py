@@ -1,20 +1,17 @@
 """Sparse symmetric indefinite LDLᵀ with pivoting and inertia, by MUMPS."""
 
 import ctypes
-import threading
 import weakref
 from typing import Any
 
 import numpy as np
 
 from ..arrays import Floats, Ints
-from ..native import bundled_library
+from ..native import bundled_library, mumps_lock
 
 _VERSION = "5.8."
 _INITIALISE, _FINISH, _ANALYSE, _FACTOR, _SOLVE = -1, -2, 1, 2, 3
 _OUT_OF_WORKSPACE, _SINGULAR = (-8, -9), (-6, -10)
-# The library keeps global state.
-_lock = threading.RLock()
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -60,7 +57,7 @@ class _Instance(ctypes.Structure):
 
 def _call(instance: _Instance, job: int) -> int:
     instance.job = job
-    with _lock:
+    with mumps_lock:
         bundled_library("coinmumps").dmumps_c(ctypes.byref(instance))
     return int(instance.infog[0])
 

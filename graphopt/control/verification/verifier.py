@@ -8,7 +8,7 @@ import numpy as np
 
 from ...errors import ModelError
 from ...solvers.arrays import Floats
-from ...solvers.native import blas_libraries
+from ...solvers.native import one_blas_thread
 from ..model.declarations import check_seed, check_time_limit
 from ..model.fingerprint import check_unchanged, record_of
 from ..model.integrators import integrator_named
@@ -141,7 +141,7 @@ class Verifier:
     def decide(self, work: float, seconds: float = math.inf) -> Verdict:
         """The proofs get so much work and so many seconds, and a statistical bound as much again."""
         began = time.perf_counter()
-        with blas_libraries().limit(limits=1), np.errstate(all="ignore"):
+        with one_blas_thread, np.errstate(all="ignore"):
             verdict = self._decide(work, seconds)
         check_unchanged(self._problem_record, record_of(self._problem))
         statement, trained_for = verdict.statement, self._controller.dt

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from pyomo.common.gc_manager import PauseGC
 
 from ...compile.blocks.compiled import CompiledGraph
 from ...compile.expressions.edit_detector import identical
@@ -16,6 +15,7 @@ from ...compile.reading.template import Group
 from ...errors import ModelError
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
+from ...solvers.process import paused_collection
 from ..results.outcome import ComponentIndex, ScenarioColumns
 from ..store.active_model import ActiveModel
 
@@ -87,7 +87,7 @@ class Session:
 
     def read(self, active_model: ActiveModel, comm: Communicator) -> GraphArrays:
         # Reading makes many small objects, each batch of which would set off a scan of the whole model.
-        with PauseGC():
+        with paused_collection:
             return self._read(active_model, comm)
 
     def _read(self, active_model: ActiveModel, comm: Communicator) -> GraphArrays:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from pyomo.common.gc_manager import PauseGC
 
 from ...compile.blocks.compiled import CompiledGraph
 from ...compile.blocks.worst_row import worst_row
@@ -14,6 +13,7 @@ from ...errors import EvaluationError, InfeasibleError, LimitError, SolveError, 
 from ...solvers import HighsSolver, SchurSolver, Status
 from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED, BaseSolver
+from ...solvers.process import paused_collection
 from ..results.outcome import ComponentIndex, SolveOutcome
 from ..results.solution import Compilation, Progress, Solution
 from ..store.active_model import ActiveModel
@@ -59,7 +59,7 @@ def solve(
     warm_start: bool,
 ) -> Solution:
     began, restart = time.perf_counter(), session.restart
-    with PauseGC():
+    with paused_collection:
         active_model = ActiveModel(graph_data)
     compilation: Compilation = "full"
     interrupted = False

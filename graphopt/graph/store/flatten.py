@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 import pyomo.environ as pyo
-from pyomo.common.gc_manager import PauseGC
 from pyomo.core.base.block import BlockData
 
 from ...compile.reading.contents import Contents, Holder, refuse
 from ...compile.reading.read import SCALING_SUFFIX
+from ...solvers.process import paused_collection
 from .active_model import ActiveModel
 from .components import attach, members
 from .copying import Copier
@@ -31,7 +31,7 @@ class FlatScenario(NamedTuple):
 
 def view(graph_data: GraphData) -> Any:
     """Solvers see references to the variables and constraints. Users see the nodes, as plain attributes."""
-    with PauseGC():
+    with paused_collection:
         flat, roots = pyo.ConcreteModel("graph"), [*_shared_models(graph_data), graph_data.root]
         # Assigning a component would move it to this block, so these names bypass `Block.__setattr__`.
         for root in roots:
