@@ -86,7 +86,11 @@ def natural_units(point: Point, comfortable: float) -> Units | None:
         slopes = _entries(nearby(point, np.maximum(np.abs(point.x), 1.0))).values
         entries = entries._replace(values=np.where(flat[entries.rows], slopes, entries.values))
     n_shared = nlp.n_border_variables, nlp.n_border_constraints
-    units = find_units(point, entries, n_shared, _newton_distances(point))
+    # A start may be tiny by chance, as an earlier solution's zeros are. So whatever speaks for the model's
+    # own units is believed: a modest box, or a Newton step.
+    widest, distances = np.maximum(np.abs(nlp.lower), np.abs(nlp.upper)), _newton_distances(point)
+    expected = np.minimum(1.0, np.maximum(distances, np.where(widest < COMFORTABLE, widest / 10, 0.0)))
+    units = find_units(point, entries, n_shared, np.maximum(expected, distances * (point.x == 0)))
     # Solvers scale a large row down themselves, if its slopes show them that it is large.
     large_rows = units.rows / np.where(flat, 1.0, _LARGEST_ROW)
     spread = np.concatenate([units.variables, 1 / units.variables, 1 / units.rows, large_rows])
@@ -110,9 +114,10 @@ def _looks_ill_scaled(point: Point, comfortable: float) -> bool:
     # A nonlinear function may just be flat at a value that the user gave.
     telling = columns[(x == 0) | ~nlp.curved]
     largest_value = nlp.comm.norm(np.append(x, violations))
-    large = np.concatenate(
-        [rows, slopes, _newton_distances(point) if nlp.curved_anywhere else [], [largest_value]]
-    )
+    # Only its curvature can show that a variable with no value is huge.
+    unknown = nlp.comm.any(bool(slopes[nlp.curved & (x == 0)].any()))
+    distances = _newton_distances(point)[x == 0] if unknown else []
+    large = np.concatenate([rows, slopes, distances, [largest_value]])
     small = np.concatenate([rows, telling, widest, [largest_value]])
     return nlp.comm.any(bool((large > comfortable).any() or ((small > 0) & (small < 1 / comfortable)).any()))
 
@@ -124,9 +129,9 @@ def _flat_rows(point: Point) -> Bools:
 
 
 def _newton_distances(point: Point) -> Floats:
-    """How far each variable that is zero would move by itself to minimise the objective."""
+    """How far each variable would move by itself to minimise the objective."""
     nlp, diagonal = point.nlp, np.zeros(len(point.x))
-    if not nlp.comm.any(bool(point.gradient[nlp.curved & (point.x == 0)].any())):
+    if not nlp.comm.any(bool(point.gradient[nlp.curved].any())):
         return diagonal
     for batch in nlp.batches:
         model = batch.model
@@ -136,7 +141,7 @@ def _newton_distances(point: Point) -> Floats:
         local[rows[rows == columns]] = hessian[rows == columns]
         batch.add_columns(diagonal, local)
     distances = np.nan_to_num(np.abs(point.gradient / nlp.sum_variables(diagonal)), posinf=0.0)
-    return np.minimum(distances, nlp.upper - nlp.lower) * (point.x == 0)
+    return np.minimum(distances, nlp.upper - nlp.lower)
 
 
 def _entries(point: Point) -> JacobianEntries:

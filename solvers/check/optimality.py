@@ -93,13 +93,13 @@ class Judgement:
         #: Of each variable.
         self.sizes: Floats = np.maximum(np.abs(x), np.minimum(units, widest))
         self._nearby = nearby(point, self.sizes)
-        # A row such as x² = 0 has no slope at its solution.
-        self._row_sizes = np.abs(point.constraints) + np.fmax(
+        #: Of each row's terms. They are also taken nearby, since x² = 0 has no slope at its solution.
+        self.row_sizes = np.abs(point.constraints) + np.fmax(
             point.term_sizes(self.sizes), _finite(self._nearby.term_sizes(self.sizes))
         )
         self._infeasibility = np.maximum(
             self._excesses(x, nlp.lower, nlp.upper, self.sizes),
-            self._excesses(point.constraints, nlp.row_lower, nlp.row_upper, self._row_sizes),
+            self._excesses(point.constraints, nlp.row_lower, nlp.row_upper, self.row_sizes),
         ) + 0 * np.asarray(point.objective)
         if y is None:
             return
@@ -155,7 +155,7 @@ class Judgement:
 
     def _reach(self, unit: Floats) -> Floats:
         """How far each variable might move: until a row or the objective feels it, or by its Newton step."""
-        per_row = _finite(1 / self._row_sizes)
+        per_row = _finite(1 / self.row_sizes)
         felt = 1 / (
             self.point.jacobian_transpose(per_row, absolute=True) + np.abs(self.point.gradient) / unit
         )

@@ -14,7 +14,14 @@ from ..kkt.interface import KKTSystem
 from ..kkt.schur import SchurSystem
 from ..monitor import Monitor
 from ..nlp import BlockNLP, Point, Units
-from .conditioning import Conditioning, conditioning_at, first_point, natural_units, with_objective_for
+from .conditioning import (
+    COMFORTABLE,
+    Conditioning,
+    conditioning_at,
+    first_point,
+    natural_units,
+    with_objective_for,
+)
 from .curvature import is_plainly_convex, way_off_plateau, way_off_saddle
 from .optimality import Errors, Judgement, tolerance_for
 from .rescaled import in_model_units, rescaled
@@ -23,6 +30,7 @@ _MOST_REPAIRS = 3
 _MOST_SADDLES = 6
 _PATIENCE = 200  # iterations for each repair
 _LIMITS = Status.ITERATION_LIMIT, Status.TIME_LIMIT
+_ENDINGS = Status.STOPPED, Status.INTERRUPTED, *_LIMITS
 # A solver's errors follow its tolerance only roughly, so a repair asks for this much more than is missing.
 _MARGIN = 20.0
 _TIGHTEST = 1e-6  # of the solver's own tolerance
@@ -65,19 +73,34 @@ class _CheckedSolve:
     def run(self) -> Result:
         answer = self._first_answer()
         for _ in range(_MOST_SADDLES):
-            if answer.result.status not in SOLVED:
-                return answer.result
-            saddle = self._repaired(answer)
-            if saddle.result.status not in SOLVED or (step := self._way_down(saddle)) is None:
-                self._nlp.conditioning = saddle.conditioning
-                return saddle.result
-            x = np.clip(saddle.result.x + step, self._nlp.lower, self._nlp.upper)
-            answer = self._attempt(saddle.conditioning, x, saddle.result.multipliers, saddle.result.analysis)
-            change = abs(answer.point.objective - saddle.point.objective)
-            if answer.result.status in SOLVED and change <= self._tolerance * saddle.judgement.cost()[0]:
+            if answer.result.status not in SOLVED or (step := self._way_down(answer)) is None:
+                break
+            saddle, answer = answer, self._off_saddle(answer, step)
+            gain = abs(saddle.point.objective - answer.point.objective)
+            if answer.result.status in SOLVED and gain <= self._tolerance * saddle.judgement.cost()[0]:
                 # Where the multipliers are not unique, a minimum too can have negative curvature.
-                return saddle.result
-        return replace(answer.result, status=Status.FAILED, detail="it went from one saddle point to another")
+                break
+        else:
+            return replace(
+                answer.result, status=Status.FAILED, detail="it went from saddle point to saddle point"
+            )
+        self._nlp.conditioning = answer.conditioning
+        return answer.result
+
+    def _off_saddle(self, saddle: _Answer, step: Floats) -> _Answer:
+        """Solve again from both sides, which may lead to different minima, and take the better answer."""
+        nlp, result, answers = self._nlp, saddle.result, []
+        for start in result.x + step, result.x - step:
+            x = np.clip(start, nlp.lower, nlp.upper)
+            answers.append(
+                self._repaired(self._attempt(saddle.conditioning, x, result.multipliers, result.analysis))
+            )
+            if answers[-1].result.status in (*_ENDINGS, Status.UNBOUNDED):
+                return answers[-1]
+        if solved := [answer for answer in answers if answer.result.status in SOLVED]:
+            return min(solved, key=lambda answer: answer.point.objective)
+        detail = "it reached a saddle point, and found no minimum beyond it"
+        return saddle._replace(result=replace(result, status=Status.FAILED, detail=detail))
 
     def _first_answer(self) -> _Answer:
         """Solve from the user's start, and after a failure once more if other units suggest themselves."""
@@ -90,12 +113,12 @@ class _CheckedSolve:
         else:
             conditioning = conditioning_at(first_point(nlp))
         analysis, nlp.analysis = nlp.analysis, None
-        first = self._attempt(conditioning, nlp.start, nlp.multipliers, analysis)
+        first = self._repaired(self._attempt(conditioning, nlp.start, nlp.multipliers, analysis))
         status = first.result.status
         if status is Status.UNBOUNDED and self._has_left_out_real_bounds(conditioning):
             # The model's sizes are those of its bounds after all.
             other = with_objective_for(first.point, natural_units(first.point, _WORTH_RESCALING))
-            return self._attempt(other._replace(idle=np.inf), nlp.start)
+            return self._repaired(self._attempt(other._replace(idle=np.inf), nlp.start))
         if status not in (*SETBACKS, Status.UNBOUNDED) or nlp.given_units is not None:
             return first
         if conditioning.units is not None:
@@ -104,10 +127,14 @@ class _CheckedSolve:
             return first
         with self._monitor.at_most(max(_PATIENCE, 2 * self._monitor.iterations)):
             second = self._attempt(other, nlp.start)
-        return first if second.result.status in (Status.FAILED, Status.EVALUATION_ERROR) else second
+        second = self._repaired(second)
+        is_better = second.result.status in (*SOLVED, *_ENDINGS) or status is Status.FAILED
+        return second if is_better and second.result.status is not Status.EVALUATION_ERROR else first
 
     def _repaired(self, first: _Answer) -> _Answer:
         """Solve again from an answer that fails the check: more tightly, and at last in new units."""
+        if first.result.status not in SOLVED:
+            return first
         best = answer = first
         for repair in range(1, _MOST_REPAIRS + 1):
             if best.shortfall <= 1:
@@ -121,7 +148,9 @@ class _CheckedSolve:
                 return answer
             # A solver that cannot reach a tighter tolerance may still have got far enough.
             best = answer if answer.shortfall < best.shortfall else best
-            if status in _LIMITS or (status not in SOLVED and best.errors.are_acceptable()[0]):
+            if status in (*_LIMITS, Status.INFEASIBLE) or (
+                status not in SOLVED and best.errors.are_acceptable()[0]
+            ):
                 break
         if best.errors.are_acceptable()[0]:
             # The solver's own test has the last word on a tolerance that is tighter than the check's.
@@ -134,12 +163,17 @@ class _CheckedSolve:
 
     def _stricter(self, last: Conditioning, answer: _Answer, renews_units: bool) -> Conditioning:
         """The conditioning for a repair of this answer."""
-        nlp, units = self._nlp, last.units
+        nlp, units, judgement = self._nlp, last.units, answer.judgement
         tightening = last.tightening / _MARGIN / answer.shortfall
-        if tightening >= _TIGHTEST and not renews_units:
+        outgrown = nlp.comm.norm(answer.point.x / last.sizes) > COMFORTABLE and units is not None
+        if tightening >= _TIGHTEST and not (renews_units or outgrown):
             return last._replace(tightening=tightening)
         if renews_units and nlp.given_units is None:
             units = natural_units(answer.point, 1.0) or units
+        elif outgrown and nlp.given_units is None:
+            # A row is not scaled down here, since it must still be met in the model's own units.
+            rows = np.where(judgement.row_sizes > 0, np.minimum(judgement.row_sizes, 1.0), 1.0)
+            units, tightening = Units(judgement.sizes, rows, 1.0), 1.0
         # No tolerance can make up for an objective that is far too small.
         units = units or Units(np.ones(len(nlp.lower)), np.ones(len(nlp.row_lower)), 1.0)
         objective = min(units.objective, float(answer.judgement.cost()[0]))

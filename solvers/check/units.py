@@ -47,7 +47,7 @@ class _Evidence(NamedTuple):
 
 
 def find_units(
-    point: Evaluation, entries: JacobianEntries, n_shared: tuple[int, int], distances: Floats | float = 0.0
+    point: Evaluation, entries: JacobianEntries, n_shared: tuple[int, int], expected: Floats | float = 0.0
 ) -> Units:
     """The sizes that one program seems to have at a point, as powers of two. It is collective.
 
@@ -55,7 +55,7 @@ def find_units(
         point: The program, at the user's starting values or at a solver's result.
         entries: Its Jacobian there.
         n_shared: How many of the first variables and rows all ranks hold alike.
-        distances: How far each variable that is zero may be expected to move, if that is known.
+        expected: A size that each variable is likely to reach, where one is known.
     """
     nlp, x, rows = point.nlp, np.abs(point.x), point.constraints
     n, m, comm = len(x), len(rows), point.nlp.comm
@@ -84,9 +84,7 @@ def find_units(
 
     violations = np.abs(excess(rows, nlp.row_lower, nlp.row_upper))
     room = np.minimum(rows - nlp.row_lower, nlp.row_upper - rows)
-    values = _Evidence.of(
-        np.concatenate([np.where(x > 0, x, distances), violations, [0.0]]), 1.0, _ABOVE_A_VALUE
-    )
+    values = _Evidence.of(np.concatenate([np.maximum(x, expected), violations, [0.0]]), 1.0, _ABOVE_A_VALUE)
     widest = np.maximum(np.abs(nlp.lower), np.abs(nlp.upper))
     caps = _Evidence.of(
         np.concatenate([widest, np.where(room > 0, room + point.term_sizes(x), 0.0), [0.0]]),

@@ -11,6 +11,7 @@ from pyomo.dae import ContinuousSet, DerivativeVar
 from pyomo.gdp import Disjunction
 
 from graphopt import ModelError, ModelGraph
+from graphopt.solvers import Point, SchurSolver
 
 
 @pytest.fixture
@@ -145,7 +146,7 @@ def test_units(as_template):
 
 
 def tiny_and_huge(scaled):
-    """Its optima are (2e-9, 3e9) and (3e-9, 2e9), which no solver finds in these units."""
+    """Its optima are (2e-9, 3e9) and (3e-9, 2e9)."""
     m = pyo.ConcreteModel()
     m.x, m.y = pyo.Var(bounds=(0, None), initialize=1e-9), pyo.Var(initialize=2e9)
     m.product = pyo.Constraint(expr=1e-12 * m.x * m.y <= 6e-12)
@@ -172,10 +173,23 @@ def test_scaling_factors_are_used_and_the_results_are_unscaled(form, solver):
         return np.hstack(found), solution
 
     # Along the edge x·y = 6 the cost is least where x + y = 5, with a slope of −2 by the product.
-    (objective, x, dual), solution = solved(True)
-    assert (objective, x * (5 - x), dual) == pytest.approx((13, 6, -200), rel=1e-5)
-    assert solution.log[-1].objective == pytest.approx(solution.objective) and solution.violation < 1e-18
-    assert solved(False)[0][0] != pytest.approx(13, rel=1e-3)
+    for scaled in True, False:
+        (objective, x, dual), solution = solved(scaled)
+        assert (objective, x * (5 - x), dual) == pytest.approx((13, 6, -200), rel=1e-5)
+        assert solution.log[-1].objective == pytest.approx(solution.objective) and solution.violation < 1e-18
+
+
+def test_a_solver_sees_the_model_times_its_scaling_factors():
+    class Watching(SchurSolver):
+        def solve(self, nlp, monitor):
+            point = Point(nlp, nlp.start)
+            seen.append([*nlp.start, *point.constraints, point.objective])
+            return super().solve(nlp, monitor)
+
+    graph, seen = ModelGraph(), []
+    graph.add_node("n", tiny_and_huge(scaled=True))
+    graph.solve(Watching())
+    assert seen[0] == pytest.approx([1, 2, 2, 25])
 
 
 @pytest.mark.parametrize("style", ["nodes", "template"])
