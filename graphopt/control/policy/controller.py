@@ -64,10 +64,10 @@ class Controller(FrozenFields):
         """Return a copy that records this result of `verify`, and the sampling time for which it holds."""
         if verdict.record is None:
             raise ModelError("Only a verdict from verify or train can be recorded")
-        return replace(self, dt=verdict.record.problem.dt)._recording(verdict.record)
+        return replace(self, dt=verdict.record.problem.dt).adopt(verdict.record)
 
-    def _recording(self, record: VerdictRecord | None) -> Controller:
-        """Give a controller that was just made its verdict."""
+    def adopt(self, record: VerdictRecord | None) -> Controller:
+        """Record a verdict in this very object, and return it. `with_verdict` does so in a copy."""
         if record is not None and (record.network, record.problem.dt) != (self.fingerprint, self.dt):
             raise ModelError("The verdict is about another controller")
         object.__setattr__(self, "verdict", record)
@@ -119,4 +119,4 @@ class Controller(FrozenFields):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Controller:
         ports, layers, activation, dt, verdict = controller_file.read(Path(path))
-        return cls(ports, layers, activation, dt)._recording(verdict)
+        return cls(ports, layers, activation, dt).adopt(verdict)

@@ -135,7 +135,7 @@ class TrainingRun:
         score = trained.score
         check_unchanged(self._problem_record, record_of(self._problem))
         return TrainingResult(
-            controller=score.controller.with_verdict(verdict),
+            controller=score.controller.adopt(verdict.record),
             cost=score.cost,
             violation=score.violation,
             feasible=score.feasible,
