@@ -21,6 +21,19 @@ class Program(Protocol):
     def row_upper(self) -> Floats: ...
 
 
+class Bounds(NamedTuple):
+    """A `Program` that one rank holds."""
+
+    lower: Floats
+    upper: Floats
+    row_lower: Floats
+    row_upper: Floats
+
+    @property
+    def comm(self) -> Communicator:
+        return Communicator()
+
+
 class Evaluation(Protocol):
     """A program's functions at one x, as `Point` has them. Under MPI, every member is collective.
 

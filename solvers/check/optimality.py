@@ -22,8 +22,8 @@ TOLERANCE = 1e-6
 _ACCEPTABLE_INFEASIBILITY, _ACCEPTABLE = 5.0, 100.0
 # However loose the tolerance, a row is met to this in the model's units, as IPOPT requires.
 _LARGEST_VIOLATION = 1e-4
-# A violation below this share of a row's terms is put down to rounding.
-_ROUNDING = 1e-12
+#: A violation below this share of a row's terms is put down to rounding.
+ROUNDING = 1e-12
 # Curvature is measured over the first of these shares of each variable's size at which it is defined.
 _SECANT_STEPS = (1e-2, 1e-5)
 # Where all the objective's terms vanish, errors are measured against this share of its typical term.
@@ -76,6 +76,7 @@ class Judgement:
         units: The variables' typical sizes. They stand in only for values that are smaller, such as zero.
         tolerance: The relative error that is allowed.
         first_cost: The size of a typical term of the objective where the solver started, if it is known.
+        rounding: The share of a row's terms that rounding explains. It is larger for data in float32.
     """
 
     def __init__(
@@ -85,8 +86,9 @@ class Judgement:
         units: Floats | float = 1.0,
         tolerance: float = TOLERANCE,
         first_cost: float = 0.0,
+        rounding: float = ROUNDING,
     ) -> None:
-        self.point, self._y, self._tolerance = point, y, tolerance
+        self.point, self._y, self._tolerance, self._rounding = point, y, tolerance, rounding
         self._least_cost = _FADED * min(first_cost, 1.0)
         nlp, x = point.nlp, point.x
         widest = np.maximum(np.abs(nlp.lower), np.abs(nlp.upper))
@@ -130,8 +132,8 @@ class Judgement:
         row_gain = np.where(y == 0, 0.0, np.abs(y) * np.minimum(row_slack, row_reach))
         of_rows = np.fmin(row_slack / own_terms, row_gain / unit)
 
-        gap = _sum(nlp.comm, gain * ((slack < _NEAR * reach) & (slack > _ROUNDING * x))) + _sum(
-            nlp.comm, row_gain * ((row_slack < _NEAR * row_reach) & (row_slack > _ROUNDING * own_terms))
+        gap = _sum(nlp.comm, gain * ((slack < _NEAR * reach) & (slack > ROUNDING * x))) + _sum(
+            nlp.comm, row_gain * ((row_slack < _NEAR * row_reach) & (row_slack > ROUNDING * own_terms))
         )
         worst = np.maximum(_largest(nlp.comm, of_variables), _largest(nlp.comm, of_rows))
         return Errors(self._infeasibility, worst / self._tolerance, gap / total / self._tolerance)
@@ -162,10 +164,15 @@ class Judgement:
         return np.maximum(self.sizes, _finite(np.fmin(felt, np.abs(self._z) / self.curvatures)))
 
     def _excesses(self, values: Floats, lower: Floats, upper: Floats, sizes: Floats) -> Floats:
-        allowed = np.minimum(self._tolerance * sizes, min(self._tolerance, _LARGEST_VIOLATION))
+        allowed = allowed_violations(sizes, self._tolerance, self._rounding)
         violations = np.abs(excess(values, lower, upper))
-        ratios = np.where(violations == 0, 0.0, violations / np.maximum(allowed, _ROUNDING * sizes))
+        ratios = np.where(violations == 0, 0.0, violations / allowed)
         return _largest(self.point.nlp.comm, ratios)
+
+
+def allowed_violations(sizes: Floats, tolerance: float, rounding: float = ROUNDING) -> Floats:
+    """By how much rows whose terms have these sizes may be missed."""
+    return np.maximum(np.minimum(tolerance * sizes, min(tolerance, _LARGEST_VIOLATION)), rounding * sizes)
 
 
 def unequal_steps(sizes: Floats) -> Floats:
