@@ -4,14 +4,20 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..arrays import Floats
+from ..check.optimality import median, tolerance_for
+from ..check.rescaled import in_model_units
 from ..comm import Communicator
-from ..interface import SOLVED, Measured, ParallelSolver, Result, Status
+from ..interface import Measured, ParallelSolver, Result, Status
 from ..monitor import Monitor
+from ..nlp import excess
+from .attempt import Attempt
+from .checked import solve_linear
 from .program import NO_MULTIPLIERS, LinearProgram
 from .stage import Cut, StageProblem, TreeStage
 
@@ -24,7 +30,7 @@ class BendersSolver(ParallelSolver):
 
     Args:
         root: The name of a node or a subgraph. By default the one with the integers, a hub, or the first.
-        tol: The gap between the objective and its bound that counts as optimal, relative if they exceed 1.
+        tol: The relative gap between the objective and its bound that counts as optimal.
         max_iter: The most passes down and up the tree.
         time_limit: The most seconds.
         comm: An mpi4py communicator. By default, all the ranks of the launch.
@@ -44,37 +50,68 @@ class BendersSolver(ParallelSolver):
             raise ValueError(f"root must be the name of a node or a subgraph, not a {type(root).__name__}")
         self.root = root
 
-    def solve(
-        self, program: LinearProgram, stages: list[TreeStage], comm: Communicator, monitor: Monitor
-    ) -> Result:
-        unit = _cost_unit(program.cost, comm)
-        program = replace(program, cost=program.cost / unit, offset=program.offset / unit)
-        tree = _Tree(program, stages, comm, self.tol / 10, time.perf_counter() + self.time_limit)
-        relaxed = has_integers = bool(program.integer[: program.n_shared[0]].any())
+    def solve(self, program: LinearProgram, stages: list[TreeStage], monitor: Monitor) -> Result:
+        run = partial(self._run, stages, monitor, time.perf_counter() + self.time_limit)
+        return solve_linear(program, run, tolerance_for(self.tol))
+
+    def _run(self, stages: list[TreeStage], monitor: Monitor, deadline: float, attempt: Attempt) -> Result:
+        """Pass down and up the tree until the gap is closed, or no cut is news."""
+        program, earlier = attempt.program, monitor.iterations
+        unit = _cost_unit(program.cost, program.comm)
+        size = 1.0 if attempt.is_strict else _typical_value(program)
+        scaled = replace(program, cost=program.cost / unit, offset=program.offset / unit)
+        tree = _Tree(scaled, stages, self.tol / 10, size, deadline)
+        monitor.unscaled = partial(in_model_units, attempt.units)
+        relaxed = program.has_integers
         best, bound, lowest = Measured(tree.x, np.inf, np.inf), -np.inf, np.inf
         status: Status | None = None
         while status is None:
             cost, latest = unit * tree.descend(), unit * tree.bound
             monitor.iterations += 1
             lowest, bound = min(lowest, cost), max(bound, latest)
-            if cost < best.objective and not relaxed:
+            # A constant in the objective must not widen the gap that is allowed.
+            scale = max(1.0, min(abs(lowest), program.total(np.abs(program.cost * tree.x))))
+            gap = (lowest - latest) / scale
+            # The duals belong to the latest point, so that is preferred to one that is as good.
+            if cost < np.inf and not relaxed and (cost < best.objective or cost - latest <= self.tol * scale):
                 best = Measured(tree.x.copy(), cost, 0.0)
-            stop = monitor.report("benders", best, bound=bound)
-            gap = (lowest - latest) / max(min(1.0, unit), abs(lowest)) if lowest < np.inf else np.inf
-            if tree.failure or (gap <= self.tol and not relaxed):
-                status = tree.failure or Status.OPTIMAL
+            known = -np.inf if attempt.is_restricted else bound * attempt.units.objective
+            stop = monitor.report("benders", best, bound=known)
+            if tree.failure:
+                status = tree.failure
+            elif gap <= self.tol and not relaxed and self._is_settled(attempt, best.x, tree, unit):
+                status = Status.OPTIMAL
             elif stop:
                 status = stop
             elif relaxed and (gap <= _RELAXED_GAP or not tree.ascend()):
                 relaxed, lowest = False, np.inf
                 tree.require_integers()
             elif not relaxed and not tree.ascend():
-                status = tree.failure or (Status.ACCEPTABLE if gap <= 100 * self.tol else tree.widen_boxes())
-        y = unit * tree.multipliers() if status in SOLVED and not has_integers else NO_MULTIPLIERS
-        detail = "a stage's LP failed or the cuts stopped closing the gap, so check the scaling" * (
-            status is Status.FAILED
-        )
-        return Result(status, best.x, y, monitor.iterations, detail, min(bound, best.objective))
+                # Where no cut is news, the check says what the best point is worth.
+                status = tree.failure or (Status.OPTIMAL if gap < np.inf else tree.widen_boxes())
+        if status is Status.INFEASIBLE and lowest < np.inf:
+            # Only rounding in the cuts can have cut off a point that was feasible.
+            status = Status.FAILED
+        x, y, bound = best.x, NO_MULTIPLIERS, min(bound, best.objective)
+        if status is Status.OPTIMAL and not program.has_integers:
+            y = unit * tree.multipliers()
+        elif status is Status.OPTIMAL and (gap > self.tol or attempt.errors(x).worst[0] > 1):
+            x = tree.unrounded()
+        detail = "a stage's LP could not be solved accurately enough" if status is Status.FAILED else ""
+        return Result(status, x, y, monitor.iterations - earlier, detail, bound)
+
+    def _is_settled(self, attempt: Attempt, x: Floats, tree: _Tree, unit: float) -> bool:
+        """Among many scenarios, a gap that is small in all can leave a few far from their optimum."""
+        if attempt.program.has_integers or attempt.is_restricted:
+            return True
+        return bool(attempt.errors(x, unit * tree.multipliers()).optimality[0] <= 1)
+
+
+def _typical_value(program: LinearProgram) -> float:
+    """By the rows that zero violates. Bounds say nothing, since they may be idle."""
+    violations = np.abs(excess(program.matrix @ program.origin, program.row_lower, program.row_upper))
+    usual = float(median(program.comm, np.where(violations > 0, violations, np.inf))[0])
+    return usual if usual < np.inf else 1.0
 
 
 def _cost_unit(cost: Floats, comm: Communicator) -> float:
@@ -86,8 +123,9 @@ def _cost_unit(cost: Floats, comm: Communicator) -> float:
 
 class _Tree:
     def __init__(
-        self, program: LinearProgram, stages: list[TreeStage], comm: Communicator, gap: float, deadline: float
+        self, program: LinearProgram, stages: list[TreeStage], gap: float, size: float, deadline: float
     ) -> None:
+        comm = program.comm
         self._program, self._stages, self._comm, self._deadline = program, stages, comm, deadline
         children = defaultdict(list)
         for index, stage in enumerate(stages):
@@ -100,9 +138,9 @@ class _Tree:
             for index, stage in enumerate(stages):
                 if stage.rank == comm.rank:
                     self._levels[stage.depth][index] = StageProblem(
-                        program, stages, index, children[index], gap
+                        program, stages, index, children[index], gap, size
                     )
-        self.x: Floats = np.clip(0.0, program.lower, program.upper)
+        self.x: Floats = program.origin
         self.bound = -np.inf
         #: Why there is no solution to be found.
         self.failure: Status | None = None
@@ -162,8 +200,16 @@ class _Tree:
         for root in self._levels[0].values():
             root.require_integers(np.flatnonzero(self._program.integer[root.stage.columns]))
 
+    def unrounded(self) -> Floats:
+        """The latest point, with the root's integers as its solver left them."""
+        x = self.x.copy()
+        roots = [(root.stage.columns, root.unrounded) for root in self._levels[0].values()]
+        ((columns, values),) = (root for part in self._comm.gather(roots) for root in part)
+        x[columns] = values
+        return x
+
     def widen_boxes(self) -> Status | None:
-        """For when every cut is exact, and the gap is still open."""
+        """For when every cut is exact, and there is still no bound."""
         widened = [
             problem.widen_box() for level in self._levels for problem in level.values() if problem.is_boxed
         ]

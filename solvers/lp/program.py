@@ -1,15 +1,15 @@
-"""A linear program as arrays."""
+"""A linear program as arrays, and its functions at a point."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
-from highspy import Highs, HighsCallbackEvent, HighsStatus, MatrixFormat, ObjSense
 from scipy.sparse import csr_array
 
-from .. import interrupts
-from ..arrays import Bools, Floats
+from ..arrays import Bools, Floats, Ints
+from ..comm import Communicator
 from ..interface import Result, Status
+from ..nlp import Units
 
 #: For all but the optimum of a program without integers.
 NO_MULTIPLIERS: Floats = np.empty(0)
@@ -31,38 +31,104 @@ class LinearProgram:
     row_upper: Floats
     integer: Bools
     n_shared: tuple[int, int] = (0, 0)
+    comm: Communicator = field(default_factory=Communicator)
+
+    @property
+    def origin(self) -> Floats:
+        """The point within the bounds that is nearest to zero."""
+        return np.clip(0.0, self.lower, self.upper)
+
+    @cached_property
+    def has_integers(self) -> bool:
+        """Collective."""
+        return self.comm.any(bool(self.integer.any()))
+
+    @cached_property
+    def magnitudes(self) -> csr_array:
+        return abs(self.matrix)
+
+    @cached_property
+    def entry_rows(self) -> Ints:
+        """The row of each of the matrix's entries."""
+        return np.repeat(np.arange(len(self.row_lower)), np.diff(self.matrix.indptr))
+
+    @cached_property
+    def whole(self) -> Bools:
+        """The integer variables, and those that links make equal to one."""
+        matrix, whole = self.matrix, self.integer.copy()
+        first = matrix.indptr[:-1][
+            (np.diff(matrix.indptr) == 2) & (self.row_lower == 0) & (self.row_upper == 0)
+        ]
+        first = first[matrix.data[first] == -matrix.data[first + 1]]
+        ends = matrix.indices[np.array([first, first + 1])]
+        while (spreading := whole[ends[0]] != whole[ends[1]]).any():
+            whole[ends[:, spreading]] = True
+        return whole
+
+    def total(self, of_columns: Floats) -> float:
+        """The sum over all ranks, with each shared column counted once."""
+        n = self.n_shared[0]
+        return float(of_columns[:n].sum()) + self.comm.sum(float(of_columns[n:].sum()))
+
+    def least(self, of_columns: Floats) -> Floats:
+        """Give each shared column the least value that any rank has for it."""
+        self.comm.least(of_columns[: self.n_shared[0]])
+        return of_columns
+
+    def with_entries(self, values: Floats) -> LinearProgram:
+        matrix = self.matrix
+        return replace(self, matrix=csr_array((values, matrix.indices, matrix.indptr), matrix.shape))
+
+    def in_units(self, units: Units) -> LinearProgram:
+        variables, rows, objective = units
+        return replace(
+            self.with_entries(self.matrix.data * variables[self.matrix.indices] / rows[self.entry_rows]),
+            cost=self.cost * variables / objective,
+            offset=self.offset / objective,
+            lower=self.lower / variables,
+            upper=self.upper / variables,
+            row_lower=self.row_lower / rows,
+            row_upper=self.row_upper / rows,
+        )
+
+    def rounded(self, x: Floats) -> Floats:
+        """Within the bounds, and with whole numbers for the integer variables."""
+        x = np.clip(x, self.lower, self.upper)
+        return np.where(self.integer, x.round() + 0.0, x)
 
     def unsolved(self, status: Status, detail: str = "") -> Result:
-        return Result(status, np.clip(0.0, self.lower, self.upper), NO_MULTIPLIERS, detail=detail)
-
-    def in_highs(self, options: dict[str, Any]) -> Any:
-        highs: Any = Highs()
-        matrix = self.matrix
-        for name, value in ({"output_flag": False} | options).items():
-            if highs.setOptionValue(name, value) == HighsStatus.kError:
-                raise ValueError(f"HiGHS has no option {name} that takes {value!r}")
-        status = highs.passModel(
-            *matrix.shape[::-1],
-            matrix.nnz,
-            int(MatrixFormat.kRowwise),
-            int(ObjSense.kMinimize),
-            self.offset,
-            self.cost,
-            self.lower,
-            self.upper,
-            self.row_lower,
-            self.row_upper,
-            matrix.indptr.astype(np.int32),
-            matrix.indices.astype(np.int32),
-            matrix.data,
-            self.integer.astype(np.int32),
-        )
-        if status == HighsStatus.kError:
-            raise ValueError("HiGHS refused the model. It takes no coefficient of 1e15 or more.")
-        return highs
+        return Result(status, self.origin, NO_MULTIPLIERS, detail=detail)
 
 
-def relay_interrupt(event: HighsCallbackEvent) -> None:
-    """A callback that stops HiGHS after Ctrl-C."""
-    if interrupts.is_pending():
-        event.interrupt()
+@dataclass(frozen=True, eq=False)
+class LinearPoint:
+    """A linear program at one x, as the check's `Evaluation`."""
+
+    nlp: LinearProgram
+    x: Floats
+
+    @cached_property
+    def objective(self) -> float:
+        return self.nlp.offset + self.nlp.total(self.nlp.cost * self.x)
+
+    @cached_property
+    def constraints(self) -> Floats:
+        return self.nlp.matrix @ self.x
+
+    @property
+    def gradient(self) -> Floats:
+        return self.nlp.cost
+
+    def moved_to(self, x: Floats) -> LinearPoint:
+        return LinearPoint(self.nlp, x)
+
+    def jacobian_transpose(self, y: Floats, absolute: bool = False) -> Floats:
+        program, (n, m) = self.nlp, self.nlp.n_shared
+        if program.comm.rank:
+            y = np.append(np.zeros(m), y[m:])
+        product = y @ (program.magnitudes if absolute else program.matrix)
+        program.comm.add_up(product[:n])
+        return product
+
+    def term_sizes(self, sizes: Floats) -> Floats:
+        return self.nlp.magnitudes @ sizes

@@ -17,7 +17,8 @@ from scipy.sparse import block_array, csr_array, eye_array
 from .. import interrupts
 from ..arrays import Floats, Ints, distinct, largest
 from ..interface import Status
-from .program import LinearProgram, relay_interrupt
+from .binding import in_highs, relay_interrupt
+from .program import LinearProgram
 
 # For numbers of about 1. The other two are multiples, or HiGHS could return a point that was cut off.
 _TOLERANCE, _NEAR, _SMALLEST_GAIN = 1e-9, 20, 10
@@ -52,8 +53,15 @@ class Cut(NamedTuple):
 
 class StageProblem:
     def __init__(
-        self, program: LinearProgram, stages: list[TreeStage], index: int, children: list[int], gap: float
+        self,
+        program: LinearProgram,
+        stages: list[TreeStage],
+        index: int,
+        children: list[int],
+        gap: float,
+        size: float,
     ) -> None:
+        """`size` is that of the program's typical value, which the tolerances follow."""
         self._index, self.stage = index, (stage := stages[index])
         rows = program.matrix[stage.rows]
         #: The parent's columns that the rows read.
@@ -72,7 +80,7 @@ class StageProblem:
         ]
         self._cost = np.concatenate([program.cost[stage.columns], np.zeros(k), extra])
         self._lower, self._upper = program.lower[stage.columns], program.upper[stage.columns]
-        self._highs: Any = LinearProgram(
+        own = LinearProgram(
             self._cost,
             0.0,
             block_array(blocks, format="csr"),
@@ -81,7 +89,8 @@ class StageProblem:
             np.append(program.row_lower[stage.rows], np.zeros(k)),
             np.append(program.row_upper[stage.rows], np.zeros(k)),
             np.zeros(len(self._cost), bool),
-        ).in_highs({"presolve": "off", "mip_rel_gap": gap, "mip_abs_gap": gap})
+        )
+        self._highs = in_highs(own, {"presolve": "off", "mip_rel_gap": gap, "mip_abs_gap": gap})
         self._integers = np.empty(0, np.int32)
         #: The children that have no cut on their cost yet. Their θ is held at zero, and bounds nothing.
         self._unknown = set(children)
@@ -94,8 +103,7 @@ class StageProblem:
             )
         )
         self._radius = self._first_radius = 10 * max(1.0, largest(sizes[sizes < np.inf]))
-        usual = sizes[(sizes > 0) & (sizes < np.inf)]
-        self._tolerance = _TOLERANCE * max(1.0, float(np.median(usual)) / 100 if len(usual) else 0.0)
+        self._tolerance = _TOLERANCE * max(1.0, size / 100)
         self._set_tolerances(1.0)
         #: Whether it is unbounded as it stands, so that the last values were found inside a box.
         self.is_boxed = False
@@ -113,6 +121,10 @@ class StageProblem:
         values = np.clip(self._solution[self._own], self._lower, self._upper)
         values[self._integers] = values[self._integers].round()
         return values
+
+    @property
+    def unrounded(self) -> Floats:
+        return self._solution[self._own]
 
     def require_integers(self, integers: Ints) -> None:
         self._integers = integers.astype(np.int32)

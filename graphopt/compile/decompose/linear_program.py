@@ -11,9 +11,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ...errors import ModelError
-from ...solvers.arrays import Floats, Ints, largest, positions
+from ...solvers.arrays import Floats, Ints, positions
 from ...solvers.comm import Communicator
-from ...solvers.lp.program import LinearProgram
+from ...solvers.lp.program import LinearPoint, LinearProgram
 from ...solvers.nlp import excess
 from ..blocks.conflicts import crossed_bounds, lift_constant_rows
 from ..blocks.link_duals import Multipliers
@@ -80,6 +80,7 @@ class LinearGraph:
             np.maximum(row_lower, row_upper),
             integer,
             (int(self._columns[1]), int(self._rows[1])),
+            comm,
         )
 
     def columns(self, group: int) -> Ints:
@@ -106,12 +107,9 @@ class LinearGraph:
 
     def measures(self, x: Floats) -> tuple[float, float]:
         """The objective and the largest violation."""
-        program, n = self.program, self._columns[1]
-        objective = program.offset + program.cost[:n] @ x[:n] + self.comm.sum(float(program.cost[n:] @ x[n:]))
-        errors = excess(program.matrix @ x, program.row_lower, program.row_upper)
-        return float(objective), self.comm.max(
-            max(largest(errors), largest((x - x.round())[program.integer]))
-        )
+        program, point = self.program, LinearPoint(self.program, x)
+        errors = excess(point.constraints, program.row_lower, program.row_upper)
+        return point.objective, self.comm.norm(np.append(errors, (x - x.round())[program.integer]))
 
 
 class _SourceProgram:

@@ -136,7 +136,7 @@ class SolverRun:
             if linear.conflict:
                 result = linear.program.unsolved(Status.INFEASIBLE)
             elif isinstance(solver, BendersSolver):
-                result = solver.solve(linear.program, stages, comm, monitor)
+                result = solver.solve(linear.program, stages, monitor)
             else:
                 result = solver.solve(linear.program, basis if self._warm_start else None, self._verbose)
             values, session.analysis = linear.values(result.x), result.analysis

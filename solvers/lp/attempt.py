@@ -1,0 +1,54 @@
+"""One way to put a linear program to a solver, with the means to judge what comes back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..arrays import Floats
+from ..check.optimality import Errors, Judgement
+from ..interface import Result
+from ..nlp import Units
+from .program import LinearPoint, LinearProgram
+
+# An objective that is far smaller than its terms is judged against this share of them.
+_CANCELLED = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    """The methods take vectors in the attempt's units, and are collective."""
+
+    #: What the solver is to solve.
+    program: LinearProgram
+    #: What its answer is judged by, in the user's units.
+    model: LinearProgram
+    units: Units
+    tolerance: float
+    #: Whether the solver should use its tightest tolerances.
+    is_strict: bool = False
+    #: Whether `program` has lost some of the model's points, so that its bound is not the model's.
+    is_restricted: bool = False
+
+    def point(self, x: Floats) -> LinearPoint:
+        """As the user would get it."""
+        return LinearPoint(self.model, self.model.rounded(x * self.units.variables))
+
+    def multipliers(self, y: Floats) -> Floats:
+        return y * self.units.objective / self.units.rows
+
+    def errors(self, x: Floats, y: Floats | None = None) -> Errors:
+        """Without multipliers, only feasibility is judged."""
+        y = None if y is None else self.multipliers(y)
+        return Judgement(self.point(x), y, self.units.variables, self.tolerance).errors()
+
+    def allowed_gap(self, x: Floats) -> float:
+        """How far a bound may lie from the objective at x. A constant in the objective does not widen it."""
+        program = self.program
+        terms = program.total(np.abs(program.cost * x))
+        size = np.clip(abs(LinearPoint(program, x).objective), _CANCELLED * terms, terms)
+        return self.tolerance * max(float(size), _CANCELLED)
+
+
+#: A solver, which may claim more than is so. Its integers should come back unrounded.
+type Run = Callable[[Attempt], Result]

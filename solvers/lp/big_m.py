@@ -1,0 +1,97 @@
+"""Shrinks the huge coefficients by which an integer variable switches a row off.
+
+With x ≤ M·b, a solver takes b = 1/M for zero, so that x is free of charge, or it cuts off the optimum.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..arrays import Bools, Floats, scatter
+from .program import LinearProgram
+
+#: The largest such coefficient, in its row's units, that a solver's tightest tolerance copes with.
+LARGEST_M = 1e5
+_MOST_ROUNDS = 20  # of bound propagation, each of which reaches one row further
+# A bound that is implied gets this much room, relative to the terms that it comes from, against rounding.
+_MARGIN = 1e-9
+
+
+def big_entries(program: LinearProgram) -> Bools:
+    """Which of the matrix's entries are big Ms."""
+    return program.whole[program.matrix.indices] & (program.magnitudes.data > LARGEST_M)
+
+
+def restricted(program: LinearProgram) -> LinearProgram:
+    """With no M above the largest that is safe. It may lose points, and gains none."""
+    return _shrunk(program, np.inf, LARGEST_M)
+
+
+def tightened(program: LinearProgram, cutoff: float) -> LinearProgram:
+    """With each M as small as keeps all the points whose objective is at most the cutoff."""
+    return _shrunk(program, cutoff, np.inf)
+
+
+def _shrunk(program: LinearProgram, cutoff: float, most: float) -> LinearProgram:
+    """Coefficient tightening (Savelsbergh, 1994), on the rows that have one bound."""
+    lower, upper = _implied_bounds(program, cutoff)
+    rows, columns, n_rows = program.entry_rows, program.matrix.indices, len(program.row_lower)
+    # Each row is read as Σ slopes·x ≤ limit.
+    signs = np.where(np.isfinite(program.row_upper), 1.0, -1.0)
+    slopes, limits = (
+        signs[rows] * program.matrix.data,
+        np.where(signs > 0, program.row_upper, -program.row_lower),
+    )
+    tightest = np.where(slopes > 0, upper[columns], lower[columns])
+    one_sided = np.isfinite(program.row_lower) != np.isfinite(program.row_upper)
+    big = big_entries(program) & one_sided[rows] & np.isfinite(tightest)
+    terms = slopes * tightest
+    room = limits - scatter(rows[big], terms[big], n_rows)
+    # One step of any of these integers need give no more room than the other terms could take up.
+    needed = np.minimum(scatter(rows[~big], terms[~big], n_rows) - room, most + np.maximum(0.0, -room))
+    shrunk = np.where(big, np.sign(slopes) * np.minimum(np.abs(slopes), np.fmax(needed, 1.0)[rows]), slopes)
+    limits = room + scatter(rows[big], shrunk[big] * tightest[big], n_rows)
+    # The new rows hold only on this side of the integers' implied bounds.
+    integer = program.integer
+    return replace(
+        program.with_entries(signs[rows] * shrunk),
+        lower=np.where(integer, np.minimum(lower, upper), program.lower),
+        upper=np.where(integer, upper, program.upper),
+        row_lower=np.where(one_sided & (signs < 0), -limits, program.row_lower),
+        row_upper=np.where(one_sided & (signs > 0), limits, program.row_upper),
+    )
+
+
+def _implied_bounds(program: LinearProgram, cutoff: float) -> tuple[Floats, Floats]:
+    """The bounds that the rows and the cutoff put on the variables."""
+    costed, n_rows = np.flatnonzero(program.cost), len(program.row_lower)
+    # The rows from above, the rows from below, and the objective.
+    rows = np.concatenate([program.entry_rows, n_rows + program.entry_rows, np.full(len(costed), 2 * n_rows)])
+    columns = np.concatenate([program.matrix.indices, program.matrix.indices, costed])
+    slopes = np.concatenate([program.matrix.data, -program.matrix.data, program.cost[costed]])
+    limits = np.concatenate([program.row_upper, -program.row_lower, [cutoff - program.offset]])
+    rising, last = slopes > 0, slice(len(rows) - len(costed), None)
+
+    def sums(values: Floats) -> Floats:
+        """Over each entry's row."""
+        totals = scatter(rows, values, len(limits))
+        totals[-1] = program.total(scatter(costed, values[last], len(program.cost)))
+        return totals[rows]
+
+    lower, upper = program.lower, program.upper
+    for _ in range(_MOST_ROUNDS):
+        least = slopes * np.where(rising, lower[columns], upper[columns])
+        endless = np.isinf(least)
+        least[endless] = 0.0
+        room = limits[rows] - (sums(least) - least) + _MARGIN * sums(np.abs(least))
+        implied = np.where(sums(endless.astype(float)) > endless, np.inf, room) / np.abs(slopes)
+        above, below = upper.copy(), -lower
+        np.minimum.at(above, columns[rising], implied[rising])
+        np.minimum.at(below, columns[~rising], implied[~rising])
+        above, below = (
+            program.least(np.where(program.whole, np.floor(side + _MARGIN), side)) for side in (above, below)
+        )
+        if not program.comm.any(bool((above < upper).any() or (-below > lower).any())):
+            break
+        lower, upper = -below, above
+    return lower, upper

@@ -1,0 +1,56 @@
+"""Hands a linear program to HiGHS."""
+
+import os
+from typing import Any
+
+import numpy as np
+from highspy import Highs, HighsCallbackEvent, HighsStatus, MatrixFormat, ObjSense
+
+from .. import interrupts
+from .program import LinearProgram
+
+#: By default HiGHS drops coefficients up to 1e-9 and refuses those from 1e15. These are its widest limits.
+KEEP_COEFFICIENTS = {"small_matrix_value": 1e-12, "large_matrix_value": np.inf}
+
+
+def in_highs(program: LinearProgram, options: dict[str, Any]) -> Any:
+    highs: Any = Highs()
+    matrix = program.matrix
+    for name, value in ({"output_flag": False} | KEEP_COEFFICIENTS | options).items():
+        if highs.setOptionValue(name, value) == HighsStatus.kError:
+            raise ValueError(f"HiGHS has no option {name} that takes {value!r}")
+    status = highs.passModel(
+        *matrix.shape[::-1],
+        matrix.nnz,
+        int(MatrixFormat.kRowwise),
+        int(ObjSense.kMinimize),
+        program.offset,
+        program.cost,
+        program.lower,
+        program.upper,
+        program.row_lower,
+        program.row_upper,
+        matrix.indptr.astype(np.int32),
+        matrix.indices.astype(np.int32),
+        matrix.data,
+        program.integer.astype(np.int32),
+    )
+    if status == HighsStatus.kError:
+        raise ValueError("HiGHS refused the model, since a coefficient or a bound is too large for it")
+    return highs
+
+
+def relay_interrupt(event: HighsCallbackEvent) -> None:
+    """A callback that stops HiGHS after Ctrl-C."""
+    if interrupts.is_pending():
+        event.interrupt()
+
+
+def stop_workers() -> None:
+    """End the threads that HiGHS keeps for the calling thread. Its next run starts new ones."""
+    Highs.resetGlobalScheduler(True)
+
+
+# A forked child has none of its parent's threads, and HiGHS would wait for them for ever.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=stop_workers)
