@@ -1,13 +1,16 @@
 """Overlapping Schwarz decomposition (Shin, Zavala and Anitescu, 2020), with Anderson acceleration."""
 
 from collections import deque
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .arrays import Floats
+from .check.optimality import Errors
 from .interface import SOLVED, Measured, ParallelSolver, Result, Solver, Status
 from .monitor import Monitor
+from .nlp import Units
 from .schur import SchurSolver
 
 _LEAST_OVERLAP, _CHEAP_GROWTH, _MEMORY = 2, 1.15, 12
@@ -21,12 +24,16 @@ _RETRIED = Status.STALLED, Status.FAILED, Status.INFEASIBLE
 class SchwarzErrors(NamedTuple):
     objective: float
     violation: float
-    #: In stationarity and complementarity, scaled as by IPOPT.
-    dual: float
+    #: What the independent check says.
+    check: Errors
 
 
 class Domains(Protocol):
     """A problem, cut into parts. Every call is collective."""
+
+    @property
+    def units(self) -> Units:
+        """The natural sizes of the variables, the rows and the objective's terms."""
 
     def growth(self, overlap: int) -> float:
         """The subproblems' nodes in all, over the graph's."""
@@ -39,7 +46,10 @@ class Domains(Protocol):
     def sweep(self, x: Floats, y: Floats) -> Result:
         """Solve every subproblem with these values outside it, and take each part from its own."""
 
-    def measure(self, x: Floats, y: Floats) -> SchwarzErrors: ...
+    def measure(self, x: Floats, y: Floats, tolerance: float) -> SchwarzErrors: ...
+
+    def confirm(self, claim: Result) -> Result:
+        """Check an answer on the whole problem, with its curvature, and repair it there if need be."""
 
 
 class SchwarzSolver(ParallelSolver):
@@ -49,9 +59,9 @@ class SchwarzSolver(ParallelSolver):
         parts: Into how many parts to cut the graph. By default its subgraphs, or if it has none,
             one for each rank and at least 4.
         overlap: By how many links' distance each part is widened. By default, as much as proves necessary.
-        penalty: The weight on the square of the violation of a link that leaves a subproblem.
+        penalty: The weight on the squared violation of a link that leaves a subproblem, in natural units.
         inner: For the subproblems; `SchurSolver(tol=1e-9)` by default.
-        tol: The largest error in the KKT conditions of the whole graph that counts as optimal.
+        tol: The largest relative error in the KKT conditions of the whole graph that counts as optimal.
         max_iter: The most sweeps.
         time_limit: The most seconds, checked after each sweep.
         comm: An mpi4py communicator. By default, all the ranks of the launch.
@@ -89,6 +99,9 @@ class SchwarzSolver(ParallelSolver):
             # Sweeps that did not settle may have strayed, and the whole needs no help.
             x, y = domains.start() if whole else (x, y)
             result = self._iterate(domains, x, y, overlap, whole, monitor)
+            if result.status in SOLVED and not whole:
+                # A point can be a minimum of every subproblem, and a saddle of the whole.
+                return replace(domains.confirm(result), iterations=monitor.iterations)
             if whole or self.overlap is not None or result.status not in _RETRIED:
                 return result
             overlap *= 2
@@ -99,17 +112,23 @@ class SchwarzSolver(ParallelSolver):
         self, domains: Domains, x: Floats, y: Floats, overlap: int, whole: bool, monitor: Monitor
     ) -> Result:
         window, gain = (_TRIAL_SWEEPS, _GOOD_PROGRESS) if self.overlap is None else (_PATIENCE, 2.0)
-        mixer, least, best = _Anderson(), [np.inf], (x, y)
+        units = domains.units
+        mixer = _Anderson(np.append(units.variables, units.objective / units.rows))
+        least, best, is_acceptable = [np.inf], (x, y), False
         while True:
             swept = domains.sweep(x, y)
             monitor.iterations += 1
-            found, errors = (swept.x, swept.multipliers), domains.measure(swept.x, swept.multipliers)
+            found, errors = (
+                (swept.x, swept.multipliers),
+                domains.measure(swept.x, swept.multipliers, self.tol),
+            )
             point = Measured(swept.x, errors.objective, errors.violation)
-            stop = monitor.report("schwarz", point, dual_error=errors.dual, overlap=overlap)
-            error = float(np.max(errors[1:]))
-            best = found if error < least[-1] else best
+            dual_error, error = self.tol * float(errors.check.optimality[0]), float(errors.check.worst[0])
+            stop = monitor.report("schwarz", point, dual_error=dual_error, overlap=overlap)
+            if error < least[-1]:
+                best, is_acceptable = found, bool(errors.check.are_acceptable()[0])
             least.append(min(least[-1], error))
-            if error <= self.tol and swept.status in SOLVED:
+            if error <= 1 and swept.status in SOLVED:
                 return Result(Status.OPTIMAL, *found, monitor.iterations)
             if whole or stop:
                 return Result(
@@ -120,6 +139,9 @@ class SchwarzSolver(ParallelSolver):
                 detail = f"a subproblem ended as {swept.status}, with an overlap of {overlap}"
                 return Result(status, *found, monitor.iterations, detail)
             if len(least) > window + 1 and least[-1] * gain > least[-1 - window]:
+                if is_acceptable:
+                    # The subproblems' own accuracy is the limit, and more overlap would not help.
+                    return Result(Status.OPTIMAL, *best, monitor.iterations)
                 if self.overlap is None:
                     return Result(Status.STALLED, *best, monitor.iterations)
                 detail = f"the parts do not come to agree with an overlap of {overlap}, so raise it"
@@ -130,11 +152,12 @@ class SchwarzSolver(ParallelSolver):
 class _Anderson:
     """Extrapolates a fixed-point iteration from its last steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: Floats) -> None:
+        self._sizes = sizes
         self._history: deque[tuple[Floats, Floats]] = deque(maxlen=_MEMORY)
 
     def __call__(self, before: Floats, after: Floats) -> Floats:
-        residual = after - before
+        residual = (after - before) / self._sizes
         # A step that grows marks a change of the active bounds, after which the past misleads.
         if self._history and np.linalg.norm(residual) > 2 * np.linalg.norm(self._history[-1][0]):
             self._history.clear()

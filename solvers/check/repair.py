@@ -58,16 +58,19 @@ class _Answer(NamedTuple):
         return float(self.errors.worst[0])
 
 
-def solve_checked(solver: Solver, nlp: BlockNLP, monitor: Monitor) -> Result:
-    """Solve in suitable units. The result is "optimal" or "acceptable" only if the check agrees."""
-    result = _CheckedSolve(solver, nlp, monitor).run()
+def solve_checked(solver: Solver, nlp: BlockNLP, monitor: Monitor, claim: Result | None = None) -> Result:
+    """Solve in suitable units. The result is "optimal" or "acceptable" only if the check agrees.
+
+    A `claim` is an answer that was found in another way. It takes the place of the solver's first run.
+    """
+    result = _CheckedSolve(solver, nlp, monitor, claim).run()
     worth_keeping = result.status in SOLVED and nlp.comm.max(len(nlp.lower)) <= _MOST_KEPT
     return replace(result, iterations=monitor.iterations, analysis=result.analysis if worth_keeping else None)
 
 
 class _CheckedSolve:
-    def __init__(self, solver: Solver, nlp: BlockNLP, monitor: Monitor) -> None:
-        self._solver, self._nlp, self._monitor = solver, nlp, monitor
+    def __init__(self, solver: Solver, nlp: BlockNLP, monitor: Monitor, claim: Result | None) -> None:
+        self._solver, self._nlp, self._monitor, self._claim = solver, nlp, monitor, claim
         self._tolerance = tolerance_for(solver.tol)
 
     def run(self) -> Result:
@@ -190,9 +193,12 @@ class _CheckedSolve:
     ) -> _Answer:
         """Run the solver once. A repair is judged by the same sizes as the answer that it is `repairing`."""
         nlp, units = self._nlp, conditioning.units
-        with self._posed(conditioning, start, y) as posed:
-            posed.analysis = analysis
-            result = self._solver.tightened(conditioning.tightening).solve(posed, self._monitor)
+        if self._claim is not None:
+            result, units, self._claim = self._claim, None, None
+        else:
+            with self._posed(conditioning, start, y) as posed:
+                posed.analysis = analysis
+                result = self._solver.tightened(conditioning.tightening).solve(posed, self._monitor)
         x, y = np.asarray(result.x, float), np.asarray(result.multipliers, float)
         if x.shape != nlp.lower.shape or y.shape != nlp.row_lower.shape:
             raise ValueError(

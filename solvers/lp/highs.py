@@ -58,7 +58,9 @@ class HighsSolver(BaseSolver):
     def solve(self, program: LinearProgram, basis: object, verbose: bool) -> Result:
         """`basis` may be the `analysis` of an earlier result."""
         if program.has_integers and str(self.options.get("solve_relaxation")).lower() in ("true", "on", "1"):
-            raise ValueError("solve_relaxation would give fractions for integers. Change their domains instead.")
+            raise ValueError(
+                "solve_relaxation would give fractions for integers. Change their domains instead."
+            )
         deadline = time.perf_counter() + float(self.options.get("time_limit", self.time_limit))
         # HiGHS refuses to run with another number of threads than it has started.
         if self.options.get("threads"):

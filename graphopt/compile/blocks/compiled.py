@@ -123,13 +123,13 @@ class CompiledGraph:
         variables, _, _, rows, _ = self.layout.vectors(origins[-1], factors)
         return Units(1 / variables, 1 / rows, 1 / objective)
 
-    def solve(self, solver: Solver, monitor: Monitor) -> Result:
+    def solve(self, solver: Solver, monitor: Monitor, claim: Result | None = None) -> Result:
         nlp = self.nlp
         if self.conflict is None and self.comm.any(len(nlp.start) > 0):
             # A callback might solve the same graph, or differentiate an earlier solution.
             self.layout.in_use = True
             try:
-                return solve_checked(solver, nlp, monitor)
+                return solve_checked(solver, nlp, monitor, claim)
             finally:
                 self.layout.in_use = False
         start = np.clip(np.nan_to_num(nlp.start), nlp.lower, nlp.upper)

@@ -6,6 +6,8 @@ followed by its links.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -82,6 +84,18 @@ class LinearGraph:
             (int(self._columns[1]), int(self._rows[1])),
             comm,
         )
+
+    @cached_property
+    def initial_values(self) -> Floats:
+        """Zero where there are none."""
+        values = [source.arrays.initial_values for source in self._sources]
+        return np.nan_to_num(np.concatenate(values, axis=None))
+
+    def variable(self, column: int) -> Any:
+        """For a scenario, that of its template."""
+        index = int(np.searchsorted(self._columns, column, "right")) - 1
+        source = self._sources[index]
+        return source.variables[(column - self._columns[index]) // source.arrays.lanes]
 
     def columns(self, group: int) -> Ints:
         """By variable and lane."""

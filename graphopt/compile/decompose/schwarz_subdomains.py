@@ -14,15 +14,16 @@ from ...solvers.arrays import Bools, Floats, Ints, distinct, positions
 from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED
 from ...solvers.monitor import Monitor
+from ...solvers.nlp import Units
 from ...solvers.schwarz import SchwarzErrors
 from ..blocks.compiled import CompiledGraph
 from ..blocks.conflicts import crossed_bounds, lift_constant_rows
-from ..blocks.kkt_errors import lane_errors
 from ..blocks.link_duals import with_links
 from ..expressions.shapes import Shape, Terms
 from ..reading.model_arrays import Cutout, ModelArrays, ModelStructure
 from ..reading.nodes import Nodes
 from ..reading.read import ScalingFactors
+from .whole_graph import WholeGraph
 
 # For a subproblem. One that needs more is better widened.
 _MOST_ITERATIONS = 300
@@ -43,6 +44,7 @@ class Subdomains:
         frozen = Cutout(structure, free, positions(free, structure.n_variables), rows, rows).of(arrays)
         conflicts = [*crossed_bounds(source), *lift_constant_rows(frozen, source, rows, np.zeros(1, int))[1]]
         self.conflict = next(iter(conflicts), None)
+        self._whole = WholeGraph(source)
 
         # The edges are the links, and then the terms of the objectives that belong to no node.
         n_edges, ends, edges = nodes.end_of_links - nodes.first_link, [np.empty(0, int)], [np.empty(0, int)]
@@ -56,6 +58,10 @@ class Subdomains:
         #: Edges by nodes.
         self.incidence = csr_array((np.ones(len(places[0])), places), (n_edges, len(nodes.sizes)))
         self._links = self.incidence[: nodes.end_of_links - nodes.first_link]
+
+    @property
+    def units(self) -> Units:
+        return self._whole.units
 
     def assign(self, labels: Ints) -> None:
         """Give each node its part. A link is in that of its first node."""
@@ -78,9 +84,10 @@ class Subdomains:
             self.assign(np.zeros(len(self._labels), int))
             parts, insides = [0], [np.ones(len(self._labels), bool)]
         of_rows = np.concatenate([self._labels[nodes.node_of_row], self._link_labels])
+        penalties = penalty * self.units.objective / self.units.rows**2
         self._mine = [
             (
-                _Subproblem(nodes, self._links, inside, penalty),
+                _Subproblem(nodes, self._links, inside, penalties),
                 self._labels[nodes.node_of] == part,
                 np.flatnonzero(of_rows == part),
             )
@@ -120,16 +127,17 @@ class Subdomains:
         status, detail = next((item for item in results if item[0] not in SOLVED), results[0])
         return Result(status, self._comm.add_up(new_x), self._comm.add_up(new_y), detail=detail)
 
-    def measure(self, x: Floats, y: Floats) -> SchwarzErrors:
-        return SchwarzErrors(
-            *(float(part[0]) for part in lane_errors(self._nodes.source, x[:, None], y[:, None]))
-        )
+    def measure(self, x: Floats, y: Floats, tolerance: float) -> SchwarzErrors:
+        return self._whole.measure(x, y, tolerance)
+
+    def confirm(self, claim: Result) -> Result:
+        return self._whole.confirm(claim, self._inner)
 
 
 class _Subproblem:
     """Its variables are the nodes', those outside that it reads, and the elastic ones."""
 
-    def __init__(self, nodes: Nodes, links: csr_array, inside: Bools, penalty: float) -> None:
+    def __init__(self, nodes: Nodes, links: csr_array, inside: Bools, penalties: Floats) -> None:
         source, structure = nodes.source, nodes.source.arrays.structure
         own, touched = inside[nodes.node_of], links @ inside > 0
         chosen = np.concatenate(
@@ -161,9 +169,10 @@ class _Subproblem:
         elastic = n + np.arange(k)
         terms = [item.renumber(leaves, places) for item in terms]
         terms.append(Terms(_MINUS, elastic[None], places[None, self._elastic]))
-        terms.append(Terms(_PRICE, np.array([elastic, elastic + k, np.full(k, half)]), np.full((1, k), m)))
+        terms.append(Terms(_PRICE, np.array([elastic, elastic + k, half + np.arange(k)]), np.full((1, k), m)))
         numbers = np.append(
-            structure.literals[literals - structure.n_variables - structure.n_data], penalty / 2
+            structure.literals[literals - structure.n_variables - structure.n_data],
+            penalties[self._elastic] / 2,
         )
         self._structure = ModelStructure(
             [item for item in terms if item.rows.size], n + k, k + len(data), m + 1, numbers

@@ -14,7 +14,7 @@ from ...compile.decompose.benders_stages import stages_of
 from ...compile.decompose.linear_program import LinearGraph
 from ...compile.decompose.schwarz_subdomains import Subdomains
 from ...errors import ModelError
-from ...solvers import BendersSolver, HighsSolver, Iteration, SchwarzSolver, Solver, Status
+from ...solvers import BendersSolver, HighsSolver, Iteration, Result, SchwarzSolver, Solver, Status
 from ...solvers.arrays import Floats, Ints
 from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED, BaseSolver
@@ -52,7 +52,7 @@ class SolverRun:
 
     def __call__(self, solver: BaseSolver) -> SolveOutcome:
         if isinstance(solver, Solver):
-            outcome = self._nonlinear(solver)
+            outcome = self.nonlinear(solver)
         elif isinstance(solver, SchwarzSolver):
             outcome = self._schwarz(solver)
         else:
@@ -86,7 +86,8 @@ class SolverRun:
             yield
         self.interrupted = self._comm.any(monitor.interrupted)
 
-    def _nonlinear(self, solver: Solver) -> SolveOutcome:
+    def nonlinear(self, solver: Solver, claim: Result | None = None) -> SolveOutcome:
+        """With another solver's `claim`, this one runs only if that needs repair."""
         session, graph_arrays, comm = self._session, self._graph_arrays, self._comm
         compiled = session.compiled = CompiledGraph(
             graph_arrays.nodes, graph_arrays.groups, comm, session.compiled
@@ -98,7 +99,7 @@ class SolverRun:
         nlp.analysis, session.analysis = session.analysis, None
         monitor = self._monitor(solver, compiled.node_values)
         with self._running(monitor):
-            result = compiled.solve(solver, monitor)
+            result = compiled.solve(solver, monitor, claim)
             values, multipliers = compiled.values(result.x), compiled.multipliers(result.multipliers)
             objective, violation = compiled.measures(result.x)
         nlp.analysis, session.analysis = None, result.analysis
@@ -139,12 +140,8 @@ class SolverRun:
                 result = solver.solve(linear.program, stages, monitor)
             else:
                 result = solver.solve(linear.program, basis if self._warm_start else None, self._verbose)
-            values, session.analysis = linear.values(result.x), result.analysis
-            objective, violation = linear.measures(result.x)
-        duals = partial(linear.multipliers, result.multipliers) if len(result.multipliers) else None
-        return SolveOutcome(
-            result.status, objective, violation, values, duals, result.iterations, result.detail, result.bound
-        )
+            session.analysis = result.analysis
+            return linear_outcome(linear, result)
 
     def _schwarz(self, solver: SchwarzSolver) -> SolveOutcome:
         graph_arrays, comm = self._graph_arrays, self._comm
@@ -164,7 +161,7 @@ class SolverRun:
         monitor = self._monitor(solver, lambda x: x)
         with self._running(monitor):
             result = solver.solve(subdomains, monitor)
-            point = subdomains.measure(result.x, result.multipliers)
+            point = subdomains.measure(result.x, result.multipliers, solver.tol)
         duals = partial(Multipliers, [result.multipliers[:, None]], [])
         return SolveOutcome(
             result.status,
@@ -175,6 +172,15 @@ class SolverRun:
             result.iterations,
             result.detail,
         )
+
+
+def linear_outcome(linear: LinearGraph, result: Result) -> SolveOutcome:
+    """Collective."""
+    duals = partial(linear.multipliers, result.multipliers) if len(result.multipliers) else None
+    values, (objective, violation) = linear.values(result.x), linear.measures(result.x)
+    return SolveOutcome(
+        result.status, objective, violation, values, duals, result.iterations, result.detail, result.bound
+    )
 
 
 def _top_level(graph_arrays: GraphArrays, loose_together: bool = False) -> tuple[list[str], Ints]:

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -20,12 +19,15 @@ from ...errors import ModelError
 from ...io.atomic import write_all
 from ...solvers import Status
 from ...solvers.arrays import Floats
+from ...solvers.check.optimality import TOLERANCE, Judgement
 from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED
+from ...solvers.monitor import numerical_setting
 from ..results.outcome import ComponentIndex, ScenarioColumns, SolveOutcome
 from ..store.active_model import ActiveModel
 from ..store.components import load
 from ..store.flatten import fill_view
+from .pyomo_point import PyomoPoint, PyomoProgram
 
 _STATUSES = {
     "optimal": Status.OPTIMAL,
@@ -39,15 +41,45 @@ _STATUSES = {
 }
 _FORMATS = ("nl", "lp", "mps")
 #: A solver's value is taken to be a whole number, or on its bound, if it is this near.
-_FRACTION = 1e-4
+FRACTION = 1e-4
 #: The user's own numbers may miss a bound by this much, which allows for rounding.
 _SLACK = 1e-8
 
 
-def solve_externally(
-    active_model: ActiveModel, solver: Any, verbose: bool
+class PyomoSolver:
+    """A solver from `pyo.SolverFactory`, or the name of one."""
+
+    def __init__(self, solver: Any) -> None:
+        self.solver, self.name = _available(solver)
+
+    def require_integers(self, variable: Any) -> None:
+        if "ipopt" in self.name.lower() or not getattr(self.solver, "has_capability", bool)("integer"):
+            raise self.relaxation_error(variable)
+
+    def relaxation_error(self, variable: Any) -> ModelError:
+        return ModelError(
+            f"The variable {variable.name} is not continuous, and {self.name} would relax it. "
+            "Fix it, or use a solver for integers."
+        )
+
+    def solve(self, model: Any, verbose: bool) -> tuple[Status, str, Any]:
+        """The status that the solver claims, a detail, and Pyomo's results if they had a point to load."""
+        try:
+            results = self.solver.solve(model, load_solutions=False, tee=verbose)
+        except InfeasibleConstraintException as error:
+            return Status.INFEASIBLE, str(error), None
+        condition = results.solver.termination_condition.name
+        status, detail = _STATUSES.get(condition, Status.FAILED), f"{self.name} ended with {condition}"
+        if status in (Status.INFEASIBLE, Status.UNBOUNDED, Status.FAILED) or not len(results.solution):
+            return Status.FAILED if status in SOLVED else status, detail, None
+        model.solutions.load_from(results)
+        return status, detail, results
+
+
+def solve_flattened(
+    active_model: ActiveModel, external: PyomoSolver, verbose: bool, judges: bool
 ) -> tuple[ComponentIndex, SolveOutcome]:
-    began, (solver, name) = time.perf_counter(), _available(solver)
+    """If it `judges`, a success is checked for feasibility. Otherwise that is left to the caller."""
     scenarios = fill_view(flat := pyo.ConcreteModel("graph"), active_model)
     variables, rows, _ = listed(active_model.contents, active_model.links, [])
     scenario_columns = []
@@ -62,8 +94,8 @@ def solve_externally(
     by_group = [*(columns.variables for columns in scenario_columns), variables]
     everything = [variable for part in by_group for variable in part]
     integers = [variable for variable in everything if not (variable.fixed or variable.is_continuous())]
-    if integers and ("ipopt" in name.lower() or not getattr(solver, "has_capability", bool)("integer")):
-        raise _relaxation_error(name, integers[0])
+    if integers:
+        external.require_integers(integers[0])
 
     # Solvers agree on the signs of a minimisation's duals, but not on a maximisation's.
     objective = flat.component("objective")
@@ -78,11 +110,15 @@ def solve_externally(
     )
     before = [variable.value for variable in everything]
     try:
-        if _run(solver, name, flat, everything, outcome, verbose):
+        if _run(external, flat, everything, outcome, verbose):
             for variable in integers:
-                if not variable.stale and abs(variable.value - round(variable.value)) > _FRACTION:
-                    raise _relaxation_error(name, variable)
+                if not variable.stale and abs(variable.value - round(variable.value)) > FRACTION:
+                    raise external.relaxation_error(variable)
             outcome.values = [_values(part) for part in by_group]
+            x = np.concatenate(outcome.values, axis=None)
+            if judges and outcome.status in SOLVED:
+                _judge(PyomoPoint(PyomoProgram(flat, everything), x), outcome)
+            load(everything, x)
             outcome.objective, outcome.violation = pyo.value(objective), _violation(flat)
             if flat.dual.import_enabled() and outcome.status in SOLVED:
                 of_rows = [
@@ -95,12 +131,20 @@ def solve_externally(
     finally:
         for variable, value in zip(everything, before, strict=True):
             variable.set_value(value, skip_validation=True)
-    outcome.timings = {"solving": time.perf_counter() - began}
     return ComponentIndex(active_model, Communicator(), maximise, scenario_columns, variables, rows), outcome
 
 
+def _judge(point: PyomoPoint, outcome: SolveOutcome) -> None:
+    with numerical_setting():
+        errors = Judgement(point, None).errors()
+    if not errors.are_acceptable()[0]:
+        outcome.status, outcome.detail = Status.FAILED, errors.describe()
+    elif errors.worst[0] > 1:
+        outcome.status = Status.ACCEPTABLE
+
+
 def _run(
-    solver: Any, name: str, flat: Any, variables: list[Any], outcome: SolveOutcome, verbose: bool
+    external: PyomoSolver, flat: Any, variables: list[Any], outcome: SolveOutcome, verbose: bool
 ) -> bool:
     """Set the outcome's status, and return whether the variables hold a point."""
     # A solver is told nothing of the bounds of a variable that is fixed, or that no row uses.
@@ -112,18 +156,14 @@ def _run(
     if all(variable.fixed for variable in variables):
         outcome.status = Status.OPTIMAL if _violation(flat) <= _SLACK else Status.INFEASIBLE
         return outcome.status is Status.OPTIMAL
-    try:
-        with _fixed_as_continuous(variables):
-            results = solver.solve(flat, load_solutions=False, tee=verbose)
-    except InfeasibleConstraintException as error:
-        outcome.detail = str(error)
-        return False
-    condition = results.solver.termination_condition.name
-    outcome.status, outcome.detail = _STATUSES.get(condition, Status.FAILED), f"{name} ended with {condition}"
-    if outcome.status in (Status.INFEASIBLE, Status.UNBOUNDED, Status.FAILED) or not len(results.solution):
-        return False
-    flat.solutions.load_from(results)
-    return True
+    with _fixed_as_continuous(variables):
+        outcome.status, outcome.detail, results = external.solve(flat, verbose)
+    if results is not None and outcome.status is Status.OPTIMAL:
+        lower, upper = results.problem.lower_bound, results.problem.upper_bound
+        if None not in (lower, upper) and np.inf > upper - lower > TOLERANCE * max(abs(lower), abs(upper)):
+            # The solver stopped at a gap that its options allow.
+            outcome.status = Status.ACCEPTABLE
+    return results is not None
 
 
 def _range(variable: Any) -> tuple[float, float]:
@@ -138,7 +178,7 @@ def _multipliers(flat: Any, rows: Sequence[Any]) -> Floats:
     """NaN for a row that may bind, if the solver left it out, as a presolve does."""
 
     def missing(row: Any) -> float:
-        idle = row.ctype is pyo.Objective or row.slack() > _FRACTION or pyo.is_fixed(row.body)
+        idle = row.ctype is pyo.Objective or row.slack() > FRACTION or pyo.is_fixed(row.body)
         return 0.0 if idle else np.nan
 
     return np.array([-flat.dual[row] if row in flat.dual else missing(row) for row in rows]).reshape(-1, 1)
@@ -181,22 +221,13 @@ def _available(solver: Any) -> tuple[Any, str]:
     return solver, name
 
 
-def _relaxation_error(name: str, variable: Any) -> ModelError:
-    return ModelError(
-        f"The variable {variable.name} is not continuous, and {name} would relax it. "
-        "Fix it, or use a solver for integers."
-    )
-
-
 def _values(variables: Sequence[Any]) -> Floats:
-    """A variable that the solver never saw keeps its value, or zero, within its bounds."""
-    unseen = [variable for variable in variables if variable.stale or variable.value is None]
-    starts = (round(item.value or 0.0) if item.is_integer() else item.value or 0.0 for item in unseen)
-    load(
-        unseen,
-        np.array([np.clip(start, *_range(item)) for item, start in zip(unseen, starts, strict=True)], float),
+    """Within the bounds, and whole for integers. One that the solver never saw keeps its value, or zero."""
+    values = [round(item.value or 0.0) if item.is_integer() else item.value or 0.0 for item in variables]
+    lower, upper = (
+        np.array([(-np.inf, np.inf) if item.fixed else _range(item) for item in variables]).reshape(-1, 2).T
     )
-    return np.array([variable.value for variable in variables], float).reshape(-1, 1)
+    return np.clip(np.array(values, float), lower, upper).reshape(-1, 1)
 
 
 def _violation(flat: Any) -> float:

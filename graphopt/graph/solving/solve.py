@@ -21,7 +21,7 @@ from ..store.components import load
 from ..store.graph_data import GraphData
 from .dispatch import SolverRun, prints
 from .log import print_summary
-from .pyomo_solvers import solve_externally
+from .pyomo_checked import solve_externally
 from .session import Session
 
 _FAILURES: dict[Status, tuple[type[SolveError], str]] = {
@@ -87,7 +87,8 @@ def solve(
         if callback is not None:
             raise TypeError("A callback needs one of graphopt's own solvers")
         verbose = verbose and prints(Communicator())
-        components, outcome = solve_externally(active_model, solver, verbose)
+        components, outcome = solve_externally(active_model, session, solver, verbose)
+        outcome.timings = {"solving": time.perf_counter() - began}
         message = _reason(outcome)
 
     solution, status = Solution(components, outcome, message, compilation), outcome.status
