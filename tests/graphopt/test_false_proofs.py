@@ -12,7 +12,7 @@ import pytest
 from plants import constant_controller
 
 from graphopt import ModelError
-from graphopt.control import NMPC, ControlProblem, local_law, simulate, train, verify
+from graphopt.control import NMPC, ControlProblem, local_law, long_run, simulate, train, verify
 from graphopt.control.model.integrators import INTEGRATORS
 from graphopt.control.training import run
 from graphopt.control.verification.affine import Affine
@@ -226,6 +226,16 @@ def test_a_constraint_that_leaves_its_domain_is_named():
     problem = line(lambda x: -x, constraints=lambda x, u: {"pH": pyo.log10(x.x) <= 9})
     statement = verify(problem, constant_controller(problem, 0)).statement
     assert "log10(x) leaves its domain in the constraint pH" in statement
+
+
+def test_a_long_run_fails_on_its_own_model_and_is_only_flagged_on_a_finer_one():
+    # Euler's steps of x′ = x double x within ten, and the exact solution grows a little more.
+    def late(top):
+        problem = line(lambda x: x, states={"x": (-top, top)}, integrator="euler", dt=2**0.1 - 1, horizon=1)
+        return long_run(problem, constant_controller(problem, 0))
+
+    assert (late(1.99).failed, late(2.01).failed) == (True, False)
+    assert late(2.01).flags[-1].startswith("Breaks a limit on a finer integrator")
 
 
 def test_the_statistical_tests_of_one_training_share_one_percent_of_risk(monkeypatch):

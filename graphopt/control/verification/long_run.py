@@ -56,7 +56,7 @@ class LongRun:
     distances: Floats
     #: A sentence for each of instability, drift and late violations.
     flags: list[str]
-    #: Whether a run on either integrator broke a limit, overflowed or left the model's domain.
+    #: Whether the run on the problem's own model broke a limit, overflowed or left its domain.
     failed: bool = False
 
     @property
@@ -116,7 +116,7 @@ def long_run(
             )
         elif trajectories is finer:
             flags.append(_undefined_flag(problem, trajectories, where))
-        return LongRun(steps, model, refined, eigenvalues, away, flags, failed=True)
+        return LongRun(steps, model, refined, eigenvalues, away, flags, failed=trajectories is run)
     return LongRun(steps, model, refined, eigenvalues, away, flags)
 
 
