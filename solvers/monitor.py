@@ -85,7 +85,7 @@ class Monitor:
             self._trial_start = None
 
     @contextmanager
-    def at_most(self, iterations: int) -> Iterator[None]:
+    def at_most(self, iterations: float) -> Iterator[None]:
         """Run work that is given up, as "failed", after so many more iterations."""
         self._give_up_at = self.iterations + iterations
         try:

@@ -12,6 +12,7 @@ from .units import find_units
 
 #: Solvers cope by themselves with sizes up to this factor from 1, and a modeller's units are then kept.
 COMFORTABLE = 1e3
+_MANY = 0.05  # the share of the variables or the rows that may lie beyond it
 _LARGEST_ROW = 1e4  # a further factor for rows
 # A rescaled NLP keeps the sizes that are within this factor of 1, since the fit is no more exact than that.
 _CLOSE_TO_ONE = 16.0
@@ -20,7 +21,7 @@ _LARGEST_COST = 1e6
 # An objective that is smaller than this in all is scaled up.
 _SMALLEST_OBJECTIVE = 1e-2
 # The default tolerance suits an objective whose typical term is at least this large.
-_SMALLEST_COST = 0.1
+_SMALLEST_COST = 0.05
 # A bound that is this many times a size away from the start most likely stands for "no limit".
 _IDLE = 1e9
 
@@ -93,8 +94,8 @@ def natural_units(point: Point, comfortable: float) -> Units | None:
     units = find_units(point, entries, n_shared, np.maximum(expected, distances * (point.x == 0)))
     # Solvers scale a large row down themselves, if its slopes show them that it is large.
     large_rows = units.rows / np.where(flat, 1.0, _LARGEST_ROW)
-    spread = np.concatenate([units.variables, 1 / units.variables, 1 / units.rows, large_rows])
-    if nlp.comm.norm(spread) <= comfortable:
+    factors = np.maximum(units.variables, 1 / units.variables), np.maximum(1 / units.rows, large_rows)
+    if not any(_are_far_off(nlp, each, comfortable) for each in factors):
         return None
     variables, rows = (
         np.where(np.maximum(sizes, 1 / sizes) <= _CLOSE_TO_ONE, 1.0, sizes) for sizes in units[:2]
@@ -116,10 +117,24 @@ def _looks_ill_scaled(point: Point, comfortable: float) -> bool:
     largest_value = nlp.comm.norm(np.append(x, violations))
     # Only its curvature can show that a variable with no value is huge.
     unknown = nlp.comm.any(bool(slopes[nlp.curved & (x == 0)].any()))
-    distances = _newton_distances(point)[x == 0] if unknown else []
-    large = np.concatenate([rows, slopes, distances, [largest_value]])
-    small = np.concatenate([rows, telling, widest, [largest_value]])
-    return nlp.comm.any(bool((large > comfortable).any() or ((small > 0) & (small < 1 / comfortable)).any()))
+    distances = _newton_distances(point)[x == 0] if unknown else np.empty(0)
+    # An idle inequality may be flat too, but then its room shows its size.
+    room = np.minimum(point.constraints - nlp.row_lower, nlp.row_upper - point.constraints)
+    large = rows, slopes, distances, x, violations
+    small = np.maximum(rows, room), telling, widest, np.array([largest_value])
+    signs = [*large, *(1 / sizes[sizes > 0] for sizes in small)]
+    return any(_are_far_off(nlp, factors, comfortable) for factors in signs)
+
+
+def _are_far_off(nlp: BlockNLP, factors: Floats, comfortable: float) -> bool:
+    """Whether many factors pass the comfortable one, or any passes its square. Real models have outliers."""
+    counts = [
+        len(factors),
+        np.count_nonzero(factors > comfortable),
+        np.count_nonzero(factors > comfortable**2),
+    ]
+    total, far, extreme = nlp.comm.add_up(np.array(counts, float))
+    return bool(extreme or far > _MANY * total)
 
 
 def _flat_rows(point: Point) -> Bools:

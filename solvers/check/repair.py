@@ -29,6 +29,7 @@ from .rescaled import in_model_units, rescaled
 _MOST_REPAIRS = 3
 _MOST_SADDLES = 6
 _PATIENCE = 200  # iterations for each repair
+_RESCALED_PATIENCE = 1000  # iterations in units that we chose, before the model's own get their turn
 _LIMITS = Status.ITERATION_LIMIT, Status.TIME_LIMIT
 _ENDINGS = Status.STOPPED, Status.INTERRUPTED, *_LIMITS
 # A solver's errors follow its tolerance only roughly, so a repair asks for this much more than is missing.
@@ -116,7 +117,11 @@ class _CheckedSolve:
         else:
             conditioning = conditioning_at(first_point(nlp))
         analysis, nlp.analysis = nlp.analysis, None
-        first = self._repaired(self._attempt(conditioning, nlp.start, nlp.multipliers, analysis))
+        # Rescaling must not lose a model that its own units would solve.
+        is_a_guess = conditioning.units is not None and nlp.given_units is None
+        with self._monitor.at_most(_RESCALED_PATIENCE if is_a_guess else np.inf):
+            first = self._attempt(conditioning, nlp.start, nlp.multipliers, analysis)
+        first = self._repaired(first)
         status = first.result.status
         if status is Status.UNBOUNDED and self._has_left_out_real_bounds(conditioning):
             # The model's sizes are those of its bounds after all.

@@ -84,7 +84,9 @@ def find_units(
 
     violations = np.abs(excess(rows, nlp.row_lower, nlp.row_upper))
     room = np.minimum(rows - nlp.row_lower, nlp.row_upper - rows)
-    values = _Evidence.of(np.concatenate([np.maximum(x, expected), violations, [0.0]]), 1.0, _ABOVE_A_VALUE)
+    # An inequality may be flat where it is idle. Its room then speaks for the model's own units.
+    seen = np.concatenate([np.maximum(x, expected), np.maximum(violations, np.minimum(room, 1.0)), [0.0]])
+    values = _Evidence.of(seen, 1.0, _ABOVE_A_VALUE)
     widest = np.maximum(np.abs(nlp.lower), np.abs(nlp.upper))
     caps = _Evidence.of(
         np.concatenate([widest, np.where(room > 0, room + point.term_sizes(x), 0.0), [0.0]]),

@@ -49,6 +49,10 @@ class Barrier:
         if self.free:
             self.free, self.mu = False, max(self.mu, min(FIRST_BARRIER, self._ceiling, errors.mean_product))
 
+    def end_at(self, mu: float) -> None:
+        """Go on below the value at which μ was to end."""
+        self.smallest, self.last = min(self.smallest, mu), min(self.last, mu)
+
     def lower(self) -> None:
         self.mu = self._lowered(self.mu)
 

@@ -14,6 +14,9 @@ _ACCEPTABLE_FACTOR, _ACCEPTABLE_ITERATIONS = 100.0, 15
 _ASTRAY_ITERATIONS, _BLOCKED_STEP, _STALLED_ITERATIONS = 10, 1e-2, 30
 # Rounding stops a runaway short of the first figure, so a long stay past the second counts too.
 _DIVERGED, _RUNAWAY_GROWTH, _RUNAWAY_FALL, _RUNAWAY_ITERATIONS = 1e20, 1e11, 1e9, 50
+# The duality gap may be this many times the tolerance, relative to the objective.
+_GAP_FACTOR = 30.0
+_ACTIVE_SLACK = 0.1  # up to which a bound counts in that gap
 _unchanged = partial(math.isclose, rel_tol=1e-11, abs_tol=1e-11)
 
 
@@ -32,6 +35,7 @@ class Termination:
         self._nearly_done, self._times_nearly_done = False, 0
         # For how many iterates in a row each has held.
         self._astray = self._running_away = self._stalled = 0
+        self._largest_mean_product = np.inf
         self._last = math.nan, math.nan, math.nan
 
     def ending(self) -> Status | None:
@@ -46,6 +50,8 @@ class Termination:
         figures = point.objective, point.violation, loop.mu
         self._stalled = (self._stalled + 1) * all(map(_unchanged, figures, self._last, strict=True))
         self._last = figures
+        if self._nearly_done:
+            self._limit_the_gap()
         if (self._nearly_done and self._converged(1.0)) or loop.is_at_rounding_level:
             return Status.OPTIMAL
         if self._times_nearly_done > _ACCEPTABLE_ITERATIONS:
@@ -77,6 +83,17 @@ class Termination:
             Status.FAILED if self._loop.errors.primal <= 0.01 * self._tol or self._ceiling < np.inf else None
         )
 
+    def _limit_the_gap(self) -> None:
+        """Each active bound adds μ to the objective, so a model with very many needs a smaller final μ."""
+        loop, trial = self._loop, self._loop.iterate.trial
+        if self._largest_mean_product == np.inf:
+            n_active = loop.problem.bounds.total((trial.slacks < _ACTIVE_SLACK).astype(float))
+            allowed = _GAP_FACTOR * self._tol * abs(trial.objective) / n_active if n_active else 1.0
+            # An objective that is about zero is no measure. The independent check then knows better.
+            self._largest_mean_product = max(allowed, loop.barrier.smallest / 10)
+            if loop.barrier.last > self._largest_mean_product:
+                loop.barrier.end_at(self._largest_mean_product / 2)
+
     def _converged(self, slack: float) -> bool:
         """Scales come from the start, where gradients may have been huge, so unscaled errors count too."""
         loop, tol, largest = self._loop, slack * self._tol, slack * _LARGEST_UNSCALED
@@ -90,5 +107,6 @@ class Termination:
             and errors.largest_product
             <= scale * min(tol * max(_UNSCALED_FACTOR, size), largest * max(1.0, 1e-4 * size))
             and errors.mean_product <= 1.2 * slack * last_barrier * errors.product_scale
+            and errors.mean_product <= slack * self._largest_mean_product
             and point.violation <= largest
         )
