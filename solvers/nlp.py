@@ -224,7 +224,7 @@ class Point:
         It is put back inside them at the end, which must not upset an equality that is steep in it.
         """
         equal = (self.nlp.row_lower == self.nlp.row_upper).astype(float)
-        return 1 / np.fmin(np.fmax(self.jacobian_transpose(equal, absolute=True) / 30, 1.0), 1e4)
+        return 1 / np.fmin(np.fmax(self.jacobian_transpose(equal, absolute=True) / 100, 1.0), 1e3)
 
     def is_near_feasible_for_its_size(self) -> bool:
         """False if some constraint would stay violated however the variables moved, on their own scale."""

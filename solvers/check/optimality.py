@@ -19,8 +19,12 @@ from .evaluation import Evaluation
 #: The relative error that an optimal point may have. It is a hundred times the solvers' default `tol`.
 TOLERANCE = 1e-6
 # An acceptable point may have errors of these multiples of the tolerance.
-_ACCEPTABLE_INFEASIBILITY, _ACCEPTABLE = 5.0, 100.0
-# However loose the tolerance, a row is met to this in the model's units, as IPOPT requires.
+_ACCEPTABLE_INFEASIBILITY = 2.5
+_ACCEPTABLE = 100.0
+# The duality gap sums many errors, and so may be this multiple of the tolerance.
+_GAP = 3.0
+# A row is also met in the model's own units: to this multiple of the tolerance, and to what IPOPT requires.
+_ABSOLUTE = 4.0
 _LARGEST_VIOLATION = 1e-4
 #: A violation below this share of a row's terms is put down to rounding.
 ROUNDING = 1e-12
@@ -94,10 +98,10 @@ class Judgement:
         widest = np.maximum(np.abs(nlp.lower), np.abs(nlp.upper))
         #: Of each variable.
         self.sizes: Floats = np.maximum(np.abs(x), np.minimum(units, widest))
-        self._nearby = nearby(point, self.sizes)
+        moved = nearby(point, self.sizes)
         #: Of each row's terms. They are also taken nearby, since x² = 0 has no slope at its solution.
         self.row_sizes = np.abs(point.constraints) + np.fmax(
-            point.term_sizes(self.sizes), _finite(self._nearby.term_sizes(self.sizes))
+            point.term_sizes(self.sizes), _finite(moved.term_sizes(self.sizes))
         )
         self._infeasibility = np.maximum(
             self._excesses(x, nlp.lower, nlp.upper, self.sizes),
@@ -106,11 +110,12 @@ class Judgement:
         if y is None:
             return
         self._z = np.where(nlp.lower < nlp.upper, point.gradient + point.jacobian_transpose(y), 0.0)
+        self._costed = ((point.gradient != 0) | (np.abs(moved.gradient) > 0)) & (nlp.lower < nlp.upper)
         #: The sum of the magnitudes of each reduced gradient's terms.
         self.slopes: Floats = np.abs(point.gradient) + point.jacobian_transpose(np.abs(y), absolute=True)
-        change = self._nearby.gradient + self._nearby.jacobian_transpose(y) - self._z
+        change = moved.gradient + moved.jacobian_transpose(y) - self._z
         #: How fast each reduced gradient changes as all variables move in proportion to their sizes.
-        self.curvatures: Floats = _finite(np.abs(change / (self._nearby.x - x)))
+        self.curvatures: Floats = _finite(np.abs(change / (moved.x - x)))
 
     def errors(self, curvature_share: float = 1.0) -> Errors:
         """A small `curvature_share` asks for a point that is right to more digits than the tolerance has."""
@@ -136,7 +141,7 @@ class Judgement:
             nlp.comm, row_gain * ((row_slack < _NEAR * row_reach) & (row_slack > ROUNDING * own_terms))
         )
         worst = np.maximum(_largest(nlp.comm, of_variables), _largest(nlp.comm, of_rows))
-        return Errors(self._infeasibility, worst / self._tolerance, gap / total / self._tolerance)
+        return Errors(self._infeasibility, worst / self._tolerance, gap / total / (_GAP * self._tolerance))
 
     def cost(self) -> Floats:
         """The size of a typical term of the objective. It is infinite if the objective is constant."""
@@ -146,7 +151,7 @@ class Judgement:
         """The size of a typical term of the objective, and of the whole. Infinite if it is constant."""
         point, comm = self.point, self.point.nlp.comm
         x, slopes, curvatures = np.abs(point.x), np.abs(point.gradient), curvature_share * self.curvatures
-        costed = ((slopes > 0) | (np.abs(self._nearby.gradient) > 0)) & (point.nlp.lower < point.nlp.upper)
+        costed = self._costed
         # The median is not swayed by a few huge terms, and the mean not by many variables that are zero.
         middle = median(comm, np.where(costed, (slopes + curvatures * self.sizes) * self.sizes, np.inf))
         terms = _sum(comm, np.where(costed, (slopes + curvatures * x) * x, 0.0))
@@ -172,7 +177,8 @@ class Judgement:
 
 def allowed_violations(sizes: Floats, tolerance: float, rounding: float = ROUNDING) -> Floats:
     """By how much rows whose terms have these sizes may be missed."""
-    return np.maximum(np.minimum(tolerance * sizes, min(tolerance, _LARGEST_VIOLATION)), rounding * sizes)
+    absolute = min(_ABSOLUTE * tolerance, _LARGEST_VIOLATION)
+    return np.maximum(np.minimum(tolerance * sizes, absolute), rounding * sizes)
 
 
 def unequal_steps(sizes: Floats) -> Floats:

@@ -217,7 +217,7 @@ class _CheckedSolve:
         with nlp.stopwatch("check"):
             judgement = Judgement(point, y, sizes, self._tolerance, conditioning.cost)
             errors = judgement.errors()
-            if result.status in SOLVED and self._passes_a_bound_left_out(conditioning, point, x):
+            if result.status not in _ENDINGS and self._passes_a_bound_left_out(conditioning, point, x):
                 result = replace(result, status=Status.UNBOUNDED)
             elif result.status is Status.FAILED and judgement.errors(_EXACT_SHARE).worst[0] <= 1:
                 result = replace(result, status=Status.ACCEPTABLE, detail="")

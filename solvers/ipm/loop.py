@@ -21,7 +21,7 @@ _BLOCKED_STEP_SHARE = 0.05  # of the longest step that the bounds allow
 _NEAR_SOLUTION = 1e-5  # in the barrier parameter and the primal error
 _MAX_FORCED_STEPS = 5
 # Over a move of this relative size, the Hessian hardly changes.
-_SHORT_MOVE = 1e-4
+_SHORT_MOVE = 1e-3
 # Newton steps of this relative size are rounding errors, and so are the residuals that cause them.
 _TINY_MOVE = 1e-11
 

@@ -18,7 +18,7 @@ from .selection import Selection
 
 _LARGEST_GRADIENT, _SMALLEST_SCALE = 100.0, 1e-8
 # Well within the violation that the check allows.
-_LARGEST_RELAXATION = 3e-7
+_LARGEST_RELAXATION = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
