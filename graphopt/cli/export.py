@@ -7,6 +7,7 @@ from ..control.policy.export.assurance import assurance, status_of
 from ..control.policy.export.c import c_files
 from ..control.policy.export.onnx import onnx_model
 from ..io.results import save
+from ..solvers import rank
 from .findings import STYLES
 from .output import console, print_json
 
@@ -18,7 +19,8 @@ def run(file: Path, kind: str, folder: Path, name: str, allow_violated: bool, as
     else:
         contents = {f"{name}.onnx": onnx_model(controller, allow_violated)}
     files = {folder / file_name: content for file_name, content in contents.items()}
-    save(files)
+    if rank() == 0:
+        save(files)
     if as_json:
         said = {"dt": controller.dt, "verdict": status_of(controller), "statement": assurance(controller)}
         print_json({"format": kind, "files": list(files)} | said)

@@ -13,7 +13,7 @@ from ..errors import ModelError
 from ..io.results import check_writable, save
 from ..power import read_case
 from ..power.network import PowerNetwork
-from ..solvers import interrupts
+from ..solvers import interrupts, rank
 from .output import console, print_json, progress
 from .tables import MOST_ROWS, deliver
 
@@ -62,7 +62,8 @@ def train(
             return stop.pending
 
         trained = proxy.train(case, known, callback=show, **drawing, **options)
-    save({path: trained.encoded()})
+    if rank() == 0:
+        save({path: trained.encoded()})
     timed_out = options["time_limit"] is not None and latest.seconds >= options["time_limit"]
     ending = "interrupted" if stop.pending else "time_limit" if timed_out else "trained"
     found = None

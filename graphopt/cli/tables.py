@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..io.results import save
 from ..io.tables import csv_bytes
+from ..solvers import rank
 from .output import console, print_json
 
 #: The most rows that a summary shows of a table.
@@ -23,7 +24,8 @@ def deliver(
 ) -> None:
     """Save the tables, and print them with the figures as JSON, or else the summary."""
     files = {out / f"{name}.csv": csv_bytes(table) for name, table in tables.items()} if out else {}
-    save(files)
+    if rank() == 0:
+        save(files)
     if as_json:
         records = {name: table.reset_index().to_dict("records") for name, table in tables.items()}
         print_json({**figures, "files": list(files), **records})

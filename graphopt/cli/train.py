@@ -94,7 +94,7 @@ def _trained(problem: ControlProblem, checkpoint: Path, options: dict[str, Any])
             return train(problem, callback=show, checkpoint=checkpoint, **options)
         except CheckpointError as error:
             log.print(f"Starting anew, because {error}")
-            save({}, outdated=[checkpoint])
+            Communicator.world().on_first_rank(lambda: save({}, outdated=[checkpoint]))
         return train(problem, callback=show, checkpoint=checkpoint, **options)
 
 

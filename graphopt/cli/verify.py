@@ -5,6 +5,7 @@ from pathlib import Path
 from ..control import Controller, changes_since, long_run, verify
 from ..control.report import ControllerReport
 from ..io.results import check_writable, save
+from ..solvers import rank
 from ..solvers.comm import Communicator
 from . import findings
 from .output import console, print_json, stdout_kept_for
@@ -31,7 +32,7 @@ def run(
             )
             page = ControllerReport(problem, controller, verdict, name) if report else None
             late = page.late if page else long_run(problem, controller)
-        if report and page:
+        if report and page and rank() == 0:
             save({report: page.html()})
         changes = changes_since(controller.verdict, problem) if controller.verdict else []
         if changes:

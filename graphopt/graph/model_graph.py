@@ -12,7 +12,6 @@ import pyomo.environ as pyo
 from numpy.typing import ArrayLike
 
 from ..errors import ModelError
-from ..solvers.comm import Communicator
 from ..solvers.process import paused_collection
 from ..solvers.pynumero import FlatNLP
 from ..solvers.start import starting_point
@@ -288,9 +287,7 @@ class ModelGraph(Queries):
 
     def write(self, path: str | PathLike[str]) -> None:
         """Export the flattened graph, in the format of the file's ending: .nl, .lp or .mps."""
-        flat = self.flatten()
-        if Communicator.world().rank == 0:
-            pyomo_solvers.write(flat, Path(path))
+        pyomo_solvers.write(self.flatten(), Path(path))
 
     def to_nlp(self) -> FlatNLP:
         """The graph as a PyNumero `NLP` to minimise, with equal variables merged and fixed ones gone."""

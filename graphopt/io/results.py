@@ -34,14 +34,12 @@ def save(files: Mapping[Path, bytes], outdated: Collection[Path] = ()) -> None:
     """Write all the files or none of them, and keep any earlier results.
 
     If a file that is there already would change, the whole earlier set is renamed with one number, as from
-    `scores.csv` to `scores.1.csv`, and standard error says so. Under MPI, only rank 0 writes.
+    `scores.csv` to `scores.1.csv`, and standard error says so. Under MPI, call it on one rank.
 
     Args:
         files: The content for each path. Folders are made as needed.
         outdated: Further paths of the earlier set, for which this run has no content.
     """
-    if Communicator.world().rank > 0:
-        return
     paths = [*files, *outdated]
     folders = sorted({path.parent.resolve() for path in paths})
     for folder in folders:

@@ -8,6 +8,7 @@ import typer
 from graphopt import ModelError
 from graphopt.io import check_writable, csv_bytes, save
 from graphopt.models.command import console, progress_bars, reported
+from graphopt.solvers import rank
 
 from .first_order import published_first_order
 from .limits import Limits
@@ -76,7 +77,8 @@ def main(
         for part in report.summary(comparison):
             console().print(part)
         scores = csv_bytes(comparison.scores().assign(data=test.name), "%.7g")
-        save({out / "heating.png": report.plot(comparison), out / "scores.csv": scores})
+        if rank() == 0:
+            save({out / "heating.png": report.plot(comparison), out / "scores.csv": scores})
         console().print(f"Saved heating.png and scores.csv in {out}")
 
 

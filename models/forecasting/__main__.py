@@ -8,6 +8,7 @@ import typer
 
 from graphopt.io import check_writable, csv_bytes, save
 from graphopt.models.command import console, progress_bars, reported
+from graphopt.solvers import rank
 
 from .days import DEFAULT_ZONE, read_days, read_holidays
 from .synthetic import synthetic_days
@@ -84,7 +85,8 @@ def main(
         for name, table in (("scores", comparison.scores()), ("schedules", comparison.schedules())):
             labelled = table.assign(data=days.source) if not files else table
             results[out / f"{name}.csv"] = csv_bytes(labelled, "%.7g")
-        save(results)
+        if rank() == 0:
+            save(results)
         console().print(f"Saved costs.png, scores.csv and schedules.csv in {out}")
 
 

@@ -14,6 +14,7 @@ from rich.progress import Progress, TaskID
 from graphopt import ModelError
 from graphopt.io import check_writable, save
 from graphopt.models.command import console, progress_bars, reported
+from graphopt.solvers import rank
 
 from . import (
     Certificate,
@@ -75,7 +76,8 @@ def main(
         )
         name = Path(system).stem
         files = {f"{name}.png": report.plot(scores, step, name)} | _results(name, certificate, scores)
-        save({out / file: content for file, content in files.items()})
+        if rank() == 0:
+            save({out / file: content for file, content in files.items()})
         console().print(f"Saved in {out}: {', '.join(files)}")
 
 

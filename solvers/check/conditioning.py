@@ -140,7 +140,8 @@ def _are_far_off(nlp: BlockNLP, factors: Floats, comfortable: float) -> bool:
 def _flat_rows(point: Point) -> Bools:
     """The bounded rows that have no slope here, as x² has none at zero."""
     bounded = np.isfinite(point.nlp.row_lower) | np.isfinite(point.nlp.row_upper)
-    return bounded & (point.term_sizes(np.ones(len(point.x))) == 0)
+    flat: Bools = point.term_sizes(np.ones(len(point.x))) == 0
+    return bounded & flat
 
 
 def _newton_distances(point: Point) -> Floats:
@@ -161,7 +162,9 @@ def _newton_distances(point: Point) -> Floats:
 
 def _entries(point: Point) -> JacobianEntries:
     row_numbers, numbers = (np.arange(float(size)) for size in (len(point.constraints), len(point.x)))
-    parts = [(np.empty(0), np.empty(0), np.empty(0), np.empty(0, bool))]
+    parts: list[tuple[Floats, Floats, Floats, Bools]] = [
+        (np.empty(0), np.empty(0), np.empty(0), np.empty(0, bool))
+    ]
     for batch, values in point.jacobians():
         rows, columns = batch.model.jacobian_sparsity
         constant = np.repeat(batch.model.constant_entries, batch.lanes)

@@ -53,7 +53,8 @@ class Errors(NamedTuple):
 
     @property
     def worst(self) -> Floats:
-        return np.nan_to_num(np.max(self, axis=0), nan=np.inf, posinf=np.inf)
+        worst: Floats = np.nan_to_num(np.max(self, axis=0), nan=np.inf, posinf=np.inf)
+        return worst
 
     def are_acceptable(self) -> Bools:
         return (self.infeasibility <= _ACCEPTABLE_INFEASIBILITY) & (self.worst <= _ACCEPTABLE)
@@ -178,7 +179,8 @@ class Judgement:
 def allowed_violations(sizes: Floats, tolerance: float, rounding: float = ROUNDING) -> Floats:
     """By how much rows whose terms have these sizes may be missed."""
     absolute = min(_ABSOLUTE * tolerance, _LARGEST_VIOLATION)
-    return np.maximum(np.minimum(tolerance * sizes, absolute), rounding * sizes)
+    allowed: Floats = np.maximum(np.minimum(tolerance * sizes, absolute), rounding * sizes)
+    return allowed
 
 
 def unequal_steps(sizes: Floats) -> Floats:

@@ -96,9 +96,7 @@ class _CheckedSolve:
         nlp, result, answers = self._nlp, saddle.result, []
         for start in result.x + step, result.x - step:
             x = np.clip(start, nlp.lower, nlp.upper)
-            answers.append(
-                self._repaired(self._attempt(saddle.conditioning, x, result.multipliers, result.analysis))
-            )
+            answers.append(self._answer(saddle.conditioning, x, result.multipliers, result.analysis))
             if answers[-1].result.status in (*_ENDINGS, Status.UNBOUNDED):
                 return answers[-1]
         if solved := [answer for answer in answers if answer.result.status in SOLVED]:
@@ -119,25 +117,37 @@ class _CheckedSolve:
         analysis, nlp.analysis = nlp.analysis, None
         # Rescaling must not lose a model that its own units would solve.
         is_a_guess = conditioning.units is not None and nlp.given_units is None
-        with self._monitor.at_most(_RESCALED_PATIENCE if is_a_guess else np.inf):
-            first = self._attempt(conditioning, nlp.start, nlp.multipliers, analysis)
-        first = self._repaired(first)
+        patience = _RESCALED_PATIENCE if is_a_guess else np.inf
+        first = self._answer(conditioning, nlp.start, nlp.multipliers, analysis, patience)
         status = first.result.status
-        if status is Status.UNBOUNDED and self._has_left_out_real_bounds(conditioning):
-            # The model's sizes are those of its bounds after all.
-            other = with_objective_for(first.point, natural_units(first.point, _WORTH_RESCALING))
-            return self._repaired(self._attempt(other._replace(idle=np.inf), nlp.start))
         if status not in (*SETBACKS, Status.UNBOUNDED) or nlp.given_units is not None:
             return first
         if conditioning.units is not None:
             other = with_objective_for(first_point(nlp), None)
         elif (other := conditioning_at(first_point(nlp), _WORTH_RESCALING)).units is None:
             return first
-        with self._monitor.at_most(max(_PATIENCE, 2 * self._monitor.iterations)):
-            second = self._attempt(other, nlp.start)
-        second = self._repaired(second)
+        second = self._answer(other, nlp.start, patience=max(_PATIENCE, 2 * self._monitor.iterations))
         is_better = second.result.status in (*SOLVED, *_ENDINGS) or status is Status.FAILED
         return second if is_better and second.result.status is not Status.EVALUATION_ERROR else first
+
+    def _answer(
+        self,
+        conditioning: Conditioning,
+        start: Floats,
+        y: Floats | None = None,
+        analysis: object = None,
+        patience: float = np.inf,
+    ) -> _Answer:
+        """Solve and repair. Bounds that were left out as idle are put back if the solver has need of them."""
+        with self._monitor.at_most(patience):
+            answer = self._attempt(conditioning, start, y, analysis)
+        if answer.result.status is Status.UNBOUNDED and self._has_left_out_real_bounds(conditioning):
+            answer = self._attempt(conditioning._replace(idle=np.inf), start)
+            if answer.result.status in (Status.UNBOUNDED, Status.FAILED):
+                # The way to those bounds was too long, but it has shown the model's true sizes.
+                units = natural_units(answer.point, _WORTH_RESCALING)
+                answer = self._attempt(with_objective_for(answer.point, units)._replace(idle=np.inf), start)
+        return self._repaired(answer)
 
     def _repaired(self, first: _Answer) -> _Answer:
         """Solve again from an answer that fails the check: more tightly, and at last in new units."""

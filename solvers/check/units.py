@@ -95,7 +95,7 @@ def find_units(
     )
     prior = _GIVEN_UNITS / comm.sum(owned.sum()) / _OUTLYING
 
-    logs = np.zeros(n + m + 1)
+    logs: Floats = np.zeros(n + m + 1)
     of_terms, of_values = np.where(constant, terms.below, np.sqrt(terms.below * terms.above)), values.below
     for _ in range(_ROUNDS):
         of_caps = caps.weights(logs) * _OUTLYING

@@ -339,7 +339,7 @@ def test_loads_that_are_labelled_by_bus_follow_their_labels(file, proxy):
     objective = opf.solve().objective
     opf.set_loads(shuffled["Pd"], shuffled["Qd"])
     assert opf.solve().objective == pytest.approx(objective)
-    with pytest.raises(ModelError, match="Pd must be labelled by 1, 2, 4.* lacks 1, 4"):
+    with pytest.raises(ModelError, match=r"Pd must be labelled by 1, 2, 4.* lacks 1, 4"):
         opf.set_loads(loads["Pd"].rename(lambda bus: bus + 1), loads["Qd"])
 
 

@@ -124,6 +124,8 @@ def test_an_unbounded_saddle_is_unbounded(solver):
     graph, node, a, b = one_node((None, None), (None, None))
     node.cost = pyo.Objective(expr=a**2 - b**2)
     assert graph.solve(solver(), check=False).status == "unbounded"
+    b.bounds = -1e12, 1e12
+    assert graph.solve(solver()).objective == pytest.approx(-1e24)
 
 
 @pytest.mark.parametrize("solver", [SchurSolver(), SchurSolver("clustering"), IpoptSolver()])

@@ -15,7 +15,7 @@ from graphopt.solvers import IpoptSolver, SchurSolver
 each_solver = pytest.mark.parametrize("solver", [SchurSolver, IpoptSolver])
 seeds = st.integers(0, 10**6)
 #: Each has one minimum near its start, at which it is not degenerate.
-REGULAR = 6, 7, 10, 11, 12, 14, 35, 43, 65, 71, 76, 100
+REGULAR = 6, 7, 10, 11, 12, 14, 39, 64, 65, 77, 100, 113, 118
 
 
 def diet(seed):
@@ -61,7 +61,8 @@ def test_a_linear_program_in_any_units(solver, seed):
 def test_a_published_problem_in_any_units(solver, number, seed):
     graph, optimum = hock_schittkowski.build(number, split=False)
     plain, read = restated(model := graph.flatten(copy=True))
-    assert (solution := plain.solve(solver())).objective == pytest.approx(optimum, rel=1e-6, abs=1e-6)
+    solution = plain.solve(solver())
+    assert solution.objective == pytest.approx(optimum, rel=1e-6, abs=1e-6)
     assert_same(*restated(model, **other_units(model, np.random.default_rng(seed))), solver, read(solution))
 
 

@@ -16,7 +16,6 @@ from matplotlib.patches import Patch
 from ...errors import ModelError
 from ...io.atomic import write_atomically
 from ...solvers.arrays import Floats
-from ...solvers.comm import Communicator
 from ..store.graph_data import GraphData
 
 #: For links between subgraphs, and for nodes that are in none.
@@ -86,7 +85,7 @@ def shortened(name: str, most: int) -> str:
 
 @contextmanager
 def canvas(path: str | PathLike[str] | None, ax: Axes | None) -> Iterator[tuple[Figure, Axes]]:
-    """Saves to `path` afterwards, on rank 0 alone."""
+    """Saves to `path` afterwards."""
     with mpl.rc_context(_STYLE):
         ax = ax or Picture((7.5, 6.2), layout="constrained").add_subplot()
         figure = ax.get_figure(root=True)
@@ -97,5 +96,5 @@ def canvas(path: str | PathLike[str] | None, ax: Axes | None) -> Iterator[tuple[
                 f"A picture's name must end in .png, .svg, .pdf or the like, and {path} does not"
             )
         yield figure, ax
-        if path is not None and Communicator.world().rank == 0:
+        if path is not None:
             write_atomically(Path(path), _encoded(figure, kind))
