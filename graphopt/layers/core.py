@@ -18,6 +18,7 @@ from ..solvers import Status
 from ..solvers.arrays import Floats, Ints
 from ..solvers.convex import codes
 from ..solvers.interface import SOLVED
+from .per_thread import PerThread
 
 OnFailure = Literal["raise", "mask"]
 #: A name for each axis of one entry, or its length.
@@ -34,7 +35,7 @@ _MOST_NAMED = 5
 
 
 class Failure(NamedTuple):
-    """This says why one entry of a batch has no solution."""
+    """This says why one entry of a batch is not optimal. One that is "acceptable" still has its outputs."""
 
     status: Status
     detail: str = ""
@@ -56,6 +57,10 @@ UNSOLVED = Failure(*_OF_CODES[codes.UNSOLVED])
 
 def failures_of(found: Ints) -> dict[int, Failure]:
     return {int(entry): Failure(*_OF_CODES[found[entry]]) for entry in np.flatnonzero(found != codes.SOLVED)}
+
+
+def _unsolved(failures: dict[int, Failure]) -> dict[int, Failure]:
+    return {entry: failure for entry, failure in failures.items() if failure.status not in SOLVED}
 
 
 class LayerError(SolveError):
@@ -189,8 +194,13 @@ class _Implicit(torch.autograd.Function):
         *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
         outputs, found, ctx.pullback = solve(list(map(_array, tensors)), size)
+        # The check saw float64. Rounding adds no more than the type's own error, unless a number overflows.
+        for output in outputs if dtype != torch.float64 else ():
+            if (beyond := np.abs(output) > torch.finfo(dtype).max).any():
+                overflow = Failure(Status.FAILED, f"its answer is too large for {dtype}")
+                found = dict.fromkeys(np.nonzero(beyond)[0].tolist(), overflow) | _unsolved(found)
         failures |= found
-        ctx.failed = list(found)
+        ctx.failed = list(_unsolved(found))
         # The pullback reads these very arrays, so autograd should refuse them if they are changed in place.
         ctx.save_for_backward(*tensors)
         return tuple(
@@ -240,6 +250,10 @@ def _masked(rows: Floats, failed: list[int]) -> Floats:
 class ImplicitLayer(torch.nn.Module):
     """The outputs of such a layer solve a problem, and the implicit function theorem gives gradients."""
 
+    #: Of each entry in this thread's last call.
+    statuses = PerThread[list[Status]]()
+    _device = PerThread[torch.device]()
+
     def __init__(self, on_failure: OnFailure = "raise") -> None:
         """
         Args:
@@ -250,8 +264,7 @@ class ImplicitLayer(torch.nn.Module):
         if on_failure not in ("raise", "mask"):
             raise ValueError(f'on_failure must be "raise" or "mask", not {on_failure!r}')
         self.on_failure = on_failure
-        #: Of each entry in the last call.
-        self.statuses: list[Status] = []
+        self.statuses = []
         self._device = torch.device("cpu")
 
     @property
@@ -262,11 +275,12 @@ class ImplicitLayer(torch.nn.Module):
         )
 
     def _settled(self, outputs: list[Tensor], failures: dict[int, Failure], is_batched: bool) -> list[Tensor]:
-        self.statuses, self._device = [Status.OPTIMAL] * len(outputs[0]), outputs[0].device
+        statuses = [Status.OPTIMAL] * len(outputs[0])
         for entry, failure in failures.items():
-            self.statuses[entry] = failure.status
-        if failures and self.on_failure == "raise":
-            raise LayerError(failures)
+            statuses[entry] = failure.status
+        self.statuses, self._device = statuses, outputs[0].device
+        if self.on_failure == "raise" and (unsolved := _unsolved(failures)):
+            raise LayerError(unsolved)
         return outputs if is_batched else [output[0] for output in outputs]
 
     def _run(self, solve: Callable[[list[Floats], int], Solved], batch: BatchedArguments) -> list[Tensor]:

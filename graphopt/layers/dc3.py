@@ -242,6 +242,9 @@ class DC3Layer(ImplicitLayer):
 class _Projection(QuadraticLayer):
     """By the active-set method alone. What that leaves is nearly infeasible, and not worth a slow solver."""
 
+    # It only proposes steps. The points that they lead to are checked.
+    _checks_answers = False
+
     def forward(self, aims: Tensor, rows: Tensor, bounds: Tensor) -> Tensor:
         n, solve = aims.shape[1], partial(self._solve_dense, False, 0.0)
         identity = torch.eye(n, dtype=aims.dtype, device=aims.device)[None]

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..solvers import Status
 from ..solvers.arrays import Floats
-from ..solvers.convex import cone, quadratic
-from .core import Argument, BatchedArguments, ImplicitLayer, Solved, failures_of
+from ..solvers.convex import quadratic
+from ..solvers.convex.cone import Cones, ConeSolution
+from .core import Argument, BatchedArguments, Failure, ImplicitLayer, Solved, failures_of
 from .qp import QuadraticLayer, constraints, length
 
 
@@ -54,22 +56,16 @@ class ConeProjection(ImplicitLayer):
         return self._run(_project, BatchedArguments(dict(arguments)))[0]
 
 
-def _stacked(first: Floats, rest: Floats) -> Floats:
-    both = np.empty((max(len(first), len(rest)), rest.shape[1] + 1, *rest.shape[2:]))
-    both[:, 0], both[:, 1:] = first, rest
-    return both
-
-
 def _project(arrays: list[Floats], size: int) -> Solved:
-    y, A, b, c, d = arrays
-    F, f = _stacked(c, A), _stacked(d, b)
-    codes, x, w = cone.project(y, F, f, size)
-    failures = failures_of(codes)
-    x[list(failures)] = w[list(failures)] = 0.0
+    found = ConeSolution(Cones._make(arrays), size)
+    failures = failures_of(found.codes)
+    failures |= {entry: Failure(Status.FAILED, fault) for entry, fault in found.faults.items()}
+    found.x[list(failures)] = found.multipliers[list(failures)] = 0.0
 
     def pullback(of_outputs: list[Floats], _: Sequence[bool]) -> list[Floats]:
-        of_y, of_f = cone.adjoint(F, f, codes, x, w, of_outputs[0])
-        of_F = quadratic.outer_products(of_f, x, w, of_y, len(F))
-        return [of_y, of_F[:, 1:], of_f[:, 1:], of_F[:, 0], of_f[:, 0]]
+        of_y, of_offsets = found.adjoint(of_outputs[0])
+        count = max(len(arrays[1]), len(arrays[3]))
+        of_slopes = quadratic.outer_products(of_offsets, found.x, found.multipliers, of_y, count)
+        return [of_y, of_slopes[:, 1:], of_offsets[:, 1:], of_slopes[:, 0], of_offsets[:, 0]]
 
-    return Solved([x], failures, pullback)
+    return Solved([found.x], failures, pullback)

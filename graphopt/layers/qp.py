@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..solvers.arrays import Floats, Ints
-from ..solvers.convex import codes, quadratic
+from ..solvers.convex import quadratic
+from ..solvers.convex.repair import QuadraticSolution
 from .core import (
     UNSOLVED,
     Argument,
@@ -30,6 +31,8 @@ _FLOAT32_BLUR = 2e-6
 
 class QuadraticLayer(ImplicitLayer):
     """The solver of `QPLayer`, and of the projections that are QPs."""
+
+    _checks_answers = True
 
     def __init__(self, on_failure: OnFailure = "raise", *, warm_start: bool = False) -> None:
         super().__init__(on_failure)
@@ -64,19 +67,14 @@ class QuadraticLayer(ImplicitLayer):
             if self.warm_start and self._last and self._last[0] == key
             else np.empty((size, 0), int)
         )
-        found = quadratic.solve(problem, size, warm)
-        if blur and (found.codes == codes.INFEASIBLE).any():
-            # Rows that only looked dependent may still meet.
-            strict = quadratic.solve(problem._replace(blur=0.0), size, warm)
-            for kept, other in zip(found[::-1], strict[::-1], strict=True):
-                kept[found.codes == codes.INFEASIBLE] = other[found.codes == codes.INFEASIBLE]
+        found = QuadraticSolution(problem, size, warm)
+        if self._checks_answers:
+            found.check()
         self._last = key, found.working
         equalities, inequalities = found.y[:, :n_equal].copy(), found.y[:, n_equal:].copy()
 
         def pullback(of_outputs: list[Floats], needed: Sequence[bool]) -> list[Floats | None]:
-            dz, dy = quadratic.adjoint(
-                problem, found, of_outputs[0], np.concatenate(of_outputs[:0:-1], axis=1)
-            )
+            dz, dy = found.adjoint(of_outputs[0], np.concatenate(of_outputs[:0:-1], axis=1))
             db, dh = dy[:, :n_equal].copy(), dy[:, n_equal:].copy()
 
             def of_matrix(place: int, first: Floats, second: Floats) -> Floats | None:

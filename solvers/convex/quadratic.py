@@ -3,7 +3,7 @@
     min ½zᵀQz + qᵀz   s.t.   Az = b,  Gz ≤ h
 
 Each array has a first axis that is as long as the batch, or 1 if all share it. A singular Q is handled by
-proximal steps. Every answer is refined against the true data, and checked, before it counts as solved.
+proximal steps. Every answer is refined against the true data. Its code is only this method's opinion.
 """
 
 import math
@@ -47,9 +47,14 @@ class Quadratic(NamedTuple):
     is_rounded: bool
     blur: float
 
+    def take(self, entries: Ints) -> Quadratic:
+        arrays = (array if len(array) == 1 else array[entries] for array in self[:6])
+        return Quadratic._make([*arrays, self.is_rounded, self.blur])
+
 
 class Optimum(NamedTuple):
     codes: Ints
+    #: For an infeasible problem, where its rows were found to conflict.
     z: Floats
     #: Of the equalities, then of the inequalities.
     y: Floats
@@ -193,6 +198,20 @@ def _is_feasible(rows: Floats, bounds: Floats, z: Floats, both_sides: bool, blur
     return True
 
 
+@lean_kernel
+def _land_on_bounds(rows: Floats, targets: Floats, size: int, z: Floats) -> None:
+    """A working row with one variable sets it exactly, so that rounding leaves no −1e-17 for a 0."""
+    for k in range(size):
+        count, column = 0, 0
+        for i in range(len(z)):
+            if rows[k, i] != 0:
+                count, column = count + 1, i
+                if count > 1:
+                    break
+        if count == 1:
+            z[column] = targets[k] / rows[k, column]
+
+
 @kernel
 def _is_finite(values: Floats) -> bool:
     total = 0.0
@@ -253,13 +272,13 @@ def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
                 s.noise[row] = _NOISE * (abs(bound) + math.sqrt(length) / s.weights[row])
             subtract_rows(s.limits, offset, f.transformed, n, 0, n_rows)
             size = _active_set(f, s, working, likely, n_equal, p.blur)
+            for i in range(n):
+                z[i] = s.u[i] + offset[i]
+            divide_by_upper(f.upper, z)
             if size < 0:
                 # A shift blurs the test, so such a problem gets a second opinion.
                 code = INFEASIBLE if size == -1 and not is_shifted else UNSOLVED
                 break
-            for i in range(n):
-                z[i] = s.u[i] + offset[i]
-            divide_by_upper(f.upper, z)
             for i in range(n):
                 center[i] = z[i]
             _gather(A, G, working, size, rows)
@@ -271,7 +290,11 @@ def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
             for k in range(size):
                 floor = -1e-9 * (largest_y + math.sqrt(length)) * s.weights[working[k]]
                 optimal = optimal and (working[k] < n_equal or s.y[k] >= floor)
-            if optimal and _is_feasible(A, b, z, True, p.blur) and _is_feasible(G, h, z, False, p.blur):
+            # Refinement takes a proximal step to the least point of its face, which may be outside the set.
+            if not is_shifted or (
+                optimal and _is_feasible(A, b, z, True, p.blur) and _is_feasible(G, h, z, False, p.blur)
+            ):
+                _land_on_bounds(rows, targets, size, z)
                 for k in range(size):
                     found.working[entry, k] = working[k]
                     found.y[entry, working[k]] = s.y[k] if working[k] < n_equal else max(s.y[k], 0.0)
