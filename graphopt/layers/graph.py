@@ -10,14 +10,22 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..graph import ModelGraph
+from ..graph.store.components import reusable
 from ..graph.store.scenarios import in_order_of
 from ..solvers.arrays import Floats
+from ..solvers.process import process_lock
 from .core import BatchedArguments, Failure, ImplicitLayer, OnFailure, Solved
 from .graph_batch import BatchSolver
+from .graph_snapshot import GraphSnapshot
+
+# Both passes overwrite a solver's compiled graphs, so threads take turns.
+_solving = process_lock()
 
 
 class GraphLayer(ImplicitLayer):
     """Maps values of a graph's inputs to its outputs at a local optimum. The graph is taken as it stands now.
+
+    A call after the graph has been edited is an error. A copy of the layer is independent of the graph.
 
     Args:
         inputs: Mutable parameters, fixed variables or scenarios' data, or lists of them. Each takes a tensor.
@@ -46,11 +54,20 @@ class GraphLayer(ImplicitLayer):
             )
         if not all(isinstance(items, list | tuple) and items for items in (inputs, outputs)):
             raise ModelError("The inputs and the outputs must each be a list of components that is not empty")
-        self._inputs = list(inputs)
-        self._solver, self.warm_start = BatchSolver(graph, inputs, outputs, tol, max_iter), warm_start
+        self._inputs, outputs = list(map(reusable, inputs)), list(map(reusable, outputs))
+        self._solver, self.warm_start = BatchSolver(graph, self._inputs, outputs, tol, max_iter), warm_start
+        self._snapshot: GraphSnapshot | None = GraphSnapshot(graph._graph_data, self._inputs, outputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_snapshot": None}
 
     def forward(self, *inputs: Any) -> tuple[Tensor, ...]:
         """Each has its component's shape, after a first axis for the batch unless all entries share it."""
+        if self._snapshot is not None and (change := self._snapshot.change()):
+            raise ModelError(
+                f"The graph has changed since this layer was made, in {change}. Make a new layer for the "
+                "new problem, or use copy.deepcopy(layer) to keep the old one."
+            )
         shapes = self._solver.input_shapes
         if len(inputs) != len(shapes):
             raise ModelError(f"The layer has {len(shapes)} inputs, and {len(inputs)} were given")
@@ -62,10 +79,12 @@ class GraphLayer(ImplicitLayer):
 
 
 def solve_batch(solver: BatchSolver, warm_start: bool, arrays: list[Floats], size: int) -> Solved:
-    solution = solver.solve(_joined(arrays, size), warm_start)
+    with _solving:
+        solution = solver.solve(_joined(arrays, size), warm_start)
 
     def pullback(of_outputs: list[Floats], _: Sequence[bool]) -> list[Floats]:
-        return _parted(solution.gradient(_joined(of_outputs, size)), solver.input_shapes)
+        with _solving:
+            return _parted(solution.gradient(_joined(of_outputs, size)), solver.input_shapes)
 
     failures = {entry: Failure(*failure) for entry, failure in solution.failures.items()}
     return Solved(_parted(solution.outputs, solver.output_shapes), failures, pullback)

@@ -11,23 +11,28 @@ from pyomo.core.base.constraint import ConstraintData
 from pyomo.core.base.param import ParamData
 from pyomo.core.expr.numeric_expr import NumericValue
 
-from ..compile.blocks.kkt_errors import lane_errors
+from ..compile.blocks.lane_point import LanePoint
 from ..compile.reading.output_expressions import Formulas
 from ..errors import ModelError
 from ..graph.model_graph import ModelGraph
 from ..graph.results.solution import Solution
-from ..graph.store.components import attach, members, reusable, shape_of
+from ..graph.store.components import attach, members, shape_of
 from ..graph.store.flatten import FlatCopy
 from ..graph.store.scenarios import ScenarioComponent, Scenarios
 from ..solvers import Status
-from ..solvers.arrays import Bools, Floats, Ints
+from ..solvers.arrays import Bools, Floats, Ints, groups
+from ..solvers.check.conditioning import COMFORTABLE, Conditioning
+from ..solvers.check.optimality import Judgement, tolerance_for
 from ..solvers.comm import Communicator
 from ..solvers.interface import SOLVED
+from ..solvers.nlp import excess
 from ..solvers.schur import SerialSchurSolver
 
 # A batch that needs more steps than this has an entry in trouble, which is quicker found by dividing it.
 _PATIENCE = 150
 _MOST_GRAPHS = 8
+# An entry's cost may be this many times smaller than the batch's, for the batch's curvature test to cover it.
+_LEAST_COST_RATIO = 30.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,9 +67,7 @@ class BatchSolver:
             SerialSchurSolver(tol=tol, max_iter=max_iter),
             SerialSchurSolver(tol=tol, max_iter=min(max_iter, _PATIENCE)),
         )
-        #: What it calls optimal, the others call acceptable.
-        self._lenient = SerialSchurSolver(tol=100 * tol, max_iter=max_iter)
-        inputs, outputs = list(map(reusable, inputs)), list(map(reusable, outputs))
+        self._lenient = SerialSchurSolver(tol=max(tol, SerialSchurSolver.tol), max_iter=max_iter)
         for part in members([item for item in outputs if not isinstance(item, ScenarioComponent)]):
             if not isinstance(part, NumericValue | ConstraintData):
                 raise ModelError(
@@ -111,26 +114,26 @@ class BatchSolver:
             if not warm_start or len(entries) < len(inputs):
                 graph["entry"].remember([], Communicator())
             solution = graph.solve(solver, check=False)
-            solved = solution.status in SOLVED
-            if len(entries) == 1 and solution.status is Status.FAILED:
-                # A set with no interior may stall a solve just short of a tight tolerance.
-                graph["entry"].remember([], Communicator())
-                again = graph.solve(self._lenient, check=False)
-                solution, solved = (again, True) if again.status is Status.OPTIMAL else (solution, False)
-            if len(entries) == 1 and not solved:
-                failures[int(entries[0])] = solution.status, solution.message.replace(" of node entry[0]", "")
-                continue
-            kept, suspects = (
-                _judged(solution, solver.tol) if len(entries) > 1 else np.array([[True], [False]])
-            )
-            if solved and kept.any():
-                pieces.append(_SolvedEntries(entries, kept, graph, solution))
-                pending.append(entries[~kept])
-            elif suspects.any():
-                pending += [entries[~suspects], *entries[suspects, None]]
+            if len(entries) > 1:
+                kept, parts = _triage(solution, solver.tol)
+                pending += [entries[part] for part in parts]
             else:
-                pending += np.array_split(entries, 2)
+                solution = self._second_try(graph, solution)
+                kept = np.array([solution.status in SOLVED])
+                if solution.status is not Status.OPTIMAL:
+                    message = solution.message.replace(" of node entry[0]", "")
+                    failures[int(entries[0])] = solution.status, message
+            if kept.any():
+                pieces.append(_SolvedEntries(entries, kept, graph, solution))
         return BatchSolution(self._layout, inputs, pieces, failures)
+
+    def _second_try(self, graph: ModelGraph, first: Solution) -> Solution:
+        """A set with no interior may stall a solve just short of a tight tolerance."""
+        if first.status not in (Status.FAILED, Status.ACCEPTABLE):
+            return first
+        graph["entry"].remember([], Communicator())
+        again = graph.solve(self._lenient, check=False)
+        return again if again.status is Status.OPTIMAL else first
 
 
 def _check(model: Any, inputs: list[Any]) -> None:
@@ -146,19 +149,50 @@ def _check(model: Any, inputs: list[Any]) -> None:
             )
 
 
-def _judged(solution: Solution, tol: float) -> tuple[Bools, Bools]:
-    """The entries that are as accurate as alone, and those that seem to have made the solve fail.
+def _triage(solution: Solution, tol: float) -> tuple[Bools, list[Ints]]:
+    """The entries whose answers stand, and the smaller batches in which to solve the others again.
 
-    The objective's scale is the one thing that a solve shares between the lanes' tolerances.
+    The solve's own check took the batch for one program, in which a small entry's errors are lost.
     """
     assert solution._compiled is not None
-    source = solution._compiled()[0].sources[0]
+    compiled, x = solution._compiled()[0], solution._values[0]
+    source, conditioning = compiled.sources[0], compiled.nlp.conditioning
+    units = np.ones(x.shape)
+    if isinstance(conditioning, Conditioning) and conditioning.units is not None:
+        units = np.abs(compiled.values(conditioning.units.variables)[0])
     with np.errstate(all="ignore"):
-        errors = lane_errors(source, solution._values[0], solution._multipliers.rows[0])
-    suspects = (source.arrays.lower > source.arrays.upper).any(axis=0) | ~np.isfinite(errors.dual)
-    if solution.status is Status.INFEASIBLE and solution.iterations:
-        suspects |= errors.violation > 1e-3 * errors.violation.max()
-    return errors.dual <= 100 * tol, np.asarray(suspects)
+        # An entry whose values are all smaller than the others' is judged in smaller units.
+        levels = np.nan_to_num(np.abs(x) / units * (source.arrays.lower < source.arrays.upper)).max(
+            axis=0, initial=0.0
+        )
+        levels = np.nan_to_num(levels / levels.max(), nan=1.0)
+        point = LanePoint(source, x)
+        y = np.where(source.is_objective[:, None], 0.0, solution._multipliers.rows[0])
+        judgement = Judgement(point, y, units * np.where(levels > 0, levels, 1.0), tolerance_for(tol))
+        errors, costs = judgement.errors(), judgement.cost()
+        kept = (errors.worst <= 1) & (solution.status in SOLVED)
+        if not solution._is_minimum:
+            # The test for a saddle ignored curvature that was negligible beside the batch's typical cost.
+            kept &= (
+                costs * _LEAST_COST_RATIO >= np.median(costs[costs < np.inf])
+                if (costs < np.inf).any()
+                else True
+            )
+        if kept.all():
+            return kept, []
+        suspects = (source.arrays.lower > source.arrays.upper).any(axis=0) | ~np.isfinite(point.objective)
+        if solution.status is Status.INFEASIBLE and solution.iterations:
+            violations = np.abs(excess(point.constraints, point.nlp.row_lower, point.nlp.row_upper)).max(
+                axis=0
+            )
+            suspects |= violations > 1e-3 * violations.max()
+        if suspects.any():
+            return kept & ~suspects, [np.flatnonzero(~suspects & ~kept), *np.flatnonzero(suspects)[:, None]]
+        left = np.flatnonzero(~kept)
+        sizes = np.array([costs / np.median(costs), levels])[:, left]
+        magnitudes = np.nan_to_num(np.round(np.log(sizes) / np.log(COMFORTABLE)))
+    alike = [left[part] for _, part in groups(np.unique(magnitudes, axis=1, return_inverse=True)[1].ravel())]
+    return kept, alike if kept.any() or len(alike) > 1 else np.array_split(left, 2)
 
 
 def _references(model: Any, prefix: str, items: list[Any]) -> dict[tuple[str, Any], Ints]:
@@ -206,10 +240,10 @@ class BatchSolution:
         )
         undefined = np.flatnonzero(~np.isfinite(self.outputs[:, ~layout.direct]).all(axis=1)).tolist()
         #: By entry: its status, and why.
-        self.failures = (
-            dict.fromkeys(undefined, (Status.EVALUATION_ERROR, "an output has no value at the optimum"))
-            | failures
-        )
+        self.failures = dict(failures)
+        for entry in undefined:
+            if entry not in failures or failures[entry][0] in SOLVED:
+                self.failures[entry] = Status.EVALUATION_ERROR, "an output has no value at the optimum"
 
     def gradient(self, of_outputs: Floats) -> Floats:
         """By the inputs, for these weights on the outputs."""

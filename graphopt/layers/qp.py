@@ -62,11 +62,8 @@ class QuadraticLayer(ImplicitLayer):
     def _solve_dense(self, is_rounded: bool, blur: float, arrays: list[Floats], size: int) -> Solved:
         problem = quadratic.Quadratic._make([*arrays, is_rounded, blur])
         n_equal, key = problem.b.shape[1], (size, problem.q.shape[1], problem.h.shape[1], problem.b.shape[1])
-        warm = (
-            self._last[1]
-            if self.warm_start and self._last and self._last[0] == key
-            else np.empty((size, 0), int)
-        )
+        last = self._last
+        warm = last[1] if self.warm_start and last and last[0] == key else np.empty((size, 0), int)
         found = QuadraticSolution(problem, size, warm)
         if self._checks_answers:
             found.check()

@@ -19,8 +19,6 @@ from .graph_batch import BatchSolver
 #: The solver's tolerance is tight, since gradients are only as accurate as the solution.
 _TOL = 1e-10
 _MAX_ITER = 500
-#: A variable or a gradient is rescaled only if its size is below 1 or above this.
-_LARGEST_SIZE = 1e4
 
 
 class SparseQP:
@@ -40,9 +38,9 @@ class SparseQP:
         vectors = [argument.tensor for argument in arguments[1::2]]
         lengths = [vector.shape[1] for vector in vectors]
         key = lengths, [pattern.tobytes() for pattern in patterns]
-        if self._last is None or self._last[0] != key:
-            self._last = key, _solver(list(patterns), lengths)
-        solver, margin = self._last[1], 1e-7 if values[0].dtype == torch.float64 else 1e-5
+        if (last := self._last) is None or last[0] != key:
+            self._last = last = key, _solver(list(patterns), lengths)
+        solver, margin = last[1], 1e-7 if values[0].dtype == torch.float64 else 1e-5
 
         def solve(arrays: list[Floats], size: int) -> Solved:
             convex = [_is_semidefinite(row, patterns[0], lengths[0], margin) for row in arrays[0]]
@@ -52,17 +50,8 @@ class SparseQP:
             )
             return solved
 
-        (Q, G, A), (q, h, b) = ([tensor.double() for tensor in part] for part in (values, vectors))
-        of_G, of_A = _row_sizes(G, patterns[1], lengths[1]), _row_sizes(A, patterns[2], lengths[2])
-        G, h, A, b = G / of_G[:, patterns[1][0]], h / of_G, A / of_A[:, patterns[2][0]], b / of_A
-        unit, cost = _units(Q, q, h, b)
-        scaled = [Q * unit**2 / cost, G, A, q * unit / cost, h / unit, b / unit]
-        (z, *duals), failures = implicit(solve, scaled, size, torch.float64)
-        outputs = [
-            z * unit,
-            *(-dual * cost / unit / rows for dual, rows in zip(duals, (of_G, of_A), strict=True)),
-        ]
-        return [output.to(dtype) for output in outputs], failures
+        (z, *duals), failures = implicit(solve, [*values, *vectors], size, dtype)
+        return [z, *(-dual for dual in duals)], failures
 
 
 def _is_semidefinite(values: Floats, pattern: Ints, n: int, margin: float) -> bool:
@@ -74,30 +63,6 @@ def _is_semidefinite(values: Floats, pattern: Ints, n: int, margin: float) -> bo
     shifted = matrix + diags_array(margin * np.maximum(diagonal, 1e-6 * diagonal.max()) + 1e-300)
     factors = splu(shifted.tocsc(), "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
     return bool((factors.U.diagonal() > 0).all())
-
-
-def _largest(rows: Tensor) -> Tensor:
-    return torch.nn.functional.pad(rows.detach().abs().nan_to_num(0.0, 0.0), (0, 1)).amax(dim=1, keepdim=True)
-
-
-def _row_sizes(values: Tensor, pattern: Ints, count: int) -> Tensor:
-    rows = torch.as_tensor(pattern[0], device=values.device).expand_as(values)
-    sizes = values.new_zeros(len(values), count).scatter_reduce(
-        1, rows, values.detach().abs().nan_to_num(0.0, 0.0), "amax"
-    )
-    return torch.where(sizes > 0, sizes, 1.0)
-
-
-def _units(Q: Tensor, q: Tensor, h: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Of z and of the cost, in which their likely sizes suit the solver's absolute tolerances."""
-    curvature, slope = _largest(Q), _largest(q)
-    forced, allowed = (torch.maximum(_largest(b), _largest(bounds)) for bounds in (h.clamp(max=0), h))
-    pulled = (slope / curvature).nan_to_num(0.0, torch.inf)
-    extent = torch.maximum(forced, torch.where(allowed > 0, torch.minimum(pulled, allowed), pulled))
-    extent = torch.where((extent > 0) & extent.isfinite(), extent, 1.0)
-    unit = extent / extent.clamp(1.0, _LARGEST_SIZE)
-    gradient = unit * torch.maximum(curvature * extent, slope)
-    return unit, torch.where(gradient > 0, gradient / gradient.clamp(1.0, _LARGEST_SIZE), 1.0)
 
 
 def as_sparse(matrices: Argument) -> tuple[Tensor, Ints]:

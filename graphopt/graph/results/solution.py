@@ -56,7 +56,7 @@ class Solution(Results):
         self, components: ComponentIndex, outcome: SolveOutcome, message: str, compilation: Compilation
     ) -> None:
         super().__init__(components, outcome.values, outcome.multipliers)
-        self._compiled = outcome.compiled
+        self._compiled, self._is_minimum = outcome.compiled, outcome.is_minimum
         self._last_differentiator: tuple[list[Any], Differentiator] | None = None
         log, comm = outcome.log, components.comm
         #: A string such as "optimal" or "infeasible".
