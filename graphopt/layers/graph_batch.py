@@ -11,7 +11,6 @@ from pyomo.core.base.constraint import ConstraintData
 from pyomo.core.base.param import ParamData
 from pyomo.core.expr.numeric_expr import NumericValue
 
-from ..compile.blocks.lane_point import LanePoint
 from ..compile.reading.output_expressions import Formulas
 from ..errors import ModelError
 from ..graph.model_graph import ModelGraph
@@ -20,19 +19,21 @@ from ..graph.store.components import attach, members, shape_of
 from ..graph.store.flatten import FlatCopy
 from ..graph.store.scenarios import ScenarioComponent, Scenarios
 from ..solvers import Status
-from ..solvers.arrays import Bools, Floats, Ints, groups
-from ..solvers.check.conditioning import COMFORTABLE, Conditioning
-from ..solvers.check.optimality import Judgement, tolerance_for
+from ..solvers.arrays import Bools, Floats, Ints
 from ..solvers.comm import Communicator
 from ..solvers.interface import SOLVED
-from ..solvers.nlp import excess
 from ..solvers.schur import SerialSchurSolver
+from .graph_triage import triage
 
 # A batch that needs more steps than this has an entry in trouble, which is quicker found by dividing it.
 _PATIENCE = 150
 _MOST_GRAPHS = 8
-# An entry's cost may be this many times smaller than the batch's, for the batch's curvature test to cover it.
-_LEAST_COST_RATIO = 30.0
+
+
+class _SolverOfMany(SerialSchurSolver):
+    """Its answers go to `triage`."""
+
+    _is_checked_by_caller = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +66,7 @@ class BatchSolver:
         """It takes the graph as it stands now."""
         self._solvers = (
             SerialSchurSolver(tol=tol, max_iter=max_iter),
-            SerialSchurSolver(tol=tol, max_iter=min(max_iter, _PATIENCE)),
+            _SolverOfMany(tol=tol, max_iter=min(max_iter, _PATIENCE)),
         )
         self._lenient = SerialSchurSolver(tol=max(tol, SerialSchurSolver.tol), max_iter=max_iter)
         for part in members([item for item in outputs if not isinstance(item, ScenarioComponent)]):
@@ -115,7 +116,7 @@ class BatchSolver:
                 graph["entry"].remember([], Communicator())
             solution = graph.solve(solver, check=False)
             if len(entries) > 1:
-                kept, parts = _triage(solution, solver.tol)
+                kept, parts = triage(solution, solver.tol)
                 pending += [entries[part] for part in parts]
             else:
                 solution = self._second_try(graph, solution)
@@ -147,52 +148,6 @@ def _check(model: Any, inputs: list[Any]) -> None:
             raise ModelError(
                 f"The variable {variable.name} is not continuous, so it has no gradient. Fix or relax it."
             )
-
-
-def _triage(solution: Solution, tol: float) -> tuple[Bools, list[Ints]]:
-    """The entries whose answers stand, and the smaller batches in which to solve the others again.
-
-    The solve's own check took the batch for one program, in which a small entry's errors are lost.
-    """
-    assert solution._compiled is not None
-    compiled, x = solution._compiled()[0], solution._values[0]
-    source, conditioning = compiled.sources[0], compiled.nlp.conditioning
-    units = np.ones(x.shape)
-    if isinstance(conditioning, Conditioning) and conditioning.units is not None:
-        units = np.abs(compiled.values(conditioning.units.variables)[0])
-    with np.errstate(all="ignore"):
-        # An entry whose values are all smaller than the others' is judged in smaller units.
-        levels = np.nan_to_num(np.abs(x) / units * (source.arrays.lower < source.arrays.upper)).max(
-            axis=0, initial=0.0
-        )
-        levels = np.nan_to_num(levels / levels.max(), nan=1.0)
-        point = LanePoint(source, x)
-        y = np.where(source.is_objective[:, None], 0.0, solution._multipliers.rows[0])
-        judgement = Judgement(point, y, units * np.where(levels > 0, levels, 1.0), tolerance_for(tol))
-        errors, costs = judgement.errors(), judgement.cost()
-        kept = (errors.worst <= 1) & (solution.status in SOLVED)
-        if not solution._is_minimum:
-            # The test for a saddle ignored curvature that was negligible beside the batch's typical cost.
-            kept &= (
-                costs * _LEAST_COST_RATIO >= np.median(costs[costs < np.inf])
-                if (costs < np.inf).any()
-                else True
-            )
-        if kept.all():
-            return kept, []
-        suspects = (source.arrays.lower > source.arrays.upper).any(axis=0) | ~np.isfinite(point.objective)
-        if solution.status is Status.INFEASIBLE and solution.iterations:
-            violations = np.abs(excess(point.constraints, point.nlp.row_lower, point.nlp.row_upper)).max(
-                axis=0
-            )
-            suspects |= violations > 1e-3 * violations.max()
-        if suspects.any():
-            return kept & ~suspects, [np.flatnonzero(~suspects & ~kept), *np.flatnonzero(suspects)[:, None]]
-        left = np.flatnonzero(~kept)
-        sizes = np.array([costs / np.median(costs), levels])[:, left]
-        magnitudes = np.nan_to_num(np.round(np.log(sizes) / np.log(COMFORTABLE)))
-    alike = [left[part] for _, part in groups(np.unique(magnitudes, axis=1, return_inverse=True)[1].ravel())]
-    return kept, alike if kept.any() or len(alike) > 1 else np.array_split(left, 2)
 
 
 def _references(model: Any, prefix: str, items: list[Any]) -> dict[tuple[str, Any], Ints]:

@@ -19,7 +19,7 @@ _value, _bounds, _fixing = attrgetter("value"), attrgetter("bounds"), attrgetter
 
 
 class GraphSnapshot:
-    """It holds all that decides the problem. That leaves out the values of the inputs and of free variables."""
+    """It holds all that decides the problem. The values of inputs and of free variables do not."""
 
     def __init__(self, graph_data: GraphData, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self._graph_data, active = graph_data, ActiveModel(graph_data)
@@ -69,7 +69,7 @@ class GraphSnapshot:
         if not self._edit_detector.unchanged():
             return "an expression"
         data = self._read_data(active)
-        if len(data) != len(self._data) or not all(map(np.array_equal, data, self._data)):
+        if len(data) != len(self._data) or not all(map(np.array_equal, data, self._data, strict=True)):
             return "the data or the weights of its scenarios"
         return next((what for what, now in self._read_numbers().items() if now != self._numbers[what]), None)
 

@@ -17,7 +17,7 @@ from .graph import solve_batch
 from .graph_batch import BatchSolver
 
 #: The solver's tolerance is tight, since gradients are only as accurate as the solution.
-_TOL = 1e-10
+_TOL = 1e-11
 _MAX_ITER = 500
 
 

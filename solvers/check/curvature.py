@@ -65,6 +65,14 @@ def is_plainly_convex(point: Point, y: Floats) -> bool:
     return not point.nlp.comm.any(not plain)
 
 
+def may_be_on_plateau(point: Point, y: Floats) -> bool:
+    """Whether some variable with curvature has no slope at all."""
+    flat, comm = (point.gradient == 0) & point.nlp.curved, point.nlp.comm
+    if not comm.any(bool(flat.any())):
+        return False
+    return comm.any(bool((point.jacobian_transpose(np.abs(y), absolute=True)[flat] == 0).any()))
+
+
 def way_off_plateau(point: Point, judgement: Judgement) -> Floats | None:
     """A step downhill in variables that have no slope at all, as x³ has none at zero, or None."""
     nlp = point.nlp

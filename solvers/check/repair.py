@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from .conditioning import (
     natural_units,
     with_objective_for,
 )
-from .curvature import is_plainly_convex, way_off_plateau, way_off_saddle
+from .curvature import is_plainly_convex, may_be_on_plateau, way_off_plateau, way_off_saddle
 from .optimality import Errors, Judgement, tolerance_for
 from .rescaled import in_model_units, rescaled
 
@@ -75,6 +75,8 @@ class _CheckedSolve:
         self._tolerance = tolerance_for(solver.tol)
 
     def run(self) -> Result:
+        if self._solver._is_checked_by_caller and (result := self._plain_minimum()) is not None:
+            return result
         answer = self._first_answer()
         for _ in range(_MOST_SADDLES):
             if answer.result.status not in SOLVED or (step := self._way_down(answer)) is None:
@@ -91,6 +93,19 @@ class _CheckedSolve:
         self._nlp.conditioning = answer.conditioning
         return answer.result
 
+    def _plain_minimum(self) -> Result | None:
+        """The solver's first answer, unjudged, if its curvature is beyond doubt. Else it is the claim."""
+        nlp, conditioning = self._nlp, self._first_conditioning
+        analysis, nlp.analysis = nlp.analysis, None
+        result = self._solved(conditioning, nlp.start, nlp.multipliers, analysis)
+        point = Point(nlp, np.clip(result.x, nlp.lower, nlp.upper))
+        is_minimum = result.status is Status.OPTIMAL and (result.is_minimum or not nlp.curved_anywhere)
+        if not is_minimum or may_be_on_plateau(point, result.multipliers):
+            self._claim = result
+            return None
+        nlp.conditioning = conditioning
+        return replace(result, x=point.x, is_minimum=True)
+
     def _off_saddle(self, saddle: _Answer, step: Floats) -> _Answer:
         """Solve again from both sides, which may lead to different minima, and take the better answer."""
         nlp, result, answers = self._nlp, saddle.result, []
@@ -104,16 +119,19 @@ class _CheckedSolve:
         detail = "it reached a saddle point, and found no minimum beyond it"
         return saddle._replace(result=replace(result, status=Status.FAILED, detail=detail))
 
-    def _first_answer(self) -> _Answer:
-        """Solve from the user's start, and after a failure once more if other units suggest themselves."""
+    @cached_property
+    def _first_conditioning(self) -> Conditioning:
         nlp, earlier = self._nlp, self._nlp.conditioning
         if isinstance(earlier, Conditioning) and nlp.multipliers is not None:
             # The values are an earlier solution, whose zeros are noise that says nothing of the units.
             conditioning = with_objective_for(first_point(nlp), nlp.given_units or earlier.units)
             tightening = min(conditioning.tightening, earlier.tightening)
-            conditioning = conditioning._replace(tightening=tightening, idle=earlier.idle)
-        else:
-            conditioning = conditioning_at(first_point(nlp))
+            return conditioning._replace(tightening=tightening, idle=earlier.idle)
+        return conditioning_at(first_point(nlp))
+
+    def _first_answer(self) -> _Answer:
+        """Solve from the user's start, and after a failure once more if other units suggest themselves."""
+        nlp, conditioning = self._nlp, self._first_conditioning
         analysis, nlp.analysis = nlp.analysis, None
         # Rescaling must not lose a model that its own units would solve.
         is_a_guess = conditioning.units is not None and nlp.given_units is None
@@ -207,20 +225,12 @@ class _CheckedSolve:
         repairing: _Answer | None = None,
     ) -> _Answer:
         """Run the solver once. A repair is judged by the same sizes as the answer that it is `repairing`."""
-        nlp, units = self._nlp, conditioning.units
-        if self._claim is not None:
-            result, units, self._claim = self._claim, None, None
-        else:
-            with self._posed(conditioning, start, y) as posed:
-                posed.analysis = analysis
-                result = self._solver.tightened(conditioning.tightening).solve(posed, self._monitor)
-        x, y = np.asarray(result.x, float), np.asarray(result.multipliers, float)
-        if x.shape != nlp.lower.shape or y.shape != nlp.row_lower.shape:
-            raise ValueError(
-                "A solver's result needs a value for each variable, and a multiplier for each row"
-            )
-        if units is not None:
-            x, y = x * units.variables, y * units.objective / units.rows
+        nlp, result, self._claim = (
+            self._nlp,
+            self._claim or self._solved(conditioning, start, y, analysis),
+            None,
+        )
+        x, y = result.x, result.multipliers
         point = Point(nlp, np.clip(x, nlp.lower, nlp.upper))
         result = replace(result, x=point.x, multipliers=y)
         sizes = (repairing.conditioning if repairing else conditioning).sizes
@@ -232,6 +242,23 @@ class _CheckedSolve:
             elif result.status is Status.FAILED and judgement.errors(_EXACT_SHARE).worst[0] <= 1:
                 result = replace(result, status=Status.ACCEPTABLE, detail="")
         return _Answer(result, conditioning, point, judgement, errors)
+
+    def _solved(
+        self, conditioning: Conditioning, start: Floats, y: Floats | None, analysis: object
+    ) -> Result:
+        """The solver's result, in the model's units."""
+        nlp, units = self._nlp, conditioning.units
+        with self._posed(conditioning, start, y) as posed:
+            posed.analysis = analysis
+            result = self._solver.tightened(conditioning.tightening).solve(posed, self._monitor)
+        x, y = np.asarray(result.x, float), np.asarray(result.multipliers, float)
+        if x.shape != nlp.lower.shape or y.shape != nlp.row_lower.shape:
+            raise ValueError(
+                "A solver's result needs a value for each variable, and a multiplier for each row"
+            )
+        if units is not None:
+            x, y = x * units.variables, y * units.objective / units.rows
+        return replace(result, x=x, multipliers=y)
 
     @contextmanager
     def _posed(self, conditioning: Conditioning, start: Floats, y: Floats | None) -> Iterator[BlockNLP]:

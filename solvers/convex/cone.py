@@ -198,7 +198,7 @@ def _multiplier(p: _Diagonal, d: float, x: Floats, w: Floats) -> float:
 
 @kernel
 def _project(batch: _Diagonal, d: Floats, outside: Ints) -> tuple[Ints, Floats, Floats, Floats, Floats]:
-    """The codes, x, w, μ and τ. They are zero but for the entries whose y is `outside` a set that has points."""
+    """The codes, x, w, μ and τ. The last four are zero unless y is `outside` a set that has points."""
     count = len(batch.y)
     codes, x, w = np.full(count, SOLVED), np.zeros(batch.y.shape), np.zeros(batch.y.shape)
     mu, tau = np.zeros(count), np.zeros(count)

@@ -10,7 +10,7 @@ from ..reading.read import Source
 
 
 class LanePoint:
-    """The `Evaluation` of a source, with a column for each lane. Its objectives stay among the rows, unbounded."""
+    """The `Evaluation` of a source, with a column for each lane. Objectives stay as unbounded rows."""
 
     def __init__(self, source: Source, x: Floats) -> None:
         arrays = source.arrays
