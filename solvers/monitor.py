@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import interrupts
+from .check.barrier_bias import BarrierBias
 from .comm import Communicator
 from .interface import Callback, Iteration, Measured, Status
 from .native import one_blas_thread
@@ -49,11 +50,13 @@ class Monitor:
         self._interrupt = interrupts.Interrupt()
         self._trial_start: int | None = None
         self._give_up_at = np.inf
+        self.bias = BarrierBias()
 
     def report(self, phase: str, point: Point | Measured, **figures: Any) -> Status | None:
         """Log an iterate, and show it. Returns the reason to take no further step, if there is one."""
         seconds = time.perf_counter() - self._began
         point = self.unscaled(point) if self.unscaled else point
+        self.bias.see(point.x, figures.get("barrier"))
         self.log.append(
             Iteration(self.iterations, phase, point.objective, point.violation, seconds, **figures)
         )

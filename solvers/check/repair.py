@@ -14,6 +14,7 @@ from ..kkt.interface import KKTSystem
 from ..kkt.schur import SchurSystem
 from ..monitor import Monitor
 from ..nlp import BlockNLP, Point, Units
+from .barrier_bias import BarrierBias
 from .conditioning import (
     COMFORTABLE,
     Conditioning,
@@ -30,6 +31,10 @@ _MOST_REPAIRS = 3
 _MOST_SADDLES = 6
 _PATIENCE = 200  # iterations for each repair
 _RESCALED_PATIENCE = 1000  # iterations in units that we chose, before the model's own get their turn
+_LARGEST_BIAS = 2.0  # in the variables, as a multiple of the tolerance
+_POLISHING_STEPS = 10
+# In a model with more variables, some are always nearly degenerate, and polishing costs a third more.
+_MOST_POLISHED = 500
 _LIMITS = Status.ITERATION_LIMIT, Status.TIME_LIMIT
 _ENDINGS = Status.STOPPED, Status.INTERRUPTED, *_LIMITS
 # A solver's errors follow its tolerance only roughly, so a repair asks for this much more than is missing.
@@ -165,7 +170,36 @@ class _CheckedSolve:
                 # The way to those bounds was too long, but it has shown the model's true sizes.
                 units = natural_units(answer.point, _WORTH_RESCALING)
                 answer = self._attempt(with_objective_for(answer.point, units)._replace(idle=np.inf), start)
-        return self._repaired(answer)
+        return self._repaired(self._polished(answer))
+
+    def _polished(self, answer: _Answer) -> _Answer:
+        """Go on with a weaker barrier, if the last one has left the variables visibly off."""
+        result, conditioning = answer.result, answer.conditioning
+        if (
+            result.status is not Status.OPTIMAL
+            or answer.shortfall > 1
+            or not self._is_worth_polishing(answer)
+        ):
+            return answer
+        excess = self._monitor.bias.relative_to(answer.judgement.sizes, self._nlp.comm) / self._tolerance
+        if not excess > _LARGEST_BIAS:
+            return answer
+        # Beside a bound that is only just active, the error falls with the root of the barrier.
+        tighter = conditioning._replace(
+            tightening=max(_TIGHTEST, conditioning.tightening / min(excess, 100.0) ** 2)
+        )
+        with self._monitor.at_most(_POLISHING_STEPS):
+            polished = self._attempt(tighter, result.x, result.multipliers, result.analysis, answer)
+        if polished.result.status in (Status.STOPPED, Status.INTERRUPTED):
+            return polished
+        return polished if polished.result.status in SOLVED and polished.shortfall <= 1 else answer
+
+    def _is_worth_polishing(self, answer: _Answer) -> bool:
+        nlp = self._nlp
+        bounded = np.isfinite(nlp.lower) | np.isfinite(nlp.upper)
+        has_barrier = nlp.comm.any(bool(bounded.any() or (nlp.row_lower != nlp.row_upper).any()))
+        is_small = nlp.comm.sum(float(nlp.owned_variables.sum())) <= _MOST_POLISHED
+        return has_barrier and is_small and bool(answer.judgement.cost()[0] < np.inf)
 
     def _repaired(self, first: _Answer) -> _Answer:
         """Solve again from an answer that fails the check: more tightly, and at last in new units."""
@@ -225,12 +259,8 @@ class _CheckedSolve:
         repairing: _Answer | None = None,
     ) -> _Answer:
         """Run the solver once. A repair is judged by the same sizes as the answer that it is `repairing`."""
-        nlp, result, self._claim = (
-            self._nlp,
-            self._claim or self._solved(conditioning, start, y, analysis),
-            None,
-        )
-        x, y = result.x, result.multipliers
+        nlp, result = self._nlp, self._claim or self._solved(conditioning, start, y, analysis)
+        x, y, self._claim = result.x, result.multipliers, None
         point = Point(nlp, np.clip(x, nlp.lower, nlp.upper))
         result = replace(result, x=point.x, multipliers=y)
         sizes = (repairing.conditioning if repairing else conditioning).sizes
@@ -249,7 +279,7 @@ class _CheckedSolve:
         """The solver's result, in the model's units."""
         nlp, units = self._nlp, conditioning.units
         with self._posed(conditioning, start, y) as posed:
-            posed.analysis = analysis
+            posed.analysis, self._monitor.bias = analysis, BarrierBias()
             result = self._solver.tightened(conditioning.tightening).solve(posed, self._monitor)
         x, y = np.asarray(result.x, float), np.asarray(result.multipliers, float)
         if x.shape != nlp.lower.shape or y.shape != nlp.row_lower.shape:
