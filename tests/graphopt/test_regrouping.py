@@ -184,6 +184,22 @@ def test_a_differential_equation_must_be_discretised_and_then_splits_in_time():
     assert solution.value(m.mean) == pytest.approx(np.tanh(1), rel=1e-3)
 
 
+def test_an_integral_is_refused_only_if_it_misses_points():
+    pyo.TransformationFactory("dae.collocation").apply_to(m := regulator(), nfe=20, ncp=3)
+    m.effort = Integral(m.t, wrt=m.t, rule=lambda m, t: m.x[t] ** 2)
+    m.cost.set_value(m.spent[1] + 0 * m.effort)
+    # The best path is cosh(1 − t) / cosh 1.
+    exact = (0.5 + np.sinh(2) / 4) / np.cosh(1) ** 2
+    assert ModelGraph.from_model(m).solve().value(m.effort) == pytest.approx(exact, rel=1e-3)
+
+    # With a set left over, Pyomo does not sum an earlier integral again.
+    m = regulator()
+    m.z = ContinuousSet(bounds=(0, 1))
+    pyo.TransformationFactory("dae.collocation").apply_to(m, wrt=m.t, nfe=20, ncp=3)
+    with pytest.raises(ModelError, match="mean has not been discretised"):
+        ModelGraph.from_model(m).solve()
+
+
 def test_a_fixed_variable_joins_no_nodes():
     m = pyo.ConcreteModel()
     m.rate = pyo.Var(initialize=2)

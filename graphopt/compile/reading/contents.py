@@ -8,6 +8,7 @@ import pyomo.environ as pyo
 from pyomo.core.base.block import ScalarBlock
 from pyomo.core.base.component import ActiveComponent
 from pyomo.dae import DerivativeVar, Integral
+from pyomo.dae.misc import block_fully_discretized
 
 from ...errors import ModelError
 
@@ -59,7 +60,7 @@ class Contents:
             elif role == "suffixes":
                 if active and component.active:
                     self.suffixes.append(component)
-            elif role is not None:
+            elif role is not None and not (role == "undiscretised" and _is_complete_integral(component)):
                 if role == "undiscretised":
                     self.variables += component.values() if owned and isinstance(component, pyo.Var) else ()
                 if active and (role == "undiscretised" or (role == "others" and _is_active(component))):
@@ -74,6 +75,15 @@ class Contents:
 
 def _is_active(component: Any) -> bool:
     return isinstance(component, ActiveComponent) and bool(component.active)
+
+
+def _is_complete_integral(component: Any) -> bool:
+    """One that is declared after the discretisation keeps its type, though it sums over all the points."""
+    return (
+        component.ctype is Integral
+        and "scheme" in component.get_continuousset().get_discretization_info()
+        and bool(block_fully_discretized(component.parent_block()))
+    )
 
 
 @cache
