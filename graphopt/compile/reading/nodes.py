@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, compress, repeat
+from itertools import chain, compress, count, filterfalse, repeat
 from typing import Any
 
 import numpy as np
+from pyomo.core.expr import identify_variables
 
 from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats, Ints
@@ -61,7 +62,11 @@ class Nodes:
 
 
 class NodeReader:
-    """Traces the expressions once. A maximised objective is negated."""
+    """Traces the expressions once. A maximised objective is negated.
+
+    A reader that `adopts` is given nodes with no variables. It takes those that the rows read, wherever they
+    are declared, and leaves `Nodes.node_of` for its caller to decide.
+    """
 
     def __init__(
         self,
@@ -69,8 +74,9 @@ class NodeReader:
         links: Sequence[Any] = (),
         objectives: Sequence[Any] = (),
         describe: Callable[[Any], str] = str,
+        adopts: bool = False,
     ) -> None:
-        self._describe = describe
+        self._describe, self._adopts = describe, adopts
         self._variables, self._rows, self._counts = listed(nodes, links, objectives)
         self._index = {id(variable): position for position, variable in enumerate(self._variables)}
         if len(self._index) < len(self._variables):
@@ -107,6 +113,10 @@ class NodeReader:
         absent = np.fromiter((bound is None for bound in bounds), bool, len(bounds))
         self._bounds[absent] = np.tile([-np.inf, np.inf], len(self._rows))[absent]
 
+        varying = [bound for bound in self._open_bounds[1].items if bound.is_potentially_variable()]
+        if adopts:
+            self._adopt([variable for bound in varying for variable in identify_variables(bound)])
+
         named: list[Any] = []
         fixed: list[Any] = []
         hints = n_variables.tolist() + [
@@ -121,7 +131,7 @@ class NodeReader:
         self._parameters = _Constants(parameters)
         self._inputs = Inputs(parameters, [pair for _, pairs in read for pair in pairs])
         # A fixed variable passes for a constant on another node, in a range's bounds, and under floor.
-        rigid = not smooth or any(bound.is_potentially_variable() for bound in self._open_bounds[1].items)
+        rigid = not smooth or bool(varying)
         fixed = [variable for variable in self._variables if variable.fixed] if rigid else fixed
         written = [row for row in self._rows if not sums_of(row)]
         self._edit_detector = EditDetector(
@@ -133,7 +143,7 @@ class NodeReader:
         variables, rows, counts = listed(nodes, links, objectives)
         return (
             counts == self._counts
-            and identical(variables, self._variables)
+            and (self._adopts or identical(variables, self._variables))
             and identical(rows, self._rows)
             and identical(list(map(sums_of, self._summed)), self._sums)
             and self._edit_detector.unchanged()
@@ -170,6 +180,12 @@ class NodeReader:
         structure = self._node_of, self._node_of_row, self._sizes, self._end_of_links
         return Nodes(source, self._index, *structure, self._has_literal_bounds)
 
+    def _adopt(self, variables: list[Any]) -> None:
+        met = dict(zip(map(id, variables), variables, strict=True))
+        new = list(filterfalse(self._index.__contains__, met))
+        self._index.update(zip(new, count(len(self._variables))))
+        self._variables += map(met.__getitem__, new)
+
     def _traced(
         self, codes: Iterable[Traced], firsts: Ints, constant: list[Any]
     ) -> tuple[ModelStructure, list[Any], bool]:
@@ -187,9 +203,13 @@ class NodeReader:
                 used: list[Any] = []
                 for column, variable in zip(leaves, code.variable, strict=True):
                     (used if variable else constants).extend(column)
+                if self._adopts:
+                    self._adopt(used)
                 found = np.fromiter(map(self._index.get, map(id, used), repeat(-1)), int, len(used))
                 places = found.reshape(-1, len(unit))
-                foreign = (places < 0) | ((owners[places] != unit) & (unit < len(self._sizes)))
+                foreign = places < 0
+                if not self._adopts:
+                    foreign |= (owners[places] != unit) & (unit < len(self._sizes))
                 for leaf, member in np.argwhere(foreign) if foreign.any() else ():
                     if places[leaf, member] >= 0 and used[leaf * len(unit) + member].fixed:
                         constant.append(used[leaf * len(unit) + member])
