@@ -9,6 +9,7 @@ from ..arrays import Floats
 from ..check.optimality import Errors, Judgement
 from ..interface import Result
 from ..nlp import Units
+from . import big_m
 from .program import LinearPoint, LinearProgram
 
 # An objective that is far smaller than its terms is judged against this share of them.
@@ -40,7 +41,10 @@ class Attempt:
     def errors(self, x: Floats, y: Floats | None = None) -> Errors:
         """Without multipliers, only feasibility is judged."""
         y = None if y is None else self.multipliers(y)
-        return Judgement(self.point(x), y, self.units.variables, self.tolerance).errors()
+        point = self.point(x)
+        if self.model.has_integers:
+            point = LinearPoint(big_m.as_constants(self.model, point.x, self.units.rows), point.x)
+        return Judgement(point, y, self.units.variables, self.tolerance).errors()
 
     def allowed_gap(self, x: Floats) -> float:
         """How far a bound may lie from the objective at x. A constant in the objective does not widen it."""

@@ -58,7 +58,7 @@ class BendersSolver(ParallelSolver):
         """Pass down and up the tree until the gap is closed, or no cut is news."""
         program, earlier = attempt.program, monitor.iterations
         unit = _cost_unit(program.cost, program.comm)
-        size = 1.0 if attempt.is_strict else _typical_value(program)
+        unit, size = (min(unit, 1.0), 1.0) if attempt.is_strict else (unit, _typical_value(program))
         scaled = replace(program, cost=program.cost / unit, offset=program.offset / unit)
         tree = _Tree(scaled, stages, self.tol / 10, size, deadline)
         monitor.unscaled = partial(in_model_units, attempt.units)
@@ -88,7 +88,7 @@ class BendersSolver(ParallelSolver):
                 tree.require_integers()
             elif not relaxed and not tree.ascend():
                 # Where no cut is news, the check says what the best point is worth.
-                status = tree.failure or (Status.OPTIMAL if gap < np.inf else tree.widen_boxes())
+                status = tree.failure or tree.widen_boxes(Status.OPTIMAL if gap < np.inf else Status.FAILED)
         if status is Status.INFEASIBLE and lowest < np.inf:
             # Only rounding in the cuts can have cut off a point that was feasible.
             status = Status.FAILED
@@ -208,13 +208,13 @@ class _Tree:
         x[columns] = values
         return x
 
-    def widen_boxes(self) -> Status | None:
-        """For when every cut is exact, and there is still no bound."""
+    def widen_boxes(self, otherwise: Status) -> Status | None:
+        """For a gap that no cut narrows. Returns `otherwise` if no stage is boxed."""
         widened = [
             problem.widen_box() for level in self._levels for problem in level.values() if problem.is_boxed
         ]
         if not self._comm.any(bool(widened)):
-            return Status.FAILED
+            return otherwise
         return Status.UNBOUNDED if self._comm.any(not all(widened)) else None
 
     def multipliers(self) -> Floats:

@@ -15,11 +15,24 @@ LARGEST_M = 1e5
 _MOST_ROUNDS = 20  # of bound propagation, each of which reaches one row further
 # A bound that is implied gets this much room, relative to the terms that it comes from, against rounding.
 _MARGIN = 1e-9
+_RUNAWAY = 1e15  # units, beyond which whole numbers are no longer exact
 
 
 def big_entries(program: LinearProgram) -> Bools:
     """Which of the matrix's entries are big Ms."""
     return program.whole[program.matrix.indices] & (program.magnitudes.data > LARGEST_M)
+
+
+def as_constants(program: LinearProgram, x: Floats, row_units: Floats) -> LinearProgram:
+    """With the big Ms' terms at x moved into the bounds, where their size excuses no violation."""
+    rows, columns, slopes = program.entry_rows, program.matrix.indices, program.matrix.data
+    big = program.whole[columns] & (np.abs(slopes) > LARGEST_M * row_units[rows])
+    shifts = scatter(rows[big], slopes[big] * x[columns[big]], len(row_units))
+    return replace(
+        program.with_entries(np.where(big, 0.0, slopes)),
+        row_lower=program.row_lower - shifts,
+        row_upper=program.row_upper - shifts,
+    )
 
 
 def restricted(program: LinearProgram) -> LinearProgram:
@@ -51,11 +64,11 @@ def _shrunk(program: LinearProgram, cutoff: float, most: float) -> LinearProgram
     needed = np.minimum(scatter(rows[~big], terms[~big], n_rows) - room, most + np.maximum(0.0, -room))
     shrunk = np.where(big, np.sign(slopes) * np.minimum(np.abs(slopes), np.fmax(needed, 1.0)[rows]), slopes)
     limits = room + scatter(rows[big], shrunk[big] * tightest[big], n_rows)
-    # The new rows hold only on this side of the integers' implied bounds.
+    # The new rows hold only within the integers' implied bounds.
     integer = program.integer
     return replace(
         program.with_entries(signs[rows] * shrunk),
-        lower=np.where(integer, np.minimum(lower, upper), program.lower),
+        lower=np.where(integer, lower, program.lower),
         upper=np.where(integer, upper, program.upper),
         row_lower=np.where(one_sided & (signs < 0), -limits, program.row_lower),
         row_upper=np.where(one_sided & (signs > 0), limits, program.row_upper),
@@ -91,6 +104,9 @@ def _implied_bounds(program: LinearProgram, cutoff: float) -> tuple[Floats, Floa
         above, below = (
             program.least(np.where(program.whole, np.floor(side + _MARGIN), side)) for side in (above, below)
         )
+        # Where there is no point, the bounds cross or run away, and the solver is left to find that out.
+        if program.comm.any(bool((above + below < 0).any() or (np.minimum(above, below) < -_RUNAWAY).any())):
+            break
         if not program.comm.any(bool((above < upper).any() or (-below > lower).any())):
             break
         lower, upper = -below, above

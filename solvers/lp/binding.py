@@ -9,8 +9,13 @@ from highspy import Highs, HighsCallbackEvent, HighsStatus, MatrixFormat, ObjSen
 from .. import interrupts
 from .program import LinearProgram
 
-#: By default HiGHS drops coefficients up to 1e-9 and refuses those from 1e15. These are its widest limits.
-KEEP_COEFFICIENTS = {"small_matrix_value": 1e-12, "large_matrix_value": np.inf}
+#: By default HiGHS drops coefficients up to 1e-9, and refuses large numbers. These are its widest limits.
+KEEP_COEFFICIENTS = {
+    "small_matrix_value": 1e-12,
+    "large_matrix_value": np.inf,
+    "infinite_bound": np.inf,
+    "infinite_cost": np.inf,
+}
 
 
 def in_highs(program: LinearProgram, options: dict[str, Any]) -> Any:
@@ -36,7 +41,7 @@ def in_highs(program: LinearProgram, options: dict[str, Any]) -> Any:
         program.integer.astype(np.int32),
     )
     if status == HighsStatus.kError:
-        raise ValueError("HiGHS refused the model, since a coefficient or a bound is too large for it")
+        raise ValueError("HiGHS refused the model, since a coefficient or a bound is out of its range")
     return highs
 
 

@@ -10,9 +10,11 @@ from ..nlp import Units
 from .attempt import Attempt, Run
 from .integers import solve_with_integers
 from .program import NO_MULTIPLIERS, LinearPoint, LinearProgram
-from .scaling import IDLE, INFINITE, first_units, power_of_two, units_at, without_far_bounds
+from .scaling import first_units, own_units, power_of_two, units_at, without_far_bounds
+from .verdicts import feasible_point, has_ray
 
 _MOST_REPAIRS = 3
+_ENDINGS = Status.STOPPED, Status.INTERRUPTED
 # A solver cannot see gains of less than about 1e-7 of the objective's unit, so the terms must sum to this.
 _SMALLEST_TERMS = 0.1
 
@@ -38,7 +40,9 @@ def _tidied(program: LinearProgram) -> LinearProgram:
 class _CheckedSolve:
     def __init__(self, program: LinearProgram, run: Run, tolerance: float) -> None:
         self._program, self._run, self._tolerance = program, run, tolerance
-        self._far, self._iterations = IDLE, 0
+        self._drops_idle, self._iterations = True, 0
+        #: Why a run was stopped, if one was.
+        self._cut_short: Status | None = None
 
     def run(self) -> Result:
         program, units = self._program, first_units(self._program)
@@ -48,34 +52,40 @@ class _CheckedSolve:
         for repair in range(_MOST_REPAIRS + 1):
             attempt, result = self._solve(units, is_strict=repair > 0)
             result, is_final = self._judged(attempt, result)
-            if result.status not in (*SOLVED, Status.FAILED) and best and best.status in SOLVED:
-                # A repair cannot take back a point that is known to be feasible.
-                break
-            best = result if best is None or best.status not in SOLVED or result.status in SOLVED else best
+            # A repair cannot take back a point that is known to be feasible.
+            if best is None or best.status not in SOLVED or result.status in (Status.OPTIMAL, *_ENDINGS):
+                best = result
             if is_final:
                 break
-            units = self._units_for_repair(units, result, refits=repair > 0)
+            units = self._units_for_repair(units, result, repair)
         assert best is not None
         return replace(best, iterations=self._iterations)
 
     def _solve(self, units: Units, is_strict: bool) -> tuple[Attempt, Result]:
         """Solve without the bounds that seem idle, and then with them if they are not."""
-        model = without_far_bounds(self._program, units, self._far)
+        model = without_far_bounds(self._program, units, self._drops_idle)
         attempt = Attempt(model.in_units(units), model, units, self._tolerance, is_strict)
-        result = solve_with_integers(attempt, self._counted) if model.has_integers else self._counted(attempt)
-        if self._far == IDLE and self._needs_more_bounds(attempt, result):
-            self._far = INFINITE
+        result = self._once(attempt)
+        if self._drops_idle and self._needs_more_bounds(attempt, result):
+            self._drops_idle = False
             return self._solve(units, is_strict)
         return attempt, result
+
+    def _once(self, attempt: Attempt) -> Result:
+        if attempt.program.has_integers:
+            return solve_with_integers(attempt, self._counted)
+        return self._counted(attempt)
 
     def _counted(self, attempt: Attempt) -> Result:
         result = self._run(attempt)
         self._iterations += result.iterations
+        if result.status in (*_ENDINGS, Status.TIME_LIMIT, Status.ITERATION_LIMIT):
+            self._cut_short = result.status
         return result
 
     def _needs_more_bounds(self, attempt: Attempt, result: Result) -> bool:
         model, point = attempt.model, attempt.point(result.x)
-        full = without_far_bounds(self._program, attempt.units, INFINITE)
+        full = without_far_bounds(self._program, attempt.units, drops_idle=False)
         # With its far bounds, the model may be bounded after all.
         anywhere = result.status is Status.UNBOUNDED
         sides = (
@@ -98,8 +108,10 @@ class _CheckedSolve:
             multipliers=NO_MULTIPLIERS if y is None else attempt.multipliers(y),
             bound=None if result.bound is None else unit * result.bound,
         )
+        if result.status in (Status.UNBOUNDED, Status.INFEASIBLE):
+            answer = self._verdict_tested(attempt, answer)
         if result.status not in SOLVED:
-            return answer, result.status is not Status.FAILED
+            return answer, answer.status is not Status.FAILED
         errors = replace(attempt, model=program).errors(x, y)
         if not errors.are_acceptable()[0]:
             return replace(answer, status=Status.FAILED, detail=errors.describe()), False
@@ -111,13 +123,33 @@ class _CheckedSolve:
             passes = passes and not 0 < self._terms(point) < _SMALLEST_TERMS * unit
         return replace(answer, status=Status.OPTIMAL if passes else Status.ACCEPTABLE), passes
 
+    def _verdict_tested(self, attempt: Attempt, answer: Result) -> Result:
+        """An unbounded model must show a point and a ray. An infeasible one must stay so in its own units."""
+        if answer.status is Status.UNBOUNDED:
+            if has_ray(attempt, self._once) and (x := feasible_point(attempt, self._once)) is not None:
+                return replace(answer, x=x)
+            detail = "the solver called it unbounded, but no point and ray bear that out"
+            return replace(answer, status=self._cut_short or Status.FAILED, detail=detail)
+        program, own = self._program, own_units(self._program)
+        if program.comm.any(not all(map(np.array_equal, own[:2], attempt.units[:2], strict=True))):
+            model = without_far_bounds(program, attempt.units, drops_idle=False)
+            x = feasible_point(
+                Attempt(model, model, own._replace(objective=1.0), self._tolerance), self._once
+            )
+            if (
+                x is not None
+                and replace(attempt, model=program).errors(x / attempt.units.variables).worst[0] <= 1
+            ):
+                return replace(answer, status=Status.FAILED, x=x, detail="the solver took it for infeasible")
+        return replace(answer, status=self._cut_short if self._cut_short in _ENDINGS else answer.status)
+
     def _terms(self, point: LinearPoint) -> float:
         return self._program.total(np.abs(point.gradient * point.x))
 
-    def _units_for_repair(self, last: Units, failed: Result, refits: bool) -> Units:
-        """Tighter tolerances come first, and then the units that the answer itself suggests."""
+    def _units_for_repair(self, last: Units, failed: Result, repair: int) -> Units:
+        """The same ones at first, then those that the answer suggests, and last the model's own."""
         program = self._program
-        units = units_at(program, failed.x) if refits else last
+        units = last if repair == 0 else units_at(program, failed.x) if repair == 1 else own_units(program)
         if 0 < (terms := self._terms(LinearPoint(program, failed.x))) < units.objective:
             return units._replace(objective=float(power_of_two(np.array(terms))))
         return units

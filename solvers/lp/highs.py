@@ -37,6 +37,9 @@ _STRICT = {
 }
 # A repair does without the first-order methods, and without presolve, which has tolerances of its own.
 _EXACT_VERTEX = {"solver": "simplex", "presolve": "off"}
+# Where coefficients span many orders of magnitude, the simplex method can miss a solution that this finds.
+_SECOND_OPINION = {"solver": "ipm", "run_crossover": "on", "ipm_iteration_limit": 200}
+_DOUBTED = Status.FAILED, Status.UNBOUNDED, Status.INFEASIBLE
 # The options that are in the objective's units.
 _COSTS = "mip_abs_gap", "objective_bound", "objective_target"
 
@@ -80,6 +83,10 @@ class HighsSolver(BaseSolver):
         if shape == program.matrix.shape and not attempt.is_strict:
             highs.setBasis(basis)
         status = _run(highs)
+        if attempt.is_strict and not program.has_integers and status in _DOUBTED:
+            second = in_highs(program, options | _SECOND_OPINION)
+            if _run(second) is Status.OPTIMAL:
+                highs, status = second, Status.OPTIMAL
         if highs.getModelStatus() == HighsModelStatus.kUnboundedOrInfeasible:
             status = _run(in_highs(replace(program, cost=0 * program.cost), options))
             return program.unsolved(Status.UNBOUNDED if status is Status.OPTIMAL else status)

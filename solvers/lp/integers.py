@@ -105,7 +105,7 @@ class _Search:
 
     def _polished(self, program: LinearProgram, x: Floats) -> Result:
         """Solve for the other variables, with the integers fixed."""
-        integer, whole = program.integer, program.rounded(x)
+        integer, whole = program.whole, program.rounded(x)
         fixed = replace(
             program,
             lower=np.where(integer, whole, program.lower),
@@ -119,7 +119,10 @@ def _branches(program: LinearProgram, x: Floats) -> list[LinearProgram]:
     """With the integer whose rounding matters most at its rounded value, below it and above it."""
     whole = program.rounded(x)
     weights = LinearPoint(program, x).jacobian_transpose(np.ones(len(program.row_lower)), absolute=True)
-    shifts = np.where(program.integer & (program.lower < program.upper), np.abs(x - whole), 0.0)
+    shifts = np.where(program.whole & (program.lower < program.upper), np.abs(x - whole), 0.0)
+    if program.comm.size > 1:
+        # All ranks must choose alike.
+        shifts[program.n_shared[0] :] = 0.0
     if not shifts.any():
         return []
     column = int((shifts * (weights + np.abs(program.cost))).argmax())

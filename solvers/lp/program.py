@@ -56,6 +56,8 @@ class LinearProgram:
     def whole(self) -> Bools:
         """The integer variables, and those that links make equal to one."""
         matrix, whole = self.matrix, self.integer.copy()
+        if not whole.any():
+            return whole
         first = matrix.indptr[:-1][
             (np.diff(matrix.indptr) == 2) & (self.row_lower == 0) & (self.row_upper == 0)
         ]
@@ -92,9 +94,9 @@ class LinearProgram:
         )
 
     def rounded(self, x: Floats) -> Floats:
-        """Within the bounds, and with whole numbers for the integer variables."""
+        """Within the bounds, and with whole numbers for the integer variables and their copies."""
         x = np.clip(x, self.lower, self.upper)
-        return np.where(self.integer, x.round() + 0.0, x)
+        return np.where(self.whole, x.round() + 0.0, x)
 
     def unsolved(self, status: Status, detail: str = "") -> Result:
         return Result(status, self.origin, NO_MULTIPLIERS, detail=detail)

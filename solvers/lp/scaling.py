@@ -17,10 +17,10 @@ _SMALLEST, _LARGEST = 1e-3, 1e4
 _LARGEST_COST = 1e6
 # The model's own unit is kept for an objective whose costs are at least this large.
 _SMALLEST_COST = 0.1
-#: A bound that is this many units away most likely stands for "no limit".
-IDLE = 1e6
-#: HiGHS, like IPOPT, takes a bound of this size to be infinite.
-INFINITE = 1e20
+# A bound that is this many units away most likely stands for "no limit".
+_IDLE = 1e6
+# As for HiGHS, a bound of this size is infinite, unless it is fewer than so many units away.
+_INFINITE, _REACHABLE = 1e20, 1e12
 
 
 def first_units(program: LinearProgram) -> Units:
@@ -29,6 +29,11 @@ def first_units(program: LinearProgram) -> Units:
         return units_at(
             program, np.where(program.whole, np.clip(1.0, program.lower, program.upper), program.origin)
         )
+    return own_units(program)
+
+
+def own_units(program: LinearProgram) -> Units:
+    """Only the objective is scaled."""
     variables = np.ones(len(program.lower))
     return Units(variables, np.ones(len(program.row_lower)), _cost_unit(program, variables))
 
@@ -81,17 +86,18 @@ def _looks_ill_scaled(program: LinearProgram) -> bool:
     )
 
 
-def without_far_bounds(program: LinearProgram, units: Units, far: float) -> LinearProgram:
-    """Leave out the bounds that are `far` units away and leave zero well inside."""
+def without_far_bounds(program: LinearProgram, units: Units, drops_idle: bool) -> LinearProgram:
+    """Leave out the bounds that are infinite, or else idle, and that leave zero well inside."""
 
     def near(lower: Floats, upper: Floats, sizes: Floats) -> tuple[Floats, Floats]:
+        far = _IDLE * sizes if drops_idle else np.clip(_INFINITE, _REACHABLE * sizes, _INFINITE * sizes)
         return (
-            np.where((lower <= -far * sizes) & (upper > lower / 2), -np.inf, lower),
-            np.where((upper >= far * sizes) & (lower < upper / 2), np.inf, upper),
+            np.where((lower <= -far) & (upper > lower / 2), -np.inf, lower),
+            np.where((upper >= far) & (lower < upper / 2), np.inf, upper),
         )
 
     lower, upper = near(program.lower, program.upper, units.variables)
     # A big M in a row brings a bound of its own size with it.
-    steps = program.magnitudes @ program.whole.astype(float) * (_LARGEST / IDLE)
+    steps = program.magnitudes @ program.whole.astype(float) * (_LARGEST / _IDLE)
     row_lower, row_upper = near(program.row_lower, program.row_upper, np.maximum(units.rows, steps))
     return replace(program, lower=lower, upper=upper, row_lower=row_lower, row_upper=row_upper)

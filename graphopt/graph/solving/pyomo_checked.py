@@ -18,6 +18,7 @@ from ...errors import ModelError
 from ...solvers import Result, SchurSolver, Status
 from ...solvers.arrays import Floats
 from ...solvers.check.conditioning import conditioning_at, first_point
+from ...solvers.check.optimality import TOLERANCE
 from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED
 from ...solvers.monitor import numerical_setting
@@ -50,7 +51,7 @@ def solve_externally(
             compiled = session.compiled = CompiledGraph(
                 graph_arrays.nodes, graph_arrays.groups, graph_arrays.comm, session.compiled
             )
-    components, outcome = solve_flattened(active_model, external, verbose, judges=compiled is None)
+    components, outcome = solve_flattened(active_model, external, verbose, compiles=compiled is not None)
     if graph_arrays is None or compiled is None:
         return components, outcome
 
@@ -59,12 +60,22 @@ def solve_externally(
         checked = run.nonlinear(SchurSolver(), _as_result(compiled, graph_arrays, components, outcome))
         if run.interrupted:
             checked.status = Status.INTERRUPTED
+        elif not outcome.multipliers and not _is_as_good(checked, outcome):
+            # Without its duals, the solver's answer can be neither confirmed nor refuted.
+            outcome.status = Status.ACCEPTABLE
+            return components, outcome
         return graph_arrays.components, checked
     if outcome.status in (Status.INFEASIBLE, Status.UNBOUNDED, Status.FAILED) and _is_ill_scaled(compiled):
         second = run.nonlinear(SchurSolver())
         if second.status in (*SOLVED, Status.INTERRUPTED):
             return graph_arrays.components, second
     return components, outcome
+
+
+def _is_as_good(repaired: SolveOutcome, claim: SolveOutcome) -> bool:
+    return repaired.status in SOLVED and repaired.objective <= claim.objective + TOLERANCE * abs(
+        claim.objective
+    )
 
 
 def _is_ill_scaled(compiled: CompiledGraph) -> bool:

@@ -77,9 +77,9 @@ class PyomoSolver:
 
 
 def solve_flattened(
-    active_model: ActiveModel, external: PyomoSolver, verbose: bool, judges: bool
+    active_model: ActiveModel, external: PyomoSolver, verbose: bool, compiles: bool
 ) -> tuple[ComponentIndex, SolveOutcome]:
-    """If it `judges`, a success is checked for feasibility. Otherwise that is left to the caller."""
+    """A success is checked for feasibility, unless it has duals and the graph `compiles` for a full check."""
     scenarios = fill_view(flat := pyo.ConcreteModel("graph"), active_model)
     variables, rows, _ = listed(active_model.contents, active_model.links, [])
     scenario_columns = []
@@ -115,19 +115,16 @@ def solve_flattened(
                 if not variable.stale and abs(variable.value - round(variable.value)) > FRACTION:
                     raise external.relaxation_error(variable)
             outcome.values = [_values(part) for part in by_group]
-            x = np.concatenate(outcome.values, axis=None)
-            if judges and outcome.status in SOLVED:
-                _judge(PyomoPoint(PyomoProgram(flat, everything), x), outcome)
-            load(everything, x)
+            load(everything, x := np.concatenate(outcome.values, axis=None))
             outcome.objective, outcome.violation = pyo.value(objective), _violation(flat)
             if flat.dual.import_enabled() and outcome.status in SOLVED:
-                of_rows = [
-                    *(_multipliers(flat, columns.rows) for columns in scenario_columns),
-                    _multipliers(flat, rows),
-                ]
+                of_rows = [_multipliers(flat, columns.rows) for columns in scenario_columns]
+                of_rows.append(_multipliers(flat, rows))
                 of_links = [_multipliers(flat, item.links) for item in scenarios]
                 if not any(np.isnan(column).any() for column in of_rows + of_links):
                     outcome.multipliers = partial(Multipliers, of_rows, of_links)
+            if outcome.status in SOLVED and not (compiles and outcome.multipliers):
+                _judge(PyomoPoint(PyomoProgram(flat, everything), x), outcome)
     finally:
         for variable, value in zip(everything, before, strict=True):
             variable.set_value(value, skip_validation=True)
