@@ -7,7 +7,9 @@ import pyomo.environ as pyo
 from checks import kkt_error
 from commitment import commitment
 from estimation import estimation_graph
+from graph_units import restated_graph
 from known_problems import PROBLEMS, farmer_template, farmer_year, hanging_chain
+from linear_models import depots, newsvendor, pipes
 from mpi4py import MPI
 from plants import oscillator
 from random_graphs import SHAPES, linear_tree, nested_graph, random_graph, shaped_graph
@@ -102,6 +104,11 @@ for seed in range(6):
 graph = farmer.graph(7)
 solution = graph.solve(BendersSolver())
 answers["benders scenarios"] = [*solution.values_table().value, solution.dual(graph["farm"].land)]
+for graph, optimum in depots(1e9, 1e-8), newsvendor(30, 1e8), pipes(1e12):
+    assert abs(graph.solve(BendersSolver()).objective / optimum - 1) < 1e-6
+for graph, solver in (linear_tree(1), BendersSolver()), (shaped_graph("chain", size=16), SchwarzSolver()):
+    restated = restated_graph(graph, variables="mixed", rows="mixed", idle=1e30)[0]
+    assert abs(restated.solve(solver).objective / graph.solve().objective - 1) < 1e-6
 graph = shaped_graph("chain", size=40).partition(5)
 solution = graph.solve(SchwarzSolver(overlap=4, tol=1e-8))
 answers["schwarz"] = [solution.objective, *solution.dual(graph.local_links)]

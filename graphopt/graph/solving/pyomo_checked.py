@@ -51,9 +51,13 @@ def solve_externally(
             compiled = session.compiled = CompiledGraph(
                 graph_arrays.nodes, graph_arrays.groups, graph_arrays.comm, session.compiled
             )
-    components, outcome = solve_flattened(active_model, external, verbose, compiles=compiled is not None)
     if graph_arrays is None or compiled is None:
-        return components, outcome
+        return solve_flattened(active_model, external, verbose, compiles=False)
+    with numerical_setting():
+        units = conditioning_at(first_point(compiled.nlp)).units
+    # The user's own scaling factors reach the solver as a suffix.
+    unit = units.objective if units and not compiled.nlp.given_units else 1.0
+    components, outcome = solve_flattened(active_model, external, verbose, compiles=True, objective_unit=unit)
 
     run = SolverRun(session, graph_arrays, None, verbose, warm_start=False)
     if outcome.status in SOLVED:
@@ -65,7 +69,8 @@ def solve_externally(
             outcome.status = Status.ACCEPTABLE
             return components, outcome
         return graph_arrays.components, checked
-    if outcome.status in (Status.INFEASIBLE, Status.UNBOUNDED, Status.FAILED) and _is_ill_scaled(compiled):
+    if outcome.status in (Status.INFEASIBLE, Status.UNBOUNDED, Status.FAILED) and units is not None:
+        # The failure may be owed to the model's units.
         second = run.nonlinear(SchurSolver())
         if second.status in (*SOLVED, Status.INTERRUPTED):
             return graph_arrays.components, second
@@ -76,12 +81,6 @@ def _is_as_good(repaired: SolveOutcome, claim: SolveOutcome) -> bool:
     return repaired.status in SOLVED and repaired.objective <= claim.objective + TOLERANCE * abs(
         claim.objective
     )
-
-
-def _is_ill_scaled(compiled: CompiledGraph) -> bool:
-    """Whether a solver's failure may be owed to the model's units."""
-    with numerical_setting():
-        return conditioning_at(first_point(compiled.nlp)).units is not None
 
 
 def _as_result(

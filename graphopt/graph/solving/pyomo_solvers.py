@@ -77,7 +77,11 @@ class PyomoSolver:
 
 
 def solve_flattened(
-    active_model: ActiveModel, external: PyomoSolver, verbose: bool, compiles: bool
+    active_model: ActiveModel,
+    external: PyomoSolver,
+    verbose: bool,
+    compiles: bool,
+    objective_unit: float = 1.0,
 ) -> tuple[ComponentIndex, SolveOutcome]:
     """A success is checked for feasibility, unless it has duals and the graph `compiles` for a full check."""
     scenarios = fill_view(flat := pyo.ConcreteModel("graph"), active_model)
@@ -101,6 +105,8 @@ def solve_flattened(
     objective = flat.component("objective")
     if maximise := objective.sense == pyo.maximize:
         objective.expr, objective.sense = -objective.expr, pyo.minimize
+    if objective_unit != 1:
+        objective.expr = objective.expr / objective_unit
     flat.del_component("dual")
     flat.dual = pyo.Suffix(
         direction=pyo.Suffix.LOCAL if integers or active_model.others else pyo.Suffix.IMPORT
@@ -116,13 +122,14 @@ def solve_flattened(
                     raise external.relaxation_error(variable)
             outcome.values = [_values(part) for part in by_group]
             load(everything, x := np.concatenate(outcome.values, axis=None))
-            outcome.objective, outcome.violation = pyo.value(objective), _violation(flat)
+            outcome.objective, outcome.violation = objective_unit * pyo.value(objective), _violation(flat)
             if flat.dual.import_enabled() and outcome.status in SOLVED:
                 of_rows = [_multipliers(flat, columns.rows) for columns in scenario_columns]
                 of_rows.append(_multipliers(flat, rows))
                 of_links = [_multipliers(flat, item.links) for item in scenarios]
                 if not any(np.isnan(column).any() for column in of_rows + of_links):
-                    outcome.multipliers = partial(Multipliers, of_rows, of_links)
+                    scaled = ([objective_unit * column for column in part] for part in (of_rows, of_links))
+                    outcome.multipliers = partial(Multipliers, *scaled)
             if outcome.status in SOLVED and not (compiles and outcome.multipliers):
                 _judge(PyomoPoint(PyomoProgram(flat, everything), x), outcome)
     finally:
