@@ -84,8 +84,10 @@ def find_units(
 
     violations = np.abs(excess(rows, nlp.row_lower, nlp.row_upper))
     room = np.minimum(rows - nlp.row_lower, nlp.row_upper - rows)
-    # An inequality may be flat where it is idle. Its room then speaks for the model's own units.
-    seen = np.concatenate([np.maximum(x, expected), np.maximum(violations, np.minimum(room, 1.0)), [0.0]])
+    # A nonlinear inequality may be flat where it is idle. Its room then speaks for the model's own units.
+    is_curved = completed(scatter(heads, (~constant).astype(float), n + m + 1))[n:-1] > 0
+    idle = np.where(is_curved, np.minimum(room, 1.0), 0.0)
+    seen = np.concatenate([np.maximum(x, expected), np.maximum(violations, idle), [0.0]])
     values = _Evidence.of(seen, 1.0, _ABOVE_A_VALUE)
     widest = np.maximum(np.abs(nlp.lower), np.abs(nlp.upper))
     caps = _Evidence.of(

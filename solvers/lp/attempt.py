@@ -38,13 +38,13 @@ class Attempt:
     def multipliers(self, y: Floats) -> Floats:
         return y * self.units.objective / self.units.rows
 
-    def errors(self, x: Floats, y: Floats | None = None) -> Errors:
-        """Without multipliers, only feasibility is judged."""
+    def errors(self, x: Floats, y: Floats | None = None, sizes: Floats | None = None) -> Errors:
+        """Without multipliers, only feasibility is judged. `sizes` replace the variables' units in that."""
         y = None if y is None else self.multipliers(y)
         point = self.point(x)
         if self.model.has_integers:
             point = LinearPoint(big_m.as_constants(self.model, point.x, self.units.rows), point.x)
-        return Judgement(point, y, self.units.variables, self.tolerance).errors()
+        return Judgement(point, y, self.units.variables if sizes is None else sizes, self.tolerance).errors()
 
     def allowed_gap(self, x: Floats) -> float:
         """How far a bound may lie from the objective at x. A constant in the objective does not widen it."""

@@ -89,7 +89,7 @@ def _implied_bounds(program: LinearProgram, cutoff: float) -> tuple[Floats, Floa
         """Over each entry's row."""
         totals = scatter(rows, values, len(limits))
         totals[-1] = program.total(scatter(costed, values[last], len(program.cost)))
-        return totals[rows]
+        return np.take(totals, rows)
 
     lower, upper = program.lower, program.upper
     for _ in range(_MOST_ROUNDS):

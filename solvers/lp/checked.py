@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..check.optimality import TOLERANCE
+from ..arrays import Floats
+from ..check.optimality import TOLERANCE, Errors
 from ..interface import SOLVED, Result, Status
 from ..nlp import Units
 from .attempt import Attempt, Run
@@ -17,6 +18,8 @@ _MOST_REPAIRS = 3
 _ENDINGS = Status.STOPPED, Status.INTERRUPTED
 # A solver cannot see gains of less than about 1e-7 of the objective's unit, so the terms must sum to this.
 _SMALLEST_TERMS = 0.1
+# An answer is doubted if it would fail the check were the units only this share of what they seem.
+_DOUBTFUL = 1e-6
 
 
 def solve_linear(program: LinearProgram, run: Run, tolerance: float = TOLERANCE) -> Result:
@@ -112,7 +115,7 @@ class _CheckedSolve:
             answer = self._verdict_tested(attempt, answer)
         if result.status not in SOLVED:
             return answer, answer.status is not Status.FAILED
-        errors = replace(attempt, model=program).errors(x, y)
+        errors = self._errors(replace(attempt, model=program), x, y)
         if not errors.are_acceptable()[0]:
             return replace(answer, status=Status.FAILED, detail=errors.describe()), False
         passes = bool(errors.worst[0] <= 1)
@@ -122,6 +125,16 @@ class _CheckedSolve:
                 return replace(answer, status=Status.ACCEPTABLE), result.status is Status.ACCEPTABLE
             passes = passes and not 0 < self._terms(point) < _SMALLEST_TERMS * unit
         return replace(answer, status=Status.OPTIMAL if passes else Status.ACCEPTABLE), passes
+
+    def _errors(self, attempt: Attempt, x: Floats, y: Floats | None) -> Errors:
+        """Units that are too large would excuse a violation, so those of the answer itself have a say."""
+        errors, sizes = attempt.errors(x, y), attempt.units.variables
+        if errors.worst[0] > 1 or attempt.errors(x, sizes=_DOUBTFUL * sizes).worst[0] <= 1:
+            return errors
+        refitted = units_at(self._program, attempt.point(x).x).variables
+        return errors._replace(
+            infeasibility=attempt.errors(x, sizes=np.minimum(sizes, refitted)).infeasibility
+        )
 
     def _verdict_tested(self, attempt: Attempt, answer: Result) -> Result:
         """An unbounded model must show a point and a ray. An infeasible one must stay so in its own units."""

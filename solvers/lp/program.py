@@ -36,7 +36,7 @@ class LinearProgram:
     @property
     def origin(self) -> Floats:
         """The point within the bounds that is nearest to zero."""
-        return np.clip(0.0, self.lower, self.upper)
+        return np.clip(np.zeros(len(self.cost)), self.lower, self.upper)
 
     @cached_property
     def has_integers(self) -> bool:
@@ -115,7 +115,7 @@ class LinearPoint:
 
     @cached_property
     def constraints(self) -> Floats:
-        return self.nlp.matrix @ self.x
+        return np.asarray(self.nlp.matrix @ self.x)
 
     @property
     def gradient(self) -> Floats:
@@ -128,9 +128,9 @@ class LinearPoint:
         program, (n, m) = self.nlp, self.nlp.n_shared
         if program.comm.rank:
             y = np.append(np.zeros(m), y[m:])
-        product = y @ (program.magnitudes if absolute else program.matrix)
+        product: Floats = y @ (program.magnitudes if absolute else program.matrix)
         program.comm.add_up(product[:n])
         return product
 
     def term_sizes(self, sizes: Floats) -> Floats:
-        return self.nlp.magnitudes @ sizes
+        return np.asarray(self.nlp.magnitudes @ sizes)

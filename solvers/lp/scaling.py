@@ -70,7 +70,7 @@ def _cost_unit(program: LinearProgram, variables: Floats) -> float:
     if not (largest := comm.norm(costs)):
         return 1.0
     costs[costs == 0] = np.inf
-    smallest, usual = -comm.max(-costs.min(initial=np.inf)), float(median(comm, costs)[0])
+    smallest, usual = -comm.max(-float(costs.min(initial=np.inf))), float(median(comm, costs)[0])
     unit = min(max(smallest, largest / _LARGEST_COST), usual)
     return 1.0 if unit >= _SMALLEST_COST and largest <= _LARGEST_COST else float(power_of_two(np.array(unit)))
 

@@ -7,6 +7,7 @@ import numpy as np
 from ..arrays import Floats
 from ..check.optimality import Judgement
 from ..interface import SOLVED
+from ..nlp import Units
 from .attempt import Attempt, Run
 from .program import LinearPoint, LinearProgram
 
@@ -28,7 +29,8 @@ def feasible_point(attempt: Attempt, run: Run) -> Floats | None:
 def has_ray(attempt: Attempt, run: Run) -> bool:
     """Whether the objective falls along some direction that no bound stops."""
     cone = _directions(attempt.program)
-    model = cone.in_units(attempt.units._make(1 / sizes for sizes in attempt.units))
+    variables, rows, objective = attempt.units
+    model = cone.in_units(Units(1 / variables, 1 / rows, 1 / objective))
     result = run(replace(attempt, program=cone, model=model, is_strict=True, is_restricted=True))
     ray = LinearPoint(cone, cone.rounded(np.where(np.abs(result.x) > _NOISE, result.x, 0.0)))
     holds = Judgement(ray, None, 0.0, _RAY_TOLERANCE).errors().worst[0] <= 1

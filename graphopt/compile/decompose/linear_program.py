@@ -89,7 +89,7 @@ class LinearGraph:
     def initial_values(self) -> Floats:
         """Zero where there are none."""
         values = [source.arrays.initial_values for source in self._sources]
-        return np.nan_to_num(np.concatenate(values, axis=None))
+        return np.asarray(np.nan_to_num(np.concatenate(values, axis=None)))
 
     def variable(self, column: int) -> Any:
         """For a scenario, that of its template."""

@@ -96,7 +96,7 @@ def _as_result(
         ]
         return [*of_groups, columns[-1]]
 
-    multipliers = [np.zeros(source.arrays.row_lower.shape) for source in graph_arrays.sources]
+    multipliers: list[Floats] = [np.zeros(source.arrays.row_lower.shape) for source in graph_arrays.sources]
     if outcome.multipliers:
         # The flattened graph lacks only the last rows, which are objectives.
         for matrix, known in zip(multipliers, by_source(outcome.multipliers().rows), strict=True):

@@ -227,11 +227,12 @@ def _available(solver: Any) -> tuple[Any, str]:
 
 def _values(variables: Sequence[Any]) -> Floats:
     """Within the bounds, and whole for integers. One that the solver never saw keeps its value, or zero."""
-    values = [round(item.value or 0.0) if item.is_integer() else item.value or 0.0 for item in variables]
-    lower, upper = (
-        np.array([(-np.inf, np.inf) if item.fixed else _range(item) for item in variables]).reshape(-1, 2).T
-    )
-    return np.clip(np.array(values, float), lower, upper).reshape(-1, 1)
+    values = np.empty((len(variables), 1))
+    for place, item in enumerate(variables):
+        value = round(item.value or 0.0) if item.is_integer() else item.value or 0.0
+        lower, upper = _range(item)
+        values[place] = item.value if item.fixed else min(max(value, lower), upper)
+    return values
 
 
 def _violation(flat: Any) -> float:
