@@ -118,6 +118,15 @@ def test_a_big_m_changes_nothing(solver, build, big, unit):
     assert all(entry.bound <= optimum * (1 + 1e-6) for entry in solution.log)
 
 
+@linear_solvers
+def test_constants_that_a_big_m_rounds_are_restored_or_the_solve_fails(solver):
+    graph, optimum = one_machine(1e12)
+    assert graph.solve(solver).objective == pytest.approx(optimum, rel=1e-9)
+    assert min(row.slack() for row in graph["shop"].apart.values()) > -1e-9
+    with pytest.raises(SolveError, match="big M is so large"):
+        one_machine(1e19)[0].solve(solver)
+
+
 def test_options_do_not_buy_the_status():
     graph, optimum = knapsack()
     loose = pyo.SolverFactory("appsi_highs")

@@ -97,6 +97,20 @@ class LinearGraph:
         source = self._sources[index]
         return source.variables[(column - self._columns[index]) // source.arrays.lanes]
 
+    def with_integers_at(self, x: Floats) -> LinearGraph:
+        """With the integers and their copies fixed, and the same columns and rows."""
+        sources = []
+        for source, start, end in zip(self._sources, self._columns, self._columns[1:], strict=False):
+            arrays = source.arrays
+            values, whole = (part[start:end].reshape(arrays.lower.shape) for part in (x, self.program.whole))
+            lower, upper = np.where(whole, values, arrays.lower), np.where(whole, values, arrays.upper)
+            arrays = replace(arrays, lower=lower, upper=upper)
+            sources.append(replace(source, arrays=arrays, integers=source.integers[:0]))
+        groups = [
+            replace(group, source=source) for group, source in zip(self.groups, sources[1:], strict=True)
+        ]
+        return LinearGraph(replace(self.nodes, source=sources[0]), groups, self.comm)
+
     def columns(self, group: int) -> Ints:
         """By variable and lane."""
         return np.arange(*self._columns[group + 1 : group + 3]).reshape(-1, len(self.groups[group].scenarios))

@@ -105,7 +105,7 @@ class _Splitter:
             if operand >= 0 and varies[operand] and len(wrappers) < 8:
                 operator, *operands = steps[operand]
                 if self._users[operand] == 1 or operand == root:
-                    if operator == "+":
+                    if operator == "+" and not (wrappers and self._is_complement(operands)):
                         pending += [(term, wrappers) for term in reversed(operands)]
                         continue
                     if operator == "*" and not varies[operands[0]]:
@@ -117,6 +117,16 @@ class _Splitter:
                 steps.append((operator, operand, *others))
                 operand = len(steps) - 1
             yield operand
+
+    def _is_complement(self, operands: list[int]) -> bool:
+        """Whether a sum is like 1 − b. Times a big M and opened, it would round the rest of its row away."""
+        if len(operands) != 2 or self._varies[operands[0]] == self._varies[operands[1]]:
+            return False
+        term = operands[self._varies[operands[1]]]
+        if term < 0:
+            return True
+        operator, *factors = self._steps[term]
+        return operator in ("neg", "*") and max(factors) < 0 and sum(self._varies[at] for at in factors) == 1
 
     def sharing_groups(self, roots: list[int]) -> list[list[int]]:
         leaders = list(range(len(roots)))

@@ -11,6 +11,7 @@ import numpy as np
 from ...compile.blocks.compiled import CompiledGraph
 from ...compile.blocks.link_duals import Multipliers, with_links
 from ...compile.decompose.benders_stages import stages_of
+from ...compile.decompose.exact_rows import solve_exactly
 from ...compile.decompose.linear_program import LinearGraph
 from ...compile.decompose.schwarz_subdomains import Subdomains
 from ...errors import ModelError
@@ -138,9 +139,10 @@ class SolverRun:
             if linear.conflict:
                 result = linear.program.unsolved(Status.INFEASIBLE)
             elif isinstance(solver, BendersSolver):
-                result = solver.solve(linear.program, stages, monitor)
+                result = solve_exactly(linear, partial(solver.solve, stages=stages, monitor=monitor))
             else:
-                result = solver.solve(linear.program, basis if self._warm_start else None, self._verbose)
+                basis = basis if self._warm_start else None
+                result = solve_exactly(linear, partial(solver.solve, basis=basis, verbose=self._verbose))
             session.analysis = result.analysis
             return linear_outcome(linear, result)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import pyomo.environ as pyo
 from pyomo.core.expr import LinearExpression
 
+from ...compile.decompose.exact_rows import solve_exactly
 from ...compile.decompose.linear_program import LinearGraph
 from ...solvers import HighsSolver, Result, Status
 from ...solvers.arrays import Floats
@@ -34,7 +36,7 @@ class LinearRun:
         if linear.program.has_integers:
             self._external.require_integers(linear.variable(int(linear.program.integer.argmax())))
         with numerical_setting():
-            return solve_linear(linear.program, self._run)
+            return solve_exactly(linear, partial(solve_linear, run=self._run))
 
     def _run(self, attempt: Attempt) -> Result:
         program = attempt.program
