@@ -1,34 +1,48 @@
-"""A `BlockNLP` held by one rank, behind PyNumero's `NLP` interface."""
+"""A `BlockNLP` held by one rank, behind PyNumero's `ExtendedNLP` interface."""
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
-from pyomo.contrib.pynumero.interfaces.nlp import NLP
+from pyomo.contrib.pynumero.interfaces.nlp import ExtendedNLP
 from scipy.sparse import coo_matrix
 
-from .arrays import Bools, Floats, Ints
+from .arrays import Bools, Floats, Ints, positions
 from .blocks import Batch, Sparsity
 from .nlp import BlockNLP, Point
 from .start import starting_point
 
 
-class FlatNLP(NLP):  # type: ignore[misc]
-    """A whole `BlockNLP` as a PyNumero `NLP`, with SciPy matrices for its derivatives.
+class Names(Protocol):
+    """What an NLP's variables and rows are called, in its order."""
+
+    def of_variables(self) -> list[str]: ...
+    def of_rows(self) -> list[str]: ...
+
+
+class FlatNLP(ExtendedNLP):  # type: ignore[misc]
+    """A whole `BlockNLP` as a PyNumero `ExtendedNLP`, with SciPy matrices for its derivatives.
 
     Matrices may repeat an entry; as usual in the COO format, repeats add up. The default `start` is the
-    model's, with missing values chosen where its functions are defined.
+    model's, with missing values chosen where its functions are defined. Without `names`, variables and rows
+    go by their numbers.
     """
 
-    def __init__(self, nlp: BlockNLP, start: Floats | None = None, multipliers: Floats | None = None) -> None:
+    def __init__(
+        self,
+        nlp: BlockNLP,
+        start: Floats | None = None,
+        multipliers: Floats | None = None,
+        names: Names | None = None,
+    ) -> None:
         if nlp.comm.size > 1:
             raise ValueError("A flat NLP needs all the blocks on one rank")
-        self._nlp = nlp
+        self._nlp, self._names = nlp, names
         self._start = start = starting_point(nlp) if start is None else start
         self._point = Point(nlp, start)
-        self._duals = self._initial_duals = (
-            np.zeros(len(nlp.row_lower)) if multipliers is None else multipliers
-        )
+        self._initial_duals = np.zeros(len(nlp.row_lower)) if multipliers is None else multipliers
+        self._duals = self._initial_duals.copy()
         self._objective_factor = 1.0
 
     def n_primals(self) -> int:
@@ -66,6 +80,10 @@ class FlatNLP(NLP):  # type: ignore[misc]
             "primals": self.n_primals(),
             "constraints": self.n_constraints(),
             "duals": self.n_constraints(),
+            "eq_constraints": self.n_eq_constraints(),
+            "duals_eq": self.n_eq_constraints(),
+            "ineq_constraints": self.n_ineq_constraints(),
+            "duals_ineq": self.n_ineq_constraints(),
         }
         return np.zeros(sizes[vector_type])
 
@@ -135,6 +153,83 @@ class FlatNLP(NLP):  # type: ignore[misc]
         ]
         return np.concatenate([np.empty(0), *parts], axis=None, out=out)
 
+    def primals_names(self) -> list[str]:
+        return self._names.of_variables() if self._names else list(super().primals_names())
+
+    def constraint_names(self) -> list[str]:
+        return self._names.of_rows() if self._names else list(super().constraint_names())
+
+    def equality_constraint_names(self) -> list[str]:
+        return list(map(self.constraint_names().__getitem__, self._equalities.rows))
+
+    def inequality_constraint_names(self) -> list[str]:
+        return list(map(self.constraint_names().__getitem__, self._inequalities.rows))
+
+    def n_eq_constraints(self) -> int:
+        return len(self._equalities.rows)
+
+    def n_ineq_constraints(self) -> int:
+        return len(self._inequalities.rows)
+
+    def nnz_jacobian_eq(self) -> int:
+        return len(self._equalities.entries)
+
+    def nnz_jacobian_ineq(self) -> int:
+        return len(self._inequalities.entries)
+
+    def ineq_lb(self) -> Floats:
+        return self._nlp.row_lower[self._inequalities.rows]
+
+    def ineq_ub(self) -> Floats:
+        return self._nlp.row_upper[self._inequalities.rows]
+
+    def init_duals_eq(self) -> Floats:
+        return self._initial_duals[self._equalities.rows]
+
+    def init_duals_ineq(self) -> Floats:
+        return self._initial_duals[self._inequalities.rows]
+
+    def set_duals_eq(self, duals_eq: Floats) -> None:
+        self._duals[self._equalities.rows] = duals_eq
+
+    def get_duals_eq(self) -> Floats:
+        return self._duals[self._equalities.rows]
+
+    def set_duals_ineq(self, duals_ineq: Floats) -> None:
+        self._duals[self._inequalities.rows] = duals_ineq
+
+    def get_duals_ineq(self) -> Floats:
+        return self._duals[self._inequalities.rows]
+
+    def get_eq_constraints_scaling(self) -> None:
+        return None
+
+    def get_ineq_constraints_scaling(self) -> None:
+        return None
+
+    def evaluate_eq_constraints(self, out: Floats | None = None) -> Floats:
+        """Each equality's body less its right-hand side, so zero where it holds."""
+        rows = self._equalities.rows
+        residuals: Floats = np.subtract(self._point.constraints[rows], self._nlp.row_lower[rows], out=out)
+        return residuals
+
+    def evaluate_ineq_constraints(self, out: Floats | None = None) -> Floats:
+        return np.concatenate([self._point.constraints[self._inequalities.rows]], out=out)
+
+    def evaluate_jacobian_eq(self, out: coo_matrix | None = None) -> coo_matrix:
+        return self._equalities.part_of(self.evaluate_jacobian(), out)
+
+    def evaluate_jacobian_ineq(self, out: coo_matrix | None = None) -> coo_matrix:
+        return self._inequalities.part_of(self.evaluate_jacobian(), out)
+
+    @cached_property
+    def _equalities(self) -> _RowSubset:
+        return _RowSubset(self._nlp.row_lower == self._nlp.row_upper, self.jacobian_sparsity)
+
+    @cached_property
+    def _inequalities(self) -> _RowSubset:
+        return _RowSubset(self._nlp.row_lower != self._nlp.row_upper, self.jacobian_sparsity)
+
     @cached_property
     def jacobian_sparsity(self) -> Sparsity:
         duals = np.arange(self.n_constraints(), dtype=float)
@@ -166,3 +261,20 @@ class FlatNLP(NLP):  # type: ignore[misc]
             join([rows_of(batch)[local(batch).rows] for batch in batches]),
             join([self._columns(batch)[local(batch).columns] for batch in batches]),
         )
+
+
+class _RowSubset:
+    """Some of the rows, and their entries in the Jacobian."""
+
+    def __init__(self, chosen: Bools, sparsity: Sparsity) -> None:
+        self.rows, self.entries = np.flatnonzero(chosen), np.flatnonzero(chosen[sparsity.rows])
+        renumbered = positions(self.rows, len(chosen))[sparsity.rows[self.entries]]
+        self._sparsity = Sparsity(renumbered, sparsity.columns[self.entries])
+
+    def part_of(self, jacobian: coo_matrix, out: coo_matrix | None) -> coo_matrix:
+        if out is None:
+            return coo_matrix(
+                (jacobian.data[self.entries], self._sparsity), (len(self.rows), jacobian.shape[1])
+            )
+        out.data[:] = jacobian.data[self.entries]
+        return out

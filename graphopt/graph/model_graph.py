@@ -18,6 +18,7 @@ from ..solvers.start import starting_point
 from .regroup import regrouping, splitting
 from .regroup.partitioning import IMBALANCE
 from .regroup.topology import Topology
+from .results.names import ModelNames
 from .results.solution import Progress, Solution
 from .solving import pyomo_solvers
 from .solving.session import Session
@@ -290,10 +291,13 @@ class ModelGraph(Queries):
         pyomo_solvers.write(self.flatten(), Path(path))
 
     def to_nlp(self) -> FlatNLP:
-        """The graph as a PyNumero `NLP` to minimise, with equal variables merged and fixed ones gone."""
-        nlp = compile_graph(self._graph_data).nlp
+        """The graph as a PyNumero `ExtendedNLP` to minimise, with the model's names.
+
+        Fixed variables are gone, and those that links make equal are one, under the name of the first.
+        """
+        compiled = compile_graph(self._graph_data)
         with np.errstate(all="ignore"):
-            return FlatNLP(nlp, starting_point(nlp))
+            return FlatNLP(compiled.nlp, starting_point(compiled.nlp), names=ModelNames(compiled))
 
     def draw(
         self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: Axes | None = None
