@@ -12,8 +12,9 @@ from ...errors import ModelError
 from ...solvers import Iteration, Status
 from ...solvers.arrays import Floats
 from ...solvers.interface import SOLVED
-from ..store.components import members, reusable
+from ..store.components import members, reusable, shape_of
 from ..store.scenarios import ScenarioComponent
+from .covariance import inverse_reduced_hessian
 from .derivatives import Differentiator, Weighted, key_of, pairs_of
 from .lookup import Chosen, Results
 from .outcome import ComponentIndex, SolveOutcome, lookup
@@ -151,6 +152,26 @@ class Solution(Results):
         found = self._differentiator(list(map(reusable, listed))).reverse(values, duals, weight)
         shaped = [gradient if gradient.ndim else float(gradient) for gradient in found]
         return shaped if isinstance(inputs, list) else shaped[0]
+
+    def covariance(self, variables: Any, *, variance: float) -> Any:
+        """The covariance of fitted variables: 2 × variance × the inverse of the objective's reduced Hessian.
+
+        It is an error if the data do not determine one of them, or if an active limit holds it. Collective.
+
+        Args:
+            variables: A variable of a node, or a list. The matrix has a row and a column for each member.
+                A scalar variable gives a float.
+            variance: That of each residual whose square is in the objective.
+        """
+        if not 0 <= variance < np.inf:
+            raise ValueError(f"variance must be a finite number, zero or more, not {variance!r}")
+        variables = reusable(variables)
+        listed = variables if isinstance(variables, list | tuple) else [variables]
+        if any(isinstance(item, ScenarioComponent) for item in listed):
+            raise ModelError("A covariance is of the variables of nodes, not of scenarios")
+        places = lookup(self._components.index, members(variables), "variable")
+        matrix = 2 * variance * inverse_reduced_hessian(self._factorisation, places)
+        return matrix if shape_of(variables) else float(matrix[0, 0])
 
     def _differentiator(self, inputs: list[Any]) -> Differentiator:
         keys = key_of(inputs)

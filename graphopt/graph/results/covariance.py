@@ -1,0 +1,102 @@
+"""The inverse of the reduced Hessian, from the KKT matrix at a solution.
+
+A unit force on variable i moves the solution by d = K⁻¹eᵢ, which is a column of that inverse. The work dᵢ of
+the force is stored as curvature along d. If the objective's own curvature does not account for it, something
+else has stopped the move: a bound, or the noise and the shifts in a singular matrix. The column then says
+nothing of the data. Each test of this compares two curvatures, so none depends on units.
+"""
+
+import numpy as np
+
+from ...compile.blocks.sensitivity import Factorisation
+from ...errors import ModelError
+from ...solvers.arrays import Floats, Ints
+from ...solvers.check.conditioning import conditioning_at
+from ...solvers.check.optimality import Judgement
+from ...solvers.monitor import numerical_setting
+from ...solvers.nlp import BlockNLP, Point
+
+# Idle bounds and shifts may account for this share of the work, which is then the relative error.
+_UNEXPLAINED = 1e-2
+# Along a curved valley of equal fits, the solver's tolerance leaves some curvature, but no residual moves.
+# So Gauss-Newton's curvature, which counts the residuals' slopes alone, must be this share of the whole.
+_LEAST_GAUSS_NEWTON = 1e-3
+# A curvature that is a smaller share of its terms than this is mostly rounding.
+_CANCELLED = 1e-14
+
+
+class _Curvature:
+    """The Hessian of the Lagrangian, or without multipliers Gauss-Newton's Hessian of the objective."""
+
+    def __init__(self, nlp: BlockNLP, x: Floats, y: Floats | None) -> None:
+        self._nlp, self._is_gauss_newton = nlp, y is None
+        self._hessians = [
+            batch.model.hessian(batch.inputs(x), None if y is None else batch.rows(y))
+            for batch in nlp.batches
+        ]
+        self.is_zero = not nlp.comm.any(any(hessian.any() for hessian in self._hessians))
+
+    def along(self, step: Floats) -> tuple[float, float]:
+        """stepᵀ H step, and the sum of its terms' magnitudes."""
+        total = magnitude = 0.0
+        for batch, hessian in zip(self._nlp.batches, self._hessians, strict=True):
+            (rows, columns), moves = batch.model.hessian_sparsity(self._is_gauss_newton), batch.columns(step)
+            terms = np.where(rows == columns, 1.0, 2.0)[:, None] * hessian * moves[rows] * moves[columns]
+            total, magnitude = total + terms.sum(), magnitude + np.abs(terms).sum()
+        return self._nlp.comm.sum(total), self._nlp.comm.sum(magnitude)
+
+
+def inverse_reduced_hessian(factorisation: Factorisation, places: Ints) -> Floats:
+    """Its rows and columns for these variables of the nodes. Collective."""
+    inverse = np.empty((len(places), len(places)))
+    curvatures: list[_Curvature] = []
+    with numerical_setting():
+        for column, place in enumerate(places.tolist()):
+            force: list[Floats] = [np.zeros(matrix.shape) for matrix in factorisation.values]
+            force[-1][place] = 1.0
+            move, _ = factorisation.solve(force, [0 * matrix for matrix in factorisation.multipliers])
+            # Only a solve makes sure that the compiled graph has this solution's data.
+            compiled = factorisation.compiled
+            if not curvatures:
+                x = compiled.solver_values(factorisation.values)
+                y = compiled.solver_multipliers(factorisation.multipliers)
+                curvatures = [_Curvature(compiled.nlp, x, y), _Curvature(compiled.nlp, x, None)]
+            work = float(move[-1][place, 0])
+            if not _is_explained(work, compiled.solver_values(move), *curvatures):
+                raise _error(factorisation, place, work)
+            inverse[:, column] = move[-1][places, 0]
+    return (inverse + inverse.T) / 2
+
+
+def _is_explained(work: float, step: Floats, exact: _Curvature, gauss_newton: _Curvature) -> bool:
+    (curvature, terms), (of_residuals, _) = exact.along(step), gauss_newton.along(step)
+    return (
+        abs(curvature - work) < _UNEXPLAINED * work
+        and curvature > _CANCELLED * terms
+        # The sum of squares may be in a constraint, where Gauss-Newton's Hessian does not see it.
+        and (gauss_newton.is_zero or of_residuals > _LEAST_GAUSS_NEWTON * work)
+    )
+
+
+def _error(factorisation: Factorisation, place: int, work: float) -> ModelError:
+    """A variable that is held gives way far less than the objective's size suggests, and a loose one more."""
+    compiled = factorisation.compiled
+    source = compiled.nodes.source
+    name = source.describe(source.variables[place], 0)
+    point = Point(compiled.nlp, compiled.solver_values(factorisation.values))
+    y = compiled.solver_multipliers(factorisation.multipliers)
+    judgement = Judgement(point, y, conditioning_at(point).sizes)
+    size = compiled.node_values(judgement.sizes, change=True)[place]
+    if not compiled.merged_variables.is_used[compiled.merged_variables.of[place]]:
+        return ModelError(f"The {name} is not identifiable, since nothing in the model reads it")
+    if size == 0:
+        return ModelError(f"The {name} is fixed, so it has no covariance. Leave it out.")
+    if abs(work) * judgement.cost()[0] > size**2:
+        return ModelError(
+            f"The {name} is not identifiable: it can change, with others, and leave the fit as good. "
+            "Fix one of them, or add data that tell them apart."
+        )
+    return ModelError(
+        f"The {name} is held by an active bound or constraint, so the data give it no covariance. "
+        "Widen that limit, or leave it out to get the others' covariance with it held."
+    )
