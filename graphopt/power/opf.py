@@ -1,22 +1,25 @@
 """AC optimal power flow as a graph, with a node for each bus."""
 
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from operator import sub
 from os import PathLike
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
 
-from ..errors import ModelError
+from ..errors import ModelError, SolveError
 from ..graph import ModelGraph, Solution
 from ..graph.store.components import load
 from ..solvers.arrays import Floats
 from ..solvers.process import paused_collection
 from .case import Case, Cost, read_case
 from .network import End, PowerNetwork
+from .relaxations import in_case_terms, sentence
 from .results import OPFResult
 from .start import calm_voltages
 
@@ -173,8 +176,21 @@ class OPF:
         return self.graph.partition([f"area{area}" for area in self.network.buses["area"]])
 
     def solve(self, solver: Any = None, **options: Any) -> OPFResult:
-        """It takes the arguments of `ModelGraph.solve`."""
-        return self.result_of(self.graph.solve(solver, **options))
+        """It takes the arguments of `ModelGraph.solve`. An error names the case's limits to change."""
+        try:
+            solution = self.graph.solve(solver, **options)
+        except SolveError as error:
+            with suppress(SolveError, ModelError):
+                # With no iterations, this is just what the error's own diagnosis found.
+                if error.solution and len(table := self.relaxations_table(error.solution, max_iter=0)):
+                    error.args = (sentence(table),)
+            raise
+        return self.result_of(solution)
+
+    def relaxations_table(self, solution: Solution, **options: Any) -> pd.DataFrame:
+        """`Solution.relaxations_table` for a failed solve of the graph, by the case's numbers and units."""
+        buses = dict(zip((node.name for node in self._nodes), self.network.buses.index, strict=True))
+        return in_case_terms(self.network, buses, solution.relaxations_table(**options))
 
     def result_of(self, solution: Solution) -> OPFResult:
         """For a solution of the graph, which may have been partitioned or added to."""

@@ -82,9 +82,9 @@ def with_objective_for(point: Point, units: Units | None) -> Conditioning:
 def natural_units(point: Point, comfortable: float) -> Units | None:
     """None if the model's own are within the comfortable factor of them."""
     nlp = point.nlp
-    entries, flat = _entries(point), _flat_rows(point)
+    entries, flat = jacobian_entries(point), _flat_rows(point)
     if nlp.comm.any(bool(flat.any())):
-        slopes = _entries(nearby(point, np.maximum(np.abs(point.x), 1.0))).values
+        slopes = jacobian_entries(nearby(point, np.maximum(np.abs(point.x), 1.0))).values
         entries = entries._replace(values=np.where(flat[entries.rows], slopes, entries.values))
     n_shared = nlp.n_border_variables, nlp.n_border_constraints
     # A start may be tiny by chance, as an earlier solution's zeros are. So whatever speaks for the model's
@@ -160,7 +160,7 @@ def _newton_distances(point: Point) -> Floats:
     return np.minimum(distances, nlp.upper - nlp.lower)
 
 
-def _entries(point: Point) -> JacobianEntries:
+def jacobian_entries(point: Point) -> JacobianEntries:
     row_numbers, numbers = (np.arange(float(size)) for size in (len(point.constraints), len(point.x)))
     parts: list[tuple[Floats, Floats, Floats, Bools]] = [
         (np.empty(0), np.empty(0), np.empty(0), np.empty(0, bool))

@@ -9,7 +9,6 @@ import pandas as pd
 import pyomo.environ as pyo
 
 from ...compile.blocks.link_duals import Multipliers
-from ...errors import ModelError
 from ...solvers.arrays import Floats, Ints
 from ..store.components import members
 from ..store.queries import Queries
@@ -21,7 +20,7 @@ _Read = Callable[[int, ScenarioColumns], list[tuple[Sequence[Any], Floats, bool]
 
 
 def values_frame(components: ComponentIndex, values: list[Floats], items: Sequence[Any]) -> pd.DataFrame:
-    owners = np.repeat(np.arange(len(components.counts)), [count for count, _ in components.counts])
+    owners = _owners(components)[0]
     chosen = _chosen(components, components.index, owners, items, "variable")
     of_nodes = _of_nodes(components, components.variables, owners, values[-1], chosen)
     frame = _joined(
@@ -31,8 +30,7 @@ def values_frame(components: ComponentIndex, values: list[Floats], items: Sequen
 
 
 def duals_frame(components: ComponentIndex, multipliers: Multipliers, items: Sequence[Any]) -> pd.DataFrame:
-    owners = np.repeat(np.arange(len(components.counts)), [count for _, count in components.counts])
-    owners = np.append(owners, np.full(len(components.rows) - len(owners), -1))
+    owners = _owners(components)[1]
     chosen = _chosen(components, components.row_index, owners, items, "constraint or link")
 
     def read(index: int, columns: ScenarioColumns) -> list[tuple[Sequence[Any], Floats, bool]]:
@@ -45,6 +43,41 @@ def duals_frame(components: ComponentIndex, multipliers: Multipliers, items: Seq
     )
     frame["value"] = 0.0 - components.sign * frame["value"]
     return frame.rename(columns={"name": "constraint", "value": "dual"})
+
+
+def quantities_frame(
+    components: ComponentIndex, picked: Sequence[tuple[Ints, Ints, dict[str, Any]]]
+) -> pd.DataFrame:
+    """A row for each of some variables and rows, from all ranks.
+
+    For each source, `picked` has their places among its variables and then its rows, their lanes, and further
+    columns.
+    """
+    sets = {item: name for name, item in components.sets.items()}
+    frames = []
+    for columns, (places, lanes, more) in zip([*components.scenario_columns, None], picked, strict=True):
+        holder, unused = columns or components, np.zeros(len(places))
+        items = [*holder.variables, *holder.rows]
+        if columns is None:
+            owners = np.concatenate(_owners(components))
+            frame = _of_nodes(components, items, owners, np.zeros((len(items), 1)), places)
+        else:
+            used, order = np.unique(places, return_inverse=True)
+            labels = _labels([items[at] for at in used.tolist()], partial(_name_within, columns.model, ""))
+            names, indices = ([part[at] for at in order.tolist()] for part in labels)
+            frame = _frame(sets[columns.owner], columns.scenarios[lanes], names, indices, unused)
+        frame.insert(2, "kind", np.where(places < len(holder.variables), "variable", "constraint"))
+        frames.append(frame.drop(columns="value").assign(**more))
+    of_sets = [frame for part in components.comm.gather(frames[:-1]) for frame in part]
+    ordered = [pd.concat(of_sets).sort_values(["node", "scenario"], kind="stable")] if of_sets else []
+    return pd.concat([frames[-1], *ordered], ignore_index=True)
+
+
+def _owners(components: ComponentIndex) -> tuple[Ints, Ints]:
+    """The node of each variable, and that of each row or else -1."""
+    counts = np.array(components.counts, int).reshape(-1, 2)
+    of_variables, of_rows = (np.repeat(np.arange(len(counts)), side) for side in counts.T)
+    return of_variables, np.append(of_rows, np.full(len(components.rows) - len(of_rows), -1))
 
 
 def _chosen(
@@ -117,8 +150,7 @@ def _joined(
     ]
     parts = [item for item in items if isinstance(item, ScenarioComponent)]
     for scenarios in [*whole, *(part.scenarios for part in parts)]:
-        if scenarios not in sets:
-            raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
+        components.check_set(scenarios)
     frames = []
     for index, columns in enumerate(components.scenario_columns):
         for listed, matrix, is_link in read(index, columns):

@@ -92,7 +92,7 @@ class Differentiator:
                     f"{getattr(part, 'name', part)} is not a mutable Param or a fixed Var of this solve"
                 )
         for item in (item for item in inputs if isinstance(item, ScenarioComponent)):
-            self._check_set(item)
+            self._components.check_set(item.scenarios)
             if not item.scenarios.has_data(item.name):
                 raise ModelError(f"{item.name} is not among the data of a template of {item.scenarios.name}")
         sources, scenario_columns = factorisation.compiled.sources, [*components.scenario_columns, None]
@@ -106,10 +106,6 @@ class Differentiator:
                 for each, source in zip(self._located, sources, strict=True)
             ]
         self._sensitivity = Sensitivity(factorisation, dependences)
-
-    def _check_set(self, item: ScenarioComponent) -> None:
-        if item.scenarios not in self._components.sets.values():
-            raise ModelError(f"The scenarios {item.scenarios.name} were not part of this solve")
 
     def _rows(self, item: Any, array: ArrayLike, columns: ScenarioColumns | None) -> Floats:
         """An array for a component, by scalar and by that group's lane."""
@@ -218,7 +214,7 @@ class Differentiator:
                 matrices[-1], lookup(index, members(item), kind), factor * self._rows(item, array, None)
             )
             return
-        self._check_set(item)
+        self._components.check_set(item.scenarios)
         for matrix, columns in zip(matrices, self._components.scenario_columns, strict=False):
             if scalars := _scalars(item, columns):
                 np.add.at(matrix, places(columns, scalars), factor * self._rows(item, array, columns))

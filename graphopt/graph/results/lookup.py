@@ -75,8 +75,7 @@ class Results:
 
     def local_scenarios(self, scenarios: Scenarios) -> Ints:
         """The numbers of the scenarios that this rank holds, in order."""
-        if scenarios not in self._components.sets.values():
-            raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
+        self._components.check_set(scenarios)
         held = [
             columns.scenarios for columns in self._components.scenario_columns if columns.owner is scenarios
         ]

@@ -111,6 +111,10 @@ class ComponentIndex:
         pairs = zip(map(id, self._parameters), self._parameter_values, strict=True)
         return {key: value for key, value in pairs if value is not None}
 
+    def check_set(self, scenarios: Scenarios) -> None:
+        if scenarios not in self.sets.values():
+            raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
+
     def evaluate(self, item: Any, values: Floats) -> Any:
         """A component or an expression, or many, at these values of the nodes' variables."""
         scalars, index = members(item := reusable(item)), self.index

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -10,14 +10,23 @@ from ...compile.blocks.link_duals import Multipliers, lagrangian_gradient
 from ...compile.blocks.sensitivity import Factorisation, Motion
 from ...errors import ModelError
 from ...solvers import Iteration, Status
-from ...solvers.arrays import Floats
+from ...solvers.arrays import Floats, Ints
 from ...solvers.interface import SOLVED
+from ..diagnosis.findings import Diagnosis
+from ..diagnosis.incidence import Incidence
+from ..diagnosis.relaxation import Budget
 from ..store.components import members, reusable, shape_of
-from ..store.scenarios import ScenarioComponent
+from ..store.scenarios import ScenarioComponent, Scenarios
 from .covariance import inverse_reduced_hessian
 from .derivatives import Differentiator, Weighted, key_of, pairs_of
 from .lookup import Chosen, Results
 from .outcome import ComponentIndex, SolveOutcome, lookup
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# For all the elastic solves of one request together. It is what a solve gets by default.
+_ELASTIC_ITERATIONS = 3000
 
 Compilation = Literal["full", "layout", "none"]
 
@@ -54,10 +63,16 @@ class Solution(Results):
     """The last iterate of a solve. Later edits and solves do not change it."""
 
     def __init__(
-        self, components: ComponentIndex, outcome: SolveOutcome, message: str, compilation: Compilation
+        self,
+        components: ComponentIndex,
+        outcome: SolveOutcome,
+        message: str,
+        compilation: Compilation,
+        diagnosis: Diagnosis | None = None,
     ) -> None:
         super().__init__(components, outcome.values, outcome.multipliers)
         self._compiled, self._is_minimum = outcome.compiled, outcome.is_minimum
+        self._findings = diagnosis
         self._last_differentiator: tuple[list[Any], Differentiator] | None = None
         log, comm = outcome.log, components.comm
         #: A string such as "optimal" or "infeasible".
@@ -93,12 +108,59 @@ class Solution(Results):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """Values and duals, without what derivatives need."""
+        """Values and duals, without what derivatives and a diagnosis need."""
         duals = partial(Multipliers, *self._multipliers) if self.has_duals else None
         state = vars(self) | {"_read_multipliers": duals, "_compiled": None, "_last_differentiator": None}
+        state["_findings"] = None
         return {
             name: value for name, value in state.items() if name not in ("_factorisation", "_reduced_costs")
         }
+
+    def violations_table(self) -> pd.DataFrame:
+        """A row for each constraint, link or bound that this point violates, the worst first. Collective."""
+        from .fault_tables import breaches_frame
+
+        return breaches_frame(self._components, self._diagnosis.violations())
+
+    def relaxations_table(self, *items: Any, max_iter: int = _ELASTIC_ITERATIONS) -> pd.DataFrame:
+        """A few limits that make the model feasible if each is moved to its `value`. Collective.
+
+        They come from solves that minimise the limits' relative changes. In a nonconvex model these are
+        local, so smaller changes may exist. If none are found, this raises a `SolveError`.
+
+        Args:
+            items: The only variables, constraints and links whose limits may move. By default any may, but
+                equations and variables' bounds of zero only if the others cannot help.
+            max_iter: The most iterations, over all those solves.
+        """
+        from .fault_tables import breaches_frame, chosen_quantities
+
+        chosen = chosen_quantities(self._components, items) if items else None
+        with self._components.comm.interruptible():
+            return breaches_frame(self._components, self._diagnosis.relaxation(Budget(max_iter), chosen))
+
+    def infeasible_scenarios(self, scenarios: Scenarios, *, max_iter: int = _ELASTIC_ITERATIONS) -> Ints:
+        """The numbers of the scenarios of a set without which the model is feasible. Collective.
+
+        They are all that the nodes cannot serve, and one side of any that ask for opposite things.
+        """
+        self._components.check_set(scenarios)
+        with self._components.comm.interruptible():
+            by_set = self._diagnosis.infeasible_scenarios(Budget(max_iter))
+        return by_set.get(self._diagnosis.set_names[scenarios], np.empty(0, int))
+
+    def incidence_table(self) -> pd.DataFrame:
+        """The equations and variables that are over- or under-determined by their pattern. Collective."""
+        from .fault_tables import incidence_frame
+
+        graph = self._diagnosis.graph
+        return incidence_frame(self._components, graph.sources, Incidence(graph).marks())
+
+    @property
+    def _diagnosis(self) -> Diagnosis:
+        if self._findings is None:
+            raise ModelError("A diagnosis needs one of graphopt's own solvers, and is not pickled")
+        return self._findings
 
     def reduced_cost(self, item: Any, scenarios: Chosen = None) -> Any:
         """d(objective)/dε when a variable's active bound or fixed value is raised by ε."""

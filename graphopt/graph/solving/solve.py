@@ -14,6 +14,9 @@ from ...solvers import HighsSolver, SchurSolver, Status
 from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED, BaseSolver
 from ...solvers.process import paused_collection
+from ..diagnosis.advice import advice
+from ..diagnosis.findings import Diagnosis
+from ..diagnosis.limits import GraphLimits
 from ..results.outcome import ComponentIndex, SolveOutcome
 from ..results.solution import Compilation, Progress, Solution
 from ..store.active_model import ActiveModel
@@ -62,7 +65,7 @@ def solve(
     with paused_collection:
         active_model = ActiveModel(graph_data)
     compilation: Compilation = "full"
-    interrupted = False
+    interrupted, diagnosis = False, None
     if solver is None or isinstance(solver, BaseSolver):
         graph_arrays = session.read(active_model, ranks_of(solver))
         traced = graph_arrays.traced
@@ -76,6 +79,8 @@ def solve(
         outcome.timings = {"compiling": run.started - began} | outcome.timings
         compilation = "full" if traced else "layout" if run.is_relaid else "none"
         message, interrupted = _reason(outcome), run.interrupted
+        limits = GraphLimits(graph_arrays.nodes, graph_arrays.groups, graph_arrays.comm)
+        diagnosis = Diagnosis(limits, active_model.sets, outcome.values, outcome.status)
         if run.conflict:
             message = f"{run.conflict}."
         elif message and np.isfinite(outcome.values[-1]).all():
@@ -91,7 +96,7 @@ def solve(
         outcome.timings = {"solving": time.perf_counter() - began}
         message = _reason(outcome)
 
-    solution, status = Solution(components, outcome, message, compilation), outcome.status
+    solution, status = Solution(components, outcome, message, compilation, diagnosis), outcome.status
     # A failed solve must not spoil the next one's initial values, but one that was cut short can be resumed.
     if status not in _FAILURES or _FAILURES[status][0] is LimitError:
         _load(active_model, components, outcome, solution)
@@ -102,6 +107,9 @@ def solve(
     if interrupted or status is Status.INTERRUPTED:
         raise KeyboardInterrupt
     if check and status in _FAILURES:
+        # Only here, so that a caller who expects failures pays nothing for it.
+        if diagnosis and status in (Status.INFEASIBLE, Status.FAILED):
+            message = f"{message} {advice(diagnosis, outcome.iterations, began + solver.time_limit)}".strip()
         raise _FAILURES[status][0](message, solution)
     return solution
 

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyomo.environ as pyo
 
+from ...errors import SolveError
 from ...graph import Scenarios
 from ...solvers.arrays import Floats, Ints
+from ...solvers.interface import SOLVED
 from ..opf import OPF
 from ..results import OPFResult
 from .collapse import Collapse
@@ -102,7 +104,10 @@ class Defence:
             variable.set_value(float(value))
         buses, generators = now.result.buses, now.result.generators
         self._opf.start_from(buses["Vm"], buses["Va"], generators["Pg"], generators["Qg"])
-        result = self._opf.solve(solver)
+        # A step may well fail, and the search has no use for a diagnosis.
+        result = self._opf.solve(solver, check=False)
+        if result.status not in SOLVED:
+            raise SolveError(result.solution.message, result.solution)
         return self.step_of(result, float(prices @ result.solution.value(scenarios["excess"])))
 
     def _holding(self, count: int) -> Scenarios:

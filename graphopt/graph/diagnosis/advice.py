@@ -1,0 +1,102 @@
+"""A diagnosis in a few sentences, for the error of a failed solve."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from ...compile.reading.read import Source
+from ...errors import ModelError, SolveError
+from ...solvers.arrays import Bools, Ints
+from .findings import Diagnosis
+from .incidence import OVER, Incidence
+from .limits import Breaches, GraphLimits
+from .relaxation import Budget, count_of, total
+
+# The search for limits, and that for scenarios, each get this many iterations and twice the failed solve's.
+_LEAST_ITERATIONS = 300
+_MOST_ITERATIONS = 1000
+# Pyomo's partition runs in Python, and takes about a second for this many entries.
+_MOST_ENTRIES = 100_000
+#: A message names this many components of a kind, and counts the rest.
+MOST_NAMED = 3
+_MOST_SCENARIOS = 10
+_SIDES = {"lower": "lower limit", "upper": "upper limit", "equal": "right-hand side"}
+
+
+def advice(diagnosis: Diagnosis, failed_iterations: int, deadline: float) -> str:
+    """What to change, as far as bounded work shows it. It is collective, and may be empty."""
+    iterations = min(_LEAST_ITERATIONS + 2 * failed_iterations, _MOST_ITERATIONS)
+    graph, sentences, needs_equations = diagnosis.graph, [], True
+    with suppress(SolveError, ModelError):
+        relaxation = diagnosis.relaxation(Budget(iterations, deadline))
+        if not count_of(graph, relaxation):
+            return "A search with no objective found a feasible point, so try other starting values."
+        sentences.append(f"It becomes feasible with {_changes(graph, relaxation)}.")
+        needs_equations = total(graph, [np.count_nonzero(each.sides == "equal") for each in relaxation]) > 0
+        if graph.comm.any(bool(graph.groups)):
+            sentences += _scenarios(diagnosis.infeasible_scenarios(Budget(iterations, deadline)))
+    if needs_equations and (incidence := Incidence(graph)).size <= _MOST_ENTRIES:
+        sentences += _surplus(graph, incidence.marks())
+    return " ".join(sentences)
+
+
+def in_words(named: Sequence[str], count: int) -> str:
+    """Such as "a, b and 7 more"."""
+    *firsts, last = [*named, f"{count - len(named):,} more"] if count > len(named) else named
+    return f"{', '.join(firsts)} and {last}" if firsts else last
+
+
+def _describe(source: Source, quantity: int, lane: int) -> str:
+    n = len(source.variables)
+    return source.describe(source.variables[quantity] if quantity < n else source.rows[quantity - n], lane)
+
+
+def _changes(graph: GraphLimits, relaxation: list[Breaches]) -> str:
+    def largest(source: Source, found: Breaches) -> Iterator[tuple[float, str]]:
+        for at in np.argsort(-found.shares, kind="stable")[:MOST_NAMED].tolist():
+            limit = (
+                f"{_SIDES[found.sides[at]]} of the {_describe(source, found.quantities[at], found.lanes[at])}"
+            )
+            yield (
+                -found.shares[at],
+                f"the {limit} moved from {found.limits[at]:.6g} to {found.values[at]:.6g}",
+            )
+
+    own = [item for pair in zip(graph.sources, relaxation, strict=True) for item in largest(*pair)]
+    return _first_of_all_ranks(graph, own, [len(each.shares) for each in relaxation])
+
+
+def _first_of_all_ranks(graph: GraphLimits, own: list[tuple[float, str]], counts: list[float]) -> str:
+    """The texts that have the least keys. Every rank has those of the nodes, which must be named once."""
+    keys = {text: key for part in graph.comm.gather(own) for key, text in part}
+    first = sorted(keys, key=keys.__getitem__)[:MOST_NAMED]
+    return in_words(first, int(total(graph, counts))) if first else ""
+
+
+def _scenarios(by_set: dict[str, Ints]) -> Iterator[str]:
+    names = [f"{name}[{number}]" for name, numbers in by_set.items() for number in numbers[:_MOST_SCENARIOS]]
+    if count := sum(map(len, by_set.values())):
+        kind = "scenario" if count == 1 else "scenarios"
+        yield f"Or else leave out the {kind} {in_words(names[:_MOST_SCENARIOS], count)}."
+
+
+def _surplus(graph: GraphLimits, marks: list[Ints]) -> Iterator[str]:
+    def listed(is_wanted: Callable[[Source], Bools]) -> str:
+        own, counts = [], []
+        for source, matrix in zip(graph.sources, marks, strict=True):
+            places = np.argwhere((matrix == OVER) & is_wanted(source))
+            own += [(0.0, f"the {_describe(source, *place)}") for place in places[:MOST_NAMED].tolist()]
+            counts.append(float(len(places)))
+        return _first_of_all_ranks(graph, own, counts)
+
+    def is_row(source: Source) -> Bools:
+        return (np.arange(len(source.variables) + len(source.rows)) >= len(source.variables))[:, None]
+
+    def is_fixed(source: Source) -> Bools:
+        return np.pad(source.arrays.lower >= source.arrays.upper, [(0, len(source.rows)), (0, 0)])
+
+    if equations := listed(is_row):
+        yield f"These equations outnumber their free variables: {equations}."
+        if fixed := listed(is_fixed):
+            yield f"Drop one, or free a fixed variable among {fixed}."
