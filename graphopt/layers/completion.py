@@ -4,6 +4,7 @@ Both ways solve one square system for the whole of y: the equalities, and then y
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,15 +15,21 @@ from torch import Tensor
 from ..errors import ModelError
 from ..solvers import Status
 from ..solvers.arrays import Floats, Ints
+from ..solvers.check.optimality import allowed_violations, unequal_steps
 from ..solvers.linear.lu import FixedPivotLU, SparseRows
 from .core import Failure, Solved, implicit
 from .equation import EquationLayer
+from .roots import is_rounding
 
 Function = Callable[[Tensor, Tensor], Tensor]
 
 _MOST_ITERATIONS = 30
 #: Factors are used again while a step leaves less than this share of the residual.
 _CONTRACTION = 0.03
+#: The residual that counts as zero by default, relative to an equality's terms.
+_TOLERANCE = 1e-9
+#: A row's terms may each have been rounded this many times.
+_ROUNDINGS = 16
 
 
 class SparseJacobian(NamedTuple):
@@ -41,6 +48,24 @@ class CompletionTangent(Protocol):
 
     def moves(self, entries: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
         """Of y and of all the limits, for steps of the partial answer. They only guide the search."""
+
+    def term_sizes(self, sizes: Floats) -> Floats:
+        """How large the limits' terms are in all the entries, for a y of these sizes."""
+
+
+def allowed_misses(terms: Floats, tolerance: float, dtype: torch.dtype) -> Floats:
+    """By how much rows with terms of these sizes may be missed, in this type."""
+    return allowed_violations(
+        np.nan_to_num(terms, posinf=0.0), tolerance, _ROUNDINGS * torch.finfo(dtype).eps
+    )
+
+
+def limit_sizes(tangent: CompletionTangent, y: Tensor, sizes: Floats, places: Ints) -> Floats:
+    """How large the limits' terms are. A variable near zero is as large as the partial answer can make it."""
+    sizes = np.maximum(np.abs(_array(y)), sizes)
+    steps = _like(unequal_steps(sizes[:, places].T).T, y)
+    moves = tangent.moves(torch.arange(len(y), device=y.device), steps)[0]
+    return tangent.term_sizes(np.fmax(sizes, np.abs(_array(moves))))
 
 
 class ConstraintFunctions(NamedTuple):
@@ -75,7 +100,7 @@ class DenseCompletion:
         self.system, self._root = system, EquationLayer(system.residuals, size, "mask")
 
     def complete(
-        self, start: Tensor, values: Tensor, x: Tensor, tol: float, near: Any = None
+        self, start: Tensor, values: Tensor, x: Tensor, tol: float | None, near: Any = None
     ) -> tuple[Tensor, dict[int, Failure]]:
         """To the tolerance of an `EquationLayer`."""
         y = self._root(values, x, start=start)
@@ -92,7 +117,7 @@ class DenseCompletion:
         slopes, size = slopes.transpose(0, 1), y.shape[1]
         sides = system.sides(torch.eye(system.n_partial, dtype=y.dtype, device=y.device), size).T
         of_y = torch.linalg.solve_ex(slopes[:, :size], sides.expand(len(y), -1, -1))[0]
-        return _DenseTangent(of_y, slopes[:, size:] @ of_y)
+        return _DenseTangent(of_y, slopes[:, size:] @ of_y, slopes[:, size:].detach())
 
 
 class _DenseTangent(NamedTuple):
@@ -100,13 +125,18 @@ class _DenseTangent(NamedTuple):
 
     of_y: Tensor
     of_limits: Tensor
+    #: Of the limits, by y.
+    slopes: Tensor
 
     def rows(self, entries: Tensor, chosen: Tensor) -> Tensor:
         return torch.where(chosen[..., None] >= 0, self.of_limits[entries[:, None], chosen], 0.0)
 
     def moves(self, entries: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-        of_y, of_limits = ((slopes[entries] @ steps[..., None])[..., 0] for slopes in self)
+        of_y, of_limits = ((slopes[entries] @ steps[..., None])[..., 0] for slopes in self[:2])
         return of_y, of_limits
+
+    def term_sizes(self, sizes: Floats) -> Floats:
+        return np.matvec(np.abs(_array(self.slopes)), sizes)
 
 
 class SparseCompletion:
@@ -136,6 +166,7 @@ class SparseCompletion:
             )
         except np.linalg.LinAlgError:
             raise ModelError("At `start`, the equalities do not determine the other variables") from None
+        self._equalities = SparseRows.of(rows, columns, n_equal)
         limit_rows = np.append(limit_rows, np.arange(n_unequal, n_limits))
         self.limits = SparseRows.of(limit_rows, np.append(limit_columns, system.bounded), n_limits)
 
@@ -148,12 +179,15 @@ class SparseCompletion:
         return factors
 
     def complete(
-        self, start: Tensor, values: Tensor, x: Tensor, tol: float, near: Any = None
+        self, start: Tensor, values: Tensor, x: Tensor, tol: float | None, near: Any = None
     ) -> tuple[Tensor, dict[int, Failure]]:
-        """The factors of `near`, a tangent, serve for the first steps and are then spent."""
+        """The factors of `near`, a tangent, serve for the first steps and are then spent.
+
+        Without a `tol` on the residuals, each is judged against its own terms.
+        """
         with torch.no_grad():
             factors = self._factor(start, x) if near is None else near.factors
-            tol = max(tol, 100 * torch.finfo(start.dtype).eps)
+            tol = None if tol is None else max(tol, 100 * torch.finfo(start.dtype).eps)
             y, failures = self._newton(start.clone(), values, x, factors, tol)
             y[list(failures)] = start[list(failures)]
 
@@ -170,25 +204,47 @@ class SparseCompletion:
         return implicit(solve, [self.system.residuals(y, values, x)], len(y), y.dtype)[0][0], failures
 
     def _newton(
-        self, y: Tensor, values: Tensor, x: Tensor, factors: Floats, tol: float
+        self, y: Tensor, values: Tensor, x: Tensor, factors: Floats, tol: float | None
     ) -> tuple[Tensor, dict[int, Failure]]:
         entries, errors, failures = np.arange(len(y)), np.full(len(y), np.inf), {}
-        for _ in range(_MOST_ITERATIONS):
+        start = np.abs(_array(y))
+        for iteration in range(_MOST_ITERATIONS + 1):
             residuals = _array(self.system.residuals(y[entries], values[entries], x[entries]))
-            earlier, errors = errors, np.abs(residuals).max(axis=1)
-            for entry in entries[~np.isfinite(errors)].tolist():
+            allowed = tol or self._allowed(y[entries], x[entries], start[entries])
+            earlier, errors = errors, _largest_ratios(residuals, allowed)
+            finite = np.isfinite(residuals).all(axis=1)
+            for entry in entries[~finite].tolist():
                 failures[entry] = Failure(Status.EVALUATION_ERROR)
-            going = np.isfinite(errors) & (errors > tol)
+            going = finite & (errors > 1)
             stale = entries[going & (errors > _CONTRACTION * earlier)]
-            entries, errors = entries[going], errors[going]
+            entries, errors, residuals = entries[going], errors[going], residuals[going]
             if not len(entries):
-                break
+                return y, failures
             if len(stale):
                 self._factor(y[stale], x[stale], factors, stale)
-            y[entries] -= _like(self.lu.solve(factors, entries, residuals[going]), y)
-        for entry, error in zip(entries.tolist(), errors.tolist(), strict=True):
+            steps = self.lu.solve(factors, entries, residuals)
+            if iteration < _MOST_ITERATIONS:
+                y[entries] -= _like(steps, y)
+                # The solve's rounding must not move what is given, least of all from zero.
+                y[:, self.system.given] = values
+        unmet = np.ones(len(entries), bool)
+        if isinstance(allowed, np.ndarray):
+            weights = np.where(
+                np.abs(residuals) > allowed[going], 1 / np.maximum(np.abs(residuals), 1e-300), 0.0
+            )
+            function = partial(self.system.residuals, values=values[entries], x=x[entries])
+            unmet = ~is_rounding(
+                function, y[entries], *map(torch.from_numpy, (residuals, steps, weights))
+            ).numpy()
+        for entry, error in zip(entries[unmet].tolist(), np.abs(residuals[unmet]).max(axis=1), strict=True):
             failures[entry] = Failure(Status.ITERATION_LIMIT, f"its residual is {error:.3g}")
         return y, failures
+
+    def _allowed(self, y: Tensor, x: Tensor, start: Floats) -> Floats:
+        """The residuals that count as zero."""
+        sizes, slopes = np.maximum(np.abs(_array(y)), start), np.abs(_array(self._jacobians[0].values(y, x)))
+        terms = self._equalities.times(slopes, np.arange(len(y)), sizes)
+        return allowed_misses(np.hstack([terms, sizes[:, self.system.given]]), _TOLERANCE, y.dtype)
 
     def tangent(self, y: Tensor, x: Tensor) -> CompletionTangent:
         slopes = _array(self._jacobians[1].values(y.detach(), x.detach()))
@@ -216,6 +272,14 @@ class _SparseTangent(NamedTuple):
         owner, places = self.owner, entries.cpu().numpy()
         of_y = owner.lu.solve(self.factors, places, _array(owner.system.sides(steps, self.y.shape[1])))
         return _like(of_y, steps), _like(owner.limits.times(self.slopes, places, of_y), steps)
+
+    def term_sizes(self, sizes: Floats) -> Floats:
+        return self.owner.limits.times(np.abs(self.slopes), np.arange(len(sizes)), sizes)
+
+
+@np.errstate(all="ignore")
+def _largest_ratios(residuals: Floats, allowed: Floats | float) -> Floats:
+    return np.asarray(np.where(residuals == 0, 0.0, np.abs(residuals) / allowed).max(axis=1))
 
 
 def _pattern(jacobian: SparseJacobian, shape: tuple[int, int], y: Tensor, x: Tensor) -> Ints:

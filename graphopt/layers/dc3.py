@@ -17,8 +17,11 @@ from .completion import (
     Function,
     SparseCompletion,
     SparseJacobian,
+    allowed_misses,
+    limit_sizes,
 )
 from .core import ImplicitLayer, OnFailure, implicit
+from .per_thread import PerThread
 from .qp import QuadraticLayer
 
 _MOST_ROUNDS = 8
@@ -41,9 +44,15 @@ class DC3Layer(ImplicitLayer):
         bounds: The lower and the upper bounds of y. A variable whose bounds are equal is held there.
         scale: For each variable of z, the change that counts as 1 in the length of a correction.
         steps: The most corrections.
-        tol: The violation at which they end. By default 1e-6, or 1e-4 in float32.
+        tol: The violation at which they end. By default it is 1e-7 of a limit's terms, or 1e-5 in float32.
+            It is then also below 1e-6 or 1e-4 in the limit's own units, unless rounding explains more.
         jacobians: Of the equalities and of the inequalities, in place of autograd's dense ones.
     """
+
+    #: For each entry in this thread's last call, by how much it breaks the inequalities or the bounds.
+    violations = PerThread[Tensor]()
+    #: For each entry in this thread's last call, whether it meets all the constraints.
+    feasible = PerThread[Tensor]()
 
     def __init__(
         self,
@@ -88,13 +97,7 @@ class DC3Layer(ImplicitLayer):
         self.steps, self.tol, self._jacobians = steps, tol, jacobians
         self._projection = _Projection("mask")
         self._completion: DenseCompletion | SparseCompletion | None = None
-        #: For each entry in the last call, by how much it breaks the inequalities or the bounds.
-        self.violations = torch.empty(0)
-
-    @property
-    def feasible(self) -> Tensor:
-        """For each entry in the last call, whether it meets all the constraints."""
-        return self.violations <= self._tolerance(self.violations)
+        self.violations, self.feasible = torch.empty(0), torch.empty(0, dtype=torch.bool)
 
     def forward(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> Tensor:
         """Completed, from each entry's own `start` if there is one, and corrected.
@@ -103,29 +106,31 @@ class DC3Layer(ImplicitLayer):
         where z is clipped to its bounds. Each later one is the shortest step that meets them again.
         """
         z, x = self._checked(z, x)
-        y, limits = self._completed(clipped := self._clipped(z), x, start)
+        y, limits, allowed = self._completed(clipped := self._clipped(z), x, start)
         assert self._completion is not None
-        entries, tol = (self.solved & ~self.feasible).nonzero()[:, 0], self._tolerance(z)
-        limits, aims = limits[entries], (z - clipped)[entries]
-        likely = limits > -tol
+        entries = (self.solved & ~self.feasible).nonzero()[:, 0]
+        limits, allowed, aims = limits[entries], allowed[entries], (z - clipped)[entries]
+        likely = limits > -allowed
         for _ in range(self.steps):
             if not len(entries):
                 break
             here, data = y[entries], x[entries]
             tangent = self._completion.tangent(here, data)
-            steps, moves, likely, conflicts = self._step(tangent, limits, likely, aims)
+            steps, moves, likely, conflicts = self._step(tangent, limits, allowed, likely, aims)
             values = self._values(here[:, self.partial] + steps)
             there, failures = self._completion.complete(
-                here.detach() + moves, values, data, tol / 100, tangent
+                here.detach() + moves, values, data, self.tol and self.tol / 100, tangent
             )
             moved = torch.ones(len(entries), dtype=torch.bool, device=y.device)
             moved[list(failures)] = False
             entries, there, likely = entries[moved], there[moved], likely[moved]
             y, limits = y.index_copy(0, entries, there), self._system.limits(there, x[entries])
+            allowed = self._allowed(there, x[entries], limits, here[moved])
             before, self.violations[entries] = self.violations[entries], _worst(limits)
+            self.feasible[entries] = (limits <= allowed).all(dim=1)
             is_hopeless = conflicts[moved] & (self.violations[entries] > _LEAST_PROGRESS * before)
             going = ~self.feasible[entries] & ~is_hopeless
-            entries, limits, likely = entries[going], limits[going], likely[going]
+            entries, limits, allowed, likely = entries[going], limits[going], allowed[going], likely[going]
             aims = z.new_zeros(len(entries), z.shape[1])
         return y
 
@@ -144,15 +149,14 @@ class DC3Layer(ImplicitLayer):
         z, x = self._checked(z, x)
         start = z.new_tensor(self._start)
         with torch.no_grad():
-            y, limits = self._completed(targets := self._clipped(z), x)
+            y, limits, allowed = self._completed(targets := self._clipped(z), x)
             assert self._completion is not None
             if len(entries := (self.solved & ~self.feasible).nonzero()[:, 0]):
                 tangent, limits = self._completion.tangent(y[entries], x[entries]), limits[entries]
-                steps, moves, *_ = self._step(
-                    tangent, limits, limits > -self._tolerance(z), (z - targets)[entries]
-                )
+                allowed, aims = allowed[entries], (z - targets)[entries]
+                steps, moves, *_ = self._step(tangent, limits, allowed, limits > -allowed, aims)
                 targets, y = targets.index_add(0, entries, steps), y.index_add(0, entries, moves)
-        y, _ = self._completed(targets + (z - z.detach()), x, y.where(self.solved[:, None], start))
+        y, *_ = self._completed(targets + (z - z.detach()), x, y.where(self.solved[:, None], start))
         solved = self.solved
         targets = torch.where(solved[:, None], targets, start[self.partial])
         distances = ((z - targets) / z.new_tensor(self.scale)).square().sum(dim=1)
@@ -174,15 +178,28 @@ class DC3Layer(ImplicitLayer):
     def _clipped(self, z: Tensor) -> Tensor:
         return z.clamp(*z.new_tensor(self._box))
 
-    def _tolerance(self, like: Tensor) -> float:
-        return self.tol if self.tol is not None else 1e-6 if like.dtype == torch.float64 else 1e-4
+    @torch.no_grad()
+    def _allowed(self, y: Tensor, x: Tensor, limits: Tensor, earlier: Tensor) -> Tensor:
+        """By how much each limit may be broken. Entries that break none need no sizes, and get zeros."""
+        if self.tol is not None:
+            return limits.new_full((len(limits), 1), self.tol)
+        assert self._completion is not None
+        allowed = torch.zeros_like(limits)
+        if len(entries := (limits > 0).any(dim=1).nonzero()[:, 0]):
+            tangent = self._completion.tangent(y[entries], x[entries])
+            # A variable that has just been moved to zero keeps the rounding of its earlier value.
+            least = torch.finfo(y.dtype).eps ** 0.5 * earlier[entries].abs().cpu().double().numpy()
+            terms = limit_sizes(tangent, y[entries], np.maximum(least, np.abs(self._start)), self.partial)
+            tolerance = 1e-7 if y.dtype == torch.float64 else 1e-5
+            allowed[entries] = limits.new_tensor(allowed_misses(terms, tolerance, y.dtype))
+        return allowed
 
     def _values(self, z: Tensor) -> Tensor:
         held = z.new_tensor(self._start[self._system.given[len(self.partial) :]])
         return torch.hstack([z, held.expand(len(z), -1)])
 
-    def _completed(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """y, and the values of its limits."""
+    def _completed(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """y, the values of its limits, and by how much those may be broken."""
         shared = z.new_tensor(self._start).expand(len(z), -1)
         if (start := shared if start is None else start.detach().to(z)).shape != shared.shape:
             raise ModelError(f"start must have the shape {tuple(shared.shape)}, not {tuple(start.shape)}")
@@ -190,12 +207,14 @@ class DC3Layer(ImplicitLayer):
             self._completion = self._prepared(shared[:1], x[:1].detach())
         values = self._values(z)
         start = start.index_copy(1, torch.as_tensor(self._system.given, device=z.device), values.detach())
-        y, failures = self._completion.complete(start, values, x, self._tolerance(z) / 100)
+        y, failures = self._completion.complete(start, values, x, self.tol and self.tol / 100)
         failed = torch.tensor(list(failures), dtype=torch.long, device=z.device)
         # A failed entry's zeros may be outside the functions' domain, and NaN would reach shared gradients.
-        limits = self._system.limits(y.index_copy(0, failed, shared[failed]), x)
+        limits = self._system.limits(defined := y.index_copy(0, failed, shared[failed]), x)
+        allowed = self._allowed(defined, x, limits, start)
+        self.feasible = (limits <= allowed).all(dim=1).index_fill(0, failed, False)
         self.violations = _worst(limits).index_fill(0, failed, torch.inf)
-        return self._settled([y.index_fill(0, failed, 0.0)], failures, True)[0], limits
+        return self._settled([y.index_fill(0, failed, 0.0)], failures, True)[0], limits, allowed
 
     def _prepared(self, start: Tensor, x: Tensor) -> DenseCompletion | SparseCompletion:
         system, size = self._system, start.shape[1]
@@ -210,13 +229,13 @@ class DC3Layer(ImplicitLayer):
         return SparseCompletion(system, start, x, self._jacobians, system.limits(start, x).shape[1])
 
     def _step(
-        self, tangent: CompletionTangent, limits: Tensor, likely: Tensor, aims: Tensor
+        self, tangent: CompletionTangent, limits: Tensor, allowed: Tensor, likely: Tensor, aims: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The step of z nearest the `aims`, that of y, the limits that it ends on, and whether they conflict.
 
         A limit joins the `likely` ones when a trial step goes more than half way to it.
         """
-        scale, tol = limits.new_tensor(self.scale), self._tolerance(limits)
+        scale = limits.new_tensor(self.scale)
         entries, chosen = torch.arange(len(limits), device=limits.device), likely | (limits > 0)
         steps = limits.new_zeros(len(limits), len(scale))
         moves, binding = limits.new_zeros(len(limits), len(self._start)), torch.zeros_like(chosen)
@@ -231,8 +250,8 @@ class DC3Layer(ImplicitLayer):
             steps = steps.index_copy(0, entries, found * scale)
             moves[entries], changes = tangent.moves(entries, (found * scale).detach())
             after = limits[entries].detach() + changes.detach()
-            binding[entries], in_conflict[entries] = chosen & (after > -tol), conflicts
-            broken = ~chosen & (after > tol / 2)
+            binding[entries], in_conflict[entries] = chosen & (after > -allowed[entries]), conflicts
+            broken = ~chosen & (after > allowed[entries] / 2)
             if not (going := broken.any(dim=1) & ~conflicts).any():
                 break
             entries, chosen = entries[going], (chosen | (after + changes.detach() > 0))[going]
