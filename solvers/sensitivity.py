@@ -3,7 +3,7 @@
 import numpy as np
 
 from .arrays import Floats
-from .check.conditioning import Conditioning, conditioning_at
+from .check.conditioning import COMFORTABLE, Conditioning, conditioning_at
 from .check.rescaled import rescaled
 from .ipm.at_solution import FINAL_BARRIER, problem_at
 from .ipm.newton import NewtonSystem, Step
@@ -39,11 +39,15 @@ class _AnyInertia(NewtonSystem):
 
 
 class SolvedSystem:
-    """It is factored once, with the pivots of the solver's `analysis` if that is given."""
+    """It is factored once, with the pivots of the solver's `analysis` if that is given.
 
-    def __init__(self, nlp: BlockNLP, x: Floats, y: Floats, analysis: object) -> None:
-        known = nlp.conditioning
-        units = (known if isinstance(known, Conditioning) else conditioning_at(Point(nlp, x))).units
+    It works in the units of the solve's `conditioning`, unless the solution has outgrown them.
+    """
+
+    def __init__(self, nlp: BlockNLP, x: Floats, y: Floats, analysis: object, conditioning: object) -> None:
+        if not isinstance(conditioning, Conditioning) or nlp.comm.norm(x / conditioning.sizes) > COMFORTABLE:
+            conditioning = conditioning_at(Point(nlp, x))
+        units = conditioning.units
         self._units = variables, rows, objective = units or (1.0, 1.0, 1.0)
         if units is not None:
             nlp, x, y = rescaled(nlp, units), x / variables, y * rows / objective

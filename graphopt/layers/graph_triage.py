@@ -15,8 +15,10 @@ from ..solvers.check.optimality import Judgement, tolerance_for
 from ..solvers.interface import SOLVED
 from ..solvers.nlp import excess
 
-# The batch's test for a saddle covers an entry whose cost is at least this share of the median one.
-_COVERED_COST = 0.03
+# A solve's accuracy and its test for a saddle do not cover costs and values below this share of the largest.
+_DWARFED = 0.01
+# The errors that a solver leaves are up to this multiple of its `tol`.
+_MARGIN = 100.0
 # An entry is suspected of making a batch infeasible if it has this share of the largest violation.
 _SUSPECT_VIOLATION = 1e-3
 
@@ -31,12 +33,14 @@ def triage(solution: Solution, tol: float) -> tuple[Bools, list[Ints]]:
     units = _units(compiled)
     levels = _levels(point, units)
     judgement = Judgement(point, y, units * levels, tolerance_for(tol))
-    kept = (judgement.errors().worst <= 1) & (solution.status in SOLVED)
-    if kept.all() and solution._is_minimum:
+    errors = np.where(solution.status in SOLVED, judgement.errors().worst, np.inf)
+    # An entry that is dwarfed by the others must show that it is as accurate as it would be alone.
+    kept = solution._is_minimum & (errors * tolerance_for(tol) <= _MARGIN * tol)
+    if kept.all():
         return kept, []
     costs = judgement.cost()
-    costs /= np.median(costs[costs < np.inf]) if (costs < np.inf).any() else 1.0
-    kept &= solution._is_minimum | (costs >= _COVERED_COST)
+    costs /= costs.max(where=costs < np.inf, initial=0.0)
+    kept |= (errors <= 1) & (np.minimum(costs, levels) >= _DWARFED)
     if (suspects := _suspects(point, solution) & ~kept).any():
         return kept, [np.flatnonzero(~suspects & ~kept), *np.flatnonzero(suspects)[:, None]]
     left = np.flatnonzero(~kept)
@@ -47,7 +51,7 @@ def triage(solution: Solution, tol: float) -> tuple[Bools, list[Ints]]:
 
 def _units(compiled: CompiledGraph) -> Floats | float:
     """Those that the variables were solved in."""
-    conditioning = compiled.nlp.conditioning
+    conditioning = compiled.conditioning
     if isinstance(conditioning, Conditioning) and conditioning.units is not None:
         return compiled.values(conditioning.units.variables, change=True)[0]
     return 1.0

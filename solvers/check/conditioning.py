@@ -120,6 +120,10 @@ def _looks_ill_scaled(point: Point, comfortable: float) -> bool:
     distances = _newton_distances(point)[x == 0] if unknown else np.empty(0)
     # An idle inequality may be flat too, but then its room shows its size.
     room = np.minimum(point.constraints - nlp.row_lower, nlp.row_upper - point.constraints)
+    if largest_value == 0:
+        # From a feasible start at zero, the way to go is the Newton step, or as far as the rows allow.
+        ways = nlp.comm.norm(distances), float(median(nlp.comm, np.where(room > 0, room, np.inf))[0])
+        largest_value = min(way or np.inf for way in ways)
     large = rows, slopes, distances, x, violations
     small = np.maximum(rows, room), telling, widest, np.array([largest_value])
     signs = [*large, *(1 / sizes[sizes > 0] for sizes in small)]

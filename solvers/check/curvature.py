@@ -6,7 +6,7 @@ of the KKT matrix shows that, without an eigenvalue being computed (Nocedal and 
 
 import numpy as np
 
-from ..arrays import Floats
+from ..arrays import Bools, Floats
 from ..ipm.at_solution import FINAL_BARRIER, problem_at
 from ..ipm.newton import NewtonSystem
 from ..kkt.interface import KKTSystem
@@ -21,6 +21,8 @@ _NEGLIGIBLE_SHARE = 1e-7
 _SMALLEST_SLACK = 1e-9
 # Each inverse iteration strengthens the directions of negative curvature. The solver then does the rest.
 _INVERSE_ITERATIONS = 3
+# A solver may leave a variable that nothing moves this share of its size away from zero.
+_NOISE = 1e-7
 #: The length of a step off a saddle, relative to the variables' sizes.
 STEP = 0.05
 
@@ -65,18 +67,23 @@ def is_plainly_convex(point: Point, y: Floats) -> bool:
     return not point.nlp.comm.any(not plain)
 
 
-def may_be_on_plateau(point: Point, y: Floats) -> bool:
-    """Whether some variable with curvature has no slope at all."""
-    flat, comm = (point.gradient == 0) & point.nlp.curved, point.nlp.comm
+def may_be_on_plateau(point: Point, y: Floats, sizes: Floats | float) -> bool:
+    """Whether some variable with curvature may have no slope at all."""
+    flat, comm = ((point.gradient == 0) | _is_zero(point.x, sizes)) & point.nlp.curved, point.nlp.comm
     if not comm.any(bool(flat.any())):
         return False
     return comm.any(bool((point.jacobian_transpose(np.abs(y), absolute=True)[flat] == 0).any()))
 
 
+def _is_zero(x: Floats, sizes: Floats | float) -> Bools:
+    return np.abs(x) <= _NOISE * sizes
+
+
 def way_off_plateau(point: Point, judgement: Judgement) -> Floats | None:
     """A step downhill in variables that have no slope at all, as x³ has none at zero, or None."""
     nlp = point.nlp
-    flat = (judgement.slopes == 0) & (judgement.curvatures > 0)
+    no_slope = _NOISE**2 * judgement.curvatures * judgement.sizes * _is_zero(point.x, judgement.sizes)
+    flat = (judgement.slopes <= no_slope) & (judgement.curvatures > 0)
     if not nlp.comm.any(bool(flat.any())):
         return None
     sizes = STEP * np.minimum(judgement.sizes, nlp.upper - nlp.lower) * flat

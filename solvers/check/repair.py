@@ -105,7 +105,7 @@ class _CheckedSolve:
         result = self._solved(conditioning, nlp.start, nlp.multipliers, analysis)
         point = Point(nlp, np.clip(result.x, nlp.lower, nlp.upper))
         is_minimum = result.status is Status.OPTIMAL and (result.is_minimum or not nlp.curved_anywhere)
-        if not is_minimum or may_be_on_plateau(point, result.multipliers):
+        if not is_minimum or may_be_on_plateau(point, result.multipliers, conditioning.sizes):
             self._claim = result
             return None
         nlp.conditioning = conditioning

@@ -1,12 +1,12 @@
 """Puts a batch of dense QPs to the independent check."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from ..arrays import Bools, Floats, Ints
 from ..check.evaluation import Bounds, JacobianEntries
-from ..check.optimality import ROUNDING, TOLERANCE, Judgement
+from ..check.optimality import ROUNDING, TOLERANCE, Errors, Judgement
 from ..check.units import find_units
 from ..nlp import Units
 from .factors import kernel
@@ -55,13 +55,13 @@ class QuadraticPoint:
         return _times(np.abs(self.rows), sizes)
 
     def felt_moves(self, y: Floats) -> Floats:
-        """How far each variable can move before the cost feels it, but at most 1."""
+        """How far each variable can move before the cost feels it."""
         x, curvatures = np.abs(self.x), np.diagonal(self.Q, axis1=1, axis2=2).T
         slopes = np.abs(self.linear) + _times(np.abs(self.Q), x)
         gains = np.where(curvatures > 0, self.linear**2 / curvatures, 0.0)
         cost = (slopes * x + _UNREACHED * gains).sum(axis=0)
         slopes += self.jacobian_transpose(np.abs(y), absolute=True)
-        return np.fmin(np.fmin(cost / slopes, np.sqrt(cost / curvatures)), 1.0)
+        return np.nan_to_num(np.fmin(cost / slopes, np.sqrt(cost / curvatures)), nan=1.0, posinf=1.0)
 
 
 def _times(matrices: Floats, columns: Floats) -> Floats:
@@ -79,9 +79,13 @@ def faults(p: Quadratic, z: Floats, y: Floats, solved: Bools, units: Floats | No
         return {}
     point, multipliers = QuadraticPoint.of(p.take(doubtful), z[doubtful]), y[doubtful].T
     with np.errstate(all="ignore"):
-        sizes = point.felt_moves(multipliers) if units is None else units[doubtful].T
+        sizes, largest = (
+            (point.felt_moves(multipliers), 1.0) if units is None else (units[doubtful].T, np.inf)
+        )
         rounding = max(ROUNDING, 2 * p.blur)
-        errors = Judgement(point, multipliers, sizes, max(TOLERANCE, rounding), rounding=rounding).errors()
+        judged = partial(Judgement, point, multipliers, tolerance=max(TOLERANCE, rounding), rounding=rounding)
+        # Large sizes would excuse a violation, and small ones a variable that should have moved far.
+        errors = Errors(*np.maximum(judged(sizes).errors(), judged(np.minimum(sizes, largest)).errors()))
     return {
         int(doubtful[place]): errors.describe(place) for place in np.flatnonzero(errors.worst > 1).tolist()
     }

@@ -60,6 +60,8 @@ class CompiledGraph:
         self.nlp = self.layout.fill(merged, all_arrays, comm)
         scaled = comm.any(any(source.scales for source in self.sources))
         self.nlp.given_units = self._given_units() if scaled else None
+        #: How its solve was put to the solver. Later solves overwrite the NLP's record of that.
+        self.conditioning: object = None
         #: Why the model is infeasible, if that is plain without a solve.
         self.conflict = next((found[0] for found in comm.gather(conflicts) if found), None)
 
@@ -131,7 +133,7 @@ class CompiledGraph:
             try:
                 return solve_checked(solver, nlp, monitor, claim)
             finally:
-                self.layout.in_use = False
+                self.layout.in_use, self.conditioning = False, nlp.conditioning
         start = np.clip(np.nan_to_num(nlp.start), nlp.lower, nlp.upper)
         status = Status.OPTIMAL if Point(nlp, start).has_values() else Status.EVALUATION_ERROR
         return Result(Status.INFEASIBLE if self.conflict else status, start, np.zeros(len(nlp.row_lower)))

@@ -76,6 +76,7 @@ class Factorisation:
         self, compiled: CompiledGraph, values: list[Floats], multipliers: list[Floats], analysis: object
     ) -> None:
         self.compiled, self.values, self._analysis = compiled, values, analysis
+        self._conditioning = compiled.conditioning
         #: Zero for the links that merge variables, and 1 for the objectives.
         self.multipliers = [
             np.where(source.is_objective[:, None], 1.0, rows)
@@ -89,7 +90,8 @@ class Factorisation:
         if self._system is None or self._system[1] is not compiled.layout.filling or compiled.layout.in_use:
             compiled = self.compiled = CompiledGraph(compiled.nodes, compiled.groups, compiled.comm, compiled)
             x, y = compiled.solver_values(self.values), compiled.solver_multipliers(self.multipliers)
-            self._system = SolvedSystem(compiled.nlp, x, y, self._analysis), compiled.layout.filling
+            system = SolvedSystem(compiled.nlp, x, y, self._analysis, self._conditioning)
+            self._system = system, compiled.layout.filling
         if not compiled.comm.any(len(compiled.nlp.lower) > 0):
             return [0 * matrix for matrix in dual_rhs], [0 * matrix for matrix in rows]
         if (step := self._system[0].solve(*compiled.solver_rhs(dual_rhs, rows))) is None:
