@@ -101,7 +101,7 @@ def test_no_entry_stays_on_a_saddle(limit, spread):
     layer = GraphLayer(graph, [m.depth, m.weight], [m.x], warm_start=True)
     weights = 10 ** (spread * (2 * torch.rand(40, dtype=torch.float64) - 1))
     sizes = 0.1 + 4 * torch.rand(40, dtype=torch.float64)
-    # All start on one. Then zero is the minimum, which turns into a saddle for the lightest entry, and for all.
+    # All start on one. Then zero is the minimum, which becomes a saddle for the lightest entry, and for all.
     for signs in 1, -1, torch.where(weights == weights.min(), 1, -1), 1:
         depth = (signs * sizes).requires_grad_()
         (x,) = layer(depth, weights)
