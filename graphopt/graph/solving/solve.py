@@ -78,7 +78,7 @@ def solve(
         outcome = (run := SolverRun(session, graph_arrays, callback, verbose, warm_start))(solver)
         outcome.timings = {"compiling": run.started - began} | outcome.timings
         compilation = "full" if traced else "layout" if run.is_relaid else "none"
-        message, interrupted = _reason(outcome), run.interrupted
+        message, interrupted = reason(outcome), run.interrupted
         limits = GraphLimits(graph_arrays.nodes, graph_arrays.groups, graph_arrays.comm)
         diagnosis = Diagnosis(limits, active_model.sets, outcome.values, outcome.status)
         if run.conflict:
@@ -94,7 +94,7 @@ def solve(
         verbose = verbose and prints(Communicator())
         components, outcome = solve_externally(active_model, session, solver, verbose)
         outcome.timings = {"solving": time.perf_counter() - began}
-        message = _reason(outcome)
+        message = reason(outcome)
 
     solution, status = Solution(components, outcome, message, compilation, diagnosis), outcome.status
     # A failed solve must not spoil the next one's initial values, but one that was cut short can be resumed.
@@ -114,7 +114,7 @@ def solve(
     return solution
 
 
-def _reason(outcome: SolveOutcome) -> str:
+def reason(outcome: SolveOutcome) -> str:
     if outcome.status not in _FAILURES:
         return ""
     return ": ".join(filter(None, [_FAILURES[outcome.status][1], outcome.detail])) + "."

@@ -1,0 +1,188 @@
+"""Solves plain models for both of Pyomo's interfaces, and keeps what their next solves can reuse."""
+
+import io
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from functools import cache
+from os import PathLike
+from typing import Any, TextIO
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from packaging.version import Version
+from pyomo.core.base.block import BlockData
+
+from .. import __version__
+from ..compile.blocks.compiled import CompiledGraph
+from ..compile.blocks.worst_row import worst_row
+from ..compile.reading.nodes import Nodes
+from ..errors import ModelError
+from ..graph.results.outcome import ComponentIndex, SolveOutcome
+from ..graph.results.solution import Solution
+from ..graph.solving.dispatch import SolverRun
+from ..graph.solving.log import print_summary
+from ..graph.solving.session import GraphArrays, SavedMultipliers, Session
+from ..graph.solving.solve import reason
+from ..graph.store.active_model import ActiveModel
+from ..graph.store.graph_data import GraphData
+from ..solvers import Solver, Status
+from ..solvers.arrays import Floats
+from ..solvers.comm import Communicator
+from ..solvers.interface import SOLVED
+from ..solvers.process import paused_collection
+from .answer import Answer, suffixes_of
+from .options import Options
+from .reading import ModelReader, maximises
+
+VERSION = Version(__version__).release
+
+# A control loop goes back and forth between a few models. A sweep over many must not keep them all compiled.
+_MODELS_KEPT = 4
+# A second solve aims at this share of `constr_viol_tol`, since a violation only roughly follows `tol`.
+_MARGIN = 0.1
+
+
+class _SuffixMultipliers(SavedMultipliers):
+    """Those of a `dual` suffix. The bounds' multipliers follow from them and the values."""
+
+    def __init__(self, suffix: Any) -> None:
+        self._suffix = suffix
+
+    def multipliers(self, compiled: CompiledGraph, sign: float) -> Floats:
+        duals = np.array([self._suffix.get(row) or 0.0 for row in compiled.nodes.source.rows], float)
+        return compiled.solver_multipliers([-sign * np.nan_to_num(duals, posinf=0.0, neginf=0.0)[:, None]])
+
+
+class Engine:
+    """One belongs to each solver object. It remembers the last few models, for as long as they live."""
+
+    def __init__(self) -> None:
+        self._kept: WeakKeyDictionary[Any, tuple[ModelReader, Session]] = WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[type[Engine], tuple[()]]:
+        """A copy of a solver starts afresh."""
+        return Engine, ()
+
+    def solve(
+        self,
+        model: Any,
+        options: Options,
+        time_limit: float | None,
+        streams: Sequence[TextIO],
+        logfile: str | PathLike[str] | None = None,
+    ) -> Answer:
+        """It changes nothing in the model. The time limit, in seconds, includes reading it."""
+        if not isinstance(model, BlockData) or not model.is_constructed():
+            raise ModelError(
+                "graphopt solves a ConcreteModel, an instance of an AbstractModel or one block of either, "
+                f"not this {type(model).__name__}"
+            )
+        began, (reader, session) = time.perf_counter(), self._remembered(model)
+        deadline = began + min(options.seconds, math.inf if time_limit is None else time_limit)
+        with _printing_to(streams if options.print_level else (), logfile, options.output_file) as verbose:
+            with paused_collection:
+                nodes = reader.read(model, options)
+            source, comm = nodes.source, Communicator()
+            components = ComponentIndex(
+                _no_graph(), comm, maximises(nodes), [], source.variables, source.rows, nodes.index
+            )
+            graph_arrays = GraphArrays(_no_graph(), nodes, [], components, traced=True)
+            if verbose:
+                print(_heading(nodes))
+            run = SolverRun(session, graph_arrays, None, verbose, options.warm_start_init_point != "no")
+            with _warm_start(session, model, options):
+                outcome = _within_tolerance(run, options, len(source.integers) > 0, deadline)
+            outcome.timings = {"compiling": run.started - began} | outcome.timings
+            message = f"{run.conflict}." if run.conflict else _message(outcome, graph_arrays)
+            if verbose:
+                print_summary(Solution(components, outcome, message, "full"))
+                print(message)
+        if run.interrupted or outcome.status is Status.INTERRUPTED:
+            raise KeyboardInterrupt
+        return Answer(source, outcome, components.sign, message, run.conflict is not None)
+
+    def _remembered(self, model: Any) -> tuple[ModelReader, Session]:
+        kept = self._kept.pop(model, None) or (ModelReader(), Session())
+        self._kept[model] = kept
+        for oldest in list(self._kept)[:-_MODELS_KEPT]:
+            del self._kept[oldest]
+        return kept
+
+
+def _within_tolerance(run: SolverRun, options: Options, has_integers: bool, deadline: float) -> SolveOutcome:
+    """The solver's tolerance is relative, and `constr_viol_tol` is not. So that may take a second solve."""
+    limit = options.constr_viol_tol
+    outcome = run(options.solver(has_integers, deadline))
+    if outcome.status not in SOLVED or outcome.violation <= limit:
+        return outcome
+    if isinstance(solver := options.solver(has_integers, deadline), Solver) and not run.interrupted:
+        second = run(solver.tightened(_MARGIN * limit / outcome.violation))
+        outcome = second if second.status in SOLVED else outcome
+    if outcome.violation > limit:
+        outcome.status = Status.ACCEPTABLE
+        outcome.detail = f"a violation of {outcome.violation:.3g} is left, which is above constr_viol_tol"
+    return outcome
+
+
+@cache
+def _no_graph() -> ActiveModel:
+    """A plain model has no named nodes and no sets of scenarios."""
+    return ActiveModel(GraphData())
+
+
+@contextmanager
+def _warm_start(session: Session, model: Any, options: Options) -> Iterator[None]:
+    """If asked to, start from the `dual` suffix. The session must not keep that part of the model."""
+    suffix = suffixes_of(model).get("dual") if options.warm_start_init_point == "yes" else None
+    if suffix is not None and suffix.export_enabled() and len(suffix):
+        session.restart = _SuffixMultipliers(suffix)
+    try:
+        yield
+    finally:
+        if isinstance(session.restart, _SuffixMultipliers):
+            session.restart = None
+
+
+def _heading(nodes: Nodes) -> str:
+    source, n_blocks = nodes.source, int(nodes.node_of.max(initial=0))
+    n_free = int((source.arrays.lower < source.arrays.upper).sum())
+    n_rows, pieces = int((~source.is_objective).sum()), f"{n_blocks} blocks" if n_blocks else "one piece"
+    return f"graphopt {__version__}: {n_free} free variables and {n_rows} constraints in {pieces}\n"
+
+
+def _message(outcome: SolveOutcome, graph_arrays: GraphArrays) -> str:
+    if outcome.status is Status.OPTIMAL:
+        return "Optimal solution found."
+    if outcome.status is Status.ACCEPTABLE:
+        return f"Solved to an acceptable level: {outcome.detail or 'no more progress was possible'}."
+    if not np.isfinite(outcome.values[-1]).all():
+        return reason(outcome)
+    with np.errstate(all="ignore"):
+        return (
+            f"{reason(outcome)} {worst_row(graph_arrays.sources, outcome.values, graph_arrays.comm)}".strip()
+        )
+
+
+class _Tee(io.TextIOBase):
+    """It writes to several streams. Pyomo's `TeeStream` would start a thread for each solve."""
+
+    def __init__(self, streams: Sequence[TextIO]) -> None:
+        self._streams = streams
+
+    def write(self, text: str) -> int:
+        for stream in self._streams:
+            stream.write(text)
+            stream.flush()
+        return len(text)
+
+
+@contextmanager
+def _printing_to(streams: Sequence[TextIO], *paths: str | PathLike[str] | None) -> Iterator[bool]:
+    """Send what is printed to some streams and files, and give whether there are any."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(open(path, "w", encoding="utf-8")) for path in set(paths) if path]
+        if outputs := [*streams, *files]:
+            stack.enter_context(redirect_stdout(_Tee(outputs)))
+        yield bool(outputs)
