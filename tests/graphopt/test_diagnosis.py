@@ -9,7 +9,7 @@ from broken_models import pinned, reactors
 from checks import run_python
 from pyomo.contrib.incidence_analysis import IncidenceGraphInterface
 
-from graphopt import InfeasibleError, ModelError, ModelGraph, SolveError
+from graphopt import ModelError, ModelGraph, SolveError
 from graphopt.graph.diagnosis import findings
 from graphopt.solvers import BendersSolver, HighsSolver, IpoptSolver, SchurSolver
 
@@ -18,7 +18,7 @@ CAPACITY = np.exp(0.9) / 4
 
 
 def failure(graph, solver=None):
-    with pytest.raises(InfeasibleError) as caught:
+    with pytest.raises(SolveError) as caught:
         graph.solve(solver)
     return str(caught.value), caught.value.solution
 

@@ -164,7 +164,7 @@ def test_the_command(saved, tmp_path):
     assert CliRunner().invoke(app, ["opf", str(tmp_path / "none.m")]).exit_code == 2
 
 
-def two_buses(load, resistance=0.0, rating=0, most=200, angle=360):
+def feeder(load, resistance=0.0, rating=0, most=200, angle=360):
     """One generator at 1 per unit feeds a real load over a line."""
     bus = np.array(
         [[4, 3, 0, 0, 0, 0, 1, 1, 0, 11, 1, 1, 1], [9, 1, load, 0, 0, 0, 1, 1, 0, 11, 1, 1.1, 0.9]]
@@ -177,12 +177,12 @@ def two_buses(load, resistance=0.0, rating=0, most=200, angle=360):
 @pytest.mark.parametrize(
     ("tables", "words", "needed"),
     [
-        (two_buses(80, most=50), "Pmax of generator 1 moved from 50 to 80 MW", 80),
+        (feeder(80, most=50), "Pmax of generator 1 moved from 50 to 80 MW", 80),
         # V (1 − V) / r = P
-        (two_buses(80, resistance=0.2), "voltage limit Vmin of bus 9 moved from 0.9 to 0.8 per unit", 0.8),
+        (feeder(80, resistance=0.2), "voltage limit Vmin of bus 9 moved from 0.9 to 0.8 per unit", 0.8),
         # With no reactive load, V = cos δ and sin 2δ = 2 x P.
-        (two_buses(80, rating=60), "rateA of branch 1 moved from 60", 80 / np.cos(np.arcsin(0.16) / 2)),
-        (two_buses(80, angle=3), "angmax of branch 1 moved from 3", np.degrees(np.arcsin(0.16) / 2)),
+        (feeder(80, rating=60), "rateA of branch 1 moved from 60", 80 / np.cos(np.arcsin(0.16) / 2)),
+        (feeder(80, angle=3), "angmax of branch 1 moved from 3", np.degrees(np.arcsin(0.16) / 2)),
     ],
 )
 def test_an_infeasible_case_names_the_limit_to_change(saved, tables, words, needed):
@@ -194,4 +194,4 @@ def test_an_infeasible_case_names_the_limit_to_change(saved, tables, words, need
 
 def test_a_load_that_no_voltage_can_carry_is_named(saved):
     with pytest.raises(InfeasibleError, match="Pd of bus 9 moved from 150 to 12"):
-        OPF(saved(two_buses(150, resistance=0.2, most=900))).solve()
+        OPF(saved(feeder(150, resistance=0.2, most=900))).solve()

@@ -1,6 +1,6 @@
 """A diagnosis in a few sentences, for the error of a failed solve."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -10,7 +10,7 @@ from ...errors import ModelError, SolveError
 from ...solvers.arrays import Bools, Ints
 from .findings import Diagnosis
 from .incidence import OVER, Incidence
-from .limits import Breaches, GraphLimits
+from .limits import Breaches, GraphLimits, fixed_quantities
 from .relaxation import Budget, count_of, total
 
 # The search for limits, and that for scenarios, each get this many iterations and twice the failed solve's.
@@ -27,16 +27,18 @@ _SIDES = {"lower": "lower limit", "upper": "upper limit", "equal": "right-hand s
 def advice(diagnosis: Diagnosis, failed_iterations: int, deadline: float) -> str:
     """What to change, as far as bounded work shows it. It is collective, and may be empty."""
     iterations = min(_LEAST_ITERATIONS + 2 * failed_iterations, _MOST_ITERATIONS)
-    graph, sentences, needs_equations = diagnosis.graph, [], True
-    with suppress(SolveError, ModelError):
-        relaxation = diagnosis.relaxation(Budget(iterations, deadline))
-        if not count_of(graph, relaxation):
-            return "A search with no objective found a feasible point, so try other starting values."
-        sentences.append(f"It becomes feasible with {_changes(graph, relaxation)}.")
-        needs_equations = total(graph, [np.count_nonzero(each.sides == "equal") for each in relaxation]) > 0
-        if graph.comm.any(bool(graph.groups)):
-            sentences += _scenarios(diagnosis.infeasible_scenarios(Budget(iterations, deadline)))
-    if needs_equations and (incidence := Incidence(graph)).size <= _MOST_ENTRIES:
+    graph, sentences, blames_equations = diagnosis.graph, [], True
+    # A solve may also fail at a feasible point, and no limit is then to blame.
+    if count_of(graph, diagnosis.violations()):
+        with suppress(SolveError, ModelError):
+            relaxation = diagnosis.relaxation(Budget(iterations, deadline))
+            if not count_of(graph, relaxation):
+                return "A search with no objective found a feasible point, so try other starting values."
+            sentences.append(f"It becomes feasible with {_changes(graph, relaxation)}.")
+            blames_equations = graph.comm.any(any("equal" in each.sides for each in relaxation))
+            if graph.comm.any(bool(graph.groups)):
+                sentences += _scenarios(diagnosis.infeasible_scenarios(Budget(iterations, deadline)))
+    if blames_equations and (incidence := Incidence(graph)).size <= _MOST_ENTRIES:
         sentences += _surplus(graph, incidence.marks())
     return " ".join(sentences)
 
@@ -82,21 +84,21 @@ def _scenarios(by_set: dict[str, Ints]) -> Iterator[str]:
 
 
 def _surplus(graph: GraphLimits, marks: list[Ints]) -> Iterator[str]:
-    def listed(is_wanted: Callable[[Source], Bools]) -> str:
+    def listed(wanted: list[Bools]) -> str:
+        """The nodes' come first, and then the scenarios' by number."""
         own, counts = [], []
-        for source, matrix in zip(graph.sources, marks, strict=True):
-            places = np.argwhere((matrix == OVER) & is_wanted(source))
-            own += [(0.0, f"the {_describe(source, *place)}") for place in places[:MOST_NAMED].tolist()]
+        numbers = [*(group.scenarios for group in graph.groups), np.array([-1])]
+        for source, scenarios, matrix, flags in zip(graph.sources, numbers, marks, wanted, strict=True):
+            places = np.argwhere(((matrix == OVER) & flags).T)
+            for lane, quantity in places[:MOST_NAMED].tolist():
+                own.append((float(scenarios[lane]), f"the {_describe(source, quantity, lane)}"))
             counts.append(float(len(places)))
         return _first_of_all_ranks(graph, own, counts)
 
-    def is_row(source: Source) -> Bools:
-        return (np.arange(len(source.variables) + len(source.rows)) >= len(source.variables))[:, None]
-
-    def is_fixed(source: Source) -> Bools:
-        return np.pad(source.arrays.lower >= source.arrays.upper, [(0, len(source.rows)), (0, 0)])
-
-    if equations := listed(is_row):
+    pairs = zip(graph.sources, marks, strict=True)
+    if equations := listed(
+        [np.arange(len(each))[:, None] >= len(source.variables) for source, each in pairs]
+    ):
         yield f"These equations outnumber their free variables: {equations}."
-        if fixed := listed(is_fixed):
-            yield f"Drop one, or free a fixed variable among {fixed}."
+        if fixed := listed([fixed_quantities(source.arrays) for source in graph.sources]):
+            yield f"Drop one of them, or free one of these: {fixed}."

@@ -103,6 +103,13 @@ class ElasticSource:
             scales=source.scales and self._scales(source.scales),
         )
 
+    def split(self, values: Floats) -> tuple[Floats, Floats]:
+        """The source's own variables, and the sum of each quantity's elastic variables."""
+        n = len(self._source.variables)
+        openings = np.zeros((n + len(self._source.rows), values.shape[1]))
+        np.add.at(openings, self.quantities, values[n:])
+        return values[:n], openings
+
     def _scales(self, given: ScalingFactors) -> ScalingFactors:
         """The user's factors, but for that of the objective."""
         rows = np.where(self._source.is_objective[:, None], 1.0, given.rows)

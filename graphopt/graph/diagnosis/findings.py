@@ -65,7 +65,8 @@ class Diagnosis:
 
     def _searched(self, chosen: list[Bools], budget: Budget, spare_laws: bool = True) -> list[Breaches]:
         if self._status in SOLVED:
-            return [Breaches(*np.empty((2, 0), int), np.empty(0, str), *np.empty((3, 0)))] * len(chosen)
+            places, numbers = np.empty(0, int), np.empty(0)
+            return [Breaches(places, places, np.empty(0, str), numbers, numbers, numbers)] * len(chosen)
         with numerical_setting():
             return least_relaxation(self.graph, self._starts(), chosen, budget, spare_laws)
 

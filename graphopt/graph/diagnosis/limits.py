@@ -17,7 +17,7 @@ from ...compile.reading.model_arrays import ModelArrays
 from ...compile.reading.nodes import Nodes
 from ...compile.reading.read import Source
 from ...compile.reading.template import Group
-from ...solvers.arrays import Floats, Ints
+from ...solvers.arrays import Bools, Floats, Ints
 from ...solvers.check.conditioning import conditioning_at, first_point, jacobian_entries
 from ...solvers.check.optimality import TOLERANCE, Judgement, allowed_violations
 from ...solvers.check.units import find_units
@@ -101,6 +101,11 @@ class GraphLimits:
 def limits_of(arrays: ModelArrays) -> tuple[Floats, Floats]:
     """The lower and the upper limit of each quantity."""
     return np.vstack([arrays.lower, arrays.row_lower]), np.vstack([arrays.upper, arrays.row_upper])
+
+
+def fixed_quantities(arrays: ModelArrays) -> Bools:
+    """The variables that are fixed, or whose bounds leave them no room."""
+    return np.vstack([arrays.lower >= arrays.upper, np.zeros(arrays.row_lower.shape, bool)])
 
 
 def breaches(source: Source, x: Floats, sizes: tuple[Floats, Floats], allowed: Floats) -> Breaches:

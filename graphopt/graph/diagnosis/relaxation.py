@@ -23,7 +23,7 @@ from ...solvers.check.optimality import TOLERANCE, allowed_violations
 from ...solvers.interface import SOLVED
 from ...solvers.monitor import Monitor
 from .elastic import ElasticSource, elastic_graph
-from .limits import Breaches, GraphLimits, breaches, limits_of
+from .limits import Breaches, GraphLimits, breaches, fixed_quantities, limits_of
 
 # A limit below this share of its quantity's natural size stands for zero, and is measured by that size.
 _ZERO = 1e-6
@@ -40,7 +40,7 @@ _MOST_REWEIGHTINGS = 2
 # In those, this share of the mean change is added to each, so that a limit that held has a finite price.
 _SMOOTHING = 0.1
 # Each member of a set of up to this size is worth a solve that tries to do without it.
-_MOST_DELETIONS = 6
+_MOST_DELETIONS = 8
 # That solve raises its price by this factor. A ban could make the solve infeasible, and so slow.
 _PROHIBITIVE = 300.0
 
@@ -66,7 +66,7 @@ class _Limits:
         self.sizes: Floats = np.where(is_zero | np.isinf(limits), natural, magnitudes)
         is_binary = np.zeros(lower.shape, bool)
         is_binary[source.integers] = ((lower >= 0) & (upper <= 1))[source.integers]
-        is_settled = (is_variable & (lower >= upper)) | is_binary
+        is_settled = fixed_quantities(source.arrays) | is_binary
         self.is_open: Bools = chosen[:, None] & ~is_settled & (magnitudes < _IDLE * natural)
         self.is_law: Bools = (lower == upper) | (is_variable & is_zero)
 
@@ -138,7 +138,7 @@ class _Search:
         return found if found and count_of(self._graph, found) < count_of(self._graph, best) else None
 
     def _reweighted(self, found: list[Breaches]) -> list[Floats]:
-        mean = total(self._graph, [each.shares.sum() for each in found]) / count_of(self._graph, found)
+        mean = total(self._graph, [float(each.shares.sum()) for each in found]) / count_of(self._graph, found)
         prices = [matrix / _SMOOTHING for matrix in self._prices]
         for matrix, each in zip(prices, found, strict=True):
             matrix[each.quantities, each.lanes] *= _SMOOTHING / (each.shares / mean + _SMOOTHING)
@@ -158,15 +158,18 @@ class _Search:
         return None if values is None else self._breaches(values)
 
     def _breaches(self, values: list[Floats]) -> list[Breaches]:
-        """The elastic program is accurate relative to the limits' sizes, whatever the model's units."""
-        graph, found = self._graph, []
-        values = [x[: len(source.variables)] for x, source in zip(values, graph.sources, strict=True)]
-        for source, x, limits in zip(graph.sources, values, self._limits, strict=True):
-            lower, upper = limits.sizes
-            allowed = np.minimum(lower, upper) * allowed_violations(np.ones(1), TOLERANCE)
+        """The limits that gave way. Elastic variables are relative to their limits, in any units."""
+        graph, found, own = self._graph, [], []
+        least = allowed_violations(np.ones(1), TOLERANCE)
+        for source, part, limits, matrix in zip(
+            graph.sources, self._parts, self._limits, values, strict=True
+        ):
+            (x, openings), (lower, upper) = part.split(matrix), limits.sizes
+            allowed = np.where(openings > least, least * np.minimum(lower, upper), np.inf)
             found.append(breaches(source, x, (lower, upper), allowed))
+            own.append(x)
         # A model may miss by less than that, and still by more than its answers may.
-        return found if count_of(graph, found) else graph.violations(values)
+        return found if count_of(graph, found) else graph.violations(own)
 
     def _solved(self, prices: list[Floats]) -> list[Floats] | None:
         budget, comm = self._budget, self._graph.comm
@@ -204,7 +207,8 @@ def _first_prices(limits: _Limits, price_of_laws: float) -> Floats:
     is_law = (limits.is_law | ~limits.is_open).all(axis=0)
     # Multiples of the golden ratio spread evenly, and are the same on any number of ranks.
     spread = np.arange(len(is_law))[:, None] * (5**0.5 - 1) / 2 % 1
-    return _PRICE * np.where(is_law, price_of_laws, 1.0) * (1 + _TIE_BREAK * spread)
+    prices: Floats = _PRICE * np.where(is_law, price_of_laws, 1.0) * (1 + _TIE_BREAK * spread)
+    return prices
 
 
 def total(graph: GraphLimits, by_source: list[float]) -> float:

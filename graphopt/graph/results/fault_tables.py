@@ -9,7 +9,7 @@ import pandas as pd
 from ...compile.reading.read import Source
 from ...solvers.arrays import Bools, Ints
 from ..diagnosis.incidence import OVER
-from ..diagnosis.limits import Breaches
+from ..diagnosis.limits import Breaches, fixed_quantities
 from ..store.components import members
 from ..store.scenarios import ScenarioComponent
 from .dataframes import quantities_frame
@@ -35,9 +35,8 @@ def incidence_frame(components: ComponentIndex, sources: list[Source], marks: li
     picked = []
     for source, matrix in zip(sources, marks, strict=True):
         quantities, lanes = at = np.nonzero(matrix)
-        is_fixed = np.pad(source.arrays.lower >= source.arrays.upper, [(0, len(source.rows)), (0, 0)])
         parts = np.where(matrix[at] == OVER, "over", "under")
-        picked.append((quantities, lanes, {"part": parts, "fixed": is_fixed[at]}))
+        picked.append((quantities, lanes, {"part": parts, "fixed": fixed_quantities(source.arrays)[at]}))
     return quantities_frame(components, picked)
 
 
