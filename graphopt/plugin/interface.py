@@ -75,14 +75,19 @@ class GraphoptSolver(SolverBase):  # type: ignore[misc]
         results.solver_name, results.solver_version, results.solver_log = self.name, VERSION, log.getvalue()
         results.extra_info.iteration_count, results.extra_info.message = answer.iterations, answer.message
         results.solution_loader = _Loader(model, answer)
-        if config.raise_exception_on_nonoptimal_result and answer.status not in SOLVED:
-            error = NoOptimalSolutionError()
-            error.add_note(answer.message)
-            raise error
+        if config.raise_exception_on_nonoptimal_result:
+            require_optimum(answer)
         if config.load_solutions:
             results.solution_loader.load_solution()
         results.timing_info.wall_time = time.perf_counter() - began
         return results
+
+
+def require_optimum(answer: Answer) -> None:
+    if answer.status not in SOLVED:
+        error = NoOptimalSolutionError()
+        error.add_note(answer.message)
+        raise error
 
 
 class _Loader(SolutionLoader):  # type: ignore[misc]

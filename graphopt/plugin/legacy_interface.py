@@ -1,7 +1,6 @@
 """graphopt behind the solver interface of `pyomo.environ.SolverFactory`."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from os import PathLike
@@ -15,10 +14,11 @@ from pyomo.opt import OptSolver, Solution, SolutionStatus, SolverResults, Solver
 from ..errors import SolveError
 from ..solvers import Status
 from ..solvers.interface import SOLVED
+from ..solvers.process import paused_collection
 from .answer import SUFFIXES, Answer, suffixes_of
 from .engine import VERSION, Engine
 from .graphopt_pyomo_hook import NAME
-from .interface import GraphoptSolver
+from .interface import GraphoptSolver, require_optimum
 from .options import Options, logger
 
 # The solver's statuses are those that Pyomo reads from the ipopt program's answers.
@@ -102,6 +102,7 @@ class LegacyGraphoptSolver(OptSolver):  # type: ignore[misc]
         options_string: str = "",
         suffixes: Iterable[str] | None = None,
         warmstart: bool = False,
+        raise_exception_on_nonoptimal_result: bool = False,
         **keywords: Any,
     ) -> Any:
         """Solve a model or a block, and return Pyomo's `SolverResults`.
@@ -112,8 +113,9 @@ class LegacyGraphoptSolver(OptSolver):  # type: ignore[misc]
             timelimit: The most seconds, with reading the model.
             load_solutions: If False, the model is left alone until `model.solutions.load_from(results)`.
             options: Further options for this solve, as are `solver_options` and `options_string`.
-            suffixes: Those to put in the results, beside the model's own, if they are not loaded.
+            suffixes: Those to put in the solution, beside the model's own.
             warmstart: It changes nothing, since the values are always the start.
+            raise_exception_on_nonoptimal_result: As "ipopt_v2" takes it.
         """
         # Few scripts use `config`, and it is slow to make.
         began, config = time.perf_counter(), vars(self).get("config", GraphoptSolver.CONFIG)
@@ -127,12 +129,16 @@ class LegacyGraphoptSolver(OptSolver):  # type: ignore[misc]
             TextIO_or_Logger(tee) or config.tee,
             logfile,
         )
+        if raise_exception_on_nonoptimal_result:
+            require_optimum(answer)
         results = _results(answer)
-        if load_solutions:
-            _load(model, answer)
-        elif answer.has_point:
-            wanted = [name for name, suffix in suffixes_of(model).items() if suffix.import_enabled()]
-            _add_solution(results, answer, {*wanted, *(suffixes or ())}.intersection(SUFFIXES))
+        imported = (name for name, suffix in suffixes_of(model).items() if suffix.import_enabled())
+        wanted = {*imported, *(suffixes or ())}.intersection(SUFFIXES)
+        with paused_collection:
+            if load_solutions:
+                _load(model, answer, wanted)
+            elif answer.has_point:
+                _add_solution(results, answer, wanted)
         results.solver.time = time.perf_counter() - began
         return results
 
@@ -160,34 +166,38 @@ def _results(answer: Answer) -> Any:
     return results
 
 
-def _load(model: Any, answer: Answer) -> None:
-    """As `model.solutions.load_from` would, without its labels and its dictionary for each component."""
+def _load(model: Any, answer: Answer, suffixes: set[str]) -> None:
+    """As `model.solutions.load_from` would, without its labels."""
     if answer.status not in _CONDITIONS:
         raise FailedSolveError(f"{answer.message} Pass load_solutions=False to get the results instead.")
     if answer.status is not Status.OPTIMAL:
-        logger.warning("graphopt ended as %s on %s. %s", answer.status, model.name, answer.message)
+        logger.warning('The solve of "%s" ended as %s. %s', model.name, answer.status, answer.message)
     if answer.has_point:
         answer.load_values()
     answer.load_suffixes(model)
     if (solutions := getattr(model, "solutions", None)) is not None and answer.has_point:
-        # `solutions.store_to` needs this entry, and takes the values from the model.
+        # This is for `solutions.store_to`, which takes the values from the model if it finds no entries.
         solutions.clear(clear_symbol_maps=False)
-        solutions.solutions.append(entry := ModelSolution())
-        entry._metadata["status"], solutions.index = _CONDITIONS[answer.status][2], 0
+        solutions.solutions.append(solution := ModelSolution())
+        solution._metadata["status"], solutions.index = _CONDITIONS[answer.status][2], 0
+        solution._entry.update(_entries(answer, suffixes) if suffixes else {})
 
 
-def _add_solution(results: Any, answer: Answer, suffixes: Iterable[str]) -> None:
+def _add_solution(results: Any, answer: Answer, suffixes: set[str]) -> None:
     """In the form that `model.solutions.load_from` reads."""
     solution, symbols = Solution(), pyo.SymbolMap(pyo.NumericLabeler("x"))
     solution.status, solution.message = _CONDITIONS[answer.status][2], answer.message
-    variables = {symbols.getSymbol(variable): {"Value": value} for variable, value in answer.values()}
-    constraints: dict[str, dict[str, float]] = defaultdict(dict)
-    for name in suffixes:
-        # Pyomo writes these two with a capital.
-        key = {"dual": "Dual", "rc": "Rc"}.get(name, name)
-        for component, number in answer.suffix(name):
-            (constraints if name == "dual" else variables)[symbols.getSymbol(component)][key] = number
-    solution.variable.update(variables)
-    solution.constraint.update(constraints)
+    for kind, entries in _entries(answer, suffixes).items():
+        getattr(solution, kind).update((symbols.getSymbol(item), entry) for item, entry in entries.values())
     results.solution.insert(solution)
     results._smap = symbols
+
+
+def _entries(answer: Answer, suffixes: set[str]) -> dict[str, dict[int, tuple[Any, dict[str, float]]]]:
+    """As Pyomo keeps a solution: by kind and `id`, each component with its numbers by name."""
+    variables = {id(variable): (variable, {"Value": value}) for variable, value in answer.values()}
+    for name in suffixes - {"dual"}:
+        for variable, number in answer.suffix(name):
+            variables[id(variable)][1]["Rc" if name == "rc" else name] = number
+    duals = answer.suffix("dual") if "dual" in suffixes else ()
+    return {"variable": variables, "constraint": {id(row): (row, {"Dual": dual}) for row, dual in duals}}

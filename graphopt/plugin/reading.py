@@ -71,8 +71,8 @@ def _describe(item: Any) -> str:
 
 
 def maximises(nodes: Nodes) -> bool:
-    rows = nodes.source.rows
-    return any(rows[place].sense == pyo.maximize for place in np.flatnonzero(nodes.source.is_objective))
+    places = np.flatnonzero(nodes.source.is_objective).tolist()
+    return any(nodes.source.rows[place].sense == pyo.maximize for place in places)
 
 
 def _as_one_node(nodes: Nodes) -> Nodes:

@@ -162,6 +162,9 @@ def test_a_solve_that_falls_short_says_so(build, options, legacy, condition, cap
     assert (results.solver.termination_condition, results.solver.status) == (legacy, SolverStatus.warning)
     assert results.solver.message in caplog.text and not m.dual and results.problem.upper_bound == np.inf
 
+    with pytest.raises(NoOptimalSolutionError):
+        solve(build(), options=options, raise_exception_on_nonoptimal_result=True)
+
     solver = SolverFactory("graphopt", solver_options=options)
     with pytest.raises(NoOptimalSolutionError):
         solver.solve(build())
@@ -287,13 +290,18 @@ def test_a_solver_keeps_no_model_alive():
     solver.solve(m, options={"warm_start_init_point": "yes", "max_iter": 0})
     assert pyo.check_optimal_termination(pickle.loads(pickle.dumps(results)))
     assert pyo.check_optimal_termination(pickle.loads(pickle.dumps(solver)).solve(m.clone()))
-    m.solutions.store_to(results)
-    assert results.solution.variable["z"]["Value"] == pytest.approx(3, abs=0.1)
     references = [weakref.ref(item) for item in (m, m.x, m.cover)]
     del m
     # The model goes first, and then what the solver had kept for it.
     gc.collect(), gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_loaded_solution_can_be_stored_in_the_results():
+    results = solve(m := boxed())
+    m.solutions.store_to(results)
+    found = results.solution.variable["z"]["Value"], results.solution.constraint["cover"]["Dual"]
+    assert found == pytest.approx((3, -8))
 
 
 def test_it_can_stand_in_for_ipopt():
