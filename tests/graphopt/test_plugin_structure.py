@@ -44,9 +44,9 @@ def two_stage(form, seed=0):
             size = previous = copy
         elif form == "flat with a shared term":
             # The row looks like a mere copy, and its term is needed elsewhere.
-            gap = m.size - copy
-            rows.add((gap, 0))
-            rows.add(pyo.exp(gap) + flows[1] <= 1.5)
+            negated = -copy
+            rows.add((m.size + negated, 0))
+            rows.add(pyo.exp(negated) + flows[1] <= 1.2)
             size = copy
         else:
             costs.append((copy - m.price * m.size) ** 2 / SCENARIOS)
