@@ -12,8 +12,7 @@ from known_problems import SOLVERS, farmer
 from random_graphs import nested_graph
 
 from graphopt import InfeasibleError, ModelError, ModelGraph
-from graphopt.compile.expressions import trace_alike
-from graphopt.compile.reading import template
+from graphopt.compile.reading import nodes, template
 from graphopt.solvers import HighsSolver, IpoptSolver
 
 
@@ -23,7 +22,7 @@ def fresh(graph):
 
 @pytest.fixture
 def chain():
-    """Enough alike nodes to be read in trace_alike."""
+    """Alike nodes, joined by links of several kinds."""
 
     def stage(node, k):
         node.price, node.most = (pyo.Param(mutable=True, initialize=value) for value in (1.0, 3.0))
@@ -91,7 +90,7 @@ def test_no_edit_is_missed_and_an_earlier_solution_stays(chain, name, monkeypatc
     (DATA_EDITS | FIXINGS | OTHER_EDITS)[name](chain, node)
     expected = fresh(chain)
     if name not in OTHER_EDITS:
-        monkeypatch.setattr(trace_alike, "trace", None)
+        monkeypatch.setattr(nodes, "trace_units", None)
     second = chain.solve(check=False)
     assert second.status == expected.status and abs(second.objective - first.objective) > 1e-3
     assert second.status != "optimal" or second.objective == pytest.approx(expected.objective, abs=1e-6)

@@ -5,6 +5,7 @@ named expression.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from operator import attrgetter, is_
 from typing import Any
 
@@ -21,7 +22,10 @@ class EditDetector:
     def __init__(
         self, components: Sequence[Any], objectives: Sequence[Any] = (), fixed: Sequence[Any] = ()
     ) -> None:
-        self._components = list({id(item): item for item in components if hasattr(item, "expr")}.values())
+        # The rows of a `MatrixConstraint` have no expression.
+        examples = dict(zip(map(type, components), components, strict=True))
+        classes = {cls for cls, item in examples.items() if hasattr(item, "expr")}
+        self._components = list(compress(components, map(classes.__contains__, map(type, components))))
         self._expressions = list(map(_expression, self._components))
         self._objectives, self._senses, self._fixed = objectives, list(map(_sense, objectives)), fixed
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ from pyomo.core.base.constraint import ConstraintData, IndexedConstraint
 from pyomo.core.expr import EqualityExpression, SumExpression, inequality
 
 from ...solvers.arrays import Ints
+from .shapes import Terms, TracedTerms, split_into_terms
 from .trace import Unsupported, trace
-from .trace_alike import Traced
 
 
 class Summand(NamedTuple):
@@ -69,22 +70,39 @@ class Sums:
             variable for summand, _ in terms for variable in summand.shared
         ]
 
-    def traced(self, units: Ints, named: list[Any]) -> Iterator[Traced]:
-        """As `trace_all`, given each sum's unit, or -1 to leave it out."""
+    def traced(self, rows: Ints, named: list[Any]) -> Iterator[TracedTerms]:
+        """Given each sum's row in the model, or -1 to leave it out. `named` is as for `trace`."""
         for summand in self.summands:
-            kept = np.flatnonzero(units[summand.rows] >= 0).tolist()
-            if not (members := units[summand.rows[kept]].tolist()):
+            kept = np.flatnonzero(rows[summand.rows] >= 0)
+            kept = kept[np.argsort(rows[summand.rows[kept]], kind="stable")]
+            if not len(members := rows[summand.rows[kept]]):
                 continue
             try:
                 code, leaves = trace([summand.formula], named)
             except Unsupported as error:
-                error.unit = members[0]
+                error.index = int(members[0])
                 raise
             given = {
-                id(item): column if len(kept) == len(column) else [column[place] for place in kept]
+                id(item): list(map(column.__getitem__, kept.tolist()))
                 for item, column in zip(summand.placeholders, summand.columns, strict=True)
             }
-            yield code, members, [given.get(id(leaf)) or [leaf] * len(kept) for leaf in leaves]
+            columns = [given.get(id(leaf)) or [leaf] * len(kept) for leaf in leaves]
+            places = np.arange(len(leaves) * len(kept)).reshape(len(leaves), -1)
+            terms = [
+                Terms(
+                    item.shape,
+                    places[item.leaves].swapaxes(1, 2).reshape(len(item.leaves), -1),
+                    (item.rows[:, None] + members[:, None]).reshape(len(item.rows), -1),
+                )
+                for item in split_into_terms(code)
+            ]
+            yield TracedTerms(
+                terms,
+                np.fromiter(chain.from_iterable(columns), object, places.size),
+                code.variable.repeat(len(kept)),
+                np.tile(members, len(leaves)),
+                code.is_smooth,
+            )
 
 
 class SumLink(ConstraintData):  # type: ignore[misc]
@@ -129,12 +147,12 @@ def sums_of(row: Any) -> Sums | None:
     return row.sums if isinstance(row, SumLink) else None
 
 
-def traced_sums(links: Sequence[Any], units: Sequence[int], named: list[Any]) -> Iterator[Traced]:
-    """As `trace_all`, for links that have `sums`, and their units."""
+def traced_sums(links: Sequence[Any], rows: Sequence[int], named: list[Any]) -> Iterator[TracedTerms]:
+    """The terms of some links that have `sums`, given their rows in the model."""
     places: dict[Sums, Ints] = {}
-    for link, unit in zip(links, units, strict=True):
+    for link, row in zip(links, rows, strict=True):
         if link.sums not in places:
             places[link.sums] = np.full(len(link.sums.bounds), -1)
-        places[link.sums][link.number] = unit
+        places[link.sums][link.number] = row
     for sums, found in places.items():
         yield from sums.traced(found, named)

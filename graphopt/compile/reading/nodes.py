@@ -1,23 +1,22 @@
 """A graph's plain nodes and links as one `ModelArrays`, whose numbers can be read again after an edit."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, compress, count, filterfalse, repeat
-from typing import Any
+from operator import is_not
+from typing import Any, NamedTuple
 
 import numpy as np
 from pyomo.core.expr import identify_variables
 
 from ...errors import ModelError
-from ...solvers.arrays import Bools, Floats, Ints
+from ...solvers.arrays import Bools, Floats, Ints, positions
 from ..expressions.edit_detector import EditDetector, identical
 from ..expressions.link_sums import sums_of, traced_sums
-from ..expressions.shapes import Terms, join, split_into_terms
-from ..expressions.trace import Code, Unsupported
-from ..expressions.trace_alike import Traced, trace_all
+from ..expressions.shapes import Terms, TracedTerms, join, split_into_terms
+from ..expressions.trace import Unsupported, trace_units
 from .contents import Contents
 from .model_arrays import ModelArrays, ModelStructure
 from .read import (
@@ -34,6 +33,10 @@ from .read import (
     read_values,
 )
 
+#: Units are traced in batches of about this size, whose nodes and arrays stay in the processor's cache.
+_OPERANDS_AT_ONCE = 16_000
+#: The rows in the first batch, which shows how large a row is.
+_FIRST_ROWS = 256
 _ON_ANOTHER_NODE = (
     "which is on another node. Relate nodes with graph.link or graph.set_objective, "
     "or else split or aggregate again"
@@ -89,54 +92,54 @@ class NodeReader:
         self._sizes = (n_variables + n_constraints).astype(float)
         self._end_of_links = len(self._node_of_row) + len(links)
 
-        # The rows are read in units: each node's, then each link, then each objective.
-        units = [(node.constraints, node.objectives) for node in nodes]
-        units += [([link], []) for link in links] + [([], [objective]) for objective in objectives]
-        self._summed = [link for link in links if sums_of(link)]
-        self._sums = list(map(sums_of, self._summed))
-        known = [None] * len(nodes) + list(map(sums_of, links)) + [None] * len(objectives)
-        # Those of `link_sums` have no expression to read.
-        read = [
-            ([], [sums.bounds[unit[0][0].number]]) if sums else read_rows(*unit, describe)
-            for unit, sums in zip(units, known, strict=True)
-        ]
         self._is_objective = np.repeat(
-            np.tile([False, True], len(units)), [len(part) for unit in units for part in unit]
+            np.tile([False, True], len(nodes) + 1),
+            [*np.column_stack([n_constraints, n_objectives]).ravel(), len(links), len(objectives)],
         )
-        bounds = [bound for _, pairs in read for pair in pairs for bound in pair]
-        literal = are_literal(bounds)
-        self._has_literal_bounds = literal[::2] & literal[1::2]
-        self._open_bounds = np.flatnonzero(~literal), _Constants(list(compress(bounds, ~literal)))
-        self._bounds = np.array(
-            [bound if flag else 0 for bound, flag in zip(bounds, literal, strict=True)], float
-        )
-        absent = np.fromiter((bound is None for bound in bounds), bool, len(bounds))
-        self._bounds[absent] = np.tile([-np.inf, np.inf], len(self._rows))[absent]
+        # Each node, each link and each further objective is a unit, which is known by its first row.
+        units = np.arange(len(self._rows))
+        units[: len(self._node_of_row)] = self._node_of_row.searchsorted(self._node_of_row)
 
+        # The links of `link_sums` have no expression to read.
+        sums = list(map(sums_of, links))
+        summed = list(compress(range(len(self._node_of_row), self._end_of_links), sums))
+        self._summed, self._sums = list(compress(links, sums)), list(filter(None, sums))
+        is_written = np.ones(len(self._rows), bool)
+        is_written[summed] = False
+        written, places = list(compress(self._rows, is_written.tobytes())), is_written.nonzero()[0]
+        bodies, pairs = read_rows(written, self._is_objective[places], describe)
+        if summed:
+            pairs += [each.bounds[link.number] for link, each in zip(self._summed, self._sums, strict=True)]
+            pairs = list(map(pairs.__getitem__, np.argsort(np.append(places, summed)).tolist()))
+        self._read_bounds(list(chain.from_iterable(pairs)))
         varying = [bound for bound in self._open_bounds[1].items if bound.is_potentially_variable()]
         if adopts:
             self._adopt([variable for bound in varying for variable in identify_variables(bound)])
 
         named: list[Any] = []
         fixed: list[Any] = []
-        hints = n_variables.tolist() + [
-            len(getattr(bodies[0], "args", ())) if bodies else 0 for bodies, _ in read[len(nodes) :]
-        ]
-        codes = chain(
-            trace_all([expressions for expressions, _ in read], hints, named),
-            traced_sums(self._summed, [unit for unit, sums in enumerate(known) if sums], named),
-        )
-        firsts = np.cumsum([0, *(len(pairs) for _, pairs in read)])
-        self._structure, parameters, smooth = self._traced(codes, firsts, fixed)
-        self._parameters = _Constants(parameters)
-        self._inputs = Inputs(parameters, [pair for _, pairs in read for pair in pairs])
+        traced = chain(_traced(bodies, places, units, named), traced_sums(self._summed, summed, named))
+        try:
+            parts = [_Part.of(item, self._positions(item, units, fixed)) for item in traced]
+        except Unsupported as error:
+            raise ModelError(f"The {describe(self._rows[error.index])} {error}") from None
+        self._structure, parameters = _structure(parts, len(self._variables), len(self._rows))
+        self._parameters, self._inputs = _Constants(parameters), Inputs(parameters, pairs)
         # A fixed variable passes for a constant on another node, in a range's bounds, and under floor.
-        rigid = not smooth or bool(varying)
-        fixed = [variable for variable in self._variables if variable.fixed] if rigid else fixed
-        written = [row for row in self._rows if not sums_of(row)]
+        if varying or not all(part.is_smooth for part in parts):
+            fixed = [variable for variable in self._variables if variable.fixed]
         self._edit_detector = EditDetector(
-            written + named, list(compress(self._rows, self._is_objective)), fixed
+            written + named, list(compress(self._rows, self._is_objective.tobytes())), fixed
         )
+
+    def _read_bounds(self, bounds: list[Any]) -> None:
+        """Of the rows, with the lower and the upper one in turn."""
+        literal, objects = are_literal(bounds), np.fromiter(bounds, object, len(bounds))
+        self._has_literal_bounds = literal[::2] & literal[1::2]
+        self._open_bounds = (~literal).nonzero()[0], _Constants(objects[~literal].tolist())
+        given = literal & np.fromiter(map(is_not, bounds, repeat(None)), bool, len(bounds))
+        self._bounds = np.tile([-np.inf, np.inf], len(self._rows))
+        self._bounds[given] = objects[given]
 
     def describes(self, nodes: Sequence[Contents], links: Sequence[Any], objectives: Sequence[Any]) -> bool:
         """Whether these differ from what was traced in nothing but numbers and fixings."""
@@ -186,47 +189,39 @@ class NodeReader:
         self._index.update(zip(new, count(len(self._variables))))
         self._variables += map(met.__getitem__, new)
 
-    def _traced(
-        self, codes: Iterable[Traced], firsts: Ints, constant: list[Any]
-    ) -> tuple[ModelStructure, list[Any], bool]:
-        """The structure, the parameter in each row of its data, and whether all its code is smooth.
+    def _positions(self, part: TracedTerms, units: Ints, constant: list[Any]) -> Ints:
+        """Of the leaves that are variables. `constant` gains the fixed ones that nodes read from others."""
+        used, readers = part.leaves[part.variable].tolist(), part.units[part.variable]
+        if self._adopts:
+            self._adopt(used)
+        places = np.fromiter(map(self._index.get, map(id, used), repeat(-1)), int, len(used))
+        if self._adopts:
+            return places
+        foreign, on_nodes = places < 0, (readers < len(self._node_of_row)) & (places >= 0)
+        foreign[on_nodes] = self._node_of[places[on_nodes]] != self._node_of_row[readers[on_nodes]]
+        for leaf in foreign.nonzero()[0].tolist():
+            if places[leaf] >= 0 and used[leaf].fixed:
+                constant.append(used[leaf])
+                continue
+            reason = _ON_ANOTHER_NODE if places[leaf] >= 0 else "which is on no node of this graph"
+            rows = list(compress(self._rows, units == readers[leaf]))
+            raise foreign_variable_error(used[leaf], rows, self._describe, reason)
+        return places
 
-        `firsts` are the units' first rows. `constant` gains the fixed variables that nodes read from others.
-        """
-        owners = np.append(self._node_of, -1)
-        #: For each code: its units, and by leaf their variables' positions and their constants' in this list.
-        uses: dict[Code, list[tuple[Ints, Ints, Ints]]] = defaultdict(list)
-        constants: list[Any] = []
+
+def _traced(bodies: list[Any], rows: Ints, units: Ints, named: list[Any]) -> Iterator[TracedTerms]:
+    """Some whole units at a time, given the row of each body and the unit of each row."""
+    units, start, n_rows = units[rows], 0, _FIRST_ROWS
+    while start < len(bodies):
+        end = int(units.searchsorted(units[min(start + n_rows, len(units)) - 1], "right"))
         try:
-            for code, members, leaves in codes:
-                unit, first = np.array(members), len(constants)
-                used: list[Any] = []
-                for column, variable in zip(leaves, code.variable, strict=True):
-                    (used if variable else constants).extend(column)
-                if self._adopts:
-                    self._adopt(used)
-                found = np.fromiter(map(self._index.get, map(id, used), repeat(-1)), int, len(used))
-                places = found.reshape(-1, len(unit))
-                foreign = places < 0
-                if not self._adopts:
-                    foreign |= (owners[places] != unit) & (unit < len(self._sizes))
-                for leaf, member in np.argwhere(foreign) if foreign.any() else ():
-                    if places[leaf, member] >= 0 and used[leaf * len(unit) + member].fixed:
-                        constant.append(used[leaf * len(unit) + member])
-                        continue
-                    reason = (
-                        _ON_ANOTHER_NODE if places[leaf, member] >= 0 else "which is on no node of this graph"
-                    )
-                    rows = self._rows[firsts[unit[member]] : firsts[unit[member] + 1]]
-                    raise foreign_variable_error(
-                        used[leaf * len(unit) + member], rows, self._describe, reason
-                    )
-                uses[code].append((unit, places, np.arange(first, len(constants)).reshape(-1, len(unit))))
+            code, leaves, readers = trace_units(bodies[start:end], units[start:end], named)
         except Unsupported as error:
-            row = self._rows[firsts[error.unit] + error.index]
-            raise ModelError(f"The {self._describe(row)} {error}") from None
-        structure, parameters = _structure(uses, constants, firsts, len(self._variables))
-        return structure, parameters, all(code.is_smooth for code in uses)
+            error.index = int(rows[start + error.index])
+            raise
+        terms = [Terms(item.shape, item.leaves, rows[start + item.rows]) for item in split_into_terms(code)]
+        yield TracedTerms(terms, leaves, code.variable, readers, code.is_smooth)
+        start, n_rows = end, 1 + (end - start) * _OPERANDS_AT_ONCE // (len(code.operands) + end - start)
 
 
 def listed(
@@ -256,34 +251,53 @@ class _Constants:
         return numbers(self.items)[self._places]
 
 
-def _structure(
-    uses: dict[Code, list[tuple[Ints, Ints, Ints]]], constants: list[Any], first_rows: Ints, n_variables: int
-) -> tuple[ModelStructure, list[Any]]:
-    """Instances and constants come in the order of their units, so that alike blocks number them alike."""
-    joined = {code: [np.hstack(part) for part in zip(*parts, strict=True)] for code, parts in uses.items()}
-    unit_of = np.empty(len(constants), int)
-    for units, _, slots in joined.values():
-        unit_of[slots] = units
-    literal = are_literal(constants)
-    order, n_data = np.lexsort((unit_of, literal)), int((~literal).sum())
-    leaf_of, terms = n_variables + np.argsort(order), []
-    for code, (units, places, slots) in sorted(joined.items(), key=lambda item: item[1][0].min()):
-        variable, leaves = np.array(code.variable, bool), np.empty((len(code.variable), len(units)), int)
-        leaves[variable], leaves[~variable] = places, leaf_of[slots]
-        by_unit = np.argsort(units, kind="stable")
-        terms += _repeat(split_into_terms(code), first_rows[units[by_unit]], leaves[:, by_unit])
-    ordered = list(map(constants.__getitem__, order.tolist()))
-    return ModelStructure(
-        join(terms), n_variables, n_data, int(first_rows[-1]), numbers(ordered[n_data:])
-    ), ordered[:n_data]
+class _Part(NamedTuple):
+    """Terms whose leaves are the positions of variables, or ~i for constant i."""
 
+    terms: list[Terms]
+    #: The constants that are plain numbers have values, and the others are parameters.
+    literal: Bools
+    values: Floats
+    parameters: list[Any]
+    #: Of each constant.
+    units: Ints
+    is_smooth: bool
 
-def _repeat(terms: list[Terms], first_rows: Ints, leaves: Ints) -> list[Terms]:
-    return [
-        Terms(
-            item.shape,
-            leaves[item.leaves].swapaxes(1, 2).reshape(len(item.leaves), -1),
-            (item.rows[:, None] + first_rows[:, None]).reshape(len(item.rows), -1),
+    @classmethod
+    def of(cls, traced: TracedTerms, of_variables: Ints) -> _Part:
+        leaves, constant = np.empty(len(traced.leaves), int), ~traced.variable
+        constants = traced.leaves[constant]
+        leaves[traced.variable], leaves[constant] = of_variables, ~np.arange(len(constants))
+        literal = are_literal(constants.tolist())
+        return cls(
+            [Terms(item.shape, leaves[item.leaves], item.rows) for item in traced.terms],
+            literal,
+            constants[literal].astype(float),
+            constants[~literal].tolist(),
+            traced.units[constant],
+            traced.is_smooth,
         )
-        for item in terms
-    ]
+
+
+def _structure(parts: list[_Part], n_variables: int, n_rows: int) -> tuple[ModelStructure, list[Any]]:
+    """The structure, and the parameter in each row of its data.
+
+    Constants come in the order of their units, so that alike blocks number them alike.
+    """
+    if not parts:
+        return ModelStructure([], n_variables, 0, n_rows, np.empty(0)), []
+    literal = np.concatenate([part.literal for part in parts])
+    units = np.concatenate([part.units for part in parts])
+    parameters = [parameter for part in parts for parameter in part.parameters]
+    of_data, of_literals = (units[chosen].argsort(kind="stable") for chosen in (~literal, literal))
+    order = np.append((~literal).nonzero()[0][of_data], literal.nonzero()[0][of_literals])
+    leaf_of, terms, start = n_variables + positions(order, len(order)), [], 0
+    for part in parts:
+        for item in part.terms:
+            constant = item.leaves < 0
+            item.leaves[constant] = leaf_of[start + ~item.leaves[constant]]
+        terms += part.terms
+        start += len(part.literal)
+    literals = np.concatenate([part.values for part in parts])[of_literals]
+    structure = ModelStructure(join(terms), n_variables, len(parameters), n_rows, literals)
+    return structure, list(map(parameters.__getitem__, of_data.tolist()))

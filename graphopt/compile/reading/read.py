@@ -139,8 +139,8 @@ def numbers(values: Sequence[Any], default: float = np.nan) -> Floats:
 
 def are_literal(values: Sequence[Any]) -> Bools:
     """Which of some constants no edit can change."""
-    classes = {cls for cls in map(type, values) if cls in native_numeric_types or cls is type(None)}
-    return np.fromiter(map(classes.__contains__, map(type, values)), bool, len(values))
+    classes = native_numeric_types | {type(None)}
+    return np.frombuffer(bytearray(map(classes.__contains__, map(type, values))), bool)
 
 
 def read_values(variables: Sequence[Any], describe: Callable[[Any], str]) -> Floats:
@@ -207,21 +207,26 @@ def fix(
 
 
 def read_rows(
-    constraints: Sequence[Any], objectives: Sequence[Any], describe: Callable[[Any], str]
+    rows: Sequence[Any], is_objective: Bools, describe: Callable[[Any], str]
 ) -> tuple[list[Any], list[tuple[Any, Any]]]:
-    """The expressions of constraints and then of objectives to be minimised, and each row's bounds."""
+    """The bodies of constraints and the expressions of objectives to be minimised, and each row's bounds."""
+    # The rows of a `MatrixConstraint` have a class of their own.
+    examples = dict(zip(map(type, rows), rows, strict=True))
+    in_matrix = {cls for cls, row in examples.items() if isinstance(row.parent_component(), MatrixConstraint)}
     bodies, bounds = [], []
-    for constraint in constraints:
-        try:
-            if isinstance(constraint.parent_component(), MatrixConstraint):
-                lower, body, upper = constraint.lower, constraint.body, constraint.upper
+    try:
+        for row, objective in zip(rows, is_objective.tolist(), strict=True):
+            if objective:
+                lower, body, upper = None, _minimised(row), None
+            elif row.__class__ in in_matrix:
+                lower, body, upper = row.lower, row.body, row.upper
             else:
-                lower, body, upper = constraint.to_bounded_expression()
-        except ValueError as error:
-            raise ModelError(f"The {describe(constraint)} is not valid: {error}") from None
-        bodies.append(body)
-        bounds.append((lower, upper))
-    return bodies + list(map(_minimised, objectives)), bounds + [(None, None)] * len(objectives)
+                lower, body, upper = row.to_bounded_expression()
+            bodies.append(body)
+            bounds.append((lower, upper))
+    except ValueError as error:
+        raise ModelError(f"The {describe(rows[len(bodies)])} is not valid: {error}") from None
+    return bodies, bounds
 
 
 def foreign_variable_error(

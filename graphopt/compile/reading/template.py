@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from pyomo.core.expr import ProductExpression
 
 from ...errors import ModelError
 from ...solvers.arrays import Floats, Ints
+from ..expressions.code import Code
 from ..expressions.edit_detector import EditDetector
 from ..expressions.shapes import split_into_terms
-from ..expressions.trace import Code, Unsupported, trace
+from ..expressions.trace import Unsupported, trace
 from .contents import Contents, refuse
 from .model_arrays import ModelArrays, ModelStructure
 from .read import (
@@ -33,6 +34,8 @@ from .read import (
 )
 
 _OUTSIDE = "which is not in the template. Give the template a copy of it, and name the two in `links`"
+#: A function that builds scenarios gives the same code again and again.
+_terms_of = lru_cache(maxsize=64)(split_into_terms)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +102,7 @@ class _Formulas:
         self.places = np.array([order.get(id(leaf), -1) for leaf in leaves], int)
         literal = np.flatnonzero(self.places < 0)
         self.places[literal] = len(order) + np.arange(len(literal))
-        terms = [replace(item, leaves=self.places[item.leaves]) for item in split_into_terms(code)]
+        terms = [replace(item, leaves=self.places[item.leaves]) for item in _terms_of(code)]
         literals = numbers([leaves[place] for place in literal])
         self.structure = ModelStructure(
             terms, len(variables), len(order) - len(variables), len(code.roots), literals
@@ -148,7 +151,7 @@ class Template:
         rows_of_given = {id(item): row for row, item in enumerate([*given, self._weight])}
         named: list[Any] = []
 
-        expressions, bounds = read_rows(contents.constraints, contents.objectives, describe)
+        expressions, bounds = read_rows(self._rows, self._is_objective, describe)
         for row in np.flatnonzero(self._is_objective):
             expressions[row] = ProductExpression((self._weight, expressions[row]))
         try:

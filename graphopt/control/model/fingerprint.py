@@ -23,7 +23,7 @@ def fingerprints(problem: ControlProblem) -> dict[str, str]:
 
     def equations(expressions: Any) -> Any:
         try:
-            code, leaves = trace(expressions)
+            code, leaves = trace(expressions, literal_powers=True)
         except Unsupported:
             # Finding the scales compiles the functions, and names the one at fault.
             _ = problem.scales

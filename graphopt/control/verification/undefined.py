@@ -71,7 +71,7 @@ class _Expressions:
         self, labels: Sequence[str], expressions: Any, variables: list[Any], names: list[str]
     ) -> None:
         self._labels, self._names = labels, names
-        self._code, self._leaves = trace(expressions)
+        self._code, self._leaves = trace(expressions, literal_powers=True)
         self._places = {id(variable): place for place, variable in enumerate(variables)}
         self.cause = ""
 
