@@ -15,6 +15,8 @@ from scipy.integrate import solve_ivp
 
 from graphopt import ModelError
 from graphopt.compile.expressions import interpreter, tape
+from graphopt.compile.expressions.circuit import Circuit
+from graphopt.compile.expressions.constant_steps import build
 from graphopt.compile.expressions.functions import FUNCTIONS, Curve
 from graphopt.compile.expressions.shapes import split_into_terms
 from graphopt.compile.expressions.trace import Unsupported, trace
@@ -60,7 +62,7 @@ def test_a_function_and_its_slope_agree_with_numpy(name):
     points = np.random.default_rng(0).uniform(-3, 3, (entry.arity, 300))
     kernel, expected = traced_kernel(name, entry.fixed_only), reference(*points)
     np.testing.assert_allclose(run_tape(kernel.values, points), expected, rtol=1e-14)
-    assert entry.partial_domain == np.isnan(expected).any() == kernel.fragile.any()
+    assert entry.partial_domain == np.isnan(expected).any() == bool(kernel.fragile)
     if entry.fixed_only:
         with pytest.raises(Unsupported, match="not smooth"):
             traced_kernel(name, fixed=False)
@@ -157,7 +159,7 @@ def test_an_integrator_takes_the_same_step_in_simulation_optimisation_and_proof(
 
 
 def test_an_unknown_member_is_an_error():
-    network, x = Network.for_problem(plants.oscillator()), ca.SX.sym("x")
+    network, x = Network.for_problem(plants.oscillator()), ca.DM(1)
     for name in "gauss", ["rk4"]:
         with pytest.raises(ModelError, match=r"integrator must be one of .*'rk4'"):
             plants.oscillator(integrator=name)
@@ -165,11 +167,11 @@ def test_an_unknown_member_is_an_error():
         replace(network.controller(network.initial_weights()), activation="swish")
     for name in "erf", ("%", 2.0):
         with pytest.raises(ModelError, match="cannot differentiate"):
-            tape.build(name, [x])
+            build(name, [x])
+        with pytest.raises(ModelError, match="cannot differentiate"):
+            Circuit().step(name, [0])
         with pytest.raises(ModelError, match="cannot enclose"):
             operation(name, jumps=True)
-    with pytest.raises(ModelError, match="cannot evaluate"):
-        tape._record(x, ca.erf(x), np.ones(1, bool))
     unknown = max(interpreter.FUNCTION_OPERATIONS.values()) + 1
     with pytest.raises(ValueError, match="not in its table"):
         run_tape(interpreter.Tape(np.array([[unknown, 1, 0, 0]], np.int32), np.empty(0), 2), np.ones((1, 1)))

@@ -37,12 +37,13 @@ class Quotient:
 class Function:
     """One elementary function, for every back end."""
 
-    #: The function on CasADi's symbols, which gives its derivatives.
-    symbolic: Callable[..., Any]
-    #: The operation that CasADi records for it, or None if `symbolic` writes it with other functions.
-    casadi_operation: int | None
-    #: That operation on floats, in a form that Numba can call.
+    #: The function on CasADi's numbers, which gives NaN outside its domain.
+    on_numbers: Callable[..., Any]
+    #: The function on floats, in a form that Numba can call.
     scalar: Callable[..., Any]
+    #: Its derivative by each argument, from the `Symbol`s of its two arguments and its value. A function of
+    #: one argument gets that twice.
+    slopes: Callable[[Any, Any, Any], list[Any]]
     #: How a proof encloses it. A function of fixed values alone needs none.
     enclosure: Curve | Quotient | None
     _: KW_ONLY
@@ -76,6 +77,11 @@ def _larger(a: float, b: float) -> float:
     return a if a > b else b
 
 
+def _choice(lead: Any) -> list[Any]:
+    """The slopes of a function that takes its first argument where `lead` is positive. A tie is shared."""
+    return [(lead.sign() + 1) * 0.5, (1 - lead.sign()) * 0.5]
+
+
 _SINE = Curve(np.sin, np.cos, periodic=True, bound=1.0)
 _COSINE = Curve(np.cos, lambda x: -np.sin(x), periodic=True, bound=1.0)
 TANH_CURVE = Curve(np.tanh, lambda x: 1 / np.cosh(x) ** 2, bound=1.0)
@@ -84,59 +90,82 @@ TANH_CURVE = Curve(np.tanh, lambda x: 1 / np.cosh(x) ** 2, bound=1.0)
 FUNCTIONS: dict[str, Function] = {
     "sqrt": Function(
         ca.sqrt,
-        ca.OP_SQRT,
         math.sqrt,
+        lambda x, _, y: [0.5 / y],
         Curve(np.sqrt, lambda x: 0.5 / np.sqrt(np.abs(x))),
         partial_domain=True,
     ),
-    "exp": Function(ca.exp, ca.OP_EXP, math.exp, Curve(np.exp, np.exp)),
-    "log": Function(ca.log, ca.OP_LOG, math.log, Curve(np.log, np.reciprocal), partial_domain=True),
+    "exp": Function(ca.exp, math.exp, lambda x, _, y: [y], Curve(np.exp, np.exp)),
+    "log": Function(
+        ca.log, math.log, lambda x, _, y: [1 / x], Curve(np.log, np.reciprocal), partial_domain=True
+    ),
     "log10": Function(
-        lambda x: ca.log(x) / math.log(10),
-        None,
+        ca.log10,
         math.log10,
+        lambda x, _, y: [1 / math.log(10) / x],
         Curve(np.log10, lambda x: 1 / (x * np.log(10))),
         partial_domain=True,
     ),
-    "abs": Function(ca.fabs, ca.OP_FABS, math.fabs, Curve(np.abs, np.sign)),
-    "sin": Function(ca.sin, ca.OP_SIN, math.sin, _SINE),
-    "cos": Function(ca.cos, ca.OP_COS, math.cos, _COSINE),
-    "tan": Function(ca.tan, ca.OP_TAN, math.tan, Quotient(_SINE, _COSINE)),
+    "abs": Function(ca.fabs, math.fabs, lambda x, _, y: [x.sign()], Curve(np.abs, np.sign)),
+    "sin": Function(ca.sin, math.sin, lambda x, _, y: [x.into("cos")], _SINE),
+    "cos": Function(ca.cos, math.cos, lambda x, _, y: [-x.into("sin")], _COSINE),
+    "tan": Function(ca.tan, math.tan, lambda x, _, y: [y * y + 1], Quotient(_SINE, _COSINE)),
     "asin": Function(
         ca.asin,
-        ca.OP_ASIN,
         math.asin,
+        lambda x, _, y: [(1 - x * x) ** -0.5],
         Curve(np.arcsin, lambda x: ((1 - x) * (1 + x)) ** -0.5),
         partial_domain=True,
     ),
     "acos": Function(
         ca.acos,
-        ca.OP_ACOS,
         math.acos,
+        lambda x, _, y: [-((1 - x * x) ** -0.5)],
         Curve(np.arccos, lambda x: -(((1 - x) * (1 + x)) ** -0.5)),
         partial_domain=True,
     ),
-    "atan": Function(ca.atan, ca.OP_ATAN, math.atan, Curve(np.arctan, lambda x: 1 / (1 + x * x))),
-    "sinh": Function(ca.sinh, ca.OP_SINH, math.sinh, Curve(np.sinh, np.cosh)),
-    "cosh": Function(ca.cosh, ca.OP_COSH, math.cosh, Curve(np.cosh, np.sinh)),
-    "tanh": Function(ca.tanh, ca.OP_TANH, tanh, TANH_CURVE),
-    "asinh": Function(ca.asinh, ca.OP_ASINH, math.asinh, Curve(np.arcsinh, lambda x: (1 + x * x) ** -0.5)),
+    "atan": Function(
+        ca.atan, math.atan, lambda x, _, y: [1 / (x * x + 1)], Curve(np.arctan, lambda x: 1 / (1 + x * x))
+    ),
+    "sinh": Function(ca.sinh, math.sinh, lambda x, _, y: [x.into("cosh")], Curve(np.sinh, np.cosh)),
+    "cosh": Function(ca.cosh, math.cosh, lambda x, _, y: [x.into("sinh")], Curve(np.cosh, np.sinh)),
+    "tanh": Function(ca.tanh, tanh, lambda x, _, y: [1 - y * y], TANH_CURVE),
+    "asinh": Function(
+        ca.asinh,
+        math.asinh,
+        lambda x, _, y: [(x * x + 1) ** -0.5],
+        Curve(np.arcsinh, lambda x: (1 + x * x) ** -0.5),
+    ),
     "acosh": Function(
         ca.acosh,
-        ca.OP_ACOSH,
         math.acosh,
+        lambda x, _, y: [((x - 1) * (x + 1)) ** -0.5],
         Curve(np.arccosh, lambda x: ((x - 1) * (x + 1)) ** -0.5),
         partial_domain=True,
     ),
     "atanh": Function(
         ca.atanh,
-        ca.OP_ATANH,
         math.atanh,
+        lambda x, _, y: [1 / (1 - x * x)],
         Curve(np.arctanh, lambda x: 1 / ((1 - x) * (1 + x))),
         partial_domain=True,
     ),
-    "floor": Function(ca.floor, ca.OP_FLOOR, np.floor, None, fixed_only=True),
-    "ceil": Function(ca.ceil, ca.OP_CEIL, np.ceil, None, fixed_only=True),
-    "min": Function(lambda *xs: reduce(ca.fmin, xs), ca.OP_FMIN, _smaller, None, arity=2, fixed_only=True),
-    "max": Function(lambda *xs: reduce(ca.fmax, xs), ca.OP_FMAX, _larger, None, arity=2, fixed_only=True),
+    "floor": Function(ca.floor, np.floor, lambda x, _, y: [], None, fixed_only=True),
+    "ceil": Function(ca.ceil, np.ceil, lambda x, _, y: [], None, fixed_only=True),
+    "min": Function(
+        lambda *xs: reduce(ca.fmin, xs),
+        _smaller,
+        lambda a, b, y: _choice(b - a),
+        None,
+        arity=2,
+        fixed_only=True,
+    ),
+    "max": Function(
+        lambda *xs: reduce(ca.fmax, xs),
+        _larger,
+        lambda a, b, y: _choice(a - b),
+        None,
+        arity=2,
+        fixed_only=True,
+    ),
 }

@@ -1,6 +1,6 @@
 """The compiled loops of `split_into_terms`, on the arrays of a `Code`.
 
-Leaves are numbered from the end, so an array with a place for each step and leaf takes any operand as an index.
+Leaves are numbered from the end, so an array over the steps and leaves takes any operand as an index.
 """
 
 import numpy as np
@@ -44,13 +44,27 @@ def _uses(starts: Ints, operands: Ints, roots: Ints, variable: Bools) -> tuple[B
 
 
 @njit
+def _is_complement(operators: Ints, starts: Ints, operands: Ints, varies: Bools, step: int) -> bool:
+    """Whether a sum is like 1 − b. Times a big M and opened, it would round the rest of its row away."""
+    first, last = operands[starts[step]], operands[starts[step + 1] - 1]
+    if starts[step + 1] - starts[step] != 2 or varies[first] == varies[last]:
+        return False
+    term = first if varies[first] else last
+    if term < 0:
+        return True
+    first, last = operands[starts[term]], operands[starts[term + 1] - 1]
+    linear = operators[term] == NEGATIVE or (operators[term] == TIMES and varies[first] != varies[last])
+    return bool(linear and max(first, last) < 0)
+
+
+@njit
 def _additive_terms(
     operators: Ints, starts: Ints, operands: Ints, roots: Ints, varies: Bools, users: Ints
 ) -> tuple[Ints, Ints]:
     """Sums are opened, through negation and constant factors, unless something else uses them too.
 
-    The steps that are passed on the way are *wrappers*. Returns the (operand, innermost wrapper or -1, row) of
-    each term, and for each wrapper (the next one outside it, its factor, its depth).
+    The steps that are passed on the way are *wrappers*. Returns the (operand, innermost wrapper or -1, row)
+    of each term, and for each wrapper (the next one outside it, its factor, its depth).
     """
     most = len(operands) + 1
     terms, count = np.empty((2 * most + len(roots), 3), np.int64), 0
@@ -70,7 +84,7 @@ def _additive_terms(
                     operands[starts[node]],
                     operands[starts[node + 1] - 1],
                 )
-                if operator == PLUS:
+                if operator == PLUS and not (wrapper >= 0 and _is_complement(operators, starts, operands, varies, node)):
                     for place in range(starts[node + 1] - 1, starts[node] - 1, -1):
                         pending[height, 0], pending[height, 1] = operands[place], wrapper
                         height += 1
@@ -129,7 +143,7 @@ def _written(
     """Write out each group, with its steps and leaves renumbered in the order in which a walk meets them.
 
     A group's *text* has (operator, number of operands, operands) for each step, then its outputs and their
-    number. Its *record* has its leaves and then its rows. Returns the texts, the records, and the ends of both.
+    number. Its *record* has its leaves and then its rows. Returns the texts, the records and their ends.
     """
     operators, starts, operands = code
     n = len(operators)

@@ -25,6 +25,10 @@ class Shape(NamedTuple):
     outputs: tuple[int, ...]
     n_inputs: int
 
+    @property
+    def has_branches(self) -> bool:
+        return any(step[0] == "if" for step in self.steps)
+
 
 @dataclass(frozen=True, eq=False)
 class Terms:

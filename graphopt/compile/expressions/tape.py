@@ -1,50 +1,22 @@
-"""Differentiates a shape with CasADi, and turns the results into tapes."""
+"""Differentiates a shape, and turns the results into tapes."""
 
-import operator
 from collections import defaultdict
-from functools import cached_property, lru_cache, reduce
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
-import casadi as ca
 import numpy as np
 
-from ...errors import ModelError
 from ...solvers.arrays import Bools, Ints
 from . import interpreter as m
+from .circuit import ONE, Circuit
 from .functions import FUNCTIONS
 from .shapes import Shape
 
-_BUILDERS: dict[str, Any] = {
-    "+": lambda *terms: reduce(operator.add, terms, ca.SX(0)),
-    "*": operator.mul,
-    "/": operator.truediv,
-    "neg": operator.neg,
-    "**": operator.pow,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "if": ca.if_else,
-} | {name: function.symbolic for name, function in FUNCTIONS.items()}
 _PARTIAL_DOMAINS = {"**"} | {name for name, function in FUNCTIONS.items() if function.partial_domain}
-
-#: The interpreter's operation for each of CasADi's.
-_DIRECT = {
-    ca.OP_ADD: m.ADD, ca.OP_SUB: m.SUBTRACT, ca.OP_MUL: m.MULTIPLY, ca.OP_DIV: m.DIVIDE,
-    ca.OP_SQ: m.MULTIPLY, ca.OP_TWICE: m.ADD, ca.OP_POW: m.POWER, ca.OP_CONSTPOW: m.POWER,
-    ca.OP_SIGN: m.SIGN, ca.OP_AND: m.AND, ca.OP_IF_ELSE_ZERO: m.WHEN,
-    ca.OP_LT: m.LESS, ca.OP_LE: m.AT_MOST, ca.OP_EQ: m.EQUAL, ca.OP_NE: m.UNEQUAL,
-}  # fmt: skip
-_DIRECT |= {
-    function.casadi_operation: m.FUNCTION_OPERATIONS[name]
-    for name, function in FUNCTIONS.items()
-    if function.casadi_operation is not None
-}
-#: Unary operations that are a binary one with a constant on the left.
-_WITH_CONSTANT = {ca.OP_NEG: (m.MULTIPLY, -1.0), ca.OP_INV: (m.DIVIDE, 1.0), ca.OP_NOT: (m.EQUAL, 0.0)}
 _ZERO_WINS = {m.MULTIPLY: m.TIMES_OR_ZERO, m.DIVIDE: m.OVER_OR_ZERO}
 
-
-#: An operand of a shape, and a factor on it.
-_Term = tuple[int, Any]
+#: An operand of a shape, and the node of a factor on it.
+_Term = tuple[int, int]
 
 
 class DerivativeTape(NamedTuple):
@@ -65,172 +37,173 @@ class Kernel:
     """
 
     def __init__(self, shape: Shape, roles: tuple[int, ...]) -> None:
-        self._shape = shape
-        self._roles = np.array(roles, int)
-        self._inputs: Any = ca.SX.sym("input", shape.n_inputs)
-        inputs = ca.vertsplit(self._inputs)
-        self._free = np.flatnonzero(self._roles == np.arange(len(roles)))
-        self._variables = ca.vertcat(ca.SX(0, 1), *(inputs[i] for i in self._free))
-        values: list[Any] = [None] * len(shape.steps)
-        values += [inputs[i if roles[i] < 0 else roles[i]] for i in reversed(range(shape.n_inputs))]
-        for index, (name, *operands) in enumerate(shape.steps):
-            values[index] = build(name, [values[operand] for operand in operands])
-        self._values = values
-        self._outputs: Any = ca.vertcat(*(values[output] for output in shape.outputs))
+        self._shape, self._roles = shape, roles
         self._hessians: dict[tuple[tuple[bool, ...], bool], DerivativeTape] = {}
+
+    def _circuit(self) -> tuple[Circuit, list[int]]:
+        """A new one for each tape, since it is far larger than the tape. With it come the operands' nodes."""
+        circuit, steps = Circuit(), self._shape.steps
+        inputs = [circuit.input(i if role < 0 else role, role >= 0) for i, role in enumerate(self._roles)]
+        nodes = [ONE] * len(steps) + inputs[::-1]
+        for index, step in enumerate(steps):
+            nodes[index] = circuit.step(step[0], [nodes[operand] for operand in step[1:]])
+        return circuit, nodes
 
     @cached_property
     def values(self) -> m.Tape:
-        return _record(self._inputs, ca.densify(self._outputs), self._roles >= 0)[0]
+        circuit, nodes = self._circuit()
+        return _record(circuit, [nodes[output] for output in self._shape.outputs])
 
     @cached_property
     def jacobian(self) -> DerivativeTape:
+        circuit, nodes = self._circuit()
+        outputs = [nodes[output] for output in self._shape.outputs]
         # In (p·x)**0.6 with p = 0 the power's slope is infinite, and in reverse mode p can cancel it.
-        options = {"allow_forward": not self.fragile.any()}
-        return self._derivative(self._inputs, ca.jacobian(self._outputs, self._variables, options), None)
+        if len(outputs) > 1 and not self.fragile and circuit.suits_forward_mode(outputs):
+            rows = circuit.tangents(outputs)
+        else:
+            rows = [circuit.gradient([(output, ONE)]) for output in outputs]
+        return self._derivative(
+            circuit, {(row, column): node for row, found in enumerate(rows) for column, node in found.items()}
+        )
 
     def hessian(self, wanted: tuple[bool, ...], gauss_newton: bool) -> DerivativeTape:
         """Of a weighted sum of the wanted outputs. The weights follow the inputs, one for each output."""
         if (wanted, gauss_newton) not in self._hessians:
-            weights = ca.SX.sym("weight", len(wanted))
-            terms = [(self._shape.outputs[i], weights[int(i)]) for i in np.flatnonzero(wanted)]
-            matrix = ca.SX(len(self._free), len(self._free))
-            if gauss_newton:
-                terms, squares = self._squares(terms)
-                for base, factor in squares:
-                    slopes = ca.jacobian(self._values[base], self._variables)
-                    matrix += ca.mtimes(2 * factor * slopes.T, slopes)
-            total = sum((factor * self._values[operand] for operand, factor in terms), ca.SX(0))
-            matrix = ca.sparsify(ca.tril(matrix + ca.hessian(total, self._variables)[0]))
-            inputs = ca.vertcat(self._inputs, weights)
-            self._hessians[wanted, gauss_newton] = self._derivative(inputs, matrix, self._free)
+            circuit, nodes = self._circuit()
+            terms = [
+                (output, circuit.input(len(self._roles) + index, varies=False))
+                for index, output in enumerate(self._shape.outputs)
+                if wanted[index]
+            ]
+            terms, squares = self._squares(circuit, nodes, terms) if gauss_newton else (terms, [])
+            gradient = circuit.gradient((nodes[operand], factor) for operand, factor in terms)
+            entries = {
+                (row, column): node
+                for row, found in zip(gradient, circuit.tangents(list(gradient.values())), strict=True)
+                for column, node in found.items()
+                if column <= row
+            }
+            for base, factor in squares:
+                slopes = circuit.gradient([(nodes[base], ONE)]).items()
+                for row, first in slopes:
+                    scaled = circuit.times(circuit.plus(factor, factor), first)
+                    for column, second in slopes:
+                        if column <= row:
+                            share, known = circuit.times(scaled, second), entries.get((row, column))
+                            entries[row, column] = share if known is None else circuit.plus(known, share)
+            self._hessians[wanted, gauss_newton] = self._derivative(circuit, entries)
         return self._hessians[wanted, gauss_newton]
 
-    def _squares(self, terms: list[_Term]) -> tuple[list[_Term], list[_Term]]:
+    def _squares(
+        self, circuit: Circuit, nodes: list[int], terms: list[_Term]
+    ) -> tuple[list[_Term], list[_Term]]:
         """Rewrite Σ factor · operand as other such terms, and terms factor · operand²."""
-        steps, values = self._shape.steps, self._values
-        varies = [False] * len(steps) + (self._roles >= 0)[::-1].tolist()
-        for index, step in enumerate(steps):
-            varies[index] = any(varies[operand] for operand in step[1:])
-        factors: dict[int, Any] = defaultdict(int)
+        factors = defaultdict(list)
         for operand, factor in terms:
-            factors[operand] += factor
+            factors[operand].append(factor)
         others, squares = [], []
-        for index in reversed(range(len(steps))):
+        for index in reversed(range(len(self._shape.steps))):
             if index not in factors:
                 continue
-            factor, (name, *operands) = factors.pop(index), steps[index]
-            if name == "*" and not varies[operands[0]]:
+            factor, (name, *operands) = circuit.step("+", factors.pop(index)), self._shape.steps[index]
+            if name == "*" and not circuit.varies[nodes[operands[0]]]:
                 operands.reverse()
             if name == ("**", 2.0) or (name == "*" and operands[0] == operands[1]):
                 squares.append((operands[0], factor))
             elif name in ("+", "neg"):
                 for operand in operands:
-                    factors[operand] += factor if name == "+" else -factor
-            elif name in ("*", "/") and not varies[operands[1]]:
-                factors[operands[0]] += _BUILDERS[name](factor, values[operands[1]])
+                    factors[operand].append(circuit.step(name, [factor]))
+            elif name in ("*", "/") and not circuit.varies[nodes[operands[1]]]:
+                factors[operands[0]].append(circuit.step(name, [factor, nodes[operands[1]]]))
             else:
                 others.append((index, factor))
         return others, squares
 
-    def _derivative(self, inputs: Any, matrix: Any, row_inputs: Ints | None) -> DerivativeTape:
-        rows, columns = (np.array(indices, int) for indices in matrix.sparsity().get_triplet())
+    def _derivative(self, circuit: Circuit, entries: dict[tuple[int, int], int]) -> DerivativeTape:
+        # Entries of one column share most of their work, so this order needs the fewest registers.
+        places = sorted(entries, key=lambda place: place[::-1])
+        outputs = [entries[place] for place in places]
         # The untaken branch of an `if` has a factor of zero, which must cancel any NaN in it.
-        branches = any(step[0] == "if" for step in self._shape.steps)
-        varies = np.append(self._roles >= 0, np.zeros(inputs.numel() - len(self._roles), bool))
-        tape, constant = _record(inputs, matrix, varies, branches, bool(self.fragile.any()))
+        branches = self._shape.has_branches
+        rows, columns = np.array(places, int).reshape(-1, 2).T
+        constant = np.array([not (branches or circuit.varies[node]) for node in outputs], bool)
         return DerivativeTape(
-            tape,
-            rows if row_inputs is None else row_inputs[rows],
-            self._free[columns],
-            constant & (not branches),
+            _record(circuit, outputs, branches, bool(self.fragile)), rows, columns, constant
         )
 
     @cached_property
-    def fragile(self) -> Bools:
-        """The inputs that reach a function which is not defined everywhere."""
-        steps = self._shape.steps
-        reached = np.zeros(len(steps) + self._shape.n_inputs, bool)
+    def fragile(self) -> list[int]:
+        """The variable inputs that reach a function which is not defined everywhere."""
+        steps, reached = self._shape.steps, set()
         for index in reversed(range(len(steps))):
             name, *operands = steps[index]
             root = name[0] == "**" and name != "**" and (name[1] < 0 or not name[1].is_integer())
-            if reached[index] or root or name in _PARTIAL_DOMAINS:
-                reached[operands] = True
+            if index in reached or root or name in _PARTIAL_DOMAINS:
+                reached.update(operands)
             elif name == "/":
-                reached[operands[1]] = True
-        return reached[len(steps) :][::-1] & (self._roles >= 0)
+                reached.add(operands[1])
+        return [index for index, role in enumerate(self._roles) if role >= 0 and ~index in reached]
 
 
 kernel_for = lru_cache(maxsize=4096)(Kernel)
 
 
-def build(name: Any, operands: list[Any]) -> Any:
-    """One step of traced code, on CasADi's symbols or numbers."""
-    match name:
-        case str() if name in _BUILDERS:
-            return _BUILDERS[name](*operands)
-        case "**", exponent:
-            return operands[0] ** exponent
-        case "<=", strictness:
-            sides = zip(strictness, operands, operands[1:], strict=False)
-            return reduce(
-                ca.logic_and, [low < high if strict else low <= high for strict, low, high in sides]
-            )
-    raise ModelError(f"graphopt cannot differentiate the operation {name!r}")
-
-
 def _record(
-    inputs: Any, outputs: Any, varies: Bools, zero_wins: bool = False, zero_constant_wins: bool = False
-) -> tuple[m.Tape, Bools]:
-    """The tape for the nonzeros of `outputs`, and which of them depend on no input that varies.
+    circuit: Circuit, outputs: list[int], zero_wins: bool = False, zero_constant_wins: bool = False
+) -> m.Tape:
+    """The tape that computes some nodes.
 
     A factor of zero can be made to cancel NaN and infinity: any such factor, or only a constant one.
     """
-    function = ca.Function("shape", [inputs], [outputs], {"cse": True})
-    instructions: list[tuple[int, int, int, int]] = []
+    nodes, varies = circuit.nodes, circuit.varies
+    order, users = _schedule(nodes, outputs)
+    code: list[int] = []
     constants: list[float] = []
-    constant_outputs = np.ones(outputs.nnz(), bool)
-    # CasADi overwrites operands in place, which a vector loop cannot afford. So each of its slots maps to
-    # a register, and a result goes to a spare register that then trades places with the slot's.
-    n_slots = function.sz_w()
-    registers, spare, scratch = list(range(n_slots)), n_slots, n_slots + 1
-    slot_varies = [False] * n_slots
-    for index in range(function.n_instructions()):
-        code, sources, targets = (
-            function.instruction_id(index),
-            function.instruction_input(index),
-            function.instruction_output(index),
-        )
-        if code == ca.OP_OUTPUT:
-            instructions.append((m.STORE, registers[sources[0]], targets[1], 0))
-            constant_outputs[targets[1]] = not slot_varies[sources[0]]
-            continue
-        slot = targets[0]
-        if code == ca.OP_INPUT:
-            instructions.append((m.LOAD, registers[slot], sources[1], 0))
-            slot_varies[slot] = varies[sources[1]]
-        elif code == ca.OP_CONST:
-            instructions.append((m.CONSTANT, registers[slot], len(constants), 0))
-            constants.append(function.instruction_constant(index))
-            slot_varies[slot] = False
+    registers: dict[int, int] = {}
+    free: list[int] = []
+    for place in order:
+        if place < 0:
+            read: tuple[int, ...] = (outputs[~place],)
+            code += m.STORE, registers[read[0]], ~place, 0
         else:
-            a, b = registers[sources[0]], registers[sources[-1]]
-            if code in _WITH_CONSTANT:
-                (operation, constant), a = _WITH_CONSTANT[code], scratch
-                instructions.append((m.CONSTANT, scratch, len(constants), 0))
-                constants.append(constant)
-            elif code in _DIRECT:
-                operation = _DIRECT[code]
-                left, right = slot_varies[sources[0]], slot_varies[sources[-1]]
-                if operation == m.MULTIPLY and zero_constant_wins and not zero_wins and left != right:
-                    operation, a, b = (m.SCALE, b, a) if left else (m.SCALE, a, b)
+            # The operands still hold their registers, since a vector loop cannot afford to overwrite them.
+            register = registers[place] = free.pop() if free else len(registers)
+            (operation, a, b), read = nodes[place], ()
+            if operation == m.CONSTANT:
+                code += operation, register, len(constants), 0
+                constants.append(a)
+            elif operation == m.LOAD:
+                code += operation, register, a, 0
             else:
-                raise ModelError(f"graphopt cannot evaluate CasADi's operation number {code}")
-            instructions.append(
-                (_ZERO_WINS.get(operation, operation) if zero_wins else operation, spare, a, b)
-            )
-            registers[slot], spare = spare, registers[slot]
-            slot_varies[slot] = slot_varies[sources[0]] or slot_varies[sources[-1]]
-    return m.Tape(
-        np.array(instructions, np.int32).reshape(-1, 4), np.array(constants), n_slots + 2
-    ), constant_outputs
+                if zero_wins:
+                    operation = _ZERO_WINS.get(operation, operation)
+                elif zero_constant_wins and operation == m.MULTIPLY and varies[a] != varies[b]:
+                    operation, a, b = (m.SCALE, b, a) if varies[a] else (m.SCALE, a, b)
+                code += operation, register, registers[a], registers[b]
+                read = a, b
+        for operand in read:
+            users[operand] -= 1
+            if not users[operand]:
+                free.append(registers.pop(operand))
+    return m.Tape(np.array(code, np.int32).reshape(-1, 4), np.array(constants, float), len(free))
+
+
+def _schedule(nodes: list[tuple[int, int, int]], outputs: list[int]) -> tuple[list[int], dict[int, int]]:
+    """The nodes that the outputs need, depth first, with ~i to store output i; and how often each is read."""
+    order: list[int] = []
+    users: dict[int, int] = {}
+    for index, output in enumerate(outputs):
+        # A node comes up again, inverted, once its operands are done.
+        pending = [output]
+        while pending:
+            place = pending.pop()
+            if place < 0:
+                order.append(~place)
+            elif place in users:
+                users[place] += 1
+            else:
+                users[place], (operation, a, b) = 1, nodes[place]
+                pending += (~place,) if operation in (m.LOAD, m.CONSTANT) else (~place, b, a)
+        order.append(~index)
+    return order, users

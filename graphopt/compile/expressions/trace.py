@@ -50,7 +50,7 @@ class Unsupported(Exception):
 
 
 class Traced(NamedTuple):
-    """The code for some expressions, its leaves in the order of their first use, and the unit of each leaf."""
+    """The code for some expressions, its leaves in the order of first use, and the unit of each leaf."""
 
     code: Code
     leaves: Objects

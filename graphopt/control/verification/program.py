@@ -14,7 +14,7 @@ import numpy as np
 import pyomo.environ as pyo
 from scipy.sparse import csr_array
 
-from ...compile.expressions.tape import build
+from ...compile.expressions.constant_steps import build
 from ...compile.expressions.trace import trace
 from ...solvers.arrays import Floats
 from .affine import LARGEST, Affine, Linear

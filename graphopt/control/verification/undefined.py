@@ -8,7 +8,7 @@ import casadi as ca
 import numpy as np
 import pyomo.environ as pyo
 
-from ...compile.expressions.tape import build
+from ...compile.expressions.constant_steps import build
 from ...compile.expressions.trace import trace
 from ...solvers.arrays import Floats
 from ..model.integrators import integrator_named
