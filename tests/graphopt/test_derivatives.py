@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pyomo.environ as pyo
 import pytest
+from derivative_checks import check_derivatives
 from estimation import estimation_graph
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -16,25 +17,6 @@ from graphopt.compile.expressions import tape
 from graphopt.control import Network
 from graphopt.control.training.training_graph import Training
 from graphopt.models import cartpole, reactor
-
-
-def check_derivatives(nlp, x, step=1e-6):
-    rng = np.random.default_rng(0)
-    y = rng.normal(size=nlp.n_constraints())
-    nlp.set_duals(y)
-    nlp.set_obj_factor(0.7)
-
-    def at(point):
-        nlp.set_primals(point)
-        gradient = 0.7 * nlp.evaluate_grad_objective() + nlp.evaluate_jacobian().T @ y
-        return np.hstack([nlp.evaluate_objective(), nlp.evaluate_constraints(), gradient])
-
-    for direction in rng.normal(size=(3, len(x))):
-        differences = (at(x + step * direction) - at(x - step * direction)) / (2 * step)
-        nlp.set_primals(x)
-        matrices = nlp.evaluate_grad_objective(), nlp.evaluate_jacobian(), nlp.evaluate_hessian_lag()
-        exact = np.hstack([matrix @ direction for matrix in matrices])
-        np.testing.assert_allclose(exact, differences, rtol=1e-5, atol=1e-6 * (1 + np.abs(exact).max()))
 
 
 def check_expression(build, values):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -49,8 +50,12 @@ class CompiledBlock(BlockModel):
         self.n_columns, self.n_rows = n_columns, n_rows
         self._shared = shared
         self._n_inputs = n_columns + n_data
-        self._instances = [instances for item in terms for instances in self._by_roles(item)]
+        self._terms = terms
         self._hessians: dict[bool, _DerivativeMatrix] = {}
+
+    @cached_property
+    def _instances(self) -> list[_Instances]:
+        return [instances for item in self._terms for instances in self._by_roles(item)]
 
     def _by_roles(self, terms: Terms) -> Iterator[_Instances]:
         leaves = terms.leaves
@@ -172,16 +177,26 @@ class CompiledBlock(BlockModel):
         parts = [inputs, factor] if multipliers is None else [inputs, multipliers, factor]
         return program(np.concatenate(parts), len(sparsity.rows))
 
+    def _sums(self, row_sets: Sequence[Ints], offset: int) -> list[list[Job]]:
+        """For each of some disjoint sets of rows, jobs that add each row r to the output `offset + r`."""
+        parts = zip(row_sets, _split_jobs(self._value_jobs, row_sets, self.n_rows + 1), strict=True)
+        return [
+            [job._replace(outputs=np.append(offset + rows, -1)[job.outputs]) for job in jobs]
+            for rows, jobs in parts
+        ]
+
+    def in_turn(self, row_sets: Sequence[Ints], offset: int) -> TapeProgram:
+        """A program that computes those sums one set after another, so that it can run in place."""
+        return TapeProgram(chain.from_iterable(self._sums(row_sets, offset)), self._shared)
+
     def substitution(self, stages: Sequence[SimulationStage]) -> Callable[[Floats, Floats, Floats], None]:
         # Below the inputs, the memory holds the rows' targets, their pivots, and their values.
         targets, pivots, values = self._n_inputs + self.n_constraints * np.arange(3)
         row_sets = [stage.rows for stage in stages]
         correction = kernel_for(_CORRECTION, (-1, -1, -1)).values
         jobs = []
-        for (rows, variables), sums in zip(
-            stages, _split_jobs(self._value_jobs, row_sets, self.n_rows + 1), strict=True
-        ):
-            jobs += [job._replace(outputs=np.append(values + rows, -1)[job.outputs]) for job in sums]
+        for (rows, variables), sums in zip(stages, self._sums(row_sets, values), strict=True):
+            jobs += sums
             jobs.append(
                 Job(correction, np.array([targets + rows, values + rows, pivots + rows]), variables[None])
             )

@@ -12,7 +12,7 @@ from pyomo.core.base.constraint import ConstraintData, IndexedConstraint
 from pyomo.core.expr import EqualityExpression, SumExpression, inequality
 
 from ...solvers.arrays import Ints
-from .shapes import Terms, TracedTerms, split_into_terms
+from .shapes import TracedTerms, split_into_terms
 from .trace import Unsupported, trace
 
 
@@ -88,14 +88,7 @@ class Sums:
             }
             columns = [given.get(id(leaf)) or [leaf] * len(kept) for leaf in leaves]
             places = np.arange(len(leaves) * len(kept)).reshape(len(leaves), -1)
-            terms = [
-                Terms(
-                    item.shape,
-                    places[item.leaves].swapaxes(1, 2).reshape(len(item.leaves), -1),
-                    (item.rows[:, None] + members[:, None]).reshape(len(item.rows), -1),
-                )
-                for item in split_into_terms(code)
-            ]
+            terms = [item.for_each(places, members[None]) for item in split_into_terms(code)]
             yield TracedTerms(
                 terms,
                 np.fromiter(chain.from_iterable(columns), object, places.size),

@@ -84,7 +84,9 @@ def _additive_terms(
                     operands[starts[node]],
                     operands[starts[node + 1] - 1],
                 )
-                if operator == PLUS and not (wrapper >= 0 and _is_complement(operators, starts, operands, varies, node)):
+                if operator == PLUS and not (
+                    wrapper >= 0 and _is_complement(operators, starts, operands, varies, node)
+                ):
                     for place in range(starts[node + 1] - 1, starts[node] - 1, -1):
                         pending[height, 0], pending[height, 1] = operands[place], wrapper
                         height += 1

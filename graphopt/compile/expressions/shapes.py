@@ -43,6 +43,14 @@ class Terms:
     def take(self, instances: Ints) -> Terms:
         return Terms(self.shape, self.leaves[:, instances], self.rows[:, instances])
 
+    def for_each(self, leaves: Ints, rows: Ints) -> Terms:
+        """A copy of these for each column of some new leaves and rows."""
+        return Terms(
+            self.shape,
+            leaves[self.leaves].swapaxes(1, 2).reshape(len(self.leaves), -1),
+            rows[self.rows].swapaxes(1, 2).reshape(len(self.rows), -1),
+        )
+
     def renumber(self, leaves: Ints, rows: Ints) -> Terms:
         return Terms(self.shape, leaves[self.leaves], np.append(rows, OBJECTIVE)[self.rows])
 

@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from ...solvers.arrays import Floats, Ints, others
-from ..expressions.block_model import CompiledBlock
+from ...solvers.blocks import BlockModel
+from ..expressions.chained_block import compiled
 from ..expressions.shapes import Terms
 
 _LANES_AT_ONCE = 256
@@ -33,15 +34,15 @@ class ModelStructure:
         return self.n_variables + self.n_rows + sum(item.leaves.size for item in self.terms)
 
     @cached_property
-    def model(self) -> CompiledBlock:
+    def model(self) -> BlockModel:
         return self.bordered(self.n_variables, self.n_rows)
 
-    def bordered(self, n_own_variables: int, n_own_rows: int) -> CompiledBlock:
+    def bordered(self, n_own_variables: int, n_own_rows: int) -> BlockModel:
         """The model, with its later variables and rows in the border."""
         sizes = self.n_data, self.n_variables, self.n_rows, n_own_variables, n_own_rows
-        return CompiledBlock(self.terms, self.literals, *sizes)
+        return compiled(self.terms, self.literals, *sizes)
 
-    def opened(self, rows: tuple[int, ...]) -> tuple[CompiledBlock, Ints]:
+    def opened(self, rows: tuple[int, ...]) -> tuple[BlockModel, Ints]:
         """The model with some rows of data as its last variables, and the order of its data."""
         if rows not in self._opened:
             order, n = np.append(rows, others(np.array(rows, int), self.n_data)).astype(int), self.n_variables
@@ -58,7 +59,7 @@ class ModelStructure:
         return self._opened[rows]
 
     @cached_property
-    def _opened(self) -> dict[tuple[int, ...], tuple[CompiledBlock, Ints]]:
+    def _opened(self) -> dict[tuple[int, ...], tuple[BlockModel, Ints]]:
         return {}
 
     @cached_property
