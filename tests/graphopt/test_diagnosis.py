@@ -11,7 +11,7 @@ from pyomo.contrib.incidence_analysis import IncidenceGraphInterface
 
 from graphopt import ModelError, ModelGraph, SolveError
 from graphopt.graph.diagnosis import findings
-from graphopt.solvers import BendersSolver, HighsSolver, IpoptSolver, SchurSolver
+from graphopt.solvers import BendersSolver, HighsSolver, IpoptSolver, SchurSolver, SchwarzSolver
 
 #: The most flow that a unit of volume converts well enough.
 CAPACITY = np.exp(0.9) / 4
@@ -126,6 +126,68 @@ def test_of_two_equal_limits_one_is_named():
     node.x = pyo.Var(range(2), bounds=(0, 10))
     node.demand = pyo.Constraint(expr=node.x[0] + node.x[1] == 25)
     assert cells(failure(graph)[1].relaxations_table(), "name", "value") == [["x", pytest.approx(15)]]
+
+
+def all_fixed(graph, a, b):
+    a.x.fix(1), b.x.fix(1)
+
+
+def scaled(graph, a, b):
+    a.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
+    a.scaling_factor.update([(a.x, 10), (a.cost, 5)])
+
+
+def shared_expression(graph, a, b):
+    a.wave = pyo.Expression(expr=pyo.exp(a.x) * pyo.sin(a.x))
+    a.idle = pyo.Constraint(expr=a.wave <= 100)
+    a.cost.expr = a.wave**2
+
+
+def whole_objective(graph, a, b):
+    graph.set_objective(-((a.x * b.x) ** 2), sense=pyo.maximize)
+
+
+def equal_copy(graph, a, b):
+    b.copy = pyo.Var()
+    graph.link(b.copy == a.x)
+
+
+@pytest.mark.parametrize("solver", [SchurSolver, SchwarzSolver])
+@pytest.mark.parametrize("edit", [all_fixed, scaled, shared_expression, whole_objective, equal_copy])
+def test_any_kind_of_graph_gets_advice(solver, edit):
+    graph = ModelGraph()
+    a, b = graph.add_node("a"), graph.add_node("b")
+    for node in a, b:
+        node.x = pyo.Var(bounds=(0, 1))
+        node.cost = pyo.Objective(expr=node.x**2)
+    graph.link(a.x + b.x >= 3)
+    edit(graph, a, b)
+    solution = graph.solve(solver(max_iter=40), check=False)
+    assert cells(solution.relaxations_table(), "side", "limit", "value") == [["lower", 3, pytest.approx(2)]]
+
+
+def test_scenarios_of_unlike_shapes_with_no_node():
+    def build(number):
+        model = pyo.ConcreteModel()
+        model.x = pyo.Var(range(number % 3 + 1), bounds=(0, 1))
+        model.enough = pyo.Constraint(expr=sum(model.x.values()) >= 1.5)
+        return model
+
+    graph = ModelGraph()
+    scenarios = graph.add_scenarios("s", build, count=7)
+    message, solution = failure(graph)
+    assert "s[0], s[3] and s[6]." in message
+    assert solution.infeasible_scenarios(scenarios).tolist() == [0, 3, 6]
+    assert set(solution.violations_table().scenario) == {0, 3, 6} and solution.incidence_table().empty
+
+
+def test_crossed_bounds_are_not_relaxed_but_named():
+    graph, node = farm()
+    node.corn.setub(100)
+    message, solution = failure(graph)
+    assert message == solution.message
+    with pytest.raises(SolveError, match="farm.corn of node farm has crossed bounds"):
+        solution.relaxations_table()
 
 
 def test_violations_are_those_that_the_check_counts():

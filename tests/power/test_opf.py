@@ -193,5 +193,6 @@ def test_an_infeasible_case_names_the_limit_to_change(saved, tables, words, need
 
 
 def test_a_load_that_no_voltage_can_carry_is_named(saved):
-    with pytest.raises(InfeasibleError, match="Pd of bus 9 moved from 150 to 12"):
+    """The line carries 125 MW at most, and 45 MW within the voltage limit."""
+    with pytest.raises(InfeasibleError, match="Pd of bus 9 moved from 150 to 45 MW"):
         OPF(saved(feeder(150, resistance=0.2, most=900))).solve()
