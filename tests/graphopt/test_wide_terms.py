@@ -97,7 +97,9 @@ def test_least_squares_needs_the_same_few_tapes_at_any_size():
         node = graph.add_node("a")
         node.x = pyo.Var(range(size))
         fits = (sum(a * x for a, x in zip(row, node.x.values(), strict=True)) for row in matrix.tolist())
-        node.cost = pyo.Objective(expr=sum((fit - y) ** 2 for fit, y in zip(fits, target.tolist(), strict=True)))
+        node.cost = pyo.Objective(
+            expr=sum((fit - y) ** 2 for fit, y in zip(fits, target.tolist(), strict=True))
+        )
         misses = tape.kernel_for.cache_info().misses
         assert graph.solve().value(node.x) == pytest.approx(np.linalg.lstsq(matrix, target)[0], abs=1e-7)
         return tape.kernel_for.cache_info().misses - misses

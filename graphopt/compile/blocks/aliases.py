@@ -20,15 +20,23 @@ class Aliases:
     """A link that has a parameter is none of them, since a change of data could part its variables."""
 
     def __init__(self, nodes: Nodes) -> None:
+        self._size = nodes.source.arrays.structure.n_variables
+        #: The links that say slope · (a − b) == 0, with a < b.
+        self.rows: Ints = np.empty(0, int)
+        #: The class of equal variables that each variable is in, numbered by first member.
+        self.class_of: Ints = np.arange(self._size)
+        if nodes.first_link < nodes.end_of_links:
+            self._find(nodes)
+
+    def _find(self, nodes: Nodes) -> None:
         arrays, structure = nodes.source.arrays, nodes.source.arrays.structure
-        terms = [item.take(np.flatnonzero(item.rows[0] >= nodes.first_link)) for item in structure.terms]
         steady = nodes.has_literal_bounds.copy()
-        for item in terms:
+        for item in nodes.link_terms:
             is_data = (item.leaves >= structure.n_variables) & (
                 item.leaves < structure.n_variables + structure.n_data
             )
             steady[item.rows[:, is_data.any(axis=0)]] = False
-        model = replace(structure, terms=[item for item in terms if item.rows.size]).model
+        model = replace(structure, terms=nodes.link_terms).model
         origin = np.zeros((structure.n_variables + structure.n_data, 1))
         rows, columns = model.jacobian_sparsity
         slopes, offsets = model.jacobian(origin)[:, 0], model.values(origin)[:-1]
@@ -37,14 +45,11 @@ class Aliases:
         through_origin = ((offsets == arrays.row_lower) & (offsets == arrays.row_upper))[pairs, 0]
         linear = model.constant_entries[first] & model.constant_entries[first + 1]
         chosen = through_origin & linear & (slopes[first] == -slopes[first + 1]) & (slopes[first] != 0)
-        #: The links that say slope · (a − b) == 0, with a < b.
-        self.rows: Ints = pairs[chosen]
+        self.rows = pairs[chosen]
         self._slopes = slopes[first[chosen]]
         self._a = columns[first[chosen]]
         self._b = columns[first[chosen] + 1]
-        self._size = structure.n_variables
-        #: The class of equal variables that each variable is in, numbered by first member.
-        self.class_of: Ints = connected_components(self._graph(np.arange(len(self.rows))), directed=False)[1]
+        self.class_of = connected_components(self._graph(np.arange(len(self.rows))), directed=False)[1]
 
     def _graph(self, links: Ints) -> coo_array:
         ends = self._a[links].astype(np.int32), self._b[links].astype(np.int32)
@@ -64,7 +69,7 @@ class Aliases:
     def opened(self, offsets: Floats, roots: Ints) -> Floats:
         """A move of all variables but the roots that gives each link's body its offset."""
         move = np.zeros(self._size)
-        if offsets.any():
+        if len(self.rows) and offsets.any():
             moving = others(roots, self._size)
             move[moving] = spsolve(self._incidence(moving).T.tocsc(), offsets[self._tree])
         return move

@@ -153,7 +153,7 @@ class CompiledGraph:
             held = np.zeros(len(values))
             for placed in self.layout.placed:
                 if placed.origin == NODES:
-                    held[placed.variables] = placed.batch.own_variables(x)
+                    held[placed.variables] = placed.own_variables(x)
             values[in_blocks] = self.comm.add_up(held)[in_blocks]
         return values[self.merged_variables.of]
 
@@ -164,7 +164,7 @@ class CompiledGraph:
         values: list[Floats] = [np.zeros(matrix.shape) if change else matrix.copy() for matrix in lower]
         for placed in self.layout.placed:
             if placed.origin != NODES:
-                values[placed.origin].flat[placed.variables] = placed.batch.own_variables(x)
+                values[placed.origin].flat[placed.variables] = placed.own_variables(x)
         for matrix, group, targets in zip(values, self.groups, self.merged_variables.targets, strict=True):
             matrix[group.linked] = of_nodes[targets, None]
         return [*values, of_nodes[:, None]]
@@ -174,7 +174,7 @@ class CompiledGraph:
         presolve = self.layout.presolve
         multipliers: list[Floats] = [np.zeros(source.arrays.row_lower.shape) for source in self.sources]
         for placed in self.layout.placed:
-            multipliers[placed.origin].flat[placed.rows] = placed.batch.own_constraints(y)
+            multipliers[placed.origin].flat[placed.rows] = placed.own_constraints(y)
         border = presolve.rows[presolve.border_rows]
         self.comm.add_up(multipliers[NODES])[border, 0] = y[: len(border)]
         for matrix, source in zip(multipliers, self.sources, strict=True):
@@ -208,7 +208,7 @@ class CompiledGraph:
         x[places[places >= 0]] = of_classes[places >= 0]
         for placed in self.layout.placed:
             origin = of_classes if placed.origin == NODES else matrices[placed.origin].ravel()
-            placed.batch.own_variables(x)[:] = origin[placed.variables]
+            placed.own_variables(x)[:] = origin[placed.variables]
         return x
 
     def solver_multipliers(self, matrices: list[Floats]) -> Floats:
@@ -217,5 +217,5 @@ class CompiledGraph:
         border = presolve.rows[presolve.border_rows]
         y[: len(border)] = matrices[NODES][border, 0]
         for placed in self.layout.placed:
-            placed.batch.own_constraints(y)[:] = matrices[placed.origin].ravel()[placed.rows]
+            placed.own_constraints(y)[:] = matrices[placed.origin].ravel()[placed.rows]
         return y

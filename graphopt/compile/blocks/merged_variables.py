@@ -47,11 +47,13 @@ class MergedVariables:
         self.in_scenarios[comm.union(distinct(np.empty(0, int), *self.targets))] = True
         self.in_hub: Bools = nodes.node_of == _hub(nodes, self.in_scenarios)
 
-        terms = [
-            item.take(np.flatnonzero(~np.isin(item.rows[0], self.aliases.rows))) for item in structure.terms
-        ]
+        is_alias = np.zeros(structure.n_rows, bool)
+        is_alias[self.aliases.rows] = True
         #: All but those of the aliases.
-        self.terms = [item for item in terms if item.rows.size]
+        self.terms = []
+        for item in structure.terms:
+            if (kept := ~is_alias[item.rows[0]]).any():
+                self.terms.append(item if kept.all() else item.take(kept.nonzero()[0]))
         used, linked = np.zeros((2, structure.n_variables + structure.n_constants), bool)
         for item in self.terms:
             used[item.leaves] = True
@@ -102,12 +104,14 @@ def targets_of(group: Group, nodes: Nodes) -> Ints:
 def _hub(nodes: Nodes, in_scenarios: Bools) -> int:
     """The node that has more neighbours than any other, or -1. Its scenarios count as two neighbours."""
     structure = nodes.source.arrays.structure
+    if nodes.first_link == structure.n_rows and not in_scenarios.any():
+        return -1
     n_nodes = int(nodes.node_of.max(initial=0)) + 1
     node_of = np.append(nodes.node_of, np.full(structure.n_constants, -1))
     keys = [np.empty(0, int)]
-    for item in structure.terms:
+    for item in nodes.link_terms:
         rows, touched = item.rows[0], node_of[item.leaves]
-        keys.append((rows * n_nodes + touched)[(rows >= nodes.first_link) & (touched >= 0)])
+        keys.append((rows * n_nodes + touched)[touched >= 0])
     links, ends = np.divmod(distinct(*keys), n_nodes)
     pairs = ends[np.bincount(links)[links] == 2].reshape(-1, 2)
     edges = distinct(pairs[:, 0] * n_nodes + pairs[:, 1])

@@ -76,10 +76,12 @@ class Presolve:
             shared = pinned | merged_variables.any_member(of_variables != blocks[merged_variables.of])
             return BlockPartition(self._merger.structure, np.where(shared, BORDER, blocks)[free])
 
-        incidence, sizes = _node_graph(nodes, merged_variables.of, (free & ~pinned)[merged_variables.of])
-        cut = grouped(
-            cut_at, incidence, sizes, int((pinned & free).sum()), bool(merged_variables.in_hub.any()), n_ranks
-        )
+        if len(nodes.sizes) == 1:
+            cut = cut_at(np.zeros(1, int))
+        else:
+            incidence, sizes = _node_graph(nodes, merged_variables.of, (free & ~pinned)[merged_variables.of])
+            has_hub = bool(merged_variables.in_hub.any())
+            cut = grouped(cut_at, incidence, sizes, int((pinned & free).sum()), has_hub, n_ranks)
         #: Among the variables and rows of the `merged` arrays.
         self.border_variables = np.flatnonzero(cut.variable_blocks == BORDER)
         self.border_rows = np.flatnonzero(cut.row_blocks == BORDER)
@@ -147,10 +149,8 @@ def _node_graph(nodes: Nodes, class_of: Ints, movable: Bools) -> tuple[csr_array
     structure = nodes.source.arrays.structure
     movable = np.append(movable, np.zeros(structure.n_constants, bool))
     variables, joins = [np.flatnonzero(movable)], [class_of[movable[: len(class_of)]]]
-    for item in structure.terms:
-        chosen = (
-            movable[item.leaves] & (item.rows[0] >= nodes.first_link) & (item.rows[0] < nodes.end_of_links)
-        )
+    for item in nodes.link_terms:
+        chosen = movable[item.leaves] & (item.rows[0] < nodes.end_of_links)
         variables.append(item.leaves[chosen])
         joins.append(len(class_of) + np.broadcast_to(item.rows[0], chosen.shape)[chosen])
     ends = nodes.node_of[np.concatenate(variables)], np.concatenate(joins)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...solvers.arrays import Bools, Floats, Ints, distinct, equal_columns, groups
+from ...solvers.arrays import Bools, Floats, Ints, distinct, groups
 from ...solvers.blocks import BlockModel, Function, SimulationStage, Sparsity
+from ...solvers.kernel_cache import cached_njit
 from .interpreter import Job, TapeProgram
 from .shapes import OBJECTIVE, Shape, Terms
 from .tape import Kernel, kernel_for
@@ -58,21 +59,10 @@ class CompiledBlock(BlockModel):
         return [instances for item in self._terms for instances in self._by_roles(item)]
 
     def _by_roles(self, terms: Terms) -> Iterator[_Instances]:
-        leaves = terms.leaves
-        # The first input that reads the same leaf, found by sorting each instance's leaves.
-        order = np.argsort(leaves, axis=0, kind="stable")
-        ordered = np.take_along_axis(leaves, order, 0)
-        starts = np.where(np.diff(ordered, axis=0, prepend=-1) != 0, np.arange(len(leaves))[:, None], 0)
-        roles = np.empty_like(order)
-        np.put_along_axis(roles, order, np.take_along_axis(order, np.maximum.accumulate(starts), 0), 0)
-        roles[leaves >= self.n_columns] = -1
-        inputs = np.where(leaves < self._n_inputs, leaves, ~(leaves - self._n_inputs))
-        for members in equal_columns(roles):
-            yield _Instances(
-                kernel_for(terms.shape, tuple(roles[:, members[0]].tolist())),
-                inputs[:, members],
-                terms.rows[:, members],
-            )
+        roles, inputs = _roles(np.ascontiguousarray(terms.leaves, np.int64), self.n_columns, self._n_inputs)
+        for members in _equal_columns(roles):
+            kernel = kernel_for(terms.shape, tuple(roles[:, members][:, 0].tolist()))
+            yield _Instances(kernel, inputs[:, members], terms.rows[:, members])
 
     def _program(self, jobs: list[Job]) -> TapeProgram:
         return TapeProgram(map(_without_idle_instances, jobs), self._shared)
@@ -125,18 +115,18 @@ class CompiledBlock(BlockModel):
         if gauss_newton not in self._hessians:
             entries = []
             for kernel, inputs, rows in self._instances:
-                wanted = (rows == OBJECTIVE) | (not gauss_newton)
                 if kernel.jacobian.constant.all():
                     continue
+                wanted = (rows == OBJECTIVE) | (not gauss_newton)
                 # The multipliers follow the inputs in memory, and the objective's factor is the last.
                 weights = self._n_inputs + rows % (1 if gauss_newton else self.n_rows + 1)
-                for members in equal_columns(wanted):
-                    if wanted[:, members[0]].any():
-                        tape, first, second, _ = kernel.hessian(
-                            tuple(wanted[:, members[0]].tolist()), gauss_newton
-                        )
+                for members in _equal_columns(wanted):
+                    if any(outputs := tuple(wanted[:, members][:, 0].tolist())):
+                        tape, first, second, _ = kernel.hessian(outputs, gauss_newton)
                         first, second = inputs[first][:, members], inputs[second][:, members]
-                        job = Job(tape, np.vstack([inputs, weights])[:, members], np.maximum(first, second))
+                        job = Job(
+                            tape, np.concatenate([inputs, weights])[:, members], np.maximum(first, second)
+                        )
                         entries.append((job, np.minimum(first, second)))
             self._hessians[gauss_newton] = self._matrix(entries)
         return self._hessians[gauss_newton]
@@ -222,6 +212,33 @@ class CompiledBlock(BlockModel):
                 values, functions(self._jacobian.jobs, entries, len(self.jacobian_sparsity.rows)), strict=True
             )
         )
+
+
+@cached_njit("(i8[:, ::1], i8, i8)")
+def _roles(leaves: Ints, n_columns: int, n_inputs: int) -> tuple[Ints, Ints]:
+    """The roles that a `Kernel` takes and the inputs that a `Job` takes, for each instance."""
+    roles, inputs, first_reader = np.full(leaves.shape, -1), leaves.copy(), np.empty(n_columns, np.int64)
+    for instance in range(leaves.shape[1]):
+        for place in range(len(leaves) - 1, -1, -1):
+            if leaves[place, instance] < n_columns:
+                first_reader[leaves[place, instance]] = place
+        for place in range(len(leaves)):
+            leaf = leaves[place, instance]
+            if leaf < n_columns:
+                roles[place, instance] = first_reader[leaf]
+            elif leaf >= n_inputs:
+                inputs[place, instance] = ~(leaf - n_inputs)
+    return roles, inputs
+
+
+def _equal_columns(matrix: Ints | Bools) -> Sequence[Ints | slice]:
+    """Sets of equal columns. In the usual case that all agree it is a slice, which copies nothing."""
+    if matrix.shape[1] == 1 or (matrix == matrix[:, :1]).all():
+        return [slice(None)]
+    # NumPy's `unique` compares columns as strings, which is many times slower.
+    order = np.lexsort(matrix[::-1])
+    ordered = matrix[:, order]
+    return np.split(order, (ordered[:, 1:] != ordered[:, :-1]).any(axis=0).nonzero()[0] + 1)
 
 
 def _without_idle_instances(job: Job) -> Job:

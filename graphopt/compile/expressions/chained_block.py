@@ -6,6 +6,7 @@ where the rows that define u have the Lagrangian's derivatives by u as their mul
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -36,6 +37,19 @@ def compiled(
     return whole
 
 
+@dataclass
+class _Point:
+    """Some inputs, and the `memory` that also holds their intermediates."""
+
+    lifted: CompiledBlock
+    inputs: Floats
+    memory: Floats
+
+    @cached_property
+    def jacobian(self) -> Floats:
+        return self.lifted.jacobian(self.memory)
+
+
 class ChainedBlock(BlockModel):
     """What only the feasible-path start needs is left to the `whole` block, which is compiled on demand."""
 
@@ -44,17 +58,25 @@ class ChainedBlock(BlockModel):
         self.n_columns, self.n_rows = whole.n_columns, whole.n_rows
         self._whole, self._lifted = whole, lifted
         self._levels, self._in_objective = parts.levels, parts.in_objective
+        self._last: _Point | None = None
 
     @cached_property
     def _add_intermediates(self) -> Callable[[Floats, Floats], None]:
         rows = [self.n_rows + members for _, members in groups(self._levels)]
         return self._lifted.in_turn(rows, self.n_columns - self.n_rows).add
 
-    def _with_intermediates(self, inputs: Floats) -> Floats:
-        blank = np.zeros((len(self._levels), inputs.shape[1]))
-        memory = np.concatenate([inputs[: self.n_columns], blank, inputs[self.n_columns :]])
-        self._add_intermediates(memory, memory)
-        return memory
+    @cached_property
+    def _own_values(self) -> Callable[[Floats, int], Floats]:
+        return self._lifted.in_turn([np.append(np.arange(self.n_rows), self._lifted.n_rows)], 0)
+
+    def _at(self, inputs: Floats) -> _Point:
+        """A solver asks for several things at one point, so the last one is kept."""
+        if (point := self._last) is None or not np.array_equal(point.inputs, inputs):
+            blank = np.zeros((len(self._levels), inputs.shape[1]))
+            memory = np.concatenate([inputs[: self.n_columns], blank, inputs[self.n_columns :]])
+            self._add_intermediates(memory, memory)
+            point = self._last = _Point(self._lifted, inputs.copy(), memory)
+        return point
 
     @cached_property
     def _local(self) -> Pattern:
@@ -134,26 +156,26 @@ class ChainedBlock(BlockModel):
         return self._whole.hessian_sparsity(gauss_newton) if gauss_newton else self._hessian[0]
 
     def values(self, inputs: Floats) -> Floats:
-        values = self._lifted.values(self._with_intermediates(inputs))
+        values = self._own_values(self._at(inputs).memory, self._lifted.n_rows + 1)
         return np.concatenate([values[: self.n_rows], values[-1:]])
 
     def gradient(self, inputs: Floats) -> Floats:
-        memory = self._with_intermediates(inputs)
-        gradient = self._lifted.gradient(memory)
+        point = self._at(inputs)
+        gradient = self._lifted.gradient(point.memory)
         if self._in_objective.any():
-            self._objective_pullback.add(self._lifted.jacobian(memory), gradient, gradient)
+            self._objective_pullback.add(point.jacobian, gradient, gradient)
         return gradient[: self.n_columns]
 
     def jacobian(self, inputs: Floats) -> Floats:
         if not self._n_own_entries:
             return np.empty((0, inputs.shape[1]))
-        return self._jacobian_values(self._lifted.jacobian(self._with_intermediates(inputs)))
+        return self._jacobian_values(self._at(inputs).jacobian)
 
     def hessian(self, inputs: Floats, multipliers: Floats | None, objective_factor: float = 1.0) -> Floats:
         if multipliers is None:
             return self._whole.hessian(inputs, None, objective_factor)
-        memory = self._with_intermediates(inputs)
-        local, adjoints = self._lifted.jacobian(memory), self._lifted.gradient(memory)
+        point = self._at(inputs)
+        memory, local, adjoints = point.memory, point.jacobian, self._lifted.gradient(point.memory)
         adjoints *= objective_factor
         weights = np.concatenate([multipliers, np.zeros((len(self._levels), inputs.shape[1]))])
         self._own_rows_transposed.add(local, weights, adjoints)

@@ -154,6 +154,20 @@ def _run(
                     elif operation == ADD:
                         for i in range(size):
                             r[c, i] = r[a, i] + r[b, i]
+                    elif operation == LOAD and lanes == 1:
+                        # With one lane, a loop over the lanes would cost more than the move itself.
+                        start = jobs[job, 4] + code[step, 2] * n_instances + first
+                        for k in range(count):
+                            row = indices[u(start + k)]
+                            r[c, k] = shared[u(~row)] if row < 0 else memory[u(row), 0]
+                        for i in range(count, size):
+                            r[c, u(i)] = 1.0
+                    elif operation == STORE and lanes == 1:
+                        start = jobs[job, 5] + code[step, 2] * n_instances + first
+                        for k in range(count):
+                            row = indices[u(start + k)]
+                            if row >= 0:
+                                out[u(row), 0] += r[c, k]
                     elif operation == LOAD:
                         for k in range(count):
                             row = indices[jobs[job, 4] + code[step, 2] * n_instances + first + k]

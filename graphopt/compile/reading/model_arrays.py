@@ -1,6 +1,6 @@
 """A model as arrays, in one or many lanes: a structure that no change of data alters, and its numbers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -32,6 +32,12 @@ class ModelStructure:
     def work(self) -> int:
         """A measure of one lane's cost."""
         return self.n_variables + self.n_rows + sum(item.leaves.size for item in self.terms)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for equal structures."""
+        terms = tuple((item.shape, item.leaves.tobytes(), item.rows.tobytes()) for item in self.terms)
+        return terms, self.n_variables, self.n_data, self.n_rows, self.literals.tobytes()
 
     @cached_property
     def model(self) -> BlockModel:

@@ -63,6 +63,13 @@ class Nodes:
     def first_link(self) -> int:
         return len(self.node_of_row)
 
+    @cached_property
+    def link_terms(self) -> list[Terms]:
+        """The terms of the links, and of the objectives that belong to no node."""
+        terms = self.source.arrays.structure.terms
+        found = ((item, (item.rows[0] >= self.first_link).nonzero()[0]) for item in terms)
+        return [item.take(instances) for item, instances in found if len(instances)]
+
 
 class NodeReader:
     """Traces the expressions once. A maximised objective is negated.

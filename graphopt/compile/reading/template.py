@@ -123,10 +123,10 @@ class _Bounds:
             for place, bound in enumerate(bounds)
             if hasattr(bound, "is_constant") and not bound.is_constant()
         ]
-        self._formulas = read([bounds[place] for place in self._open])
+        self._formulas = read([bounds[place] for place in self._open]) if self._open else None
 
     def __call__(self, given: Floats) -> Floats:
-        if not self._formulas.structure.n_data:
+        if self._formulas is None or not self._formulas.structure.n_data:
             return self._values
         values = np.repeat(self._values, given.shape[1], 1)
         values[self._open] = self._formulas.structure.model.values(self._formulas.data(given))[:-1]

@@ -4,6 +4,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 
 import numpy as np
@@ -39,7 +40,9 @@ class SolverRun:
         callback: Callable[[Progress], bool | None] | None,
         verbose: bool,
         warm_start: bool,
+        began: float | None = None,
     ) -> None:
+        """The solver's `time_limit` counts from when the solve `began`, which is now unless it is given."""
         self._session, self._graph_arrays, self._comm = session, graph_arrays, graph_arrays.comm
         self._callback, self._verbose, self._warm_start = callback, verbose, warm_start
         self._log: list[Iteration] = []
@@ -50,6 +53,7 @@ class SolverRun:
         self.interrupted = False
         #: The end of the compilation.
         self.started = time.perf_counter()
+        self._began = self.started if began is None else began
 
     def __call__(self, solver: BaseSolver) -> SolveOutcome:
         if isinstance(solver, Solver):
@@ -79,7 +83,10 @@ class SolverRun:
             return callback(progress) if callback and progress else None
 
         self.started = time.perf_counter()
-        return Monitor(self._comm, solver.max_iter, solver.time_limit, relay, may_fail=has_callback)
+        return Monitor(self._comm, solver.max_iter, self._time_left(solver), relay, may_fail=has_callback)
+
+    def _time_left(self, solver: BaseSolver) -> float:
+        return max(0.0, solver.time_limit - (self.started - self._began))
 
     @contextmanager
     def _running(self, monitor: Monitor) -> Iterator[None]:
@@ -135,6 +142,9 @@ class SolverRun:
                 )
             stages = stages_of(linear, labels, None if solver.root is None else names.index(solver.root))
         monitor = self._monitor(solver, linear.node_values)
+        # These solvers pass their own limit on to HiGHS.
+        solver = copy(solver)
+        solver.time_limit = self._time_left(solver)
         with self._running(monitor):
             if linear.conflict:
                 result = linear.program.unsolved(Status.INFEASIBLE)

@@ -75,7 +75,7 @@ def solve(
             if integers and graph_arrays.comm.size > 1:
                 graph_arrays = session.read(active_model, solver.communicator())
         components, verbose = graph_arrays.components, verbose and prints(graph_arrays.comm)
-        outcome = (run := SolverRun(session, graph_arrays, callback, verbose, warm_start))(solver)
+        outcome = (run := SolverRun(session, graph_arrays, callback, verbose, warm_start, began))(solver)
         outcome.timings = {"compiling": run.started - began} | outcome.timings
         compilation = "full" if traced else "layout" if run.is_relaid else "none"
         message, interrupted = reason(outcome), run.interrupted
