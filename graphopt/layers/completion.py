@@ -136,7 +136,7 @@ class _DenseTangent(NamedTuple):
         return of_y, of_limits
 
     def term_sizes(self, sizes: Floats) -> Floats:
-        return np.matvec(np.abs(_array(self.slopes)), sizes)
+        return np.asarray(np.matvec(np.abs(_array(self.slopes)), sizes))
 
 
 class SparseCompletion:

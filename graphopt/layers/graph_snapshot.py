@@ -29,7 +29,10 @@ class GraphSnapshot:
             members([item for item in items if not isinstance(item, ScenarioComponent)])
             for items in (inputs, outputs)
         )
-        self._variables, self._plain, self._symbolic = variables, [], []
+        self._variables = variables
+        #: The variables whose bounds are numbers, and those whose bounds may follow an input.
+        self._plain: list[Any] = []
+        self._symbolic: list[Any] = []
         for variable in variables:
             is_plain = native_types.issuperset(map(type, (variable.lower, variable.upper)))
             (self._plain if is_plain else self._symbolic).append(variable)

@@ -46,7 +46,9 @@ def triage(solution: Solution, tol: float) -> tuple[Bools, list[Ints]]:
     left = np.flatnonzero(~kept)
     magnitudes = np.nan_to_num(np.round(np.log([costs[left], levels[left]]) / np.log(COMFORTABLE)))
     alike = [left[part] for _, part in groups(np.unique(magnitudes, axis=1, return_inverse=True)[1].ravel())]
-    return kept, alike if kept.any() or len(alike) > 1 else np.array_split(left, 2)
+    if not kept.any() and len(alike) == 1:
+        alike = np.array_split(left, 2)
+    return kept, list(alike)
 
 
 def _units(compiled: CompiledGraph) -> Floats | float:

@@ -149,9 +149,9 @@ def is_rounding(residuals: Residuals, z: Tensor, values: Tensor, step: Tensor, w
 
     def misfit(length: float) -> Tensor:
         found = _double(residuals(z - (length * step).to(z)))
-        return (weights * (found - (1 - length) * values)).norm(dim=1) / abs(length)
+        return (weights * (found - (1 - length) * values)).square().sum(dim=1).sqrt() / abs(length)
 
-    merit = (weights * values).norm(dim=1)
+    merit: Tensor = (weights * values).norm(dim=1)
     is_linear = misfit(_LINEAR_STEPS).maximum(misfit(-_LINEAR_STEPS)) < 0.25 * merit
     return is_linear & (misfit(-0.25) > 0.1 * merit)
 
@@ -170,10 +170,11 @@ class _Tangent:
         return self
 
     def jacobian_transpose(self, y: Floats, absolute: bool = False) -> Floats:
-        return np.vecmat(y.T, np.abs(self._slopes) if absolute else self._slopes).T
+        return np.asarray(np.vecmat(y.T, np.abs(self._slopes) if absolute else self._slopes)).T
 
     def term_sizes(self, sizes: Floats) -> Floats:
-        return np.nan_to_num(np.matvec(np.abs(self._slopes), sizes.T).T, posinf=0.0)
+        terms: Floats = np.matvec(np.abs(self._slopes), sizes.T)
+        return np.nan_to_num(terms.T, posinf=0.0)
 
 
 @np.errstate(all="ignore")

@@ -122,7 +122,8 @@ class ConeSolution:
 
 
 def _lengths(vectors: Floats) -> Floats:
-    return np.sqrt(np.vecdot(vectors, vectors))[:, None]
+    lengths: Floats = np.sqrt(np.vecdot(vectors, vectors))
+    return lengths[:, None]
 
 
 def _ratio(numerator: Floats | float, denominator: Floats) -> Floats:

@@ -187,3 +187,15 @@ def test_a_root_that_the_rounding_of_larger_terms_blurs():
     x = torch.linspace(-1e-3, 1e-3, 50)[:, None] * 1e8
     z = EquationLayer(lambda z, x: (z + 3e8) * 1.1 - 3.3e8 - x, 1)(x)
     assert torch.allclose(z, x / 1.1, atol=100)
+
+
+def test_a_later_solve_in_other_units_leaves_the_derivatives_of_an_earlier_one():
+    graph = ModelGraph()
+    m = graph.add_node("n")
+    m.unit, m.cap = (pyo.Param(mutable=True, initialize=1.0) for _ in range(2))
+    m.x = pyo.Var(range(2))
+    m.limit = pyo.Constraint(expr=(m.x[0] + m.x[1]) / m.unit <= m.cap)
+    m.cost = pyo.Objective(expr=(m.x[0] / m.unit - 3) ** 2 + 3 * (m.x[1] / m.unit - 1) ** 2)
+    layer, cap = GraphLayer(graph, [m.unit, m.cap], [m.x]), tensor(1)
+    found = [layer(unit, cap)[0][0] / unit for unit in (1e8, 1e-8, 1.0)]
+    assert [torch.autograd.grad(x, cap)[0].item() for x in found] == pytest.approx([0.75] * 3)
