@@ -61,8 +61,8 @@ class QuadraticPoint:
         gains = np.where(curvatures > 0, self.linear**2 / curvatures, 0.0)
         cost = (slopes * x + _UNREACHED * gains).sum(axis=0)
         slopes += self.jacobian_transpose(np.abs(y), absolute=True)
-        moves: Floats = np.fmin(cost / slopes, np.sqrt(cost / curvatures))
-        return np.nan_to_num(moves, nan=1.0, posinf=1.0)
+        moves = np.fmin(cost / slopes, np.sqrt(cost / curvatures))
+        return np.where(np.isfinite(moves), moves, 1.0)
 
 
 def _times(matrices: Floats, columns: Floats) -> Floats:

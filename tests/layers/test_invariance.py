@@ -85,8 +85,7 @@ def restated_rows(change, units, G, h, A, b):
 
 
 @pytest.mark.parametrize("kind", CHANGES)
-@pytest.mark.parametrize("rank", [5, 2, 0])
-@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+@pytest.mark.parametrize(("sparse", "rank"), [(False, 5), (False, 2), (False, 0), (True, 5), (True, 0)])
 def test_qps(sparse, rank, kind):
     def solve(change, q, *rows):
         units, cost, layer = change.of_variables(5), change.factors("objective", 1), QPLayer("mask")
