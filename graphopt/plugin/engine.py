@@ -19,6 +19,9 @@ from ..compile.blocks.compiled import CompiledGraph
 from ..compile.blocks.worst_row import worst_row
 from ..compile.reading.nodes import Nodes
 from ..errors import ModelError
+from ..graph.diagnosis.advice import advice
+from ..graph.diagnosis.findings import Diagnosis
+from ..graph.diagnosis.limits import GraphLimits
 from ..graph.results.outcome import ComponentIndex, SolveOutcome
 from ..graph.results.solution import Solution
 from ..graph.solving.dispatch import SolverRun
@@ -72,8 +75,12 @@ class Engine:
         time_limit: float | None,
         streams: Sequence[TextIO],
         logfile: str | PathLike[str] | None = None,
+        explains: bool = True,
     ) -> Answer:
-        """It changes nothing in the model. The time limit, in seconds, includes reading it."""
+        """It changes nothing in the model. The time limit, in seconds, includes reading it.
+
+        A log that `explains` ends by saying which limits would make an infeasible model feasible.
+        """
         if not isinstance(model, BlockData) or not model.is_constructed():
             raise ModelError(
                 "graphopt solves a ConcreteModel, an instance of an AbstractModel or one block of either, "
@@ -99,6 +106,10 @@ class Engine:
             if verbose:
                 print_summary(Solution(components, outcome, message, "full"))
                 print(message)
+            # Only for a log that someone asked for, since the search may cost more than the solve did.
+            if verbose and explains and outcome.status is Status.INFEASIBLE and not run.conflict:
+                diagnosis = Diagnosis(GraphLimits(nodes, [], comm), {}, outcome.values, outcome.status)
+                print(advice(diagnosis, outcome.iterations, deadline))
         if run.interrupted or outcome.status is Status.INTERRUPTED:
             raise KeyboardInterrupt
         return Answer(source, outcome, components.sign, message, run.conflict is not None)

@@ -63,7 +63,9 @@ class GraphoptSolver(SolverBase):  # type: ignore[misc]
         # Options that are given here add to the solver's own, and do not replace them all.
         options = Options.read(self.config.solver_options.value() | config.solver_options.value())
         log = io.StringIO()
-        answer = self._engine.solve(model, options, config.time_limit, [*config.tee, log])
+        answer = self._engine.solve(
+            model, options, config.time_limit, [*config.tee, log], explains=bool(config.tee)
+        )
 
         condition, status = _CONDITIONS.get(answer.status, (TerminationCondition.error, None))
         if answer.is_plainly_infeasible:

@@ -26,7 +26,9 @@ _BORDER_SHARE = 0.05
 # The search for shared variables lowers its limit on a variable's rows by this factor at each try.
 _DEGREE_STEP = 3
 # A shorter chain than this, in variables, is solved as fast in one piece.
-_SHORT_CHAIN = 5000
+_SHORT_CHAIN = 10_000
+# A variable in more rows than this, or a row with more variables, is taken to run along the whole chain.
+_CHAIN_DEGREE = 64
 # Enough pieces to fill the vector loops, and few enough for a small border.
 _CHAIN_PIECES = 64
 # A piece's levels are a multiple of this, so that a pattern of 1, 2, 3, 4 or 6 levels gives alike pieces.
@@ -54,7 +56,8 @@ class Incidence:
             if len(rows) > 1:
                 ties.append(np.stack([rows, np.broadcast_to(anchor, rows.shape)])[:, rows >= 0])
         first, second = np.hstack(ties)
-        n_edges, edge_of = _components(first, second, n_numbers)
+        edge_of = _components(_graph(first, second, n_numbers))
+        n_edges = int(edge_of.max(initial=-1)) + 1
         self.edge_of_row: Ints = edge_of[:n_rows]
         #: The constraints that share a subexpression with another row.
         self.entangled_rows: Ints = first
@@ -72,6 +75,14 @@ class Incidence:
         self.lengths: Ints = np.bincount(self.edges, minlength=n_edges)
         self.degrees: Ints = np.bincount(self.variables, minlength=len(free))
 
+    def graph(self, limit: int) -> coo_array:
+        """The variables and then the edges as vertices. Any with more neighbours than `limit` has no arcs."""
+        kept, n = (
+            (self.degrees[self.variables] <= limit) & (self.lengths[self.edges] <= limit),
+            len(self.free),
+        )
+        return _graph(self.variables[kept], n + self.edges[kept], n + self.n_edges)
+
     def span(self, labels: Ints, entries: Bools | slice = slice(None)) -> tuple[Ints, Ints]:
         """The lowest and the highest label among each edge's variables, over some of the entries."""
         lowest, highest = np.full(self.n_edges, np.iinfo(int).max), np.full(self.n_edges, SHARED)
@@ -87,7 +98,7 @@ def is_worth_a_search(free: Bools) -> bool:
 
 def find_blocks(model: Any, variables: Sequence[Any], incidence: Incidence) -> Ints | None:
     """Each variable's block, from 1, or `SHARED`. None if the model is best solved in one piece."""
-    for candidates in _by_pyomo_blocks(model, variables), _by_incidence(incidence):
+    for candidates in _by_pyomo_blocks(model, variables), _by_incidence(incidence), _along_chain(incidence):
         for labels in candidates:
             labels = np.where(incidence.free, labels, SHARED)
             if _pays(labels, incidence):
@@ -109,7 +120,7 @@ def _pays(labels: Ints, incidence: Incidence) -> bool:
     # Rows of two variables are taken for copies, all of which become one variable of the border.
     joining, is_pair = lowest < highest, incidence.lengths == 2
     first, second = variables[(joining & is_pair)[edges]].reshape(-1, 2).T
-    n_copied = len(np.unique(_components(first, second, len(labels))[1][first]))
+    n_copied = len(np.unique(_components(_graph(first, second, len(labels)))[first]))
     n_sums = (joining & ~is_pair) @ np.maximum(np.bincount(incidence.edge_of_row, minlength=len(joining)), 1)
     return bool(n_shared + n_copied + n_sums <= _BORDER_SHARE * n_free)
 
@@ -137,31 +148,25 @@ def _path(model: Any, block: Any) -> list[Any]:
 
 
 def _by_incidence(incidence: Incidence) -> Iterator[Ints]:
-    """What falls apart without the variables in most rows and the longest rows, such as scenarios.
-
-    If nothing does, what is left may be a chain, such as a horizon.
-    """
-    edges, variables, n_variables = incidence.edges, incidence.variables, len(incidence.free)
-    limit = int(max(incidence.degrees.max(), incidence.lengths.max()))
-    n_removed, kept = -1, None
-    while limit >= _FEWEST_ALIKE - 1 or kept is None:
-        is_shared, is_long = incidence.degrees > limit, incidence.lengths > limit
-        limit //= _DEGREE_STEP
-        if (count := int(is_shared.sum() + is_long.sum())) > _BORDER_SHARE * incidence.free.sum():
-            break
+    """What falls apart without the variables in most rows and the longest rows, such as scenarios."""
+    limit, n_removed = int(max(incidence.degrees.max(), incidence.lengths.max())), -1
+    while limit:
+        count = int((incidence.degrees > limit).sum() + (incidence.lengths > limit).sum())
+        if count > _BORDER_SHARE * incidence.free.sum():
+            return
         if count > n_removed:
-            n_removed, kept = count, ~is_shared[variables] & ~is_long[edges]
-            shared = is_shared
-            ends = variables[kept], n_variables + edges[kept]
-            labels = _components(*ends, n_variables + incidence.n_edges)[1][:n_variables]
-            yield np.where(shared, SHARED, labels + 1)
-    if incidence.free.sum() >= _SHORT_CHAIN:
-        start = int(np.argmax(labels == np.bincount(labels).argmax()))
-        yield _pieces_of_chain(_graph(*ends, n_variables + incidence.n_edges).tocsr(), start)[:n_variables]
+            labels = _components(incidence.graph(limit))[: len(incidence.free)]
+            yield np.where(incidence.degrees > limit, SHARED, labels + 1)
+        limit, n_removed = limit // _DEGREE_STEP, count
 
 
-def _pieces_of_chain(graph: csr_array, start: int) -> Ints:
-    """Cut a graph of variables and edges at equal distances from one end. The variables there are shared."""
+def _along_chain(incidence: Incidence) -> Iterator[Ints]:
+    """Cut at equal distances from one end, as a horizon is cut in time. The variables there are shared."""
+    if incidence.free.sum() < _SHORT_CHAIN:
+        return
+    graph = incidence.graph(_CHAIN_DEGREE).tocsr()
+    components = _components(graph)
+    start = int(np.argmax(components == np.bincount(components).argmax()))
     distances = np.empty(0)
     # The variable that is farthest from any other is at an end.
     for _ in range(2):
@@ -170,17 +175,18 @@ def _pieces_of_chain(graph: csr_array, start: int) -> Ints:
         distances = np.nan_to_num(distances, posinf=1)
         distances[distances % 2 == 1] = -2
         start = int(distances.argmax())
-    levels = distances.astype(int) // 2
-    length = _CHAIN_PERIOD * max(1, round(int(levels.max()) / _CHAIN_PIECES / _CHAIN_PERIOD))
+    levels = distances[: len(incidence.free)].astype(int) // 2
+    # One level of each piece goes to the border, which should stay well within its share.
+    wanted = max(int(levels.max()) / _CHAIN_PIECES, 2 / _BORDER_SHARE)
+    length = _CHAIN_PERIOD * round(wanted / _CHAIN_PERIOD)
     pieces, places = np.divmod(levels + 1, length)
-    return np.where(places == 0, SHARED, pieces + 1)
+    yield np.where(places == 0, SHARED, pieces + 1)
 
 
 def _graph(first: Ints, second: Ints, size: int) -> coo_array:
     return coo_array((np.ones(len(first)), (first.astype(np.int32), second.astype(np.int32))), (size, size))
 
 
-def _components(first: Ints, second: Ints, size: int) -> tuple[int, Ints]:
-    """The number of connected components of the graph with these pairs, and that of each vertex."""
-    count, labels = connected_components(_graph(first, second, size), directed=False)
-    return count, labels.astype(int)
+def _components(graph: coo_array | csr_array) -> Ints:
+    """The number of each vertex's connected component."""
+    return connected_components(graph, directed=False)[1].astype(int)

@@ -4,6 +4,7 @@ import gc
 import io
 import logging
 import pickle
+import re
 import weakref
 
 import numpy as np
@@ -255,6 +256,16 @@ def test_the_log(tmp_path, capsys):
     results = SolverFactory("graphopt").solve(boxed(), tee=(stream := io.StringIO()))
     assert "Optimal" in results.solver_log and stream.getvalue() == results.solver_log
     assert results.solution_status is new.SolutionStatus.optimal
+
+
+def test_the_log_of_an_infeasible_model_says_what_to_change(capsys):
+    m = boxed()
+    m.least = pyo.Constraint(expr=m.z >= 3.5)
+    solve(m, tee=True)
+    assert re.search(
+        r"It becomes feasible with .* (cover moved from 4 to 4.5|least moved from 3.5 to 3)",
+        capsys.readouterr().out,
+    )
 
 
 def test_duals_in_a_suffix_warm_start_a_new_solver():

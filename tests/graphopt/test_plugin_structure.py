@@ -100,11 +100,19 @@ def test_a_long_horizon_is_cut_in_time():
     m.dx = DerivativeVar(m.x)
     m.moves = pyo.Constraint(m.t, rule=lambda m, t: m.dx[t] == m.u[t])
     m.x[0].fix(1)
-    pyo.TransformationFactory("dae.finite_difference").apply_to(m, nfe=2000)
+    pyo.TransformationFactory("dae.finite_difference").apply_to(m, nfe=3400)
     m.effort = Integral(m.t, wrt=m.t, rule=lambda m, t: m.x[t] ** 2 + m.u[t] ** 2)
     m.cost = pyo.Objective(expr=m.effort)
     assert blocks_found(m) > 30
     assert pyo.value(m.cost) == pytest.approx(np.tanh(1), rel=1e-3)
+
+
+def test_lone_variables_are_not_made_blocks():
+    m = pyo.ConcreteModel()
+    m.x = pyo.Var(range(300))
+    m.total = pyo.Constraint(expr=sum(m.x.values()) == 300)
+    m.cost = pyo.Objective(expr=sum(item**2 for item in m.x.values()))
+    assert blocks_found(m) == 0 and pyo.value(m.cost) == pytest.approx(300)
 
 
 def test_a_mesh_stays_in_one_piece():
