@@ -11,6 +11,7 @@ from graphopt.compile.expressions.block_model import CompiledBlock
 from graphopt.compile.expressions.chained_block import ChainedBlock
 from graphopt.compile.reading.contents import Contents
 from graphopt.compile.reading.nodes import NodeReader
+from graphopt.solvers import SchurSolver
 
 
 def states(x):
@@ -106,3 +107,26 @@ def test_least_squares_needs_the_same_few_tapes_at_any_size():
 
     tapes(30)
     assert tapes(70) == 0
+
+
+def test_a_feasible_path_start_through_a_wide_term():
+    """Each scenario's states follow from the shared rate, and their total is fitted to a measurement."""
+    template = pyo.ConcreteModel()
+    template.rate, template.x = pyo.Var(), pyo.Var(range(41), initialize=1)
+    template.start, template.total = (pyo.Param(mutable=True, initialize=1) for _ in range(2))
+    template.first = pyo.Constraint(expr=template.x[0] == template.start)
+    template.steps = pyo.Constraint(range(40), rule=lambda m, k: m.x[k + 1] == m.rate * m.x[k])
+    template.mean = pyo.Var()
+    template.means = pyo.Constraint(
+        expr=template.mean**3 + template.mean == sum(template.x.values()) ** 2 / 99
+    )
+    template.cost = pyo.Objective(expr=(sum(template.x.values()) - template.total) ** 2)
+    starts = np.linspace(1, 2, 40)
+    graph = ModelGraph()
+    hub = graph.add_node("hub")
+    hub.rate = pyo.Var(bounds=(0, 1), initialize=0.7)
+    data = {"start": starts, "total": starts * (0.9 ** np.arange(41)).sum()}
+    graph.add_scenarios("s", template, data, links={"rate": hub.rate})
+    solution = graph.solve(SchurSolver(reduced_start=True))
+    assert len({row.phase for row in solution.log}) > 1
+    assert solution.value(hub.rate) == pytest.approx(0.9, abs=1e-7)

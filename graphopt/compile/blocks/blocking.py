@@ -134,9 +134,11 @@ class BlockPartition:
         blocks = self.variable_blocks
         if len(blocks) and not self.border_size and (blocks == blocks[0]).all():
             # One block holds everything, so nothing needs another number.
-            variables, own_rows = (np.arange(len(items))[:, None] for items in (blocks, self.row_blocks))
+            variables, constraints = (np.arange(len(items))[:, None] for items in (blocks, self.row_blocks))
             return [
-                Family(self._structure, lambda arrays: arrays, variables, own_rows, *np.empty((2, 0, 1), int))
+                Family(
+                    self._structure, lambda arrays: arrays, variables, constraints, *np.empty((2, 0, 1), int)
+                )
             ]
         structure, (owners, leaves, rows) = self._structure, self._numbered
 

@@ -185,7 +185,7 @@ class CompiledBlock(BlockModel):
         row_sets = [stage.rows for stage in stages]
         correction = kernel_for(_CORRECTION, (-1, -1, -1)).values
         jobs = []
-        for (rows, variables), sums in zip(stages, self._sums(row_sets, values), strict=True):
+        for (rows, variables), sums in zip(stages, self._sums(row_sets, int(values)), strict=True):
             jobs += sums
             jobs.append(
                 Job(correction, np.array([targets + rows, values + rows, pivots + rows]), variables[None])

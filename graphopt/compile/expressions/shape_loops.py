@@ -3,6 +3,8 @@
 Leaves are numbered from the end, so an array over the steps and leaves takes any operand as an index.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 
@@ -16,12 +18,12 @@ _SMALL, _MANY_USERS = 32, 16
 _MOST_WRAPPERS = 8
 
 
-@njit
-def _doubled(array: Ints) -> Ints:
+@njit(error_model="numpy")
+def _doubled(array: Any) -> Any:
     return np.concatenate((array, np.empty_like(array)))
 
 
-@njit
+@njit(error_model="numpy")
 def _uses(starts: Ints, operands: Ints, roots: Ints, variable: Bools) -> tuple[Bools, Ints, Bools]:
     """For each operand: whether it varies, its number of users, and whether it ties them together."""
     n = len(starts) - 1
@@ -43,7 +45,7 @@ def _uses(starts: Ints, operands: Ints, roots: Ints, variable: Bools) -> tuple[B
     return varies, users, ties
 
 
-@njit
+@njit(error_model="numpy")
 def _is_complement(operators: Ints, starts: Ints, operands: Ints, varies: Bools, step: int) -> bool:
     """Whether a sum is like 1 − b. Times a big M and opened, it would round the rest of its row away."""
     first, last = operands[starts[step]], operands[starts[step + 1] - 1]
@@ -57,7 +59,7 @@ def _is_complement(operators: Ints, starts: Ints, operands: Ints, varies: Bools,
     return bool(linear and max(first, last) < 0)
 
 
-@njit
+@njit(error_model="numpy")
 def _additive_terms(
     operators: Ints, starts: Ints, operands: Ints, roots: Ints, varies: Bools, users: Ints
 ) -> tuple[Ints, Ints]:
@@ -104,7 +106,7 @@ def _additive_terms(
     return terms[:count], wrappers
 
 
-@njit
+@njit(error_model="numpy")
 def _leader(leaders: Ints, term: int) -> int:
     while leaders[term] != term:
         leaders[term] = leaders[leaders[term]]
@@ -112,7 +114,7 @@ def _leader(leaders: Ints, term: int) -> int:
     return term
 
 
-@njit
+@njit(error_model="numpy")
 def _sharing_groups(starts: Ints, operands: Ints, terms: Ints, ties: Bools) -> tuple[Ints, Ints]:
     """The first term of each group that shared steps tie together, and for each term the next or -1."""
     leaders, first_user = np.arange(len(terms)), np.full(len(starts), -1)
@@ -138,7 +140,7 @@ def _sharing_groups(starts: Ints, operands: Ints, terms: Ints, ties: Bools) -> t
     return np.flatnonzero(leaders == np.arange(len(terms))), following
 
 
-@njit
+@njit(error_model="numpy")
 def _written(
     code: tuple[Ints, Ints, Ints], n_leaves: int, terms: Ints, wrappers: Ints, firsts: Ints, following: Ints
 ) -> tuple[Ints, Ints, Ints, Ints]:
@@ -205,7 +207,7 @@ def _written(
     return texts, records, text_ends, record_ends
 
 
-@njit
+@njit(error_model="numpy")
 def _distinct(texts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     """Number the texts so that equal ones agree. Returns those numbers, and the first text that has each."""
     count, n_distinct = len(ends) - 1, 0

@@ -98,7 +98,8 @@ class _Walk:
         self._refusals: dict[int, str] = {}
 
     def run(self, expressions: list[Any], units: Ints) -> Traced:
-        seen, counts = np.zeros((0, 3), np.int64), np.zeros(3, np.int64)
+        seen: Ints = np.zeros((0, 3), np.int64)
+        counts = np.zeros(3, np.int64)
         pending, pieces = deque([(np.fromiter(expressions, object, len(expressions)), units)]), []
         while pending:
             items, units = pending.popleft()

@@ -15,7 +15,7 @@ _UNSEEN = np.iinfo(np.int64).min
 _OPEN = _UNSEEN + 1
 
 
-@njit
+@njit(error_model="numpy")
 def _hash(address: int, unit: int) -> int:
     # Neighbours in memory get neighbouring rows, which spares the processor's cache.
     return (address >> 4) + (((address >> 9) + (unit << 20)) * 0x1E3779B97F4A7C15 >> 24)

@@ -212,13 +212,13 @@ def read_rows(
     """The bodies of constraints and the expressions of objectives to be minimised, and each row's bounds."""
     # The rows of a `MatrixConstraint` have a class of their own.
     examples = dict(zip(map(type, rows), rows, strict=True))
-    in_matrix = {cls for cls, row in examples.items() if isinstance(row.parent_component(), MatrixConstraint)}
+    has_matrix = any(isinstance(row.parent_component(), MatrixConstraint) for row in examples.values())
     bodies, bounds = [], []
     try:
         for row, objective in zip(rows, is_objective.tolist(), strict=True):
             if objective:
                 lower, body, upper = None, _minimised(row), None
-            elif row.__class__ in in_matrix:
+            elif has_matrix and isinstance(row.parent_component(), MatrixConstraint):
                 lower, body, upper = row.lower, row.body, row.upper
             else:
                 lower, body, upper = row.to_bounded_expression()
