@@ -62,7 +62,7 @@ class QuadraticPoint:
         cost = (slopes * x + _UNREACHED * gains).sum(axis=0)
         slopes += self.jacobian_transpose(np.abs(y), absolute=True)
         moves = np.fmin(cost / slopes, np.sqrt(cost / curvatures))
-        return np.where(np.isfinite(moves), moves, 1.0)
+        return np.asarray(np.where(np.isfinite(moves), moves, 1.0))
 
 
 def _times(matrices: Floats, columns: Floats) -> Floats:
