@@ -17,11 +17,15 @@ from ...compile.blocks.compiled import CompiledGraph
 from ...compile.decompose.linear_program import LinearGraph
 from ...compile.reading.read import Source
 from ...errors import ModelError, SolveError
-from ...solvers import HighsSolver, SchurSolver, Status
+from ...solvers import HighsSolver, Result, Solver, Status
 from ...solvers.arrays import Bools, Floats
 from ...solvers.check.optimality import TOLERANCE, allowed_violations
 from ...solvers.interface import SOLVED
+from ...solvers.ipm.driver import interior_point
+from ...solvers.kkt.schur import SchurSystem
 from ...solvers.monitor import Monitor
+from ...solvers.nlp import BlockNLP
+from ...solvers.start import starting_point
 from .elastic import ElasticSource, elastic_graph
 from .limits import Breaches, GraphLimits, breaches, fixed_quantities, limits_of
 
@@ -53,6 +57,14 @@ class Budget:
     iterations: int
     #: By `time.perf_counter`.
     deadline: float = np.inf
+
+
+class _MonotoneSolver(Solver):
+    """One run with a barrier that only falls. An adaptive one may rise, and so open all the limits wide."""
+
+    def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
+        kkt = SchurSystem(nlp, "auto")
+        return interior_point(nlp, kkt, starting_point(nlp), self.tol, monitor, np.inf, adaptive=False)
 
 
 class _Limits:
@@ -195,7 +207,7 @@ class _Search:
                 solver = HighsSolver(time_limit=seconds, mip_max_nodes=iterations)
                 result = solver.solve(program.program, None, verbose=False)
             else:
-                result = program.solve(SchurSolver(), monitor)
+                result = program.solve(_MonotoneSolver(), monitor)
         if comm.any(monitor.interrupted) or result.status is Status.INTERRUPTED:
             raise KeyboardInterrupt
         budget.iterations -= min(result.iterations, iterations)
