@@ -69,7 +69,7 @@ def test_a_nonlinear_fit_agrees_with_monte_carlo(solver):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize(("unit", "scale"), [(1, 1), (1e6, 1), (1e-6, 10), (1, 1e-5)])
+@pytest.mark.parametrize(("unit", "scale"), [(1, 1), (1e6, 1), (1e-4, 1e3), (1, 1e-5)])
 @pytest.mark.parametrize("mix", [lambda a, b: a + 3 * b, lambda a, b: a * b], ids=["sum", "product"])
 @pytest.mark.parametrize("bounded", [False, True])
 def test_parameters_that_the_data_cannot_tell_apart(form, unit, scale, mix, bounded):
