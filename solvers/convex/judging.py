@@ -62,12 +62,12 @@ class QuadraticPoint:
         cost = (slopes * x + _UNREACHED * gains).sum(axis=0)
         slopes += self.jacobian_transpose(np.abs(y), absolute=True)
         moves = np.fmin(cost / slopes, np.sqrt(cost / curvatures))
-        return np.asarray(np.where(np.isfinite(moves), moves, 1.0))
+        return np.where(np.isfinite(moves), moves, 1.0)
 
 
 def _times(matrices: Floats, columns: Floats) -> Floats:
     """One matrix serves all the columns, or each has its own. A single vector is a column too."""
-    return matrices[0] @ columns if len(matrices) == 1 else np.matvec(matrices, columns.T).T
+    return np.asarray(matrices[0] @ columns if len(matrices) == 1 else np.matvec(matrices, columns.T).T)
 
 
 def faults(p: Quadratic, z: Floats, y: Floats, solved: Bools, units: Floats | None = None) -> dict[int, str]:
