@@ -2,12 +2,13 @@
 
 import io
 import math
+import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from os import PathLike
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -33,7 +34,7 @@ from ..graph.store.graph_data import GraphData
 from ..solvers import Solver, Status
 from ..solvers.arrays import Floats
 from ..solvers.comm import Communicator
-from ..solvers.interface import SOLVED
+from ..solvers.interface import SOLVED, BaseSolver
 from ..solvers.process import paused_collection
 from .answer import Answer, suffixes_of
 from .options import Options
@@ -87,8 +88,9 @@ class Engine:
                 f"not this {type(model).__name__}"
             )
         began, (reader, session) = time.perf_counter(), self._remembered(model)
-        deadline = began + min(options.seconds, math.inf if time_limit is None else time_limit)
-        with _printing_to(streams if options.print_level else (), logfile, options.output_file) as verbose:
+        seconds = min(options.seconds, math.inf if time_limit is None else time_limit)
+        streams = streams if options.print_level else ()
+        with _opened_log(streams, logfile, options.output_file) as log:
             with paused_collection:
                 nodes = reader.read(model, options)
             source, comm = nodes.source, Communicator()
@@ -96,20 +98,24 @@ class Engine:
                 _no_graph(), comm, maximises(nodes), [], source.variables, source.rows, nodes.index
             )
             graph_arrays = GraphArrays(_no_graph(), nodes, [], components, traced=True)
-            if verbose:
-                print(_heading(nodes))
-            run = SolverRun(session, graph_arrays, None, verbose, options.warm_start_init_point != "no")
+            if log:
+                print(_heading(nodes), file=log)
+            solver = options.solver(len(source.integers) > 0, seconds)
+            # HiGHS can print only to the standard output.
+            verbose = log is not None if isinstance(solver, Solver) else sys.stdout in streams
+            is_warm = options.warm_start_init_point != "no"
+            run = SolverRun(session, graph_arrays, None, verbose, is_warm, began, log)
             with _warm_start(session, model, options):
-                outcome = _within_tolerance(run, options, len(source.integers) > 0, deadline)
+                outcome = _within_tolerance(run, solver, options.constr_viol_tol)
             outcome.timings = {"compiling": run.started - began} | outcome.timings
             message = f"{run.conflict}." if run.conflict else _message(outcome, graph_arrays)
-            if verbose:
-                print_summary(Solution(components, outcome, message, "full"))
-                print(message)
+            if log:
+                print_summary(Solution(components, outcome, message, "full"), log)
+                print(message, file=log)
             # Only for a log that someone asked for, since the search may cost more than the solve did.
-            if verbose and explains and outcome.status is Status.INFEASIBLE and not run.conflict:
+            if log and explains and outcome.status is Status.INFEASIBLE and not run.conflict:
                 diagnosis = Diagnosis(GraphLimits(nodes, [], comm), {}, outcome.values, outcome.status)
-                print(advice(diagnosis, outcome.iterations, deadline))
+                print(advice(diagnosis, outcome.iterations, began + seconds), file=log)
         if run.interrupted or outcome.status is Status.INTERRUPTED:
             raise KeyboardInterrupt
         return Answer(source, outcome, components.sign, message, run.conflict is not None)
@@ -122,13 +128,12 @@ class Engine:
         return kept
 
 
-def _within_tolerance(run: SolverRun, options: Options, has_integers: bool, deadline: float) -> SolveOutcome:
+def _within_tolerance(run: SolverRun, solver: BaseSolver, limit: float) -> SolveOutcome:
     """The solver's tolerance is relative, and `constr_viol_tol` is not. So that may take a second solve."""
-    limit = options.constr_viol_tol
-    outcome = run(options.solver(has_integers, deadline))
+    outcome = run(solver)
     if outcome.status not in SOLVED or outcome.violation <= limit:
         return outcome
-    if isinstance(solver := options.solver(has_integers, deadline), Solver) and not run.interrupted:
+    if isinstance(solver, Solver) and not run.interrupted:
         second = run(solver.tightened(_MARGIN * limit / outcome.violation))
         outcome = second if second.status in SOLVED else outcome
     if outcome.violation > limit:
@@ -190,10 +195,8 @@ class _Tee(io.TextIOBase):
 
 
 @contextmanager
-def _printing_to(streams: Sequence[TextIO], *paths: str | PathLike[str] | None) -> Iterator[bool]:
-    """Send what is printed to some streams and files, and give whether there are any."""
+def _opened_log(streams: Sequence[TextIO], *paths: str | PathLike[str] | None) -> Iterator[TextIO | None]:
+    """One stream for some streams and files, or None if there are none."""
     with ExitStack() as stack:
         files = [stack.enter_context(open(path, "w", encoding="utf-8")) for path in set(paths) if path]
-        if outputs := [*streams, *files]:
-            stack.enter_context(redirect_stdout(_Tee(outputs)))
-        yield bool(outputs)
+        yield cast(TextIO, _Tee([*streams, *files])) if streams or files else None

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -116,16 +115,15 @@ class Options:
         """A solve uses one thread, so both limits are taken on the clock."""
         return min(self.max_cpu_time, self.max_wall_time)
 
-    def solver(self, has_integers: bool, deadline: float) -> BaseSolver:
+    def solver(self, has_integers: bool, seconds: float) -> BaseSolver:
         """It runs on this rank alone, since under MPI each rank has a model of its own, as in mpi-sppy."""
-        time_limit = None if deadline == math.inf else max(0.0, deadline - time.perf_counter())
         if has_integers:
-            return HighsSolver(time_limit=time_limit)
+            return HighsSolver(time_limit=seconds)
         return SerialSchurSolver(
             self.method,
             tol=min(self.tol, self.constr_viol_tol, self.dual_inf_tol, self.compl_inf_tol),
             max_iter=self.max_iter,
-            time_limit=time_limit,
+            time_limit=seconds,
             reduced_start=self.reduced_start == "yes",
         )
 

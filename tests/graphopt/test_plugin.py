@@ -198,13 +198,14 @@ def test_what_cannot_be_solved_is_refused():
             solve(wrong)
 
 
-def test_integers_are_not_relaxed():
+def test_integers_are_not_relaxed(capfd):
     m = with_suffixes(pyo.ConcreteModel())
     m.x = pyo.Var(domain=pyo.NonNegativeIntegers)
     m.row = pyo.Constraint(expr=2 * m.x <= 7)
     m.gain = pyo.Objective(expr=m.x, sense=pyo.maximize)
     results = solve(m)
     assert m.x.value == results.problem.lower_bound == results.problem.upper_bound == 3 and not m.dual
+    assert SolverFactory("graphopt").solve(m).objective_bound == 3 and capfd.readouterr().out == ""
     m.gain.set_value(m.x**2)
     with pytest.raises(ModelError, match="linear"):
         solve(m)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
+from typing import TextIO
 
 import numpy as np
 
@@ -41,8 +42,13 @@ class SolverRun:
         verbose: bool,
         warm_start: bool,
         began: float | None = None,
+        stream: TextIO | None = None,
     ) -> None:
-        """The solver's `time_limit` counts from when the solve `began`, which is now unless it is given."""
+        """The solver's `time_limit` counts from when the solve `began`, which is now unless it is given.
+
+        The iterations are printed to `stream`, or else to the standard output.
+        """
+        self._stream = stream
         self._session, self._graph_arrays, self._comm = session, graph_arrays, graph_arrays.comm
         self._callback, self._verbose, self._warm_start = callback, verbose, warm_start
         self._log: list[Iteration] = []
@@ -79,7 +85,7 @@ class SolverRun:
             self._log.append(iteration._replace(objective=components.sign * iteration.objective, bound=bound))
             progress = Progress(components, self._log[-1], partial(node_values, x)) if has_callback else None
             if self._verbose:
-                print_iteration(self._log[-1], len(self._log) - 1)
+                print_iteration(self._log[-1], len(self._log) - 1, self._stream)
             return callback(progress) if callback and progress else None
 
         self.started = time.perf_counter()

@@ -1,5 +1,7 @@
 """What a verbose solve prints."""
 
+from typing import TextIO
+
 from ...solvers import Iteration
 from ..results.solution import Solution
 
@@ -26,21 +28,25 @@ _OWN_COLUMNS = {
 _LINES_PER_HEADING = 25
 
 
-def print_iteration(iteration: Iteration, line: int) -> None:
+def print_iteration(iteration: Iteration, line: int, stream: TextIO | None = None) -> None:
     own = _OWN_COLUMNS.get(iteration.phase)
     columns = _COLUMNS if own is None else {field: _COLUMNS[field] for field in _COMMON} | own
     if line % _LINES_PER_HEADING == 0:
-        print(*(heading.rjust(width) for heading, width, _ in columns.values()))
+        print(*(heading.rjust(width) for heading, width, _ in columns.values()), file=stream)
     cells = ((getattr(iteration, field), width, style) for field, (_, width, style) in columns.items())
     print(
         *(("-" if value is None else format(value, style)).rjust(width) for value, width, style in cells),
+        file=stream,
         flush=True,
     )
 
 
-def print_summary(solution: Solution) -> None:
+def print_summary(solution: Solution, stream: TextIO | None = None) -> None:
     total = sum(solution.timings.values())
-    print(f"\n{solution.status}: objective {solution.objective:.10g} after {solution.iterations} iterations")
+    print(
+        f"\n{solution.status}: objective {solution.objective:.10g} after {solution.iterations} iterations",
+        file=stream,
+    )
     for task, seconds in sorted(solution.timings.items(), key=lambda item: -item[1]):
-        print(f"{task:>16} {seconds:9.3f} s {seconds / total:5.0%}")
-    print(f"{'total':>16} {total:9.3f} s", flush=True)
+        print(f"{task:>16} {seconds:9.3f} s {seconds / total:5.0%}", file=stream)
+    print(f"{'total':>16} {total:9.3f} s", file=stream, flush=True)
