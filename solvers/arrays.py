@@ -10,6 +10,15 @@ Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 
+# Fixed, unequal factors, so that the terms of a secant do not cancel by symmetry.
+_DIRECTIONS = np.random.default_rng(0).uniform(0.5, 1, 1009) * np.random.default_rng(1).choice([-1, 1], 1009)
+
+
+def unequal_steps(sizes: Floats) -> Floats:
+    """Steps of about these sizes, with signs that look random, and that all ranks agree on."""
+    steps: Floats = (sizes.T * np.resize(_DIRECTIONS, len(sizes))).T
+    return steps
+
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
     """The concatenation of `arange(start, start + count)` over all pairs."""

@@ -130,6 +130,12 @@ class BlockNLP:
         return self.sum_variables(count) > 0
 
     @property
+    def is_square(self) -> bool:
+        """Whether there are at least as many equalities as variables, as in a simulation."""
+        equalities = np.count_nonzero((self.row_lower == self.row_upper) & self.owned_constraints)
+        return self.comm.sum(equalities - np.count_nonzero(self.owned_variables)) >= 0
+
+    @property
     def has_linear_constraints(self) -> bool:
         return not self.comm.any(not all(batch.model.constant_entries.all() for batch in self.batches))
 

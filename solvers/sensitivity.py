@@ -6,7 +6,8 @@ from .arrays import Floats
 from .check.conditioning import COMFORTABLE, Conditioning, conditioning_at
 from .check.rescaled import rescaled
 from .ipm.at_solution import FINAL_BARRIER, problem_at
-from .ipm.newton import NewtonSystem, Step
+from .ipm.newton import NewtonSystem
+from .ipm.refinement import Step
 from .kkt.schur import SchurSystem
 from .nlp import BlockNLP, Point
 

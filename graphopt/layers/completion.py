@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..solvers import Status
-from ..solvers.arrays import Floats, Ints
-from ..solvers.check.optimality import allowed_violations, unequal_steps
+from ..solvers.arrays import Floats, Ints, unequal_steps
+from ..solvers.check.optimality import allowed_violations
 from ..solvers.linear.lu import FixedPivotLU, SparseRows
 from .core import Failure, Solved, implicit
 from .equation import EquationLayer

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..solvers import Status
-from ..solvers.arrays import Floats
+from ..solvers.arrays import Floats, unequal_steps
 from ..solvers.check.evaluation import Bounds
-from ..solvers.check.optimality import Judgement, unequal_steps
+from ..solvers.check.optimality import Judgement
 from .core import Failure
 
 Residuals = Callable[[Tensor], Tensor]

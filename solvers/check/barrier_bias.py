@@ -1,7 +1,7 @@
 """Estimates how far a barrier still holds an interior-point solver's answer from the optimum.
 
-In a flat valley, a small error in the gradient is a large one in x, and no test of residuals can tell. But the
-central path is nearly linear in the barrier parameter μ, so its last stretch shows what is left of it.
+In a flat valley, a small error in the gradient is a large one in x, and no test of residuals can tell. But
+the central path is nearly linear in the barrier parameter μ, so its last stretch shows what is left of it.
 """
 
 import numpy as np

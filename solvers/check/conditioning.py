@@ -13,6 +13,7 @@ from .units import find_units
 #: Solvers cope by themselves with sizes up to this factor from 1, and a modeller's units are then kept.
 COMFORTABLE = 1e3
 _MANY = 0.05  # the share of the variables or the rows that may lie beyond it
+_FEW_VALUES = 10  # so many may be ordinary by chance
 _LARGEST_ROW = 1e4  # a further factor for rows
 # A rescaled NLP keeps the sizes that are within this factor of 1, since the fit is no more exact than that.
 _CLOSE_TO_ONE = 16.0
@@ -124,7 +125,10 @@ def _looks_ill_scaled(point: Point, comfortable: float) -> bool:
         # From a feasible start at zero, the way to go is the Newton step, or as far as the rows allow.
         ways = nlp.comm.norm(distances), float(median(nlp.comm, np.where(room > 0, room, np.inf))[0])
         largest_value = min(way or np.inf for way in ways)
-    large = rows, slopes, distances, x, violations
+    # Among ordinary starting values, steep slopes are a network's stiffness, and rescaling would do harm.
+    n_ordinary = nlp.comm.sum(np.count_nonzero((x > 1 / _CLOSE_TO_ONE) & (x < _CLOSE_TO_ONE)))
+    stiffness = comfortable if n_ordinary > max(_FEW_VALUES, _MANY * nlp.comm.sum(len(x))) else 1.0
+    large = rows / stiffness, slopes / stiffness, distances, x, violations
     small = np.maximum(rows, room), telling, widest, np.array([largest_value])
     signs = [*large, *(1 / sizes[sizes > 0] for sizes in small)]
     return any(_are_far_off(nlp, factors, comfortable) for factors in signs)

@@ -6,12 +6,12 @@ of the KKT matrix shows that, without an eigenvalue being computed (Nocedal and 
 
 import numpy as np
 
-from ..arrays import Bools, Floats
+from ..arrays import Bools, Floats, unequal_steps
 from ..ipm.at_solution import FINAL_BARRIER, problem_at
 from ..ipm.newton import NewtonSystem
 from ..kkt.interface import KKTSystem
 from ..nlp import Point
-from .optimality import Judgement, unequal_steps
+from .optimality import Judgement
 
 # Curvature is negligible if a move of each variable's own size gains less than this share of a typical term.
 _NEGLIGIBLE_GAIN = 1e-5
@@ -19,8 +19,6 @@ _NEGLIGIBLE_GAIN = 1e-5
 _NEGLIGIBLE_SHARE = 1e-7
 # A bound that the point lies on holds it as one at this distance would.
 _SMALLEST_SLACK = 1e-9
-# Each inverse iteration strengthens the directions of negative curvature. The solver then does the rest.
-_INVERSE_ITERATIONS = 3
 # A solver may leave a variable that nothing moves this share of its size away from zero.
 _NOISE = 1e-7
 #: The length of a step off a saddle, relative to the variables' sizes.
@@ -46,10 +44,8 @@ def way_off_saddle(
     step = newton.step(side, no_rows, refine=False)
     if step is None or not newton.met_negative_curvature:
         return None
-    for _ in range(_INVERSE_ITERATIONS):
-        side[:n] = step[0][:n] / comm.norm(step[0][:n] / sizes) / sizes**2
-        step = newton.again(side, no_rows) or step
-    return STEP * step[0][:n] / comm.norm(step[0][:n] / sizes)
+    direction = newton.lowest_curvature(np.append(sizes, np.ones(len(side) - n)))[0][:n]
+    return STEP * direction / comm.norm(direction / sizes)
 
 
 def is_plainly_convex(point: Point, y: Floats) -> bool:

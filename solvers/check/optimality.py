@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Bools, Floats
+from ..arrays import Bools, Floats, unequal_steps
 from ..comm import Communicator
 from ..nlp import excess
 from .evaluation import Evaluation
@@ -38,8 +38,6 @@ _FADED = 1e-6
 _NEAR = 0.1
 # An objective that is far smaller than its terms is judged against this share of them.
 _CANCELLED = 1e-3
-# Fixed, unequal factors, so that the terms of a secant do not cancel by symmetry.
-_DIRECTIONS = np.random.default_rng(0).uniform(0.5, 1, 1009) * np.random.default_rng(1).choice([-1, 1], 1009)
 
 
 class Errors(NamedTuple):
@@ -181,12 +179,6 @@ def allowed_violations(sizes: Floats, tolerance: float, rounding: float = ROUNDI
     absolute = min(_ABSOLUTE * tolerance, _LARGEST_VIOLATION)
     allowed: Floats = np.maximum(np.minimum(tolerance * sizes, absolute), rounding * sizes)
     return allowed
-
-
-def unequal_steps(sizes: Floats) -> Floats:
-    """Steps of about these sizes, with signs that look random, and that all ranks agree on."""
-    steps: Floats = (sizes.T * np.resize(_DIRECTIONS, len(sizes))).T
-    return steps
 
 
 def nearby[T: Evaluation](point: T, sizes: Floats) -> T:

@@ -13,6 +13,9 @@ from .loop import BarrierLoop
 from .restoration import restore
 from .termination import Termination
 
+# A square system that Newton's method has not solved by then is left to the barrier and to restoration.
+_MOST_ROOT_STEPS = 40
+
 
 def interior_point(
     nlp: BlockNLP,
@@ -53,18 +56,26 @@ def interior_point(
 
     termination = Termination(loop, warm.ceiling if warm else np.inf, tol)
     first_iteration, least_violation = monitor.iterations, np.inf
+    is_square = nlp.is_square
+    root_steps_left = _MOST_ROOT_STEPS
     status: Status | None = None
     while status is None:
         stop = report("interior", loop)
         least_violation = min(least_violation, loop.iterate.trial.point.violation)
         ending = termination.ending()
+        if is_square and not ending and termination.is_feasible:
+            is_square, ending = False, Status.OPTIMAL if loop.settle_multipliers() else None
         if stop or ending:
             # A limit that is reached at a solution does not matter, but the user's word is final.
             status = stop if stop in (Status.STOPPED, Status.INTERRUPTED) else ending or stop
         elif monitor.iterations >= first_iteration + patience:
             status = Status.FAILED
+        elif is_square and root_steps_left and loop.step_to_root():
+            monitor.iterations += 1
+            root_steps_left -= 1
         elif loop.advance():
             monitor.iterations += 1
+            root_steps_left = 0
             if termination.is_hovering:
                 loop.refit_multipliers()
             if (

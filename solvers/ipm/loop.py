@@ -1,5 +1,6 @@
 """The barrier iteration. Both the NLP and its restoration problem are solved by this loop."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,8 +12,9 @@ from .barrier import Barrier
 from .bounds import Move
 from .errors import KKTErrors, multiplier_scale
 from .line_search import Accepted, FilterSearch
-from .newton import NewtonSystem, Step
+from .newton import NewtonSystem
 from .problem import BarrierProblem, Trial
+from .refinement import Step
 
 # The shares of the KKT error that an iterative method may leave in a step.
 _FREE_ERROR, _PLAIN_ERROR = 1e-2, 1e-3
@@ -24,6 +26,13 @@ _MAX_FORCED_STEPS = 5
 _SHORT_MOVE = 1e-3
 # Newton steps of this relative size are rounding errors, and so are the residuals that cause them.
 _TINY_MOVE = 1e-11
+# So many regularised steps in a row suggest that the iterates follow a ridge, if they move this little.
+_LINGERING_STEPS = 10
+_LINGERING = 3e-3
+_RIDGE_STEP = 0.05  # relative to the variables' sizes
+_CLEARLY_NEGATIVE = 1.05  # the least δ / (δ + λ) that shows an eigenvalue λ to be negative
+_SHORTEST_ROOT_STEP = 1e-3  # below which the barrier must lead the way to a square system's root
+_SETTLED = 1e-8  # the dual error that a square system may keep, relative to the objective's slope
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +51,7 @@ class BarrierLoop:
         self.step_length = 1.0
         # The last step's largest change of a variable, relative to its size.
         self._movement = np.inf
-        self._tiny_steps = 0
+        self._tiny_steps = self._shifted_steps = 0
         self._filter_mu, self._forced_steps = barrier.mu, 0
         self.move_to(iterate)
 
@@ -110,6 +119,45 @@ class BarrierLoop:
             ):
                 self.move_to(refitted)
 
+    def step_to_root(self) -> bool:
+        """Take a Newton step on a square system's equations alone. False if no good one is to be had.
+
+        Their Jacobian determines the step, so the Hessian and the barrier could only make it less accurate.
+        """
+        current, y = self.iterate.trial, self.iterate.y
+        self.newton.load_jacobian(current.point, self.mu)
+        self.newton.kkt.tolerance, no_gradient = 0.0, np.zeros(len(current.w))
+        if not (step := self.newton.step(no_gradient, -current.residual)):
+            return False
+
+        def corrected(residual: Floats) -> Move | None:
+            step = self.newton.again(no_gradient, -residual)
+            return step and self._move((step[0], 0 * y), self.mu)
+
+        accepted = self._search(self._move((step[0], 0 * y), self.mu), corrected)
+        if accepted is None or accepted.length < _SHORTEST_ROOT_STEP:
+            return False
+        self._take(accepted)
+        return True
+
+    def settle_multipliers(self) -> bool:
+        """At a root of a square system, take the multipliers that need no help from the bounds.
+
+        Such a root is optimal wherever it lies, so the barrier need not be followed down. Returns False, and
+        changes nothing, if the equations turn out to leave the objective some freedom.
+        """
+        trial, problem = self.iterate.trial, self.problem
+        y, z = np.zeros(len(trial.residual)), np.zeros(len(trial.slacks))
+        if slope := problem.nlp.comm.norm(problem.gradient(trial.point)):
+            self.newton.load_jacobian(trial.point, self.barrier.smallest)
+            self.newton.kkt.tolerance = 0.0
+            step = self.newton.step(-problem.gradient(trial.point), y)
+            if step is None or self._measure(Iterate(trial, step[1], z))[0].dual > _SETTLED * slope:
+                return False
+            y = step[1]
+        self.move_to(Iterate(trial, y, z))
+        return True
+
     def _load(self, damping: Floats | float) -> None:
         current = self.iterate.trial
         sigma = np.full(len(current.w), damping)
@@ -145,6 +193,9 @@ class BarrierLoop:
             step = newton.again(rw, -residual)
             return step and self._move(step, mu)
 
+        self._shifted_steps = self._shifted_steps + 1 if newton.shift else 0
+        if self._shifted_steps >= _LINGERING_STEPS and max(self.errors.primal, self._movement) < _LINGERING:
+            step = step[0] + self._off_ridge(rw), step[1]
         move = self._move(step, mu)
         if self._is_tiny(move):
             # No line search can judge such a step. It shows that this barrier problem is solved.
@@ -169,6 +220,18 @@ class BarrierLoop:
         if progress := self._measure(self._after(accepted))[0].overall(mu) <= 0.99 * self.errors.overall(mu):
             self._take(accepted)
         return progress
+
+    def _off_ridge(self, descent: Floats) -> Floats | float:
+        """A step along negative curvature, to add to a Newton step that regularisation has long held back.
+
+        On a ridge, such as equal outputs of identical generators, the gradient has no part that leads down.
+        """
+        if not self.problem.objective_scale:
+            return 0.0
+        direction, growth = self.newton.lowest_curvature(1 + np.abs(self.iterate.trial.w))
+        if growth * self.newton.shift <= _CLEARLY_NEGATIVE:
+            return 0.0
+        return math.copysign(_RIDGE_STEP, self.problem.dot(direction, descent)) * direction
 
     def _is_tiny(self, move: Move) -> bool:
         """A short step says nothing if regularisation has damped it, or if it is leaving a bound."""

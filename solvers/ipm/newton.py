@@ -4,16 +4,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..arrays import Floats, largest
+from ..arrays import Floats, unequal_steps
 from ..kkt.interface import KKTSystem, NegativeCurvature
 from ..nlp import Point
 from .problem import BarrierProblem
+from .refinement import Step, refined
 
-_REFINED, _USABLE, _MOST_REFINEMENTS = 1e-10, 1e-6, 10
+_USABLE = 1e-6  # the largest relative residual of a step
 _FIRST_SHIFT, _SMALLEST_SHIFT, _LARGEST_SHIFT = 1e-4, 1e-20, 1e20
 _LARGEST_ROW_SHIFT = 1e-4
-
-Step = tuple[Floats, Floats]
+# A small weight on a step's length keeps its multipliers small, so that shifts of the rows do no harm.
+_STEP_WEIGHT = 1e-8
+_INVERSE_ITERATIONS = 6
+_LARGEST_MISS = 0.01  # the share of the violation that a shift of the rows may leave
+_SMALLEST_MISS = 1e-7  # which is always allowed
 
 
 class NewtonSystem:
@@ -44,6 +48,11 @@ class NewtonSystem:
         # A step misses the constraints by δ_c dy, so δ_c must shrink where multipliers are large.
         self._sigma, self._row_shift = sigma, 1e-8 * mu**0.25 / max(1.0, problem.nlp.comm.norm(y) / 10)
 
+    def load_jacobian(self, point: Point, mu: float) -> None:
+        """Load the system for a shortest step that meets the linearised constraints."""
+        self.kkt.load(point, np.zeros(len(self._problem.target)), 0.0)
+        self._sigma, self._row_shift = np.full(len(self._problem.lower), _STEP_WEIGHT), 1e-8 * mu**0.25
+
     def step(self, rw: Floats, rc: Floats, refine: bool = True) -> Step | None:
         """Factor and solve. None if no regularisation gives a usable step."""
         while True:
@@ -56,6 +65,19 @@ class NewtonSystem:
         """Solve with the last step's factors. None if the result is not usable."""
         found = self._solve(rw, rc, refine=True)
         return found[0] if found and found[1] <= _USABLE else None
+
+    def lowest_curvature(self, sizes: Floats) -> tuple[Floats, float]:
+        """A direction along the constraints whose curvature λ is about the lowest, and 1 / (δ_w + λ).
+
+        It comes from inverse iteration with the last step's factors, and is at most `sizes` long.
+        """
+        direction, growth = unequal_steps(sizes), 0.0
+        for _ in range(_INVERSE_ITERATIONS):
+            if (step := self.again(direction, np.zeros(len(self._problem.target)))) is None:
+                break
+            growth = self._problem.nlp.comm.norm(step[0] / sizes)
+            direction = step[0] / growth
+        return direction, growth
 
     def factor_for_least_squares(self, point: Point) -> bool:
         """Put the identity in place of H + Σ. False if that fails."""
@@ -77,6 +99,11 @@ class NewtonSystem:
             self.met_negative_curvature |= negative is not None and negative > self.n_rows
             if found is not None:
                 step, error = found
+                # Unstable pivots look like dependent rows, but shifting those rows then spoils the step.
+                is_spoilt = error <= _USABLE and dependent and self._misses(row_shift * step[1], rc)
+                if is_spoilt and self.kkt.pivot_more_carefully():
+                    self._singular_streak = 0
+                    return self._regularised_step(rw, rc, refine)
                 if error <= _USABLE:
                     self.shift = shift
                     self._singular_streak = (self._singular_streak + 1) * dependent
@@ -93,6 +120,11 @@ class NewtonSystem:
                 # The rows still look dependent, so their shift may be lost in rounding.
                 row_shift = min(100 * row_shift, _LARGEST_ROW_SHIFT)
         return None
+
+    def _misses(self, left: Floats, rc: Floats) -> bool:
+        """Whether a step leaves much of the constraints' violation, even in their linearisation."""
+        norm = self._problem.nlp.comm.norm
+        return norm(left) > max(_LARGEST_MISS * norm(rc), _SMALLEST_MISS)
 
     def _shifts(self) -> Iterator[float]:
         yield 0.0
@@ -115,31 +147,10 @@ class NewtonSystem:
         ry = problem.extras.add_to(rc.copy(), extras, self._extra_diagonal)
         ry /= problem.row_scales
         try:
-            (dx, dy), error = self._refined(rx, ry) if refine else (self.kkt.solve(rx, ry), 0.0)
+            (dx, dy), error = refined(problem, self.kkt, rx, ry) if refine else (self.kkt.solve(rx, ry), 0.0)
         except NegativeCurvature:
             return None
         dy /= problem.row_scales
         extras = problem.extras.times(dy, extras)
         extras /= self._extra_diagonal
         return (np.append(dx, extras), dy), error
-
-    def _refined(self, rx: Floats, ry: Floats) -> tuple[Step, float]:
-        scales = self._problem.row_scales
-
-        def norm(x: Floats, y: Floats) -> float:
-            return self._problem.nlp.comm.max(float(np.maximum(largest(x), largest(y))))
-
-        given = norm(rx, ry * scales)
-        best, best_error = self.kkt.solve(rx, ry), np.inf
-        step = best
-        for _ in range(_MOST_REFINEMENTS):
-            x, y = self.kkt.residual(rx, ry, *step)
-            error = norm(x, y * scales) / (min(norm(step[0], step[1] / scales), 1e3 * given) + given + 1e-300)
-            if not error < best_error:
-                break
-            best, slow, best_error = step, error > 0.5 * best_error, error
-            if error <= _REFINED or slow:
-                break
-            x, y = self.kkt.solve(x, y)
-            step = np.add(x, step[0], out=x), np.add(y, step[1], out=y)
-        return best, best_error

@@ -65,6 +65,12 @@ class Termination:
         )
 
     @property
+    def is_feasible(self) -> bool:
+        loop = self._loop
+        violation = loop.iterate.trial.point.violation
+        return loop.errors.primal <= self._tol and violation <= max(_UNSCALED_FACTOR * self._tol, 1e-6)
+
+    @property
     def is_hovering(self) -> bool:
         """Whether a step from near a solution has left the dual error alone too large."""
         errors = self._loop.errors

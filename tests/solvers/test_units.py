@@ -131,3 +131,25 @@ def test_a_huge_bound_that_is_active_holds(solver, limit, as_row):
     solution = graph.solve(solver())
     assert solution.status == "optimal"
     assert solution.value([node.x, node.y]) == pytest.approx([limit, limit / 2], rel=1e-7)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e-8, 1, 1e8])
+@pytest.mark.parametrize("where", ["bound", "row", "small row"])
+def test_fixed_values_conflict_in_any_units_but_not_by_rounding(unit, where):
+    def status(value):
+        graph = ModelGraph()
+        node = graph.add_node("node")
+        node.free, node.a, node.b = pyo.Var(), pyo.Var(), pyo.Var()
+        node.cost = pyo.Objective(expr=node.free**2)
+        size = 1 if where == "small row" else unit
+        node.a.fix(value * size, skip_validation=True)
+        node.b.fix(0.3 * size)
+        if where == "bound":
+            node.a.setub(0.3 * unit)
+        else:
+            node.row = pyo.Constraint(
+                expr=node.a <= 0.3 * unit if where == "row" else unit * (node.a - node.b) <= 0
+            )
+        return graph.solve(check=False).status
+
+    assert (status(0.1 + 0.2), status(0.31)) == ("optimal", "infeasible")

@@ -11,7 +11,8 @@ from ..reading.model_arrays import ModelArrays
 from ..reading.read import Source
 from .merged_variables import MergedBounds, MergedVariables
 
-_TOLERANCE = 1e-8
+_TOLERANCE = 1e-8  # relative to the size of what is compared
+_LIMIT_FACTOR = 1e4  # by which that size may exceed the limit itself
 
 
 def crossed_bounds(source: Source) -> Iterator[str]:
@@ -54,17 +55,42 @@ def lift_constant_rows(
         return arrays, []
     values = arrays.rows_at(arrays.initial_values)[constant]
     errors = np.abs(excess(values, arrays.row_lower[constant], arrays.row_upper[constant]))
+    allowed = _TOLERANCE * _row_sizes(source, rows[constant], lanes, values) if errors.any() else 0.0
     conflicts = [
         f"The {source.describe(source.rows[rows[constant[index]]], lanes[lane])} has no free variable, "
         f"and is violated by {errors[index, lane]:.3g}"
-        for index, lane in np.argwhere(errors > _TOLERANCE * np.maximum(1.0, np.abs(values)))[:1]
+        for index, lane in np.argwhere(errors > allowed)[:1]
     ]
     lower, upper = arrays.row_lower.copy(), arrays.row_upper.copy()
     lower[constant], upper[constant] = -np.inf, np.inf
     return replace(arrays, row_lower=lower, row_upper=upper), conflicts
 
 
+def _row_sizes(source: Source, rows: Ints, lanes: Ints, values: Floats) -> Floats:
+    """The size of these rows' terms. A value counts as 1 at least, since it may be a solver's zero."""
+    arrays, parts = source.arrays.take(lanes), []
+    model, x = (
+        arrays.structure.model,
+        np.clip(np.nan_to_num(arrays.initial_values), arrays.lower, arrays.upper),
+    )
+    for chunk, inputs in arrays.in_chunks(x):
+        slopes = np.nan_to_num(np.abs(model.jacobian(inputs)), posinf=0.0)
+        parts.append(model.jacobian_product.times(slopes, np.maximum(np.abs(x[:, chunk]), 1.0), model.n_rows))
+    terms = np.hstack(parts)[rows]
+    limits = np.clip(values, arrays.row_lower[rows], arrays.row_upper[rows])
+    return np.maximum(np.abs(values), _no_larger_than_limits(np.where(terms > 0, terms, 1.0), limits))
+
+
+def _no_larger_than_limits(sizes: Floats | float, limits: Floats) -> Floats:
+    """A limit that is tiny but not zero shows that the units are small."""
+    return np.where(limits == 0, sizes, np.minimum(sizes, _LIMIT_FACTOR * np.abs(limits)))
+
+
 def _crossed(lower: Floats, upper: Floats) -> Bools:
-    slack = _TOLERANCE * np.minimum(np.maximum(np.abs(upper), 1.0), 1e100)
-    crossed: Bools = (lower == np.inf) | (upper == -np.inf) | (lower > upper + slack)
+    crossed: Bools = (lower == np.inf) | (upper == -np.inf) | (lower > upper)
+    if crossed.any():
+        nearer = np.minimum(np.abs(lower), np.abs(upper))
+        slack = _TOLERANCE * np.maximum(nearer, _no_larger_than_limits(1.0, nearer))
+        with np.errstate(invalid="ignore"):
+            crossed &= ~(lower - upper <= slack) | np.isinf(nearer)
     return crossed

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 
-from ...solvers.arrays import Floats
-from ...solvers.check.optimality import unequal_steps
+from ...solvers.arrays import Floats, unequal_steps
 from ...solvers.comm import Communicator
 from ..store.components import load
 

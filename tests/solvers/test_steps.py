@@ -1,0 +1,61 @@
+"""The interior-point step on square systems and on ridges."""
+
+import numpy as np
+import pyomo.environ as pyo
+import pytest
+from scipy.optimize import brentq
+
+from graphopt import ModelGraph
+from graphopt.solvers import IpoptSolver, SchurSolver
+
+
+def reactors(count, costed):
+    """Tanks in series with a second-order reaction, each a node, whose equations leave no freedom."""
+    graph, feed, inflows = ModelGraph(), 1.0, []
+    for index in range(count):
+        tank = graph.add_node(f"tank{index}")
+        tank.feed, tank.level = pyo.Var(initialize=0.5), pyo.Var(bounds=(0, 1), initialize=0.5)
+        tank.rate = pyo.Var(bounds=(0, None), initialize=10)
+        tank.kinetics = pyo.Constraint(expr=tank.rate == 50 * tank.level**2)
+        tank.balance = pyo.Constraint(expr=1e3 * (tank.feed - tank.level) == tank.rate)
+        inflows.append(graph.link(tank.feed == feed))
+        feed = tank.level
+    graph.set_objective(feed if costed else 0 * feed)
+    return graph, feed, inflows[0]
+
+
+def outlet(count, feed=1.0):
+    for _ in range(count):
+        feed = brentq(lambda level, feed=feed: 1e3 * (feed - level) - 50 * level**2, 0, 1, xtol=1e-15)
+    return feed
+
+
+@pytest.mark.parametrize("count", [3, 200])
+@pytest.mark.parametrize("costed", [False, True])
+def test_a_square_system_takes_newtons_few_steps(count, costed):
+    graph, last, inflow = reactors(count, costed)
+    solution = graph.solve(SchurSolver(reduced_start=False))
+    assert solution.status == "optimal" and solution.value(last) == pytest.approx(outlet(count), rel=1e-6)
+    assert solution.iterations <= reactors(count, costed)[0].solve(IpoptSolver()).iterations + 2
+    slope = (outlet(count, 1.0) - outlet(count, 1 - 1e-6)) / 1e-6
+    assert solution.dual(inflow) == pytest.approx(costed * slope, rel=1e-4)
+
+
+def test_repeated_equations_leave_the_objective_its_freedom():
+    graph = ModelGraph()
+    node = graph.add_node("node")
+    node.x = pyo.Var(range(2), bounds=(0, None), initialize=3)
+    node.rows = pyo.Constraint([1, 2], rule=lambda _, k: k * (node.x[0] + node.x[1]) == k)
+    node.cost = pyo.Objective(expr=(node.x[0] - 1) ** 2 + (node.x[1] - 0.5) ** 2)
+    assert graph.solve().value(node.x) == pytest.approx([0.75, 0.25])
+
+
+def test_a_ridge_is_left_before_it_is_followed_to_its_end():
+    """The twins stay equal by symmetry, and the regularisation that they need holds the level back."""
+    graph = ModelGraph()
+    node = graph.add_node("node")
+    node.twins, node.level = pyo.Var(range(2), bounds=(-1, 1)), pyo.Var()
+    node.cost = pyo.Objective(expr=1e-3 * (node.level - 1) ** 2 - 10 * (node.twins[0] - node.twins[1]) ** 2)
+    solution = graph.solve()
+    assert solution.objective == pytest.approx(-40) and solution.iterations < 60
+    assert np.abs(solution.value([node.level, *node.twins.values()])) == pytest.approx(1, rel=1e-5)
