@@ -127,7 +127,11 @@ class _Callbacks:
 
     def _first_derivatives(self, n: int, x: Any, is_new: bool, _: int, count: int, *out: Any) -> None:
         self._move(n, x, is_new and bool(x))
-        if out[2] and count:
+        if count > self._nlp.nnz_jacobian():
+            # IPOPT refuses rows with no entry at all, so it is given one that is zero.
+            for pointer in filter(None, out):
+                pointer[0] = 0
+        elif out[2] and count:
             as_array(out[2], (count,))[:] = self._nlp.evaluate_jacobian(self._jacobian).data
         elif count:
             _write(self._nlp.jacobian_sparsity, out)
@@ -185,7 +189,7 @@ def run_ipopt(
         library.CreateIpoptProblem(
             *(n, _address(nlp.primals_lb()), _address(nlp.primals_ub())),
             *(m, *((_address(nlp.constraints_lb()), _address(nlp.constraints_ub())) if m else (None, None))),
-            *(nlp.nnz_jacobian(), len(nlp.triangle_sparsity.rows), 0, *callbacks.all),
+            *(max(nlp.nnz_jacobian(), min(m, 1)), len(nlp.triangle_sparsity.rows), 0, *callbacks.all),
         )
     )
     if not problem:

@@ -16,11 +16,12 @@ from .optimality import Judgement
 # Curvature is negligible if a move of each variable's own size gains less than this share of a typical term.
 _NEGLIGIBLE_GAIN = 1e-5
 # Nor does it count below this share of a variable's other curvature, which the multipliers' errors can cause.
-_NEGLIGIBLE_SHARE = 1e-7
+_NEGLIGIBLE_SHARE = 1e-9
 # A bound that the point lies on holds it as one at this distance would.
 _SMALLEST_SLACK = 1e-9
 # A solver may leave a variable that nothing moves this share of its size away from zero.
 _NOISE = 1e-7
+_MOST_LENGTHENINGS = 16  # each by a factor of 4
 #: The length of a step off a saddle, relative to the variables' sizes.
 STEP = 0.05
 
@@ -33,7 +34,14 @@ def way_off_saddle(
     `sizes` and `curvatures` are as in `Judgement`, and `cost` is a typical term of the objective.
     """
     comm, n = point.nlp.comm, len(sizes)
+    # A variable that is zero may be large by nature. Its curvature then says how far it has to move.
+    natural = np.where(curvatures > 0, np.sqrt(cost / curvatures), 0.0)
+    sizes = np.maximum(
+        sizes, np.minimum(natural * _is_zero(point.x, sizes), point.nlp.upper - point.nlp.lower)
+    )
     problem, sigma = problem_at(point, y, _SMALLEST_SLACK)
+    # A secant overstates the terms of a sharp well that lies far from zero, as the objective's value shows.
+    cost = float(np.clip(abs(point.objective), _NEGLIGIBLE_SHARE * cost, cost))
     sigma[:n] += _NEGLIGIBLE_GAIN * cost / sizes**2 + _NEGLIGIBLE_SHARE * curvatures
     newton = NewtonSystem(problem, kkt)
     newton.load(point, y / problem.row_scales, sigma, FINAL_BARRIER)
@@ -89,5 +97,16 @@ def way_off_plateau(point: Point, judgement: Judgement) -> Floats | None:
         if nlp.comm.any(bool(downhill.any())):
             lower = point.moved_to(point.x + downhill)
             if lower.objective < point.objective and lower.violation <= point.violation:
-                return downhill
+                return _lengthened(point, downhill)
     return None
+
+
+def _lengthened(point: Point, step: Floats) -> Floats:
+    """A step downhill, made longer while that pays, since a flat variable's size is not known."""
+    nlp, reached = point.nlp, point.moved_to(point.x + step)
+    for _ in range(_MOST_LENGTHENINGS):
+        further = point.moved_to(np.clip(point.x + 4 * (reached.x - point.x), nlp.lower, nlp.upper))
+        if not (further.objective < reached.objective and further.violation <= point.violation):
+            break
+        reached = further
+    return reached.x - point.x

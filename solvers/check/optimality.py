@@ -15,6 +15,7 @@ from ..arrays import Bools, Floats, unequal_steps
 from ..comm import Communicator
 from ..nlp import excess
 from .evaluation import Evaluation
+from .sizes import variable_sizes
 
 #: The relative error that an optimal point may have. It is a hundred times the solvers' default `tol`.
 TOLERANCE = 1e-6
@@ -33,7 +34,7 @@ _SECANT_STEPS = (1e-2, 1e-5)
 # Where all the objective's terms vanish, errors are measured against this share of its typical term.
 _VANISHED = 1e-4
 # Where even those fade, as exp(−x) does, errors are measured against this share of the term at the start.
-_FADED = 1e-6
+_FADED = 1e-12
 # A bound counts in the duality gap if the point is within this share of the variable's reach from it.
 _NEAR = 0.1
 # An objective that is far smaller than its terms is judged against this share of them.
@@ -94,16 +95,20 @@ class Judgement:
         self.point, self._y, self._tolerance, self._rounding = point, y, tolerance, rounding
         self._least_cost = _FADED * min(first_cost, 1.0)
         nlp, x = point.nlp, point.x
-        widest = np.maximum(np.abs(nlp.lower), np.abs(nlp.upper))
-        #: Of each variable.
-        self.sizes: Floats = np.maximum(np.abs(x), np.minimum(units, widest))
+        #: Which variables are far below their units, and yet not zero.
+        self.is_small: Bools
+        extents, self.is_small = variable_sizes(point, y, units)
+        #: Of each variable. In a narrow box that is far from zero, only the width matters.
+        self.sizes: Floats = np.minimum(
+            extents, np.where(nlp.lower < nlp.upper, nlp.upper - nlp.lower, np.inf)
+        )
         moved = nearby(point, self.sizes)
         #: Of each row's terms. They are also taken nearby, since x² = 0 has no slope at its solution.
         self.row_sizes = np.abs(point.constraints) + np.fmax(
-            point.term_sizes(self.sizes), _finite(moved.term_sizes(self.sizes))
+            point.term_sizes(extents), _finite(moved.term_sizes(extents))
         )
         self._infeasibility = np.maximum(
-            self._excesses(x, nlp.lower, nlp.upper, self.sizes),
+            self._excesses(x, nlp.lower, nlp.upper, extents),
             self._excesses(point.constraints, nlp.row_lower, nlp.row_upper, self.row_sizes),
         ) + 0 * np.asarray(point.objective)
         if y is None:
@@ -128,7 +133,7 @@ class Judgement:
         slack = np.abs(np.where(z > 0, point.x - nlp.lower, nlp.upper - point.x))
         imbalance = np.abs(z) / (self.slopes + 1e-2 * curvatures * x)
         gain = np.where(imbalance > self._tolerance, np.abs(z) * np.minimum(slack, reach), 0.0)
-        of_variables = np.fmin(slack / x, gain / unit) + 0 * z
+        of_variables = np.fmin(slack / np.minimum(x, self.sizes), gain / unit) + 0 * z
 
         rows, row_reach = point.constraints, point.term_sizes(reach)
         row_slack = np.abs(np.where(y < 0, rows - nlp.row_lower, nlp.row_upper - rows))
@@ -149,14 +154,20 @@ class Judgement:
     def _objective_sizes(self, curvature_share: float) -> tuple[Floats, Floats]:
         """The size of a typical term of the objective, and of the whole. Infinite if it is constant."""
         point, comm = self.point, self.point.nlp.comm
-        x, slopes, curvatures = np.abs(point.x), np.abs(point.gradient), curvature_share * self.curvatures
-        costed = self._costed
+        slopes, curvatures = np.abs(point.gradient), curvature_share * self.curvatures
+        x, costed = np.minimum(np.abs(point.x), self.sizes), self._costed
+        typical = np.where(costed, (slopes + curvatures * self.sizes) * self.sizes, np.inf)
         # The median is not swayed by a few huge terms, and the mean not by many variables that are zero.
-        middle = median(comm, np.where(costed, (slopes + curvatures * self.sizes) * self.sizes, np.inf))
+        middle = median(comm, typical)
         terms = _sum(comm, np.where(costed, (slopes + curvatures * x) * x, 0.0))
         mean = np.maximum(terms, np.abs(point.objective)) / np.maximum(1.0, _sum(comm, costed))
-        unit = np.minimum(middle, np.maximum(mean, np.minimum(_VANISHED * middle, 1.0)))
-        unit = np.where(middle < np.inf, np.maximum(unit, curvature_share * self._least_cost), np.inf)
+        # Terms have not vanished if they belong to variables that are small in earnest.
+        earnest = _largest(comm, np.where(costed & self.is_small, typical, 0.0))
+        floor = np.minimum(_VANISHED * middle, np.where(earnest > 0, np.minimum(earnest, 1.0), 1.0))
+        unit = np.minimum(middle, np.maximum(mean, floor))
+        unit = np.where(
+            middle < np.inf, np.maximum(unit, curvature_share * self._least_cost * (earnest == 0)), np.inf
+        )
         return unit, np.maximum(unit, np.clip(np.abs(point.objective), _CANCELLED * terms, terms))
 
     def _reach(self, unit: Floats) -> Floats:

@@ -27,10 +27,10 @@ from .curvature import is_plainly_convex, may_be_on_plateau, way_off_plateau, wa
 from .optimality import Errors, Judgement, tolerance_for
 from .rescaled import in_model_units, rescaled
 
-_MOST_REPAIRS = 3
+_MOST_REPAIRS = 4
 _MOST_SADDLES = 6
 _PATIENCE = 200  # iterations for each repair
-_RESCALED_PATIENCE = 1000  # iterations in units that we chose, before the model's own get their turn
+_FIRST_PATIENCE = 1000  # iterations, after which other units get their turn
 _LARGEST_BIAS = 2.0  # in the variables, as a multiple of the tolerance
 _POLISHING_STEPS = 10
 # In a model with more variables, some are always nearly degenerate, and polishing costs a third more.
@@ -116,7 +116,9 @@ class _CheckedSolve:
         nlp, result, answers = self._nlp, saddle.result, []
         for start in result.x + step, result.x - step:
             x = np.clip(start, nlp.lower, nlp.upper)
-            answers.append(self._answer(saddle.conditioning, x, result.multipliers, result.analysis))
+            is_far = nlp.comm.norm(step / saddle.judgement.sizes) > 1
+            conditioning = conditioning_at(Point(nlp, x)) if is_far else saddle.conditioning
+            answers.append(self._answer(conditioning, x, result.multipliers, result.analysis))
             if answers[-1].result.status in (*_ENDINGS, Status.UNBOUNDED):
                 return answers[-1]
         if solved := [answer for answer in answers if answer.result.status in SOLVED]:
@@ -140,8 +142,16 @@ class _CheckedSolve:
         analysis, nlp.analysis = nlp.analysis, None
         # Rescaling must not lose a model that its own units would solve.
         is_a_guess = conditioning.units is not None and nlp.given_units is None
-        patience = _RESCALED_PATIENCE if is_a_guess else np.inf
-        first = self._answer(conditioning, nlp.start, nlp.multipliers, analysis, patience)
+        began = self._monitor.iterations
+        first = self._answer(conditioning, nlp.start, nlp.multipliers, analysis, _FIRST_PATIENCE)
+        if (
+            first.result.status is Status.FAILED
+            and self._monitor.iterations >= began + _FIRST_PATIENCE
+            and not is_a_guess
+        ):
+            # So long a way has shown the model's sizes, which its start did not.
+            units = nlp.given_units or natural_units(first.point, 1.0)
+            return self._answer(with_objective_for(first.point, units), first.result.x)
         status = first.result.status
         if status not in (*SETBACKS, Status.UNBOUNDED) or nlp.given_units is not None:
             return first
@@ -170,7 +180,8 @@ class _CheckedSolve:
                 # The way to those bounds was too long, but it has shown the model's true sizes.
                 units = natural_units(answer.point, _WORTH_RESCALING)
                 answer = self._attempt(with_objective_for(answer.point, units)._replace(idle=np.inf), start)
-        return self._repaired(self._polished(answer))
+        # After a warm start, the last steps show the change of the data and not the barrier.
+        return self._repaired(self._polished(answer) if y is None else answer)
 
     def _polished(self, answer: _Answer) -> _Answer:
         """Go on with a weaker barrier, if the last one has left the variables visibly off."""
@@ -205,12 +216,12 @@ class _CheckedSolve:
         """Solve again from an answer that fails the check: more tightly, and at last in new units."""
         if first.result.status not in SOLVED:
             return first
-        best = answer = first
+        best = answer = latest = first
         for repair in range(1, _MOST_REPAIRS + 1):
             if best.shortfall <= 1:
                 break
-            conditioning = self._stricter(answer.conditioning, best, renews_units=repair == _MOST_REPAIRS)
-            result = best.result
+            conditioning = self._stricter(answer.conditioning, latest, renews_units=repair == _MOST_REPAIRS)
+            result = latest.result
             with self._monitor.at_most(_PATIENCE):
                 answer = self._attempt(conditioning, result.x, result.multipliers, result.analysis, first)
             status = answer.result.status
@@ -218,6 +229,7 @@ class _CheckedSolve:
                 return answer
             # A solver that cannot reach a tighter tolerance may still have got far enough.
             best = answer if answer.shortfall < best.shortfall else best
+            latest = answer if status in SOLVED else best
             if status in (*_LIMITS, Status.INFEASIBLE) or (
                 status not in SOLVED and best.errors.are_acceptable()[0]
             ):
@@ -236,6 +248,10 @@ class _CheckedSolve:
         nlp, units, judgement = self._nlp, last.units, answer.judgement
         tightening = last.tightening / _MARGIN / answer.shortfall
         outgrown = nlp.comm.norm(answer.point.x / last.sizes) > COMFORTABLE and units is not None
+        if nlp.comm.any(bool((judgement.is_small & (judgement.sizes < last.sizes / _WORTH_RESCALING)).any())):
+            # The answer is far smaller than the units that it was found in.
+            renewed = with_objective_for(answer.point, natural_units(answer.point, 1.0))
+            return renewed._replace(tightening=renewed.tightening / _MARGIN, cost=last.cost, idle=last.idle)
         if tightening >= _TIGHTEST and not (renews_units or outgrown):
             return last._replace(tightening=tightening)
         if renews_units and nlp.given_units is None:

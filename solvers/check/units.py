@@ -87,9 +87,11 @@ def find_units(
     # A nonlinear inequality may be flat where it is idle. Its room then speaks for the model's own units.
     is_curved = completed(scatter(heads, (~constant).astype(float), n + m + 1))[n:-1] > 0
     idle = np.where(is_curved, np.minimum(room, 1.0), 0.0)
-    seen = np.concatenate([np.maximum(x, expected), np.maximum(violations, idle), [0.0]])
+    # In a narrow box that is far from zero, only the width matters.
+    widths = np.where(nlp.lower < nlp.upper, nlp.upper - nlp.lower, np.inf)
+    seen = np.concatenate([np.minimum(np.maximum(x, expected), widths), np.maximum(violations, idle), [0.0]])
     values = _Evidence.of(seen, 1.0, _ABOVE_A_VALUE)
-    widest = np.maximum(np.abs(nlp.lower), np.abs(nlp.upper))
+    widest = np.minimum(np.maximum(np.abs(nlp.lower), np.abs(nlp.upper)), widths)
     caps = _Evidence.of(
         np.concatenate([widest, np.where(room > 0, room + point.term_sizes(x), 0.0), [0.0]]),
         0.0,

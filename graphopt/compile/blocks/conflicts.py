@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...solvers.arrays import Bools, Floats, Ints
+from ...solvers.check.optimality import TOLERANCE, allowed_violations
 from ...solvers.nlp import excess
 from ..reading.model_arrays import ModelArrays
 from ..reading.read import Source
@@ -55,7 +56,7 @@ def lift_constant_rows(
         return arrays, []
     values = arrays.rows_at(arrays.initial_values)[constant]
     errors = np.abs(excess(values, arrays.row_lower[constant], arrays.row_upper[constant]))
-    allowed = _TOLERANCE * _row_sizes(source, rows[constant], lanes, values) if errors.any() else 0.0
+    allowed = _allowed(_row_sizes(source, rows[constant], lanes, values)) if errors.any() else 0.0
     conflicts = [
         f"The {source.describe(source.rows[rows[constant[index]]], lanes[lane])} has no free variable, "
         f"and is violated by {errors[index, lane]:.3g}"
@@ -64,6 +65,10 @@ def lift_constant_rows(
     lower, upper = arrays.row_lower.copy(), arrays.row_upper.copy()
     lower[constant], upper[constant] = -np.inf, np.inf
     return replace(arrays, row_lower=lower, row_upper=upper), conflicts
+
+
+def _allowed(sizes: Floats) -> Floats:
+    return np.minimum(_TOLERANCE * sizes, allowed_violations(sizes, TOLERANCE))
 
 
 def _row_sizes(source: Source, rows: Ints, lanes: Ints, values: Floats) -> Floats:
@@ -90,7 +95,7 @@ def _crossed(lower: Floats, upper: Floats) -> Bools:
     crossed: Bools = (lower == np.inf) | (upper == -np.inf) | (lower > upper)
     if crossed.any():
         nearer = np.minimum(np.abs(lower), np.abs(upper))
-        slack = _TOLERANCE * np.maximum(nearer, _no_larger_than_limits(1.0, nearer))
+        slack = _allowed(np.maximum(nearer, _no_larger_than_limits(1.0, nearer)))
         with np.errstate(invalid="ignore"):
             crossed &= ~(lower - upper <= slack) | np.isinf(nearer)
     return crossed
