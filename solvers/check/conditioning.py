@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Bools, Floats
+from ..arrays import Bools, Floats, scatter
 from ..nlp import BlockNLP, Point, Units
 from .evaluation import JacobianEntries
 from .optimality import median, nearby
@@ -83,16 +83,15 @@ def with_objective_for(point: Point, units: Units | None) -> Conditioning:
 def natural_units(point: Point, comfortable: float) -> Units | None:
     """None if the model's own are within the comfortable factor of them."""
     nlp = point.nlp
-    entries, flat = jacobian_entries(point), _flat_rows(point)
-    if nlp.comm.any(bool(flat.any())):
-        slopes = jacobian_entries(nearby(point, np.maximum(np.abs(point.x), 1.0))).values
-        entries = entries._replace(values=np.where(flat[entries.rows], slopes, entries.values))
+    flat = _flat_rows(point)
+    entries, reaches = _entries_off_zero(point, flat)
     n_shared = nlp.n_border_variables, nlp.n_border_constraints
     # A start may be tiny by chance, as an earlier solution's zeros are. So whatever speaks for the model's
     # own units is believed: a modest box, or a Newton step.
     widest, distances = np.maximum(np.abs(nlp.lower), np.abs(nlp.upper)), _newton_distances(point)
     expected = np.minimum(1.0, np.maximum(distances, np.where(widest < COMFORTABLE, widest / 10, 0.0)))
-    units = find_units(point, entries, n_shared, np.maximum(expected, distances * (point.x == 0)))
+    from_zero = np.where(distances > 0, distances, reaches) * (point.x == 0)
+    units = find_units(point, entries, n_shared, np.maximum(expected, from_zero))
     # Solvers scale a large row down themselves, if its slopes show them that it is large.
     large_rows = units.rows / np.where(flat, 1.0, _LARGEST_ROW)
     factors = np.maximum(units.variables, 1 / units.variables), np.maximum(1 / units.rows, large_rows)
@@ -108,8 +107,10 @@ def _looks_ill_scaled(point: Point, comfortable: float) -> bool:
     """A quick test that spares most models the fit of their units."""
     nlp, x, violations = point.nlp, np.abs(point.x), np.abs(point.row_violations())
     rows = point.term_sizes(np.ones(len(x)))
+    reaches = np.empty(0)
     if nlp.comm.any(bool((flat := _flat_rows(point)).any())):
-        rows = np.where(flat, nearby(point, np.maximum(x, 1.0)).term_sizes(np.ones(len(x))) * 100, rows)
+        entries, reaches = _entries_off_zero(point, flat)
+        rows = nlp.sum_constraints(scatter(entries.rows, np.abs(entries.values), len(rows)))
     slopes = np.abs(point.gradient)
     columns = point.jacobian_transpose(np.ones(len(rows)), absolute=True) + slopes
     widest = np.maximum(np.abs(nlp.lower), np.abs(nlp.upper))
@@ -128,7 +129,7 @@ def _looks_ill_scaled(point: Point, comfortable: float) -> bool:
     # Among ordinary starting values, steep slopes are a network's stiffness, and rescaling would do harm.
     n_ordinary = nlp.comm.sum(np.count_nonzero((x > 1 / _CLOSE_TO_ONE) & (x < _CLOSE_TO_ONE)))
     stiffness = comfortable if n_ordinary > max(_FEW_VALUES, _MANY * nlp.comm.sum(len(x))) else 1.0
-    large = rows / stiffness, slopes / stiffness, distances, x, violations
+    large = rows / stiffness, slopes / stiffness, distances, reaches, x, violations
     small = np.maximum(rows, room), telling, widest, np.array([largest_value])
     signs = [*large, *(1 / sizes[sizes > 0] for sizes in small)]
     return any(_are_far_off(nlp, factors, comfortable) for factors in signs)
@@ -150,6 +151,27 @@ def _flat_rows(point: Point) -> Bools:
     bounded = np.isfinite(point.nlp.row_lower) | np.isfinite(point.nlp.row_upper)
     flat: Bools = point.term_sizes(np.ones(len(point.x))) == 0
     return bounded & flat
+
+
+def _entries_off_zero(point: Point, flat: Bools) -> tuple[JacobianEntries, Floats]:
+    """The Jacobian, with each flat row's slopes taken where a parabola would reach the row's limit.
+
+    Also returns how far that is for the variables that no other row says anything of, and zero for the rest.
+    """
+    nlp, entries, n = point.nlp, jacobian_entries(point), len(point.x)
+    if not nlp.comm.any(bool(flat.any())):
+        return entries, np.zeros(n)
+    moved, in_flat = nearby(point, np.maximum(np.abs(point.x), 1.0)), flat[entries.rows]
+    curvatures = np.abs(jacobian_entries(moved).values / (moved.x - point.x)[entries.columns])
+    gaps = np.minimum(np.abs(point.constraints - nlp.row_lower), np.abs(nlp.row_upper - point.constraints))
+    slopes = np.nan_to_num(np.sqrt(curvatures * gaps[entries.rows]), posinf=0.0)
+    # The nearest limit counts most in this sum of inverse distances.
+    inverses = np.where(in_flat & (slopes > 0), curvatures / slopes, 0.0)
+    nearness = nlp.sum_variables(scatter(entries.columns, inverses, n))
+    is_alone = (nearness > 0) & (point.jacobian_transpose(np.ones(len(flat)), absolute=True) == 0)
+    return entries._replace(values=np.where(in_flat, slopes, entries.values)), np.where(
+        is_alone, 1 / nearness, 0.0
+    )
 
 
 def _newton_distances(point: Point) -> Floats:

@@ -49,8 +49,8 @@ class BarrierLoop:
         self.newton = NewtonSystem(problem, kkt)
         self.search = FilterSearch(problem, iterate.trial.infeasibility)
         self.step_length = 1.0
-        # The last step's largest change of a variable, relative to its size.
-        self._movement = np.inf
+        # The last step's largest change of a variable and of a multiplier, relative to their sizes.
+        self._movement = self._dual_movement = np.inf
         self._tiny_steps = self._shifted_steps = 0
         self._filter_mu, self._forced_steps = barrier.mu, 0
         self.move_to(iterate)
@@ -62,7 +62,8 @@ class BarrierLoop:
     @property
     def shows_a_minimum(self) -> bool:
         """Whether the last step's matrix had the inertia of a minimum, and was from near this iterate."""
-        return self._movement <= _SHORT_MOVE and self.newton.shift == 0 and self.newton.kkt.counts_exactly
+        is_near = max(self._movement, self._dual_movement) <= _SHORT_MOVE
+        return is_near and self.newton.shift == 0 and self.newton.kkt.counts_exactly
 
     @property
     def is_at_rounding_level(self) -> bool:
@@ -287,7 +288,9 @@ class BarrierLoop:
         self.step_length = accepted.length
         before, x = self.iterate.trial.point.x, accepted.trial.point.x
         self._movement = self.problem.nlp.comm.norm((x - before) / (1 + np.abs(x)))
-        self.move_to(self._after(accepted))
+        after, norm = self._after(accepted), self.problem.nlp.comm.norm
+        self._dual_movement = norm(after.y - self.iterate.y) / (1 + norm(after.y))
+        self.move_to(after)
 
     def _after(self, accepted: Accepted) -> Iterate:
         trial, move, length = accepted

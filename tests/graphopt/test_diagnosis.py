@@ -186,7 +186,7 @@ def test_crossed_bounds_are_not_relaxed_but_named():
     node.corn.setub(100)
     message, solution = failure(graph)
     assert message == solution.message
-    with pytest.raises(SolveError, match="corn of node farm has crossed bounds"):
+    with pytest.raises(SolveError, match=r"corn of node farm has crossed bounds"):
         solution.relaxations_table()
 
 

@@ -166,3 +166,43 @@ def test_ipopt_takes_numbers_of_either_type_in_silence_and_no_stray_file(tmp_pat
     assert capfd.readouterr().out == ""
     with pytest.raises(ValueError, match="max_iter"):
         graph.solve(IpoptSolver(max_iter=2.5))
+
+
+@each_solver
+@pytest.mark.parametrize("demand", [1e-12, 1e-6, 1e-4])
+@pytest.mark.parametrize("earlier", [None, 1.0, 1e6])
+def test_a_tiny_answer_is_not_taken_for_zero(solver, demand, earlier):
+    graph, node, a, b = one_node((0, None), (0, None), start=1)
+    node.demand = pyo.Param(mutable=True, initialize=earlier or demand)
+    node.row, node.cost = pyo.Constraint(expr=a + b >= 3 * node.demand), pyo.Objective(expr=2 * a**2 + b**2)
+    graph.solve(solver())
+    node.demand = demand
+    solution = graph.solve(solver())
+    assert solution.value([a, b]) / demand == pytest.approx([1, 2], rel=1e-5)
+    assert solution.dual(node.row) / demand == pytest.approx(4, rel=1e-5)
+
+
+@each_solver
+def test_water_is_neutral(solver):
+    graph, node, acid, base = one_node((0, None), (0, None), start=1e-3)
+    node.product, node.charge = pyo.Constraint(expr=acid * base == 1e-14), pyo.Constraint(expr=acid == base)
+    assert -np.log10(graph.solve(solver()).value(acid)) == pytest.approx(7)
+
+
+@each_solver
+@pytest.mark.parametrize("size", [1e-6, 1e4, 6.371e6])
+def test_variables_with_no_slope_at_the_start_may_have_any_size(solver, size):
+    graph, node, a, b = one_node((None, None), (None, None))
+    node.ball, node.cost = pyo.Constraint(expr=a**2 + b**2 <= 5 * size**2), pyo.Objective(expr=-a - 2 * b)
+    assert graph.solve(solver()).value([a, b]) / size == pytest.approx([1, 2], rel=1e-5)
+
+    graph, node, a, b = one_node((None, None), (None, None), start={0: 0, 1: size})
+    node.circle, node.cost = pyo.Constraint(expr=a**2 + b**2 == size**2), pyo.Objective(expr=a**2 + 2 * b**2)
+    assert graph.solve(solver()).objective / size**2 == pytest.approx(1, rel=1e-5)
+
+
+def test_ipopt_takes_rows_that_have_no_free_variable():
+    graph, node, a, b = one_node((None, None), (None, None))
+    a.fix(1)
+    node.row, node.cost = pyo.Constraint(expr=a <= 2), pyo.Objective(expr=(b - 1) ** 2)
+    assert graph.solve(IpoptSolver()).value(b) == pytest.approx(1)
