@@ -179,7 +179,9 @@ class _Tangent:
 
 @np.errstate(all="ignore")
 def _pass_the_check(here: _Linearisation, sizes: Tensor, tolerance: float) -> Tensor:
-    judgement = Judgement(_Tangent(here), None, sizes.numpy().T, tolerance, rounding=tolerance)
+    judgement = Judgement(
+        _Tangent(here), None, sizes.numpy().T, tolerance, rounding=tolerance, doubts_units=False
+    )
     return torch.from_numpy(judgement.errors().worst <= 1)
 
 

@@ -19,8 +19,8 @@ _NEGLIGIBLE_GAIN = 1e-5
 _NEGLIGIBLE_SHARE = 1e-9
 # A bound that the point lies on holds it as one at this distance would.
 _SMALLEST_SLACK = 1e-9
-# A solver may leave a variable that nothing moves this share of its size away from zero.
-_NOISE = 1e-7
+# Where the slope fades, as that of x³ does, a solver may stop this share of a size short of the flat point.
+_NOISE = 1e-3
 _MOST_LENGTHENINGS = 16  # each by a factor of 4
 #: The length of a step off a saddle, relative to the variables' sizes.
 STEP = 0.05
@@ -86,7 +86,7 @@ def _is_zero(x: Floats, sizes: Floats | float) -> Bools:
 def way_off_plateau(point: Point, judgement: Judgement) -> Floats | None:
     """A step downhill in variables that have no slope at all, as x³ has none at zero, or None."""
     nlp = point.nlp
-    no_slope = _NOISE**2 * judgement.curvatures * judgement.sizes * _is_zero(point.x, judgement.sizes)
+    no_slope = _NOISE**2 * judgement.curvatures * judgement.sizes
     flat = (judgement.slopes <= no_slope) & (judgement.curvatures > 0)
     if not nlp.comm.any(bool(flat.any())):
         return None

@@ -81,6 +81,7 @@ class Judgement:
         tolerance: The relative error that is allowed.
         first_cost: The size of a typical term of the objective where the solver started, if it is known.
         rounding: The share of a row's terms that rounding explains. It is larger for data in float32.
+        doubts_units: Whether to test if the values that are far below their units are zeros indeed.
     """
 
     def __init__(
@@ -91,13 +92,14 @@ class Judgement:
         tolerance: float = TOLERANCE,
         first_cost: float = 0.0,
         rounding: float = ROUNDING,
+        doubts_units: bool = True,
     ) -> None:
         self.point, self._y, self._tolerance, self._rounding = point, y, tolerance, rounding
         self._least_cost = _FADED * min(first_cost, 1.0)
         nlp, x = point.nlp, point.x
         #: Which variables are far below their units, and yet not zero.
         self.is_small: Bools
-        extents, self.is_small = variable_sizes(point, y, units)
+        extents, self.is_small = variable_sizes(point, y, units, doubts_units)
         #: Of each variable. In a narrow box that is far from zero, only the width matters.
         self.sizes: Floats = np.minimum(
             extents, np.where(nlp.lower < nlp.upper, nlp.upper - nlp.lower, np.inf)
@@ -136,14 +138,19 @@ class Judgement:
         of_variables = np.fmin(slack / np.minimum(x, self.sizes), gain / unit) + 0 * z
 
         rows, row_reach = point.constraints, point.term_sizes(reach)
-        row_slack = np.abs(np.where(y < 0, rows - nlp.row_lower, nlp.row_upper - rows))
+        signed_slack = np.where(y < 0, rows - nlp.row_lower, nlp.row_upper - rows)
+        row_slack = np.abs(signed_slack)
         own_terms = point.term_sizes(x)
         row_gain = np.where(y == 0, 0.0, np.abs(y) * np.minimum(row_slack, row_reach))
         of_rows = np.fmin(row_slack / own_terms, row_gain / unit)
 
-        gap = _sum(nlp.comm, gain * ((slack < _NEAR * reach) & (slack > ROUNDING * x))) + _sum(
-            nlp.comm, row_gain * ((row_slack < _NEAR * row_reach) & (row_slack > ROUNDING * own_terms))
+        # The sum is signed, since it is only then that the huge multipliers of dependent rows cancel.
+        is_near, row_is_near = slack < _NEAR * reach, row_slack < _NEAR * row_reach
+        gap = _sum(nlp.comm, gain * is_near) + _sum(
+            nlp.comm, np.copysign(row_gain, signed_slack) * row_is_near
         )
+        noise = _sum(nlp.comm, np.abs(z) * x * is_near) + _sum(nlp.comm, np.abs(y) * own_terms * row_is_near)
+        gap = np.maximum(0.0, np.abs(gap) - ROUNDING * noise)
         worst = np.maximum(_largest(nlp.comm, of_variables), _largest(nlp.comm, of_rows))
         return Errors(self._infeasibility, worst / self._tolerance, gap / total / (_GAP * self._tolerance))
 

@@ -203,7 +203,8 @@ class _CheckedSolve:
             polished = self._attempt(tighter, result.x, result.multipliers, result.analysis, answer)
         if polished.result.status in (Status.STOPPED, Status.INTERRUPTED):
             return polished
-        return polished if polished.result.status in SOLVED and polished.shortfall <= 1 else answer
+        is_better = polished.result.status in SOLVED and polished.shortfall <= 1
+        return polished._replace(conditioning=conditioning) if is_better else answer
 
     def _is_worth_polishing(self, answer: _Answer) -> bool:
         nlp = self._nlp
@@ -217,19 +218,21 @@ class _CheckedSolve:
         if first.result.status not in SOLVED:
             return first
         best = answer = latest = first
+        is_warm = True
         for repair in range(1, _MOST_REPAIRS + 1):
             if best.shortfall <= 1:
                 break
             conditioning = self._stricter(answer.conditioning, latest, renews_units=repair == _MOST_REPAIRS)
             result = latest.result
             with self._monitor.at_most(_PATIENCE):
-                answer = self._attempt(conditioning, result.x, result.multipliers, result.analysis, first)
+                y = result.multipliers if is_warm else None
+                answer = self._attempt(conditioning, result.x, y, result.analysis, first)
             status = answer.result.status
             if status in (Status.STOPPED, Status.INTERRUPTED):
                 return answer
             # A solver that cannot reach a tighter tolerance may still have got far enough.
             best = answer if answer.shortfall < best.shortfall else best
-            latest = answer if status in SOLVED else best
+            latest, is_warm = (answer, True) if status in SOLVED else (best, False)
             if status in (*_LIMITS, Status.INFEASIBLE) or (
                 status not in SOLVED and best.errors.are_acceptable()[0]
             ):

@@ -1,8 +1,8 @@
 """Tells a variable that is zero from one that is only small, so that each is judged by the right size.
 
-A solver leaves a zero at some tiny value, which has no correct digits and needs none. A quantity in small units
-looks the same, and needs them all. The two part when the value is set to zero exactly: only a true quantity is
-then missed, by a row or by the objective.
+A solver leaves a zero at some tiny value, which has no correct digits and needs none. A quantity in small
+units looks the same, and needs them all. The two part when the value is set to zero exactly: only a true
+quantity is then missed, by a row or by the objective.
 """
 
 import numpy as np
@@ -18,11 +18,13 @@ _ROUNDING = 1e-14  # the share of its unit below which a size is itself a roundi
 _PASSES = 3  # each follows the rows one step further from where a small size is known
 
 
-def variable_sizes(point: Evaluation, y: Floats | None, units: Floats | float) -> tuple[Floats, Bools]:
+def variable_sizes(
+    point: Evaluation, y: Floats | None, units: Floats | float, doubts_units: bool
+) -> tuple[Floats, Bools]:
     """The size to judge each variable by, and which are true quantities far below their units."""
     nlp, x = point.nlp, np.abs(point.x)
     assumed = floors = np.minimum(units, np.maximum(np.abs(nlp.lower), np.abs(nlp.upper)))
-    for _ in range(_PASSES):
+    for _ in range(_PASSES if doubts_units else 0):
         small = x < _SMALL * floors
         if not nlp.comm.any(bool(small.any())):
             break
@@ -53,7 +55,5 @@ def _is_wanted(point: Evaluation, zeroed: Evaluation, y: Floats) -> Bools:
     slopes = zeroed.gradient
     pull = -(slopes + point.jacobian_transpose(y)) * np.sign(point.x - zeroed.x)
     others = np.abs(slopes) + point.jacobian_transpose(np.abs(y), absolute=True)
-    wanted: Bools = ((slopes != 0) & (pull > _MISSED * others)) | (
-        ~np.isfinite(slopes) & (point.x != zeroed.x)
-    )
+    wanted: Bools = (slopes != 0) & (pull >= _MISSED * others)
     return wanted
