@@ -15,6 +15,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=lambda page: page.name
 )
 def test_examples(page, tmp_path, monkeypatch):
+    if page.name == "robust-control.md":
+        pytest.importorskip("cvxpy", reason="its solvers have no build for Python 3.15")
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(EXAMPLE.findall(page.read_text("utf-8"))), page.name, "exec"), {})
 

@@ -9,6 +9,8 @@ from importlib.util import find_spec
 if _missing := [name for name in ("torch", "cvxpy", "stable_baselines3") if find_spec(name) is None]:
     _names = " and ".join(_missing)
     _message = f'This study needs {_names}. In the graphopt folder, run: pip install ".[studies]"'
+    if "cvxpy" in _missing and sys.version_info >= (3, 15):
+        _message += ". Use Python 3.14 for it, since the solvers that cvxpy needs have no build for 3.15."
     # Python imports the package, with this as the program's name, before it runs __main__.
     if sys.argv[:1] == ["-m"]:
         print(_message, file=sys.stderr)

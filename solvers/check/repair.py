@@ -1,7 +1,5 @@
 """Runs a nonlinear solver until its answer passes the independent check, or cannot be made to."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -14,7 +12,6 @@ from ..kkt.interface import KKTSystem
 from ..kkt.schur import SchurSystem
 from ..monitor import Monitor
 from ..nlp import BlockNLP, Point, Units
-from .barrier_bias import BarrierBias
 from .conditioning import (
     COMFORTABLE,
     Conditioning,
@@ -25,7 +22,8 @@ from .conditioning import (
 )
 from .curvature import is_plainly_convex, may_be_on_plateau, way_off_plateau, way_off_saddle
 from .optimality import Errors, Judgement, tolerance_for
-from .rescaled import in_model_units, rescaled
+from .posing import leaves_out_real_bounds, passes_a_bound_left_out, solve_posed
+from .rescaled import rescaled
 
 _MOST_REPAIRS = 4
 _MOST_SADDLES = 6
@@ -44,8 +42,6 @@ _TIGHTEST = 1e-6  # of the solver's own tolerance
 _WORTH_RESCALING = 300.0
 # A point that its solver was unsure of must be right to about 13 digits in each variable.
 _EXACT_SHARE = 1e-7
-# As for IPOPT, a bound of this size is infinite.
-_INFINITE = 1e19
 # With more variables on a rank, the factors are not worth their memory between solves.
 _MOST_KEPT = 200_000
 
@@ -75,9 +71,12 @@ def solve_checked(solver: Solver, nlp: BlockNLP, monitor: Monitor, claim: Result
 
 
 class _CheckedSolve:
+    """All the runs of one solve: the first, any in other units, their repairs, and those off a saddle."""
+
     def __init__(self, solver: Solver, nlp: BlockNLP, monitor: Monitor, claim: Result | None) -> None:
         self._solver, self._nlp, self._monitor, self._claim = solver, nlp, monitor, claim
         self._tolerance = tolerance_for(solver.tol)
+        self._solved = partial(solve_posed, solver, nlp, monitor)
 
     def run(self) -> Result:
         if self._solver._is_checked_by_caller and (result := self._plain_minimum()) is not None:
@@ -174,7 +173,7 @@ class _CheckedSolve:
         """Solve and repair. Bounds that were left out as idle are put back if the solver has need of them."""
         with self._monitor.at_most(patience):
             answer = self._attempt(conditioning, start, y, analysis)
-        if answer.result.status is Status.UNBOUNDED and self._has_left_out_real_bounds(conditioning):
+        if answer.result.status is Status.UNBOUNDED and leaves_out_real_bounds(self._nlp, conditioning):
             answer = self._attempt(conditioning._replace(idle=np.inf), start)
             if answer.result.status in (Status.UNBOUNDED, Status.FAILED):
                 # The way to those bounds was too long, but it has shown the model's true sizes.
@@ -286,72 +285,11 @@ class _CheckedSolve:
         with nlp.stopwatch("check"):
             judgement = Judgement(point, y, sizes, self._tolerance, conditioning.cost)
             errors = judgement.errors()
-            if result.status not in _ENDINGS and self._passes_a_bound_left_out(conditioning, point, x):
+            if result.status not in _ENDINGS and passes_a_bound_left_out(conditioning, x, point):
                 result = replace(result, status=Status.UNBOUNDED)
             elif result.status is Status.FAILED and judgement.errors(_EXACT_SHARE).worst[0] <= 1:
                 result = replace(result, status=Status.ACCEPTABLE, detail="")
         return _Answer(result, conditioning, point, judgement, errors)
-
-    def _solved(
-        self, conditioning: Conditioning, start: Floats, y: Floats | None, analysis: object
-    ) -> Result:
-        """The solver's result, in the model's units."""
-        nlp, units = self._nlp, conditioning.units
-        with self._posed(conditioning, start, y) as posed:
-            posed.analysis, self._monitor.bias = analysis, BarrierBias()
-            result = self._solver.tightened(conditioning.tightening).solve(posed, self._monitor)
-        x, y = np.asarray(result.x, float), np.asarray(result.multipliers, float)
-        if x.shape != nlp.lower.shape or y.shape != nlp.row_lower.shape:
-            raise ValueError(
-                "A solver's result needs a value for each variable, and a multiplier for each row"
-            )
-        if units is not None:
-            x, y = x * units.variables, y * units.objective / units.rows
-        return replace(result, x=x, multipliers=y)
-
-    @contextmanager
-    def _posed(self, conditioning: Conditioning, start: Floats, y: Floats | None) -> Iterator[BlockNLP]:
-        """The NLP as the solver is to see it. It stays one object, to which the solver's analysis is tied."""
-        nlp, units = self._nlp, conditioning.units
-        names = "start", "multipliers", "lower", "upper", "row_lower", "row_upper"
-        given = {name: getattr(nlp, name) for name in names}
-        nlp.lower, nlp.upper, nlp.row_lower, nlp.row_upper = self._bounds(conditioning)
-        nlp.start, nlp.multipliers = start, y
-        self._monitor.unscaled = units and partial(in_model_units, units)
-        try:
-            yield nlp if units is None else rescaled(nlp, units)
-        finally:
-            vars(nlp).update(given, analysis=None)
-
-    def _bounds(self, conditioning: Conditioning) -> list[Floats]:
-        """The bounds of the variables and the rows, without those that are huge and leave zero far inside."""
-        nlp, units = self._nlp, conditioning.units
-        sizes = np.fmax(np.abs(nlp.start), conditioning.sizes), units.rows if units else 1.0
-        bounds = []
-        for lower, upper, size in (nlp.lower, nlp.upper, sizes[0]), (nlp.row_lower, nlp.row_upper, sizes[1]):
-            far = np.minimum(conditioning.idle * size, _INFINITE * np.maximum(size, 1.0))
-            bounds.append(np.where((lower <= -far) & (upper > lower / 2), -np.inf, lower))
-            bounds.append(np.where((upper >= far) & (lower < upper / 2), np.inf, upper))
-        return bounds
-
-    def _has_left_out_real_bounds(self, conditioning: Conditioning) -> bool:
-        pairs = zip(self._bounds(conditioning), self._bounds(conditioning._replace(idle=np.inf)), strict=True)
-        return self._nlp.comm.any(not all(np.array_equal(*pair) for pair in pairs))
-
-    def _passes_a_bound_left_out(self, conditioning: Conditioning, point: Point, x: Floats) -> bool:
-        if (
-            self._nlp.comm.norm(np.append(x, point.constraints)) < 1e-6 * conditioning.idle
-            and not conditioning.units
-        ):
-            return False
-        nlp, (lower, upper, row_lower, row_upper) = self._nlp, self._bounds(conditioning)
-        beyond = (
-            (x < nlp.lower) & (lower < nlp.lower),
-            (x > nlp.upper) & (upper > nlp.upper),
-            (point.constraints < nlp.row_lower) & (row_lower < nlp.row_lower),
-            (point.constraints > nlp.row_upper) & (row_upper > nlp.row_upper),
-        )
-        return nlp.comm.any(any(part.any() for part in beyond))
 
     def _way_down(self, answer: _Answer) -> Floats | None:
         """A step off the answer if it is no minimum."""

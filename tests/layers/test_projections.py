@@ -1,4 +1,3 @@
-import cvxpy as cp
 import numpy as np
 import pytest
 import torch
@@ -38,6 +37,7 @@ def test_a_box_and_a_simplex():
 @given(st.integers(0, 10**6), st.integers(1, 5), st.integers(1, 5), st.sampled_from([0.01, 1, 30]))
 @pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 def test_a_cone_agrees_with_clarabel(seed, n, m, scale):
+    cp = pytest.importorskip("cvxpy", reason="its solvers have no build for Python 3.15")
     torch.manual_seed(seed)
     arguments = [
         part.detach()

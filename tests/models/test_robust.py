@@ -6,7 +6,6 @@ import os
 import runpy
 import sys
 
-import cvxpy as cp
 import numpy as np
 import pytest
 import sympy
@@ -18,8 +17,11 @@ from scipy.linalg import null_space
 from typer.testing import CliRunner
 
 from graphopt import ModelError
-from graphopt.models import robust
-from graphopt.models.robust.__main__ import app
+
+cp = pytest.importorskip("cvxpy", reason="its solvers have no build for Python 3.15")
+
+from graphopt.models import robust  # noqa: E402
+from graphopt.models.robust.__main__ import app  # noqa: E402
 
 PENDULUM = {"A": [[0, 1], [2, -0.1]], "B": [[0], [1]], "G": [[0], [0.5]], "C": [[1, 0]]}
 QUICK = ["--updates", "2", "--ppo-steps", "0", "--horizon", "0.1", "--starts", "5", "--states", "500"]
