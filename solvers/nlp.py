@@ -133,7 +133,7 @@ class BlockNLP:
     def is_square(self) -> bool:
         """Whether there are at least as many equalities as variables, as in a simulation."""
         equalities = np.count_nonzero((self.row_lower == self.row_upper) & self.owned_constraints)
-        return self.comm.sum(equalities - np.count_nonzero(self.owned_variables)) >= 0
+        return self.comm.sum(float(equalities - np.count_nonzero(self.owned_variables))) >= 0
 
     @property
     def has_linear_constraints(self) -> bool:

@@ -107,7 +107,7 @@ def _looks_ill_scaled(point: Point, comfortable: float) -> bool:
     """A quick test that spares most models the fit of their units."""
     nlp, x, violations = point.nlp, np.abs(point.x), np.abs(point.row_violations())
     rows = point.term_sizes(np.ones(len(x)))
-    reaches = np.empty(0)
+    reaches: Floats = np.empty(0)
     if nlp.comm.any(bool((flat := _flat_rows(point)).any())):
         entries, reaches = _entries_off_zero(point, flat)
         rows = nlp.sum_constraints(scatter(entries.rows, np.abs(entries.values), len(rows)))
@@ -127,7 +127,7 @@ def _looks_ill_scaled(point: Point, comfortable: float) -> bool:
         ways = nlp.comm.norm(distances), float(median(nlp.comm, np.where(room > 0, room, np.inf))[0])
         largest_value = min(way or np.inf for way in ways)
     # Among ordinary starting values, steep slopes are a network's stiffness, and rescaling would do harm.
-    n_ordinary = nlp.comm.sum(np.count_nonzero((x > 1 / _CLOSE_TO_ONE) & (x < _CLOSE_TO_ONE)))
+    n_ordinary = nlp.comm.sum(float(np.count_nonzero((x > 1 / _CLOSE_TO_ONE) & (x < _CLOSE_TO_ONE))))
     stiffness = comfortable if n_ordinary > max(_FEW_VALUES, _MANY * nlp.comm.sum(len(x))) else 1.0
     large = rows / stiffness, slopes / stiffness, distances, reaches, x, violations
     small = np.maximum(rows, room), telling, widest, np.array([largest_value])

@@ -148,7 +148,8 @@ class BarrierLoop:
         changes nothing, if the equations turn out to leave the objective some freedom.
         """
         trial, problem = self.iterate.trial, self.problem
-        y, z = np.zeros(len(trial.residual)), np.zeros(len(trial.slacks))
+        y: Floats = np.zeros(len(trial.residual))
+        z = np.zeros(len(trial.slacks))
         if slope := problem.nlp.comm.norm(problem.gradient(trial.point)):
             self.newton.load_jacobian(trial.point, self.barrier.smallest)
             self.newton.kkt.tolerance = 0.0

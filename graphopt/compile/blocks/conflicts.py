@@ -68,7 +68,8 @@ def lift_constant_rows(
 
 
 def _allowed(sizes: Floats) -> Floats:
-    return np.minimum(_TOLERANCE * sizes, allowed_violations(sizes, TOLERANCE))
+    allowed: Floats = np.minimum(_TOLERANCE * sizes, allowed_violations(sizes, TOLERANCE))
+    return allowed
 
 
 def _row_sizes(source: Source, rows: Ints, lanes: Ints, values: Floats) -> Floats:
