@@ -41,7 +41,9 @@ def _warm_options(warm: WarmStart) -> dict[str, Option]:
 def _best_warm_start(nlp: BlockNLP, cold: Floats, monitor: Monitor) -> WarmStart | Result | None:
     """IPOPT's iterations are dear, so it waits for the second round of the feasible-path phase."""
     rounds = list(islice(warm_starts(nlp, cold, monitor), 2))
-    return rounds[-1] if rounds else None
+    # A phase that is stuck far from the limits ends at a worse start than the user's own.
+    useful = [each for each in rounds if isinstance(each, Result) or each.ceiling < np.inf]
+    return useful[-1] if useful else None
 
 
 class IpoptSolver(Solver):

@@ -236,6 +236,8 @@ class _CheckedSolve:
                 status not in SOLVED and best.errors.are_acceptable()[0]
             ):
                 break
+            if repair > 2 and self._passes_in_given_units(best, first.conditioning):
+                break
         if best.errors.are_acceptable()[0]:
             # The solver's own test has the last word on a tolerance that is tighter than the check's.
             unsure = first.result.status is not Status.OPTIMAL and self._solver.tol < Solver.tol
@@ -243,7 +245,15 @@ class _CheckedSolve:
             return best._replace(result=replace(best.result, status=status, detail=""))
         if answer.result.status in (*_LIMITS, Status.INFEASIBLE):
             return answer
+        if self._passes_in_given_units(best, first.conditioning):
+            return best._replace(result=replace(best.result, status=Status.ACCEPTABLE, detail=""))
         return best._replace(result=replace(best.result, status=Status.FAILED, detail=best.errors.describe()))
+
+    def _passes_in_given_units(self, answer: _Answer, first: Conditioning) -> bool:
+        """Whether an answer lacks only digits of values that are far below the sizes that the model suggests."""
+        y, sizes = answer.result.multipliers, first.sizes
+        judgement = Judgement(answer.point, y, sizes, self._tolerance, first.cost, doubts_units=False)
+        return bool(answer.errors.infeasibility[0] <= 1 and judgement.errors().worst[0] <= 1)
 
     def _stricter(self, last: Conditioning, answer: _Answer, renews_units: bool) -> Conditioning:
         """The conditioning for a repair of this answer."""
@@ -252,8 +262,9 @@ class _CheckedSolve:
         outgrown = nlp.comm.norm(answer.point.x / last.sizes) > COMFORTABLE and units is not None
         if nlp.comm.any(bool((judgement.is_small & (judgement.sizes < last.sizes / _WORTH_RESCALING)).any())):
             # The answer is far smaller than the units that it was found in.
-            renewed = with_objective_for(answer.point, natural_units(answer.point, 1.0))
-            return renewed._replace(tightening=renewed.tightening / _MARGIN, cost=last.cost, idle=last.idle)
+            units = with_objective_for(answer.point, natural_units(answer.point, 1.0)).units or _ones(nlp)
+            objective = min(units.objective, float(judgement.cost()[0]))
+            return last._replace(units=units._replace(objective=objective), tightening=1 / _MARGIN)
         if tightening >= _TIGHTEST and not (renews_units or outgrown):
             return last._replace(tightening=tightening)
         if renews_units and nlp.given_units is None:
@@ -263,7 +274,7 @@ class _CheckedSolve:
             rows = np.where(judgement.row_sizes > 0, np.minimum(judgement.row_sizes, 1.0), 1.0)
             units, tightening = Units(judgement.sizes, rows, 1.0), 1.0
         # No tolerance can make up for an objective that is far too small.
-        units = units or Units(np.ones(len(nlp.lower)), np.ones(len(nlp.row_lower)), 1.0)
+        units = units or _ones(nlp)
         objective = min(units.objective, float(answer.judgement.cost()[0]))
         tightening = float(np.clip(tightening * units.objective / objective, _TIGHTEST, 1.0))
         return last._replace(units=units._replace(objective=objective), tightening=tightening)
@@ -315,3 +326,7 @@ class _CheckedSolve:
             curvatures = judgement.curvatures * variables**2 / objective
             step = way_off_saddle(point, y, kkt, judgement.sizes / variables, curvatures, cost / objective)
         return None if step is None else step * variables
+
+
+def _ones(nlp: BlockNLP) -> Units:
+    return Units(np.ones(len(nlp.lower)), np.ones(len(nlp.row_lower)), 1.0)

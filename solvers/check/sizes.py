@@ -15,6 +15,8 @@ _SMALL = 1e-2  # the share of its unit below which a value may be a zero
 _MISSED = 1e-2  # the share of its terms by which a row or a gradient must then be off
 _LEEWAY = 3.0  # a factor on the size that a row shows
 _ROUNDING = 1e-14  # the share of its unit below which a size is itself a rounding error
+# Where other values or a box bear the units out, data below this share is noise, as solar power at night is.
+_NOISE = 1e-8
 _PASSES = 3  # each follows the rows one step further from where a small size is known
 
 
@@ -24,6 +26,11 @@ def variable_sizes(
     """The size to judge each variable by, and which are true quantities far below their units."""
     nlp, x = point.nlp, np.abs(point.x)
     assumed = floors = np.minimum(units, np.maximum(np.abs(nlp.lower), np.abs(nlp.upper)))
+    is_ordinary = ((x >= _SMALL * assumed) | (nlp.upper - nlp.lower <= assumed / _SMALL)) & (
+        nlp.lower < nlp.upper
+    )
+    n_ordinary = nlp.comm.add_up(np.atleast_1d(is_ordinary.sum(axis=0, dtype=float)))
+    least = np.where(n_ordinary > 0, _NOISE, _ROUNDING) * np.minimum(assumed, 1.0)
     for _ in range(_PASSES if doubts_units else 0):
         small = x < _SMALL * floors
         if not nlp.comm.any(bool(small.any())):
@@ -32,7 +39,7 @@ def variable_sizes(
         shown = _shown_by_rows(point, zeroed)
         if y is not None:
             shown = np.where(_is_wanted(point, zeroed, y), np.minimum(shown, x), shown)
-        shrinks = small & (shown < _SMALL * floors) & (shown > _ROUNDING * np.minimum(assumed, 1.0))
+        shrinks = small & (shown < _SMALL * floors) & (shown > least)
         if not nlp.comm.any(bool(shrinks.any())):
             break
         floors = np.where(shrinks, shown, floors)

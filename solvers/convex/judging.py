@@ -84,7 +84,14 @@ def faults(p: Quadratic, z: Floats, y: Floats, solved: Bools, units: Floats | No
             (point.felt_moves(multipliers), 1.0) if units is None else (units[doubtful].T, np.inf)
         )
         rounding = max(ROUNDING, 2 * p.blur)
-        judged = partial(Judgement, point, multipliers, tolerance=max(TOLERANCE, rounding), rounding=rounding)
+        judged = partial(
+            Judgement,
+            point,
+            multipliers,
+            tolerance=max(TOLERANCE, rounding),
+            rounding=rounding,
+            doubts_units=False,
+        )
         # Large sizes would excuse a violation, and small ones a variable that should have moved far.
         errors = Errors(*np.maximum(judged(sizes).errors(), judged(np.minimum(sizes, largest)).errors()))
     return {

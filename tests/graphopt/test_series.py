@@ -58,7 +58,10 @@ def test_encodings(read, encoding):
     form=st.sampled_from(["%Y-%m-%dT%H:%M%z", "%Y-%m-%d %H:%M:%S", "%d.%m.%Y %H:%M", "%b %d %Y %I:%M %p"]),
     separator=st.sampled_from(",;\t|"),
     step=st.sampled_from([1, -1]),
-    values=st.lists(st.floats(-1e9, 1e9), min_size=12, max_size=12),
+    # A run of nines is a code for a missing value.
+    values=st.lists(
+        st.floats(-1e9, 1e9).filter(lambda value: "999" not in str(value)), min_size=12, max_size=12
+    ),
 )
 def test_what_is_written_is_read_across_clock_changes(tmp_path_factory, day, form, separator, step, values):
     times = pd.date_range(day, periods=12, freq="30min", tz=ZONE)
