@@ -250,7 +250,7 @@ class _CheckedSolve:
         return best._replace(result=replace(best.result, status=Status.FAILED, detail=best.errors.describe()))
 
     def _passes_in_given_units(self, answer: _Answer, first: Conditioning) -> bool:
-        """Whether an answer lacks only digits of values that are far below the sizes that the model suggests."""
+        """Whether an answer lacks only digits of values that are far below the model's units."""
         y, sizes = answer.result.multipliers, first.sizes
         judgement = Judgement(answer.point, y, sizes, self._tolerance, first.cost, doubts_units=False)
         return bool(answer.errors.infeasibility[0] <= 1 and judgement.errors().worst[0] <= 1)

@@ -14,8 +14,9 @@ _ACCEPTABLE_FACTOR, _ACCEPTABLE_ITERATIONS = 100.0, 15
 _ASTRAY_ITERATIONS, _BLOCKED_STEP, _STALLED_ITERATIONS = 10, 1e-2, 30
 # Rounding stops a runaway short of the first figure, so a long stay past the second counts too.
 _DIVERGED, _RUNAWAY_GROWTH, _RUNAWAY_FALL, _RUNAWAY_ITERATIONS = 1e20, 1e11, 1e9, 50
-# The duality gap may be this many times the tolerance, relative to the objective.
-_GAP_FACTOR = 150.0
+# The duality gap may be this many times the tolerance, relative to the objective. That is a little
+# less than the independent check accepts.
+_GAP_FACTOR = 280.0
 _ACTIVE_SLACK = 0.1  # up to which a bound counts in that gap
 _unchanged = partial(math.isclose, rel_tol=1e-11, abs_tol=1e-11)
 
