@@ -196,7 +196,7 @@ class Point:
         return Point(self.nlp, x)
 
     def jacobian_transpose(self, y: Floats, absolute: bool = False) -> Floats:
-        """Jᵀy, or |J|ᵀy."""
+        """The product Jᵀy, with the absolute values of J if so asked."""
         product = np.zeros(len(self.x))
         for batch, jacobian in self.jacobians():
             sweep, values = (
@@ -207,7 +207,7 @@ class Point:
         return self.nlp.sum_variables(product)
 
     def term_sizes(self, sizes: Floats) -> Floats:
-        """|J| sizes: how large each row's terms are, for variables of these sizes."""
+        """How large each row's terms are, for variables of these sizes: `abs(J) @ sizes`."""
         product = np.zeros(len(self.nlp.row_lower))
         for batch, jacobian in self.jacobians():
             sweep = batch.model.jacobian_product
