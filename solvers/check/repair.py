@@ -264,7 +264,11 @@ class _CheckedSolve:
             # The answer is far smaller than the units that it was found in.
             units = with_objective_for(answer.point, natural_units(answer.point, 1.0)).units or _ones(nlp)
             objective = min(units.objective, float(judgement.cost()[0]))
-            return last._replace(units=units._replace(objective=objective), tightening=1 / _MARGIN)
+            # Units that are no smaller would only give the same answer again.
+            shrunk = nlp.comm.any(bool((units.variables < last.sizes / 2).any()))
+            if shrunk or objective < (last.units.objective if last.units else 1.0) / 2:
+                return last._replace(units=units._replace(objective=objective), tightening=1 / _MARGIN)
+            units = last.units
         if tightening >= _TIGHTEST and not (renews_units or outgrown):
             return last._replace(tightening=tightening)
         if renews_units and nlp.given_units is None:

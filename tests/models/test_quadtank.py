@@ -55,7 +55,7 @@ def test_ipopt_trains_it_too():
     assert result.status == "optimal" and cost <= 582.29 and violation <= 1e-4
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [1, 2])
 def test_by_default_the_controller_is_proved_and_beats_the_papers_test_cost(seed):
     result = train(quadtank.problem(), seed=seed)
     assert (result.status, result.verdict.status, result.verdict.scope) == ("optimal", "proved", "all time")

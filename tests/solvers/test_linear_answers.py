@@ -249,3 +249,9 @@ def test_a_pyomo_solvers_answer_is_checked_in_each_scenario(unit):
     solution = graph.solve("highs")
     assert solution.value(days["y"]) == pytest.approx(targets - 3, rel=1e-5)
     assert solution.dual(days["sum"]) / unit == pytest.approx(2 * (targets - 3), rel=1e-5)
+
+
+def test_repairs_go_on_tightening_when_new_units_would_be_no_smaller():
+    graph = shaped_graph("chain", size=16)
+    restated = restated_graph(graph, variables="mixed", rows="mixed", idle=1e30)[0]
+    assert restated.solve(SchwarzSolver()).objective == pytest.approx(graph.solve().objective, rel=1e-6)
