@@ -3,10 +3,11 @@
 import errno
 import json
 import os
+import stat
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +69,10 @@ def staged(files: Mapping[Path, bytes]) -> Iterator[dict[Path, Path]]:
     temporaries = {path: path.parent / f".{path.name[:40]}.{uuid.uuid4().hex}" for path in files}
     try:
         for path, temporary in temporaries.items():
-            if path.exists() and not path.is_file():
-                raise OSError(errno.EEXIST, "This is a folder or a device, not a file", str(path))
+            # One look, since another run may rename the file between two.
+            with suppress(FileNotFoundError):
+                if not stat.S_ISREG(path.stat().st_mode):
+                    raise OSError(errno.EEXIST, "This is a folder or a device, not a file", str(path))
             try:
                 with temporary.open("xb") as file:
                     file.write(files[path])

@@ -117,7 +117,7 @@ def test_ctrl_c_waits_until_all_the_files_are_in_place(folder, monkeypatch):
 
 
 def test_runs_that_share_a_folder_neither_lose_nor_mix_their_files(folder):
-    barrier = threading.Barrier(8)
+    barrier = threading.Barrier(8, timeout=60)
 
     def run(number):
         barrier.wait()
