@@ -36,7 +36,12 @@ SPELLED_OTHERWISE = {
     "max": lambda *terms: MaxExpression(terms),
 }
 #: Written apart from the table, which must not have an entry that this lacks.
-ACTIVATION_FORMULAS = {"tanh": np.tanh, "ramp": lambda x: np.exp(np.arcsinh(x)) / 2}
+ACTIVATION_FORMULAS = {
+    "tanh": np.tanh,
+    "ramp": lambda x: np.exp(np.arcsinh(x)) / 2,
+    "relu": lambda x: x * (x > 0),
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+}
 
 
 def run_tape(recorded, inputs):
@@ -85,7 +90,8 @@ def test_an_activation_agrees_with_its_formula_in_training_and_in_proofs(name):
     shares = np.linspace(-1, 1, 101)[:, None]
     line = found.center[0] + found.terms[0, 1] * shares
     assert (np.abs(formula(center + radius * shares) - line) <= found.error[0] + 1e-14).all()
-    assert found.error[0, 2::3].max() < 1e-6
+    is_smooth = (center != 0) | (name != "relu")
+    assert found.error[0, (radius == 1e-3) & is_smooth].max() < 1e-6
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

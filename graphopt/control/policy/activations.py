@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 from numba import njit
+from scipy.special import expit
 
 from ...compile.expressions.functions import TANH_CURVE, Curve, tanh
 from ...errors import ModelError
@@ -52,6 +53,17 @@ def _ramp_nodes(node: Callable[..., str], x: str) -> str:
     return node("Mul", node("Add", x, root), 0.5)
 
 
+@njit(error_model="numpy", forceinline=True)
+def _relu_scalar(x: float) -> float:
+    # NaN stays NaN.
+    return 0.0 if x < 0 else x
+
+
+@njit(error_model="numpy", forceinline=True)
+def _sigmoid_scalar(x: float) -> float:
+    return 1 / (1 + math.exp(-x))
+
+
 #: The units of a trained network. It also keeps an input between two bounds.
 TANH = Activation(
     name="tanh",
@@ -71,8 +83,25 @@ RAMP = Activation(
     c="0.5 * (a + sqrt(a * a + 1.0))",
     onnx=_ramp_nodes,
 )
+#: These two are for networks that were trained elsewhere.
+RELU = Activation(
+    name="relu",
+    pyomo=lambda x: (x + abs(x)) / 2,
+    scalar=_relu_scalar,
+    curve=Curve(lambda x: np.maximum(x, 0.0), lambda x: np.heaviside(x, 0.5)),
+    c="a < 0.0 ? 0.0 : a",
+    onnx=lambda node, x: node("Relu", x),
+)
+SIGMOID = Activation(
+    name="sigmoid",
+    pyomo=lambda x: (1 + pyo.tanh(x / 2)) / 2,
+    scalar=_sigmoid_scalar,
+    curve=Curve(expit, lambda x: expit(x) * expit(-x), bound=1.0),
+    c="1.0 / (1.0 + exp(-a))",
+    onnx=lambda node, x: node("Sigmoid", x),
+)
 
-ACTIVATIONS = {activation.name: activation for activation in (TANH, RAMP)}
+ACTIVATIONS = {activation.name: activation for activation in (TANH, RAMP, RELU, SIGMOID)}
 
 
 def activation_named(name: str) -> Activation:
