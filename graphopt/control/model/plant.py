@@ -31,6 +31,8 @@ class Trajectories:
     costs: Floats
     #: By how much each of `problem.limits` is broken after each step, as (steps, starts, limits).
     excesses: Floats
+    #: Each step's cost, without the terminal cost, as (steps, starts).
+    stage_costs: Floats
 
     @cached_property
     def defined(self) -> Bools:
@@ -127,7 +129,7 @@ class CompiledPlant:
         limits, nx, n_observed = problem.limits, box.n_states, len(problem.ports.observed)
         signals = box.schedule(starts, steps) if signals is None else signals
         x = np.empty((steps * repeats + 1, lanes, nx))
-        u, costs = np.empty((steps, lanes, len(problem.inputs))), np.zeros(lanes)
+        u, stage_costs = np.empty((steps, lanes, len(problem.inputs))), np.empty((steps, lanes))
         constraints = np.empty((steps * repeats, lanes, len(limits.names) - limits.n_bounds))
         now = starts[:, : box.signals.stop].copy()
         x[0] = now[:, :nx]
@@ -139,13 +141,13 @@ class CompiledPlant:
                     taken = self.step(now, u[step])
                     x[substep + 1] = now[:, :nx] = taken.states
                     constraints[substep] = taken.constraints
-                costs += taken.cost
+                stage_costs[step] = taken.cost
                 if problem.remembers:
                     now[:, nx : box.signals.start] = u[step]
-            costs += taken.terminal_cost
+            costs = stage_costs.sum(axis=0) + taken.terminal_cost
             excesses = limits.excesses(x[1:], x[1:], constraints)
         excesses[np.arange(1, len(x)) != problem.horizon * repeats, :, limits.n_path :] = -np.inf
-        return Trajectories(x, u, signals, np.where(np.isfinite(costs), costs, np.inf), excesses)
+        return Trajectories(x, u, signals, np.where(np.isfinite(costs), costs, np.inf), excesses, stage_costs)
 
 
 plant_of = lru_cache(maxsize=8)(CompiledPlant)
