@@ -20,6 +20,7 @@ from ..solvers.linear.lu import FixedPivotLU, SparseRows
 from .core import Failure, Solved, implicit
 from .equation import EquationLayer
 from .roots import is_rounding
+from .transforms import as_array, as_floats, is_tracked, like, linearised
 
 Function = Callable[[Tensor, Tensor], Tensor]
 
@@ -62,10 +63,10 @@ def allowed_misses(terms: Floats, tolerance: float, dtype: torch.dtype) -> Float
 
 def limit_sizes(tangent: CompletionTangent, y: Tensor, sizes: Floats, places: Ints) -> Floats:
     """How large the limits' terms are. A variable near zero is as large as the partial answer can make it."""
-    sizes = np.maximum(np.abs(_array(y)), sizes)
-    steps = _like(unequal_steps(sizes[:, places].T).T, y)
+    sizes = np.maximum(np.abs(as_floats(y)), sizes)
+    steps = like(unequal_steps(sizes[:, places].T).T, y)
     moves = tangent.moves(torch.arange(len(y), device=y.device), steps)[0]
-    return tangent.term_sizes(np.fmax(sizes, np.abs(_array(moves))))
+    return tangent.term_sizes(np.fmax(sizes, np.abs(as_floats(moves))))
 
 
 class ConstraintFunctions(NamedTuple):
@@ -86,7 +87,7 @@ class ConstraintFunctions(NamedTuple):
 
     def limits(self, y: Tensor, x: Tensor) -> Tensor:
         """The inequalities, and then the bounds."""
-        beyond = y[:, self.bounded] * y.new_tensor(self.signs) - y.new_tensor(self.bounds)
+        beyond = y[:, self.bounded] * like(self.signs, y) - like(self.bounds, y)
         return torch.hstack([self.inequalities(y, x), beyond])
 
     def sides(self, steps: Tensor, size: int) -> Tensor:
@@ -104,17 +105,20 @@ class DenseCompletion:
     ) -> tuple[Tensor, dict[int, Failure]]:
         """To the tolerance of an `EquationLayer`."""
         y = self._root(values, x, start=start)
-        failed = (~self._root.solved).nonzero()[:, 0].tolist()
-        return y, {entry: Failure(self._root.statuses[entry]) for entry in failed}
+        statuses = enumerate(self._root.statuses)
+        return y, {entry: Failure(status) for entry, status in statuses if status is not Status.OPTIMAL}
 
     def tangent(self, y: Tensor, x: Tensor) -> CompletionTangent:
-        system, is_tracked = self.system, torch.is_grad_enabled() and y.requires_grad
-        with torch.inference_mode(False), torch.enable_grad():
-            y, x = y if is_tracked else y.detach().clone().requires_grad_(), x.clone()
-            found = torch.hstack([system.residuals(y, y.new_zeros(()), x), system.limits(y, x)])
-            seeds = torch.eye(found.shape[1], dtype=y.dtype, device=y.device)[:, None].expand(-1, len(y), -1)
-            (slopes,) = torch.autograd.grad(found, y, seeds, create_graph=is_tracked, is_grads_batched=True)
-        slopes, size = slopes.transpose(0, 1), y.shape[1]
+        system, tracked = self.system, torch.is_grad_enabled() and is_tracked(y)
+
+        def constraints(y: Tensor) -> Tensor:
+            return torch.hstack([system.residuals(y, y.new_zeros(()), x), system.limits(y, x)])
+
+        with torch.inference_mode(False):
+            x = x.clone()
+            found = linearised(constraints, y, tracked)
+        assert found is not None, "the residuals include y[given]"
+        slopes, size = found[1], y.shape[1]
         sides = system.sides(torch.eye(system.n_partial, dtype=y.dtype, device=y.device), size).T
         of_y = torch.linalg.solve_ex(slopes[:, :size], sides.expand(len(y), -1, -1))[0]
         return _DenseTangent(of_y, slopes[:, size:] @ of_y, slopes[:, size:].detach())
@@ -136,7 +140,7 @@ class _DenseTangent(NamedTuple):
         return of_y, of_limits
 
     def term_sizes(self, sizes: Floats) -> Floats:
-        return np.asarray(np.matvec(np.abs(_array(self.slopes)), sizes))
+        return np.asarray(np.matvec(np.abs(as_floats(self.slopes)), sizes))
 
 
 class SparseCompletion:
@@ -161,7 +165,7 @@ class SparseCompletion:
             self.lu = FixedPivotLU(
                 np.append(rows, np.arange(n_equal, size)),
                 np.append(columns, system.given),
-                np.append(np.nan_to_num(_array(jacobians[0].values(start, x))), self._ones),
+                np.append(np.nan_to_num(as_floats(jacobians[0].values(start, x))), self._ones),
                 size,
             )
         except np.linalg.LinAlgError:
@@ -170,12 +174,13 @@ class SparseCompletion:
         limit_rows = np.append(limit_rows, np.arange(n_unequal, n_limits))
         self.limits = SparseRows.of(limit_rows, np.append(limit_columns, system.bounded), n_limits)
 
-    def _factor(self, y: Tensor, x: Tensor, factors: Floats | None = None, entries: Any = None) -> Floats:
+    def _slopes(self, y: Tensor, x: Tensor) -> Floats:
+        return as_floats(self._jacobians[0].values(y.detach(), x.detach()))
+
+    def _factor(self, slopes: Floats, factors: Floats | None = None, entries: Any = None) -> Floats:
         if factors is None:
-            factors, entries = self.lu.allocate(len(y)), np.arange(len(y))
-        self.lu.factor(
-            factors, entries, _array(self._jacobians[0].values(y.detach(), x.detach())), self._ones
-        )
+            factors, entries = self.lu.allocate(len(slopes)), np.arange(len(slopes))
+        self.lu.factor(factors, entries, slopes, self._ones)
         return factors
 
     def complete(
@@ -186,30 +191,30 @@ class SparseCompletion:
         Without a `tol` on the residuals, each is judged against its own terms.
         """
         with torch.no_grad():
-            factors = self._factor(start, x) if near is None else near.factors
+            factors = self._factor(self._slopes(start, x)) if near is None else near.factors
             tol = None if tol is None else max(tol, 100 * torch.finfo(start.dtype).eps)
             y, failures = self._newton(start.clone(), values, x, factors, tol)
             y[list(failures)] = start[list(failures)]
-
-        def solve(_: list[Floats], __: int) -> Solved:
-            def pullback(of_outputs: list[Floats], _: Sequence[bool]) -> list[Floats]:
-                found = -self.lu.solve(self._factor(y, x), np.arange(len(y)), of_outputs[0], transposed=True)
-                found[list(failures)] = 0.0
-                return [found]
-
-            return Solved([_array(y)], failures, pullback)
-
-        if not (torch.is_grad_enabled() and (values.requires_grad or x.requires_grad)):
+        if not torch.is_grad_enabled() or not is_tracked(residuals := self.system.residuals(y, values, x)):
             return y, failures
-        return implicit(solve, [self.system.residuals(y, values, x)], len(y), y.dtype)[0][0], failures
+        slopes = self._slopes(y, x)
+
+        def pullback(of_outputs: list[Floats], _: Sequence[bool]) -> list[Floats]:
+            factors = self._factor(slopes)
+            found = -self.lu.solve(factors, np.arange(len(slopes)), of_outputs[0], transposed=True)
+            found[list(failures)] = 0.0
+            return [found]
+
+        solved = Solved([as_floats(y)], failures, pullback)
+        return implicit(lambda *_: solved, [residuals], len(y), y.dtype)[0][0], failures
 
     def _newton(
         self, y: Tensor, values: Tensor, x: Tensor, factors: Floats, tol: float | None
     ) -> tuple[Tensor, dict[int, Failure]]:
         entries, errors, failures = np.arange(len(y)), np.full(len(y), np.inf), {}
-        start = np.abs(_array(y))
+        start = np.abs(as_floats(y))
         for iteration in range(_MOST_ITERATIONS + 1):
-            residuals = _array(self.system.residuals(y[entries], values[entries], x[entries]))
+            residuals = as_floats(self.system.residuals(y[entries], values[entries], x[entries]))
             allowed = tol or self._allowed(y[entries], x[entries], start[entries])
             earlier, errors = errors, _largest_ratios(residuals, allowed)
             finite = np.isfinite(residuals).all(axis=1)
@@ -221,10 +226,10 @@ class SparseCompletion:
             if not len(entries):
                 return y, failures
             if len(stale):
-                self._factor(y[stale], x[stale], factors, stale)
+                self._factor(self._slopes(y[stale], x[stale]), factors, stale)
             steps = self.lu.solve(factors, entries, residuals)
             if iteration < _MOST_ITERATIONS:
-                y[entries] -= _like(steps, y)
+                y[entries] -= like(steps, y)
                 # The solve's rounding must not move what is given, least of all from zero.
                 y[:, self.system.given] = values
         unmet = np.ones(len(entries), bool)
@@ -233,23 +238,23 @@ class SparseCompletion:
                 np.abs(residuals) > allowed[going], 1 / np.maximum(np.abs(residuals), 1e-300), 0.0
             )
             function = partial(self.system.residuals, values=values[entries], x=x[entries])
-            unmet = ~is_rounding(
-                function, y[entries], *map(torch.from_numpy, (residuals, steps, weights))
-            ).numpy()
+            unmet = ~as_array(
+                is_rounding(function, y[entries], *map(torch.from_numpy, (residuals, steps, weights)))
+            )
         for entry, error in zip(entries[unmet].tolist(), np.abs(residuals[unmet]).max(axis=1), strict=True):
             failures[entry] = Failure(Status.ITERATION_LIMIT, f"its residual is {error:.3g}")
         return y, failures
 
     def _allowed(self, y: Tensor, x: Tensor, start: Floats) -> Floats:
         """The residuals that count as zero."""
-        sizes, slopes = np.maximum(np.abs(_array(y)), start), np.abs(_array(self._jacobians[0].values(y, x)))
+        sizes, slopes = np.maximum(np.abs(as_floats(y)), start), np.abs(self._slopes(y, x))
         terms = self._equalities.times(slopes, np.arange(len(y)), sizes)
         return allowed_misses(np.hstack([terms, sizes[:, self.system.given]]), _TOLERANCE, y.dtype)
 
     def tangent(self, y: Tensor, x: Tensor) -> CompletionTangent:
-        slopes = _array(self._jacobians[1].values(y.detach(), x.detach()))
+        slopes = as_floats(self._jacobians[1].values(y.detach(), x.detach()))
         signs = np.broadcast_to(self.system.signs, (len(y), len(self.system.signs)))
-        return _SparseTangent(self, self._factor(y, x), np.hstack([slopes, signs]), y)
+        return _SparseTangent(self, self._factor(self._slopes(y, x)), np.hstack([slopes, signs]), y)
 
 
 class _SparseTangent(NamedTuple):
@@ -261,17 +266,17 @@ class _SparseTangent(NamedTuple):
     y: Tensor
 
     def rows(self, entries: Tensor, chosen: Tensor) -> Tensor:
-        owner, places = self.owner, entries.cpu().numpy()
+        owner, places = self.owner, as_array(entries)
         wanted = self.y.shape[1] - len(owner.system.given) + np.arange(owner.system.n_partial)
         found = owner.lu.divide_rows(
-            self.factors, places, owner.limits, self.slopes, chosen.cpu().numpy(), wanted
+            self.factors, places, owner.limits, self.slopes, as_array(chosen), wanted
         )
-        return _like(found, self.y)
+        return like(found, self.y)
 
     def moves(self, entries: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-        owner, places = self.owner, entries.cpu().numpy()
-        of_y = owner.lu.solve(self.factors, places, _array(owner.system.sides(steps, self.y.shape[1])))
-        return _like(of_y, steps), _like(owner.limits.times(self.slopes, places, of_y), steps)
+        owner, places = self.owner, as_array(entries)
+        of_y = owner.lu.solve(self.factors, places, as_floats(owner.system.sides(steps, self.y.shape[1])))
+        return like(of_y, steps), like(owner.limits.times(self.slopes, places, of_y), steps)
 
     def term_sizes(self, sizes: Floats) -> Floats:
         return self.owner.limits.times(np.abs(self.slopes), np.arange(len(sizes)), sizes)
@@ -293,11 +298,3 @@ def _pattern(jacobian: SparseJacobian, shape: tuple[int, int], y: Tensor, x: Ten
     if ((pattern < 0) | (pattern >= np.array(shape)[:, None])).any():
         raise ModelError(f"A Jacobian has an entry outside its shape {shape}")
     return pattern
-
-
-def _array(tensor: Tensor) -> Floats:
-    return tensor.detach().cpu().double().numpy()
-
-
-def _like(array: Floats, other: Tensor) -> Tensor:
-    return torch.from_numpy(array).to(other.dtype).to(other.device)

@@ -1,15 +1,17 @@
 """DC3: a partial answer, completed through the equalities and corrected along them."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..errors import ModelError
+from ..io.labels import Axis, common_labels, in_order, labels_of
 from .completion import (
     CompletionTangent,
     ConstraintFunctions,
@@ -23,6 +25,7 @@ from .completion import (
 from .core import ImplicitLayer, OnFailure, implicit
 from .per_thread import PerThread
 from .qp import QuadraticLayer
+from .transforms import MappedCalls, as_floats, is_transformed, like, uncompiled, untransformed
 
 _MOST_ROUNDS = 8
 #: While its limits conflict, an entry goes on if each step leaves less than this share of its violation.
@@ -47,12 +50,13 @@ class DC3Layer(ImplicitLayer):
         tol: The violation at which they end. By default it is 1e-7 of a limit's terms, or 1e-5 in float32.
             It is then also below 1e-6 or 1e-4 in the limit's own units, unless rounding explains more.
         jacobians: Of the equalities and of the inequalities, in place of autograd's dense ones.
+
+    If `start` or the bounds have labels, the first of them give y its order, and `partial` may list labels.
+    A `scale` with labels follows those of y, or else its places.
     """
 
-    #: For each entry in this thread's last call, by how much it breaks the inequalities or the bounds.
-    violations = PerThread[Tensor]()
-    #: For each entry in this thread's last call, whether it meets all the constraints.
-    feasible = PerThread[Tensor]()
+    _violations = PerThread[Tensor]()
+    _feasible = PerThread[Tensor]()
 
     def __init__(
         self,
@@ -69,17 +73,20 @@ class DC3Layer(ImplicitLayer):
         jacobians: tuple[SparseJacobian, SparseJacobian] | None = None,
     ) -> None:
         super().__init__(on_failure)
-        start, self.partial = np.asarray(start, float), np.asarray(partial)
+        labels = common_labels(map(labels_of, (start, *bounds)))
+        start = np.asarray(in_order(start, "start", labels), float)
+        self.partial = _places(partial, labels)
         if start.ndim != 1 or not np.isfinite(start).all():
             raise ModelError("start must be a vector of finite numbers")
         places = self.partial.tolist() if self.partial.ndim == 1 and self.partial.dtype.kind in "iu" else []
         if not 0 < len(places) == len(set(places) & set(range(len(start)))):
             raise ModelError(f"partial must list different places in y, from 0 to {len(start) - 1}")
         lower, upper = (
-            _vector("Each of the bounds", absent if side is None else side, len(start))
+            _vector("Each of the bounds", absent if side is None else side, labels, len(start))
             for side, absent in zip(bounds, (-np.inf, np.inf), strict=True)
         )
-        self.scale = _vector("scale", scale, len(places))
+        labels = labels or range(len(start))
+        self.scale = _vector("scale", scale, [labels[place] for place in places], len(places), labels)
         if not (lower <= upper).all() or (lower == upper)[places].any():
             raise ModelError("No lower bound may be above its upper one, nor equal to it in `partial`")
         if not ((self.scale > 0) & np.isfinite(self.scale)).all():
@@ -97,18 +104,33 @@ class DC3Layer(ImplicitLayer):
         self.steps, self.tol, self._jacobians = steps, tol, jacobians
         self._projection = _Projection("mask")
         self._completion: DenseCompletion | SparseCompletion | None = None
-        self.violations, self.feasible = torch.empty(0), torch.empty(0, dtype=torch.bool)
+        self._violations, self._feasible = torch.empty(0), torch.empty(0, dtype=torch.bool)
 
+    @property
+    @uncompiled
+    def violations(self) -> Tensor:
+        """For each entry in this thread's last call, by how much it breaks the inequalities or the bounds."""
+        return self._calls.unfold(self._violations)
+
+    @property
+    @uncompiled
+    def feasible(self) -> Tensor:
+        """For each entry in this thread's last call, whether it meets all the constraints."""
+        return self._calls.unfold(self._feasible)
+
+    @uncompiled
     def forward(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> Tensor:
         """Completed, from each entry's own `start` if there is one, and corrected.
 
         The first correction goes to the point nearest z that meets the inequalities, as they are linearised
         where z is clipped to its bounds. Each later one is the shortest step that meets them again.
         """
-        z, x = self._checked(z, x)
+        return self._run_on(DC3Layer._corrected, z, x, start)
+
+    def _corrected(self, z: Tensor, x: Tensor, start: Tensor | None) -> Tensor:
         y, limits, allowed = self._completed(clipped := self._clipped(z), x, start)
         assert self._completion is not None
-        entries = (self.solved & ~self.feasible).nonzero()[:, 0]
+        entries = (self.solved & ~self._feasible).nonzero()[:, 0]
         limits, allowed, aims = limits[entries], allowed[entries], (z - clipped)[entries]
         likely = limits > -allowed
         for _ in range(self.steps):
@@ -126,19 +148,23 @@ class DC3Layer(ImplicitLayer):
             entries, there, likely = entries[moved], there[moved], likely[moved]
             y, limits = y.index_copy(0, entries, there), self._system.limits(there, x[entries])
             allowed = self._allowed(there, x[entries], limits, here[moved])
-            before, self.violations[entries] = self.violations[entries], _worst(limits)
-            self.feasible[entries] = (limits <= allowed).all(dim=1)
-            is_hopeless = conflicts[moved] & (self.violations[entries] > _LEAST_PROGRESS * before)
-            going = ~self.feasible[entries] & ~is_hopeless
+            before, self._violations[entries] = self._violations[entries], _worst(limits)
+            self._feasible[entries] = (limits <= allowed).all(dim=1)
+            is_hopeless = conflicts[moved] & (self._violations[entries] > _LEAST_PROGRESS * before)
+            going = ~self._feasible[entries] & ~is_hopeless
             entries, limits, allowed, likely = entries[going], limits[going], allowed[going], likely[going]
             aims = z.new_zeros(len(entries), z.shape[1])
         return y
 
+    @uncompiled
     def complete(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> Tensor:
         """With z clipped to its bounds, and no other correction."""
-        z, x = self._checked(z, x)
+        return self._run_on(DC3Layer._uncorrected, z, x, start)
+
+    def _uncorrected(self, z: Tensor, x: Tensor, start: Tensor | None) -> Tensor:
         return self._completed(self._clipped(z), x, start)[0]
 
+    @uncompiled
     def loss(self, objective: Function, z: Tensor, x: Tensor, weight: float = 1.0) -> Tensor:
         """For each entry: the objective after one correction, plus `weight` times half that one's square.
 
@@ -146,12 +172,14 @@ class DC3Layer(ImplicitLayer):
         lies beyond the limits that bind, by 1 / `weight` of the objective's slope, and is corrected onto
         the optimum. A masked entry is drawn towards `start`.
         """
-        z, x = self._checked(z, x)
-        start = z.new_tensor(self._start)
+        return self._run_on(partial(DC3Layer._loss, weight=weight), z, x, None, objective)
+
+    def _loss(self, z: Tensor, x: Tensor, _: None, objective: Function, weight: float) -> Tensor:
+        start = like(self._start, z)
         with torch.no_grad():
             y, limits, allowed = self._completed(targets := self._clipped(z), x)
             assert self._completion is not None
-            if len(entries := (self.solved & ~self.feasible).nonzero()[:, 0]):
+            if len(entries := (self.solved & ~self._feasible).nonzero()[:, 0]):
                 tangent, limits = self._completion.tangent(y[entries], x[entries]), limits[entries]
                 allowed, aims = allowed[entries], (z - targets)[entries]
                 steps, moves, *_ = self._step(tangent, limits, allowed, limits > -allowed, aims)
@@ -159,24 +187,69 @@ class DC3Layer(ImplicitLayer):
         y, *_ = self._completed(targets + (z - z.detach()), x, y.where(self.solved[:, None], start))
         solved = self.solved
         targets = torch.where(solved[:, None], targets, start[self.partial])
-        distances = ((z - targets) / z.new_tensor(self.scale)).square().sum(dim=1)
+        distances = ((z - targets) / like(self.scale, z)).square().sum(dim=1)
         costs = objective(y[solved], x[solved])
         if costs.shape != distances[solved].shape:
             raise ModelError(f"objective must return one number for each entry, not {tuple(costs.shape)}")
-        return z.new_zeros(len(z)).masked_scatter(solved, costs) + weight / 2 * distances
+        return z.new_zeros(len(z)).index_copy(0, solved.nonzero()[:, 0], costs) + weight / 2 * distances
 
-    def _checked(self, z: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _run_on(
+        self, method: Callable[..., Tensor], z: Tensor, x: Tensor, start: Tensor | None, *functions: Function
+    ) -> Tensor:
+        """Call a method on checked arguments. Under `vmap`, a copy of the layer takes all the calls."""
+        z, x = self._checked(z, x, start)
+        if not is_transformed():
+            return method(self, z, x, start, *functions)
+        system, y = self._system, like(self._start, z).expand(len(z), -1)
+        # Only the functions' results show whether vmap maps their parameters.
+        results = (function(y, x) for function in (system.equalities, system.inequalities, *functions))
+        calls = MappedCalls([z, x, start, *results])
+        try:
+            if not calls:
+                return method(self, z, x, start, *functions)
+            by_entry, z = partial(_by_entry, calls, calls.fold(x)), calls.fold(z)
+            entries = torch.arange(len(z), dtype=torch.float64, device=z.device)[:, None]
+            start = None if start is None else calls.fold(start)
+            found = method(self._with_functions(by_entry), z, entries, start, *map(by_entry, functions))
+            return calls.unfold(found)
+        finally:
+            self._calls = calls
+            # A transform's tensors must not outlive it.
+            self._violations = untransformed(Tensor.detach, self._violations)
+            self._feasible = untransformed(Tensor.detach, self._feasible)
+
+    def _with_functions(self, changed: Callable[[Function], Function]) -> DC3Layer:
+        """Return a copy whose functions are changed. It records its statuses in this layer."""
+        layer, system = copy.copy(self), self._system
+        layer._completion = None
+        layer._system = system._replace(
+            equalities=changed(system.equalities), inequalities=changed(system.inequalities)
+        )
+        if self._jacobians is not None:
+            first, second = (SparseJacobian(*each[:2], changed(each.values)) for each in self._jacobians)
+            layer._jacobians = first, second
+        return layer
+
+    def _checked(self, z: Tensor, x: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
         """In the wider of their types."""
+        for name, given in ("z", z), ("x", x), ("start", z if start is None else start):
+            if not isinstance(given, Tensor):
+                raise ModelError(
+                    f"{name} must be a tensor, which the functions read by position, "
+                    f"not {type(given).__name__}"
+                )
         if z.ndim != 2 or z.shape[1] != len(self.partial) or not len(z) or x.shape[:1] != z.shape[:1]:
             raise ModelError(
                 f"z must have the shape (batch, {len(self.partial)}), and x the same batch, "
                 f"not {tuple(z.shape)} and {tuple(x.shape)}"
             )
+        if start is not None and start.shape != (shape := (len(z), len(self._start))):
+            raise ModelError(f"start must have the shape {shape}, not {tuple(start.shape)}")
         kind = torch.promote_types(z.dtype, x.dtype)
         return z.to(kind), x.to(kind)
 
     def _clipped(self, z: Tensor) -> Tensor:
-        return z.clamp(*z.new_tensor(self._box))
+        return z.clamp(*like(self._box, z))
 
     @torch.no_grad()
     def _allowed(self, y: Tensor, x: Tensor, limits: Tensor, earlier: Tensor) -> Tensor:
@@ -188,21 +261,20 @@ class DC3Layer(ImplicitLayer):
         if len(entries := (limits > 0).any(dim=1).nonzero()[:, 0]):
             tangent = self._completion.tangent(y[entries], x[entries])
             # A variable that has just been moved to zero keeps the rounding of its earlier value.
-            least = torch.finfo(y.dtype).eps ** 0.5 * earlier[entries].abs().cpu().double().numpy()
+            least = torch.finfo(y.dtype).eps ** 0.5 * np.abs(as_floats(earlier[entries]))
             terms = limit_sizes(tangent, y[entries], np.maximum(least, np.abs(self._start)), self.partial)
             tolerance = 1e-7 if y.dtype == torch.float64 else 1e-5
-            allowed[entries] = limits.new_tensor(allowed_misses(terms, tolerance, y.dtype))
+            allowed[entries] = like(allowed_misses(terms, tolerance, y.dtype), limits)
         return allowed
 
     def _values(self, z: Tensor) -> Tensor:
-        held = z.new_tensor(self._start[self._system.given[len(self.partial) :]])
+        held = like(self._start[self._system.given[len(self.partial) :]], z)
         return torch.hstack([z, held.expand(len(z), -1)])
 
     def _completed(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """y, the values of its limits, and by how much those may be broken."""
-        shared = z.new_tensor(self._start).expand(len(z), -1)
-        if (start := shared if start is None else start.detach().to(z)).shape != shared.shape:
-            raise ModelError(f"start must have the shape {tuple(shared.shape)}, not {tuple(start.shape)}")
+        shared = like(self._start, z).expand(len(z), -1)
+        start = shared if start is None else start.detach().to(z)
         if self._completion is None:
             self._completion = self._prepared(shared[:1], x[:1].detach())
         values = self._values(z)
@@ -212,9 +284,13 @@ class DC3Layer(ImplicitLayer):
         # A failed entry's zeros may be outside the functions' domain, and NaN would reach shared gradients.
         limits = self._system.limits(defined := y.index_copy(0, failed, shared[failed]), x)
         allowed = self._allowed(defined, x, limits, start)
-        self.feasible = (limits <= allowed).all(dim=1).index_fill(0, failed, False)
-        self.violations = _worst(limits).index_fill(0, failed, torch.inf)
-        return self._settled([y.index_fill(0, failed, 0.0)], failures, True)[0], limits, allowed
+        self._feasible = (limits <= allowed).all(dim=1).index_fill(0, failed, False)
+        self._violations = _worst(limits).index_fill(0, failed, torch.inf)
+        return (
+            self._settled([y.index_fill(0, failed, 0.0)], failures, True, MappedCalls())[0],
+            limits,
+            allowed,
+        )
 
     def _prepared(self, start: Tensor, x: Tensor) -> DenseCompletion | SparseCompletion:
         system, size = self._system, start.shape[1]
@@ -235,7 +311,7 @@ class DC3Layer(ImplicitLayer):
 
         A limit joins the `likely` ones when a trial step goes more than half way to it.
         """
-        scale = limits.new_tensor(self.scale)
+        scale = like(self.scale, limits)
         entries, chosen = torch.arange(len(limits), device=limits.device), likely | (limits > 0)
         steps = limits.new_zeros(len(limits), len(scale))
         moves, binding = limits.new_zeros(len(limits), len(self._start)), torch.zeros_like(chosen)
@@ -268,15 +344,51 @@ class _Projection(QuadraticLayer):
         n, solve = aims.shape[1], partial(self._solve_dense, False, 0.0)
         identity = torch.eye(n, dtype=aims.dtype, device=aims.device)[None]
         arguments = [identity, -aims, rows, bounds, aims.new_empty(1, 0, n), aims.new_empty(1, 0)]
-        return self._settled(*implicit(solve, arguments, len(aims), aims.dtype), True)[0]
+        return self._settled(*implicit(solve, arguments, len(aims), aims.dtype), True, MappedCalls())[0]
+
+
+def _by_entry(calls: MappedCalls, x: Tensor, function: Function) -> Function:
+    """Return a function for some entries of the folded batch, which takes their numbers in place of x.
+
+    Its parameters may differ between the calls, so each entry is evaluated in its own. Copies of the first
+    entry fill the other places.
+    """
+
+    def of_entries(y: Tensor, numbers: Tensor) -> Tensor:
+        entries = numbers[:, 0].long()
+        if not len(entries):
+            anywhere = calls.unfold(y.new_zeros(len(x), y.shape[1]))
+            return calls.fold(function(anywhere, calls.unfold(x)))[:0].detach()
+        rows = entries.new_zeros(len(x)).index_copy(0, entries, torch.arange(len(y), device=y.device))
+        return calls.fold(function(calls.unfold(y[rows]), calls.unfold(x[entries[rows]])))[entries]
+
+    return of_entries
 
 
 def _none(y: Tensor, _: Tensor) -> Tensor:
     return y[:, :0]
 
 
-def _vector(name: str, given: Any, length: int) -> Any:
-    if (values := np.asarray(given, float)).shape not in ((), (length,)):
+def _places(partial: Any, labels: Axis) -> NDArray[Any]:
+    """Return the places in y of variables that are given by their places or by their labels."""
+    places = np.asarray(partial)
+    if labels is None or isinstance(labels, range) or not places.ndim:
+        return places
+    named = {label: place for place, label in enumerate(labels)}
+    given = list(partial) if isinstance(partial, Sequence) else places.tolist()
+    if not all(isinstance(item, Hashable) and item in named for item in given):
+        return places
+    by_label = [named[item] for item in given]
+    if by_label != given and set(given) <= set(range(len(labels))):
+        raise ModelError(
+            f"partial {given} could list either labels or places of y. Give start and the bounds as plain "
+            "arrays, or label them with names"
+        )
+    return np.array(by_label, int)
+
+
+def _vector(name: str, given: Any, labels: Axis, length: int, spare: Iterable[Hashable] = ()) -> Any:
+    if (values := np.asarray(in_order(given, name, labels, spare=spare), float)).shape not in ((), (length,)):
         raise ModelError(f"{name} must be one number or {length}, not of the shape {values.shape}")
     return np.full(length, values)
 

@@ -1,16 +1,20 @@
 """The root of a system of equations that is written in PyTorch."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import ModelError
 from ..solvers.arrays import Floats
-from .core import BatchedArguments, ImplicitLayer, OnFailure, Solved, implicit
+from .arguments import BatchedArguments
+from .core import ImplicitLayer, OnFailure, Solved, implicit
 from .per_thread import PerThread
 from .roots import find_roots, solve_each
+from .transforms import MappedCalls, as_floats, is_mapped, is_transformed, like, uncompiled
 
 
 class EquationLayer(ImplicitLayer):
@@ -29,7 +33,7 @@ class EquationLayer(ImplicitLayer):
     """
 
     #: The last call's roots, with NaN for the entries that had none.
-    _last = PerThread[Tensor | None]()
+    _last = PerThread[Floats | None]()
 
     def __init__(
         self,
@@ -45,14 +49,15 @@ class EquationLayer(ImplicitLayer):
         self.g, self.size, self.tol, self.max_iter, self.warm_start = g, size, tol, max_iter, warm_start
         self._last = None
 
+    @uncompiled
     def forward(self, *x: Any, start: Any = None) -> Tensor:
         """The batch is the first axis of `start`, which is zero by default, or of the first x with two."""
         tensors = [item for item in (start, *x) if isinstance(item, Tensor) and item.is_floating_point()]
-        like = max(tensors, key=lambda item: item.dtype.itemsize, default=torch.empty(0))
+        widest = max(tensors, key=lambda item: item.dtype.itemsize, default=torch.empty(0))
         start = (
-            like.new_zeros(self.size)
+            torch.zeros(self.size, dtype=widest.dtype, device=widest.device)
             if start is None
-            else torch.as_tensor(start, dtype=like.dtype, device=like.device)
+            else torch.as_tensor(start, dtype=widest.dtype, device=widest.device)
         )
         if torch.is_inference_mode_enabled():
             # The Jacobians need autograd, which refuses tensors that were made in that mode.
@@ -60,13 +65,11 @@ class EquationLayer(ImplicitLayer):
                 return self.forward(
                     *(item.clone() if isinstance(item, Tensor) else item for item in x), start=start.clone()
                 )
-        batch = BatchedArguments({"start": (start, (self.size,))})
+        BatchedArguments({"start": (start, (self.size,))})
         count = next((len(item) for item in (start, *tensors) if item.ndim > 1), None)
-        z = batch.tensors[0].detach().expand(1 if count is None else count, self.size)
-        if self.warm_start and (last := self._last) is not None and last.shape == z.shape:
-            z = torch.where((last := last.to(z)).isnan(), z, last)
+        z = start.detach().expand(1 if count is None else count, self.size)
 
-        def residuals(z: Tensor, x: Sequence[Any] = x) -> Tensor:
+        def of_one_call(z: Tensor, x: Sequence[Any]) -> Tensor:
             found = self.g(given := z[0] if count is None else z, *x)
             if not isinstance(found, Tensor) or found.shape != given.shape:
                 raise ModelError(
@@ -75,31 +78,45 @@ class EquationLayer(ImplicitLayer):
                 )
             return found.reshape(z.shape)
 
+        # Only g's result shows whether vmap maps its parameters.
+        calls = MappedCalls([z, *x, of_one_call(z, x)] if is_transformed() else [])
+
+        def residuals(z: Tensor, x: Sequence[Any] = x) -> Tensor:
+            return calls.fold(of_one_call(calls.unfold(z), x))
+
+        z = calls.fold(z)
+        if self.warm_start and (last := self._last) is not None and last.shape == z.shape:
+            z = torch.where((roots := like(last, z)).isnan(), z, roots)
         z, slopes, failures = find_roots(residuals, z.clone(), self.tol, self.max_iter)
-        self._last = z.index_fill(0, z.new_tensor(list(failures), dtype=torch.long), torch.nan)
-
-        def solve(_: list[Floats], __: int) -> Solved:
-            def pullback(of_outputs: list[Floats], _: Sequence[bool]) -> list[Floats]:
-                return [-solve_each(slopes.mT, torch.from_numpy(of_outputs[0])).numpy()]
-
-            return Solved([z.cpu().double().numpy()], failures, pullback)
-
+        solved = Solved([as_floats(z)], failures, partial(_pullback, as_floats(slopes)))
+        self._last = np.where(np.isin(np.arange(len(z)), list(failures))[:, None], np.nan, solved.outputs[0])
         # Only the residual's dependence on x is needed: dz = −(∂g/∂z)⁻¹ dg.
-        values = _past_failures(residuals, z, x, list(failures)) if failures else residuals(z)
-        return self._settled(*implicit(solve, [values], len(z), z.dtype), count is not None)[0]
+        values = _past_failures(residuals, z, x, list(failures), calls) if failures else residuals(z)
+        outputs, failures = implicit(lambda *_: solved, [values], len(z), z.dtype)
+        return self._settled(outputs, failures, count is not None, calls)[0]
+
+
+def _pullback(slopes: Floats, of_outputs: list[Floats], _: Sequence[bool]) -> list[Floats]:
+    return [-solve_each(torch.from_numpy(slopes).mT, torch.from_numpy(of_outputs[0])).numpy()]
 
 
 def _past_failures(
-    residuals: Callable[..., Tensor], z: Tensor, x: Sequence[Any], failed: list[int]
+    residuals: Callable[..., Tensor], z: Tensor, x: Sequence[Any], failed: list[int], calls: MappedCalls
 ) -> Tensor:
     """The residuals with a solved entry in place of each failed one, whose NaN would spoil gradients."""
-    values, rows = residuals(z), torch.arange(len(z))
-    if not (solved := sorted(set(range(len(z))).difference(failed))):
-        return values.detach().requires_grad_(values.requires_grad)
+    values, rows, size = residuals(z), np.arange(len(z)), len(z) // calls.count
+    if not len(solved := np.setdiff1d(rows, failed)):
+        return torch.zeros_like(values, requires_grad=values.requires_grad)
     rows[failed], x = solved[0], list(x)
+    # Under vmap, a call with no solved entry may owe that to an argument that its entries share.
+    donors = np.where(np.isin(every := np.arange(calls.count), solved // size), every, solved[0] // size)
     for place, item in enumerate(x):
-        if isinstance(item, Tensor) and item.shape[:1] == z.shape[:1]:
-            x[place] = item[rows]
+        if not isinstance(item, Tensor):
+            continue
+        if is_mapped(item):
+            x[place] = item = calls.unfold(calls.fold(item[None])[donors])[0]
+        if item.shape[:1] == (size,):
+            x[place] = calls.unfold(calls.fold(item)[rows])
             # A shared argument may have the batch's length by chance.
             if not torch.equal(residuals(z, x)[solved], values[solved]):
                 x[place] = item

@@ -10,13 +10,16 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..graph import ModelGraph
-from ..graph.store.components import reusable
-from ..graph.store.scenarios import in_order_of
+from ..graph.store.components import in_index_order, reusable
+from ..graph.store.scenarios import ScenarioComponent, in_order_of
+from ..io.labels import Labelled, has_labels
 from ..solvers.arrays import Floats
 from ..solvers.process import process_lock
-from .core import BatchedArguments, Failure, ImplicitLayer, OnFailure, Solved
+from .arguments import BatchedArguments
+from .core import Failure, ImplicitLayer, OnFailure, Solved
 from .graph_batch import BatchSolver
 from .graph_snapshot import GraphSnapshot
+from .transforms import uncompiled
 
 # Both passes overwrite a solver's compiled graphs, so threads take turns.
 _solving = process_lock()
@@ -61,6 +64,7 @@ class GraphLayer(ImplicitLayer):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_snapshot": None}
 
+    @uncompiled
     def forward(self, *inputs: Any) -> tuple[Tensor, ...]:
         """Each has its component's shape, after a first axis for the batch unless all entries share it."""
         if self._snapshot is not None and (change := self._snapshot.change()):
@@ -71,11 +75,22 @@ class GraphLayer(ImplicitLayer):
         shapes = self._solver.input_shapes
         if len(inputs) != len(shapes):
             raise ModelError(f"The layer has {len(shapes)} inputs, and {len(inputs)} were given")
-        inputs = tuple(in_order_of(*pair, "An input") for pair in zip(self._inputs, inputs, strict=True))
+        inputs = tuple(map(_in_order, self._inputs, inputs, strict=True))
         batch = BatchedArguments(
             {f"Input {place}": pair for place, pair in enumerate(zip(inputs, shapes, strict=True))}
         )
         return tuple(self._run(partial(solve_batch, self._solver, self.warm_start), batch))
+
+
+def _in_order(item: Any, data: Any) -> Any:
+    """Labelled data follows its component's indices, and keeps any labels that its entries have."""
+    if not has_labels(data):
+        return data
+    given = Labelled.of(data, "An input")
+    if not isinstance(item, ScenarioComponent):
+        return in_index_order(given, item, "An input")
+    values = in_order_of(item, data, "An input")
+    return Labelled(values, (given.axes[0], *[None] * (values.ndim - 1)))
 
 
 def solve_batch(solver: BatchSolver, warm_start: bool, arrays: list[Floats], size: int) -> Solved:

@@ -9,8 +9,10 @@ from ..solvers import Status
 from ..solvers.arrays import Floats
 from ..solvers.convex import quadratic
 from ..solvers.convex.cone import Cones, ConeSolution
-from .core import Argument, BatchedArguments, Failure, ImplicitLayer, Solved, failures_of
+from .arguments import Argument, BatchedArguments
+from .core import Failure, ImplicitLayer, Solved, failures_of
 from .qp import QuadraticLayer, constraints, length
+from .transforms import uncompiled
 
 
 class _LinearProjection(QuadraticLayer):
@@ -23,6 +25,7 @@ class _LinearProjection(QuadraticLayer):
 class PolytopeProjection(_LinearProjection):
     """This layer projects points onto a polytope, differentiably in the points and the constraints."""
 
+    @uncompiled
     def forward(self, y: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Tensor:
         """The nearest x to y with Gx ≤ h and Ax = b."""
         batch = BatchedArguments(
@@ -34,6 +37,7 @@ class PolytopeProjection(_LinearProjection):
 class HalfSpaceProjection(_LinearProjection):
     """This layer projects points onto a half-space, differentiably in all its arguments."""
 
+    @uncompiled
     def forward(self, y: Any, a: Any, b: Any) -> Tensor:
         """The nearest x to y with aᵀx ≤ b."""
         n, batch = length(y, "y"), BatchedArguments({"y": (y, ("n",)), "a": (a, ("n",)), "b": (b, ())})
@@ -48,6 +52,7 @@ class HalfSpaceProjection(_LinearProjection):
 class ConeProjection(ImplicitLayer):
     """This layer projects points onto a second-order cone constraint, differentiably."""
 
+    @uncompiled
     def forward(self, y: Any, A: Any, b: Any, c: Any, d: Any) -> Tensor:
         """The nearest x to y with ‖Ax + b‖ ≤ cᵀx + d."""
         length(y, "y")

@@ -9,21 +9,14 @@ import torch
 from torch import Tensor
 
 from ..errors import ModelError
+from ..io.labels import Labelled, has_labels
 from ..solvers.arrays import Floats, Ints
 from ..solvers.convex import quadratic
 from ..solvers.convex.repair import QuadraticSolution
-from .core import (
-    UNSOLVED,
-    Argument,
-    Axes,
-    BatchedArguments,
-    ImplicitLayer,
-    OnFailure,
-    Solved,
-    failures_of,
-    implicit,
-)
+from .arguments import Argument, Axes, BatchedArguments
+from .core import UNSOLVED, ImplicitLayer, OnFailure, Solved, failures_of, implicit
 from .sparse import SparseQP, as_sparse
+from .transforms import uncompiled
 
 #: Rows of float32 data that are dependent to within this share count as dependent.
 _FLOAT32_BLUR = 2e-6
@@ -43,9 +36,8 @@ class QuadraticLayer(ImplicitLayer):
     def _optimum(self, batch: BatchedArguments, arguments: list[Argument]) -> list[Tensor]:
         """z and the duals of the inequalities and of the equalities, for Q, q, G, h, A and b."""
         if any(argument.places is not None for argument in arguments):
-            return self._settled(
-                *self._sparse(arguments, batch.size, batch.dtype, self.warm_start), batch.is_batched
-            )
+            outputs, failures = self._sparse(arguments, batch.size, batch.dtype, self.warm_start)
+            return self._settled(outputs, failures, batch.is_batched, batch.calls)
         tensors = [argument.tensor for argument in arguments]
         rounded = [tensor.numel() > 0 and tensor.dtype != torch.float64 for tensor in tensors]
         solve = partial(self._solve_dense, rounded[0], _FLOAT32_BLUR * any(rounded[2:]))
@@ -57,7 +49,7 @@ class QuadraticLayer(ImplicitLayer):
             outputs = [output.index_put(places, rows) for output, rows in zip(outputs, found, strict=True)]
             failures = {entry: failure for entry, failure in failures.items() if failure != UNSOLVED}
             failures |= {left[place]: failure for place, failure in again.items()}
-        return self._settled(outputs, failures, batch.is_batched)
+        return self._settled(outputs, failures, batch.is_batched, batch.calls)
 
     def _solve_dense(self, is_rounded: bool, blur: float, arrays: list[Floats], size: int) -> Solved:
         problem = quadratic.Quadratic._make([*arrays, is_rounded, blur])
@@ -110,6 +102,8 @@ def constraints(n: int, G: Any, h: Any, A: Any, b: Any) -> dict[str, tuple[Any, 
 
 
 def length(vector: Any, name: str) -> int:
+    if not isinstance(vector, Tensor) and has_labels(vector):
+        vector = Labelled.of(vector, name).values
     shape = vector.shape if isinstance(vector, Tensor) else np.shape(vector)
     if not shape or not shape[-1]:
         raise ModelError(f"{name} must be a vector that is not empty, or a batch of them")
@@ -139,6 +133,7 @@ class QPLayer(QuadraticLayer):
             raise ValueError(f"smoothing must be zero or more, not {smoothing!r}")
         self.duals, self.smoothing = duals, smoothing
 
+    @uncompiled
     def forward(self, Q: Any, q: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Any:
         """Each is batched on its first axis, or shared. Matrices may be sparse, and Q None for zero."""
         cost: dict[str, tuple[Any, Axes]] = {"q": (q, ("n",))} | ({} if Q is None else {"Q": (Q, ("n", "n"))})

@@ -13,6 +13,7 @@ from ..solvers.arrays import Floats, unequal_steps
 from ..solvers.check.evaluation import Bounds
 from ..solvers.check.optimality import Judgement
 from .core import Failure
+from .transforms import as_array, linearised
 
 Residuals = Callable[[Tensor], Tensor]
 
@@ -101,9 +102,10 @@ def _newton(
     is_flat = ((first.values != 0) & ~first.slopes.any(dim=2)).any(dim=1)
     failures = {
         entry: _failure(here.values[entry], stuck[entry], is_faded[entry], is_flat[entry])
-        for entry in (~done & ~solved).nonzero()[:, 0].tolist()
+        for entry in np.flatnonzero(as_array(~done & ~solved)).tolist()
     }
-    for entry in (done & _has_run_off(first, here, sizes, precision.eps, tolerance)).nonzero()[:, 0].tolist():
+    has_run_off = done & _has_run_off(first, here, sizes, precision.eps, tolerance)
+    for entry in np.flatnonzero(as_array(has_run_off)).tolist():
         failures[entry] = Failure(Status.FAILED, "its equations are singular, and seem to have no solution")
     return Roots(z, here.slopes, failures)
 
@@ -114,7 +116,7 @@ def _has_run_off(
     """Whether z went so far along a null direction that rounding hides the equations' conflict."""
     given, terms = first.values.abs() + first.spread(first.z.abs()), last.spread(sizes)
     if (grown := (given > 0) & (rounding * terms > tolerance * given)).any():
-        noise = torch.from_numpy(unequal_steps(rounding * terms.numpy().T).T)
+        noise = torch.from_numpy(unequal_steps(rounding * as_array(terms).T).T)
         grown &= last.spread(solve_each(last.slopes, noise).abs()) > _UNDETERMINED * terms
     return grown.any(dim=1)
 
@@ -162,7 +164,11 @@ class _Tangent:
     objective = 0.0
 
     def __init__(self, here: _Linearisation) -> None:
-        self.x, self.constraints, self._slopes = here.z.numpy().T, here.values.numpy().T, here.slopes.numpy()
+        self.x, self.constraints, self._slopes = (
+            as_array(here.z).T,
+            as_array(here.values).T,
+            as_array(here.slopes),
+        )
         self.gradient, free = np.zeros(self.x.shape), np.full(self.x.shape, np.inf)
         self.nlp = Bounds(-free, free, self.gradient, self.gradient)
 
@@ -180,7 +186,7 @@ class _Tangent:
 @np.errstate(all="ignore")
 def _pass_the_check(here: _Linearisation, sizes: Tensor, tolerance: float) -> Tensor:
     judgement = Judgement(
-        _Tangent(here), None, sizes.numpy().T, tolerance, rounding=tolerance, doubts_units=False
+        _Tangent(here), None, as_array(sizes).T, tolerance, rounding=tolerance, doubts_units=False
     )
     return torch.from_numpy(judgement.errors().worst <= 1)
 
@@ -205,14 +211,9 @@ def _double(tensor: Tensor) -> Tensor:
 
 
 def _linearised(residuals: Residuals, z: Tensor) -> _Linearisation:
-    """The entries are independent, so one backward pass gives a row of every Jacobian."""
-    with torch.enable_grad():
-        values = residuals(z := z.clone().requires_grad_())
-        if not values.requires_grad:
-            raise ModelError("The result of g does not depend on z")
-        seeds = torch.eye(z.shape[1], dtype=values.dtype, device=z.device)[:, None].expand(-1, len(z), -1)
-        (rows,) = torch.autograd.grad(values, z, seeds, is_grads_batched=True)
-    return _Linearisation(_double(z), _double(values), _double(rows.transpose(0, 1)))
+    if (found := linearised(residuals, z, tracked=False)) is None:
+        raise ModelError("The result of g does not depend on z")
+    return _Linearisation(*map(_double, (z, *found)))
 
 
 def solve_each(matrices: Tensor, vectors: Tensor) -> Tensor:

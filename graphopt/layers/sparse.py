@@ -12,9 +12,11 @@ from torch import Tensor
 from ..graph import ModelGraph
 from ..solvers.arrays import Floats, Ints, groups
 from ..solvers.convex import codes
-from .core import Argument, Failure, Solved, failures_of, implicit
+from .arguments import Argument
+from .core import Failure, Solved, failures_of, implicit
 from .graph import solve_batch
 from .graph_batch import BatchSolver
+from .transforms import as_array, is_tracked
 
 #: The solver's tolerance is tight, since gradients are only as accurate as the solution.
 _TOL = 1e-11
@@ -69,8 +71,8 @@ def as_sparse(matrices: Argument) -> tuple[Tensor, Ints]:
     """A dense matrix keeps its zeros only if it needs their gradient."""
     tensor, places = matrices
     if places is None:
-        found = (torch.ones_like(tensor[0]) if tensor.requires_grad else (tensor != 0).any(dim=0)).nonzero().T
-        return tensor[:, found[0], found[1]], found.cpu().numpy()
+        found = (torch.ones_like(tensor[0]) if is_tracked(tensor) else (tensor != 0).any(dim=0)).nonzero().T
+        return tensor[:, found[0], found[1]], as_array(found)
     return tensor, places
 
 
