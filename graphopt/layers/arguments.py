@@ -1,6 +1,6 @@
 """A layer's arguments, checked against each other and brought to one batch, type and device."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import ModelError
 from ..io.labels import Axis, Labelled, common_labels, has_labels
 from ..solvers.arrays import Ints
-from .transforms import MappedCalls, as_array
+from .transforms import MappedCalls, as_array, is_tracked, untransformed
 
 #: A name for each axis of one entry, or its length.
 Axes = tuple[str | int, ...]
@@ -44,7 +44,7 @@ class BatchedArguments:
         self.size, self.is_batched = 1, False
         lengths: dict[str | int, tuple[int, str]] = {}
         for name, (value, axes) in _aligned(arguments).items():
-            tensor = value if isinstance(value, Tensor) else _tensor(value).to(self.dtype).to(self.device)
+            tensor = value if isinstance(value, Tensor) else self._converted(value)
             shape, batched = tuple(tensor.shape), tensor.ndim == len(axes) + 1
             if tensor.is_complex() or not (batched or tensor.ndim == len(axes)):
                 raise ModelError(
@@ -63,11 +63,13 @@ class BatchedArguments:
             self.is_batched |= batched
             if tensor.layout != torch.strided and not (takes_sparse and len(axes) == 2):
                 raise ModelError(f"{name} must be dense")
-            self.arguments.append(
-                _sparse(tensor)
-                if tensor.layout != torch.strided
-                else Argument(tensor if batched else tensor[None])
-            )
+            if tensor.layout == torch.strided:
+                self.arguments.append(Argument(tensor if batched else tensor[None]))
+            elif is_tracked(tensor):
+                self.arguments.append(_sparse(tensor))
+            else:
+                # A transform cannot read a compressed matrix, even one that is a constant.
+                self.arguments.append(untransformed(partial(_sparse, tensor)))
         self.size = lengths.get("batch", (1, ""))[0]
         self.calls = MappedCalls(self.tensors)
         if self.calls:
@@ -76,6 +78,10 @@ class BatchedArguments:
                 for tensor, places in self.arguments
             ]
             self.size *= self.calls.count
+
+    def _converted(self, value: Any) -> Tensor:
+        # A transform cannot make a sparse tensor.
+        return untransformed(lambda: _tensor(value).to(self.dtype).to(self.device))
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -4,6 +4,7 @@ A layer supplies a function on float64 arrays that solves a batch, and that retu
 implicit function theorem gives at those solutions.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -19,7 +20,7 @@ from ..solvers.convex import codes
 from ..solvers.interface import SOLVED
 from .arguments import BatchedArguments
 from .per_thread import PerThread
-from .transforms import MappedCalls, as_floats, is_transformed, uncompiled
+from .transforms import MappedCalls, is_transformed, uncompiled
 
 OnFailure = Literal["raise", "mask"]
 
@@ -127,7 +128,7 @@ class _Call:
 
 
 def _array(tensor: Tensor) -> Floats:
-    return np.require(as_floats(tensor), requirements=["C", "W"])
+    return np.ascontiguousarray(tensor.detach().cpu().double().numpy())
 
 
 class _Implicit(torch.autograd.Function):
@@ -163,6 +164,10 @@ class _Implicit(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *_: Tensor) -> NoReturn:
         raise NotImplementedError("graphopt's layers have no forward mode. Use jacrev or vjp")
+
+
+# PyTorch would otherwise work this out in every call, which is a tenth of a small layer's time.
+vars(_Implicit.forward)["__signature__"] = inspect.signature(_Implicit.forward)
 
 
 class _Pullback(torch.autograd.Function):

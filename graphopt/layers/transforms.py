@@ -28,15 +28,18 @@ def uncompiled[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
+    # The compiler counts its recompilations by code object, so the wrappers must not share theirs.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
     return call
 
 
-def untransformed[R](function: Callable[[Tensor], R], tensor: Tensor) -> R:
-    """Apply a function to the numbers of a tensor that is not mapped, with no gradient and no transform."""
+def untransformed[R](function: Callable[..., R], *tensors: Tensor) -> R:
+    """Call a function outside any transform, on the detached numbers of tensors that are not mapped."""
+    detached = map(Tensor.detach, tensors)
     if not is_transformed():
-        return function(tensor.detach())
+        return function(*detached)
     results: list[R] = []
-    _Untransformed.apply(lambda plain: results.append(function(plain.detach())), tensor.detach())
+    _Untransformed.apply(lambda *plain: results.append(function(*plain)), *detached)
     return results[0]
 
 
@@ -44,8 +47,8 @@ class _Untransformed(torch.autograd.Function):
     """PyTorch leaves every transform before it calls a `forward`."""
 
     @staticmethod
-    def forward(function: Callable[[Tensor], None], tensor: Tensor) -> Tensor:
-        function(tensor)
+    def forward(function: Callable[..., None], *tensors: Tensor) -> Tensor:
+        function(*tensors)
         return torch.empty(0)
 
     @staticmethod
