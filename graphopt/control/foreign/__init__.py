@@ -1,0 +1,1 @@
+"""Reads networks that were trained elsewhere into plain dense layers."""
