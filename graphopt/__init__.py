@@ -17,6 +17,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from .compile.expressions.extra_functions import LookupTable, atan2, maximum, minimum
     from .graph import ModelGraph, Progress, Scenarios, Solution, Topology
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "GraphoptError",
     "InfeasibleError",
     "LimitError",
+    "LookupTable",
     "ModelError",
     "ModelGraph",
     "NoControllerError",
@@ -35,6 +37,9 @@ __all__ = [
     "SolveError",
     "Topology",
     "UnboundedError",
+    "atan2",
+    "maximum",
+    "minimum",
 ]
 
 # In a checkout, the subpackages `models` and `solvers` lie beside this folder.
@@ -45,6 +50,8 @@ if (_checkout / "solvers" / "schur.py").exists():
 
 def __getattr__(name: str) -> Any:
     # Deferred, so that `graphopt --help` does not load the numerical stack.
+    if name in ("LookupTable", "atan2", "maximum", "minimum"):
+        return getattr(import_module(".compile.expressions.extra_functions", __name__), name)
     if name in __all__:
         return getattr(import_module(".graph", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -20,7 +20,7 @@ from graphopt.control.verification.program import EnclosureProgram
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 # Pyomo's abs is Python's own, so it has an entry below.
-NAMES = [name for name, entry in functions.FUNCTIONS.items() if not entry.fixed_only and name != "abs"]
+NAMES = [name for name, entry in functions.FUNCTIONS.items() if entry.enclosure and name != "abs"]
 FUNCTIONS = {name: (lambda a, b, m, name=name: getattr(m, name)(a)) for name in NAMES} | {
     "abs": lambda a, b, m: abs(a - b),
     "product": lambda a, b, m: (a + 2 * b) * (a - b) * b,

@@ -13,7 +13,7 @@ from onnx.reference import ReferenceEvaluator
 from pyomo.core.expr.numeric_expr import MaxExpression, MinExpression
 from scipy.integrate import solve_ivp
 
-from graphopt import ModelError
+from graphopt import ModelError, atan2
 from graphopt.compile.expressions import interpreter, tape
 from graphopt.compile.expressions.circuit import Circuit
 from graphopt.compile.expressions.constant_steps import build
@@ -32,6 +32,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 SPELLED_OTHERWISE = {
     "abs": abs,
+    "atan2": atan2,
     "min": lambda *terms: MinExpression(terms),
     "max": lambda *terms: MaxExpression(terms),
 }
@@ -46,7 +47,7 @@ ACTIVATION_FORMULAS = {
 
 def run_tape(recorded, inputs):
     """The tape's first output, for each column of inputs."""
-    job = interpreter.Job(recorded, np.arange(len(inputs))[:, None], np.zeros((1, 1), int))
+    job = interpreter.Job(recorded, np.arange(len(inputs))[:, None], np.array([[0], [-1]]))
     return interpreter.TapeProgram([job], np.empty(0))(np.ascontiguousarray(inputs), 1)[0]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from ...errors import ModelError
 from . import interpreter as m
 from .functions import FUNCTIONS
+from .splines import PIECE_SIZE, Spline
 
 #: A whole power up to this one is computed by multiplying.
 _HIGHEST_PRODUCT = 100
@@ -21,7 +22,7 @@ class Circuit:
     """A list of nodes (operation, a, b), each after those that it reads. Equal formulas are one node.
 
     A node is known by its place. That of a `LOAD` has its input as a, and that of a `CONSTANT` has its value.
-    Signs are moved outwards, until a sum can take them as a subtraction.
+    An `ADDRESS` has its spline. Signs are moved outwards, until a sum can take them as a subtraction.
     """
 
     def __init__(self) -> None:
@@ -91,6 +92,13 @@ class Circuit:
         half = self.power(a, exponent // 2)
         return self.times(self.times(half, half), a if exponent % 2 else ONE)
 
+    def _spline(self, spline: Spline, a: int) -> int:
+        """The piece that holds a is looked up. Its numbers have no slopes, so derivatives are the cubic's."""
+        piece = self.apply(m.PIECE, self._place((m.ADDRESS, spline, 0), False), a)
+        origin, *terms = (self.apply(m.FETCH, piece, self.number(float(k))) for k in range(PIECE_SIZE))
+        t = self.plus(a, self.negative(origin))
+        return reduce(lambda inner, term: self.plus(self.times(inner, t), term), reversed(terms))
+
     def step(self, name: Any, operands: list[int]) -> int:
         """The node for one step of traced code."""
         match name:
@@ -106,6 +114,8 @@ class Circuit:
                 )
             case "**", exponent:
                 return self.power(operands[0], exponent)
+            case "table", spline:
+                return self._spline(spline, operands[0])
             case str() if name in FUNCTIONS:
                 operation = m.FUNCTION_OPERATIONS[name]
                 return reduce(lambda a, b: self.apply(operation, a, b), operands[1:] or operands, operands[0])

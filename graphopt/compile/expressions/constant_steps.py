@@ -28,6 +28,8 @@ def build(name: Any, operands: list[Any]) -> Any:
             return _BUILDERS[name](*operands)
         case "**", exponent:
             return operands[0] ** exponent
+        case "table", spline:
+            return ca.DM(spline(operands[0].full()))
         case "<=", strictness:
             sides = zip(strictness, operands, operands[1:], strict=False)
             return reduce(

@@ -44,7 +44,7 @@ class Function:
     #: Its derivative by each argument, from the `Symbol`s of its two arguments and its value. A function of
     #: one argument gets that twice.
     slopes: Callable[[Any, Any, Any], list[Any]]
-    #: How a proof encloses it. A function of fixed values alone needs none.
+    #: How a proof encloses it. None if it takes fixed values alone, or if a proof writes it with others.
     enclosure: Curve | Quotient | None
     _: KW_ONLY
     #: The number of arguments of `scalar`.
@@ -69,12 +69,22 @@ def tanh(x: float) -> float:
 
 @njit(inline="always")
 def _smaller(a: float, b: float) -> float:
-    return a if a < b else b
+    return a if a < b or math.isnan(a) else b
 
 
 @njit(inline="always")
 def _larger(a: float, b: float) -> float:
-    return a if a > b else b
+    return a if a > b or math.isnan(a) else b
+
+
+def _folded(function: np.ufunc) -> Callable[..., Any]:
+    """For any number of CasADi's numbers. Its own `fmin` and `fmax` would hide a NaN."""
+    return lambda *numbers: ca.DM(reduce(function, [number.full() for number in numbers]))
+
+
+def _atan2_slopes(y: Any, x: Any, _: Any) -> list[Any]:
+    inverse = 1 / (x * x + y * y)
+    return [x * inverse, -y * inverse]
 
 
 def _choice(lead: Any) -> list[Any]:
@@ -152,20 +162,7 @@ FUNCTIONS: dict[str, Function] = {
     ),
     "floor": Function(ca.floor, np.floor, lambda x, _, y: [], None, fixed_only=True),
     "ceil": Function(ca.ceil, np.ceil, lambda x, _, y: [], None, fixed_only=True),
-    "min": Function(
-        lambda *xs: reduce(ca.fmin, xs),
-        _smaller,
-        lambda a, b, y: _choice(b - a),
-        None,
-        arity=2,
-        fixed_only=True,
-    ),
-    "max": Function(
-        lambda *xs: reduce(ca.fmax, xs),
-        _larger,
-        lambda a, b, y: _choice(a - b),
-        None,
-        arity=2,
-        fixed_only=True,
-    ),
+    "min": Function(_folded(np.minimum), _smaller, lambda a, b, y: _choice(b - a), None, arity=2),
+    "max": Function(_folded(np.maximum), _larger, lambda a, b, y: _choice(a - b), None, arity=2),
+    "atan2": Function(ca.atan2, math.atan2, _atan2_slopes, None, arity=2),
 }

@@ -15,13 +15,16 @@ from numpy.typing import NDArray
 from ...solvers.arrays import Floats, Ints
 from ...solvers.kernel_cache import cached_njit
 from .functions import FUNCTIONS, tanh
+from .splines import piece_at
 from .switch import switch_over
 
 # These have a vector loop each. SCALE is a product in which a zero on the left wins.
 LOAD, STORE, CONSTANT, ADD, SUBTRACT, MULTIPLY, DIVIDE, SCALE = range(8)
 # These go through `_scalar`, one value at a time.
 POWER, SIGN, LESS, AT_MOST, EQUAL, UNEQUAL, AND, WHEN, TIMES_OR_ZERO, OVER_OR_ZERO = range(8, 18)
-_FIRST_FUNCTION = 18
+# For a spline among the constants: its place, the place of its piece for b, and the number at a + b.
+ADDRESS, PIECE, FETCH = range(18, 21)
+_FIRST_FUNCTION = 21
 #: The operation for each elementary function.
 FUNCTION_OPERATIONS = {name: _FIRST_FUNCTION + place for place, name in enumerate(FUNCTIONS)}
 # These two functions can be vectorised, so they have a loop of their own as well.
@@ -209,6 +212,15 @@ def _run(
                     elif operation >= _FIRST_FUNCTION:
                         for i in range(count * width):
                             r[c, i] = _elementary(operation - _FIRST_FUNCTION, r[a, i], r[b, i])
+                    elif operation == FETCH:
+                        for i in range(count * width):
+                            r[c, i] = shared[int(r[a, i] + r[b, i])]
+                    elif operation == PIECE:
+                        for i in range(count * width):
+                            r[c, i] = piece_at(shared, int(r[a, i]), r[b, i])
+                    elif operation == ADDRESS:
+                        for i in range(size):
+                            r[c, i] = jobs[job, 2] + code[step, 2]
                     else:
                         for i in range(count * width):
                             r[c, i] = _scalar(operation, r[a, i], r[b, i])

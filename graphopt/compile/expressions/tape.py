@@ -13,6 +13,7 @@ from .functions import FUNCTIONS
 from .shapes import Shape
 
 _PARTIAL_DOMAINS = {"**"} | {name for name, function in FUNCTIONS.items() if function.partial_domain}
+_LEAVES = m.LOAD, m.CONSTANT, m.ADDRESS
 _ZERO_WINS = {m.MULTIPLY: m.TIMES_OR_ZERO, m.DIVIDE: m.OVER_OR_ZERO}
 
 #: An operand of a shape, and the node of a factor on it.
@@ -126,10 +127,12 @@ class Kernel:
         outputs = [entries[place] for place in places]
         # The untaken branch of an `if` has a factor of zero, which must cancel any NaN in it.
         branches = self._shape.has_branches
+        # So has the argument that `min` or `max` passes over, as in sqrt(max(x, 0)).
+        chooses = any(step[0] in ("min", "max") for step in self._shape.steps)
         rows, columns = np.array(places, int).reshape(-1, 2).T
         constant = np.array([not (branches or circuit.varies[node]) for node in outputs], bool)
         return DerivativeTape(
-            _record(circuit, outputs, branches, bool(self.fragile)), rows, columns, constant
+            _record(circuit, outputs, branches or chooses, bool(self.fragile)), rows, columns, constant
         )
 
     @cached_property
@@ -173,6 +176,9 @@ def _record(
             if operation == m.CONSTANT:
                 code += operation, register, len(constants), 0
                 constants.append(a)
+            elif operation == m.ADDRESS:
+                code += operation, register, len(constants), 0
+                constants += a
             elif operation == m.LOAD:
                 code += operation, register, a, 0
             else:
@@ -204,6 +210,6 @@ def _schedule(nodes: list[tuple[int, int, int]], outputs: list[int]) -> tuple[li
                 users[place] += 1
             else:
                 users[place], (operation, a, b) = 1, nodes[place]
-                pending += (~place,) if operation in (m.LOAD, m.CONSTANT) else (~place, b, a)
+                pending += (~place,) if operation in _LEAVES else (~place, b, a)
         order.append(~index)
     return order, users

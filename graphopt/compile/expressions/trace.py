@@ -16,6 +16,7 @@ from pyomo.core import expr
 
 from ...solvers.arrays import Ints
 from .code import ARITHMETIC, FIXED_ONLY, Code, Objects
+from .extra_functions import Atan2Expression, SplineExpression
 from .functions import FUNCTIONS
 from .trace_loops import ALIAS, CONSTANT, NUMBER, REFUSED, VARIABLE, in_order, numbered
 
@@ -28,7 +29,9 @@ _OPERATORS = (
     (expr.DivisionExpression, "/"),
     (expr.NegationExpression, "neg"),
     (expr.PowExpression, "**"),
+    (SplineExpression, "table"),
     (expr.UnaryFunctionExpression, "function"),
+    (Atan2Expression, "atan2"),
     (expr.Expr_ifExpression, "if"),
     (expr.InequalityExpression, "<="),
     (expr.RangedExpression, "<="),
@@ -158,6 +161,8 @@ class _Walk:
             kind = node.getname()
             if kind not in FUNCTIONS:
                 raise Unsupported(f"uses the function {kind}, which graphopt cannot differentiate")
+        elif kind == "table":
+            return (kind, node.spline), arguments
         elif kind == "<=":
             return (kind, node.strict if len(arguments) == 3 else (node.strict,)), arguments
         elif kind == "refused":

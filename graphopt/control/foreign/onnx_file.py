@@ -30,7 +30,7 @@ _names = reprlib.Repr(maxstring=80)
 
 
 def read_onnx(path: str | os.PathLike[str], widths: Collection[int]) -> DenseNetwork:
-    """The network in a file. `widths` are the numbers of inputs that would suit, to tell them from a batch."""
+    """The network in a file. The numbers of inputs that would suit, `widths`, tell them from a batch."""
     try:
         # Unlike `onnx.load`, this opens no file that the model names.
         model = onnx.ModelProto.FromString(read_limited(path, _MOST_BYTES))

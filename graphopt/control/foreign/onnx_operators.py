@@ -115,7 +115,9 @@ def _constant(
     value_int: Any = None,
     value_ints: Any = None,
 ) -> Value:
-    (given,) = (item for item in (value, value_float, value_floats, value_int, value_ints) if item is not None)
+    (given,) = (
+        item for item in (value, value_float, value_floats, value_int, value_ints) if item is not None
+    )
     return np.asarray(given)
 
 

@@ -29,7 +29,14 @@ def _add(left: Value, right: Value, alpha: Value = 1) -> Value:
 
 
 def _convolution(
-    x: Value, kernels: Value, biases: Value, _stride: Any, padding: Any, dilation: Any, transposed: bool, *_: Any
+    x: Value,
+    kernels: Value,
+    biases: Value,
+    _stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    *_: Any,
 ) -> Value:
     if any(padding) or set(dilation) != {1} or transposed:
         raise Refused("has a convolution that is padded, dilated or transposed")
@@ -37,7 +44,14 @@ def _convolution(
 
 
 def _batch_norm(
-    x: Value, scale: Value, shift: Value, mean: Value, variance: Value, training: bool, _: float, epsilon: float
+    x: Value,
+    scale: Value,
+    shift: Value,
+    mean: Value,
+    variance: Value,
+    training: bool,
+    _: float,
+    epsilon: float,
 ) -> Value:
     if training:
         raise Refused("normalises by the statistics of each batch")
@@ -87,10 +101,10 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
     "_to_copy": _converted,
 }
 #: These only move the entries of their first argument, so PyTorch can run them on the entries' numbers.
-_MOVES = frozenset(
-    "alias clone detach expand index permute select slice split split_with_sizes squeeze t transpose unbind "
-    "unsqueeze view _unsafe_view".split()
-)
+_MOVES = {
+    *("alias", "clone", "detach", "view", "_unsafe_view", "squeeze", "unsqueeze", "expand"),
+    *("t", "transpose", "permute", "index", "select", "slice", "split", "split_with_sizes", "unbind"),
+}
 
 
 class _Reader(torch.fx.Interpreter):
@@ -111,7 +125,9 @@ class _Reader(torch.fx.Interpreter):
             places = target(torch.arange(flow.size).reshape(flow.shape), *others, **kwargs)
             return map_aggregate(places, lambda part: rearranged(flow, lambda _: part.numpy()))
         if name not in _OPERATORS:
-            raise Refused(f"uses the operator {name!r}. graphopt reads dense layers with ReLU, sigmoid or tanh")
+            raise Refused(
+                f"uses the operator {name!r}. graphopt reads dense layers with ReLU, sigmoid or tanh"
+            )
         args, kwargs = map_aggregate((args, kwargs), _as_array)
         return _OPERATORS[name](*args, **kwargs)
 
@@ -121,7 +137,7 @@ def _as_array(item: Any) -> Any:
 
 
 def read_torch(module: Any, widths: Sequence[int]) -> DenseNetwork:
-    """The network that a module is in evaluation mode, with the first of these numbers of inputs that fits."""
+    """The module in evaluation mode, with the first of these numbers of inputs that it accepts."""
     if not isinstance(module, torch.nn.Module):
         raise ModelError(f"module must be a torch.nn.Module, not {type(module).__name__}")
     modes = [(part, part.training) for part in module.modules()]
