@@ -9,6 +9,7 @@ from graphopt import ModelGraph
 from graphopt.compile.expressions import tape
 from graphopt.compile.expressions.block_model import CompiledBlock
 from graphopt.compile.expressions.chained_block import ChainedBlock
+from graphopt.compile.reading import lifting
 from graphopt.compile.reading.contents import Contents
 from graphopt.compile.reading.nodes import NodeReader
 from graphopt.solvers import SchurSolver
@@ -130,3 +131,65 @@ def test_a_feasible_path_start_through_a_wide_term():
     solution = graph.solve(SchurSolver(reduced_start=True))
     assert len({row.phase for row in solution.log}) > 1
     assert solution.value(hub.rate) == pytest.approx(0.9, abs=1e-7)
+
+
+def market(n_firms, capacity):
+    """Firms on nodes of their own, whose outputs must lie in a ball. The answer is a projection onto it."""
+    wishes, graph = np.linspace(1, 2, n_firms), ModelGraph()
+    firms = [graph.add_node(f"firm{k}") for k in range(n_firms)]
+    for firm, wish in zip(firms, wishes.tolist(), strict=True):
+        firm.x = pyo.Var(bounds=(0.01, 5), initialize=1)
+        firm.cost = pyo.Objective(expr=(firm.x - wish) ** 2)
+    firms[0].capacity = pyo.Param(mutable=True, initialize=capacity)
+    limit = graph.link(pyo.sqrt(sum(firm.x**2 for firm in firms)) <= firms[0].capacity)
+    return graph, firms, limit, wishes
+
+
+def test_a_function_of_a_long_sum_never_forms_its_dense_hessian(monkeypatch):
+    monkeypatch.setattr(ChainedBlock, "hessian_sparsity", None)
+    graph, firms, limit, wishes = market(300, 10.0)
+    length = np.linalg.norm(wishes)
+    for capacity in 10.0, 10.1:
+        firms[0].capacity.set_value(capacity)
+        solution = graph.solve()
+        assert solution.status == "optimal"
+        assert [firm.x.value for firm in firms] == pytest.approx(wishes * capacity / length, rel=1e-6)
+        assert solution.objective == pytest.approx((length - capacity) ** 2, rel=1e-7)
+        assert solution.dual(limit) == pytest.approx(-2 * (length - capacity), rel=1e-6)
+    assert solution.compilation == "none"
+    assert len(solution.values_table()) == 300
+
+
+def test_a_lifted_solve_has_the_derivatives_of_the_model():
+    graph, firms, _, wishes = market(150, 10.0)
+    slopes = graph.solve().derivative(firms[0].capacity).value(firms[7].x)
+    assert slopes == pytest.approx(wishes[7] / np.linalg.norm(wishes), rel=1e-5)
+
+
+def test_an_infeasible_model_with_a_long_sum_is_reported_in_its_own_rows():
+    graph, *_ = market(150, 0.01)
+    solution = graph.solve(check=False)
+    assert solution.status == "infeasible"
+    assert solution.violation == pytest.approx(0.01 * 150**0.5 - 0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["log-sum-exp", "shooting", "scattered"])
+def test_lifting_changes_no_optimum(name, monkeypatch):
+    def solved():
+        model, cost, _ = model_of(name, 140)
+        model.x.setlb(0.05)
+        model.x.setub(2)
+        model.cost.expr = cost + sum((x - np.cos(k)) ** 2 for k, x in model.x.items())
+        graph = ModelGraph()
+        graph.add_node("a", model)
+        solution = graph.solve()
+        x = solution.value(model.x)
+        expected = WIDE[name](x.tolist())[0] + ((x - np.cos(np.arange(140))) ** 2).sum()
+        assert solution.objective == pytest.approx(expected, rel=1e-12)
+        return x, solution.dual(model.rows)
+
+    values, duals = solved()
+    monkeypatch.setattr(lifting, "_DENSE_WIDTH", 10**6)
+    as_written = solved()
+    assert values == pytest.approx(as_written[0], abs=1e-6)
+    assert duals == pytest.approx(as_written[1], abs=1e-6)

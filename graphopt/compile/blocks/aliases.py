@@ -30,13 +30,16 @@ class Aliases:
 
     def _find(self, nodes: Nodes) -> None:
         arrays, structure = nodes.source.arrays, nodes.source.arrays.structure
-        steady = nodes.has_literal_bounds.copy()
+        steady, n_read = nodes.has_literal_bounds.copy(), np.zeros(structure.n_rows, int)
         for item in nodes.link_terms:
-            is_data = (item.leaves >= structure.n_variables) & (
-                item.leaves < structure.n_variables + structure.n_data
-            )
+            is_variable = item.leaves < structure.n_variables
+            is_data = ~is_variable & (item.leaves < structure.n_variables + structure.n_data)
             steady[item.rows[:, is_data.any(axis=0)]] = False
-        model = replace(structure, terms=nodes.link_terms).model
+            np.add.at(n_read, item.rows, np.broadcast_to(is_variable.sum(axis=0), item.rows.shape))
+        # Only the links that read two variables are worth differentiating.
+        steady &= n_read == 2
+        terms = [item.take(steady[item.rows].any(axis=0).nonzero()[0]) for item in nodes.link_terms]
+        model = replace(structure, terms=[item for item in terms if item.rows.size]).model
         origin = np.zeros((structure.n_variables + structure.n_data, 1))
         rows, columns = model.jacobian_sparsity
         slopes, offsets = model.jacobian(origin)[:, 0], model.values(origin)[:-1]

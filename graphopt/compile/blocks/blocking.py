@@ -58,19 +58,31 @@ class _Numbering:
 
     def __init__(self, uses: list[tuple[Ints, Ints]], kinds: Ints, n_kinds: int, n_blocks: int) -> None:
         size = max(1, len(kinds))
+        # Most items belong to one block, and a table then spares sorting and searching for all their uses.
+        # Its last place is that of `OBJECTIVE`.
+        block_of = np.full(len(kinds) + 1, -1)
+        for blocks, items in uses:
+            block_of[items] = blocks
+        block_of[OBJECTIVE] = -1
+        elsewhere = [((block_of[items] != blocks) & (items != OBJECTIVE)).nonzero() for blocks, items in uses]
 
         def key(blocks: Ints, items: Ints) -> Ints:
             return (blocks * n_kinds + kinds[items]) * size + items
 
-        keys = [np.where(items == OBJECTIVE, -1, key(blocks, np.maximum(items, 0))) for blocks, items in uses]
-        used = distinct([-1], *keys)[1:]
+        present = np.flatnonzero(block_of >= 0)
+        first_keys = key(block_of[present], present)
+        other_keys = [
+            key(blocks[at[1]], items[at]) for (blocks, items), at in zip(uses, elsewhere, strict=True)
+        ]
+        used = distinct(first_keys, *other_keys)
         self._items: Ints = used % size
         self.counts = np.bincount(used // size, minlength=n_blocks * n_kinds).reshape(n_blocks, n_kinds)
         self._starts = (np.cumsum(self.counts) - self.counts.ravel()).reshape(n_blocks, n_kinds)
-        self.local = [
-            np.where(found < 0, OBJECTIVE, np.searchsorted(used, found) - self._starts[blocks, 0])
-            for found, (blocks, _) in zip(keys, uses, strict=True)
-        ]
+        numbers = np.full(len(block_of), OBJECTIVE)
+        numbers[present] = used.searchsorted(first_keys) - self._starts[block_of[present], 0]
+        self.local = [numbers[items] for _, items in uses]
+        for local, (blocks, _), at, keys in zip(self.local, uses, elsewhere, other_keys, strict=True):
+            local[at] = used.searchsorted(keys) - self._starts[blocks[at[1]], 0]
 
     def items(self, blocks: Ints, kind: int) -> Ints:
         """(items, blocks), for blocks that have equally many."""

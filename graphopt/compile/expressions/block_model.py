@@ -49,14 +49,13 @@ class CompiledBlock(BlockModel):
     ) -> None:
         self.n_variables, self.n_constraints = n_variables, n_constraints
         self.n_columns, self.n_rows = n_columns, n_rows
-        self._shared = shared
+        self.terms, self.shared, self.n_data = terms, shared, n_data
         self._n_inputs = n_columns + n_data
-        self._terms = terms
         self._hessians: dict[bool, _DerivativeMatrix] = {}
 
     @cached_property
     def _instances(self) -> list[_Instances]:
-        return [instances for item in self._terms for instances in self._by_roles(item)]
+        return [instances for item in self.terms for instances in self._by_roles(item)]
 
     def _by_roles(self, terms: Terms) -> Iterator[_Instances]:
         roles, inputs = _roles(np.ascontiguousarray(terms.leaves, np.int64), self.n_columns, self._n_inputs)
@@ -65,7 +64,7 @@ class CompiledBlock(BlockModel):
             yield _Instances(kernel, inputs[:, members], terms.rows[:, members])
 
     def _program(self, jobs: list[Job]) -> TapeProgram:
-        return TapeProgram(map(_without_idle_instances, jobs), self._shared)
+        return TapeProgram(map(_without_idle_instances, jobs), self.shared)
 
     def _matrix(self, entries: list[tuple[Job, Ints]]) -> _DerivativeMatrix:
         """Number the entries whose rows are the jobs' outputs, and whose columns are given beside them."""
@@ -177,7 +176,7 @@ class CompiledBlock(BlockModel):
 
     def in_turn(self, row_sets: Sequence[Ints], offset: int) -> TapeProgram:
         """A program that computes those sums one set after another, so that it can run in place."""
-        return TapeProgram(chain.from_iterable(self._sums(row_sets, offset)), self._shared)
+        return TapeProgram(chain.from_iterable(self._sums(row_sets, offset)), self.shared)
 
     def substitution(self, stages: Sequence[SimulationStage]) -> Callable[[Floats, Floats, Floats], None]:
         # Below the inputs, the memory holds the rows' targets, their pivots, and their values.
@@ -190,7 +189,7 @@ class CompiledBlock(BlockModel):
             jobs.append(
                 Job(correction, np.array([targets + rows, values + rows, pivots + rows]), variables[None])
             )
-        program = TapeProgram(jobs, self._shared)
+        program = TapeProgram(jobs, self.shared)
         solved = np.concatenate([stage.variables for stage in stages])
 
         def substitute(inputs: Floats, targets: Floats, pivots: Floats) -> None:
@@ -204,7 +203,7 @@ class CompiledBlock(BlockModel):
     def subsystems(self, rows: Sequence[Ints], entries: Sequence[Ints]) -> list[tuple[Function, Function]]:
         def functions(jobs: list[Job], sets: Sequence[Ints], size: int) -> list[Function]:
             parts = zip(_split_jobs(jobs, sets, size), sets, strict=True)
-            return [partial(TapeProgram(part, self._shared), n_rows=len(chosen)) for part, chosen in parts]
+            return [partial(TapeProgram(part, self.shared), n_rows=len(chosen)) for part, chosen in parts]
 
         values = functions(self._value_jobs, rows, self.n_rows + 1)
         return list(

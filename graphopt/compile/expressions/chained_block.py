@@ -15,26 +15,16 @@ from ...solvers.arrays import Bools, Floats, Ints, groups
 from ...solvers.blocks import BlockModel, Function, SimulationStage, Sparsity
 from ...solvers.linear.sweep import Sweep
 from .block_model import CompiledBlock
-from .intermediates import Lifted, lifted
-from .shapes import Terms
+from .intermediates import Lifted, cut_of, lifted
+from .shapes import OBJECTIVE
 from .sparse_rows import Extension, Pattern
 
 
-def compiled(
-    terms: list[Terms],
-    shared: Floats,
-    n_data: int,
-    n_columns: int,
-    n_rows: int,
-    n_variables: int,
-    n_constraints: int,
-) -> BlockModel:
-    """A model of some terms. The arguments are those of `CompiledBlock`."""
-    whole = CompiledBlock(terms, shared, n_data, n_columns, n_rows, n_variables, n_constraints)
-    if parts := lifted(terms, n_variables, n_columns, n_rows):
-        sizes = n_columns + len(parts.levels), n_rows + len(parts.levels)
-        return ChainedBlock(whole, CompiledBlock(parts.terms, shared, n_data, *sizes, *sizes), parts)
-    return whole
+def chained(whole: CompiledBlock) -> BlockModel:
+    """The same functions, through intermediates if any term is wide."""
+    cuts = [cut_of(item, whole.n_variables, whole.n_columns) for item in whole.terms]
+    parts = lifted(whole.terms, cuts, whole.n_columns, whole.n_rows)
+    return ChainedBlock(whole, parts) if parts else whole
 
 
 @dataclass
@@ -53,11 +43,13 @@ class _Point:
 class ChainedBlock(BlockModel):
     """What only the feasible-path start needs is left to the `whole` block, which is compiled on demand."""
 
-    def __init__(self, whole: CompiledBlock, lifted: CompiledBlock, parts: Lifted) -> None:
+    def __init__(self, whole: CompiledBlock, parts: Lifted) -> None:
         self.n_variables, self.n_constraints = whole.n_variables, whole.n_constraints
         self.n_columns, self.n_rows = whole.n_columns, whole.n_rows
-        self._whole, self._lifted = whole, lifted
-        self._levels, self._in_objective = parts.levels, parts.in_objective
+        sizes = self.n_columns + len(parts.levels), self.n_rows + len(parts.levels)
+        self._whole = whole
+        self._lifted = CompiledBlock(parts.terms, whole.shared, whole.n_data, *sizes, *sizes)
+        self._levels, self._in_objective = parts.levels, parts.served == OBJECTIVE
         self._last: _Point | None = None
 
     @cached_property
@@ -77,6 +69,13 @@ class ChainedBlock(BlockModel):
             self._add_intermediates(memory, memory)
             point = self._last = _Point(self._lifted, inputs.copy(), memory)
         return point
+
+    def intermediates(self, inputs: Floats) -> Floats:
+        return self._at(inputs).memory[self.n_columns : self._lifted.n_columns]
+
+    def rows_given_intermediates(self, memory: Floats) -> Floats:
+        """The `memory` has the columns, then any values for the intermediates, then the data."""
+        return self._own_values(memory, self._lifted.n_rows + 1)[: self.n_rows]
 
     @cached_property
     def _local(self) -> Pattern:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...solvers.arrays import Bools, Ints, positions
+from ...solvers.arrays import Ints, positions
 from .code import Code
 from .shapes import Shape, Terms, join, split_into_terms
 
@@ -26,27 +26,24 @@ class Lifted(NamedTuple):
     terms: list[Terms]
     #: Each intermediate reads only those of lower levels. They are sorted by level.
     levels: Ints
-    #: Which intermediates belong to a term of the objective.
-    in_objective: Bools
+    #: The lowest row that each intermediate's term adds to, which is `OBJECTIVE` if it adds to that.
+    served: Ints
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     """A shape's parts, whose leaves are its inputs and whose rows are its outputs, then the intermediates."""
 
     parts: list[Terms]
     levels: Ints
 
 
-def lifted(terms: list[Terms], n_variables: int, n_columns: int, n_rows: int) -> Lifted | None:
-    """None if no step is wide. The first `n_variables` columns are the block's own."""
-    cuts = [_cut_of(item, n_variables, n_columns) for item in terms]
+def lifted(terms: list[Terms], cuts: list[Cut | None], n_columns: int, n_rows: int) -> Lifted | None:
+    """The terms, each cut as given. None if none is cut."""
     wide = [(item, cut) for item, cut in zip(terms, cuts, strict=True) if cut]
     if not wide:
         return None
     levels = np.concatenate([cut.levels.repeat(item.rows.shape[1]) for item, cut in wide])
-    in_objective = np.concatenate(
-        [np.tile((item.rows < 0).any(axis=0), len(cut.levels)) for item, cut in wide]
-    )
+    served = np.concatenate([np.tile(item.rows.min(axis=0), len(cut.levels)) for item, cut in wide])
     order, parts, start = levels.argsort(kind="stable"), [], 0
     numbers = positions(order, len(order))
     for item, cut in zip(terms, cuts, strict=True):
@@ -59,10 +56,11 @@ def lifted(terms: list[Terms], n_variables: int, n_columns: int, n_rows: int) ->
         )
         leaves, rows = np.vstack([leaves, n_columns + own]), np.vstack([item.rows, n_rows + own])
         parts += [part.for_each(leaves, rows) for part in cut.parts]
-    return Lifted(join(parts), levels[order], in_objective[order])
+    return Lifted(join(parts), levels[order], served[order])
 
 
-def _cut_of(terms: Terms, n_variables: int, n_columns: int) -> _Cut | None:
+def cut_of(terms: Terms, n_variables: int, n_columns: int) -> Cut | None:
+    """None if no step is wide. The first `n_variables` columns are the block's own."""
     # The NaN of an untaken branch is cancelled only within one tape.
     if terms.shape.n_inputs <= _WIDEST or terms.shape.has_branches:
         return None
@@ -73,7 +71,7 @@ def _cut_of(terms: Terms, n_variables: int, n_columns: int) -> _Cut | None:
 
 
 @lru_cache(maxsize=16)
-def _cut(shape: Shape, variable: bytes, counted: bytes) -> _Cut | None:
+def _cut(shape: Shape, variable: bytes, counted: bytes) -> Cut | None:
     """The flags say which inputs are variables, and which count towards a step's width."""
     if not (levels := _wide_steps(shape, counted)):
         return None
@@ -81,7 +79,7 @@ def _cut(shape: Shape, variable: bytes, counted: bytes) -> _Cut | None:
     steps = [(step[0], *[as_leaf.get(operand, operand) for operand in step[1:]]) for step in shape.steps]
     roots = [*(as_leaf.get(output, output) for output in shape.outputs), *levels]
     code = Code.of(steps, roots, np.append(np.frombuffer(variable, bool), np.ones(len(levels), bool)))
-    return _Cut(split_into_terms(code), np.array(list(levels.values())))
+    return Cut(split_into_terms(code), np.array(list(levels.values())))
 
 
 def _wide_steps(shape: Shape, counted: bytes) -> dict[int, int]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from ...solvers.arrays import Floats, Ints, others
 from ...solvers.blocks import BlockModel
-from ..expressions.chained_block import compiled
+from ..expressions.block_model import CompiledBlock
+from ..expressions.chained_block import chained
 from ..expressions.shapes import Terms
 
 _LANES_AT_ONCE = 256
@@ -45,8 +46,12 @@ class ModelStructure:
 
     def bordered(self, n_own_variables: int, n_own_rows: int) -> BlockModel:
         """The model, with its later variables and rows in the border."""
+        return chained(self.whole_block(n_own_variables, n_own_rows))
+
+    def whole_block(self, n_own_variables: int, n_own_rows: int) -> CompiledBlock:
+        """As `bordered`, but with one tape for each shape, however wide it is."""
         sizes = self.n_data, self.n_variables, self.n_rows, n_own_variables, n_own_rows
-        return compiled(self.terms, self.literals, *sizes)
+        return CompiledBlock(self.terms, self.literals, *sizes)
 
     def opened(self, rows: tuple[int, ...]) -> tuple[BlockModel, Ints]:
         """The model with some rows of data as its last variables, and the order of its data."""

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import TextIO
 
@@ -16,11 +17,13 @@ from ...compile.decompose.benders_stages import stages_of
 from ...compile.decompose.exact_rows import solve_exactly
 from ...compile.decompose.linear_program import LinearGraph
 from ...compile.decompose.schwarz_subdomains import Subdomains
+from ...compile.reading.lifting import lifting_of
+from ...compile.reading.nodes import Nodes
 from ...errors import ModelError
 from ...solvers import BendersSolver, HighsSolver, Iteration, Result, SchwarzSolver, Solver, Status
 from ...solvers.arrays import Floats, Ints
 from ...solvers.comm import Communicator
-from ...solvers.interface import SOLVED, BaseSolver
+from ...solvers.interface import SETBACKS, SOLVED, BaseSolver
 from ...solvers.monitor import Monitor
 from ..regroup.partitioning import balanced_labels
 from ..results.outcome import SolveOutcome
@@ -63,7 +66,7 @@ class SolverRun:
 
     def __call__(self, solver: BaseSolver) -> SolveOutcome:
         if isinstance(solver, Solver):
-            outcome = self.nonlinear(solver)
+            outcome = self._lifted(solver) or self.nonlinear(solver)
         elif isinstance(solver, SchwarzSolver):
             outcome = self._schwarz(solver)
         else:
@@ -100,11 +103,44 @@ class SolverRun:
             yield
         self.interrupted = self._comm.any(monitor.interrupted)
 
-    def nonlinear(self, solver: Solver, claim: Result | None = None) -> SolveOutcome:
+    def _lifted(self, solver: Solver) -> SolveOutcome | None:
+        """A solve with variables for the widest sums. None if there are none, or if it failed.
+
+        The lifted model is not convex even where the model is, so its failure is no verdict on the model.
+        """
+        nodes = self._graph_arrays.nodes
+        if (lifting := lifting_of(nodes)) is None:
+            return None
+        outcome = self.nonlinear(solver, nodes=lifting.nodes(nodes))
+        if outcome.status in (*SETBACKS, Status.UNBOUNDED) and not self.conflict:
+            return None
+        arrays, lifted_values, duals = nodes.source.arrays, outcome.values[-1], outcome.multipliers
+        assert duals is not None
+        values = lifted_values[: arrays.structure.n_variables]
+        objective_change, violation = lifting.in_the_model(nodes, lifted_values)
+        # The saved multipliers hold only for a solve that starts from these very values.
+        lifted_values[:] = lifting.with_sums(arrays, values)
+
+        def multipliers() -> Multipliers:
+            *of_groups, of_nodes = (found := duals()).rows
+            return Multipliers([*of_groups, lifting.of_own_rows(of_nodes)], found.links)
+
+        return replace(
+            outcome,
+            objective=outcome.objective + objective_change,
+            violation=max(outcome.violation, violation),
+            values=[*outcome.values[:-1], values],
+            multipliers=multipliers,
+            compiled=None,
+        )
+
+    def nonlinear(
+        self, solver: Solver, claim: Result | None = None, nodes: Nodes | None = None
+    ) -> SolveOutcome:
         """With another solver's `claim`, this one runs only if that needs repair."""
         session, graph_arrays, comm = self._session, self._graph_arrays, self._comm
         compiled = session.compiled = CompiledGraph(
-            graph_arrays.nodes, graph_arrays.groups, comm, session.compiled
+            nodes or graph_arrays.nodes, graph_arrays.groups, comm, session.compiled
         )
         self.conflict, self.is_relaid, nlp = compiled.conflict, compiled.is_relaid, compiled.nlp
         if not comm.any(not self._warm_start or session.restart is None):
