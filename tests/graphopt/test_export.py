@@ -1,6 +1,7 @@
 import ctypes
 import json
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -36,6 +37,9 @@ def case(request):
     problem = build()
     network = Network.for_problem(problem, hidden)
     controller = network.controller(3 * network.initial_weights())
+    if hidden == (4, 3):
+        bypass = np.random.default_rng(0).normal(size=(len(INPUTS), len(controller.ports.observed)))
+        controller = replace(controller, activation=("ramp", "tanh"), bypass=bypass)
     x, extras = controller.ports.split(problem.sample(64))
     return controller, {"x": x} | extras
 

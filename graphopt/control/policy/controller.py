@@ -17,7 +17,7 @@ from ...io.atomic import write_atomically
 from ...solvers.arrays import Floats
 from . import controller_file
 from .activations import TANH, activation_named
-from .forward import Layer
+from .forward import FeedForward, Layer
 from .frozen import FrozenFields, frozen
 from .packed import Packed, evaluate
 from .records import VerdictRecord, digest
@@ -39,26 +39,43 @@ class Controller(FrozenFields):
     #: The signals that it reads and sets, with their bounds and scales.
     ports: ControllerSignals
     layers: Sequence[Layer]
-    #: The name of the hidden layers' activation function.
-    activation: str = TANH.name
+    #: The name of the hidden layers' activation function, or a name for each of them.
+    activation: str | Sequence[str] = TANH.name
     #: The sampling time, in the plant's unit of time, or None if it is not known.
     dt: float | None = None
+    #: A matrix from the network's inputs straight to the sums of its last layer.
+    bypass: Floats | None = None
     #: What was shown of this network, and on which problem. `train` and `with_verdict` set it.
     verdict: VerdictRecord | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        activation_named(self.activation)
         if self.dt is not None and not (isinstance(self.dt, Real) and 0 < float(self.dt) < math.inf):
             raise ModelError(f"dt must be a positive number or None, not {self.dt!r}")
         layers = tuple(Layer(*(frozen(np.asarray(part, float)) for part in layer)) for layer in self.layers)
         object.__setattr__(self, "layers", layers)
+        if isinstance(self.activation, str):
+            activation_named(self.activation)
+        else:
+            object.__setattr__(self, "activation", tuple(self.activation))
+        if self.bypass is not None:
+            object.__setattr__(self, "bypass", frozen(np.asarray(self.bypass, float)))
+        self.network.check("The network", len(self.ports.observed), len(self.inputs))
+
+    @cached_property
+    def network(self) -> FeedForward:
+        """The layers, with the activation of each and the bypass."""
+        shared = isinstance(self.activation, str)
+        names = [self.activation] * (len(self.layers) - 1) if shared else self.activation
+        return FeedForward(self.layers, [activation_named(name) for name in names], self.bypass)
 
     @cached_property
     def fingerprint(self) -> str:
         """A SHA-256 of all that decides the controller's output."""
         sizes, scaling, weights, outputs, _ = self.packed
         names = self.ports.observed.names, self.inputs.names
-        return digest([names, self.activation, sizes, scaling, weights, outputs])
+        return digest(
+            [names, [item.name for item in self.network.activations], sizes, scaling, weights, outputs]
+        )
 
     def with_verdict(self, verdict: _Verdict) -> Controller:
         """Return a copy that records this result of `verify`, and the sampling time for which it holds."""
@@ -94,7 +111,7 @@ class Controller(FrozenFields):
 
     @cached_property
     def packed(self) -> Packed:
-        return Packed.of(self.ports, self.layers, activation_named(self.activation))
+        return Packed.of(self.ports, self.network)
 
     @property
     def states(self) -> Signals:
@@ -110,7 +127,9 @@ class Controller(FrozenFields):
 
     def to_json(self) -> bytes:
         """Return the content of a controller.json."""
-        return controller_file.encode(self.ports, self.layers, self.activation, self.dt, self.verdict)
+        return controller_file.encode(
+            self.ports, self.layers, self.activation, self.dt, self.bypass, self.verdict
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the controller as JSON, atomically. Under MPI, each rank that calls this writes."""
@@ -118,5 +137,5 @@ class Controller(FrozenFields):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Controller:
-        ports, layers, activation, dt, verdict = controller_file.read(Path(path))
-        return cls(ports, layers, activation, dt).adopt(verdict)
+        ports, layers, activation, dt, bypass, verdict = controller_file.read(Path(path))
+        return cls(ports, layers, activation, dt, bypass).adopt(verdict)

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
 from ...io.versioned_json import JsonFormat, VersionedFile
+from ...solvers.arrays import Floats
 from .activations import activation_named
 from .forward import Layer
 from .records import StrictModel, VerdictRecord
@@ -39,6 +40,9 @@ class _Input(_Signal):
 _SHAPES = {(True, True): "tanh", (True, False): "above", (False, True): "below", (False, False): "linear"}
 
 
+_ActivationName = Annotated[str, AfterValidator(lambda name: activation_named(name).name)]
+
+
 class _Layer(StrictModel):
     weights: list[list[float]]
     biases: list[float] = Field(min_length=1)
@@ -49,7 +53,7 @@ class _ControllerValues(StrictModel, VersionedFile):
 
     format: Literal["graphopt-controller"]
     format_version: int
-    activation: Annotated[str, AfterValidator(lambda name: activation_named(name).name)]
+    activation: _ActivationName | list[_ActivationName]
     states: list[_Signal] = Field(min_length=1)
     inputs: list[_Input] = Field(min_length=1)
     references: list[_Signal] = Field(default_factory=list)
@@ -87,6 +91,7 @@ class _ControllerValues(StrictModel, VersionedFile):
 
 class _ControllerFile(_ControllerValues):
     dt: float | None = Field(None, gt=0)
+    bypass: list[list[float]] | None = None
     verdict: VerdictRecord | None = None
 
 
@@ -118,8 +123,9 @@ _FORMAT = JsonFormat(
 def encode(
     controller_signals: ControllerSignals,
     layers: Sequence[Layer],
-    activation: str,
+    activation: str | Sequence[str],
     dt: float | None,
+    bypass: Floats | None,
     verdict: VerdictRecord | None,
 ) -> bytes:
     def listed(signals: Signals) -> list[dict[str, Any]]:
@@ -141,7 +147,7 @@ def encode(
     content = {
         "format": "graphopt-controller",
         "format_version": _FORMAT.version,
-        "activation": activation,
+        "activation": activation if isinstance(activation, str) else list(activation),
         "states": listed(controller_signals.states),
         "inputs": [item | more for item, more in zip(listed(inputs), details, strict=True)],
         "references": listed(controller_signals.references),
@@ -149,6 +155,7 @@ def encode(
         "reads_previous": controller_signals.remembers,
         "layers": [{"weights": weights.tolist(), "biases": biases.tolist()} for weights, biases in layers],
         "dt": None if dt is None else float(dt),
+        "bypass": None if bypass is None else bypass.tolist(),
         "verdict": verdict,
     }
     file = _ControllerFile.model_validate(content)
@@ -156,7 +163,11 @@ def encode(
     return (sealed.model_dump_json(indent=1) + "\n").encode()
 
 
-def read(path: Path) -> tuple[ControllerSignals, list[Layer], str, float | None, VerdictRecord | None]:
+def read(
+    path: Path,
+) -> tuple[
+    ControllerSignals, list[Layer], str | list[str], float | None, Floats | None, VerdictRecord | None
+]:
     file = _FORMAT.read(path)
 
     def signals(listed: Sequence[_Signal]) -> Signals:
@@ -176,4 +187,5 @@ def read(path: Path) -> tuple[ControllerSignals, list[Layer], str, float | None,
     controller_signals = ControllerSignals(
         states, inputs, references, disturbances, file.reads_previous, rate_limits
     )
-    return controller_signals, layers, file.activation, file.dt, file.verdict
+    bypass = None if file.bypass is None else np.array(file.bypass)
+    return controller_signals, layers, file.activation, file.dt, bypass, file.verdict

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...compile.expressions.functions import Curve
+from ...errors import ModelError
 from ...solvers.arrays import Floats
 from .activations import RAMP, TANH, Activation
 from .signals import ControllerSignals
@@ -15,6 +16,45 @@ class Layer(NamedTuple):
     #: (outputs, inputs)
     weights: Any
     biases: Any
+
+
+class FeedForward(NamedTuple):
+    """A network whose last layer is linear. Its weights are numbers, or in training Pyomo's variables."""
+
+    layers: Sequence[Layer]
+    #: One for each layer but the last.
+    activations: Sequence[Activation]
+    #: (outputs, inputs): a linear path from the network's inputs to the sums of its last layer.
+    bypass: Any = None
+
+    def check(self, what: str, n_inputs: int, n_outputs: int) -> None:
+        """Raise `ModelError` unless the shapes fit each other, and these numbers of inputs and outputs."""
+        if len(self.activations) != len(self.layers) - 1:
+            raise ModelError(
+                f"{what} has {len(self.layers)} layers and {len(self.activations)} activations. "
+                "It needs at least one layer, and an activation for each but the last"
+            )
+        width = n_inputs
+        for index, (weights, biases) in enumerate(self.layers):
+            if biases.ndim != 1 or weights.shape != (len(biases), width):
+                raise ModelError(f"{what}'s layer {index} needs {biases.size} rows of {width} weights")
+            width = len(biases)
+        if width != n_outputs:
+            raise ModelError(f"{what}'s last layer has {width} outputs, and needs {n_outputs}")
+        if self.bypass is not None and self.bypass.shape != (n_outputs, n_inputs):
+            raise ModelError(f"{what}'s bypass needs {n_outputs} rows of {n_inputs} weights")
+
+    def sums(self, inputs: Any, algebra: Algebra) -> Any:
+        """Return the sums of the last layer."""
+        signal = self.layers[0].weights @ inputs + self.layers[0].biases
+        for depth, activation in enumerate(self.activations, 1):
+            signal = algebra.keep(signal) if depth > 1 else signal
+            signal = (
+                self.layers[depth].weights @ algebra.activate(activation, signal) + self.layers[depth].biases
+            )
+        if self.bypass is not None:
+            signal = signal + self.bypass @ inputs
+        return algebra.keep(signal) if self.activations else signal
 
 
 class Algebra(NamedTuple):
@@ -42,15 +82,15 @@ LIMITER_CURVE = Curve(_limiter_values, lambda move: (1 + np.abs(move) ** 8) ** -
 
 def forward(
     layers: Sequence[Layer],
-    activation: Activation,
+    activation: Activation | Sequence[Activation],
     controller_signals: ControllerSignals,
     observed: Any,
     algebra: Algebra,
+    bypass: Any = None,
 ) -> Any:
-    """From a scaled observation to the scaled inputs. `activation` is that of the hidden layers."""
-    signal = layers[0].weights @ observed + layers[0].biases
-    for weights, biases in layers[1:]:
-        signal = algebra.keep(weights @ algebra.activate(activation, signal) + biases)
+    """From a scaled observation to the scaled inputs. `activation` is for all hidden layers, or for each."""
+    activations = [activation] * (len(layers) - 1) if isinstance(activation, Activation) else activation
+    signal = FeedForward(layers, activations, bypass).sums(observed, algebra)
     inputs, outputs = controller_signals.inputs, []
     for index, (below, above) in enumerate(zip(inputs.shaped_below, inputs.shaped_above, strict=True)):
         output = signal[index : index + 1]

@@ -1,6 +1,5 @@
 """A controller as flat arrays, and its arithmetic on numbers."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +7,8 @@ import numpy as np
 from ...compile.expressions.switch import switch_over
 from ...solvers.arrays import Floats, Ints
 from ...solvers.kernel_cache import cached_njit
-from .activations import ACTIVATIONS, RAMP, TANH, Activation
-from .forward import Layer
+from .activations import ACTIVATIONS, RAMP, TANH
+from .forward import FeedForward
 from .signals import ControllerSignals
 
 _activate = switch_over([(activation.scalar, 1) for activation in ACTIVATIONS.values()])
@@ -21,17 +20,17 @@ class Packed(NamedTuple):
     sizes: Ints
     #: For each observed signal: its center and scale.
     scaling: Floats
-    #: For each unit of each layer: its bias, then its weights.
+    #: For each unit of each layer: its bias, then its weights. The rows of any bypass follow.
     weights: Floats
     #: For each input: its center, scale, bounds and rate limit, and whether it is shaped below and above.
     outputs: Floats
-    #: The place in `ACTIVATIONS` of the hidden layers' activation.
-    activation: int
+    #: The place in `ACTIVATIONS` of each hidden layer's activation.
+    activations: Ints
 
     @classmethod
-    def of(
-        cls, controller_signals: ControllerSignals, layers: Sequence[Layer], activation: Activation
-    ) -> Packed:
+    def of(cls, controller_signals: ControllerSignals, network: FeedForward) -> Packed:
+        layers = network.layers
+        rows = [np.column_stack([biases, weights]) for weights, biases in layers]
         observed, inputs = controller_signals.observed, controller_signals.inputs
         limits = (
             inputs.lower,
@@ -45,15 +44,15 @@ class Packed(NamedTuple):
                 [len(controller_signals.states), len(observed), *(len(layer.biases) for layer in layers)]
             ),
             np.column_stack([observed.center, observed.scale]),
-            np.concatenate([np.column_stack([biases, weights]) for weights, biases in layers], axis=None),
+            np.concatenate(rows if network.bypass is None else [*rows, network.bypass], axis=None),
             np.column_stack([inputs.center, inputs.scale, *limits]),
-            list(ACTIVATIONS).index(activation.name),
+            np.array([list(ACTIVATIONS).index(activation.name) for activation in network.activations], int),
         )
 
 
 @cached_njit(error_model="numpy")
 def evaluate(
-    sizes: Ints, scaling: Floats, weights: Floats, outputs: Floats, activation: int, observed: Floats
+    sizes: Ints, scaling: Floats, weights: Floats, outputs: Floats, activations: Ints, observed: Floats
 ) -> Floats:
     """The inputs for observations that lie end to end, likewise."""
     width, count = sizes[1], len(outputs)
@@ -75,7 +74,13 @@ def evaluate(
                 place += sizes[layer - 1] + 1
             if layer < len(sizes) - 1:
                 for unit in range(sizes[layer]):
-                    signal[unit] = _activate(activation, sums[unit], 0.0)
+                    signal[unit] = _activate(activations[layer - 2], sums[unit], 0.0)
+        if place < len(weights):
+            for i in range(width):
+                signal[i] = (observed[row * width + i] - scaling[i, 0]) / scaling[i, 1]
+            for unit in range(count):
+                for i in range(width):
+                    sums[unit] += weights[place + unit * width + i] * signal[i]
         for i in range(count):
             lower, upper, rate, value = outputs[i, 2], outputs[i, 3], outputs[i, 4], sums[i]
             side = outputs[i, 5] - outputs[i, 6]

@@ -76,6 +76,11 @@ class Signals(FrozenFields):
         """The scaled input that a network gives for a sum of zero."""
         return np.asarray(0.5 * self.shaped_below - 0.5 * self.shaped_above)
 
+    def unscaled(self) -> Signals:
+        """The same signals for a network that works in the plant's units, and is only clipped to the bounds."""
+        zeros, unshaped = np.zeros(len(self)), np.zeros(len(self), bool)
+        return replace(self, center=zeros, scale=zeros + 1, shaped_below=unshaped, shaped_above=unshaped)
+
     def scaled(self, values: Any) -> Any:
         return (values - self.center) / self.scale
 
@@ -141,6 +146,12 @@ class ControllerSignals(FrozenFields):
     @cached_property
     def observed(self) -> Signals:
         return Signals.joined(self.states, *self.extras.values())
+
+    def unscaled(self) -> ControllerSignals:
+        """The same signals for a network that works in the plant's units."""
+        kinds = self.states, self.inputs, self.references, self.disturbances
+        states, inputs, references, disturbances = (signals.unscaled() for signals in kinds)
+        return ControllerSignals(states, inputs, references, disturbances, self.remembers, self.rate_limits)
 
     def join(self, x: Any, previous: Any, reference: Any, disturbance: Any) -> Floats:
         """An observation, or a batch of them, from the arguments of a call."""

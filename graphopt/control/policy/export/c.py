@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ....errors import ModelError
 from ....io.atomic import write_all
-from ..activations import RAMP, TANH, Activation, activation_named
+from ..activations import RAMP, TANH, Activation
 from ..controller import Controller
 from .assurance import assurance, check_exportable, status_of
 
@@ -46,7 +46,7 @@ def c_files(controller: Controller, name: str, allow_violated: bool) -> dict[str
         "NAME": name.upper(),
         "controller_signals": controller_signals,
         "layers": controller.layers,
-        "hidden_activation": controller.activation,
+        "network": controller.network,
         "activations": _activations_used(controller),
         "arguments": arguments,
         "offsets": dict(zip(arguments, np.cumsum([0, *map(len, arguments.values())]), strict=False)),
@@ -86,7 +86,7 @@ def _activations_used(controller: Controller) -> list[Activation]:
     """Compilers warn of a function that is defined and never called."""
     below, above = controller.inputs.shaped_below, controller.inputs.shaped_above
     uses = [
-        (activation_named(controller.activation), len(controller.layers) > 1),
+        *((activation, True) for activation in controller.network.activations),
         (TANH, (below & above).any()),
         (RAMP, (below != above).any()),
     ]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ....errors import ModelError
 from ....io.atomic import write_atomically
-from ..activations import RAMP, TANH, activation_named
+from ..activations import RAMP, TANH
 from ..controller import Controller
 from .assurance import assurance, check_exportable, status_of
 
@@ -45,9 +45,12 @@ def onnx_model(controller: Controller, allow_violated: bool) -> bytes:
         "Div", apply("Sub", signal, controller_signals.observed.center), controller_signals.observed.scale
     )
     *hidden, last = controller.layers
-    for layer in hidden:
-        signal = activation_named(controller.activation).onnx(apply, apply("Gemm", signal, *layer, transB=1))
+    scaled = signal
+    for layer, activation in zip(hidden, controller.network.activations, strict=True):
+        signal = activation.onnx(apply, apply("Gemm", signal, *layer, transB=1))
     sums = apply("Gemm", signal, *last, transB=1)
+    if controller.bypass is not None:
+        sums = apply("Gemm", scaled, controller.bypass, sums, transB=1)
     signal = TANH.onnx(apply, sums)
     if not (both := inputs.shaped_below & inputs.shaped_above).all():
         sides = 1.0 * inputs.shaped_below - inputs.shaped_above
