@@ -41,6 +41,30 @@ def read_positive(given: Any, what: str, known: Iterable[str], kind: str) -> Non
             raise ModelError(f"{what}[{name!r}] must be a positive number, not {value!r}")
 
 
+def check_algebraic(algebraic: Any, equations: Any, states: Iterable[str]) -> None:
+    if bool(algebraic) != (equations is not None):
+        raise ModelError("algebraic and equations go together: give one equation for each algebraic variable")
+    if algebraic:
+        read_box(algebraic, "algebraic")
+    if both := [name for name in states if name in algebraic]:
+        raise ModelError(f"{', '.join(both)} is declared both as a state and as an algebraic variable")
+
+
+def check_track(track: Any, measured: Iterable[str], references: Iterable[str]) -> None:
+    check_names(track, "track", measured, "measured")
+    names = list(references)
+    for name, target in track.items():
+        if not (target in names if isinstance(target, str) else _is_finite_number(target)):
+            raise ModelError(
+                f"track[{name!r}] must be a number or the name of a reference, not {target!r}. "
+                f"The references are {', '.join(names) or 'none'}"
+            )
+
+
+def _is_finite_number(value: Any) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
 def read_initial(
     bounds: Mapping[str, Bounds], initial: Mapping[str, Bounds], what: str, soft: Iterable[str] = ()
 ) -> tuple[Floats, Floats]:

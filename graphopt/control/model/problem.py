@@ -18,10 +18,20 @@ from ...solvers.arrays import Floats
 from ..policy.frozen import FrozenDict, FrozenFields, frozen
 from ..policy.signals import Bounds, ControllerSignals, Signals, read_box
 from . import user_functions
-from .declarations import check_names, read_initial, read_positive, read_profiles, read_values, usual_inputs
+from .declarations import (
+    check_algebraic,
+    check_names,
+    check_track,
+    read_initial,
+    read_positive,
+    read_profiles,
+    read_values,
+    usual_inputs,
+)
 from .integrators import integrator_named
 from .limits import HardLimits
 from .local_law import LocalLaw
+from .noise import NoisyStartBox
 from .scaling import Probe, SignalScales
 from .starts import StartBox
 from .user_functions import Named, objects
@@ -51,7 +61,8 @@ class StageTerms(NamedTuple):
 class ControlProblem(FrozenFields):
     """Minimise the mean over starts of Σ stage_cost(x(k+1), u(k)) + terminal_cost(x(N)), within the limits.
 
-    If there are references, disturbances or parameters, every function takes them as a last argument, p.
+    If there are references, disturbances, parameters or noise, every function takes them as a last
+    argument, p.
 
     A problem keeps read-only copies of its dictionaries. `dataclasses.replace` makes a changed one.
 
@@ -63,7 +74,8 @@ class ControlProblem(FrozenFields):
         integrator: "euler", "rk4", "radau" (implicit, order 3, for stiff plants) or "discrete".
         constraints: From (x(k+1), u(k)) to inequalities, by name or in a list.
         terminal_set: From x(N) to inequalities.
-        terminal: "lqr" derives the terminal cost and set, and makes the controller settle.
+        terminal: "auto" is for a controller that runs for ever. "lqr" derives the terminal cost and set.
+            With "none", the horizon is the whole episode.
         setpoint: Where some states should settle. By default, at the steady state of least cost.
         soft: States or constraints that may be broken, each with the weight on its squared excess.
             A name that is of both means the constraint, and the state's bounds stay hard.
@@ -72,6 +84,12 @@ class ControlProblem(FrozenFields):
         references, disturbances: Signals that the controller sees, each with its range.
         parameters: Uncertain constants that it does not see, each with its range.
         profiles: For references or disturbances that vary, a value for each step, or several such rows.
+        noise: Signals that it does not see, each of which may take any value in its range at every step.
+        measurements: From x to what the sensors read, by name. It is all that the controller sees of x.
+        track: For some measurements, the reference or the number that each must reach with no lasting
+            offset. Without `measurements`, it names states.
+        algebraic: Variables that `equations` determine, each with its bounds. Functions read them from x.
+        equations: From (x, u) to a list of equalities, one for each algebraic variable.
     """
 
     states: Mapping[str, Bounds]
@@ -86,7 +104,7 @@ class ControlProblem(FrozenFields):
     constraints: Callable[..., Any] | None = None
     terminal_cost: Callable[..., Any] | None = None
     terminal_set: Callable[..., Any] | None = None
-    terminal: Literal["lqr"] | LocalLaw | None = None
+    terminal: Literal["auto", "lqr", "none"] | LocalLaw | None = "auto"
     setpoint: Mapping[str, float] = field(default_factory=dict)
     soft: Mapping[str, float] = field(default_factory=dict)
     move_penalty: Mapping[str, float] = field(default_factory=dict)
@@ -96,6 +114,11 @@ class ControlProblem(FrozenFields):
     disturbances: Mapping[str, Any] = field(default_factory=dict)
     parameters: Mapping[str, Any] = field(default_factory=dict)
     profiles: Mapping[str, ArrayLike] = field(default_factory=dict)
+    noise: Mapping[str, Any] = field(default_factory=dict)
+    measurements: Callable[..., Mapping[str, Any]] | None = None
+    track: Mapping[str, str | float] = field(default_factory=dict)
+    algebraic: Mapping[str, Bounds] = field(default_factory=dict)
+    equations: Callable[..., Any] | None = None
     published: Published | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -109,8 +132,8 @@ class ControlProblem(FrozenFields):
             isinstance(self.dt, Real) and 0 < float(self.dt) < math.inf
         ):
             raise ModelError(f"dt must be a positive number, not {self.dt!r}")
-        if self.terminal not in (None, "lqr") and not isinstance(self.terminal, LocalLaw):
-            raise ModelError(f'terminal must be "lqr" or None, not {self.terminal!r}')
+        if self.terminal not in (None, "auto", "lqr", "none") and not isinstance(self.terminal, LocalLaw):
+            raise ModelError(f'terminal must be "auto", "lqr" or "none", not {self.terminal!r}')
         read_box(self.states, "states"), read_box(self.inputs, "inputs")
         check_names(self.initial or {}, "initial", self.states, "a state")
         check_names(self.setpoint, "setpoint", self.states, "a state")
@@ -122,13 +145,15 @@ class ControlProblem(FrozenFields):
         read_positive(self.move_penalty, "move_penalty", self.inputs, "an input")
         read_positive(self.rate_limits, "rate_limits", self.inputs, "an input")
         read_positive(self.soft, "soft", [*self.states, *self._constraint_names], "a state or a constraint")
+        check_algebraic(self.algebraic, self.equations, self.states)
         _ = self.start_box
+        check_track(self.track, self.measured_names, self.references)
 
     @cached_property
     def ranges(self) -> dict[str, tuple[float, float, float]]:
-        """The least, nominal and greatest value of each reference, disturbance and parameter, as in p."""
+        """The least, nominal and greatest value of each signal, in the order of p."""
         found: dict[str, tuple[float, float, float]] = {}
-        for what in "references", "disturbances", "parameters":
+        for what in "references", "disturbances", "parameters", "noise":
             for name, values in read_values(getattr(self, what), what).items():
                 if found.setdefault(name, values) is not values:
                     raise ModelError(f"{name!r} is declared in {what}, and as another kind of signal too")
@@ -209,6 +234,22 @@ class ControlProblem(FrozenFields):
             self.scales.states, self.scales.inputs, references, disturbances, self.remembers, rates
         )
 
+    @cached_property
+    def measured_names(self) -> tuple[str, ...]:
+        """The names of the measurements, or else of the states."""
+        _model, x, _, p = self.symbols()
+        return tuple(self.measured(x, p))
+
+    @property
+    def needs_observer(self) -> bool:
+        """Whether a controller must work out the states, or the cause of an offset, from what it has seen."""
+        return self.measurements is not None or bool(self.track)
+
+    @property
+    def varies(self) -> bool:
+        """Whether some signal changes from step to step."""
+        return bool(self.profiles or self.noise)
+
     @property
     def remembers(self) -> bool:
         """Whether the last inputs matter to the next."""
@@ -236,13 +277,17 @@ class ControlProblem(FrozenFields):
         )
         profiles = read_profiles(self.profiles, self.ranges, self.horizon)
         columns += [
-            values[1:2] * 3 if name in self.profiles else values for name, values in self.ranges.items()
+            values[1:2] * 3 if name in self.profiles or name in self.noise else values
+            for name, values in self.ranges.items()
         ]
         columns += [(0, 0, len(profiles) - 1)] * (len(profiles) > 1)
         names = (*self.states, *self.ports.previous.names, *self.ranges, "profile")[: len(columns)]
         lower, nominal, upper = np.array(columns).T
         profiled = np.array([list(self.ranges).index(name) for name in self.profiles], int)
-        return StartBox(names, lower, upper, nominal, len(self.states), signals, profiles, profiled)
+        parts = names, lower, upper, nominal, len(self.states), signals, profiles, profiled
+        if not self.noise:
+            return StartBox(*parts)
+        return NoisyStartBox(*parts, noise=np.array([self.ranges[name][::2] for name in self.noise]))
 
     def grid(self, points: int) -> Floats:
         """Starts at evenly spaced values of each state, and of all else in `start_box.names`."""
@@ -281,6 +326,12 @@ class ControlProblem(FrozenFields):
     def rates(self, x: Any, u: Any, p: Any) -> Any:
         """What `dynamics` gives, as an array of expressions in the states' order."""
         return user_functions.rates(self._call("dynamics", x, u, p), self.states)
+
+    def measured(self, x: Any, p: Any) -> dict[str, Any]:
+        """What the controller sees of the states x, as expressions by name."""
+        if self.measurements is None:
+            return dict(zip(self.states, x, strict=False))
+        return user_functions.measured(self._call("measurements", x, None, p))
 
     def stage(self, x: Any, u: Any, previous: Any, p: Any) -> StageTerms:
         """For the inputs u, and the states x that they lead to."""

@@ -74,6 +74,16 @@ def rates(result: Any, states: Iterable[str]) -> Any:
     return objects([scalar(result[name], f"dynamics, for {name},") for name in names])
 
 
+def measured(result: Any) -> dict[str, Any]:
+    """What `measurements` returned."""
+    if not (isinstance(result, Mapping) and result and all(isinstance(name, str) for name in result)):
+        raise ModelError(
+            "measurements must return a dictionary from names to expressions, with at least one entry, "
+            f"not {type(result).__name__}"
+        )
+    return {name: scalar(value, f"measurements, for {name},") for name, value in result.items()}
+
+
 def excesses(result: Any, what: str) -> list[tuple[str, Any]]:
     """Inequalities, alone, listed or named, as names with functions that must not be positive."""
     if not isinstance(result, Mapping):

@@ -1,0 +1,35 @@
+"""Sequences of noise for simulations and training. A proof covers every sequence, and needs none of these."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ...solvers.arrays import Floats
+from .starts import StartBox
+
+
+@dataclass(frozen=True, eq=False)
+class NoisyStartBox(StartBox):
+    """The starts of a problem with noise, which makes up the last of the signals.
+
+    A start seeds its own sequence, so that it has the same run in any batch and on any rank. Its columns of
+    noise serve only as part of that seed.
+    """
+
+    #: A row of (lower, upper) for each kind of noise.
+    noise: Floats
+
+    def schedule(self, starts: Floats, steps: int, given: Mapping[str, ArrayLike] | None = None) -> Floats:
+        """The signals as (steps, starts, signals). Noise that is not given is uniform within its range."""
+        values = np.array(super().schedule(starts, steps, given))
+        count, (lower, upper) = len(self.noise), self.noise.T
+        drawn = np.empty((steps, len(starts), count))
+        for lane, start in enumerate(starts):
+            seed = int.from_bytes(blake2b(start.tobytes(), digest_size=8).digest())
+            drawn[:, lane] = np.random.default_rng(seed).random((steps, count))
+        is_given = [name in (given or {}) for name in self.names[self.signals][-count:]]
+        values[:, :, -count:] = np.where(is_given, values[:, :, -count:], lower + (upper - lower) * drawn)
+        return values
