@@ -41,7 +41,8 @@ def _derived(problem: ControlProblem, _fingerprints: tuple[str, ...]) -> Control
 
 def local_law(problem: ControlProblem) -> LocalLaw:
     """The steady state, gain, terminal cost and terminal set that `terminal="lqr"` gives this problem."""
-    law = derived(problem if problem.terminal else replace(problem, terminal="lqr")).terminal
+    has_law = problem.terminal == "lqr" or isinstance(problem.terminal, LocalLaw)
+    law = derived(problem if has_law else replace(problem, terminal="lqr")).terminal
     assert isinstance(law, LocalLaw)
     return law
 

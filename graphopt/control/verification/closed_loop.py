@@ -10,7 +10,6 @@ from ..model.integrators import integrator_named
 from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from ..model.user_functions import objects
-from ..policy.activations import activation_named
 from ..policy.controller import Controller
 from ..policy.forward import LIMITER_CURVE, Algebra, forward
 from .affine import PAD, Affine
@@ -73,8 +72,8 @@ class ClosedLoop:
         observed = (
             now[: len(controller_signals.observed)] - controller_signals.observed.center
         ) / controller_signals.observed.scale
-        activation = activation_named(self._controller.activation)
-        scaled = forward(self._controller.layers, activation, controller_signals, observed, _ALGEBRA)
+        layers, activations, bypass = self._controller.network
+        scaled = forward(layers, activations, controller_signals, observed, _ALGEBRA, bypass)
         return clipped(
             scaled * controller_signals.inputs.scale + controller_signals.inputs.center,
             controller_signals.inputs.lower,

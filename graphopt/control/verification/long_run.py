@@ -98,7 +98,11 @@ def long_run(
         flags.append(_undefined_flag(problem, run, ""))
     elif (relative := np.nan_to_num(has_target * model.offsets / states.scale)).max() > _DRIFT:
         worst = int(relative.argmax())
-        advice = "" if problem.terminal else ' Train with terminal="lqr" for a controller that settles.'
+        advice = (
+            ""
+            if problem.terminal not in (None, "auto", "none")
+            else ' Train with terminal="lqr" for a controller that settles.'
+        )
         flags.append(
             f"Drifts: after {steps} steps {states.names[worst]} is up to {model.offsets[worst]:.3g} "
             f"from its set point.{advice}"
