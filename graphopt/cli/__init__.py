@@ -40,6 +40,11 @@ class NonlinearSolver(StrEnum):
     IPOPT = "ipopt"
 
 
+class Precision(StrEnum):
+    DOUBLE = "double"
+    SINGLE = "single"
+
+
 class Format(StrEnum):
     C = "c"
     ONNX = "onnx"
@@ -176,6 +181,9 @@ def export(
         Path | None, typer.Option(help="The folder for the files.", show_default="the controller's")
     ] = None,
     name: Annotated[str, typer.Option(help="Of the files, and the C function's prefix.")] = "controller",
+    precision: Annotated[
+        Precision, typer.Option(case_sensitive=False, help="Whether the C computes in double or in float.")
+    ] = Precision.DOUBLE,
     allow_violated: Annotated[
         bool, typer.Option("--allow-violated", help="Export a controller that is known to break a limit.")
     ] = False,
@@ -186,7 +194,7 @@ def export(
         with _no_garbage_collection():
             from .export import run
 
-        run(controller, kind, out or controller.parent, name, allow_violated, as_json)
+        run(controller, kind, out or controller.parent, name, precision, allow_violated, as_json)
 
 
 @app.command()

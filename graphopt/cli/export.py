@@ -6,25 +6,31 @@ from ..control import Controller
 from ..control.policy.export.assurance import assurance, status_of
 from ..control.policy.export.c import c_files
 from ..control.policy.export.onnx import onnx_model
+from ..errors import ModelError
 from ..io.results import save
 from ..solvers import rank
 from .findings import STYLES
 from .output import console, print_json
 
 
-def run(file: Path, kind: str, folder: Path, name: str, allow_violated: bool, as_json: bool) -> None:
+def run(
+    file: Path, kind: str, folder: Path, name: str, precision: str, allow_violated: bool, as_json: bool
+) -> None:
     controller = Controller.load(file)
     if kind == "c":
-        contents = c_files(controller, name, allow_violated)
+        contents = c_files(controller, name, allow_violated, precision)
+    elif precision != "double":
+        raise ModelError("--precision single is for --format c. An ONNX model is in double precision")
     else:
         contents = {f"{name}.onnx": onnx_model(controller, allow_violated)}
     files = {folder / file_name: content for file_name, content in contents.items()}
     if rank() == 0:
         save(files)
+    status, statement = status_of(controller, precision), assurance(controller, precision)
     if as_json:
-        said = {"dt": controller.dt, "verdict": status_of(controller), "statement": assurance(controller)}
+        said = {"precision": precision, "dt": controller.dt, "verdict": status, "statement": statement}
         print_json({"format": kind, "files": list(files)} | said)
     else:
-        console().print(assurance(controller), style=STYLES.get(status_of(controller), STYLES["unknown"]))
+        console().print(statement, style=STYLES.get(status, STYLES["unknown"]))
         console().print(f"Sampling time: {'not recorded' if controller.dt is None else f'{controller.dt:g}'}")
         console().print(f"Saved {', '.join(map(str, files))}")

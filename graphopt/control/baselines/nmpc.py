@@ -19,6 +19,9 @@ class NMPC:
     stay as they are. Where no inputs can keep the limits, it breaks them as little as it can.
     """
 
+    #: It is an ideal baseline, which a simulation gives the true states whatever the sensors are.
+    reads_states = True
+
     def __init__(self, problem: ControlProblem, seed: int = 0) -> None:
         self._problem = derived(problem)
         self._open_loop = OpenLoop(self._problem, foresight=False, seed=seed)

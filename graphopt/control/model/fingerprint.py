@@ -35,11 +35,13 @@ def fingerprints(problem: ControlProblem) -> dict[str, str]:
         return [name for name, _ in rows], equations(excess for _, excess in rows)
 
     stage, end, box = problem.stage(x, u, u, p), problem.end(x, u, p), problem.start_box
+    measured = problem.measured(x, p)
     # A derived terminal set is the last row. It counts apart, since the user did not state it.
     n_derived = int(isinstance(problem.terminal, LocalLaw) and problem.terminal.imposed)
     n_stated = len(end.excesses) - n_derived
     parts = {
         "dynamics": [problem.integrator, equations(problem.rates(x, u, p))],
+        "sensors": [list(measured), equations(measured.values()), list(problem.noise)],
         "sampling time": problem.sampling_time,
         "horizon": problem.horizon,
         "limits": [

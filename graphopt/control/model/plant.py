@@ -1,6 +1,5 @@
 """A control problem's discrete model, compiled for batches of starts."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -13,12 +12,11 @@ from ...compile.reading.nodes import NodeReader
 from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats
 from ...solvers.reduced.simulation import Simulation
+from ..policy.controller import Controller
+from .feedback import Law, SensedLaw, begin_run
 from .problem import ControlProblem
 from .stepper import Stepper
 from .user_functions import objects
-
-#: From a batch of observations to inputs.
-Law = Callable[[Floats], Floats]
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,10 +121,12 @@ class CompiledPlant:
         end, *inner = self._solved(now, u)[0].reshape(-1, len(states), len(now))
         return np.hstack([states.physical(stage.T) for stage in (*inner, end)])
 
-    def run(self, law: Law, starts: Floats, steps: int, signals: Floats | None = None) -> Trajectories:
+    def run(
+        self, law: Controller | SensedLaw | Law, starts: Floats, steps: int, signals: Floats | None = None
+    ) -> Trajectories:
         """`signals` take the place of the starts' own schedule."""
         problem, box, lanes, repeats = self.problem, self.problem.start_box, len(starts), self._substeps
-        limits, nx, n_observed = problem.limits, box.n_states, len(problem.ports.observed)
+        limits, nx, decide = problem.limits, box.n_states, begin_run(problem, law)
         signals = box.schedule(starts, steps) if signals is None else signals
         x = np.empty((steps * repeats + 1, lanes, nx))
         u, stage_costs = np.empty((steps, lanes, len(problem.inputs))), np.empty((steps, lanes))
@@ -136,7 +136,7 @@ class CompiledPlant:
         with np.errstate(all="ignore"):
             for step in range(steps):
                 now[:, box.signals] = signals[step]
-                u[step] = law(now[:, :n_observed])
+                u[step] = decide(now)
                 for substep in range(step * repeats, (step + 1) * repeats):
                     taken = self.step(now, u[step])
                     x[substep + 1] = now[:, :nx] = taken.states

@@ -33,6 +33,7 @@ from .limits import HardLimits
 from .local_law import LocalLaw
 from .noise import NoisyStartBox
 from .scaling import Probe, SignalScales
+from .sensors import Sensors
 from .starts import StartBox
 from .user_functions import Named, objects
 
@@ -154,7 +155,8 @@ class ControlProblem(FrozenFields):
         """The least, nominal and greatest value of each signal, in the order of p."""
         found: dict[str, tuple[float, float, float]] = {}
         for what in "references", "disturbances", "parameters", "noise":
-            for name, values in read_values(getattr(self, what), what).items():
+            for name, (low, median, high) in read_values(getattr(self, what), what).items():
+                values = low, (low + high) / 2 if what == "noise" else median, high
                 if found.setdefault(name, values) is not values:
                     raise ModelError(f"{name!r} is declared in {what}, and as another kind of signal too")
         return FrozenDict(found)
@@ -224,15 +226,35 @@ class ControlProblem(FrozenFields):
 
     @cached_property
     def ports(self) -> ControllerSignals:
-        """The signals that a controller for this problem reads and sets."""
+        """The signals that a law reads and sets if it sees the states. A controller has `sensed_ports`."""
         references, disturbances = (
             Signals.of_ranges({name: self.ranges[name][::2] for name in names})
             for names in (self.references, self.disturbances)
         )
         rates = np.array([self.rate_limits.get(name, np.inf) for name in self.inputs], float)
+        usual = np.mean(self._initial_input_box, axis=0) if self.remembers else None
         return ControllerSignals(
-            self.scales.states, self.scales.inputs, references, disturbances, self.remembers, rates
+            self.scales.states, self.scales.inputs, references, disturbances, self.remembers, rates, usual
         )
+
+    @cached_property
+    def sensed_ports(self) -> ControllerSignals:
+        """What a controller reads and sets: `ports`, with any measurements in place of the states."""
+        if self.measurements is None:
+            return self.ports
+        ranges = np.array([values[::2] for values in self.ranges.values()]).reshape(-1, 2)
+        return replace(self.ports, states=self.sensors.signals(self.scales.states, ranges))
+
+    @cached_property
+    def sensors(self) -> Sensors:
+        """The measurements, or else the states, as a function of numbers."""
+        model, x, _, p = self.symbols()
+        return Sensors(model, self.measured(x[: len(self.states)], p))
+
+    @property
+    def n_seen_signals(self) -> int:
+        """The number of references and disturbances, which come first among the signals."""
+        return len(self.references) + len(self.disturbances)
 
     @cached_property
     def measured_names(self) -> tuple[str, ...]:
@@ -264,12 +286,16 @@ class ControlProblem(FrozenFields):
         soft = [name in self._soft_states for name in self.states]
         return HardLimits.of(self.scales.states, soft, path, terminal, self.scales.constraints)
 
+    @property
+    def _initial_input_box(self) -> tuple[Floats, Floats]:
+        initial = usual_inputs(self.scales.inputs) | dict(self.initial_inputs)
+        return read_initial(self.inputs, initial, "initial_inputs")
+
     @cached_property
     def start_box(self) -> StartBox:
         sides = [self.initial_box]
         if self.remembers:
-            initial = usual_inputs(self.ports.inputs) | dict(self.initial_inputs)
-            sides.append(read_initial(self.inputs, initial, "initial_inputs"))
+            sides.append(self._initial_input_box)
         columns = [(low, (low + high) / 2, high) for low, high in np.hstack(sides).T]
         signals = slice(len(columns), len(columns) + len(self.ranges))
         check_names(

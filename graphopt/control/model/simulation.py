@@ -10,8 +10,10 @@ from ...errors import ModelError
 from ...io.labels import in_order
 from ...solvers.arrays import Floats
 from ..policy.controller import Controller
+from ..policy.signals import ControllerSignals
+from .feedback import Law, SensedLaw
 from .lqr import derived
-from .plant import Law, Trajectories, plant_of
+from .plant import Trajectories, plant_of
 from .problem import ControlProblem
 
 
@@ -24,10 +26,12 @@ def simulate(
 ) -> Trajectories:
     """Run a controller, or any function that is called like one, from the test starts or from given ones.
 
-    Inputs saturate at their bounds and rate limits.
+    Inputs saturate at their bounds and rate limits. If the problem has `measurements`, a function gets those
+    in place of the states, unless it has a true attribute `reads_states`, as an `NMPC` does.
+    Noise is uniform within its range, and each start has its own sequence, the same at every call.
 
     Args:
-        signals: For references, disturbances or parameters, a number, a value for each step, or a row
+        signals: For references, disturbances, parameters or noise, a number, a value for each step, or a row
             of those for each start. Step k uses value k, and the last value is held.
     """
     if steps is not None and not (isinstance(steps, Integral) and steps >= 1):
@@ -38,16 +42,27 @@ def simulate(
     return plant_of(problem).run(law, chosen, steps, box.schedule(chosen, steps, signals))
 
 
-def law_of(problem: ControlProblem, controller: Callable[..., ArrayLike]) -> Law:
-    controller_signals = problem.ports
-    if isinstance(controller, Controller):
-        controller.ports.check_suits(controller_signals)
-    elif not callable(controller):
+def law_of(problem: ControlProblem, controller: Callable[..., ArrayLike]) -> SensedLaw | Law:
+    """Return a controller or a user's function as `CompiledPlant.run` takes it, with its inputs saturated."""
+    if not callable(controller):
         raise ModelError(f"controller must be a Controller or a function, not {type(controller).__name__}")
+    if getattr(controller, "reads_states", False):
+        return _saturated(problem.ports, _by_keywords(problem.ports, controller))
+    ports = problem.sensed_ports
+    if isinstance(controller, Controller):
+        controller.ports.check_suits(ports)
+        return SensedLaw(lambda: _saturated(ports, SensedLaw.of(controller).begin()))
+    return SensedLaw(lambda: _saturated(ports, _by_keywords(ports, controller)))
 
+
+def _by_keywords(ports: ControllerSignals, function: Callable[..., ArrayLike]) -> Law:
     def law(observed: Floats) -> Floats:
-        x, extras = controller_signals.split(observed.copy())
-        u = in_order(controller(x, **extras), "The controller's result", controller_signals.inputs.names)
-        return controller_signals.saturated(np.reshape(u, (len(x), -1)), observed)
+        x, extras = ports.split(observed.copy())
+        u = in_order(function(x, **extras), "The controller's result", ports.inputs.names)
+        return np.reshape(u, (len(x), -1))
 
     return law
+
+
+def _saturated(ports: ControllerSignals, law: Law) -> Law:
+    return lambda observed: ports.saturated(law(observed), observed)

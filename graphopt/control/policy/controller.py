@@ -19,7 +19,9 @@ from . import controller_file
 from .activations import TANH, activation_named
 from .forward import FeedForward, Layer
 from .frozen import FrozenFields, frozen
-from .packed import Packed, evaluate
+from .loop import ControlLoop, PackedPolicy
+from .observer import Observer, Policy
+from .packed import Packed
 from .records import VerdictRecord, digest
 from .signals import ControllerSignals, Signals
 
@@ -31,7 +33,9 @@ class _Verdict(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Controller(FrozenFields):
-    """A feed-forward network. It holds no state, and its inputs keep their bounds and rate limits.
+    """A network, and any observer. It holds no state, and its inputs keep their bounds and rate limits.
+
+    `start` begins a run. A controller that has no observer can also be called.
 
     Its arrays are read-only. A copy that `dataclasses.replace` makes has no verdict.
     """
@@ -45,6 +49,8 @@ class Controller(FrozenFields):
     dt: float | None = None
     #: A matrix from the network's inputs straight to the sums of its last layer.
     bypass: Floats | None = None
+    #: The memory of a controller that sees only measurements, or removes offsets. The network reads it last.
+    observer: Observer | None = None
     #: What was shown of this network, and on which problem. `train` and `with_verdict` set it.
     verdict: VerdictRecord | None = field(default=None, init=False)
 
@@ -59,7 +65,11 @@ class Controller(FrozenFields):
             object.__setattr__(self, "activation", tuple(self.activation))
         if self.bypass is not None:
             object.__setattr__(self, "bypass", frozen(np.asarray(self.bypass, float)))
-        self.network.check("The network", len(self.ports.observed), len(self.inputs))
+        if self.observer is not None:
+            object.__setattr__(self, "observer", self.observer.checked(self.ports))
+        self.network.check(
+            "The network", len(self.ports.observed) + self.policy.memory_size, len(self.inputs)
+        )
 
     @cached_property
     def network(self) -> FeedForward:
@@ -68,14 +78,17 @@ class Controller(FrozenFields):
         names = [self.activation] * (len(self.layers) - 1) if shared else self.activation
         return FeedForward(self.layers, [activation_named(name) for name in names], self.bypass)
 
+    @property
+    def policy(self) -> Policy:
+        """Its arithmetic, for symbols."""
+        return Policy(self.ports, self.network, self.observer)
+
     @cached_property
     def fingerprint(self) -> str:
         """A SHA-256 of all that decides the controller's output."""
-        sizes, scaling, weights, outputs, _ = self.packed
         names = self.ports.observed.names, self.inputs.names
-        return digest(
-            [names, [item.name for item in self.network.activations], sizes, scaling, weights, outputs]
-        )
+        activations = [activation.name for activation in self.network.activations]
+        return digest([names, activations, *(part[:4] for part in self.packed_policy if part is not None)])
 
     def with_verdict(self, verdict: _Verdict) -> Controller:
         """Return a copy that records this result of `verify`, and the sampling time for which it holds."""
@@ -106,12 +119,29 @@ class Controller(FrozenFields):
 
     def law(self, observed: Floats) -> Floats:
         """The same, for observations that are joined already."""
-        u = evaluate(*self.packed, observed.ravel())
-        return u if observed.ndim == 1 else u.reshape(*observed.shape[:-1], len(self.ports.inputs))
+        if self.observer is not None:
+            raise ModelError(
+                "This controller has memory, so a call alone does not decide its inputs. "
+                "Begin a run with `loop = controller.start()`, and call the loop at each step"
+            )
+        return self.packed(observed)
+
+    def start(self, previous: ArrayLike | None = None) -> ControlLoop:
+        """Begin a run, and return the loop to call at each step: `u = loop(measured, reference=...)`.
+
+        Args:
+            previous: The inputs before the first step, which matter with move penalties or rate limits.
+                By default, the middle of the problem's `initial_inputs`.
+        """
+        return ControlLoop(self.policy, self.packed_policy, previous)
+
+    @cached_property
+    def packed_policy(self) -> PackedPolicy:
+        return PackedPolicy.of(self.policy)
 
     @cached_property
     def packed(self) -> Packed:
-        return Packed.of(self.ports, self.network)
+        return self.packed_policy.network
 
     @property
     def states(self) -> Signals:
@@ -123,12 +153,16 @@ class Controller(FrozenFields):
 
     def __repr__(self) -> str:
         sizes = self.packed.sizes[1:].tolist()
-        return f"Controller(reads={self.ports.observed.names}, inputs={self.inputs.names}, layers={sizes})"
+        memory = "" if self.observer is None else f", memory={self.observer.names}"
+        signals = f"reads={self.ports.observed.names}, inputs={self.inputs.names}"
+        return f"Controller({signals}, layers={sizes}{memory})"
 
     def to_json(self) -> bytes:
         """Return the content of a controller.json."""
         return controller_file.encode(
-            self.ports, self.layers, self.activation, self.dt, self.bypass, self.verdict
+            controller_file.Contents(
+                self.ports, self.layers, self.activation, self.dt, self.bypass, self.observer, self.verdict
+            )
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -137,5 +171,5 @@ class Controller(FrozenFields):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Controller:
-        ports, layers, activation, dt, bypass, verdict = controller_file.read(Path(path))
-        return cls(ports, layers, activation, dt, bypass).adopt(verdict)
+        saved = controller_file.read(Path(path))
+        return cls(*saved[:-1]).adopt(saved.verdict)

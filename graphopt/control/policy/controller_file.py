@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import AfterValidator, Field, model_validator
@@ -13,8 +13,21 @@ from ...io.versioned_json import JsonFormat, VersionedFile
 from ...solvers.arrays import Floats
 from .activations import activation_named
 from .forward import Layer
+from .observer import Observer
 from .records import StrictModel, VerdictRecord
 from .signals import ControllerSignals, Signals
+
+
+class Contents(NamedTuple):
+    """The fields of a `Controller`, in their order."""
+
+    ports: ControllerSignals
+    layers: Sequence[Layer]
+    activation: str | Sequence[str]
+    dt: float | None
+    bypass: Floats | None
+    observer: Observer | None
+    verdict: VerdictRecord | None
 
 
 class _Signal(StrictModel):
@@ -43,9 +56,30 @@ _SHAPES = {(True, True): "tanh", (True, False): "above", (False, True): "below",
 _ActivationName = Annotated[str, AfterValidator(lambda name: activation_named(name).name)]
 
 
+def _rectangular(rows: list[list[float]]) -> list[list[float]]:
+    if len(set(map(len, rows))) > 1:
+        raise ValueError("its rows differ in length")
+    return rows
+
+
+_Matrix = Annotated[list[list[float]], AfterValidator(_rectangular)]
+
+
 class _Layer(StrictModel):
     weights: list[list[float]]
     biases: list[float] = Field(min_length=1)
+
+
+class _ObserverLayer(_Layer):
+    weights: _Matrix
+
+
+class _Observer(StrictModel):
+    names: list[str]
+    limits: list[float | None]
+    first: _ObserverLayer
+    layers: list[_ObserverLayer] = Field(min_length=1)
+    bypass: _Matrix | None
 
 
 class _ControllerValues(StrictModel, VersionedFile):
@@ -71,10 +105,13 @@ class _ControllerValues(StrictModel, VersionedFile):
     def is_intact(self) -> bool:
         return self.checksum == self.digest()
 
+    def memory_size(self) -> int:
+        return 0
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         measured = self.states + self.references + self.disturbances
-        width = len(measured) + self.reads_previous * len(self.inputs)
+        width = len(measured) + self.reads_previous * len(self.inputs) + self.memory_size()
         for index, layer in enumerate(self.layers):
             if [len(row) for row in layer.weights] != [width] * len(layer.biases):
                 raise ValueError(f"layer {index} needs {len(layer.biases)} rows of {width} weights")
@@ -91,8 +128,19 @@ class _ControllerValues(StrictModel, VersionedFile):
 
 class _ControllerFile(_ControllerValues):
     dt: float | None = Field(None, gt=0)
-    bypass: list[list[float]] | None = None
+    bypass: _Matrix | None = None
+    observer: _Observer | None = None
+    initial_inputs: list[float] | None = None
     verdict: VerdictRecord | None = None
+
+    def memory_size(self) -> int:
+        return 0 if self.observer is None else len(self.observer.names)
+
+    @model_validator(mode="after")
+    def _one_for_each_input(self) -> Self:
+        if self.initial_inputs is not None and len(self.initial_inputs) != len(self.inputs):
+            raise ValueError("initial_inputs needs a value for each input")
+        return self
 
 
 class _ControllerFile2(_ControllerValues):
@@ -120,14 +168,9 @@ _FORMAT = JsonFormat(
 )
 
 
-def encode(
-    controller_signals: ControllerSignals,
-    layers: Sequence[Layer],
-    activation: str | Sequence[str],
-    dt: float | None,
-    bypass: Floats | None,
-    verdict: VerdictRecord | None,
-) -> bytes:
+def encode(contents: Contents) -> bytes:
+    controller_signals, layers, activation, dt, bypass, observer, verdict = contents
+
     def listed(signals: Signals) -> list[dict[str, Any]]:
         keys = "lower", "upper", "center", "scale"
         rows = np.column_stack([getattr(signals, key) for key in keys]).tolist()
@@ -153,9 +196,11 @@ def encode(
         "references": listed(controller_signals.references),
         "disturbances": listed(controller_signals.disturbances),
         "reads_previous": controller_signals.remembers,
-        "layers": [{"weights": weights.tolist(), "biases": biases.tolist()} for weights, biases in layers],
+        "layers": list(map(_layer_data, layers)),
         "dt": None if dt is None else float(dt),
-        "bypass": None if bypass is None else bypass.tolist(),
+        "bypass": _lists(bypass),
+        "observer": observer and _observer_data(observer),
+        "initial_inputs": _lists(controller_signals.initial_inputs),
         "verdict": verdict,
     }
     file = _ControllerFile.model_validate(content)
@@ -163,11 +208,25 @@ def encode(
     return (sealed.model_dump_json(indent=1) + "\n").encode()
 
 
-def read(
-    path: Path,
-) -> tuple[
-    ControllerSignals, list[Layer], str | list[str], float | None, Floats | None, VerdictRecord | None
-]:
+def _lists(array: Floats | None) -> Any:
+    return None if array is None else array.tolist()
+
+
+def _layer_data(layer: Layer) -> dict[str, Any]:
+    return {"weights": layer.weights.tolist(), "biases": layer.biases.tolist()}
+
+
+def _observer_data(observer: Observer) -> dict[str, Any]:
+    return {
+        "names": list(observer.names),
+        "limits": [limit if limit < np.inf else None for limit in observer.limits.tolist()],
+        "first": _layer_data(observer.first),
+        "layers": list(map(_layer_data, observer.layers)),
+        "bypass": _lists(observer.bypass),
+    }
+
+
+def read(path: Path) -> Contents:
     file = _FORMAT.read(path)
 
     def signals(listed: Sequence[_Signal]) -> Signals:
@@ -180,12 +239,31 @@ def read(
         below, above = np.array([sides[getattr(item, "shape", "linear")] for item in listed]).T
         return Signals(tuple(item.name for item in listed), lower, upper, center, scale, below, above)
 
-    layers = [Layer(np.array(layer.weights), np.array(layer.biases)) for layer in file.layers]
     states, inputs = signals(file.states), signals(file.inputs)
     references, disturbances = signals(file.references), signals(file.disturbances)
     rate_limits = np.array([item.rate_limit or np.inf for item in file.inputs])
-    controller_signals = ControllerSignals(
-        states, inputs, references, disturbances, file.reads_previous, rate_limits
+    ports = ControllerSignals(
+        states,
+        inputs,
+        references,
+        disturbances,
+        file.reads_previous,
+        rate_limits,
+        _array(file.initial_inputs),
     )
-    bypass = None if file.bypass is None else np.array(file.bypass)
-    return controller_signals, layers, file.activation, file.dt, bypass, file.verdict
+    layers, observer = list(map(_layer, file.layers)), file.observer and _observer(file.observer)
+    return Contents(ports, layers, file.activation, file.dt, _array(file.bypass), observer, file.verdict)
+
+
+def _array(lists: list[Any] | None) -> Floats | None:
+    return None if lists is None else np.array(lists)
+
+
+def _layer(saved: _Layer) -> Layer:
+    return Layer(np.array(saved.weights), np.array(saved.biases))
+
+
+def _observer(saved: _Observer) -> Observer:
+    limits = np.array([np.inf if limit is None else limit for limit in saved.limits])
+    layers = list(map(_layer, saved.layers))
+    return Observer(tuple(saved.names), limits, _layer(saved.first), layers, _array(saved.bypass))

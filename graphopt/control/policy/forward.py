@@ -46,15 +46,18 @@ class FeedForward(NamedTuple):
 
     def sums(self, inputs: Any, algebra: Algebra) -> Any:
         """Return the sums of the last layer."""
-        signal = self.layers[0].weights @ inputs + self.layers[0].biases
-        for depth, activation in enumerate(self.activations, 1):
-            signal = algebra.keep(signal) if depth > 1 else signal
-            signal = (
-                self.layers[depth].weights @ algebra.activate(activation, signal) + self.layers[depth].biases
-            )
+        *hidden, (weights, biases) = self.layers
+        signal = inputs
+        for depth, (layer, activation) in enumerate(zip(hidden, self.activations, strict=True)):
+            sums = algebra.dense(*layer, signal)
+            signal = algebra.activate(activation, algebra.keep(sums) if depth else sums)
         if self.bypass is not None:
-            signal = signal + self.bypass @ inputs
-        return algebra.keep(signal) if self.activations else signal
+            weights, signal = np.hstack([weights, self.bypass]), algebra.concatenate([signal, inputs])
+        return algebra.dense(weights, biases, signal)
+
+
+def _unchanged(values: Any, *_: Any) -> Any:
+    return values
 
 
 class Algebra(NamedTuple):
@@ -64,7 +67,13 @@ class Algebra(NamedTuple):
     limiter: Callable[[Any], Any]
     concatenate: Callable[[list[Any]], Any]
     #: Sees the sums of each layer after the first, and the result, and may put variables in their place.
-    keep: Callable[[Any], Any]
+    keep: Callable[[Any], Any] = _unchanged
+    #: From weights, biases and a vector to a layer's sums.
+    dense: Callable[[Any, Any, Any], Any] = lambda weights, biases, values: weights @ values + biases
+    #: Brings a vector within lower and upper bounds, which may be infinite. Only `Policy` needs it.
+    clip: Callable[[Any, Floats, Floats], Any] = _unchanged
+    #: Sees each vector that the exported code stores between its layers, such as the scaled observation.
+    store: Callable[[Any], Any] = _unchanged
 
 
 def limiter(move: Any) -> Any:
@@ -91,6 +100,7 @@ def forward(
     """From a scaled observation to the scaled inputs. `activation` is for all hidden layers, or for each."""
     activations = [activation] * (len(layers) - 1) if isinstance(activation, Activation) else activation
     signal = FeedForward(layers, activations, bypass).sums(observed, algebra)
+    signal = algebra.keep(signal) if activations else signal
     inputs, outputs = controller_signals.inputs, []
     for index, (below, above) in enumerate(zip(inputs.shaped_below, inputs.shaped_above, strict=True)):
         output = signal[index : index + 1]

@@ -28,10 +28,14 @@ class Packed(NamedTuple):
     activations: Ints
 
     @classmethod
-    def of(cls, controller_signals: ControllerSignals, network: FeedForward) -> Packed:
+    def of(cls, controller_signals: ControllerSignals, network: FeedForward, memory_size: int = 0) -> Packed:
+        """The network reads the observation, and then so many entries of memory."""
         layers = network.layers
         rows = [np.column_stack([biases, weights]) for weights, biases in layers]
         observed, inputs = controller_signals.observed, controller_signals.inputs
+        scaling = np.vstack(
+            [np.column_stack([observed.center, observed.scale]), np.tile([0, 1], (memory_size, 1))]
+        )
         limits = (
             inputs.lower,
             inputs.upper,
@@ -41,13 +45,18 @@ class Packed(NamedTuple):
         )
         return cls(
             np.array(
-                [len(controller_signals.states), len(observed), *(len(layer.biases) for layer in layers)]
+                [len(controller_signals.states), len(scaling), *(len(layer.biases) for layer in layers)]
             ),
-            np.column_stack([observed.center, observed.scale]),
+            scaling,
             np.concatenate(rows if network.bypass is None else [*rows, network.bypass], axis=None),
             np.column_stack([inputs.center, inputs.scale, *limits]),
             np.array([list(ACTIVATIONS).index(activation.name) for activation in network.activations], int),
         )
+
+    def __call__(self, observed: Floats) -> Floats:
+        """Return the outputs for a vector, or for a batch of them along the last axis."""
+        outputs = evaluate(*self, observed.ravel())
+        return outputs if observed.ndim == 1 else outputs.reshape(*observed.shape[:-1], len(self.outputs))
 
 
 @cached_njit(error_model="numpy")

@@ -42,6 +42,8 @@ class VerdictRecord(StrictModel):
     #: The `fingerprint` of the controller.
     network: str
     problem: ProblemRecord
+    #: The coarsest exported C whose rounding a proof covers.
+    precision: Literal["single", "double"] | None = None
 
 
 def digest(values: Any) -> str:

@@ -62,6 +62,18 @@ class Signals(FrozenFields):
         return cls.of_states(ranges, {}) if ranges else cls((), empty, empty, empty, empty, none, none)
 
     @classmethod
+    def of_spans(cls, spans: Mapping[str, Bounds]) -> Signals:
+        """Measurements, which usually lie within these spans but have no bounds."""
+        infinite = np.full(len(spans), np.inf)
+        return replace(cls.of_ranges(spans), lower=-infinite, upper=infinite)
+
+    @classmethod
+    def unitless(cls, names: tuple[str, ...], limits: Floats) -> Signals:
+        """Values that need no scaling, and are clipped to ±limits."""
+        zeros, unshaped = np.zeros(len(names)), np.zeros(len(names), bool)
+        return cls(names, -limits, limits, zeros, zeros + 1, unshaped, unshaped)
+
+    @classmethod
     def joined(cls, *parts: Signals) -> Signals:
         arrays = (np.concatenate([getattr(part, item.name) for part in parts]) for item in fields(cls)[1:])
         return cls(tuple(name for part in parts for name in part.names), *arrays)
@@ -77,7 +89,7 @@ class Signals(FrozenFields):
         return np.asarray(0.5 * self.shaped_below - 0.5 * self.shaped_above)
 
     def unscaled(self) -> Signals:
-        """The same signals for a network that works in the plant's units, and is only clipped to the bounds."""
+        """The same signals for a network that works in the plant's units, and is only clipped."""
         zeros, unshaped = np.zeros(len(self)), np.zeros(len(self), bool)
         return replace(self, center=zeros, scale=zeros + 1, shaped_below=unshaped, shaped_above=unshaped)
 
@@ -115,6 +127,7 @@ def read_box(box: Mapping[str, Bounds], what: str) -> tuple[Floats, Floats]:
 class ControllerSignals(FrozenFields):
     """An *observation* holds the states, any previous inputs, the references and the disturbances."""
 
+    #: For a controller that reads measurements in place of the states, those measurements.
     states: Signals
     inputs: Signals
     references: Signals
@@ -123,6 +136,8 @@ class ControllerSignals(FrozenFields):
     remembers: bool
     #: Each input's largest move in one step; infinite for none.
     rate_limits: Floats
+    #: The inputs before the first step, if they are observed and a problem has stated them.
+    initial_inputs: Floats | None = None
 
     @classmethod
     def plain(cls, states: Signals, inputs: Signals) -> ControllerSignals:
@@ -130,12 +145,21 @@ class ControllerSignals(FrozenFields):
         return cls(states, inputs, none, none, False, np.full(len(inputs), np.inf))
 
     @cached_property
+    def applied(self) -> Signals:
+        """The inputs as they are read back, in the next observation or by an observer."""
+        names = tuple(f"previous {name}" for name in self.inputs.names)
+        return replace(self.inputs, names=names, scale=self.inputs.unit)
+
+    @cached_property
     def previous(self) -> Signals:
-        inputs = self.inputs
-        if not self.remembers:
-            return Signals.of_ranges({})
-        names = tuple(f"previous {name}" for name in inputs.names)
-        return replace(inputs, names=names, scale=inputs.unit)
+        return self.applied if self.remembers else Signals.of_ranges({})
+
+    @property
+    def usual_previous(self) -> Floats:
+        """The inputs that a run takes for its previous ones at first, unless it is given others."""
+        if self.initial_inputs is not None:
+            return self.initial_inputs
+        return np.clip(self.inputs.center, self.inputs.lower, self.inputs.upper)
 
     @cached_property
     def extras(self) -> dict[str, Signals]:
@@ -151,7 +175,7 @@ class ControllerSignals(FrozenFields):
         """The same signals for a network that works in the plant's units."""
         kinds = self.states, self.inputs, self.references, self.disturbances
         states, inputs, references, disturbances = (signals.unscaled() for signals in kinds)
-        return ControllerSignals(states, inputs, references, disturbances, self.remembers, self.rate_limits)
+        return replace(self, states=states, inputs=inputs, references=references, disturbances=disturbances)
 
     def join(self, x: Any, previous: Any, reference: Any, disturbance: Any) -> Floats:
         """An observation, or a batch of them, from the arguments of a call."""

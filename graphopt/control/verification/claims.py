@@ -66,7 +66,7 @@ class Claim:
 
     def run(self, initial_states: Floats) -> Trajectories:
         signals = self.box.schedule(initial_states, self.steps)
-        return plant_of(self.problem).run(self.controller.law, initial_states, self.steps, signals)
+        return plant_of(self.problem).run(self.controller, initial_states, self.steps, signals)
 
     def simulation_work(self, count: int) -> float:
         """Estimate the work of `run` for so many initial states."""

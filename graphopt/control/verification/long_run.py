@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...solvers.arrays import Floats
+from ..model.feedback import Law
 from ..model.finite_differences import jacobians
 from ..model.integrators import integrator_named
 from ..model.limits import FEASIBILITY
 from ..model.lqr import derived
-from ..model.plant import Law, Trajectories, plant_of
+from ..model.plant import Trajectories, plant_of
 from ..model.problem import ControlProblem
 from ..model.simulation import law_of
 from ..model.steady_states import steady_states

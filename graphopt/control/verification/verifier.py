@@ -78,7 +78,7 @@ def verify(
 
 def refutation(problem: ControlProblem, controller: Controller, starts: Floats) -> Verdict | None:
     """Return "violated" if a simulation from these starts is not feasible, and otherwise None."""
-    run = plant_of(problem).run(controller.law, starts, problem.horizon)
+    run = plant_of(problem).run(controller, starts, problem.horizon)
     if run.violations(problem.limits.scales).max() <= FEASIBILITY:
         return None
     worst = Witness.worst_of(problem, starts, run)

@@ -4,18 +4,27 @@ from ....errors import ModelError
 from ..controller import Controller
 
 
-def assurance(controller: Controller) -> str:
-    """Return in words what was proved of the controller, or that nothing was."""
+def assurance(controller: Controller, precision: str = "double") -> str:
+    """Return in words what was proved of the controller as it runs in this precision, or that nothing was."""
     if controller.verdict is None:
         return "Nothing is proved of this controller: it records no verdict."
     if controller.verdict.status == "unknown":
         return f"Nothing is proved of this controller. {controller.verdict.statement}"
+    if status_of(controller, precision) == "unknown":
+        return (
+            "Nothing is proved of this code: the proof does not cover the rounding of single precision. "
+            f"In double precision: {controller.verdict.statement}"
+        )
     return controller.verdict.statement
 
 
-def status_of(controller: Controller) -> str:
-    """Return the verdict's status, or "unverified" if there is none."""
-    return "unverified" if controller.verdict is None else controller.verdict.status
+def status_of(controller: Controller, precision: str = "double") -> str:
+    """Return the verdict's status for code in this precision, or "unverified" if there is no verdict."""
+    verdict = controller.verdict
+    if verdict is None:
+        return "unverified"
+    is_uncovered = precision == "single" and verdict.precision != "single"
+    return "unknown" if verdict.status == "proved" and is_uncovered else verdict.status
 
 
 def check_exportable(controller: Controller, allow_violated: bool) -> None:

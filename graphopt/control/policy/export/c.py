@@ -2,10 +2,9 @@
 
 import os
 import re
-import sys
 import textwrap
-from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -14,24 +13,25 @@ from ....errors import ModelError
 from ....io.atomic import write_all
 from ..activations import RAMP, TANH, Activation
 from ..controller import Controller
+from ..forward import FeedForward
 from .assurance import assurance, check_exportable, status_of
+from .precision import precision_named
+from .vectors import vectors_for
 
 _FILES = {"header": ".h", "source": ".c", "test": "_test.c"}
-_VECTORS = 64
 _COMMENT_WIDTH = 100
 
 
-def c_files(controller: Controller, name: str, allow_violated: bool) -> dict[str, bytes]:
+def c_files(
+    controller: Controller, name: str, allow_violated: bool, precision: str = "double"
+) -> dict[str, bytes]:
     """By file name."""
     check_exportable(controller, allow_violated)
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,23}", name):
         raise ModelError(
             f"The name must be a letter and up to 23 more letters, digits or underscores, not {name!r}"
         )
-    controller_signals, observed = controller.ports, controller.ports.observed
-    # Some vectors lie beyond the usual range, where limits are reached.
-    scaled = np.random.default_rng(0).uniform(-1, 1, (_VECTORS, len(observed)))
-    vectors = observed.physical(scaled * np.resize([0.3, 0.5, 1, 5], _VECTORS)[:, None])
+    ports, observer, arithmetic = controller.ports, controller.observer, precision_named(precision)
     environment = Environment(
         loader=PackageLoader(__package__, "."),
         undefined=StrictUndefined,
@@ -39,22 +39,33 @@ def c_files(controller: Controller, name: str, allow_violated: bool) -> dict[str
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"numbers": _numbers, "number": _number, "string": _string, "comment": _comment}
-    arguments = {"state": controller_signals.states} | controller_signals.extras
+    environment.filters |= {"string": _string, "comment": _comment}
+    environment.filters |= {key: getattr(arithmetic, key) for key in ("number", "numbers", "formula")}
+    arguments = {"state" if observer is None else "measured": ports.states} | ports.extras
+    parameters = [f"const {arithmetic.c_type} *{kind}" for kind in arguments]
+    parameters += [
+        f"{arithmetic.c_type} *{kind}" for kind in (("memory", "input") if observer else ("input",))
+    ]
     context = {
         "name": name,
         "NAME": name.upper(),
-        "controller_signals": controller_signals,
-        "layers": controller.layers,
+        "signature": f"int {name}_step({', '.join(parameters)})",
+        "precision": arithmetic,
+        "real": arithmetic.c_type,
+        "ports": ports,
+        "input_bounds": arithmetic.inward(ports.inputs.lower, ports.inputs.upper),
         "network": controller.network,
+        "observer": observer,
+        "first": observer and FeedForward([observer.first], []),
+        "n_memory": controller.policy.memory_size,
         "activations": _activations_used(controller),
         "arguments": arguments,
         "offsets": dict(zip(arguments, np.cumsum([0, *map(len, arguments.values())]), strict=False)),
-        "vectors": np.hstack([vectors, controller.law(vectors)]),
+        "vectors": vectors_for(controller, arithmetic),
         "inf": np.inf,
         "dt": controller.dt,
-        "status": status_of(controller),
-        "assurance": assurance(controller),
+        "status": status_of(controller, precision),
+        "assurance": assurance(controller, precision),
         "problem": controller.verdict and controller.verdict.problem,
     }
     return {
@@ -68,14 +79,17 @@ def export_c(
     folder: str | os.PathLike[str],
     name: str = "controller",
     *,
+    precision: Literal["double", "single"] = "double",
     allow_violated: bool = False,
 ) -> list[Path]:
     """Write NAME.h, NAME.c and NAME_test.c, and return their paths. The function is NAME_step.
 
     The header states the sampling time and the verdict. A violated controller needs `allow_violated`.
+    With `precision="single"`, every argument, constant and operation is a `float`.
     """
     files = {
-        Path(folder, file): content for file, content in c_files(controller, name, allow_violated).items()
+        Path(folder, file): content
+        for file, content in c_files(controller, name, allow_violated, precision).items()
     }
     Path(folder).mkdir(parents=True, exist_ok=True)
     write_all(files)
@@ -88,17 +102,10 @@ def _activations_used(controller: Controller) -> list[Activation]:
     uses = [
         *((activation, True) for activation in controller.network.activations),
         (TANH, (below & above).any()),
+        (TANH, controller.observer is not None and len(controller.observer.layers) > 1),
         (RAMP, (below != above).any()),
     ]
     return list(dict.fromkeys(activation for activation, is_used in uses if is_used))
-
-
-def _number(value: float) -> str:
-    return repr(float(np.clip(value, -sys.float_info.max, sys.float_info.max)))
-
-
-def _numbers(values: Iterable[float]) -> str:
-    return "{" + ", ".join(map(_number, values)) + "}"
 
 
 def _comment(text: str) -> str:
