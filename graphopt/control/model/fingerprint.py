@@ -13,6 +13,7 @@ from ...compile.expressions.trace import Unsupported, trace
 from ...errors import ModelError
 from ...solvers.arrays import Floats
 from ..policy.records import ProblemRecord, digest
+from ..policy.signals import read_box
 from .local_law import LocalLaw
 from .problem import ControlProblem
 
@@ -21,7 +22,7 @@ def fingerprints(problem: ControlProblem) -> dict[str, str]:
     """Return a digest of each part of the statement, as the functions give it now."""
     model, x, u, p = problem.symbols()
 
-    def equations(expressions: Any) -> Any:
+    def equations(expressions: Any, model: Any = model) -> Any:
         try:
             code, leaves = trace(expressions, literal_powers=True)
         except Unsupported:
@@ -52,6 +53,12 @@ def fingerprints(problem: ControlProblem) -> dict[str, str]:
         "starts": [box.names, box.lower, box.upper, problem.ranges, box.profiles.ravel(), box.profiled],
         "costs": equations([stage.cost, end.cost]),
     }
+    if problem.algebraic:
+        own_model, residuals = problem.stated_equations()
+        parts["algebraic equations"] = [
+            equations(residuals, own_model),
+            read_box(problem.algebraic, "algebraic"),
+        ]
     if n_derived:
         parts["derived terminal set"] = inequalities(end.excesses[n_stated:])
     return {part: digest(values) for part, values in parts.items()}

@@ -45,11 +45,10 @@ class Horizon:
             p = signals[step % self._rows]
             others = (np.concatenate([previous, p[:measured]]) - center) / scale
             u = choose(step, np.concatenate([x, others]), previous)
-            stepper.add(x, u, p, following)
-            x = following
-            parts = [problem.stage(states.physical(x), u, previous, p)]
+            x, reached = following, stepper.add(x, u, p, following)
+            parts = [problem.stage(reached, u, previous, p)]
             if step + 1 == problem.horizon:
-                parts.append(problem.end(states.physical(x), u, p))
+                parts.append(problem.end(reached, u, p))
             costs += [part.cost for part in parts]
             rows = [excess for part in parts for _, excess in part.excesses]
             self.excesses += [excess / size for excess, size in zip(rows, scales, strict=False)]

@@ -33,6 +33,8 @@ class Integrator:
     finer: str | None = None
     #: About how much a simulated step costs, for budgets that count work.
     work: int = 1
+    #: At how many points a step needs the algebraic variables, its end included.
+    n_points: int = 2
 
     @property
     def continuous(self) -> bool:
@@ -68,13 +70,20 @@ def _implicit_stages(matrix: ButcherMatrix, change: Change, x: Any, stages: Any)
 
 def implicit_runge_kutta(label: str, matrix: ButcherMatrix, order: int) -> Integrator:
     """A stiffly accurate method. Its steps cost several explicit ones, since each runs Newton's method."""
-    return Integrator(label, partial(_implicit_stages, matrix), order=order, implicit_matrix=matrix, work=8)
+    return Integrator(
+        label,
+        partial(_implicit_stages, matrix),
+        order=order,
+        implicit_matrix=matrix,
+        work=8,
+        n_points=len(matrix),
+    )
 
 
 #: By the name that `ControlProblem` takes.
 INTEGRATORS = {
     "euler": Integrator("explicit Euler", lambda change, x, _: x + change(x), order=1, finer="rk4"),
-    "rk4": Integrator("RK4", _rk4, order=4),
+    "rk4": Integrator("RK4", _rk4, order=4, n_points=5),
     # Radau IIA with two stages.
     "radau": implicit_runge_kutta("Radau", ((5 / 12, -1 / 12), (3 / 4, 1 / 4)), order=3),
     "discrete": Integrator("discrete", lambda change, x, _: change(x), order=None),

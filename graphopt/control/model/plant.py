@@ -79,27 +79,46 @@ class CompiledPlant:
         following, x, previous, p, u = (
             objects(variable.values()) for variable in (m.following, m.x, m.previous, m.p, m.u)
         )
-        stepper.add(x, u, p, following)
-        reached = states.physical(following)
+        reached = stepper.add(x, u, p, following)
         stage, end = problem.stage(reached, u, previous, p), problem.end(reached, u, p)
         rows = [stage.cost, end.cost, *(excess for _, excess in stage.excesses + end.excesses)]
         m.rows = pyo.Objective(range(len(rows)), rule=lambda _, index: rows[index])
         source = NodeReader([Contents(m)]).read().source
         # The step's unknowns come first, and the costs and constraints are the rows after its equations.
         n = self._n_unknowns = len(m.dynamics)
+        self._roots = slice(n - len(m.roots), n)
         simulation = Simulation.find(source.arrays.settled().bordered(n, n), np.ones(n, bool))
         if simulation is None:
             raise ModelError(f"The {problem.integrator} integrator takes at most 200 coupled states")
         self._simulation, self._targets = simulation, source.arrays.row_lower[:n]
 
     def _solved(self, now: Floats, u: Floats) -> tuple[Floats, Floats]:
-        """The step's scaled unknowns, and its rows."""
+        """The step's scaled states and stages, and its rows."""
+        unknowns, rows = self._solved_from(0.0, now, u)
+        if self.problem.algebraic_system.unknowns:
+            # Newton's method may have missed the solution that lies within the bounds.
+            roots, points = self.problem.roots, len(unknowns[self._roots]) // len(self.problem.roots.center)
+
+            def missed(found: Floats) -> Bools:
+                z = roots.center + roots.scale * found[self._roots].T.reshape(found.shape[1], points, -1)
+                return np.asarray(~roots.within_bounds(z).all(axis=1))
+
+            for guess in np.tile((roots.spare_guesses - roots.center) / roots.scale, points):
+                if len(lanes := np.flatnonzero(missed(unknowns) & np.isfinite(now).all(axis=1))):
+                    again, rows_again = self._solved_from(guess[:, None], now[lanes], u[lanes])
+                    kept = ~missed(again)
+                    unknowns[:, lanes[kept]], rows[:, lanes[kept]] = again[:, kept], rows_again[:, kept]
+        return unknowns[: self._roots.start], rows
+
+    def _solved_from(self, roots: Floats | float, now: Floats, u: Floats) -> tuple[Floats, Floats]:
+        """All the scaled unknowns, and the rows, from a guess at the algebraic unknowns."""
         states, n = self.problem.scales.states, self._n_unknowns
         nx, end = len(states), n + now.shape[1]
         columns = np.empty((end + u.shape[1], len(now)))
-        # The present state is also the first guess at each unknown.
-        columns[: n + nx].reshape(-1, nx, len(now))[:] = states.scaled(now[:, :nx]).T
-        columns[n + nx : end], columns[end:] = now[:, nx:].T, u.T
+        # The present state is also the first guess at each stage.
+        columns[n : n + nx] = states.scaled(now[:, :nx]).T
+        columns[: self._roots.start].reshape(-1, nx, len(now))[:] = columns[n : n + nx]
+        columns[self._roots], columns[n + nx : end], columns[end:] = roots, now[:, nx:].T, u.T
         # Each explicit unknown stands alone on one side of its equation, but Pyomo may swap the sides.
         pivots, targets = (np.repeat(column, len(now), 1) for column in (self._pivots, self._targets))
         rows = self._simulation.run(columns, targets, pivots)

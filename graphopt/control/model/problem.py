@@ -1,7 +1,7 @@
 """The statement of a control problem."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from numbers import Integral, Real
@@ -18,6 +18,7 @@ from ...solvers.arrays import Floats
 from ..policy.frozen import FrozenDict, FrozenFields, frozen
 from ..policy.signals import Bounds, ControllerSignals, Signals, read_box
 from . import user_functions
+from .algebraic import AlgebraicSystem, NamedStates, residuals_of
 from .declarations import (
     check_algebraic,
     check_names,
@@ -28,10 +29,13 @@ from .declarations import (
     read_values,
     usual_inputs,
 )
+from .from_casadi import read_casadi
+from .from_pyomo import read_pyomo_dae
 from .integrators import integrator_named
 from .limits import HardLimits
 from .local_law import LocalLaw
 from .noise import NoisyStartBox
+from .roots import Roots
 from .scaling import Probe, SignalScales
 from .sensors import Sensors
 from .starts import StartBox
@@ -145,10 +149,36 @@ class ControlProblem(FrozenFields):
         check_names(self.initial_inputs, "initial_inputs", self.inputs, "an input")
         read_positive(self.move_penalty, "move_penalty", self.inputs, "an input")
         read_positive(self.rate_limits, "rate_limits", self.inputs, "an input")
-        read_positive(self.soft, "soft", [*self.states, *self._constraint_names], "a state or a constraint")
         check_algebraic(self.algebraic, self.equations, self.states)
+        read_positive(self.soft, "soft", [*self.states, *self._constraint_names], "a state or a constraint")
         _ = self.start_box
         check_track(self.track, self.measured_names, self.references)
+
+    @classmethod
+    def from_pyomo(cls, model: Any, *, inputs: Any, time: Any = None, **declarations: Any) -> ControlProblem:
+        """Take the states, bounds, equations and path constraints from a `pyomo.dae` model.
+
+        Each is named as in the model, without the index of time. The other arguments are the constructor's.
+
+        Args:
+            inputs: The variables that the controller sets, or their names. A dictionary gives other bounds.
+            time: The model's `ContinuousSet` of times, if it has several.
+        """
+        return cls(**read_pyomo_dae(model, inputs, time, declarations))
+
+    @classmethod
+    def from_casadi(
+        cls, function: Any, *, signals: Sequence[str] | None = None, **declarations: Any
+    ) -> ControlProblem:
+        """Take the dynamics from a CasADi function of the vectors x, u, any algebraic z and any signals p.
+
+        It returns the states' rates and, if there is a z, residuals that must be zero. The other arguments
+        are the constructor's, and name the vectors' entries in order.
+
+        Args:
+            signals: The names of the entries of p. By default, all that the problem declares.
+        """
+        return cls(**read_casadi(function, signals, declarations))
 
     @cached_property
     def ranges(self) -> dict[str, tuple[float, float, float]]:
@@ -189,11 +219,40 @@ class ControlProblem(FrozenFields):
         return frozen(lower), frozen(upper)
 
     def symbols(self) -> tuple[Any, Any, Any, Any]:
-        """A new Pyomo model, and its variables for the states, the inputs and the signals."""
+        """A new Pyomo model, and its variables for the states, the inputs and the signals.
+
+        The unknowns of `algebraic_system` follow the states.
+        """
+        return self._symbols(self.algebraic_system.unknowns)
+
+    def _symbols(self, algebraic: Iterable[str]) -> tuple[Any, Any, Any, Any]:
         model = pyo.ConcreteModel()
-        model.x, model.u = pyo.Var(list(self.states)), pyo.Var(list(self.inputs))
+        model.x, model.u = pyo.Var([*self.states, *algebraic]), pyo.Var(list(self.inputs))
         model.p = pyo.Var(list(self.ranges))
         return model, objects(model.x.values()), objects(model.u.values()), objects(model.p.values())
+
+    def stated_equations(self) -> tuple[Any, list[Any]]:
+        """A model as from `symbols`, with every algebraic variable, and the residuals of `equations`."""
+        model, x, u, p = self._symbols(self.algebraic)
+        if self.equations is None:
+            return model, []
+        by_name = dict(zip(self.algebraic, x[len(self.states) :], strict=True))
+        named = NamedStates(self.states, x[: len(self.states)], list(by_name), by_name.__getitem__)
+        return model, residuals_of(self._call_on("equations", named, u, p))
+
+    @cached_property
+    def algebraic_system(self) -> AlgebraicSystem:
+        model, residuals = self.stated_equations()
+        x, u, p = (objects(variable.values()) for variable in (model.x, model.u, model.p))
+        return AlgebraicSystem(self.algebraic, residuals, x[: len(self.states)], x[len(self.states) :], u, p)
+
+    @cached_property
+    def roots(self) -> Roots:
+        """The usual values and the scales of the unknowns of `algebraic_system`, if it has any."""
+        inputs = read_box(usual_inputs(Signals.of_inputs(self.inputs)), "inputs")
+        signals = np.reshape([values[::2] for values in self.ranges.values()], (-1, 2)).T
+        lower, upper = np.hstack([self.initial_box, inputs, signals])
+        return Roots(self.algebraic_system, lower, upper, len(self.states), len(self.inputs))
 
     @cached_property
     def scales(self) -> SignalScales:
@@ -202,7 +261,7 @@ class ControlProblem(FrozenFields):
         states, inputs = Signals.of_states(self.states, self.initial or {}), Signals.of_inputs(self.inputs)
         model, x, u, p = self.symbols()
         rates = self.rates(x, u, p)
-        steps = rates * self.dt if integrator_named(self.integrator).continuous else rates - x
+        steps = rates * self.dt if integrator_named(self.integrator).continuous else rates - x[: len(rates)]
         rows = {
             f"dynamics of {name}": self.horizon * step for name, step in zip(self.states, steps, strict=True)
         }
@@ -220,6 +279,8 @@ class ControlProblem(FrozenFields):
 
         def evaluate(x: Floats, u: Floats) -> Floats:
             columns = np.vstack([x, u, np.repeat(nominal[:, None], x.shape[1], 1)])
+            if self.algebraic_system.unknowns:
+                columns = np.insert(columns, [len(x)], self.roots.solve(columns), axis=0)
             return compiled.values(np.ascontiguousarray(columns))[:-1]
 
         return Probe(evaluate, self.horizon).scales(states, inputs, upper - lower)
@@ -326,7 +387,9 @@ class ControlProblem(FrozenFields):
     @property
     def n_unknowns(self) -> int:
         """The number of variables that one step determines."""
-        return len(self.states) * (1 + integrator_named(self.integrator).n_inner_stages)
+        integrator = integrator_named(self.integrator)
+        n_roots = len(self.algebraic_system.unknowns) * integrator.n_points
+        return len(self.states) * (1 + integrator.n_inner_stages) + n_roots
 
     @property
     def is_large(self) -> bool:
@@ -357,7 +420,7 @@ class ControlProblem(FrozenFields):
         """What the controller sees of the states x, as expressions by name."""
         if self.measurements is None:
             return dict(zip(self.states, x, strict=False))
-        return user_functions.measured(self._call("measurements", x, None, p))
+        return user_functions.measured(self._call("measurements", x[: len(self.states)], None, p))
 
     def stage(self, x: Any, u: Any, previous: Any, p: Any) -> StageTerms:
         """For the inputs u, and the states x that they lead to."""
@@ -367,7 +430,7 @@ class ControlProblem(FrozenFields):
                 terms.append(self.move_penalty[name] * (u[index] - previous[index]) ** 2)
         rows = self._constraints(x, u, p)
         hard, soft = ([row for row in rows if (row[0] in self.soft) is wanted] for wanted in (False, True))
-        for name, value, lower, upper in zip(self.states, x, *read_box(self.states, "states"), strict=True):
+        for name, value, lower, upper in zip(self.states, x, *read_box(self.states, "states"), strict=False):
             if name in self._soft_states:
                 sides = (float(lower), -1), (float(upper), 1)
                 soft += [(name, sign * (value - bound)) for bound, sign in sides if math.isfinite(bound)]
@@ -376,13 +439,13 @@ class ControlProblem(FrozenFields):
 
     def end(self, x: Any, u: Any, p: Any) -> StageTerms:
         """For the last states, and the inputs that led to them."""
-        cost, excesses = 0.0, []
+        named, cost, excesses = self.algebraic_system.named(self.states, x, u, p), 0.0, []
         if self.terminal_cost is not None:
-            cost = user_functions.scalar(self._call("terminal_cost", x, None, p), "terminal_cost")
+            cost = user_functions.scalar(self._call_on("terminal_cost", named, None, p), "terminal_cost")
         if self.terminal_set is not None:
-            excesses = user_functions.excesses(self._call("terminal_set", x, None, p), "terminal_set")
+            excesses = user_functions.excesses(self._call_on("terminal_set", named, None, p), "terminal_set")
         if isinstance(law := self.terminal, LocalLaw):
-            state = np.concatenate([x, u]) if self.remembers else x
+            state = np.concatenate([x[: len(self.states)], u[: len(u) * self.remembers]])
             cost = law.cost(state, p)
             excesses += [("of the local law", law.distance(state, p) - law.level)] * law.imposed
         return StageTerms(cost, excesses)
@@ -391,12 +454,15 @@ class ControlProblem(FrozenFields):
         return user_functions.scalar(self._call("stage_cost", x, u, p), "stage_cost")
 
     def _constraints(self, x: Any, u: Any, p: Any) -> list[tuple[str, Any]]:
-        if self.constraints is None:
-            return []
-        return user_functions.excesses(self._call("constraints", x, u, p), "constraints")
+        stated = [] if self.constraints is None else self._call("constraints", x, u, p)
+        bounds = self.algebraic_system.excesses(self.states, x, u, p)
+        return user_functions.excesses(stated, "constraints") + bounds
 
     def _call(self, function: str, x: Any, u: Any, p: Any) -> Any:
-        arguments = {"x": Named(self.states, x)}
+        return self._call_on(function, self.algebraic_system.named(self.states, x, u, p), u, p)
+
+    def _call_on(self, function: str, x: Named, u: Any, p: Any) -> Any:
+        arguments = {"x": x}
         if u is not None:
             arguments["u"] = Named(self.inputs, u)
         if self.ranges:

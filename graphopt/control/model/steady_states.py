@@ -11,6 +11,7 @@ from ...solvers.arrays import Floats
 from ...solvers.schur import SerialSchurSolver
 from .integrators import integrator_named
 from .problem import ControlProblem
+from .stepper import with_roots
 from .user_functions import objects
 
 # Beside a cost of about 1: on the states' drift, on the way to a set point, and on the way from the guess.
@@ -42,9 +43,10 @@ def steady_states(problem: ControlProblem, x: Floats, u: Floats, signals: Floats
     m.guess, m.p = (pyo.Param(range(n), mutable=True, initialize=0.0) for n in (len(scale), signals.shape[1]))
     z, drift, guess, p = (objects(item.values()) for item in (m.z, m.drift, m.guess, m.p))
     level, held = np.split(center + scale * z, [len(states)])
-    rates = problem.rates(level, held, p)
+    m.roots, m.rows = pyo.VarList(), pyo.ConstraintList()
+    completed = with_roots(problem, m.roots, m.rows, level, held, p)
+    rates, stage = problem.rates(completed, held, p), problem.stage(completed, held, held, p)
     changes = rates * problem.dt if integrator_named(problem.integrator).continuous else rates - level
-    stage, m.rows = problem.stage(level, held, held, p), pyo.ConstraintList()
     # As a penalty, the drift also serves states that never move, and plants that never rest.
     for variable, change in zip(drift, changes * (problem.horizon / states.scale), strict=True):
         m.rows.add(variable == change)

@@ -84,13 +84,18 @@ def measured(result: Any) -> dict[str, Any]:
     return {name: scalar(value, f"measurements, for {name},") for name, value in result.items()}
 
 
+def by_name(result: Any) -> dict[Any, Any]:
+    """Relations, alone, listed or named. Those without a name are numbered."""
+    if isinstance(result, Mapping):
+        return dict(result)
+    listed = result if isinstance(result, Iterable) else [result]
+    return {str(number): relation for number, relation in enumerate(listed, 1)}
+
+
 def excesses(result: Any, what: str) -> list[tuple[str, Any]]:
     """Inequalities, alone, listed or named, as names with functions that must not be positive."""
-    if not isinstance(result, Mapping):
-        listed = result if isinstance(result, Iterable) else [result]
-        result = {str(number): relation for number, relation in enumerate(listed, 1)}
     rows = []
-    for name, relation in result.items():
+    for name, relation in by_name(result).items():
         if not isinstance(relation, InequalityExpression | RangedExpression):
             raise ModelError(
                 f"{what} must give inequalities in the states or inputs, with <=, >= or pyo.inequality, "
