@@ -147,6 +147,7 @@ class ModelGraph(Queries):
         links: Mapping[str, Any] | None = None,
         weights: ArrayLike | None = None,
         count: int | None = None,
+        parents: ArrayLike | None = None,
     ) -> Scenarios:
         """Add many alike nodes that cost no Python object each.
 
@@ -154,17 +155,16 @@ class ModelGraph(Queries):
             template: A Pyomo model, taken as it stands now, or a function that builds scenario number i.
             data: By component name, a row for each scenario: the values of a mutable `Param` or a fixed
                 `Var`, or the initial value of a free `Var`.
-            links: By name, variables of the template, each with the node's variable that it equals.
+            links: By name, variables of the template, each with the node's variable that it equals, or with
+                a variable of earlier scenarios, such as `days["level"]`.
             weights: The factor on each scenario's objective; 1 by default.
             count: The number of scenarios, if neither data nor weights show it.
+            parents: With links to earlier scenarios: the number of each new scenario's parent among those.
         """
         editing.check_name(self._graph_data, name)
-        scenarios = Scenarios(
-            name, template, {} if data is None else data, {} if links is None else links, weights, count
-        )
-        editing.check_variables(self._graph_data, scenarios.targets, f"A link of {name}")
-        self._graph_data.scenarios[name] = scenarios
-        self._graph_data.edited()
+        data, links = {} if data is None else data, {} if links is None else links
+        scenarios = Scenarios(name, template, data, links, weights, count, parents, self._graph_data.root)
+        editing.add_scenarios(self._graph_data, scenarios)
         return scenarios
 
     def link(self, relations: Any, name: str | None = None) -> Any:

@@ -26,7 +26,7 @@ _RELAXED_GAP = 1e-4
 
 
 class BendersSolver(ParallelSolver):
-    """Benders decomposition of a linear graph, whose root alone may have integer variables.
+    """Benders decomposition of a linear graph, whose integer variables are the root's, or copies of those.
 
     Args:
         root: The name of a node or a subgraph. By default the one with the integers, a hub, or the first.
@@ -198,7 +198,7 @@ class _Tree:
 
     def require_integers(self) -> None:
         for root in self._levels[0].values():
-            root.require_integers(np.flatnonzero(self._program.integer[root.stage.columns]))
+            root.require_integers(np.flatnonzero(self._program.whole[root.stage.columns]))
 
     def unrounded(self) -> Floats:
         """The latest point, with the root's integers as its solver left them."""

@@ -78,7 +78,11 @@ class Layout:
         for origin, in_group, family, mine in _shares(presolve, groups, comm):
             if mine:
                 is_small = origin != NODES and len(mine) < _FEWEST_LANES
-                key = (len(family.variables), family.structure.key) if is_small else len(self.shares)
+                key = (
+                    (len(family.variables), len(family.rows), family.structure.key)
+                    if is_small
+                    else len(self.shares)
+                )
                 alike[key].append(_Run(len(self.shares), slice(mine.start, mine.stop)))
                 self.shares.append(Share(origin, family, in_group))
         n_border = n_variables, n_rows = len(presolve.border_variables), len(presolve.border_rows)

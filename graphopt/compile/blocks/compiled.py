@@ -18,7 +18,7 @@ from ..reading.read import ScalingFactors
 from ..reading.template import Group
 from .assemble import NODES, Layout
 from .conflicts import crossed_bounds, crossed_classes, lift_constant_rows
-from .merged_variables import MergedBounds, MergedVariables
+from .merged_variables import MergedBounds, MergedVariables, onto_targets
 from .presolve import Fixings, Presolve
 
 
@@ -84,6 +84,10 @@ class CompiledGraph:
         merged = presolve.merged(source.arrays, self.merged_bounds)
         merged, found = lift_constant_rows(merged, source, presolve.rows, np.zeros(1, int))
         conflicts += found
+        if len(self.merged_variables.sum_rows):
+            is_sum = np.isin(presolve.rows, self.merged_variables.sum_rows)[:, None]
+            lower, upper = (np.where(is_sum, 0.0, side) for side in (merged.row_lower, merged.row_upper))
+            merged = replace(merged, row_lower=lower, row_upper=upper)
         origins = [
             *(presolve.tied(index, group, self.merged_bounds) for index, group in enumerate(self.groups)),
             merged,
@@ -116,7 +120,7 @@ class CompiledGraph:
         given = np.flatnonzero(origins[-1].initial_values != 1)[::-1]
         of_classes[merged_variables.of[given]] = origins[-1].initial_values[given, 0]
         for arrays, group, targets in zip(origins, self.groups, merged_variables.targets, strict=False):
-            arrays.initial_values[group.linked] = of_classes[merged_variables.of[targets], None]
+            arrays.initial_values[group.linked] = of_classes[merged_variables.of[targets]]
         objective = min((item for part in self.comm.gather(of_objectives) for item in part), default=1.0)
         origins[-1] = self.layout.presolve.merged(
             origins[-1], MergedBounds(*self.merged_bounds[:2], of_classes)
@@ -166,7 +170,7 @@ class CompiledGraph:
             if placed.origin != NODES:
                 values[placed.origin].flat[placed.variables] = placed.own_variables(x)
         for matrix, group, targets in zip(values, self.groups, self.merged_variables.targets, strict=True):
-            matrix[group.linked] = of_nodes[targets, None]
+            matrix[group.linked] = of_nodes[targets]
         return [*values, of_nodes[:, None]]
 
     def multipliers(self, y: Floats, of_objectives: float = 1.0) -> list[Floats]:
@@ -177,6 +181,8 @@ class CompiledGraph:
             multipliers[placed.origin].flat[placed.rows] = placed.own_constraints(y)
         border = presolve.rows[presolve.border_rows]
         self.comm.add_up(multipliers[NODES])[border, 0] = y[: len(border)]
+        for matrix, group, sums in zip(multipliers, self.groups, self.merged_variables.sums, strict=False):
+            matrix[group.summed] = multipliers[NODES][sums]
         for matrix, source in zip(multipliers, self.sources, strict=True):
             matrix[source.is_objective] = of_objectives
         return multipliers
@@ -185,7 +191,7 @@ class CompiledGraph:
         """Sum values of the groups' linked variables onto the nodes' variables they equal. Collective."""
         sums = np.zeros(len(self.merged_variables.of))
         for matrix, targets in zip(of_copies, self.merged_variables.targets, strict=True):
-            np.add.at(sums, targets, matrix.sum(axis=1))
+            onto_targets(np.add, sums, targets, matrix)
         return self.comm.add_up(sums)
 
     def by_class(self, matrices: list[Floats]) -> Floats:
@@ -201,7 +207,28 @@ class CompiledGraph:
 
     def solver_rhs(self, dual_rhs: list[Floats], rows: list[Floats]) -> tuple[Floats, Floats]:
         """A gradient and changes of the rows, as the solver sees them. Collective."""
+        rows = [*rows[:-1], rows[NODES] + self.at_sums(rows)]
         return self._as_variables(dual_rhs, self.by_class(dual_rhs)), self.solver_multipliers(rows)
+
+    def at_sums(self, of_rows: Sequence[Floats]) -> Floats:
+        """Add the groups' shares of the totals onto a column with the nodes' rows. Collective."""
+        sums = np.zeros(self.nodes.source.arrays.row_lower.shape)
+        for matrix, group, rows in zip(of_rows, self.groups, self.merged_variables.sums, strict=False):
+            sums[rows, 0] += matrix[group.summed].sum(axis=1)
+        return self.comm.add_up(sums) if len(self.merged_variables.sum_rows) else sums
+
+    def with_true_totals(self, values: list[Floats]) -> list[Floats]:
+        """Make each total its true sum, so that a link on it shows any violation. Collective."""
+        if not len(rows := self.merged_variables.sum_rows):
+            return values
+        of_groups = zip(self.groups, values, strict=False)
+        sums = self.at_sums(
+            [group.source.arrays.rows_at(x) if group.sums else x[:0] for group, x in of_groups]
+        )
+        of_nodes = values[NODES].copy()
+        entries = self.nodes.source.arrays.structure.model.jacobian_sparsity
+        of_nodes[entries.columns[entries.rows.searchsorted(rows)]] = sums[rows]
+        return [*values[:-1], of_nodes]
 
     def _as_variables(self, matrices: list[Floats], of_classes: Floats) -> Floats:
         x, places = np.empty(len(self.nlp.lower)), self.layout.presolve.border_places

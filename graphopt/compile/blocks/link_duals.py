@@ -54,24 +54,24 @@ class Ties:
         pressure = compiled.by_class(gradients)
 
         def holds_bound(arrays: ModelArrays, variables: Ints | slice, of: Ints) -> Floats:
-            at_lower = arrays.lower[variables] == merged_bounds.lower[of, None]
-            at_upper = arrays.upper[variables] == merged_bounds.upper[of, None]
-            holds: Floats = np.where(pressure[of, None] > 0, at_lower, at_upper).astype(float)
+            at_lower = arrays.lower[variables] == merged_bounds.lower[of]
+            at_upper = arrays.upper[variables] == merged_bounds.upper[of]
+            holds: Floats = np.where(pressure[of] > 0, at_lower, at_upper).astype(float)
             return holds
 
-        on_node = holds_bound(compiled.nodes.source.arrays, slice(None), merged_variables.of)[:, 0]
+        on_node = holds_bound(compiled.nodes.source.arrays, slice(None), merged_variables.of[:, None])[:, 0]
         roots = np.lexsort((-on_node, merged_variables.of))
         self._roots = roots[np.unique(merged_variables.of[roots], return_index=True)[1]]
         self._root_shares = on_node[self._roots]
         on_copies = [
-            holds_bound(group.source.arrays, group.linked, of) * (1 - self._root_shares)[of, None]
+            holds_bound(group.source.arrays, group.linked, of) * (1 - self._root_shares)[of]
             for group, of in zip(compiled.groups, self._copy_classes, strict=True)
         ]
         counts = np.maximum(
             1.0, np.bincount(merged_variables.of, compiled.at_nodes(on_copies), merged_variables.count)
         )
         self._copy_shares = [
-            holds / counts[of, None] for holds, of in zip(on_copies, self._copy_classes, strict=True)
+            holds / counts[of] for holds, of in zip(on_copies, self._copy_classes, strict=True)
         ]
 
     def _of_copies(self, matrices: Sequence[Floats]) -> list[Floats]:
@@ -83,7 +83,7 @@ class Ties:
         for matrix, group, shares, of in zip(
             left, self._compiled.groups, self._copy_shares, self._copy_classes, strict=False
         ):
-            matrix[group.linked] = shares * pressure[of, None]
+            matrix[group.linked] = shares * pressure[of]
         left[-1][:] = 0.0
         left[-1][self._roots, 0] = self._root_shares * pressure
         return left
@@ -108,7 +108,7 @@ class Ties:
             offsets.rows[-1][merged_variables.aliases.rows, 0], self._roots
         )
         copies = [
-            offset + opened[targets, None]
+            offset + opened[targets]
             for offset, targets in zip(offsets.links, merged_variables.targets, strict=True)
         ]
         lags = [
@@ -120,7 +120,7 @@ class Ties:
             + self._root_shares * of_bounds[-1][self._roots, 0]
         )
         for matrix, group, copy, of in zip(moved, compiled.groups, copies, self._copy_classes, strict=False):
-            matrix[group.linked] = copy + shifts[of, None]
+            matrix[group.linked] = copy + shifts[of]
         moved[-1][:, 0] = opened + shifts[merged_variables.of]
         return moved
 

@@ -40,12 +40,21 @@ class MergedVariables:
         self.firsts: Ints = np.unique(self.of, return_index=True)[1]
         self.count = len(self.firsts)
         with comm.together():
-            #: For each group, the nodes' variables that its linked variables equal.
+            #: For each group, the nodes' variables that its linked variables equal, as by `targets_of`.
             self.targets = [targets_of(group, nodes) for group in groups]
-        #: Which of the nodes' variables some scenario is linked to, and which are on the hub.
+        #: For each group, the nodes' rows that its last rows add to. And those of all the ranks.
+        self.sums = [sum_rows_of(group, nodes) for group in groups]
+        self.sum_rows = comm.union(distinct(np.empty(0, int), *self.sums))
+        #: Which of the nodes' variables some scenario is linked to or adds to, and which are on the hub.
         self.in_scenarios: Bools = np.zeros(structure.n_variables, bool)
         self.in_scenarios[comm.union(distinct(np.empty(0, int), *self.targets))] = True
-        self.in_hub: Bools = nodes.node_of == _hub(nodes, self.in_scenarios)
+        # The stand-ins of a tree come after the variables of the index, and make no hub.
+        self.in_hub: Bools = nodes.node_of == _hub(
+            nodes, self.in_scenarios & (np.arange(structure.n_variables) < len(nodes.index))
+        )
+        for item in structure.terms if len(self.sum_rows) else ():
+            leaves = item.leaves[:, np.isin(item.rows[0], self.sum_rows)]
+            self.in_scenarios[leaves[leaves < structure.n_variables]] = True
 
         is_alias = np.zeros(structure.n_rows, bool)
         is_alias[self.aliases.rows] = True
@@ -85,20 +94,35 @@ class MergedVariables:
         lower, upper, initial_values = seen = np.full((3, len(self.of)), np.nan)
         for group, targets in zip(groups, self.targets, strict=True):
             arrays = group.source.arrays
-            np.fmax.at(lower, targets, arrays.lower[group.linked].max(axis=1))
-            np.fmin.at(upper, targets, arrays.upper[group.linked].min(axis=1))
-            np.fmax.at(initial_values, targets, np.fmax.reduce(arrays.initial_values[group.linked], axis=1))
+            onto_targets(np.fmax, lower, targets, arrays.lower[group.linked])
+            onto_targets(np.fmin, upper, targets, arrays.upper[group.linked])
+            onto_targets(np.fmax, initial_values, targets, arrays.initial_values[group.linked])
         lower, upper, initial_values = np.stack(comm.gather(seen), axis=1)
         return np.fmax.reduce(lower), np.fmin.reduce(upper), np.fmax.reduce(initial_values)
 
 
+def onto_targets(operation: np.ufunc, of_nodes: Floats, targets: Ints, of_copies: Floats) -> None:
+    """Combine a number for each linked variable and lane into those of the nodes' variables they equal."""
+    if targets.shape[1] == 1:
+        of_copies = operation.reduce(of_copies, axis=1)
+    operation.at(of_nodes, targets.ravel(), of_copies.ravel())
+
+
+def sum_rows_of(group: Group, nodes: Nodes) -> Ints:
+    """The places of a group's `sums` among the nodes' rows."""
+    places = {id(row): place for place, row in enumerate(nodes.source.rows)} if group.sums else {}
+    return np.array([places[id(row)] for row in group.sums], int)
+
+
 def targets_of(group: Group, nodes: Nodes) -> Ints:
+    """The nodes' variable that each linked variable equals in each lane. Outside a tree, one lane serves."""
     for target in group.targets:
         if id(target) not in nodes.index:
             raise ModelError(
                 f"{group.owner.name} is linked to {target.name}, which is on no active node of this graph"
             )
-    return np.array([nodes.index[id(target)] for target in group.targets], int)
+    places = np.array([nodes.index[id(target)] for target in group.targets], int)
+    return np.vstack([places[:, None].repeat(group.stand_ins.shape[1], axis=1), group.stand_ins])
 
 
 def _hub(nodes: Nodes, in_scenarios: Bools) -> int:

@@ -85,6 +85,8 @@ class Presolve:
         #: Among the variables and rows of the `merged` arrays.
         self.border_variables = np.flatnonzero(cut.variable_blocks == BORDER)
         self.border_rows = np.flatnonzero(cut.row_blocks == BORDER)
+        #: The place in the border of each of the nodes' rows, or -1.
+        self.row_places = positions(self.rows[self.border_rows], structure.n_rows)
         #: Each class's place in the border, or -1.
         self.border_places = positions(self._free[self.border_variables], merged_variables.count)
         #: Their variables are given as classes, and their rows as rows of the nodes' arrays.
@@ -110,22 +112,25 @@ class Presolve:
         arrays, class_of = group.source.arrays, self.merged_variables.of[self.merged_variables.targets[index]]
         if (self.border_places[class_of] < 0).any():
             arrays = replace(arrays, lower=arrays.lower.copy())
-            arrays.lower[group.linked] = merged_bounds.frozen[class_of, None]
+            arrays.lower[group.linked] = merged_bounds.frozen[class_of]
         return arrays
 
     def scenario_families(self, groups: Sequence[Group]) -> Iterator[tuple[int, Ints, Family]]:
         """Each with its group's number and its lanes. Its variables and rows index flattened matrices."""
         for index, (group, targets) in enumerate(zip(groups, self.merged_variables.targets, strict=True)):
             structure, n_lanes = group.source.arrays.structure, len(group.scenarios)
-            places = self.border_places[self.merged_variables.of[targets]]
-            shared = group.linked[places >= 0]
-            border, first, border_columns = np.unique(
-                places[places >= 0], return_index=True, return_inverse=True
-            )
+            all_places = self.border_places[self.merged_variables.of[targets]]
+            is_frozen = np.broadcast_to(all_places < 0, (len(targets), n_lanes))
+            sums = self.row_places[self.merged_variables.sums[index], None]
             unlinked = others(group.linked, structure.n_variables)
             rows = np.flatnonzero(~group.source.is_objective)
             fixed = self.fixings.fixed[index][unlinked]
-            for lanes in equal_columns(fixed):
+            for lanes in equal_columns(np.vstack([fixed, is_frozen])):
+                is_shared = ~is_frozen[:, lanes[0]]
+                shared, places = group.linked[is_shared], all_places[is_shared]
+                places = places[:, lanes] if places.shape[1] > 1 else places
+                # Copies of one variable share a column. If they do so in one lane, they do in all.
+                _, first, border_columns = np.unique(places[:, 0], return_index=True, return_inverse=True)
                 own = unlinked[~fixed[:, lanes[0]]]
                 columns = positions(own, structure.n_variables)
                 columns[shared] = len(own) + border_columns
@@ -133,11 +138,11 @@ class Presolve:
                     structure, np.append(own, shared[first]), columns, rows, positions(rows, structure.n_rows)
                 )
                 numbers = cutout.of if len(lanes) == n_lanes else partial(_in_lanes, cutout, lanes)
-                variables_at, rows_at = (items[:, None] * n_lanes + lanes for items in (own, rows))
-                family = Family(
-                    cutout.structure, numbers, variables_at, rows_at, border[:, None], np.empty((0, 1), int)
+                variables_at, rows_at = (
+                    items[:, None] * n_lanes + lanes for items in (own, rows[: len(rows) - len(sums)])
                 )
-                yield index, lanes, family
+                border = places[first] if len(first) else np.empty((0, 1), int)
+                yield index, lanes, Family(cutout.structure, numbers, variables_at, rows_at, border, sums)
 
 
 def _in_lanes(cutout: Cutout, lanes: Ints, arrays: ModelArrays) -> ModelArrays:

@@ -1,6 +1,7 @@
 """Arranges a linear graph as a tree of stages, each of which reads only its parent's variables."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,39 +20,50 @@ _NONE = np.empty(0, int)
 
 
 def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[TreeStage]:
-    """`labels` gives each node's vertex, and `root` is one of those."""
-    nodes, comm, n_rows = linear.nodes, linear.comm, linear.program.n_shared[1]
-    of_columns, count = labels[nodes.node_of], max(int(labels.max(initial=0)), root or 0) + 1
-    # Whatever one set of scenarios is linked to must be in one stage.
-    merged = DisjointSet(range(count))
+    """`labels` gives the vertex of each of the graph's nodes, and `root` is one of those."""
+    nodes, comm, program = linear.nodes, linear.comm, linear.program
+    count = max(int(labels.max(initial=0)), root or 0) + 1
+    # Any further nodes hold the totals and the stand-ins of sets of scenarios.
+    are_sets_joined = len(nodes.sizes) > len(labels)
+    of_columns = np.append(labels, np.full(len(nodes.sizes) - len(labels), count))[nodes.node_of]
     linked = [
         of_columns[targets].tolist()
-        for part in comm.gather(linear.targets)
+        for part in comm.gather(
+            [t[: len(g.targets), 0] for g, t in zip(linear.groups, linear.targets, strict=True)]
+        )
         for targets in part
         if len(targets)
     ]
+    if are_sets_joined:
+        of_columns = _with_scenarios(linear, of_columns, count)
+        count, n_rows = int(of_columns.max()) + 1, len(program.row_lower)
+    else:
+        n_rows = program.n_shared[1]
+    # Whatever one set of scenarios is linked to must be in one stage.
+    merged = DisjointSet(range(count))
     for first, *others in linked:
         for other in set(others):
             merged.merge(first, other)
     vertex = np.array([merged[each] for each in range(count)])
     of_columns = vertex[of_columns]
-    pattern = linear.program.matrix[:n_rows].tocoo()
+    pattern = program.matrix[:n_rows].tocoo()
     incidence = csr_array((np.ones(pattern.nnz), (pattern.row, of_columns[pattern.col])), (n_rows, count))
     edges = incidence[np.diff(incidence.indptr) > 1]
-    integers = nodes.source.integers
     if root is None:
-        root = of_columns[integers[0]] if len(integers) else linked[0][0] if linked else _hub(edges)
+        integers = nodes.source.integers
+        # Of an integer and its copies, the original is the one with most links.
+        degrees = np.bincount(edges.indices, minlength=count)[of_columns[integers]]
+        root = (
+            of_columns[integers[degrees.argmax()]]
+            if len(integers)
+            else linked[0][0]
+            if linked
+            else _hub(edges)
+        )
     stage_of, parents, depths = _bundled(*_tree(edges, int(vertex[root])))
     of_columns = stage_of[of_columns]
     with comm.together():
-        below = [(nodes.source, integers[of_columns[integers] > 0])]
-        for source, found in below + [(group.source, group.source.integers) for group in linear.groups]:
-            if len(found):
-                variable = source.describe(source.variables[found[0]], 0)
-                raise ModelError(
-                    f"The {variable} is not continuous, and BendersSolver "
-                    "takes integers only in the root. Put those nodes in one subgraph, or use HighsSolver."
-                )
+        _check_integers(linear, np.flatnonzero(of_columns == 0))
 
     # A stage's number is above its parent's.
     of_rows = np.full(n_rows, -1)
@@ -61,9 +73,11 @@ def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[TreeS
         TreeStage(parent, depth, index % comm.size, columns.get(index, _NONE), rows.get(index, _NONE))
         for index, (parent, depth) in enumerate(zip(parents, depths, strict=True))
     ]
+    if are_sets_joined:
+        return stages
     mine = []
     for index, (group, targets) in enumerate(zip(linear.groups, linear.targets, strict=True)):
-        parent = int(of_columns[targets[0]]) if len(targets) else 0
+        parent = int(of_columns[targets[0, 0]]) if len(targets) else 0
         n_lanes = len(group.scenarios)
         n_bundles = min(n_lanes, -(-_MOST_LEAVES * n_lanes // len(group.owner)))
         parts = (
@@ -77,6 +91,44 @@ def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[TreeS
     for rank, part in enumerate(comm.gather([(stage.parent, stage.depth) for stage in mine])):
         stages += mine if rank == comm.rank else [TreeStage(*place, rank, _NONE, _NONE) for place in part]
     return stages
+
+
+def _with_scenarios(linear: LinearGraph, of_nodes: Ints, joint: int) -> Ints:
+    """A vertex for every column, where one rank holds all the scenarios. New ones are numbered from `joint`.
+
+    A total joins all the scenarios of a set, and through them their ancestors, so those share one vertex.
+    """
+    labels = np.append(of_nodes, np.zeros(len(linear.program.cost) - len(of_nodes), int))
+    summed = {each for group in linear.groups if group.sums for each in group.owner.lineage}
+    vertices: dict[Any, Ints] = {}
+    unused = joint + 1
+    for index, group in enumerate(linear.groups):
+        for owner in (each for each in reversed(group.owner.lineage) if each not in vertices):
+            count = len(owner)
+            if owner in summed:
+                vertices[owner] = np.full(count, joint)
+            elif owner.parent is not None and count > _MOST_LEAVES:
+                vertices[owner] = vertices[owner.parent][owner.parents]
+            else:
+                vertices[owner] = unused + np.arange(count) * min(count, _MOST_LEAVES) // count
+                unused += min(count, _MOST_LEAVES)
+        columns = linear.columns(index)
+        labels[columns] = vertices[group.owner][group.scenarios]
+        group.pass_to_stand_ins(labels[columns], labels[:, None])
+    return labels
+
+
+def _check_integers(linear: LinearGraph, of_root: Ints) -> None:
+    """Each integer must be in the root, or else be made equal by links to a variable that is."""
+    program = linear.program
+    in_root = np.zeros(len(program.cost), bool)
+    in_root[of_root] = True
+    covered = replace(program, integer=in_root & program.whole).whole
+    if stray := np.flatnonzero(program.integer & ~covered).tolist():
+        raise ModelError(
+            f"The {linear.describe(stray[0])} is not continuous, and BendersSolver takes integers only in "
+            "the root, and copies of those. Put those nodes in one subgraph, or use HighsSolver."
+        )
 
 
 def _hub(edges: csr_array) -> int:

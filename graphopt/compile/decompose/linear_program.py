@@ -13,13 +13,13 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ...errors import ModelError
-from ...solvers.arrays import Floats, Ints, positions
+from ...solvers.arrays import Floats, Ints, distinct, positions
 from ...solvers.comm import Communicator
 from ...solvers.lp.program import LinearPoint, LinearProgram
 from ...solvers.nlp import excess
 from ..blocks.conflicts import crossed_bounds, lift_constant_rows
 from ..blocks.link_duals import Multipliers
-from ..blocks.merged_variables import targets_of
+from ..blocks.merged_variables import sum_rows_of, targets_of
 from ..reading.model_arrays import Cutout
 from ..reading.nodes import Nodes
 from ..reading.read import Source
@@ -46,22 +46,32 @@ class LinearGraph:
             #: For each group, the nodes' variables that it is linked to.
             self.targets = [targets_of(group, nodes) for group in groups]
             pieces = [_SourceProgram(source) for source in self._sources]
+        #: For each group, the nodes' rows that its last rows add to. With any, one rank holds all the lanes.
+        self._sums = [sum_rows_of(group, nodes) for group in groups]
         conflicts = [conflict for piece in pieces for conflict in piece.conflicts]
         self.conflict = next((found[0] for found in comm.gather(conflicts) if found), None)
 
         entries, row_bounds = [], []
         for index, piece in enumerate(pieces):
             rows, columns, slopes = piece.entries
-            entries.append((self._rows[2 * index] + rows, self._columns[index] + columns, slopes))
+            places = np.arange(*self._rows[2 * index : 2 * index + 2]).reshape(piece.offsets.shape)
+            if index:
+                places[groups[index - 1].summed] = self._sums[index - 1][:, None]
+            entries.append((places.ravel()[rows], self._columns[index] + columns, slopes))
             row_bounds.append(piece.row_bounds)
             if index:
                 ties = np.arange(self._rows[2 * index + 1], self._rows[2 * index + 2])
                 group, ones = groups[index - 1], np.ones(len(ties))
-                entries.append((ties, self.columns(index - 1)[group.linked].ravel(), ones))
-                entries.append((ties, np.repeat(self.targets[index - 1], len(group.scenarios)), -ones))
+                copies = self.columns(index - 1)[group.linked]
+                entries.append((ties, copies.ravel(), ones))
+                entries.append((ties, np.broadcast_to(self.targets[index - 1], copies.shape).ravel(), -ones))
                 row_bounds.append(np.zeros((2, len(ties))))
         rows, columns, slopes = map(np.concatenate, zip(*entries, strict=True))
         row_lower, row_upper = np.hstack(row_bounds)
+        constants = pieces[0].offsets[:, 0].copy()
+        for group, piece, sums in zip(groups, pieces[1:], self._sums, strict=True):
+            constants[sums] += piece.offsets[group.summed].sum(axis=1)
+            row_lower[sums] = row_upper[sums] = -constants[sums]
         lower, upper, integer = (
             np.concatenate(part, axis=None)
             for part in zip(
@@ -72,6 +82,12 @@ class LinearGraph:
                 strict=True,
             )
         )
+        # A variable of the nodes is an integer if a copy of it is.
+        whole = [
+            targets[np.isin(group.linked, group.source.integers)]
+            for group, targets in zip(groups, self.targets, strict=True)
+        ]
+        integer[comm.union(distinct(np.empty(0, int), *whole))] = True
         self.program = LinearProgram(
             np.concatenate([piece.cost for piece in pieces]),
             pieces[0].offset + comm.sum(sum(piece.offset for piece in pieces[1:])),
@@ -93,9 +109,18 @@ class LinearGraph:
 
     def variable(self, column: int) -> Any:
         """For a scenario, that of its template."""
+        source, place, _ = self._origin(column)
+        return source.variables[place]
+
+    def describe(self, column: int) -> str:
+        source, place, lane = self._origin(column)
+        return source.describe(source.variables[place], lane)
+
+    def _origin(self, column: int) -> tuple[Source, int, int]:
+        """The source of a column, and its variable and lane there."""
         index = int(np.searchsorted(self._columns, column, "right")) - 1
         source = self._sources[index]
-        return source.variables[(column - self._columns[index]) // source.arrays.lanes]
+        return source, *divmod(int(column - self._columns[index]), source.arrays.lanes)
 
     def with_integers_at(self, x: Floats) -> LinearGraph:
         """With the integers and their copies fixed, and the same columns and rows."""
@@ -129,8 +154,10 @@ class LinearGraph:
     def multipliers(self, y: Floats) -> Multipliers:
         parts = [
             part.reshape(-1, self._sources[index // 2].arrays.lanes)
-            for index, part in enumerate(np.split(y, self._rows[1:-1]))
+            for index, part in enumerate(np.split(y.copy(), self._rows[1:-1]))
         ]
+        for group, rows, sums in zip(self.groups, parts[2::2], self._sums, strict=True):
+            rows[group.summed] = parts[0][sums]
         return Multipliers([*parts[2::2], parts[0]], parts[3::2])
 
     def measures(self, x: Floats) -> tuple[float, float]:
@@ -183,6 +210,8 @@ class _SourceProgram:
             (places[~costed, None] * lanes + np.arange(lanes)).ravel()
             for places in (at_rows, free[at_columns])
         )
+        #: The constant in each row, by lane.
+        self.offsets = offsets
         self.entries = at_rows, at_columns, slopes[~costed].ravel()
         self.row_bounds = np.array([part.row_lower - offsets, part.row_upper - offsets]).reshape(2, -1)
         self.integer = np.zeros(arrays.lower.shape, bool)

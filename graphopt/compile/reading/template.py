@@ -1,7 +1,7 @@
 """A template model with a row of data for each scenario, as one `ModelArrays` with a lane for each."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -48,9 +48,25 @@ class Group:
     #: The first of them as a Pyomo model.
     model: Any
     source: Source
-    #: Variables of the template, and the node variables that they equal.
+    #: Variables of the template. The first of them equal these variables of nodes in every lane.
     linked: Ints
     targets: Sequence[Any]
+    #: The rows of nodes that its last rows add to. Each defines a total over the scenarios.
+    sums: Sequence[Any] = ()
+    #: In a tree: for each further linked variable and each lane, the place of the nodes' variable it equals.
+    stand_ins: Ints = field(default_factory=lambda: np.empty((0, 1), int))
+    #: How many of those, the last, are this group's own variables, which descendants are linked to.
+    n_passed_on: int = 0
+
+    @property
+    def summed(self) -> slice:
+        """Its rows that add to the `sums`."""
+        return slice(len(self.source.rows) - len(self.sums), None)
+
+    def pass_to_stand_ins(self, own: Floats, of_nodes: Floats) -> None:
+        """Copy numbers, by variable and lane, to the stand-ins of its variables in a column of the nodes."""
+        if count := self.n_passed_on:
+            of_nodes[self.stand_ins[-count:], 0] = own[self.linked[-count:]]
 
     @property
     def senses(self) -> list[Any]:
@@ -137,22 +153,39 @@ class Template:
     """A model that is traced once, and that no one edits afterwards."""
 
     def __init__(
-        self, name: str, model: Any, first: int, given: Sequence[Any], links: Sequence[tuple[Any, Any]]
+        self,
+        name: str,
+        model: Any,
+        first: int,
+        given: Sequence[Any],
+        links: Sequence[tuple[Any, Any]],
+        sums: Sequence[tuple[Any, Any]] = (),
+        keeps_objectives: bool = True,
     ) -> None:
-        """`given` has the parameters and variables that get a value in each lane."""
+        """
+        Args:
+            given: The parameters and variables that get a value in each lane.
+            links: Variables of the model, each with the node's variable that it equals.
+            sums: Scalar components of the model, each with the node's row that it adds to, times the weight.
+        """
         contents, describe = Contents(model), partial(_describe, name, model, np.array([first]))
         refuse(contents.others)
         self._model, self._variables = model, contents.variables
-        self._rows = contents.constraints + contents.objectives
-        self._is_objective = np.arange(len(self._rows)) >= len(contents.constraints)
+        objectives, summed = contents.objectives if keeps_objectives else [], [item for item, _ in sums]
+        own_rows = contents.constraints + objectives
+        self._rows, self._sums = own_rows + summed, [row for _, row in sums]
+        counts = len(contents.constraints), len(objectives), len(summed)
+        self._is_objective = np.repeat([False, True, False], counts)
         index = {id(variable): position for position, variable in enumerate(self._variables)}
         self._weight = pyo.Param(mutable=True, initialize=1.0)
         self._weight.construct()
         rows_of_given = {id(item): row for row, item in enumerate([*given, self._weight])}
         named: list[Any] = []
 
-        expressions, bounds = read_rows(self._rows, self._is_objective, describe)
-        for row in np.flatnonzero(self._is_objective):
+        expressions, bounds = read_rows(own_rows, self._is_objective[: len(own_rows)], describe)
+        expressions += summed
+        bounds += [(None, None)] * len(summed)
+        for row in range(len(contents.constraints), len(self._rows)):
             expressions[row] = ProductExpression((self._weight, expressions[row]))
         try:
             self._code, leaves = trace(expressions, named)
@@ -225,4 +258,4 @@ class Template:
             self._inputs._replace(values=values),
             describe,
         )
-        return Group(owner, scenarios, self._model, source, self._linked, self._targets)
+        return Group(owner, scenarios, self._model, source, self._linked, self._targets, self._sums)

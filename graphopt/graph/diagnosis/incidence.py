@@ -11,7 +11,7 @@ import numpy as np
 from scipy.sparse import coo_matrix, csr_array
 from scipy.sparse.csgraph import maximum_bipartite_matching
 
-from ...compile.blocks.merged_variables import targets_of
+from ...compile.blocks.merged_variables import onto_targets, targets_of
 from ...compile.reading.read import Source
 from ...solvers.arrays import Bools, Ints, equal_columns
 from .limits import GraphLimits, limits_of
@@ -40,11 +40,11 @@ class Incidence:
         # A scenario that fixes its copy of a variable fixes it for all.
         fixings = np.zeros(len(nodes.source.variables))
         for group, targets in zip(graph.groups, self._targets, strict=True):
-            np.add.at(fixings, targets, _are_fixed(group.source)[group.linked].sum(axis=1))
+            onto_targets(np.add, fixings, targets, _are_fixed(group.source)[group.linked].astype(float))
         self._is_fixed = [_are_fixed(source) for source in graph.sources]
         self._is_fixed[-1] |= comm.add_up(fixings)[:, None] > 0
         for fixed, group, targets in zip(self._is_fixed, graph.groups, self._targets, strict=False):
-            fixed[group.linked] = self._is_fixed[-1][targets]
+            fixed[group.linked] = self._is_fixed[-1][targets, 0]
 
         #: Each of this rank's patterns of scenarios has its group's number, and its lanes there.
         self._own = [(index, *found) for index in range(len(graph.groups)) for found in self._patterns(index)]
@@ -62,9 +62,12 @@ class Incidence:
         is_equation = np.equal(*limits_of(source.arrays))
         rows, columns = source.arrays.structure.model.jacobian_sparsity
         rows, places = len(fixed) + rows, np.arange(len(fixed))
-        if index >= 0:
-            places[self._graph.groups[index].linked] = ~self._targets[index]
-        for lanes in equal_columns(np.vstack([fixed, is_equation[len(fixed) :]])):
+        linked = self._graph.groups[index].linked if index >= 0 else places[:0]
+        # In a tree, only scenarios with the same parent are alike.
+        targets = self._targets[index] if index >= 0 else np.empty((0, 1), int)
+        traits = [fixed, is_equation[len(fixed) :], *([targets] if targets.shape[1] > 1 else [])]
+        for lanes in equal_columns(np.vstack(traits)):
+            places[linked] = ~targets[:, lanes[0] % targets.shape[1]]
             kept = is_equation[rows, lanes[0]] & ~fixed[columns, lanes[0]]
             pattern = _Pattern(rows[kept], places[columns[kept]], len(is_equation), 1)
             own = pattern.columns >= 0
@@ -96,7 +99,7 @@ class Incidence:
             _mark_fixed(source, fixed, matrix)
         of_copies = np.zeros(len(marks[-1]))
         for group, targets, matrix in zip(graph.groups, self._targets, marks, strict=False):
-            np.add.at(of_copies, targets, matrix[group.linked].sum(axis=1))
+            onto_targets(np.add, of_copies, targets, matrix[group.linked].astype(float))
             matrix[group.linked] = 0
         marks[-1][graph.comm.add_up(of_copies) > 0] = OVER
         return marks

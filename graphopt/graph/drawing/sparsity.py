@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ...compile.blocks.merged_variables import targets_of
+from ...compile.blocks.merged_variables import sum_rows_of, targets_of
 from ...compile.reading.read import Source
 from ...solvers.arrays import Floats, Ints, positions
 from ...solvers.comm import Communicator
@@ -86,7 +86,8 @@ class _KKTPattern:
                 of_subgraphs.append((of_subgraphs[-1][1] + 1 if of_subgraphs else 0, len(blocks) - 1))
             home |= dict.fromkeys(map(id, graph_data.links), id(graph_data))
         number = {key: place for place, key in enumerate(blocks)}
-        of_nodes = np.array([number[id(node)] for node in active_model.nodes], int)
+        # What a set has among the nodes' arrays is drawn with the links.
+        of_nodes = np.array([number.get(id(node), len(blocks) - 1) for node in active_model.nodes], int)
         of_links = [
             number[home.get(id(link), id(active_model.graph_data))]
             for link in source.rows[nodes.first_link :]
@@ -111,17 +112,19 @@ class _KKTPattern:
         for group, (own, rows, columns) in zip(graph_arrays.groups, patterns, strict=True):
             block, size, lanes = number[id(group.owner)], len(own) + len(group.linked), len(group.scenarios)
             # Further scenarios would fall on the same pixels.
-            firsts = (
-                free[block] + size * np.unique(np.linspace(0, lanes - 1, 4 * _PIXELS).astype(int))[:, None]
-            )
+            shown = np.unique(np.linspace(0, lanes - 1, 4 * _PIXELS).astype(int))
+            firsts = free[block] + size * shown[:, None]
             local = positions(own, group.source.arrays.structure.n_variables + len(group.source.rows))
             ties = len(own) + np.arange(len(group.linked))
-            targets = places[targets_of(group, nodes)]
+            targets = places[np.broadcast_to(targets_of(group, nodes), (len(ties), lanes))[:, shown].T]
+            summed = local[rows] >= len(own) - len(group.sums)
+            sums = places[len(source.variables) + sum_rows_of(group, nodes)]
             copies = local[group.linked]
             pairs = [
                 (firsts + local[rows], firsts + local[columns]),
                 (firsts + ties[copies >= 0], firsts + copies[copies >= 0]),
-                (firsts + ties[targets >= 0], 0 * firsts + targets[targets >= 0]),
+                ((firsts + ties)[targets >= 0], targets[targets >= 0]),
+                (0 * firsts + sums[local[rows[summed]] - len(own)], firsts + local[columns[summed]]),
             ]
             self.entries += [(a.ravel(), b.ravel()) for a, b in pairs]
             of_scenarios.append((firsts[:, 0], firsts[:, 0] + size, 0.2))

@@ -70,10 +70,14 @@ def partitioned(source: GraphData, topology: Topology, labels: list[Hashable]) -
             top.add_subgraph(part_name(label), graphs.setdefault(label, GraphData(top.origin)))
 
     def home(ends: Iterable[int]) -> GraphData:
-        found = {labels[number] for number in ends if number < topology.n_plain}
+        """What reads a set of scenarios stays at the top, which is above that set wherever it goes."""
+        found = {labels[number] if number < topology.n_plain else None for number in ends}
         return graphs[found.pop()] if len(found) == 1 else top
 
-    homes = [*map(graphs.__getitem__, labels), *map(home, topology.ends[len(topology.links) :])]
+    homes = [
+        *map(graphs.__getitem__, labels),
+        *(home(ends[:-1]) for ends in topology.ends[len(topology.links) :]),
+    ]
     for number, graph_data in enumerate(homes):
         check_name(graph_data, topology.names[number])
         topology.place(number, graph_data)

@@ -24,8 +24,9 @@ _MOST_CLIQUE_EDGES = 5_000_000
 class Topology[Graph = Any]:
     """A graph's hypergraph at one moment, inactive nodes and links included. Later edits do not show in it.
 
-    A scenario set counts as one node, which is joined to the nodes that it is linked to. Where a method takes
-    `nodes`, it takes a node, its name, indexed nodes, a scenario set, a subgraph, or a list of any of those.
+    A scenario set counts as one node, which is joined to the nodes that it is linked to, to its parent, and
+    to the links that read its totals. Where a method takes `nodes`, it takes a node, its name, indexed nodes,
+    a scenario set, a subgraph, or a list of any of those.
     """
 
     def __init__(self, graph_data: GraphData, graph_of: Callable[[GraphData], Graph]) -> None:
@@ -39,18 +40,19 @@ class Topology[Graph = Any]:
         self._numbers = {id(node): number for number, node in enumerate(self.nodes)}
         #: The numbers of the nodes of each link, and then those of each set with its nodes.
         self.ends = [self._nodes_with(variables_of(link), link) for link in self.links]
-        self.ends += [
-            (*self._nodes_with(item.targets, item), number)
-            for number, item in enumerate(sets.values(), len(nodes))
-        ]
+        for number, item in enumerate(sets.values(), len(nodes)):
+            parent = [] if item.parent is None else self.numbers(item.parent)
+            self.ends.append((*self._nodes_with(item.targets, item), *parent, number))
 
     def _nodes_with(self, variables: Iterable[Any], user: Any) -> tuple[int, ...]:
-        # A fixed variable of another model is a constant.
-        place_of = self._graph_data.place_of
-        places = {place for item in variables if (place := place_of(item)) or not item.fixed}
-        if None in places:
-            raise ModelError(f"{user.name} uses a variable that is on no node of this graph")
-        return tuple(sorted(self._numbers[id(place.node)] for place in places if place))
+        found = set()
+        for item in variables:
+            place = self._graph_data.place_of(item)
+            if (node := place.node if place else self._graph_data.set_of(item)) is not None:
+                found.add(self._numbers[id(node)])
+            elif not item.fixed:  # A fixed variable of another model is a constant.
+                raise ModelError(f"{user.name} uses a variable that is on no node of this graph")
+        return tuple(sorted(found))
 
     @cached_property
     def incidence(self) -> csr_array:
@@ -184,7 +186,7 @@ class Topology[Graph = Any]:
         graph, names = self._vertices(), self.names
         graph.add_nodes_from((link, {"kind": "link", "item": link}) for link in self.links)
         for edge, ends in zip(self.links + names[self.n_plain :], self.ends, strict=True):
-            graph.add_edges_from((edge, names[number]) for number in ends if number < self.n_plain)
+            graph.add_edges_from((edge, names[number]) for number in ends if names[number] is not edge)
         return graph
 
     def hypergraph(self) -> nx.Graph[Any]:

@@ -35,7 +35,9 @@ def duals_frame(components: ComponentIndex, multipliers: Multipliers, items: Seq
 
     def read(index: int, columns: ScenarioColumns) -> list[tuple[Sequence[Any], Floats, bool]]:
         rows = [row for row in columns.rows if row.ctype is pyo.Constraint]
-        copies = [columns.variables[place] for place in columns.linked]
+        # A variable that descendants are linked to has no link of its own.
+        count = len(columns.owner.linked_pairs(columns.model)) + len(columns.owner.tree_pairs(columns.model))
+        copies = [columns.variables[place] for place in columns.linked[:count]]
         return [(rows, multipliers.rows[index][: len(rows)], False), (copies, multipliers.links[index], True)]
 
     frame = _joined(
@@ -74,9 +76,10 @@ def quantities_frame(
 
 
 def _owners(components: ComponentIndex) -> tuple[Ints, Ints]:
-    """The node of each variable, and that of each row or else -1."""
+    """The node of each variable and of each row, or else -1."""
     counts = np.array(components.counts, int).reshape(-1, 2)
     of_variables, of_rows = (np.repeat(np.arange(len(counts)), side) for side in counts.T)
+    of_variables = np.append(of_variables, np.full(len(components.variables) - len(of_variables), -1))
     return of_variables, np.append(of_rows, np.full(len(components.rows) - len(of_rows), -1))
 
 

@@ -1,18 +1,20 @@
 """Looks up a solve's arrays by component."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+import pyomo.environ as pyo
 
 from ...compile.blocks.link_duals import Multipliers
 from ...errors import ModelError
-from ...solvers.arrays import Floats, Ints, positions
+from ...solvers.arrays import Bools, Floats, Ints, positions
 from ...solvers.comm import Communicator
 from ..store.components import members, reusable, shape_of
 from ..store.scenarios import ScenarioComponent, Scenarios
 from .outcome import ComponentIndex, ScenarioColumns, find, link_places, lookup, shaped
+from .scenario_models import evaluated
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,12 +42,24 @@ class Results:
         sent. With "local" it gives the `local_scenarios`, and is not collective.
         """
         if not _of_scenarios(item, scenarios):
-            return self._components.evaluate(item, self._values[-1][:, 0])
-        return self._over_scenarios(
-            item,
-            scenarios,
-            lambda index, columns, scalars: self._values[index][find(columns.variables, scalars, "variable")],
-        )
+            return self._components.evaluate(item, self._values[-1][:, 0], self._total)
+        return self._over_scenarios(item, scenarios, partial(self._of_group, item.name))
+
+    def _of_group(
+        self, name: str, index: int, columns: ScenarioColumns, scalars: list[Any], lanes: Bools
+    ) -> Floats:
+        """The values of a component's scalars in some lanes."""
+        if all(getattr(item, "ctype", None) is pyo.Var for item in scalars):
+            return self._values[index][find(columns.variables, scalars, "variable")][:, lanes]
+        return self._of_expressions(name, columns, self._values[index][:, lanes], columns.scenarios[lanes])
+
+    def _of_expressions(self, name: str, columns: ScenarioColumns, values: Floats, numbers: Ints) -> Floats:
+        return evaluated(self._components, columns, name, values, numbers)
+
+    def _total(self, scenarios: Scenarios, name: str) -> float:
+        own = self.value(scenarios[name], "local")
+        weights = self._components.scenario_data[scenarios].weights[self.local_scenarios(scenarios)]
+        return self._components.comm.sum(float(weights @ own))
 
     def dual(self, item: Any, scenarios: Chosen = None) -> Any:
         """d(objective)/dε when the bound of a constraint or link is raised by ε. Shaped as `value` is."""
@@ -54,10 +68,11 @@ class Results:
             rows = lookup(self._components.row_index, members(item := reusable(item)), "constraint or link")
             return shaped(0.0 - sign * multipliers.rows[-1][rows, 0], item)
 
-        def duals(index: int, columns: ScenarioColumns, scalars: list[Any]) -> Floats:
-            if not item.is_link:
-                return 0.0 - sign * multipliers.rows[index][find(columns.rows, scalars, "constraint")]
-            return 0.0 - sign * multipliers.links[index][link_places(columns, scalars)]
+        def duals(index: int, columns: ScenarioColumns, scalars: list[Any], lanes: Bools) -> Floats:
+            if item.is_link:
+                return 0.0 - sign * multipliers.links[index][link_places(columns, scalars)][:, lanes]
+            rows = [row for row in columns.rows if row.ctype is pyo.Constraint]
+            return 0.0 - sign * multipliers.rows[index][find(rows, scalars, "constraint")][:, lanes]
 
         return self._over_scenarios(item, scenarios, duals)
 
@@ -94,7 +109,7 @@ class Results:
         self,
         item: ScenarioComponent,
         chosen: Chosen,
-        read: Callable[[int, ScenarioColumns, list[Any]], Floats],
+        read: Callable[[int, ScenarioColumns, list[Any], Bools], Floats],
     ) -> Any:
         """One array, or a list of arrays where the scenarios' shapes differ."""
         scenarios, local = item.scenarios, isinstance(chosen, str) and chosen == "local"
@@ -109,7 +124,7 @@ class Results:
             for index, columns in enumerate(self._components.scenario_columns):
                 if columns.owner is scenarios and (lanes := np.isin(columns.scenarios, needed)).any():
                     component = scenarios.component(columns.model, item.name)
-                    matrix = read(index, columns, members(component)).T[lanes]
+                    matrix = read(index, columns, members(component), lanes).T
                     numbers = columns.scenarios[lanes]
                     found.append((numbers, matrix.reshape(len(numbers), *shape_of(component))))
         found = [part for scalars in comm.gather(found) for part in scalars]

@@ -1,6 +1,6 @@
 """The model's names for the variables and rows of its compiled NLP."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,12 @@ class ModelNames:
         self._compiled = compiled
 
     def of_variables(self) -> list[str]:
-        compiled = self._compiled
-        return self._in_order([source.variables for source in compiled.sources], compiled.solver_values)
+        return self._in_order([source.variables for source in self._compiled.sources], of_variables=True)
 
     def of_rows(self) -> list[str]:
-        compiled = self._compiled
-        return self._in_order([source.rows for source in compiled.sources], compiled.solver_multipliers)
+        return self._in_order([source.rows for source in self._compiled.sources], of_variables=False)
 
-    def _in_order(
-        self, components: list[Sequence[Any]], to_solver: Callable[[list[Floats]], Floats]
-    ) -> list[str]:
+    def _in_order(self, components: list[Sequence[Any]], of_variables: bool) -> list[str]:
         """Number all the components, and send the numbers the way that their values go to the solver."""
         names: list[str] = []
         numbers: list[Floats] = []
@@ -38,4 +34,7 @@ class ModelNames:
             first = len(names)
             names += [prefix + name for name in local_names for prefix in prefixes]
             numbers.append(np.arange(first, len(names), dtype=float).reshape(len(items), len(prefixes)))
+        for group, matrix in zip(self._compiled.groups, numbers, strict=False) if of_variables else ():
+            group.pass_to_stand_ins(matrix, numbers[-1])
+        to_solver = self._compiled.solver_values if of_variables else self._compiled.solver_multipliers
         return [names[number] for number in to_solver(numbers).astype(int).tolist()]

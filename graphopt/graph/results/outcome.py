@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyomo.environ as pyo
+from pyomo.core.base.var import ScalarVar
 from pyomo.core.expr import replace_expressions
 
 from ...compile.blocks.compiled import CompiledGraph
@@ -45,6 +46,14 @@ class SolveOutcome:
     is_minimum: bool = False
 
 
+class StandIn(ScalarVar):  # type: ignore[misc]
+    """Names the nodes' variables that stand for one variable of a tree's scenarios. It is on no block."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name)
+        self.construct()
+
+
 class ScenarioColumns(NamedTuple):
     """Some scenarios of one structure, with a column each."""
 
@@ -74,6 +83,8 @@ class ComponentIndex:
         self.comm, self.scenario_columns, self.variables, self.rows = comm, scenario_columns, variables, rows
         self.sign = -1.0 if maximise else 1.0
         self.sets, self.nodes, self.node_names = active_model.sets, active_model.nodes, active_model.names
+        #: The data and the weights that each set had.
+        self.scenario_data = {item: item.present_data for item in self.sets.values()}
         #: Each node's number of variables and of rows.
         self.counts = [
             (len(node.variables), len(node.constraints) + len(node.objectives))
@@ -99,7 +110,7 @@ class ComponentIndex:
     @cached_property
     def index(self) -> dict[int, int]:
         """Of the variables."""
-        return {id(item): place for place, item in enumerate(self.variables)}
+        return {id(item): place for place, item in enumerate(self.variables) if not isinstance(item, StandIn)}
 
     @cached_property
     def row_index(self) -> dict[int, int]:
@@ -115,8 +126,13 @@ class ComponentIndex:
         if scenarios not in self.sets.values():
             raise ModelError(f"The scenarios {scenarios.name} were not part of this solve")
 
-    def evaluate(self, item: Any, values: Floats) -> Any:
-        """A component or an expression, or many, at these values of the nodes' variables."""
+    def evaluate(
+        self, item: Any, values: Floats, add_up: Callable[[Scenarios, str], float] | None = None
+    ) -> Any:
+        """A component or an expression, or many, at these values of the nodes' variables.
+
+        `add_up` gives the totals that were not part of the solve, by their set and their name.
+        """
         scalars, index = members(item := reusable(item)), self.index
         if all(id(part) in index for part in scalars):
             return shaped(values[lookup(index, scalars, "variable")], item)
@@ -124,9 +140,15 @@ class ComponentIndex:
             part.body if getattr(part, "ctype", None) is pyo.Constraint else getattr(part, "expr", part)
             for part in scalars
         ]
-        variables = [variable for expression in expressions for variable in variables_in(expression)]
-        found = values[lookup(index, variables, "variable")].tolist()
-        numbers = ChainMap(dict(zip(map(id, variables), found, strict=True)), self.constants)
+        read = {id(variable): variable for variable in variables_in(*expressions)}
+        totals = {
+            id(read.pop(id(total.variable))): add_up(scenarios, total.name)
+            for scenarios in self.sets.values()
+            for total in scenarios.totals.by_name.values()
+            if add_up and id(total.variable) in read and id(total.variable) not in index
+        }
+        found = values[lookup(index, list(read.values()), "variable")].tolist()
+        numbers = ChainMap(dict(zip(read, found, strict=True)), totals, self.constants)
         return shaped(np.array([pyo.value(replace_expressions(each, numbers)) for each in expressions]), item)
 
 

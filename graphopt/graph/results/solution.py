@@ -20,7 +20,8 @@ from ..store.scenarios import ScenarioComponent, Scenarios
 from .covariance import inverse_reduced_hessian
 from .derivatives import Differentiator, Weighted, key_of, pairs_of
 from .lookup import Chosen, Results
-from .outcome import ComponentIndex, SolveOutcome, lookup
+from .outcome import ComponentIndex, ScenarioColumns, SolveOutcome, lookup
+from .scenario_models import loaded
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -115,6 +116,15 @@ class Solution(Results):
         return {
             name: value for name, value in state.items() if name not in ("_factorisation", "_reduced_costs")
         }
+
+    def load_scenario(self, scenarios: Scenarios, number: int, model: Any = None) -> Any:
+        """A Pyomo model with the data and the values that one scenario had in this solve. Collective.
+
+        Args:
+            number: The scenario's number in its set.
+            model: The model to load them into and return, such as the template. By default, a new copy.
+        """
+        return loaded(self._components, self._values, scenarios, number, model)
 
     def violations_table(self) -> pd.DataFrame:
         """A row for each constraint, link or bound that this point violates, the worst first. Collective."""
@@ -261,6 +271,9 @@ class _ByVariable(Results):
         if not isinstance(item, ScenarioComponent):
             lookup(self._components.index, members(item := reusable(item)), "variable")
         return super().value(item, scenarios)
+
+    def _of_expressions(self, name: str, columns: ScenarioColumns, values: Floats, numbers: Ints) -> Floats:
+        raise ModelError(f"{name} is not a variable of the scenarios {columns.owner.name}")
 
 
 class Derivative(_ByVariable):

@@ -152,6 +152,7 @@ class SolverRun:
             result = compiled.solve(solver, monitor, claim)
             values, multipliers = compiled.values(result.x), compiled.multipliers(result.multipliers)
             objective, violation = compiled.measures(result.x)
+            values = values if result.status in SOLVED else compiled.with_true_totals(values)
         nlp.analysis, session.analysis = None, result.analysis
         # Solutions that are kept should not each keep a factorisation.
         analysis = weakref.ref(result.analysis) if result.analysis else lambda: None

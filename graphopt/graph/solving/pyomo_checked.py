@@ -98,8 +98,13 @@ def _as_result(
 
     multipliers: list[Floats] = [np.zeros(source.arrays.row_lower.shape) for source in graph_arrays.sources]
     if outcome.multipliers:
-        # The flattened graph lacks only the last rows, which are objectives.
+        # The flattened graph lacks only the last rows, which are objectives or shares of totals.
         for matrix, known in zip(multipliers, by_source(outcome.multipliers().rows), strict=True):
             matrix[: len(known)] = known
-    x = compiled.solver_values(by_source(outcome.values))
+    *of_groups, known = by_source(outcome.values)
+    of_nodes = np.zeros(graph_arrays.nodes.source.arrays.lower.shape)
+    of_nodes[: len(known)] = known
+    for group, matrix in zip(graph_arrays.groups, of_groups, strict=True):
+        group.pass_to_stand_ins(matrix, of_nodes)
+    x = compiled.solver_values([*of_groups, of_nodes])
     return Result(outcome.status, x, compiled.solver_multipliers(multipliers))

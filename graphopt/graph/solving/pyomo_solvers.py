@@ -84,7 +84,7 @@ def solve_flattened(
     objective_unit: float = 1.0,
 ) -> tuple[ComponentIndex, SolveOutcome]:
     """A success is checked for feasibility, unless it has duals and the graph `compiles` for a full check."""
-    scenarios = fill_view(flat := pyo.ConcreteModel("graph"), active_model)
+    scenarios, sums = fill_view(flat := pyo.ConcreteModel("graph"), active_model)
     variables, rows, _ = listed(active_model.contents, active_model.links, [])
     scenario_columns = []
     for owner, number, model, contents, copies, _ in scenarios:
@@ -125,7 +125,7 @@ def solve_flattened(
             outcome.objective, outcome.violation = objective_unit * pyo.value(objective), _violation(flat)
             if flat.dual.import_enabled() and outcome.status in SOLVED:
                 of_rows = [_multipliers(flat, columns.rows) for columns in scenario_columns]
-                of_rows.append(_multipliers(flat, rows))
+                of_rows.append(_multipliers(flat, [sums.get(id(row), row) for row in rows]))
                 of_links = [_multipliers(flat, item.links) for item in scenarios]
                 if not any(np.isnan(column).any() for column in of_rows + of_links):
                     scaled = ([objective_unit * column for column in part] for part in (of_rows, of_links))

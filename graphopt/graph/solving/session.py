@@ -18,6 +18,7 @@ from ...solvers.comm import Communicator
 from ...solvers.process import paused_collection
 from ..results.outcome import ComponentIndex, ScenarioColumns
 from ..store.active_model import ActiveModel
+from .tree_variables import with_stand_ins
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +100,7 @@ class Session:
         with comm.together():
             first_rank = 0
             for (name, scenarios), values in zip(active_model.sets.items(), solved, strict=True):
-                groups[name] = scenarios.groups(comm, first_rank, values)
+                groups[name] = scenarios.groups(comm, first_rank, values, active_model.uses[name])
                 first_rank += len(scenarios)
         senses = {
             (name, sense) for name, found in groups.items() for group in found for sense in group.senses
@@ -117,6 +118,7 @@ class Session:
             nodes = agreed(nodes, reader.names, outlines, comm)
 
         held = [group for found in groups.values() for group in found]
+        nodes, held = with_stand_ins(nodes, held, active_model, comm)
         structures = [*(group.source.arrays.structure for group in held), nodes.source.arrays.structure]
         traced, self._structures = not identical(structures, self._structures), structures
         scenario_columns = [

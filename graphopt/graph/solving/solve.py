@@ -10,7 +10,7 @@ from ...compile.blocks.compiled import CompiledGraph
 from ...compile.blocks.worst_row import worst_row
 from ...compile.reading.contents import Contents
 from ...errors import EvaluationError, InfeasibleError, LimitError, SolveError, UnboundedError
-from ...solvers import HighsSolver, SchurSolver, Status
+from ...solvers import BendersSolver, HighsSolver, SchurSolver, Status
 from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED, BaseSolver
 from ...solvers.process import paused_collection
@@ -67,7 +67,9 @@ def solve(
     compilation: Compilation = "full"
     interrupted, diagnosis = False, None
     if solver is None or isinstance(solver, BaseSolver):
-        graph_arrays = session.read(active_model, ranks_of(solver))
+        # Totals and trees join scenarios, and Benders needs those that are joined on one rank.
+        is_whole = isinstance(solver, BendersSolver) and active_model.node_of_set
+        graph_arrays = session.read(active_model, Communicator() if is_whole else ranks_of(solver))
         traced = graph_arrays.traced
         if solver is None:
             integers = graph_arrays.comm.any(any(len(source.integers) for source in graph_arrays.sources))

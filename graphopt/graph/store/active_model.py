@@ -6,11 +6,13 @@ from typing import Any
 import pyomo.environ as pyo
 
 from ...compile.reading.contents import Contents, Holder
-from ...compile.reading.read import SCALING_SUFFIX
+from ...compile.reading.read import SCALING_SUFFIX, relation_of
 from ...errors import ModelError
-from .components import variables_of
+from .components import variables_in, variables_of
 from .graph_data import GraphData, inner_links, members_of
 from .origins import all_origins, check_members, follow_origins
+from .scenarios import Scenarios
+from .totals import SetUse
 
 
 class ActiveModel:
@@ -37,6 +39,11 @@ class ActiveModel:
         for origin in origins:
             origin.amend(self)
         self._override()
+        #: What the solve needs of each set, by its name.
+        self.uses = dict.fromkeys(self.sets, SetUse())
+        #: A set with totals or with descendants has a node of its own, after the graph's.
+        self.node_of_set: dict[Scenarios, int] = {}
+        self._join_sets()
         self._leave_out_inactive_nodes()
 
     @property
@@ -63,6 +70,57 @@ class ActiveModel:
             nodes = (node for graph in self._overriding for node in graph.all_nodes().values())
             self.leave_out(item for node in nodes for item in Contents(node).objectives)
         self.objectives += [graph.objective for graph in self._overriding]
+
+    def _join_sets(self) -> None:
+        """Add the nodes that hold the totals in use, and the variables that the stages of a tree share."""
+        parents = [item.parent for item in self.sets.values()]
+        for name, parent in zip(self.sets, parents, strict=True):
+            if parent is not None and parent not in self.sets.values():
+                raise ModelError(f"The scenarios {name} descend from {parent.name}, which this solve lacks")
+        all_sets = self.graph_data.all_scenarios()
+        totals = [total for item in all_sets.values() for total in item.totals.by_name.values()]
+        read = self._totals_read({id(total.variable) for total in totals}) if totals else set()
+        for name, scenarios in all_sets.items():
+            used = tuple(
+                total
+                for total in scenarios.totals.by_name.values()
+                if id(total.variable) in read or total.variable.fixed or total.variable.bounds != (None, None)
+            )
+            if not used and scenarios not in parents:
+                continue
+            block = scenarios.totals.block
+            block.activate() if scenarios.active else block.deactivate()
+            contents = Contents(block)
+            contents.variables = [total.variable for total in used]
+            contents.constraints = [total.row for total in used if scenarios.active]
+            self.node_of_set[scenarios] = len(self.nodes)
+            self.names.append(name)
+            self.nodes.append(block)
+            self.contents.append(contents)
+            if scenarios.active:
+                self.uses[name] = SetUse(used, not self._is_restated(scenarios))
+
+    def _totals_read(self, totals: set[int]) -> set[int]:
+        """By `id`. A node's rows that read any are moved among the links and the graph's objectives."""
+        for node in self.contents:
+            for rows, shared in (node.constraints, self.links), (node.objectives, self.objectives):
+                if totals.isdisjoint(map(id, variables_in(*map(relation_of, rows)))):
+                    continue
+                moved = {id(row): row for row in rows if not totals.isdisjoint(map(id, variables_of(row)))}
+                rows[:] = [row for row in rows if id(row) not in moved]
+                shared += moved.values()
+        return totals.intersection(
+            id(item) for row in self.links + self.objectives for item in variables_of(row)
+        )
+
+    def _is_restated(self, scenarios: Scenarios) -> bool:
+        """Whether an objective that replaces the set's own reads a total of the set."""
+        return any(
+            scenarios.totals.find(variable)
+            for graph in self._overriding
+            if scenarios in graph.all_scenarios().values()
+            for variable in variables_in(graph.objective.expr)
+        )
 
     def _leave_out_inactive_nodes(self) -> None:
         """With their free variables, and the links that need those."""
@@ -111,7 +169,7 @@ class ActiveModel:
             if self.sets[name] in replaced:
                 raise ModelError(
                     f"set_objective would discard the objective of the scenarios {name}. "
-                    "Use the nodes' objectives and the scenarios' weights, or deactivate the template's."
+                    "Give it their total, or use the nodes' objectives, or deactivate the template's."
                 )
             owners[sense == pyo.maximize] = f"node {name}"
         senses = {

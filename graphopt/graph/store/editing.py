@@ -13,6 +13,7 @@ from pyomo.core.expr.numeric_expr import NumericValue
 from ...errors import ModelError
 from .components import attach, variables_in
 from .graph_data import GraphData
+from .scenarios import Scenarios
 
 _RELATIONS = (EqualityExpression, InequalityExpression, RangedExpression)
 
@@ -30,12 +31,26 @@ def check_name(graph_data: GraphData, name: str) -> None:
 
 def check_variables(graph_data: GraphData, variables: Iterable[Any], user: str) -> None:
     for variable in variables:
-        if graph_data.place_of(variable) is None:
-            above = next((graph for graph in graph_data.lineage() if graph.place_of(variable)), None)
-            advice = "" if above is None else ". Add it to a graph above, which holds all of its nodes"
+        if not _holds(graph_data, variable):
+            is_above = any(_holds(graph, variable) for graph in graph_data.lineage())
+            advice = "" if not is_above else ". Add it to a graph above, which holds all of its nodes"
             raise ModelError(
                 f"{user} uses {variable}, which is not a variable on a node of this graph{advice}"
             )
+
+
+def _holds(graph_data: GraphData, variable: Any) -> bool:
+    return graph_data.place_of(variable) is not None or graph_data.set_of(variable) is not None
+
+
+def add_scenarios(graph_data: GraphData, scenarios: Scenarios) -> None:
+    check_variables(graph_data, scenarios.targets, f"A link of {scenarios.name}")
+    if scenarios.parent is not None and scenarios.parent not in graph_data.all_scenarios().values():
+        raise ModelError(
+            f"{scenarios.name} descends from {scenarios.parent.name}, which is not in this graph"
+        )
+    graph_data.scenarios[scenarios.name] = scenarios
+    graph_data.edited()
 
 
 def add_node(graph_data: GraphData, name: str, model: Any) -> Any:

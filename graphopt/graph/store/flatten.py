@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyomo.environ as pyo
 from pyomo.core.base.block import BlockData
 
@@ -13,6 +14,7 @@ from .components import attach, members
 from .copying import Copier
 from .graph_data import GraphData
 from .origins import own_origins
+from .scenario_tree import ancestors
 from .scenarios import ScenarioComponent, Scenarios
 
 
@@ -29,6 +31,14 @@ class FlatScenario(NamedTuple):
     links: list[Any]
 
 
+class Completion(NamedTuple):
+    """What a flattened graph has in place of its sets of scenarios."""
+
+    scenarios: list[FlatScenario]
+    #: By the `id` of each total's row, the constraint that spells out its sum.
+    sums: dict[int, Any]
+
+
 def view(graph_data: GraphData) -> Any:
     """Solvers see references to the variables and constraints. Users see the nodes, as plain attributes."""
     with paused_collection:
@@ -42,9 +52,9 @@ def view(graph_data: GraphData) -> Any:
     return flat
 
 
-def fill_view(flat: Any, active_model: ActiveModel) -> list[FlatScenario]:
+def fill_view(flat: Any, active_model: ActiveModel) -> Completion:
     refuse(active_model.others, allowed=(pyo.SOSConstraint,))
-    rows = [row for node in active_model.contents for row in node.constraints] + active_model.links
+    rows = _stated_rows(active_model)
     for name, ctype, items in (
         ("variables", pyo.Var, [variable for node in active_model.contents for variable in node.variables]),
         ("constraints", pyo.Constraint, rows),
@@ -90,9 +100,7 @@ class FlatCopy:
         for model in _shared_models(graph_data):
             if model.parent_block() is None:
                 attach(self.model, "source", model)
-        kept = {id(row) for node in active_model.contents for row in node.constraints} | set(
-            map(id, active_model.links)
-        )
+        kept = set(map(id, _stated_rows(active_model)))
         for node in [block for block in self.model.component_objects(pyo.Block) if isinstance(block, Holder)]:
             # What these refer to is in the model too.
             for reference in [
@@ -100,7 +108,7 @@ class FlatCopy:
             ]:
                 node.del_component(reference)
         everything = Contents(self.model)
-        self._scenarios = _complete(self.model, active_model)
+        self._scenarios = _complete(self.model, active_model).scenarios
         for row in everything.constraints + everything.objectives:
             if id(row) not in kept:
                 row.deactivate()
@@ -121,19 +129,34 @@ def _shared_models(graph_data: GraphData) -> list[BlockData]:
     return list(dict.fromkeys(model for origin in own_origins(graph_data) for model in origin.models()))
 
 
-def _complete(flat: Any, active_model: ActiveModel) -> list[FlatScenario]:
-    """Add a model for each scenario, and the one objective."""
+def _stated_rows(active_model: ActiveModel) -> list[Any]:
+    """The constraints and the links, without the rows of totals."""
+    n_nodes = len(active_model.nodes) - len(active_model.node_of_set)
+    return [row for node in active_model.contents[:n_nodes] for row in node.constraints] + active_model.links
+
+
+def _complete(flat: Any, active_model: ActiveModel) -> Completion:
+    """Add a model for each scenario, the sums over those, and the one objective."""
     terms = [item.expr for node in active_model.contents for item in node.objectives]
     terms += [item.expr for item in active_model.objectives]
-    senses, found = [], []
+    senses, found, sums = [], [], {}
+    weighted = {scenarios: list(scenarios.models()) for scenarios in active_model.sets.values()}
     for name, scenarios in active_model.sets.items():
-        block = attach(flat, name, pyo.Block(concrete=True))
-        for index, (model, weight) in enumerate(scenarios.models()):
+        block, use = attach(flat, name, pyo.Block(concrete=True)), active_model.uses[name]
+        for total in use.totals:
+            shares = (weight * scenarios.summed(model, total.name) for model, weight in weighted[scenarios])
+            definition = pyo.Constraint(expr=pyo.quicksum(shares) - total.variable == 0)
+            sums[id(total.row)] = attach(block, f"total_{total.name}", definition)
+        for index, (model, weight) in enumerate(weighted[scenarios]):
             block.add_component(f"scenario{index}", model)
             contents, pairs = Contents(model), scenarios.linked_pairs(model)
+            for variable, earlier in scenarios.tree_pairs(model):
+                (number,) = ancestors(scenarios, np.array([index]), earlier.owner)
+                pairs.append((variable, earlier.on(weighted[earlier.owner][number][0])))
             for item in contents.objectives:
-                terms.append(weight * item.expr)
-                senses.append((name, item.sense))
+                if use.keeps_objectives:
+                    terms.append(weight * item.expr)
+                    senses.append((name, item.sense))
                 item.deactivate()
             ties = attach(model, "links", pyo.ConstraintList(starting_index=0))
             links = [ties.add(variable - target == 0) for variable, target in pairs]
@@ -144,4 +167,4 @@ def _complete(flat: Any, active_model: ActiveModel) -> list[FlatScenario]:
     if (own := active_model.graph_data.objective) is not None and own.parent_block() is flat:
         flat.del_component(own)
     attach(flat, "objective", pyo.Objective(expr=pyo.quicksum(terms), sense=sense))
-    return found
+    return Completion(found, sums)

@@ -168,6 +168,11 @@ class GraphData:
             item = item.parent_block() if hasattr(item, "parent_block") else None
         return owners.get(id(item))
 
+    def set_of(self, variable: Any) -> Scenarios | None:
+        """The set of scenarios that a variable is a total of."""
+        sets = (item for _, graph_data in self.walk() for item in graph_data.scenarios.values())
+        return next((item for item in sets if item.totals.find(variable)), None)
+
     def name_of(self, place: Place) -> str:
         """Qualified by the subgraphs on the way from this graph."""
         names, graph_data = [place.name], place.graph_data
@@ -179,6 +184,8 @@ class GraphData:
     def describe(self, item: Any) -> str:
         if (place := self.place_of(item)) is not None:
             return f"{kind_of(item)} {item.name} of node {self.name_of(place)}"
+        if item.ctype is pyo.Var:
+            return f"variable {item.name}"
         if item.ctype is pyo.Objective:
             return "objective of the graph" if item is self.objective else f"objective {item.name}"
         if sums_of(item):

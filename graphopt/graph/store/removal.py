@@ -43,18 +43,29 @@ class Removal:
                     )
         #: The links that go because their nodes do.
         self.followers: list[Any] = []
-        if self._nodes or self._subgraphs:
+        if self._nodes or self._subgraphs or self._sets:
             self._follow()
 
     def _follow(self) -> None:
         *_, top = self._graph_data.lineage()
         inner = {each for child in self._subgraphs for _, each in child.walk()}
-        going = self._nodes.union(*(child.owners.values() for child in self._subgraphs))
-        # Only a graph above a node can use it.
-        above = {each for home in {place.graph_data for place in going} for each in home.lineage()} - inner
+        going: set[Any] = self._nodes.union(*(child.owners.values() for child in self._subgraphs))
+        going |= {*self._sets, *(item for each in inner for item in each.scenarios.values())}
+        # Only a graph above a node or a set can use it.
+        homes = {*(place.graph_data for place in self._nodes), *self._sets.values(), *self._subgraphs}
+        above = {each for home in homes for each in home.lineage()} - inner
+
+        def holder(variable: Any) -> Place | Scenarios | None:
+            return top.place_of(variable) or top.set_of(variable)
+
         for _, graph_data in top.walk():
             if graph_data not in above:
                 continue
+            for item in graph_data.scenarios.values():
+                if item.parent is not None and item.parent in going and item not in going:
+                    raise ModelError(
+                        f"The scenarios {item.name} descend from {item.parent.name}, which must stay too"
+                    )
             users = [
                 (f"The scenarios {item.name} are", item.targets)
                 for item in graph_data.scenarios.values()
@@ -70,11 +81,11 @@ class Removal:
             ]
             users += [("The graph's objective is", list(variables_in(item.expr))) for item in objectives]
             for user, variables in users:
-                if tied := going.intersection(map(top.place_of, variables)):
-                    name = top.name_of(tied.pop())
+                if tied := going.intersection(map(holder, variables)):
+                    name = found.name if isinstance(found := tied.pop(), Scenarios) else top.name_of(found)
                     raise ModelError(f"{user} tied to the node {name}, so it cannot be removed")
             for each in graph_data.links:
-                ends = set(map(top.place_of, variables_of(each)))
+                ends = set(map(holder, variables_of(each)))
                 if each not in self._links and not going.isdisjoint(ends):
                     if len(ends - going) > 1:
                         raise ModelError(

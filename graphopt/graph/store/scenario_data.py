@@ -12,7 +12,7 @@ from pyomo.core.base.param import ParamData
 
 from ...errors import ModelError
 from ...io.labels import Axis, Labelled, common_labels, labels_of
-from ...solvers.arrays import Floats
+from ...solvers.arrays import Floats, Ints
 from .components import in_index_order, indices_of, members, shape_of
 
 
@@ -141,9 +141,9 @@ class ScenarioData:
             return False
         return key in self.keyed and set(self.labels) == set(indices_of(component))
 
-    def values(self, chosen: slice) -> Floats:
+    def values(self, chosen: slice | Ints) -> Floats:
         """By scenario: a row for each scalar that the arrays set, and one for the weights."""
-        count = chosen.stop - chosen.start
+        count = len(self.weights[chosen])
         return np.concatenate(
             [rows[chosen].reshape(count, -1).T for rows in (*self.arrays.values(), self.weights)]
         )

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
 from pyomo.core.base.block import BlockData
+from pyomo.core.base.componentuid import ComponentUID
 
 from ...compile.reading.contents import Contents
 from ...compile.reading.model_arrays import ModelArrays
@@ -19,8 +21,12 @@ from ...errors import ModelError
 from ...io.labels import Axis, Labelled, has_labels, is_pandas, labels_of
 from ...solvers.arrays import Floats, Ints
 from ...solvers.comm import Communicator
-from .components import in_index_order, load, members, paired, reusable, shape_of
+from .components import in_index_order, indices_of, load, members, paired, reusable, shape_of
 from .scenario_data import ScenarioData
+from .scenario_tree import TreeVariable, parent_among, parent_numbers
+from .totals import SetUse, Totals
+
+_WITH_VALUES = pyo.Var, pyo.Param, pyo.Expression, pyo.Objective
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +37,15 @@ class ScenarioComponent:
     name: str
     is_link: bool = False
 
+    def __repr__(self) -> str:
+        return f"{self.scenarios.name}{'.links' if self.is_link else ''}[{self.name!r}]"
+
 
 class Scenarios:
     """What `ModelGraph.add_scenarios` returns.
 
-    `scenarios["x"]` stands for the variable or constraint x of every scenario, and
-    `scenarios.links["x"]` for the links that tie x to a node.
+    `scenarios["x"]` stands for the component x of every scenario, and `scenarios.links["x"]` for the links
+    that tie x to a node or to a parent.
     """
 
     def __init__(
@@ -47,7 +56,10 @@ class Scenarios:
         links: Mapping[str, Any],
         weights: ArrayLike | None,
         count: int | None,
+        parents: ArrayLike | None = None,
+        root: Any = None,
     ) -> None:
+        """`root` is the graph's private model, which takes the totals."""
         self.name = name
         if not (template.is_constructed() if isinstance(template, BlockData) else callable(template)):
             raise ModelError(f"The template of {name} must be a ConcreteModel or a function that builds one")
@@ -56,25 +68,34 @@ class Scenarios:
             raise ModelError(f"The data and the links of {name} must be dictionaries keyed by component name")
         self._template = template.clone() if isinstance(template, BlockData) else None
         self._build: Callable[[int], Any] | None = template if self._template is None else None
-        #: The template, traced for the data's names.
+        self._example = self._template
+        #: The template, traced for the data's names and for one use.
         self._traced: Template | None = None
+        self._traced_for = SetUse().key
         self.active = True
-        self._data = ScenarioData.sized(
-            name, count, [*data.values(), *([] if weights is None else [weights])]
-        )
+        self.totals = Totals(name, root)
+        further = [array for array in (weights, parents) if array is not None]
+        self._data = ScenarioData.sized(name, count, [*data.values(), *further])
         if weights is not None:
             self.set_weights(weights)
         self._targets = {key: reusable(target) for key, target in links.items()}
         self.links = {key: ScenarioComponent(self, key, is_link=True) for key in links}
+        #: In a tree: the set that these scenarios descend from, and the number of each one's parent there.
+        self.parent: Scenarios | None = parent_among((item.scenarios for item in self._of_sets()), name)
+        self.parents: Ints = parent_numbers(parents, self.parent, name, len(self), self._data.labels)
         #: The last solve's values on this rank, as (scenarios, variables by scenario), and its ranks.
         self._solved: tuple[list[tuple[Ints, Floats]], Communicator] = [], Communicator()
         self.set_data(data)
-        if self._template is not None:
-            self.linked_pairs(self._template)
+        if self._template is not None or self.parent is not None:
+            self._pairs(self.example)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle has this rank's last values alone."""
-        return vars(self) | {"_traced": None, "_solved": (self._solved[0], Communicator())}
+        return vars(self) | {
+            "_traced": None,
+            "_example": self._template,
+            "_solved": (self._solved[0], Communicator()),
+        }
 
     def __len__(self) -> int:
         return len(self._data.weights)
@@ -90,7 +111,46 @@ class Scenarios:
     @property
     def targets(self) -> list[Any]:
         """The nodes' variables that the scenarios are linked to."""
-        return members(self._targets.values())
+        return members(item for item in self._targets.values() if not isinstance(item, ScenarioComponent))
+
+    @property
+    def lineage(self) -> list[Scenarios]:
+        """This set, its parent, and so on."""
+        return [self] if self.parent is None else [self, *self.parent.lineage]
+
+    @property
+    def tree_variables(self) -> list[TreeVariable]:
+        """The variables of earlier scenarios that these are linked to."""
+        return [item for _, item in self.tree_pairs(self.example)] if self.parent is not None else []
+
+    @property
+    def example(self) -> Any:
+        """The template, or else the first scenario that the function builds."""
+        if self._example is None:
+            self._example = self.model(0)
+        return self._example
+
+    @property
+    def present_data(self) -> ScenarioData:
+        """Later changes of data or weights leave this as it is."""
+        return self._data
+
+    def total(self, name: str | ScenarioComponent) -> Any:
+        """The sum of weight × a variable, expression, objective or parameter, over all the scenarios.
+
+        It is a Pyomo variable, for use in links and objectives. With probabilities as the weights it is an
+        expectation. An indexed component gives a dictionary, by index.
+        """
+        if isinstance(name, ScenarioComponent) and name.scenarios is self and not name.is_link:
+            name = name.name
+        component = self._summable(self.component(self.example, name))
+        scalars = [
+            self.totals.of(str(ComponentUID(self._summable(part), context=self.example))).variable
+            for part in members(component)
+        ]
+        return (
+            dict(zip(indices_of(component), scalars, strict=True)) if component.is_indexed() else scalars[0]
+        )
 
     @property
     def labels(self) -> Axis:
@@ -108,8 +168,9 @@ class Scenarios:
         """Linked to the twins of the nodes' variables."""
         new = copy.copy(self)
         new._template = None if self._template is None else self._template.clone(memo)
-        new._traced = None
+        new._example, new._traced = new._template, None
         new._targets = {key: _twins(target, twin) for key, target in self._targets.items()}
+        new.parent, new.totals = twin(self.parent), self.totals.copied(twin)
         new.links = {key: ScenarioComponent(new, key, is_link=True) for key in self.links}
         return new
 
@@ -141,6 +202,8 @@ class Scenarios:
             list(self._data.arrays),
             self._data.columns,
             [item.name for item in self.targets],
+            [(item.owner.name, str(item.name)) for item in self.tree_variables],
+            zlib.crc32(self.parents.tobytes()),
         ]
         if self._template is not None:
             components = (self._template.find_component(key).parent_component() for key in self._data.arrays)
@@ -170,13 +233,11 @@ class Scenarios:
         """Keep solved values as the next initial values, as Pyomo variables keep theirs."""
         self._solved = values, comm
 
-    def component(self, model: Any, name: str) -> Any:
+    def component(self, model: Any, name: Any) -> Any:
         if not isinstance(name, str):
             raise ModelError(f"The components of {self.name} go by their names, and {name!r} is not a string")
         if (component := model.component(name)) is None and (component := model.find_component(name)) is None:
-            known = ", ".join(
-                item.name for item in model.component_objects((pyo.Var, pyo.Param, pyo.Constraint))
-            )
+            known = ", ".join(item.name for item in model.component_objects((*_WITH_VALUES, pyo.Constraint)))
             raise ModelError(f"The scenarios {self.name} have no component {name!r}. They have: {known}")
         return component
 
@@ -190,25 +251,63 @@ class Scenarios:
 
     def linked_pairs(self, model: Any) -> list[tuple[Any, Any]]:
         """Each linked variable of a scenario's model, with the node's variable that it equals."""
+        return [pair for pair in self._pairs(model) if not isinstance(pair[1], TreeVariable)]
+
+    def tree_pairs(self, model: Any) -> list[tuple[Any, TreeVariable]]:
+        """The same for the variables that equal one of an earlier scenario."""
+        pairs = [] if self.parent is None else self._pairs(model)
+        return [pair for pair in pairs if isinstance(pair[1], TreeVariable)]
+
+    def summed(self, model: Any, name: str) -> Any:
+        """The scalar in a scenario's model that a total adds up."""
+        return self._summable(self.component(model, name))
+
+    def _summable(self, item: Any) -> Any:
+        if getattr(item, "ctype", None) not in _WITH_VALUES:
+            raise ModelError(
+                f"A total of {self.name} needs a variable, an expression, an objective or a mutable "
+                f"parameter, and {getattr(item, 'name', item)} is none of those"
+            )
+        return item
+
+    def _of_sets(self) -> list[ScenarioComponent]:
+        return [item for item in self._targets.values() if isinstance(item, ScenarioComponent)]
+
+    def _pairs(self, model: Any) -> list[tuple[Any, Any]]:
         pairs = []
         for key, target in self._targets.items():
-            pairs += paired(self.component(model, key), target, f"The link on {key} of {self.name}")
-        if not all(getattr(side, "ctype", None) is pyo.Var for pair in pairs for side in pair):
-            raise ModelError(
-                f"Each link of {self.name} must pair a variable of the template with a node's variable"
-            )
+            earlier = target.scenarios if isinstance(target, ScenarioComponent) else None
+            other = target if earlier is None else earlier.component(earlier.example, target.name)
+            found = paired(self.component(model, key), other, f"The link on {key} of {self.name}")
+            if not all(getattr(side, "ctype", None) is pyo.Var for pair in found for side in pair):
+                raise ModelError(
+                    f"Each link of {self.name} must pair a variable of the template with a node's variable, "
+                    "or with one of earlier scenarios"
+                )
+            pairs += found if earlier is None else earlier._with_origins(found)
         if len({id(copy) for copy, _ in pairs}) < len(pairs):
             raise ModelError(f"A variable of {self.name} is in two of its links")
         return pairs
 
-    def groups(self, comm: Communicator, first_rank: int, solved: list[tuple[Ints, Floats]]) -> list[Group]:
+    def _with_origins(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        """For pairs that end in the `example`. A variable that is itself a copy leads on to its original."""
+        origins = {id(variable): origin for variable, origin in self._pairs(self.example)}
+        return [
+            (later, origins.get(id(own), TreeVariable(self, ComponentUID(own, context=self.example))))
+            for later, own in pairs
+        ]
+
+    def groups(
+        self, comm: Communicator, first_rank: int, solved: list[tuple[Ints, Floats]], use: SetUse
+    ) -> list[Group]:
         """This rank's scenarios as arrays, one for each structure, starting from any `solved` values."""
         if self._template is None:
-            return [_starting_from(group, solved) for group in self._built(comm.deal(len(self), first_rank))]
+            built = self._built(comm.deal(len(self), first_rank), use)
+            return [_starting_from(group, solved) for group in built]
         if not (share := comm.share(len(self), first_rank)):
             return []
-        if self._traced is None or not self._traced.edit_detector.unchanged():
-            self._traced = self._trace(self._template, share.start)
+        if self._traced is None or self._traced_for != use.key or not self._traced.edit_detector.unchanged():
+            self._traced, self._traced_for = self._trace(self._template, share.start, use), use.key
         chosen = slice(share.start, share.stop)
         return [
             _starting_from(
@@ -217,11 +316,11 @@ class Scenarios:
             )
         ]
 
-    def _built(self, numbers: Ints) -> list[Group]:
+    def _built(self, numbers: Ints, use: SetUse) -> list[Group]:
         # Only the first model of each structure is kept alive.
         alike: dict[Hashable, tuple[Group, list[int], list[ModelArrays]]] = {}
         for index in numbers.tolist():
-            template = self._trace(self.model(index), index)
+            template = self._trace(self.model(index), index, use)
             group = template.group(self, np.array([index]), self._data.values(slice(index, index + 1)))
             first, scenarios, all_arrays = alike.setdefault(template.structure_key(), (group, [], []))
             structure = replace(
@@ -252,13 +351,21 @@ class Scenarios:
             for lane, index in enumerate(indices)
         }
         for index in range(len(self)):
-            model = self.model(index).clone()
-            values = self._data.values(slice(index, index + 1))[:-1, 0].tolist()
-            for item, value in zip(self._given(model), values, strict=True):
-                item.value = value
+            self.load_data(model := self.model(index).clone(), index, self._data)
             if index in solved and len(variables := Contents(model).variables) == len(solved[index]):
                 load(variables, solved[index])
             yield model, float(self._data.weights[index])
+
+    def load_data(self, model: Any, index: int, data: ScenarioData) -> None:
+        """Give a model the data of one scenario."""
+        values = data.values(slice(index, index + 1))[:-1, 0].tolist()
+        for item, value in zip(self.given(model, data), values, strict=True):
+            item.value = value
+
+    @property
+    def has_template(self) -> bool:
+        """False if a function builds each scenario."""
+        return self._template is not None
 
     def model(self, index: int) -> Any:
         """Without its data. It may be the template itself."""
@@ -267,11 +374,13 @@ class Scenarios:
             raise ModelError(f"The function that builds {self.name} returned {model!r}, not a ConcreteModel")
         return model
 
-    def _trace(self, model: Any, number: int) -> Template:
-        return Template(self.name, model, number, self._given(model), self.linked_pairs(model))
+    def _trace(self, model: Any, number: int, use: SetUse) -> Template:
+        given, links = self.given(model, self._data), self.linked_pairs(model)
+        sums = [(self.summed(model, total.name), total.row) for total in use.totals]
+        return Template(self.name, model, number, given, links, sums, use.keeps_objectives)
 
-    def _given(self, model: Any) -> list[Any]:
-        data = self._data
+    def given(self, model: Any, data: ScenarioData) -> list[Any]:
+        """The scalars of a scenario's model that some data is for, in the order of its `values`."""
         return [part for key in data.arrays for part in data.receivers(self._checked(model, key, data), key)]
 
     def _checked(self, model: Any, key: str, data: ScenarioData) -> Any:
@@ -306,6 +415,8 @@ def _by_name(data: Any) -> Any:
 
 def _twins(target: Any, twin: Callable[[Any], Any]) -> Any:
     """Return the copy of a link's variables, with their keys or their shape."""
+    if isinstance(target, ScenarioComponent):
+        return replace(target, scenarios=twin(target.scenarios))
     if hasattr(target, "ctype"):
         return twin(target)
     if isinstance(labels_of(target), list):

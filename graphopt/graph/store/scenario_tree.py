@@ -1,0 +1,80 @@
+"""Sets of scenarios that descend from other sets, as the stages of a scenario tree do."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from pyomo.core.base.componentuid import ComponentUID
+
+from ...errors import ModelError
+from ...io.labels import Axis, Labelled
+from ...solvers.arrays import Ints
+
+if TYPE_CHECKING:
+    from .scenarios import Scenarios
+
+
+class TreeVariable(NamedTuple):
+    """A scalar variable that each scenario of a set has, and that their descendants are linked to."""
+
+    owner: Scenarios
+    name: ComponentUID
+
+    def on(self, model: Any) -> Any:
+        """The variable in the model of one of the owner's scenarios."""
+        if (variable := self.name.find_component_on(model)) is None:
+            raise ModelError(f"A scenario of {self.owner.name} lacks {self.name}, which a link needs")
+        return variable
+
+
+def ancestors(scenarios: Scenarios, numbers: Ints, above: Scenarios) -> Ints:
+    """For some scenarios of a set, those that they descend from in an earlier set."""
+    for each in scenarios.lineage:
+        if each is above:
+            break
+        numbers = each.parents[numbers]
+    return numbers
+
+
+def parent_among(linked: Iterable[Scenarios], name: str) -> Scenarios | None:
+    """The latest of the sets that a new set is linked to. The others must be its ancestors."""
+    linked = list(linked)
+    parent = max(linked, key=lambda each: len(each.lineage), default=None)
+    for other in linked:
+        if parent is not None and other not in parent.lineage:
+            raise ModelError(
+                f"{name} is linked to both {parent.name} and {other.name}, "
+                "but neither of those descends from the other"
+            )
+    return parent
+
+
+def parent_numbers(parents: Any, parent: Scenarios | None, name: str, count: int, labels: Axis) -> Ints:
+    """The user's `parents` as numbers, in the order of the new set's `labels`."""
+    if parent is None:
+        if parents is not None:
+            raise ModelError(f'{name} has parents, so it needs a link to their set, such as days["level"]')
+        return np.empty(0, int)
+    if parents is None:
+        raise ModelError(
+            f"{name} is linked to the scenarios {parent.name}. "
+            "Give `parents`, with the number of each new scenario's parent among those"
+        )
+    what = f"The parents of {name}"
+    given = Labelled.of(parents, what).ordered(what, labels).values
+    if given.shape != (count,):
+        raise ModelError(f"{what} have the shape {given.shape}, and need one entry for each of {count}")
+    if given.dtype.kind in "iuf":
+        is_known = (given >= 0) & (given < len(parent)) & (given == given.round())
+        numbers = np.where(is_known, given, -1).astype(int)
+    else:
+        places = {label: number for number, label in enumerate(parent.labels or ())}
+        numbers = np.array([places.get(label, -1) for label in given.tolist()])
+    if (numbers < 0).any():
+        first = int((numbers < 0).argmax())
+        raise ModelError(
+            f"The parent of {name}[{first}] is {given.tolist()[first]!r}, which is neither a label of "
+            f"{parent.name} nor one of its numbers, 0 to {len(parent) - 1}"
+        )
+    numbers.flags.writeable = False
+    return numbers
