@@ -22,7 +22,9 @@ AsJson = Annotated[
 Problem = Annotated[
     str, typer.Argument(help="A name from `graphopt list`, or file.py:name.", metavar="PROBLEM")
 ]
-ControllerFile = Annotated[Path, typer.Argument(help="A controller.json.", metavar="CONTROLLER")]
+ControllerFile = Annotated[
+    Path, typer.Argument(help="A controller.json, or a network.onnx.", metavar="CONTROLLER")
+]
 Seed = Annotated[int, typer.Option(min=0, help="Of the random starting weights.")]
 Hidden = Annotated[str, typer.Option(help="The widths of the hidden layers, such as 10 or 8,8.")]
 Verify = Annotated[bool, typer.Option(help="Verify the controller, and retrain it until it is proved.")]
@@ -48,6 +50,7 @@ class Precision(StrEnum):
 class Format(StrEnum):
     C = "c"
     ONNX = "onnx"
+    JSON = "json"
 
 
 @app.callback()
@@ -176,6 +179,7 @@ def compare(
 @app.command()
 def export(
     controller: ControllerFile,
+    problem: Annotated[str | None, typer.Option(help="The problem that an ONNX network controls.")] = None,
     kind: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.C,
     out: Annotated[
         Path | None, typer.Option(help="The folder for the files.", show_default="the controller's")
@@ -189,12 +193,12 @@ def export(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a controller as C99 with test vectors, or as ONNX."""
+    """Write a controller as C99 with test vectors, as ONNX, or as a controller.json."""
     with _reported(as_json):
         with _no_garbage_collection():
             from .export import run
 
-        run(controller, kind, out or controller.parent, name, precision, allow_violated, as_json)
+        run(controller, problem, kind, out or controller.parent, name, precision, allow_violated, as_json)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Finds a control problem by its registered name, or in a user's file."""
+"""Finds a control problem by its registered name or in a user's file, and a controller for it."""
 
 import runpy
 import sys
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..errors import GraphoptError, ModelError
 
 if TYPE_CHECKING:
-    from ..control import ControlProblem
+    from ..control import Controller, ControlProblem
 
 
 def registered() -> dict[str, EntryPoint]:
@@ -45,6 +45,21 @@ def load_problem(reference: str) -> tuple[str, ControlProblem]:
             f"{reference} is a {type(problem).__name__}, not a ControlProblem or a function that returns one"
         )
     return name, problem
+
+
+def is_onnx(file: Path) -> bool:
+    return file.suffix.lower() == ".onnx"
+
+
+def load_controller(file: Path, problem: ControlProblem | None) -> Controller:
+    """Read a controller.json, or an ONNX network, whose signals only a problem can name."""
+    from ..control import Controller
+
+    if not is_onnx(file):
+        return Controller.load(file)
+    if problem is None:
+        raise ModelError(f"{file} does not name its signals or their bounds, so it needs --problem")
+    return Controller.from_onnx(file, problem)
 
 
 def _from_file(file: str, attribute: str) -> object:

@@ -2,14 +2,15 @@
 
 from pathlib import Path
 
-from ..control import Controller, changes_since, long_run, verify
+from ..control import changes_since, long_run, verify
 from ..control.report import ControllerReport
+from ..errors import ModelError
 from ..io.results import check_writable, save
 from ..solvers import rank
 from ..solvers.comm import Communicator
 from . import findings
 from .output import console, print_json, stdout_kept_for
-from .problems import load_problem
+from .problems import is_onnx, load_controller, load_problem
 
 
 def run(
@@ -23,7 +24,12 @@ def run(
     """Verify a saved controller, and return True unless it is violated or its long run fails."""
     with stdout_kept_for(as_json):
         name, problem = load_problem(reference)
-        controller = Controller.load(file)
+        controller = load_controller(file, problem)
+        if record and is_onnx(file):
+            raise ModelError(
+                "--record needs a controller.json. Make one with "
+                f"graphopt export {file} --problem {reference} --format json"
+            )
         if report:
             check_writable(report.parent)
         with console(stderr=True).status("Verifying"):
@@ -43,7 +49,9 @@ def run(
             # Through a link, the file itself is replaced.
             Communicator.world().on_first_rank(lambda: controller.with_verdict(verdict).save(file.resolve()))
             console(stderr=True).print(f"Recorded the verdict in {file}")
-        elif controller.verdict is None or controller.verdict.status != verdict.status:
+        elif not is_onnx(file) and (
+            controller.verdict is None or controller.verdict.status != verdict.status
+        ):
             console(stderr=True).print(f"{file} does not have this verdict. --record writes it there")
     if as_json:
         basics = {"problem": name, "status": verdict.status, "seconds": verdict.seconds, "report": report}

@@ -126,7 +126,9 @@ def test_nmpc_and_the_local_law_agree_with_those_of_the_solved_equation(integrat
 
 
 def test_training_keeps_the_bound_of_an_algebraic_variable():
-    problem = tank(pipe, algebraic={"q": (0, 0.6)}, initial={"h": (0.4, 0.7)})
+    problem = tank(
+        pipe, algebraic={"q": (0, 0.6)}, initial={"h": (0.4, 0.7)}, integrator="radau", dt=0.4, horizon=3
+    )
     result = train(problem, hidden=3, verify=False)
     peak = max(map(pipe_flow, simulate(problem, result.controller).states.ravel()))
     assert 0.58 < peak <= 0.6 + 1e-4

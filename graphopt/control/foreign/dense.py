@@ -217,6 +217,12 @@ def clip(x: Value, lower: Value | None, upper: Value | None) -> Value:
     return add(total, c.reshape(x.shape))
 
 
+def extreme(is_max: bool, left: Value, right: Value, /) -> Value:
+    """The larger or the smaller of two values, of which one is constant."""
+    x, bound = (right, left) if isinstance(right, Flow) else (left, right)
+    return clip(x, bound, None) if is_max else clip(x, None, bound)
+
+
 def _mapped(matrix: Floats, flow: Flow, shape: tuple[int, ...]) -> Flow:
     _check_units(len(matrix))
     return Flow(flow.hidden, matrix @ flow.weights, matrix @ flow.biases, shape)

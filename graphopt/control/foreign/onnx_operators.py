@@ -152,11 +152,6 @@ def _slice(
     return rearranged(x, lambda a: a[tuple(index)])
 
 
-def _extreme(is_max: bool, left: Value, right: Value, /) -> Value:
-    x, bound = (right, left) if isinstance(right, Flow) else (left, right)
-    return dense.clip(x, bound, None) if is_max else dense.clip(x, None, bound)
-
-
 def _scaler(x: Value, /, offset: Any = (0.0,), scale: Any = (1.0,)) -> Value:
     return dense.multiply(dense.subtract(x, np.array(offset)), np.array(scale))
 
@@ -170,8 +165,8 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "Sigmoid": lambda x, /: dense.activate("sigmoid", x),
     "Tanh": lambda x, /: dense.activate("tanh", x),
     "Clip": lambda x, /, min=None, max=None: dense.clip(x, min, max),
-    "Max": partial(_extreme, True),
-    "Min": partial(_extreme, False),
+    "Max": partial(dense.extreme, True),
+    "Min": partial(dense.extreme, False),
     # Scaling.
     "Add": _elementwise(dense.add),
     "Sub": _elementwise(dense.subtract),

@@ -1,6 +1,7 @@
 """Reads a dense network from a PyTorch module, by recording the operations of one call."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -56,7 +57,8 @@ def _batch_norm(
     if training:
         raise Refused("normalises by the statistics of each batch")
     scale, shift = 1.0 if scale is None else scale, 0.0 if shift is None else shift
-    return (dense.normalise(x, scale, shift, mean, variance, epsilon),)
+    # The other two results are the statistics of a batch in training.
+    return dense.normalise(x, scale, shift, mean, variance, epsilon), None, None
 
 
 def _converted(x: Value, dtype: Any = None, **_: Any) -> Value:
@@ -86,6 +88,10 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
     "sigmoid": lambda x: dense.activate("sigmoid", x),
     "tanh": lambda x: dense.activate("tanh", x),
     "clamp": lambda x, min=None, max=None: dense.clip(x, min, max),
+    "clamp_min": lambda x, min: dense.clip(x, min, None),
+    "clamp_max": lambda x, max: dense.clip(x, None, max),
+    "maximum": partial(dense.extreme, True),
+    "minimum": partial(dense.extreme, False),
     "hardtanh": lambda x, min_val=-1, max_val=1: dense.clip(x, min_val, max_val),
     "add": _add,
     "sub": lambda left, right, alpha=1: _add(left, right, -alpha),

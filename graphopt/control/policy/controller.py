@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from ...errors import ModelError
 from ...io.atomic import write_atomically
 from ...solvers.arrays import Floats
-from . import controller_file
+from . import controller_file, foreign_network
 from .activations import TANH, activation_named
 from .forward import FeedForward, Layer
 from .frozen import FrozenFields, frozen
@@ -168,6 +168,20 @@ class Controller(FrozenFields):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the controller as JSON, atomically. Under MPI, each rank that calls this writes."""
         write_atomically(Path(path), self.to_json())
+
+    @classmethod
+    def from_onnx(cls, path: str | os.PathLike[str], problem: foreign_network.Problem) -> Controller:
+        """Read a dense network with ReLU, sigmoid or tanh layers from an ONNX file. No code in it is run.
+
+        It maps what the controller sees, in the order of declaration and the plant's units, to the inputs.
+        The controller clips its output to their bounds, and a verdict is about the clipped network.
+        """
+        return cls(**foreign_network.controller_fields(foreign_network.onnx_reader(path), problem))
+
+    @classmethod
+    def from_torch(cls, module: Any, problem: foreign_network.Problem) -> Controller:
+        """Read a `torch.nn.Module` in evaluation mode, as `from_onnx` does a file. Its weights are copied."""
+        return cls(**foreign_network.controller_fields(foreign_network.torch_reader(module), problem))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Controller:
