@@ -15,7 +15,8 @@ from graphopt.control.model.integrators import INTEGRATORS
 from graphopt.control.verification.affine import Affine
 from graphopt.control.verification.claims import Claim
 from graphopt.control.verification.closed_loop import ClosedLoop
-from graphopt.control.verification.program import EnclosureProgram
+from graphopt.control.verification.enclosure import Builder, Enclosure, Zonotopes
+from graphopt.control.verification.enclosure.program import Program
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -25,6 +26,10 @@ FUNCTIONS = {name: (lambda a, b, m, name=name: getattr(m, name)(a)) for name in 
     "abs": lambda a, b, m: abs(a - b),
     "product": lambda a, b, m: (a + 2 * b) * (a - b) * b,
     "quotient": lambda a, b, m: a / (b - 0.3),
+    "tan": lambda a, b, m: m.tan(a),
+    "saturation": lambda a, b, m: 1.6 * a / (1 + 0.6 * a) + b,
+    "shared factor": lambda a, b, m: (0.2 * b + 0.4) * a - (b + 1) * m.sin(a),
+    "repeated": lambda a, b, m: (2 * a) * b + b * a,
     "cancelling": lambda a, b, m: (a + 1e6 * b) - 1e6 * b + a * a,
     "variable power": lambda a, b, m: a**b + 2**a,
     **{f"power {n}": (lambda a, b, m, n=n: a**n) for n in (-2, -1, -0.5, 0.3, 2, 2.5, 3, 4, 7)},
@@ -44,11 +49,19 @@ class Numbers:
         return getattr(np, name)
 
 
-def enclose(function, lower, upper):
-    model = pyo.ConcreteModel()
+def recorded(function):
+    model, builder = pyo.ConcreteModel(), Builder()
     model.v = pyo.Var([0, 1])
     variables = list(model.v.values())
-    return EnclosureProgram([function(*variables, pyo)], variables)(Affine.box(lower, upper, [0, 1]))
+    return builder, builder.traced([function(*variables, pyo)], variables, builder.inputs(2))
+
+
+def enclose(function, lower, upper):
+    """Return the center, the inputs' generators, the rest's radius and the range, for columns of boxes."""
+    found = Enclosure(*recorded(function))(Zonotopes.box(lower.T, upper.T, [0, 1]))
+    generators = found.generators[:, 0].T
+    error = found.error[:, 0] + np.abs(generators[2:]).sum(axis=0)
+    return found.center[:, 0], generators[:2], error, found.lower[:, 0], found.upper[:, 0]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -58,22 +71,22 @@ def test_a_function_lies_between_its_lines_and_within_its_range(name):
         rng.normal(size=(2, 2000)) * rng.choice([0.5, 4], 2000),
         10 ** rng.uniform(-6, 1, (2, 2000)),
     )
-    found = enclose(FUNCTIONS[name], center - radius, center + radius)
+    middle, generators, error, lower, upper = enclose(FUNCTIONS[name], center - radius, center + radius)
     symbols = np.clip(rng.uniform(-1.2, 1.2, (200, 2, 2000)), -1, 1)
     values = FUNCTIONS[name](*(center + radius * symbols).swapaxes(0, 1), Numbers())
-    known = np.isfinite(found.upper[0])
+    known = np.isfinite(upper)
     assert known.mean() > 0.1
-    line = found.center[0] + (found.terms[0, 1:] * symbols).sum(axis=1)
+    line = middle + (generators * symbols).sum(axis=1)
     # The points themselves are rounded.
-    slack = 1e-14 * (np.abs(found.terms[0, 1:]) * (1 + np.abs(center) / radius)).sum(axis=0)
-    assert (np.abs(values - line) <= found.error[0] + slack)[:, known].all()
-    assert ((found.lower[0] <= values) & (values <= found.upper[0]))[:, known].all()
+    slack = 1e-14 * (np.abs(generators) * (1 + np.abs(center) / radius)).sum(axis=0)
+    assert (np.abs(values - line) <= error + slack)[:, known].all()
+    assert ((lower <= values) & (values <= upper))[:, known].all()
 
 
 @pytest.mark.parametrize("name", ["tanh", "sin", "exp", "sqrt", "product", "quotient", "power 3"])
 def test_the_error_is_of_second_order(name):
     center, radius = np.array([[0.7, 0.7], [1.1, 1.1]]), np.array([1e-2, 1e-3])
-    wide, narrow = enclose(FUNCTIONS[name], center - radius, center + radius).error[0]
+    wide, narrow = enclose(FUNCTIONS[name], center - radius, center + radius)[2]
     assert wide / narrow == pytest.approx(100, rel=0.1)
 
 
@@ -81,12 +94,11 @@ def test_the_error_is_of_second_order(name):
 def test_a_difference_quotient_lies_within_the_bounds_on_the_slope(name):
     rng = np.random.default_rng(0)
     center, radius = rng.normal(size=(2, 500)) * rng.choice([0.5, 4], 500), 10 ** rng.uniform(-3, 1, (2, 500))
-    model = pyo.ConcreteModel()
-    model.v = pyo.Var([0, 1])
-    variables, function = list(model.v.values()), FUNCTIONS[name]
-    program = EnclosureProgram([function(*variables, pyo)], variables, jumps=False)
-    found = program.slopes(center - radius, center + radius, np.ones(2))
-    lower, upper = found.lower.reshape(2, -1), found.upper.reshape(2, -1)
+    function = FUNCTIONS[name]
+    builder, (value,) = recorded(function)
+    row = builder.row_of(value)
+    program = Program(builder.atoms, builder.input_rows, [row], jumps=False)
+    lower, upper = (side[:, 0].T for side in program.jacobians((center - radius).T, (center + radius).T, 2))
     points = center + radius * rng.uniform(-0.9, 0.9, (50, 2, 500))
     for axis, step in enumerate(0.1 * np.eye(2)[:, :, None] * radius):
         after, before = (function(*(points + sign * step).swapaxes(0, 1), Numbers()) for sign in (1, -1))
@@ -98,9 +110,10 @@ def test_a_difference_quotient_lies_within_the_bounds_on_the_slope(name):
 
 def test_a_slope_beyond_the_largest_value_is_not_cut_off():
     points = np.linspace(1e-20, 3e-20, 1001)
-    found = enclose(lambda a, b, m: a**-7, np.full((2, 1), 1e-20), np.full((2, 1), 3e-20))
-    line = found.center[0] + found.terms[0, 1] * np.linspace(-1, 1, 1001)
-    assert (np.abs(points**-7 - line) <= found.error[0]).all()
+    middle, generators, error, _, _ = enclose(
+        lambda a, b, m: a**-7, np.full((2, 1), 1e-20), np.full((2, 1), 3e-20)
+    )
+    assert (np.abs(points**-7 - middle - generators[0] * np.linspace(-1, 1, 1001)) <= error).all()
 
 
 def test_rounding_is_outward():
@@ -108,10 +121,45 @@ def test_rounding_is_outward():
         return (number(0.1) * a + b / 3) * (a - number(0.7)) ** 2 / (b + 9)
 
     points = np.random.default_rng(0).normal(size=(2, 300))
-    found = enclose(function, points, points)
-    for point, lower, upper in zip(points.T, found.lower[0], found.upper[0], strict=True):
+    *_, lowers, uppers = enclose(function, points, points)
+    for point, lower, upper in zip(points.T, lowers, uppers, strict=True):
         assert Fraction(lower) < function(*map(Fraction, point), None, Fraction) < Fraction(upper)
-    assert (found.upper - found.lower).max() < 1e-11
+    assert (uppers - lowers).max() < 1e-11
+
+
+@pytest.mark.parametrize(("name", "n_operations"), [("saturation", 1), ("shared factor", 2), ("repeated", 1)])
+def test_tidying_leaves_few_nonlinear_operations(name, n_operations):
+    found = Enclosure(*recorded(FUNCTIONS[name]))(Zonotopes.box([[1, 1]], [[2, 2]]))
+    assert found.n_symbols == n_operations
+
+
+def test_an_unknown_is_enclosed_with_its_dependence_on_the_inputs():
+    builder = Builder()
+    (x,) = builder.inputs(1)
+    root = builder.unknown(1.0, scale=1.0)
+    builder.equate(root, root * root - x)
+    found = Enclosure(builder, [root, root - x / 4])(Zonotopes.box([[3.9], [-1]], [[4.1], [1]], [0]))
+    assert found.defined.tolist() == [True, False]
+    assert found.lower[0, 0] <= 3.9**0.5 and 4.1**0.5 <= found.upper[0, 0] < 2.026
+    assert found.radius[0, 1] < 1e-3
+
+
+def test_a_wide_layer_and_a_reduction_keep_every_point():
+    rng, builder = np.random.default_rng(0), Builder()
+    weights, biases = rng.normal(size=(2, 40, 40)) / 6, rng.normal(size=(2, 40))
+    values, points = builder.inputs(40), rng.choice([-0.1, 0.1], (500, 40))
+    for matrix, vector in zip(weights, biases, strict=True):
+        values = [
+            builder.curve(functions.TANH_CURVE, total) for total in builder.layer(matrix, vector, values)
+        ]
+        points = np.tanh(points @ matrix.T + vector)
+    found = Enclosure(builder, values)(Zonotopes.box([[-0.1] * 40], [[0.1] * 40], range(40)))
+    directions = rng.normal(size=(200, 40))
+    for sets in found, found.reduced(70, 5, np.ones(40)):
+        ranges, seen = sets.mapped(directions), points @ directions.T
+        assert ((ranges.lower <= seen) & (seen <= ranges.upper)).all()
+        assert (ranges.radius < np.abs(directions) @ found.radius[0]).all()
+    assert sets.n_symbols <= 70
 
 
 @settings(max_examples=40)

@@ -10,17 +10,19 @@ import casadi as ca
 import numpy as np
 from numba import njit
 
-from ...solvers.arrays import Floats
-
 
 @dataclass(frozen=True)
 class Curve:
-    """What a proof needs of a function that is monotone, and convex or concave, between its *joints*."""
+    """What a proof needs of a function that is monotone, and convex or concave, between its *joints*.
 
-    value: Callable[[Floats], Floats]
-    slope: Callable[[Floats], Floats]
-    #: The joints are the multiples of π/2, or else only zero.
+    Numba compiles the value and the slope for one float. Their relative errors must be a few last places.
+    """
+
+    value: Callable[[Any], Any]
+    slope: Callable[[Any], Any]
+    #: The joints are the multiples of π/2, or else only `joint`.
     periodic: bool = False
+    joint: float = 0.0
     #: What no value passes in size, if anything.
     bound: float = np.inf
 

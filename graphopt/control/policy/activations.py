@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 from numba import njit
-from scipy.special import expit
 
 from ...compile.expressions.functions import TANH_CURVE, Curve, tanh
 from ...errors import ModelError
-from ...solvers.arrays import Floats
 
 
 @dataclass(frozen=True)
@@ -42,10 +40,11 @@ def _ramp_scalar(x: float) -> float:
     return (x + math.sqrt(x * x + 1)) / 2
 
 
-def _ramp_values(x: Floats) -> Floats:
-    """A proof needs small relative errors, so this avoids the cancellation below zero."""
-    high: Floats = _ramp_expression(np.abs(x))
-    return np.where(x < 0, 0.25 / high, high)
+# A proof needs small relative errors, so these avoid the cancellation below zero.
+_RAMP_CURVE = Curve(
+    lambda x: np.maximum(x, 0.0) + 0.5 / (np.hypot(x, 1.0) + np.abs(x)),
+    lambda x: (np.maximum(x, 0.0) + 0.5 / (np.hypot(x, 1.0) + np.abs(x))) / np.hypot(x, 1.0),
+)
 
 
 def _ramp_nodes(node: Callable[..., str], x: str) -> str:
@@ -79,7 +78,7 @@ RAMP = Activation(
     name="ramp",
     pyomo=_ramp_expression,
     scalar=_ramp_scalar,
-    curve=Curve(_ramp_values, lambda x: _ramp_values(x) / np.hypot(x, 1)),
+    curve=_RAMP_CURVE,
     c="0.5 * (a + sqrt(a * a + 1.0))",
     onnx=_ramp_nodes,
 )
@@ -88,7 +87,7 @@ RELU = Activation(
     name="relu",
     pyomo=lambda x: (x + abs(x)) / 2,
     scalar=_relu_scalar,
-    curve=Curve(lambda x: np.maximum(x, 0.0), lambda x: np.heaviside(x, 0.5)),
+    curve=Curve(lambda x: np.maximum(x, 0.0), lambda x: (np.sign(x) + 1) / 2),
     c="a < 0.0 ? 0.0 : a",
     onnx=lambda node, x: node("Relu", x),
 )
@@ -96,7 +95,7 @@ SIGMOID = Activation(
     name="sigmoid",
     pyomo=lambda x: (1 + pyo.tanh(x / 2)) / 2,
     scalar=_sigmoid_scalar,
-    curve=Curve(expit, lambda x: expit(x) * expit(-x), bound=1.0),
+    curve=Curve(lambda x: 1 / (1 + np.exp(-x)), lambda x: 0.25 / np.cosh(x / 2) ** 2, bound=1.0),
     c="1.0 / (1.0 + exp(-a))",
     onnx=lambda node, x: node("Sigmoid", x),
 )

@@ -81,12 +81,13 @@ def limiter(move: Any) -> Any:
     return move * (1 + move**8) ** -0.125
 
 
-def _limiter_values(move: Floats) -> Floats:
-    """Past 1e30 its formula would overflow."""
-    return np.where(np.abs(move) < 1e30, np.copysign(limiter(np.abs(move)), move), np.nan)
+def _limiter_values(move: Any) -> Any:
+    """The same, arranged so that no power overflows."""
+    size = np.maximum(np.abs(move), 1.0)
+    return move / size * (size**-8.0 + (move / size) ** 8.0) ** -0.125
 
 
-LIMITER_CURVE = Curve(_limiter_values, lambda move: (1 + np.abs(move) ** 8) ** -1.125)
+LIMITER_CURVE = Curve(_limiter_values, lambda move: (1 + np.abs(move) ** 8.0) ** -1.125)
 
 
 def forward(

@@ -1,0 +1,133 @@
+"""Encloses a recorded function, and with it any unknowns that equations determine."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from ....solvers.arrays import Floats
+from .builder import Builder, Value
+from .forms import needed_rows
+from .program import Program
+from .rounding import UPWARD
+from .tidying import collect_products
+from .zonotopes import Zonotopes
+
+# Slopes are read from a tube of this width, relative to the unknowns. Krawczyk's test begins with it too.
+_FIRST_WIDTH = 1e-9
+_NEWTON_STEPS = 40
+_NEWTON_TOLERANCE = 1e-6  # on a step, relative to the unknowns. Krawczyk's test takes further steps.
+_INFLATION = 1.25  # the next tube's width, as a multiple of the last one's image
+_KRAWCZYK_PASSES = 10  # after which the result counts as undefined
+
+
+class Enclosure:
+    """From sets of a builder's inputs to sets that hold some of its values.
+
+    If the builder has unknowns, a result that is defined holds the values at *some* solution of the
+    equations, for each point of the given set. It is for the caller to show that no other one matters.
+    """
+
+    def __init__(self, builder: Builder, outputs: Iterable[Value | float], jumps: bool = True) -> None:
+        """This tidies the builder, so nothing more may be recorded on it afterwards.
+
+        Without `jumps`, a result is defined only on sets where the function is continuous.
+        """
+        self.output_rows = [builder.row_of(value) for value in outputs]
+        self.atoms, self.input_rows = builder.atoms, builder.input_rows
+        self.unknown_rows = list(builder.unknowns)
+        self.equation_rows = [builder.equations[row] for row in self.unknown_rows]
+        guesses = [unknown.guess for unknown in builder.unknowns.values()]
+        self._scales = np.array([unknown.scale for unknown in builder.unknowns.values()])
+        wanted = [*self.output_rows, *self.equation_rows, *guesses]
+        while collect_products(self.atoms, needed_rows(self.atoms, wanted), set(wanted)):
+            pass
+        if not self.unknown_rows:
+            self._first = Program(self.atoms, self.input_rows, self.output_rows, jumps)
+            return
+
+        late, carried = set(self.unknown_rows), set(wanted)
+        for row in needed_rows(self.atoms, wanted):
+            if not late.isdisjoint(read := self.atoms[row].rows_read):
+                late.add(row)
+                carried.update(read)
+        early = sorted(carried - late)
+        self._guesses = np.searchsorted(early, guesses)
+        self._first = Program(self.atoms, self.input_rows, early, jumps)
+        # Equations that jump may have no solution.
+        self._residuals = Program(self.atoms, early + self.unknown_rows, self.equation_rows, jumps=False)
+        self._last = Program(self.atoms, early + self.unknown_rows, self.output_rows, jumps)
+
+    def __call__(self, sets: Zonotopes) -> Zonotopes:
+        """Enclose the outputs. They have the symbols of the inputs first, and then new ones."""
+        known = self._first(sets)
+        if not self.unknown_rows:
+            return known
+        return self._last(Zonotopes.joined(known, self._solved(known)))
+
+    def work(self, n_symbols: int) -> float:
+        """Estimate the work for one set that comes with so many symbols."""
+        if not self.unknown_rows:
+            return self._first.work(n_symbols)
+        solving = self._residuals.work(n_symbols) + self._residuals.dense_work(len(self._scales), n_symbols)
+        return self._first.work(n_symbols) + self.n_sweeps / 2 * solving + self._last.work(n_symbols)
+
+    @cached_property
+    def n_sweeps(self) -> int:
+        """About how many passes over a program a call takes."""
+        return 10 if self.unknown_rows else 1
+
+    def _newton_step(self, known: Zonotopes, axis: Zonotopes, width: Floats) -> Zonotopes:
+        """Return the image of the tube `axis ± width`. Its new symbols follow those of `known`."""
+        old, n = known.n_symbols, len(self._scales)
+        generators = np.concatenate([axis.generators, width[:, :, None] * np.eye(n)], axis=2)
+        tube = Zonotopes.of(axis.center, generators, np.zeros_like(width))
+        residuals = self._residuals(Zonotopes.joined(known, tube))
+        inverse = inverses(residuals.generators[:, :, old : old + n] / width[:, None, :])
+        matrix = np.concatenate([np.broadcast_to(np.eye(n), inverse.shape), -inverse], axis=2)
+        return Zonotopes.joined(tube, residuals).mapped(matrix)
+
+    def _roots(self, known: Zonotopes) -> Floats:
+        """Solve the equations at each set's center by Newton's method, and halve a step that does harm."""
+        points = Zonotopes.box(known.center, known.center)
+        best = trial = known.center[:, self._guesses]
+        shortest = np.full(len(best), np.inf)
+        for _ in range(_NEWTON_STEPS):
+            sizes = self._scales + np.abs(trial)
+            reached = self._newton_step(points, Zonotopes.box(trial, trial), _FIRST_WIDTH * sizes).center
+            length = (np.abs(reached - trial) / self._scales).max(axis=1)
+            is_close = (np.abs(reached - trial) < _NEWTON_TOLERANCE * sizes).all(axis=1)
+            is_better = (length < shortest) | is_close
+            best, shortest = np.where(is_better[:, None], trial, best), np.fmin(length, shortest)
+            trial = np.where(is_better[:, None], reached, (best + trial) / 2)
+            if (is_close | np.isinf(shortest)).all():
+                break
+        return trial
+
+    def _solved(self, known: Zonotopes) -> Zonotopes:
+        """By Krawczyk's test: if a Newton step maps a tube into its own interior, it holds a solution.
+
+        The tube's axis follows the known symbols linearly.
+        """
+        center, old = self._roots(known), known.n_symbols
+        width = least = _FIRST_WIDTH * (self._scales + np.abs(center))
+        axis = Zonotopes.of(center, np.zeros((*center.shape, old)), np.zeros_like(center))
+        for attempt in range(_KRAWCZYK_PASSES):
+            image = self._newton_step(known, axis, width)
+            along = image.generators[:, :, :old]
+            spread = image.error + np.abs(image.generators[:, :, old:]).sum(axis=2)
+            moved = np.abs(image.center - axis.center) + np.abs(along - axis.generators).sum(axis=2)
+            inside = ((spread + moved) * UPWARD < width).all(axis=1)
+            if (inside | ~image.defined).all():
+                break
+            # The first pass only finds the axis.
+            wider = least + _INFLATION * (spread + moved * (attempt > 0))
+            axis.center[~inside], axis.generators[~inside] = image.center[~inside], along[~inside]
+            width = np.where(inside[:, None], width, wider)
+        return image.where(inside)
+
+
+def inverses(matrices: Floats) -> Floats:
+    """Invert each matrix. One that is singular or not finite gives NaN."""
+    usable = np.isfinite(np.linalg.slogdet(matrices)[1])[..., None, None]
+    return np.where(usable, np.linalg.inv(np.where(usable, matrices, np.eye(matrices.shape[-1]))), np.nan)

@@ -1,0 +1,195 @@
+"""Atoms packed for the kernel."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from ....solvers.arrays import Floats, Ints
+from . import kernel
+from .forms import Atom, Form, Terms, needed_rows
+from .rounding import EPSILON, UPWARD
+from .zonotopes import Zonotopes
+
+# A layer with at least so many weights is enclosed as a product of matrices.
+_DENSE_WEIGHTS = 1024
+# The work of a sweep, in the units of `Budget`.
+_WORK_PER_PRODUCT = 2e-10  # of a weight and a generator
+_DENSE_DISCOUNT = 0.25  # on such products within a product of matrices
+_WORK_PER_TERM = 6e-9
+_WORK_PER_ATOM = 8e-8
+_PASSES_PER_FORM = 4  # over its generators, besides those for its terms
+
+
+class Record(NamedTuple):
+    """What a sweep has found of each row and each form, for each set. The kernel names the columns."""
+
+    rows: Floats
+    forms: Floats
+    outputs: Zonotopes
+
+
+class Program:
+    """Computes some rows of a builder from others. Its own rows are numbered from its first input."""
+
+    def __init__(
+        self, atoms: list[Atom], inputs: Sequence[int], outputs: Sequence[int], jumps: bool = True
+    ) -> None:
+        """Without `jumps`, the result is defined only on sets where it is continuous."""
+        given = set(inputs)
+        computed = [row for row in needed_rows(atoms, outputs, given) if row not in given]
+        self.n_inputs, self.n_rows, self._jumps = len(inputs), len(inputs) + len(computed), jumps
+        #: For each of the builder's rows, the program's, or -1.
+        self.row_of = np.full(len(atoms), -1)
+        self.row_of[[*inputs, *computed]] = range(self.n_rows)
+        self.outputs: Ints = self.row_of[list(outputs)]
+        self.code = _instructions([atoms[row] for row in computed], self.row_of)
+        #: Which atoms get a symbol. The remainder of a linear one is only rounding.
+        self.has_symbol = self.code.kinds != kernel.LINEAR
+        self._symbols = np.where(self.has_symbol, np.cumsum(self.has_symbol) - 1, -1)
+        self.n_symbols, self.n_forms = int(self.has_symbol.sum()), len(self.code.offsets)
+        self._layers = self._dense_layers()
+
+    def __call__(self, sets: Zonotopes) -> Zonotopes:
+        """Enclose the outputs. They have the symbols of the inputs, and then one for each nonlinear atom."""
+        return self._sweep(
+            sets, np.empty((1, self.n_forms, len(kernel.FORM_FIELDS))), recording=False
+        ).outputs
+
+    def record(
+        self,
+        lower: Floats,
+        upper: Floats,
+        known: tuple[Floats, Floats] | None = None,
+        slopes: Floats | None = None,
+    ) -> Record:
+        """Sweep boxes of inputs with intervals alone, and keep all that is found.
+
+        Args:
+            known: A range for each form's terms, without its constant.
+            slopes: For each form. By default, those of the chords.
+        """
+        forms = np.empty((len(lower), self.n_forms, len(kernel.FORM_FIELDS)))
+        forms[:, :, kernel.LOW], forms[:, :, kernel.HIGH] = known or (-np.inf, np.inf)
+        forms[:, :, kernel.SLOPE] = np.nan if slopes is None else slopes
+        return self._sweep(Zonotopes.box(lower, upper), forms, recording=True)
+
+    def jacobians(self, lower: Floats, upper: Floats, count: int) -> tuple[Floats, Floats]:
+        """Bound the derivatives by the first inputs over some boxes, as (boxes, outputs, inputs).
+
+        They are NaN where an output may be undefined, or may jump in a program without `jumps`.
+        """
+        record = self.record(lower, upper)
+        low, high = np.zeros((2, len(lower), self.n_rows, count))
+        low[:, :count] = high[:, :count] = np.eye(count)
+        kernel.differentiate(self.code, record.forms, low, high)
+        undefined = 0 * record.outputs.upper[:, :, None]
+        return low[:, self.outputs] + undefined, high[:, self.outputs] + undefined
+
+    def dense_work(self, n: int, n_symbols: int) -> float:
+        """Estimate the work of multiplying the generators of so many entries by a square matrix."""
+        return (
+            _WORK_PER_PRODUCT * n * (_DENSE_DISCOUNT * n + _PASSES_PER_FORM**2) * (n_symbols + self.n_symbols)
+        )
+
+    def work(self, n_symbols: int) -> float:
+        """Estimate the work for one set that comes with so many symbols."""
+        per_symbol = self._n_products + _PASSES_PER_FORM * self.n_forms
+        fixed = _WORK_PER_TERM * len(self.code.sources) + _WORK_PER_ATOM * len(self.code.kinds)
+        return fixed + _WORK_PER_PRODUCT * per_symbol * (n_symbols + self.n_symbols / 2)
+
+    @cached_property
+    def weights(self) -> csr_array:
+        """The forms' terms as a matrix, with a column for each row."""
+        return csr_array(
+            (self.code.weights, self.code.sources, self.code.first_terms), (self.n_forms, self.n_rows)
+        )
+
+    @cached_property
+    def owners(self) -> csr_array:
+        """The matrix that adds up a number for each form into one for each row."""
+        ends = np.append(np.zeros(self.n_inputs, int), self.code.first_forms)
+        return csr_array((np.ones(self.n_forms), np.arange(self.n_forms), ends), (self.n_rows, self.n_forms))
+
+    @cached_property
+    def _n_products(self) -> float:
+        code, count = self.code, float(len(self.code.sources))
+        for atom in () if self._layers is None else np.flatnonzero(self._layers):
+            start, stop = code.first_terms[code.first_forms[[atom, atom + self._layers[atom]]]]
+            count -= (1 - _DENSE_DISCOUNT) * (stop - start)
+        return count
+
+    def _sweep(self, sets: Zonotopes, forms: Floats, recording: bool) -> Record:
+        shape = len(sets.center), len(self.outputs)
+        width, symbols = sets.n_symbols + self.n_symbols, self._symbols
+        if recording:
+            width, symbols = 0, np.full_like(symbols, -1)
+        center, error, lower, upper = np.empty((4, *shape))
+        found = Zonotopes(center, np.empty((*shape, width)), error, lower, upper)
+        rows = np.zeros((len(forms), self.n_rows, len(kernel.ROW_FIELDS)))
+        work = np.zeros((self.n_rows, width)), np.empty((4, width)), np.empty(self.n_rows, np.int64)
+        layers = self._layers if width else None
+        kernel.sweep(
+            self.code,
+            symbols,
+            layers,
+            self.outputs,
+            self._jumps,
+            recording,
+            sets.contiguous(),
+            found,
+            rows,
+            forms,
+            *work,
+        )
+        return Record(rows, forms, found)
+
+    def _dense_layers(self) -> Ints | None:
+        """Find the runs of atoms whose one form reads the same consecutive rows."""
+        code = self.code
+        layers, first, read = np.zeros(len(code.kinds), np.int64), 0, None
+        for atom, (form, end) in enumerate(zip(code.first_forms, code.first_forms[1:], strict=False)):
+            sources = code.sources[code.first_terms[form] : code.first_terms[end]]
+            if end != form + 1 or (np.diff(sources) != 1).any():
+                read = None
+                continue
+            if read is None or not np.array_equal(sources, read):
+                first, read = atom, sources
+            layers[first] = (atom + 1 - first) * ((atom + 1 - first) * len(read) >= _DENSE_WEIGHTS)
+        return layers if layers.any() else None
+
+
+def _instructions(atoms: list[Atom], row_of: Ints) -> kernel.Instructions:
+    forms: list[Terms] = [
+        operand.terms if isinstance(operand, Form) else operand for atom in atoms for operand in atom.operands
+    ]
+    # Besides the roundings as written, the kernel's own sum rounds once for each term.
+    precisions = [atom.precision for atom in atoms for _ in atom.operands]
+    shares = [
+        terms.operations and (terms.operations * precision.roundoff + (len(terms.rows) + 8) * EPSILON)
+        for terms, precision in zip(forms, precisions, strict=True)
+    ]
+    counts = [len(terms.rows) for terms in forms]
+    rows, weights, sizes = (np.concatenate([[], *(terms[field] for terms in forms)]) for field in range(3))
+    # Roundings compound: (1 + u)ⁿ − 1 is at most exp(n·u) − 1.
+    slacks = np.repeat(np.expm1(np.array(shares, float)), counts) * sizes * UPWARD
+    owners, is_term = np.repeat(np.arange(len(forms)), counts), rows != 0
+    offsets, offset_slacks = np.zeros((2, len(forms)))
+    offsets[owners[~is_term]], offset_slacks[owners[~is_term]] = weights[~is_term], slacks[~is_term]
+    return kernel.Instructions(
+        np.array([atom.kind for atom in atoms], np.int64),
+        parameters=np.array([atom.parameter for atom in atoms], float),
+        floors=np.array([atom.floor for atom in atoms], float),
+        ceilings=np.array([atom.ceiling for atom in atoms], float),
+        inaccuracies=np.array([atom.precision.inaccuracy * (atom.kind >= 0) for atom in atoms], float),
+        largest=np.array([precision.largest for precision in precisions], float),
+        first_forms=np.cumsum([0, *(len(atom.operands) for atom in atoms)]),
+        first_terms=np.searchsorted(owners[is_term], np.arange(len(forms) + 1)),
+        offsets=offsets,
+        offset_slacks=offset_slacks + [precision.underflow for precision in precisions],
+        sources=row_of[rows[is_term].astype(int)],
+        weights=weights[is_term],
+        slacks=slacks[is_term],
+    )
