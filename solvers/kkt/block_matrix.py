@@ -15,7 +15,8 @@ import numpy as np
 
 from ..arrays import Bools, Floats, Ints
 from ..blocks import BlockModel, Sparsity
-from ..linear.ldl import PERTURBATION, EliminationPlan, TooMuchFill
+from ..linear.ldl import PERTURBATION, EliminationPlan
+from ..linear.ordering import TooMuchFill
 from ..linear.panels import Panels
 from ..linear.pivots import pair_constraints
 from ..linear.sweep import Sweep, symmetric_product

@@ -12,17 +12,13 @@ from numpy.typing import NDArray
 from ..arrays import Floats, Ints, ranges
 from ..kernel_cache import cached_njit
 from .lanes import add_product
-from .pivots import eliminate
+from .ordering import eliminate
 from .sweep import Sweep
 
 #: Stands in for a pivot that is zero. Iterative refinement removes the error.
 PERTURBATION = 1e-8
 
 Indices = NDArray[np.uint32]
-
-
-class TooMuchFill(Exception):
-    """The factor is dense enough for a supernodal solver to do better."""
 
 
 class EliminationPlan:
@@ -37,20 +33,18 @@ class EliminationPlan:
     ) -> None:
         size = len(leaders)
         pivot_of: Ints = np.unique(leaders, return_inverse=True)[1]
-        places, pattern = eliminate(pivot_of.max() + 1, pivot_of[rows], pivot_of[columns])
+        places, pivots, later = eliminate(
+            np.bincount(pivot_of), pivot_of[rows], pivot_of[columns], most_products
+        )
         original = np.argsort(places[pivot_of], kind="stable")
         #: Each index's place in the elimination order, and the pivot of each such place.
         self.places, self.pivot_of = np.argsort(original), places[pivot_of][original]
         widths = np.bincount(self.pivot_of)
         firsts = np.cumsum(widths) - widths
 
-        pivots = np.repeat(np.arange(len(widths)), np.diff(pattern.indptr))
-        later, pivots = pattern.indices[pattern.indices > pivots], pivots[pattern.indices > pivots]
         counts = np.bincount(pivots, widths[later], len(widths)).astype(int)
         #: The multiplications in one lane's factorisation.
         self.products = int((counts * (counts + 1) // 2 * widths).sum())
-        if self.products > most_products:
-            raise TooMuchFill
         below, pivots = ranges(firsts[later], widths[later]), np.repeat(pivots, widths[later])
         stops, entry_stops = np.cumsum(counts), np.cumsum(counts * widths)
         #: The elimination tree; -1 at a root.
@@ -62,10 +56,10 @@ class EliminationPlan:
         inner_i = np.repeat(np.arange(size), widths[self.pivot_of])
         inner_j = ranges(firsts[self.pivot_of], widths[self.pivot_of])
         keys = np.append(entry_i * size + entry_j, (inner_i * size + inner_j)[inner_i >= inner_j])
-        order = np.argsort(keys)
+        sorted_keys = keys[order := np.argsort(keys)]
 
         def at(i: Ints, j: Ints) -> Ints:
-            found: Ints = np.searchsorted(keys[order], np.maximum(i, j) * size + np.minimum(i, j))
+            found: Ints = np.searchsorted(sorted_keys, np.maximum(i, j) * size + np.minimum(i, j))
             return order[found]
 
         #: For each pivot: its first index, its width, the range in `below` of the indices under it,

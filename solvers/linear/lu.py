@@ -14,7 +14,7 @@ from ..arrays import Floats, Ints
 from ..kernel_cache import cached_njit
 from .lanes import add_product
 from .ldl import Indices
-from .pivots import eliminate
+from .ordering import eliminate
 
 _kernel = cached_njit(error_model="numpy", fastmath={"contract"})
 #: So many matrices lie side by side, and share each instruction.
@@ -115,7 +115,9 @@ def _pivots(sample: coo_array) -> tuple[Ints, Ints]:
         i, j = (pattern := matrix[rows].tocoo()).coords
         alone = (np.bincount(i) == 1) | (np.bincount(j) == 1)
         kept = ~(alone[i] | alone[j])
-        order = np.lexsort((eliminate(len(rows), i[kept], j[kept])[0], ~alone))
+        order = np.lexsort(
+            (eliminate(np.ones(len(rows), int), *np.array([i, j], int)[:, kept]).places, ~alone)
+        )
         factors = splu(pattern.tocsc()[order][:, order], "NATURAL", 1e-3, options={"SymmetricMode": True})
     except ValueError, RuntimeError:
         raise np.linalg.LinAlgError("The sample is singular") from None

@@ -1,9 +1,8 @@
 """A fixed pivot sequence for a KKT matrix, which all alike blocks can share."""
 
 import numpy as np
-from scipy.sparse import coo_array, csc_array, diags_array
+from scipy.sparse import coo_array
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching, reverse_cuthill_mckee
-from scipy.sparse.linalg import splu
 
 from ..arrays import Bools, Floats, Ints, groups
 
@@ -44,16 +43,3 @@ def _cheapest_matching(rows: Ints, columns: Ints, costs: Floats, needy: Bools, n
     graph = coo_array((weights, indices), (n_rows, n_columns + n_rows)).tocsr()
     partners: Ints = min_weight_full_bipartite_matching(graph)[1]
     return np.where(partners < n_columns, partners, -1)
-
-
-def eliminate(size: int, rows: Ints, columns: Ints) -> tuple[Ints, csc_array]:
-    """Each vertex's place in a minimum-degree order of a graph, and the factor's pattern in that order."""
-    apart = rows != columns
-    edges = coo_array((np.ones(apart.sum()), (rows[apart], columns[apart])), (size, size))
-    adjacency = (edges + edges.T).tocsc()
-    # In a nearly singular Laplacian no fill cancels or underflows, so its values show the pattern.
-    laplacian = diags_array(adjacency.sum(axis=0) + 1e-9) - adjacency
-    factors = splu(laplacian.tocsc(), "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
-    pattern = csc_array(factors.L)
-    pattern.sort_indices()
-    return factors.perm_c, pattern

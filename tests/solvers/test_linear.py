@@ -58,8 +58,9 @@ def test_block_solvers_agree_with_dense_algebra(seed, n, share, lanes, n_columns
         term[np.ix_(clique, clique)] += square.reshape(len(clique), len(clique), -1)
     expected = -border.swapaxes(1, 2) @ np.linalg.solve(dense, border)
     expected = expected.sum(axis=0, keepdims=True) if summed else expected
+    # Where the true term is zero, the expected one is nothing but rounding.
     np.testing.assert_allclose(
-        (term + term.swapaxes(0, 1)).T / 2, expected, atol=1e-7 * np.abs(expected).max()
+        (term + term.swapaxes(0, 1)).T / 2, expected, atol=max(1e-7 * np.abs(expected).max(), 1e-15)
     )
 
 
