@@ -1,11 +1,13 @@
-"""The minimum-degree order, against plain elimination and against SuperLU's order."""
+"""The pairs and the order of the fixed pivots, against plain algorithms and SciPy's."""
 
 import numpy as np
 import pytest
+from scipy.optimize import linear_sum_assignment
 from scipy.sparse import diags_array, eye_array, kronsum
 from scipy.sparse.linalg import splu
 
 from graphopt.solvers.linear.ordering import TooMuchFill, eliminate
+from graphopt.solvers.linear.pivots import pair_constraints
 
 
 def filled(size, rows, columns):
@@ -40,3 +42,28 @@ def test_a_mesh_has_little_more_fill_than_in_superlu_and_too_much_is_refused():
     assert len(eliminate(np.ones(1600, int), *edges).rows) < 1.2 * theirs
     with pytest.raises(TooMuchFill):
         eliminate(np.ones(1600, int), *edges, most_products=theirs)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_pairs_are_a_cheapest_matching(seed):
+    rng = np.random.default_rng(seed)
+    m, n = rng.integers(1, 40, 2)
+    rows, columns = np.divmod(np.flatnonzero(rng.random((m, n)) < rng.uniform(0.03, 0.3)), n)
+    costs, needy = rng.integers(80, size=len(rows)) / 10, rng.random(m) < 0.7
+    # Each row has a further column of its own, which stands for being left alone.
+    matrix = np.full((m, n + m), 1e9)
+    matrix[rows, columns], matrix[range(m), n + np.arange(m)] = 1 + 10 * costs, np.where(needy, 1e6, 50)
+    partners = pair_constraints(rows, columns, costs, needy, n)
+    chosen = np.where(partners < 0, n + np.arange(m), partners)
+    assert len(set(chosen)) == m
+    assert matrix[range(m), chosen].sum() == pytest.approx(
+        matrix[linear_sum_assignment(matrix)].sum(), abs=0.1
+    )
+
+
+def test_a_long_chain_is_matched_whole_though_each_row_prefers_the_wrong_end():
+    size = 20_000
+    rows = np.arange(2 * size - 1) // 2
+    columns = rows + np.arange(2 * size - 1) % 2
+    partners = pair_constraints(rows, columns, 1.0 * (rows == columns), np.ones(size, bool), size)
+    assert np.array_equal(partners, np.arange(size))
