@@ -228,6 +228,25 @@ def test_a_model_that_is_discretised_in_space_is_read():
     assert run.states[-1, 0] == pytest.approx(exact(lambda c: -np.diff(c, prepend=0.5), [1] * 3, problem))
 
 
+@pytest.mark.parametrize("points", [[0, 1], [0, 1, 2]])
+def test_blocks_for_each_time_and_rules_that_name_the_model_itself_are_read(points):
+    m = pyo.ConcreteModel()
+    m.t = ContinuousSet(initialize=points)
+    m.h, m.pump = pyo.Var(m.t, bounds=(0.05, 2)), pyo.Var(m.t, bounds=(0, 1))
+    m.rise = DerivativeVar(m.h)
+
+    @m.Block(m.t)
+    def valve(block, t):
+        block.q = pyo.Var(bounds=(0, None))
+        block.law = pyo.Constraint(expr=block.q**3 + block.q == block.model().h[t])
+
+    m.balance = pyo.Constraint(m.t, rule=lambda _, t: m.rise[t] == m.pump[t] - m.valve[t].q)
+    problem = ControlProblem.from_pyomo(m, inputs=["pump"], **SETTINGS)
+    assert problem.algebraic_system.unknowns == ("valve.q",)
+    wanted = exact(lambda x: [0.4 - pipe_flow(x[0])], [1.0], problem)
+    assert simulate(problem, constant(0.4), [[1.0]]).states[-1, 0] == pytest.approx(wanted)
+
+
 def with_rule(rule):
     m = carts()
     m.extra = pyo.Constraint(m.t, rule=rule)

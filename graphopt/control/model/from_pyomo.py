@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import pyomo.environ as pyo
 from pyomo.common.collections import ComponentMap
 from pyomo.common.log import LoggingIntercept
-from pyomo.core.base.component import ComponentData
 from pyomo.dae import ContinuousSet, DerivativeVar
-from pyomo.dae.flatten import flatten_dae_components
 
 from ...compile.expressions.formulas import Formulas
 from ...compile.expressions.trace import Unsupported, trace
@@ -23,6 +21,7 @@ from .user_functions import by_name
 _DISCRETISATION = "_disc_eq", "_cont_eq"
 # Equations are often skipped at the first time, and two more are needed to see whether they change.
 _LEAST_POINTS = 3
+_GIVE_MORE_POINTS = f"Give the set of times at least {_LEAST_POINTS} points, with initialize="
 
 
 class _Rows(NamedTuple):
@@ -38,7 +37,7 @@ def read_pyomo_dae(model: Any, inputs: Any, time: Any, declarations: Mapping[str
         raise ModelError("The model must be a Pyomo ConcreteModel, or an instance of an abstract one")
     if declarations.get("integrator") == "discrete":
         raise ModelError('A pyomo.dae model gives derivatives, so its integrator cannot be "discrete"')
-    plant = _Plant(*_with_enough_points(model, _time_set(model, time)))
+    plant = _Plant(model, _time_set(model, time))
     input_bounds = plant.inputs(inputs)
     signals = plant.signals(signal_names(declarations))
     last = plant.times[-1]
@@ -124,10 +123,8 @@ def _time_set(model: Any, time: Any) -> Any:
     return chosen[0]
 
 
-def _with_enough_points(model: Any, time: Any) -> tuple[Any, Any]:
-    """Return the model and its times. If those are too few, it is a copy whose rules were run at more."""
-    if len(time) >= _LEAST_POINTS:
-        return model, time
+def _with_more_points(model: Any, time: Any) -> tuple[Any, Any]:
+    """Return a copy of the model whose rules were run at further times, and its set of them."""
     copy = model.clone()
     copied_time = copy.find_component(pyo.ComponentUID(time, context=model))
     try:
@@ -138,7 +135,7 @@ def _with_enough_points(model: Any, time: Any) -> tuple[Any, Any]:
     except Exception as error:
         raise ModelError(
             f"The model's rules could not be run at further times ({type(error).__name__}: {error}). "
-            f"Give {time.name} at least {_LEAST_POINTS} points, with initialize="
+            f"{_GIVE_MORE_POINTS}"
         ) from error
     return copy, copied_time
 
@@ -147,31 +144,46 @@ class _Plant:
     """A model's components, each under its name without the index of time."""
 
     def __init__(self, model: Any, time: Any) -> None:
-        self._model, self._time = model, time
+        self._is_copy = len(time) < _LEAST_POINTS
+        self._model, self._time = _with_more_points(model, time) if self._is_copy else (model, time)
         #: The first time is left out, since initial conditions are stated there.
-        self.times = list(time)[1:]
-        #: For each name, its variable or parameter at each time.
-        self._leaves: dict[str, Mapping[float, Any]] = {}
-        for kind in pyo.Var, DerivativeVar, pyo.Param:
-            constant, varying = flatten_dae_components(model, time, kind)
-            for item in constant:
-                if isinstance(item, ComponentData):
-                    self._leaves[self._name(item)] = dict.fromkeys(self.times, item)
-            self._leaves |= self._by_name(varying)
-        self._constraints = self._by_name(flatten_dae_components(model, time, pyo.Constraint, active=True)[1])
+        self.times = list(self._time)[1:]
+        leaves = [*self._model.component_data_objects((pyo.Var, DerivativeVar))]
+        leaves += [
+            item
+            for param in self._model.component_objects(pyo.Param)
+            if param.mutable
+            for item in param.values()
+        ]
+        #: For each name, its variable or parameter at each time. One without time is the same at all.
+        self._leaves = {
+            name: dict.fromkeys(self._time, series[None]) if None in series else series
+            for name, series in self._by_name(leaves).items()
+        }
+        self._constraints = self._by_name(self._model.component_data_objects(pyo.Constraint, active=True))
 
-    def _name(self, item: Any) -> str:
-        return str(item.getname(fully_qualified=True, relative_to=self._model))
-
-    def _by_name(self, references: Iterable[Any]) -> dict[str, Any]:
-        """Name Pyomo's references to slices, which have a * for the index of time."""
-        found = {}
-        for reference in references:
-            name = str(pyo.ComponentUID(reference.referent, context=self._model))
-            for star, rest in ("[*]", ""), ("[*,", "["), (",*", ""):
-                name = name.replace(star, rest)
-            found[name] = reference
+    def _by_name(self, items: Iterable[Any]) -> dict[str, dict[Any, Any]]:
+        found: dict[str, dict[Any, Any]] = {}
+        for item in items:
+            name, time = self._name_and_time(item)
+            found.setdefault(name, {})[time] = item
         return found
+
+    def _name_and_time(self, item: Any) -> tuple[str, float | None]:
+        """The index of time may be that of the item, or of a block about it."""
+        parts, time = [], None
+        while item is not self._model:
+            component, index = item.parent_component(), []
+            if component.is_indexed():
+                index, place = list(item.index() if isinstance(item.index(), tuple) else [item.index()]), 0
+                for axis in component.index_set().subsets():
+                    if axis is self._time:
+                        time = index.pop(place)
+                        break
+                    place += axis.dimen or 1
+            parts.append(component.local_name + f"[{','.join(map(str, index))}]" * bool(index))
+            item = item.parent_block()
+        return ".".join(reversed(parts)), time
 
     def inputs(self, given: Any) -> dict[str, Any]:
         """Return each input's bounds. A name without an index stands for all of a variable's entries."""
@@ -204,11 +216,7 @@ class _Plant:
     def derivatives(self) -> dict[str, str]:
         """Return the name of each variable's derivative by time."""
         last = self.times[-1]
-        names = ComponentMap(
-            (item, name)
-            for name, series in self._leaves.items()
-            if not isinstance(item := series[last], int | float | str)
-        )
+        names = ComponentMap((series[last], name) for name, series in self._leaves.items() if last in series)
         found = {}
         for item, name in names.items():
             component = item.parent_component()
@@ -224,7 +232,7 @@ class _Plant:
     def rows(self, time: float) -> _Rows:
         rows = _Rows({}, {})
         for name, series in self._constraints.items():
-            if time not in series or not series[time].active or self._is_discretisation(series[time]):
+            if time not in series or self._is_discretisation(series[time]):
                 continue
             row = series[time]
             if row.equality:
@@ -255,11 +263,11 @@ class _Plant:
             raise ModelError(f"The constraint {named[error.index][0]} {error}") from None
         free = {id(leaf): leaf for leaf in leaves if getattr(leaf, "fixed", True) is False}
         found = [
-            name for name, series in self._leaves.items() if free.pop(id(series[time]), None) is not None
+            name for name, series in self._leaves.items() if free.pop(id(series.get(time)), None) is not None
         ]
         if free:
             raise ModelError(
-                f"The constraints at the time {time:g} read {self._name(next(iter(free.values())))}, which "
+                f"The constraints at the time {time:g} read {next(iter(free.values())).name}, which "
                 "belongs to another time. A plant has no delays, so deactivate those that do"
             )
         return [name for name in found if name not in given]
@@ -268,20 +276,23 @@ class _Plant:
         """Return the equations and the inequalities in these variables. Time must not change them."""
 
         def each_at(time: float) -> dict[str, Formulas]:
-            variables = [self._leaves[name][time] for group in names for name in group]
+            variables = [self._leaves[name].get(time) for group in names for name in group]
             return {
                 name: Formulas([row], variables) for part in self.rows(time) for name, row in part.items()
             }
 
         last = self.times[-1]
-        reference = each_at(last)
-        for time in self.times[:-1]:
-            other = each_at(time)
-            changed = [name for name in reference | other if reference.get(name) != other.get(name)]
-            # Pyomo does not repeat its equations in space at the times that were added to a copy.
-            if changed := [name for name in changed if not name.partition("[")[0].endswith(_DISCRETISATION)]:
+        first, *between, reference = map(each_at, self._time)
+        for name in dict.fromkeys(name for rows in (reference, *between) for name in rows):
+            others = [rows.get(name) for rows in between]
+            # A rule that names the model itself, in place of its argument, cannot be run on a copy.
+            if self._is_copy and not any(others):
+                if name not in first:
+                    raise ModelError(f"The constraint {name} is known at one time only. {_GIVE_MORE_POINTS}")
+                others = [first[name]]
+            if any(other != reference.get(name) for other in others):
                 raise ModelError(
-                    f"The constraint {changed[0]} changes with time. Declare what varies in disturbances, or "
+                    f"The constraint {name} changes with time. Declare what varies in disturbances, or "
                     "add a clock: a variable whose derivative is 1"
                 )
         variables = [self._leaves[name][last] for group in names for name in group]
