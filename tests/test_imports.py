@@ -2,6 +2,7 @@
 
 import ast
 import re
+import tomllib
 from collections import defaultdict
 from graphlib import TopologicalSorter
 from importlib import import_module
@@ -55,6 +56,17 @@ def test_direction(folder, barred, excepted):
     names = {name for _, name in imports(folder)}
     assert names
     assert not {name for name in names if is_within(name, *barred) and not is_within(name, *excepted)}
+
+
+def test_the_wheel_lists_every_package():
+    """Setuptools cannot find by itself packages whose folders lie beside their parent's."""
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {
+        ".".join([package, *path.parent.relative_to(ROOT / folder).parts])
+        for folder, package in FOLDERS.items()
+        for path in (ROOT / folder).rglob("__init__.py")
+    }
+    assert set(listed) == found
 
 
 def test_no_packages_import_each_other_in_a_circle():

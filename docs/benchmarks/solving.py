@@ -30,6 +30,7 @@ def _measure(name, size, form, solver):
     from dispatch_problem import Dispatch
     from estimation_problem import Estimation
     from network_problem import Network
+    from pyomo.contrib.solver.common.factory import SolverFactory
     from reactor_problem import Reactor
     from two_stage import IPOPT_OPTIONS
 
@@ -37,18 +38,24 @@ def _measure(name, size, form, solver):
 
     solver = IpoptSolver(IPOPT_OPTIONS) if solver == "ipopt" else SchurSolver(solver)
     chain(2).solve(solver)
+    plug_in = SolverFactory("graphopt")
     classes = {problem.__name__: problem for problem in (Estimation, Reactor, Network, Dispatch)}
     problem = None if name == "chain" else classes[name](*size)
     comm.sum(0)
     began = time.perf_counter()
     built = chain(*size) if problem is None else getattr(problem, form)()
+    building = time.perf_counter() - began
     if isinstance(built, float):
-        result = {"objective": built, "iterations": problem.iterations}
+        result, building = {"objective": built, "iterations": problem.iterations}, 0.0
+    elif form == "plain":
+        found = plug_in.solve(built)
+        result = {"objective": found.incumbent_objective, "iterations": None}
     else:
         solution = built.solve(solver)
         fields = "objective iterations method krylov_iterations compression timings messages message_bytes"
         result = {field: getattr(solution, field) for field in fields.split()}
     result["seconds"] = comm.max(time.perf_counter() - began)
+    result["building"] = building
     result["megabytes"] = comm.sum(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
     result["variables"] = problem and problem.variables
     if comm.rank == 0:
@@ -84,9 +91,13 @@ def show(label, found, reference=None):
 
 def two_stage():
     for name in TWO_STAGE:
-        ours, nodes = medians([{"name": name}, {"name": name, "form": "nodes"}])
+        ours, nodes, plain = medians(
+            [{"name": name, "form": form} for form in ("template", "nodes", "plain")]
+        )
         show(f"{name} add_scenarios", ours)
-        show(f"{name} add_node", nodes, ours)
+        for label, found in ("add_node", nodes), ("SolverFactory", plain):
+            show(f"{name} {label}", found, ours)
+            print(f"    without building the Pyomo model: {found['seconds'] - found['building']:.2f} s")
         for form in (*CASADI, "pyomo") if shutil.which("ipopt") else CASADI:
             show(f"{name} {form}", run(name, form=form), ours)
 

@@ -76,8 +76,8 @@ class TwoStage:
                 graph.link_equal(m.x, master.x)
         return graph
 
-    def pyomo(self, tee=False):
-        """The objective of the extensive form, by the ipopt program on PATH."""
+    def plain(self):
+        """The extensive form, as one Pyomo model."""
         with PauseGC():
             m = pyo.ConcreteModel()
             first_cost = self._add_first_stage(m)
@@ -86,6 +86,12 @@ class TwoStage:
                 self.add_scenario(m.scenario[n], m.x, **data) for n, data in enumerate(self._plain_data())
             ]
             m.cost = pyo.Objective(expr=first_cost + sum(costs) / self.count)
+        return m
+
+    def pyomo(self, tee=False):
+        """The objective of the extensive form, by the ipopt program on PATH."""
+        with PauseGC():
+            m = self.plain()
             result = pyo.SolverFactory("ipopt").solve(m, options=self.ipopt_options, tee=tee)
             pyo.assert_optimal_termination(result)
             return pyo.value(m.cost)
