@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import casadi as ca
 import numpy as np
-import pyomo.environ as pyo
 
 from ....compile.expressions.code import Objects
 from ....compile.expressions.constant_steps import build
+from ....compile.expressions.formulas import Formulas
 from ....compile.expressions.functions import FUNCTIONS, Curve
-from ....compile.expressions.trace import trace
 from ....errors import ModelError
 from ....solvers.arrays import Floats
 from ...model.user_functions import objects
@@ -24,6 +23,7 @@ from . import kernel
 from .curves import CURVES, POWER, SATURATION
 from .forms import INPUT, UNKNOWN, Atom, Form, Terms
 from .rounding import EXACT, LARGEST, PRECISIONS
+from .tables import table_formula
 
 
 class Unknown(NamedTuple):
@@ -162,16 +162,8 @@ class Builder:
         self, expressions: Sequence[Any] | Objects, variables: Sequence[Any] | Objects, values: Any
     ) -> Objects:
         """Return the values of some Pyomo expressions, given those of their variables."""
-        code, leaves = trace(expressions, literal_powers=True)
-        value_of = {id(variable): value for variable, value in zip(variables, values, strict=True)}
-        # As in the code, leaf i has the index ~i.
-        found: list[Any] = [None] * len(code.steps)
-        found += [
-            value_of[id(leaf)] if id(leaf) in value_of else pyo.value(leaf) for leaf in reversed(leaves)
-        ]
-        for index, (name, *operands) in enumerate(code.steps):
-            found[index] = self.apply(name, *(found[operand] for operand in operands))
-        return objects(Value(self, self._form(found[root])) for root in code.roots)
+        found = Formulas(expressions, variables)(list(values), self.apply)
+        return objects(Value(self, self._form(value)) for value in found)
 
     def apply(self, name: Any, *arguments: Value | float) -> Value:
         """Apply an operator of traced code, or an elementary function."""
@@ -208,6 +200,8 @@ class Builder:
                 return self._atom(kernel.CHOICE, forms[1], forms[2], forms[0], (operands[1] - last).form)
             case "max" | "min":
                 return reduce(lambda a, b: self._extreme(a, b, 1 if name == "max" else -1), operands)
+            case "table", spline:
+                return self.apply("+", table_formula(spline, first, self.apply))
             case "tan":
                 return self._product(first.into("sin").form, self._power(first.into("cos").form, -1.0).form)
             case "atan2":

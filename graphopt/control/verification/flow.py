@@ -1,0 +1,147 @@
+"""A validated step of the differential equations themselves, under held inputs.
+
+Over a substep, with a time τ from 0 to 1, a solution is its Taylor polynomial plus τᴷ·R. The remainder R is
+a weighted mean of the K-th coefficient along the solution. Suppose that |R| ≤ δ. That confines the solution
+to a *tube*, and if the coefficient is smaller than δ all over the tube, there can be no first time at which
+the supposition fails (Corliss and Rihm, 1996).
+
+τ and R / δ are recorded as noise. An enclosure is convex in its symbols, so it holds a mean over them too.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ...compile.expressions.code import Objects
+from ...compile.expressions.formulas import Formulas
+from ...solvers.arrays import Floats
+from ..model.problem import ControlProblem
+from ..model.user_functions import objects
+from .enclosure import Builder, Value
+from .enclosure.program import Program
+from .taylor import Expansion, Term
+
+# The orders K that are chosen from. A kink allows 2, and a jump or an infinite slope only 1.
+_SMOOTH_ORDERS = 3, 4
+# The spread of the remainders over a whole horizon is kept to about this share of a state's scale.
+_TOLERANCE = 0.01
+# A substep is at most so many time constants of the fastest mode, or else enclosures grow where runs shrink.
+_LONGEST_SUBSTEP = 0.7
+# In the states' scales, δ is so many times the largest coefficient that was sampled, and at least this.
+_HEADROOM, _LEAST_BOUND = 10.0, 1e-3
+# A step's cost grows with the square of its atoms. Accuracy is given up to stay below this many.
+_MOST_ATOMS = 5000
+_MOST_SUBSTEPS = 32
+
+
+def rates_of(problem: ControlProblem) -> Formulas:
+    _model, x, u, p = problem.symbols()
+    return Formulas(problem.rates(x, u, p), [*x, *u, *p])
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """A `PlantStep`. Its result is undefined on any set for which the tube cannot be validated."""
+
+    order: int
+    substeps: int
+    #: δ for each state. It is zero for one that is a polynomial in time, and so has no remainder.
+    bounds: Floats
+    #: So many steps of RK4 or Radau follow the solution closely.
+    simulated_substeps: int = 8
+
+    @classmethod
+    def suited_to(cls, problem: ControlProblem, points: Floats) -> Flow | None:
+        """Choose the cheapest that is accurate at these rows of states, inputs and signals, if any is."""
+        builder, n, scales = Builder(), len(problem.states), problem.scales.states.scale
+        x, held = np.split(builder.inputs(points.shape[1]), [n])
+        expansion = Expansion(builder, rates_of(problem), x, held, float(problem.dt or 0), 1)
+        rows, atoms = [], []
+        for k in range(1, max(_SMOOTH_ORDERS) + 2):
+            rows += [builder.row_of(term or 0.0) for term in expansion.coefficients(k)]
+            atoms.append(len(builder.atoms))
+        switches = list(map(builder.row_of, expansion.switches))
+        found = Program(builder.atoms, builder.input_rows, rows + switches).record(points, points).outputs
+        sizes, truths = np.split(np.maximum(-found.lower, found.upper), [len(rows)], axis=1)
+        sizes = sizes.reshape(len(points), -1, n) / scales
+        slopes = Program(builder.atoms, builder.input_rows, rows[:n]).jacobians(points, points, n)[1]
+        speed = np.abs(np.linalg.eigvals(np.nan_to_num(slopes, posinf=0, neginf=0))).max()
+        fewest = max(1, math.ceil(speed / _LONGEST_SUBSTEP))
+
+        def with_order(k: int) -> tuple[Flow, float]:
+            """Also return the number of atoms that the wanted accuracy would take."""
+            largest, following = (np.nanmax(sizes[:, j], initial=0.0) for j in (k - 1, k))
+            wanted = max(fewest, math.ceil((k / 2 * following * problem.horizon / _TOLERANCE) ** (1 / k)))
+            size = _passes(k) * atoms[k - 1] + atoms[max(0, k - 2)]
+            substeps = max(1, min(wanted, _MOST_ATOMS // size, _MOST_SUBSTEPS))
+            bounds = scales * max(_HEADROOM * largest / substeps**k, _LEAST_BOUND)
+            bounds *= [term is not None for term in expansion.coefficients(k)]
+            return cls(k, substeps, bounds, max(8, 4 * fewest)), wanted * size
+
+        is_differentiable = np.isfinite(sizes[:, 1]).all() and (truths == truths[0]).all()
+        orders = (1,) if not is_differentiable else (2,) if expansion.has_kinks else _SMOOTH_ORDERS
+        flow, _ = min(map(with_order, orders), key=lambda pair: pair[1])
+        return flow if flow.substeps >= fewest else None
+
+    def __call__(
+        self, builder: Builder, problem: ControlProblem, x: Objects, u: Objects, p: Objects
+    ) -> tuple[Objects, list[Objects]]:
+        """Return the next states, and for each substep the states at any time within it."""
+        rates, between = rates_of(problem), []
+        expand = partial(
+            Expansion, builder, rates, held=[*u, *p], dt=float(problem.dt or 0), substeps=self.substeps
+        )
+        for substep in range(self.substeps):
+            start = expand(x)
+            terms = [start.coefficients(k) for k in range(1, self.order)]
+            remainder = [builder.noise(-bound, bound) if bound else None for bound in self.bounds.tolist()]
+            for attempt in range(_passes(self.order)):
+                along = expand(_at_any_time(builder, x, [*terms, remainder])[0])
+                remainder = [term and builder.stored(term) for term in along.coefficients(self.order)]
+                if attempt == 0:
+                    guard = builder.stored(self._guard(along, remainder))
+            states, speeds = _at_any_time(builder, x, [*terms, remainder])
+            between.append(_inward(builder, problem, states, speeds) if substep == 0 else states)
+            ends = (sum(term or 0.0 for term in column) for column in zip(x, *terms, remainder, strict=True))
+            x = objects(builder.stored(end + 0 * guard) for end in ends)
+        return x, between
+
+    def _guard(self, along: Expansion, remainder: list[Term]) -> Value | float:
+        """Return zero, which is undefined unless the rates are defined on the tube and bear it out."""
+        if along.has_kinks and self.order > 2:
+            return math.nan
+        # The domain of atanh is the open interval from −1 to 1.
+        pairs = zip(remainder, self.bounds.tolist(), strict=True)
+        checks = [(term / bound).into("atanh") for term, bound in pairs if term is not None]
+        return sum(0 * term for term in (*checks, *along.coefficients(1)) if term is not None)
+
+
+def _passes(order: int) -> int:
+    """At a low order δ is wide, so the tube is narrowed by the remainder that it has given."""
+    return max(1, 4 - order)
+
+
+def _at_any_time(builder: Builder, x: Objects, terms: list[list[Term]]) -> tuple[Objects, Objects]:
+    """Return the polynomial x + τ·v at any time τ, and the mean speeds v. `terms` begin with that of τ."""
+    time, speeds = builder.noise(0.0, 1.0), objects([0.0] * len(x))
+    for row in reversed(terms):
+        speeds = objects(
+            (term or 0.0) + (speed and time * speed) for term, speed in zip(row, speeds, strict=True)
+        )
+    return objects(map(builder.stored, x + speeds * time)), speeds
+
+
+def _inward(builder: Builder, problem: ControlProblem, tube: Objects, speeds: Objects) -> Objects:
+    """Return the same states, such that one that starts on a bound and leaves it is not rounded past it.
+
+    That is sound because a step starts within the bounds, or else an earlier check has failed.
+    """
+    limits, states = problem.limits, tube.copy()
+    for index in np.flatnonzero(np.isfinite(limits.lower) | np.isfinite(limits.upper)):
+        is_falling = builder.apply(("<=", (False,)), speeds[index], 0.0)
+        fallen = builder.clipped(tube[index], -np.inf, limits.upper[index])
+        risen = builder.clipped(tube[index], limits.lower[index], np.inf)
+        states[index] = builder.apply("if", is_falling, fallen, risen)
+    return states
