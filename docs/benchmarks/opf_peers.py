@@ -80,10 +80,9 @@ def with_pyomo(path, flow_variables):
     return m.cost()
 
 
-def with_casadi(path, expand):
-    network, given, costs, magnitudes, angles = _read(path)
-    n, (first, second) = len(magnitudes), network.ends.tolist()
-    v, a, P, Q = (ca.MX.sym("x", size) for size in (n, n, len(costs), len(costs)))
+def _casadi_rows(network, given, costs, v, a, P, Q):
+    """The cost; and the balances less the loads, the angles across the branches, and the squared flows."""
+    n, (first, second) = len(network.buses), network.ends.tolist()
 
     def at_buses(places, values):
         return (
@@ -102,20 +101,66 @@ def with_casadi(path, expand):
         real, reactive = real + at_buses(places, into[0]), reactive + at_buses(places, into[1])
         squares.append(into[0] ** 2 + into[1] ** 2)
     cost = ca.sum1(costs[:, 0] * P**2 + costs[:, 1] * P + costs[:, 2])
-    problem = {"x": ca.vertcat(v, a, P, Q), "f": cost, "g": ca.vertcat(real, reactive, difference, *squares)}
-    options = {"expand": expand, "print_time": False, "ipopt": {"print_level": 0, "sb": "yes"}}
-    solver, free = ca.nlpsol("opf", "ipopt", problem, options), np.where(network.is_reference, 0, np.inf)
-    lower, upper = (
+    return cost, ca.vertcat(real, reactive, difference, *squares)
+
+
+def _casadi_bounds(network, given, angles):
+    """The lower and the upper bounds on v, a, P and Q, and those on the rows."""
+    free, squares = np.where(network.is_reference, 0, np.inf), np.tile(network.ratings**2, 2)
+    variables = [
         np.concatenate([given[f"V{side}"], angles + sign * free, given[f"P{side}"], given[f"Q{side}"]])
         for side, sign in (("min", -1), ("max", 1))
-    )
-    loads, limits = -np.append(given["Pd"], given["Qd"]), np.tile(network.ratings**2, 2)
-    found = solver(
-        x0=np.concatenate([magnitudes, angles, (lower[2 * n :] + upper[2 * n :]) / 2]),
-        lbx=lower,
-        ubx=upper,
-        lbg=np.concatenate([loads, network.angle_limits[0], -np.inf * limits]),
-        ubg=np.concatenate([loads, network.angle_limits[1], limits]),
-    )
+    ]
+    loads = -np.append(given["Pd"], given["Qd"])
+    rows = np.hstack([[loads, loads], network.angle_limits, [-np.inf * squares, squares]])
+    return np.array(variables), rows
+
+
+def _casadi_solved(problem, expand, start, variables, rows):
+    options = {"expand": expand, "print_time": False, "ipopt": {"print_level": 0, "sb": "yes"}}
+    solver = ca.nlpsol("opf", "ipopt", problem, options)
+    found = solver(x0=start, lbx=variables[0], ubx=variables[1], lbg=rows[0], ubg=rows[1])
     assert solver.stats()["success"]
-    return float(found["f"])
+    return found
+
+
+def with_casadi(path, expand):
+    network, given, costs, magnitudes, angles = _read(path)
+    n = len(magnitudes)
+    x = [ca.MX.sym("x", size) for size in (n, n, len(costs), len(costs))]
+    cost, rows = _casadi_rows(network, given, costs, *x)
+    bounds = _casadi_bounds(network, given, angles)
+    start = np.concatenate([magnitudes, angles, bounds[0][:, 2 * n :].mean(axis=0)])
+    return float(_casadi_solved({"x": ca.vertcat(*x), "f": cost, "g": rows}, expand, start, *bounds)["f"])
+
+
+def stochastic_with_casadi(path, scenarios, ramps, shed_price, expand=False):
+    """`StochasticOPF`'s problem in one piece, for equally likely scenarios of load."""
+    network, given, costs, magnitudes, angles = _read(path)
+    n, base, count = len(magnitudes), network.case.base_mva, len(scenarios.Pd)
+    units, moves = network.generators.index.get_indexer(ramps.index).tolist(), ramps.to_numpy() / base
+    loaded = np.flatnonzero((scenarios.Pd > 0).any(axis=0))
+    schedule, limits = ca.MX.sym("schedule", len(units)), np.array([given["Pmin"], given["Pmax"]])[:, units]
+    # Each list has a part for the schedule, and then those of the scenarios.
+    variables, starts, bounds, rows, sides, total = [schedule], [limits.mean(axis=0)], [limits], [], [], 0
+    slacks = []
+    for Pd, Qd in zip(scenarios.Pd / base, scenarios.Qd / base, strict=True):
+        x = [ca.MX.sym("x", size) for size in (n, n, len(costs), len(costs), len(loaded), len(units))]
+        cost, own = _casadi_rows(network, given, costs, *x[:4])
+        places = np.append(loaded, n + loaded), np.tile(np.arange(len(loaded)), 2)
+        relief = np.append(np.ones(len(loaded)), Qd[loaded] / Pd[loaded])
+        own -= ca.DM(csc_matrix((relief, places), (own.shape[0], len(loaded)))) @ x[4]
+        box, ranges = _casadi_bounds(network, given | {"Pd": Pd, "Qd": Qd}, angles)
+        most = np.append(Pd[loaded], np.full(len(units), np.inf))
+        variables += x
+        starts += [magnitudes, angles, box[:, 2 * n :].mean(axis=0), np.zeros(len(most))]
+        bounds += [box, [np.zeros(len(most)), most]]
+        rows += [own, x[2][units] + x[5] - schedule]
+        sides += [ranges, [-moves, moves]]
+        slacks += x[4:]
+        total += cost / count
+    x, slack, price = ca.vertcat(*variables), ca.vertcat(*slacks), shed_price * base / count
+    problem = {"x": x, "f": total + price * ca.sum1(slack), "g": ca.vertcat(*rows)}
+    found = _casadi_solved(problem, expand, np.concatenate(starts), np.hstack(bounds), np.hstack(sides))
+    # IPOPT relaxes each bound by 1e-8, and at this price a slack below zero would earn a visible sum.
+    return float(ca.Function("cost", [x], [total + price * ca.sum1(ca.fmax(slack, 0))])(found["x"]))

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -28,7 +29,7 @@ ControllerFile = Annotated[
 Seed = Annotated[int, typer.Option(min=0, help="Of the random starting weights.")]
 Hidden = Annotated[str, typer.Option(help="The widths of the hidden layers, such as 10 or 8,8.")]
 Verify = Annotated[bool, typer.Option(help="Verify the controller, and retrain it until it is proved.")]
-CaseFile = Annotated[Path, typer.Argument(help="A MATPOWER case file.", metavar="CASE.m")]
+CaseFile = Annotated[Path, typer.Argument(help="A MATPOWER case: a .m or a .mat file.", metavar="CASE")]
 TablesFolder = Annotated[Path | None, typer.Option(help="A folder to save the tables in, as CSV.")]
 FAILED, BAD_INPUT = 1, 2
 
@@ -202,18 +203,78 @@ def export(
 
 
 @app.command()
-def opf(
+def pf(
     case: CaseFile,
-    solver: Annotated[NonlinearSolver, typer.Option(case_sensitive=False)] = NonlinearSolver.SCHUR,
+    reactive_limits: Annotated[
+        bool, typer.Option("--reactive-limits", help="Let go of voltages that need more Q than there is.")
+    ] = False,
     out: TablesFolder = None,
     as_json: AsJson = False,
 ) -> None:
-    """Solve an AC optimal power flow: dispatch, voltages, flows, binding limits and nodal prices."""
+    """Run the AC power flow of a case as it stands: voltages, flows, and the limits that are exceeded."""
     with _reported(as_json):
         with _no_garbage_collection():
-            from .opf import run
+            from .opf import run_flow
 
-        run(case, solver, out, as_json)
+        run_flow(case, reactive_limits, out, as_json)
+
+
+_stochastic_option = partial(typer.Option, rich_help_panel="Two-stage stochastic dispatch")
+
+
+@app.command()
+def opf(
+    case: CaseFile,
+    solver: Annotated[NonlinearSolver, typer.Option(case_sensitive=False)] = NonlinearSolver.SCHUR,
+    scenarios: Annotated[
+        Path | None,
+        _stochastic_option(
+            help="A CSV file of loads, with any columns probability and Pmax_N for renewables."
+        ),
+    ] = None,
+    samples: Annotated[
+        int | None, _stochastic_option(help="Draw so many scenarios, in place of a file.")
+    ] = None,
+    spread: Annotated[
+        float | None,
+        _stochastic_option(help="Drawn loads lie within this share of the case's.", show_default="0.1"),
+    ] = None,
+    renewables: Annotated[
+        str | None, _stochastic_option(help="The rows of generators whose output is drawn too, such as 3,5.")
+    ] = None,
+    ramp: Annotated[
+        float | None,
+        _stochastic_option(
+            help="The share of its size by which a generator may move.", show_default="the case's, or 0.1"
+        ),
+    ] = None,
+    shed_price: Annotated[
+        float | None,
+        _stochastic_option(help="Of lost load, in $/MWh.", show_default="100 times the dearest generator's"),
+    ] = None,
+    unseen: Annotated[
+        Path | None,
+        _stochastic_option(help="Other scenarios to try the schedule on.", show_default="drawn alike"),
+    ] = None,
+    assess: Annotated[
+        bool, _stochastic_option(help="Compare with the schedule for the mean scenario.")
+    ] = True,
+    seed: Annotated[int, _stochastic_option(min=0, help="Of the scenarios that are drawn.")] = 0,
+    out: TablesFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """Solve an AC optimal power flow: dispatch, voltages, flows, binding limits and their prices."""
+    with _reported(as_json):
+        with _no_garbage_collection():
+            from . import opf, stochastic
+
+        drawing = {"spread": spread, "renewables": renewables and _whole_numbers(renewables, "--renewables")}
+        drawing = {name: given for name, given in drawing.items() if given is not None}
+        if drawing or any(given is not None for given in (scenarios, samples, unseen, ramp, shed_price)):
+            sources = stochastic.Sources(scenarios, unseen, samples, drawing, seed)
+            stochastic.run(case, sources, assess, solver, out, as_json, ramp=ramp, shed_price=shed_price)
+        else:
+            opf.run(case, solver, out, as_json)
 
 
 proxy_app = typer.Typer(no_args_is_help=True, help="Learn a fast proxy for a case's AC optimal power flow.")
@@ -287,7 +348,11 @@ def predict_by_proxy(
 @app.command()
 def scopf(
     case: CaseFile,
-    k: Annotated[int, typer.Option("-k", help="The most branches and generators that fail together.")] = 1,
+    k: Annotated[int, typer.Option("-k", help="The most devices that fail together.")] = 1,
+    outages: Annotated[
+        Path | None,
+        typer.Option(help="The only outages to consider: a CSV file, or MATPOWER's change table."),
+    ] = None,
     loading: Annotated[float, typer.Option(help="The most flow after an outage, in units of rateA.")] = 1.2,
     voltage_margin: Annotated[
         float, typer.Option(help="How far a voltage may leave its bounds after an outage, in p.u.")
@@ -315,7 +380,7 @@ def scopf(
             from .scopf import run
 
         options = {"price": price, "rounds": rounds, "effort": effort, "samples": samples, "seed": seed}
-        run(case, k, (loading, voltage_margin), solver, out, as_json, **options)
+        run(case, k, outages, (loading, voltage_margin), solver, out, as_json, **options)
 
 
 @app.command("list")

@@ -15,6 +15,11 @@ from .output import console, print_json
 MOST_ROWS = 12
 
 
+def titled(title: str, table: pd.DataFrame) -> list[str]:
+    """Return the lines that show a table in a summary, or none if it is empty."""
+    return ["", title, table.reset_index().round(3).to_string(index=False)] if len(table) else []
+
+
 def deliver(
     tables: Mapping[str, pd.DataFrame],
     out: Path | None,

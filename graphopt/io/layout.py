@@ -33,6 +33,8 @@ class TableKind(NamedTuple):
     measured: Callable[[list[str]], list[int]]
     #: Whether a number may be missing.
     gaps: bool
+    #: Whether its numbers only name things. It then has no row of units, and no totals.
+    is_list: bool = False
 
 
 class Measure(NamedTuple):
@@ -154,11 +156,13 @@ def _table(lines: list[str], kind: TableKind) -> Table:
             footer.append(" ".join(cells))
         elif any(re.search(r"[^-=_*+:\s]", cell) for cell in cells):
             rows.append((line, cells))
-    if header:
+    while kind.is_list and rows and _is_sentence(rows[-1][1]):
+        footer.append(rows.pop()[1][0])
+    if header and not kind.is_list:
         header, rows = _with_units(
             _spaced(header, rows) if separator == SPACES else header, rows, separator, footer
         )
-    if rows:
+    if rows and not kind.is_list:
         measured = kind.measured(header) if header else range(1, len(rows[0][1]))
         rows, others = split_footers(rows, measured, separator)
         footer += [" ".join(cells) for _, cells in others]
@@ -166,6 +170,11 @@ def _table(lines: list[str], kind: TableKind) -> Table:
     return Table(
         header, [line for line, _ in rows], data, separator, "\n".join(title), "\n".join(footer), kind.gaps
     )
+
+
+def _is_sentence(cells: list[str]) -> bool:
+    """Return whether a row has nothing but some words in its first cell."""
+    return not any(cells[1:]) and len(re.findall(r"[^\W\d]{2,}", cells[0])) > 1
 
 
 def _values_in(cells: Sequence[str]) -> int:

@@ -3,11 +3,14 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from ..io.labels import Labelled, in_order
-from .case import ISOLATED, REFERENCE, Case
+from ..solvers.arrays import Floats
+from .case import FURTHER_BRANCH_COLUMNS, ISOLATED, REFERENCE, Case
+from .sources import couplings_of, sources_of
 
 
 class End(NamedTuple):
@@ -56,15 +59,25 @@ class PowerNetwork:
     def __init__(self, case: Case) -> None:
         self.case, self.buses = case, case.buses[case.buses["type"] != ISOLATED]
         place: Any = self.buses.index.get_indexer
-        generators, branches = case.generators, case.branches
+
+        def connected(table: pd.DataFrame) -> pd.DataFrame:
+            return table[table["from_bus"].isin(self.buses.index) & table["to_bus"].isin(self.buses.index)]
+
+        generators = case.generators
         self.generators = generators[(generators["status"] > 0) & generators["bus"].isin(self.buses.index)]
-        connected = branches["from_bus"].isin(self.buses.index) & branches["to_bus"].isin(self.buses.index)
-        self.branches = branches = branches[(branches["status"] != 0) & connected]
-        self.generator_buses = place(self.generators["bus"])
-        p_min, p_max, q_min, q_max = self.generators[["Pmin", "Pmax", "Qmin", "Qmax"]].to_numpy().T
-        #: As in MATPOWER, dispatchable loads keep their power factors: their places, and their Q / P.
-        self.tied = np.flatnonzero((p_min < 0) & (p_max == 0) & ((q_min == 0) != (q_max == 0)))
-        self.tied_ratios = (q_min[self.tied] + q_max[self.tied]) / p_min[self.tied]
+        self.branches = branches = connected(case.branches[case.branches["status"] != 0])
+        self.dc_lines = connected(case.dc_lines[case.dc_lines["status"] > 0])
+        #: The generators, followed by the terminals of the DC lines.
+        self.sources = sources_of(self.generators, self.dc_lines)
+        self.source_buses = place(self.sources["bus"])
+        self.generator_buses = self.source_buses[: len(self.generators)]
+        #: The lower and the upper limits on the P of every source, followed by those on each one's Q.
+        self.output_limits: Floats = (
+            np.hstack([self.sources[[f"{kind}min", f"{kind}max"]].to_numpy().T for kind in "PQ"])
+            / case.base_mva
+        )
+        self.couplings = couplings_of(case, self.generators, self.dc_lines)
+        p_min = self.generators["Pmin"].to_numpy()
         #: The most real power that the loads can take, dispatchable ones included.
         self.demand = (
             float(self.buses["Pd"].abs().sum() - p_min[(p_min < 0) & (p_min > -np.inf)].sum()) / case.base_mva
@@ -75,9 +88,16 @@ class PowerNetwork:
         r, x, b, tap, shift, rating, least, most = (
             branches[["r", "x", "b", "tap", "shift", "rateA", "angmin", "angmax"]].to_numpy().T
         )
-        series, ratio = 1 / (r + 1j * x), np.where(tap == 0, 1, tap) * np.exp(1j * np.radians(shift))
-        own = np.array([(series + 0.5j * b) / np.abs(ratio) ** 2, series + 0.5j * b])
-        other = np.array([-series / ratio.conj(), -series / ratio])
+        g, r_asym, x_asym, g_asym, b_asym = (
+            branches.reindex(columns=FURTHER_BRANCH_COLUMNS, fill_value=0.0).to_numpy().T
+        )
+        ratio = np.where(tap == 0, 1, tap) * np.exp(1j * np.radians(shift))
+        turns = np.array([np.abs(ratio) ** 2, np.ones(len(ratio))])
+        #: By end and branch: the series impedance, and the admittance to ground as the end's bus sees it.
+        self.impedances = np.array([r + 1j * x, r + r_asym + 1j * (x + x_asym)])
+        self.charging = np.array([g + 1j * b, g + g_asym + 1j * (b + b_asym)]) / (2 * turns)
+        own = 1 / (self.impedances * turns) + self.charging
+        other = -1 / (self.impedances * [ratio.conj(), ratio])
         #: Each array has a row for the from ends, and one for the to ends.
         self.admittances = End(own.real, own.imag, other.real, other.imag)
         #: The P and the Q that each bus's shunt draws at a voltage of 1.
@@ -97,6 +117,11 @@ class PowerNetwork:
         self.is_reference = (self.buses["type"] == REFERENCE).to_numpy().copy()
         firsts = np.unique(self.islands, return_index=True)[1]
         self.is_reference[firsts[np.bincount(self.islands, self.is_reference) == 0]] = True
+
+    def following_reactive_loads(self, Pd: Floats) -> Floats:
+        """Return the Qd at which each bus keeps its power factor. One with no real load keeps its Qd."""
+        P, Q = self.buses[["Pd", "Qd"]].to_numpy().T
+        return np.asarray(Q * np.divide(Pd, P, out=np.ones_like(Pd), where=P != 0))
 
     def by_bus(self, name: str, given: Any) -> Any:
         """Put data that is labelled by bus in the order of `buses`. Those out of service are left out."""

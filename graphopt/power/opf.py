@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from functools import partial
-from operator import sub
+from itertools import compress
 from os import PathLike
 from typing import Any
 
@@ -17,36 +16,38 @@ from ..graph import ModelGraph, Solution
 from ..graph.store.components import load
 from ..solvers.arrays import Floats
 from ..solvers.process import paused_collection
-from .case import Case, Cost, read_case
-from .network import End, PowerNetwork
+from .case import Case, as_case
+from .equations import NetworkEquations, priced
+from .network import PowerNetwork
 from .relaxations import in_case_terms, sentence
 from .results import OPFResult
-from .start import calm_voltages
+from .sources import costs_of
+from .start import calm_voltages, middle_outputs
+from .tables import OperatingPoint, binding_limits, tables_of
 
 
 class OPF:
-    """Each node `graph["bus"][id]` has its voltage, its load and its generators.
+    """Each node `graph["bus"][id]` has its voltage, its load, its generators and its ends of DC lines.
 
     Links balance the buses' powers and limit the branches. Powers are per unit, and the objective in $/h.
     """
 
     def __init__(self, case: Case | str | PathLike[str]) -> None:
-        self.case = case = case if isinstance(case, Case) else read_case(case)
-        if len(case.costs) != len(case.generators) or not case.costs:
-            raise ModelError(f"{case.name} has no generator costs, so it has no optimal power flow")
-        self.network, self.graph = PowerNetwork(case), ModelGraph()
+        self.case = with_costs(case)
+        self.network, self.graph = PowerNetwork(self.case), ModelGraph()
         with paused_collection:
             self._nodes = list(self.graph.add_nodes("bus", self.network.buses.index.tolist()).values())
             self._add_buses()
-            #: The variables, in the order of the network's buses and of its generators.
+            #: The variables, in the order of the network's buses.
             self.magnitudes, self.angles = (
                 [getattr(node, name) for node in self._nodes] for name in ("magnitude", "angle")
             )
-            units = list(
-                zip(self.network.generator_buses.tolist(), self.network.generators.index, strict=True)
-            )
+            #: The P of each of the network's sources, followed by the Q of each.
+            self.outputs = self._added_sources()
+            #: Those of the generators, in the order of their table.
             self.real_outputs, self.reactive_outputs = (
-                [self._nodes[place].output[number, kind] for place, number in units] for kind in "PQ"
+                self.outputs[start:][: len(self.network.generators)]
+                for start in (0, len(self.network.sources))
             )
             self._add_links()
 
@@ -63,6 +64,10 @@ class OPF:
         variables = self.magnitudes + self.angles + self.real_outputs + self.reactive_outputs
         load(variables, np.concatenate([magnitudes, angles, outputs]))
 
+    def start_at(self, point: OperatingPoint) -> None:
+        """Start from an earlier result's `point`."""
+        load(self.magnitudes + self.angles + self.outputs, np.concatenate(point))
+
     def _by_bus(self, name: str, given: ArrayLike) -> Floats:
         return _numbers(name, self.network.by_bus(name, given), len(self.network.buses))
 
@@ -71,13 +76,7 @@ class OPF:
 
     def _add_buses(self) -> None:
         network, base = self.network, self.case.base_mva
-        units = defaultdict(list)
-        for place, unit in zip(
-            network.generator_buses.tolist(), network.generators.itertuples(), strict=True
-        ):
-            units[place].append(unit)
         magnitudes, angles = (values.tolist() for values in calm_voltages(network))
-        ratios = dict(zip(network.generators.index[network.tied], network.tied_ratios.tolist(), strict=True))
         bus: Any
         for place, (node, bus) in enumerate(zip(self._nodes, network.buses.itertuples(), strict=True)):
             node.magnitude = pyo.Var(bounds=(bus.Vmin, bus.Vmax), initialize=magnitudes[place])
@@ -86,90 +85,39 @@ class OPF:
                 node.angle.fix(float(np.radians(bus.Va)))
             node.real_load = pyo.Param(mutable=True, within=pyo.Reals, initialize=bus.Pd / base)
             node.reactive_load = pyo.Param(mutable=True, within=pyo.Reals, initialize=bus.Qd / base)
-            if units[place]:
-                self._add_generators(node, units[place], ratios)
 
-    def _add_generators(self, node: Any, units: list[Any], ratios: dict[int, float]) -> None:
-        case, base = self.case, self.case.base_mva
-        bounds = {(unit.Index, "P"): (unit.Pmin / base, unit.Pmax / base) for unit in units}
-        bounds |= {(unit.Index, "Q"): (unit.Qmin / base, unit.Qmax / base) for unit in units}
-        starts = {
-            key: sum(pair) / 2 if np.isfinite(pair).all() else min(max(0.0, pair[0]), pair[1])
-            for key, pair in bounds.items()
-        }
-        node.output = pyo.Var(list(bounds), bounds=bounds)
-        node.output.set_values(starts, skip_validation=True)
-        rows: list[Any] = []
-
-        def priced(cost: Cost, power: Any) -> Any:
-            if not cost.lines:
-                return sum(
-                    factor * power**degree if degree else factor
-                    for degree, factor in enumerate(reversed(cost.coefficients))
-                    if factor
-                )
-            if not hasattr(node, "piecewise_cost"):
-                node.piecewise_cost = pyo.VarList()
-            above = node.piecewise_cost.add()
-            rows.extend(above - slope * power >= intercept for slope, intercept in cost.lines)
-            return above
-
-        total = 0
-        for unit in units:
-            for kind, costs in ("P", case.costs), ("Q", case.reactive_costs):
-                total += priced(costs[unit.Index - 1], base * node.output[unit.Index, kind]) if costs else 0
-            if unit.Index in ratios:
-                rows.append(
-                    node.output[unit.Index, "Q"] - ratios[unit.Index] * node.output[unit.Index, "P"] == 0
-                )
-        node.cost = pyo.Objective(expr=total)
-        if rows:
-            node.generation = pyo.Constraint(range(len(rows)), rule=dict(enumerate(rows)))
+    def _added_sources(self) -> list[Any]:
+        """A node's `output` is indexed by a generator and "P" or "Q", or by a DC line and such as "Pf"."""
+        network, costs = self.network, costs_of(self.case, self.network.sources)
+        labels = network.sources[["number", "end"]].to_numpy().tolist()
+        keys = [(number, kind + end.strip("g")) for kind in "PQ" for number, end in labels]
+        limits, starts = network.output_limits.T.tolist(), middle_outputs(network).tolist()
+        at_bus, outputs = defaultdict(list), [None] * len(keys)
+        for place, bus in enumerate(network.source_buses.tolist() * 2):
+            at_bus[bus].append(place)
+        for bus, places in at_bus.items():
+            node, total = self._nodes[bus], 0
+            bounds = {keys[place]: tuple(limits[place]) for place in places}
+            node.output = pyo.Var(list(bounds), bounds=bounds)
+            for place in places:
+                outputs[place] = output = node.output[keys[place]]
+                output.set_value(starts[place], skip_validation=True)
+                total += priced(node, costs[place], self.case.base_mva * output)
+            node.cost = pyo.Objective(expr=total)
+        return outputs
 
     def _add_links(self) -> None:
-        network = self.network
-        buses, numbers = network.buses.index.tolist(), network.branches.index.tolist()
-        own, other = network.ends.ravel(), network.ends[::-1].ravel()
-        magnitudes, angles = (np.fromiter(items, object) for items in (self.magnitudes, self.angles))
-        #: The arguments of `_into_branch`, for the from ends and then the to ends.
-        ends = [magnitudes[own], magnitudes[other], angles[own], angles[other]]
-        ends += [part.ravel() for part in network.admittances]
-
-        # A bus's shunt and its own share of each branch make one term.
-        shunts = network.shunts + np.array(
-            [np.bincount(own, part, len(buses)) for part in (ends[4], -ends[5])]
-        )
-        terms: list[Any] = []
-        loads: dict[Any, Any] = {}
-        for place, (kind, outputs, name) in enumerate(
-            [("P", self.real_outputs, "real_load"), ("Q", self.reactive_outputs, "reactive_load")]
-        ):
-            keys = np.fromiter(((bus, kind) for bus in buses), object)
-            terms += [
-                (keys, lambda magnitude, drawn: drawn * magnitude**2, magnitudes, -shunts[place]),
-                (keys[own], partial(_from_other_end, place), *ends[:4], *ends[6:]),
-                (keys[network.generator_buses], lambda output: output, outputs),
-            ]
-            loads |= {key: getattr(node, name) for key, node in zip(keys, self._nodes, strict=True)}
-        self.balances = list(self.graph.link_sums("balance", terms, equals=loads).values())
-
-        ratings = np.tile(network.ratings, 2)
-        keys, rated = (
-            np.fromiter(((n, side) for side in ("from", "to") for n in numbers), object),
-            ratings < np.inf,
-        )
-        # In units of the rating.
-        columns = [part[rated] for part in ends[:4]] + [part[rated] / ratings[rated] for part in ends[4:]]
-        self.graph.link_sums("rating", [(keys[rated], _apparent_square, *columns)], upper=1.0)
-
-        limited = np.flatnonzero(np.isfinite(network.angle_limits).any(axis=0))
-        chosen = network.branches.index[limited].tolist()
-        least, most = (
-            dict(zip(chosen, side.tolist(), strict=True)) for side in network.angle_limits[:, limited]
-        )
-        self.graph.link_sums(
-            "angle", [(chosen, sub, *angles[network.ends[:, limited]])], lower=least, upper=most
-        )
+        equations = NetworkEquations(self.network, self.magnitudes, self.angles, self.outputs)
+        loads = {
+            (bus, kind): getattr(node, name)
+            for kind, name in (("P", "real_load"), ("Q", "reactive_load"))
+            for bus, node in zip(self.network.buses.index.tolist(), self._nodes, strict=True)
+        }
+        self.balances = list(self.graph.link_sums("balance", equations.balances(), equals=loads).values())
+        self._limits = {
+            name: list(self.graph.link_sums(name, terms, lower=lower, upper=upper).values())
+            for name, (terms, lower, upper) in equations.limits().items()
+        }
 
     def by_area(self) -> ModelGraph:
         """The graph with a subgraph for each area."""
@@ -192,30 +140,58 @@ class OPF:
         buses = dict(zip((node.name for node in self._nodes), self.network.buses.index, strict=True))
         return in_case_terms(self.network, buses, solution.relaxations_table(**options))
 
+    def point_of(self, solution: Solution) -> OperatingPoint:
+        """Return a solution's voltages and outputs as arrays."""
+        return OperatingPoint(*map(solution.value, (self.magnitudes, self.angles, self.outputs)))
+
     def result_of(self, solution: Solution) -> OPFResult:
         """For a solution of the graph, which may have been partitioned or added to."""
-        prices = (
-            solution.dual(self.balances).reshape(2, -1)
-            if solution.has_duals
-            else np.full((2, len(self._nodes)), np.nan)
+        point = self.point_of(solution)
+        tables = tables_of(self.network, point)
+        real, reactive = _duals(solution, self.balances).reshape(2, -1) / self.case.base_mva
+        tables["buses"] = tables["buses"].assign(price=real, reactive_price=reactive)
+        limits = binding_limits(self.network, point, self._shadow_prices(solution))
+        return OPFResult(solution, limits=limits, point=point, **tables)
+
+    def _shadow_prices(self, solution: Solution) -> Floats:
+        """Return those that `binding_limits` takes, in $/h for each unit of the case's."""
+        network, base = self.network, self.case.base_mva
+        try:
+            of_voltages, of_outputs = map(solution.reduced_cost, (self.magnitudes, self.outputs))
+        except ModelError:
+            # Only an optimum from one of graphopt's own solvers has them.
+            of_voltages, of_outputs = (
+                np.full(len(items), np.nan) for items in (self.magnitudes, self.outputs)
+            )
+        of_ratings, of_angles = np.zeros((2, len(network.branches)))
+        rated, limited = network.ratings < np.inf, np.isfinite(network.angle_limits).any(axis=0)
+        # A rating's rows are the squares of the flows at its two ends, in units of the rating.
+        of_ends = _duals(solution, self._limits["rating"]).reshape(2, -1)
+        of_ratings[rated] = 2 * of_ends.sum(axis=0) / network.ratings[rated]
+        of_angles[limited] = np.radians(_duals(solution, self._limits["angle"]))
+        of_curves = _duals(solution, self._limits["coupling"])[network.couplings.is_curve]
+        of_powers = np.concatenate([of_outputs, of_curves, of_ratings]) / base
+        return np.abs(np.concatenate([of_voltages, of_powers, of_angles]))
+
+
+def with_costs(case: Case | str | PathLike[str]) -> Case:
+    """Return a case that has an optimal power flow."""
+    case = as_case(case)
+    if len(case.costs) != len(case.generators) or not case.costs:
+        raise ModelError(
+            f"{case.name} has no generator costs, so it has no optimal power flow. "
+            "`graphopt pf` runs its power flow"
         )
-        values = map(solution.value, (self.magnitudes, self.angles, self.real_outputs, self.reactive_outputs))
-        return OPFResult.of(self.network, solution, prices, *values)
+    return case
 
 
-def _into_branch(own: Any, other: Any, here: Any, there: Any, *admittances: Any) -> tuple[Any, Any]:
-    """P and Q, from the magnitudes and the angles at this end and at the other."""
-    product, difference = own * other, here - there
-    return End(*admittances).power(own**2, product * pyo.cos(difference), product * pyo.sin(difference))
-
-
-def _from_other_end(kind: int, own: Any, other: Any, here: Any, there: Any, g: Any, b: Any) -> Any:
-    return -_into_branch(own, other, here, there, 0, 0, g, b)[kind]
-
-
-def _apparent_square(*arguments: Any) -> Any:
-    P, Q = _into_branch(*arguments)
-    return P**2 + Q**2
+def _duals(solution: Solution, links: list[Any]) -> Floats:
+    """Return NaN where the solver gave none. A link that the user has switched off has no price."""
+    if not solution.has_duals:
+        return np.full(len(links), np.nan)
+    duals, active = np.zeros(len(links)), [link.active and link.parent_block() is not None for link in links]
+    duals[active] = solution.dual(list(compress(links, active)))
+    return duals
 
 
 def _numbers(name: str, given: ArrayLike, count: int) -> Floats:

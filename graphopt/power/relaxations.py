@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..graph.diagnosis.advice import MOST_NAMED, in_words
 from .network import PowerNetwork
+from .sources import DC_LINE
 
 _COLUMNS = ["element", "number", "column", "limit", "needed", "unit"]
 _POWER_UNITS = {"P": "MW", "Q": "MVAr"}
@@ -26,6 +27,18 @@ def _translated(network: PowerNetwork, buses: Mapping[str, int], row: Mapping[An
     match row["name"], row["index"]:
         case "magnitude", _ if row["node"] in buses:
             return "bus", buses[row["node"]], f"V{end}", *pair, "per unit"
+        case "output", (number, "Pf") if row["node"] in buses:
+            # The terminal's output is the opposite of the line's flow.
+            return DC_LINE, number, "Pmax" if end == "min" else "Pmin", *-base * pair, "MW"
+        case "output", (number, "Pt") if row["node"] in buses:
+            return DC_LINE, number, f"P{end}", *base * pair, "MW"
+        case "output", (number, "Qf" | "Qt" as kind) if row["node"] in buses:
+            return DC_LINE, number, f"Q{end}{kind[1].upper()}", *base * pair, "MVAr"
+        case "coupling", ("losses", number) if is_link:
+            return DC_LINE, number, "loss0", *-base * pair, "MW"
+        case "coupling", (kind, number) if is_link:
+            rule = "the power factor" if kind == "power_factor" else f"the {row['side']} capability curve"
+            return "generator", number, f"Q at P = 0 on {rule}", *base * pair, "MVAr"
         case "output", (number, kind) if row["node"] in buses:
             return "generator", number, f"{kind}{end}", *base * pair, _POWER_UNITS[kind]
         case "balance", (number, kind) if is_link:
@@ -46,7 +59,7 @@ def sentence(table: pd.DataFrame) -> str:
     changes = []
     for element, number, column, limit, needed, unit in table.head(MOST_NAMED).to_numpy().tolist():
         what = f"the voltage limit {column}" if unit == "per unit" else column
-        owner = element if pd.isna(number) else f"{element} {number}"
+        owner = element if pd.isna(number) else f"{'DC line' if element == DC_LINE else element} {number}"
         changes.append(f"{what} of {owner} moved from {limit:.6g} to {needed:.6g} {unit}".strip())
     return (
         "No dispatch was found that balances the loads within the limits. "

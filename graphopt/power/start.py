@@ -1,4 +1,4 @@
-"""Voltages to start from. At a flat start, transformers on stiff lines can carry absurd powers."""
+"""A point to start from. At a flat start, transformers on stiff lines can carry absurd powers."""
 
 import networkx as nx
 import numpy as np
@@ -61,3 +61,11 @@ def calm_voltages(network: PowerNetwork) -> tuple[Floats, Floats]:
         np.radians(buses["Va"].to_numpy()),
     )
     return np.clip(np.exp(levels), least, most), angles
+
+
+def middle_outputs(network: PowerNetwork) -> Floats:
+    """Return the middle of each output's range, or the point nearest to zero of one that has no end."""
+    least, most = network.output_limits
+    is_finite = np.isfinite(network.output_limits).all(axis=0)
+    middles = np.where(is_finite, network.output_limits, 0.0).mean(axis=0)
+    return np.asarray(np.minimum(np.maximum(middles, least), most))

@@ -7,8 +7,8 @@ from graphopt import ModelError
 from graphopt.io import read_series
 from graphopt.models.forecasting.days import read_days
 from graphopt.power import read_case
+from graphopt.power.loads import read_loads
 from graphopt.power.network import PowerNetwork
-from graphopt.power.proxy.loads import read_loads
 
 CASE = """mpc.baseMVA = 100;
 mpc.bus = [2 3 10 5 0 0 1 1 0 230 1 1.1 0.9; 3 1 10 5 0 0 1 1 0 230 1 1.1 0.9];

@@ -5,51 +5,16 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from grids import case_text, grid_tables
+from grids import check_physics, grid_tables, with_dc_line_and_curves
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.optimize import brentq
 from typer.testing import CliRunner
 
 from graphopt import InfeasibleError, ModelError
 from graphopt.cli import app
 from graphopt.power import OPF
 from graphopt.solvers import IpoptSolver, SchurSolver
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    def save(tables):
-        (path := tmp_path_factory.mktemp("case") / "grid.m").write_text(case_text(tables))
-        return path
-
-    return save
-
-
-def check_physics(tables, result):
-    """Each branch is an ideal transformer in front of a π."""
-    voltage = result.buses["Vm"] * np.exp(1j * np.radians(result.buses["Va"]))
-    left = {
-        int(bus[0]): -(bus[2] + 1j * bus[3]) - (bus[4] - 1j * bus[5]) * abs(voltage[bus[0]]) ** 2
-        for bus in tables["bus"]
-        if bus[1] != 4
-    }
-    for number, unit in result.generators.iterrows():
-        left[unit["bus"]] += unit["Pg"] + 1j * unit["Qg"]
-        assert tables["gen"][number - 1, 9] - 1e-5 <= unit["Pg"] <= tables["gen"][number - 1, 8] + 1e-5
-    for number, found in result.branches.iterrows():
-        first, second, r, x, b, rating, _, _, tap, shift = tables["branch"][number - 1, :10]
-        near, far = voltage[first] / ((tap or 1) * np.exp(1j * np.radians(shift))), voltage[second]
-        current = (near - far) / (r + 1j * x)
-        sent, received = (
-            100 * near * np.conj(current + 0.5j * b * near),
-            100 * far * np.conj(0.5j * b * far - current),
-        )
-        assert [found["Pf"] + 1j * found["Qf"], found["Pt"] + 1j * found["Qt"]] == pytest.approx(
-            [sent, received]
-        )
-        assert max(abs(sent), abs(received)) <= (rating or np.inf) + 1e-5
-        left[first], left[second] = left[first] - sent, left[second] - received
-    assert max(map(abs, left.values())) < 3e-4
 
 
 @settings(max_examples=10, deadline=None, derandomize=True)
@@ -76,6 +41,35 @@ def test_a_price_is_the_cost_of_more_load(saved):
             costs.append((moved := problem.solve()).objective)
             assert moved.solution.compilation == "none"
         assert (costs[0] - costs[1]) / 0.02 == pytest.approx(result.buses[price].iloc[7], abs=2e-3)
+
+
+@pytest.mark.parametrize("quantities", [["Vm", "Pg", "angle", "curve"], ["MVA", "Pf"]])
+def test_a_shadow_price_is_what_a_wider_limit_saves(saved, quantities):
+    tables = with_dc_line_and_curves(grid_tables(12, 1))
+    tables["branch"][4, 11:13], tables["gen"][2, 8] = (-0.3, 0.3), 30
+    if "MVA" in quantities:
+        tables["branch"][8, 5], tables["gen"][2, 8], tables["dcline"][0, 10] = 33, 33, 2
+    check_physics(tables, result := OPF(saved(tables)).solve())
+    limits = result.limits[result.limits["shadow_price"] > 0.01].reset_index()
+    limits = limits.drop_duplicates("quantity").set_index("quantity")
+    # The table, the columns of the lower and of the upper limit, and a small change.
+    places = {
+        "Vm": ("bus", [12], [11], 1e-5),
+        "Pg": ("gen", [9], [8], 1e-2),
+        "curve": ("gen", [12, 14], [13, 15], 1e-2),
+        "MVA": ("branch", None, [5], 1e-2),
+        "angle": ("branch", [11], [12], 1e-3),
+        "Pf": ("dcline", [9], [10], 1e-2),
+    }
+    for quantity in quantities:
+        (name, lower, upper, change), limit, costs = places[quantity], limits.loc[quantity], []
+        row = tables["bus"][:, 0] == limit["number"] if name == "bus" else limit["number"] - 1
+        columns, sign = (upper, 1) if limit["side"] == "upper" else (lower, -1)
+        for step in -change, change:
+            moved = tables | {name: tables[name].copy()}
+            moved[name][row, columns] += sign * step
+            costs.append(OPF(saved(moved)).solve().objective)
+        assert (costs[0] - costs[1]) / (2 * change) == pytest.approx(limit["shadow_price"], 0.02), quantity
 
 
 def two_buses():
@@ -106,6 +100,39 @@ def test_angle_limits_and_shifts(saved, limits, shift, sent):
     result = OPF(saved(tables)).solve()
     assert result.objective == pytest.approx(10 * sent + 30 * (100 - sent), rel=1e-6)
     assert ("angle" in set(result.limits["quantity"])) == (sent < 100)
+
+
+@pytest.mark.parametrize(
+    ("ends", "price", "flow", "cost"),
+    [
+        # 40 MW leave, and 40 − 1 − 2 arrive.
+        ((7, 9), 0, 40, 10 * 40 + 30 * 63),
+        ((7, 9), 2, 40, 12 * 40 + 30 * 63),
+        # Backwards, MATPOWER limits what enters at the to end, and its formula for the losses still holds.
+        ((9, 7), 0, -29 / 0.95, 10 * 30 + 30 * (100 - 29 / 0.95)),
+    ],
+)
+def test_a_dc_line_joins_two_islands(saved, ends, price, flow, cost):
+    tables = two_buses()
+    tables["branch"][0, 10] = 0
+    tables["dcline"] = np.array([[*ends, 1, 0, 0, 0, 0, 1, 1, -30, 40, 0, 0, 0, 0, 1, 0.05]])
+    tables["dclinecost"] = np.array([[2, 0, 0, 2, price, 0]])
+    check_physics(tables, result := OPF(saved(tables)).solve())
+    assert (result.objective, result.dc_lines["Pf"][1]) == pytest.approx((cost, flow), rel=1e-6)
+    tables["gen"][1, 8] = 50
+    with pytest.raises(InfeasibleError, match=r"Pmax of generator 2|of DC line 1"):
+        OPF(saved(tables)).solve()
+
+
+def test_a_capability_curve_trades_real_power_for_reactive(saved):
+    """The line absorbs 200 (1 − cos δ) MVAr at each end while it carries 200 sin δ MW."""
+    tables = two_buses()
+    # The most Q falls from 40 at P = 0 to 0 at P = 80. So 200 (1 − cos δ) = 40 − 100 sin δ.
+    tables["gen"] = np.hstack([tables["gen"], [[0, 80, -99, 40, -99, 0], [0] * 6]])
+    angle = brentq(lambda angle: 160 - 200 * np.cos(angle) + 100 * np.sin(angle), 0, 1)
+    result = OPF(saved(tables)).solve()
+    assert result.generators["Pg"][1] == pytest.approx(200 * np.sin(angle), rel=1e-6)
+    assert result.limits["quantity"].tolist() == ["curve"]
 
 
 def test_piecewise_and_reactive_costs(saved):

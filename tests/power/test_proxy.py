@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from grids import case_text, grid_tables, grid_text
+from grids import case_text, grid_tables, grid_text, with_dc_line_and_curves
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import ks_2samp
@@ -134,6 +134,20 @@ def test_an_awkward_case(tmp_path):
         exact = torch.func.jacrev(function)(y, x)[0, :, 0].numpy()
         np.subtract.at(exact, given_one[:2], given_one.values(y, x)[0].numpy())
         assert abs(exact).max() < 1e-9
+
+
+def test_dc_lines_and_capability_curves_are_kept(tmp_path):
+    tables = with_dc_line_and_curves(grid_tables(12, 1))
+    trained = train(case := case_of(tables, tmp_path), spread=0.1, steps=10, width=8)
+    loads = sample_loads(trained.network, 2, 0.1, seed=1)
+    found = trained.predict(*loads, repair=False)
+    assert found.is_feasible.all() and found.cost == pytest.approx(optima(case, *loads), rel=0.01)
+    assert (found.Qg - (25 - found.Pg / 4)).max() == pytest.approx(0, abs=0.5)
+    assert found.dc_lines["Pt"] == pytest.approx(0.98 * found.dc_lines["Pf"] - 0.2, abs=1e-4)
+    assert len(found.tables()["dc_lines"]) == 2
+    trained.save(tmp_path / "proxy.json")
+    with pytest.raises(ModelError, match="whose DC lines"):
+        Proxy.load(tmp_path, case_of({name: tables[name] for name in tables if name != "dcline"}, tmp_path))
 
 
 def test_failures_are_repaired_or_marked(file, proxy):

@@ -1,15 +1,20 @@
 """Case files as they are really written: each is read exactly, or refused with its line."""
 
+import io
 import re
+import struct
+import zlib
 
 import numpy as np
 import pytest
 from grids import case_text, grid_tables
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.io import savemat
 
 from graphopt import ModelError
 from graphopt.power import OPF, read_case
+from graphopt.power.flow import power_flow
 
 TABLES = grid_tables(5, 0)
 TEXT = case_text(TABLES)
@@ -91,7 +96,7 @@ def changed(name, row, column, value):
         (TEXT + "for k = 1:2\nmpc.bus(k, 3) = 0;\nend", END, "cannot apply `for k"),
         (TEXT + "mpc.bus(mpc.bus(:, 2) == 1, 3) = 0;", END, "cannot apply"),
         (TEXT + "system('echo hello');", END, "cannot apply"),
-        (TEXT + "mpc.dcline = [1 2 1];", END, "DC lines are not supported"),
+        (TEXT + "mpc.dcline = [1 2 1];", END, "dcline must be a matrix with 17 columns"),
         (TEXT + "mpc.switch = [1 2 0 0 0 9 1\n1 2 0 0 1 9 1];", END + 1, "mpc.switch"),
         (TEXT + f"mpc.storage = [{'1 ' * 17}];", END, "mpc.storage"),
         (TEXT + f"mpc.convdc = {{{'1 ' * 34}}};", END, "mpc.convdc"),
@@ -127,9 +132,7 @@ def test_data_with_no_effect_changes_nothing(read, text):
     assert OPF(read(text)).solve().objective == pytest.approx(OPF(read(TEXT)).solve().objective)
 
 
-def test_a_curve_that_cuts_is_refused_and_an_unknown_table_is_named(read):
-    with pytest.raises(ModelError, match="capability curves"):
-        read(widened("gen", 0, 200, -60, 80, -60, 40))
+def test_an_unknown_table_is_named(read):
     with pytest.warns(UserWarning, match=r"mpc\.if\.lims"):
         read(TEXT + "mpc.if.lims = [1 -10 10];")
 
@@ -163,4 +166,96 @@ def test_damaged_text_is_read_or_refused_but_never_crashes(read, start, length, 
     except ModelError:
         return
     assert set(case.generators["bus"]) <= set(case.buses.index)
+    assert np.isfinite(case.buses[["Pd", "Qd"]]).all(axis=None)
+
+
+def mat_bytes(variables, **options):
+    savemat(buffer := io.BytesIO(), variables, **options)
+    return buffer.getvalue()
+
+
+MPC = TABLES | {"baseMVA": 100, "version": "2", "bus_name": np.array([["a"], ["bc"]], object)}
+MAT = mat_bytes({"mpc": MPC})
+
+
+@pytest.fixture(scope="module")
+def read_bytes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+
+    def reader(content, name="grid.mat"):
+        (folder / name).write_bytes(content)
+        return read_case(folder / name)
+
+    return reader
+
+
+@pytest.mark.parametrize(
+    "content",
+    [MAT, mat_bytes({"mpc": MPC}, do_compression=True), mat_bytes({"results": MPC, "x": 1}), mat_bytes(MPC)],
+    ids=["struct", "compressed", "other name", "variables"],
+)
+def test_a_mat_file_gives_the_same_case(read_bytes, content):
+    case = read_bytes(content)
+    for found, expected in zip(tables_of(case), TABLES.values(), strict=False):
+        assert (found == expected).all()
+    assert np.allclose([cost.coefficients for cost in case.costs], TABLES["gencost"][:, 4:])
+
+
+def test_the_conductance_that_pandapower_saves_apart_draws_power(read_bytes):
+    """A line's conductance is half a shunt at each of its ends."""
+    conductances, bus = np.zeros(len(TABLES["branch"])), TABLES["bus"].copy()
+    conductances[0] = 0.04
+    bus[:2, 4] += 2
+    beside, as_shunts = (
+        read_bytes(mat_bytes({"mpc": MPC | more})) for more in ({"branch_g": conductances}, {"bus": bus})
+    )
+    assert np.allclose(power_flow(beside).generators, power_flow(as_shunts).generators, atol=1e-7)
+
+
+def compressed(element):
+    packed = zlib.compress(element, 1)
+    return MAT[:128] + struct.pack("<II", 15, len(packed)) + packed
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "cause"),
+    [
+        (b"0, 100.0, 33 / PSS(R)E\n1,'A',230.0,3\n", "a.RAW", "a PSS/E case"),
+        (b'{"_module": "pandapower.auxiliary"}', "a.json", "JSON, as pandapower"),
+        (b"PK\x03\x04\x00", "a.xlsx", "a spreadsheet"),
+        (b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM", "a.mat", "version 7.3"),
+        (b"# Created by Octave 9\n# name: mpc\n1 2 3\n", "a.mat", "Octave's text format"),
+        (MAT[:-40], "a.mat", "damaged MAT-file"),
+        (mat_bytes({"a": MPC, "b": MPC}), "a.mat", "holds the cases a, b"),
+        (mat_bytes({"mpc": MPC | {"bus": TABLES["bus"] * 1j}}), "a.mat", "complex numbers"),
+        (
+            mat_bytes({"mpc": MPC | {"gen": TABLES["gen"] + 1000}}),
+            "a.mat",
+            "row 1 of mpc.gen: this generator's",
+        ),
+    ],
+    ids=lambda given: given if isinstance(given, str) else "",
+)
+def test_another_format_is_refused_by_name(read_bytes, content, name, cause):
+    with pytest.raises(ModelError, match=re.escape(cause)):
+        read_bytes(content, name)
+
+
+def test_a_mat_file_cannot_ask_for_more_than_the_limits(read_bytes, monkeypatch):
+    small = mat_bytes({"bus": np.zeros((3, 5))})
+    with pytest.raises(ModelError, match="limit of 30,000,000 numbers"):
+        read_bytes(small.replace(struct.pack("<ii", 3, 5), struct.pack("<ii", 10**6, 10**6)))
+    monkeypatch.setattr("graphopt.power.files.matfile.MOST_EXPANDED_BYTES", 2**20)
+    with pytest.raises(ModelError, match="expands to more than the limit of 1 MiB"):
+        read_bytes(compressed(bytes(2**21)))
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.integers(0, len(MAT) - 1), st.binary(min_size=1, max_size=4))
+@pytest.mark.filterwarnings("ignore:.*are not used")
+def test_a_damaged_mat_file_is_read_or_refused_but_never_crashes(read_bytes, start, noise):
+    try:
+        case = read_bytes(MAT[:start] + noise + MAT[start + len(noise) :])
+    except ModelError:
+        return
     assert np.isfinite(case.buses[["Pd", "Qd"]]).all(axis=None)

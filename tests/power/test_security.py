@@ -5,11 +5,12 @@ import runpy
 from itertools import combinations
 from pathlib import Path
 
+import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
 from checks import run_python
-from grids import case_text, grid_tables
+from grids import grid_tables, with_dc_line_and_curves
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
@@ -18,28 +19,20 @@ from typer.testing import CliRunner
 from graphopt import ModelError
 from graphopt.cli import app
 from graphopt.power import OPF, read_case
-from graphopt.power.security import SCOPF, Rule
+from graphopt.power.flow.state import grid_of
+from graphopt.power.security import SCOPF, Rule, read_outages
 from graphopt.power.security.attack import Attack, projected
 from graphopt.power.security.certificates import Certifier
 from graphopt.power.security.defence import Defence
-from graphopt.power.security.flow import PowerFlow, grid_of
-from graphopt.power.security.outages import outages_of
+from graphopt.power.security.flow import PowerFlow, rules_of
+from graphopt.power.security.islands import cycle_marks
 from graphopt.power.security.rule import OutageResult
+from graphopt.power.security.sampling import sample_of
 from graphopt.power.security.search import Search
 from graphopt.solvers import IpoptSolver
 
 PEER = runpy.run_path(str(Path(__file__).parents[2] / "docs/benchmarks/outage_flow.py"))
 OutageFlow, VIOLATING = PEER["OutageFlow"], PEER["VIOLATING"]
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    def save(tables):
-        path = tmp_path_factory.mktemp("cases") / "grid.m"
-        path.write_text(case_text(tables))
-        return path
-
-    return save
 
 
 def stressed(n_buses, seed):
@@ -55,7 +48,7 @@ def stressed(n_buses, seed):
 
 def plain(path, rule=None):
     opf = OPF(path)
-    step = Defence(opf, grid_of(opf.network, rule or Rule())).step_of(opf.solve())
+    step = Defence(opf, grid_of(opf.network), rules_of(opf.network, rule or Rule())).step_of(opf.solve())
     return opf, step.result, step.flow
 
 
@@ -67,7 +60,7 @@ def lost(flow, devices):
 def test_outcomes_and_voltages_agree_with_another_power_flow(saved, seed):
     opf, result, flow = plain(saved(stressed(12, seed)), Rule(1.1, 0.01))
     peer = OutageFlow(opf.case, result.buses, result.generators, 1.1, 0.01)
-    outages = outages_of(flow.n_devices, 3, 150, np.random.default_rng(seed))
+    outages = sample_of(np.zeros(flow.n_devices, int), 3, 150, np.random.default_rng(seed)).outages
     verdicts = flow.judge(outages)
     assert {
         OutageResult.SAFE,
@@ -91,21 +84,21 @@ def test_slopes_match_differences(saved):
     grid, angles = at_optimum.grid, np.radians(result.buses["Va"].to_numpy())
     grid.reactive_limits[2] = -0.02, -0.01
     # Away from the kinks at the generators' limits.
-    real = 0.9 * at_optimum.real + 0.1 * grid.real_limits.mean(axis=1)
+    real = 0.9 * grid.real + 0.1 * grid.real_limits.mean(axis=1)
     random = np.random.default_rng(0)
     share = random.uniform(0.05, 0.4, at_optimum.n_devices)
-    share[len(grid.ratings) :] /= 4
+    share[len(grid.admittances) :] /= 4
 
     def solved(by_real=0.0, by_voltage=0.0, by_share=0.0):
-        flow = PowerFlow(grid, at_optimum.magnitudes + by_voltage, angles, real + by_real)
-        return flow.relaxed(share + by_share)
+        flow = PowerFlow(grid, at_optimum.rules, grid.set_points + by_voltage, angles, real + by_real)
+        return flow.relaxed(share + by_share, is_precise=True)
 
     def difference(**moves):
         up, down = (solved(**{key: h * move for key, move in moves.items()}) for h in (1e-4, -1e-4))
         return (up.excesses - down.excesses) / 2e-4
 
     here = solved()
-    assert here.excesses.max() > -0.04 and 0 < (here.state.modes[grid.generator_buses] == 0).mean() < 1
+    assert here.excesses.max() > -0.04 and 0 < (here.state.modes[grid.source_buses] == 0).mean() < 1
     limits = np.arange(len(here.excesses))
     moves = (
         random.normal(size=len(real)) * (np.ptp(grid.real_limits, axis=1) > 0),
@@ -135,7 +128,7 @@ def test_the_attack_finds_pairs_that_chance_would_not(saved):
     _, _, flow = plain(saved(grid_tables(30, 1)))
     allowed = ~flow.judge(np.arange(flow.n_devices)[:, None]).violating
     pairs = np.array(list(combinations(np.flatnonzero(allowed), 2)))
-    found = Attack(flow.grid, 2).run(flow, np.flatnonzero(allowed), allowed)
+    found = Attack(flow, 2).run(flow, np.flatnonzero(allowed), allowed)
     assert allowed[found].all()
     assert flow.judge(found).violating.mean() > 4 * flow.judge(pairs).violating.mean() > 0
 
@@ -151,9 +144,9 @@ def test_no_dispatch_survives_a_certified_outage(saved):
     )
     opf, _, flow = plain(saved(tables))
     outages = np.arange(len(tables["branch"]))[:, None]
-    certifier = Certifier(opf.network, flow.grid)
+    certifier = Certifier(opf.network, flow.grid, flow.rules)
     certified = outages[certifier.covers(outages)]
-    assert len(certified) == 2 and all(certifier.of(outage).capacity > 0 for outage in certified)
+    assert len(certified) == 2 and certifier.of(certified).capacities == pytest.approx([0.36] * 2)
     for (branch,) in certified:
         relaxed = {name: rows.copy() for name, rows in tables.items()}
         relaxed["branch"][:, 5] *= 1.2
@@ -276,9 +269,9 @@ def test_an_outage_just_past_the_nose_has_no_power_flow(saved, load, outcome):
 
 def test_the_search_never_ends_worse_than_it_began(saved, monkeypatch):
     def spoil(search, *_):
-        flow = search.step.flow
+        grid, rules = search.step.flow.grid, search.step.flow.rules
         search.step = search.step._replace(
-            flow=PowerFlow(flow.grid, flow.magnitudes - 0.2, np.zeros(len(flow.magnitudes)), flow.real),
+            flow=PowerFlow(grid, rules, grid.set_points - 0.2, np.zeros(len(grid.loads)), grid.real),
             cost=0.0,
         )
 
@@ -287,11 +280,129 @@ def test_the_search_never_ends_worse_than_it_began(saved, monkeypatch):
     assert result.rounds and result.cost_of_security == 0
 
 
+def test_the_marks_of_a_cut_cancel_and_no_others_do():
+    graph = nx.disjoint_union(nx.gnm_random_graph(9, 12, seed=1), nx.cycle_graph(3))
+    edges = [*graph.edges, (9, 10)]
+    marks = cycle_marks(np.array(edges).T, len(graph))
+    for pair in combinations(range(len(edges)), 2):
+        left = nx.empty_graph(len(graph))
+        left.add_edges_from(edge for place, edge in enumerate(edges) if place not in pair)
+        one, other = marks[list(pair)]
+        splits = nx.number_connected_components(left) > nx.number_connected_components(graph)
+        assert splits == (one == 0 or other == 0 or one == other)
+
+
+def test_a_stratified_sample_is_unbiased_and_its_intervals_hold():
+    classes = np.repeat([0, 2, 3], [2, 8, 50])
+
+    def hits(outages):
+        return (outages[:, 0] < 2) & (outages[:, 1] % 3 > 0) | (outages.sum(axis=1) % 40 == 0)
+
+    true, estimates = hits(np.array(list(combinations(range(60), 3)))).sum(), []
+    for seed in range(400):
+        sample = sample_of(classes, 3, 200, np.random.default_rng(seed))
+        assert len(np.unique(sample.outages, axis=0)) == 200 and (np.diff(sample.outages) > 0).all()
+        estimates.append(sample.estimate(hits(sample.outages)))
+    values, low, high = np.array(estimates).T
+    assert abs(values.mean() - true) < 3 * values.std() / 20
+    assert ((low <= true) & (true <= high)).mean() >= 0.95 and (high - low).mean() < 7 * values.std()
+
+
+@pytest.mark.parametrize("weakening", [4, 10])
+def test_a_small_sample_finds_the_violations_and_brackets_their_count(saved, weakening):
+    """Few pairs violate, so a uniform sample of this size often has none. At first no single outage does."""
+    tables = grid_tables(40, 1)
+    tables["branch"][:, 5] *= 2
+    tables["branch"][12, 5] /= weakening
+    problem = SCOPF(saved(tables), 2)
+    true, sampled = (problem.solve(rounds=0, samples=n, effort=20).counts.loc[2] for n in (10_000, 20))
+    assert true["exhaustive"] and true["violating"] == true["low"] == true["high"] < true["outages"] / 8
+    assert 0 < sampled["low"] <= true["violating"] <= sampled["high"]
+
+
+def test_the_loss_of_a_dc_line_is_an_outage_and_curves_hold(saved):
+    tables = with_dc_line_and_curves(grid_tables(12, 1))
+    opf, result, flow = plain(saved(tables))
+    assert flow.n_devices == len(tables["branch"]) + len(tables["gen"]) + 1
+    state = flow.relaxed(lost(flow, [flow.n_devices - 1]), is_precise=True).state
+    ends = opf.network.source_buses[-2:]
+    assert abs(result.dc_lines["Pf"][1]) > 1 and abs(state.needs[ends]).max() < 1e-6
+    # A generator alone on its bus stays under its curve, which falls from 25 MVAr by 1 for each 4 MW.
+    P, Q = 100 * state.needs[opf.network.generator_buses[1:-1]].T
+    assert (Q - (25 - P / 4)).max() == pytest.approx(0, abs=1e-4)
+
+
+CHANGES = """function chgtab = outages
+define_constants;
+chgtab = [
+    7 0.1 CT_TBRCH 1 BR_STATUS CT_REP 0;
+    9 0.1 CT_TGEN 2 GEN_STATUS CT_REP 0;
+    7 0.1 CT_TBRCH 3 BR_STATUS CT_REP 0;
+];
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.m", CHANGES),
+        ("a.csv", "outage,element,number\n7,line,1\n9,Generator,2\n7,transformer,3\n"),
+        ("a.csv", "Studied outages\n\nLabel;Branches;Generators\n7;1 3;\n9;;2,0\nFrom the planning office\n"),
+        ("a.csv", "contingency,from bus,to bus,ckt,gen\n7,{1},{0},1,\n7,{2},{3},,\n9,,,,2\n"),
+    ],
+)
+def test_lists_of_outages_in_each_form(saved, tmp_path, name, text):
+    case = read_case(saved(grid_tables(9, 0)))
+    (tmp_path / name).write_text(text.format(*case.buses.index))
+    assert read_outages(tmp_path / name, case) == {
+        "7": [("branch", 1), ("branch", 3)],
+        "9": [("generator", 2)],
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.m", CHANGES.replace("GEN_STATUS", "PMAX"), "line 5: this change is no outage"),
+        ("a.m", CHANGES.replace("CT_TBRCH 3", "CT_TBRCH 0"), "line 6: this row names no one branch"),
+        ("a.csv", "branch\n1\n99\n", "line 3: grid has no branch 99"),
+        ("a.csv", "element,number\nshunt,1\n", "line 2: 'shunt' is not"),
+        ("a.csv", "from,to\n{0},{1}\n", "joined by 2 branches"),
+        ("a.csv", "branch,status\n1,0\n", "'status' is not read"),
+        ("a.csv", "1,2\n3,4\n", "found no header"),
+    ],
+)
+def test_a_list_that_is_unclear_is_refused(saved, tmp_path, name, text, cause):
+    case = read_case(saved(grid_tables(9, 0)))
+    (tmp_path / name).write_text(text.format(*case.buses.index))
+    with pytest.raises(ModelError, match=cause):
+        read_outages(tmp_path / name, case)
+
+
+def test_only_the_listed_outages_are_defended(saved, tmp_path):
+    tables = two_buses(0.1, 60, 100, (50, -50, 200, 0), (10, 10, 30))
+    path, listed = str(saved(tables)), tmp_path / "outages.csv"
+    free = SCOPF(path, outages={"unit": [("generator", 1)]}).solve()
+    assert (free.status, free.cost_of_security) == ("secure", 0)
+    listed.write_text("outage,branches,generators\nline,1,\nall,1 2,3\n")
+    found = json.loads(CliRunner().invoke(app, ["scopf", path, "--outages", str(listed), "--json"]).stdout)
+    # One line may carry 72 MVA.
+    assert 70 < sum(unit["Pg"] for unit in found["generators"][:2]) < 72
+    assert [(row["size"], row["checked"], row["plain_violating"]) for row in found["counts"]] == [
+        (1, 1, 1),
+        (3, 1, 0),
+    ]
+    assert [(row["label"], row["outcome"]) for row in found["outages"]] == [("all", "load_cut_off")]
+    assert "generator 3 (all)" in CliRunner().invoke(app, ["scopf", path, "--outages", str(listed)]).stdout
+
+
 def test_bad_input(saved):
     path = saved(grid_tables(6, 0))
     for cause, call in {
         "k must": lambda: SCOPF(path, 0),
         "in service": lambda: SCOPF(path, 99),
+        "either k": lambda: SCOPF(path, 2, outages={"a": [("branch", 1)]}),
+        "has bus 1": lambda: SCOPF(path, outages={"a": [("bus", 1)]}),
         "loading": lambda: Rule(loading=0.9),
         "factor from 1": lambda: Rule(loading=120),
         "margin": lambda: Rule(voltage_margin=np.nan),

@@ -1,6 +1,7 @@
 """Random power networks, as MATPOWER files."""
 
 import numpy as np
+import pytest
 
 
 def grid_tables(n_buses, seed):
@@ -29,6 +30,14 @@ def grid_tables(n_buses, seed):
     return {"bus": bus, "gen": gen, "branch": branch, "gencost": gencost}
 
 
+def with_dc_line_and_curves(tables):
+    """A DC line with losses across the ring, and curves that narrow each generator's Q as its P rises."""
+    ids, gen = tables["bus"][:, 0], tables["gen"]
+    line = [ids[1], ids[len(ids) // 2 + 1], 1, 8, 0, 0, 0, 1, 1, -15, 15, -5, 5, -4, 4, 0.2, 0.02]
+    curves = np.tile([0.0, 100, -60, 25, -30, 0], (len(gen), 1))
+    return tables | {"gen": np.hstack([gen, curves]), "dcline": np.array([line])}
+
+
 def case_text(tables):
     matrices = (
         f"mpc.{name} = [\n"
@@ -41,3 +50,36 @@ def case_text(tables):
 
 def grid_text(n_buses, seed):
     return case_text(grid_tables(n_buses, seed))
+
+
+def check_physics(tables, result, has_limits=True, accuracy=3e-4):
+    """Each branch is an ideal transformer in front of a π."""
+    voltage = result.buses["Vm"] * np.exp(1j * np.radians(result.buses["Va"]))
+    left = {
+        int(bus[0]): -(bus[2] + 1j * bus[3]) - (bus[4] - 1j * bus[5]) * abs(voltage[bus[0]]) ** 2
+        for bus in tables["bus"]
+        if bus[1] != 4
+    }
+    for number, unit in result.generators.iterrows():
+        left[unit["bus"]] += unit["Pg"] + 1j * unit["Qg"]
+        most, least = tables["gen"][int(number) - 1, 8:10]
+        assert not has_limits or least - 1e-5 <= unit["Pg"] <= most + 1e-5
+    for number, line in result.dc_lines.iterrows():
+        left[line["from_bus"]] -= line["Pf"] - 1j * line["Qf"]
+        left[line["to_bus"]] += line["Pt"] + 1j * line["Qt"]
+        fixed, share = tables["dcline"][number - 1, 15:17]
+        assert line["Pf"] - line["Pt"] == pytest.approx(fixed + share * line["Pf"], abs=accuracy)
+    for number, found in result.branches.iterrows():
+        first, second, r, x, b, rating, _, _, tap, shift = tables["branch"][number - 1, :10]
+        near, far = voltage[first] / ((tap or 1) * np.exp(1j * np.radians(shift))), voltage[second]
+        current = (near - far) / (r + 1j * x)
+        sent, received = (
+            100 * near * np.conj(current + 0.5j * b * near),
+            100 * far * np.conj(0.5j * b * far - current),
+        )
+        assert [found["Pf"] + 1j * found["Qf"], found["Pt"] + 1j * found["Qt"]] == pytest.approx(
+            [sent, received]
+        )
+        assert not has_limits or max(abs(sent), abs(received)) <= (rating or np.inf) + 1e-5
+        left[first], left[second] = left[first] - sent, left[second] - received
+    assert max(map(abs, left.values())) < accuracy

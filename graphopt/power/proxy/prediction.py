@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats
 from ..network import PowerNetwork
+from ..tables import table_of
 
 FEASIBLE, REPAIRED, UNREPAIRABLE, VIOLATED = "feasible", "repaired", "unrepairable", "violated"
 
@@ -35,6 +36,8 @@ class Prediction:
     Va: Floats
     Pg: Floats
     Qg: Floats
+    #: Pf, Qf, Pt and Qt, with a column for each of `network.dc_lines`.
+    dc_lines: dict[str, Floats]
 
     @property
     def is_feasible(self) -> Bools:
@@ -48,19 +51,14 @@ class Prediction:
         figures = {name: getattr(self, name) for name in ("status", "cost", "mismatch", "violation")}
 
         def table(element: str, numbers: Any, **columns: Any) -> pd.DataFrame:
-            rows = pd.MultiIndex.from_product([index, numbers], names=["scenario", element])
-            columns = {"status": self.status[:, None]} | columns
-            shape = len(index), len(numbers)
-            return pd.DataFrame(
-                {key: np.broadcast_to(item, shape).ravel() for key, item in columns.items()}, rows
-            )
+            return table_of(element, numbers, index, status=self.status[:, None], **columns)
 
-        units = self.network.generators
+        units, lines = self.network.generators, self.network.dc_lines
         return {
             "scenarios": pd.DataFrame(figures | {"familiar": self.is_familiar}, index),
             "generators": table("generator", units.index, bus=units["bus"], Pg=self.Pg, Qg=self.Qg),
             "buses": table("bus", self.network.buses.index, Vm=self.Vm, Va=self.Va),
-        }
+        } | ({"dc_lines": table("dc_line", lines.index, **self.dc_lines)} if len(lines) else {})
 
 
 class Assessment(NamedTuple):

@@ -1,5 +1,7 @@
 """AC optimal power flow in PyTorch, in the form that `DC3Layer` takes."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -9,7 +11,8 @@ from ...errors import ModelError
 from ...layers import DC3Layer, SparseJacobian
 from ...solvers.arrays import Bools, Floats, Ints
 from ..network import End, PowerNetwork
-from ..results import OPFResult
+from ..sources import costs_of
+from ..tables import OperatingPoint, dc_line_columns
 
 #: A feasible point meets its equalities and its limits within these, per unit.
 EQUALITIES, LIMITS = 1e-6, 1e-4
@@ -19,46 +22,66 @@ _VOLTAGE_SCALE = 0.1
 _HAIR = 1e-8
 
 
+class _Pairs(NamedTuple):
+    """Rows that are linear in two entries of y. The places and the factors are by (entry, row)."""
+
+    places: Ints
+    factors: Tensor
+    sides: Tensor
+
+    @property
+    def rows(self) -> Ints:
+        """The row of each of the flattened places."""
+        return np.tile(np.arange(len(self.sides)), 2)
+
+    def at(self, y: Tensor) -> Tensor:
+        return y[:, self.places[0]] * self.factors[0] + y[:, self.places[1]] * self.factors[1] - self.sides
+
+
+def _factors(slopes: Floats) -> Floats:
+    """Return those of the first entry less a slope times the second."""
+    return np.array([np.ones(len(slopes)), -slopes])
+
+
 class ProxyProblem:
-    """Per unit and in radians. y holds the angles, the magnitudes, Pg and Qg; x holds Pd and Qd."""
+    """Per unit and in radians. y holds the angles, the magnitudes, and the sources' P and Q; x Pd and Qd."""
 
     def __init__(self, network: PowerNetwork, device: torch.device) -> None:
-        self.network, self.device, base = network, device, network.case.base_mva
-        buses, units = network.buses, network.generators
+        self.network, self.device = network, device
+        buses, units = network.buses, network.sources
         self.sizes = [len(buses)] * 2 + [len(units)] * 2
         self._places = np.split(np.arange(sum(self.sizes)), np.cumsum(self.sizes[:3]))
         angles = np.where(network.is_reference, np.radians(buses["Va"]), [[-np.inf], [np.inf]])
-        self.bounds = np.hstack(
-            [
-                angles,
-                buses[["Vmin", "Vmax"]].T,
-                units[["Pmin", "Pmax"]].T / base,
-                units[["Qmin", "Qmax"]].T / base,
-            ]
-        )
+        self.bounds = np.hstack([angles, buses[["Vmin", "Vmax"]].T, network.output_limits])
 
         def tensor(values: Floats | Ints) -> Tensor:
             return torch.tensor(np.array(values), device=device)
 
-        self._ends, self._sites = tensor(network.ends), tensor(network.generator_buses)
+        self._ends, self._sites = tensor(network.ends), tensor(network.source_buses)
         self._admittances = End(*map(tensor, network.admittances))
         self._shunts = tensor(network.shunts)
         self._rated = np.flatnonzero(np.isfinite(network.ratings))
         self._rated_ends = self._ends[:, self._rated]
         self._rated_admittances = End(*(values[:, self._rated] for values in self._admittances))
         self._ratings = tensor(network.ratings[self._rated])
-        side, branches = np.nonzero(np.isfinite(network.angle_limits))
-        # A lower limit is an upper one on the opposite difference.
-        self._angle_ends = network.ends[[1 - side, side], branches]
-        self._angle_limits = tensor(network.angle_limits[side, branches] * (2 * side - 1))
-        self._tied, self._ratios = network.tied, tensor(network.tied_ratios)
+        first_output, couplings = 2 * len(buses), network.couplings
+        pairs = first_output + np.array([couplings.dependent, couplings.independent])
+        is_tie = ~couplings.is_curve
+        self._ties = _Pairs(
+            pairs[:, is_tie], *map(tensor, (_factors(couplings.slopes[is_tie]), couplings.lower[is_tie]))
+        )
+        # Limits on angles and capability curves are both linear in two entries of y.
+        pairs = np.hstack([network.ends, pairs[:, ~is_tie]])
+        factors = _factors(np.append(np.ones(len(network.branches)), couplings.slopes[~is_tie]))
+        limits = np.hstack([network.angle_limits, [couplings.lower[~is_tie], couplings.upper[~is_tie]]])
+        side, rows = np.nonzero(np.isfinite(limits))
+        # A lower limit is an upper one on the opposite sum.
+        signs = 2 * side - 1
+        self._linear_limits = _Pairs(
+            pairs[:, rows], tensor(signs * factors[:, rows]), tensor(signs * limits[side, rows])
+        )
 
-        costs = [
-            given[number - 1]
-            for given in (network.case.costs, network.case.reactive_costs)
-            if given
-            for number in units.index
-        ]
+        costs = costs_of(network.case, units)[: None if network.case.reactive_costs else len(units)]
         degree, pieces = (max(1, *map(len, parts)) for parts in zip(*costs, strict=True))
         self._coefficients = tensor(
             np.array([(0.0,) * (degree - len(cost.coefficients)) + cost.coefficients for cost in costs]).T
@@ -67,14 +90,26 @@ class ProxyProblem:
             np.array([((cost.lines or ((0.0, 0.0),)) * pieces)[:pieces] for cost in costs]).T
         )
 
-    def point(self, result: OPFResult) -> Floats:
-        outputs = result.generators[["Pg", "Qg"]].to_numpy().T / self.network.case.base_mva
-        return np.hstack([np.radians(result.buses["Va"]), result.buses["Vm"], *outputs])
+    def y_of(self, point: OperatingPoint) -> Floats:
+        return np.concatenate([point.angles, point.magnitudes, point.outputs])
 
-    def quantities(self, y: Floats) -> dict[str, Floats]:
-        """In the units of a result's tables."""
-        (Va, Vm, Pg, Qg), base = (y[..., places] for places in self._places), self.network.case.base_mva
-        return {"Vm": Vm, "Va": np.degrees(Va), "Pg": base * Pg, "Qg": base * Qg}
+    def point_of(self, y: Floats) -> OperatingPoint:
+        angles, magnitudes, outputs = np.split(y, [self.sizes[0], 2 * self.sizes[0]], axis=-1)
+        return OperatingPoint(magnitudes, angles, outputs)
+
+    def quantities(self, y: Floats) -> dict[str, Any]:
+        """Return the members of a `Prediction`, in the units of a result's tables."""
+        network, (Vm, Va, outputs) = self.network, self.point_of(y)
+        Pg, Qg = (
+            part[..., : len(network.generators)] for part in np.split(network.case.base_mva * outputs, 2, -1)
+        )
+        return {
+            "Vm": Vm,
+            "Va": np.degrees(Va),
+            "Pg": Pg,
+            "Qg": Qg,
+            "dc_lines": dc_line_columns(network, outputs),
+        }
 
     def loads(self, Pd: ArrayLike, Qd: ArrayLike) -> Floats:
         """x, from MW and MVAr by bus, or by sample and bus."""
@@ -102,7 +137,7 @@ class ProxyProblem:
         return (total + (self._lines[0] * outputs[:, None] + self._lines[1]).amax(dim=1)).sum(dim=1)
 
     def equalities(self, y: Tensor, x: Tensor) -> Tensor:
-        """The shortfall of P and of Q at each bus, and the power factors of dispatchable loads."""
+        """The shortfall of P and of Q at each bus, the power factors of loads and the losses of DC lines."""
         angles, magnitudes, *outputs = torch.split(y, self.sizes, dim=1)
         flows = self._admittances.powers(magnitudes, angles, self._ends, torch)
         balances = [
@@ -111,14 +146,13 @@ class ProxyProblem:
             .index_add(1, self._sites, -output)
             for load, shunt, flow, output in zip(x.chunk(2, dim=1), self._shunts, flows, outputs, strict=True)
         ]
-        return torch.hstack([*balances, outputs[1][:, self._tied] - self._ratios * outputs[0][:, self._tied]])
+        return torch.hstack([*balances, self._ties.at(y)])
 
     def inequalities(self, y: Tensor, x: Tensor) -> Tensor:
-        """The excess of apparent power at both ends of each rated branch, and of the angle differences."""
+        """The excess of apparent power at both ends of each rated branch, and those of the linear limits."""
         angles, magnitudes, *_ = torch.split(y, self.sizes, dim=1)
         P, Q = self._rated_admittances.powers(magnitudes, angles, self._rated_ends, torch)
-        differences = angles[:, self._angle_ends[0]] - angles[:, self._angle_ends[1]]
-        return torch.hstack([(_apparent(P, Q) - self._ratings).flatten(1), differences - self._angle_limits])
+        return torch.hstack([(_apparent(P, Q) - self._ratings).flatten(1), self._linear_limits.at(y)])
 
     def errors(self, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """For each entry, the largest mismatch of the equalities, and the largest violation of any limit."""
@@ -156,14 +190,14 @@ class ProxyProblem:
         """A bus's Q is balanced by its widest generator, or else by its voltage; an island's P likewise."""
         network, (angles, magnitudes, real, reactive) = self.network, self._places
         widths, marks = self.bounds[1] - self.bounds[0], np.zeros(sum(self.sizes), bool)
-        marks[angles] = marks[magnitudes] = marks[reactive[self._tied]] = True
+        marks[angles] = marks[magnitudes] = marks[self._ties.places[0]] = True
         for island in np.unique(network.islands):
             buses = np.flatnonzero(network.islands == island)
-            if not len(units := real[network.islands[network.generator_buses] == island]):
+            if not len(units := real[np.flatnonzero(network.islands[network.generator_buses] == island)]):
                 raise ModelError(f"The island of bus {network.buses.index[buses[0]]} has no generator")
             marks[buses[network.is_reference[buses]][0]], marks[units[widths[units].argmax()]] = False, True
         for unit in np.argsort(-widths[reactive], kind="stable"):
-            voltage = magnitudes[network.generator_buses[unit]]
+            voltage = magnitudes[network.source_buses[unit]]
             if marks[voltage] and not marks[reactive[unit]] and widths[reactive[unit]] > 0:
                 marks[voltage], marks[reactive[unit]] = False, True
         return marks
@@ -174,14 +208,8 @@ class ProxyProblem:
 
     def _of_equalities(self) -> SparseJacobian:
         network, (_, magnitudes, real, reactive), n = self.network, self._places, self.sizes[0]
-        ends, sites, ties = (
-            np.tile(network.ends.ravel(), 4),
-            network.generator_buses,
-            np.arange(len(self._tied)),
-        )
-        constants = torch.hstack(
-            [self._ratios.new_full((2 * len(sites),), -1), -self._ratios, torch.ones_like(self._ratios)]
-        )
+        ends, sites = np.tile(network.ends.ravel(), 4), network.source_buses
+        constants = torch.hstack([self._shunts.new_full((2 * len(sites),), -1), self._ties.factors.ravel()])
 
         def values(y: Tensor, x: Tensor) -> Tensor:
             angles, magnitudes, *_ = torch.split(y, self.sizes, dim=1)
@@ -189,15 +217,12 @@ class ProxyProblem:
             shunts = (2 * self._shunts * magnitudes[:, None]).flatten(1)
             return torch.hstack([*_stacked(*of_P), *_stacked(*of_Q), shunts, constants.expand(len(y), -1)])
 
-        rows = [ends, n + ends, np.arange(2 * n), sites, n + sites, 2 * n + ties, 2 * n + ties]
+        rows = [ends, n + ends, np.arange(2 * n), sites, n + sites, 2 * n + self._ties.rows]
         columns = [self._by_voltages(network.ends)] * 2 + [magnitudes, magnitudes, real, reactive]
-        return SparseJacobian(
-            np.hstack(rows), np.hstack([*columns, real[self._tied], reactive[self._tied]]), values
-        )
+        return SparseJacobian(np.hstack(rows), np.hstack([*columns, self._ties.places.ravel()]), values)
 
     def _of_inequalities(self) -> SparseJacobian:
-        flows, n_angles = np.arange(2 * len(self._rated)), len(self._angle_limits)
-        constants = self._angle_limits.new_tensor([1, -1]).repeat_interleave(n_angles)
+        flows, constants = np.arange(2 * len(self._rated)), self._linear_limits.factors.ravel()
 
         def values(y: Tensor, x: Tensor) -> Tensor:
             angles, magnitudes, *_ = torch.split(y, self.sizes, dim=1)
@@ -208,8 +233,8 @@ class ProxyProblem:
             return torch.hstack([*found, constants.expand(len(y), -1)])
 
         return SparseJacobian(
-            np.append(np.tile(flows, 4), np.tile(len(flows) + np.arange(n_angles), 2)),
-            np.append(self._by_voltages(self.network.ends[:, self._rated]), self._angle_ends),
+            np.append(np.tile(flows, 4), len(flows) + self._linear_limits.rows),
+            np.append(self._by_voltages(self.network.ends[:, self._rated]), self._linear_limits.places),
             values,
         )
 

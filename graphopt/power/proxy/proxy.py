@@ -16,7 +16,7 @@ from ...io.atomic import write_atomically
 from ...solvers import IpoptSolver, Status
 from ...solvers.arrays import Bools, Floats
 from ...solvers.interface import SOLVED
-from ..case import Case, read_case
+from ..case import Case, as_case
 from ..network import PowerNetwork
 from ..opf import OPF
 from . import storage
@@ -42,7 +42,7 @@ class Proxy:
         cls, path: str | PathLike[str], case: Case | str | PathLike[str], device: str | torch.device = "cpu"
     ) -> Proxy:
         """From a proxy.json or its folder. The case may differ in its loads alone from that of training."""
-        network = PowerNetwork(case if isinstance(case, Case) else read_case(case))
+        network = PowerNetwork(as_case(case))
         guess = storage.read(Path(path, "proxy.json") if Path(path).is_dir() else Path(path), network)
         return cls(ProxyProblem(network, usable_device(device)), guess)
 
@@ -125,12 +125,12 @@ class Proxy:
         for start in starts:
             if not np.isfinite(start).all():
                 continue
-            self._opf.start_from(**self.problem.quantities(start))
+            self._opf.start_at(self.problem.point_of(start))
             solution = self._opf.graph.solve(solver or default_solver(), check=False)
             if solution.status == Status.INTERRUPTED:
                 raise KeyboardInterrupt
             if solution.status in SOLVED:
-                y = self.problem.point(self._opf.result_of(solution))
+                y = self.problem.y_of(self._opf.point_of(solution))
                 if _passes(figures := self._figures(y[None], x[None])).item():
                     return y, figures[:, 0]
         return None

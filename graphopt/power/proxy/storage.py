@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field
 
 from ...errors import ModelError
 from ...io.versioned_json import JsonFormat, VersionedFile
+from ..case import FURTHER_BRANCH_COLUMNS
 from ..network import PowerNetwork
 from .guess import Guess
 
@@ -62,6 +63,15 @@ def _fingerprints(network: PowerNetwork) -> dict[str, str]:
     parts["costs"] = [[costs[unit] for unit in units] for costs in (case.costs, case.reactive_costs) if costs]
     parts["references"] = list(network.buses["Va"][network.is_reference].items())
     parts["baseMVA"] = case.base_mva
+    # A case that has none of these has no fingerprint for them.
+    rare = {
+        "DC lines": network.dc_lines.drop(columns=["Pf", "Pt", "Qf", "Qt", "Vf", "Vt"]),
+        "capability curves": case.capability_curves,
+        "further branch data": network.branches.filter(FURTHER_BRANCH_COLUMNS),
+    }
+    parts |= {name: table.reset_index().to_numpy().tolist() for name, table in rare.items() if table.size}
+    if case.dc_line_costs:
+        parts["costs of DC lines"] = case.dc_line_costs
     return {name: _digest(part) for name, part in parts.items()}
 
 
@@ -84,13 +94,14 @@ def encode(network: PowerNetwork, guess: Guess) -> bytes:
 
 def read(path: Path, network: PowerNetwork) -> Guess:
     file = _FORMAT.read(path)
-    if different := [key for key, own in _fingerprints(network).items() if file.fingerprints.get(key) != own]:
+    own = _fingerprints(network)
+    if different := [key for key in own | file.fingerprints if file.fingerprints.get(key) != own.get(key)]:
         raise ModelError(
             f"{path} was trained for {file.case}, whose {', '.join(different)} are not those of "
             f"this {network.case.name}. Only the loads may differ"
         )
     with torch.device("meta"):
-        guess = Guess(n := 2 * len(network.buses), file.width, n + 2 * len(network.generators))
+        guess = Guess(n := 2 * len(network.buses), file.width, n + 2 * len(network.sources))
     tensors = {}
     for name, empty in guess.state_dict().items():
         try:

@@ -15,10 +15,10 @@ from ...errors import ModelError, SolveError
 from ...solvers.arrays import Floats
 from ..case import Case
 from ..opf import OPF
+from ..sampling import sample_loads
 from .guess import Guess
 from .problem import ProxyProblem
 from .proxy import Proxy, default_solver, usable_device
-from .sampling import sample_loads
 
 _BATCH, _RATE, _WARM_UP = 64, 3e-3, 0.05
 _DEFAULT_STEPS = 2000
@@ -117,7 +117,7 @@ def _anchor(opf: OPF, problem: ProxyProblem, samples: Floats) -> tuple[Floats, f
             result = opf.solve(default_solver())
         except SolveError as error:
             raise SolveError(f"Neither the mean loads nor the case's own could be served. {error}") from None
-    return problem.point(result), base * max(float(result.buses["price"].abs().median()), 1e-3)
+    return problem.y_of(result.point), base * max(float(result.buses["price"].abs().median()), 1e-3)
 
 
 @torch.no_grad()
@@ -135,8 +135,9 @@ def _first_guess(problem: ProxyProblem, samples: Floats, start: Floats, width: i
         getattr(guess, name).copy_(torch.from_numpy(values))
     real = slice(2 * n, 2 * n + n_units)
     shares = (start[real] - problem.bounds[0, real].clip(min=0)).clip(min=1e-9)[:, None] * (
-        network.islands[network.generator_buses, None] == network.islands
+        network.islands[network.source_buses, None] == network.islands
     )
+    shares[len(network.generators) :] = 0.0  # The flow of a DC line is no share of the load.
     slopes = shares / shares.sum(axis=0).clip(min=1e-300) * varying[:n] / gain[:n].clip(min=1e-9)
     guess.head.weight.zero_()
     guess.head.bias.zero_()

@@ -3,43 +3,29 @@
 from itertools import combinations
 
 import numpy as np
-from scipy.sparse import coo_array, eye_array
-from scipy.sparse.linalg import splu
 
 from ...solvers.arrays import Bools, Floats, Ints
-from .flow import Aftermath, PowerFlow
-from .newton import GridArrays
+from .aftermath import Aftermath
+from .flow import PowerFlow
 from .outages import shared
 
 _STEPS, _STEP = 4, 0.7
 # The loss is a soft maximum of the excesses.
 _SOFTNESS, _LIMITS = 0.05, 16
+#: A branch that alone joins two parts carries all of a transfer, which would leave it no way to fail in part.
+_MOST_OWN_SHARE = 0.95
 
 
 def projected(point: Floats, budget: int) -> Floats:
     """The nearest point in [0, 1] whose sum is within the budget."""
-    low, high = 0.0, float(point.max(initial=0.0))
     if np.clip(point, 0, 1).sum() <= budget:
         return point.clip(0, 1)
+    # The sum is piecewise linear in the amount that is taken off. It bends where an entry reaches 1 or 0.
     positive = point[point > 0]
-    for _ in range(30):
-        middle = (low + high) / 2
-        low, high = (middle, high) if np.clip(positive - middle, 0, 1).sum() > budget else (low, middle)
-    return np.asarray(np.clip(point - high, 0, 1))
-
-
-def _own_shares(grid: GridArrays) -> Floats:
-    """The share of a transfer between a branch's ends that the branch itself carries, in a linear model."""
-    count, numbers = len(grid.loads), np.arange(len(grid.ratings))
-    strengths = np.hypot(grid.admittances[:, 0, 2], grid.admittances[:, 0, 3])
-    signs = np.repeat([1.0, -1.0], len(numbers))
-    incidence = coo_array((signs, (grid.ends.ravel(), np.tile(numbers, 2))), (count, len(numbers))).tocsc()
-    factors = splu(((incidence * strengths) @ incidence.T + 1e-6 * eye_array(count)).tocsc(), "MMD_AT_PLUS_A")
-    shares = np.zeros(len(numbers))
-    for chosen in np.split(numbers, np.arange(32, len(numbers), 32)):
-        angles, columns = factors.solve(incidence[:, chosen].toarray()), np.arange(len(chosen))
-        shares[chosen] = angles[grid.ends[0, chosen], columns] - angles[grid.ends[1, chosen], columns]
-    return np.asarray(shares * strengths)
+    bends, turns = np.append(positive - 1, positive), np.repeat([-1.0, 1.0], len(positive))
+    order = np.argsort(bends)
+    sums = len(positive) + np.append(0, np.cumsum(np.cumsum(turns[order])[:-1] * np.diff(bends[order])))
+    return np.asarray(np.clip(point - np.interp(-budget, -sums, bends[order]), 0, 1))
 
 
 class Attack:
@@ -50,9 +36,9 @@ class Attack:
     linear in y.
     """
 
-    def __init__(self, grid: GridArrays, k: int) -> None:
-        self._k = k
-        self._shares = np.concatenate([np.clip(_own_shares(grid), 0, 0.95), np.zeros(len(grid.shares))])
+    def __init__(self, flow: PowerFlow, k: int) -> None:
+        shares = np.clip(np.nan_to_num(flow.own_shares()), 0, _MOST_OWN_SHARE)
+        self._k, self._shares = k, np.pad(shares, (0, flow.n_devices - len(shares)))
 
     def share_lost(self, y: Floats) -> Floats:
         return np.where(y < 1, y / (1 - self._shares + self._shares * y), 1.0)
@@ -90,7 +76,6 @@ class Attack:
 
 
 def _slopes(aftermath: Aftermath) -> Floats:
-    limits = np.argsort(-aftermath.excesses)[:_LIMITS]
-    limits = limits[np.isfinite(aftermath.excesses[limits])]
+    limits = aftermath.worst(_LIMITS)
     weights = np.exp((aftermath.excesses[limits] - aftermath.excesses.max()) / _SOFTNESS)
     return aftermath.by_service(limits, weights)

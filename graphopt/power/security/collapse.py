@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...solvers.arrays import Floats, Ints
+from ..flow.state import ANGLE, MAGNITUDE
+from .aftermath import Aftermath
 from .attack import Attack
-from .flow import Aftermath, PowerFlow
+from .flow import PowerFlow
 
 _HALVINGS = 7
 #: The excess at the very edge of a collapse.
@@ -17,7 +19,7 @@ class Collapse(NamedTuple):
     aftermath: Aftermath
     #: The share of the outage that is left to go.
     left: float
-    #: The magnitude or angle that moves fastest there, numbered as for `pulls`, and its slope by the share.
+    #: The magnitude or angle that moves fastest there, by its number in `aftermath`, and its slope by share.
     limit: int
     slope: float
 
@@ -45,6 +47,6 @@ def collapse_of(flow: PowerFlow, attack: Attack, outage: Ints) -> Collapse:
     earlier, aftermath = reached
     assert earlier is not None and aftermath is not None
     moves = np.abs(aftermath.state.voltages - earlier.state.voltages)
-    limit = len(flow.grid.ratings) + int(moves.T[::-1].argmax())
+    limit = len(flow.rules.ratings) + int(moves.T[[MAGNITUDE, ANGLE]].argmax())
     slopes = -aftermath.by_service(np.array([limit]), np.ones(1)) * attack.stretch(share * y)
     return Collapse(aftermath, 1 - share, limit, float(slopes @ y))

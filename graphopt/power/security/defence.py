@@ -12,11 +12,13 @@ from ...errors import SolveError
 from ...graph import Scenarios
 from ...solvers.arrays import Floats, Ints
 from ...solvers.interface import SOLVED
+from ..flow.state import GridArrays
 from ..opf import OPF
 from ..results import OPFResult
+from .aftermath import Aftermath
 from .collapse import Collapse
-from .flow import Aftermath, PowerFlow
-from .newton import GridArrays
+from .flow import PowerFlow
+from .verdicts import OutageRules
 
 #: The limits of a scenario.
 ROWS = 4
@@ -35,11 +37,11 @@ class DefenceStep(NamedTuple):
 class Defence:
     """It adds the node "dispatch" and the scenarios "outage" to an OPF's graph."""
 
-    def __init__(self, opf: OPF, grid: GridArrays) -> None:
-        self._opf, self._grid = opf, grid
+    def __init__(self, opf: OPF, grid: GridArrays, rules: OutageRules) -> None:
+        self._opf, self._grid, self._rules = opf, grid, rules
         least, most = grid.real_limits.T
         self._units = np.flatnonzero(most > least)
-        self._buses = np.unique(grid.generator_buses)
+        self._buses = grid.sites
         self._ranges = np.concatenate(
             [
                 np.minimum(most - least, opf.network.demand)[self._units],
@@ -52,8 +54,7 @@ class Defence:
 
     def rows(self, aftermath: Aftermath, reach: float) -> Floats:
         """For each of its worst limits, the excess and then its slopes by the dispatch."""
-        limits = np.argsort(-aftermath.excesses)[:ROWS]
-        limits = limits[np.isfinite(aftermath.excesses[limits])]
+        limits = aftermath.worst(ROWS)
         rows = np.zeros((ROWS, 1 + self.size))
         rows[:, 0] = -1
         rows[: len(limits)] = np.column_stack(
@@ -78,13 +79,13 @@ class Defence:
         return np.hstack([real[:, self._units], set_points[:, self._buses]])
 
     def step_of(self, result: OPFResult, penalty: float = 0.0) -> DefenceStep:
-        buses, real = result.buses, result.generators["Pg"].to_numpy() / self._opf.case.base_mva
-        flow = PowerFlow(self._grid, buses["Vm"].to_numpy(), np.radians(buses["Va"].to_numpy()), real)
+        magnitudes, angles, outputs = result.point
+        flow = PowerFlow(self._grid, self._rules, magnitudes, angles, np.split(outputs, 2)[0])
         return DefenceStep(result, result.objective - penalty, flow)
 
     def step(self, now: DefenceStep, rows: Floats, prices: Floats, reach: float, solver: Any) -> DefenceStep:
         """Minimise the cost and the priced excesses. Each set point may move by `reach` of its range."""
-        dispatch = np.concatenate([now.flow.real[self._units], now.flow.magnitudes[self._buses]])
+        dispatch = np.concatenate([now.flow.grid.real[self._units], now.flow.grid.set_points[self._buses]])
         scenarios = self._holding(len(rows))
         spare = len(scenarios) - len(rows)
         slopes, offsets = rows[:, :, 1:], rows[:, :, 0] - rows[:, :, 1:] @ dispatch
@@ -102,8 +103,7 @@ class Defence:
         ):
             variable.bounds = float(value - move), float(value + move)
             variable.set_value(float(value))
-        buses, generators = now.result.buses, now.result.generators
-        self._opf.start_from(buses["Vm"], buses["Va"], generators["Pg"], generators["Qg"])
+        self._opf.start_at(now.result.point)
         # A step may well fail, and the search has no use for a diagnosis.
         result = self._opf.solve(solver, check=False)
         if result.status not in SOLVED:
@@ -116,7 +116,7 @@ class Defence:
         if self._node is None:
             self._node = graph.add_node("dispatch")
             self._node.point = pyo.Var(places)
-            shared = [self._opf.real_outputs[unit] for unit in self._units]
+            shared = [self._opf.outputs[unit] for unit in self._units]
             shared += [self._opf.magnitudes[bus] for bus in self._buses]
             graph.link(self._node.point[place] == shared[place] for place in places)
         if self._scenarios is not None:

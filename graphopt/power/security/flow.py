@@ -1,52 +1,41 @@
-"""The power flow after outages, from one dispatch.
+"""The power flow after outages, from one dispatch."""
 
-Devices are numbered by their places in a `PowerNetwork`: first its branches, then its generators.
-"""
-
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...errors import SolveError
-from ...solvers.arrays import Bools, Floats, Ints, scatter
-from ..network import PowerNetwork
-from .factors import pattern_of
-from .newton import HOLDING, UPPER, FlowState, GridArrays, Setting, linearise
-from .outages import shared
+from ...solvers.arrays import Bools, Floats, Ints
+from ...solvers.comm import Communicator
+from ..flow.factors import transfer_angles
+from ..flow.newton import restart
+from ..flow.state import DEAD, STEPS, FlowState, GridArrays, in_rows, state_at
+from ..network import End, PowerNetwork
+from .aftermath import Aftermath
+from .islands import cycle_marks, find_islands
 from .rule import OutageResult, Rule
-from .verdicts import after, excesses_of, find_islands, judge, pulls
+from .verdicts import OutageRules, judge
 
-# Between batches, Ctrl-C is heard.
+#: Between batches of this many outages, Ctrl-C is heard.
 _BATCH = 512
+#: A rough solution's mismatch is this share of a typical load.
+_ROUGH_SHARE = 0.02
+#: But it lies in this range, which ends at 0.1 MVA on the usual base.
+_ROUGH_RANGE = 1e-5, 1e-3
 
 
-def grid_of(network: PowerNetwork, rule: Rule) -> GridArrays:
-    base, buses, generators = network.case.base_mva, network.buses, network.generators
-    loads, real_limits = buses[["Pd", "Qd"]].to_numpy() / base, generators[["Pmin", "Pmax"]].to_numpy() / base
-    # A generator with no limit counts as one that could serve the load many times over.
-    plenty = 10 * network.demand
-    real_limits = np.nan_to_num(real_limits, posinf=plenty, neginf=-plenty)
-    incident = np.argsort(network.ends.T.ravel(), kind="stable")
-
-    def own(values: Floats) -> Floats:
-        return np.array(values, float, order="C")
-
-    return GridArrays(
-        pattern_of(network.ends, len(buses)),
-        network.ends.astype(np.uint32, order="C"),
-        own(np.array(network.admittances).T),
-        np.searchsorted(network.ends.T.ravel()[incident], np.arange(len(buses) + 1)),
-        incident,
-        own(loads),
-        own(network.shunts.T),
-        np.array(network.generator_buses, np.int64),
-        own(real_limits),
-        own(generators[["Qmin", "Qmax"]].to_numpy() / base),
-        own(np.maximum(real_limits[:, 1], 0)),
-        own(scatter(network.tied, network.tied_ratios, len(generators))),
-        own(network.ratings),
+def rules_of(network: PowerNetwork, rule: Rule) -> OutageRules:
+    """Return a rule as the kernels take it."""
+    (n_buses, n_branches), loads = (len(network.buses), len(network.branches)), network.buses["Pd"].abs()
+    typical = loads[loads > 0].median() / network.case.base_mva if loads.any() else 0.0
+    return OutageRules(
+        in_rows(network.ratings),
         float(rule.loading),
-        own(buses[["Vmin", "Vmax"]].to_numpy() + rule.voltage_margin * np.array([-1, 1])),
+        in_rows(network.buses[["Vmin", "Vmax"]].to_numpy() + rule.voltage_margin * np.array([-1, 1])),
+        float(np.clip(_ROUGH_SHARE * typical, *_ROUGH_RANGE)),
+        cycle_marks(network.ends, n_buses),
+        np.zeros((3, max(n_buses, n_branches)), np.int64),
+        np.zeros(n_branches + n_buses),
     )
 
 
@@ -63,109 +52,55 @@ class Verdicts(NamedTuple):
     def violating(self) -> Bools:
         return self.outcomes >= OutageResult.OVERLOAD
 
-
-class Aftermath(NamedTuple):
-    """One solved power flow, and the slopes of its limits by implicit differentiation."""
-
-    grid: GridArrays
-    setting: Setting
-    state: FlowState
-    excesses: Floats
-
-    def by_dispatch(self, limits: Ints, reach: float) -> tuple[Floats, Floats]:
-        """Each limit's slopes by the generators' real powers, and by the buses' set points.
-
-        A generator that the outage pushes into a limit only answers to moves that bring it out again. Its
-        slope is that of the secant over a move of `reach` times its range.
-        """
-        grid, setting, state = self[:3]
-        found = pulls(grid, setting, state, limits, np.eye(len(limits)))
-        least, most = grid.real_limits.T
-        wanted = self._wanted()
-        beyond = np.maximum(np.maximum(wanted - most, least - wanted), 0)
-        answers = setting.generators * np.maximum(1 - beyond / np.maximum(reach * (most - least), 1e-12), 0)
-        holding, buses = state.modes == HOLDING, grid.generator_buses
-        by_real = found[:, buses, 0] + found[:, buses, 1] * grid.ties * ~holding[buses]
-        return by_real * answers, found[:, :, 1] * holding
-
-    def by_service(self, limits: Ints, weights: Floats) -> Floats:
-        """The slopes of a weighted sum of excesses by each device's service."""
-        grid, setting, state = self[:3]
-        found, buses = pulls(grid, setting, state, limits, weights[None])[0], grid.generator_buses
-        found[state.modes == HOLDING, 1] = 0
-        branches = -np.einsum("sbk,bsk->b", found[grid.ends], state.flows)
-        own = limits[limits < len(branches)]
-        loadings = (self.excesses[own] + grid.loading) / setting.branches[own]
-        branches[own] += weights[limits < len(branches)] * loadings
-        reactive = np.where(
-            state.modes[buses] == UPPER, grid.reactive_limits[:, 1], grid.reactive_limits[:, 0]
-        )
-        generators = found[buses, 0] * np.clip(self._wanted(), *grid.real_limits.T)
-        return np.concatenate(
-            [branches, generators + found[buses, 1] * np.where(np.isinf(reactive), 0, reactive)]
-        )
-
-    def _wanted(self) -> Floats:
-        shifts = np.append(self.state.shifts, 0)[self.setting.islands[self.grid.generator_buses]]
-        return np.asarray(self.setting.real + shifts * self.grid.shares)
+    def at(self, places: Ints | Bools) -> Verdicts:
+        return Verdicts._make(part[places] for part in self)  # type: ignore[index]
 
 
 class PowerFlow:
-    """From a solved base case, per unit and in radians."""
+    """From a solved base case, per unit and in radians. `real` has the P of each source."""
 
-    def __init__(self, grid: GridArrays, magnitudes: Floats, angles: Floats, real: Floats) -> None:
-        self.real, self.magnitudes = np.array(real, float), np.array(magnitudes, float)
-        # A dispatchable load takes what it was dispatched, and holds no voltage.
-        reactive = np.where(grid.ties[:, None] != 0, (grid.ties * self.real)[:, None], grid.reactive_limits)
-        self.grid = grid = grid._replace(reactive_limits=reactive)
-        n_buses, n_branches = len(grid.loads), len(grid.ratings)
-        self.n_devices = n_branches + len(real)
-        loads = np.abs(grid.loads[grid.loads[:, 0] != 0, 0])
-        # 0.1 MVA on the usual base, and less where the loads are small.
-        self._tolerance = float(np.clip(0.02 * np.median(loads) if len(loads) else 0, 1e-5, 1e-3))
-        service = np.ones(self.n_devices)
-        self._base = Setting(
-            self.real,
-            self.magnitudes,
-            service[:n_branches],
-            service[n_branches:],
-            *find_islands(grid, service)[:3],
-        )
-        start = FlowState(
-            np.column_stack([angles, magnitudes]),
-            np.zeros(n_buses, np.int64),
-            np.zeros(0),
-            np.zeros(0),
-            np.zeros((n_branches, 2, 2)),
-            np.zeros((n_buses, 2)),
-            np.zeros((n_branches, 2)),
-            np.zeros((len(grid.pattern.columns), 4)),
-            np.ones(n_buses, bool),
-            np.zeros((n_buses, 2)),
-        )
-        _, _, excess, self._base, self._start = after(grid, self._base, start, service, self._tolerance)
-        if excess == np.inf:
+    def __init__(
+        self, grid: GridArrays, rules: OutageRules, magnitudes: Floats, angles: Floats, real: Floats
+    ) -> None:
+        self.grid, self.rules = grid._replace(real=in_rows(real), set_points=in_rows(magnitudes)), rules
+        self._base, self._excesses = state_at(self.grid, magnitudes, angles), rules.excesses
+        self.n_devices = len(self._base.service)
+        stranded = find_islands(self.grid, self._base, rules.work)
+        self._base.modes[self._base.islands < 0] = DEAD
+        restart(self.grid, self._base)
+        if stranded >= 0 or (solved := self.relaxed(np.zeros(self.n_devices), is_precise=True)) is None:
             raise SolveError("This dispatch has no power flow even with no outage")
-        self._start.stale[:] = True
-        linearise(grid, self._base, self._start)
+        self._base, self._excesses = solved.state, solved.excesses
+        restart(self.grid, self._base)
+        # A copy of it has taken no steps, and has nothing to restore.
+        self._base.counts[STEPS], self._base.factors.changed[:] = 0, False
+
+    def _run(self, outages: Ints, services: Floats, is_precise: bool) -> tuple[Floats, FlowState]:
+        found, state = np.empty((len(outages), len(Verdicts._fields))), self._base.copy()
+        judge(self.grid, self.rules, self._base, state, self._excesses, outages, services, is_precise, found)
+        return found, state
 
     def judge(self, outages: Ints) -> Verdicts:
         """For rows of devices, in which -1 is none. The ranks share the work, so all must call it."""
-
-        def judged(mine: Ints) -> Any:
-            batches = np.split(np.array(mine, np.int64, order="C"), np.arange(_BATCH, len(mine), _BATCH))
-            return np.concatenate(
-                [judge(self.grid, self._base, self._start, batch, self._tolerance) for batch in batches]
-            ).tolist()
-
-        merged = np.reshape(shared(judged, outages), (-1, 4))
+        comm, merged = Communicator.world(), np.empty((len(outages), len(Verdicts._fields)))
+        mine = np.array(outages[comm.rank :: comm.size], np.int64, order="C")
+        batches = np.split(mine, np.arange(_BATCH, len(mine), _BATCH))
+        found = np.vstack([self._run(batch, np.zeros(batch.shape), False)[0] for batch in batches])
+        for rank, part in enumerate(comm.gather(found)):
+            merged[rank :: comm.size] = part
         return Verdicts(merged[:, 0].astype(int), merged[:, 1].astype(int), merged[:, 2], merged[:, 3])
 
-    def relaxed(self, lost: Floats) -> Aftermath | None:
+    def own_shares(self) -> Floats:
+        """Return the share of a transfer between each branch's ends that the branch itself carries."""
+        angles = np.empty(len(self.rules.ratings))
+        transfer_angles(self.grid.pattern, self._base.factors, self.grid.ends, angles)
+        susceptances = End(*self.grid.admittances[:, 0].T).other_b
+        return np.asarray(angles * susceptances * self.grid.set_points[self.grid.ends].prod(axis=0))
+
+    def relaxed(self, lost: Floats, is_precise: bool = False) -> Aftermath | None:
         """With a share of each device lost. None if there is no power flow that serves the load."""
-        _, _, excess, setting, state = after(self.grid, self._base, self._start, 1 - lost, self._tolerance)
-        return (
-            None
-            if excess == np.inf
-            else Aftermath(self.grid, setting, state, excesses_of(self.grid, setting, state))
-        )
+        devices = np.flatnonzero(lost)[None]
+        found, state = self._run(devices, 1 - lost[devices], is_precise)
+        if found[0, Verdicts._fields.index("excesses")] == np.inf:
+            return None
+        return Aftermath(self.grid, self.rules, state, self.rules.excesses.copy())

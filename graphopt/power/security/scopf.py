@@ -1,7 +1,6 @@
 """N-k security-constrained optimal power flow."""
 
-from collections.abc import Callable
-from math import comb
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from os import PathLike
 from typing import Any
@@ -10,15 +9,19 @@ import numpy as np
 
 from ...errors import ModelError
 from ...solvers import SchurSolver
-from ..case import Case, read_case
+from ...solvers.arrays import Ints
+from ..case import Case, as_case
+from ..flow.state import grid_of
 from ..network import PowerNetwork
 from ..opf import OPF
 from .certificates import Certifier
 from .defence import Defence
-from .flow import grid_of
-from .outages import outages_of
+from .flow import PowerFlow, rules_of
+from .outage_lists import Device, read_outages
+from .outages import devices_of, in_service, sizes_of
 from .report import SCOPFResult, SecurityReport
 from .rule import Rule
+from .sampling import Sample, classes_of, sample_of
 from .search import Search
 
 #: The buses times the outages of one size that the search runs by default.
@@ -26,17 +29,38 @@ _WORK = 1_200_000
 
 
 class SCOPF:
-    """A dispatch that few outages of up to `k` branches and generators can take beyond the rule."""
+    """A dispatch that few outages of branches, generators and DC lines can take beyond the rule.
 
-    def __init__(self, case: Case | str | PathLike[str], k: int = 1, rule: Rule | None = None) -> None:
-        self.case, self.rule = case if isinstance(case, Case) else read_case(case), rule or Rule()
+    Args:
+        k: Every set of up to so many devices may fail.
+        outages: The only outages to consider, in place of `k`: a file as for `read_outages`, or by each
+            outage's label a list such as `[("branch", 3), ("generator", 1)]`.
+    """
+
+    def __init__(
+        self,
+        case: Case | str | PathLike[str],
+        k: int = 1,
+        rule: Rule | None = None,
+        outages: Mapping[str, Iterable[Device]] | str | PathLike[str] | None = None,
+    ) -> None:
+        self.case, self.rule, self.k = as_case(case), rule or Rule(), _whole("k", k, 1)
         self.network = PowerNetwork(self.case)
-        self._n_devices = len(self.network.branches) + len(self.network.generators)
-        self.k = _whole("k", k, 1)
-        if self.k > self._n_devices:
-            raise ModelError(
-                f"k is {k}, but {self.case.name} has {self._n_devices} branches and generators in service"
-            )
+        if self.k > (n_devices := len(devices_of(self.network))):
+            raise ModelError(f"k is {k}, but {self.case.name} has {n_devices} devices in service")
+        self._labels: list[str] | None = None
+        self._listed: Ints = np.arange(n_devices)[:, None]
+        if outages is not None:
+            if self.k > 1:
+                raise ModelError(
+                    "Give either k or a list of outages. An outage in the list may have several devices"
+                )
+            if not isinstance(outages, Mapping | str | PathLike):
+                raise ModelError(
+                    "The outages must be a file, or a dictionary with a list of devices for each label"
+                )
+            given = outages if isinstance(outages, Mapping) else read_outages(outages, self.case)
+            self._labels, self._listed = in_service(self.network, given)
 
     def solve(
         self,
@@ -69,26 +93,26 @@ class SCOPF:
         searching, counting = np.random.default_rng(_whole("seed", seed, 0)).spawn(2)
 
         say("Solving the plain optimal power flow")
-        opf, grid = OPF(self.case), grid_of(self.network, self.rule)
-        defence, certifier = Defence(opf, grid), Certifier(self.network, grid)
+        opf, grid, rules = OPF(self.case), grid_of(self.network), rules_of(self.network, self.rule)
+        defence, certifier = Defence(opf, grid, rules), Certifier(self.network, grid, rules)
         plain = defence.step_of(opf.solve(solver))
-        search = Search(defence, certifier, plain, self.k, effort, searching, say)
+        search = Search(defence, certifier, plain, self._listed, self.k, effort, searching, say)
         search.run(price * max(abs(plain.cost), self._least_cost()), rounds, solver)
         secure, report = search.step, SecurityReport(self.network, self.rule, certifier)
 
-        for size in range(1, self.k + 1):
-            say(f"Counting the violating N-{size} outages")
-            outages = outages_of(self._n_devices, size, self._n_devices if size == 1 else samples, counting)
-            before, after = (
-                search.singles_at(step.flow) if size == 1 else step.flow.judge(outages)
-                for step in (plain, secure)
-            )
-            report.count(size, outages, before, after)
-        if any(comb(self._n_devices, size) > samples for size in range(2, self.k + 1)):
-            say("Attacking the dispatch")
-            if not secure.flow.judge(search.attacked).violating.any():
-                search.attack()
-            report.add(search.attacked, secure.flow.judge(search.attacked), "attack")
+        before, after, sizes = (
+            search.listed_at(plain.flow),
+            search.listed_at(secure.flow),
+            sizes_of(self._listed),
+        )
+        for size in np.unique(sizes).tolist():
+            rows = np.flatnonzero(sizes == size)
+            outages, labels = self._listed[rows, :size], self._labels and [self._labels[row] for row in rows]
+            report.count(Sample.whole(outages), outages[:0], before.at(rows), after.at(rows), labels)
+        if self.k > 1:
+            classes = classes_of(certifier.covers(self._listed), before, after)
+            drawn = [sample_of(classes, size, samples, counting) for size in range(2, self.k + 1)]
+            _count(report, search, drawn, plain.flow, say)
         return report.result(secure.result, secure.cost, plain.result, search.rounds)
 
     def _least_cost(self) -> float:
@@ -99,6 +123,26 @@ class SCOPF:
             for number, output in zip(outputs.index, outputs, strict=True)
         )
         return min((cost for cost in costs if cost > 1), default=1.0)
+
+
+def _count(
+    report: SecurityReport,
+    search: Search,
+    samples: list[Sample],
+    plain: PowerFlow,
+    say: Callable[[str], None],
+) -> None:
+    """Add the sizes above 1 to the report. Where they are sampled, what the attack has found counts too."""
+    secure = search.step.flow
+    if not all(sample.is_whole for sample in samples) and not secure.judge(search.attacked).violating.any():
+        say("Attacking the dispatch")
+        search.attack()
+    for size, sample in enumerate(samples, 2):
+        say(f"Counting the violating N-{size} outages")
+        attacked = search.attacked[(sizes_of(search.attacked) == size) & (not sample.is_whole), :size]
+        outages = np.vstack([sample.outages, attacked])
+        before = plain.judge(outages)
+        report.count(sample, attacked, before, before if secure is plain else secure.judge(outages))
 
 
 def _samples(n_buses: int) -> int:

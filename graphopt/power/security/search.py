@@ -1,7 +1,6 @@
 """Rounds of attack and defence."""
 
 from collections.abc import Callable
-from math import comb
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,9 @@ from .certificates import Certifier
 from .collapse import collapse_of, lost_in
 from .defence import ROWS, Defence, DefenceStep
 from .flow import PowerFlow, Verdicts
-from .outages import minimal, outages_of, padded, shared
+from .outages import minimal, padded, shared, sizes_of
 from .rule import OutageResult
+from .sampling import Sample, sample_of
 
 #: The defence watches the outages that come this near to a limit.
 _NEAR = 0.1
@@ -41,35 +41,33 @@ class Search:
         defence: Defence,
         certifier: Certifier,
         plain: DefenceStep,
+        listed: Ints,
         k: int,
         effort: int,
         random: np.random.Generator,
         say: Callable[[str], None],
     ) -> None:
+        """`listed` has the outages that are all run: each single one, or a user's list if `k` is 1."""
         self._defence, self._certifier, self._k, self._random, self._say = defence, certifier, k, random, say
-        self.step, count = plain, plain.flow.n_devices
-        self._attack, self._restarts = Attack(plain.flow.grid, k), max(effort // 100, 20)
+        self.step, self._attack, self._restarts = plain, Attack(plain.flow, k), max(effort // 100, 20)
         self._most_steps = min(max(effort // 500, 1), 10)
         # The defence aims this far inside a limit. Few steps must allow for more error in each.
         self._margin = min(0.05 / self._most_steps, 0.03)
         self._scales = np.geomspace(*_SCALES, 2 if effort < 1000 else 3).tolist()
-        self._devices = padded(np.arange(count)[:, None], k)
-        #: The verdicts on all single outages, by dispatch. The report needs them too.
-        self._singles: dict[PowerFlow, Verdicts] = {}
-        say("Running every single outage")
-        singles = self.singles_at(plain.flow)
-        risks = np.where(singles.outcomes < OutageResult.LOAD_CUT_OFF, singles.risks, -np.inf)
-        self._sets = [self._devices[np.sort(np.argsort(-risks, kind="stable")[: 2 * effort])]]
-        self._sets += [padded(outages_of(count, size, effort, random), k) for size in range(2, k + 1)]
-        self._sets.append(np.empty((0, k), np.int64))
-        self._lost = singles.outcomes >= OutageResult.LOAD_CUT_OFF
-        self._counts: list[int] = []
+        self._listed = padded(listed, max(k, listed.shape[1]))
+        #: The verdicts on all the listed outages, by dispatch. The report needs them too.
+        self._verdicts: dict[PowerFlow, Verdicts] = {}
+        verdicts = self.listed_at(plain.flow)
+        self._lost = verdicts.outcomes >= OutageResult.LOAD_CUT_OFF
+        self._watched = np.sort(
+            np.argsort(np.where(self._lost, np.inf, -verdicts.risks), kind="stable")[: 2 * effort]
+        )
+        alike = np.zeros(plain.flow.n_devices, int)
+        self._samples = [sample_of(alike, size, effort, random) for size in range(2, k + 1)]
+        #: The outages of several devices that the attack has found to violate at some dispatch.
+        self.attacked = self._listed[:0]
+        self._counts: list[float] = []
         self.rounds = 0
-
-    @property
-    def attacked(self) -> Ints:
-        """The outages of several devices that the attack has found to violate at some dispatch."""
-        return self._sets[-1]
 
     def run(self, price: float, rounds: int, solver: Any) -> None:
         """`price` is what all the violations of the plain dispatch are worth, in $/h."""
@@ -89,52 +87,59 @@ class Search:
             self.rounds += 1
         self.step = best
 
-    def singles_at(self, flow: PowerFlow) -> Verdicts:
-        if flow not in self._singles:
-            self._singles[flow] = flow.judge(self._devices)
-        return self._singles[flow]
+    def listed_at(self, flow: PowerFlow) -> Verdicts:
+        """Return the verdicts on all the listed outages."""
+        if flow not in self._verdicts:
+            self._say(f"Running all of {len(self._listed):,} outages")
+            self._verdicts[flow] = flow.judge(self._listed)
+        return self._verdicts[flow]
 
     def _overlooked(self) -> bool:
-        """Whether a single outage that was screened out violates now. It is watched from here on."""
-        self._say("Running every single outage")
-        singles, watched = self.singles_at(self.step.flow), self._sets[0][:, 0]
-        missed = np.setdiff1d(np.flatnonzero(singles.violating & ~self._lost), watched)
-        self._sets[0] = self._devices[np.union1d(watched, missed)]
+        """Whether a listed outage that was screened out violates now. It is watched from here on."""
+        missed = np.setdiff1d(
+            np.flatnonzero(self.listed_at(self.step.flow).violating & ~self._lost), self._watched
+        )
+        self._watched = np.union1d(self._watched, missed)
         return len(missed) > 0
 
     def attack(self) -> Verdicts:
-        """Start from the riskiest single outages and from random ones. Returns those singles' verdicts."""
-        flow, watched = self.step.flow, self._sets[0][:, 0]
-        known, allowed = self._singles.get(flow), ~self._lost
-        singles = (
-            flow.judge(self._sets[0]) if known is None else Verdicts._make(part[watched] for part in known)
-        )
+        """Start from the riskiest single outages and from random ones. Return the watched ones' verdicts."""
+        flow, watched = self.step.flow, self._watched
+        known, allowed = self._verdicts.get(flow), ~self._lost
+        singles = flow.judge(self._listed[watched]) if known is None else known.at(watched)
         allowed[watched[singles.violating]] = False
         if self._k > 1 and len(safe := np.flatnonzero(~singles.violating)):
             ranked, half = watched[safe[np.argsort(-singles.risks[safe], kind="stable")]], self._restarts // 2
             starts = np.union1d(ranked[:half], self._random.choice(ranked, half))
             found = self._attack.run(flow, starts, allowed)
             found = minimal(found[flow.judge(found).violating])
-            self._sets[-1] = np.unique(np.concatenate([self._sets[-1], found]), axis=0)
+            self.attacked = np.unique(np.concatenate([self.attacked, found]), axis=0)
         return singles
 
     def _survey(self) -> tuple[Ints, Floats, Floats, float]:
         """The outages that a dispatch might cure or spoil, their weights and excesses, and the true count."""
         flow, singles, parts, count = self.step.flow, self.attack(), [], 0.0
-        for number, outages in enumerate(self._sets):
+        sets = [Sample.whole(self._listed[self._watched]), *self._samples, Sample.whole(self.attacked)]
+        for number, sample in enumerate(sets):
+            outages = padded(sample.outages, self._listed.shape[1])
             verdicts = flow.judge(outages) if number else singles
             # A collapse can come while every limit is far away.
-            is_cheap = len(outages) * len(flow.magnitudes) <= _ALL_WATCHED
+            is_cheap = len(outages) * len(flow.grid.loads) <= _ALL_WATCHED
             kept = ((verdicts.excesses > -_NEAR) | is_cheap) & (verdicts.outcomes < OutageResult.LOAD_CUT_OFF)
             unsolved = np.flatnonzero(verdicts.outcomes == OutageResult.NOT_CONVERGED)
             kept[unsolved] = ~self._certifier.covers(outages[unsolved])
+            weights = sample.weights
             if number == len(self._counts) < self._k:
                 # A few violations in a sample say little about their number.
-                whole = number == 0 or len(outages) == comb(flow.n_devices, number + 1)
-                self._counts.append(max(int((kept & verdicts.violating).sum()), 1 if whole else 30))
-            share = 1 / self._counts[number] if number < self._k else _ATTACKED / max(len(outages), 30)
-            count += share / self._k * int(verdicts.violating.sum()) * (number < self._k)
-            parts.append((outages[kept], np.full(kept.sum(), share / self._k), verdicts.excesses[kept]))
+                least = 1 if sample.is_whole else 30 * weights.min()
+                self._counts.append(max(weights[kept & verdicts.violating].sum(), least))
+            shares = (
+                weights / self._counts[number]
+                if number < self._k
+                else weights * _ATTACKED / max(len(outages), 30)
+            )
+            count += shares[verdicts.violating].sum() / self._k * (number < self._k)
+            parts.append((outages[kept], shares[kept] / self._k, verdicts.excesses[kept]))
         outages, weights, excesses = map(np.concatenate, zip(*parts, strict=True))
         return outages, weights, excesses, count
 
@@ -147,7 +152,7 @@ class Search:
             return step.cost + float(prices @ (over / (over + scale))), excesses
 
         (loss, excesses), reach = assess(self.step, np.zeros(len(outages))), min(_FIRST_REACH, 3 * scale)
-        single = (outages >= 0).sum(axis=1) == 1
+        single = (sizes_of(outages) == 1) | (self._k == 1)
         for number in range(self._most_steps + _MORE_STEPS):
             # A single outage is part of many larger ones, so one that is nearly cured earns more steps.
             nearly = (single & (excesses > 0) & (excesses < 2 * _NEAR)).any()

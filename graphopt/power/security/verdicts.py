@@ -1,233 +1,213 @@
-"""Kernels that take a solved base case through an outage, judge it, and differentiate its limits."""
+"""Kernels that take a solved base case through an outage, and judge it by the rule."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from ...solvers.arrays import Floats, Ints
-from .factors import kernel, solve_transposed
-from .newton import (
-    HOLDING,
-    PIN,
-    FlowState,
-    GridArrays,
-    Setting,
-    end_of,
-    iterate,
-    linearise,
-    output_of,
-    slopes,
-)
+from ..flow.factors import restore, update
+from ..flow.kernels import inner, kernel
+from ..flow.newton import find_deliveries, iterate, repin, slopes
+from ..flow.state import DEAD, ISLANDS, MAGNITUDE, PARTS, FlowState, GridArrays
+from .islands import find_islands, may_split
 from .rule import OutageResult
 
 #: Excesses are in units of a branch's rating. A voltage's is scaled to compare with them.
 VOLTAGE_SCALE = 5.0
-# A rough solution is refined by this factor, unless every limit is this far away. Near a collapse, it may
-# be no solution, so no voltage may have moved by more than the last figure either.
-_REFINEMENT, _CLEAR, _STEADY = 1e-4, 0.04, 0.02
+#: The factors serve while each step leaves less than this share of the mismatch.
+_CONTRACTION = 0.3
+#: A rough solution settles the verdict if the worst limit is this far away, on either side.
+_CLEAR = 0.04
+#: Otherwise it is refined by this factor, and so is that distance, up to twice.
+_REFINEMENT = 0.01
+#: Near a collapse, a rough solution may be no solution. So one that has moved a voltage this far is refined.
+_STEADY = 0.02
+#: An island is out of balance if its sources miss this much power, per unit.
+_IMBALANCE = 1e-7
+#: An outage's risk is its excess if it had this many times its effect.
+_RISK_FACTOR = 4.0
+
+_SAFE, _ISLANDED, _OVERLOAD, _VOLTAGE, _NOT_CONVERGED, _LOAD_CUT_OFF, _SURPLUS = map(int, OutageResult)
 
 
-@kernel
-def _root(parents: Ints, start: Any) -> Any:
-    bus = np.int64(start)
-    while parents[bus] != bus:
-        parents[bus] = parents[parents[bus]]
-        bus = parents[bus]
-    return bus
+class OutageRules(NamedTuple):
+    """What judges an outage, and room to work in."""
+
+    #: By branch, per unit. The most apparent power is `loading` times that.
+    ratings: Floats
+    loading: float
+    voltage_limits: Floats
+    #: The largest mismatch of a rough solution.
+    tolerance: float
+    #: From `cycle_marks`.
+    marks: Ints
+    #: Three rows, each with room for a number for every bus or branch.
+    work: Ints
+    #: Of the last power flow: by how much each branch, and then each bus, passes its limit.
+    excesses: Floats
 
 
-@kernel
-def find_islands(grid: GridArrays, service: Floats) -> tuple[Ints, Ints, int, int]:
-    """Each bus's island and each island's anchor, the number of parts, and a bus with load and no supply.
-
-    A part with no load shuts down. An island's anchor is the bus of its largest generator.
-    """
-    ends, loads, buses, shares = grid.ends, grid.loads, grid.generator_buses, grid.shares
-    parents, n_parts = np.arange(len(loads)), len(loads)
-    for branch in range(ends.shape[1]):
-        if service[branch] > 0:
-            one, other = _root(parents, ends[0, branch]), _root(parents, ends[1, branch])
-            parents[max(one, other)], n_parts = min(one, other), n_parts - (one != other)
-    largest, numbers = np.full(len(loads), -1), np.full(len(loads), -1)
-    for bus in range(len(loads)):
-        parents[bus] = parents[parents[bus]]
-    loaded = np.zeros(len(loads), np.bool_)
-    for unit, bus in enumerate(buses):
-        if service[ends.shape[1] + unit] > 0:
-            part = parents[bus]
-            loaded[part] |= grid.real_limits[unit, 0] < 0
-            if largest[part] < 0 or shares[unit] > shares[largest[part]]:
-                largest[part] = unit
-    stranded = -1
-    for bus in range(len(loads)):
-        if loads[bus, 0] != 0 or loads[bus, 1] != 0:
-            loaded[parents[bus]] = True
-            stranded = bus if largest[parents[bus]] < 0 else stranded
-    live = np.flatnonzero(loaded & (largest >= 0))
-    for number, part in enumerate(live):
-        numbers[part] = number
-    return numbers[parents], buses[largest[live]], n_parts, stranded
-
-
-@kernel
-def excesses_of(grid: GridArrays, setting: Setting, state: FlowState) -> Floats:
-    """By how much each branch, and then each bus, passes its limit. Negative if it does not."""
-    flows, ratings, limits, voltages = state.flows, grid.ratings, grid.voltage_limits, state.voltages
-    islands, ends, service = setting.islands, grid.ends, setting.branches
-    excesses = np.full(len(ratings) + len(voltages), -np.inf)
+@inner
+def _find_excesses(grid: GridArrays, rules: OutageRules, state: FlowState) -> int:
+    """Return the worst limit. An excess is negative within its limit, and −∞ where there is none."""
+    flows, ratings, limits, excesses = state.flows, rules.ratings, rules.voltage_limits, rules.excesses
+    islands, service, voltages, worst, largest = state.islands, state.service, state.voltages, 0, -np.inf
     for branch in range(len(ratings)):
-        if islands[ends[0, branch]] >= 0 and service[branch] > 0 and ratings[branch] < np.inf:
-            square = max(
-                flows[branch, 0, 0] ** 2 + flows[branch, 0, 1] ** 2,
-                flows[branch, 1, 0] ** 2 + flows[branch, 1, 1] ** 2,
-            )
-            excesses[branch] = service[branch] * np.sqrt(square) / ratings[branch] - grid.loading
+        excess = -np.inf
+        if service[branch] > 0 and ratings[branch] < np.inf and islands[grid.ends[0, branch]] >= 0:
+            sent = flows[branch, 0, 0] ** 2 + flows[branch, 0, 1] ** 2
+            received = flows[branch, 1, 0] ** 2 + flows[branch, 1, 1] ** 2
+            excess = service[branch] * np.sqrt(max(sent, received)) / ratings[branch] - rules.loading
+        excesses[branch] = excess
+        if excess > largest:
+            worst, largest = branch, excess
     for bus in range(len(voltages)):
-        if islands[bus] >= 0:
-            beyond = max(limits[bus, 0] - voltages[bus, 1], voltages[bus, 1] - limits[bus, 1])
-            excesses[len(ratings) + bus] = VOLTAGE_SCALE * beyond
-    return excesses
+        beyond = max(limits[bus, 0] - voltages[bus, MAGNITUDE], voltages[bus, MAGNITUDE] - limits[bus, 1])
+        excess = VOLTAGE_SCALE * beyond if islands[bus] >= 0 else -np.inf
+        excesses[len(ratings) + bus] = excess
+        if excess > largest:
+            worst, largest = len(ratings) + bus, excess
+    return worst
 
 
-@kernel
-def _starved(grid: GridArrays, setting: Setting) -> int:
-    """The anchor of an island whose load is more than its generators can give, or -1."""
-    spare = np.zeros(len(setting.anchors) + 1)
-    for bus, island in enumerate(setting.islands):
-        spare[island] -= grid.loads[bus, 0]
-    for unit, bus in enumerate(grid.generator_buses):
-        if setting.generators[unit] > 0:
-            spare[setting.islands[bus]] += setting.generators[unit] * grid.real_limits[unit, 1]
-    for island, anchor in enumerate(setting.anchors):
-        if spare[island] < 0:
-            return int(anchor)
+@inner
+def _starved(grid: GridArrays, state: FlowState) -> int:
+    """Return the anchor of an island whose load is more than its sources can give, or -1."""
+    for island in range(state.counts[ISLANDS]):
+        spare = 0.0
+        for bus in range(len(grid.loads)):
+            spare -= grid.loads[bus, 0] * (state.islands[bus] == island)
+        for source in range(len(grid.source_buses)):
+            if state.islands[grid.source_buses[source]] == island:
+                spare += state.service[grid.source_devices[source]] * grid.real_limits[source, 1]
+        if spare < 0:
+            return int(state.anchors[island])
     return -1
 
 
-@kernel
-def after(
-    grid: GridArrays, base: Setting, start: FlowState, service: Floats, tolerance: float
-) -> tuple[int, int, float, Setting, FlowState]:
-    """The outcome, the worst limit or -1, its excess, and the power flow. `service` is by device."""
-    islands, anchors, n_parts, stranded = find_islands(grid, service)
-    count = len(grid.ratings)
-    if stranded >= 0:
-        return OutageResult.LOAD_CUT_OFF.value, count + stranded, np.inf, base, start
-    setting = Setting(base.real, base.set_points, service[:count], service[count:], islands, anchors, n_parts)
-    state = FlowState(
-        start.voltages.copy(),
-        start.modes.copy(),
-        np.zeros(len(anchors)),
-        np.zeros(len(anchors)),
-        np.empty_like(start.flows),
-        np.empty_like(start.needs),
-        np.empty_like(start.products),
-        start.factors.copy(),
-        start.stale.copy(),
-        start.deliveries.copy(),
-    )
-    for branch in np.flatnonzero(setting.branches != base.branches):
-        state.stale[grid.ends[0, branch]] = state.stale[grid.ends[1, branch]] = True
-    if len(anchors) != len(base.anchors) or (anchors != base.anchors).any():
-        state.stale[anchors] = state.stale[base.anchors] = True
-    worst, excess, unbalanced = -1, np.inf, False
-    for accuracy in tolerance, _REFINEMENT * tolerance:
-        if not iterate(grid, setting, state, accuracy):
-            starved = _starved(grid, setting)
+@inner
+def _go_back(grid: GridArrays, base: FlowState, state: FlowState) -> None:
+    """Make the state that of the base case again, except for what is in service."""
+    for bus in range(len(state.voltages)):
+        state.islands[bus], state.modes[bus] = base.islands[bus], base.modes[bus]
+        for column in range(4):
+            state.voltages[bus, column] = base.voltages[bus, column]
+        for kind in range(2):
+            state.needs[bus, kind], state.pins[bus, kind] = base.needs[bus, kind], base.pins[bus, kind]
+            state.deliveries[bus, kind] = base.deliveries[bus, kind]
+    for island in range(len(state.anchors)):
+        state.anchors[island], state.shifts[island], state.shortfalls[island] = base.anchors[island], 0.0, 0.0
+    for place in range(len(state.counts)):
+        state.counts[place] = base.counts[place]
+    restore(grid.pattern, state.factors, base.factors)
+
+
+@inner
+def _may_change_islands(grid: GridArrays, rules: OutageRules, state: FlowState, devices: Ints) -> bool:
+    marks, count = rules.work[0], 0
+    for device in devices:
+        if 0 <= device < len(rules.marks) and state.service[device] == 0:
+            marks[count], count = rules.marks[device], count + 1
+    for source in range(len(grid.source_buses)):
+        bus = grid.source_buses[source]
+        if state.service[grid.source_devices[source]] == 0 and state.anchors[state.islands[bus]] == bus:
+            return True
+    return may_split(marks, count)
+
+
+@inner
+def _take_out(grid: GridArrays, base: FlowState, state: FlowState, devices: Ints) -> None:
+    """Update the needs and the factors for the share that each of these devices has lost."""
+    for device in devices:
+        if 0 <= device < len(state.flows):
+            change = state.service[device] - 1
+            for side in range(2):
+                own, other = np.int64(grid.ends[side, device]), np.int64(grid.ends[1 - side, device])
+                for kind in range(2):
+                    state.needs[own, kind] += change * base.flows[device, side, kind]
+                by_own, by_other = slopes(grid.admittances, state.voltages, device, side, own, other, change)
+                update(grid.pattern, state.factors, own, by_own, other, by_other)
+
+
+@inner
+def _after(
+    grid: GridArrays, rules: OutageRules, base: FlowState, state: FlowState, devices: Ints, is_precise: bool
+) -> tuple[int, int, float]:
+    """Solve for the state's service, which is below 1 for these devices alone. Among them, -1 is none.
+
+    Return the outcome, the worst limit or -1, and its excess. `is_precise` refines every solution in full.
+    """
+    _go_back(grid, base, state)
+    n_branches, is_regrouped = len(rules.ratings), _may_change_islands(grid, rules, state, devices)
+    if is_regrouped:
+        stranded = find_islands(grid, state, rules.work)
+        if stranded >= 0:
+            return _LOAD_CUT_OFF, n_branches + stranded, np.inf
+        # The matrix must stay regular on the way, so the new pins go in before the old ones come out.
+        for bus in range(len(state.modes)):
+            state.modes[bus] = DEAD if state.islands[bus] < 0 else state.modes[bus]
+            if state.modes[bus] == DEAD or state.anchors[state.islands[bus]] == bus:
+                repin(grid, state, bus, False)
+    _take_out(grid, base, state, devices)
+    if is_regrouped:
+        for island in range(base.counts[ISLANDS]):
+            repin(grid, state, base.anchors[island], True)
+        find_deliveries(grid, state)
+
+    worst, excess, unbalanced = -1, np.inf, -1
+    for scale in 1.0, _REFINEMENT, _REFINEMENT**2:
+        if not iterate(grid, state, scale * rules.tolerance, _CONTRACTION):
+            starved = _starved(grid, state)
             if starved >= 0:
-                return OutageResult.LOAD_CUT_OFF.value, count + starved, np.inf, setting, state
-            return OutageResult.NOT_CONVERGED.value, -1, np.inf, setting, state
-        excesses = excesses_of(grid, setting, state)
-        worst = int(excesses.argmax())
-        excess, unbalanced = excesses[worst], bool((np.abs(state.shortfalls) > 1e-7).any())
-        is_steady = np.abs(state.voltages[:, 1] - start.voltages[:, 1]).max() < _STEADY
-        if excess < -_CLEAR and is_steady and not unbalanced and len(anchors) == len(base.anchors):
+                return _LOAD_CUT_OFF, n_branches + starved, np.inf
+            return _NOT_CONVERGED, -1, np.inf
+        worst, unbalanced, move = _find_excesses(grid, rules, state), -1, 0.0
+        excess = rules.excesses[worst]
+        for island in range(state.counts[ISLANDS]):
+            unbalanced = island if abs(state.shortfalls[island]) > _IMBALANCE else unbalanced
+        for bus in range(len(state.voltages)):
+            move = max(move, abs(state.voltages[bus, MAGNITUDE] - base.voltages[bus, MAGNITUDE]))
+        is_plain = move < _STEADY and state.counts[ISLANDS] == base.counts[ISLANDS]
+        is_settled = excess > scale * _CLEAR or (excess < -scale * _CLEAR and (is_plain or scale < 1))
+        if is_settled and unbalanced < 0 and not is_precise:
             break
-    if unbalanced:
-        island = np.abs(state.shortfalls).argmax()
-        outcome = (
-            OutageResult.LOAD_CUT_OFF.value if state.shortfalls[island] > 0 else OutageResult.SURPLUS.value
-        )
-        return outcome, count + anchors[island], np.inf, setting, state
+    if unbalanced >= 0:
+        outcome = _LOAD_CUT_OFF if state.shortfalls[unbalanced] > 0 else _SURPLUS
+        return outcome, n_branches + state.anchors[unbalanced], np.inf
     if excess > 0:
-        outcome = OutageResult.OVERLOAD.value if worst < count else OutageResult.VOLTAGE.value
-    else:
-        outcome = OutageResult.ISLANDED.value if n_parts > base.n_parts else OutageResult.SAFE.value
-    return outcome, worst, excess, setting, state
+        return _OVERLOAD if worst < n_branches else _VOLTAGE, worst, excess
+    return _ISLANDED if state.counts[PARTS] > base.counts[PARTS] else _SAFE, worst, excess
 
 
 @kernel
-def judge(grid: GridArrays, base: Setting, start: FlowState, outages: Ints, tolerance: float) -> Floats:
-    """For each row of devices, in which -1 is none: the first three results of `after`, and the risk."""
-    verdicts, before = np.full((len(outages), 4), np.inf), excesses_of(grid, base, start)
-    for row, devices in enumerate(outages):
-        service = np.ones(len(grid.ratings) + len(grid.shares))
-        for device in devices:
-            if device >= 0:
-                service[device] = 0.0
-        outcome, worst, excess, setting, state = after(grid, base, start, service, tolerance)
-        verdicts[row, 0], verdicts[row, 1], verdicts[row, 2] = outcome, worst, excess
+def judge(
+    grid: GridArrays,
+    rules: OutageRules,
+    base: FlowState,
+    state: FlowState,
+    before: Floats,
+    outages: Ints,
+    services: Floats,
+    is_precise: bool,
+    verdicts: Floats,
+) -> None:
+    """For each row of devices and of their services, fill in the results of `_after` and the risk.
+
+    `before` has the base's excesses. The state starts as a copy of the base, and ends as the last row's.
+    """
+    for row in range(len(outages)):
+        devices = outages[row]
+        for place in range(len(devices) * (row > 0)):
+            state.service[outages[row - 1, place]] = 1.0
+        for place in range(len(devices)):
+            if devices[place] >= 0:
+                state.service[devices[place]] = services[row, place]
+        outcome, worst, excess = _after(grid, rules, base, state, devices, is_precise)
+        risk = np.inf
         if excess < np.inf:
             risk = -np.inf
-            for limit, now in enumerate(excesses_of(grid, setting, state)):
-                if now > before[limit]:
-                    risk = max(risk, now + 3 * (now - before[limit]))
-            verdicts[row, 3] = risk
-    return verdicts
-
-
-@kernel
-def pulls(grid: GridArrays, setting: Setting, state: FlowState, limits: Ints, weights: Floats) -> Floats:
-    """For each row of weights on some limits' excesses, the sum's slopes by the P and Q put in at each bus.
-
-    The generators take up the imbalance. Where they hold the voltage, the second slope is by its set point.
-    The numbers after the last limit stand for the buses' angles.
-    """
-    count, voltages, islands = len(grid.ratings), state.voltages, setting.islands
-    state.stale[:] = True
-    linearise(grid, setting, state)
-    found = np.zeros((len(weights), len(voltages), 2))
-    for row in range(len(weights)):
-        sides = found[row]
-        for place, limit in enumerate(limits):
-            weight = weights[row, place]
-            if limit >= count + len(voltages):
-                sides[limit - count - len(voltages), 0] += weight
-                continue
-            if limit >= count:
-                bus, bounds = limit - count, grid.voltage_limits[limit - count]
-                low = voltages[bus, 1] - bounds[0] < bounds[1] - voltages[bus, 1]
-                sides[bus, 1] += weight * (-VOLTAGE_SCALE if low else VOLTAGE_SCALE)
-                continue
-            flows = state.flows[limit]
-            side = int(np.hypot(flows[1, 0], flows[1, 1]) > np.hypot(flows[0, 0], flows[0, 1]))
-            P, Q, own, other = (
-                flows[side, 0],
-                flows[side, 1],
-                grid.ends[side, limit],
-                grid.ends[1 - side, limit],
-            )
-            weight *= setting.branches[limit] / grid.ratings[limit] / max(np.hypot(P, Q), 1e-12)
-            real, imaginary = state.products[limit, 0], (1 - 2 * side) * state.products[limit, 1]
-            end = end_of(grid.admittances, limit, side)
-            by_angle, by_own, by_other = slopes(end, voltages[own, 1], voltages[other, 1], real, imaginary)
-            sides[own, 0] += weight * (P * by_angle[0] + Q * by_angle[1])
-            sides[other, 0] -= weight * (P * by_angle[0] + Q * by_angle[1])
-            sides[own, 1] += weight * (P * by_own[0] + Q * by_own[1])
-            sides[other, 1] += weight * (P * by_other[0] + Q * by_other[1])
-        solve_transposed(grid.pattern, state.factors, sides)
-        caused, delivered = np.zeros(len(setting.anchors)), np.full(len(setting.anchors), 1e-300)
-        for unit, bus in enumerate(grid.generator_buses):
-            if islands[bus] >= 0:
-                output = output_of(
-                    setting.real, grid.shares, grid.real_limits, unit, state.shifts[islands[bus]]
-                )
-                if grid.real_limits[unit, 0] < output < grid.real_limits[unit, 1]:
-                    share = setting.generators[unit] * grid.shares[unit]
-                    caused[islands[bus]] += share * sides[bus, 0]
-                    delivered[islands[bus]] += share * state.deliveries[bus, 0]
-        for bus, island in enumerate(islands):
-            for kind in range(2 * (island >= 0)):
-                sides[bus, kind] -= caused[island] / delivered[island] * state.deliveries[bus, kind]
-            sides[bus, 1] *= PIN if state.modes[bus] == HOLDING else 1.0
-    return found
+            for limit in range(len(before)):
+                rise = rules.excesses[limit] - before[limit]
+                if rise > 0:
+                    risk = max(risk, before[limit] + _RISK_FACTOR * rise)
+        verdicts[row, 0], verdicts[row, 1], verdicts[row, 2], verdicts[row, 3] = outcome, worst, excess, risk

@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ModelError
-from ..solvers.arrays import Floats
+from ...errors import ModelError
+from ...solvers.arrays import Floats
+from .workspace import Workspace
 
 # These never backtrack, and take a comment or a brace even if it is not closed, so that time stays linear.
 _STRING = r"""(?<![\w\])}.'])'(?:[^'\n]++|'')*+'|"[^"\n]*+\""""
@@ -42,14 +43,21 @@ _INDICES = {
     "idx_brch": [*range(1, 12), *range(14, 20), 12, 13, 20, 21],
     "idx_gen": [*range(1, 11), *range(22, 26), *range(11, 22)],
     "idx_cost": [1, 2, *range(1, 6)],
+    "idx_ct": [1, 2, 3, *range(1, 7), 4, 5, 6, 1, 2, 3, 7, 7, 8, *range(1, 7), 9, 10, -1, -2],
 }
 _COLUMNS = (
     "PQ PV REF NONE",
     "BUS_I BUS_TYPE PD QD GS BS BUS_AREA VM VA BASE_KV ZONE VMAX VMIN",
     "F_BUS T_BUS BR_R BR_X BR_B RATE_A RATE_B RATE_C TAP SHIFT BR_STATUS ANGMIN ANGMAX",
-    "GEN_BUS PG QG QMAX QMIN VG MBASE GEN_STATUS PMAX PMIN",
+    "GEN_BUS PG QG QMAX QMIN VG MBASE GEN_STATUS PMAX PMIN PC1 PC2 QC1MIN QC1MAX QC2MIN QC2MAX "
+    "RAMP_AGC RAMP_10 RAMP_30 RAMP_Q APF",
     "MODEL STARTUP SHUTDOWN NCOST COST",
     "PW_LINEAR POLYNOMIAL",
+    "CT_LABEL CT_PROB CT_TABLE CT_ROW CT_COL CT_CHGTYPE CT_NEWVAL",
+    "CT_TBUS CT_TGEN CT_TBRCH CT_TAREABUS CT_TAREAGEN CT_TAREABRCH CT_TLOAD CT_TAREALOAD CT_TGENCOST "
+    "CT_TAREAGENCOST",
+    "CT_REP CT_REL CT_ADD",
+    "CT_LOAD_ALL_PQ CT_LOAD_FIX_PQ CT_LOAD_DIS_PQ CT_LOAD_ALL_P CT_LOAD_FIX_P CT_LOAD_DIS_P",
 )
 _PRINTING = "disp", "fprintf", "warning", "clc"
 _CONSTANTS = {
@@ -76,17 +84,15 @@ _OPERATORS = {
 }
 
 
-class Script:
-    """The variables that a file's statements leave. Every number is a matrix."""
+class Script(Workspace):
+    """The variables that a file's statements leave. Its outputs are those of its line `function`."""
 
     def __init__(self, text: str) -> None:
-        self.values: dict[str, Any] = {name: np.full((1, 1), value) for name, value in _CONSTANTS.items()}
+        super().__init__()
+        self.text = text
+        self.values |= {name: np.full((1, 1), value) for name, value in _CONSTANTS.items()}
         #: The line of each variable's assignment, and then those of the rows of a matrix that is written out.
         self.lines: dict[str, list[int]] = {}
-        #: The variables whose assignments were not understood, each with the error to raise if it matters.
-        self.failures: dict[str, ModelError] = {}
-        #: What a first line `function ... = name` returns.
-        self.outputs: list[str] = []
         #: For each open `if`, whether its statements count.
         self._conditions: list[bool] = []
         self._has_returned, self._work = False, 0
@@ -106,6 +112,10 @@ class Script:
                 self.failures.setdefault(name, failure)
         if self._conditions:
             raise ModelError(f"line {self._line}: an `if` has no `end`")
+
+    def place_of(self, name: str, row: int) -> str:
+        lines = self.lines.get(name, [1])
+        return f"line {lines[row + 1] if row + 1 < len(lines) else lines[0]}"
 
     def _spend(self, work: int) -> None:
         self._work += work
@@ -189,7 +199,12 @@ class Script:
         return np.array(numbers).reshape(height, width)
 
     def _cell(self, text: str) -> float:
+        # A change table has several names in each of its many rows, and these need no parsing.
+        if isinstance(named := self.values.get(text), np.ndarray) and named.size == 1:
+            return float(named.item())
         try:
+            if text.isdecimal():
+                return float(text)
             return float(self._evaluated(text).item())
         except ValueError, SyntaxError:
             self._spend(0)  # The cause may be the limit.

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from ...errors import ModelError
-from ...solvers.arrays import Floats
-from ..network import PowerNetwork
+from ..errors import ModelError
+from ..solvers.arrays import Floats
+from .network import PowerNetwork
 
 _CORRELATION, _DEVIATIONS = 0.5, 1.645
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..solvers.arrays import Bools, Floats
+from ...solvers.arrays import Bools
 
 
 class Extension(NamedTuple):
@@ -28,7 +28,6 @@ _CONVERTERS = Extension("HVDC converters", (21,))
 _USERS = Extension("constraints and costs of the user's")
 #: By the field's name.
 EXTENSIONS = {
-    "dcline": Extension("DC lines", (2,)),
     "dcconv": _CONVERTERS,
     "convdc": _CONVERTERS,
     "switch": Extension("closed switches", (4, -1)),
@@ -38,29 +37,12 @@ EXTENSIONS = {
     **dict.fromkeys(("A", "N", "user_constraints", "userfcn"), _USERS),
     **dict.fromkeys(("svc", "tcsc", "ssc", "vsc", "pst", "sssc"), Extension("FACTS devices")),
     **dict.fromkeys(("load", "shunt"), Extension("loads and shunts outside the table of buses")),
-    **{
-        f"branch_{part}": Extension("asymmetric branches and their shunt conductances")
-        for part in ("r_asym", "x_asym", "b_asym", "g_asym", "g")
-    },
 }
 #: Fields that are read, that only describe, or that have no effect without one of `EXTENSIONS`.
 ACCOUNTED_FOR = re.compile(
     r"baseMVA|bus|gen|branch|gencost|version|areas|gentype|genfuel|.*(name|order|coord|geo).*|success|iterations"
-    r"|l|u|fparm|H|Cw|z[0lu]|dclinecost|dc(bus|branch)|(bus|branch)_?dc|ne_branch|.*3p|lc"
+    r"|l|u|fparm|H|Cw|z[0lu]|dcline(cost)?|dc(bus|branch)|(bus|branch|source)_?dc|ne_branch|.*3p|lc"
+    r"|branch_([rxbg]_asym|g)|(internal|om|mu|var|nle|nli|lin|qdc|nlc|raw)\..*|x"
 )
 #: PowerModels names a table's columns in a comment. These would add limits on currents.
 CURRENT_RATINGS = re.compile(r"^%column_names%.*\bc_rating_a\b.*\n\s*+\w+\.(\w+)", re.MULTILINE)
-#: A curve cuts into a generator's limits if it does so by more than this many MVAr, which is above rounding.
-_SLACK = 1e-9
-
-
-def cuts_capability(generators: Floats) -> Bools:
-    """Mark the rows of MATPOWER's gen matrix whose PQ capability curve is tighter than their limits on Q."""
-    q_max, q_min, p_max, p_min = generators[:, [3, 4, 8, 9]].T
-    p_1, p_2, least_1, most_1, least_2, most_2 = generators[:, 10:16].T
-    # The curve is two straight lines, so it is tightest at an end of the range of P.
-    shares = (np.array([p_min, p_max]) - p_1) / (p_2 - p_1)
-    least = least_1 + np.where(least_2 == least_1, 0, shares * (least_2 - least_1))
-    most = most_1 + np.where(most_2 == most_1, 0, shares * (most_2 - most_1))
-    has_curve = np.abs(p_2 - p_1) > 0
-    return np.asarray(has_curve & ((least > q_min + _SLACK) | (most < q_max - _SLACK)).any(axis=0))

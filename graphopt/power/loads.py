@@ -2,19 +2,20 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from os import PathLike
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ...errors import ModelError
-from ...io.footers import TOTAL
-from ...io.layout import Measure, Table, TableKind, read_table
-from ...io.tables import TableLimits, is_number, key_of, without_units
-from ...io.units import KNOWN, bracketed, unit_of
-from ...solvers.arrays import Floats, Ints
-from ..network import PowerNetwork
+from ..errors import ModelError
+from ..io.footers import TOTAL
+from ..io.layout import Measure, Table, TableKind, read_table
+from ..io.tables import TableLimits, is_number, key_of, without_units
+from ..io.units import KNOWN, bracketed, unit_of
+from ..solvers.arrays import Floats, Ints
+from .network import PowerNetwork
 
 LIMITS = TableLimits(size=256 * 2**20, lines=5_000_000, line_length=2**22, columns=200_000, cells=20_000_000)
 _BUS = re.compile(r"(bus|node)(i|id|no|nr|num|number)?")
@@ -57,8 +58,8 @@ def read_loads(path: str | PathLike[str], network: PowerNetwork) -> Loads:
 
     A bus that the file leaves out keeps the case's load, and one with no Qd its power factor.
     """
-    with read_table(path, TableKind(LIMITS, _measured, gaps=False)) as table:
-        return _loads(table, network)
+    with read_table(path, TableKind(LIMITS, load_places, gaps=False)) as table:
+        return loads_in(table, network)[0]
 
 
 def _column(place: int, heading: str, is_long: bool) -> _Column | None:
@@ -87,13 +88,17 @@ def _columns(header: list[str]) -> list[_Column]:
     return [column for column in found if column]
 
 
-def _measured(header: list[str]) -> list[int]:
+def load_places(header: list[str]) -> list[int]:
+    """Return the places of the headings that stand for loads."""
     return [column.place for column in _columns(header)]
 
 
-def _loads(table: Table, network: PowerNetwork) -> Loads:
+def loads_in(
+    table: Table, network: PowerNetwork, further: Sequence[Measure] = ()
+) -> tuple[Loads, Ints, Floats]:
+    """Return a table's loads, the number of each row's scenario, and the values of some further columns."""
     header, lines = table.header, table.lines
-    if not (columns := _columns(header)):
+    if not (columns := _columns(header)) and not further:
         raise ModelError(
             "found no header. Give the columns bus,Pd,Qd, or a column for each load: Pd_1,Qd_1,Pd_2"
         )
@@ -101,16 +106,18 @@ def _loads(table: Table, network: PowerNetwork) -> Loads:
         raise ModelError("there are no loads below the header")
     keys = [key_of(without_units(heading)) for heading in header]
     bus_place = next((place for place, key in enumerate(keys) if _BUS.fullmatch(key)), None)
-    others = sorted(set(range(len(header))) - {bus_place} - {column.place for column in columns})
+    others = sorted(set(range(len(header))) - {bus_place} - {column.place for column in (*columns, *further)})
+    if bus_place is not None and not columns:
+        raise ModelError(f"the column {header[bus_place]!r} needs one headed Pd beside it")
     _check_unread(table, keys, others, columns)
     measures = [
         Measure(place, header[place], unit, KNOWN["mvar" if is_reactive else "mw"])
         for place, is_reactive, _, unit in columns
     ]
-    values = table.numbers(measures, per_unit=network.case.base_mva)
+    values, rest = np.hsplit(table.numbers([*measures, *further], network.case.base_mva), [len(measures)])
     names = _names(table, keys, others, is_long=bus_place is not None)
     if bus_place is None:
-        buses = np.array([[column.bus for column in columns]])
+        buses = np.array([[column.bus for column in columns]], int)
     else:
         buses = np.array(
             [[_bus(cells[bus_place], line)] for line, cells in zip(lines, table.rows, strict=True)]
@@ -119,21 +126,21 @@ def _loads(table: Table, network: PowerNetwork) -> Loads:
     if len(scenarios) * len(network.buses) > LIMITS.cells:
         raise ModelError(f"its scenarios times the case's buses are more than the limit of {LIMITS.cells:,}")
     kinds = np.array([column.is_reactive for column in columns], int)
-    loads = _placed(values, kinds, np.array([[scenarios[name]] for name in names]), buses, lines, network)
+    numbers = np.array([scenarios[name] for name in names])
+    loads = _placed(values, kinds, numbers[:, None], buses, lines, network)
     # A scenario's name that is mistyped in one row must not make two incomplete ones.
     missing = np.isnan(loads).all(axis=0)
     for scenario, place in np.argwhere(missing & ~missing.all(axis=0)):
         name, bus = list(scenarios)[scenario], network.buses.index[place]
         raise ModelError(f"the scenario {name!r} has no row for bus {bus}, as others do")
-    P, Q = network.buses[["Pd", "Qd"]].to_numpy().T
-    real = np.where(np.isnan(loads[0]), P, loads[0])
-    followed = Q * np.divide(real, P, out=np.ones_like(real), where=P != 0)
-    return Loads(real, np.where(np.isnan(loads[1]), followed, loads[1]), [name or "1" for name in scenarios])
+    real = np.where(np.isnan(loads[0]), network.buses["Pd"], loads[0])
+    reactive = np.where(np.isnan(loads[1]), network.following_reactive_loads(real), loads[1])
+    return Loads(real, reactive, [name or "1" for name in scenarios]), numbers, rest
 
 
 def _check_unread(table: Table, keys: list[str], others: list[int], columns: list[_Column]) -> None:
     """Refuse a column that is not read, if it may hold a load or change one."""
-    is_long, kinds = columns[0].bus is None, {column.is_reactive for column in columns}
+    is_long, kinds = any(column.bus is None for column in columns), {column.is_reactive for column in columns}
     for place in others:
         key, heading = keys[place], table.header[place]
         if _MODIFIER.fullmatch(key):
@@ -179,10 +186,11 @@ def _placed(
     """From (line, column) to (kind, scenario, bus), with NaN for what is not given."""
     places = network.buses.index.get_indexer(pd.Index(buses.ravel())).reshape(buses.shape)
     unknown = (places < 0) & ((values != 0) | ~np.isin(buses, network.case.buses.index))
+    n_scenarios = scenarios.max() + 1
     kinds, scenarios, buses, places = np.broadcast_arrays(kinds, scenarios, buses, places)
     for row, column in np.argwhere(unknown):
         raise ModelError(f"line {lines[row]}: {network.case.name} has no bus {buses[row, column]} in service")
-    loads, kept = np.full((2, scenarios.max() + 1, len(network.buses)), np.nan), places >= 0
+    loads, kept = np.full((2, n_scenarios, len(network.buses)), np.nan), places >= 0
     slots = np.ravel_multi_index((kinds[kept], scenarios[kept], places[kept]), loads.shape)
     for row, column in np.argwhere(kept)[pd.Index(slots).duplicated()]:
         raise ModelError(
