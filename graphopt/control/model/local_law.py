@@ -30,10 +30,29 @@ class LocalLaw(FrozenFields):
     #: Rows of observations, with the inputs that a network is to give for them.
     anchors: Floats
     anchor_inputs: Floats
+    #: How the steady input moves with each signal.
+    input_shift: Floats
 
     def deviation(self, state: Any, signals: Any) -> Any:
         moved = np.flatnonzero(self.shift.any(axis=0))
         return state - self.state - self.shift[:, moved] @ (signals - self.signals)[moved]
+
+    def steady_states(self, signals: Floats) -> Floats:
+        """Return the steady state for each row of signals, to first order."""
+        return np.asarray(self.state + (signals - self.signals) @ self.shift.T)
+
+    def inputs(self, states: Floats, signals: Floats) -> Floats:
+        """Return the law's inputs for rows of states and signals, with no regard for their bounds."""
+        steady = self.input + (signals - self.signals) @ self.input_shift.T
+        return np.asarray(steady + (states - self.steady_states(signals)) @ self.gain.T)
+
+    def costs(self, states: Floats, signals: Floats) -> Any:
+        """Return the cost to go for rows of states and signals."""
+        return self.costs_beside(states - self.steady_states(signals))
+
+    def costs_beside(self, deviations: Any) -> Any:
+        """Return the cost to go for a deviation from a steady state, or for rows of them."""
+        return ((deviations @ self.root.T) ** 2).sum(axis=-1) + deviations @ self.slope
 
     def distance(self, state: Any, signals: Any) -> Any:
         return ((self.root @ self.deviation(state, signals)) ** 2).sum()

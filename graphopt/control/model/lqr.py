@@ -1,4 +1,4 @@
-"""Derives what `terminal="lqr"` stands for."""
+"""Derives the local law: what `terminal="lqr"` stands for, and how `"auto"` values a run's end."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -10,11 +10,12 @@ from ...errors import ModelError
 from ...solvers.arrays import Floats
 from .fingerprint import fingerprints
 from .finite_differences import jacobians
+from .lifetime import free_states
 from .local_law import LocalLaw
 from .open_loop import OpenLoop
 from .plant import plant_of
 from .problem import ControlProblem
-from .steady_states import steady_states
+from .steady_states import cheapest_steady_states, steady_states
 
 # The discount lets a state that nothing moves have a finite cost, and the floor makes every state count.
 _DISCOUNT, _FLOOR = 1 - 1e-6, 1e-6
@@ -47,8 +48,17 @@ def local_law(problem: ControlProblem) -> LocalLaw:
     return law
 
 
+@lru_cache(maxsize=8)
+def settling_law(problem: ControlProblem) -> LocalLaw | None:
+    """The local law of a derived problem that runs for ever, or None if it has none. It ignores free states."""
+    try:
+        return _Design(problem).law()
+    except ModelError:
+        return None
+
+
 def _with_local_law(problem: ControlProblem) -> ControlProblem:
-    base = replace(problem, terminal=None, terminal_cost=None, published=None)
+    base = replace(problem, terminal="none", terminal_cost=None, published=None)
     law = _Design(base).law()
     free = replace(base, terminal=law)
     if law.level <= 0 or any(
@@ -88,14 +98,18 @@ class _Design:
         self._problem, controller_signals, box = problem, problem.ports, problem.start_box
         self._n = box.signals.start
         measured = len(controller_signals.references) + len(controller_signals.disturbances)
+        # Under "lqr" the network is tied to the law, which may then follow only the signals that it sees.
+        is_auto = problem.terminal == "auto"
+        varied = measured + is_auto * len(problem.parameters)
         signals = np.array([[values[1] for values in problem.ranges.values()]])
-        if measured:
-            low, high = np.array([values[::2] for values in problem.ranges.values()])[:measured].T
+        if varied:
+            low, high = np.array([values[::2] for values in problem.ranges.values()])[:varied].T
             signals = np.repeat(signals, 1 + _OTHER_SIGNALS, axis=0)
-            signals[1:, :measured] = np.random.default_rng(0).uniform(low, high, (_OTHER_SIGNALS, measured))
+            signals[1:, :varied] = np.random.default_rng(0).uniform(low, high, (_OTHER_SIGNALS, varied))
         middle = controller_signals.inputs.physical(controller_signals.inputs.middle)
         guesses = (np.tile(guess, (len(signals), 1)) for guess in (box.nominal[: box.n_states], middle))
-        x, u = steady_states(problem, next(guesses), next(guesses), signals)
+        find = cheapest_steady_states if is_auto else steady_states
+        x, u = find(problem, next(guesses), next(guesses), signals)
         found = np.isfinite(x[:, 0])
         if not found[0]:
             raise ModelError('terminal="lqr" needs a steady state within the limits, and none was found')
@@ -103,6 +117,7 @@ class _Design:
             _check_setpoint(problem, x[:1], u[:1], signals[:1])
         self._states, self._inputs = np.hstack([x, u])[found, : self._n], u[found]
         self._signals, self._measured = signals[found], measured
+        self._resting = np.append(~free_states(problem), np.ones(self._n - box.n_states, bool))
         self._scale = np.append(controller_signals.observed.scale[: self._n], controller_signals.inputs.scale)
 
     def _step(self, z: Floats) -> tuple[Floats, Floats, Floats]:
@@ -115,7 +130,9 @@ class _Design:
         excesses = problem.limits.excesses(taken.states, taken.states, taken.constraints)
         allowed = problem.ports.saturated(u, now[:, : len(problem.ports.observed)]) == u
         kept = (excesses[:, : problem.limits.n_path] <= 0).all(axis=1) & allowed.all(axis=1)
-        return (np.hstack([taken.states, u])[:, :n] - self._states[0]) / self._scale[:n], taken.cost, kept
+        following = (np.hstack([taken.states, u])[:, :n] - self._states[0]) / self._scale[:n]
+        # A free state is taken to return at once, so that the law need not bring it to rest.
+        return following * self._resting, taken.cost, kept
 
     def law(self) -> LocalLaw:
         n, origin = self._n, np.zeros((1, len(self._scale)))
@@ -150,19 +167,22 @@ class _Design:
                 f"{self._problem.start_box.describe(self._states[0])}"
             ) from None
         gain = -np.linalg.solve(weights[n:, n:] + b.T @ to_go @ b, b.T @ to_go @ a + weights[n:, :n])
-        shift = np.linalg.lstsq(self._signals - self._signals[0], self._states - self._states[0])[0].T
+        steady = np.hstack([self._states, self._inputs])
+        shifts = np.linalg.lstsq(self._signals - self._signals[0], steady - steady[0])[0].T
+        shift, input_shift = np.split(shifts * (self._signals != self._signals[0]).any(axis=0), [n])
         scale, input_scale = self._scale[:n], self._scale[n:]
         return LocalLaw(
             self._states[0],
             self._inputs[0],
             self._signals[0],
-            shift * (self._signals != self._signals[0]).any(axis=0),
-            input_scale[:, None] * gain / scale,
-            root / scale,
-            prices / scale,
+            shift,
+            input_scale[:, None] * gain / scale * self._resting,
+            root / scale * self._resting,
+            prices / scale * self._resting,
             self._level(root, gain),
             False,
             *self._anchors(gain),
+            input_shift,
         )
 
     def _level(self, root: Floats, gain: Floats) -> float:

@@ -1,5 +1,7 @@
 """The best sequence of inputs from each of many starts, with no network in the way."""
 
+import math
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,8 +40,24 @@ class OpenLoopPlans(NamedTuple):
 
 
 class OpenLoop:
-    def __init__(self, problem: ControlProblem, foresight: bool, seed: int = 0, costed: bool = True) -> None:
-        """With `foresight`, signals follow their profiles. Unless `costed`, only the limits matter."""
+    def __init__(
+        self,
+        problem: ControlProblem,
+        foresight: bool,
+        seed: int = 0,
+        costed: bool = True,
+        *,
+        margin: float = 0.0,
+        most_iterations: int = _MOST_ITERATIONS,
+        deadline: float = math.inf,
+    ) -> None:
+        """With `foresight`, signals follow their profiles. Unless `costed`, only the limits matter.
+
+        Args:
+            margin: By how much of its scale each limit is drawn in. The plans' excesses count from there.
+            deadline: By `time.perf_counter`. Plans that are not found by then are returned as unsolved.
+        """
+        self._most_iterations, self._deadline = most_iterations, deadline
         self._problem, self._generator = problem, np.random.default_rng(seed)
         #: Kept for the next batch of the same size, which then compiles nothing.
         self._graph: ModelGraph | None = None
@@ -64,7 +82,7 @@ class OpenLoop:
             scaled = states.scaled(bounds).tolist()
             rows += [sign * (x - scaled[i]) for (_, i), x in m.x.items() if np.isfinite(scaled[i])]
         for row in rows:
-            m.limits.add(row - m.excess <= 0)
+            m.limits.add(row - m.excess <= -margin)
         cost = self._horizon.cost / problem.scales.cost if costed else 1e-3 * sum(v**2 for v in m.v.values())
         m.cost = pyo.Objective(expr=cost + _PRICE * m.excess)
 
@@ -88,7 +106,7 @@ class OpenLoop:
         plans = guess.take(np.arange(len(starts)))
         plans.solved[:] = False
         batches = np.array_split(np.arange(len(starts)), -(-len(starts) // _MOST_AT_ONCE))
-        while batches and retries >= 0:
+        while batches and retries >= 0 and time.perf_counter() < self._deadline:
             rows = batches.pop()
             found = self._solve_together(starts[rows], plans.take(rows))
             if not found.solved.all():
@@ -108,7 +126,9 @@ class OpenLoop:
             self._graph.add_scenarios("plan", self._horizon.model, count=len(starts))
         plans = self._graph.scenarios["plan"]
         plans.set_data(data)
-        solution = self._graph.solve(SerialSchurSolver(tol=1e-9, max_iter=_MOST_ITERATIONS), check=False)
+        solver = SerialSchurSolver(tol=1e-9, max_iter=self._most_iterations)
+        solver.time_limit = self._deadline - time.perf_counter()
+        solution = self._graph.solve(solver, check=False)
         solved = np.full(len(starts), solution.status in (Status.OPTIMAL, Status.ACCEPTABLE))
         inputs, states, excesses = (solution.value(plans[name]) for name in ("v", "x", "excess"))
         return OpenLoopPlans(inputs, states, excesses, solved)

@@ -7,9 +7,11 @@ import pyomo.environ as pyo
 
 from ...graph import ModelGraph
 from ...solvers import Status
-from ...solvers.arrays import Floats
+from ...solvers.arrays import Bools, Floats
 from ...solvers.schur import SerialSchurSolver
 from .integrators import integrator_named
+from .lifetime import free_states
+from .plant import plant_of
 from .problem import ControlProblem
 from .stepper import with_roots
 from .user_functions import objects
@@ -17,6 +19,8 @@ from .user_functions import objects
 # Beside a cost of about 1: on the states' drift, on the way to a set point, and on the way from the guess.
 _DRIFT, _SETPOINT, _GUESS = 1e10, 1e4, 1e-6
 _STEADY = 1e-5
+# Two steady states whose costs differ by less than this share of the cost's scale are equally good.
+_CHEAPER = 1e-6
 
 
 class SteadyStates(NamedTuple):
@@ -26,11 +30,34 @@ class SteadyStates(NamedTuple):
     inputs: Floats
 
 
+def cheapest_steady_states(problem: ControlProblem, x: Floats, u: Floats, signals: Floats) -> SteadyStates:
+    """`steady_states`, from this guess or from the point of least cost, whichever ends cheaper.
+
+    A pendulum that hangs is at rest, and a local solve from there does not find the upright state.
+    """
+    ideal = _solved(problem, x, u, signals, np.zeros(x.shape[1], bool))
+    # A cost that falls without end has no such point.
+    guesses = [(x, u), ideal] if np.isfinite(ideal.states).all() else [(x, u)]
+    found = [steady_states(problem, *guess, signals) for guess in guesses]
+
+    def first_cost(steady: SteadyStates) -> float:
+        now = np.hstack([steady.states, steady.inputs[:, : len(problem.ports.previous)], signals])[:1]
+        with np.errstate(all="ignore"):
+            return float(np.nan_to_num(plant_of(problem).step(now, steady.inputs[:1]).cost[0], nan=np.inf))
+
+    costs = list(map(first_cost, found))
+    return found[-1] if costs[-1] < costs[0] - _CHEAPER * problem.scales.cost / problem.horizon else found[0]
+
+
 def steady_states(problem: ControlProblem, x: Floats, u: Floats, signals: Floats) -> SteadyStates:
     """For each row of signals, the steady state nearest the set point, or else that of least cost.
 
-    Of several equally good ones, it is the one nearest the guess (x, u).
+    Of several equally good ones, it is the one nearest the guess (x, u). Free states keep moving in it.
     """
+    return _solved(problem, x, u, signals, ~free_states(problem))
+
+
+def _solved(problem: ControlProblem, x: Floats, u: Floats, signals: Floats, resting: Bools) -> SteadyStates:
     states, inputs, limits = problem.ports.states, problem.ports.inputs, problem.limits
     scale = np.append(states.scale, inputs.unit)
     center = np.append(states.center, inputs.center)
@@ -48,7 +75,7 @@ def steady_states(problem: ControlProblem, x: Floats, u: Floats, signals: Floats
     rates, stage = problem.rates(completed, held, p), problem.stage(completed, held, held, p)
     changes = rates * problem.dt if integrator_named(problem.integrator).continuous else rates - level
     # As a penalty, the drift also serves states that never move, and plants that never rest.
-    for variable, change in zip(drift, changes * (problem.horizon / states.scale), strict=True):
+    for variable, change in zip(drift, changes * (resting * problem.horizon / states.scale), strict=True):
         m.rows.add(variable == change)
     for (_, excess), size in zip(stage.excesses, problem.scales.constraints.tolist(), strict=False):
         m.rows.add(excess / size <= 0)

@@ -1,5 +1,6 @@
 """What a controller does after the horizon that it was trained on."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from ...solvers.arrays import Floats
 from ..model.feedback import Law
 from ..model.finite_differences import jacobians
 from ..model.integrators import integrator_named
+from ..model.lifetime import HORIZONS, free_states, is_batch, long_run_steps
 from ..model.limits import FEASIBILITY
 from ..model.lqr import derived
 from ..model.plant import Trajectories, plant_of
@@ -19,7 +21,6 @@ from ..model.simulation import law_of
 from ..model.steady_states import steady_states
 from .undefined import explain_undefined
 
-HORIZONS = 10
 # The finer integrator takes so many steps for each input.
 _SUBSTEPS = 4
 # By default there are at most so many runs, and fewer if they would hold more than so many numbers.
@@ -36,13 +37,13 @@ _NEUTRAL = 1 + 1e-6
 class Ending(NamedTuple):
     """The worst over the starts."""
 
-    #: Each state's distance from its set point at the end; NaN if there is no steady state to compare with.
+    #: Each state's distance from its set point at the end; NaN for a free state, or with no steady state.
     offsets: Floats
     violation: float
 
     @property
     def offset(self) -> float:
-        return float(self.offsets.max())
+        return float(np.fmax.reduce(self.offsets))
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,8 @@ class LongRun:
     flags: list[str]
     #: Whether the run on the problem's own model broke a limit, overflowed or left its domain.
     failed: bool = False
+    #: The mean over the starts of the stage costs of all the steps.
+    cost: float = math.nan
 
     @property
     def spectral_radius(self) -> float:
@@ -68,8 +71,9 @@ class LongRun:
 def long_run(
     problem: ControlProblem, controller: Callable[..., ArrayLike], starts: ArrayLike | None = None
 ) -> LongRun:
-    """Run ten horizons from the test starts, or from given ones."""
-    problem, steps = derived(problem), HORIZONS * problem.horizon
+    """Run ten horizons, or a batch process's one, from the test starts or from given ones."""
+    problem = derived(problem)
+    steps = long_run_steps(problem)
     law, states = law_of(problem, controller), problem.ports.states
     if starts is None:
         chosen = problem.test_starts()
@@ -90,28 +94,15 @@ def long_run(
     away = distances(run)
     model = Ending(away[-1], run.violation)
     refined = None if finer is None else Ending(distances(finer)[-1], finer.violation)
-    eigenvalues, flags = _eigenvalues(problem, law, targets), []
+    eigenvalues = np.full(1, np.nan, complex) if is_batch(problem) else _eigenvalues(problem, law, targets)
+    flags = []
     if (radius := np.abs(eigenvalues).max()) > _NEUTRAL:
         flags.append(f"Unstable: at its equilibrium the closed loop has an eigenvalue of size {radius:.4g}.")
-    # A set point for some states leaves the others free to settle anywhere.
-    has_target = np.array([name in (problem.setpoint or states.names) for name in states.names])
     if not run.defined.all():
         flags.append(_undefined_flag(problem, run, ""))
-    elif (relative := np.nan_to_num(has_target * model.offsets / states.scale)).max() > _DRIFT:
-        worst = int(relative.argmax())
-        advice = (
-            ""
-            if problem.terminal not in (None, "auto", "none")
-            else ' Train with terminal="lqr" for a controller that settles.'
-        )
-        flags.append(
-            f"Drifts: after {steps} steps {states.names[worst]} is up to {model.offsets[worst]:.3g} "
-            f"from its set point.{advice}"
-        )
-    elif (
-        moves := np.ptp(run.states[-problem.horizon - 1 :], axis=0).max(axis=0) / states.scale
-    ).max() > _DRIFT:
-        flags.append(f"Drifts: after {steps} steps {states.names[int(moves.argmax())]} is still moving.")
+    elif not is_batch(problem):
+        flags += _drift_flags(problem, run, model.offsets)
+    failed = False
     for where, trajectories in ("", run), (" on a finer integrator", finer):
         if trajectories is None or trajectories.violations(problem.limits.scales).max() <= FEASIBILITY:
             continue
@@ -121,8 +112,33 @@ def long_run(
             )
         elif trajectories is finer:
             flags.append(_undefined_flag(problem, trajectories, where))
-        return LongRun(steps, model, refined, eigenvalues, away, flags, failed=trajectories is run)
-    return LongRun(steps, model, refined, eigenvalues, away, flags)
+        failed = trajectories is run
+        break
+    return LongRun(steps, model, refined, eigenvalues, away, flags, failed, stage_cost_of(run))
+
+
+def stage_cost_of(run: Trajectories) -> float:
+    """Return the mean over the starts of all the stage costs, which is infinite if a run became undefined."""
+    return float(np.nan_to_num(run.stage_costs.sum(axis=0), nan=np.inf, posinf=np.inf).mean())
+
+
+def _drift_flags(problem: ControlProblem, run: Trajectories, offsets: Floats) -> list[str]:
+    states, steps = problem.scales.states, len(run.inputs)
+    # A set point for some states leaves the others free to settle anywhere.
+    has_target = np.array([name in (problem.setpoint or states.names) for name in states.names])
+    if (relative := np.nan_to_num(has_target * offsets / states.scale)).max() > _DRIFT:
+        worst = int(relative.argmax())
+        is_episode = problem.terminal in (None, "none")
+        advice = ' Train with terminal="auto" for a controller that settles.' * is_episode
+        return [
+            f"Drifts: after {steps} steps {states.names[worst]} is up to {offsets[worst]:.3g} "
+            f"from its set point.{advice}"
+        ]
+    moves = np.ptp(run.states[-problem.horizon - 1 :], axis=0).max(axis=0) / states.scale
+    moves[free_states(problem)] = 0.0
+    if moves.max() > _DRIFT:
+        return [f"Drifts: after {steps} steps {states.names[int(moves.argmax())]} is still moving."]
+    return []
 
 
 def _undefined_flag(problem: ControlProblem, run: Trajectories, where: str) -> str:
@@ -134,12 +150,14 @@ def _targets(problem: ControlProblem, run: Trajectories) -> Floats:
     """Return the state at which each run should settle."""
     states, inputs = problem.ports.states, problem.ports.inputs
     targets = np.full(run.states[-1].shape, np.nan)
-    if len(problem.setpoint) < len(states):
-        near = (run.defined & (np.abs(states.scaled(run.states[-1])) < 10).all(axis=1))[:, None]
+    if len(problem.setpoint) < len(states) and not is_batch(problem):
+        is_near = (np.abs(states.scaled(run.states[-1])) < 10) | free_states(problem)
+        near = (run.defined & is_near.all(axis=1))[:, None]
         x, u = np.where(near, run.states[-1], states.center), np.where(near, run.inputs[-1], inputs.center)
         targets = steady_states(problem, x, u, run.signals[-1]).states
     for name, value in problem.setpoint.items():
         targets[:, states.names.index(name)] = value
+    targets[:, free_states(problem)] = np.nan
     return targets
 
 
@@ -149,17 +167,22 @@ def _eigenvalues(
     box, observed, plant = problem.start_box, problem.ports.observed, plant_of(problem)
     n, signals = box.signals.start, box.nominal[box.signals]
     center, scale = observed.center[:n], observed.scale[:n]
+    free = np.flatnonzero(free_states(problem))
 
     def step(z: Floats) -> Floats:
         now = np.hstack([center + scale * z, np.tile(signals, (len(z), 1))])
         u = law(now[:, : len(observed)])
-        return (np.hstack([plant.step(now, u).states, u])[:, :n] - center) / scale
+        following = (np.hstack([plant.step(now, u).states, u])[:, :n] - center) / scale
+        # Free states have no equilibrium, so they are held where the nominal run leaves them.
+        following[:, free] = held
+        return np.asarray(following)
 
     with np.errstate(all="ignore"):
         # Newton's method begins where the nominal run ends, or at the set point if that one runs away.
         run = plant.run(law, box.nominal[None], HORIZONS * problem.horizon)
         z = (np.append(run.states[-1], run.inputs[-1])[:n] - center) / scale
-        if not np.abs(z).max() < 10:
+        held = np.nan_to_num(z[free])
+        if not np.abs(np.delete(z, free)).max(initial=0.0) < 10:
             z = np.nan_to_num(
                 (np.append(targets[0], center[box.n_states :]) - center) / scale, posinf=0, neginf=0
             )
