@@ -142,6 +142,9 @@ class Solver(BaseSolver, ABC):
 
     #: Whether to start with the feasible-path phase where the blocks are simulations.
     reduced_start = False
+    #: Set for a start that is near a solution already. That phase then holds the limits firmly from its first
+    #: step, and draws them in by this share of their scales.
+    firm_margin: float | None = None
     #: The accuracy to aim for. If an answer fails the check, a copy with a smaller one goes on from there.
     tol = 1e-8
 

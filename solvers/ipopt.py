@@ -38,9 +38,11 @@ def _warm_options(warm: WarmStart) -> dict[str, Option]:
     return options | {"warm_start_mult_bound_push": warm.barrier}
 
 
-def _best_warm_start(nlp: BlockNLP, cold: Floats, monitor: Monitor) -> WarmStart | Result | None:
+def _best_warm_start(
+    nlp: BlockNLP, cold: Floats, monitor: Monitor, firm_margin: float | None
+) -> WarmStart | Result | None:
     """IPOPT's iterations are dear, so it waits for the second round of the feasible-path phase."""
-    rounds = list(islice(warm_starts(nlp, cold, monitor), 2))
+    rounds = list(islice(warm_starts(nlp, cold, monitor, firm_margin), 2))
     # A phase that is stuck far from the limits ends at a worse start than the user's own.
     useful = [each for each in rounds if isinstance(each, Result) or each.ceiling < np.inf]
     return useful[-1] if useful else None
@@ -77,7 +79,7 @@ class IpoptSolver(Solver):
                 result = self._run(nlp, cold, earlier, monitor)
             if result.status not in SETBACKS:
                 return result
-        warm = _best_warm_start(nlp, cold, monitor) if self.reduced_start else None
+        warm = _best_warm_start(nlp, cold, monitor, self.firm_margin) if self.reduced_start else None
         return warm if isinstance(warm, Result) else self._run(nlp, cold, warm, monitor)
 
     def _run(self, nlp: BlockNLP, cold: Floats, warm: WarmStart | None, monitor: Monitor) -> Result:

@@ -35,7 +35,19 @@ FAILED, BAD_INPUT = 1, 2
 
 
 class Terminal(StrEnum):
+    AUTO = "auto"
     LQR = "lqr"
+    NONE = "none"
+
+
+TerminalOption = Annotated[
+    Terminal | None,
+    typer.Option(
+        case_sensitive=False,
+        help="auto: run for ever. lqr: derive a terminal cost and set. none: the horizon is the episode.",
+        show_default="the problem's",
+    ),
+]
 
 
 class NonlinearSolver(StrEnum):
@@ -102,10 +114,13 @@ def _whole_numbers(text: str, option: str) -> tuple[int, ...]:
 def train(
     problem: Problem,
     seed: Seed = 0,
-    hidden: Hidden = "10",
-    terminal: Annotated[
-        Terminal | None,
-        typer.Option(case_sensitive=False, help="Derive a terminal cost, for a controller that settles."),
+    hidden: Annotated[
+        str | None,
+        typer.Option(help="The widths of the hidden layers, such as 10 or 8,8.", show_default="chosen"),
+    ] = None,
+    terminal: TerminalOption = None,
+    initial_controller: Annotated[
+        Path | None, typer.Option(help="A controller.json or an ONNX network to begin from, or to repair.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The folder for the results.", show_default="runs/PROBLEM")
@@ -119,11 +134,17 @@ def train(
 ) -> None:
     """Train a controller, prove it safe, and save it with a report. Ctrl-C keeps the best one so far."""
     with _reported(as_json):
-        options = {"hidden": _whole_numbers(hidden, "--hidden"), "seed": seed, "terminal": terminal}
+        widths = None if hidden is None else _whole_numbers(hidden, "--hidden")
+        options = {
+            "hidden": widths,
+            "seed": seed,
+            "terminal": terminal and terminal.value,
+            "time_limit": time_limit,
+        }
         with _no_garbage_collection():
             from .train import run
 
-        if not run(problem, out, as_json, resume, time_limit=time_limit, verify=verify, **options):
+        if not run(problem, out, as_json, resume, initial_controller, verify=verify, **options):
             raise typer.Exit(FAILED)
 
 
@@ -155,6 +176,7 @@ def compare(
     problem: Problem,
     seed: Seed = 0,
     hidden: Hidden = "10",
+    terminal: TerminalOption = None,
     depths: Annotated[
         str | None, typer.Option(help="Also imitate with these numbers of layers, such as 4,6,8.")
     ] = None,
@@ -173,7 +195,8 @@ def compare(
         with _no_garbage_collection():
             from .compare import run
 
-        if not run(problem, as_json, hidden=widths, depths=layers, starts=starts, seed=seed, verify=verify):
+        options = {"depths": layers, "starts": starts, "terminal": terminal and terminal.value}
+        if not run(problem, as_json, hidden=widths, seed=seed, verify=verify, **options):
             raise typer.Exit(FAILED)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..control import ControlProblem, LongRun, Verdict
+from ..control.report import ControllerReport
 from .output import console
 
 STYLES = {"proved": "bold green", "violated": "bold red", "unknown": "bold yellow"}
@@ -27,6 +28,19 @@ def print_details(verdict: Verdict, late: LongRun) -> None:
     out.print(f"Closed-loop eigenvalues: {shown}{more}")
 
 
+def print_long_costs(report: ControllerReport) -> None:
+    line = f"Cost over {report.late.steps} steps: {report.late.cost:.5g}"
+    if report.nmpc_long_costs is not None:
+        ours, theirs = report.long_costs.mean(), report.nmpc_long_costs.mean()
+        line += f". From {len(report.shown)} of the test starts it is {ours:.5g}, and the NMPC's {theirs:.5g}"
+    console().print(line)
+
+
+def long_costs(report: ControllerReport) -> dict[str, Any]:
+    """Return the cost of a long run from each of the starts that the report shows."""
+    return {"long_costs": {"controller": report.long_costs, "nmpc": report.nmpc_long_costs}}
+
+
 def summary(problem: ControlProblem, verdict: Verdict, late: LongRun) -> dict[str, Any]:
     witness, statistics = verdict.witness, verdict.statistics
     endings = {
@@ -45,6 +59,7 @@ def summary(problem: ControlProblem, verdict: Verdict, late: LongRun) -> dict[st
         "flags": late.flags,
         "long_run": {
             "steps": late.steps,
+            "cost": late.cost,
             **endings,
             "eigenvalues": [(z.real, z.imag) for z in late.eigenvalues],
         },

@@ -10,7 +10,10 @@ from rich.console import Console
 from rich.table import Table
 
 from ..control import ControlProblem, TrainingProgress, TrainingResult, Trajectories, train
+from ..control.model.lifetime import is_batch
+from ..control.model.lqr import derived
 from ..control.report import ControllerReport
+from ..control.training.train import USUAL_WIDTH
 from ..control.verification.verifier import refutation
 from ..errors import CheckpointError
 from ..io.results import check_writable, save
@@ -18,7 +21,7 @@ from ..solvers import Status
 from ..solvers.comm import Communicator
 from . import findings
 from .output import console, print_json, progress, stdout_kept_for
-from .problems import load_problem
+from .problems import load_controller, load_problem
 
 _FILES = {"controller": "controller.json", "plot": "trajectories.png", "report": "report.html"}
 _SECONDS_BETWEEN_LINES = 0.5
@@ -33,11 +36,13 @@ _ENDINGS = {
 _RESUMABLE = (Status.INTERRUPTED, Status.TIME_LIMIT)
 _SETBACKS = {
     Status.INFEASIBLE: "Could not meet the counterexamples, and kept the safest controller",
-    Status.FAILED: "Found no optimum, as happens with abs or Expr_if, and kept the best controller",
+    Status.FAILED: "Found no optimum, and kept the best controller",
 }
 
 
-def run(reference: str, out: Path | None, as_json: bool, resume: bool, **options: Any) -> bool:
+def run(
+    reference: str, out: Path | None, as_json: bool, resume: bool, initial: Path | None, **options: Any
+) -> bool:
     """Train and save a controller.
 
     Return whether it is proved, or unknown after a sound solve, and no simulation has seen it fail.
@@ -46,12 +51,11 @@ def run(reference: str, out: Path | None, as_json: bool, resume: bool, **options
     with stdout_kept_for(as_json):
         with Communicator.world().together():
             name, problem = load_problem(reference)
+            options["initial_controller"] = initial and load_controller(initial, problem)
         folder = out or Path("runs", name)
         check_writable(folder)
-        log.print(
-            f"Training {name} from {len(problem.training_starts())} starts over {problem.horizon} steps"
-        )
-        checkpoint = _checkpoint(folder, resume, options)
+        log.print(f"Training {name} {_aim(problem, options['terminal'])}")
+        checkpoint = _checkpoint(folder, problem, resume, options)
         result = _tested(_trained(problem, checkpoint, options))
         verdict = result.verdict
         succeeded = verdict.status == "proved" or (verdict.status == "unknown" and result.status in _ENDINGS)
@@ -64,21 +68,39 @@ def run(reference: str, out: Path | None, as_json: bool, resume: bool, **options
         else:
             checkpoint.unlink(missing_ok=True)
     if as_json:
-        asked = {"problem": name, "seed": options["seed"], "hidden": options["hidden"]}
+        asked = {"problem": name, "seed": options["seed"], "hidden": result.hidden}
         print_json(
-            asked | _summary(result, report.test) | findings.summary(problem, verdict, report.late) | paths
+            asked
+            | _summary(result, report.test)
+            | findings.summary(problem, verdict, report.late)
+            | findings.long_costs(report)
+            | paths
         )
     else:
         findings.print_verdict(verdict, report.late)
         _print_results(result, report.test)
         findings.print_details(verdict, report.late)
+        findings.print_long_costs(report)
         console().print(f"Saved {paths['controller']}, {paths['report']} and {paths['plot']}")
     return succeeded and not report.late.failed
 
 
-def _checkpoint(folder: Path, resume: bool, options: dict[str, Any]) -> Path:
+def _aim(problem: ControlProblem, terminal: str | None) -> str:
+    if (terminal or problem.terminal) != "auto":
+        return f"from {len(problem.training_starts())} starts over {problem.horizon} steps"
+    if is_batch(derived(replace(problem, terminal="auto"))):
+        return f"as a batch process of {problem.horizon} steps"
+    return "to run for ever"
+
+
+def _checkpoint(folder: Path, problem: ControlProblem, resume: bool, options: dict[str, Any]) -> Path:
     """Its name has the settings, so that runs with others can share the folder."""
-    words = [f"seed{options['seed']}", f"hidden{'x'.join(map(str, options['hidden']))}", options["terminal"]]
+    hidden, terminal = options["hidden"], options["terminal"]
+    if (terminal or problem.terminal) == "auto":
+        terminal = "auto"
+    else:
+        hidden, terminal = hidden or [USUAL_WIDTH], None if terminal == "none" else terminal
+    words = [f"seed{options['seed']}", hidden and f"hidden{'x'.join(map(str, hidden))}", terminal]
     name = "-".join(filter(None, [*words, "" if options["verify"] else "unverified"]))
     path = folder / f"{name}.checkpoint.json"
     for other in sorted(set(folder.glob("*.checkpoint.json")) - {path}):

@@ -19,6 +19,13 @@ from .space import ReducedSpace
 # The penalty starts soft, so that the objective shapes the first steps, and has no multipliers until firm.
 _SOFT, _FIRM, _FIRMING, _HOPELESS = 2.5, 12.0, 1.2, 1e7
 _FIRST_MARGIN = 8e-4
+# Near a solution, a soft penalty would only give away the limits that the start keeps. So it begins this
+# stiff, and grows by this factor, up to this stiffness, after each step that leaves this share of a
+# violation.
+_FIRM_START = 200.0
+_DEFENCE_FACTOR = 2.5
+_MOST_DEFENCE = 1e5
+_EXPECTED_FALL = 0.7
 # Limits within this fraction of their scale enter the step's model.
 _WATCHED_DISTANCE = 0.05
 _FIRST_DAMPING, _DAMPING_FACTOR, _MOST_TRIALS = 1e-3, 3.0, 40
@@ -37,13 +44,14 @@ def is_finite(point: Point) -> bool:
 
 
 class Descent:
-    def __init__(self, space: ReducedSpace, point: Point) -> None:
+    def __init__(self, space: ReducedSpace, point: Point, firm_margin: float | None = None) -> None:
+        """`firm_margin` is as for `Solver`."""
         nlp = self._nlp = space.nlp
         self._space, self.point = space, point
         self._limits = BoundPenalty(space, point)
         #: Whether steps use the exact Hessian, rather than Gauss-Newton's.
         self.exact = False
-        self.margin = _FIRST_MARGIN
+        self.margin = _FIRST_MARGIN if firm_margin is None else firm_margin
         #: How much the objective changes as the variables move across their scales.
         self.scale = 1.0
         #: The last step's predicted fall relative to `scale`, and its relative violation.
@@ -56,13 +64,14 @@ class Descent:
         self._n_blocks = nlp.comm.sum(costed) or nlp.comm.sum(sum(batch.lanes for batch in nlp.batches))
         self._no_rows = np.zeros(len(nlp.row_lower))
         self._damping = 0.0
-        self._stiffness = _SOFT
+        self._is_firm = firm_margin is not None
+        self._stiffness = _FIRM_START if self._is_firm else _SOFT
         self._violations: deque[float] = deque(maxlen=_PATIENCE)
 
     def advance(self) -> bool:
         """Take a step. False if there is none, or the limits seem impossible to meet."""
         limits, point = self._limits, self.point
-        if self._stiffness < _FIRM:
+        if self._stiffness < _FIRM or not self._damping:
             self.scale = self._objective_scale()
         limits.tune(self._stiffness * self.scale / self._n_blocks, self.margin)
         linearisation = Linearisation(self._space, point)
@@ -135,7 +144,10 @@ class Descent:
     def _update_limits(self) -> None:
         limits, recent = self._limits, self._violations
         values = limits.values(self.point)
-        self.violation = limits.violation(values)
+        before, self.violation = self.violation, limits.violation(values)
+        is_lagging = self.violation > max(_EXPECTED_FALL * before, self.margin)
+        if self._is_firm and is_lagging and self._stiffness < _MOST_DEFENCE:
+            self._stiffness *= _DEFENCE_FACTOR
         if self._stiffness < _FIRM:
             self._stiffness *= _FIRMING
             return

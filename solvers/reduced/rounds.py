@@ -35,9 +35,11 @@ _POOR_VIOLATION, _POOR_PROMISE = 5e-3, 1e-3
 _ASTRAY = 3e-3
 
 
-def warm_starts(nlp: BlockNLP, x: Floats, monitor: Monitor) -> Iterator[WarmStart | Result]:
+def warm_starts(
+    nlp: BlockNLP, x: Floats, monitor: Monitor, firm_margin: float | None = None
+) -> Iterator[WarmStart | Result]:
     """Nothing if the blocks are not simulations. A result, last of all, if the monitor ends the solve."""
-    rounds = _rounds(nlp, x, monitor)
+    rounds = _rounds(nlp, x, monitor, firm_margin)
     while True:
         with nlp.stopwatch("feasible path"):
             if (found := next(rounds, None)) is None:
@@ -45,14 +47,16 @@ def warm_starts(nlp: BlockNLP, x: Floats, monitor: Monitor) -> Iterator[WarmStar
         yield found
 
 
-def _rounds(nlp: BlockNLP, x: Floats, monitor: Monitor) -> Iterator[WarmStart | Result]:
+def _rounds(
+    nlp: BlockNLP, x: Floats, monitor: Monitor, firm_margin: float | None
+) -> Iterator[WarmStart | Result]:
     space = ReducedSpace.find(nlp, x)
     if space is None:
         return
     point = space.simulate(x, push_inside(x, nlp.lower, nlp.upper, 1e-4)[: space.size])
     if not is_finite(point):
         return
-    descent = Descent(space, point)
+    descent = Descent(space, point, firm_margin)
     for exact, most_steps, slow in _ROUNDS:
         descent.exact = exact
         promises = deque([np.inf], _RECENT)

@@ -215,10 +215,17 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("is_due", [lambda now: now.attempt == 2, lambda now: now.round > 0])
-def test_a_killed_training_goes_on_where_it_was(folder, monkeypatch, is_due):
+@pytest.mark.parametrize(
+    ("terminal", "is_due"),
+    [
+        ("none", lambda now: now.attempt == 2),
+        ("none", lambda now: now.round > 0),
+        ("auto", lambda now: now.iteration == 3),
+    ],
+)
+def test_a_killed_training_goes_on_where_it_was(folder, monkeypatch, terminal, is_due):
     monkeypatch.setattr(checkpoint, "_SECONDS_BETWEEN_WRITES", 0)
-    before, after, options = [], [], {"hidden": 2, "starts": [[-0.5], [0.0], [0.5]]}
+    before, after, options = [], [], {"hidden": 2, "starts": [[-0.5], [0.0], [0.5]], "terminal": terminal}
 
     def kill(now):
         before.append(now)

@@ -32,7 +32,7 @@ def invoke(*arguments):
 
 
 def test_train_quadtank_reports_beside_the_paper(folder):
-    run = run_python("-m", "graphopt", "train", "quadtank")
+    run = run_python("-m", "graphopt", "train", "quadtank", "--terminal", "none")
     assert run.returncode == 0, run.stderr
     controller = controller_from_file(folder / "runs/quadtank/controller.json")
     (cost, violation), (test_cost, test_violation) = tank_score(controller), tank_score(controller, 4)

@@ -45,7 +45,7 @@ def test_a_step_is_charged_on_its_input_and_the_state_it_leads_to():
 @pytest.mark.parametrize("solver", [SchurSolver, IpoptSolver])
 def test_training_reaches_the_riccati_cost(solver):
     problem, least_cost = plants.linear_quadratic()
-    result = train(problem, hidden=4, solver=solver())
+    result = train(problem, hidden=4, terminal="none", solver=solver())
     assert result.status == "optimal"
     assert least_cost(result.starts) <= result.cost <= 1.001 * least_cost(result.starts)
 

@@ -92,7 +92,7 @@ def test_a_disturbance_is_seen_and_a_parameter_is_not():
             horizon=1,
             **{kind: {"w": (-0.5, 0.5)}},
         )
-        controller = train(problem).controller
+        controller = train(problem, terminal="none").controller
         return controller, np.abs(simulate(problem, controller).states[-1]).max()
 
     (seeing, small), (blind, large) = final_error("disturbances"), final_error("parameters")
@@ -123,7 +123,7 @@ def test_the_local_law_is_riccatis_about_a_computed_steady_state():
 
 
 def test_lqr_makes_a_short_horizon_settle_and_imposes_a_set_that_is_in_reach():
-    problem = plants.oscillator(horizon=4)
+    problem = plants.oscillator(horizon=4, terminal="none")
     assert "Drifts" in " ".join(long_run(problem, train(problem, 4, verify=False).controller).flags)
     result = train(problem, 4, terminal="lqr")
     assert np.abs(simulate(problem, result.controller, steps=150).states[-1]).max() < 2e-3

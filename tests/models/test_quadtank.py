@@ -19,7 +19,7 @@ def test_the_plant_and_its_grids_are_the_papers():
 
 @pytest.mark.parametrize("seed", range(1, 6))
 def test_the_saved_controller_has_the_papers_quality(seed, tmp_path):
-    result = train(quadtank.problem(), seed=seed, verify=False)
+    result = train(quadtank.problem(), terminal="none", seed=seed, verify=False)
     result.controller.save(tmp_path / "c.json")
     cost, violation = tank_score(controller_from_file(tmp_path / "c.json"))
     assert result.status == "optimal"
@@ -28,7 +28,7 @@ def test_the_saved_controller_has_the_papers_quality(seed, tmp_path):
 
 
 def test_training_ends_at_a_kkt_point_and_ipopt_agrees():
-    result = train(quadtank.problem(), verify=False)
+    result = train(quadtank.problem(), terminal="none", verify=False)
     graph, solution = result.graph, result.solution
     plant, flat = graph.scenarios["plant"], graph.flatten()
     duals = {}
@@ -50,14 +50,14 @@ def test_training_ends_at_a_kkt_point_and_ipopt_agrees():
 
 
 def test_ipopt_trains_it_too():
-    result = train(quadtank.problem(), solver=IpoptSolver(), verify=False)
+    result = train(quadtank.problem(), terminal="none", solver=IpoptSolver(), verify=False)
     cost, violation = tank_score(result.controller)
     assert result.status == "optimal" and cost <= 582.29 and violation <= 1e-4
 
 
 @pytest.mark.parametrize("seed", [1, 2])
-def test_by_default_the_controller_is_proved_and_beats_the_papers_test_cost(seed):
-    result = train(quadtank.problem(), seed=seed)
+def test_for_the_papers_horizon_the_controller_is_proved_and_beats_the_papers_test_cost(seed):
+    result = train(quadtank.problem(), terminal="none", seed=seed)
     assert (result.status, result.verdict.status, result.verdict.scope) == ("optimal", "proved", "all time")
     assert tank_score(result.controller, 4)[0] <= 488.95 and tank_score(result.controller, 13)[1] == 0
 
@@ -68,3 +68,12 @@ def test_the_three_methods_reproduce_the_papers_table():
     assert max(nmpc.training_violation, nmpc.test_violation, trained.training_violation) < 1e-5
     assert (imitation.layers, deeper.layers) == (2, 3)
     assert imitation.training_violation > 0.1 and imitation.test_cost == pytest.approx(488.53, rel=0.02)
+
+
+def test_by_default_the_controller_is_proved_for_ever_and_settles():
+    result = train(quadtank.problem())
+    assert (result.status, result.verdict.status, result.verdict.scope) == ("optimal", "proved", "all time")
+    assert simulate(quadtank.problem(), result.controller, steps=200).cost <= 585
+    # The cost that is reported is still the paper's own, over 20 steps.
+    assert (result.cost, 0) == pytest.approx(tank_score(result.controller))
+    assert tank_score(result.controller, 13)[1] == 0

@@ -58,7 +58,9 @@ def test_a_checkpoint_resumes_and_ends_proved(name, problem, tmp_path):
     expected = EXPECTED["checkpoints"][name]
     # Training writes to its checkpoint.
     copy = shutil.copyfile(HERE / name, tmp_path / name)
-    result = train(problem(), checkpoint=copy, **expected["options"])
+    with pytest.raises(CheckpointError, match='Resume it with terminal="none"'):
+        train(problem(), checkpoint=copy, **expected["options"])
+    result = train(problem(), terminal="none", checkpoint=copy, **expected["options"])
     assert result.resumed and result.verdict.status == "proved"
     assert result.cost == pytest.approx(expected["cost"], rel=0.03)
 

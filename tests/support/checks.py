@@ -131,8 +131,10 @@ def controller_from_file(path):
 
     def control(x):
         signal = (x - x_center) / x_scale
+        bypassed = 0 if file.get("bypass") is None else signal @ np.transpose(file["bypass"])
         for layer in file["layers"]:
-            signal = np.tanh(signal @ np.transpose(layer["weights"]) + layer["biases"])
+            sums = signal @ np.transpose(layer["weights"]) + layer["biases"]
+            signal = np.tanh(sums + bypassed if layer is file["layers"][-1] else sums)
         return np.clip(u_center + u_scale * signal, *bounds)
 
     return control

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from numbers import Integral
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -43,6 +44,7 @@ def compare(
     *,
     depths: Sequence[int] = (),
     starts: int | None = None,
+    terminal: Literal["auto", "lqr", "none"] | None = None,
     seed: int = 0,
     verify: bool = True,
     progress: Callable[[str], object] = lambda _: None,
@@ -52,10 +54,15 @@ def compare(
     Args:
         depths: Further imitations, each with so many layers. All but the last are as wide as `hidden[0]`.
         starts: The size of two samples to use in place of the training and the test starts.
+        terminal: In place of the problem's setting. A problem with published results is by default compared
+            as it was published, with "none" for "auto".
         progress: Gets a line before each part.
     """
     if not all(isinstance(depth, Integral) and depth >= 2 for depth in depths):
         raise ModelError(f"depths must hold whole numbers of layers, at least 2, not {depths!r}")
+    if terminal is None and problem.published and problem.terminal == "auto":
+        terminal = "none"
+    problem = replace(problem, terminal=terminal or problem.terminal)
     first = Network.for_problem(problem, hidden)
     shapes = dict.fromkeys([first.hidden, *(first.hidden[:1] * (depth - 1) for depth in depths)])
     networks = [Network.for_problem(problem, shape) for shape in shapes]

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...solvers import SchurSolver
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ..model.lqr import derived
@@ -14,8 +13,8 @@ from ..model.plant import Trajectories, plant_of
 from ..model.problem import ControlProblem
 from ..model.simulation import law_of
 from ..policy.controller import Controller
+from ..training import fitting
 from ..training.network import Network
-from ..training.training_graph import add_examples, weights_graph
 from .nmpc import NMPC
 
 # The factor on the squared weights, which only gives the fit a well-defined optimum.
@@ -46,12 +45,9 @@ def demonstrate(problem: ControlProblem, initial_states: Floats, seed: int = 0) 
 
 def fit(network: Network, examples: Demonstrations, seed: int) -> Controller:
     """Fit the network by least squares, with the Levenberg-Marquardt steps of the solver's first phase."""
-    graph = weights_graph(network.initial_weights(seed), _PENALTY)
-    add_examples(graph, network, examples.observed, examples.inputs, 1 / len(examples.inputs))
-    solution = graph.solve(
-        SchurSolver(max_iter=_STEPS), check=False, callback=lambda now: now.phase != "reduced"
-    )
-    return network.controller(solution.value(graph.nodes["master"].pi))
+    rows, first = fitting.Examples(examples.observed, examples.inputs), network.initial_weights(seed)
+    weights = Communicator.world().on_first_rank(lambda: fitting.fit(network, rows, first, _PENALTY, _STEPS))
+    return network.controller(weights)
 
 
 def imitate(

@@ -25,6 +25,11 @@ class Horizon:
         #: The cost, and the constraints' functions in their scales. `unroll` fills them in.
         self.cost: Any = 0.0
         self.excesses: list[Any] = []
+        #: The cost without any terminal cost, and the last step's physical states, inputs and signals.
+        self.stage_cost: Any = 0.0
+        self.last: tuple[Any, ...] = ()
+        #: As `Stepper` has them.
+        self.inner_points: list[Any] = []
 
     def unroll(self, choose: Callable[[int, Any, Any], Any]) -> None:
         """`choose` gives a step's inputs from its number, its scaled observation and the previous inputs."""
@@ -35,7 +40,7 @@ class Horizon:
         )
         m.x = pyo.Var(range(1, self._steps + 1), range(len(states)))
         stepper, x, previous = Stepper(problem, m), objects(m.x0.values()), objects(m.previous.values())
-        signals, costs = objects(m.p.values()).reshape(self._rows, -1), []
+        signals, costs, stage_costs = objects(m.p.values()).reshape(self._rows, -1), [], []
         center, scale = (
             controller_signals.observed.center[len(states) :],
             controller_signals.observed.scale[len(states) :],
@@ -50,10 +55,12 @@ class Horizon:
             if step + 1 == problem.horizon:
                 parts.append(problem.end(reached, u, p))
             costs += [part.cost for part in parts]
+            stage_costs.append(parts[0].cost)
             rows = [excess for part in parts for _, excess in part.excesses]
             self.excesses += [excess / size for excess, size in zip(rows, scales, strict=False)]
             previous = u if problem.remembers else previous
-        self.cost = sum(costs)
+        self.cost, self.stage_cost, self.last = sum(costs), sum(stage_costs), (reached, u, p)
+        self.inner_points = stepper.inner_points
 
     def data(self, starts: Floats) -> dict[str, Floats]:
         box = self._problem.start_box

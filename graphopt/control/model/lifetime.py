@@ -17,7 +17,8 @@ from .problem import ControlProblem
 HORIZONS = 10
 
 _SAMPLES = 128
-# The samples lie within these multiples of each state's scale, since a plant can look one-way near its starts.
+# The samples lie within these multiples of each state's scale, since a plant can look one-way near its
+# starts.
 _RADII = (1.0, 1.0, 3.0, 10.0, 100.0)
 # A state is moved by this share of its scale, to see what depends on it.
 _NUDGE = 0.05
@@ -65,6 +66,21 @@ def free_states(problem: ControlProblem) -> Bools:
     return _lifetime(problem).free if problem.terminal == "auto" else np.zeros(len(problem.states), bool)
 
 
+def idle_states(problem: ControlProblem) -> Bools:
+    """Mark the free states that a controller need not read, since no limit depends on any free state."""
+    free, limits = free_states(problem), problem.limits
+    _model, x, u, p = problem.symbols()
+    rows = problem.stage(x, u, u, p).excesses + problem.end(x, u, p).excesses
+    read = {id(variable) for _, row in rows for variable in identify_variables(row)}
+    is_read = np.array([id(variable) in read for variable in x])
+    limited = (
+        np.isfinite([limits.lower, limits.upper]).any(axis=0)
+        | is_read[: len(free)]
+        | is_read[len(free) :].any()
+    )
+    return free & ~(free & limited).any()
+
+
 @lru_cache(maxsize=8)
 def _lifetime(problem: ControlProblem) -> _Lifetime:
     with np.errstate(all="ignore"):
@@ -94,12 +110,15 @@ def _cost_shape(problem: ControlProblem) -> tuple[Bools, Bools]:
     cost = problem.stage(x, u, u, p).cost
     read = {id(variable) for variable in identify_variables(cost)}
     curved = []
-    for state in x:
+    states = x[: len(problem.states)]
+    for state in states:
         for variable in (*x, *u, *p):
             variable.fix(1.0)
         state.unfix()
         curved.append(polynomial_degree(cost) not in (0, 1))
-    return np.array([id(state) in read for state in x]), np.array(curved)
+    # A cost of an algebraic unknown may depend on any state, in any way.
+    hidden = any(id(unknown) in read for unknown in x[len(states) :])
+    return np.array([id(state) in read for state in states]) | hidden, np.array(curved) | hidden
 
 
 class _Steps:

@@ -50,7 +50,7 @@ def local_law(problem: ControlProblem) -> LocalLaw:
 
 @lru_cache(maxsize=8)
 def settling_law(problem: ControlProblem) -> LocalLaw | None:
-    """The local law of a derived problem that runs for ever, or None if it has none. It ignores free states."""
+    """The local law of a derived problem that runs for ever, if it has one. It ignores free states."""
     try:
         return _Design(problem).law()
     except ModelError:

@@ -19,7 +19,12 @@ from .user_functions import objects
 # The price of the largest scaled excess, beside a cost of about 1. Being linear and high, it leaves the
 # limits exact wherever they can be kept.
 _PRICE = 1e3
-_MOST_AT_ONCE, _MOST_ITERATIONS, _RETRIES = 512, 300, 16
+_MOST_AT_ONCE, _RETRIES = 512, 16
+_EXACT_SOLVE: dict[str, Any] = {"tol": 1e-9, "max_iter": 300}
+_ROUGH_SOLVE: dict[str, Any] = {"tol": 1e-6, "max_iter": 100}
+# Where the cost is flat, the solver wanders near the optimum. So a rough plan may miss the model's equations
+# by this share of a state's scale.
+_ROUGH_DEFECT = 0.1
 
 
 class OpenLoopPlans(NamedTuple):
@@ -29,6 +34,15 @@ class OpenLoopPlans(NamedTuple):
     #: The largest excess of each plan, in its limit's scale.
     excesses: Floats
     solved: Bools
+    #: How fast each plan's cost would rise if all its limits were drawn in, in their scales.
+    prices: Floats
+
+    @classmethod
+    def unsolved(cls, problem: ControlProblem, count: int) -> OpenLoopPlans:
+        inputs, states = (
+            np.zeros((count, problem.horizon, len(names))) for names in (problem.inputs, problem.states)
+        )
+        return cls(inputs, states, np.full(count, np.inf), np.zeros(count, bool), np.zeros(count))
 
     def shifted(self) -> OpenLoopPlans:
         """A guess for one step later."""
@@ -36,7 +50,14 @@ class OpenLoopPlans(NamedTuple):
         return self._replace(inputs=inputs, states=states)
 
     def take(self, rows: Any) -> OpenLoopPlans:
-        return OpenLoopPlans(self.inputs[rows], self.states[rows], self.excesses[rows], self.solved[rows])
+        return OpenLoopPlans(*(part[rows] for part in self))
+
+
+def guess_at(problem: ControlProblem, states: Floats) -> dict[str, Floats]:
+    """Return values for the variables of a `Horizon`, from scaled states as (starts, steps, states)."""
+    if n_inner := integrator_named(problem.integrator).n_inner_stages:
+        return {"x": states, "stages": np.tile(states, n_inner).reshape(len(states), -1)}
+    return {"x": states}
 
 
 class OpenLoop:
@@ -48,16 +69,21 @@ class OpenLoop:
         costed: bool = True,
         *,
         margin: float = 0.0,
-        most_iterations: int = _MOST_ITERATIONS,
+        overshoot: float = math.inf,
+        rough: bool = False,
         deadline: float = math.inf,
     ) -> None:
         """With `foresight`, signals follow their profiles. Unless `costed`, only the limits matter.
 
         Args:
             margin: By how much of its scale each limit is drawn in. The plans' excesses count from there.
+            overshoot: By how much of its scale a state may pass its bounds, in any iterate. A small value
+                keeps the solver from poles and roots beyond them, but fails where a bound cannot nearly be
+                kept.
+            rough: Whether a plan that follows the model will do, once a few iterations are spent.
             deadline: By `time.perf_counter`. Plans that are not found by then are returned as unsolved.
         """
-        self._most_iterations, self._deadline = most_iterations, deadline
+        self._rough, self._deadline = rough, deadline
         self._problem, self._generator = problem, np.random.default_rng(seed)
         #: Kept for the next batch of the same size, which then compiles nothing.
         self._graph: ModelGraph | None = None
@@ -81,8 +107,16 @@ class OpenLoop:
         for sign, bounds in (-1, limits.lower), (1, limits.upper):
             scaled = states.scaled(bounds).tolist()
             rows += [sign * (x - scaled[i]) for (_, i), x in m.x.items() if np.isfinite(scaled[i])]
+        if overshoot < math.inf:
+            lower, upper = states.scaled(np.array([limits.lower, limits.upper])).tolist()
+            for place, variable in enumerate([*m.x.values(), *m.stages.values()]):
+                variable.bounds = (
+                    lower[place % len(states)] - overshoot,
+                    upper[place % len(states)] + overshoot,
+                )
+        m.margins = pyo.ConstraintList()
         for row in rows:
-            m.limits.add(row - m.excess <= -margin)
+            m.margins.add(row - m.excess <= -margin)
         cost = self._horizon.cost / problem.scales.cost if costed else 1e-3 * sum(v**2 for v in m.v.values())
         m.cost = pyo.Objective(expr=cost + _PRICE * m.excess)
 
@@ -92,11 +126,9 @@ class OpenLoop:
         inputs, states = problem.ports.inputs, problem.ports.states
         middle = inputs.middle
         v = np.clip(middle + spread * self._generator.uniform(-1, 1, (count, len(inputs))), *self._bounds)
-        held = (
-            np.repeat(rows[:, None], problem.horizon, 1)
-            for rows in (v, states.scaled(starts[:, : len(states)]))
-        )
-        return OpenLoopPlans(next(held), next(held), np.full(count, np.inf), np.zeros(count, bool))
+        plans = OpenLoopPlans.unsolved(problem, count)
+        plans.inputs[:], plans.states[:] = v[:, None], states.scaled(starts[:, None, : len(states)])
+        return plans
 
     def solve(self, starts: Floats, guess: OpenLoopPlans, retries: int = _RETRIES) -> OpenLoopPlans:
         """Locally optimal plans. Where a limit cannot be kept, they break it as little as they can.
@@ -118,17 +150,21 @@ class OpenLoop:
         return plans
 
     def _solve_together(self, starts: Floats, guess: OpenLoopPlans) -> OpenLoopPlans:
-        data = self._horizon.data(starts) | {"v": guess.inputs, "x": guess.states}
-        if n_inner := integrator_named(self._problem.integrator).n_inner_stages:
-            data["stages"] = np.tile(guess.states, n_inner).reshape(len(starts), -1)
+        data = self._horizon.data(starts) | {"v": guess.inputs} | guess_at(self._problem, guess.states)
         if self._graph is None or self._graph.num_nodes != len(starts):
             self._graph = ModelGraph()
             self._graph.add_scenarios("plan", self._horizon.model, count=len(starts))
         plans = self._graph.scenarios["plan"]
         plans.set_data(data)
-        solver = SerialSchurSolver(tol=1e-9, max_iter=self._most_iterations)
+        solver = SerialSchurSolver(**_ROUGH_SOLVE if self._rough else _EXACT_SOLVE)
         solver.time_limit = self._deadline - time.perf_counter()
         solution = self._graph.solve(solver, check=False)
-        solved = np.full(len(starts), solution.status in (Status.OPTIMAL, Status.ACCEPTABLE))
+        if solution.status is Status.INTERRUPTED:
+            raise KeyboardInterrupt
+        is_near = self._rough and bool(solution.log) and solution.log[-1].violation <= _ROUGH_DEFECT
+        solved = np.full(len(starts), is_near or solution.status in (Status.OPTIMAL, Status.ACCEPTABLE))
         inputs, states, excesses = (solution.value(plans[name]) for name in ("v", "x", "excess"))
-        return OpenLoopPlans(inputs, states, excesses, solved)
+        prices = np.zeros(len(starts))
+        if len(self._horizon.model.margins) and solved.all():
+            prices = np.abs(solution.dual(plans["margins"])).sum(axis=1) * self._problem.scales.cost
+        return OpenLoopPlans(inputs, states, excesses, solved, prices)

@@ -21,6 +21,8 @@ class Stepper:
             self._integrator = integrator_named(self._integrator.finer)
         block.stages, block.roots, block.dynamics = pyo.VarList(), pyo.VarList(), pyo.ConstraintList()
         self._block = block
+        #: The scaled states inside the steps at which the dynamics are evaluated.
+        self.inner_points: list[Any] = []
 
     def add(self, x: Any, u: Any, p: Any, following: Any) -> Any:
         """Constrain `following` to be the scaled state that the input u, in physical units, leads x to.
@@ -35,6 +37,8 @@ class Stepper:
         reached = completed(following)
 
         def change(at: Any) -> Any:
+            if at is not x and at[0] is not following[0]:
+                self.inner_points.append(at)
             # The last stage of an implicit method is the end of the step.
             rates = problem.rates(reached if at[0] is following[0] else completed(at), u, p)
             if not self._integrator.continuous:

@@ -6,12 +6,14 @@ import os
 from functools import cached_property
 from pathlib import Path
 from threading import Lock
+from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ...errors import SolveError
 from ...io.atomic import write_atomically
+from ...solvers.arrays import Floats
 from ..baselines.nmpc import NMPC
 from ..model.lqr import derived
 from ..model.plant import Trajectories
@@ -19,7 +21,7 @@ from ..model.problem import ControlProblem
 from ..model.simulation import simulate
 from ..policy.controller import Controller
 from ..verification import Verdict, verify
-from ..verification.long_run import long_run
+from ..verification.long_run import long_run, stage_costs_of
 from ..verification.verdict import model_in_words
 
 # The number of runs that are drawn beside the NMPC's.
@@ -47,15 +49,34 @@ class ControllerReport:
         self.worst_start = (
             verdict.witness.start if verdict.witness else starts[self.test.violations().argmax()]
         )
+        #: The stage costs of a long run from each of those, under this controller and under the NMPC.
+        self.long_costs = stage_costs_of(simulate(problem, controller, self.shown, self.late.steps))
+        self.nmpc_long_costs: Floats | None = None
         self.nmpc: Trajectories | None = None
         self.nmpc_failure = ""
-        if _nmpc_work(problem, len(self.shown)) > _MOST_NMPC_WORK:
-            self.nmpc_failure = "The NMPC is left out, since it would be slow on a problem of this size."
-            return
         try:
-            self.nmpc = simulate(problem, NMPC(problem), self.shown)
+            self._run_nmpc()
         except (SolveError, ValueError) as error:
             self.nmpc_failure = str(error)
+
+    def _run_nmpc(self) -> None:
+        """Run it over the horizon and then, with the same first moves, through the long run."""
+        problem = self.problem
+        work_per_call = _nmpc_work(problem, len(self.shown))
+        if work_per_call * problem.horizon > _MOST_NMPC_WORK:
+            self.nmpc_failure = "The NMPC is left out, since it would be slow on a problem of this size."
+            return
+        nmpc = NMPC(problem)
+        self.nmpc = simulate(problem, nmpc, self.shown)
+        if work_per_call * self.late.steps > _MOST_NMPC_WORK:
+            self.nmpc_failure = "The NMPC's long run is left out, since it would be slow."
+            return
+        moves = list(self.nmpc.inputs[::-1])
+
+        def continued(x: Floats, **others: Any) -> Floats:
+            return moves.pop() if moves else nmpc(x, **others)
+
+        self.nmpc_long_costs = stage_costs_of(simulate(problem, continued, self.shown, self.late.steps))
 
     @cached_property
     def pictures(self) -> dict[str, bytes]:
@@ -106,11 +127,10 @@ def write_report(
 
 
 def _nmpc_work(problem: ControlProblem, runs: int) -> float:
-    """Estimate the work of so many runs of the NMPC over the horizon, from the problem's size alone."""
+    """Estimate the work of one call of the NMPC for so many runs, from the problem's size alone."""
     unknowns = problem.n_unknowns
     one_step = _WORK_PER_UNKNOWN * unknowns + _WORK_PER_PAIR_OF_UNKNOWNS * unknowns**2
-    one_call = _WORK_PER_CALL + runs * problem.horizon * one_step
-    return problem.horizon * one_call
+    return _WORK_PER_CALL + runs * problem.horizon * one_step
 
 
 def _figure(value: float, digits: int = 3) -> str:

@@ -15,7 +15,9 @@ from ...io.versioned_json import JsonFormat, VersionedFile
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ..model.plant import plant_of
-from ..model.problem import LONGEST_HORIZON
+from ..model.problem import LONGEST_HORIZON, ControlProblem
+from .network import Frame
+from .setup import Setup
 from .training_graph import Training
 
 LARGEST_FILE = 64 * 2**20
@@ -63,10 +65,45 @@ class SavedState(_Part):
     rounds: Rounds
 
 
+class _SavedSetup(_Part):
+    """A `Setup`, with its frame as three rows."""
+
+    hidden: list[Annotated[int, Field(ge=1)]]
+    frame: _Array
+    steps: int = Field(ge=1, le=LONGEST_HORIZON)
+    has_tail: bool
+    starts: _Array
+    weights: _Array
+    n_training_starts: int = Field(ge=1)
+    margin: float = Field(gt=0, le=1)
+
+    @classmethod
+    def of(cls, setup: Setup) -> _SavedSetup:
+        changes = {"hidden": list(setup.hidden), "frame": np.array(setup.frame)}
+        return cls.model_construct(**vars(setup) | changes)
+
+    def fits(self, problem: ControlProblem) -> bool:
+        return (
+            self.frame.shape == (3, len(problem.ports.observed))
+            and self.weights.ndim == 1
+            and self.starts.shape == (len(self.weights), len(problem.start_box.names))
+            and self.n_training_starts <= len(self.weights)
+            and all(np.isfinite(array).all() for array in (self.frame, self.starts, self.weights))
+        )
+
+    def restored(self) -> Setup:
+        center, gain, bypassed = self.frame
+        return Setup(
+            **dict(self) | {"hidden": tuple(self.hidden), "frame": Frame(center, gain, bypassed != 0)}
+        )
+
+
 class _CheckpointFile(_Part, VersionedFile):
     format: Literal["graphopt-checkpoint-1"] = "graphopt-checkpoint-1"
     settings: dict[str, str]
     state: SavedState
+    #: Only a run under terminal="auto" has one.
+    setup: _SavedSetup | None = None
 
 
 def _sealed(members: bytes) -> bytes:
@@ -94,12 +131,19 @@ _FORMAT = JsonFormat(
 class Checkpoint:
     """The first rank alone touches the file. Making one is collective."""
 
-    def __init__(self, path: Path, training: Training, comm: Communicator, **settings: object) -> None:
-        self._path, self._training, self._writes = path, training, comm.rank == 0
-        settings = {"hidden": tuple(map(int, training.network.hidden))} | settings
-        self._settings = {name: str(value) for name, value in settings.items()} | _fingerprints(training)
-        #: None until there has been an iterate.
-        self.state = comm.on_first_rank(self._read)
+    def __init__(
+        self,
+        path: Path,
+        problem: ControlProblem,
+        initial_states: Floats,
+        comm: Communicator,
+        **settings: object,
+    ) -> None:
+        self._path, self._problem, self._writes = path, problem, comm.rank == 0
+        self._settings = {name: str(value) for name, value in settings.items()}
+        self._settings |= _fingerprints(problem, initial_states)
+        #: Both are None until there has been an iterate. A new run under "auto" sets its own setup.
+        self.state, self.setup = comm.on_first_rank(self._read)
         self._written, self._due, self._has_warned = self.state, self._next_time(), False
 
     @staticmethod
@@ -115,9 +159,9 @@ class Checkpoint:
         """A full disk is no reason to give up the run."""
         if self._writes and self.state is not None and self.state is not self._written:
             try:
-                content = (
-                    _CheckpointFile(settings=self._settings, state=self.state).model_dump_json().encode()
-                )
+                setup = self.setup and _SavedSetup.of(self.setup)
+                file = _CheckpointFile.model_construct(settings=self._settings, state=self.state, setup=setup)
+                content = file.model_dump_json().encode()
                 write_atomically(self._path, _sealed(content.removeprefix(b"{")))
                 self._written = self.state
             except OSError as error:
@@ -131,24 +175,36 @@ class Checkpoint:
         if self._writes:
             self._path.unlink(missing_ok=True)
 
-    def _read(self) -> SavedState | None:
+    def _read(self) -> tuple[SavedState | None, Setup | None]:
         if not self._path.exists():
             # A path that cannot be written should fail before the work.
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with staged({self._path: b""}):
-                return None
+                return None, None
         try:
             file = _FORMAT.read(self._path)
         except ModelError as error:
             raise CheckpointError(str(error)) from None
+        if (file.setup is not None) != (self._problem.terminal == "auto"):
+            advice = "" if file.setup else '. Resume it with terminal="none", or "lqr" if it was of that'
+            raise CheckpointError(f"{self._path} is of a run that differs in its terminal{advice}")
         if others := [name for name, own in self._settings.items() if file.settings.get(name) != own]:
             raise CheckpointError(f"{self._path} is of a run that differs in its {' and '.join(others)}")
-        if not self._fits(file.state):
-            raise CheckpointError(f"{self._path} holds arrays that do not fit this problem")
-        return file.state
+        if file.setup and not file.setup.fits(self._problem):
+            raise self._misfit()
+        return file.state, file.setup and file.setup.restored()
 
-    def _fits(self, state: SavedState) -> bool:
-        rounds, training = state.rounds, self._training
+    def _misfit(self) -> CheckpointError:
+        return CheckpointError(f"{self._path} holds arrays that do not fit this problem")
+
+    def check_fits(self, training: Training) -> None:
+        """Raise `CheckpointError` unless the saved weights and guards suit this network and its starts."""
+        if self.state is not None and not self._fits(self.state, training):
+            raise self._misfit()
+
+    @staticmethod
+    def _fits(state: SavedState, training: Training) -> bool:
+        rounds = state.rounds
         optional = [weights for weights in (rounds.safest, rounds.unproved) if weights is not None]
         weights, guards = [state.weights, state.best, *state.finalists, *optional], rounds.guards.values()
         return (
@@ -158,9 +214,9 @@ class Checkpoint:
         )
 
 
-def _fingerprints(training: Training) -> dict[str, str]:
+def _fingerprints(problem: ControlProblem, initial_states: Floats) -> dict[str, str]:
     """A problem's functions are known only by what they do, so one step is taken from random points."""
-    problem, generator = training.problem, np.random.default_rng(0)
+    generator = np.random.default_rng(0)
     box, ports, limits = problem.start_box, problem.ports, problem.limits
     now = generator.uniform(box.lower, box.upper, (_PROBES, len(box.lower)))[:, : box.signals.stop]
     scaled = ports.inputs.middle + generator.uniform(-0.5, 0.5, (_PROBES, len(ports.inputs)))
@@ -170,7 +226,7 @@ def _fingerprints(training: Training) -> dict[str, str]:
     scales = ports.observed.center, ports.observed.scale
     return {
         "problem": _digest(problem.horizon, now, *step, *bounds, *scales, *problem.profiles.values()),
-        "starts": _digest(training.initial_states),
+        "starts": _digest(initial_states),
     }
 
 

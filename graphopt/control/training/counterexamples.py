@@ -1,12 +1,15 @@
 """Finds the initial states from which a controller comes too near a limit."""
 
+import math
 from functools import lru_cache, partial
 
 import numpy as np
 
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
-from ..model.problem import ControlProblem
+from ..model.lifetime import long_run_steps, runs_for_ever
+from ..model.plant import plant_of
+from ..model.problem import LONGEST_HORIZON, ControlProblem
 from ..policy.controller import Controller
 from ..verification.claims import Claim, starts_anywhere
 from ..verification.search import Findings, search
@@ -14,26 +17,34 @@ from ..verification.search import Findings, search
 # The most guards that a round adds. Those of one step are cheap.
 _ONE_STEP_GUARDS = 400
 _HORIZON_GUARDS = 24
+_LATE_GUARDS = 8
+# A run has gone astray once it breaks a limit by this share of its scale.
+_ASTRAY = 0.5
 # A guard of one step may be this much further from a limit than the margin asks, in the limit's scale.
 _ONE_STEP_REACH = 0.01
 # Guards are spread out by taking at most one from each cell of a grid, with so many cells to a side.
 _CELLS = 16
 
 
+def longest_run(problem: ControlProblem) -> int:
+    """Return the number of steps for which training looks for violations."""
+    return min(long_run_steps(problem), LONGEST_HORIZON) if runs_for_ever(problem) else problem.horizon
+
+
 class CounterexampleSearch:
-    """Searches one step and the whole horizon. Every method is collective."""
+    """Searches one step, the horizon and the long run. Every method is collective."""
 
     def __init__(self, problem: ControlProblem, generator: np.random.Generator, comm: Communicator) -> None:
         self._problem, self._generator, self._comm = problem, generator, comm
         #: Whether the first step decides all the later ones.
         self.one_step = starts_anywhere(problem) and not problem.limits.n_terminal
-        #: The most steps that are searched.
-        self.steps = 1 if self.one_step else problem.horizon
+        #: The lengths that are searched.
+        self._lengths = [1] if self.one_step else sorted({1, problem.horizon, longest_run(problem)})
         self._findings = lru_cache(maxsize=2)(self._search)
 
     def _search(self, controller: Controller) -> dict[int, Findings]:
         findings = {}
-        for steps in sorted({1, self.steps}):
+        for steps in self._lengths:
             claim = Claim(self._problem, controller, self._problem.start_box, steps, returns=False)
             with np.errstate(all="ignore"):
                 findings[steps] = self._comm.on_first_rank(partial(search, claim, self._generator))
@@ -44,6 +55,15 @@ class CounterexampleSearch:
         return max(
             np.inf if len(found.undefined) else found.worst for found in self._findings(controller).values()
         )
+
+    def guard_steps(self, step: int) -> int:
+        """Return the length of a guard against a violation at this step.
+
+        Lengths double from the horizon, since each needs a template of its own.
+        """
+        horizon = self._problem.horizon
+        doublings = max(0, math.ceil(math.log2(step / horizon)))
+        return min(horizon << doublings, self._lengths[-1])
 
     def guards(self, controller: Controller, margin: float) -> dict[int, Floats]:
         """Return, by number of steps, the worst initial state of each cell that comes too near a limit."""
@@ -56,5 +76,20 @@ class CounterexampleSearch:
             cells = np.round(_CELLS * (candidates - box.lower) / widths)
             # The candidates come with the worst first, so the first in each cell is its worst.
             _, first_in_cell = np.unique(cells, axis=0, return_index=True)
-            guards[steps] = candidates[np.sort(first_in_cell)[:count]]
+            chosen = candidates[np.sort(first_in_cell)]
+            if steps <= self._problem.horizon:
+                guards[steps] = chosen[:count]
+            elif len(chosen):
+                guards |= self._late_guards(controller, chosen[: 4 * count], steps)
         return guards
+
+    def _late_guards(self, controller: Controller, candidates: Floats, steps: int) -> dict[int, Floats]:
+        """Return the first candidates that come nearest to a limit after the horizon."""
+        problem = self._problem
+        run = plant_of(problem).run(controller, candidates, steps)
+        excesses = (run.excesses / problem.limits.scales).max(axis=2, initial=-np.inf)
+        excesses[~np.isfinite(run.states[1:]).all(axis=2)] = np.nan
+        # A run that goes far astray is guarded only until then, since its later steps would mislead.
+        worst_steps = 1 + np.minimum(np.nan_to_num(excesses, nan=np.inf), _ASTRAY).argmax(axis=0)
+        late = np.flatnonzero(worst_steps > problem.horizon)[:_LATE_GUARDS]
+        return {self.guard_steps(worst_steps[late].max()): candidates[late]} if len(late) else {}

@@ -1,5 +1,6 @@
 """Tells the initial states that no controller can save from those that only this network cannot."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,13 +8,19 @@ import numpy as np
 from ...solvers.arrays import Floats
 from ..model.limits import FEASIBILITY
 from ..model.open_loop import OpenLoop
+from ..model.planning import Planner, plan_work, with_horizon
 from ..model.problem import ControlProblem
 
-# The solves are local, so an initial state is hopeless only after so many first guesses have failed.
-_GUESSES = 3
+# The solves are local, so a start is hopeless only if guesses of these spreads fail too, with so many
+# retries.
+_GUESS_SPREADS = (0.1, 1.0)
+_RETRIES = 4
 # Only the worst initial states are solved for, and a message names fewer still.
 _MOST_EXAMINED = 256
 _MOST_NAMED = 3
+# Where plans are costly, no more are examined than this much work allows, in the units of `Budget`.
+_WORK = 4.0
+_FEWEST_EXAMINED = 4
 
 
 class Diagnosis(NamedTuple):
@@ -46,16 +53,41 @@ class Diagnosis(NamedTuple):
         return " ".join(sentences)
 
 
-def diagnose(problem: ControlProblem, initial_states: Floats, violations: Floats) -> Diagnosis:
-    """Optimise the inputs freely from each initial state whose violation, in its scale, is not zero."""
-    order = np.argsort(-violations, kind="stable")[:_MOST_EXAMINED]
+def diagnose(
+    problem: ControlProblem,
+    initial_states: Floats,
+    violations: Floats,
+    steps: int,
+    deadline: float = math.inf,
+) -> Diagnosis:
+    """Optimise so many inputs freely from each initial state whose violation, in its scale, is not zero."""
+    order = np.argsort(-violations, kind="stable")[: most_examined(problem, steps)]
     failed = initial_states[order[violations[order] > FEASIBILITY]]
-    open_loop, least = OpenLoop(problem, foresight=True, costed=False), np.full(len(failed), np.inf)
-    for guess_number in range(_GUESSES):
-        if (left := least > FEASIBILITY).any():
-            guess = open_loop.guess(failed[left], spread=1.0 if guess_number else 0.1)
-            plans = open_loop.solve(failed[left], guess, retries=8)
-            least[left] = np.minimum(least[left], np.where(plans.solved, plans.excesses, np.inf))
+    least = least_excesses(problem, failed, steps, deadline)
     # An initial state whose solves all failed is in neither list.
     hopeless = np.flatnonzero((least > FEASIBILITY) & (least < np.inf))
     return Diagnosis(failed[hopeless[np.argsort(-least[hopeless])]], failed[least <= FEASIBILITY])
+
+
+def most_examined(problem: ControlProblem, steps: int) -> int:
+    return int(np.clip(_WORK / plan_work(problem, steps), _FEWEST_EXAMINED, _MOST_EXAMINED))
+
+
+def least_excesses(
+    problem: ControlProblem, initial_states: Floats, steps: int, deadline: float, margin: float = 0.0
+) -> Floats:
+    """Return the least excess over the drawn-in limits that inputs can give, or infinity if solves fail."""
+    if not len(initial_states):
+        return np.empty(0)
+    plans = Planner(problem, costed=False, margin=margin, deadline=deadline).plans(initial_states, steps)
+    least = np.where(plans.solved, plans.excesses, np.inf)
+    if (least > FEASIBILITY).any():
+        lengthened = with_horizon(problem, steps)
+        open_loop = OpenLoop(lengthened, foresight=True, costed=False, margin=margin, deadline=deadline)
+        for spread in _GUESS_SPREADS:
+            if (left := least > FEASIBILITY).any():
+                plans = open_loop.solve(
+                    initial_states[left], open_loop.guess(initial_states[left], spread), _RETRIES
+                )
+                least[left] = np.minimum(least[left], np.where(plans.solved, plans.excesses, np.inf))
+    return least

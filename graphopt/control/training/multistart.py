@@ -29,6 +29,8 @@ class MultistartPlan(NamedTuple):
 USUAL = MultistartPlan(feasible=3, agreement=1.5e-3)
 #: Retraining adds to a controller's cost, so it needs a better controller to begin with.
 THOROUGH = MultistartPlan(feasible=4, agreement=3e-4)
+#: Weights that imitate a good controller seldom end in a poor minimum, so safety gets the budget instead.
+GUIDED = MultistartPlan(feasible=1, agreement=0.0)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -93,7 +95,7 @@ class Multistart:
 
     def _seen_enough(self) -> bool:
         finalists = self.state.multistart.finalists
-        costs = sorted(score.cost for score in finalists if _nearly_feasible(score))
+        costs = sorted(score.objective for score in finalists if _nearly_feasible(score))
         wanted = 1 if self.runner.first_phase_only else self.plan.feasible
         if len(costs) >= wanted or len(finalists) >= _MOST_TRIALS:
             return True

@@ -1,10 +1,11 @@
 """The control law μ(π, x) as Pyomo expressions in the weights π."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyomo.environ as pyo
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from ...errors import ModelError
 from ...graph.store.components import members
-from ...solvers.arrays import Floats
+from ...solvers.arrays import Bools, Floats
 from ..model.problem import ControlProblem
 from ..model.user_functions import objects
 from ..policy.activations import TANH, Activation
@@ -21,6 +22,19 @@ from ..policy.forward import Algebra, Layer, forward, limiter
 from ..policy.signals import Bounds, ControllerSignals, Signals
 
 MOST_WEIGHTS = 6000
+# The penalty on a weight of the bypass, beside that on any other. A linear gain costs a proof nothing.
+_BYPASS_PENALTY = 1e-3
+
+
+class Frame(NamedTuple):
+    """For each scaled observation: its usual value, the gain that sizes it, and whether the bypass reads it.
+
+    Weights are trained on (observation − center) × gain, which a controller folds into its first layer.
+    """
+
+    center: Floats
+    gain: Floats
+    bypassed: Bools
 
 
 def _activate(activation: Activation, sums: Any) -> Any:
@@ -38,6 +52,8 @@ class Network:
     _activation = TANH
     #: The sampling time that its controllers record, if it was made for a problem.
     _dt: float | None = None
+    #: A network that has one also has a linear bypass.
+    _frame: Frame | None = None
 
     def __init__(
         self,
@@ -62,7 +78,7 @@ class Network:
             pairwise([len(controller_signals.observed), *widths, len(controller_signals.inputs)])
         )
         #: The number of weights, biases included.
-        self.size = sum((fan_in + 1) * width for fan_in, width in self._shapes)
+        self.size = self._n_layer_weights = sum((fan_in + 1) * width for fan_in, width in self._shapes)
         if self.size > MOST_WEIGHTS:
             raise ModelError(
                 f"hidden={tuple(widths)} makes {self.size:,} weights, and the limit is {MOST_WEIGHTS:,}"
@@ -77,12 +93,31 @@ class Network:
         network._dt = problem.sampling_time
         return network
 
+    def with_frame(self, frame: Frame) -> Network:
+        """This network with a bypass from its observations to its last sums. Its weights come last."""
+        framed = copy.copy(self)
+        framed._frame, framed.size = frame, self.size + len(self.ports.inputs) * int(frame.bypassed.sum())
+        return framed
+
+    @property
+    def has_bypass(self) -> bool:
+        return self._frame is not None
+
+    def roughness(self, weights: Any) -> Any:
+        """The sum of squares that the weight penalty multiplies."""
+        end = self._n_layer_weights
+        layers = sum(weight**2 for weight in weights[:end])
+        return (
+            layers + _BYPASS_PENALTY * sum(weight**2 for weight in weights[end:]) if self._frame else layers
+        )
+
     def initial_weights(self, seed: int | np.random.Generator | None = 0) -> Floats:
         """Random weights that leave the units unsaturated."""
         weights = np.random.default_rng(seed).normal(size=self.size)
         for depth, layer in enumerate(self._layers(weights)):
             layer.weights[:] *= (1.0 if depth else 0.9) / np.sqrt(layer.weights.shape[1])
             layer.biases[:] *= 0.3
+        weights[self._n_layer_weights :] = 0.0
         return weights
 
     def expressions(self, weights: Any, x: Any, block: Any = None) -> list[Any]:
@@ -113,7 +148,10 @@ class Network:
             return variables
 
         algebra = Algebra(_activate, limiter, np.concatenate, keep)
-        outputs = forward(self._layers(weights), self._activation, self.ports, scaled, algebra)
+        if self._frame:
+            scaled = (scaled - self._frame.center) * self._frame.gain
+        layers, bypass = self._layers(weights), self._bypass(weights)
+        outputs = forward(layers, self._activation, self.ports, scaled, algebra, bypass)
         return self.ports.inputs.physical(outputs)
 
     def controller(self, weights: ArrayLike) -> Controller:
@@ -121,7 +159,35 @@ class Network:
         values = np.array(weights, float)
         if not np.isfinite(values).all():
             raise ModelError("The weights of a controller must be finite")
-        return Controller(self.ports, self._layers(values), self._activation.name, self._dt)
+        layers, bypass = self._layers(values), self._bypass(values)
+        if self._frame:
+            center, gain, _ = self._frame
+            first, bypass = layers[0].weights * gain, bypass * gain
+            layers[0] = Layer(first, layers[0].biases - first @ center)
+            layers[-1] = Layer(layers[-1].weights, layers[-1].biases - bypass @ center)
+        return Controller(self.ports, layers, self._activation.name, self._dt, bypass)
+
+    def weights_of(self, controller: Controller) -> Floats:
+        """The inverse of `controller`, for one of this shape that may observe in other scales."""
+        ours, theirs, count = self.ports.observed, controller.ports.observed, len(self.ports.observed)
+        center, gain, bypassed = self._frame or Frame(np.zeros(count), np.ones(count), np.zeros(count, bool))
+        # Its scaled observation is offset + factor × what this network's weights act on.
+        offset = theirs.scaled(ours.physical(center))
+        factor = np.divide(ours.scale / theirs.scale, gain, out=np.zeros(count), where=gain != 0)
+        layers, bypass = list(controller.layers), controller.bypass
+        bypass = np.zeros((len(self.ports.inputs), count)) if bypass is None else bypass
+        layers[0] = Layer(layers[0].weights * factor, layers[0].biases + layers[0].weights @ offset)
+        layers[-1] = Layer(layers[-1].weights, layers[-1].biases + bypass @ offset)
+        parts = [*(part for layer in layers for part in layer), (bypass * factor)[:, bypassed]]
+        return np.concatenate([part.ravel() for part in parts])
+
+    def _bypass(self, weights: Any) -> Any:
+        """The bypass as a matrix, or None if there is none."""
+        if not self._frame:
+            return None
+        matrix = np.zeros((len(self.ports.inputs), len(self.ports.observed)), weights.dtype)
+        matrix[:, self._frame.bypassed] = weights[self._n_layer_weights :].reshape(len(matrix), -1)
+        return matrix
 
     def _layers(self, weights: Any) -> list[Layer]:
         """Views of a flat vector: for each layer its weights, row by row, then its biases."""

@@ -53,8 +53,12 @@ class SolveRunner:
     began: float
     #: Whether a solve ends when its first phase stalls, because the second would cost too much.
     first_phase_only: bool
+    #: Such a solve also ends after so many iterations, once it keeps its limits.
+    ample_iterations: float
     #: If the second phase takes more iterations than this, the first phase's result stands.
     max_second_phase_iterations: float
+    #: Whether it also stands once the second phase has lost its way, and the solver would begin again.
+    one_second_phase: bool
     #: Called with each iterate's phase, once the state includes that iterate.
     on_iterate: Callable[[str], None]
     callback: Callable[[TrainingProgress], bool | None] | None
@@ -83,15 +87,17 @@ class SolveRunner:
                 state.ending = Status.STOPPED
                 return True
             if first_phase_result is not None:
-                if progress.iteration <= last_allowed_iteration:
+                gave_up = self.one_second_phase and progress.phase == "reduced"
+                if progress.iteration <= last_allowed_iteration and not gave_up:
                     return False
                 state.latest, stalled = first_phase_result, True
                 return True
             if progress.phase == "reduced":
                 state.first_phase_violation = progress.violation
-                recent_costs.append(score.cost if progress.violation <= FEASIBILITY else math.inf)
-                cost_stalled = max(recent_costs) - min(recent_costs) < _STALL_SHARE * abs(score.cost)
-                if not (self.first_phase_only and cost_stalled):
+                recent_costs.append(score.objective if progress.violation <= FEASIBILITY else math.inf)
+                cost_stalled = max(recent_costs) - min(recent_costs) < _STALL_SHARE * abs(score.objective)
+                is_spent = progress.iteration >= self.ample_iterations and progress.violation <= FEASIBILITY
+                if not (self.first_phase_only and (cost_stalled or is_spent)):
                     return False
             first_phase_result = score
             last_allowed_iteration = progress.iteration + self.max_second_phase_iterations
@@ -101,6 +107,9 @@ class SolveRunner:
             return stalled
 
         solution = graph.solve(solver, check=False, callback=observe)
+        if solution.status is Status.FAILED and first_phase_result and first_phase_result.feasible:
+            # At a kink no KKT point can be confirmed, but the first phase has come to rest there.
+            state.latest, stalled = first_phase_result, True
         if solution.status in _CUT_SHORT:
             state.ending = solution.status
         state.status = state.ending or (Status.STALLED if stalled else solution.status)

@@ -1,6 +1,7 @@
 """What `train` returns."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from ...graph import ModelGraph, Solution
 from ...solvers import Status
@@ -8,6 +9,7 @@ from ...solvers.arrays import Floats
 from ..model.problem import ControlProblem
 from ..policy.controller import Controller
 from ..verification import Verdict
+from ..verification.long_run import long_run
 from .diagnosis import Diagnosis
 
 
@@ -39,3 +41,13 @@ class TrainingResult:
     seconds: float
     #: Whether it went on from a checkpoint.
     resumed: bool = False
+
+    @property
+    def hidden(self) -> tuple[int, ...]:
+        """The width of each hidden layer."""
+        return tuple(len(layer.biases) for layer in self.controller.layers[:-1])
+
+    @cached_property
+    def flags(self) -> list[str]:
+        """A sentence for each of instability, drift and late violations in the long run."""
+        return long_run(self.problem, self.controller).flags

@@ -4,6 +4,9 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
 
 from ...graph import ModelGraph
 from ...solvers import Status
@@ -14,17 +17,15 @@ from ..verification import Verdict
 from ..verification.verifier import PROOF_WORK, ROUNDING
 from .checkpoint import SavedState
 from .counterexamples import CounterexampleSearch
+from .diagnosis import least_excesses
 from .multistart import NEARLY_FEASIBLE
 from .progress import CONVERGED, SolveRunner
 from .scoring import RolloutScore
 from .state import TrainedController, TrainingState
 from .training_graph import Training
 
-# Margins are in each limit's scale. If one cannot be kept, the next is tried.
-_USUAL_MARGIN = 2e-3
-MARGINS = (_USUAL_MARGIN, 2e-4, 0.0)
-# If the rounds drag on, a wider margin lets each guard protect more of its neighbours.
-_WIDE_MARGIN = 8e-3
+# If the rounds drag on, a margin so many times as wide lets each guard protect more of its neighbours.
+_WIDENING = 4
 _ROUNDS_BEFORE_WIDENING = 6
 # The first phase often ends a little outside its margin, but not so many times in a row.
 _MOST_MISSED_MARGINS = 3
@@ -33,6 +34,14 @@ _MOST_RESTARTS = 3
 # Converging fits the guards closely, and can lose the room between them. After so many failures it is
 # left out.
 _MOST_FAILED_CONVERGENCES = 2
+
+# A trained controller that breaks a limit by this share of its scale suggests a start that cannot be saved,
+# so the worst few are examined.
+_SUSPECT_EXCESS = 0.03
+_MOST_SUSPECTS = 4
+# If there is one, a few more rounds protect the starts from which other inputs would leave this much room.
+_MOST_ROUNDS_IN_VAIN = 3
+_ROOM_TO_BE_SAVED = 0.02
 
 # No round begins after so many others or, with no time limit, after this much work on proofs and rounds.
 _MOST_ROUNDS = 40
@@ -44,6 +53,11 @@ _QUICK_ONE_STEP_PROOF_WORK = 10.0  # such a proof is more likely to finish
 _SMOOTHING_FACTOR = 10.0
 _MOST_SMOOTHINGS = 3
 _SMOOTHING_COST_SHARE = 3e-3  # the most that all the smoothing may add to the cost
+
+
+def margins_of(training: Training) -> list[float]:
+    """Return the margins to try in turn, until one can be kept."""
+    return [training.margin, training.margin / 10, 0.0]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,13 +98,13 @@ class Retraining:
         """Return whether a search leaves enough room for a proof."""
         limits = self.training.problem.limits
         has_equality = (limits.lower == limits.upper).any()
-        room = 0.0 if has_equality else min(_USUAL_MARGIN, self.state.retraining.margins[0]) / 4
+        room = 0.0 if has_equality else min(self.training.margin, self.state.retraining.margins[0]) / 4
         return self.search.excess(score.controller) <= ROUNDING - room
 
     def run(self, trained: TrainedController, resumed: bool) -> tuple[TrainedController, Verdict]:
         """Verify and retrain in turn. If `resumed`, the first round's guards are already in place."""
         own = self.state.retraining
-        while resumed or trained.score.cost <= own.cost_ceiling:
+        while resumed or trained.score.objective <= own.cost_ceiling:
             score = trained.score
             excess = self.search.excess(score.controller)
             if self.looks_safe(score) and trained.status is not Status.STOPPED:
@@ -104,18 +118,48 @@ class Retraining:
                 if verdict.status == "unknown":
                     self._smooth(trained)
                 elif verdict.witness:
-                    own.add_guards(self.search.steps, verdict.witness.start[None])
+                    own.add_guards(self.search.guard_steps(verdict.witness.step), verdict.witness.start[None])
                     # The proof found a violation that the search had missed.
                     excess = 2 * ROUNDING
-            self._keep_if_safest(trained, excess)
+            # Where some start is lost anyway, the worst excess is that start's, and tells nothing of the
+            # rest.
+            self._keep_if_safest(trained, excess if own.rounds_in_vain is None else -own.round)
             if not resumed:
-                for steps, guards in self.search.guards(score.controller, own.margins[0]).items():
-                    own.add_guards(steps, guards)
+                guards = self._savable(self.search.guards(score.controller, own.margins[0]), excess)
+                if own.rounds_in_vain is not None:
+                    if own.rounds_in_vain >= _MOST_ROUNDS_IN_VAIN or not any(map(len, guards.values())):
+                        break
+                    own.rounds_in_vain += 1
+                for steps, initial_states in guards.items():
+                    own.add_guards(steps, initial_states)
             retrained = self._retrained(score)
             if retrained is None:
                 break
             trained, resumed = retrained, False
         return self._best_left()
+
+    def _savable(self, guards: dict[int, Floats], excess: float) -> dict[int, Floats]:
+        """Under "auto", leave out any guards that no inputs can save, which would only spoil the others."""
+        own, problem = self.state.retraining, self.training.problem
+
+        def least(initial_states: Floats, steps: int, margin: float) -> Floats:
+            work = partial(least_excesses, problem, initial_states, steps, self.deadline, margin)
+            return self.comm.on_first_rank(work)
+
+        if problem.terminal != "auto":
+            return guards
+        if own.rounds_in_vain is None and (excess > _SUSPECT_EXCESS or own.missed_margins or own.restarts):
+            worst = np.concatenate(
+                [[], *(least(rows[:_MOST_SUSPECTS], steps, 0.0) for steps, rows in guards.items())]
+            )
+            if ((worst > FEASIBILITY) & (worst < np.inf)).any():
+                own.rounds_in_vain = 0
+        if own.rounds_in_vain is None:
+            return guards
+        return {
+            steps: rows[least(rows, steps, _ROOM_TO_BE_SAVED) <= FEASIBILITY]
+            for steps, rows in guards.items()
+        }
 
     def _verify(self, score: RolloutScore, work: float) -> Verdict:
         verdict, spent = self.verify(score, work)
@@ -124,7 +168,7 @@ class Retraining:
 
     def _smooth(self, unproved: TrainedController, times: int = 1) -> None:
         """Raise the weight penalty, and keep this controller in case the smoother ones cost too much."""
-        own, cost = self.state.retraining, unproved.score.cost
+        own, cost = self.state.retraining, unproved.score.objective
         own.unproved = unproved
         own.smoothings += times
         own.cost_ceiling = min(own.cost_ceiling, cost + _SMOOTHING_COST_SHARE * abs(cost))
@@ -151,8 +195,8 @@ class Retraining:
     def _retrained(self, score: RolloutScore) -> TrainedController | None:
         """Run rounds until one keeps its margin. Return None if the budget or the margins run out first."""
         own = self.state.retraining
-        if own.round == _ROUNDS_BEFORE_WIDENING and own.margins[0] == _USUAL_MARGIN:
-            own.margins.insert(0, _WIDE_MARGIN)
+        if own.round == _ROUNDS_BEFORE_WIDENING and own.margins[0] == self.training.margin:
+            own.margins.insert(0, _WIDENING * self.training.margin)
         while own.margins:
             own.ending = self._limit_reached()
             if self.state.ending:
@@ -190,7 +234,7 @@ class Retraining:
             first_phase_result = now
             return (
                 own.failed_convergences >= _MOST_FAILED_CONVERGENCES
-                or solver.first_phase_violation > _USUAL_MARGIN
+                or solver.first_phase_violation > self.training.margin
                 or not self.looks_safe(now)
             )
 
@@ -207,7 +251,7 @@ class Retraining:
             if converged and self.looks_safe(last.score):
                 return last
             own.failed_convergences += 1
-            status = Status.FAILED if solver.status is Status.FAILED else solver.ending or Status.STALLED
+            status = solver.ending or Status.STALLED
             unconverged = TrainedController(first_phase_result, status, graph, solution)
             if not converged or own.failed_convergences >= _MOST_FAILED_CONVERGENCES:
                 return unconverged

@@ -16,17 +16,20 @@ from ...solvers.arrays import Floats
 from ..model.fingerprint import check_unchanged, record_of
 from ..model.integrators import integrator_named
 from ..model.plant import plant_of
+from ..policy.controller import Controller
 from ..verification import Verdict
 from ..verification.verdict import risk_of_test
 from ..verification.verifier import PROOF_WORK, Verifier, refutation
+from .adoption import adopted_weights
 from .checkpoint import Checkpoint
-from .counterexamples import CounterexampleSearch
+from .counterexamples import CounterexampleSearch, longest_run
 from .diagnosis import Diagnosis, diagnose
 from .first_weights import first_weights
-from .multistart import NEARLY_FEASIBLE, THOROUGH, USUAL, Multistart
+from .multistart import GUIDED, NEARLY_FEASIBLE, THOROUGH, USUAL, Multistart
+from .preparation import Preparation
 from .progress import CONVERGED, SolveRunner, TrainingProgress
 from .result import TrainingResult
-from .retraining import MARGINS, Retraining
+from .retraining import Retraining, margins_of
 from .scoring import RolloutScore, RolloutScorer
 from .state import MultistartState, RetrainingState, SolverState, TrainedController, TrainingState
 from .training_graph import Training
@@ -35,6 +38,19 @@ from .training_graph import Training
 _BLOWN_UP = 1e4
 # When verifying, a slow convergence is not worth its iterations: the first phase's result can be proved too.
 _MOST_SECOND_PHASE_ITERATIONS = 250
+# Under "auto" the first phase ends very near the optimum, so the second gets only this much work, in the
+# units of `Budget`. One of its iterations costs about so many of the first's.
+_SECOND_PHASE_WORK = 6.0
+_SECOND_PHASE_FACTOR = 4
+# A costly first phase is then cut short after this much.
+_FIRST_PHASE_WORK = 6.0
+
+
+def _second_phase_iterations(training: Training, verify: bool) -> float:
+    if training.problem.terminal == "auto":
+        affordable = _SECOND_PHASE_WORK / (_SECOND_PHASE_FACTOR * training.iteration_work({}))
+        return min(affordable, _MOST_SECOND_PHASE_ITERATIONS)
+    return _MOST_SECOND_PHASE_ITERATIONS if verify else math.inf
 
 
 class TrainingRun:
@@ -45,6 +61,8 @@ class TrainingRun:
         training: Training,
         solver: Solver,
         *,
+        preparation: Preparation | None,
+        initial_controller: Controller | None,
         seed: int | None,
         verify: bool,
         may_smooth: bool,
@@ -62,24 +80,37 @@ class TrainingRun:
         # A checkpoint does not count its statistical tests, but at least one iteration lies between any two.
         self._test_numbers = itertools.count(saved.iteration + 2 if saved else 1)
         self._diagnose = lru_cache(maxsize=2)(self._diagnosis)
-        self._scorer = RolloutScorer(
-            plant_of(self._problem), training.network, training.initial_states, self._comm
-        )
+        self._scorer = RolloutScorer(training, self._comm)
 
         # A resumed run must not repeat its earlier draws. All the ranks must draw alike, also without a seed.
         entropy = [seed, saved.iteration + 1] if saved and seed is not None else seed
         weights_generator = self._comm.gather(np.random.default_rng(entropy))[0]
         (self._search_generator,) = weights_generator.spawn(1)
-        draw_weights = partial(first_weights, training, solver, weights_generator)
+        (imitation_generator,) = weights_generator.spawn(1)
 
-        self._state = self._initial_state(draw_weights)
+        def draw_weights(controller: Controller | None = None) -> Floats:
+            """Begin from this controller, or else from the demonstrations, or else at random."""
+            solves_end, guess = began + solver.time_limit, None
+            fit_ends = (time.perf_counter() + solves_end) / 2
+            if controller is not None:
+                (own,) = imitation_generator.spawn(1)
+                guess = self._comm.on_first_rank(
+                    partial(adopted_weights, training, controller, own, fit_ends)
+                )
+            elif preparation is not None:
+                guess = preparation.imitation(training, imitation_generator, fit_ends)
+            return first_weights(training, solver, weights_generator, solves_end, guess)
+
+        self._state = self._initial_state(partial(draw_weights, initial_controller))
         runner = SolveRunner(
             state=self._state,
             scorer=self._scorer,
             solver=solver,
             began=began,
             first_phase_only=training.costly,
-            max_second_phase_iterations=_MOST_SECOND_PHASE_ITERATIONS if verify else math.inf,
+            ample_iterations=_FIRST_PHASE_WORK / training.iteration_work({}) if preparation else math.inf,
+            max_second_phase_iterations=_second_phase_iterations(training, verify),
+            one_second_phase=preparation is not None,
             on_iterate=self._update_checkpoint,
             callback=callback,
         )
@@ -97,7 +128,7 @@ class TrainingRun:
         self._multistart = Multistart(
             state=self._state,
             runner=runner,
-            plan=THOROUGH if verify else USUAL,
+            plan=GUIDED if preparation or initial_controller else THOROUGH if verify else USUAL,
             cost_scale=self._problem.scales.cost,
             draw_weights=draw_weights,
             worth_finishing=self._retraining.looks_safe if verify else lambda _: True,
@@ -105,7 +136,9 @@ class TrainingRun:
         )
 
     def _initial_state(self, draw_weights: Callable[[], Floats]) -> TrainingState:
-        retraining = RetrainingState(weight_penalty=self._training.penalty, margins=list(MARGINS))
+        retraining = RetrainingState(
+            weight_penalty=self._training.penalty, margins=margins_of(self._training)
+        )
         if self._saved:
             return TrainingState.resumed(self._saved, self._scorer, retraining)
         first = self._scorer.score(draw_weights())
@@ -190,9 +223,12 @@ class TrainingRun:
         """Diagnose the failures from these initial states, or else from those of training."""
         problem = self._problem
         initial_states = np.array(rows) if rows else self._training.initial_states
-        run = plant_of(problem).run(score.controller.law, initial_states, problem.horizon)
+        steps = longest_run(problem) if rows else max(problem.horizon, self._training.lookahead.steps)
+        run = plant_of(problem).run(score.controller, initial_states, steps)
         violations = run.violations(problem.limits.scales)
-        return self._comm.on_first_rank(partial(diagnose, problem, initial_states, violations))
+        steps = min(steps, max(problem.horizon, self._training.lookahead.steps))
+        work = partial(diagnose, problem, initial_states, violations, steps, self._deadline)
+        return self._comm.on_first_rank(work)
 
     def _no_controller(self, best: RolloutScore, solution: Solution) -> NoControllerError:
         diagnosis = self._diagnose(best)

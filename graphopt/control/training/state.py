@@ -85,6 +85,8 @@ class RetrainingState:
     failed_convergences: int = 0
     #: The number of rounds that began from new random weights.
     restarts: int = 0
+    #: The number of rounds since a start was found that no inputs can save, or None if none was.
+    rounds_in_vain: int | None = None
     #: The work of the proofs and the rounds, in the units of `Budget`.
     work_spent: float = 0.0
     #: Set once the rounds, the work or the time have run out.

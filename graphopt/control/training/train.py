@@ -16,8 +16,12 @@ from ...solvers import SchurSolver, Solver
 from ..model.declarations import check_seed, check_time_limit
 from ..model.lqr import derived
 from ..model.problem import ControlProblem
+from ..policy.controller import Controller
+from .adoption import check_initial, own_widths
 from .checkpoint import Checkpoint
+from .lookahead import Lookahead
 from .network import Network
+from .preparation import Preparation
 from .progress import TrainingProgress
 from .result import TrainingResult
 from .run import TrainingRun
@@ -29,17 +33,24 @@ _RELATIVE_PENALTY = 3e-7
 _PENALTY_FACTOR_FOR_PROOFS = 2.0
 # The share of a time limit that the solves get, when a proof must follow.
 _TRAINING_SHARE = 0.8
+# The share of a time limit that the demonstrations get.
+_PLANNING_SHARE = 0.3
+#: The width of the paper's network, for a problem whose horizon is the whole episode.
+USUAL_WIDTH = 10
+# The solver's scale of a limit is up to four times the problem's, so its own margin is this share as large.
+_SOLVER_MARGIN_SHARE = 0.25
 # The solver's usual limit is meant for one solve, and retraining takes many.
 _ITERATIONS_WITH_ROUNDS = 10_000
 
 
 def train(
     problem: ControlProblem,
-    hidden: Sequence[int] | int = (10,),
+    hidden: Sequence[int] | int | None = None,
     *,
     seed: int | None = 0,
     starts: ArrayLike | None = None,
-    terminal: Literal["lqr"] | None = None,
+    terminal: Literal["auto", "lqr", "none"] | None = None,
+    initial_controller: Controller | None = None,
     solver: Solver | None = None,
     weight_penalty: float | None = None,
     time_limit: float | None = None,
@@ -53,10 +64,13 @@ def train(
     having found one that keeps the limits from the training starts.
 
     Args:
-        hidden: The width of each hidden layer.
+        hidden: The width of each hidden layer. By default it is chosen for the problem under "auto", and
+            is otherwise 10.
         seed: Of the random initial weights.
-        starts: A row for each training start; by default `problem.training_starts()`.
-        terminal: "lqr" trains the problem with that setting.
+        starts: A row for each training start; by default `problem.training_starts()`, or fewer if they
+            are costly.
+        terminal: In place of the problem's own setting.
+        initial_controller: A controller to begin from, such as one that is to be repaired.
         solver: `SchurSolver()` by default. Any solver begins with the feasible-path phase.
         weight_penalty: The factor on the sum of squared weights; by default tiny beside the cost.
         time_limit: The most seconds. Without one, no result depends on the clock.
@@ -79,7 +93,12 @@ def train(
     problem = derived(problem.covering(initial_states))
     default_penalty = _RELATIVE_PENALTY * problem.scales.cost * (_PENALTY_FACTOR_FOR_PROOFS if verify else 1)
     penalty = default_penalty if weight_penalty is None else weight_penalty
-    training = Training(problem, Network.for_problem(problem, hidden), initial_states, penalty)
+    if initial_controller is not None:
+        check_initial(problem, initial_controller)
+        hidden = own_widths(initial_controller) if hidden is None else hidden
+    is_auto = problem.terminal == "auto"
+    network = Network.for_problem(problem, USUAL_WIDTH if hidden is None else hidden)
+    widths = None if is_auto and hidden is None else tuple(map(int, network.hidden))
     if solver is None and verify:
         solver = SchurSolver(max_iter=_ITERATIONS_WITH_ROUNDS)
     if solver is not None and not isinstance(solver, Solver):
@@ -88,14 +107,29 @@ def train(
     seconds = min(solver.time_limit, np.inf if time_limit is None else time_limit)
     solver.reduced_start = True
     solver.time_limit = seconds * (_TRAINING_SHARE if verify else 1)
-    file = None
+    comm, file = solver.communicator(), None
     if checkpoint is not None:
-        settings = {"seed": seed, "verify": bool(verify), "weight_penalty": weight_penalty}
-        file = Checkpoint(Path(checkpoint), training, solver.communicator(), **settings)
+        settings = {"hidden": widths, "seed": seed, "verify": bool(verify), "weight_penalty": weight_penalty}
+        file = Checkpoint(Path(checkpoint), problem, initial_states, comm, **settings)
+    preparation = None
+    if is_auto:
+        preparation = Preparation(problem, initial_states, comm, began + _PLANNING_SHARE * seconds)
+        setup = (file and file.setup) or preparation.setup(widths, starts is not None)
+        training = setup.training(problem, penalty)
+        solver.firm_margin = _SOLVER_MARGIN_SHARE * training.margin
+        if file:
+            file.setup = setup
+    else:
+        lookahead = Lookahead.of_episode(problem, initial_states)
+        training = Training(problem, network, initial_states, penalty, lookahead)
+    if file:
+        file.check_fits(training)
     try:
         run = TrainingRun(
             training,
             solver,
+            preparation=preparation,
+            initial_controller=initial_controller,
             seed=seed,
             verify=verify,
             may_smooth=weight_penalty is None,

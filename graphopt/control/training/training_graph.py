@@ -1,24 +1,34 @@
 """The NLP of optimize-and-train: a master node with the weights, and a scenario for each initial state."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
 
 from ...graph import ModelGraph
 from ...solvers.arrays import Floats
+from ..model.domain import domain_edges, extended
 from ..model.horizon import Horizon
+from ..model.integrators import integrator_named
 from ..model.limits import FEASIBILITY
 from ..model.local_law import LocalLaw
+from ..model.open_loop import guess_at
+from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from ..model.user_functions import objects
+from .fitting import Examples, add_examples, weights_graph
+from .lookahead import Lookahead, loop_states
 from .network import Network
 
+#: Of each limit's scale. It leaves room for a proof, and lets a guard protect its neighbours.
+USUAL_MARGIN = 2e-3
 # A cost of a smaller scale is multiplied up to this one.
 _SMALLEST_COST = 0.1
 # Past so many derivatives in a scenario, exact Newton steps cost minutes and gain little.
 _COSTLY = 3e5
+# From weights that imitate optimal runs they gain less still, so they are then taken only where they are
+# quick.
+_COSTLY_WHEN_GUIDED = 2e4
 # On an anchor's squared, scaled miss, beside the cost's spread.
 _ANCHORING = 10.0
 # The work of an iteration, in the units of `Budget`. These were fitted to plants of 2 to 32 states.
@@ -35,22 +45,26 @@ class Training:
     initial_states: Floats
     #: The factor on the sum of squared weights.
     penalty: float
+    lookahead: Lookahead
+    #: By how much of its scale retraining first draws in each limit.
+    margin: float = USUAL_MARGIN
+
+    @property
+    def model(self) -> ControlProblem:
+        """The problem as the solver sees it. Under "auto" it stays defined beyond the bounds."""
+        return extended(self.problem) if self.problem.terminal == "auto" else self.problem
 
     @property
     def costly(self) -> bool:
         """Whether one scenario's variables have too many derivatives by the weights for Newton steps."""
-        return self.problem.horizon * self._derivatives_per_step > _COSTLY
+        most = _COSTLY_WHEN_GUIDED if self.problem.terminal == "auto" else _COSTLY
+        return self.lookahead.steps * _derivatives_per_step(self.problem, self.network) > most
 
     def iteration_work(self, guards: dict[int, Floats]) -> float:
         """Estimate the work of one iteration of the solver on the graph with these guards."""
         guarded_steps = sum(steps * len(initial_states) for steps, initial_states in guards.items())
-        all_steps = self.problem.horizon * len(self.initial_states) + guarded_steps
-        return _WORK_PER_ITERATION + _WORK_PER_DERIVATIVE * all_steps * self._derivatives_per_step
-
-    @property
-    def _derivatives_per_step(self) -> int:
-        variables = self.problem.n_unknowns + sum(self.network.hidden[1:]) + 2 * len(self.problem.inputs)
-        return variables * self.network.size
+        all_steps = self.lookahead.steps * len(self.lookahead.starts) + guarded_steps
+        return _WORK_PER_ITERATION + all_steps * work_per_step(self.problem, self.network)
 
     def graph(
         self, weights: Floats, margin: float = 0.0, guards: dict[int, Floats] | None = None
@@ -61,27 +75,45 @@ class Training:
             margin: By how much of its scale each limit is drawn in.
             guards: By their number of steps, initial states that have the limits but no cost.
         """
-        problem, count = self.problem, len(self.initial_states)
+        problem, lookahead = self.problem, self.lookahead
         # Solvers scale a large objective down, but would take a tiny one for converged.
         factor = max(1.0, _SMALLEST_COST / problem.scales.cost)
-        graph = weights_graph(weights, factor * self.penalty)
+        graph = weights_graph(self.network, weights, factor * self.penalty)
         links = {"pi": graph.nodes["master"].pi}
-        horizon = self._closed_loop(problem.horizon, margin)
-        horizon.model.cost = pyo.Objective(expr=horizon.cost)
-        graph.add_scenarios(
-            "plant", horizon.model, horizon.data(self.initial_states), links, [factor / count] * count
-        )
+        horizon = self._closed_loop(lookahead.steps, margin)
+        m, data = horizon.model, self._data(horizon, lookahead.steps, lookahead.starts, weights)
+        if lookahead.tail is None:
+            ending_cost = problem.end(*horizon.last).cost
+        else:
+            m.rest = pyo.Param(range(lookahead.rests.shape[1]), mutable=True, initialize=0.0)
+            data["rest"] = lookahead.rests
+            x, u, _ = horizon.last
+            end = loop_states(problem, x[: len(problem.states)], u)
+            ending_cost = lookahead.tail.costs_beside(end - objects(m.rest.values()))
+        m.cost = pyo.Objective(expr=horizon.stage_cost + ending_cost)
+        graph.add_scenarios("plant", m, data, links, factor * lookahead.weights)
         for steps, initial_states in (guards or {}).items():
             horizon = self._closed_loop(steps, margin)
-            graph.add_scenarios(f"guards{steps}", horizon.model, horizon.data(initial_states), links)
+            data = self._data(horizon, steps, initial_states, weights)
+            graph.add_scenarios(f"guards{steps}", horizon.model, data, links)
         if isinstance(law := problem.terminal, LocalLaw):
             weight = _ANCHORING * factor * problem.scales.cost
-            add_examples(graph, self.network, law.anchors, law.anchor_inputs, weight)
+            add_examples(graph, self.network, Examples(law.anchors, law.anchor_inputs), weight)
         return graph
+
+    def _data(self, horizon: Horizon, steps: int, starts: Floats, weights: Floats) -> dict[str, Floats]:
+        """Return the scenarios' data. It holds the guesses from which implicit steps are found."""
+        problem, data = self.problem, horizon.data(starts)
+        if problem.terminal != "auto" or not integrator_named(problem.integrator).implicit:
+            return data
+        run = plant_of(self.model).run(self.network.controller(weights), starts, steps)
+        return data | guess_at(
+            problem, np.nan_to_num(problem.scales.states.scaled(run.states[1:]).swapaxes(0, 1))
+        )
 
     def _closed_loop(self, steps: int, margin: float) -> Horizon:
         problem, network = self.problem, self.network
-        horizon = Horizon(problem, steps, bool(problem.profiles))
+        horizon = Horizon(self.model, steps, problem.varies)
         m = horizon.model
         m.pi = pyo.Var(range(network.size))
         pi = objects(m.pi.values())
@@ -95,29 +127,20 @@ class Training:
         m.limits = pyo.ConstraintList()
         for excess in horizon.excesses:
             m.limits.add(excess <= -margin)
+        # The real model is undefined if a step leaves its domain anywhere, not only at its end.
+        below, above = domain_edges(problem) if problem.terminal == "auto" else ((), ())
+        for point in horizon.inner_points:
+            for index in below:
+                m.limits.add(bounds[index][0] - point[index] <= 0)
+            for index in above:
+                m.limits.add(point[index] - bounds[index][1] <= 0)
         return horizon
 
 
-def weights_graph(weights: Floats, penalty: float) -> ModelGraph:
-    graph = ModelGraph()
-    master = graph.add_node("master")
-    master.pi = pyo.Var(range(len(weights)), initialize=dict(enumerate(weights.tolist())))
-    master.penalty = pyo.Objective(expr=penalty * sum(weight**2 for weight in master.pi.values()))
-    return graph
+def work_per_step(problem: ControlProblem, network: Network) -> float:
+    """Estimate what one step of one scenario adds to the work of an iteration."""
+    return _WORK_PER_DERIVATIVE * _derivatives_per_step(problem, network)
 
 
-def add_examples(
-    graph: ModelGraph, network: Network, observed: Floats, inputs: Floats, weight: float
-) -> None:
-    """Charge the network for the squares of its scaled misses of these inputs."""
-    ports = network.ports
-    m: Any = pyo.ConcreteModel()
-    m.pi = pyo.Var(range(network.size))
-    m.observed, m.wanted = (
-        pyo.Param(range(rows.shape[1]), mutable=True, initialize=0.0) for rows in (observed, inputs)
-    )
-    u = network.scaled_expressions(objects(m.pi.values()), objects(m.observed.values()), m)
-    misses = (u - objects(m.wanted.values())) / ports.inputs.unit
-    m.cost = pyo.Objective(expr=sum(misses**2))
-    data = {"observed": ports.observed.scaled(observed), "wanted": inputs}
-    graph.add_scenarios("examples", m, data, {"pi": graph.nodes["master"].pi}, [weight] * len(inputs))
+def _derivatives_per_step(problem: ControlProblem, network: Network) -> int:
+    return (problem.n_unknowns + sum(network.hidden[1:]) + 2 * len(problem.inputs)) * network.size

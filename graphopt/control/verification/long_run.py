@@ -114,12 +114,12 @@ def long_run(
             flags.append(_undefined_flag(problem, trajectories, where))
         failed = trajectories is run
         break
-    return LongRun(steps, model, refined, eigenvalues, away, flags, failed, stage_cost_of(run))
+    return LongRun(steps, model, refined, eigenvalues, away, flags, failed, float(stage_costs_of(run).mean()))
 
 
-def stage_cost_of(run: Trajectories) -> float:
-    """Return the mean over the starts of all the stage costs, which is infinite if a run became undefined."""
-    return float(np.nan_to_num(run.stage_costs.sum(axis=0), nan=np.inf, posinf=np.inf).mean())
+def stage_costs_of(run: Trajectories) -> Floats:
+    """Return each start's sum of stage costs, which is infinite if its run became undefined."""
+    return np.asarray(np.nan_to_num(run.stage_costs.sum(axis=0), nan=np.inf, posinf=np.inf))
 
 
 def _drift_flags(problem: ControlProblem, run: Trajectories, offsets: Floats) -> list[str]:
@@ -151,7 +151,9 @@ def _targets(problem: ControlProblem, run: Trajectories) -> Floats:
     states, inputs = problem.ports.states, problem.ports.inputs
     targets = np.full(run.states[-1].shape, np.nan)
     if len(problem.setpoint) < len(states) and not is_batch(problem):
-        is_near = (np.abs(states.scaled(run.states[-1])) < 10) | free_states(problem)
+        # A run that has come to rest shows where to look, however far that is from its start.
+        is_still = np.abs(run.states[-1] - run.states[-2]) < _DRIFT * states.scale / problem.horizon
+        is_near = (np.abs(states.scaled(run.states[-1])) < 10) | is_still | free_states(problem)
         near = (run.defined & is_near.all(axis=1))[:, None]
         x, u = np.where(near, run.states[-1], states.center), np.where(near, run.inputs[-1], inputs.center)
         targets = steady_states(problem, x, u, run.signals[-1]).states
@@ -182,7 +184,8 @@ def _eigenvalues(
         run = plant.run(law, box.nominal[None], HORIZONS * problem.horizon)
         z = (np.append(run.states[-1], run.inputs[-1])[:n] - center) / scale
         held = np.nan_to_num(z[free])
-        if not np.abs(np.delete(z, free)).max(initial=0.0) < 10:
+        way = np.nan_to_num((targets[0] - center[: box.n_states]) / scale[: box.n_states])
+        if not np.abs(np.delete(z, free)).max(initial=0.0) < 10 + np.abs(way).max():
             z = np.nan_to_num(
                 (np.append(targets[0], center[box.n_states :]) - center) / scale, posinf=0, neginf=0
             )

@@ -1,0 +1,98 @@
+"""Open-loop plans over many steps, found by lengthening short ones.
+
+From a constant guess, a long horizon of a stiff or unstable plant often defeats the solver. A plan of half
+the length, with its end held, is a guess from which it converges in a few dozen iterations.
+"""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ...solvers.arrays import Floats
+from .open_loop import OpenLoop, OpenLoopPlans
+from .problem import ControlProblem
+
+# The first plan has at most so many steps.
+_FIRST_STEPS = 12
+# A solve that fails is repeated on fewer starts, so often.
+_RETRIES = 2
+# States first stay within this share of their scales from their bounds, which often mark the model's domain.
+_OVERSHOOT = 0.02
+# The work of one start's plan for each step, in the units of `Budget`. Fitted to plants of 2 to 32 states.
+_WORK_PER_UNKNOWN = 4e-5
+_WORK_PER_PAIR_OF_UNKNOWNS = 6e-6
+
+
+def plan_work(problem: ControlProblem, steps: int) -> float:
+    """Estimate the work of one start's plan."""
+    return steps * problem.n_unknowns * (_WORK_PER_UNKNOWN + _WORK_PER_PAIR_OF_UNKNOWNS * problem.n_unknowns)
+
+
+def variant(problem: ControlProblem, **changes: Any) -> ControlProblem:
+    """Return a changed problem in the same scales, since plans and networks are stated in those."""
+    changed = replace(problem, **changes)
+    vars(changed).update(scales=problem.scales, ports=problem.ports)
+    return changed
+
+
+def with_horizon(problem: ControlProblem, steps: int) -> ControlProblem:
+    """Return the problem over another number of steps, in the same scales. Profiles hold their last values.
+
+    The terminal set belongs to the stated horizon, and is left out of any other.
+    """
+    held = np.minimum(np.arange(steps), problem.horizon - 1)
+    profiles = {name: np.atleast_2d(rows)[:, held] for name, rows in problem.profiles.items()}
+    terminal_set = problem.terminal_set if steps == problem.horizon else None
+    return variant(problem, horizon=steps, profiles=profiles, terminal_set=terminal_set)
+
+
+@dataclass(frozen=True, eq=False)
+class Planner:
+    """Its plans know the signals in advance. The other fields are as for `OpenLoop`."""
+
+    problem: ControlProblem
+    costed: bool = True
+    margin: float = 0.0
+    deadline: float = math.inf
+
+    def plans(self, starts: Floats, steps: int, shorter: OpenLoopPlans | None = None) -> OpenLoopPlans:
+        """Return a plan for each start, beginning with `shorter` ones if there are any."""
+        if shorter is None:
+            # All the starts follow one plan at first, so that they pass an obstacle on the same side.
+            shorter = self.leader(starts, steps)[1].take(np.zeros(len(starts), int))
+        return self._lengthened(starts, steps, shorter)
+
+    def leader(self, starts: Floats, steps: int) -> tuple[Floats, OpenLoopPlans]:
+        """Return the mean of the starts as one row, with its plan."""
+        start = starts.mean(axis=0, keepdims=True)
+        start[:, self.problem.start_box.signals.stop :] = 0
+        return start, self._lengthened(start, steps, None)
+
+    def _lengthened(self, starts: Floats, steps: int, plans: OpenLoopPlans | None) -> OpenLoopPlans:
+        if steps > (_FIRST_STEPS if plans is None else 2 * plans.inputs.shape[1]):
+            plans = self._lengthened(starts, math.ceil(steps / 2), plans)
+        problem = with_horizon(self.problem, steps)
+        if time.perf_counter() >= self.deadline:
+            return OpenLoopPlans.unsolved(problem, len(starts))
+
+        def open_loop(overshoot: float) -> OpenLoop:
+            options: dict[str, Any] = {
+                "margin": self.margin,
+                "deadline": self.deadline,
+                "overshoot": overshoot,
+            }
+            return OpenLoop(problem, foresight=True, costed=self.costed, rough=True, **options)
+
+        confined = open_loop(_OVERSHOOT)
+        if plans is None:
+            guess = confined.guess(starts)
+        else:
+            held = np.minimum(np.arange(steps), plans.inputs.shape[1] - 1)
+            guess = plans._replace(inputs=plans.inputs[:, held], states=plans.states[:, held])
+        is_known_to_fail = (guess.solved & (guess.excesses > _OVERSHOOT)).any()
+        if not is_known_to_fail and (found := confined.solve(starts, guess, retries=0)).solved.all():
+            return found
+        return open_loop(math.inf).solve(starts, guess, _RETRIES)

@@ -1,0 +1,73 @@
+"""Fits a network to examples of inputs, by least squares."""
+
+import math
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyomo.environ as pyo
+
+from ...graph import ModelGraph
+from ...solvers import Status
+from ...solvers.arrays import Floats
+from ...solvers.schur import SerialSchurSolver
+from ..model.user_functions import objects
+from .network import Network
+
+# The defaults suit first weights: the penalty keeps the units from saturating, where training cannot move
+# them.
+_PENALTY = 1e-5
+_STEPS = 40
+
+
+class Examples(NamedTuple):
+    """A row of each for each example, in physical units."""
+
+    observed: Floats
+    inputs: Floats
+
+
+def weights_graph(network: Network, weights: Floats, penalty: float) -> ModelGraph:
+    """Return a graph whose node "master" has the network's variables `pi`, and the penalty on them."""
+    graph = ModelGraph()
+    master = graph.add_node("master")
+    master.pi = pyo.Var(range(len(weights)), initialize=dict(enumerate(weights.tolist())))
+    master.penalty = pyo.Objective(expr=penalty * network.roughness(objects(master.pi.values())))
+    return graph
+
+
+def add_examples(graph: ModelGraph, network: Network, examples: Examples, weight: float) -> None:
+    """Charge the network for the squares of its scaled misses of these inputs."""
+    ports = network.ports
+    m: Any = pyo.ConcreteModel()
+    m.pi = pyo.Var(range(network.size))
+    m.observed, m.wanted = (
+        pyo.Param(range(rows.shape[1]), mutable=True, initialize=0.0) for rows in examples
+    )
+    u = network.scaled_expressions(objects(m.pi.values()), objects(m.observed.values()), m)
+    misses = (u - objects(m.wanted.values())) / ports.inputs.unit
+    m.cost = pyo.Objective(expr=sum(misses**2))
+    data = {"observed": ports.observed.scaled(examples.observed), "wanted": examples.inputs}
+    links = {"pi": graph.nodes["master"].pi}
+    graph.add_scenarios("examples", m, data, links, np.full(len(examples.inputs), weight))
+
+
+def fit(
+    network: Network,
+    examples: Examples,
+    weights: Floats,
+    penalty: float = _PENALTY,
+    steps: int = _STEPS,
+    deadline: float = math.inf,
+) -> Floats:
+    """Improve these weights by so many Levenberg-Marquardt steps of the solver's first phase, on one rank."""
+    if not len(examples.inputs) or time.perf_counter() >= deadline:
+        return weights
+    graph = weights_graph(network, weights, penalty)
+    add_examples(graph, network, examples, 1 / len(examples.inputs))
+    solver = SerialSchurSolver(max_iter=steps)
+    solver.time_limit = deadline - time.perf_counter()
+    solution = graph.solve(solver, check=False, callback=lambda now: now.phase != "reduced")
+    if solution.status is Status.INTERRUPTED:
+        raise KeyboardInterrupt
+    return np.asarray(solution.value(graph.nodes["master"].pi))
