@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
+from pyomo.core.expr import clone_expression
 
 from ...solvers.arrays import Floats
 from .problem import ControlProblem
@@ -58,7 +59,8 @@ class Horizon:
             stage_costs.append(parts[0].cost)
             rows = [excess for part in parts for _, excess in part.excesses]
             self.excesses += [excess / size for excess, size in zip(rows, scales, strict=False)]
-            previous = u if problem.remembers else previous
+            # Steps that shared an expression would be compiled as one huge formula, so the next gets a copy.
+            previous = objects(map(clone_expression, u)) if problem.remembers else previous
         self.cost, self.stage_cost, self.last = sum(costs), sum(stage_costs), (reached, u, p)
         self.inner_points = stepper.inner_points
 
