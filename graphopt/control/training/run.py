@@ -40,7 +40,7 @@ _BLOWN_UP = 1e4
 _MOST_SECOND_PHASE_ITERATIONS = 250
 # Under "auto" the first phase ends very near the optimum, so the second gets only this much work, in the
 # units of `Budget`. One of its iterations costs about so many of the first's.
-_SECOND_PHASE_WORK = 6.0
+_SECOND_PHASE_WORK = 12.0
 _SECOND_PHASE_FACTOR = 4
 # A costly first phase is then cut short after this much.
 _FIRST_PHASE_WORK = 6.0

@@ -96,10 +96,22 @@ class Training:
             horizon = self._closed_loop(steps, margin)
             data = self._data(horizon, steps, initial_states, weights)
             graph.add_scenarios(f"guards{steps}", horizon.model, data, links)
-        if isinstance(law := problem.terminal, LocalLaw):
+        if (law := self._anchoring_law) is not None:
             weight = _ANCHORING * factor * problem.scales.cost
             add_examples(graph, self.network, Examples(law.anchors, law.anchor_inputs), weight)
         return graph
+
+    @property
+    def _anchoring_law(self) -> LocalLaw | None:
+        """The law that the network must equal at the steady state, if any.
+
+        Under "auto" the cost alone decides where to settle, unless the user has given a set point.
+        """
+        problem = self.problem
+        if isinstance(problem.terminal, LocalLaw):
+            return problem.terminal
+        is_certain = all(problem.ranges[name][0] == problem.ranges[name][2] for name in problem.parameters)
+        return self.lookahead.tail if problem.setpoint and is_certain else None
 
     def _data(self, horizon: Horizon, steps: int, starts: Floats, weights: Floats) -> dict[str, Floats]:
         """Return the scenarios' data. It holds the guesses from which implicit steps are found."""
