@@ -105,7 +105,8 @@ class Network:
 
     def roughness(self, weights: Any) -> Any:
         """The sum of squares that the weight penalty multiplies."""
-        end = self._n_layer_weights
+        # The last biases set the steady inputs, and are as harmless as the bypass.
+        end = self._n_layer_weights - self.has_bypass * len(self.ports.inputs)
         layers = sum(weight**2 for weight in weights[:end])
         return (
             layers + _BYPASS_PENALTY * sum(weight**2 for weight in weights[end:]) if self._frame else layers

@@ -1,80 +1,139 @@
-"""The first stage of training under `terminal="auto"`: demonstrations, and what follows from them."""
+"""The first stage of training under `terminal="auto"`: demonstrations, and a network that imitates them."""
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ...solvers.native import one_blas_thread
+from ..model.domain import extended
 from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from .demonstrations import Demonstrations, demonstrate
 from .expert import examples_of
-from .fitting import fit
-from .setup import Setup, choose_setup
-from .training_graph import Training
+from .fitting import Examples, fit
+from .network import Network
+from .setup import Setup, choose_setup, frame_of
 
 # A fit begins smooth, since saturated units are hard to train further. While its closed loop falls short of
 # the demonstrations by more than this share, it goes on with the next penalty on its weights.
 _PENALTIES = (1e-5, 1e-6, 1e-7)
 _CLOSE_ENOUGH = 0.05
+# The widths to try, each with the shortfall that it may have. Training makes up for more in a wider network.
+_WIDTHS = {4: 0.005, 10: _CLOSE_ENOUGH, 20: _CLOSE_ENOUGH}
+# A wider network is slower to train and to prove, so it must leave at most this share of the squared misses.
+_WORTH_WIDENING = 0.6
+# A network with more weights than this is not tried.
+_MOST_WEIGHTS = 400
+# The width where nothing has shown what the problem needs.
+_USUAL_WIDTH = 10
 
 
-@dataclass(frozen=True, eq=False)
+class _Imitation(NamedTuple):
+    network: Network
+    weights: Floats
+    #: As `Preparation._shortfall` gives it, and the mean squared miss of the scaled inputs.
+    shortfall: float
+    misses: float
+
+
 class Preparation:
-    """The first rank does the work, and every method is collective."""
+    """The first rank does the work, and every public method is collective."""
 
-    problem: ControlProblem
-    initial_states: Floats
-    comm: Communicator
-    #: By `time.perf_counter`: when planning must end.
-    deadline: float
+    def __init__(
+        self,
+        problem: ControlProblem,
+        initial_states: Floats,
+        comm: Communicator,
+        seed: int | None,
+        deadline: float,
+    ) -> None:
+        """Planning ends at the deadline, by `time.perf_counter`."""
+        self._problem, self._initial_states, self._comm = problem, initial_states, comm
+        self._seed, self._deadline = seed, deadline
+        #: The weights that choosing the width has left, until they are used.
+        self._unused: Floats | None = None
 
     @cached_property
     def _shown(self) -> Demonstrations:
         with one_blas_thread:
-            return demonstrate(self.problem, self.initial_states, self.deadline)
+            return demonstrate(self._problem, self._initial_states, self._deadline)
 
-    def setup(self, hidden: Sequence[int] | int | None, starts_are_given: bool) -> Setup:
-        return self.comm.on_first_rank(
-            lambda: choose_setup(
-                self.problem, self._shown, self.initial_states, hidden, starts_are_given, self.deadline
-            )
-        )
+    @cached_property
+    def _examples(self) -> Examples:
+        with one_blas_thread:
+            return examples_of(self._problem, self._shown, np.random.default_rng(self._seed))
 
-    def imitation(self, training: Training, generator: np.random.Generator, deadline: float) -> Floats:
-        """Return weights that imitate the demonstrations, or random ones if there are none."""
+    def setup(self, hidden: Sequence[int] | None, starts_are_given: bool, deadline: float) -> Setup:
+        """Choose what to train. Without `hidden`, fits until the deadline choose the width."""
+
+        def chosen() -> Setup:
+            widths = self._widths(deadline) if hidden is None else hidden
+            return choose_setup(self._problem, self._shown, self._initial_states, widths, starts_are_given, deadline)
+
+        return self._comm.on_first_rank(chosen)
+
+    def imitation(self, network: Network, generator: np.random.Generator, deadline: float) -> Floats:
+        """Return new weights that imitate the demonstrations, or random ones if there are none."""
         # The ranks' generators must stay alike, so only this child is used on the first rank alone.
         (own,) = generator.spawn(1)
-        return self.comm.on_first_rank(lambda: self._fitted(training, own, deadline))
 
-    def _fitted(self, training: Training, generator: np.random.Generator, deadline: float) -> Floats:
+        def weights() -> Floats:
+            unused, self._unused = self._unused, None
+            if unused is not None:
+                return unused
+            if time.perf_counter() >= deadline or not len(self._shown.starts):
+                return network.initial_weights(own)
+            return self._fitted(network, own, deadline).weights
+
+        return self._comm.on_first_rank(weights)
+
+    def _widths(self, deadline: float) -> tuple[int, ...]:
+        """Widen the network until it imitates well, or until widening no longer helps."""
+        problem, shown, generator = self._problem, self._shown, np.random.default_rng(self._seed)
+        # The local law is easy to imitate, but says nothing of what it takes to keep a limit that it breaks.
+        if not len(shown.starts) or (not shown.optimal and shown.runs.excesses.max() > 0):
+            return (_USUAL_WIDTH,)
+        frame, best = frame_of(problem, shown), None
+        for width, allowed in _WIDTHS.items():
+            network = Network.for_problem(problem, width).with_frame(frame)
+            if time.perf_counter() >= deadline or (best and network.size > _MOST_WEIGHTS):
+                break
+            found = self._fitted(network, generator, deadline)
+            if best and found.misses > _WORTH_WIDENING * best.misses and found.shortfall > best.shortfall / 2:
+                break
+            best = found
+            if found.shortfall <= allowed:
+                break
+        if best is None:
+            return (_USUAL_WIDTH,)
+        self._unused = best.weights
+        return best.network.hidden
+
+    def _fitted(
+        self, network: Network, generator: np.random.Generator, deadline: float
+    ) -> _Imitation:
         """Fit ever more closely, until the closed loop behaves as the demonstrations do."""
-        network, shown = training.network, self._shown
-        weights = network.initial_weights(generator)
-        if time.perf_counter() >= deadline or not len(shown.starts):
-            return weights
-        with one_blas_thread:
-            examples = examples_of(self.problem, shown, generator)
-        fits = []
+        examples, weights, fits = self._examples, network.initial_weights(generator), []
         for penalty in _PENALTIES:
             weights = fit(network, examples, weights, penalty, deadline=deadline)
-            fits.append((_shortfall(training, shown, weights), weights))
-            if fits[-1][0] <= _CLOSE_ENOUGH or time.perf_counter() >= deadline:
+            misses = (network.controller(weights).law(examples.observed) - examples.inputs) / network.ports.inputs.unit
+            fits.append(_Imitation(network, weights, self._shortfall(network, weights), float(np.mean(misses**2))))
+            if fits[-1].shortfall <= _CLOSE_ENOUGH or time.perf_counter() >= deadline:
                 break
-        return min(reversed(fits), key=lambda found: found[0])[1]
+        return min(reversed(fits), key=lambda found: found.shortfall)
 
-
-def _shortfall(training: Training, shown: Demonstrations, weights: Floats) -> float:
-    """Return the share by which these weights cost more than the demonstrations, plus any excess."""
-    problem, controller = training.model, training.network.controller(weights)
-    run = plant_of(problem).run(controller, shown.starts, shown.steps)
-    wanted, allowed = shown.runs.stage_costs.sum(axis=0).mean(), shown.runs.excesses.max(initial=0.0)
-    with np.errstate(all="ignore"):
-        dearer = (run.stage_costs.sum(axis=0).mean() - wanted) / abs(wanted)
-        excess = (run.excesses / problem.limits.scales).max(initial=0.0) - allowed
-    return float(np.nan_to_num(np.maximum(dearer, 0) + np.maximum(excess, 0), nan=np.inf))
+    def _shortfall(self, network: Network, weights: Floats) -> float:
+        """Return the share by which these weights cost more than the demonstrations, plus any excess."""
+        problem, shown = extended(self._problem), self._shown
+        run = plant_of(problem).run(network.controller(weights), shown.starts, shown.steps)
+        wanted, allowed = shown.runs.stage_costs.sum(axis=0).mean(), shown.runs.excesses.max(initial=0.0)
+        with np.errstate(all="ignore"):
+            # A run that costs less has left work for later, and is no better an imitation.
+            dearer = abs(run.stage_costs.sum(axis=0).mean() / wanted - 1)
+            excess = (run.excesses / problem.limits.scales).max(initial=0.0) - allowed
+        return float(np.nan_to_num(dearer + np.maximum(excess, 0), nan=np.inf, posinf=np.inf))

@@ -98,7 +98,7 @@ class TrainingRun:
                     partial(adopted_weights, training, controller, own, fit_ends)
                 )
             elif preparation is not None:
-                guess = preparation.imitation(training, imitation_generator, fit_ends)
+                guess = preparation.imitation(training.network, imitation_generator, fit_ends)
             return first_weights(training, solver, weights_generator, solves_end, guess)
 
         self._state = self._initial_state(partial(draw_weights, initial_controller))

@@ -63,15 +63,13 @@ def choose_setup(
     problem: ControlProblem,
     shown: Demonstrations,
     initial_states: Floats,
-    hidden: Sequence[int] | int | None,
+    hidden: Sequence[int],
     starts_are_given: bool,
     deadline: float,
 ) -> Setup:
     """Choose from the demonstrations. Starts that the user gave are all kept, and none is sampled."""
-    frame = _frame(problem, shown)
-    network = Network.for_problem(problem, _width(problem, shown) if hidden is None else hidden).with_frame(
-        frame
-    )
+    frame = frame_of(problem, shown)
+    network = Network.for_problem(problem, hidden).with_frame(frame)
     affordable = max(_FEWEST_RUNS, int(_ITERATION_WORK / (shown.steps * work_per_step(problem, network))))
     late = _late_starts(problem, shown, min(_MOST_LATE_STARTS, math.ceil(_LATE_SHARE * affordable)))
     room, sampled = affordable - len(late), initial_states[:0]
@@ -123,11 +121,7 @@ def _margin(shown: Demonstrations) -> float:
     return float(np.clip(np.fmin(affordable, possible), _LEAST_MARGIN, USUAL_MARGIN))
 
 
-def _width(problem: ControlProblem, shown: Demonstrations) -> int:
-    return 10
-
-
-def _frame(problem: ControlProblem, shown: Demonstrations) -> Frame:
+def frame_of(problem: ControlProblem, shown: Demonstrations) -> Frame:
     """Centre each state on the range that the runs cover, since the initial box may be a small part of it."""
     observed, n = problem.ports.observed, len(problem.states)
     states = np.vstack([*problem.initial_box, *shown.runs.following[:, :, :n]])

@@ -33,8 +33,9 @@ _RELATIVE_PENALTY = 3e-7
 _PENALTY_FACTOR_FOR_PROOFS = 2.0
 # The share of a time limit that the solves get, when a proof must follow.
 _TRAINING_SHARE = 0.8
-# The share of a time limit that the demonstrations get.
+# The shares of a time limit by which the demonstrations must be made, and the network chosen.
 _PLANNING_SHARE = 0.3
+_SETUP_SHARE = 0.45
 #: The width of the paper's network, for a problem whose horizon is the whole episode.
 USUAL_WIDTH = 10
 # The solver's scale of a limit is up to four times the problem's, so its own margin is this share as large.
@@ -113,8 +114,8 @@ def train(
         file = Checkpoint(Path(checkpoint), problem, initial_states, comm, **settings)
     preparation = None
     if is_auto:
-        preparation = Preparation(problem, initial_states, comm, began + _PLANNING_SHARE * seconds)
-        setup = (file and file.setup) or preparation.setup(widths, starts is not None)
+        preparation = Preparation(problem, initial_states, comm, seed, began + _PLANNING_SHARE * seconds)
+        setup = (file and file.setup) or preparation.setup(widths, starts is not None, began + _SETUP_SHARE * seconds)
         training = setup.training(problem, penalty)
         solver.firm_margin = _SOLVER_MARGIN_SHARE * training.margin
         if file:
