@@ -152,6 +152,9 @@ def _progress(log: Console, checkpoint: Path) -> Iterator[Callable[[TrainingProg
 
         def show(now: TrainingProgress) -> None:
             nonlocal is_first
+            if now.phase == "planning":
+                say(f"{now.seconds:6.1f} s  planning runs for the network to imitate")
+                return
             if is_first and now.iteration:
                 log.print(f"Going on from {checkpoint}. --no-resume starts anew")
             is_first = False

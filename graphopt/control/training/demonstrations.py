@@ -29,6 +29,8 @@ from .spread import spread_out
 _PLAN_WORK = 2.5
 _FEWEST_PLANS = 4
 _MOST_PLANS = 32
+# Planning that takes more work than this is announced, so that the user is not left waiting.
+_NOTICEABLE_WORK = 0.18
 # Plans keep this share of each limit's scale in hand, since a limit is often the edge of the model's domain.
 _PLAN_MARGIN = 4e-3
 # A horizon longer than this may be more than the plant needs to settle, so a part of it is tried first.
@@ -88,8 +90,20 @@ class Demonstrations:
         return len(self.runs.inputs)
 
 
-def demonstrate(problem: ControlProblem, initial_states: Floats, deadline: float) -> Demonstrations:
-    """Return runs from some of these starts, over a window that is lengthened until they settle in it."""
+def demonstrate(
+    problem: ControlProblem, initial_states: Floats, deadline: float, announce: Callable[[], None]
+) -> Demonstrations:
+    """Return runs from some of these starts, over a window that is lengthened until they settle in it.
+
+    `announce` is called before each window that will take a noticeable time.
+    """
+
+    def announce_if_slow(steps: int) -> None:
+        if _MOST_PLANS * plan_work(problem, steps) > _NOTICEABLE_WORK:
+            announce()
+
+    windows = _windows(problem)
+    announce_if_slow(windows[0])
     law = settling_law(problem) if runs_for_ever(problem) else None
 
     def first_settled(series: Iterator[Demonstrations]) -> Demonstrations | None:
@@ -97,6 +111,7 @@ def demonstrate(problem: ControlProblem, initial_states: Floats, deadline: float
         for found in series:
             if time.perf_counter() >= deadline or _has_settled(problem, found):
                 break
+            announce_if_slow(min(2 * found.steps, windows[-1]))
         return found
 
     with np.errstate(all="ignore"):

@@ -1,7 +1,7 @@
 """The first stage of training under `terminal="auto"`: demonstrations, and a network that imitates them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -51,17 +51,19 @@ class Preparation:
         comm: Communicator,
         seed: int | None,
         deadline: float,
+        announce: Callable[[], None],
     ) -> None:
-        """Planning ends at the deadline, by `time.perf_counter`."""
+        """Planning ends at the deadline, by `time.perf_counter`. `announce` is as for `demonstrate`."""
         self._problem, self._initial_states, self._comm = problem, initial_states, comm
         self._seed, self._deadline = seed, deadline
+        self._announce = announce
         #: The weights that choosing the width has left, until they are used.
         self._unused: Floats | None = None
 
     @cached_property
     def _shown(self) -> Demonstrations:
         with one_blas_thread:
-            return demonstrate(self._problem, self._initial_states, self._deadline)
+            return demonstrate(self._problem, self._initial_states, self._deadline, self._announce)
 
     @cached_property
     def _examples(self) -> Examples:
@@ -73,7 +75,9 @@ class Preparation:
 
         def chosen() -> Setup:
             widths = self._widths(deadline) if hidden is None else hidden
-            return choose_setup(self._problem, self._shown, self._initial_states, widths, starts_are_given, deadline)
+            return choose_setup(
+                self._problem, self._shown, self._initial_states, widths, starts_are_given, deadline
+            )
 
         return self._comm.on_first_rank(chosen)
 
@@ -114,15 +118,17 @@ class Preparation:
         self._unused = best.weights
         return best.network.hidden
 
-    def _fitted(
-        self, network: Network, generator: np.random.Generator, deadline: float
-    ) -> _Imitation:
+    def _fitted(self, network: Network, generator: np.random.Generator, deadline: float) -> _Imitation:
         """Fit ever more closely, until the closed loop behaves as the demonstrations do."""
         examples, weights, fits = self._examples, network.initial_weights(generator), []
         for penalty in _PENALTIES:
             weights = fit(network, examples, weights, penalty, deadline=deadline)
-            misses = (network.controller(weights).law(examples.observed) - examples.inputs) / network.ports.inputs.unit
-            fits.append(_Imitation(network, weights, self._shortfall(network, weights), float(np.mean(misses**2))))
+            misses = (
+                network.controller(weights).law(examples.observed) - examples.inputs
+            ) / network.ports.inputs.unit
+            fits.append(
+                _Imitation(network, weights, self._shortfall(network, weights), float(np.mean(misses**2)))
+            )
             if fits[-1].shortfall <= _CLOSE_ENOUGH or time.perf_counter() >= deadline:
                 break
         return min(reversed(fits), key=lambda found: found.shortfall)

@@ -39,6 +39,28 @@ class TrainingProgress:
     round: int
 
 
+class EarlyProgress:
+    """Passes on the reports of iterates, and before the first of them tells the callback of slow planning."""
+
+    def __init__(
+        self, callback: Callable[[TrainingProgress], bool | None], idle: Controller, began: float
+    ) -> None:
+        """`idle` stands for the controller until there is one."""
+        self._callback, self._idle, self._began = callback, idle, began
+        self._has_iterates = self._was_stopped = False
+
+    def announce(self) -> None:
+        if not self._has_iterates and not self._was_stopped:
+            seconds = time.perf_counter() - self._began
+            report = TrainingProgress(self._idle, math.inf, math.inf, False, 0, 1, "planning", seconds, 0)
+            self._was_stopped = bool(self._callback(report))
+
+    def __call__(self, report: TrainingProgress) -> bool:
+        """A request to stop that came during planning takes effect at the first iterate."""
+        self._has_iterates = True
+        return bool(self._callback(report)) or self._was_stopped
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SolveRunner:
     """Solves training graphs, and is the one writer of `state.solver`.

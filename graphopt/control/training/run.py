@@ -43,7 +43,7 @@ _MOST_SECOND_PHASE_ITERATIONS = 250
 _SECOND_PHASE_WORK = 12.0
 _SECOND_PHASE_FACTOR = 4
 # A costly first phase is then cut short after this much.
-_FIRST_PHASE_WORK = 6.0
+_FIRST_PHASE_WORK = 8.0
 
 
 def _second_phase_iterations(training: Training, verify: bool) -> float:

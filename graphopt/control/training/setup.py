@@ -16,9 +16,10 @@ from .diagnosis import least_excesses, most_examined
 from .lookahead import Lookahead
 from .network import Frame, Network
 from .spread import spread_out
-from .training_graph import USUAL_MARGIN, Training, work_per_step
+from .training_graph import USUAL_MARGIN, Training, fixed_work, work_per_step
 
-# The runs of one iteration get about this much work, in the units of `Budget`, within these numbers of runs.
+# The runs of one iteration get about this much work, in the units of `Budget`, or more beside a large fixed
+# cost. There are at least so many.
 _ITERATION_WORK = 0.06
 _FEWEST_RUNS = 24
 # A grid's few values leave a network free to err between them, so up to so many starts are sampled as well.
@@ -70,7 +71,8 @@ def choose_setup(
     """Choose from the demonstrations. Starts that the user gave are all kept, and none is sampled."""
     frame = frame_of(problem, shown)
     network = Network.for_problem(problem, hidden).with_frame(frame)
-    affordable = max(_FEWEST_RUNS, int(_ITERATION_WORK / (shown.steps * work_per_step(problem, network))))
+    work = _ITERATION_WORK + fixed_work(problem, shown.steps) / 4
+    affordable = max(_FEWEST_RUNS, int(work / (shown.steps * work_per_step(problem, network))))
     late = _late_starts(problem, shown, min(_MOST_LATE_STARTS, math.ceil(_LATE_SHARE * affordable)))
     room, sampled = affordable - len(late), initial_states[:0]
     if not starts_are_given:

@@ -22,7 +22,7 @@ from .checkpoint import Checkpoint
 from .lookahead import Lookahead
 from .network import Network
 from .preparation import Preparation
-from .progress import TrainingProgress
+from .progress import EarlyProgress, TrainingProgress
 from .result import TrainingResult
 from .run import TrainingRun
 from .training_graph import Training
@@ -114,8 +114,14 @@ def train(
         file = Checkpoint(Path(checkpoint), problem, initial_states, comm, **settings)
     preparation = None
     if is_auto:
-        preparation = Preparation(problem, initial_states, comm, seed, began + _PLANNING_SHARE * seconds)
-        setup = (file and file.setup) or preparation.setup(widths, starts is not None, began + _SETUP_SHARE * seconds)
+        callback = EarlyProgress(
+            callback or (lambda _: False), network.controller(np.zeros(network.size)), began
+        )
+        planning_ends = began + _PLANNING_SHARE * seconds
+        preparation = Preparation(problem, initial_states, comm, seed, planning_ends, callback.announce)
+        setup = (file and file.setup) or preparation.setup(
+            widths, starts is not None, began + _SETUP_SHARE * seconds
+        )
         training = setup.training(problem, penalty)
         solver.firm_margin = _SOLVER_MARGIN_SHARE * training.margin
         if file:

@@ -34,6 +34,7 @@ _ANCHORING = 10.0
 # The work of an iteration, in the units of `Budget`. These were fitted to plants of 2 to 32 states.
 _WORK_PER_ITERATION = 4e-3
 _WORK_PER_DERIVATIVE = 1.5e-8  # of a variable by a weight
+_WORK_PER_IMPLICIT_STEP = 3e-3  # of the horizon, for Newton's method on all its scenarios
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +65,8 @@ class Training:
         """Estimate the work of one iteration of the solver on the graph with these guards."""
         guarded_steps = sum(steps * len(initial_states) for steps, initial_states in guards.items())
         all_steps = self.lookahead.steps * len(self.lookahead.starts) + guarded_steps
-        return _WORK_PER_ITERATION + all_steps * work_per_step(self.problem, self.network)
+        overhead = fixed_work(self.problem, self.lookahead.steps + sum(guards))
+        return overhead + all_steps * work_per_step(self.problem, self.network)
 
     def graph(
         self, weights: Floats, margin: float = 0.0, guards: dict[int, Floats] | None = None
@@ -147,6 +149,13 @@ class Training:
             for index in above:
                 m.limits.add(point[index] - bounds[index][1] <= 0)
         return horizon
+
+
+def fixed_work(problem: ControlProblem, steps: int) -> float:
+    """Estimate the work of an iteration that does not grow with the number of scenarios."""
+    return (
+        _WORK_PER_ITERATION + _WORK_PER_IMPLICIT_STEP * steps * integrator_named(problem.integrator).implicit
+    )
 
 
 def work_per_step(problem: ControlProblem, network: Network) -> float:
