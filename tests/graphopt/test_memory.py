@@ -12,13 +12,16 @@ import onnx
 import pyomo.environ as pyo
 import pytest
 from onnx.reference import ReferenceEvaluator
+from typer.testing import CliRunner
 
 from graphopt import ModelError
+from graphopt.cli import app
 from graphopt.control import NMPC, Controller, ControlProblem, export_c, export_onnx, simulate
 from graphopt.control.model.feedback import Feedback
 from graphopt.control.model.fingerprint import record_of
 from graphopt.control.policy.forward import Algebra, Layer, limiter
 from graphopt.control.policy.observer import Observer
+from graphopt.control.policy.records import VerdictRecord
 
 GCC = ["gcc", "-std=c99", "-O2", "-Wall", "-Wextra", "-Wshadow", "-pedantic", "-Werror"]
 NO_DOUBLES = ["-Wdouble-promotion", "-Wfloat-conversion"]
@@ -298,3 +301,19 @@ def test_onnx_carries_the_same_state(controller, readings, tmp_path):
         u, memory = session.run(["u", "next_memory"], given | {"x": np.array([[measured]])})
         np.testing.assert_allclose(u[0], loop([measured], reference=reference), 1e-10, 1e-12)
         np.testing.assert_allclose(memory[0], loop.memory, 1e-10, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("covered", "status"), [("single", "proved"), ("double", "unknown"), (None, "unknown")]
+)
+def test_the_command_claims_a_proof_only_of_a_precision_that_it_covers(controller, tmp_path, covered, status):
+    proof = {"status": "proved", "scope": "all time", "statement": "Proved.", "precision": covered}
+    record = VerdictRecord(**proof, network=controller.fingerprint, problem=record_of(PROBLEM))
+    replace(controller).adopt(record).save(file := tmp_path / "c.json")
+    command = ["export", str(file), "--precision", "single", "--json"]
+    assert json.loads(CliRunner().invoke(app, command).stdout)["verdict"] == status
+    header = (tmp_path / "controller.h").read_text()
+    assert f'CONTROLLER_VERDICT "{status}"' in header and "float *memory" in header
+    assert ("Nothing is proved of this code" in header) == (status == "unknown")
+    refused = CliRunner().invoke(app, [*command, "--format", "onnx"])
+    assert refused.exit_code and "is for --format c" in refused.output

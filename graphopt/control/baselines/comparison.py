@@ -65,7 +65,8 @@ def compare(
     problem = replace(problem, terminal=terminal or problem.terminal)
     first = Network.for_problem(problem, hidden)
     shapes = dict.fromkeys([first.hidden, *(first.hidden[:1] * (depth - 1) for depth in depths)])
-    networks = [Network.for_problem(problem, shape) for shape in shapes]
+    # An imitation reads the states, as the NMPC does, so it cannot be run from measurements.
+    networks = [Network.for_problem(problem, shape) for shape in shapes if problem.measurements is None]
     training, test = problem.training_starts(), problem.test_starts()
     if starts is not None:
         training, test = problem.sample(starts, 0), problem.sample(starts, 1)
@@ -99,13 +100,18 @@ def compare(
 
 def _online_seconds(problem: ControlProblem, controller: Any) -> float:
     seconds = []
+    has_memory = getattr(controller, "observer", None) is not None
+    call = controller.start() if has_memory else controller
 
     def timed(x: Any, **extras: Any) -> Any:
         state, rows = x[0], {keyword: values[0] for keyword, values in extras.items()}
+        if has_memory and "previous" in rows:
+            call.previous = rows.pop("previous")
         began = time.perf_counter()
-        u = controller(state, **rows)
+        u = call(state, **rows)
         seconds.append(time.perf_counter() - began)
         return np.atleast_2d(u)
 
+    vars(timed)["reads_states"] = getattr(controller, "reads_states", False)
     simulate(problem, timed, problem.sample(1), _TIMED_STEPS)
     return median(seconds)

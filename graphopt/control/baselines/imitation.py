@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...errors import ModelError
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ..model.lqr import derived
@@ -61,6 +62,10 @@ def imitate(
 
     Nothing makes this controller keep the limits of the states.
     """
+    if problem.measurements is not None:
+        raise ModelError(
+            "An imitation of an NMPC reads the states. For a problem with measurements, use train"
+        )
     network = Network.for_problem(problem, hidden)
     problem = derived(problem)
     chosen = problem.training_starts() if starts is None else problem.start_box.check(starts, spread=True)

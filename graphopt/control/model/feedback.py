@@ -73,45 +73,28 @@ class Feedback:
 
 @dataclass(frozen=True)
 class SensedLaw:
-    """A law that reads the measurements in place of the states. `begin` returns it afresh for each run."""
+    """A law that reads the measurements in place of the states, and may have memory."""
 
-    begin: Callable[[], Law]
+    #: From rows of observations and of memory, which is None at first, to the inputs and the next memory.
+    step: Callable[[Floats, Floats | None], tuple[Floats, Floats]]
 
     def __call__(self, observed: Floats) -> Floats:
         """Return the inputs of a run's first step."""
-        return self.begin()(observed)
-
-    @classmethod
-    def of(cls, controller: Controller) -> SensedLaw:
-        def begin() -> Law:
-            memory = None
-
-            def law(observed: Floats) -> Floats:
-                nonlocal memory
-                u, memory = controller.packed_policy.step(observed, memory)
-                return u
-
-            return law
-
-        return cls(begin)
+        return self.step(observed, None)[0]
 
 
-def begin_run(problem: ControlProblem, law: Controller | SensedLaw | Law) -> Law:
-    """Return one run's map from rows of states, previous inputs and all signals to inputs.
+def decide(
+    problem: ControlProblem, law: Controller | SensedLaw | Law, now: Floats, memory: Floats | None
+) -> tuple[Floats, Floats]:
+    """`Feedback.decide` on numbers, for rows of the states, any previous inputs and all the signals.
 
     A plain function is taken to read the true states, as an ideal NMPC does.
     """
-    if isinstance(law, Controller):
-        law = SensedLaw.of(law)
     box = problem.start_box
-    n_observed = box.signals.start + problem.n_seen_signals
-    is_measured = isinstance(law, SensedLaw) and problem.measurements is not None
-    decide = law.begin() if isinstance(law, SensedLaw) else law
-
-    def inputs(now: Floats) -> Floats:
-        if not is_measured:
-            return decide(now[:, :n_observed])
+    observed = now[:, : box.signals.start + problem.n_seen_signals]
+    if not isinstance(law, Controller | SensedLaw):
+        return law(observed), now[:, :0]
+    if problem.measurements is not None:
         measured = problem.sensors(now[:, : box.n_states], now[:, box.signals])
-        return decide(np.hstack([measured, now[:, box.n_states : n_observed]]))
-
-    return inputs
+        observed = np.hstack([measured, observed[:, box.n_states :]])
+    return (law.packed_policy if isinstance(law, Controller) else law).step(observed, memory)

@@ -32,6 +32,10 @@ class Horizon:
         #: As `Stepper` has them.
         self.inner_points: list[Any] = []
 
+    def signals(self, step: int) -> Any:
+        """Return the parameters that hold a step's signals."""
+        return objects(self.model.p[step % self._rows, column] for column in range(len(self._problem.ranges)))
+
     def unroll(self, choose: Callable[[int, Any, Any], Any]) -> None:
         """`choose` gives a step's inputs from its number, its scaled observation and the previous inputs."""
         problem, m, controller_signals = self._problem, self.model, self._problem.ports

@@ -1,6 +1,6 @@
 """A control problem's discrete model, compiled for batches of starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats
 from ...solvers.reduced.simulation import Simulation
 from ..policy.controller import Controller
-from .feedback import Law, SensedLaw, begin_run
+from .feedback import Law, SensedLaw, decide
 from .problem import ControlProblem
 from .stepper import Stepper
 from .user_functions import objects
@@ -31,6 +31,8 @@ class Trajectories:
     excesses: Floats
     #: Each step's cost, without the terminal cost, as (steps, starts).
     stage_costs: Floats
+    #: The controller's memory after each step, as (steps, starts, entries). `controller.observer` names them.
+    memory: Floats = field(default_factory=lambda: np.empty((0, 0, 0)))
 
     @cached_property
     def defined(self) -> Bools:
@@ -145,7 +147,8 @@ class CompiledPlant:
     ) -> Trajectories:
         """`signals` take the place of the starts' own schedule."""
         problem, box, lanes, repeats = self.problem, self.problem.start_box, len(starts), self._substeps
-        limits, nx, decide = problem.limits, box.n_states, begin_run(problem, law)
+        limits, nx = problem.limits, box.n_states
+        memories: list[Floats] = []
         signals = box.schedule(starts, steps) if signals is None else signals
         x = np.empty((steps * repeats + 1, lanes, nx))
         u, stage_costs = np.empty((steps, lanes, len(problem.inputs))), np.empty((steps, lanes))
@@ -155,7 +158,8 @@ class CompiledPlant:
         with np.errstate(all="ignore"):
             for step in range(steps):
                 now[:, box.signals] = signals[step]
-                u[step] = decide(now)
+                u[step], memory = decide(problem, law, now, memories[-1] if step else None)
+                memories.append(memory)
                 for substep in range(step * repeats, (step + 1) * repeats):
                     taken = self.step(now, u[step])
                     x[substep + 1] = now[:, :nx] = taken.states
@@ -166,7 +170,8 @@ class CompiledPlant:
             costs = stage_costs.sum(axis=0) + taken.terminal_cost
             excesses = limits.excesses(x[1:], x[1:], constraints)
         excesses[np.arange(1, len(x)) != problem.horizon * repeats, :, limits.n_path :] = -np.inf
-        return Trajectories(x, u, signals, np.where(np.isfinite(costs), costs, np.inf), excesses, stage_costs)
+        costs = np.where(np.isfinite(costs), costs, np.inf)
+        return Trajectories(x, u, signals, costs, excesses, stage_costs, np.array(memories))
 
 
 plant_of = lru_cache(maxsize=8)(CompiledPlant)

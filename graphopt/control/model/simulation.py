@@ -10,7 +10,6 @@ from ...errors import ModelError
 from ...io.labels import in_order
 from ...solvers.arrays import Floats
 from ..policy.controller import Controller
-from ..policy.signals import ControllerSignals
 from .feedback import Law, SensedLaw
 from .lqr import derived
 from .plant import Trajectories, plant_of
@@ -46,23 +45,19 @@ def law_of(problem: ControlProblem, controller: Callable[..., ArrayLike]) -> Sen
     """Return a controller or a user's function as `CompiledPlant.run` takes it, with its inputs saturated."""
     if not callable(controller):
         raise ModelError(f"controller must be a Controller or a function, not {type(controller).__name__}")
-    if getattr(controller, "reads_states", False):
-        return _saturated(problem.ports, _by_keywords(problem.ports, controller))
-    ports = problem.sensed_ports
+    reads_states = getattr(controller, "reads_states", False)
+    ports = problem.ports if reads_states else problem.sensed_ports
     if isinstance(controller, Controller):
         controller.ports.check_suits(ports)
-        return SensedLaw(lambda: _saturated(ports, SensedLaw.of(controller).begin()))
-    return SensedLaw(lambda: _saturated(ports, _by_keywords(ports, controller)))
 
+    def step(observed: Floats, memory: Floats | None) -> tuple[Floats, Floats]:
+        if isinstance(controller, Controller):
+            u, memory = controller.packed_policy.step(observed, memory)
+        else:
+            x, extras = ports.split(observed.copy())
+            result = in_order(controller(x, **extras), "The controller's result", ports.inputs.names)
+            u, memory = np.reshape(result, (len(x), -1)), observed[:, :0]
+        return ports.saturated(u, observed), memory
 
-def _by_keywords(ports: ControllerSignals, function: Callable[..., ArrayLike]) -> Law:
-    def law(observed: Floats) -> Floats:
-        x, extras = ports.split(observed.copy())
-        u = in_order(function(x, **extras), "The controller's result", ports.inputs.names)
-        return np.reshape(u, (len(x), -1))
-
-    return law
-
-
-def _saturated(ports: ControllerSignals, law: Law) -> Law:
-    return lambda observed: ports.saturated(law(observed), observed)
+    law = SensedLaw(step)
+    return law.__call__ if reads_states else law

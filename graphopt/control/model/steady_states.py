@@ -14,10 +14,13 @@ from .lifetime import free_states
 from .plant import plant_of
 from .problem import ControlProblem
 from .stepper import with_roots
+from .tracking import error_scales, tracking_errors
 from .user_functions import objects
 
 # Beside a cost of about 1: on the states' drift, on the way to a set point, and on the way from the guess.
 _DRIFT, _SETPOINT, _GUESS = 1e10, 1e4, 1e-6
+# On the errors that `track` removes, which go before a set point.
+_TRACK = 1e7
 _STEADY = 1e-5
 # Two steady states whose costs differ by less than this share of the cost's scale are equally good.
 _CHEAPER = 1e-6
@@ -52,6 +55,7 @@ def cheapest_steady_states(problem: ControlProblem, x: Floats, u: Floats, signal
 def steady_states(problem: ControlProblem, x: Floats, u: Floats, signals: Floats) -> SteadyStates:
     """For each row of signals, the steady state nearest the set point, or else that of least cost.
 
+    It meets `track` as far as the limits allow.
     Of several equally good ones, it is the one nearest the guess (x, u). Free states keep moving in it.
     """
     return _solved(problem, x, u, signals, ~free_states(problem))
@@ -84,10 +88,12 @@ def _solved(problem: ControlProblem, x: Floats, u: Floats, signals: Floats, rest
         for name, value, size in zip(states.names, level, states.scale.tolist(), strict=True)
         if name in problem.setpoint
     ]
+    errors = tracking_errors(problem, list(problem.measured(level, p).values()), p)
     m.cost = pyo.Objective(
         expr=stage.cost * (problem.horizon / problem.scales.cost)
         + _DRIFT * sum(drift**2)
         + _SETPOINT * sum(miss**2 for miss in misses)
+        + _TRACK * sum((errors / error_scales(problem)) ** 2)
         + _GUESS * sum((z - guess) ** 2)
     )
     first = np.clip((np.hstack([x, u]) - center) / scale, *sides)

@@ -126,7 +126,7 @@ class _ControllerValues(StrictModel, VersionedFile):
         return self
 
 
-class _ControllerFile(_ControllerValues):
+class ControllerFile(_ControllerValues):
     dt: float | None = Field(None, gt=0)
     bypass: _Matrix | None = None
     observer: _Observer | None = None
@@ -146,8 +146,8 @@ class _ControllerFile(_ControllerValues):
 class _ControllerFile2(_ControllerValues):
     """Version 2 has no sampling time and no verdict."""
 
-    def upgraded(self) -> _ControllerFile:
-        return _ControllerFile.model_validate(self.model_dump() | {"format_version": 3})
+    def upgraded(self) -> ControllerFile:
+        return ControllerFile.model_validate(self.model_dump() | {"format_version": 3})
 
 
 class _ControllerFile1(_ControllerFile2):
@@ -160,7 +160,7 @@ class _ControllerFile1(_ControllerFile2):
 _FORMAT = JsonFormat(
     "controller",
     3,
-    _ControllerFile,
+    ControllerFile,
     older={1: _ControllerFile1, 2: _ControllerFile2},
     most_bytes=64 * 2**20,
     most_values=100_000,
@@ -203,7 +203,7 @@ def encode(contents: Contents) -> bytes:
         "initial_inputs": _lists(controller_signals.initial_inputs),
         "verdict": verdict,
     }
-    file = _ControllerFile.model_validate(content)
+    file = ControllerFile.model_validate(content)
     sealed = file.model_copy(update={"checksum": file.digest()})
     return (sealed.model_dump_json(indent=1) + "\n").encode()
 
@@ -227,8 +227,10 @@ def _observer_data(observer: Observer) -> dict[str, Any]:
 
 
 def read(path: Path) -> Contents:
-    file = _FORMAT.read(path)
+    return contents_of(_FORMAT.read(path))
 
+
+def contents_of(file: ControllerFile) -> Contents:
     def signals(listed: Sequence[_Signal]) -> Signals:
         if not listed:
             return Signals.of_ranges({})

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ...solvers.arrays import Floats
+from ..model.feedback import SensedLaw
 from ..model.finite_differences import jacobians
 from ..model.plant import Trajectories
 from ..model.problem import ControlProblem
@@ -21,6 +22,8 @@ from ..verification.long_run import LongRun
 #: Users' names are text, never formulas.
 STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 10, "axes.titley": 1.0}
 _HEIGHT, _WIDTH, _COLUMNS, _MOST_STATES, _MOST_LINES = 2.6, 3.9, 3, 8, 6
+# The range of the measurements is found from so many starts.
+_SAMPLED_READINGS = 64
 _COLOURS = "tab:blue", "tab:orange", "tab:green"
 
 
@@ -114,19 +117,26 @@ def margins(problem: ControlProblem, runs: list[Trajectories]) -> bytes:
 
 
 def policy(problem: ControlProblem, controller: Controller) -> bytes:
-    """Each input over the two observed signals that move it most, with the others at their nominal values."""
+    """Each input over the two observed signals that move it most, with the others at their nominal values.
+
+    For a controller with memory, it is the first input of a run.
+    """
     observed, inputs, box = controller.ports.observed, controller.inputs, problem.start_box
-    middle, lower, upper = (row[: len(observed)] for row in (box.nominal, box.lower, box.upper))
+    points = np.vstack([box.nominal, box.lower, box.upper, problem.sample(_SAMPLED_READINGS)])
+    readings = problem.sensors(points[:, : box.n_states], points[:, box.signals])
+    seen = np.hstack([readings, points[:, box.n_states : box.signals.start + problem.n_seen_signals]])
+    middle, lower, upper = seen[0], np.nanmin(seen, axis=0), np.nanmax(seen, axis=0)
+    law = SensedLaw(controller.packed_policy.step)
     half = np.where(upper > lower, (upper - lower) / 2, observed.scale)
     sample = np.random.default_rng(0).uniform(-1, 1, (32, len(observed)))
-    effects = np.abs(jacobians(lambda z: controller.law(middle + half * z), sample)).mean(axis=0)
+    effects = np.abs(jacobians(lambda z: law(middle + half * z), sample)).mean(axis=0)
     figure, panels = _panels(min(len(inputs), _MOST_LINES))
     for index, panel in enumerate(panels):
         columns = np.sort(np.argsort(-effects[index], kind="stable")[:2])
         axes = [(lower + upper)[i] / 2 + half[i] * np.linspace(-1, 1, 61) for i in columns]
         points = np.tile(middle, (61,) * len(columns) + (1,))
         points[..., columns] = np.stack(np.meshgrid(*axes), axis=-1)
-        values = controller.law(points)[..., index]
+        values = law(points)[..., index]
         if len(columns) == 1:
             panel.plot(axes[0], values)
         else:

@@ -76,6 +76,7 @@ class ControllerReport:
         def continued(x: Floats, **others: Any) -> Floats:
             return moves.pop() if moves else nmpc(x, **others)
 
+        vars(continued)["reads_states"] = True
         self.nmpc_long_costs = stage_costs_of(simulate(problem, continued, self.shown, self.late.steps))
 
     @cached_property

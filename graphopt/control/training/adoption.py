@@ -28,7 +28,7 @@ _MOST_ADOPTED_WEIGHTS = 600
 def check_initial(problem: ControlProblem, controller: object) -> None:
     if not isinstance(controller, Controller):
         raise ModelError(f"initial_controller must be a Controller, not {type(controller).__name__}")
-    controller.ports.check_suits(problem.ports)
+    controller.ports.check_suits(problem.sensed_ports)
 
 
 def own_widths(controller: Controller) -> tuple[int, ...] | None:
@@ -70,6 +70,7 @@ def _can_equal(network: Network, controller: Controller) -> bool:
     ours, theirs = network.ports, controller.ports
     return (
         own_widths(controller) == network.hidden
+        and controller.observer is None
         and (controller.bypass is None or network.has_bypass)
         and np.array_equal(ours.rate_limits, theirs.rate_limits)
         and all(

@@ -16,7 +16,10 @@ from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ..model.plant import plant_of
 from ..model.problem import LONGEST_HORIZON, ControlProblem
+from ..policy.controller import Controller
+from ..policy.controller_file import ControllerFile, contents_of
 from .network import Frame
+from .output_feedback.setup import ObserverSetup
 from .setup import Setup
 from .training_graph import Training
 
@@ -98,12 +101,47 @@ class _SavedSetup(_Part):
         )
 
 
+class _SavedObserverSetup(_Part):
+    """An `ObserverSetup`."""
+
+    first: ControllerFile
+    innovation: _Array
+    steps: int = Field(ge=1, le=LONGEST_HORIZON)
+    starts: _Array
+    n_training_starts: int = Field(ge=1)
+    offset_price: float = Field(ge=0, allow_inf_nan=False)
+
+    @classmethod
+    def of(cls, setup: ObserverSetup) -> _SavedObserverSetup:
+        first = ControllerFile.model_validate_json(setup.first.to_json())
+        return cls.model_construct(**vars(setup) | {"first": first})
+
+    def fits(self, problem: ControlProblem) -> bool:
+        ports = problem.sensed_ports
+        return (
+            self.first.memory_size() > len(problem.track)
+            and self.first.bypass is not None
+            and self.innovation.shape
+            == (len(ports.states), len(ports.observed) + self.first.memory_size() + 1)
+            and self.starts.shape[1:] == (len(problem.start_box.names),)
+            and self.n_training_starts <= len(self.starts)
+            and all(np.isfinite(array).all() for array in (self.innovation, self.starts))
+        )
+
+    def restored(self) -> ObserverSetup:
+        return ObserverSetup(**dict(self) | {"first": Controller(*contents_of(self.first)[:-1])})
+
+
 class _CheckpointFile(_Part, VersionedFile):
     format: Literal["graphopt-checkpoint-1"] = "graphopt-checkpoint-1"
     settings: dict[str, str]
     state: SavedState
-    #: Only a run under terminal="auto" has one.
-    setup: _SavedSetup | None = None
+    #: Only a run under terminal="auto", or with an observer, has one.
+    setup: _SavedSetup | _SavedObserverSetup | None = None
+
+
+def _saved(setup: Setup | ObserverSetup) -> _SavedSetup | _SavedObserverSetup:
+    return _SavedSetup.of(setup) if isinstance(setup, Setup) else _SavedObserverSetup.of(setup)
 
 
 def _sealed(members: bytes) -> bytes:
@@ -159,7 +197,7 @@ class Checkpoint:
         """A full disk is no reason to give up the run."""
         if self._writes and self.state is not None and self.state is not self._written:
             try:
-                setup = self.setup and _SavedSetup.of(self.setup)
+                setup = self.setup and _saved(self.setup)
                 file = _CheckpointFile.model_construct(settings=self._settings, state=self.state, setup=setup)
                 content = file.model_dump_json().encode()
                 write_atomically(self._path, _sealed(content.removeprefix(b"{")))
@@ -175,7 +213,7 @@ class Checkpoint:
         if self._writes:
             self._path.unlink(missing_ok=True)
 
-    def _read(self) -> tuple[SavedState | None, Setup | None]:
+    def _read(self) -> tuple[SavedState | None, Setup | ObserverSetup | None]:
         if not self._path.exists():
             # A path that cannot be written should fail before the work.
             self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -185,7 +223,9 @@ class Checkpoint:
             file = _FORMAT.read(self._path)
         except ModelError as error:
             raise CheckpointError(str(error)) from None
-        if (file.setup is not None) != (self._problem.terminal == "auto"):
+        if isinstance(file.setup, _SavedObserverSetup) != self._problem.needs_observer:
+            raise CheckpointError(f"{self._path} is of a run that differs in its sensors")
+        if (file.setup is not None) != (self._problem.terminal == "auto" or self._problem.needs_observer):
             advice = "" if file.setup else '. Resume it with terminal="none", or "lqr" if it was of that'
             raise CheckpointError(f"{self._path} is of a run that differs in its terminal{advice}")
         if others := [name for name, own in self._settings.items() if file.settings.get(name) != own]:
@@ -224,7 +264,13 @@ def _fingerprints(problem: ControlProblem, initial_states: Floats) -> dict[str, 
         step = plant_of(problem).step(now, ports.inputs.physical(scaled))
     bounds = limits.lower, limits.upper, ports.inputs.lower, ports.inputs.upper, ports.rate_limits
     scales = ports.observed.center, ports.observed.scale
-    return {
+    sensors = {}
+    if problem.noise or problem.needs_observer:
+        signals = box.schedule(initial_states[:1], _PROBES)[:, 0]
+        readings = problem.sensors(now[:, : box.n_states], signals)
+        targets = f"{dict(problem.track)} {problem.terminal == 'auto'}"
+        sensors = {"sensors": _digest(signals, readings) + targets}
+    return sensors | {
         "problem": _digest(problem.horizon, now, *step, *bounds, *scales, *problem.profiles.values()),
         "starts": _digest(initial_states),
     }

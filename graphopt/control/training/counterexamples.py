@@ -37,7 +37,7 @@ class CounterexampleSearch:
     def __init__(self, problem: ControlProblem, generator: np.random.Generator, comm: Communicator) -> None:
         self._problem, self._generator, self._comm = problem, generator, comm
         #: Whether the first step decides all the later ones.
-        self.one_step = starts_anywhere(problem) and not problem.limits.n_terminal
+        self.one_step = starts_anywhere(problem) and not (problem.limits.n_terminal or problem.needs_observer)
         #: The lengths that are searched.
         self._lengths = [1] if self.one_step else sorted({1, problem.horizon, longest_run(problem)})
         self._findings = lru_cache(maxsize=2)(self._search)

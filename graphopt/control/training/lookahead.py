@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ...solvers.arrays import Floats
+from ..model.horizon import Horizon
 from ..model.local_law import LocalLaw
 from ..model.plant import Trajectories
 from ..model.problem import ControlProblem
@@ -51,6 +52,10 @@ class Lookahead:
             )
             guesses = np.where(np.isfinite(x[:, :1]), loop_states(problem, x, u), guesses)
         return guesses[row_of]
+
+    def extra_cost(self, horizon: Horizon) -> Any:
+        """Return any charge on a run of the graph beyond its stage costs and its ending."""
+        return 0.0
 
     def objective(self, run: Trajectories, rows: slice, terminal_costs: Floats) -> float:
         """Return the weighted sum of the charges on these rows' runs, which last at least a window.

@@ -1,7 +1,7 @@
 """The control law μ(π, x) as Pyomo expressions in the weights π."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from numbers import Integral
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from ...errors import ModelError
 from ...graph.store.components import members
 from ...solvers.arrays import Bools, Floats
+from ..model.horizon import Horizon
 from ..model.problem import ControlProblem
 from ..model.user_functions import objects
 from ..policy.activations import TANH, Activation
@@ -41,6 +42,22 @@ def _activate(activation: Activation, sums: Any) -> Any:
     return objects(map(activation.pyomo, sums))
 
 
+def pyomo_algebra(block: Any) -> Algebra:
+    """Return the arithmetic of expressions. What it keeps gets variables and constraints on the block, if any."""
+
+    def keep(expressions: Any) -> Any:
+        if block is None:
+            return expressions
+        if not hasattr(block, "network_signals"):
+            block.network_signals, block.network_layers = pyo.VarList(), pyo.ConstraintList()
+        variables = objects(block.network_signals.add() for _ in expressions)
+        for variable, expression in zip(variables, expressions, strict=True):
+            block.network_layers.add(variable == expression)
+        return variables
+
+    return Algebra(_activate, limiter, np.concatenate, keep)
+
+
 class Network:
     """Layers of tanh units, with a last layer that maps onto the inputs' bounds.
 
@@ -49,6 +66,8 @@ class Network:
         hidden: The width of each hidden layer.
     """
 
+    #: The number of values that it carries from step to step.
+    memory_size = 0
     _activation = TANH
     #: The sampling time that its controllers record, if it was made for a problem.
     _dt: float | None = None
@@ -137,23 +156,16 @@ class Network:
 
     def scaled_expressions(self, weights: Any, scaled: Any, block: Any) -> Any:
         """`expressions`, for arrays of objects and an observation that is in the network's scale already."""
-
-        def keep(expressions: Any) -> Any:
-            if block is None:
-                return expressions
-            if not hasattr(block, "network_signals"):
-                block.network_signals, block.network_layers = pyo.VarList(), pyo.ConstraintList()
-            variables = objects(block.network_signals.add() for _ in expressions)
-            for variable, expression in zip(variables, expressions, strict=True):
-                block.network_layers.add(variable == expression)
-            return variables
-
-        algebra = Algebra(_activate, limiter, np.concatenate, keep)
+        algebra = pyomo_algebra(block)
         if self._frame:
             scaled = (scaled - self._frame.center) * self._frame.gain
         layers, bypass = self._layers(weights), self._bypass(weights)
         outputs = forward(layers, self._activation, self.ports, scaled, algebra, bypass)
         return self.ports.inputs.physical(outputs)
+
+    def chooser(self, weights: Any, horizon: Horizon) -> Callable[[int, Any, Any], Any]:
+        """The function by which `horizon.unroll` gets each step's inputs from this network."""
+        return lambda _, observed, __: self.scaled_expressions(weights, observed, horizon.model)
 
     def controller(self, weights: ArrayLike) -> Controller:
         """The controller with these weights, such as `solution.value(master.pi)`."""

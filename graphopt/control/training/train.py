@@ -17,10 +17,12 @@ from ..model.declarations import check_seed, check_time_limit
 from ..model.lqr import derived
 from ..model.problem import ControlProblem
 from ..policy.controller import Controller
+from ..policy.forward import Layer
 from .adoption import check_initial, own_widths
 from .checkpoint import Checkpoint
 from .lookahead import Lookahead
 from .network import Network
+from .output_feedback.preparation import ObserverPreparation
 from .preparation import Preparation
 from .progress import EarlyProgress, TrainingProgress
 from .result import TrainingResult
@@ -112,13 +114,15 @@ def train(
     if checkpoint is not None:
         settings = {"hidden": widths, "seed": seed, "verify": bool(verify), "weight_penalty": weight_penalty}
         file = Checkpoint(Path(checkpoint), problem, initial_states, comm, **settings)
-    preparation = None
-    if is_auto:
-        callback = EarlyProgress(
-            callback or (lambda _: False), network.controller(np.zeros(network.size)), began
-        )
-        planning_ends = began + _PLANNING_SHARE * seconds
-        preparation = Preparation(problem, initial_states, comm, seed, planning_ends, callback.announce)
+    preparation: Preparation | ObserverPreparation | None = None
+    if is_auto or problem.needs_observer:
+        callback = EarlyProgress(callback or (lambda _: False), _idle_controller(problem, network), began)
+        planning = problem, initial_states, comm, seed, began + _PLANNING_SHARE * seconds, callback.announce
+        if problem.needs_observer:
+            # The weights are then changes to a first controller, which is made from any initial one.
+            preparation, initial_controller = ObserverPreparation(*planning, initial_controller), None
+        else:
+            preparation = Preparation(*planning)
         setup = (file and file.setup) or preparation.setup(
             widths, starts is not None, began + _SETUP_SHARE * seconds
         )
@@ -153,3 +157,12 @@ def train(
     finally:
         if file:
             file.flush()
+
+
+def _idle_controller(problem: ControlProblem, network: Network) -> Controller:
+    """Return a controller that holds its inputs still, for reports from before there is another."""
+    if problem.measurements is None:
+        return network.controller(np.zeros(network.size))
+    ports = problem.sensed_ports
+    zeros = np.zeros((len(ports.inputs), len(ports.observed)))
+    return Controller(ports, [Layer(zeros, zeros[:, 0])], dt=problem.sampling_time)

@@ -92,7 +92,7 @@ class Training:
             x, u, _ = horizon.last
             end = loop_states(problem, x[: len(problem.states)], u)
             ending_cost = lookahead.tail.costs_beside(end - objects(m.rest.values()))
-        m.cost = pyo.Objective(expr=horizon.stage_cost + ending_cost)
+        m.cost = pyo.Objective(expr=horizon.stage_cost + ending_cost + lookahead.extra_cost(horizon))
         graph.add_scenarios("plant", m, data, links, factor * lookahead.weights)
         for steps, initial_states in (guards or {}).items():
             horizon = self._closed_loop(steps, margin)
@@ -110,6 +110,8 @@ class Training:
         Under "auto" the cost alone decides where to settle, unless the user has given a set point.
         """
         problem = self.problem
+        if problem.needs_observer:
+            return None
         if isinstance(problem.terminal, LocalLaw):
             return problem.terminal
         is_certain = all(problem.ranges[name][0] == problem.ranges[name][2] for name in problem.parameters)
@@ -131,7 +133,7 @@ class Training:
         m = horizon.model
         m.pi = pyo.Var(range(network.size))
         pi = objects(m.pi.values())
-        horizon.unroll(lambda _, observed, __: network.scaled_expressions(pi, observed, m))
+        horizon.unroll(network.chooser(pi, horizon))
         lower, upper = problem.ports.states.scaled(np.array([problem.limits.lower, problem.limits.upper]))
         # Equal bounds would fix a state, and leave its equation with no variable to determine.
         inset = np.where(lower == upper, -FEASIBILITY / 2, np.minimum(margin, (upper - lower) / 4))
@@ -164,4 +166,6 @@ def work_per_step(problem: ControlProblem, network: Network) -> float:
 
 
 def _derivatives_per_step(problem: ControlProblem, network: Network) -> int:
-    return (problem.n_unknowns + sum(network.hidden[1:]) + 2 * len(problem.inputs)) * network.size
+    return (
+        problem.n_unknowns + network.memory_size + sum(network.hidden[1:]) + 2 * len(problem.inputs)
+    ) * network.size

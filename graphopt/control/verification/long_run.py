@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...solvers.arrays import Floats
-from ..model.feedback import Law
+from ..model.feedback import Law, decide
 from ..model.finite_differences import jacobians
 from ..model.integrators import integrator_named
 from ..model.lifetime import HORIZONS, free_states, is_batch, long_run_steps
@@ -19,6 +19,7 @@ from ..model.plant import Trajectories, plant_of
 from ..model.problem import ControlProblem
 from ..model.simulation import law_of
 from ..model.steady_states import steady_states
+from ..model.tracking import error_scales, true_errors, without_noise
 from .undefined import explain_undefined
 
 # The finer integrator takes so many steps for each input.
@@ -84,7 +85,13 @@ def long_run(
     run = plant_of(problem).run(law, chosen, steps)
     continuous = integrator_named(problem.integrator).continuous
     finer = plant_of(problem, _SUBSTEPS).run(law, chosen, steps) if continuous else None
-    targets = _targets(problem, run)
+    # Whether a loop settles is judged without noise, which would keep any loop moving.
+    calm = (
+        plant_of(problem).run(law, chosen, steps, without_noise(problem, run.signals))
+        if problem.noise
+        else run
+    )
+    targets = _targets(problem, calm)
 
     def distances(run: Trajectories) -> Floats:
         with np.errstate(all="ignore"):
@@ -101,7 +108,7 @@ def long_run(
     if not run.defined.all():
         flags.append(_undefined_flag(problem, run, ""))
     elif not is_batch(problem):
-        flags += _drift_flags(problem, run, model.offsets)
+        flags += _drift_flags(problem, calm, distances(calm)[-1])
     failed = False
     for where, trajectories in ("", run), (" on a finer integrator", finer):
         if trajectories is None or trajectories.violations(problem.limits.scales).max() <= FEASIBILITY:
@@ -124,8 +131,16 @@ def stage_costs_of(run: Trajectories) -> Floats:
 
 def _drift_flags(problem: ControlProblem, run: Trajectories, offsets: Floats) -> list[str]:
     states, steps = problem.scales.states, len(run.inputs)
-    # A set point for some states leaves the others free to settle anywhere.
-    has_target = np.array([name in (problem.setpoint or states.names) for name in states.names])
+    errors = np.abs(true_errors(problem, run.states[-1], run.signals[-1])).max(axis=0)
+    for name, error, scale in zip(problem.track, errors, error_scales(problem), strict=True):
+        if error > _DRIFT * scale:
+            return [
+                f"Drifts: after {steps} steps {name} is up to {error:.3g} from what it is to track. "
+                "Check that the limits let the plant get there for all values of the parameters."
+            ]
+    # A set point for some states leaves the others free to settle anywhere, and so does tracking.
+    aimed = () if problem.track else problem.setpoint or states.names
+    has_target = np.array([name in aimed for name in states.names])
     if (relative := np.nan_to_num(has_target * offsets / states.scale)).max() > _DRIFT:
         worst = int(relative.argmax())
         is_episode = problem.terminal in (None, "none")
@@ -167,22 +182,31 @@ def _eigenvalues(
     problem: ControlProblem, law: Law, targets: Floats
 ) -> np.ndarray[tuple[int], np.dtype[np.complex128]]:
     box, observed, plant = problem.start_box, problem.ports.observed, plant_of(problem)
-    n, signals = box.signals.start, box.nominal[box.signals]
-    center, scale = observed.center[:n], observed.scale[:n]
-    free = np.flatnonzero(free_states(problem))
+    signals, free = box.nominal[box.signals], np.flatnonzero(free_states(problem))
+    steps = HORIZONS * problem.horizon
+    run = plant.run(
+        law, box.nominal[None], steps, without_noise(problem, box.schedule(box.nominal[None], steps))
+    )
+    # The loop's state ends with the controller's memory, which has no units.
+    n_plant, n_memory = box.signals.start, run.memory.shape[2]
+    center = np.append(observed.center[:n_plant], np.zeros(n_memory))
+    scale, n = np.append(observed.scale[:n_plant], np.ones(n_memory)), n_plant + n_memory
+
+    def scaled(x: Floats, u: Floats, memory: Floats) -> Floats:
+        return np.asarray((np.hstack([np.hstack([x, u])[:, :n_plant], memory]) - center) / scale)
 
     def step(z: Floats) -> Floats:
-        now = np.hstack([center + scale * z, np.tile(signals, (len(z), 1))])
-        u = law(now[:, : len(observed)])
-        following = (np.hstack([plant.step(now, u).states, u])[:, :n] - center) / scale
+        state, memory = np.hsplit(center + scale * z, [n_plant])
+        now = np.hstack([state, np.tile(signals, (len(z), 1))])
+        u, memory = decide(problem, law, now, memory)
+        following = scaled(plant.step(now, u).states, u, memory)
         # Free states have no equilibrium, so they are held where the nominal run leaves them.
         following[:, free] = held
         return np.asarray(following)
 
     with np.errstate(all="ignore"):
         # Newton's method begins where the nominal run ends, or at the set point if that one runs away.
-        run = plant.run(law, box.nominal[None], HORIZONS * problem.horizon)
-        z = (np.append(run.states[-1], run.inputs[-1])[:n] - center) / scale
+        z = scaled(run.states[-1], run.inputs[-1], run.memory[-1])[0]
         held = np.nan_to_num(z[free])
         way = np.nan_to_num((targets[0] - center[: box.n_states]) / scale[: box.n_states])
         if not np.abs(np.delete(z, free)).max(initial=0.0) < 10 + np.abs(way).max():

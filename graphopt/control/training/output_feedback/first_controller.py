@@ -1,0 +1,188 @@
+"""Turns a controller that sees everything into one with an observer, by the separation principle."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ....errors import ModelError
+from ....solvers.arrays import Floats
+from ...model.domain import extended
+from ...model.plant import Trajectories, plant_of
+from ...model.problem import ControlProblem
+from ...model.tracking import bands_of, tracking_errors, true_errors
+from ...policy.controller import Controller
+from ...policy.forward import Layer
+from ...policy.observer import Observer
+from .linear_model import LinearModel
+
+# Filters are tried from fast to slow, and the one whose closed loop does best is kept.
+_RESTART_RATES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4)
+# A run counts as lost once it breaks a limit by this share of its scale.
+_LOST = 0.25
+# An integrator at its limit moves its measurement by so many bands.
+_AUTHORITY = 8.0
+# Within its band, an integrator's time constant is this share of a run. Faster ones overshoot after a transient.
+_INTEGRAL_TIME_SHARE = 0.3
+# The last sums are shifted by this much, to see how the tracked measurements respond at rest.
+_NUDGE = 1e-3
+# A combination of errors is left alone if the inputs move it less than this share of the easiest one.
+_UNREACHABLE = 1e-3
+
+
+def integral_names(problem: ControlProblem) -> tuple[str, ...]:
+    """Return what a controller's memory calls its integrators, which come last."""
+    return tuple(f"integral of {name} - {target}" for name, target in problem.track.items())
+
+
+def first_controller(
+    problem: ControlProblem, full_state: Controller, model: LinearModel, starts: Floats, steps: int
+) -> tuple[Controller, Floats]:
+    """Return the controller, and the rows that give its innovation from the known values.
+
+    The innovation is what the readings differ by from their prediction.
+    """
+    assembly, plant, candidates = (
+        _Assembly(problem, full_state, model, steps),
+        plant_of(extended(problem)),
+        [],
+    )
+    for rate in _RESTART_RATES:
+        with suppress(np.linalg.LinAlgError, ValueError):
+            candidates.append(assembly.controller(model.kalman_gain(rate)))
+    if not candidates:
+        raise ModelError(
+            f"The measurements {', '.join(problem.measured_names)} do not show every unstable motion of the "
+            "plant, so no controller can hold it. Measure more of the states"
+        )
+    best = min(candidates, key=lambda controller: _rank(problem, plant.run(controller, starts, steps)))
+    return _with_integral_action(problem, best, starts, steps), assembly.innovation
+
+
+def _rank(problem: ControlProblem, runs: Trajectories) -> tuple[int, float]:
+    """Lower is better: by the number of runs that are lost, and then by the cost of the others."""
+    is_held = runs.violations(problem.limits.scales) <= _LOST
+    return int((~is_held).sum()), float(runs.costs[is_held].sum())
+
+
+@dataclass(frozen=True, eq=False)
+class _Assembly:
+    """Each matrix here acts on the *known* values: the scaled observation, the memory, and then a 1."""
+
+    problem: ControlProblem
+    full_state: Controller
+    model: LinearModel
+    steps: int
+
+    @property
+    def _selections(self) -> list[Floats]:
+        """Rows that pick the readings, previous inputs, seen signals, estimates, integrals, and the 1."""
+        problem, ports = self.problem, self.problem.sensed_ports
+        sizes = (
+            len(ports.states),
+            len(ports.previous),
+            problem.n_seen_signals,
+            len(self.model.names),
+            len(problem.track),
+        )
+        return np.vsplit(np.eye(sum(sizes) + 1), np.cumsum(sizes))
+
+    @property
+    def innovation(self) -> Floats:
+        readings, _, seen, estimates, _, one = self._selections
+        return readings - self.model.C @ estimates - self.model.D @ np.vstack([seen, one])
+
+    def controller(self, gain: Floats) -> Controller:
+        """The network does not read the integrators yet."""
+        problem, ports, model = self.problem, self.problem.sensed_ports, self.model
+        *observation, estimates, _, one = self._selections
+        corrected = estimates + gain @ self.innovation
+        physical = (
+            np.vstack(observation) * ports.observed.scale[:, None] + ports.observed.center[:, None] * one
+        )
+        states, unseen = np.vsplit(
+            model.spread @ corrected + model.center[:, None] * one, [len(problem.states)]
+        )
+        theirs = self.full_state.ports.observed
+        observed = np.vstack([states, physical[len(ports.states) :], unseen])
+        scaled = (observed - theirs.center[:, None] * one) / theirs.scale[:, None]
+
+        layers, bypass = list(self.full_state.layers), self.full_state.bypass
+        bypass = np.zeros((len(ports.inputs), len(theirs))) if bypass is None else bypass
+        layers[0] = _layer(layers[0].weights @ scaled + layers[0].biases[:, None] * one)
+        direct = _layer(bypass @ scaled)
+        layers[-1] = Layer(layers[-1].weights, layers[-1].biases + direct.biases)
+        observer = self._observer(corrected, physical)
+        return Controller(
+            ports, layers, self.full_state.activation, problem.sampling_time, direct.weights, observer
+        )
+
+    def _observer(self, corrected: Floats, physical: Floats) -> Observer:
+        problem, ports, model = self.problem, self.problem.sensed_ports, self.model
+        _, _, seen, estimates, integrals, one = self._selections
+        n_integrals, n_inputs = len(integrals), len(ports.inputs)
+
+        # The first estimate is the mean of the starts that give the first reading.
+        surprise = self.innovation - self.innovation @ estimates.T @ (
+            estimates - model.first_mean[:, None] * one
+        )
+        first = _layer(
+            np.vstack(
+                [
+                    model.first_mean[:, None] * one + model.gain(model.first_covariance) @ surprise,
+                    0 * integrals,
+                ]
+            )
+        )
+        first = Layer(first.weights[:, : len(ports.observed)], first.biases)
+
+        linear = _layer(np.vstack([model.A @ corrected + model.E @ np.vstack([seen, one]), integrals]))
+        linear = Layer(
+            np.hstack([linear.weights, np.pad(model.B, ((0, n_integrals), (0, 0)))]), linear.biases
+        )
+        names = (*model.names, *integral_names(problem))
+        limits = np.append(np.full(len(estimates), np.inf), np.ones(n_integrals))
+        if not problem.track:
+            return Observer(names, limits, first, [linear])
+
+        # The errors are linear in the known values, so their values at zero and along each axis give their rows.
+        points = np.hstack([physical[:, :-1] + physical[:, -1:], physical[:, -1:]])
+        errors = (
+            tracking_errors(problem, points, points[len(physical) - len(seen) :]) / bands_of(problem)[:, None]
+        )
+        units = Layer(np.pad(errors[:, :-1] - errors[:, -1:], ((0, 0), (0, n_inputs))), errors[:, -1])
+        rate = 1 / (_AUTHORITY * _INTEGRAL_TIME_SHARE * self.steps)
+        sums = Layer(rate * np.eye(len(names), n_integrals, -len(estimates)), linear.biases)
+        return Observer(names, limits, first, [units, sums], linear.weights)
+
+
+def _layer(matrix: Floats) -> Layer:
+    return Layer(matrix[:, :-1], matrix[:, -1])
+
+
+def _with_integral_action(
+    problem: ControlProblem, controller: Controller, starts: Floats, steps: int
+) -> Controller:
+    """Let each integrator shift the network's last sums in the direction that lowers its own error at rest."""
+    if not problem.track:
+        return controller
+    *hidden, last = controller.layers
+
+    def late_errors(shift: Floats) -> Floats:
+        shifted = replace(controller, layers=[*hidden, Layer(last.weights, last.biases + shift)])
+        runs = plant_of(extended(problem)).run(shifted, starts, 2 * steps)
+        with np.errstate(all="ignore"):
+            return np.asarray(
+                true_errors(problem, runs.states[steps:-1], runs.signals[steps:]).mean(axis=0).T
+            )
+
+    unmoved = late_errors(0 * last.biases)
+    slopes = np.array([late_errors(shift) - unmoved for shift in _NUDGE * np.eye(len(last.biases))]) / _NUDGE
+    slopes = slopes[:, :, np.isfinite(slopes).all(axis=(0, 1))]
+    if not slopes.size:
+        return controller
+    response = np.median(slopes, axis=2).T / bands_of(problem)[:, None]
+    assert controller.bypass is not None
+    bypass = controller.bypass.copy()
+    bypass[:, -len(problem.track) :] = -_AUTHORITY * np.linalg.pinv(response, _UNREACHABLE)
+    return replace(controller, bypass=bypass)

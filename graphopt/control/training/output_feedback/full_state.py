@@ -1,0 +1,45 @@
+"""The easier problem in which nothing is hidden. Its controller is where output feedback begins."""
+
+from dataclasses import replace
+
+import numpy as np
+from pyomo.core.expr import identify_variables
+
+from ....solvers.arrays import Bools, Floats
+from ...model.problem import ControlProblem
+
+
+def loads_of(problem: ControlProblem) -> Bools:
+    """Mark the unseen signals that can hold the plant off its course.
+
+    Those are the uncertain parameters and, if offsets matter, the noise that the sensors do not read,
+    since its mean may be anywhere in its range.
+    """
+    _model, x, _, p = problem.symbols()
+    read = {
+        id(variable) for value in problem.measured(x, p).values() for variable in identify_variables(value)
+    }
+    drives = {name for name, symbol in zip(problem.ranges, p, strict=True) if id(symbol) not in read}
+    loads = {*problem.parameters, *(drives & set(problem.noise) if problem.track else ())}
+    return np.array([name in loads and low < high for name, (low, _, high) in problem.ranges.items()], bool)
+
+
+def full_state_problem(problem: ControlProblem) -> ControlProblem:
+    """Return the problem with the states and the loads in sight, and no other noise. Its starts are alike."""
+    signals = zip(problem.ranges.items(), loads_of(problem), strict=True)
+    hidden = {
+        name: values if is_load else values[1]
+        for (name, values), is_load in list(signals)[problem.n_seen_signals :]
+    }
+    disturbances = {**problem.disturbances, **hidden}
+    return replace(problem, disturbances=disturbances, parameters={}, noise={}, measurements=None, track={})
+
+
+def varied_starts(problem: ControlProblem, count: int) -> Floats:
+    """Return a sample of starts, in half of which any noise that counts as a load has a mean of its own."""
+    starts, generator = problem.sample(count, seed=2), np.random.default_rng(0)
+    signals = starts[::2, problem.start_box.signals]
+    for column, (name, (low, _, high)) in enumerate(problem.ranges.items()):
+        if name in problem.noise and loads_of(problem)[column]:
+            signals[:, column] = generator.uniform(low, high, len(signals))
+    return starts

@@ -1,0 +1,148 @@
+"""The stage before closed-loop training, for a problem that needs an observer."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ....errors import EvaluationError
+from ....solvers.arrays import Floats
+from ....solvers.comm import Communicator
+from ....solvers.native import one_blas_thread
+from ...model.domain import extended
+from ...model.lifetime import free_states, runs_for_ever
+from ...model.lqr import derived
+from ...model.plant import Trajectories, plant_of
+from ...model.problem import LONGEST_HORIZON, ControlProblem
+from ...model.simulation import law_of
+from ...model.tracking import without_noise
+from ...policy.controller import Controller
+from ..adoption import own_widths
+from ..fitting import Examples, fit
+from ..network import Network
+from ..preparation import Preparation
+from .first_controller import first_controller, integral_names
+from .full_state import full_state_problem, varied_starts
+from .linear_model import fit_model
+from .setup import ObserverSetup, choose_setup, innovation_of
+
+# The model is fitted to so many runs, and the filters are compared on them.
+_RUNS = 64
+# A controller that must be imitated gives at most so many examples.
+_MOST_EXAMPLES = 3000
+# A run has settled once what is left of its motion is this share of the whole.
+_SETTLED = 0.05
+# An observer needs longer than a controller that sees everything, by this factor, and integrators longer still.
+_OBSERVER_FACTOR = 2
+_TRACKING_FACTOR = 5
+# Those factors lengthen a run to at most so many horizons, or so many steps if that is more.
+_MOST_HORIZONS = 5
+_MOST_STEPS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class ObserverPreparation:
+    """It takes the place of `Preparation`. The first rank does the work, and every method is collective."""
+
+    problem: ControlProblem
+    initial_states: Floats
+    comm: Communicator
+    seed: int | None
+    #: By `time.perf_counter`: when planning must end.
+    deadline: float
+    announce: Callable[[], None]
+    initial_controller: Controller | None
+    _draws: Iterator[int] = field(default_factory=itertools.count)
+
+    def setup(self, hidden: Sequence[int] | None, starts_are_given: bool, deadline: float) -> ObserverSetup:
+        def chosen() -> ObserverSetup:
+            with one_blas_thread:
+                first, innovation, steps = self._first_controller(hidden, deadline)
+                return choose_setup(
+                    self.problem, first, innovation, steps, self.initial_states, starts_are_given
+                )
+
+        return self.comm.on_first_rank(chosen)
+
+    def imitation(self, network: Network, generator: np.random.Generator, _deadline: float) -> Floats:
+        """Return the weights of the first controller, and at later calls weights near them."""
+        return network.initial_weights(generator) * bool(next(self._draws))
+
+    def _first_controller(
+        self, hidden: Sequence[int] | None, deadline: float
+    ) -> tuple[Controller, Floats, int]:
+        """Return it, the rows that give its innovation, and the length of a run of training."""
+        problem, given, starts = self.problem, self.initial_controller, varied_starts(self.problem, _RUNS)
+        factor = _TRACKING_FACTOR if problem.track else _OBSERVER_FACTOR
+        if given is not None and _can_go_on(problem, given, hidden):
+            runs = _settling_runs(problem, given, starts, factor)
+            return given, innovation_of(problem, given, runs), len(runs.inputs)
+        in_sight = derived(full_state_problem(problem))
+        full_state = self._full_state_controller(in_sight, hidden, starts, deadline)
+        runs = _settling_runs(in_sight, full_state, starts, factor)
+        steps = len(runs.inputs)
+        return *first_controller(problem, full_state, fit_model(problem, runs), starts, steps), steps
+
+    def _full_state_controller(
+        self, in_sight: ControlProblem, hidden: Sequence[int] | None, starts: Floats, deadline: float
+    ) -> Controller:
+        """Imitate optimal plans, or the moves of the user's initial controller."""
+        generator = np.random.default_rng(self.seed)
+        planning = Communicator(), self.seed, self.deadline, self.announce
+        preparation = Preparation(in_sight, in_sight.training_starts(), *planning)
+        network = preparation.setup(hidden, False, deadline).training(in_sight, 0.0).network
+        weights = preparation.imitation(network, generator, deadline)
+        if self.initial_controller is not None:
+            runs = _settling_runs(self.problem, self.initial_controller, starts, 1)
+            # The first step is left out, since its previous inputs are not in the runs.
+            previous = runs.inputs[:-1, :, : len(in_sight.ports.previous)]
+            observed = np.concatenate([runs.states[1:-1], previous, runs.signals[1:]], axis=2)
+            rows = np.concatenate([observed, runs.inputs[1:]], axis=2).reshape(
+                -1, observed.shape[2] + len(in_sight.inputs)
+            )
+            examples = Examples(*np.hsplit(generator.permutation(rows)[:_MOST_EXAMPLES], [observed.shape[2]]))
+            weights = fit(network, examples, weights, deadline=deadline)
+        return network.controller(weights)
+
+
+def _can_go_on(problem: ControlProblem, controller: Controller, hidden: Sequence[int] | None) -> bool:
+    """Return whether training can go on with this very controller, as with one that it made itself."""
+    observer, ours, theirs = controller.observer, problem.ports, controller.ports
+    return (
+        observer is not None
+        and controller.bypass is not None
+        and (len(observer.layers) == 1 or observer.bypass is not None)
+        and own_widths(controller) == hidden is not None
+        and observer.names[np.isinf(observer.limits).sum() :] == integral_names(problem)
+        and np.array_equal(
+            [ours.inputs.lower, ours.inputs.upper, ours.rate_limits],
+            [theirs.inputs.lower, theirs.inputs.upper, theirs.rate_limits],
+        )
+    )
+
+
+def _settling_runs(
+    problem: ControlProblem, controller: Controller, starts: Floats, factor: int
+) -> Trajectories:
+    """Return the runs that stay defined, over that multiple of the steps in which they settle."""
+    plant, law = plant_of(extended(problem)), law_of(problem, controller)
+    usual = longest = problem.horizon
+    if runs_for_ever(problem):
+        usual = min(max(_MOST_HORIZONS * problem.horizon, _MOST_STEPS), LONGEST_HORIZON // 2)
+        longest = 2 * usual
+    # Noise would keep the runs moving.
+    runs = plant.run(
+        law, starts, longest, without_noise(problem, problem.start_box.schedule(starts, longest))
+    )
+    if not runs.defined.any():
+        raise EvaluationError(
+            "The plant's model became NaN or infinite in every run of the controller that training begins "
+            "with. Train without `measurements`, `track` and `initial_controller` to find the cause"
+        )
+    x = runs.states[:, runs.defined][:, :, ~free_states(problem)]
+    distances = np.abs(x - x[-1]).mean(axis=1)
+    is_moving = (distances > _SETTLED * distances.max(axis=0)).any(axis=1)
+    settling_steps = np.flatnonzero(is_moving).max(initial=0) + 1
+    steps = max(problem.horizon, settling_steps, min(factor * settling_steps, usual))
+    return plant.run(law, starts[runs.defined], int(min(steps, longest)))

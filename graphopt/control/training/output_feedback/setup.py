@@ -1,0 +1,93 @@
+"""What is chosen before a network and its observer are trained together: where to begin, and from which starts."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ....solvers.arrays import Floats
+from ...model.domain import extended
+from ...model.plant import Trajectories, plant_of
+from ...model.problem import ControlProblem
+from ...policy.controller import Controller
+from ..lookahead import Lookahead
+from ..spread import spread_out
+from ..training_graph import Training, work_per_step
+from .full_state import varied_starts
+from .offsets import TrackingLookahead, offset_price
+from .recurrent_network import RecurrentNetwork
+
+# The runs of one iteration get about this much work, in the units of `Budget`, within these numbers of runs.
+_ITERATION_WORK = 0.2
+_FEWEST_RUNS = 32
+_MOST_RUNS = 128
+# This share of the runs begins at training starts that lie far apart. The others begin at a sample.
+_EXTREME_SHARE = 0.25
+# An innovation that is smaller than this, in its reading's scale, is not magnified further.
+_LEAST_INNOVATION = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class ObserverSetup:
+    """It takes the place of `Setup`, and is plain data too."""
+
+    first: Controller
+    #: As for `RecurrentNetwork`.
+    innovation: Floats
+    steps: int
+    #: A row for each run. So many of them, at the top, are the training starts.
+    starts: Floats
+    n_training_starts: int
+    #: As in `TrackingLookahead`.
+    offset_price: float
+
+    def training(self, problem: ControlProblem, penalty: float) -> Training:
+        parts = problem, self.steps, self.starts, np.full(len(self.starts), 1 / len(self.starts))
+        lookahead = TrackingLookahead(*parts, price=self.offset_price) if problem.track else Lookahead(*parts)
+        network = RecurrentNetwork(problem, self.first, self.innovation)
+        return Training(problem, network, self.starts[: self.n_training_starts], penalty, lookahead)
+
+
+def choose_setup(
+    problem: ControlProblem,
+    first: Controller,
+    innovation: Floats,
+    steps: int,
+    initial_states: Floats,
+    starts_are_given: bool,
+) -> ObserverSetup:
+    """Starts that the user gave are all kept, and none is sampled."""
+    runs = plant_of(extended(problem)).run(first, varied_starts(problem, _FEWEST_RUNS), steps)
+    known = _known_values(problem, first, runs)
+    spread = 2 * (known @ innovation.T).std(axis=0) if len(known) else np.ones(len(innovation))
+    innovation = innovation / np.maximum(spread, _LEAST_INNOVATION)[:, None]
+    setup = ObserverSetup(
+        first, innovation, steps, initial_states, len(initial_states), offset_price(problem, runs)
+    )
+    if starts_are_given:
+        return setup
+    affordable = _ITERATION_WORK / (
+        steps * work_per_step(problem, RecurrentNetwork(problem, first, innovation))
+    )
+    count = int(np.clip(affordable, _FEWEST_RUNS, _MOST_RUNS))
+    extremes = spread_out(initial_states, int(_EXTREME_SHARE * count))
+    starts = np.vstack([extremes, varied_starts(problem, count - len(extremes))])
+    return replace(setup, starts=starts, n_training_starts=len(extremes))
+
+
+def innovation_of(problem: ControlProblem, controller: Controller, runs: Trajectories) -> Floats:
+    """Return rows that take from each reading what the other known values predict of it in these runs."""
+    n_readings = len(controller.states)
+    readings, others = np.hsplit(_known_values(problem, controller, runs), [n_readings])
+    others[:, others.shape[1] - 1 - len(problem.track) : -1] = 0.0
+    return np.hstack([np.eye(n_readings), -np.linalg.lstsq(others, readings, rcond=1e-4)[0].T])
+
+
+def _known_values(problem: ControlProblem, controller: Controller, runs: Trajectories) -> Floats:
+    """Return what the network reads, followed by a 1, at each step but the first of the runs that are defined."""
+    parts = runs.states[1:-1], runs.signals[1:], runs.inputs[:-1], runs.memory[:-1]
+    is_used = np.broadcast_to(runs.defined, parts[0].shape[:2])
+    x, p, previous, memory = (part[is_used] for part in parts)
+    observed = np.hstack(
+        [problem.sensors(x, p), previous[:, : len(controller.ports.previous)], p[:, : problem.n_seen_signals]]
+    )
+    return np.hstack([controller.ports.observed.scaled(observed), memory, np.ones((len(x), 1))])

@@ -1,0 +1,172 @@
+"""Training from measurements, and without offsets, checked on plants that are simulated here by hand."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.linalg import solve_discrete_are
+
+from graphopt import CheckpointError, ModelError
+from graphopt.control import (
+    Controller,
+    ControlProblem,
+    compare,
+    imitate,
+    long_run,
+    simulate,
+    train,
+    write_report,
+)
+from graphopt.control.policy.forward import Layer
+
+NOISE = 0.02
+
+
+def lags(unit=1.0, **changes):
+    """Two lags in a row, with an unknown load. The sensor reads the second, in some unit."""
+    statement = {
+        "references": {"r": (-0.5 * unit, 0.5 * unit)},
+        "parameters": {"load": (-0.3, 0.3)},
+        "noise": {"e": (-NOISE * unit, NOISE * unit)},
+        "measurements": lambda x, p: {"y": unit * x.b + p.e},
+        "track": {"y": "r"},
+        "initial": {"a": (-1, 1), "b": (-1, 1)},
+    }
+    return ControlProblem(
+        {"a": (-4, 4), "b": (-4, 4)},
+        {"v": (-3, 3)},
+        lambda x, u, p: {"a": 0.5 * x.a + 0.5 * (u.v + p.load), "b": 0.6 * x.b + 0.4 * x.a},
+        lambda x, u, p: (x.b - p.r / unit) ** 2 + 0.1 * u.v**2,
+        integrator="discrete",
+        horizon=6,
+        **statement | changes,
+    )
+
+
+def quickly(problem, iterations=12, **options):
+    options = {"starts": problem.sample(16), "verify": False} | options
+    return train(problem, 2, callback=lambda now: now.iteration >= iterations, **options)
+
+
+def offsets(controller, load, reference, unit=1.0, steps=400, seen=lambda a, b: [b]):
+    a, b, loop, errors = 0.8, -0.8, controller.start(), []
+    for _ in range(steps):
+        (v,) = loop(unit * np.array(seen(a, b)), reference=unit * reference)
+        a, b = 0.5 * a + 0.5 * (v + load), 0.6 * b + 0.4 * a
+        errors.append(b - reference)
+    return np.array(errors)
+
+
+@pytest.fixture(scope="module")
+def tracking():
+    return quickly(lags())
+
+
+@pytest.mark.parametrize(("load", "reference"), [(0.3, -0.5), (-0.3, -0.5), (0.1, 0.4), (0.5, 0.0)])
+def test_no_offset_lasts_although_the_cost_would_keep_one(tracking, load, reference):
+    # The least steady cost is 0.1 / 1.1 × (reference - load) away from the reference.
+    errors = offsets(tracking.controller, load, reference)
+    assert abs(errors[29]) < 0.01 and abs(errors[-1]) < 1e-7
+
+
+def test_the_graph_is_the_loop_that_is_simulated():
+    problem = lags(rate_limits={"v": 1.5}, initial_inputs={"v": (0, 0)}, disturbances={"d": (0, 1)})
+    result = quickly(problem, 3)
+    states = result.solution.value(result.graph.scenarios["plant"]["x"]).reshape(16, -1, 2).swapaxes(0, 1)
+    run = simulate(problem, result.controller, result.starts, len(states))
+    np.testing.assert_allclose(problem.scales.states.physical(states), run.states[1:], atol=1e-8)
+
+
+def test_the_sensor_s_unit_does_not_matter(tracking):
+    other = quickly(lags(1e5))
+    assert other.cost == pytest.approx(tracking.cost, rel=0.03)
+    assert abs(offsets(other.controller, 0.3, -0.5, 1e5)[-1]) < 1e-7
+
+
+def test_states_can_be_tracked_without_measurements():
+    result = quickly(lags(measurements=None, noise={}, track={"b": 0.25}, references={"r": 0.25}), 5)
+    assert abs(offsets(result.controller, -0.3, 0.25, seen=lambda a, b: [a, b])[-1]) < 1e-7
+
+
+def unstable(measured):
+    return ControlProblem(
+        {"a": (-20, 20), "b": (-20, 20)},
+        {"v": (-30, 30)},
+        lambda x, u, p: {"a": 1.1 * x.a + 0.5 * x.b, "b": 0.9 * x.b + 0.5 * u.v + p.w},
+        lambda x, u, p: x.a**2 + x.b**2 + u.v**2,
+        integrator="discrete",
+        horizon=10,
+        initial={"a": (-1, 1), "b": (-1, 1)},
+        noise={"w": (-0.2, 0.2), "e": (-0.1, 0.1)},
+        measurements=lambda x, p: {"y": x[measured] + p.e},
+    )
+
+
+def test_an_unstable_plant_is_held_nearly_as_cheaply_as_by_kalman_filter_and_lqr():
+    A, B, generator = np.array([[1.1, 0.5], [0, 0.9]]), np.array([[0], [0.5]]), np.random.default_rng(0)
+    to_go = solve_discrete_are(A, B, np.eye(2), np.eye(1))
+    gain = np.linalg.solve(1 + B.T @ to_go @ B, B.T @ to_go @ A)
+    ours = theirs = generator.uniform(-1, 1, (500, 2))
+    loop = quickly(unstable("a"), starts=None).controller.start()
+    estimate, covariance, costs = 0 * ours, np.eye(2) / 3, np.zeros(2)
+    for _ in range(50):
+        w, e = generator.uniform(-1, 1, (2, 500, 1)) * [[[0.2]], [[0.1]]]
+        correction = covariance[0] / (covariance[0, 0] + 0.1**2 / 3)
+        estimate = estimate + (theirs[:, :1] + e - estimate[:, :1]) * correction
+        u, v = loop(ours[:, :1] + e), -estimate @ gain.T
+        ours, theirs = ours @ A.T + u @ B.T + w * [0, 1], theirs @ A.T + v @ B.T + w * [0, 1]
+        estimate = estimate @ A.T + v @ B.T
+        covariance = A @ (covariance - np.outer(correction, covariance[0])) @ A.T + np.diag([0, 0.2**2 / 3])
+        costs += [(ours**2).sum() + (u**2).sum(), (theirs**2).sum() + (v**2).sum()]
+    assert 0.99 * costs[1] < costs[0] < 1.05 * costs[1]
+
+
+def test_sensors_that_hide_an_unstable_motion_are_named():
+    with pytest.raises(ModelError, match="The measurements y do not show every unstable motion"):
+        quickly(unstable("b"))
+
+
+def test_the_long_run_includes_the_memory_and_names_a_target_out_of_reach(tracking):
+    late = long_run(lags(), tracking.controller)
+    errors = offsets(tracking.controller, 0.0, 0.0, steps=70)
+    assert len(late.eigenvalues) == 6 and not late.flags
+    assert late.spectral_radius == pytest.approx(errors[-1] / errors[-2], abs=2e-3)
+    (flag,) = long_run(lags(), tracking.controller, [[0, 0, 0.5, -2.9, 0]]).flags
+    assert "y is up to 0.4" in flag
+
+
+def test_training_resumes_and_goes_on_from_a_controller(tracking, tmp_path):
+    file, seen = tmp_path / "checkpoint.json", []
+    stopped = quickly(lags(), 4, checkpoint=file)
+    resumed = quickly(lags(), 5, checkpoint=file)
+    assert resumed.resumed and resumed.cost == pytest.approx(stopped.cost, rel=1e-9)
+    for other in (
+        lags(track={"y": 0.0}),
+        lags(measurements=lambda x, p: {"y": x.a}),
+        lags(measurements=None, track={}),
+    ):
+        with pytest.raises(CheckpointError, match="sensors"):
+            quickly(other, checkpoint=file)
+    train(
+        lags(),
+        initial_controller=tracking.controller,
+        verify=False,
+        callback=lambda now: not seen.append(now),
+    )
+    assert seen[0].controller.fingerprint == tracking.controller.fingerprint
+
+
+def test_a_controller_without_memory_is_imitated_at_first():
+    problem = lags(track={})
+    sluggish = Controller(problem.sensed_ports.unscaled(), [Layer(np.array([[-0.2, 0.2]]), np.zeros(1))])
+    first = quickly(problem, 0, initial_controller=sluggish)
+    assert first.cost == pytest.approx(simulate(problem, sluggish, first.starts).cost, rel=0.1)
+
+
+def test_reports_and_comparisons_run_a_controller_with_memory(tracking, tmp_path):
+    write_report(tmp_path / "report.html", lags(), tracking.controller, tracking.verdict)
+    assert "NMPC" in (tmp_path / "report.html").read_text("utf-8")
+    ideal, trained = compare(replace(lags(), track={}), 2, starts=4, verify=False)
+    assert ideal.method == "NMPC" and ideal.test_cost < trained.test_cost < 3 * ideal.test_cost
+    with pytest.raises(ModelError, match="reads the states"):
+        imitate(lags())
