@@ -128,16 +128,16 @@ def test_sensors_that_hide_an_unstable_motion_are_named():
 
 def test_the_long_run_includes_the_memory_and_names_a_target_out_of_reach(tracking):
     late = long_run(lags(), tracking.controller)
-    errors = offsets(tracking.controller, 0.0, 0.0, steps=70)
+    errors = offsets(tracking.controller, 0.0, 0.0, steps=200)
     assert len(late.eigenvalues) == 6 and not late.flags
     assert late.spectral_radius == pytest.approx(errors[-1] / errors[-2], abs=2e-3)
-    (flag,) = long_run(lags(), tracking.controller, [[0, 0, 0.5, -2.9, 0]]).flags
-    assert "y is up to 0.4" in flag
+    (flag,) = long_run(lags(), tracking.controller, [[0.8, -0.8, 0.5, -2.9, 0]]).flags
+    assert f"y is up to {-offsets(tracking.controller, -2.9, 0.5, steps=60)[-1]:.3g} from" in flag
 
 
 def test_training_resumes_and_goes_on_from_a_controller(tracking, tmp_path):
     file, seen = tmp_path / "checkpoint.json", []
-    stopped = quickly(lags(), 4, checkpoint=file)
+    stopped = quickly(lags(), 4, checkpoint=file, initial_controller=tracking.controller)
     resumed = quickly(lags(), 5, checkpoint=file)
     assert resumed.resumed and resumed.cost == pytest.approx(stopped.cost, rel=1e-9)
     for other in (

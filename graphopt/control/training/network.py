@@ -43,7 +43,7 @@ def _activate(activation: Activation, sums: Any) -> Any:
 
 
 def pyomo_algebra(block: Any) -> Algebra:
-    """Return the arithmetic of expressions. What it keeps gets variables and constraints on the block, if any."""
+    """Return the arithmetic of expressions. What it keeps gets variables on the block, if there is one."""
 
     def keep(expressions: Any) -> Any:
         if block is None:

@@ -22,7 +22,7 @@ _RESTART_RATES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4)
 _LOST = 0.25
 # An integrator at its limit moves its measurement by so many bands.
 _AUTHORITY = 8.0
-# Within its band, an integrator's time constant is this share of a run. Faster ones overshoot after a transient.
+# Within its band, an integrator's time constant is this share of a run. A faster one would oscillate.
 _INTEGRAL_TIME_SHARE = 0.3
 # The last sums are shifted by this much, to see how the tracked measurements respond at rest.
 _NUDGE = 1e-3
@@ -145,7 +145,7 @@ class _Assembly:
         if not problem.track:
             return Observer(names, limits, first, [linear])
 
-        # The errors are linear in the known values, so their values at zero and along each axis give their rows.
+        # The errors are linear in the known values, so zero and a point on each axis give their rows.
         points = np.hstack([physical[:, :-1] + physical[:, -1:], physical[:, -1:]])
         errors = (
             tracking_errors(problem, points, points[len(physical) - len(seen) :]) / bands_of(problem)[:, None]
@@ -163,7 +163,7 @@ def _layer(matrix: Floats) -> Layer:
 def _with_integral_action(
     problem: ControlProblem, controller: Controller, starts: Floats, steps: int
 ) -> Controller:
-    """Let each integrator shift the network's last sums in the direction that lowers its own error at rest."""
+    """Let each integrator shift the network's last sums so as to lower its own error at rest."""
     if not problem.track:
         return controller
     *hidden, last = controller.layers

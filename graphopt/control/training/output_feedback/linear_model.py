@@ -19,14 +19,14 @@ from ...model.problem import ControlProblem
 from .full_state import loads_of
 
 _SAMPLES = 2000
-# In a run the inputs follow from the states, so each sample is moved by this share of the spread to part them.
+# In a run the inputs follow from the states, so samples are moved by this share of their spread.
 _DITHER = 0.3
 # A quantity that spreads less than this share of its scale is not magnified further.
 _LEAST_SPREAD = 0.02
 # So many samples are moved along one axis at a time, to see what depends on it. Smaller changes are rounding.
 _PROBES = 8
 _NEGLIGIBLE = 1e-7
-# Loads are estimated in the directions that shift the scaled readings at rest by at least this share of the most.
+# A load is estimated if it shifts the readings at rest by this share of the strongest load's effect.
 _VISIBLE_SHARE = 0.02
 # The least variance of a scaled reading's error, which keeps the gain finite for a perfect sensor.
 _LEAST_SENSOR_VARIANCE = 1e-6
@@ -53,7 +53,7 @@ class LinearModel:
     first_covariance: Floats
 
     def gain(self, covariance: Floats) -> Floats:
-        """Return the best correction for a unit of innovation, if the estimate's error has this covariance."""
+        """Return the best correction for each innovation, if the estimate's error has this covariance."""
         innovations = self.C @ covariance @ self.C.T + self.sensor_covariance
         return np.linalg.solve(innovations, self.C @ covariance).T
 
@@ -127,7 +127,7 @@ def fit_model(problem: ControlProblem, runs: Trajectories) -> LinearModel:
 
 
 def _samples(problem: ControlProblem, runs: Trajectories, generator: np.random.Generator) -> list[Floats]:
-    """Return rows of states, inputs and signals near the runs. Early steps, where more happens, come oftener."""
+    """Return rows of states, inputs and signals near the runs, most of them from early steps."""
     n_steps, n_runs = runs.stage_costs.shape
     steps = (n_steps * generator.random(_SAMPLES) ** 2).astype(int)
     lanes = generator.integers(n_runs, size=_SAMPLES)

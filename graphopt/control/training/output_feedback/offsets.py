@@ -18,7 +18,7 @@ from ..lookahead import Lookahead
 
 # The offset of a run is its mean error over this last share of its steps.
 _LATE_SHARE = 0.25
-# The price of an offset, as a share of what a run's transient costs. A tenth of a band then costs 0.75% of that.
+# The price, as a share of what a run's transient costs. An offset of a tenth of a band then adds 0.75%.
 _PRICE_SHARE = 0.75
 
 

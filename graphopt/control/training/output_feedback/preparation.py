@@ -33,7 +33,7 @@ _RUNS = 64
 _MOST_EXAMPLES = 3000
 # A run has settled once what is left of its motion is this share of the whole.
 _SETTLED = 0.05
-# An observer needs longer than a controller that sees everything, by this factor, and integrators longer still.
+# With an observer a loop settles more slowly by this factor, and with integrators by the next.
 _OBSERVER_FACTOR = 2
 _TRACKING_FACTOR = 5
 # Those factors lengthen a run to at most so many horizons, or so many steps if that is more.

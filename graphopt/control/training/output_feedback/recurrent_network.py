@@ -28,13 +28,13 @@ _GAIN_PENALTY = 0.1
 class RecurrentNetwork(Network):
     """The weights are changes to a first controller: to its network, and to its observer's gains and offsets.
 
-    They act on *features*: the innovations in place of the readings, and then all else that the network reads
-    but the integrators. A reading and its prediction are nearly equal, and would make the graph ill-conditioned.
+    They act on *features*: the innovations, and all else that the network reads but the readings and the
+    integrators. A reading and its prediction are nearly equal, and would make the graph ill-conditioned.
     The observer's model and the integrators stay as they are, so that training cannot undo what they ensure.
     """
 
     def __init__(self, problem: ControlProblem, first: Controller, innovation: Floats) -> None:
-        """The rows of `innovation` act on what the network reads, followed by a 1, and give values of about 1."""
+        """The rows of `innovation` act on what the network reads and on a 1, and give values of size 1."""
         self._problem, self._first = problem, first
         self.ports, self.hidden = first.ports, tuple(len(layer.biases) for layer in first.layers[:-1])
         n_readings, axes = len(innovation), np.eye(innovation.shape[1])

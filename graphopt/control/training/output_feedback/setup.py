@@ -1,4 +1,4 @@
-"""What is chosen before a network and its observer are trained together: where to begin, and from which starts."""
+"""What is chosen before a network and its observer are trained: the first controller, and the runs."""
 
 from dataclasses import dataclass, replace
 
@@ -83,7 +83,7 @@ def innovation_of(problem: ControlProblem, controller: Controller, runs: Traject
 
 
 def _known_values(problem: ControlProblem, controller: Controller, runs: Trajectories) -> Floats:
-    """Return what the network reads, followed by a 1, at each step but the first of the runs that are defined."""
+    """Return what the network reads, followed by a 1, at the later steps of the defined runs."""
     parts = runs.states[1:-1], runs.signals[1:], runs.inputs[:-1], runs.memory[:-1]
     is_used = np.broadcast_to(runs.defined, parts[0].shape[:2])
     x, p, previous, memory = (part[is_used] for part in parts)
