@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from .arrays import Bools, Floats, Ints, scatter
 from .linear.sweep import Sweep
+from .tapes import Tapes
 
 Function = Callable[[Floats], Floats]
 
@@ -85,6 +86,10 @@ class BlockModel(ABC):
         Without multipliers it is the objective's, in its own pattern, with Gauss-Newton's 2 ∇r ∇rᵀ for
         each square r².
         """
+
+    def tapes(self, data: Floats) -> Tapes | None:
+        """The functions for one lane's data in a form that needs no Python, if there is one."""
+        return None
 
     @abstractmethod
     def substitution(self, stages: Sequence[SimulationStage]) -> Callable[[Floats, Floats, Floats], None]:

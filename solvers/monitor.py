@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from .nlp import Point
 
 _LARGEST_REUSED_BLOCK = 31 * 2**20
 _TRIAL_STEPS, _SHORT_STEP, _MOST_SHORT_STEPS = 60, 0.05, 4
+_solves = count()
 
 
 @contextmanager
@@ -39,6 +41,8 @@ class Monitor:
         """A callback that `may_fail` on one rank alone has its error raised on all."""
         self._may_fail = may_fail
         self.iterations = 0
+        #: Whether no solve came before this one. A script that solves once should not wait for a compiler.
+        self.is_first_of_process = next(_solves) == 0
         #: Converts the iterates of a rescaled NLP for the log and the callback.
         self.unscaled: Callable[[Point | Measured], Measured] | None = None
         self.log: list[Iteration] = []

@@ -16,9 +16,13 @@ import numpy as np
 from .arrays import Bools, Floats
 from .blocks import Batch, BlockModel
 from .comm import Communicator
+from .jit.functions import jitable
 from .stopwatch import Stopwatch
+from .tapes import Tapes
 
 _HEAVY_JACOBIAN, _KEPT_JACOBIAN_VALUES = 12, 2_000_000
+# With more variables and rows than this, Python's share of an iteration no longer matters.
+_LARGEST_DIRECT = 20_000
 
 
 class Units(NamedTuple):
@@ -69,6 +73,21 @@ class BlockNLP:
         self.comm, self.stopwatch, self.multipliers, self.analysis = comm, Stopwatch(comm), None, None
         self.start, self.lower, self.upper = start, lower, upper
         self.row_lower, self.row_upper = row_lower, row_upper
+
+    def tapes(self) -> Tapes | None:
+        """Its functions for a kernel, if it is one small block on one rank. They have a copy of the data."""
+        size, n_border = (
+            len(self.lower) + len(self.row_lower),
+            self.n_border_variables + self.n_border_constraints,
+        )
+        if (
+            self.comm.size > 1
+            or n_border
+            or size > _LARGEST_DIRECT
+            or [each.lanes for each in self.batches] != [1]
+        ):
+            return None
+        return self.batches[0].model.tapes(self.batches[0].data[:, 0])
 
     def sum_variables(self, x: Floats) -> Floats:
         """Complete a vector to whose border each rank has added its part."""
@@ -230,7 +249,7 @@ class Point:
         It is put back inside them at the end, which must not upset an equality that is steep in it.
         """
         equal = (self.nlp.row_lower == self.nlp.row_upper).astype(float)
-        return 1 / np.fmin(np.fmax(self.jacobian_transpose(equal, absolute=True) / 100, 1.0), 1e3)
+        return relaxation_share(self.jacobian_transpose(equal, absolute=True))
 
     def is_near_feasible_for_its_size(self) -> bool:
         """False if some constraint would stay violated however the variables moved, on their own scale."""
@@ -261,6 +280,13 @@ class Point:
         return nlp.comm.max(float(np.max([(low - high).max(initial=0.0) for low, high in pairs])))
 
 
+@jitable
+def relaxation_share(steepness: Floats) -> Floats:
+    """As `Point.bound_relaxations`, from the sum of a variable's slopes in the equalities."""
+    return 1 / np.fmin(np.fmax(steepness / 100, 1.0), 1e3)
+
+
+@jitable
 def excess(values: Floats, lower: Floats, upper: Floats) -> Floats:
     """The signed distance of each value from its interval."""
     return values - np.minimum(np.maximum(values, lower), upper)

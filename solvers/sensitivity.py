@@ -1,13 +1,10 @@
 """Solves with the Newton system at a solution, which is the matrix of the implicit function theorem."""
 
-import numpy as np
-
 from .arrays import Floats
 from .check.conditioning import COMFORTABLE, Conditioning, conditioning_at
 from .check.rescaled import rescaled
-from .ipm.at_solution import FINAL_BARRIER, problem_at
-from .ipm.newton import NewtonSystem
-from .ipm.refinement import Step
+from .ipm.at_solution import SystemAtSolution
+from .kkt.direct import SINGULAR
 from .kkt.schur import SchurSystem
 from .nlp import BlockNLP, Point
 
@@ -16,27 +13,28 @@ _LEAST_CURVATURE = 1e-12  # for a variable that nothing holds
 _EXACT = 1e-10  # the relative residual up to which a solve needs no shifts
 
 
-class _AnyInertia(NewtonSystem):
+class _AnyInertia(SystemAtSolution):
     """The theorem needs a regular matrix, not a minimum."""
 
     #: Of the matrix with no shifts: whether it is regular, and whether the factors at hand are its own.
     _is_regular, _is_unshifted = True, False
 
-    def solved(self, rw: Floats, rc: Floats) -> Step | None:
+    def is_solved(self) -> bool:
         """Shifts are the last resort, since one of any fixed size is large in some model's units."""
         was_regular = self._is_regular
         if was_regular and not self._is_unshifted:
-            self._is_regular = self._is_unshifted = super()._factor(self._sigma, 0.0) is not None
-        if self._is_regular and (found := self._solve(rw, rc, refine=True)) and found[1] <= _EXACT:
-            return found[0]
+            self._is_regular = self._is_unshifted = super().factor(0.0, 0.0) != SINGULAR
+        if self._is_regular and 0 <= self.solve(True) <= _EXACT:
+            return True
         self._is_unshifted = False
-        return (None if was_regular else self.again(rw, rc)) or self.step(rw, rc)
+        return (not was_regular and self.solves_again()) or self.finds_step(True)
 
-    def _factor(self, diagonal: Floats, row_shift: float) -> int | None:
-        diagonal = np.append(diagonal[: self._problem.n] + _LEAST_CURVATURE, diagonal[self._problem.n :])
-        return (
-            None if super()._factor(diagonal, max(row_shift, self._row_shift)) is None else int(self.n_rows)
-        )
+    def factor(self, shift: float, row_shift: float) -> int:
+        sigma = self.sigma.x.copy()
+        self.sigma.x[:] += _LEAST_CURVATURE
+        negative = super().factor(shift, max(row_shift, self.row_shift))
+        self.sigma.x[:] = sigma
+        return SINGULAR if negative == SINGULAR else self.n_rows
 
 
 class SolvedSystem:
@@ -52,17 +50,13 @@ class SolvedSystem:
         self._units = variables, rows, objective = units or (1.0, 1.0, 1.0)
         if units is not None:
             nlp, x, y = rescaled(nlp, units), x / variables, y * rows / objective
-        point = Point(nlp, x)
-        self._problem, sigma = problem_at(point, y, _SMALLEST_SLACK)
         kept = analysis if isinstance(analysis, SchurSystem) and analysis.is_explicit_for(nlp) else None
         kkt = SchurSystem(nlp, "explicit") if nlp.comm.any(kept is None) or kept is None else kept
-        self._newton = _AnyInertia(self._problem, kkt)
-        self._newton.load(point, y / self._problem.row_scales, sigma, FINAL_BARRIER)
+        self._newton = _AnyInertia(Point(nlp, x), y, kkt, _SMALLEST_SLACK)
 
     def solve(self, rx: Floats, ry: Floats) -> tuple[Floats, Floats] | None:
         """None if the matrix is too near to singular."""
-        problem, (variables, rows, objective) = self._problem, self._units
-        row_factors = problem.row_scales / rows
-        side = np.append(rx * variables / objective, np.zeros(len(problem.extras)))
-        step = self._newton.solved(side, ry * row_factors)
-        return step and (step[0][: problem.n] * variables, step[1] * row_factors * objective)
+        newton, (variables, rows, objective) = self._newton, self._units
+        row_factors = newton.problem.row_scales / rows
+        newton.set_side(rx * variables / objective, ry * row_factors)
+        return (newton.dw.x * variables, newton.dy * row_factors * objective) if newton.is_solved() else None

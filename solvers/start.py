@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .arrays import Bools, Floats
+from .jit.functions import jitable
 from .nlp import BlockNLP, Point
 
 #: How far inside its bounds a cold start is moved.
@@ -31,6 +32,7 @@ class WarmStart:
     ceiling: float = np.inf
 
 
+@jitable
 def push_inside(values: Floats, lower: Floats, upper: Floats, push: float = BOUND_PUSH) -> Floats:
     """Move values strictly inside their bounds, by IPOPT's rule."""
     width = upper - lower

@@ -7,8 +7,7 @@ of the KKT matrix shows that, without an eigenvalue being computed (Nocedal and 
 import numpy as np
 
 from ..arrays import Bools, Floats, unequal_steps
-from ..ipm.at_solution import FINAL_BARRIER, problem_at
-from ..ipm.newton import NewtonSystem
+from ..ipm.at_solution import SystemAtSolution
 from ..kkt.interface import KKTSystem
 from ..nlp import Point
 from .optimality import Judgement
@@ -33,26 +32,23 @@ def way_off_saddle(
 
     `sizes` and `curvatures` are as in `Judgement`, and `cost` is a typical term of the objective.
     """
-    comm, n = point.nlp.comm, len(sizes)
+    comm = point.nlp.comm
     # A variable that is zero may be large by nature. Its curvature then says how far it has to move.
     natural = np.where(curvatures > 0, np.sqrt(cost / curvatures), 0.0)
     sizes = np.maximum(
         sizes, np.minimum(natural * _is_zero(point.x, sizes), point.nlp.upper - point.nlp.lower)
     )
-    problem, sigma = problem_at(point, y, _SMALLEST_SLACK)
+    newton = SystemAtSolution(point, y, kkt, _SMALLEST_SLACK)
     # A secant overstates the terms of a sharp well that lies far from zero, as the objective's value shows.
     cost = float(np.clip(abs(point.objective), _NEGLIGIBLE_SHARE * cost, cost))
-    sigma[:n] += _NEGLIGIBLE_GAIN * cost / sizes**2 + _NEGLIGIBLE_SHARE * curvatures
-    newton = NewtonSystem(problem, kkt)
-    newton.load(point, y / problem.row_scales, sigma, FINAL_BARRIER)
-    side, no_rows = np.zeros(len(problem.lower)), np.zeros(len(y))
+    newton.sigma.x[:] += _NEGLIGIBLE_GAIN * cost / sizes**2 + _NEGLIGIBLE_SHARE * curvatures
     # An iterative method sees negative curvature only if the right side has a part along it.
-    side[:n] = unequal_steps(1 / sizes)
-    kkt.tolerance = 1e-3 * comm.norm(side)
-    step = newton.step(side, no_rows, refine=False)
-    if step is None or not newton.met_negative_curvature:
+    newton.set_side(unequal_steps(1 / sizes), 0.0)
+    newton.system.tolerance = 1e-3 * comm.norm(newton.rw.x)
+    if not (newton.finds_step(False) and newton.met_negative_curvature):
         return None
-    direction = newton.lowest_curvature(np.append(sizes, np.ones(len(side) - n)))[0][:n]
+    newton.find_lowest_curvature(np.append(sizes, np.ones(len(newton.rw.extras))))
+    direction = newton.rw.x
     return STEP * direction / comm.norm(direction / sizes)
 
 

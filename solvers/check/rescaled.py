@@ -10,6 +10,7 @@ from ..arrays import Bools, Floats, Ints
 from ..blocks import BlockModel, Function, SimulationStage, Sparsity
 from ..interface import Measured
 from ..nlp import BlockNLP, Point, Units
+from ..tapes import Tapes
 
 
 class _RescaledModel(BlockModel):
@@ -59,6 +60,12 @@ class _RescaledModel(BlockModel):
         first, second = self.hessian_sparsity(multipliers is None)
         hessian: Floats = self._model.hessian(own, weights, objective_factor) / rows[-1]
         return hessian * columns[first] * columns[second]
+
+    def tapes(self, data: Floats) -> Tapes | None:
+        own, columns, rows = np.split(data, [-self.n_columns - self.n_rows - 1, -self.n_rows - 1])
+        if (tapes := self._model.tapes(own)) is not None:
+            tapes.rescale(columns, rows, self.hessian_sparsity())
+        return tapes
 
     def substitution(self, stages: Sequence[SimulationStage]) -> Callable[[Floats, Floats, Floats], None]:
         in_own_units = self._model.substitution(stages)

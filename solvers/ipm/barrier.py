@@ -5,28 +5,42 @@ a few then block each of the next steps. So while the Hessian needs no correctio
 falling, μ is *free*: each step chooses it by Mehrotra's predictor, and is corrected to second order.
 """
 
-from collections import deque
-
 import numpy as np
 
-from ..arrays import Floats
-from .bounds import Bounds, Move
+from ..arrays import Floats, largest
+from ..jit.structs import Struct, Vector
+from ..jit.vectors import each
+from .bounds import Move
 from .errors import KKTErrors
+from .problem import Iterate
+from .ranks import Owned
 
 FIRST_BARRIER = 0.1
 _TOLERANCE, _FACTOR, _POWER = 10.0, 0.2, 1.5
 _RECENT, _STEEPEST_FALL, _LARGEST_CORRECTION = 8, 0.02, 5.0
 
 
-class Barrier:
-    def __init__(self, bounds: Bounds, mu: float, smallest: float, adaptive: bool) -> None:
-        self._bounds, self.mu, self.smallest = bounds, mu, smallest
-        self.adaptive = self.free = adaptive and bounds.count > 0
-        self._recent: deque[float] = deque(maxlen=_RECENT)
-        # Below every barrier problem that has been solved, so that the two rules cannot take turns for ever.
-        self._ceiling = np.inf
-        #: Where IPOPT's rule would end. The objective is off by μ for each bound, so a free μ ends there too.
-        self.last = FIRST_BARRIER
+class Barrier(Struct):
+    """The parameter μ, and the state of the rule that moves it."""
+
+    mu: float
+    smallest: float
+    #: Where IPOPT's rule would end. The objective is off by μ for each bound, so a free μ ends there too.
+    last: float
+    adaptive: bool
+    free: bool
+    #: Below every barrier problem that has been solved, so that the two rules cannot take turns for ever.
+    _ceiling: float
+    #: The last errors while μ was free, as a ring.
+    _recent: Vector
+    _n_recent: int
+
+    def __init__(self) -> None:
+        self._recent = np.empty(_RECENT)
+
+    def begin(self, mu: float, smallest: float, adaptive: bool) -> None:
+        self.mu, self.smallest, self.adaptive, self.free = mu, smallest, adaptive, adaptive
+        self._ceiling, self._n_recent, self.last = np.inf, 0, FIRST_BARRIER
         while self.last > _TOLERANCE * smallest:
             self.last = self._lowered(self.last)
 
@@ -34,20 +48,21 @@ class Barrier:
         """To be called before each step."""
         if self.free:
             error = errors.dual / errors.dual_scale + errors.primal + errors.mean_product
-            if len(self._recent) == _RECENT and not error < 0.999 * max(self._recent):
+            if self._n_recent >= _RECENT and not error < 0.999 * largest(self._recent):
                 self.hold(errors)
-            self._recent.append(error)
+            self._recent[self._n_recent % _RECENT] = error
+            self._n_recent += 1
         while not self.free and self.mu > self.smallest and errors.overall(self.mu) <= _TOLERANCE * self.mu:
             if self.adaptive and convex and self.mu > self.last:
-                self.free, self._ceiling = True, self.mu / 2
-                self._recent.clear()
+                self.free, self._ceiling, self._n_recent = True, self.mu / 2, 0
             else:
                 self.lower()
 
     def hold(self, errors: KKTErrors) -> None:
         """Follow IPOPT's rule until a barrier problem is solved."""
         if self.free:
-            self.free, self.mu = False, max(self.mu, min(FIRST_BARRIER, self._ceiling, errors.mean_product))
+            self.free = False
+            self.mu = max(self.mu, min(min(FIRST_BARRIER, self._ceiling), errors.mean_product))
 
     def end_at(self, mu: float) -> None:
         """Go on below the value at which μ was to end."""
@@ -57,16 +72,17 @@ class Barrier:
         self.mu = self._lowered(self.mu)
 
     def _lowered(self, mu: float) -> float:
-        return float(max(self.smallest, min(_FACTOR * mu, mu**_POWER)))
+        return max(self.smallest, min(_FACTOR * mu, np.power(mu, _POWER)))
 
-    def targets(self, slacks: Floats, z: Floats, predictor: Move, mean_product: float) -> Floats:
-        """Choose μ from the move for μ = 0. Returns the aim for each slack × multiplier."""
-        bounds, primal, dual = self._bounds, predictor.longest, predictor.longest_dual
-        second_order = predictor.slack_change * predictor.dz
-        change = primal * bounds.dot(predictor.slack_change, z) + dual * bounds.dot(slacks, predictor.dz)
-        predicted = mean_product + (change + primal * dual * bounds.total(second_order)) / bounds.count
-        fall = float(np.clip((predicted / mean_product) ** 3, _STEEPEST_FALL, 1.0))
-        self.mu = max(min(self.last, self.mu), min(self._ceiling, fall * mean_product))
+    def choose(self, now: Iterate, predictor: Move, bounds: Owned, targets: Floats) -> None:
+        """Choose μ from the move for μ = 0, and fill in the aim for each slack × multiplier."""
+        primal, dual, mean_product = predictor.longest, predictor.longest_dual, now.errors.mean_product
+        change, dz = predictor.slack_change, predictor.dz
+        first_order = primal * bounds.dot(change, now.z) + dual * bounds.dot(now.slacks, dz)
+        ratio = 1 + (first_order + primal * dual * bounds.dot(change, dz)) / bounds.count / mean_product
+        fall = min(max(ratio * ratio * ratio, _STEEPEST_FALL), 1.0)
+        mu = self.mu = max(min(self.last, self.mu), min(self._ceiling, fall * mean_product))
         # The few bounds that the predictor overshoots by far would spoil the step for the rest.
         limit = _LARGEST_CORRECTION * mean_product
-        return np.subtract(self.mu, second_order.clip(-limit, limit, out=second_order), out=second_order)
+        for k in each(targets):
+            targets[k] = mu - np.minimum(np.maximum(change[k] * dz[k], -limit), limit)

@@ -1,14 +1,12 @@
 """The finite bounds as one list, lower ones first, with the barrier on them and their multipliers z."""
 
-from typing import NamedTuple
-
 import numpy as np
-from numba import types
 
-from ..arrays import Bools, Floats
-from ..comm import Communicator
-from ..kernel_cache import cached_njit
-from .selection import ANY_VECTOR, VECTOR, Selection, as_vector
+from ..arrays import Bools, Floats, Ints
+from ..jit.functions import jitable
+from ..jit.structs import Indices, Struct, Vector
+from ..jit.vectors import add_at, each, where
+from .ranks import Owned, Ranks
 
 # Pulls variables with one bound towards it, so that the barrier cannot push them to infinity.
 _ONE_SIDED_PULL = 1e-5
@@ -16,98 +14,123 @@ _MULTIPLIER_DRIFT = 1e10
 _LARGE_BOUND = 1e-3
 
 
-class Move(NamedTuple):
+class Selection(Struct):
+    """A matrix that places bounds or slacks. Row k has one entry, which is `signs[k]`, at `indices[k]`."""
+
+    indices: Indices
+    signs: Vector
+    _signed: Vector
+
+    def __init__(self, positive: Ints, negative: Ints) -> None:
+        self.indices = np.concatenate([positive, negative])
+        self.signs, self._signed = np.ones(len(self.indices)), np.empty(len(self.indices))
+        self.signs[len(positive) :] = -1.0
+
+    def times(self, vector: Floats, out: Floats) -> None:
+        for k in each(out):
+            out[k] = self.signs[k] * vector[self.indices[k]]
+
+    def add_to(self, out: Floats, factor: float, values: Floats) -> None:
+        """Add a multiple of the transpose's product with the values."""
+        for k in each(self.signs):
+            self._signed[k] = factor * self.signs[k] * values[k]
+        add_at(out, self.indices, self._signed)
+
+
+class Move(Struct):
     """A step in all the unknowns, and how far it can go in the primal ones and in z."""
 
-    dw: Floats
-    dy: Floats
-    slack_change: Floats
-    dz: Floats
+    dw: Vector
+    dy: Vector
+    slack_change: Vector
+    dz: Vector
     longest: float
     longest_dual: float
     #: Of `Bounds.barrier_terms`.
     barrier_slope: float
 
+    def __init__(self, size: int, n_rows: int, n_bounds: int) -> None:
+        self.dw, self.dy = np.empty(size), np.empty(n_rows)
+        self.slack_change, self.dz = np.empty(n_bounds), np.empty(n_bounds)
 
-class Bounds:
-    def __init__(self, comm: Communicator, lower: Floats, upper: Floats, owned: Bools) -> None:
-        has_lower, has_upper = np.isfinite(lower), np.isfinite(upper)
-        self._comm = comm
-        indices = np.append(np.flatnonzero(has_lower), np.flatnonzero(has_upper))
-        #: Gives the slacks' change along a step.
-        self.selection = Selection(indices, int(has_lower.sum()))
-        self._offsets = np.append(-lower[has_lower], upper[has_upper])
-        # Beside a large bound, the slack that the barrier asks for may round to zero.
-        self._coarse = np.flatnonzero(np.abs(self._offsets) > _LARGE_BOUND)
-        self._resolutions = np.spacing(np.abs(self._offsets[self._coarse]))
-        self._foreign = np.flatnonzero(~owned[indices])
-        self._pulls = has_lower.astype(np.int8) - has_upper
-        self._one_sided = np.flatnonzero((self._pulls != 0)[indices] & owned[indices])
-        #: Over all ranks.
-        self.count = comm.sum(len(indices) - len(self._foreign))
 
-    def total(self, values: Floats) -> float:
-        return self._comm.sum(float(values.sum() - values[self._foreign].sum()))
+class Bounds(Struct):
+    """Which bounds are finite is settled when it is made. Their values are given to `place`."""
 
-    def dot(self, a: Floats, b: Floats) -> float:
-        return self._comm.sum(float(a @ b - a[self._foreign] @ b[self._foreign]))
+    #: Gives the slacks' change along a step.
+    selection: Selection
+    owned: Owned
+    #: For any caller's intermediate values, one for each bound.
+    scratch: Vector
+    _offsets: Vector
+    _least_slacks: Vector
+    _pulls: Vector
 
-    def slacks(self, w: Floats) -> Floats:
-        slacks = self.selection.times(w, self._offsets)
-        slacks[self._coarse] = np.maximum(slacks[self._coarse], self._resolutions)
-        return slacks
+    def __init__(self, ranks: Ranks, has_lower: Bools, has_upper: Bools, is_owned: Bools) -> None:
+        self.selection = Selection(has_lower.nonzero()[0], has_upper.nonzero()[0])
+        indices = self.selection.indices
+        self.owned, self._pulls = (
+            Owned(ranks, is_owned[indices]),
+            _ONE_SIDED_PULL * (has_lower ^ has_upper)[indices],
+        )
+        self.scratch, self._offsets, self._least_slacks = np.empty((3, len(indices)))
+
+    def place(self, lower: Floats, upper: Floats) -> None:
+        indices, signs = self.selection.indices, self.selection.signs
+        for k in each(signs):
+            self._offsets[k] = where(signs[k] > 0, -lower[indices[k]], upper[indices[k]])
+            # Beside a large bound, the slack that the barrier asks for may round to zero.
+            size = np.abs(self._offsets[k])
+            self._least_slacks[k] = where(size > _LARGE_BOUND, np.spacing(size), 0.0)
+
+    def find_slacks(self, w: Floats, slacks: Floats) -> None:
+        self.selection.times(w, slacks)
+        for k in each(slacks):
+            slacks[k] = np.maximum(slacks[k] + self._offsets[k], self._least_slacks[k])
 
     def barrier_terms(self, slacks: Floats) -> float:
-        return self._pull(slacks) - self.total(np.log(slacks))
+        return self.owned.dot(self._pulls, slacks) - self.owned.total_of_logarithms(slacks)
 
-    def _pull(self, slacks: Floats) -> float:
-        return _ONE_SIDED_PULL * self._comm.sum(float(slacks[self._one_sided].sum()))
+    def add_barrier_descent(self, out: Floats, slacks: Floats, mu: float, targets: Floats) -> None:
+        """Subtract the barrier's gradient, with `targets` as the weights of the logarithms."""
+        for k in each(slacks):
+            self.scratch[k] = targets[k] / slacks[k] - mu * self._pulls[k]
+        self.selection.add_to(out, 1.0, self.scratch)
 
-    def barrier_descent(self, slacks: Floats, mu: float, targets: Floats | float) -> Floats:
-        """Minus the barrier's gradient, with `targets` as the weights of the logarithms."""
-        return self.selection.add_to(self._pulls * (-mu * _ONE_SIDED_PULL), targets, slacks)
+    def add_curvature(self, out: Floats, slacks: Floats, z: Floats) -> None:
+        """Add Σ, which is each bound's multiplier over its slack."""
+        for k in each(slacks):
+            self.scratch[k] = z[k] / slacks[k]
+        add_at(out, self.selection.indices, self.scratch)
 
-    def move(
-        self, dw: Floats, dy: Floats, slacks: Floats, z: Floats, mu: float, targets: Floats | float
-    ) -> Move:
+    def complete(self, move: Move, slacks: Floats, z: Floats, mu: float, targets: Floats) -> None:
         """Complete a Newton step that aims each slack × z at its target. It keeps a fraction of each."""
-        change, dz = self.selection.times(dw), np.empty(len(z))
-        primal, dual, growth = _complete(change, slacks, z, as_vector(targets, len(z)), dz)
-        primal, dual = self._comm.max(primal), self._comm.max(dual)
-        foreign = float((change[self._foreign] / slacks[self._foreign]).sum())
-        slope = self._pull(change) - self._comm.sum(growth - foreign)
-        fraction = max(0.99, 1 - mu)
-        return Move(
-            dw, dy, change, dz, fraction / max(fraction, primal), fraction / max(fraction, dual), slope
-        )
+        change, dz, relative, ranks = move.slack_change, move.dz, self.scratch, self.owned.ranks
+        self.selection.times(move.dw, change)
+        for k in each(z):
+            relative[k] = change[k] / slacks[k]
+            dz[k] = targets[k] / slacks[k] - z[k] * (1 + relative[k])
+        move.barrier_slope = self.owned.dot(self._pulls, change) - self.owned.total(relative)
+        for k in each(z):
+            relative[k] = np.minimum(relative[k], 0.0)
+        move.longest = _longest_step(ranks.norm(relative), mu)
+        for k in each(z):
+            relative[k] = np.minimum(dz[k] / z[k], 0.0)
+        move.longest_dual = _longest_step(ranks.norm(relative), mu)
 
-    def multipliers_after(self, move: Move, z: Floats, slacks: Floats, mu: float) -> Floats:
-        """Kept within a wide range of μ / slack, for the slacks that the move led to."""
-        moved = move.longest_dual * move.dz
-        moved += z
-        products = moved * slacks
-        low, high = mu / _MULTIPLIER_DRIFT, mu * _MULTIPLIER_DRIFT
-        if products.min(initial=mu) < low or products.max(initial=mu) > high:
-            np.clip(moved, low / slacks, high / slacks, out=moved)
-        return moved
+    def find_multipliers(self, move: Move, z: Floats, slacks: Floats, mu: float, moved: Floats) -> None:
+        """They are kept within a wide range of μ / slack, for the slacks that the move led to."""
+        length = move.longest_dual
+        for k in each(z):
+            central = mu / slacks[k]
+            moved[k] = np.minimum(
+                np.maximum(z[k] + length * move.dz[k], central * (1 / _MULTIPLIER_DRIFT)),
+                central * _MULTIPLIER_DRIFT,
+            )
 
 
-@cached_njit(
-    types.UniTuple(types.float64, 3)(VECTOR, VECTOR, VECTOR, ANY_VECTOR, VECTOR),
-    error_model="numpy",
-)
-def _complete(
-    change: Floats, slacks: Floats, z: Floats, targets: Floats, dz: Floats
-) -> tuple[float, float, float]:
-    """Fills in dz. Returns the largest relative falls of a slack and of a z, and Σ change / slack."""
-    primal = dual = growth = 0.0
-    for k in range(len(z)):
-        inverse = 1 / slacks[k]
-        relative = change[k] * inverse
-        dz[k] = targets[k] * inverse - z[k] * (1 + relative)
-        growth += relative
-        if -relative > primal:
-            primal = -relative
-        if -dz[k] > dual * z[k]:
-            dual = -dz[k] / z[k]
-    return primal, dual, growth
+@jitable
+def _longest_step(fall: float, mu: float) -> float:
+    """The step length that keeps a fraction of a value, if a full step has this relative fall."""
+    fraction = max(0.99, 1 - mu)
+    return fraction / fall if fall > fraction else 1.0

@@ -1,27 +1,33 @@
-"""How far an iterate is from a KKT point."""
+"""How far an iterate is from the KKT conditions."""
 
-from typing import NamedTuple
+from ..jit.functions import jitable
+from ..jit.structs import Struct
 
 _MULTIPLIER_SCALE, _LARGEST_SCALE = 100.0, 100.0
 
 
-class KKTErrors(NamedTuple):
-    """The infinity norms of the optimality conditions, with the factors that scale two of them."""
+class KKTErrors(Struct):
+    """The scaled KKT errors of an iterate."""
 
     dual: float
     primal: float
-    #: Of a bound's slack and its multiplier.
+    #: The range and the mean of slack × multiplier.
     largest_product: float
     smallest_product: float
     mean_product: float
     dual_scale: float
     product_scale: float
 
-    def overall(self, mu: float = 0.0) -> float:
-        complementarity = max(self.largest_product - mu, mu - self.smallest_product, 0.0)
-        return max(self.dual / self.dual_scale, self.primal, complementarity / self.product_scale)
+    def overall(self, mu: float) -> float:
+        """The error of the barrier problem for this μ."""
+        return max(self.dual / self.dual_scale, self.apart_from_dual(mu))
+
+    def apart_from_dual(self, mu: float) -> float:
+        complementarity = max(max(self.largest_product - mu, mu - self.smallest_product), 0.0)
+        return max(self.primal, complementarity / self.product_scale)
 
 
+@jitable
 def multiplier_scale(total: float, count: float) -> float:
     """Large multipliers excuse larger errors, up to a point: dependent constraints inflate them freely."""
     return min(max(1.0, total / max(1.0, count) / _MULTIPLIER_SCALE), _LARGEST_SCALE)

@@ -1,20 +1,15 @@
 """The barrier iteration. Both the NLP and its restoration problem are solved by this loop."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import numpy as np
 
-from ..arrays import Floats
-from ..kkt.interface import KKTSystem
+from ..jit.structs import Struct, in_python
+from ..jit.vectors import assign, each, fill
 from .barrier import Barrier
-from .bounds import Move
-from .errors import KKTErrors, multiplier_scale
-from .line_search import Accepted, FilterSearch
-from .newton import NewtonSystem
-from .problem import BarrierProblem, Trial
-from .refinement import Step
+from .errors import KKTErrors
+from .line_search import FilterSearch
+from .linear_system import LinearSystem
+from .problem import BarrierProblem
+from .steps import Steps
 
 # The shares of the KKT error that an iterative method may leave in a step.
 _FREE_ERROR, _PLAIN_ERROR = 1e-2, 1e-3
@@ -35,72 +30,213 @@ _SHORTEST_ROOT_STEP = 1e-3  # below which the barrier must lead the way to a squ
 _SETTLED = 1e-8  # the dual error that a square system may keep, relative to the objective's slope
 
 
-@dataclass(frozen=True, eq=False)
-class Iterate:
-    trial: Trial
-    y: Floats
-    z: Floats
+class BarrierLoop(Struct):
+    """It decides which steps to take."""
 
+    problem: BarrierProblem
+    steps: Steps
+    barrier: Barrier
+    search: FilterSearch
+    step_length: float
+    #: The last step's largest change of a variable and of a multiplier, relative to their sizes.
+    _movement: float
+    _dual_movement: float
+    _tiny_steps: int
+    _shifted_steps: int
+    _forced_steps: int
 
-class BarrierLoop:
-    def __init__(self, problem: BarrierProblem, kkt: KKTSystem, iterate: Iterate, barrier: Barrier) -> None:
-        self.problem = problem
-        self.barrier = barrier
-        self.newton = NewtonSystem(problem, kkt)
-        self.search = FilterSearch(problem, iterate.trial.infeasibility)
-        self.step_length = 1.0
-        # The last step's largest change of a variable and of a multiplier, relative to their sizes.
-        self._movement = self._dual_movement = np.inf
-        self._tiny_steps = self._shifted_steps = 0
-        self._filter_mu, self._forced_steps = barrier.mu, 0
-        self.move_to(iterate)
+    def __init__(self, problem: BarrierProblem, system: LinearSystem) -> None:
+        self.problem, self.steps = problem, Steps(problem, system)
+        self.barrier, self.search = Barrier(), FilterSearch()
+
+    def begin(self, mu: float, smallest_mu: float, adaptive: bool) -> None:
+        """The first iterate must have been evaluated, and have its multipliers."""
+        self.barrier.begin(mu, smallest_mu, adaptive and self.problem.bounds.owned.count > 0)
+        self.search.begin(self.steps.now.infeasibility, mu)
+        self.steps.newton.forget_shifts()
+        self.step_length, self._movement, self._dual_movement = 1.0, np.inf, np.inf
+        self._tiny_steps, self._shifted_steps, self._forced_steps = 0, 0, 0
+        self.problem.measure(self.steps.now)
 
     @property
-    def mu(self) -> float:
-        return self.barrier.mu
+    def errors(self) -> KKTErrors:
+        return self.steps.now.errors
 
     @property
     def shows_a_minimum(self) -> bool:
-        """Whether the last step's matrix had the inertia of a minimum, and was from near this iterate."""
-        is_near = max(self._movement, self._dual_movement) <= _SHORT_MOVE
-        return is_near and self.newton.shift == 0 and self.newton.kkt.counts_exactly
+        """Whether the last step's matrix seemed to have the inertia of a minimum, and was from near this iterate."""
+        return bool(max(self._movement, self._dual_movement) <= _SHORT_MOVE and self.steps.newton.shift == 0)
 
     @property
     def is_at_rounding_level(self) -> bool:
         """Whether the last barrier problem is solved as well as it can be, whatever its errors seem to be."""
-        return self._tiny_steps >= 2 and self.mu <= self.barrier.smallest
+        return self._tiny_steps >= 2 and self.barrier.mu <= self.barrier.smallest
 
-    def move_to(self, iterate: Iterate) -> None:
-        self.iterate = iterate
-        self.errors, self._descent = self._measure(iterate)
-
-    def _measure(self, iterate: Iterate) -> tuple[KKTErrors, Floats]:
-        problem, bounds, comm = self.problem, self.problem.bounds, self.problem.nlp.comm
-        descent = problem.descent(iterate.trial.point, iterate.y)
-        products, sum_z = iterate.trial.slacks * iterate.z, bounds.total(iterate.z)
-        errors = KKTErrors(
-            comm.norm(bounds.selection.add_to(descent.copy(), iterate.z)),
-            comm.norm(iterate.trial.residual),
-            comm.max(products.max(initial=0.0)),
-            -comm.max(-products.min(initial=np.inf)),
-            bounds.total(products) / max(1.0, bounds.count),
-            multiplier_scale(problem.row_norm(iterate.y) + sum_z, self.newton.n_rows + bounds.count),
-            multiplier_scale(sum_z, bounds.count),
-        )
-        return errors, descent
-
-    def advance(self, damping: Floats | float = 0.0) -> bool:
-        """Take one step, with `damping` added to the Hessian's diagonal. False if none is acceptable."""
-        barrier = self.barrier
-        barrier.review(self.errors, convex=self.newton.shift == 0)
-        self._load(damping)
-        factored = False
+    def advances(self, damping: float) -> bool:
+        """Take one step, with `damping` as in `Steps.load`. False if none is acceptable."""
+        barrier, steps, newton = self.barrier, self.steps, self.steps.newton
+        barrier.review(self.errors, newton.shift == 0)
+        steps.load(barrier.mu, damping)
+        is_factored = False
         if barrier.free:
-            targets, factored = self._predict()
-            if targets is not None and self._correct(targets):
+            self._set_tolerance(_FREE_ERROR, self.errors.overall(0.0))
+            steps.aim_at_centre(0.0)
+            is_factored = newton.finds_step(False)
+            if is_factored and newton.shift == 0 and self._takes_corrector():
                 return True
             barrier.hold(self.errors)
-        return self._plain_step(factored)
+        return self._takes_plain_step(is_factored)
+
+    def _takes_corrector(self) -> bool:
+        """Take Mehrotra's step for the predictor that was just found, if it is acceptable at its full length."""
+        barrier, steps = self.barrier, self.steps
+        steps.complete(steps.move)
+        barrier.choose(steps.now, steps.move, self.problem.bounds.owned, steps.targets)
+        self._set_tolerance(_FREE_ERROR, self.errors.overall(barrier.mu))
+        steps.aim(barrier.mu)
+        if not steps.newton.solves_again():
+            return False
+        steps.complete(steps.move)
+        is_accepted = self.search.finds_point(steps, False)
+        if is_accepted:
+            self._take()
+        return is_accepted
+
+    def _takes_plain_step(self, is_factored: bool) -> bool:
+        steps, newton, mu = self.steps, self.steps.newton, self.barrier.mu
+        self._set_tolerance(_PLAIN_ERROR, min(self.errors.overall(mu), 100 * mu))
+        steps.aim_at_centre(mu)
+        if not ((is_factored and newton.solves_again()) or newton.finds_step(True)):
+            return False
+        steps.complete(steps.move)
+        self._shifted_steps = self._shifted_steps + 1 if newton.shift else 0
+        if self._shifted_steps >= _LINGERING_STEPS and max(self.errors.primal, self._movement) < _LINGERING:
+            self._lead_off_ridge()
+        if self._is_tiny():
+            # No line search can judge such a step. It shows that this barrier problem is solved.
+            steps.try_step(steps.move.longest)
+            if steps.trial_is_defined():
+                self._tiny_steps += 1
+                self._take()
+                self.barrier.lower()
+                return True
+        self._tiny_steps = 0
+        if self.search.finds_point(steps, True):
+            self._unblock()
+            self._take()
+            if self._movement == 0 and self._stands_still():
+                self.barrier.lower()
+            return True
+
+        # Rounding can defeat the filter near a solution, where the KKT error still shows progress.
+        steps.try_step(steps.move.longest)
+        if not steps.trial_is_defined():
+            return False
+        steps.finish_trial()
+        is_progress = steps.trial.errors.overall(mu) <= 0.99 * self.errors.overall(mu)
+        if is_progress:
+            self._take()
+        return is_progress
+
+    def _lead_off_ridge(self) -> None:
+        """Add a step along negative curvature to a Newton step that regularisation has long held back.
+
+        On a ridge, such as equal outputs of identical generators, the gradient has no part that leads down.
+        """
+        problem, steps, newton, move = self.problem, self.steps, self.steps.newton, self.steps.move
+        if problem.is_elastic:
+            return
+        # No trial has been made yet, so its vector is free.
+        vector = steps.trial.w
+        for i in each(vector):
+            vector[i] = 1 + np.abs(steps.now.w[i])
+        growth = newton.find_lowest_curvature(vector)
+        assign(vector, newton.rw.w)
+        steps.aim(steps.mu)
+        if growth * newton.shift > _CLEARLY_NEGATIVE:
+            length = np.copysign(_RIDGE_STEP, problem.owned.dot(vector, newton.rw.w))
+            for i in each(vector):
+                move.dw[i] += length * vector[i]
+            problem.bounds.complete(move, steps.now.slacks, steps.now.z, steps.mu, steps.targets)
+
+    def _is_tiny(self) -> bool:
+        """A short step says nothing if regularisation has damped it, or if it is leaving a bound."""
+        steps, growth = self.steps, self.problem.bounds.scratch
+        if steps.newton.shift or self._movement > _SHORT_MOVE or not steps.relative_step() <= _TINY_MOVE:
+            return False
+        for k in each(growth):
+            growth[k] = np.maximum(steps.move.slack_change[k] / steps.now.slacks[k], 0.0)
+        return self.problem.functions.ranks.norm(growth) <= 0.5
+
+    @in_python
+    def _stands_still(self) -> bool:
+        """Whether the step that was just taken has changed nothing."""
+        return not self.problem.functions.nlp.comm.any(bool((self.steps.now.w != self.steps.trial.w).any()))
+
+    def _unblock(self) -> None:
+        """Near a solution, stiff constraints can make the filter refuse the very steps that converge."""
+        steps, errors, ranks = self.steps, self.errors, self.problem.functions.ranks
+        length = steps.trial_length
+        if (
+            steps.is_corrected
+            or length >= _BLOCKED_STEP_SHARE * steps.move.longest
+            or self._forced_steps == _MAX_FORCED_STEPS
+            or max(steps.mu, errors.primal) > _NEAR_SOLUTION
+        ):
+            return
+        if errors.dual <= 100 * _NEAR_SOLUTION * self.problem.objective_scale * ranks.norm(
+            steps.now.point.gradient
+        ):
+            steps.try_step(steps.move.longest)
+            if ranks.norm(steps.trial.residual) <= _NEAR_SOLUTION**0.5 and steps.trial_is_defined():
+                self._forced_steps += 1
+                self.search.reset()
+            else:
+                steps.try_step(length)
+
+    def steps_to_root(self) -> bool:
+        """Take a Newton step on a square system's equations alone. False if no good one is to be had.
+
+        Their Jacobian determines the step, so the Hessian and the barrier could only make it less accurate.
+        """
+        steps, newton = self.steps, self.steps.newton
+        newton.load_jacobian(steps.now.point, self.barrier.mu)
+        steps.aim_at_centre(self.barrier.mu)
+        fill(newton.rw.w, 0.0)
+        newton.system.tolerance, steps.keeps_multipliers = 0.0, True
+        if not newton.finds_step(True):
+            return False
+        steps.complete(steps.move)
+        is_good = self.search.finds_point(steps, True) and steps.trial_length >= _SHORTEST_ROOT_STEP
+        if is_good:
+            self._take()
+        return is_good
+
+    def settles_multipliers(self) -> bool:
+        """At a root of a square system, take the multipliers that need no help from the bounds.
+
+        Such a root is optimal wherever it lies, so the barrier need not be followed down. Returns False, and
+        changes nothing, if the equations turn out to leave the objective some freedom.
+        """
+        now, newton = self.steps.now, self.steps.newton
+        self._set_multipliers_aside()
+        fill(now.y, 0.0)
+        fill(now.z, 0.0)
+        self.problem.measure(now)
+        slope = now.errors.dual
+        if slope == 0:
+            return True
+        newton.load_jacobian(now.point, self.barrier.smallest)
+        assign(newton.rw.w, now.descent.w)
+        fill(newton.rc, 0.0)
+        newton.system.tolerance = 0.0
+        if newton.finds_step(True):
+            assign(now.y, newton.dy)
+            self.problem.measure(now)
+            if now.errors.dual <= _SETTLED * slope:
+                return True
+        self._put_multipliers_back()
+        return False
 
     def refit_multipliers(self) -> None:
         """Keep the point, and take a step in y and z alone if that lowers the error.
@@ -108,192 +244,48 @@ class BarrierLoop:
         At a solution, a stiff constraint's gradient changes with the last bit of x. Multipliers that were
         found before the last step cannot allow for that.
         """
-        now, bounds = self.iterate, self.problem.bounds
-        self._load(0.0)
-        self._set_tolerance(_PLAIN_ERROR, self.errors.dual)
-        unbalanced = bounds.selection.add_to(self._descent.copy(), now.z)
-        if step := self.newton.step(unbalanced, np.zeros(len(now.y))):
-            z = now.z * (1 - bounds.selection.times(step[0]) / now.trial.slacks).clip(0.5, 2)
-            if (
-                self._measure(refitted := Iterate(now.trial, now.y + step[1], z))[0].overall()
-                < self.errors.overall()
-            ):
-                self.move_to(refitted)
+        now, newton, bounds = self.steps.now, self.steps.newton, self.problem.bounds
+        self.steps.load(self.barrier.mu, 0.0)
+        self._set_tolerance(_PLAIN_ERROR, now.errors.dual)
+        assign(newton.rw.w, now.descent.w)
+        bounds.selection.add_to(newton.rw.w, 1.0, now.z)
+        fill(newton.rc, 0.0)
+        if not newton.finds_step(True):
+            return
+        before, change = now.errors.overall(0.0), bounds.scratch
+        self._set_multipliers_aside()
+        bounds.selection.times(newton.dw.w, change)
+        for k in each(change):
+            now.z[k] *= np.minimum(np.maximum(1 - change[k] / now.slacks[k], 0.5), 2.0)
+        for j in each(now.y):
+            now.y[j] += newton.dy[j]
+        self.problem.measure(now)
+        if not now.errors.overall(0.0) < before:
+            self._put_multipliers_back()
 
-    def step_to_root(self) -> bool:
-        """Take a Newton step on a square system's equations alone. False if no good one is to be had.
+    def _set_multipliers_aside(self) -> None:
+        assign(self.steps.trial.y, self.steps.now.y)
+        assign(self.steps.trial.z, self.steps.now.z)
 
-        Their Jacobian determines the step, so the Hessian and the barrier could only make it less accurate.
-        """
-        current, y = self.iterate.trial, self.iterate.y
-        self.newton.load_jacobian(current.point, self.mu)
-        self.newton.kkt.tolerance, no_gradient = 0.0, np.zeros(len(current.w))
-        if not (step := self.newton.step(no_gradient, -current.residual)):
-            return False
-
-        def corrected(residual: Floats) -> Move | None:
-            step = self.newton.again(no_gradient, -residual)
-            return step and self._move((step[0], 0 * y), self.mu)
-
-        accepted = self._search(self._move((step[0], 0 * y), self.mu), corrected)
-        if accepted is None or accepted.length < _SHORTEST_ROOT_STEP:
-            return False
-        self._take(accepted)
-        return True
-
-    def settle_multipliers(self) -> bool:
-        """At a root of a square system, take the multipliers that need no help from the bounds.
-
-        Such a root is optimal wherever it lies, so the barrier need not be followed down. Returns False, and
-        changes nothing, if the equations turn out to leave the objective some freedom.
-        """
-        trial, problem = self.iterate.trial, self.problem
-        y: Floats = np.zeros(len(trial.residual))
-        z = np.zeros(len(trial.slacks))
-        if slope := problem.nlp.comm.norm(problem.gradient(trial.point)):
-            self.newton.load_jacobian(trial.point, self.barrier.smallest)
-            self.newton.kkt.tolerance = 0.0
-            step = self.newton.step(-problem.gradient(trial.point), y)
-            if step is None or self._measure(Iterate(trial, step[1], z))[0].dual > _SETTLED * slope:
-                return False
-            y = step[1]
-        self.move_to(Iterate(trial, y, z))
-        return True
-
-    def _load(self, damping: Floats | float) -> None:
-        current = self.iterate.trial
-        sigma = np.full(len(current.w), damping)
-        self.problem.bounds.selection.add_to(sigma, self.iterate.z, current.slacks, sign=None)
-        self.newton.load(current.point, self.iterate.y, sigma, self.mu)
-
-    def _predict(self) -> tuple[Floats | None, bool]:
-        """Mehrotra's targets, unless the Hessian needs correction, and whether the system is factored."""
-        self._set_tolerance(_FREE_ERROR, self.errors.overall())
-        current, z = self.iterate.trial, self.iterate.z
-        step = self.newton.step(self._descent, -current.residual, refine=False)
-        if step is None or self.newton.shift:
-            return None, step is not None
-        predictor = self.problem.bounds.move(*step, current.slacks, z, 0.0, 0.0)
-        return self.barrier.targets(current.slacks, z, predictor, self.errors.mean_product), True
-
-    def _correct(self, targets: Floats) -> bool:
-        """Take the step to these targets, if it is acceptable at its full length."""
-        self._set_tolerance(_FREE_ERROR, self.errors.overall(self.mu))
-        step = self.newton.again(self._right_side(targets), -self.iterate.trial.residual)
-        if accepted := step and self._search(self._move(step, targets), None):
-            self._take(accepted)
-        return bool(accepted)
-
-    def _plain_step(self, factored: bool) -> bool:
-        problem, newton, current, mu = self.problem, self.newton, self.iterate.trial, self.mu
-        self._set_tolerance(_PLAIN_ERROR, min(self.errors.overall(mu), 100 * mu))
-        rw, rc = self._right_side(mu), -current.residual
-        if not (step := (newton.again(rw, rc) if factored else None) or newton.step(rw, rc)):
-            return False
-
-        def corrected(residual: Floats) -> Move | None:
-            step = newton.again(rw, -residual)
-            return step and self._move(step, mu)
-
-        self._shifted_steps = self._shifted_steps + 1 if newton.shift else 0
-        if self._shifted_steps >= _LINGERING_STEPS and max(self.errors.primal, self._movement) < _LINGERING:
-            step = step[0] + self._off_ridge(rw), step[1]
-        move = self._move(step, mu)
-        if self._is_tiny(move):
-            # No line search can judge such a step. It shows that this barrier problem is solved.
-            trial = problem.evaluate(current.w + move.longest * move.dw)
-            if np.isfinite(trial.barrier(mu) + trial.infeasibility) and trial.point.has_derivatives():
-                self._tiny_steps += 1
-                self._take(Accepted(trial, move, move.longest))
-                self.barrier.lower()
-                return True
-        self._tiny_steps = 0
-        if accepted := self._search(move, corrected):
-            self._take(self._unblocked(accepted, move))
-            if not problem.nlp.comm.any(bool((accepted.trial.w != current.w).any())):
-                self.barrier.lower()
-            return True
-
-        # Rounding can defeat the filter near a solution, where the KKT error still shows progress.
-        trial = problem.evaluate(current.w + move.longest * move.dw)
-        if not np.isfinite(trial.barrier(mu) + trial.infeasibility) or not trial.point.has_derivatives():
-            return False
-        accepted = Accepted(trial, move, move.longest)
-        if progress := self._measure(self._after(accepted))[0].overall(mu) <= 0.99 * self.errors.overall(mu):
-            self._take(accepted)
-        return progress
-
-    def _off_ridge(self, descent: Floats) -> Floats | float:
-        """A step along negative curvature, to add to a Newton step that regularisation has long held back.
-
-        On a ridge, such as equal outputs of identical generators, the gradient has no part that leads down.
-        """
-        if not self.problem.objective_scale:
-            return 0.0
-        direction, growth = self.newton.lowest_curvature(1 + np.abs(self.iterate.trial.w))
-        if growth * self.newton.shift <= _CLEARLY_NEGATIVE:
-            return 0.0
-        return math.copysign(_RIDGE_STEP, self.problem.dot(direction, descent)) * direction
-
-    def _is_tiny(self, move: Move) -> bool:
-        """A short step says nothing if regularisation has damped it, or if it is leaving a bound."""
-        if self.newton.shift or self._movement > _SHORT_MOVE:
-            return False
-        current, comm = self.iterate.trial, self.problem.nlp.comm
-        return comm.norm(move.dw / (1 + np.abs(current.w))) <= _TINY_MOVE and not comm.any(
-            bool((move.slack_change > current.slacks / 2).any())
-        )
-
-    def _unblocked(self, accepted: Accepted, move: Move) -> Accepted:
-        """Near a solution, stiff constraints can make the filter refuse the very steps that converge."""
-        blocked = accepted.length < _BLOCKED_STEP_SHARE * move.longest
-        if (
-            not blocked
-            or self._forced_steps == _MAX_FORCED_STEPS
-            or max(self.mu, self.errors.primal) > _NEAR_SOLUTION
-        ):
-            return accepted
-        slopes = self.problem.objective_scale * self.problem.nlp.comm.norm(self.iterate.trial.point.gradient)
-        if self.errors.dual <= 100 * _NEAR_SOLUTION * slopes:
-            trial = self.problem.evaluate(self.iterate.trial.w + move.longest * move.dw)
-            if (
-                self.problem.nlp.comm.norm(trial.residual) <= _NEAR_SOLUTION**0.5
-                and trial.point.has_derivatives()
-            ):
-                self._forced_steps += 1
-                self.search.reset()
-                return Accepted(trial, move, move.longest)
-        return accepted
+    def _put_multipliers_back(self) -> None:
+        assign(self.steps.now.y, self.steps.trial.y)
+        assign(self.steps.now.z, self.steps.trial.z)
+        self.problem.measure(self.steps.now)
 
     def _set_tolerance(self, share: float, error: float) -> None:
         # Large primal errors say nothing of the gradient's scale, which is about 1 unless the start was wild.
-        share *= min(1.0, 1e4 * self.problem.objective_scale) or 1.0
-        self.newton.kkt.tolerance = share * min(error, max(1.0, self.errors.dual))
+        if not self.problem.is_elastic:
+            share *= min(1.0, 1e4 * self.problem.objective_scale)
+        self.steps.newton.system.tolerance = share * min(error, max(1.0, self.errors.dual))
 
-    def _right_side(self, targets: Floats | float) -> Floats:
-        descent = self.problem.bounds.barrier_descent(self.iterate.trial.slacks, self.mu, targets)
-        return np.add(descent, self._descent, out=descent)
-
-    def _move(self, step: Step, targets: Floats | float) -> Move:
-        return self.problem.bounds.move(*step, self.iterate.trial.slacks, self.iterate.z, self.mu, targets)
-
-    def _search(self, move: Move, correct: Callable[[Floats], Move | None] | None) -> Accepted | None:
-        if self._filter_mu != self.mu:
-            self.search.reset()
-            self._filter_mu = self.mu
-        problem, current = self.problem, self.iterate.trial
-        slope = problem.slope(current.point, move.dw) + self.mu * move.barrier_slope
-        return self.search.search(current, move, slope, self.mu, correct)
-
-    def _take(self, accepted: Accepted) -> None:
-        self.step_length = accepted.length
-        before, x = self.iterate.trial.point.x, accepted.trial.point.x
-        self._movement = self.problem.nlp.comm.norm((x - before) / (1 + np.abs(x)))
-        after, norm = self._after(accepted), self.problem.nlp.comm.norm
-        self._dual_movement = norm(after.y - self.iterate.y) / (1 + norm(after.y))
-        self.move_to(after)
-
-    def _after(self, accepted: Accepted) -> Iterate:
-        trial, move, length = accepted
-        z = self.problem.bounds.multipliers_after(move, self.iterate.z, trial.slacks, self.mu)
-        return Iterate(trial, self.iterate.y + length * move.dy, z)
+    def _take(self) -> None:
+        steps, problem, ranks = self.steps, self.problem, self.problem.functions.ranks
+        steps.finish_trial()
+        before, after = steps.now, steps.trial
+        for i in each(after.x):
+            problem.scratch.x[i] = (after.x[i] - before.x[i]) / (1 + np.abs(after.x[i]))
+        for j in each(after.y):
+            problem.row_scratch[j] = after.y[j] - before.y[j]
+        self.step_length, self._movement = steps.trial_length, ranks.norm(problem.scratch.x)
+        self._dual_movement = ranks.norm(problem.row_scratch) / (1 + ranks.norm(after.y))
+        steps.take()

@@ -6,144 +6,202 @@ Each *extra* variable in e enters one row with a slope of ±1. The extras are th
 inequalities and, during restoration, the elastic variables.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from ..arrays import Bools, Floats, Ints
-from ..nlp import BlockNLP, Point
-from .bounds import Bounds
-from .selection import Selection
+from ..arrays import Floats
+from ..jit.functions import jitable
+from ..jit.structs import Struct, Vector
+from ..jit.vectors import assign, each, smallest, where
+from ..nlp import relaxation_share
+from .bounds import Bounds, Selection
+from .errors import KKTErrors, multiplier_scale
+from .functions import Functions, ModelPoint
+from .ranks import Owned
 
+#: The price of a row's violation during restoration.
+PENALTY = 1000.0
 _LARGEST_GRADIENT, _SMALLEST_SCALE = 100.0, 1e-8
+_RELAXATION = 1e-8  # of a bound, relative to its size
 # Well within the violation that the check allows.
 _LARGEST_RELAXATION = 1e-6
 
 
-@dataclass(frozen=True, eq=False)
-class Trial:
-    """A value of w, and the functions there."""
+class Joined(Struct):
+    """A vector like w, and its parts."""
 
-    w: Floats
-    point: Point
+    w: Vector
+    x: Vector
+    extras: Vector
+
+    def __init__(self, n: int, n_extras: int) -> None:
+        self.w = np.empty(n + n_extras)
+        self.x, self.extras = self.w[:n], self.w[n:]
+
+
+class Iterate(Joined):
+    """A value of w. `BarrierProblem.evaluate` fills in the first fields, and `measure` the last ones."""
+
+    point: ModelPoint
     objective: float
-    residual: Floats
+    residual: Vector
     #: The residual's 1-norm, or NaN where a function is undefined.
     infeasibility: float
-    bounds: Bounds
+    #: The distance of w from each of its finite bounds.
+    slacks: Vector
+    barrier_terms: float
 
-    @cached_property
-    def slacks(self) -> Floats:
-        """The distance of w from each of its finite bounds."""
-        return self.bounds.slacks(self.w)
+    y: Vector
+    z: Vector
 
-    @cached_property
-    def _barrier_terms(self) -> float:
-        return self.bounds.barrier_terms(self.slacks)
+    #: Minus the gradient of the Lagrangian, without the bounds.
+    descent: Joined
+    errors: KKTErrors
+
+    def __init__(self, problem: BarrierProblem) -> None:
+        super().__init__(*problem.sizes)
+        self.point, self.descent, self.errors = (
+            ModelPoint(problem.functions),
+            Joined(*problem.sizes),
+            KKTErrors(),
+        )
+        self.residual, self.y = np.empty((2, len(problem.target)))
+        self.slacks, self.z = np.empty((2, len(problem.bounds.scratch)))
 
     def barrier(self, mu: float) -> float:
-        return self.objective + mu * self._barrier_terms
+        return self.objective + mu * self.barrier_terms
 
 
-@dataclass(frozen=True, eq=False)
-class BarrierProblem:
-    nlp: BlockNLP
+class BarrierProblem(Struct):
+    """Its numbers are set by `scale_at`, or else by whoever makes it."""
+
+    functions: Functions
     objective_scale: float
-    row_scales: Floats
-    target: Floats
+    row_scales: Vector
+    target: Vector
     #: The matrix E.
     extras: Selection
-    extra_costs: Floats
-    lower: Floats
-    upper: Floats
+    is_elastic: bool
+    #: Those of x are zero.
+    costs: Joined
+    lower: Joined
+    upper: Joined
+    bounds: Bounds
+    #: Sums vectors like w.
+    owned: Owned
+    #: For any caller's intermediate values.
+    scratch: Joined
+    row_scratch: Vector
+    #: 0 for a variable that must not be evaluated outside its bounds, and otherwise 1.
+    _may_widen: Vector
 
-    @classmethod
-    def scaled_at(cls, point: Point, relaxation: float) -> BarrierProblem:
+    def __init__(self, functions: Functions, is_elastic: bool = False) -> None:
+        """One that `is_elastic` has two further variables in each row, at a cost, and no other objective."""
+        nlp, self.functions, self.is_elastic = functions.nlp, functions, is_elastic
+        n, m = len(nlp.lower), len(nlp.row_lower)
+        rows, elastic = (nlp.row_lower != nlp.row_upper).nonzero()[0], np.arange(m if is_elastic else 0)
+        self.extras = Selection(np.concatenate([rows, elastic]), elastic)
+        #: Of x and of e.
+        self.sizes = n, len(self.extras.indices)
+        self.row_scales, self.target, self.row_scratch = np.zeros((3, m))
+        self.costs, self.lower, self.upper, self.scratch = (Joined(*self.sizes) for _ in range(4))
+        self.costs.w[: n + len(rows)], self.costs.extras[len(rows) :] = 0.0, PENALTY
+        self.lower.w[:] = np.concatenate([nlp.lower, nlp.row_lower[rows], np.zeros(2 * len(elastic))])
+        self.upper.w[:] = np.concatenate([nlp.upper, nlp.row_upper[rows], np.full(2 * len(elastic), np.inf)])
+        is_owned = np.concatenate([nlp.owned_variables, nlp.owned_constraints[self.extras.indices]])
+        self.owned = Owned(functions.ranks, is_owned)
+        self.bounds = Bounds(functions.ranks, np.isfinite(self.lower.w), np.isfinite(self.upper.w), is_owned)
+        self._may_widen = 1.0 - nlp.fragile
+
+    def scale_at(self, point: ModelPoint, tol: float) -> None:
         """Scale by the gradients at a point, and widen bounds so that the feasible set has an interior."""
-        nlp = point.nlp
+        functions, scales, rows = self.functions, self.row_scales, self.extras.indices
+        lower, upper, row_lower, row_upper = self.lower, self.upper, functions.row_lower, functions.row_upper
+        self.objective_scale = _scale_for(np.float64(functions.ranks.norm(point.gradient)))
+        functions.row_gradient_norms(point, scales)
+        for j in each(scales):
+            scales[j] = _scale_for(scales[j])
+            self.row_scratch[j] = where(row_lower[j] == row_upper[j], 1.0, 0.0)
+            self.target[j] = where(row_lower[j] == row_upper[j], scales[j] * row_lower[j], 0.0)
+        steepness, relaxation = self.scratch.x, min(_RELAXATION, tol)
+        functions.jacobian_transpose(point, self.row_scratch, True, steepness)
+        for i in each(steepness):
+            share = self._may_widen[i] * relaxation_share(steepness[i])
+            lower.x[i] = functions.lower[i] - share * _widening(functions.lower[i], relaxation)
+            upper.x[i] = functions.upper[i] + share * _widening(functions.upper[i], relaxation)
+        for k in each(rows):
+            row = rows[k]
+            lower.extras[k] = scales[row] * (row_lower[row] - _widening(row_lower[row], relaxation))
+            upper.extras[k] = scales[row] * (row_upper[row] + _widening(row_upper[row], relaxation))
+        self.bounds.place(lower.w, upper.w)
 
-        def scale(norms: Floats) -> Floats:
-            scales: Floats = np.clip(_LARGEST_GRADIENT / norms, _SMALLEST_SCALE, 1.0)
-            return scales
+    def evaluate(self, at: Iterate) -> None:
+        """To be called whenever its w has changed."""
+        assign(at.point.x, at.x)
+        self.functions.evaluate(at.point)
+        self.take_values(at)
 
-        def widened(bounds: Floats, direction: float | Floats) -> Floats:
-            amounts: Floats = np.minimum(relaxation * np.maximum(1.0, np.abs(bounds)), _LARGEST_RELAXATION)
-            return bounds + direction * amounts
+    def take_values(self, at: Iterate) -> None:
+        """As `evaluate`, if the NLP's functions have been evaluated already."""
+        for j in each(at.residual):
+            at.residual[j] = self.row_scales[j] * at.point.constraints[j] - self.target[j]
+        self.extras.add_to(at.residual, -1.0, at.extras)
+        at.objective = self.objective_scale * at.point.objective + self._cost_of(at.w)
+        infeasibility = self._row_norm(at.residual)
+        at.infeasibility = infeasibility if np.isfinite(at.objective + infeasibility) else np.nan
+        self.bounds.find_slacks(at.w, at.slacks)
+        at.barrier_terms = self.bounds.barrier_terms(at.slacks)
 
-        row_scales = scale(point.row_gradient_norms())
-        equal = nlp.row_lower == nlp.row_upper
-        rows, shares = np.flatnonzero(~equal), point.bound_relaxations()
+    def measure(self, at: Iterate) -> None:
+        """To be called whenever its multipliers have changed, or after `evaluate`."""
+        functions, bounds, descent, errors = self.functions, self.bounds, at.descent, at.errors
+        ranks, scale = functions.ranks, self.objective_scale
+        functions.differentiate(at.point)
+        for j in each(at.y):
+            self.row_scratch[j] = self.row_scales[j] * at.y[j]
+        functions.jacobian_transpose(at.point, self.row_scratch, False, descent.x)
+        for i in each(descent.x):
+            descent.x[i] = -(descent.x[i] + scale * at.point.gradient[i])
+        self.extras.times(at.y, descent.extras)
+        for k in each(descent.extras):
+            descent.extras[k] -= self.costs.extras[k]
 
-        def bounds(of_variables: Floats, of_rows: Floats, direction: int) -> Floats:
-            return np.append(
-                np.where(nlp.fragile, of_variables, widened(of_variables, direction * shares)),
-                row_scales[rows] * widened(of_rows[rows], direction),
-            )
+        assign(self.scratch.w, descent.w)
+        bounds.selection.add_to(self.scratch.w, 1.0, at.z)
+        errors.dual, errors.primal = ranks.norm(self.scratch.w), ranks.norm(at.residual)
+        products, count, sum_z = bounds.scratch, bounds.owned.count, bounds.owned.total(at.z)
+        for k in each(products):
+            products[k] = at.slacks[k] * at.z[k]
+        errors.largest_product, errors.smallest_product = (
+            ranks.norm(products),
+            -ranks.max(-smallest(products)),
+        )
+        errors.mean_product = bounds.owned.total(products) / max(1.0, count)
+        errors.dual_scale = multiplier_scale(self._row_norm(at.y) + sum_z, functions.rows.count + count)
+        errors.product_scale = multiplier_scale(sum_z, count)
 
-        return cls(
-            nlp,
-            float(scale(np.array(nlp.comm.norm(point.gradient)))),
-            row_scales,
-            np.where(equal, row_scales * nlp.row_lower, 0.0),
-            Selection(rows, len(rows)),
-            np.zeros(len(rows)),
-            bounds(nlp.lower, nlp.row_lower, -1),
-            bounds(nlp.upper, nlp.row_upper, +1),
+    def slope(self, at: Iterate, step: Floats) -> float:
+        """Of the objective."""
+        return self.objective_scale * self.functions.variables.dot(at.point.gradient, step) + self._cost_of(
+            step
         )
 
-    @property
-    def n(self) -> int:
-        return len(self.nlp.lower)
+    def _cost_of(self, w: Floats) -> float:
+        return self.owned.dot(self.costs.w, w) if self.is_elastic else 0.0
 
-    @cached_property
-    def owned(self) -> Bools:
-        return np.append(self.nlp.owned_variables, self.nlp.owned_constraints[self.extras.indices])
-
-    @cached_property
-    def bounds(self) -> Bounds:
-        return Bounds(self.nlp.comm, self.lower, self.upper, self.owned)
-
-    @cached_property
-    def _foreign(self) -> tuple[Ints, Ints]:
-        return np.flatnonzero(~self.owned), np.flatnonzero(~self.nlp.owned_constraints)
-
-    def dot(self, a: Floats, b: Floats) -> float:
-        """Of two vectors like w, or like x."""
-        foreign = self._foreign[0][self._foreign[0] < len(a)]
-        return self.nlp.comm.sum(float(a @ b - a[foreign] @ b[foreign]))
-
-    def row_norm(self, values: Floats) -> float:
+    def _row_norm(self, values: Floats) -> float:
         """The 1-norm of a value for each row."""
-        return self.nlp.comm.sum(float(np.abs(values).sum() - np.abs(values[self._foreign[1]]).sum()))
+        for j in each(values):
+            self.row_scratch[j] = np.abs(values[j])
+        return self.functions.rows.total(self.row_scratch)
 
-    @cached_property
-    def _costs(self) -> Floats | None:
-        anywhere = self.nlp.comm.any(bool(self.extra_costs.any()))
-        return np.append(np.zeros(self.n), self.extra_costs) if anywhere else None
 
-    def evaluate(self, w: Floats, point: Point | None = None) -> Trial:
-        point = point or Point(self.nlp, w[: self.n])
-        residual = self.row_scales * point.constraints
-        residual -= self.target
-        self.extras.add_to(residual, w[self.n :], sign=-1)
-        objective = self.objective_scale * point.objective
-        if self._costs is not None:
-            objective += self.dot(self._costs, w)
-        infeasibility = self.row_norm(residual)
-        defined = np.isfinite(objective + infeasibility)
-        return Trial(w, point, objective, residual, infeasibility if defined else np.nan, self.bounds)
+@jitable
+def _scale_for(largest_slope: Any) -> Any:
+    return np.minimum(np.maximum(_LARGEST_GRADIENT / largest_slope, _SMALLEST_SCALE), 1.0)
 
-    def gradient(self, point: Point) -> Floats:
-        return np.append(self.objective_scale * point.gradient, self.extra_costs)
 
-    def slope(self, point: Point, step: Floats) -> float:
-        """Of the objective."""
-        of_extras = 0.0 if self._costs is None else self.dot(self._costs, step)
-        return self.objective_scale * self.dot(point.gradient, step[: self.n]) + of_extras
-
-    def descent(self, point: Point, y: Floats) -> Floats:
-        """Minus the gradient of the Lagrangian, without the bounds."""
-        of_x = point.jacobian_transpose(self.row_scales * y)
-        of_x += self.objective_scale * point.gradient
-        return np.append(np.negative(of_x, out=of_x), self.extras.times(y) - self.extra_costs)
+@jitable
+def _widening(bound: Any, relaxation: float) -> Any:
+    return np.minimum(relaxation * np.maximum(1.0, np.abs(bound)), _LARGEST_RELAXATION)

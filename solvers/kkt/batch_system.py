@@ -4,7 +4,7 @@ import numpy as np
 
 from ..arrays import Floats, Ints
 from ..blocks import Batch
-from .block_matrix import BlockMatrix, Plan
+from .block_matrix import SHIFT_SHRINKAGE, BlockMatrix, Plan
 from .block_solvers import BlockSolver, FixedPivots, ThresholdPivots
 
 #: The values of the Hessian and the Jacobian.
@@ -43,7 +43,10 @@ class BatchSystem:
     def shrink_shifts(self) -> bool:
         """Refinement cannot remove them where the curvature is large. False if there is nothing to shrink."""
         if changed := not self._shifts_are_small and bool(self._plan.shifts.any()):
-            self._plan, self._shifts_are_small = self._plan._replace(shifts=1e-4 * self._plan.shifts), True
+            self._plan, self._shifts_are_small = (
+                self._plan._replace(shifts=SHIFT_SHRINKAGE * self._plan.shifts),
+                True,
+            )
         return changed
 
     def corner_entries(self) -> tuple[Ints, Ints]:

@@ -22,6 +22,9 @@ from ..linear.pivots import pair_constraints
 from ..linear.sweep import Sweep, symmetric_product
 from . import costs
 
+#: A factor on shifts that refinement has failed to remove.
+SHIFT_SHRINKAGE = 1e-4
+
 
 class Plan(NamedTuple):
     #: None where MUMPS should choose the pivots.
@@ -88,6 +91,13 @@ class BlockMatrix:
         values[self.parts[0].rows[self._diagonal]] += hessian[self._diagonal]
         return values
 
+    def inner_places(self) -> Ints:
+        """The place in `sparsity` of each of the Hessian's entries in K, and then of the Jacobian's."""
+        curvature, n_before = self.parts[0], self.n_own + len(self._off_diagonal)
+        places = curvature.rows.copy()
+        places[self._off_diagonal] = np.arange(self.n_own, n_before)
+        return np.append(places[curvature.inner], np.arange(n_before, len(self.sparsity.rows)))
+
     def coupling_values(self, hessian: Floats, jacobian: Floats) -> Floats:
         return np.concatenate([hessian[self.parts[0].coupling], jacobian[self.parts[1].coupling]])
 
@@ -104,6 +114,13 @@ class BlockMatrix:
 
     def plan(self, jacobian: Floats, equalities: Bools, bounded: Bools) -> Plan:
         """A plan that suits these values. All three arguments have a column for each lane."""
+        pivots, shifts = self.pivots(jacobian, equalities, bounded)
+        return Plan(pivots and (pivots, Panels(pivots, *self.coupling, len(self.coupled))), shifts)
+
+    def pivots(
+        self, jacobian: Floats, equalities: Bools, bounded: Bools
+    ) -> tuple[EliminationPlan | None, Floats]:
+        """The part of that plan which concerns K alone, and its shifts."""
         equalities, bounded = np.asarray(equalities.any(axis=1)), np.asarray(bounded.any(axis=1))
         n, slopes = self.model.n_variables, self.parts[1]
         rows, columns = slopes.rows[slopes.inner] - n, slopes.columns[slopes.inner]
@@ -127,5 +144,5 @@ class BlockMatrix:
                 *self.sparsity, leaders, n, 2 * self.n_own * costs.MUMPS_FACTOR_ROW / dearer
             )
         except TooMuchFill:
-            return Plan(None, shifts * (len(self.coupled) > 0))
-        return Plan((pivots, Panels(pivots, *self.coupling, len(self.coupled))), shifts)
+            return None, shifts * (len(self.coupled) > 0)
+        return pivots, shifts

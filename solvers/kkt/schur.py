@@ -1,11 +1,13 @@
 """The KKT system as an arrowhead, with the choice of a method for its Schur matrix."""
 
+from functools import cached_property
 from typing import Literal
 
 from ..arrays import Floats, largest
 from ..nlp import BlockNLP, Point
 from .arrowhead import Arrowhead
 from .clustered import Clustered
+from .direct import DirectSystem
 from .explicit import ExplicitSchur, explicit_seconds
 from .implicit import GiveUp, ImplicitSchur, product_seconds
 from .interface import KKTSystem, LinearSolveReport, NegativeCurvature
@@ -23,20 +25,33 @@ class SchurSystem(KKTSystem):
     """Factors the blocks apart, and joins them through the Schur matrix of the border."""
 
     def __init__(self, nlp: BlockNLP, method: Method) -> None:
-        self._arrowhead = Arrowhead(nlp)
+        self._nlp = nlp
         self._method = method if nlp.n_border_variables else "explicit"
         self._border: ExplicitSchur | ImplicitSchur | None = None
         self._unreported = 0
         #: Whether it has left its first pivots for slower ones.
         self.is_strained = False
+        #: For an NLP that has `tapes`, the barrier loop uses a system that needs no Python, and keeps it here.
+        self.direct: DirectSystem | None = None
+        self.may_be_direct = True
+
+    @cached_property
+    def _arrowhead(self) -> Arrowhead:
+        return Arrowhead(self._nlp)
+
+    def leave_direct_system(self) -> None:
+        """Go on with MUMPS, since that one is not accurate enough. This one must have been loaded."""
+        self.direct, self.may_be_direct = None, False
+        if self._arrowhead.leave_fixed_pivots():
+            self._use_explicit()
 
     @property
     def counts_exactly(self) -> bool:
-        return isinstance(self._border, ExplicitSchur)
+        return self.direct is not None or isinstance(self._border, ExplicitSchur)
 
     def is_explicit_for(self, nlp: BlockNLP) -> bool:
         """Then it can go on to other numbers. A preconditioner would have to be learnt again."""
-        return self._arrowhead.nlp is nlp and isinstance(self._border, ExplicitSchur)
+        return self._nlp is nlp and self.counts_exactly
 
     def load(self, point: Point, multipliers: Floats, objective_factor: float) -> None:
         self._arrowhead.load(point, multipliers, objective_factor)
@@ -124,5 +139,5 @@ class SchurSystem(KKTSystem):
         self._count_iterations()
         iterations, self._unreported = self._unreported, 0
         if not isinstance(self._border, ImplicitSchur):
-            return LinearSolveReport(None if self._border is None else self._method, iterations)
+            return LinearSolveReport(self._method if self.counts_exactly else None, iterations)
         return LinearSolveReport(self._method, iterations, self._border.preconditioner.compression)

@@ -5,7 +5,22 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
-from ..arrays import Floats
+from ..arrays import Floats, Ints
+from ..jit.functions import in_kernels
+
+
+def negative_pivots(factors: Floats, pivots: Ints) -> int:
+    """The negative eigenvalues, from what `dsytrf` returns. Each 2×2 pivot has one of either sign."""
+    single = pivots > 0
+    return int(np.count_nonzero(factors[:: len(pivots) + 1][single] < 0) + np.count_nonzero(~single) // 2)
+
+
+@in_kernels(negative_pivots)
+def _negative_pivots(factors: Floats, pivots: Ints) -> int:
+    halves = 0
+    for i in range(len(pivots)):
+        halves += 1 if pivots[i] < 0 else 2 if factors[i * (len(pivots) + 1)] < 0 else 0
+    return halves // 2
 
 
 class DenseLDL:
@@ -26,9 +41,7 @@ class DenseLDL:
         diagonal = self._factors.diagonal()
         if zero_pivot or not np.isfinite(diagonal).all():
             return None
-        # Each 2×2 Bunch-Kaufman pivot has one eigenvalue of either sign.
-        single = self._pivots > 0
-        return int((diagonal[single] < 0).sum() + (~single).sum() // 2)
+        return negative_pivots(self._factors.ravel("K"), self._pivots)
 
     def solve(self, rhs: Floats) -> Floats:
         side: Any = rhs

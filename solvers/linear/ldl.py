@@ -10,6 +10,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from ..arrays import Floats, Ints, ranges
+from ..jit.calls import address_of
 from ..kernel_cache import cached_njit
 from .lanes import add_product
 from .ordering import eliminate
@@ -73,7 +74,8 @@ class EliminationPlan:
         by_row = np.argsort(below, kind="stable")
         self._updates = _indices(by_row, pivots[by_row])
         self._update_starts = np.searchsorted(below[by_row], np.arange(size + 1)).astype(np.uint32)
-        self._entries = at(self.places[rows], self.places[columns])
+        #: Where each entry of the pattern goes in the factor.
+        self.entries = at(self.places[rows], self.places[columns])
         self.n_entries = len(keys)
         self.forward = Sweep(original[entry_i], np.arange(len(entry_i)), original[entry_j])
         self.diagonal = Sweep(original[inner_i], at(inner_i, inner_j), original[inner_j])
@@ -84,11 +86,18 @@ class EliminationPlan:
             np.zeros((self.n_entries, values.shape[1])),
             np.empty((self.n_entries, values.shape[1])),
         )
-        work[self._entries] = values
+        work[self.entries] = values
+        return factors, _eliminate(*self.kernel_arguments(), work, factors)
+
+    def kernel_arguments(self) -> tuple[Indices, Indices, Indices, Indices, Indices]:
+        """The first arguments of the kernel that factors. The last is its workspace."""
         targets = np.empty(len(self.places) + 1, np.uint32)
-        return factors, _eliminate(
-            self.pivots, self.below, self._updates, self._update_starts, targets, work, factors
-        )
+        return self.pivots, self.below, self._updates, self._update_starts, targets
+
+
+def kernel_address() -> int:
+    """Of the kernel that factors, for `call_kernel`."""
+    return address_of(_eliminate)
 
 
 def _indices(*columns: NDArray[np.generic]) -> Indices:

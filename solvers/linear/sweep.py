@@ -8,6 +8,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from ..arrays import Bools, Floats, Ints
+from ..jit.calls import address_of
 from ..kernel_cache import cached_njit
 from .lanes import add_product
 
@@ -40,6 +41,11 @@ class Sweep:
         target = np.zeros((*source.shape[:-2], n_rows, source.shape[-1]))
         self.add(values, source, target)
         return target
+
+
+def kernel_address() -> int:
+    """Of the kernel that runs the steps, for `call_kernel`."""
+    return address_of(_run_steps)
 
 
 def symmetric_product(rows: Ints, columns: Ints, entries: Ints | None = None) -> Sweep:

@@ -10,6 +10,7 @@ import numpy as np
 from ...solvers.arrays import Bools, Floats, Ints, distinct, groups
 from ...solvers.blocks import BlockModel, Function, SimulationStage, Sparsity
 from ...solvers.kernel_cache import cached_njit
+from ...solvers.tapes import Tapes
 from .interpreter import Job, TapeProgram
 from .shapes import OBJECTIVE, Shape, Terms
 from .tape import Kernel, kernel_for
@@ -165,6 +166,11 @@ class CompiledBlock(BlockModel):
         factor = np.full((1, inputs.shape[1]), objective_factor)
         parts = [inputs, factor] if multipliers is None else [inputs, multipliers, factor]
         return program(np.concatenate(parts), len(sparsity.rows))
+
+    def tapes(self, data: Floats) -> Tapes:
+        programs = self._values, self._gradient, self._jacobian.program, self._hessian(False).program
+        calls = [program.as_call() for program in programs]
+        return Tapes(calls, self.jacobian_sparsity, self.n_columns, self.n_rows, data)
 
     def _sums(self, row_sets: Sequence[Ints], offset: int) -> list[list[Job]]:
         """For each of some disjoint sets of rows, jobs that add each row r to the output `offset + r`."""

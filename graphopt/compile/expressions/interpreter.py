@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ...solvers.arrays import Floats, Ints
 from ...solvers.kernel_cache import cached_njit
+from ...solvers.tapes import TapeCall
 from .functions import FUNCTIONS, tanh
 from .splines import piece_at
 from .switch import switch_over
@@ -99,6 +100,10 @@ class TapeProgram:
         """Add every output to its row of `out`, which may be `memory` itself."""
         assert len(memory) >= self._n_inputs, "the interpreter checks no bounds"
         _run(*self._arrays, memory, out, np.empty((self._n_registers, _WIDEST + 8)))
+
+    def as_call(self) -> TapeCall:
+        """For a kernel to run, which checks no bounds either."""
+        return TapeCall(_run, (*self._arrays, np.empty((self._n_registers, _WIDEST + 8))))
 
     def __call__(self, memory: Floats, n_rows: int) -> Floats:
         out = np.zeros((n_rows, memory.shape[1]))

@@ -1,0 +1,60 @@
+"""Calls from a kernel to code that is compiled already, by its address. That code is then not compiled twice."""
+
+# mypy: disable-error-code="no-untyped-call, untyped-decorator"
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import lower_builtin, type_callable
+
+_KERNELS: dict[int, Callable[..., Any]] = {}
+
+
+def address_of(kernel: Any) -> int:
+    """Of a kernel that has one signature, for `call_kernel`."""
+    address = id(kernel)
+    # With Numba turned off, it is a plain function.
+    for result in getattr(kernel, "overloads", {}).values():
+        address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+    _KERNELS[address] = kernel
+    return address
+
+
+def call_kernel(address: int, arguments: tuple[Any, ...]) -> Any:
+    """The arguments must have exactly the types of its signature. It returns an int or nothing."""
+    return _KERNELS[address](*arguments)
+
+
+type_callable(call_kernel)(lambda context: lambda address, arguments: types.int64)
+
+
+@lower_builtin(call_kernel, types.int64, types.BaseTuple)
+def _call_kernel(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    kinds, convention = tuple(signature.args[1]), context.call_conv
+    function = builder.inttoptr(values[0], convention.get_function_type(types.int64, kinds).as_pointer())
+    arguments = cgutils.unpack_tuple(builder, values[1])
+    status, result = convention.call_function(builder, function, types.int64, kinds, arguments)
+    with cgutils.if_unlikely(builder, status.is_error):
+        convention.return_status_propagate(builder, status)
+    return result
+
+
+def call_c(address: int, arrays: tuple[Any, ...]) -> None:
+    """Run a C function that takes the addresses of some arrays, and returns nothing."""
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arrays))(address)(*(each.ctypes.data for each in arrays))
+
+
+type_callable(call_c)(lambda context: lambda address, arrays: types.none)
+
+
+@lower_builtin(call_c, types.int64, types.BaseTuple)
+def _call_c(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    pairs = zip(signature.args[1], cgutils.unpack_tuple(builder, values[1]), strict=True)
+    pointers = [context.make_array(kind)(context, builder, array).data for kind, array in pairs]
+    function_type = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in pointers])
+    builder.call(builder.inttoptr(values[0], function_type.as_pointer()), pointers)
+    return context.get_dummy_value()

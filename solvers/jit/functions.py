@@ -1,0 +1,87 @@
+"""Plain functions that kernels can call too.
+
+Numba's own `register_jitable` optimises each function, and then optimises it again inside each of its callers.
+For a kernel of a hundred functions that takes several times as long as optimising them all once, as is done
+here. That needs Numba's inner classes, so pyproject.toml caps Numba at the minor version that was tested.
+"""
+
+# mypy: disable-error-code="no-untyped-call, untyped-decorator, attr-defined, misc"
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from numba import types
+from numba.core import compiler
+from numba.core.codegen import JITCodeLibrary
+from numba.core.cpu_options import FastMathOptions
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
+
+#: Numba's options for a kernel of such functions: it allocates nothing, and a division by zero raises nothing.
+KERNEL_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+class _Parts(JITCodeLibrary):
+    """It collects the code of all such functions. A kernel takes what it calls, and only then optimises it."""
+
+    def add_linking_library(self, library: Any) -> None:
+        if library is not self:
+            library._ensure_finalized()
+            self._linking_libraries.append(library)
+
+    def finalize(self) -> None:
+        for library in dict.fromkeys(self._linking_libraries):
+            self._final_module.link_in(library._get_module_for_linking(), preserve=True)
+        self._linking_libraries, self._shared_module = [], None
+
+
+@cache
+def _parts() -> _Parts:
+    return _Parts(cpu_target.target_context.codegen(), "parts")
+
+
+@cache
+def compiled(function: Callable[..., Any], arguments: tuple[Any, ...], reorders: bool = False) -> Any:
+    """Numba's `CompileResult` for these types of the arguments."""
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+    flags.nrt, flags.error_model = False, "numpy"
+    flags.fastmath = FastMathOptions({"reassoc"} if reorders else False)
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library=_parts())
+
+
+def emit_call(context: Any, builder: Any, result: Any, values: Any) -> Any:
+    """Generate a call of what `compiled` returned."""
+    context.add_linking_libs([result.library])
+    return context.call_internal(builder, result.fndesc, result.signature, values)
+
+
+def in_kernels[F: Callable[..., Any]](
+    function: Callable[..., Any], reorders: bool = False
+) -> Callable[[F], F]:
+    """A decorator for the code that kernels run in place of `function`. It `reorders` sums to vectorise them."""
+
+    def register(implementation: F) -> F:
+        class Template(AbstractTemplate):
+            key = staticmethod(function)
+
+            def generic(self, arguments: tuple[Any, ...], _: Any) -> Any:
+                return compiled(implementation, tuple(map(types.unliteral, arguments)), reorders).signature
+
+        infer_global(function, types.Function(Template))
+
+        @lower_builtin(function, types.VarArg(types.Any))
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return emit_call(context, builder, compiled(implementation, signature.args, reorders), values)
+
+        return implementation
+
+    return register
+
+
+def jitable[F: Callable[..., Any]](function: F) -> F:
+    """A decorator. A kernel must give the function all its arguments, by position."""
+    return in_kernels(function)(function)

@@ -1,0 +1,161 @@
+"""Passes over vectors, for code that runs both in Python and in kernels.
+
+A pass is written as `for i in each(x): y[i] = 2 * x[i]`. A kernel loops over the entries. Python makes one turn,
+in which i is a slice of them all, so the body must choose with `where` and not with `if`.
+"""
+
+# mypy: disable-error-code="no-untyped-call, untyped-decorator"
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Floats, Ints, largest
+from .functions import in_kernels
+
+# A product of positive numbers is in no danger of overflow while it and its next factor are in this range.
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-100, 1e100
+_WITHOUT_SIGN = 2**63 - 1
+
+
+def each(vector: Any) -> Iterable[Any]:
+    """The indices of a vector."""
+    return (slice(len(vector)),)
+
+
+@in_kernels(each)
+def _each(vector: Any) -> Any:
+    return range(len(vector))
+
+
+def where(condition: Any, chosen: Any, other: Any) -> Any:
+    """As NumPy's, which makes an array in a kernel even of single numbers."""
+    return np.where(condition, chosen, other)
+
+
+@in_kernels(where)
+def _where(condition: Any, chosen: Any, other: Any) -> Any:
+    return chosen if condition else other
+
+
+def assign(target: Floats, source: Floats) -> None:
+    """Copy a vector to the start of another."""
+    target[: len(source)] = source
+
+
+@in_kernels(assign)
+def _assign(target: Floats, source: Floats) -> None:
+    for i in range(len(source)):
+        target[i] = source[i]
+
+
+def fill(target: Floats, value: float) -> None:
+    target.fill(value)
+
+
+@in_kernels(fill)
+def _fill(target: Floats, value: float) -> None:
+    for i in range(len(target)):
+        target[i] = value
+
+
+def add_at(target: Floats, indices: Ints, values: Floats) -> None:
+    """Add each value at its index. Indices may repeat."""
+    np.add.at(target, indices, values)
+
+
+@in_kernels(add_at)
+def _add_at(target: Floats, indices: Ints, values: Floats) -> None:
+    for k in range(len(indices)):
+        target[np.uint64(indices[k])] += values[k]
+
+
+def total(values: Floats) -> float:
+    return float(values.sum())
+
+
+@in_kernels(total, reorders=True)
+def _total(values: Floats) -> float:
+    result = 0.0
+    for i in range(len(values)):
+        result += values[i]
+    return result
+
+
+def dot(first: Floats, second: Floats) -> float:
+    """The second vector may be the longer."""
+    return float(first @ second[: len(first)])
+
+
+@in_kernels(dot, reorders=True)
+def _dot(first: Floats, second: Floats) -> float:
+    result = 0.0
+    for i in range(len(first)):
+        result += first[i] * second[i]
+    return result
+
+
+@in_kernels(largest)
+def _largest(values: Floats) -> float:
+    # Without their signs, floats have the order of their bits, with NaN last. Integers can be vectorised.
+    result = 0
+    for i in range(len(values)):
+        bits = np.float64(values[i]).view(np.int64) & _WITHOUT_SIGN
+        result = bits if bits > result else result
+    return np.int64(result).view(np.float64)  # type: ignore[no-any-return]
+
+
+def smallest(values: Floats) -> float:
+    """Of values that are not negative; infinite if there are none."""
+    return float(values.min(initial=np.inf))
+
+
+@in_kernels(smallest)
+def _smallest(values: Floats) -> float:
+    result = np.float64(np.inf).view(np.int64)
+    for i in range(len(values)):
+        bits = np.float64(values[i]).view(np.int64)
+        result = bits if bits < result else result
+    return np.int64(result).view(np.float64)  # type: ignore[no-any-return]
+
+
+def total_of_logarithms(values: Floats) -> float:
+    return float(np.log(values).sum())
+
+
+@in_kernels(total_of_logarithms)
+def _total_of_logarithms(values: Floats) -> float:
+    # A product is far cheaper than a logarithm, and no less accurate.
+    result, product = 0.0, 1.0
+    for i in range(len(values)):
+        longer = product * values[i]
+        if _SMALLEST_FACTOR < longer < _LARGEST_FACTOR:
+            product = longer
+        else:
+            result, product = result + math.log(product) + math.log(values[i]), 1.0
+    return result + math.log(product)
+
+
+def add_products(target: Floats, to: Ints, values: Floats, source: Floats, at: Ints, absolute: bool) -> None:
+    """`target[to] += values * source[at]`, which multiplies by a sparse matrix or by its `absolute` values."""
+    np.add.at(target, to, (np.abs(values) if absolute else values) * source[at])
+
+
+@in_kernels(add_products)
+def _add_products(target: Floats, to: Ints, values: Floats, source: Floats, at: Ints, absolute: bool) -> None:
+    for k in range(len(to)):
+        target[np.uint64(to[k])] += (abs(values[k]) if absolute else values[k]) * source[np.uint64(at[k])]
+
+
+def raise_at(target: Floats, indices: Ints, values: Floats) -> None:
+    """Raise the entry at each index to the size of its value."""
+    np.maximum.at(target, indices, np.abs(values))
+
+
+@in_kernels(raise_at)
+def _raise_at(target: Floats, indices: Ints, values: Floats) -> None:
+    for k in range(len(indices)):
+        place = np.uint64(indices[k])
+        target[place] = np.maximum(target[place], abs(values[k]))

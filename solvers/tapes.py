@@ -1,0 +1,111 @@
+"""The functions of one block, in a form that a kernel can evaluate with no help from Python."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from numba import types
+from numpy.typing import NDArray
+
+from .arrays import Floats, Ints
+from .jit.calls import address_of, call_kernel
+from .jit.functions import jitable
+from .jit.structs import Indices, Matrix, Struct, Vector
+from .jit.vectors import assign, each, fill
+
+
+class TapeCall(Struct):
+    """One function, as the arguments of the interpreter of tapes."""
+
+    interpreter: int
+    jobs: Annotated[Ints, types.int64[:, ::1]]
+    code: Annotated[Ints, types.int32[:, ::1]]
+    indices: Annotated[Ints, types.int32[::1]]
+    shared: Vector
+    registers: Matrix
+
+    def __init__(self, interpreter: Callable[..., None], program: Sequence[NDArray[Any]]) -> None:
+        self.interpreter = address_of(interpreter)
+        self.jobs, self.code, self.indices, self.shared, self.registers = program
+
+    def run(self, memory: Floats, out: Floats) -> None:
+        fill(out, 0.0)
+        call_kernel(
+            self.interpreter,
+            (self.jobs, self.code, self.indices, self.shared, memory[:, None], out[:, None], self.registers),
+        )
+
+
+class Tapes(Struct):
+    """A `BlockModel` with the data of one lane. It is not safe to share between threads."""
+
+    of_values: TapeCall
+    of_gradient: TapeCall
+    of_jacobian: TapeCall
+    of_hessian: TapeCall
+    #: The Jacobian's pattern.
+    rows: Indices
+    columns: Indices
+    #: What the tapes read: the variables, the data, the multipliers and the objective's factor.
+    memory: Vector
+    data: Vector
+    weights: Vector
+    #: If so, variables are multiplied by their units, and each result by its factors.
+    is_rescaled: bool
+    units: Vector
+    row_factors: Vector
+    gradient_factors: Vector
+    jacobian_factors: Vector
+    hessian_factors: Vector
+
+    def __init__(
+        self, calls: Sequence[TapeCall], pattern: tuple[Ints, Ints], n_columns: int, n_rows: int, data: Floats
+    ) -> None:
+        self.of_values, self.of_gradient, self.of_jacobian, self.of_hessian = calls
+        self.rows, self.columns = (np.ascontiguousarray(indices, np.int64) for indices in pattern)
+        self.memory = np.empty(n_columns + len(data) + n_rows + 1)
+        self.data, self.weights = self.memory[n_columns : -n_rows - 1], self.memory[-n_rows - 1 :]
+        self.data[:] = data
+
+    def rescale(self, units: Floats, row_units: Floats, hessian_pattern: tuple[Ints, Ints]) -> None:
+        """Divide the variables and the rows by their units. The objective's comes last among the rows'."""
+        self.is_rescaled, self.units, self.row_factors = True, np.array(units), 1 / row_units
+        self.gradient_factors = units / row_units[-1]
+        self.jacobian_factors = units[self.columns] / row_units[self.rows]
+        self.hessian_factors = units[hessian_pattern[0]] * units[hessian_pattern[1]]
+
+    def values(self, x: Floats, out: Floats) -> None:
+        """The rows, and then the objective."""
+        self._move_to(x)
+        self.of_values.run(self.memory, out)
+        if self.is_rescaled:
+            _multiply(out, self.row_factors)
+
+    def derivatives(self, x: Floats, gradient: Floats, jacobian: Floats) -> None:
+        self._move_to(x)
+        self.of_gradient.run(self.memory, gradient)
+        self.of_jacobian.run(self.memory, jacobian)
+        if self.is_rescaled:
+            _multiply(gradient, self.gradient_factors)
+            _multiply(jacobian, self.jacobian_factors)
+
+    def hessian(self, x: Floats, multipliers: Floats, objective_factor: float, out: Floats) -> None:
+        self._move_to(x)
+        assign(self.weights, multipliers)
+        self.weights[len(multipliers)] = objective_factor
+        if self.is_rescaled:
+            _multiply(self.weights, self.row_factors)
+        self.of_hessian.run(self.memory, out)
+        if self.is_rescaled:
+            _multiply(out, self.hessian_factors)
+
+    def _move_to(self, x: Floats) -> None:
+        assign(self.memory, x)
+        if self.is_rescaled:
+            _multiply(self.memory, self.units)
+
+
+@jitable
+def _multiply(values: Floats, factors: Floats) -> None:
+    for i in each(factors):
+        values[i] *= factors[i]
