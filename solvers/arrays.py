@@ -10,13 +10,17 @@ Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 
+#: `unequal_steps` repeats itself after so many.
+N_DIRECTIONS = 1009
 # Fixed, unequal factors, so that the terms of a secant do not cancel by symmetry.
-_DIRECTIONS = np.random.default_rng(0).uniform(0.5, 1, 1009) * np.random.default_rng(1).choice([-1, 1], 1009)
+_DIRECTIONS = np.random.default_rng(0).uniform(0.5, 1, N_DIRECTIONS) * np.random.default_rng(1).choice(
+    [-1, 1], N_DIRECTIONS
+)
 
 
 def unequal_steps(sizes: Floats) -> Floats:
     """Steps of about these sizes, with signs that look random, and that all ranks agree on."""
-    steps: Floats = (sizes.T * np.resize(_DIRECTIONS, len(sizes))).T
+    steps: Floats = (sizes.T * _DIRECTIONS.take(np.arange(len(sizes)) % N_DIRECTIONS)).T
     return steps
 
 

@@ -148,9 +148,6 @@ class Solver(BaseSolver, ABC):
     #: The accuracy to aim for. If an answer fails the check, a copy with a smaller one goes on from there.
     tol = 1e-8
 
-    #: For a batch of independent programs, each of which its caller will judge by itself.
-    _is_checked_by_caller = False
-
     def tightened(self, factor: float) -> Self:
         """A copy whose tolerance is this one's times the factor."""
         if factor == 1:

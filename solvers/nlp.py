@@ -23,6 +23,8 @@ from .tapes import Tapes
 _HEAVY_JACOBIAN, _KEPT_JACOBIAN_VALUES = 12, 2_000_000
 # With more variables and rows than this, Python's share of an iteration no longer matters.
 _LARGEST_DIRECT = 20_000
+# With more degrees of freedom, flat directions are the rule, and a search along one of them shows little.
+_FEW_PARAMETERS = 50
 
 
 class Units(NamedTuple):
@@ -149,10 +151,15 @@ class BlockNLP:
         return self.sum_variables(count) > 0
 
     @property
-    def is_square(self) -> bool:
-        """Whether there are at least as many equalities as variables, as in a simulation."""
+    def degrees_of_freedom(self) -> int:
+        """The variables less the equalities. A simulation has none, and is called square."""
         equalities = np.count_nonzero((self.row_lower == self.row_upper) & self.owned_constraints)
-        return self.comm.sum(float(equalities - np.count_nonzero(self.owned_variables))) >= 0
+        return int(self.comm.sum(float(np.count_nonzero(self.owned_variables) - equalities)))
+
+    @property
+    def may_have_plateaus(self) -> bool:
+        """Whether a flat minimum should be doubted, as that of a fit with a few parameters must be."""
+        return 0 < self.degrees_of_freedom <= _FEW_PARAMETERS and self.curved_anywhere
 
     @property
     def has_linear_constraints(self) -> bool:

@@ -7,7 +7,8 @@ import numpy as np
 from ..arrays import Bools, Floats, scatter
 from ..nlp import BlockNLP, Point, Units
 from .evaluation import JacobianEntries
-from .optimality import median, nearby
+from .optimality import nearby
+from .passes import median
 from .units import find_units
 
 #: Solvers cope by themselves with sizes up to this factor from 1, and a modeller's units are then kept.

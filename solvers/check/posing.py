@@ -42,6 +42,24 @@ def solve_posed(
     return replace(result, x=x, multipliers=y)
 
 
+def posed_copies(nlp: BlockNLP, conditioning: Conditioning) -> tuple[BlockNLP, BlockNLP]:
+    """The NLP as it is and as a solver is to see it, with data that no later solve overwrites."""
+    own = replace(nlp, batches=[replace(batch, data=batch.data.copy()) for batch in nlp.batches])
+    with _posed(own, conditioning, own.start, None) as posed:
+        return own, replace(posed)
+
+
+@contextmanager
+def within(nlp: BlockNLP, lower: Floats, upper: Floats) -> Iterator[None]:
+    """Tighten the variables' bounds for a while."""
+    given = nlp.lower, nlp.upper
+    nlp.lower, nlp.upper = np.maximum(lower, nlp.lower), np.minimum(upper, nlp.upper)
+    try:
+        yield
+    finally:
+        nlp.lower, nlp.upper = given
+
+
 def leaves_out_real_bounds(nlp: BlockNLP, conditioning: Conditioning) -> bool:
     """Whether any bound that is left out is too small to stand for infinity."""
     pairs = zip(_bounds(nlp, conditioning), _bounds(nlp, conditioning._replace(idle=np.inf)), strict=True)

@@ -20,9 +20,11 @@ from .conditioning import (
     natural_units,
     with_objective_for,
 )
-from .curvature import is_plainly_convex, may_be_on_plateau, way_off_plateau, way_off_saddle
+from .curvature import WayOn, gain_unit, is_plainly_convex, lowest_curvature
+from .inflections import way_off_inflection
 from .optimality import Errors, Judgement, tolerance_for
-from .posing import leaves_out_real_bounds, passes_a_bound_left_out, solve_posed
+from .plateaus import box_around, edge_of_plateau, flat_change
+from .posing import leaves_out_real_bounds, passes_a_bound_left_out, solve_posed, within
 from .rescaled import rescaled
 
 _MOST_REPAIRS = 4
@@ -79,15 +81,16 @@ class _CheckedSolve:
         self._solved = partial(solve_posed, solver, nlp, monitor)
 
     def run(self) -> Result:
-        if self._solver._is_checked_by_caller and (result := self._plain_minimum()) is not None:
-            return result
         answer = self._first_answer()
         for _ in range(_MOST_SADDLES):
-            if answer.result.status not in SOLVED or (step := self._way_down(answer)) is None:
+            if answer.result.status not in SOLVED or (way := self._way_on(answer)) is None:
                 break
-            saddle, answer = answer, self._off_saddle(answer, step)
-            gain = abs(saddle.point.objective - answer.point.objective)
-            if answer.result.status in SOLVED and gain <= self._tolerance * saddle.judgement.cost()[0]:
+            before = answer
+            if way.is_saddle:
+                answer = self._off_saddle(before, way.step)
+            if self._is_no_better(answer, before) and self._nlp.may_have_plateaus:
+                answer = self._off_plateau(before, way.step)
+            if self._is_no_better(answer, before):
                 # Where the multipliers are not unique, a minimum too can have negative curvature.
                 break
         else:
@@ -97,18 +100,36 @@ class _CheckedSolve:
         self._nlp.conditioning = answer.conditioning
         return answer.result
 
-    def _plain_minimum(self) -> Result | None:
-        """The solver's first answer, unjudged, if its curvature is beyond doubt. Else it is the claim."""
-        nlp, conditioning = self._nlp, self._first_conditioning
-        analysis, nlp.analysis = nlp.analysis, None
-        result = self._solved(conditioning, nlp.start, nlp.multipliers, analysis)
-        point = Point(nlp, np.clip(result.x, nlp.lower, nlp.upper))
-        is_minimum = result.status is Status.OPTIMAL and (result.is_minimum or not nlp.curved_anywhere)
-        if not is_minimum or may_be_on_plateau(point, result.multipliers, conditioning.sizes):
-            self._claim = result
-            return None
-        nlp.conditioning = conditioning
-        return replace(result, x=point.x, is_minimum=True)
+    def _is_no_better(self, answer: _Answer, before: _Answer) -> bool:
+        gain = abs(before.point.objective - answer.point.objective)
+        return answer.result.status in SOLVED and gain <= self._tolerance * _gain_unit(before)
+
+    def _off_plateau(self, flat: _Answer, direction: Floats) -> _Answer:
+        """Solve again from the edge of the plateau, if it has one, and take the better answer."""
+        nlp, objective, unit = self._nlp, flat.point.objective, _gain_unit(flat)
+        with nlp.stopwatch("check"):
+            x = edge_of_plateau(flat.point, flat.result.multipliers, flat.judgement, direction, unit)
+        if x is None:
+            return flat
+        # From far away, a first step may well land on the plateau again. So it is first kept near the edge.
+        with within(nlp, *box_around(x, flat.point)):
+            near = self._answer(self._natural_at(x), x, patience=_PATIENCE)
+        if near.result.status in _ENDINGS:
+            return near
+        if not (near.errors.infeasibility[0] <= 1 and near.point.objective < objective):
+            return flat
+        answer = self._answer(self._natural_at(near.point.x), near.point.x, patience=_FIRST_PATIENCE)
+        status = answer.result.status
+        if status in _ENDINGS or (status in SOLVED and answer.point.objective < objective):
+            return answer
+        if objective - near.point.objective <= _MARGIN * self._tolerance * unit:
+            return flat
+        detail = "it left a plateau, and found no minimum beyond it"
+        return near._replace(result=replace(near.result, status=Status.FAILED, detail=detail))
+
+    def _natural_at(self, x: Floats) -> Conditioning:
+        point = Point(self._nlp, x)
+        return with_objective_for(point, self._nlp.given_units or natural_units(point, 1.0))
 
     def _off_saddle(self, saddle: _Answer, step: Floats) -> _Answer:
         """Solve again from both sides, which may lead to different minima, and take the better answer."""
@@ -257,31 +278,33 @@ class _CheckedSolve:
 
     def _stricter(self, last: Conditioning, answer: _Answer, renews_units: bool) -> Conditioning:
         """The conditioning for a repair of this answer."""
-        nlp, units, judgement = self._nlp, last.units, answer.judgement
+        nlp, judgement = self._nlp, answer.judgement
         tightening = last.tightening / _MARGIN / answer.shortfall
-        outgrown = nlp.comm.norm(answer.point.x / last.sizes) > COMFORTABLE and units is not None
-        if nlp.comm.any(bool((judgement.is_small & (judgement.sizes < last.sizes / _WORTH_RESCALING)).any())):
-            # The answer is far smaller than the units that it was found in.
-            units = with_objective_for(answer.point, natural_units(answer.point, 1.0)).units or _ones(nlp)
-            objective = min(units.objective, float(judgement.cost()[0]))
-            # Units that are no smaller would only give the same answer again.
-            shrunk = nlp.comm.any(bool((units.variables < last.sizes / 2).any()))
-            if shrunk or objective < (last.units.objective if last.units else 1.0) / 2:
-                return last._replace(units=units._replace(objective=objective), tightening=1 / _MARGIN)
-            units = last.units
-        if tightening >= _TIGHTEST and not (renews_units or outgrown):
+        units, old = self._units_for_repair(last, answer, renews_units), last.units or _ones(nlp)
+        if units is last.units and tightening >= _TIGHTEST and not renews_units:
             return last._replace(tightening=tightening)
-        if renews_units and nlp.given_units is None:
-            units = natural_units(answer.point, 1.0) or units
-        elif outgrown and nlp.given_units is None:
+        # No tolerance can make up for an objective that is far too small.
+        units = units or old
+        units = units._replace(objective=min(units.objective, float(judgement.cost()[0])))
+        # A tolerance is relative to the units. So it may be loosened by as much as some unit has changed.
+        changes = np.log(np.append(units.variables / old.variables, units.objective / old.objective))
+        tightening *= np.exp(nlp.comm.norm(changes))
+        return last._replace(units=units, tightening=float(np.clip(tightening, _TIGHTEST, 1 / _MARGIN)))
+
+    def _units_for_repair(self, last: Conditioning, answer: _Answer, renews: bool) -> Units | None:
+        """New units if the answer is far from the size of the last ones, or else the last ones."""
+        nlp, judgement = self._nlp, answer.judgement
+        if nlp.comm.any(bool((judgement.is_small & (judgement.sizes < last.sizes / _WORTH_RESCALING)).any())):
+            return with_objective_for(answer.point, natural_units(answer.point, 1.0)).units or _ones(nlp)
+        if nlp.given_units is not None:
+            return last.units
+        if renews:
+            return natural_units(answer.point, 1.0) or last.units
+        if last.units is not None and nlp.comm.norm(answer.point.x / last.sizes) > COMFORTABLE:
             # A row is not scaled down here, since it must still be met in the model's own units.
             rows = np.where(judgement.row_sizes > 0, np.minimum(judgement.row_sizes, 1.0), 1.0)
-            units, tightening = Units(judgement.sizes, rows, 1.0), 1.0
-        # No tolerance can make up for an objective that is far too small.
-        units = units or _ones(nlp)
-        objective = min(units.objective, float(answer.judgement.cost()[0]))
-        tightening = float(np.clip(tightening * units.objective / objective, _TIGHTEST, 1.0))
-        return last._replace(units=units._replace(objective=objective), tightening=tightening)
+            return Units(judgement.sizes, rows, 1.0)
+        return last.units
 
     def _attempt(
         self,
@@ -306,16 +329,24 @@ class _CheckedSolve:
                 result = replace(result, status=Status.ACCEPTABLE, detail="")
         return _Answer(result, conditioning, point, judgement, errors)
 
-    def _way_down(self, answer: _Answer) -> Floats | None:
-        """A step off the answer if it is no minimum."""
+    def _way_on(self, answer: _Answer) -> WayOn | None:
+        """None if the answer is a minimum beyond doubt."""
         nlp, result, judgement, units = self._nlp, answer.result, answer.judgement, answer.conditioning.units
         cost = float(judgement.cost()[0])
-        if cost == np.inf or not nlp.curved_anywhere:
+        if not nlp.curved_anywhere:
             return None
+        if cost == np.inf:
+            # The objective has no slope nearby. If it is not constant, it has underflowed.
+            return WayOn(0 * result.x, False) if answer.point.objective and nlp.may_have_plateaus else None
         with nlp.stopwatch("check"):
-            if (step := way_off_plateau(answer.point, judgement)) is not None:
-                return step
-            if result.is_minimum or is_plainly_convex(answer.point, result.multipliers):
+            if (step := way_off_inflection(answer.point, judgement)) is not None:
+                return WayOn(step, True)
+            if result.is_minimum:
+                return None
+            margins = (
+                flat_change(answer.point, _gain_unit(answer)) / judgement.sizes**2 * nlp.may_have_plateaus
+            )
+            if is_plainly_convex(answer.point, result.multipliers, margins):
                 return None
             point, y, (variables, rows, objective) = (
                 answer.point,
@@ -328,8 +359,13 @@ class _CheckedSolve:
                 result.analysis if isinstance(result.analysis, KKTSystem) else SchurSystem(point.nlp, "auto")
             )
             curvatures = judgement.curvatures * variables**2 / objective
-            step = way_off_saddle(point, y, kkt, judgement.sizes / variables, curvatures, cost / objective)
-        return None if step is None else step * variables
+            way = lowest_curvature(point, y, kkt, judgement.sizes / variables, curvatures, cost / objective)
+        return way and way._replace(step=way.step * variables)
+
+
+def _gain_unit(answer: _Answer) -> float:
+    cost = float(answer.judgement.cost()[0])
+    return gain_unit(answer.point, cost) if cost < np.inf else 0.0
 
 
 def _ones(nlp: BlockNLP) -> Units:

@@ -7,9 +7,12 @@ quantity is then missed, by a row or by the objective.
 
 import numpy as np
 
-from ..arrays import Bools, Floats
+from ..arrays import Floats
+from ..jit.functions import jitable
+from ..jit.vectors import each, where
 from ..nlp import excess
 from .evaluation import Evaluation
+from .passes import blank, has_any, magnitudes, sum_of
 
 _SMALL = 1e-2  # the share of its unit below which a value may be a zero
 _MISSED = 1e-2  # the share of its terms by which a row or a gradient must then be off
@@ -20,47 +23,71 @@ _NOISE = 1e-8
 _PASSES = 3  # each follows the rows one step further from where a small size is known
 
 
+@jitable
 def variable_sizes(
-    point: Evaluation, y: Floats | None, units: Floats | float, doubts_units: bool
-) -> tuple[Floats, Bools]:
-    """The size to judge each variable by, and which are true quantities far below their units."""
-    nlp, x = point.nlp, np.abs(point.x)
-    assumed = floors = np.minimum(units, np.maximum(np.abs(nlp.lower), np.abs(nlp.upper)))
-    is_ordinary = ((x >= _SMALL * assumed) | (nlp.upper - nlp.lower <= assumed / _SMALL)) & (
-        nlp.lower < nlp.upper
-    )
-    n_ordinary = nlp.comm.add_up(np.atleast_1d(is_ordinary.sum(axis=0, dtype=float)))
-    least = np.where(n_ordinary > 0, _NOISE, _ROUNDING) * np.minimum(assumed, 1.0)
+    point: Evaluation, y: Floats | None, units: Floats, doubts_units: bool
+) -> tuple[Floats, Floats]:
+    """The size to judge each variable by, and a 1 for each that is a true quantity far below its units."""
+    x, lower, upper = point.x, point.nlp.lower, point.nlp.upper
+    assumed, floors, marks = blank(point, x), blank(point, x), blank(point, x)
+    for i in each(x):
+        assumed[i] = floors[i] = np.minimum(units[i], np.maximum(np.abs(lower[i]), np.abs(upper[i])))
+        is_ordinary = (np.abs(x[i]) >= _SMALL * assumed[i]) | (upper[i] - lower[i] <= assumed[i] / _SMALL)
+        marks[i] = is_ordinary & (lower[i] < upper[i])
+    least = where(sum_of(point, marks) > 0, _NOISE, _ROUNDING)
     for _ in range(_PASSES if doubts_units else 0):
-        small = x < _SMALL * floors
-        if not nlp.comm.any(bool(small.any())):
+        without_small = blank(point, x)
+        for i in each(x):
+            marks[i] = np.abs(x[i]) < _SMALL * floors[i]
+            without_small[i] = where(marks[i] > 0, np.minimum(np.maximum(0.0, lower[i]), upper[i]), x[i])
+        if not has_any(point, marks):
             break
-        zeroed = point.moved_to(np.where(small, np.clip(0.0, nlp.lower, nlp.upper), point.x))
+        zeroed = point.moved_to(without_small)
         shown = _shown_by_rows(point, zeroed)
         if y is not None:
-            shown = np.where(_is_wanted(point, zeroed, y), np.minimum(shown, x), shown)
-        shrinks = small & (shown < _SMALL * floors) & (shown > least)
-        if not nlp.comm.any(bool(shrinks.any())):
+            _show_wanted(point, zeroed, y, shown)
+        for i in each(x):
+            shrinks = (
+                (marks[i] > 0)
+                & (shown[i] < _SMALL * floors[i])
+                & (shown[i] > least * np.minimum(assumed[i], 1.0))
+            )
+            marks[i], floors[i] = shrinks, where(shrinks, shown[i], floors[i])
+        if not has_any(point, marks):
             break
-        floors = np.where(shrinks, shown, floors)
-    return np.maximum(x, floors), floors < assumed
+    for i in each(x):
+        marks[i] = floors[i] < assumed[i]
+        floors[i] = np.maximum(np.abs(x[i]), floors[i])
+    return floors, marks
 
 
+@jitable
 def _shown_by_rows(point: Evaluation, zeroed: Evaluation) -> Floats:
     """How large each variable would have to be to make up for what the rows lack without the small ones."""
-    nlp = point.nlp
-    lack = np.abs(excess(zeroed.constraints, nlp.row_lower, nlp.row_upper))
-    # A row that has no value at zero, such as a logarithm's, cannot do without its own terms.
-    lack = np.where(np.isfinite(lack), lack, point.term_sizes(np.abs(point.x)))
-    terms = lack + point.term_sizes(np.abs(zeroed.x))
-    weights = np.where(lack > _MISSED * terms, 1 / terms, 0.0)
-    return _LEEWAY / point.jacobian_transpose(weights, absolute=True)
+    nlp, rows, weights = point.nlp, zeroed.constraints, blank(point, zeroed.constraints)
+    own_terms = point.term_sizes(magnitudes(point, point.x))
+    other_terms = point.term_sizes(magnitudes(point, zeroed.x))
+    for j in each(rows):
+        lack = np.abs(excess(rows[j], nlp.row_lower[j], nlp.row_upper[j]))
+        # A row that has no value at zero, such as a logarithm's, cannot do without its own terms.
+        lack = where(lack < np.inf, lack, own_terms[j])
+        terms = lack + other_terms[j]
+        weights[j] = where(lack > _MISSED * terms, 1 / terms, 0.0)
+    felt, shown = point.jacobian_transpose(weights, True), blank(point, point.x)
+    for i in each(felt):
+        shown[i] = _LEEWAY / felt[i]
+    return shown
 
 
-def _is_wanted(point: Evaluation, zeroed: Evaluation, y: Floats) -> Bools:
-    """Which variables the objective would draw back from zero towards their values."""
-    slopes = zeroed.gradient
-    pull = -(slopes + point.jacobian_transpose(y)) * np.sign(point.x - zeroed.x)
-    others = np.abs(slopes) + point.jacobian_transpose(np.abs(y), absolute=True)
-    wanted: Bools = (slopes != 0) & (pull >= _MISSED * others)
-    return wanted
+@jitable
+def _show_wanted(point: Evaluation, zeroed: Evaluation, y: Floats, shown: Floats) -> None:
+    """A variable is no larger than its value if the objective would draw it back to that from zero."""
+    x, zeroed_x, slopes = point.x, zeroed.x, zeroed.gradient
+    of_rows, sizes_of_rows = (
+        point.jacobian_transpose(y, False),
+        point.jacobian_transpose(magnitudes(point, y), True),
+    )
+    for i in each(x):
+        pull = -(slopes[i] + of_rows[i]) * np.sign(x[i] - zeroed_x[i])
+        is_wanted = (slopes[i] != 0) & (pull >= _MISSED * (np.abs(slopes[i]) + sizes_of_rows[i]))
+        shown[i] = where(is_wanted, np.minimum(shown[i], np.abs(x[i])), shown[i])

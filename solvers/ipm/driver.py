@@ -18,10 +18,12 @@ from .first_point import Start
 from .functions import Functions
 from .linear_system import LinearSystem
 from .loop import BarrierLoop
+from .minimum import MinimumTest
 from .problem import BarrierProblem
 from .progress import Progress
 from .restoration import Restoration
 from .termination import (
+    ACCEPTABLE,
     EVALUATION_ERROR,
     FAILED,
     GOES_ON,
@@ -38,7 +40,7 @@ _RESTORED = 0.9  # the share of the infeasibility that restoration may leave
 
 
 class Run(Struct):
-    """All that a run needs. It can be repeated with other numbers, if the same bounds stay finite or equal."""
+    """All that a run needs. It can be repeated with other numbers, if bounds stay finite or equal."""
 
     loop: BarrierLoop
     start: Start
@@ -48,7 +50,10 @@ class Run(Struct):
     adaptive: bool
     #: If so, it only looks for a feasible point.
     ignores_objective: bool
+    #: What it found besides its last iterate.
     least_violation: float
+    is_minimum: bool
+    _minimum_test: MinimumTest
     _is_square: bool
     _termination: Termination
     _restoration: Restoration
@@ -56,11 +61,22 @@ class Run(Struct):
     def __init__(self, nlp: BlockNLP, kkt: KKTSystem, start: Start, tol: float, progress: Progress) -> None:
         functions = Functions(nlp)
         self.loop = BarrierLoop(BarrierProblem(functions), LinearSystem(functions, kkt))
-        self.start, self.tol, self.progress, self._is_square = start, tol, progress, nlp.is_square
+        self.start, self.tol, self.progress, self._is_square = (
+            start,
+            tol,
+            progress,
+            nlp.degrees_of_freedom <= 0,
+        )
         self._termination, self._restoration = Termination(self.loop), Restoration(self.loop)
+        self._minimum_test = MinimumTest(self.loop)
 
     def solve(self) -> int:
         """Returns a place in `STATUSES`."""
+        status = self._iterate()
+        self.is_minimum = status in (OPTIMAL, ACCEPTABLE) and self._minimum_test.passes()
+        return status
+
+    def _iterate(self) -> int:
         loop, progress, termination = self.loop, self.progress, self._termination
         progress.iterations, self.least_violation = 0, np.inf
         if not self.start.begins(loop, self.tol, self.adaptive):
@@ -76,7 +92,7 @@ class Run(Struct):
             if is_square and ending == GOES_ON and termination.is_feasible:
                 is_square, ending = False, OPTIMAL if loop.settles_multipliers() else GOES_ON
             # A limit that is reached at a solution does not matter, but the user's word is final.
-            if ending != GOES_ON and stop != STOPPED and stop != INTERRUPTED:
+            if ending != GOES_ON and stop not in (STOPPED, INTERRUPTED):
                 return ending
             if stop != GOES_ON:
                 return stop
@@ -151,5 +167,5 @@ def _result_of(run: Run, monitor: Monitor) -> Result:
         now.y * problem.row_scales / problem.objective_scale,
         monitor.iterations,
         "no step led on towards a KKT point" if status is Status.FAILED else "",
-        is_minimum=run.loop.shows_a_minimum and kkt.counts_exactly,
+        is_minimum=run.is_minimum and kkt.counts_exactly,
     )

@@ -42,7 +42,7 @@ class Start(Struct):
             self.x, self.push, self.ceiling = np.ascontiguousarray(start, float), BOUND_PUSH, np.inf
 
     def begins(self, loop: BarrierLoop, tol: float, adaptive: bool) -> bool:
-        """Scale the loop's problem, and give it its first iterate. False if the functions have no values there."""
+        """Scale the loop's problem, and give it its first iterate. False if a function is undefined."""
         problem, functions, now = loop.problem, loop.problem.functions, loop.steps.now
         point, push, rows = now.point, self.push, problem.extras.indices
         for i in each(self.x):
@@ -79,8 +79,8 @@ class Start(Struct):
         """Likewise, with the y that balance the gradient best."""
         problem, steps, newton, bounds = loop.problem, loop.steps, loop.steps.newton, loop.problem.bounds
         ranks, scale = problem.functions.ranks, problem.objective_scale
-        # The multipliers follow the objective's slopes. Too weak a barrier blocks steps, and S barriers of the
-        # usual size would swamp an objective with weights of 1/S.
+        # The multipliers follow the objective's slopes. Too weak a barrier blocks steps, and S barriers of
+        # the usual size would swamp an objective with weights of 1/S.
         size = (
             _FIRST_MULTIPLIER * scale * problem.functions.typical_slope(steps.now.point) if adaptive else 1.0
         )

@@ -1,4 +1,4 @@
-"""The NLP's functions for the barrier loop. A small block runs its own tapes, and any other NLP asks a `Point`."""
+"""The NLP's functions for the barrier loop. A small block runs its tapes, and other NLPs ask a `Point`."""
 
 import numpy as np
 
@@ -49,6 +49,8 @@ class Functions(Struct):
     row_upper: Vector
     has_tapes: bool
     tapes: Tapes
+    #: That of an NLP that is one block, as its batch holds it.
+    _data: Vector
     #: These carry vectors to Python and back.
     _of_columns: Vector
     _of_rows: Vector
@@ -62,9 +64,17 @@ class Functions(Struct):
         self.lower, self.upper, self.row_lower, self.row_upper = (
             np.ascontiguousarray(side, float) for side in (nlp.lower, nlp.upper, nlp.row_lower, nlp.row_upper)
         )
+        if [batch.lanes for batch in nlp.batches] == [1]:
+            self._data = nlp.batches[0].data[:, 0]
         if (tapes := nlp.tapes()) is not None:
             self.has_tapes, self.tapes = True, tapes
         self._of_columns, self._of_rows = np.empty(len(nlp.lower)), np.empty(len(nlp.row_lower))
+
+    def set_data(self, data: Floats) -> None:
+        """Overwrite the first rows of data of an NLP that is one block."""
+        assign(self._data, data)
+        if self.has_tapes:
+            assign(self.tapes.data, data)
 
     def point_for(self, at: ModelPoint) -> Point:
         """Python's view of a point. It stays valid when that one moves."""
@@ -122,6 +132,20 @@ class Functions(Struct):
     @in_python
     def _jacobian_transpose(self, at: ModelPoint, absolute: bool) -> None:
         self._of_columns[:] = self.point_for(at).jacobian_transpose(self._of_rows, absolute)
+
+    def term_sizes(self, at: ModelPoint, sizes: Floats, out: Floats) -> None:
+        """As in `Point`."""
+        if self.has_tapes:
+            fill(out, 0.0)
+            add_products(out, self.tapes.rows, at.jacobian, sizes, self.tapes.columns, True)
+        else:
+            assign(self._of_columns, sizes)
+            self._term_sizes(at)
+            assign(out, self._of_rows)
+
+    @in_python
+    def _term_sizes(self, at: ModelPoint) -> None:
+        self._of_rows[:] = self.point_for(at).term_sizes(self._of_columns)
 
     def row_gradient_norms(self, at: ModelPoint, out: Floats) -> None:
         """As in `Point`."""

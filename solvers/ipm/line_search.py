@@ -1,4 +1,4 @@
-"""The filter line search, with second-order corrections. It judges points by their infeasibility θ and value φ."""
+"""The filter line search, with second-order corrections. A point has an infeasibility θ and a value φ."""
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class FilterSearch(Struct):
         return bool(theta <= self._theta_max and np.isfinite(phi))
 
     def finds_point(self, steps: Steps, persists: bool) -> bool:
-        """Whether the last trial along the move is accepted. Unless it `persists`, only the longest is tried."""
+        """Whether a trial along the move is accepted. Unless it `persists`, only the longest is tried."""
         now, trial, longest = steps.now, steps.trial, steps.move.longest
         if self._mu != steps.mu:
             self._n_entries, self._mu = 0, steps.mu

@@ -1,6 +1,7 @@
 """The KKT system as the barrier loop uses it, with iterative refinement.
 
-A small block is factored by its `DirectSystem`, for as long as that is accurate. All else goes to a `KKTSystem`.
+A small block is factored by its `DirectSystem`, for as long as that is accurate. All else goes to a
+`KKTSystem`.
 """
 
 import numpy as np
@@ -38,7 +39,7 @@ class Pair(Struct):
 
 
 class LinearSystem(Struct):
-    """The caller fills in the `multipliers` for `load`, the `diagonal` for `factor` and the `side` for `solve`."""
+    """The caller fills in `multipliers` for `load`, `diagonal` for `factor` and `side` for `solve`."""
 
     functions: Functions
     multipliers: Vector
@@ -122,7 +123,8 @@ class LinearSystem(Struct):
     def solve(self, scales: Floats, refines: bool) -> float:
         """Find the most accurate `step` that the factors give. Returns its residual, or `NEGATIVE_CURVATURE`.
 
-        The residual is relative, and counts the rows in these scales. Unless it `refines`, it is taken for zero.
+        The residual is relative, and counts the rows in these scales. Unless it `refines`, it is taken for
+        zero.
         """
         assign(self._work.whole, self.side.whole)
         if not self._solve_in_place():

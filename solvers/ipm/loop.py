@@ -17,8 +17,8 @@ _FREE_ERROR, _PLAIN_ERROR = 1e-2, 1e-3
 _BLOCKED_STEP_SHARE = 0.05  # of the longest step that the bounds allow
 _NEAR_SOLUTION = 1e-5  # in the barrier parameter and the primal error
 _MAX_FORCED_STEPS = 5
-# Over a move of this relative size, the Hessian hardly changes.
-_SHORT_MOVE = 1e-3
+#: Over a move of this relative size, the Hessian hardly changes.
+SHORT_MOVE = 1e-3
 # Newton steps of this relative size are rounding errors, and so are the residuals that cause them.
 _TINY_MOVE = 1e-11
 # So many regularised steps in a row suggest that the iterates follow a ridge, if they move this little.
@@ -63,9 +63,9 @@ class BarrierLoop(Struct):
         return self.steps.now.errors
 
     @property
-    def shows_a_minimum(self) -> bool:
-        """Whether the last step's matrix seemed to have the inertia of a minimum, and was from near this iterate."""
-        return bool(max(self._movement, self._dual_movement) <= _SHORT_MOVE and self.steps.newton.shift == 0)
+    def has_factors_from_nearby(self) -> bool:
+        """Whether the last step was short, and its matrix needed no correction."""
+        return bool(max(self._movement, self._dual_movement) <= SHORT_MOVE and self.steps.newton.shift == 0)
 
     @property
     def is_at_rounding_level(self) -> bool:
@@ -88,7 +88,7 @@ class BarrierLoop(Struct):
         return self._takes_plain_step(is_factored)
 
     def _takes_corrector(self) -> bool:
-        """Take Mehrotra's step for the predictor that was just found, if it is acceptable at its full length."""
+        """Take Mehrotra's step for the predictor just found, if it is acceptable at its full length."""
         barrier, steps = self.barrier, self.steps
         steps.complete(steps.move)
         barrier.choose(steps.now, steps.move, self.problem.bounds.owned, steps.targets)
@@ -162,7 +162,7 @@ class BarrierLoop(Struct):
     def _is_tiny(self) -> bool:
         """A short step says nothing if regularisation has damped it, or if it is leaving a bound."""
         steps, growth = self.steps, self.problem.bounds.scratch
-        if steps.newton.shift or self._movement > _SHORT_MOVE or not steps.relative_step() <= _TINY_MOVE:
+        if steps.newton.shift or self._movement > SHORT_MOVE or not steps.relative_step() <= _TINY_MOVE:
             return False
         for k in each(growth):
             growth[k] = np.maximum(steps.move.slack_change[k] / steps.now.slacks[k], 0.0)

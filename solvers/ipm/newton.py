@@ -27,8 +27,8 @@ class NewtonSystem(Struct):
     └ A             −δ_c ┘ └ dy ┘ = └ rc ┘
 
     with δ_w large enough that H + Σ + δ_w is positive definite on the null space of A. The rows' scales
-    are moved onto the diagonal, so that the KKT system works on the model's own derivatives. The caller fills in
-    `sigma`, `rw` and `rc`.
+    are moved onto the diagonal, so that the KKT system works on the model's own derivatives. The caller fills
+    in `sigma`, `rw` and `rc`.
     """
 
     problem: BarrierProblem

@@ -11,7 +11,7 @@ from .problem import BarrierProblem, Iterate
 
 
 class Steps(Struct):
-    """A step goes through `load`, `aim`, the Newton system, `complete`, some trials, `finish_trial` and `take`."""
+    """A step goes through `load`, `aim`, a solve, `complete`, some trials, `finish_trial` and `take`."""
 
     problem: BarrierProblem
     newton: NewtonSystem
@@ -26,6 +26,8 @@ class Steps(Struct):
     trial: Iterate
     trial_length: float
     is_corrected: bool
+    #: The largest slack × multiplier in the Newton system.
+    loaded_product: float
     _correction: Move
     #: The constraints' residual that the trial's move was to remove.
     _missed: Vector
@@ -40,6 +42,7 @@ class Steps(Struct):
     def load(self, mu: float, damping: float) -> None:
         """A `damping` keeps steps short beside the variables, without changing the problem's solutions."""
         now, sigma = self.now, self.newton.sigma
+        self.loaded_product = now.errors.largest_product
         fill(sigma.w, 0.0)
         if damping:
             for i in each(now.x):
@@ -81,7 +84,7 @@ class Steps(Struct):
         self._try(self.move, length)
 
     def tries_correction(self) -> bool:
-        """Try the end of a step that allows for what the last trial missed. False if there is no such step."""
+        """Try the end of a step that allows for what the last trial missed. False if there is none."""
         length, missed = self.trial_length, self._missed
         if not self.is_corrected:
             assign(missed, self.now.residual)

@@ -131,7 +131,7 @@ class Termination(Struct):
                 barrier.end_at(self._largest_mean_product / 2)
 
     def _has_converged(self, slack: float) -> bool:
-        """Scales come from the start, where gradients may have been huge. So the errors count unscaled too."""
+        """Scales come from the start, where slopes may have been huge. So the errors count unscaled too."""
         loop, tol, largest = self._loop, slack * self._tol, slack * _LARGEST_UNSCALED
         errors, scale, size = loop.errors, loop.problem.objective_scale, abs(self._objective)
         if not errors.overall(0.0) <= tol:

@@ -1,1 +1,1 @@
-"""Lets one piece of code run both as Python, on whole arrays, and as a Numba kernel that allocates nothing."""
+"""Lets one piece of code run as Python, on whole arrays, and as a Numba kernel that allocates nothing."""

@@ -1,4 +1,4 @@
-"""Calls from a kernel to code that is compiled already, by its address. That code is then not compiled twice."""
+"""Calls from a kernel to other compiled code by its address, so that it is not compiled twice."""
 
 # mypy: disable-error-code="no-untyped-call, untyped-decorator"
 

@@ -1,8 +1,9 @@
 """Plain functions that kernels can call too.
 
-Numba's own `register_jitable` optimises each function, and then optimises it again inside each of its callers.
-For a kernel of a hundred functions that takes several times as long as optimising them all once, as is done
-here. That needs Numba's inner classes, so pyproject.toml caps Numba at the minor version that was tested.
+Numba's own `register_jitable` optimises each function, and then optimises it again inside each of its
+callers. For a kernel of a hundred functions that takes several times as long as optimising them all once, as
+is done here. That needs Numba's inner classes, so pyproject.toml caps Numba at the minor version that was
+tested.
 """
 
 # mypy: disable-error-code="no-untyped-call, untyped-decorator, attr-defined, misc"
@@ -19,12 +20,13 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-#: Numba's options for a kernel of such functions: it allocates nothing, and a division by zero raises nothing.
+#: Numba's options for a kernel of such functions: it allocates nothing, and a division by zero raises
+#: nothing.
 KERNEL_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 class _Parts(JITCodeLibrary):
-    """It collects the code of all such functions. A kernel takes what it calls, and only then optimises it."""
+    """It collects the code of all such functions. A kernel takes what it calls, and optimises that."""
 
     def add_linking_library(self, library: Any) -> None:
         if library is not self:
@@ -62,7 +64,7 @@ def emit_call(context: Any, builder: Any, result: Any, values: Any) -> Any:
 def in_kernels[F: Callable[..., Any]](
     function: Callable[..., Any], reorders: bool = False
 ) -> Callable[[F], F]:
-    """A decorator for the code that kernels run in place of `function`. It `reorders` sums to vectorise them."""
+    """Decorates the code that kernels run in place of `function`. It `reorders` sums to vectorise them."""
 
     def register(implementation: F) -> F:
         class Template(AbstractTemplate):

@@ -106,15 +106,16 @@ class _Member:
 
     def __set__(self, struct: Struct, member: Struct) -> None:
         struct._words[self._place] = member.address
+        # Two fields that are being swapped must both keep their structs.
         struct._members[member.address] = member
 
 
 class Struct:
     """Each annotation of a subclass is a field, and a kernel can call each method and property.
 
-    A field is a number, which starts as zero, an array or another struct. Only Python can assign an array, and
-    it must do so before any kernel reads it. A kernel may swap two structs that belong to the same one. Other
-    attributes are Python's alone. A kernel is given a struct's `address`, and opens that with `opened`.
+    A field is a number, which starts as zero, an array or another struct. Only Python can assign an array,
+    and it must do so before any kernel reads it. A kernel may swap two structs that belong to the same one.
+    Other attributes are Python's alone. A kernel is given a struct's `address`, and opens that with `opened`.
     """
 
     numba_type: ClassVar[StructType]
@@ -155,7 +156,8 @@ class Struct:
 def in_python[F: Callable[..., Any]](method: F) -> F:
     """A decorator for a method that a kernel runs by calling Python, which passes on any exception.
 
-    Its arguments are numbers and structs. Its annotation says whether it returns a float, an int, a bool or None.
+    Its arguments are numbers and structs. Its annotation says whether it returns a float, an int, a bool or
+    None.
     """
     method.stays_in_python = True
     return method

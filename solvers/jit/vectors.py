@@ -1,7 +1,7 @@
 """Passes over vectors, for code that runs both in Python and in kernels.
 
-A pass is written as `for i in each(x): y[i] = 2 * x[i]`. A kernel loops over the entries. Python makes one turn,
-in which i is a slice of them all, so the body must choose with `where` and not with `if`.
+A pass is written as `for i in each(x): y[i] = 2 * x[i]`. A kernel loops over the entries. Python makes one
+turn, in which i is a slice of them all, so the body must choose with `where` and not with `if`.
 """
 
 # mypy: disable-error-code="no-untyped-call, untyped-decorator"
@@ -139,7 +139,7 @@ def _total_of_logarithms(values: Floats) -> float:
 
 
 def add_products(target: Floats, to: Ints, values: Floats, source: Floats, at: Ints, absolute: bool) -> None:
-    """`target[to] += values * source[at]`, which multiplies by a sparse matrix or by its `absolute` values."""
+    """`target[to] += values * source[at]`: a product with a sparse matrix, or its `absolute` values."""
     np.add.at(target, to, (np.abs(values) if absolute else values) * source[at])
 
 

@@ -124,7 +124,7 @@ class _Factors(Struct):
 
 
 class DirectSystem(Struct):
-    """Its vectors hold the variables' part and then the rows'. Its `entries` are the Hessian's and the Jacobian's."""
+    """Its vectors hold the variables' part and then the rows'. Its `entries` are those of H and of J."""
 
     rows: Indices
     columns: Indices
@@ -148,13 +148,13 @@ class DirectSystem(Struct):
     def choose_pivots(self, jacobian: Floats) -> bool:
         """For these values of the Jacobian. False if MUMPS would do better."""
         nlp, size = self._nlp, len(self._shifted)
-        if size <= _ALWAYS_DENSE:
+        is_equality = nlp.row_lower == nlp.row_upper
+        # Dense factors do not notice equalities that depend on each other.
+        if size <= _ALWAYS_DENSE and np.count_nonzero(is_equality) <= 1:
             return self._use_dense()
         matrix = BlockMatrix(self._model)
         bounded = np.isfinite(nlp.lower) | np.isfinite(nlp.upper)
-        plan, shifts = matrix.pivots(
-            jacobian[:, None], (nlp.row_lower == nlp.row_upper)[:, None], bounded[:, None]
-        )
+        plan, shifts = matrix.pivots(jacobian[:, None], is_equality[:, None], bounded[:, None])
         if plan is None:
             return self._use_dense()
         factors = self.factors = _Factors()

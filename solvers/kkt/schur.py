@@ -31,7 +31,8 @@ class SchurSystem(KKTSystem):
         self._unreported = 0
         #: Whether it has left its first pivots for slower ones.
         self.is_strained = False
-        #: For an NLP that has `tapes`, the barrier loop uses a system that needs no Python, and keeps it here.
+        #: For an NLP that has `tapes`, the barrier loop uses a system that needs no Python, and keeps it
+        #: here.
         self.direct: DirectSystem | None = None
         self.may_be_direct = True
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Floats
-from ..check.optimality import median, tolerance_for
+from ..check.optimality import tolerance_for
+from ..check.passes import median
 from ..check.rescaled import in_model_units
 from ..comm import Communicator
 from ..interface import Measured, ParallelSolver, Result, Status

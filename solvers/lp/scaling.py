@@ -6,7 +6,7 @@ import numpy as np
 
 from ..arrays import Floats, scatter
 from ..check.evaluation import JacobianEntries
-from ..check.optimality import median
+from ..check.passes import median
 from ..check.units import find_units
 from ..nlp import Units
 from .program import LinearPoint, LinearProgram
