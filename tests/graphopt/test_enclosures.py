@@ -5,16 +5,8 @@ from fractions import Fraction
 import numpy as np
 import pyomo.environ as pyo
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from plants import random_controller, random_plant
 
 from graphopt.compile.expressions import functions
-from graphopt.control import simulate
-from graphopt.control.model.integrators import INTEGRATORS
-from graphopt.control.verification.affine import Affine
-from graphopt.control.verification.claims import Claim
-from graphopt.control.verification.closed_loop import ClosedLoop
 from graphopt.control.verification.enclosure import Builder, Enclosure, Zonotopes
 from graphopt.control.verification.enclosure.program import Program
 
@@ -160,29 +152,3 @@ def test_a_wide_layer_and_a_reduction_keep_every_point():
         assert ((ranges.lower <= seen) & (seen <= ranges.upper)).all()
         assert (ranges.radius < np.abs(directions) @ found.radius[0]).all()
     assert sets.n_symbols <= 70
-
-
-@settings(max_examples=40)
-@given(st.integers(0, 10**6), st.sampled_from(list(INTEGRATORS)))
-def test_no_trajectory_leaves_its_enclosure(seed, integrator):
-    rng = np.random.default_rng(seed)
-    problem = random_plant(rng, integrator)
-    controller, box = random_controller(problem, rng), problem.start_box
-    width = np.repeat([1.0, 0.3, 0.03, 0.003], 2)[:, None]
-    corner = (1 - width) * rng.random((8, len(box.names)))
-    lower, upper = box.at(corner), box.at(corner + width)
-    points = lower + (upper - lower) * np.clip(rng.uniform(-0.3, 1.3, (100, *lower.shape)), 0, 1)
-    run = simulate(problem, controller, np.clip(points, lower, upper).reshape(800, -1))
-
-    loop, now = ClosedLoop(problem, controller), Affine.box(lower.T, upper.T, box.free)
-    for step, (x, u) in enumerate(zip(run.states[1:], run.inputs, strict=True)):
-        now, inputs, _ = loop.step(now)
-        if step % 3 == 2:
-            now = now.condensed(len(box.free), np.ones(len(now)))
-        for values, found in (x, now[: box.n_states]), (u, inputs):
-            values = values.reshape(100, 8, -1)
-            assert not ((values < found.lower.T - 1e-12) | (values > found.upper.T + 1e-12)).any()
-    bounds = Claim.over_the_horizon(problem, controller).enclose(loop, lower, upper).upper
-    seen = run.excesses.max(axis=(0, 2)).reshape(100, 8).max(axis=0)
-    assert (seen <= bounds + 1e-12).all()
-    assert (bounds - seen)[-2:].min() < 0.1

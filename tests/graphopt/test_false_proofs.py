@@ -15,11 +15,13 @@ from graphopt import ModelError
 from graphopt.control import NMPC, ControlProblem, local_law, long_run, simulate, train, verify
 from graphopt.control.model.integrators import INTEGRATORS
 from graphopt.control.training import run
-from graphopt.control.verification.affine import Affine
 from graphopt.control.verification.branching import Branching
 from graphopt.control.verification.budget import Budget
 from graphopt.control.verification.claims import Claim
 from graphopt.control.verification.closed_loop import ClosedLoop
+from graphopt.control.verification.enclosure import Zonotopes
+from graphopt.control.verification.prover import Proof
+from graphopt.control.verification.tube import Tube
 from graphopt.control.verification.verifier import Verifier
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -38,7 +40,8 @@ def line(rate, **changes):
 def bound_without_search(problem, controller, work=0.15):
     """The bounds of branch and bound alone, over the horizon and for one-step invariance."""
     claims = Claim.over_the_horizon(problem, controller), Claim.of_invariance(problem, controller)
-    return [Branching(claim, Budget(work)).run().upper for claim in claims if claim]
+    loop = ClosedLoop(problem, controller)
+    return [Branching(Tube(claim, loop), Budget(work)).run().upper for claim in claims if claim]
 
 
 @pytest.mark.parametrize("integrator", INTEGRATORS)
@@ -95,12 +98,12 @@ def test_an_implicit_steps_enclosure_holds_the_simulated_root_or_is_undefined(se
         lambda x: size * pyo.sin(waves * x + phase) - x, dt=0.3 / (1 + 9 * (seed % 2)), integrator="radau"
     )
     controller, centers = constant_controller(problem, 0), np.linspace(-1, 1, 200)
-    boxes = Affine.box(centers[None] - 2e-3, centers[None] + 2e-3, [0])
-    found = ClosedLoop(problem, controller).step(boxes)[0]
+    boxes = Zonotopes.box(centers[:, None] - 2e-3, centers[:, None] + 2e-3, [0])
+    found, _, excesses = ClosedLoop(problem, controller).step(boxes)
     starts = centers + np.linspace(-2e-3, 2e-3, 21)[:, None]
     ends = simulate(problem, controller, starts.reshape(-1, 1), 1).states[1].reshape(starts.shape)
-    known = np.isfinite(found.upper[0])
-    assert ((found.lower[0] <= ends) & (ends <= found.upper[0]))[:, known].all()
+    known = ~np.isnan(excesses[:, -1])
+    assert ((found.lower[:, 0] <= ends) & (ends <= found.upper[:, 0]))[:, known].all()
     assert known.mean() > 0.25 or seed % 2 == 0
 
 
@@ -128,9 +131,9 @@ def test_a_stiff_loop_of_states_has_one_root_unless_its_gain_outruns_the_step(fe
         {"a": (-1, 1), "b": (-1, 1)}, {"u": (-1, 1)}, dynamics, lambda x, u: 0, horizon=1, dt=0.2,
         integrator="radau",
     )  # fmt: skip
-    starts = problem.grid(6).T
-    found = ClosedLoop(problem, constant_controller(problem, 0)).step(Affine.box(starts, starts))[0]
-    assert np.isfinite(found.upper).all() == is_unique
+    starts = problem.grid(6)
+    found = ClosedLoop(problem, constant_controller(problem, 0)).step(Zonotopes.box(starts, starts))
+    assert np.isnan(found.excesses).any() != is_unique
 
 
 def test_a_step_that_may_have_several_roots_is_named():
@@ -248,7 +251,7 @@ def test_the_statistical_tests_of_one_training_share_one_percent_of_risk(monkeyp
             return verdict
 
         def _prove(self, budget):
-            return np.inf, None
+            return Proof(np.inf)
 
     monkeypatch.setattr(run, "Verifier", NeverProves)
     result = train(line(lambda x: -x), 2)

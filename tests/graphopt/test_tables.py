@@ -24,9 +24,8 @@ from graphopt.control import Controller, Network, export_c, export_onnx, simulat
 from graphopt.control.model import integrators
 from graphopt.control.model.open_loop import OpenLoop
 from graphopt.control.policy.activations import ACTIVATIONS
-from graphopt.control.verification.affine import Affine
 from graphopt.control.verification.closed_loop import ClosedLoop
-from graphopt.control.verification.relaxations import enclose, operation
+from graphopt.control.verification.enclosure import Builder, Enclosure, Zonotopes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -87,12 +86,15 @@ def test_an_activation_agrees_with_its_formula_in_training_and_in_proofs(name):
     entry, formula = ACTIVATIONS[name], ACTIVATION_FORMULAS[name]
     center, radius = np.linspace(-6, 6, 41), np.resize([3, 0.3, 1e-3], 41)
     assert [pyo.value(entry.pyomo(x)) for x in center.tolist()] == pytest.approx(formula(center), rel=1e-12)
-    found = enclose(entry.curve, Affine.box((center - radius)[None], (center + radius)[None], [0]))
+    builder = Builder()
+    enclosure = Enclosure(builder, [builder.curve(entry.curve, *builder.inputs(1))])
+    found = enclosure(Zonotopes.box((center - radius)[:, None], (center + radius)[:, None], [0]))
+    slope, error = found.generators[:, 0].T
     shares = np.linspace(-1, 1, 101)[:, None]
-    line = found.center[0] + found.terms[0, 1] * shares
-    assert (np.abs(formula(center + radius * shares) - line) <= found.error[0] + 1e-14).all()
+    line = found.center[:, 0] + slope * shares
+    assert (np.abs(formula(center + radius * shares) - line) <= error + 1e-14).all()
     is_smooth = (center != 0) | (name != "relu")
-    assert found.error[0, (radius == 1e-3) & is_smooth].max() < 1e-6
+    assert error[(radius == 1e-3) & is_smooth].max() < 1e-6
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -108,7 +110,7 @@ def test_a_controller_with_an_activation_is_the_same_everywhere(name, tmp_path):
     expected = pytest.approx(5 * np.tanh(sums), rel=1e-10)
 
     assert controller(x) == expected
-    assert expected == ClosedLoop(problem, controller).step(Affine.box(x.T, x.T))[1].center.T
+    assert expected == ClosedLoop(problem, controller, "double").step(Zonotopes.box(x, x)).inputs.center
     exported = ReferenceEvaluator(str(export_onnx(controller, tmp_path / "c.onnx")))
     assert exported.run(["u"], {"x": x})[0] == expected
     # The test vectors in the C come from the call that was checked above.
@@ -153,8 +155,8 @@ def test_an_integrator_takes_the_same_step_in_simulation_optimisation_and_proof(
     problem = plants.oscillator(integrator=integrator, horizon=1)
     network, x = Network.for_problem(problem, 3), problem.sample(4)
     controller = network.controller(0.1 * network.initial_weights())
-    simulated = simulate(problem, controller, x).states[1].T
-    enclosed = ClosedLoop(problem, controller).step(Affine.box(x.T - 1e-6, x.T + 1e-6, [0, 1]))[0]
+    simulated = simulate(problem, controller, x).states[1]
+    enclosed = ClosedLoop(problem, controller).step(Zonotopes.box(x - 1e-6, x + 1e-6, [0, 1])).following
     assert ((enclosed.lower <= simulated) & (simulated <= enclosed.upper)).all()
     assert (enclosed.upper - enclosed.lower).max() < 1e-4
 
@@ -178,7 +180,7 @@ def test_an_unknown_member_is_an_error():
         with pytest.raises(ModelError, match="cannot differentiate"):
             Circuit().step(name, [0])
         with pytest.raises(ModelError, match="cannot enclose"):
-            operation(name, jumps=True)
+            (builder := Builder()).apply(name, *builder.inputs(1))
     unknown = max(interpreter.FUNCTION_OPERATIONS.values()) + 1
     with pytest.raises(ValueError, match="not in its table"):
         run_tape(interpreter.Tape(np.array([[unknown, 1, 0, 0]], np.int32), np.empty(0), 2), np.ones((1, 1)))

@@ -45,7 +45,7 @@ def test_a_violation_has_a_witness_and_bounds():
 
 
 def test_a_loop_that_is_safe_only_for_a_while_is_proved_only_for_the_horizon():
-    problem = scalar(lambda x: 1.1 * x, initial={"x": (-0.5, 0.5)})
+    problem = scalar(lambda x: 1.1 * x, initial={"x": (-0.5, 0.5)}, terminal="none")
     verdict, late = verify(problem, constant(problem, 0)), long_run(problem, constant(problem, 0))
     assert (verdict.status, verdict.scope) == ("proved", "horizon")
     assert late.eigenvalues == pytest.approx([1.1]) and late.model.violation == pytest.approx(
@@ -65,7 +65,12 @@ def test_a_loop_that_comes_back_is_proved_for_all_time():
         horizon=10,
     )
     verdict = verify(problem, constant(problem, 0))
+    assert verdict.scope == "all time" and verdict.converges
+    # This one ends in a cycle about an unstable equilibrium, so it has no tail.
+    problem = scalar(lambda x: -0.6 * pyo.tanh(4 * x), states={"x": (-1, None)}, initial={"x": (-0.8, 0.8)})
+    verdict = verify(problem, constant(problem, 0))
     assert verdict.scope == "all time" and "back in that box" in verdict.statement
+    assert (verdict.converges, verdict.offsets) == (False, None)
 
 
 @settings(max_examples=12)
@@ -98,7 +103,7 @@ def test_a_narrow_violation_after_the_horizon_spoils_only_the_proof_for_all_time
 
     problem = scalar(following, initial={"x": (0, 0.9)}, horizon=1)
     assert verify(problem, constant(problem, 0)).status == "violated"
-    problem = scalar(following, initial={"x": (0.5, 0.9)}, horizon=2)
+    problem = scalar(following, initial={"x": (0.5, 0.9)}, horizon=2, terminal="none")
     assert verify(problem, constant(problem, 0)).scope == "horizon"
 
 
@@ -165,7 +170,7 @@ def test_the_proof_covers_every_parameter_and_every_profile():
 
     assert verdict(parameters={"w": (-0.4, 0.4)}).scope == "all time"
     assert verdict(parameters={"w": (-0.4, 0.6)}).witness.start.tolist() == [0, 0.6]
-    wide = {"disturbances": {"w": (-2, 2)}}
+    wide = {"disturbances": {"w": (-2, 2)}, "terminal": "none"}
     assert verdict(**wide, profiles={"w": [[0.9, 0.5, -1.4], [0, 0.9, 0]]}).scope == "horizon"
     found = verdict(**wide, profiles={"w": [[0.9, 0.5, -1.4], [0, 0.9, 0.6]]}).witness
     assert (found.start[-1], found.step, found.excess) == (1, 3, pytest.approx(0.05))
@@ -285,7 +290,7 @@ def test_an_interrupted_run_is_still_searched():
         if progress.attempt == 2:
             raise KeyboardInterrupt
 
-    result = train(quadtank.problem(), callback=interrupt)
+    result = train(quadtank.problem(), callback=interrupt, terminal="none")
     assert (result.status, result.feasible, result.verdict.status) == ("interrupted", True, "violated")
 
 

@@ -28,14 +28,6 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Quotient:
-    """A function with poles, which a proof encloses as one curve over another."""
-
-    numerator: Curve
-    denominator: Curve
-
-
-@dataclass(frozen=True)
 class Function:
     """One elementary function, for every back end."""
 
@@ -47,7 +39,7 @@ class Function:
     #: one argument gets that twice.
     slopes: Callable[[Any, Any, Any], list[Any]]
     #: How a proof encloses it. None if it takes fixed values alone, or if a proof writes it with others.
-    enclosure: Curve | Quotient | None
+    enclosure: Curve | None
     _: KW_ONLY
     #: The number of arguments of `scalar`.
     arity: int = 1
@@ -121,7 +113,7 @@ FUNCTIONS: dict[str, Function] = {
     "abs": Function(ca.fabs, math.fabs, lambda x, _, y: [x.sign()], Curve(np.abs, np.sign)),
     "sin": Function(ca.sin, math.sin, lambda x, _, y: [x.into("cos")], _SINE),
     "cos": Function(ca.cos, math.cos, lambda x, _, y: [-x.into("sin")], _COSINE),
-    "tan": Function(ca.tan, math.tan, lambda x, _, y: [y * y + 1], Quotient(_SINE, _COSINE)),
+    "tan": Function(ca.tan, math.tan, lambda x, _, y: [y * y + 1], None),
     "asin": Function(
         ca.asin,
         math.asin,

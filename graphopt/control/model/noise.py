@@ -29,12 +29,12 @@ class NoisyStartBox(StartBox):
         """
         values = np.array(super().schedule(starts, steps, given))
         count, (lower, upper) = len(self.noise), self.noise.T
-        drawn = np.empty((steps, len(starts), count))
-        for lane, start in enumerate(starts):
-            seed = int.from_bytes(blake2b(start.tobytes(), digest_size=8).digest())
-            drawn[:, lane] = np.random.default_rng(seed).uniform(-1, 1, (steps, count))
-        is_given = [name in (given or {}) for name in self.names[self.signals][-count:]]
         means = starts[:, self.signals][:, -count:]
         widths = np.maximum(np.minimum(means - lower, upper - means), 0)
+        drawn = np.zeros((steps, len(starts), count))
+        for lane in np.flatnonzero(widths.any(axis=1)):
+            seed = int.from_bytes(blake2b(starts[lane].tobytes(), digest_size=8).digest())
+            drawn[:, lane] = np.random.default_rng(seed).uniform(-1, 1, (steps, count))
+        is_given = [name in (given or {}) for name in self.names[self.signals][-count:]]
         values[:, :, -count:] += np.where(is_given, 0.0, widths * drawn)
         return values

@@ -44,6 +44,9 @@ class VerdictRecord(StrictModel):
     problem: ProblemRecord
     #: The coarsest exported C whose rounding a proof covers.
     precision: Literal["single", "double"] | None = None
+    #: Whether runs are proved to merge, and whether the limits are proved between the sampling instants too.
+    converges: bool = False
+    between_samples: bool = False
 
 
 def digest(values: Any) -> str:

@@ -7,22 +7,25 @@ import numpy as np
 
 from ...solvers.arrays import Floats
 from .budget import Budget
-from .claims import NUMBERS_BESIDE_SYMBOLS, Claim
-from .closed_loop import ClosedLoop
+from .tube import Enclosed, Tube
 
-# A batch holds about so many numbers, enough to hide the cost of each NumPy call.
-_BATCH_NUMBERS = 3e6
+# A batch holds at most about so many numbers in its generators, so that they stay in the cache.
+_BATCH_NUMBERS = 3e5
 _SMALLEST_BATCH = 4
-_LARGEST_BATCH = 4096
+_LARGEST_BATCH = 2048
+# While boxes are few, each is cut up to so many times at once.
+_MOST_CUTS = 5
 # A side narrower than this share of the whole box's is not cut, since rounding would decide.
 _NARROWEST = 1e-12
+# A side can matter through its curvature alone, so its width counts too, with this weight.
+_WIDTH_WEIGHT = 0.2
 # This bounds the memory of the boxes that wait.
 _MOST_BOXES = 2_000_000
 # After this share of its budget, a proof goes on only if so many times the rest could finish it.
-_REVIEW_SHARE = 0.1
-_OPTIMISM = 16
-# The number of boxes from which that is estimated.
-_PROBES = 64
+_REVIEW_SHARE = 0.05
+_OPTIMISM = 8
+# The number of random descents from which that is estimated.
+_PROBES = 24
 
 
 class Bound(NamedTuple):
@@ -31,97 +34,112 @@ class Bound(NamedTuple):
     #: No excess is larger, over the whole box.
     upper: float
     boxes: int
-    #: Initial states that a simulation shows not to meet the claim.
+    #: Initial states that a simulation shows not to meet the claim, within so many steps.
     counterexamples: Floats
+    steps: int
 
 
 class Branching:
     """A box is a row: its lower corner, its upper corner, and last the best bound that is known for it."""
 
-    def __init__(self, claim: Claim, budget: Budget, enough: float = 0.0) -> None:
+    def __init__(self, tube: Tube, budget: Budget, enough: float = 0.0) -> None:
         """A box whose bound is at most `enough` is settled. If that is 0, counterexamples end the work."""
-        self._claim, self._budget, self._enough = claim, budget, enough
-        box = claim.box
-        self._loop, self._n = ClosedLoop(claim.problem, claim.controller), len(box.names)
-        symbols = len(box.free) + min(claim.steps, 4) * (box.n_states + len(claim.problem.inputs))
-        numbers = self._loop.size * (symbols + NUMBERS_BESIDE_SYMBOLS)
+        self._tube, self._budget, self._enough = tube, budget, enough
+        self._n, symbols = len(tube.claim.box.names), tube.most_symbols
+        if tube.claim.steps == 1:
+            symbols = len(tube.sides)
+        numbers = len(tube.loop.scales) * (symbols + tube.loop.enclosure.n_rows)
         self._batch = int(np.clip(_BATCH_NUMBERS / numbers, _SMALLEST_BATCH, _LARGEST_BATCH))
+        #: So many boxes cost as much as their batch itself.
+        self._few = tube.batch_work / tube.box_work(symbols)
+
+    def _first_boxes(self) -> Floats:
+        lower, upper = self._tube.first_boxes()
+        return np.column_stack([lower, upper, np.full(len(lower), np.inf)])
 
     def run(self) -> Bound:
         """Enclose and split boxes, the worst first, until all are settled or the budget is spent."""
-        claim, box, n, batch = self._claim, self._claim.box, self._n, self._batch
-        pending = np.tile(np.concatenate([box.lower, box.upper, [np.inf]]), (len(box.profiles), 1))
-        if len(pending) > 1:
-            # There is a box for each profile, whose number is the last column.
-            pending[:, n - 1] = pending[:, 2 * n - 1] = range(len(pending))
-        settled, count, found = -np.inf, 0, np.empty((0, n))
-        # The rate is the most boxes that a batch has enclosed, for each share of the budget that it used.
-        budget, reviewed, rate = self._budget, False, 0.0
+        budget, batch, pending = self._budget, self._batch, self._first_boxes()
+        settled, count, found, steps, reviewed = -np.inf, 0, np.empty((0, self._n)), 0, bool(self._enough)
         while 0 < len(pending) < _MOST_BOXES and not len(found) and not budget.exhausted:
-            if (
-                not reviewed
-                and budget.share_used > _REVIEW_SHARE
-                and len(pending) >= batch
-                and not self._enough
-            ):
-                reviewed = True
-                if self._is_hopeless(pending, _OPTIMISM * rate * (1 - budget.share_used)):
+            if not reviewed and budget.share_used > _REVIEW_SHARE and len(pending) >= _PROBES:
+                reviewed, affordable = True, _OPTIMISM * budget.work_left
+                if self.estimate(affordable, pending) >= affordable:
                     break
             pending = pending[np.argsort(-pending[:, -1], kind="stable")]
             # A pass takes the worst quarter, in whole batches.
             n_chosen = math.ceil(len(pending) / (4 * batch)) * batch
             chosen, rest = pending[:n_chosen], [pending[n_chosen:]]
-            # While boxes are few, each is cut several times, so that the next batch is full.
-            splits = int(np.clip(np.log2(batch / len(pending)), 1, 6))
+            cuts = int(np.clip(np.log2(2 * self._few / len(pending)), 1, _MOST_CUTS))
             for boxes in np.array_split(chosen, math.ceil(len(chosen) / batch)):
                 if len(found) or budget.exhausted:
                     rest.append(boxes)
                     continue
-                used_before = budget.share_used
-                weights = self._enclose(boxes)
+                enclosed, weights = self._enclose(boxes)
                 loose = boxes[:, -1] > self._enough
                 if loose.any() and not self._enough:
-                    centers = (boxes[loose, :n] + boxes[loose, n:-1]) / 2
-                    found = centers[np.isinf(claim.steps_needed(claim.run(centers)))]
-                    budget.spend(claim.simulation_work(len(centers)))
+                    steps = int(enclosed.steps[loose].max())
+                    found = self._counterexamples(boxes[loose], steps)
                 loose &= weights.any(axis=1)
-                settled = max(settled, boxes[~loose, -1].max(initial=-np.inf))
-                count += len(boxes)
-                if (used := budget.share_used - used_before) > 0:
-                    rate = max(rate, len(boxes) / used)
+                settled, count = max(settled, boxes[~loose, -1].max(initial=-np.inf)), count + len(boxes)
                 boxes, weights = boxes[loose], weights[loose]
-                for _ in range(splits if len(boxes) else 0):
+                for _ in range(cuts if len(boxes) else 0):
                     boxes, weights = np.vstack(self._halves(boxes, weights)), np.tile(weights, (2, 1))
                 rest.append(boxes)
             pending = np.vstack(rest)
-        return Bound(float(max(settled, pending[:, -1].max(initial=-np.inf))), count, found)
+            if settled > self._enough:
+                break
+        return Bound(float(max(settled, pending[:, -1].max(initial=-np.inf))), count, found, steps)
 
-    def _enclose(self, boxes: Floats) -> Floats:
-        """Improve the bounds in place, and return how much a cut across each free side promises."""
-        box, lower, upper = self._claim.box, boxes[:, : self._n], boxes[:, self._n : -1]
-        bounds, influence, work = self._claim.enclose(self._loop, lower, upper)
-        self._budget.spend(work)
-        boxes[:, -1] = np.minimum(boxes[:, -1], bounds)
-        widths = (upper - lower)[:, box.free] / (box.upper - box.lower)[box.free]
-        # A side can matter through its curvature alone, so its width counts too.
-        linear, plain = (part / part.max(axis=1, initial=1e-300)[:, None] for part in (influence, widths))
-        return np.asarray((linear + 0.2 * plain) * (widths > _NARROWEST))
+    def estimate(self, ceiling: float, pending: Floats | None = None) -> float:
+        """Estimate the work of settling all boxes, from random descents (Knuth, 1975). It tends to be low.
+
+        It stops at `ceiling`, and is infinite if a box cannot be settled or the budget runs out.
+        """
+        generator, pending = np.random.default_rng(0), self._first_boxes() if pending is None else pending
+        boxes = pending[generator.permutation(len(pending))[:_PROBES]]
+        # Each probe stands for so many boxes.
+        multiple, total = len(pending) / len(boxes), 0.0
+        while not self._budget.exhausted:
+            enclosed, weights = self._enclose(boxes)
+            total += multiple * enclosed.work.sum()
+            loose = boxes[:, -1] > 0
+            if not loose.any() or total >= ceiling:
+                return float(total)
+            if not weights[loose].any(axis=1).all():
+                break
+            boxes, weights = boxes[loose], weights[loose]
+            for _ in range(1 + (multiple > 1 or len(boxes) < self._few)):
+                halves = self._halves(boxes, weights)
+                if multiple == 1 and 2 * len(boxes) <= _PROBES:
+                    boxes, weights = np.vstack(halves), np.tile(weights, (2, 1))
+                else:
+                    boxes, multiple = np.where(generator.random((len(boxes), 1)) < 0.5, *halves), 2 * multiple
+        return math.inf
+
+    def _enclose(self, boxes: Floats) -> tuple[Enclosed, Floats]:
+        """Improve the bounds in place. Also return how much a cut across each side promises."""
+        box, lower, upper = self._tube.claim.box, boxes[:, : self._n], boxes[:, self._n : -1]
+        enclosed = self._tube.follow(lower, upper, self._budget, stops=not self._enough)
+        boxes[:, -1] = np.minimum(boxes[:, -1], enclosed.upper)
+        widths = (upper - lower)[:, self._tube.sides] / (box.upper - box.lower)[self._tube.sides]
+        parts = enclosed.influence, widths
+        linear, plain = (part / part.max(axis=1, initial=1e-300)[:, None] for part in parts)
+        return enclosed, (linear + _WIDTH_WEIGHT * plain) * (widths > _NARROWEST)
+
+    def _counterexamples(self, boxes: Floats, steps: int) -> Floats:
+        """Return the middles of these boxes from which a simulation of so many steps fails."""
+        claim, centers = self._tube.claim.lasting(steps), (boxes[:, : self._n] + boxes[:, self._n : -1]) / 2
+        if self._tube.claim.returns:
+            claim = self._tube.claim
+        self._budget.spend(claim.simulation_work(len(centers)))
+        return np.asarray(centers[np.isinf(claim.steps_needed(claim.run(claim.with_held_noise(centers))))])
 
     def _halves(self, boxes: Floats, weights: Floats) -> tuple[Floats, Floats]:
         """Cut each box across its side of greatest weight, and halve that weight in place."""
         rows, sides = np.arange(len(boxes)), weights.argmax(axis=1)
         weights[rows, sides] /= 2
-        low = self._claim.box.free[sides]
+        low = self._tube.sides[sides]
         left, right, high = boxes.copy(), boxes.copy(), self._n + low
         left[rows, high] = right[rows, low] = (boxes[rows, low] + boxes[rows, high]) / 2
         return left, right
-
-    def _is_hopeless(self, pending: Floats, affordable: float) -> bool:
-        """Return whether most boxes would still be loose if the pending ones were cut into so many."""
-        generator = np.random.default_rng(0)
-        boxes = pending[generator.integers(len(pending), size=min(_PROBES, self._batch))]
-        weights = self._enclose(boxes)
-        for _ in range(int(np.log2(max(1.0, affordable / len(pending))))):
-            boxes = np.where(generator.random((len(boxes), 1)) < 0.5, *self._halves(boxes, weights))
-        self._enclose(boxes)
-        return bool((boxes[:, -1] > 0).mean() > 0.5)

@@ -32,12 +32,21 @@ class Budget:
         return max(self.work_spent / self._work, self._elapsed / self._seconds)
 
     @property
+    def work_left(self) -> float:
+        """About how much more it allows. A second counts as a unit of work."""
+        return min(self._work - self.work_spent, self.seconds_left)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._seconds - self._elapsed
+
+    @property
     def exhausted(self) -> bool:
         return self.share_used >= 1
 
     def part(self, share: float) -> Budget:
         """Return a budget for this share of what is left."""
-        return Budget(share * (self._work - self.work_spent), share * (self._seconds - self._elapsed), self)
+        return Budget(share * (self._work - self.work_spent), share * self.seconds_left, self)
 
     @property
     def _elapsed(self) -> float:

@@ -1,7 +1,7 @@
-"""What a proof sets out to show, and how that is checked on points and on boxes."""
+"""What a proof sets out to show, and how that is checked on single runs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,33 +11,11 @@ from ..model.plant import Trajectories, plant_of
 from ..model.problem import ControlProblem
 from ..model.starts import StartBox
 from ..policy.controller import Controller
-from .affine import Affine
-from .closed_loop import ClosedLoop
 
-# Symbols are condensed after so many steps.
-_STEPS_BETWEEN = 5
-
-# The work of one step, in the units of `Budget`. These were fitted to plants of 1 to 32 states, whose times
-# they give within a factor of about two.
-_WORK_PER_NUMBER = 1.2e-8  # for each number in the enclosures of a batch
-_WORK_PER_ENTRY = 8e-5  # for the NumPy calls, which take as long for one box as for a few
-_MOST_ENTRIES_CALLED = 100  # larger plants repeat their operations, which then share calls
+# The work of a simulation, in the units of `Budget`. These were fitted to plants of 1 to 32 states, whose
+# times they give within a factor of about two.
 _WORK_PER_SIMULATED_STATE = 7e-8
 _WORK_PER_SIMULATED_STEP = 1e-4
-# Enclosing an implicit step takes several Newton passes, and so costs this many explicit ones.
-_IMPLICIT_ENCLOSURE_FACTOR = 4
-#: Besides its symbols, an entry has a center, an error, a range and temporaries: about so many numbers.
-NUMBERS_BESIDE_SYMBOLS = 8
-
-
-class Enclosed(NamedTuple):
-    """What enclosing a batch of boxes has shown, and what it cost."""
-
-    #: For each box, an upper bound on every excess; infinite if the claim could not be followed to its end.
-    upper: Floats
-    #: (boxes, free columns): how much each side of the box widens the enclosure.
-    influence: Floats
-    work: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +40,39 @@ class Claim:
     def of_invariance(cls, problem: ControlProblem, controller: Controller) -> Claim | None:
         """One step maps the box of all allowed states into itself, whatever the signals are."""
         box = bounding_box(problem)
-        return None if box is None else cls(problem, controller, box, 1, True)
+        return (
+            None if box is None or controller.policy.memory_size else cls(problem, controller, box, 1, True)
+        )
 
-    def run(self, initial_states: Floats) -> Trajectories:
-        signals = self.box.schedule(initial_states, self.steps)
+    def lasting(self, steps: int) -> Claim:
+        """Return the claim that the limits hold for so many steps from the same box."""
+        return replace(self, steps=steps, returns=False)
+
+    @property
+    def noise_columns(self) -> slice:
+        return slice(self.box.signals.stop - len(self.problem.noise), self.box.signals.stop)
+
+    @property
+    def noise_ranges(self) -> Floats:
+        """A row of lower ends, and one of upper ends."""
+        return np.reshape([self.problem.ranges[name][::2] for name in self.problem.noise], (-1, 2)).T
+
+    def at(self, unit: Floats) -> Floats:
+        """Return the starts for points of the unit cube. Each noise is held at its range's nearer end."""
+        starts, columns = self.box.at(unit), self.noise_columns
+        lower, upper = self.noise_ranges
+        starts[:, columns] = np.where(unit[:, columns] < 0.5, lower, upper)
+        return starts
+
+    def with_held_noise(self, starts: Floats) -> Floats:
+        """Return the same starts, with each noise held at an end of its range that is drawn at random."""
+        held, columns = starts.copy(), self.noise_columns
+        held[:, columns] = self.at(np.random.default_rng(0).random(starts.shape))[:, columns]
+        return held
+
+    def run(self, initial_states: Floats, noise: Mapping[str, Floats] | None = None) -> Trajectories:
+        """`noise` has a series for each start, in place of its own."""
+        signals = self.box.schedule(initial_states, self.steps, noise)
         return plant_of(self.problem).run(self.controller, initial_states, self.steps, signals)
 
     def simulation_work(self, count: int) -> float:
@@ -73,13 +80,6 @@ class Claim:
         one_step = _WORK_PER_SIMULATED_STATE * count * len(self.problem.states)
         factor = integrator_named(self.problem.integrator).work
         return self.steps * (_WORK_PER_SIMULATED_STEP + factor * one_step)
-
-    def _enclosure_work(self, loop: ClosedLoop, now: Affine) -> float:
-        """Estimate the work of one step of the closed loop from these enclosures."""
-        numbers = loop.size * (now.n_symbols + NUMBERS_BESIDE_SYMBOLS) * now.terms.shape[2]
-        work = _WORK_PER_NUMBER * numbers + _WORK_PER_ENTRY * min(loop.size, _MOST_ENTRIES_CALLED)
-        factor = _IMPLICIT_ENCLOSURE_FACTOR if integrator_named(self.problem.integrator).implicit else 1
-        return float(factor * work)
 
     def excesses(self, run: Trajectories) -> Floats:
         """Return the excesses over the limits that this claim is about, in their scales."""
@@ -93,55 +93,15 @@ class Claim:
         met = np.logical_and.accumulate(kept, axis=0)
         if self.returns:
             loop = np.concatenate([run.states[1:], run.inputs], axis=2)[:, :, :memory]
-            met &= self._inside(loop, loop)
+            met &= self.holds(loop, loop)
         else:
             met[:-1] = False
         return np.where(met.any(axis=0), met.argmax(axis=0) + 1, np.full(count, np.inf))
 
-    def _inside(self, lower: Floats, upper: Floats) -> Bools:
+    def holds(self, lower: Floats, upper: Floats) -> Bools:
+        """Return whether these ranges of the states, and of any previous inputs, lie in the box."""
         n = lower.shape[-1]
         return np.asarray(((lower >= self.box.lower[:n]) & (upper <= self.box.upper[:n])).all(axis=-1))
-
-    def enclose(self, loop: ClosedLoop, lower: Floats, upper: Floats) -> Enclosed:
-        """Carry boxes through the closed loop. Each has a row in `lower` and in `upper`."""
-        box, ports, limits, free = self.box, self.problem.ports, self.problem.limits, self.box.free
-        memory, signals = box.signals.start, box.signals.start + box.profiled
-        scales = ports.observed.scale[:memory]
-        now = Affine.box(lower.T[: box.signals.stop], upper.T[: box.signals.stop], free)
-        bound, influence = np.full(len(lower), -np.inf), np.zeros((len(lower), len(free)))
-        alive, timeless = np.arange(len(lower)), np.arange(limits.n_path, len(limits.names))
-        work = 0.0
-        for step in range(self.steps):
-            if len(signals):
-                values = box.profiles[box.profile_of(lower[alive]), step].T
-                now[signals] = Affine.concatenate([now[:0], Affine.box(values, values)])
-            work += self._enclosure_work(loop, now)
-            now, u, excesses = loop.step(now)
-            if self.returns or step + 1 < self.steps:
-                excesses[:, timeless] = -np.inf
-            worst = excesses.max(axis=1)
-            bound[alive] = np.maximum(bound[alive], np.where(np.isnan(worst), np.inf, worst))
-            for part, sizes in (
-                (now[:memory], scales),
-                (u, ports.inputs.unit),
-            ):
-                shares = np.abs(part.terms[:, 1 : 1 + len(free)]) / sizes[:, None, None]
-                influence[alive] += np.nan_to_num(np.minimum(shares, 1).sum(axis=0).T)
-            going = ~np.isnan(worst)
-            if self.returns:
-                going = (worst <= 0) & ~self._inside(now.lower[:memory].T, now.upper[:memory].T)
-            if not going.all():
-                now, alive = now.of_boxes(going), alive[going]
-            if not len(alive):
-                break
-            if (step + 1) % _STEPS_BETWEEN == 0:
-                constants = now[memory:]
-                # No later symbol reaches the signals.
-                constants = replace(constants, terms=constants.terms[:, : 1 + len(free)])
-                now = Affine.concatenate([now[:memory].condensed(len(free), scales), constants])
-        if self.returns:
-            bound[alive] = np.inf
-        return Enclosed(bound, influence, work)
 
 
 def bounding_box(problem: ControlProblem) -> StartBox | None:
@@ -161,5 +121,5 @@ def bounding_box(problem: ControlProblem) -> StartBox | None:
 
 def starts_anywhere(problem: ControlProblem) -> bool:
     """Return whether the initial box holds all allowed states, so that one step decides all later ones."""
-    box, whole = problem.start_box, bounding_box(problem)
+    box, whole = problem.start_box, None if problem.needs_observer else bounding_box(problem)
     return whole is not None and np.array_equal([box.lower, box.upper], [whole.lower, whole.upper])

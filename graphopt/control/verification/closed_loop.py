@@ -1,120 +1,177 @@
-"""One step of a plant under a controller, on enclosures."""
+"""One step of a plant under a controller, on sets.
 
-from functools import partial
+A set's *entries* are the loop's state (the plant's states, any previous inputs and the controller's memory)
+and then its *constants* (references, disturbances and parameters). Noise is drawn anew within each step.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import pyomo.environ as pyo
 
-from ...solvers.arrays import Floats
+from ...compile.expressions.code import Objects
+from ...solvers.arrays import Bools, Floats, Ints
+from ..model.feedback import Feedback
 from ..model.integrators import integrator_named
-from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from ..model.user_functions import objects
 from ..policy.controller import Controller
-from ..policy.forward import LIMITER_CURVE, Algebra, forward
-from .affine import PAD, Affine
-from .program import EnclosureProgram
-from .relaxations import clipped, enclose
+from ..policy.forward import LIMITER_CURVE, Algebra
+from . import plant_steps
+from .enclosure import Builder, Enclosure, Value, Zonotopes
+from .enclosure.rounding import PRECISIONS
+from .plant_steps import PlantStep
 from .uniqueness import Uniqueness
 
-_ALGEBRA = Algebra(
-    activate=lambda activation, sums: enclose(activation.curve, sums),
-    limiter=partial(enclose, LIMITER_CURVE),
-    concatenate=Affine.concatenate,
-    keep=lambda sums: sums,
-)
-# Krawczyk's test begins with a tube this narrow, relative to the states, and widens it until it holds.
-_FIRST_WIDTH = 1e-9
-_INFLATION = 2.0  # the next tube's width, as a multiple of the last one's image
-_NEWTON_PASSES = 7  # after which the step counts as undefined, and its box is split
+# The exported C limits a move in the plant's units, and leaves room for its own rounding. The input that
+# results is off by no more than if its formula had so many more operations.
+_LIMITER_ROUNDINGS = 40
+
+
+class EnclosedStep(NamedTuple):
+    following: Zonotopes
+    inputs: Zonotopes
+    #: Upper bounds, as (sets, limits). The last column is NaN if the step may be undefined, and else −∞.
+    excesses: Floats
+
+
+class Outputs(NamedTuple):
+    """Where each part lies among the outputs of a step's enclosure."""
+
+    following: slice
+    inputs: slice
+    #: At each instant that is checked: the states, the path constraints and the terminal set.
+    checked: slice
+    #: For an implicit step: its start, the signals and inputs that it holds, and its stages.
+    start: slice
+    held: slice
+    stages: slice
+    unknowns: slice
 
 
 class ClosedLoop:
-    """`now` holds the states, any previous inputs and the signals."""
+    """The controller's arithmetic may be exact, or rounded as by its exported C in this `precision`."""
 
-    def __init__(self, problem: ControlProblem, controller: Controller) -> None:
-        self._problem, self._controller, box = problem, controller, problem.start_box
-        integrator = integrator_named(problem.integrator)
-        self._implicit, self._n_stages = integrator.implicit, len(integrator.implicit_matrix)
-        sizes = [box.n_states, len(problem.ports.previous), len(problem.ranges), len(problem.inputs)]
-        model = pyo.ConcreteModel()
-        model.variables = pyo.Var(range(sum(sizes) + self._n_stages * box.n_states))
-        variables = objects(model.variables.values())
-        x, previous, p, u, stages = np.split(variables, np.cumsum(sizes))
-        length = problem.dt if integrator.continuous else 1.0
-        values = integrator.equations(lambda at: problem.rates(at, u, p) * length, x, stages)
-        # Implicit equations that jump may have no solution.
-        self._dynamics = EnclosureProgram(
-            stages - values if self._implicit else values, variables, not self._implicit
+    def __init__(
+        self,
+        problem: ControlProblem,
+        controller: Controller,
+        precision: Literal["single", "double"] = "single",
+        step: PlantStep | None = None,
+    ) -> None:
+        """`step` takes the place of the problem's integrator."""
+        self.problem, self.precision, self._policy = problem, precision, controller.policy
+        box, memory_size = problem.start_box, controller.policy.memory_size
+        #: Whether its step is that of the problem's integrator.
+        self.is_the_model = step is None
+        self.n_moving = box.signals.start + memory_size
+        #: The columns of the start box that are constants, and all those that are not noise.
+        self.constants: Ints = np.arange(box.signals.start, box.signals.stop - len(problem.noise))
+        self.columns: Ints = np.append(np.arange(box.signals.start), self.constants)
+        #: A usual size of each entry.
+        self.scales = np.ones(self.n_moving + len(self.constants))
+        self.scales[: box.signals.start] = problem.ports.observed.scale[: box.signals.start]
+        self.scales[self.n_moving :] = np.inf
+
+        builder = Builder()
+        state, constants = builder.inputs(self.n_moving), builder.inputs(len(self.constants))
+        p, x = self._with_noise(builder, constants), state[: box.n_states]
+        with self._feedback(builder, x, p) as feedback:
+            u, memory = feedback.decide(state, p)
+        if step is None:
+            stages, between = plant_steps.integrated(builder, problem, x, u, p), []
+        else:
+            stages, between = step(builder, problem, x, u, p)
+        reached = objects(map(builder.stored, stages[-len(x) :]))
+        checked = [
+            value
+            for at in (reached, *between)
+            for value in (*at, *plant_steps.limit_values(builder, problem, at, u, p))
+        ]
+        is_implicit = step is None and integrator_named(problem.integrator).implicit
+        self._uniqueness = Uniqueness(problem) if is_implicit else None
+        parts: list[Any] = [[*reached, *u[: len(problem.ports.previous)], *memory, *constants], u, checked]
+        parts += [x, [*p, *u], stages] if is_implicit else [(), (), ()]
+        parts.append(builder.unknown_values())
+        self.outputs = Outputs(*(slice(*ends) for ends in pairwise(np.cumsum([0, *map(len, parts)]))))
+        self.enclosure = Enclosure(builder, [value for part in parts for value in part])
+        self._first = self._first_state() if memory_size else None
+
+    def start(self, lower: Floats, upper: Floats, symbols: Any = ()) -> Zonotopes:
+        """Return the sets at which runs begin, for boxes of starts. These columns get the first symbols."""
+        sets = Zonotopes.box(lower, upper, symbols).entries(self.columns)
+        return sets if self._first is None else self._first(sets)
+
+    def step(self, now: Zonotopes) -> EnclosedStep:
+        found = self.enclosure(now)
+        excesses = self.excesses(found)
+        excesses[~self.is_the_simulated_root(found), -1] = np.nan
+        return EnclosedStep(
+            found.entries(self.outputs.following), found.entries(self.outputs.inputs), excesses
         )
-        self._uniqueness = Uniqueness(problem) if self._implicit else None
-        rows = problem.stage(x, u, previous, p).excesses + problem.end(x, u, p).excesses
-        self._constraints = EnclosureProgram([excess for _, excess in rows], variables[: sum(sizes)])
-        #: The entries that a step holds at once.
-        self.size = self._dynamics.n_atoms + 2 * int(controller.packed.sizes.max())
 
-    def step(self, now: Affine) -> tuple[Affine, Affine, Floats]:
-        """The next `now`, the inputs, and upper bounds on the excesses as (boxes, limits)."""
-        problem, box = self._problem, self._problem.start_box
-        u = self._inputs(now)
-        both = Affine.concatenate([now, u.with_symbols(range(len(u)))])
-        x = self._implicit_step(both) if self._implicit else self._dynamics(both)
-        others = self._constraints(Affine.concatenate([x, both[len(x) :]])).upper
-        previous = both[len(now) :][: box.signals.start - len(x)]
-        following = Affine.concatenate([x, previous, now[box.signals]]).with_symbols(range(len(x)))
-        excesses = problem.limits.excesses(x.lower.T, x.upper.T, others.T)
-        # The last column shows whether the step is defined, even if nothing is limited.
-        undefined = np.isnan(x.upper).any(axis=0) | np.isnan(u.upper).any(axis=0)
-        return following, u, np.column_stack([excesses, np.where(undefined, np.nan, -np.inf)])
+    def excesses(self, found: Zonotopes) -> Floats:
+        """Return `EnclosedStep.excesses` for the outputs of the enclosure, whichever root they hold."""
+        limits, n, count = self.problem.limits, len(self.problem.states), len(found.center)
+        shape = count, -1, n + len(limits.names) - limits.n_bounds
+        lower, upper = (side[:, self.outputs.checked].reshape(shape) for side in (found.lower, found.upper))
+        at_instants = limits.excesses(lower[:, :, :n], upper[:, :, :n], upper[:, :, n:])
+        at_instants[:, 1:, limits.n_path :] = -np.inf
+        # A step must be defined even if nothing in it is limited.
+        needed = found.upper[:, : self.outputs.inputs.stop].sum(axis=1) + upper[:, :, :n].sum(axis=(1, 2))
+        return np.column_stack([at_instants.max(axis=1), 0 * needed - np.inf])
 
-    def _inputs(self, now: Affine) -> Affine:
-        controller_signals = self._controller.ports
-        observed = (
-            now[: len(controller_signals.observed)] - controller_signals.observed.center
-        ) / controller_signals.observed.scale
-        layers, activations, bypass = self._controller.network
-        scaled = forward(layers, activations, controller_signals, observed, _ALGEBRA, bypass)
-        return clipped(
-            scaled * controller_signals.inputs.scale + controller_signals.inputs.center,
-            controller_signals.inputs.lower,
-            controller_signals.inputs.upper,
-        )
+    def is_the_simulated_root(self, found: Zonotopes) -> Bools:
+        """For each set of outputs, return whether a simulation of an implicit step reaches no other."""
+        if self._uniqueness is None:
+            return np.ones(len(found.center), bool)
+        outputs = self.outputs
+        return self._uniqueness.holds(*map(found.entries, (outputs.start, outputs.held, outputs.stages)))
 
-    def _implicit_step(self, both: Affine) -> Affine:
-        """Enclose the end of the step. It is NaN unless a simulation can reach no other solution."""
-        assert self._uniqueness is not None
-        box, stages = self._problem.start_box, self._stages(both)
-        unique = self._uniqueness.holds(both[: box.n_states], both[box.signals.start :], stages)
-        end = stages[-box.n_states :]
-        return Affine.within(end.terms, np.where(unique, end.error, np.nan))
+    def work(self, n_symbols: int) -> float:
+        """Estimate the work of a step, for one set that comes with so many symbols."""
+        return self.enclosure.work(n_symbols) + (self._uniqueness.work if self._uniqueness else 0.0)
 
-    def _stages(self, both: Affine) -> Affine:
-        """By Krawczyk's test: if a Newton step maps a tube of stages into itself, the tube holds a solution.
+    def _first_state(self) -> Enclosure:
+        builder, box = Builder(), self.problem.start_box
+        start, constants = builder.inputs(box.signals.start), builder.inputs(len(self.constants))
+        p = self._with_noise(builder, constants)
+        with self._feedback(builder, start[: box.n_states], p) as feedback:
+            state = feedback.first_state(start, p)
+        return Enclosure(builder, [*state, *constants])
 
-        The tube follows the symbols linearly, about the stages that a simulation finds at the center.
-        """
-        problem, symbols = self._problem, both.terms.shape[1]
-        n = self._n_stages * len(problem.states)
-        now, u = np.split(both.center.T, [problem.start_box.signals.stop], axis=1)
-        axis = np.zeros((n, *both.terms.shape[1:]))
-        axis[:, 0] = plant_of(problem).stages(now, u).T
-        least = _FIRST_WIDTH * (
-            np.tile(problem.scales.states.scale, self._n_stages)[:, None] + np.abs(axis[:, 0])
-        )
-        width, identity = least, np.broadcast_to(np.eye(n), (len(now), n, n))
-        for attempt in range(_NEWTON_PASSES):
-            tube = Affine.within(axis, width).with_symbols(range(n))
-            residual = self._dynamics(Affine.concatenate([both, tube]))
-            jacobian = (residual.terms[:, symbols:] / width).transpose(2, 0, 1)
-            usable = np.isfinite(np.linalg.slogdet(jacobian)[1])
-            inverse = np.linalg.inv(np.where(usable[:, None, None], jacobian, identity))
-            image = Affine.concatenate([tube, residual]).mapped_each(np.concatenate([identity, -inverse], 2))
-            spread = (image.error + np.abs(image.terms[:, symbols:]).sum(axis=1)) * (1 + n * PAD)
-            moved = np.abs(image.terms[:, :symbols] - axis).sum(axis=1) * (1 + symbols * PAD)
-            inside = (spread + moved < width).all(axis=0)
-            if (inside | ~np.isfinite(spread).all(axis=0)).all():
-                break
-            # The first pass only finds the axis.
-            wider = least + _INFLATION * (spread + moved * (attempt > 1))
-            axis, width = np.where(inside, axis, image.terms[:, :symbols]), np.where(inside, width, wider)
-        return Affine.within(image.terms[:, :symbols], np.where(inside, spread, np.nan))
+    def _with_noise(self, builder: Builder, constants: Objects) -> Objects:
+        ranges = self.problem.ranges
+        return objects([*constants, *(builder.noise(*ranges[name][::2]) for name in self.problem.noise)])
+
+    @contextmanager
+    def _feedback(self, builder: Builder, x: Objects, p: Objects) -> Iterator[Feedback]:
+        """The sensors belong to the plant, so they are recorded before the chip's rounding begins."""
+        problem = self.problem
+        measured = x if problem.measurements is None else plant_steps.measurements(builder, problem, x, p)
+        measured = objects(map(builder.stored, measured))
+        with builder.on_chip(self.precision):
+            yield Feedback(problem, self._policy, _algebra(builder), lambda *_: measured)
+
+
+def _algebra(builder: Builder) -> Algebra:
+    def limiter(move: Value) -> Value:
+        return builder.rounded(builder.curve(LIMITER_CURVE, move), _LIMITER_ROUNDINGS)
+
+    return Algebra(
+        activate=lambda activation, sums: objects(builder.curve(activation.curve, total) for total in sums),
+        limiter=lambda moves: objects(map(limiter, moves)),
+        concatenate=np.concatenate,
+        dense=builder.layer,
+        clip=lambda values, lower, upper: objects(map(builder.clipped, values, lower, upper, strict=True)),
+        store=lambda values: objects(map(builder.stored, values)),
+    )
+
+
+def fits_single_precision(controller: Controller) -> bool:
+    """Return whether the controller's constants are far from the ends of that format's range."""
+    largest, signals = PRECISIONS["single"].largest, (controller.ports.observed, controller.inputs)
+    scales = np.concatenate([*(part.unit for part in signals), controller.ports.rate_limits])
+    return bool(((scales > 1 / largest) & ((scales < largest) | np.isinf(scales))).all())

@@ -4,6 +4,8 @@ This is the worst-case problem of Cao and Gopaluni (their equation 4). It climbs
 each step separately, since the violation itself is flat wherever the limits hold.
 """
 
+import math
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +20,15 @@ _STRETCHES = np.array([1.0, 1.3, 2.0, 4.0, 1e9])
 _SIMULATED_VALUES = 1.5e6
 _FEWEST_SAMPLES = 64
 _MOST_SAMPLES = 30_000
+# Corners are tried besides, for about so much work.
+_SIMULATED_CORNER_WORK = 0.2
+_FEWEST_CORNERS = 8
+_MOST_CORNERS = 1024
 # At most so many of the best samples take so many steps of gradient ascent.
 _MOST_ASCENTS = 512
 _ASCENT_STEPS = 8
+# The worst noise is sought for so many limits.
+_PUSHED_LIMITS = 8
 # The step of the finite differences, in the unit cube.
 _DIFFERENCE_STEP = 1e-6
 # Each step of ascent tries these multiples of its last stride.
@@ -49,19 +57,35 @@ def sample(claim: Claim, generator: np.random.Generator) -> Floats:
     return np.clip(0.5 + centered * np.resize(_STRETCHES, count)[:, None], 0, 1)
 
 
-def search(claim: Claim, generator: np.random.Generator) -> Findings:
-    """Sample the claim's box, and improve the best samples by projected gradient ascent."""
+def corners(claim: Claim, generator: np.random.Generator) -> Floats:
+    """Return the corners of the unit cube, or random ones if they are too many."""
+    box, simulated = claim.box, _SIMULATED_CORNER_WORK / (claim.simulation_work(2) - claim.simulation_work(1))
+    count = int(np.clip(simulated, _FEWEST_CORNERS, _MOST_CORNERS))
+    points = generator.integers(2, size=(count, len(box.names))).astype(float)
+    if 2 ** len(box.free) <= count:
+        points = points[: 2 ** len(box.free) * (1 + bool(claim.problem.noise))]
+        points[:, box.free] = np.arange(len(points))[:, None] >> np.arange(len(box.free)) & 1
+    if len(box.profiles) > 1:
+        points[:, -1] = generator.random(len(points))
+    return points
+
+
+def search(claim: Claim, generator: np.random.Generator, deadline: float = math.inf) -> Findings:
+    """Sample the claim's box, and improve the best samples by projected gradient ascent.
+
+    No step of ascent begins after the deadline, which is by `time.perf_counter`.
+    """
     box, undefined = claim.box, []
 
     def excesses(points: Floats) -> Floats:
         """Return a row for each point, with a column for each limit at each step."""
-        initial_states = box.at(points)
+        initial_states = claim.at(points)
         run = claim.run(initial_states)
         undefined.append(initial_states[~run.defined])
         values = claim.excesses(run).swapaxes(0, 1).reshape(len(points), -1)
         return np.where(values < np.inf, values, -np.inf)
 
-    points = sample(claim, generator)
+    points = np.vstack([sample(claim, generator), corners(claim, generator)])
     values = excesses(points)
     worst = values.max(axis=1, initial=-np.inf)
     if len(free := box.free) and np.isfinite(worst).any():
@@ -74,6 +98,8 @@ def search(claim: Claim, generator: np.random.Generator) -> Findings:
             return found[:, np.arange(len(columns)), columns]
 
         for _ in range(_ASCENT_STEPS):
+            if time.perf_counter() > deadline:
+                break
             differences = (
                 np.where(iterates > 0.5, -_DIFFERENCE_STEP, _DIFFERENCE_STEP)
                 * np.eye(points.shape[1])[free, None]
@@ -92,7 +118,29 @@ def search(claim: Claim, generator: np.random.Generator) -> Findings:
             stride *= np.where(better, _STRIDES[best], _STRIDES[-1] / 2)
         points, worst = np.vstack([iterates, points]), np.append(excesses(iterates).max(axis=1), worst)
     order = np.argsort(-worst, kind="stable")
-    return Findings(box.at(points[order]), worst[order], np.vstack(undefined))
+    return Findings(claim.at(points[order]), worst[order], np.vstack(undefined))
+
+
+def worst_noise(claim: Claim, start: Floats) -> dict[str, Floats]:
+    """Return a few series of each noise, each of which pushes one limit hardest at the claim's last step.
+
+    Each step's noise takes the sign of the response to a pulse that came as long before.
+    """
+    problem, steps = claim.problem, claim.steps
+    lower, upper = claim.noise_ranges
+    count, middle, reach = len(lower), (lower + upper) / 2, (upper - lower) / 2
+    # A long run's pulse waits until the start is forgotten.
+    pulse = steps // 2 if steps > problem.horizon else 0
+    series = np.tile(middle[:, None, None], (1, 1 + count, steps))
+    series[range(count), range(1, 1 + count), pulse] += reach
+    run = claim.run(np.tile(start, (1 + count, 1)), dict(zip(problem.noise, series, strict=True)))
+    excesses = claim.excesses(run)[pulse:, :, : problem.limits.n_path]
+    responses = np.nan_to_num(excesses[:, 1:] - excesses[:, :1], posinf=0.0, neginf=0.0)
+    nearest = np.argsort(-(excesses[-1, 0] + np.abs(responses).sum(axis=(0, 1))))[:_PUSHED_LIMITS]
+    signs = np.zeros((count, max(1, len(nearest)), steps))
+    signs[:, : len(nearest), pulse:] = np.sign(responses[::-1, :, nearest]).transpose(1, 2, 0)
+    pushes = np.clip(middle + reach * signs.T, lower, upper).T
+    return dict(zip(problem.noise, pushes, strict=True))
 
 
 def _best_samples(values: Floats, count: int) -> tuple[Ints, Ints]:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -31,33 +31,45 @@ class Witness(NamedTuple):
     limit: str
     step: int
     excess: float
+    #: A series for each noise, for `simulate`'s `signals`. None if the start alone gives this run.
+    noise: dict[str, Floats] | None = None
 
     @classmethod
-    def worst_of(cls, problem: ControlProblem, starts: Floats, run: Trajectories) -> Witness | None:
+    def worst_of(
+        cls, problem: ControlProblem, starts: Floats, run: Trajectories, has_own_noise: bool = False
+    ) -> Witness | None:
         """By the excess in each limit's scale. None if there is no finite excess."""
         excesses = np.where(run.excesses < np.inf, run.excesses, -np.inf)
         if not np.isfinite(excesses).any():
             return None
         step, start, limit = np.unravel_index((excesses / problem.limits.scales).argmax(), excesses.shape)
-        return cls(
-            starts[start], problem.limits.names[limit], int(step) + 1, float(excesses[step, start, limit])
-        )
+        excess, noise = float(excesses[step, start, limit]), _noise(problem, run, start, has_own_noise)
+        return cls(starts[start], problem.limits.names[limit], int(step) + 1, excess, noise)
 
     @classmethod
-    def undefined_in(cls, problem: ControlProblem, starts: Floats, run: Trajectories) -> Witness | None:
+    def undefined_in(
+        cls, problem: ControlProblem, starts: Floats, run: Trajectories, has_own_noise: bool = False
+    ) -> Witness | None:
         """The first start from which the model overflows or leaves its domain, if there is one."""
         if run.defined.all():
             return None
         lane = int(run.defined.argmin())
         step, cause = explain_undefined(problem, run, lane)
-        return cls(starts[lane], cause, step, math.inf)
+        return cls(starts[lane], cause, step, math.inf, _noise(problem, run, lane, has_own_noise))
 
     def describe(self, problem: ControlProblem) -> str:
         origin = problem.start_box.describe(self.start)
+        if self.noise is not None:
+            origin += ", under the worst sequence of noise that was found"
         if self.excess == math.inf:
             return f"makes the model undefined at step {self.step}, starting from {origin}: {self.limit}"
         amount = f"breaks {self.limit} by" if self.excess > 0 else f"keeps {self.limit} by only"
         return f"{amount} {abs(self.excess):.3g} at step {self.step}, starting from {origin}"
+
+
+def _noise(problem: ControlProblem, run: Trajectories, lane: Any, is_own: bool) -> dict[str, Floats] | None:
+    series = dict(zip(problem.ranges, run.signals[:, lane].T, strict=True))
+    return {name: series[name].copy() for name in problem.noise} if is_own else None
 
 
 class Statistics(NamedTuple):
@@ -100,11 +112,20 @@ class Verdict:
     status: Literal["proved", "violated", "unknown"]
     statement: str
     #: Bounds on the largest excess over any limit, from any start and within the horizon, in the limits'
-    #: own units. Below zero there is room to spare.
+    #: own units. Below zero there is room to spare. After a later violation, they reach to its step.
     lower: float = -math.inf
     upper: float = math.inf
     #: For how long the limits are proved to hold.
     scope: Literal["all time", "horizon"] | None = None
+    #: Whether it is proved that runs merge, given the same signals and noise, and so end within `offsets`.
+    converges: bool = False
+    #: For each state, a proved bound on its distance from the set point in the end, under any noise.
+    #: It is infinite for a state that runs free. None if nothing is proved of where runs end.
+    offsets: Floats | None = None
+    #: The coarsest exported C whose rounding a proof covers.
+    precision: Literal["single", "double"] | None = None
+    #: Whether a proof covers the differential equations themselves, between the sampling instants too.
+    between_samples: bool = False
     #: The worst start that was found.
     witness: Witness | None = None
     statistics: Statistics | None = None
@@ -122,6 +143,9 @@ class Verdict:
             statement=self.statement,
             network=controller.fingerprint,
             problem=problem,
+            precision=self.precision,
+            converges=self.converges,
+            between_samples=self.between_samples,
         )
         return replace(self, record=record)
 
@@ -141,17 +165,3 @@ def model_in_words(problem: ControlProblem) -> str:
     integrator = integrator_named(problem.integrator)
     steps = f" with steps of {problem.dt:g}" if integrator.continuous else ""
     return f"the {integrator.label} model{steps}"
-
-
-def signals_in_words(problem: ControlProblem, any_change: bool) -> str:
-    if not problem.ranges:
-        return ""
-    if any_change:
-        return f" This holds however the signals ({', '.join(problem.ranges)}) vary in their ranges."
-    constant = [name for name in problem.ranges if name not in problem.profiles]
-    parts = []
-    if constant:
-        parts.append(f"any constant values in the declared ranges ({', '.join(constant)})")
-    if problem.profiles:
-        parts.append(f"the given profiles of {', '.join(problem.profiles)}")
-    return f" This holds for {', and '.join(parts)}."

@@ -110,6 +110,9 @@ class Builder:
         """Require that a residual is zero. Each unknown needs one."""
         self.equations[self.row_of(unknown)] = self.row_of(self._added(self._linear(residual)))
 
+    def unknown_values(self) -> list[Value]:
+        return [Value(self, Form.of_row(row)) for row in self.unknowns]
+
     def row_of(self, value: Value | float) -> int:
         """Return the row that holds a value, which is added if there is none."""
         form = self._form(value)
@@ -129,6 +132,10 @@ class Builder:
             yield
         finally:
             self._precision = EXACT
+
+    def rounded(self, value: Value, operations: int) -> Value:
+        """Return the same value, with so many more roundings in any formula that it enters."""
+        return Value(self, Form(value.form.coefficients, value.form.operations + operations))
 
     def layer(self, weights: Floats, biases: Floats, values: Sequence[Value] | Objects) -> Objects:
         """Return `weights @ values + biases`, each in a row of its own."""
@@ -150,13 +157,18 @@ class Builder:
     def clipped(self, value: Value, lower: float, upper: float) -> Value:
         """Return the nearest value within bounds. A chip may round those inward."""
         value = result = self.stored(value)
+        if min(-lower, upper) >= LARGEST:
+            return value
         # Clipping is exact, but a bound that is rounded inward is off by up to two roundoffs.
         precision = EXACT._replace(roundoff=2 * self._precision.roundoff, underflow=self._precision.underflow)
         for bound, sign in (upper, 1), (lower, -1):
             if abs(bound) < LARGEST:
                 excess = Atom(CURVES.index(RELU.curve), (((value - bound) * sign).form,), precision=precision)
                 result -= sign * self._added(excess)
-        return self._added(Atom(kernel.LINEAR, (result.form,), floor=lower, ceiling=upper))
+        # If the chip has no number between the bounds, it takes the nearest.
+        spacing = precision.roundoff * min(abs(lower), abs(upper)) + precision.underflow
+        beyond = spacing if upper - lower < 2 * spacing else 0.0
+        return self._added(Atom(kernel.LINEAR, (result.form,), floor=lower - beyond, ceiling=upper + beyond))
 
     def traced(
         self, expressions: Sequence[Any] | Objects, variables: Sequence[Any] | Objects, values: Any

@@ -25,7 +25,7 @@ CURVES = list(
     dict.fromkeys(
         [
             *(activation.curve for activation in ACTIVATIONS.values()),
-            *(function.enclosure for function in FUNCTIONS.values() if isinstance(function.enclosure, Curve)),
+            *(function.enclosure for function in FUNCTIONS.values() if function.enclosure is not None),
             LIMITER_CURVE,
             SATURATION,
         ]

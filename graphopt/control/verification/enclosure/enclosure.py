@@ -19,6 +19,9 @@ _NEWTON_STEPS = 40
 _NEWTON_TOLERANCE = 1e-6  # on a step, relative to the unknowns. Krawczyk's test takes further steps.
 _INFLATION = 1.25  # the next tube's width, as a multiple of the last one's image
 _KRAWCZYK_PASSES = 10  # after which the result counts as undefined
+# So many more Newton steps follow, while over this share of an unknown's radius is the enclosure's own.
+_NARROWINGS = 3
+_NOTABLE_SPREAD = 0.03
 
 
 class Enclosure:
@@ -38,10 +41,11 @@ class Enclosure:
         self.unknown_rows = list(builder.unknowns)
         self.equation_rows = [builder.equations[row] for row in self.unknown_rows]
         guesses = [unknown.guess for unknown in builder.unknowns.values()]
-        self._scales = np.array([unknown.scale for unknown in builder.unknowns.values()])
+        self.unknown_scales = np.array([unknown.scale for unknown in builder.unknowns.values()])
         wanted = [*self.output_rows, *self.equation_rows, *guesses]
         while collect_products(self.atoms, needed_rows(self.atoms, wanted), set(wanted)):
             pass
+        self.n_rows = len(needed_rows(self.atoms, wanted))
         if not self.unknown_rows:
             self._first = Program(self.atoms, self.input_rows, self.output_rows, jumps)
             return
@@ -69,23 +73,27 @@ class Enclosure:
         """Estimate the work for one set that comes with so many symbols."""
         if not self.unknown_rows:
             return self._first.work(n_symbols)
-        solving = self._residuals.work(n_symbols) + self._residuals.dense_work(len(self._scales), n_symbols)
-        return self._first.work(n_symbols) + self.n_sweeps / 2 * solving + self._last.work(n_symbols)
+        solving = self._residuals.work(n_symbols) + self._residuals.dense_work(
+            len(self.unknown_scales), n_symbols
+        )
+        return self._first.work(n_symbols) + self.n_sweeps * solving + self._last.work(n_symbols)
 
     @cached_property
     def n_sweeps(self) -> int:
         """About how many passes over a program a call takes."""
-        return 10 if self.unknown_rows else 1
+        return 14 if self.unknown_rows else 1
 
     def _newton_step(self, known: Zonotopes, axis: Zonotopes, width: Floats) -> Zonotopes:
-        """Return the image of the tube `axis ± width`. Its new symbols follow those of `known`."""
-        old, n = known.n_symbols, len(self._scales)
+        """Return the image of the tube `axis ± width`, with the known symbols and then new ones.
+
+        The step undoes almost all dependence on the axis's other symbols, and on the place across the tube.
+        """
+        old, end, n = known.n_symbols, axis.n_symbols + len(self.unknown_scales), len(self.unknown_scales)
         generators = np.concatenate([axis.generators, width[:, :, None] * np.eye(n)], axis=2)
-        tube = Zonotopes.of(axis.center, generators, np.zeros_like(width))
+        tube = Zonotopes.of(axis.center, generators, axis.error)
         residuals = self._residuals(Zonotopes.joined(known, tube))
-        inverse = inverses(residuals.generators[:, :, old : old + n] / width[:, None, :])
-        matrix = np.concatenate([np.broadcast_to(np.eye(n), inverse.shape), -inverse], axis=2)
-        return Zonotopes.joined(tube, residuals).mapped(matrix)
+        inverse = inverses(residuals.generators[:, :, end - n : end] / width[:, None, :])
+        return tube.plus(residuals.mapped(-inverse)).without(slice(old, end))
 
     def _roots(self, known: Zonotopes) -> Floats:
         """Solve the equations at each set's center by Newton's method, and halve a step that does harm."""
@@ -93,9 +101,9 @@ class Enclosure:
         best = trial = known.center[:, self._guesses]
         shortest = np.full(len(best), np.inf)
         for _ in range(_NEWTON_STEPS):
-            sizes = self._scales + np.abs(trial)
+            sizes = self.unknown_scales + np.abs(trial)
             reached = self._newton_step(points, Zonotopes.box(trial, trial), _FIRST_WIDTH * sizes).center
-            length = (np.abs(reached - trial) / self._scales).max(axis=1)
+            length = (np.abs(reached - trial) / self.unknown_scales).max(axis=1)
             is_close = (np.abs(reached - trial) < _NEWTON_TOLERANCE * sizes).all(axis=1)
             is_better = (length < shortest) | is_close
             best, shortest = np.where(is_better[:, None], trial, best), np.fmin(length, shortest)
@@ -110,12 +118,12 @@ class Enclosure:
         The tube's axis follows the known symbols linearly.
         """
         center, old = self._roots(known), known.n_symbols
-        width = least = _FIRST_WIDTH * (self._scales + np.abs(center))
+        width = least = _FIRST_WIDTH * (self.unknown_scales + np.abs(center))
         axis = Zonotopes.of(center, np.zeros((*center.shape, old)), np.zeros_like(center))
         for attempt in range(_KRAWCZYK_PASSES):
             image = self._newton_step(known, axis, width)
             along = image.generators[:, :, :old]
-            spread = image.error + np.abs(image.generators[:, :, old:]).sum(axis=2)
+            spread = _spread(image, old)
             moved = np.abs(image.center - axis.center) + np.abs(along - axis.generators).sum(axis=2)
             inside = ((spread + moved) * UPWARD < width).all(axis=1)
             if (inside | ~image.defined).all():
@@ -124,7 +132,21 @@ class Enclosure:
             wider = least + _INFLATION * (spread + moved * (attempt > 0))
             axis.center[~inside], axis.generators[~inside] = image.center[~inside], along[~inside]
             width = np.where(inside[:, None], width, wider)
-        return image.where(inside)
+        return self._narrowed(known, image.where(inside), least)
+
+    def _narrowed(self, known: Zonotopes, solutions: Zonotopes, width: Floats) -> Zonotopes:
+        """A Newton step keeps a solution where it is, and now sees how the unknowns' errors go together."""
+        for _ in range(_NARROWINGS):
+            spread = _spread(solutions, known.n_symbols)
+            if not (spread > _NOTABLE_SPREAD * solutions.radius + 2 * width).any():
+                break
+            solutions = self._newton_step(known, solutions, width)
+        return solutions
+
+
+def _spread(image: Zonotopes, n_known: int) -> Floats:
+    """Return the part of each entry's radius that the known symbols do not explain."""
+    return np.asarray(image.error + np.abs(image.generators[:, :, n_known:]).sum(axis=2))
 
 
 def inverses(matrices: Floats) -> Floats:

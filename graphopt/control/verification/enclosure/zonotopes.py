@@ -11,6 +11,8 @@ from .rounding import EPSILON, TINY, UPWARD
 
 # A generator that boxing would widen by less than this share of the whole set is never worth keeping.
 _NEGLIGIBLE = 1e-6
+# In the entries' scales, no radius counts as less than this share of the set's largest.
+_THINNEST = 1e-3
 # The threshold between kept and boxed generators is found by so many bisections of its logarithm.
 _BISECTIONS = 14
 
@@ -94,17 +96,32 @@ class Zonotopes(NamedTuple):
         error = np.matvec(np.abs(matrix), spread) * UPWARD + TINY
         return Zonotopes.of(np.matvec(matrix, moved), matrix @ self.generators, error)
 
+    def plus(self, other: Zonotopes) -> Zonotopes:
+        """Return the sum with sets that have the same symbols, and maybe more."""
+        generators = other.generators.copy()
+        generators[:, :, : self.n_symbols] += self.generators
+        center = self.center + other.center
+        rounding = EPSILON * (np.abs(center) + np.abs(generators).sum(axis=2))
+        return Zonotopes.of(center, generators, (self.error + other.error + rounding) * UPWARD)
+
+    def without(self, symbols: slice) -> Zonotopes:
+        """Return sets that hold these, in which some symbols have become errors."""
+        error = (self.error + np.abs(self.generators[:, :, symbols]).sum(axis=2)) * UPWARD
+        return self._replace(generators=np.delete(self.generators, symbols, axis=2), error=error)
+
     def reduced(self, most_symbols: int, kept: int, scales: Floats) -> Zonotopes:
         """Return sets that hold these, with no error and at most so many symbols, by Girard's method.
 
-        The first `kept` symbols stay as they are. Of the others, those that lie nearest to an axis in units
-        of `scales` are replaced, together with the errors, by one symbol for each entry.
+        The first `kept` symbols stay as they are. Of the others, those that lie nearest to an axis are
+        replaced, together with the errors, by one symbol for each entry. Each entry counts by its own radius.
         """
         (count, n), given = self.center.shape, self.contiguous()
+        radius = self.radius
+        sizes = radius + (_THINNEST * (radius / scales).max(axis=1, keepdims=True) + TINY) * scales
         room = max(0, min(self.n_symbols - kept, most_symbols - kept - n))
         generators = np.zeros((count, n, kept + n + room))
         work = np.empty((2, self.n_symbols)), np.empty(self.n_symbols, np.int64)
-        used = _reduce(given.generators, given.error, kept, 1 / np.asarray(scales, float), generators, *work)
+        used = _reduce(given.generators, given.error, kept, 1 / sizes, generators, *work)
         return given._replace(generators=np.ascontiguousarray(generators[:, :, :used]), error=0 * given.error)
 
 
@@ -120,7 +137,7 @@ def _reduce(
             losses[symbol] = peaks[symbol] = 0.0
         for entry in range(n):
             for symbol in range(n_symbols):
-                size = abs(generators[box, entry, symbol]) * weights[entry]
+                size = abs(generators[box, entry, symbol]) * weights[box, entry]
                 losses[symbol] += size
                 peaks[symbol] = size if size > peaks[symbol] else peaks[symbol]
         total = 0.0

@@ -1,0 +1,208 @@
+"""Chooses the claims that a proof tries, and the order in which it tries them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ...solvers.arrays import Floats
+from ..model.problem import ControlProblem
+from ..policy.controller import Controller
+from .branching import Branching
+from .budget import Budget
+from .claims import Claim, starts_anywhere
+from .closed_loop import ClosedLoop, fits_single_precision
+from .plant_steps import PlantStep
+from .search import sample
+from .settling import Settling
+from .tube import MOST_SYMBOLS, Tube
+
+# A proof for all time may wait so many horizons for the state to come back into the initial box.
+_LONGEST_RETURN = 4
+# A tube may take so many horizons, and then as long as a disturbance takes to die away, to reach its tail.
+_LONGEST_APPROACH = 4
+# A box is given so many times the steps that samples need to return, and a few more.
+_PATIENCE, _SPARE_STEPS = 2, 8
+# If single starts do not reach the tail, they are tried with so many times the symbols.
+_MORE_DETAIL = 4
+# So many of the closest starts are enclosed as points, to see whether a claim is worth trying.
+_POINTS = 8
+_COSTLY_POINTS = 2  # if the plant is large
+# The shares of what is left of the budget. The rest is kept for the claims that follow.
+_INVARIANCE_SHARE = 0.3
+_SETTLING_SHARE = 0.7
+_CONVERGENCE_SHARE = 0.3  # where safety is proved already
+_RETURN_SHARE = 0.5
+_LAST_SHARE = 0.95  # where no later claim is easier
+
+
+class Proof(NamedTuple):
+    #: No excess is larger within the horizon, nor later if the proof is for all time.
+    upper: float
+    #: A claim that returns and is proved, so that the limits hold for ever.
+    returning: Claim | None = None
+    #: The tails that every start is proved to reach.
+    settling: Settling | None = None
+
+    @property
+    def is_for_all_time(self) -> bool:
+        return self.returning is not None or self.settling is not None
+
+
+class Prover:
+    def __init__(
+        self,
+        problem: ControlProblem,
+        controller: Controller,
+        closest: Floats,
+        generator: np.random.Generator,
+        refutes: Callable[[Floats, int], bool],
+        step: PlantStep | None = None,
+    ) -> None:
+        """Prepare proofs about one controller.
+
+        Args:
+            closest: Initial states that come near a limit, the nearest first.
+            refutes: It is shown any starts that fail within so many steps, and says if that ends the proof.
+            step: It takes the place of the problem's integrator.
+        """
+        self._problem, self._controller, self._generator = problem, controller, generator
+        self._closest, self._refutes, self._step = closest, refutes, step
+        self._horizon = Claim.over_the_horizon(problem, controller)
+        self._points = closest[: _COSTLY_POINTS if problem.is_large else _POINTS]
+        #: The number of boxes that were enclosed, and whether a counterexample has turned up.
+        self.boxes, self._is_refuted = 0, False
+
+    @cached_property
+    def loop(self) -> ClosedLoop:
+        """It rounds as single precision does, unless only double precision leaves the closest starts room."""
+
+        def loop_in(precision: Literal["single", "double"]) -> ClosedLoop:
+            return ClosedLoop(self._problem, self._controller, precision, self._step)
+
+        def has_room(loop: ClosedLoop) -> bool:
+            points = self._points[:_COSTLY_POINTS]
+            return bool((Tube(self._horizon, loop).follow(points, points, Budget()).upper <= 0).all())
+
+        if not fits_single_precision(self._controller):
+            return loop_in("double")
+        single = loop_in("single")
+        if self._problem.is_large or has_room(single):
+            return single
+        return double if has_room(double := loop_in("double")) else single
+
+    def ambiguous_start(self) -> Floats | None:
+        """Return one of the closest starts whose first step has unknowns, and no enclosure as a point."""
+        if not self.loop.enclosure.unknown_rows:
+            return None
+        points = self._points if self._problem.is_large else self._closest
+        return next(iter(points[~self._first_step_is_defined(self._horizon, points)]), None)
+
+    def _first_step_is_defined(self, claim: Claim, points: Floats) -> Floats:
+        tube = Tube(replace(claim, steps=1, returns=False), self.loop)
+        return np.asarray(tube.follow(points, points, Budget(), stops=False).upper < np.inf)
+
+    def bound(self, steps: int, budget: Budget, enough: float = 0.0) -> float:
+        """Return an upper bound on the excesses within so many steps. One of `enough` is not improved."""
+        return self._bound(Tube(self._horizon.lasting(steps), self.loop), budget, enough)
+
+    def _bound(self, tube: Tube, budget: Budget, enough: float = 0.0) -> float:
+        if self._is_refuted and not enough:
+            return math.inf
+        found = Branching(tube, budget, enough).run()
+        self.boxes += found.boxes
+        box, starts = self._problem.start_box, tube.claim.with_held_noise(found.counterexamples)
+        if starts.shape[1] == len(box.names):
+            inside = ((starts >= box.lower) & (starts <= box.upper))[:, self.loop.columns].all(axis=1)
+            self._is_refuted = self._is_refuted or (
+                inside.any() and self._refutes(starts[inside], found.steps)
+            )
+        return found.upper
+
+    def for_all_time(self, budget: Budget) -> Proof:
+        """Try one-step invariance, then the tails, and else a return to the initial box.
+
+        The result's bound is that of the horizon if there is a terminal set. Otherwise it is infinite unless
+        the proof succeeds.
+        """
+        has_ending, upper = self._problem.limits.n_terminal > 0, -math.inf
+        if has_ending and (upper := self.bound(self._problem.horizon, budget)) > 0:
+            return Proof(upper)
+        proof = Proof(upper if has_ending else math.inf)
+        share = _LAST_SHARE if starts_anywhere(self._problem) else _INVARIANCE_SHARE
+        if (tube := self._invariance) and (found := self._bound(tube, budget.part(share))) <= 0:
+            proof = Proof(max(upper, found), tube.claim)
+        is_safe = proof.is_for_all_time
+        part = budget.part(_CONVERGENCE_SHARE if is_safe else _LAST_SHARE if has_ending else _SETTLING_SHARE)
+        tube, found = self._settling(part, is_safe)
+        if tube and (found <= 0 or (found := self._bound(tube, part)) <= 0):
+            assert tube.settling is not None
+            found = proof.upper if is_safe else max(upper, found, tube.settling.most_excess)
+            return Proof(found, proof.returning, tube.settling)
+        if not is_safe and (tube := self._return()):
+            found = self._bound(tube, budget.part(_LAST_SHARE if has_ending else _RETURN_SHARE))
+            return Proof(max(upper, found), tube.claim) if found <= 0 else proof
+        return proof
+
+    def estimate(self, budget: Budget, ceiling: float, for_all_time: bool) -> float:
+        """Estimate the work of proving that runs settle, or else of the horizon, up to a ceiling."""
+        tubes: list[Tube | None] = []
+        if self._problem.limits.n_terminal or not for_all_time:
+            tubes.append(Tube(self._horizon, self.loop))
+        if for_all_time:
+            is_safe = self._invariance is not None and starts_anywhere(self._problem)
+            tube, upper = self._settling(budget, is_safe)
+            tubes += [self._invariance] * is_safe + [tube] * (upper > 0)
+        spent = budget.work_spent
+        return spent + sum(Branching(tube, budget).estimate(ceiling) if tube else math.inf for tube in tubes)
+
+    @cached_property
+    def _invariance(self) -> Tube | None:
+        return self._borne_out(Claim.of_invariance(self._problem, self._controller))
+
+    def _return(self) -> Tube | None:
+        problem = self._problem
+        is_tried = self._invariance is not None and starts_anywhere(problem)
+        if is_tried or len(problem.start_box.profiled) or self._controller.policy.memory_size:
+            return None
+        return self._borne_out(replace(self._horizon, steps=_LONGEST_RETURN * problem.horizon, returns=True))
+
+    def _borne_out(self, claim: Claim | None) -> Tube | None:
+        """Return the tube for a claim that returns, unless samples fail it."""
+        if claim is None or self._is_refuted:
+            return None
+        starts = claim.at(sample(claim, self._generator))
+        for count in len(self._closest), len(starts):
+            if (needed := claim.steps_needed(claim.run(starts[:count])).max()) == np.inf:
+                return None
+        if not self._first_step_is_defined(claim, starts[: len(self._closest)]).all():
+            return None
+        return Tube(replace(claim, steps=min(claim.steps, _PATIENCE * int(needed) + _SPARE_STEPS)), self.loop)
+
+    def _settling(self, budget: Budget, is_safe: bool) -> tuple[Tube | None, float]:
+        """Return the tube that ends in the tails, unless there are none or single starts miss them.
+
+        Also return its bound if the box needs no cut, and else infinity.
+        """
+        problem = self._problem
+        if self._is_refuted or len(problem.start_box.profiled):
+            return None, math.inf
+        if (settling := Settling.find(self.loop, budget, not is_safe)) is None:
+            return None, math.inf
+        claim = self._horizon.lasting(_LONGEST_APPROACH * problem.horizon + settling.decay_steps)
+        tube = Tube(claim, self.loop, settling, is_safe, patience=problem.horizon)
+        if len(settling.cells) == 1 and (upper := tube.follow(*tube.first_boxes(), budget).upper[0]) <= 0:
+            self.boxes += 1
+            return tube, float(upper)
+        points, tube = self._points, replace(tube, patience=_LONGEST_APPROACH * problem.horizon)
+        while not budget.exhausted:
+            found = tube.follow(points, points, budget)
+            if (found.upper <= 0).all():
+                return replace(tube, patience=max(int(found.steps.max()), problem.horizon)), math.inf
+            if tube.most_symbols > MOST_SYMBOLS:
+                break
+            tube = replace(tube, detail=_MORE_DETAIL * tube.detail)
+        return None, math.inf
