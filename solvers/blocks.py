@@ -43,6 +43,8 @@ class BlockModel(ABC):
     n_constraints: int
     n_columns: int
     n_rows: int
+    #: Whether it calls code of the user's. It then has no `substitution` and no `subsystems`.
+    has_calls = False
 
     @property
     @abstractmethod

@@ -11,6 +11,7 @@ import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
 
+from ..compile.callbacks.nlp_nodes import model_of
 from ..errors import ModelError
 from ..solvers.process import paused_collection
 from ..solvers.pynumero import FlatNLP
@@ -123,6 +124,15 @@ class ModelGraph(Queries):
     def add_node(self, name: str, model: Any = None) -> Any:
         """Add an empty Pyomo block, or adopt a `ConcreteModel`, and return it."""
         return editing.add_node(self._graph_data, name, model)
+
+    def add_nlp(self, name: str, nlp: Any) -> Any:
+        """Add a PyNumero `NLP` as a node, and return that. Solves call the NLP for its functions.
+
+        The node has the NLP's `variables` and `constraints`, by their names if it gives any, and its
+        `objective`. `primals[i]` is variable number i. Bounds and starting values are read once, here.
+        """
+        editing.check_name(self._graph_data, name)
+        return editing.add_node(self._graph_data, name, model_of(name, nlp))
 
     def add_nodes(self, name: str, *index_sets: Any, rule: Callable[..., Any] | None = None) -> Any:
         """Add an indexed Pyomo block, each member of which is a node, and return it.

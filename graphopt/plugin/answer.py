@@ -11,6 +11,7 @@ from pyomo.core.base.enums import TraversalStrategy
 from pyomo.core.staleflag import StaleFlagManager
 
 from ..compile.blocks.link_duals import lagrangian_gradient
+from ..compile.callbacks.grey_boxes import by_block
 from ..compile.reading.read import Source
 from ..graph.results.outcome import SolveOutcome
 from ..graph.store.components import load
@@ -73,7 +74,7 @@ class Answer:
         for name, suffix in suffixes_of(model).items():
             if suffix.import_enabled():
                 suffix.clear_all_values()
-                suffix.update(self.suffix(name))
+                suffix.update(by_block(self.suffix(name)) if name == "dual" else self.suffix(name))
 
     def _by_variable(self, numbers: Floats, chosen: Bools) -> Iterator[tuple[Any, float]]:
         return compress(zip(self._source.variables, numbers.tolist(), strict=True), chosen)

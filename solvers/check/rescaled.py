@@ -17,6 +17,7 @@ class _RescaledModel(BlockModel):
     """Its data ends with the units of the columns, and then those of the rows and the objective."""
 
     def __init__(self, model: BlockModel) -> None:
+        self.has_calls = model.has_calls
         self._model = model
         self.n_variables, self.n_constraints = model.n_variables, model.n_constraints
         self.n_columns, self.n_rows = model.n_columns, model.n_rows

@@ -65,7 +65,7 @@ class Simulation:
         """None unless the block's own equalities are square and structurally regular."""
         n = model.n_variables
         chosen = np.flatnonzero(equalities)
-        if len(chosen) != n:
+        if len(chosen) != n or model.has_calls:
             return None
         if n == 0:
             return cls(model, chosen, chosen, chosen)

@@ -175,7 +175,7 @@ def test_deep_and_heavily_shared_expressions():
     ("build", "cause"),
     [
         (lambda n: pyo.floor(n.x), "floor"),
-        (lambda n: n.outside(n.x), "ExternalFunction"),
+        (lambda n: n.outside(pyo.ceil(n.x)), "ceil"),
         (lambda n: n.x * float("nan"), "NaN"),
         (lambda n: n.x + n.nan, "NaN"),
         (lambda n: n.x * n.unset, "no value"),

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pyomo.environ as pyo
+from black_boxes import chains, plants
 from checks import kkt_error
 from commitment import commitment
 from estimation import estimation_graph
@@ -13,6 +14,7 @@ from linear_models import depots, newsvendor, pipes
 from mpi4py import MPI
 from plants import oscillator
 from random_graphs import SHAPES, linear_tree, nested_graph, random_graph, shaped_graph
+from reservoir import as_sets
 from threadpoolctl import threadpool_info
 
 from graphopt import GraphoptError, ModelGraph
@@ -35,6 +37,24 @@ solution, year = graph.solve(), graph.scenarios["year"]
 answers["scenario values"] = solution.value(year["sell"]).ravel().tolist()
 answers["scenario duals"] = solution.dual(year.links["acres"]).sum(axis=0).tolist()
 answers["ipopt after"] = [graph.solve(IpoptSolver()).objective]
+
+for kind in "exact", "secant":
+    solution = (graph := chains(kind)).solve()
+    answers[f"{kind} NLP nodes"] = [solution.objective, *solution.value(graph["unit1"].primals).tolist()]
+answers["black boxes"] = [plants(kind).solve().objective for kind in ("grey", "python values")]
+
+# The first stage has fewer scenarios than three ranks.
+tree = as_sets()
+solution, leaves = tree.graph.solve(SchurSolver(tol=1e-10)), tree.sets[-1]
+answers["tree"] = [solution.objective, solution.dual(tree.risk), solution.value(leaves.total("loss"))]
+answers["tree's scenarios"] = [
+    *solution.value(tree.sets[0]["cost"]).tolist(),
+    *solution.dual(leaves.links["before"]).tolist(),
+    solution.load_scenario(leaves, 8).level.value,
+]
+answers["linear tree"] = [
+    as_sets(curvature=0).graph.solve(solver).objective for solver in (None, BendersSolver())
+]
 
 # Ranks may differ in their starting values, and in having a callback.
 rank = MPI.COMM_WORLD.rank

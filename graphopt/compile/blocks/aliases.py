@@ -34,7 +34,7 @@ class Aliases:
         for item in nodes.link_terms:
             is_variable = item.leaves < structure.n_variables
             is_data = ~is_variable & (item.leaves < structure.n_variables + structure.n_data)
-            steady[item.rows[:, is_data.any(axis=0)]] = False
+            steady[item.rows[:, is_data.any(axis=0) | item.shape.has_calls]] = False
             np.add.at(n_read, item.rows, np.broadcast_to(is_variable.sum(axis=0), item.rows.shape))
         # Only the links that read two variables are worth differentiating.
         steady &= n_read == 2

@@ -88,8 +88,11 @@ class Layout:
         n_border = n_variables, n_rows = len(presolve.border_variables), len(presolve.border_rows)
         for runs in alike.values():
             family = self.shares[runs[0].share].family
-            model = family.structure.bordered(len(family.variables), len(family.rows))
+            model = None
             for part in _in_batches(runs, family):
+                # A quasi-Newton Hessian is learnt lane by lane, so batches with calls cannot share a model.
+                if model is None or model.has_calls:
+                    model = family.structure.bordered(len(family.variables), len(family.rows))
                 batch = self._add_batch(model, part, n_variables, n_rows)
                 n_variables, n_rows = batch.variables.stop, batch.constraints.stop
         batches = [batch for batch, _ in self._batches]

@@ -14,14 +14,16 @@ import numpy as np
 from ...solvers.arrays import Bools, Floats, Ints, groups
 from ...solvers.blocks import BlockModel, Function, SimulationStage, Sparsity
 from ...solvers.linear.sweep import Sweep
+from ..callbacks.solve_memory import solve_memory
 from .block_model import CompiledBlock
+from .calling_block import TapesAndCalls
 from .intermediates import Lifted, cut_of, lifted
 from .shapes import OBJECTIVE
 from .sparse_rows import Extension, Pattern
 
 
 def chained(whole: CompiledBlock) -> BlockModel:
-    """The same functions, through intermediates if any term is wide."""
+    """The same functions, through intermediates if any term is wide or calls a black box."""
     cuts = [cut_of(item, whole.n_variables, whole.n_columns) for item in whole.terms]
     parts = lifted(whole.terms, cuts, whole.n_columns, whole.n_rows)
     return ChainedBlock(whole, parts) if parts else whole
@@ -31,7 +33,7 @@ def chained(whole: CompiledBlock) -> BlockModel:
 class _Point:
     """Some inputs, and the `memory` that also holds their intermediates."""
 
-    lifted: CompiledBlock
+    lifted: CompiledBlock | TapesAndCalls
     inputs: Floats
     memory: Floats
 
@@ -48,26 +50,36 @@ class ChainedBlock(BlockModel):
         self.n_columns, self.n_rows = whole.n_columns, whole.n_rows
         sizes = self.n_columns + len(parts.levels), self.n_rows + len(parts.levels)
         self._whole = whole
-        self._lifted = CompiledBlock(parts.terms, whole.shared, whole.n_data, *sizes, *sizes)
+        calls = [item for item in parts.terms if item.shape.has_calls]
+        others = [item for item in parts.terms if not item.shape.has_calls]
+        self.has_calls = bool(calls)
+        self._tapes = CompiledBlock(others, whole.shared, whole.n_data, *sizes, *sizes)
+        self._lifted = TapesAndCalls(self._tapes, calls, parts.levels) if calls else self._tapes
         self._levels, self._in_objective = parts.levels, parts.served == OBJECTIVE
-        self._last: _Point | None = None
+        self._notes: dict[object, _Point] = {}
 
     @cached_property
-    def _add_intermediates(self) -> Callable[[Floats, Floats], None]:
+    def _add_intermediates(self) -> Callable[[Floats], None]:
+        if isinstance(self._lifted, TapesAndCalls):
+            return self._lifted.add_intermediates
         rows = [self.n_rows + members for _, members in groups(self._levels)]
-        return self._lifted.in_turn(rows, self.n_columns - self.n_rows).add
+        program = self._tapes.in_turn(rows, self.n_columns - self.n_rows)
+        return lambda memory: program.add(memory, memory)
 
     @cached_property
     def _own_values(self) -> Callable[[Floats, int], Floats]:
-        return self._lifted.in_turn([np.append(np.arange(self.n_rows), self._lifted.n_rows)], 0)
+        return self._tapes.in_turn([np.append(np.arange(self.n_rows), self._lifted.n_rows)], 0)
 
     def _at(self, inputs: Floats) -> _Point:
         """A solver asks for several things at one point, so the last one is kept."""
-        if (point := self._last) is None or not np.array_equal(point.inputs, inputs):
+        # What a black box computes may change between solves.
+        notes = solve_memory().notes if self.has_calls else self._notes
+        point: _Point | None = notes.get(self._lifted)
+        if point is None or not np.array_equal(point.inputs, inputs):
             blank = np.zeros((len(self._levels), inputs.shape[1]))
             memory = np.concatenate([inputs[: self.n_columns], blank, inputs[self.n_columns :]])
-            self._add_intermediates(memory, memory)
-            point = self._last = _Point(self._lifted, inputs.copy(), memory)
+            self._add_intermediates(memory)
+            point = notes[self._lifted] = _Point(self._lifted, inputs.copy(), memory)
         return point
 
     def intermediates(self, inputs: Floats) -> Floats:
@@ -160,7 +172,7 @@ class ChainedBlock(BlockModel):
 
     def gradient(self, inputs: Floats) -> Floats:
         point = self._at(inputs)
-        gradient = self._lifted.gradient(point.memory)
+        gradient = self._tapes.gradient(point.memory)
         if self._in_objective.any():
             self._objective_pullback.add(point.jacobian, gradient, gradient)
         return gradient[: self.n_columns]
@@ -174,7 +186,7 @@ class ChainedBlock(BlockModel):
         if multipliers is None:
             return self._whole.hessian(inputs, None, objective_factor)
         point = self._at(inputs)
-        memory, local, adjoints = point.memory, point.jacobian, self._lifted.gradient(point.memory)
+        memory, local, adjoints = point.memory, point.jacobian, self._tapes.gradient(point.memory)
         adjoints *= objective_factor
         weights = np.concatenate([multipliers, np.zeros((len(self._levels), inputs.shape[1]))])
         self._own_rows_transposed.add(local, weights, adjoints)
@@ -186,9 +198,8 @@ class ChainedBlock(BlockModel):
 
     @cached_property
     def _own_rows_transposed(self) -> Sweep:
-        return self._lifted.jacobian_product.transposed.only(
-            self._lifted.jacobian_sparsity.rows < self.n_rows
-        )
+        rows, columns = (side[: self._n_own_entries] for side in self._lifted.jacobian_sparsity)
+        return Sweep(columns, np.arange(len(rows)), rows)
 
     def substitution(self, stages: Sequence[SimulationStage]) -> Callable[[Floats, Floats, Floats], None]:
         return self._whole.substitution(stages)

@@ -60,14 +60,17 @@ def lifted(terms: list[Terms], cuts: list[Cut | None], n_columns: int, n_rows: i
 
 
 def cut_of(terms: Terms, n_variables: int, n_columns: int) -> Cut | None:
-    """None if no step is wide. The first `n_variables` columns are the block's own."""
+    """None if no step is wide or a call. The first `n_variables` columns are the block's own."""
     # The NaN of an untaken branch is cancelled only within one tape.
-    if terms.shape.n_inputs <= _WIDEST or terms.shape.has_branches:
+    may_be_wide = terms.shape.n_inputs > _WIDEST and not terms.shape.has_branches
+    if not (has_calls := terms.shape.has_calls) and not may_be_wide:
         return None
     variable = (terms.leaves < n_columns).any(axis=1)
     own = (terms.leaves < n_variables).any(axis=1)
     counted = own if n_variables and (variable & ~own).sum() <= _MOST_SHARED else variable
-    return _cut(terms.shape, variable.tobytes(), counted.tobytes()) if counted.sum() > _WIDEST else None
+    if not has_calls and counted.sum() <= _WIDEST:
+        return None
+    return _cut(terms.shape, variable.tobytes(), (counted & may_be_wide).tobytes())
 
 
 @lru_cache(maxsize=16)
@@ -87,6 +90,7 @@ def _wide_steps(shape: Shape, counted: bytes) -> dict[int, int]:
     steps, levels = shape.steps, {}
     users = Counter(operand for step in steps for operand in step[1:])
     in_sums = {operand for step in steps if step[0] == "+" for operand in step[1:]}
+    around_calls = _around_calls(shape)
     # By operand: what it depends on, and the highest level among that.
     reads: list[frozenset[int]] = [frozenset()] * len(steps)
     reads += [frozenset((~index,) if flag else ()) for index, flag in enumerate(counted)][::-1]
@@ -94,12 +98,24 @@ def _wide_steps(shape: Shape, counted: bytes) -> dict[int, int]:
     for index, (name, *operands) in enumerate(steps):
         reads[index] = frozenset().union(*map(reads.__getitem__, operands))
         heights[index] = max(map(heights.__getitem__, operands), default=0)
-        if len(reads[index]) <= _WIDEST or not users[index]:
+        is_forced = index in around_calls
+        if name[0] == "call" and not is_forced:
+            # It is a vector, whose outputs become the intermediates.
+            reads[index] = frozenset()
+        if not is_forced and (len(reads[index]) <= _WIDEST or not users[index]):
             continue
-        if name == "+" and users[index] == 1 and index in in_sums:
+        if not is_forced and name == "+" and users[index] == 1 and index in in_sums:
             # It is part of a larger sum, which need only learn that it is wide.
             reads[index] = frozenset(range(_WIDEST + 1))
         else:
             levels[index] = heights[index] = heights[index] + 1
             reads[index] = frozenset((index,))
     return levels
+
+
+def _around_calls(shape: Shape) -> set[int]:
+    """The arguments and the results of black boxes. No tape can hold a call, so these are intermediates."""
+    steps = shape.steps
+    calls = {index for index, step in enumerate(steps) if step[0][0] == "call"}
+    picked = {index: step[1] for index, step in enumerate(steps) if step[0][0] == "output"}
+    return calls.difference(picked.values()).union(picked, *(steps[index][1:] for index in calls))

@@ -29,6 +29,11 @@ class Shape(NamedTuple):
     def has_branches(self) -> bool:
         return any(step[0] == "if" for step in self.steps)
 
+    @property
+    def has_calls(self) -> bool:
+        """Of black boxes. The operator is ("call", box), and ("output", k) picks one of its results."""
+        return any(step[0][0] == "call" for step in self.steps)
+
 
 @dataclass(frozen=True, eq=False)
 class Terms:
@@ -82,7 +87,11 @@ def join(terms: list[Terms]) -> list[Terms]:
 def split_into_terms(code: Code) -> list[Terms]:
     """The terms of each root, which is their row. Shapes and instances come in the order of their rows."""
     roots = np.array(code.roots, np.int64)
-    texts, matrices, shapes = split(code.operators, code.starts, code.operands, roots, code.variable)
+    # One call of a black box gives all its outputs, so their terms stay together.
+    is_dear = np.array(
+        [name[0] == "output" or (name[0] == "call" and name[1].n_outputs > 1) for name in code.names]
+    )
+    texts, matrices, shapes = split(code.operators, code.starts, code.operands, roots, code.variable, is_dear)
     found = []
     for count, text_start, text_end, start, end in shapes.tolist():
         *text, n_outputs = texts[text_start:text_end].tolist()

@@ -15,6 +15,8 @@ from pyomo.common.numeric_types import native_numeric_types, native_types
 from pyomo.core import expr
 
 from ...solvers.arrays import Ints
+from ..callbacks.expressions import BlackBoxCall, BlackBoxOutput
+from ..callbacks.external_functions import external_call
 from .code import ARITHMETIC, FIXED_ONLY, Code, Objects
 from .extra_functions import Atan2Expression, SplineExpression
 from .functions import FUNCTIONS
@@ -39,6 +41,9 @@ _OPERATORS = (
     (expr.NotEqualExpression, "!="),
     (expr.numeric_expr.MaxExpression, "max"),
     (expr.numeric_expr.MinExpression, "min"),
+    (expr.ExternalFunctionExpression, "external"),
+    (BlackBoxCall, "call"),
+    (BlackBoxOutput, "output"),
 )
 #: What a node can be, by number. An arithmetic node's kind is the number of its operator.
 _KINDS = tuple(dict.fromkeys([*ARITHMETIC, "named", "refused", *(kind for _, kind in _OPERATORS)]))
@@ -163,6 +168,11 @@ class _Walk:
                 raise Unsupported(f"uses the function {kind}, which graphopt cannot differentiate")
         elif kind == "table":
             return (kind, node.spline), arguments
+        elif kind == "external":
+            box, arguments = external_call(node)
+            return ("call", box), arguments
+        elif kind in ("call", "output"):
+            return (kind, node.detail), arguments
         elif kind == "<=":
             return (kind, node.strict if len(arguments) == 3 else (node.strict,)), arguments
         elif kind == "refused":

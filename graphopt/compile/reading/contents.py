@@ -11,6 +11,7 @@ from pyomo.dae import DerivativeVar, Integral
 from pyomo.dae.misc import block_fully_discretized
 
 from ...errors import ModelError
+from ..callbacks.grey_boxes import is_grey_box, rows_of
 
 
 class Holder(ScalarBlock):  # type: ignore[misc]
@@ -70,7 +71,14 @@ class Contents:
                     followed |= component.is_reference()
                     for child in component.values():
                         followed |= self._collect(child, active, owned and not lent)
+                        if role == "grey boxes" and active and child.active:
+                            self._add_grey_box(child)
         return followed
+
+    def _add_grey_box(self, block: Any) -> None:
+        rows = rows_of(block)
+        self.constraints += [row for row in rows.constraints if row.active]
+        self.objectives += [row for row in rows.objectives if row.active]
 
 
 def _is_active(component: Any) -> bool:
@@ -93,6 +101,8 @@ def _role(ctype: type) -> str | None:
         return "undiscretised"
     if issubclass(ctype, pyo.Var):
         return "variables"
+    if is_grey_box(ctype):
+        return "grey boxes"
     roles = {pyo.Constraint: "constraints", pyo.Objective: "objectives", pyo.Param: "parameters"}
     roles |= {pyo.Suffix: "suffixes", pyo.Block: "blocks"}
     return roles.get(ctype, "others" if issubclass(ctype, ActiveComponent) else None)

@@ -31,7 +31,10 @@ class Lifting:
     def __init__(self, nodes: Nodes, parts: Lifted) -> None:
         source, structure = nodes.source, nodes.source.arrays.structure
         n, m, count = structure.n_variables, structure.n_rows, len(parts.levels)
-        self._model = ChainedBlock(structure.whole_block(n, m), parts)
+        # Terms that call black boxes are not cut, and read no new variable.
+        plain = [item for item in parts.terms if not item.shape.has_calls]
+        self._model = ChainedBlock(structure.whole_block(n, m), parts._replace(terms=plain))
+        self._calls = replace(structure, terms=[item for item in structure.terms if item.shape.has_calls])
         order = np.append(np.arange(m), np.minimum(parts.served, nodes.end_of_links - 0.5)).argsort(
             kind="stable"
         )
@@ -90,7 +93,8 @@ class Lifting:
         rows = self._model.values(np.vstack([values, arrays.data]))[:-1]
         lifted_rows = self._model.rows_given_intermediates(np.vstack([lifted_values, arrays.data]))
         with np.errstate(invalid="ignore"):
-            violations = excess(rows, arrays.row_lower, arrays.row_upper)[~source.is_objective]
+            called = self._calls.model.values(np.vstack([values, arrays.data]))[:-1]
+            violations = excess(rows + called, arrays.row_lower, arrays.row_upper)[~source.is_objective]
             return float((rows - lifted_rows)[source.is_objective].sum()), float(
                 abs(violations).max(initial=0)
             )
@@ -121,7 +125,9 @@ def lifting_of(nodes: Nodes) -> Lifting | None:
 
 def _few_wide_sums(structure: ModelStructure) -> Lifted | None:
     n = structure.n_variables
-    wide = [item for item in structure.terms if item.shape.n_inputs >= _DENSE_WIDTH]
+    wide = [
+        item for item in structure.terms if item.shape.n_inputs >= _DENSE_WIDTH and not item.shape.has_calls
+    ]
     wide = [item for item in wide if len(_variables_in([item.leaves[:, 0]], n)) >= _DENSE_WIDTH]
     allowed = len(_variables_in([item.leaves for item in wide], n)) // _VARIABLES_PER_SUM
     if sum(item.rows.shape[1] for item in wide) > allowed:

@@ -29,6 +29,8 @@ def fingerprints(problem: ControlProblem) -> dict[str, str]:
             # Finding the scales compiles the functions, and names the one at fault.
             _ = problem.scales
             raise
+        if boxes := [name[1] for name in code.names if name[0] == "call"]:
+            raise ModelError(f"A control problem cannot be simulated or proved with the {boxes[0]}")
         values = [leaf.name if _belongs_to(model, leaf) else _number(leaf) for leaf in leaves]
         return code.steps, code.roots, values
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyomo.environ as pyo
 
 from ...compile.blocks.link_duals import Multipliers
+from ...compile.callbacks.grey_boxes import is_grey_box, rows_of
 from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats, Ints, positions
 from ...solvers.comm import Communicator
@@ -62,9 +63,13 @@ class Results:
         return self._components.comm.sum(float(weights @ own))
 
     def dual(self, item: Any, scenarios: Chosen = None) -> Any:
-        """d(objective)/dε when the bound of a constraint or link is raised by ε. Shaped as `value` is."""
+        """d(objective)/dε when the bound of a constraint or link is raised by ε. Shaped as `value` is.
+
+        For one grey-box block it has those of the equalities, and then those of the outputs.
+        """
         multipliers, sign = self._multipliers, self._components.sign
         if not _of_scenarios(item, scenarios):
+            item = rows_of(item).constraints if is_grey_box(getattr(item, "ctype", object)) else item
             rows = lookup(self._components.row_index, members(item := reusable(item)), "constraint or link")
             return shaped(0.0 - sign * multipliers.rows[-1][rows, 0], item)
 

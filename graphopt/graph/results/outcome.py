@@ -13,6 +13,7 @@ from pyomo.core.expr import replace_expressions
 
 from ...compile.blocks.compiled import CompiledGraph
 from ...compile.blocks.link_duals import Multipliers
+from ...compile.callbacks.expressions import output_values
 from ...errors import ModelError
 from ...solvers import Iteration, Status
 from ...solvers.arrays import Floats, Ints
@@ -149,6 +150,7 @@ class ComponentIndex:
         }
         found = values[lookup(index, list(read.values()), "variable")].tolist()
         numbers = ChainMap(dict(zip(read, found, strict=True)), totals, self.constants)
+        numbers = numbers.new_child(output_values(expressions, numbers))
         return shaped(np.array([pyo.value(replace_expressions(each, numbers)) for each in expressions]), item)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...compile.blocks.compiled import CompiledGraph
 from ...compile.blocks.link_duals import Multipliers, with_links
+from ...compile.callbacks.solve_memory import SolveMemory, remembering
 from ...compile.decompose.benders_stages import stages_of
 from ...compile.decompose.exact_rows import solve_exactly
 from ...compile.decompose.linear_program import LinearGraph
@@ -58,6 +59,8 @@ class SolverRun:
         #: Why the model is infeasible, if that was plain without a solve.
         self.conflict: str | None = None
         self.is_relaid = False
+        #: The last error that a black box has raised on this rank.
+        self._failure = ""
         #: Whether Ctrl-C was pressed, even if too late to stop the solver.
         self.interrupted = False
         #: The end of the compilation.
@@ -74,6 +77,8 @@ class SolverRun:
             outcome = self._linear(solver)
         nodes, groups, comm = self._graph_arrays.nodes, self._graph_arrays.groups, self._comm
         outcome.compiled = outcome.compiled or (lambda: (CompiledGraph(nodes, groups, comm), None))
+        if outcome.status is Status.EVALUATION_ERROR:
+            outcome.detail = next(filter(None, comm.gather(self._failure)), outcome.detail)
         outcome.log = self._log
         outcome.timings = outcome.timings or {"solving": time.perf_counter() - self.started}
         return outcome
@@ -99,8 +104,9 @@ class SolverRun:
 
     @contextmanager
     def _running(self, monitor: Monitor) -> Iterator[None]:
-        with self._comm.ending_all(), monitor.running():
+        with self._comm.ending_all(), monitor.running(), remembering(memory := SolveMemory()):
             yield
+        self._failure = memory.failure
         self.interrupted = self._comm.any(monitor.interrupted)
 
     def _lifted(self, solver: Solver) -> SolveOutcome | None:

@@ -1,0 +1,1 @@
+"""Calls into the user's own code: external functions, grey-box blocks and PyNumero NLPs."""

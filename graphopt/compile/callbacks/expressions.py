@@ -1,0 +1,89 @@
+"""Pyomo expressions for the outputs of a black box. All of them read one node, so that one call serves."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from pyomo.common.numeric_types import native_types
+from pyomo.core.expr.numeric_expr import NumericExpression
+from pyomo.repn import ampl
+
+from ...errors import ModelError
+from .black_box import BlackBox
+
+
+class _Node(NumericExpression):  # type: ignore[misc]
+    __slots__ = ("_args", "detail")
+    PRECEDENCE = None
+
+    def __init__(self, args: Sequence[Any], detail: Any) -> None:
+        self._args, self.detail = tuple(args), detail
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self._args
+
+    def nargs(self) -> int:
+        return len(self._args)
+
+    def create_node_with_local_data(self, args: Sequence[Any], classtype: Any = None) -> _Node:
+        return type(self)(args, self.detail)
+
+    def _compute_polynomial_degree(self, degrees: Sequence[int | None]) -> int | None:
+        return 0 if all(degree == 0 for degree in degrees) else None
+
+
+class BlackBoxCall(_Node):
+    """Its `detail` is the box, and its value is the vector of all the outputs."""
+
+    __slots__ = ()
+
+    def getname(self, *_: Any, **__: Any) -> str:
+        return str(self.detail.name)
+
+    def _apply_operation(self, result: Sequence[float]) -> Any:
+        return self.detail.values(np.array(result, float))
+
+    def _to_string(self, values: Sequence[str], *_: Any) -> str:
+        return f"<{self.detail.name}>"
+
+
+class BlackBoxOutput(_Node):
+    """Its `detail` is the number of one output of a `BlackBoxCall`."""
+
+    __slots__ = ()
+
+    def getname(self, *_: Any, **__: Any) -> str:
+        return "output"
+
+    def _apply_operation(self, result: Sequence[Any]) -> float:
+        return float(result[0][self.detail])
+
+    def _to_string(self, values: Sequence[str], *_: Any) -> str:
+        return f"{values[0]}[{self.detail}]"
+
+
+def outputs_of(box: BlackBox, inputs: Sequence[Any]) -> list[BlackBoxOutput]:
+    call = BlackBoxCall(inputs, box)
+    return [BlackBoxOutput((call,), number) for number in range(box.n_outputs)]
+
+
+def output_values(expressions: Sequence[Any], values: Mapping[int, float]) -> dict[int, float]:
+    """The outputs in some expressions, given the variables, each by `id`. Pyomo would call a box for each."""
+    pending, seen, calls, found = list(expressions), set(), {}, {}
+    while pending:
+        if isinstance(node := pending.pop(), BlackBoxOutput):
+            if id(call := node.args[0]) not in calls:
+                calls[id(call)] = call._apply_operation([values[id(variable)] for variable in call.args])
+            found[id(node)] = float(calls[id(call)][node.detail])
+        elif node.__class__ not in native_types and node.is_expression_type() and id(node) not in seen:
+            seen.add(id(node))
+            pending += node.args
+    return found
+
+
+def _refuse_to_write(visitor: Any, node: BlackBoxCall, *arguments: Any) -> NoReturn:
+    raise ModelError(f"The {node.detail.name} is Python code, which only graphopt's own solvers can call")
+
+
+ampl._operator_handles[BlackBoxCall] = _refuse_to_write
