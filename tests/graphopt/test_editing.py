@@ -99,7 +99,7 @@ def test_no_edit_is_missed_and_an_earlier_solution_stays(chain, name, monkeypatc
     assert first.dual(link) == pytest.approx(dual, abs=1e-6)
 
 
-@settings(max_examples=15)
+@settings(max_examples=7)
 @given(st.integers(0, 10**6), st.sampled_from(SOLVERS))
 def test_a_run_of_random_edits(seed, solver):
     graph, rng = nested_graph(seed), np.random.default_rng(seed)

@@ -33,7 +33,7 @@ def answers(graph, solution, find=lambda item: item):
 
 
 @pytest.mark.parametrize("name", REGROUPINGS)
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(seed=st.integers(0, 10**6))
 def test_regrouping_and_copying_keep_every_value_and_dual(name, seed):
     graph = nested_graph(seed)

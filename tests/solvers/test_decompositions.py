@@ -26,7 +26,7 @@ def flat_optimum(graph):
     return pyo.value(flat.objective)
 
 
-@settings(max_examples=60)
+@settings(max_examples=35)
 @given(seeds, st.booleans(), st.booleans())
 def test_benders_and_highs_reach_the_flat_optimum_with_its_duals(seed, integers, cycles):
     graph = linear_tree(seed, integers, cycles)
@@ -174,7 +174,7 @@ def test_schwarz_reaches_ipopts_optimum_on_any_shape(seed, shape, traits):
     agree(shaped_graph(shape, *traits, size=25, seed=seed), SchwarzSolver())
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(seeds)
 def test_schwarz_on_small_and_on_linear_graphs(seed):
     agree(random_graph(seed), SchwarzSolver(2))

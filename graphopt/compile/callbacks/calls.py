@@ -30,7 +30,8 @@ class Calls:
     @cached_property
     def _curved(self) -> Bools:
         """The entries of the box's own Hessian that are kept."""
-        return ~self._fixed[np.array(self.box.hessian_pattern)].any(axis=0)
+        kept: Bools = ~self._fixed[np.array(self.box.hessian_pattern)].any(axis=0)
+        return kept
 
     @cached_property
     def _quasi_newton(self) -> QuasiNewton:

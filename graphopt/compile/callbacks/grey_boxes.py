@@ -128,7 +128,7 @@ def rows_of(block: Any) -> GreyBoxRows:
 
 def by_block(duals: Iterable[tuple[Any, float]]) -> dict[Any, Any]:
     """The entries of a `dual` suffix. As from the cyipopt solver, a grey-box block has its own by name."""
-    entries = dict(duals)
+    entries: dict[Any, Any] = dict(duals)
     parents = {component.parent_block() for component in {row.parent_component() for row in entries}}
     for block in (block for block in parents if block is not None and is_grey_box(block.ctype)):
         rows = rows_of(block)

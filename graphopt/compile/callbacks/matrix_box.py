@@ -117,7 +117,8 @@ class MatrixBox(BlackBox):
         values, lower, upper = np.array([(item.value, *item.bounds) for item in inputs], float).T
         lower, upper = np.fmax(lower, -np.inf), np.fmin(upper, np.inf)
         fixed = np.array([item.fixed for item in inputs]) & ~np.isnan(values)
-        weights, failures = np.abs(unequal_steps(np.ones(self.n_outputs))), []
+        weights = np.abs(unequal_steps(np.ones(self.n_outputs)))
+        failures: list[Exception] = []
 
         def derivatives(x: Floats) -> tuple[Entries, Entries | None]:
             self._move_to(x)

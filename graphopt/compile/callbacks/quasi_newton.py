@@ -96,12 +96,14 @@ class QuasiNewton:
     def _hessians(self, x: Floats, jacobians: Floats) -> list[Floats]:
         notes = solve_memory().notes
         if (learnt := notes.get((self, len(x)))) is None:
-            blank = [np.zeros((len(x), *item.inputs.shape, item.inputs.shape[1])) for item in self._elements]
+            blank: list[Floats] = [
+                np.zeros((len(x), *item.inputs.shape, item.inputs.shape[1])) for item in self._elements
+            ]
             learnt = notes[self, len(x)] = _Learnt(x, jacobians, np.abs(x), x.copy(), blank)
             afresh = np.ones(len(x), bool)
         else:
             afresh = self._update(learnt, x, jacobians)
-        for point in np.flatnonzero(afresh):
+        for point in np.flatnonzero(afresh).tolist():
             self._take_differences(learnt, point)
         hessians: list[Floats] = learnt.hessians
         return hessians

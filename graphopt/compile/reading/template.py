@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
+from numpy.typing import NDArray
 from pyomo.core.base.param import ParamData
 from pyomo.core.expr import ProductExpression
 
@@ -63,7 +64,7 @@ class Group:
         """Its rows that add to the `sums`."""
         return slice(len(self.source.rows) - len(self.sums), None)
 
-    def pass_to_stand_ins(self, own: Floats, of_nodes: Floats) -> None:
+    def pass_to_stand_ins(self, own: NDArray[Any], of_nodes: NDArray[Any]) -> None:
         """Copy numbers, by variable and lane, to the stand-ins of its variables in a column of the nodes."""
         if count := self.n_passed_on:
             of_nodes[self.stand_ins[-count:], 0] = own[self.linked[-count:]]

@@ -5,7 +5,7 @@ in this, so a few of them stand for all.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_matrix, csr_array
@@ -65,7 +65,7 @@ class Incidence:
         linked = self._graph.groups[index].linked if index >= 0 else places[:0]
         # In a tree, only scenarios with the same parent are alike.
         targets = self._targets[index] if index >= 0 else np.empty((0, 1), int)
-        traits = [fixed, is_equation[len(fixed) :], *([targets] if targets.shape[1] > 1 else [])]
+        traits: list[Any] = [fixed, is_equation[len(fixed) :], *([targets] if targets.shape[1] > 1 else [])]
         for lanes in equal_columns(np.vstack(traits)):
             places[linked] = ~targets[:, lanes[0] % targets.shape[1]]
             kept = is_equation[rows, lanes[0]] & ~fixed[columns, lanes[0]]
