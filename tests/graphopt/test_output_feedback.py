@@ -88,6 +88,12 @@ def test_states_can_be_tracked_without_measurements():
     assert abs(offsets(result.controller, -0.3, 0.25, seen=lambda a, b: [a, b])[-1]) < 1e-7
 
 
+def test_tracking_wins_over_a_cost_that_pulls_elsewhere():
+    problem = lags(track={"y": 1.5}, references={"r": 0.0})
+    errors = offsets(quickly(problem).controller, 0.3, 0.0) - 1.5
+    assert abs(errors[29]) < 0.02 and abs(errors[-1]) < 1e-7
+
+
 def unstable(measured):
     return ControlProblem(
         {"a": (-20, 20), "b": (-20, 20)},

@@ -19,7 +19,7 @@ from ..model.problem import LONGEST_HORIZON, ControlProblem
 from ..policy.controller import Controller
 from ..policy.controller_file import ControllerFile, contents_of
 from .network import Frame
-from .output_feedback.setup import ObserverSetup
+from .observer_setup import ObserverSetup
 from .setup import Setup
 from .training_graph import Training
 
@@ -110,6 +110,7 @@ class _SavedObserverSetup(_Part):
     starts: _Array
     n_training_starts: int = Field(ge=1)
     offset_price: float = Field(ge=0, allow_inf_nan=False)
+    error_weight: float = Field(ge=0, allow_inf_nan=False)
 
     @classmethod
     def of(cls, setup: ObserverSetup) -> _SavedObserverSetup:

@@ -26,7 +26,7 @@ from .counterexamples import CounterexampleSearch, longest_run
 from .diagnosis import Diagnosis, diagnose
 from .first_weights import first_weights
 from .multistart import GUIDED, NEARLY_FEASIBLE, THOROUGH, USUAL, Multistart
-from .output_feedback.preparation import ObserverPreparation
+from .observer_preparation import ObserverPreparation
 from .preparation import Preparation
 from .progress import CONVERGED, SolveRunner, TrainingProgress
 from .result import TrainingResult

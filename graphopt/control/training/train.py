@@ -22,7 +22,7 @@ from .adoption import check_initial, own_widths
 from .checkpoint import Checkpoint
 from .lookahead import Lookahead
 from .network import Network
-from .output_feedback.preparation import ObserverPreparation
+from .observer_preparation import ObserverPreparation
 from .preparation import Preparation
 from .progress import EarlyProgress, TrainingProgress
 from .result import TrainingResult

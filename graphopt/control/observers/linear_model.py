@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import block_diag, null_space, solve_discrete_are
 
-from ....solvers.arrays import Bools, Floats
-from ...model.lifetime import idle_states
-from ...model.plant import Trajectories, plant_of
-from ...model.problem import ControlProblem
+from ...solvers.arrays import Bools, Floats
+from ..model.lifetime import idle_states
+from ..model.plant import Trajectories, plant_of
+from ..model.problem import ControlProblem
 from .full_state import loads_of
 
 _SAMPLES = 2000

@@ -1,12 +1,16 @@
 """The easier problem in which nothing is hidden. Its controller is where output feedback begins."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from pyomo.core.expr import identify_variables
 
-from ....solvers.arrays import Bools, Floats
-from ...model.problem import ControlProblem
+from ...solvers.arrays import Bools, Floats
+from ..model.problem import ControlProblem
+from ..model.tracking import bands_of, tracking_errors
+from ..model.user_functions import Named, objects
+from .incentives import error_charge
 
 
 def loads_of(problem: ControlProblem) -> Bools:
@@ -24,15 +28,30 @@ def loads_of(problem: ControlProblem) -> Bools:
     return np.array([name in loads and low < high for name, (low, _, high) in problem.ranges.items()], bool)
 
 
-def full_state_problem(problem: ControlProblem) -> ControlProblem:
-    """Return the problem with the states and the loads in sight, and no other noise. Its starts are alike."""
+def full_state_problem(problem: ControlProblem, error_weight: float) -> ControlProblem:
+    """Return the problem with the states and the loads in sight, and no other noise. Its starts are alike.
+
+    The `error_charge` of the tracking errors is added to its stage cost, with this weight.
+    """
     signals = zip(problem.ranges.items(), loads_of(problem), strict=True)
     hidden = {
         name: values if is_load else values[1]
         for (name, values), is_load in list(signals)[problem.n_seen_signals :]
     }
     disturbances = {**problem.disturbances, **hidden}
-    return replace(problem, disturbances=disturbances, parameters={}, noise={}, measurements=None, track={})
+    in_sight = replace(
+        problem, disturbances=disturbances, parameters={}, noise={}, measurements=None, track={}
+    )
+    if not error_weight:
+        return in_sight
+    bands = bands_of(problem)
+
+    def stage_cost(x: Named, u: Named, *signals: Named) -> Any:
+        p = objects(*signals or [()])
+        errors = tracking_errors(problem, list(problem.measured(objects(x), p).values()), p) / bands
+        return problem.stage_cost(x, u, *signals) + error_weight * error_charge(errors)
+
+    return replace(in_sight, stage_cost=stage_cost)
 
 
 def varied_starts(problem: ControlProblem, count: int) -> Floats:

@@ -4,17 +4,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ....solvers.arrays import Floats
-from ...model.domain import extended
-from ...model.plant import Trajectories, plant_of
-from ...model.problem import ControlProblem
-from ...policy.controller import Controller
-from ..lookahead import Lookahead
-from ..spread import spread_out
-from ..training_graph import Training, work_per_step
-from .full_state import varied_starts
+from ...solvers.arrays import Floats
+from ..model.domain import extended
+from ..model.plant import Trajectories, plant_of
+from ..model.problem import ControlProblem
+from ..observers.full_state import varied_starts
+from ..observers.incentives import Incentives
+from ..policy.controller import Controller
+from .lookahead import Lookahead
 from .offsets import TrackingLookahead, offset_price
 from .recurrent_network import RecurrentNetwork
+from .spread import spread_out
+from .training_graph import Training, work_per_step
 
 # The runs of one iteration get about this much work, in the units of `Budget`, within these numbers of runs.
 _ITERATION_WORK = 0.2
@@ -39,10 +40,15 @@ class ObserverSetup:
     n_training_starts: int
     #: As in `TrackingLookahead`.
     offset_price: float
+    error_weight: float
 
     def training(self, problem: ControlProblem, penalty: float) -> Training:
         parts = problem, self.steps, self.starts, np.full(len(self.starts), 1 / len(self.starts))
-        lookahead = TrackingLookahead(*parts, price=self.offset_price) if problem.track else Lookahead(*parts)
+        lookahead = (
+            TrackingLookahead(*parts, price=self.offset_price, error_weight=self.error_weight)
+            if problem.track
+            else Lookahead(*parts)
+        )
         network = RecurrentNetwork(problem, self.first, self.innovation)
         return Training(problem, network, self.starts[: self.n_training_starts], penalty, lookahead)
 
@@ -54,6 +60,7 @@ def choose_setup(
     steps: int,
     initial_states: Floats,
     starts_are_given: bool,
+    incentives: Incentives,
 ) -> ObserverSetup:
     """Starts that the user gave are all kept, and none is sampled."""
     runs = plant_of(extended(problem)).run(first, varied_starts(problem, _FEWEST_RUNS), steps)
@@ -61,7 +68,13 @@ def choose_setup(
     spread = 2 * (known @ innovation.T).std(axis=0) if len(known) else np.ones(len(innovation))
     innovation = innovation / np.maximum(spread, _LEAST_INNOVATION)[:, None]
     setup = ObserverSetup(
-        first, innovation, steps, initial_states, len(initial_states), offset_price(problem, runs)
+        first,
+        innovation,
+        steps,
+        initial_states,
+        len(initial_states),
+        offset_price(problem, runs, incentives.slope),
+        incentives.weight,
     )
     if starts_are_given:
         return setup

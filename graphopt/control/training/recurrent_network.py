@@ -7,22 +7,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ....compile.expressions.extra_functions import maximum, minimum
-from ....errors import ModelError
-from ....solvers.arrays import Floats
-from ...model.feedback import Feedback
-from ...model.horizon import Horizon
-from ...model.problem import ControlProblem
-from ...model.user_functions import objects
-from ...policy.controller import Controller
-from ...policy.forward import FeedForward, Layer
-from ...policy.observer import Policy
-from ..network import Network, pyomo_algebra
+from ...compile.expressions.extra_functions import maximum, minimum
+from ...errors import ModelError
+from ...solvers.arrays import Floats
+from ..model.feedback import Feedback
+from ..model.horizon import Horizon
+from ..model.problem import ControlProblem
+from ..model.user_functions import objects
+from ..policy.controller import Controller
+from ..policy.forward import FeedForward, Layer
+from ..policy.observer import Policy
+from .network import Network, pyomo_algebra
 
 # Random weights are changes of this size to the first controller.
 _RANDOM_CHANGE = 0.02
 # The penalty on a change of a linear gain, beside that on a weight of the network's layers.
 _GAIN_PENALTY = 0.1
+# An estimate that the readings hardly correct at first may still learn corrections of this size.
+_LEAST_GAIN = 1e-3
 
 
 class RecurrentNetwork(Network):
@@ -43,6 +45,12 @@ class RecurrentNetwork(Network):
         self._corrections = self._features[[*range(n_readings), -1]]
         self.memory_size = self._first.policy.memory_size
         n_estimates = self.memory_size - len(problem.track)
+        # A load's estimate sums its corrections, so a small one goes far. Each is sized by the first gains.
+        _, _, observer = first.policy
+        assert observer is not None
+        linear = observer.layers[0].weights if observer.bypass is None else observer.bypass
+        gains = linear[:n_estimates, :n_readings] / innovation[:, :n_readings].diagonal()
+        self._gain_sizes = np.maximum(np.linalg.norm(gains, axis=1), _LEAST_GAIN)
         self._shapes = [
             (len(self._first.layers[0].biases), len(self._features)),
             *((len(biases), weights.shape[1] + 1) for weights, biases in self._first.layers[1:]),
@@ -124,6 +132,7 @@ class RecurrentNetwork(Network):
         layers[-1] = Layer(layers[-1].weights, layers[-1].biases + bypass[:, -1])
         network = FeedForward(layers, network.activations, network.bypass + bypass[:, :-1])
 
+        gains = gains * self._gain_sizes[:, None]
         gains = np.pad(_times(gains, self._corrections), ((0, len(self._problem.track)), (0, 0)))
         linear = np.pad(gains[:, :-1], ((0, 0), (0, len(ports.inputs))))
         *hidden, last = observer.layers

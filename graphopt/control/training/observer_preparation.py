@@ -3,29 +3,31 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
-from ....errors import EvaluationError
-from ....solvers.arrays import Floats
-from ....solvers.comm import Communicator
-from ....solvers.native import one_blas_thread
-from ...model.domain import extended
-from ...model.lifetime import free_states, runs_for_ever
-from ...model.lqr import derived
-from ...model.plant import Trajectories, plant_of
-from ...model.problem import LONGEST_HORIZON, ControlProblem
-from ...model.simulation import law_of
-from ...model.tracking import without_noise
-from ...policy.controller import Controller
-from ..adoption import own_widths
-from ..fitting import Examples, fit
-from ..network import Network
-from ..preparation import Preparation
-from .first_controller import first_controller, integral_names
-from .full_state import full_state_problem, varied_starts
-from .linear_model import fit_model
-from .setup import ObserverSetup, choose_setup, innovation_of
+from ...errors import EvaluationError
+from ...solvers.arrays import Floats
+from ...solvers.comm import Communicator
+from ...solvers.native import one_blas_thread
+from ..model.domain import extended
+from ..model.lifetime import free_states, runs_for_ever
+from ..model.lqr import derived
+from ..model.plant import Trajectories, plant_of
+from ..model.problem import LONGEST_HORIZON, ControlProblem
+from ..model.simulation import law_of
+from ..model.tracking import without_noise
+from ..observers.first_controller import first_controller, integral_names
+from ..observers.full_state import full_state_problem, varied_starts
+from ..observers.incentives import Incentives, offset_incentives
+from ..observers.linear_model import fit_model
+from ..policy.controller import Controller
+from .adoption import own_widths
+from .fitting import Examples, fit
+from .network import Network
+from .observer_setup import ObserverSetup, choose_setup, innovation_of
+from .preparation import Preparation
 
 # The model is fitted to so many runs, and the filters are compared on them.
 _RUNS = 64
@@ -60,7 +62,13 @@ class ObserverPreparation:
             with one_blas_thread:
                 first, innovation, steps = self._first_controller(hidden, deadline)
                 return choose_setup(
-                    self.problem, first, innovation, steps, self.initial_states, starts_are_given
+                    self.problem,
+                    first,
+                    innovation,
+                    steps,
+                    self.initial_states,
+                    starts_are_given,
+                    self._incentives,
                 )
 
         return self.comm.on_first_rank(chosen)
@@ -68,6 +76,10 @@ class ObserverPreparation:
     def imitation(self, network: Network, generator: np.random.Generator, _deadline: float) -> Floats:
         """Return the weights of the first controller, and at later calls weights near them."""
         return network.initial_weights(generator) * bool(next(self._draws))
+
+    @cached_property
+    def _incentives(self) -> Incentives:
+        return offset_incentives(self.problem)
 
     def _first_controller(
         self, hidden: Sequence[int] | None, deadline: float
@@ -78,7 +90,7 @@ class ObserverPreparation:
         if given is not None and _can_go_on(problem, given, hidden):
             runs = _settling_runs(problem, given, starts, factor)
             return given, innovation_of(problem, given, runs), len(runs.inputs)
-        in_sight = derived(full_state_problem(problem))
+        in_sight = derived(full_state_problem(problem, self._incentives.weight))
         full_state = self._full_state_controller(in_sight, hidden, starts, deadline)
         runs = _settling_runs(in_sight, full_state, starts, factor)
         steps = len(runs.inputs)

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ....errors import ModelError
-from ....solvers.arrays import Floats
-from ...model.domain import extended
-from ...model.plant import Trajectories, plant_of
-from ...model.problem import ControlProblem
-from ...model.tracking import bands_of, tracking_errors, true_errors
-from ...policy.controller import Controller
-from ...policy.forward import Layer
-from ...policy.observer import Observer
+from ...errors import ModelError
+from ...solvers.arrays import Floats
+from ..model.domain import extended
+from ..model.plant import Trajectories, plant_of
+from ..model.problem import ControlProblem
+from ..model.tracking import bands_of, tracking_errors, true_errors
+from ..policy.controller import Controller
+from ..policy.forward import Layer
+from ..policy.observer import Observer
 from .linear_model import LinearModel
 
 # Filters are tried from fast to slow, and the one whose closed loop does best is kept.
@@ -22,8 +22,10 @@ _RESTART_RATES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4)
 _LOST = 0.25
 # An integrator at its limit moves its measurement by so many bands.
 _AUTHORITY = 8.0
-# Within its band, an integrator's time constant is this share of a run. A faster one would oscillate.
+# Within its band, an integrator's time constant is this share of a run, so that a transient adds little.
 _INTEGRAL_TIME_SHARE = 0.3
+# It is also at least this multiple of the loop's delay, since a faster integrator would oscillate.
+_DELAYS_PER_INTEGRAL_TIME = 1.5
 # The last sums are shifted by this much, to see how the tracked measurements respond at rest.
 _NUDGE = 1e-3
 # A combination of errors is left alone if the inputs move it less than this share of the easiest one.
@@ -43,7 +45,7 @@ def first_controller(
     The innovation is what the readings differ by from their prediction.
     """
     assembly, plant, candidates = (
-        _Assembly(problem, full_state, model, steps),
+        _Assembly(problem, full_state, model),
         plant_of(extended(problem)),
         [],
     )
@@ -72,7 +74,6 @@ class _Assembly:
     problem: ControlProblem
     full_state: Controller
     model: LinearModel
-    steps: int
 
     @property
     def _selections(self) -> list[Floats]:
@@ -93,7 +94,7 @@ class _Assembly:
         return readings - self.model.C @ estimates - self.model.D @ np.vstack([seen, one])
 
     def controller(self, gain: Floats) -> Controller:
-        """The network does not read the integrators yet."""
+        """The network does not read the integrators yet, and their rates are still 1."""
         problem, ports, model = self.problem, self.problem.sensed_ports, self.model
         *observation, estimates, _, one = self._selections
         corrected = estimates + gain @ self.innovation
@@ -151,8 +152,7 @@ class _Assembly:
             tracking_errors(problem, points, points[len(physical) - len(seen) :]) / bands_of(problem)[:, None]
         )
         units = Layer(np.pad(errors[:, :-1] - errors[:, -1:], ((0, 0), (0, n_inputs))), errors[:, -1])
-        rate = 1 / (_AUTHORITY * _INTEGRAL_TIME_SHARE * self.steps)
-        sums = Layer(rate * np.eye(len(names), n_integrals, -len(estimates)), linear.biases)
+        sums = Layer(np.eye(len(names), n_integrals, -len(estimates)), linear.biases)
         return Observer(names, limits, first, [units, sums], linear.weights)
 
 
@@ -163,26 +163,33 @@ def _layer(matrix: Floats) -> Layer:
 def _with_integral_action(
     problem: ControlProblem, controller: Controller, starts: Floats, steps: int
 ) -> Controller:
-    """Let each integrator shift the network's last sums so as to lower its own error at rest."""
+    """Let each integrator shift the last sums so as to lower its own error at rest, and set its rate."""
     if not problem.track:
         return controller
     *hidden, last = controller.layers
 
-    def late_errors(shift: Floats) -> Floats:
+    def errors(shift: Floats) -> Floats:
         shifted = replace(controller, layers=[*hidden, Layer(last.weights, last.biases + shift)])
         runs = plant_of(extended(problem)).run(shifted, starts, 2 * steps)
         with np.errstate(all="ignore"):
-            return np.asarray(
-                true_errors(problem, runs.states[steps:-1], runs.signals[steps:]).mean(axis=0).T
-            )
+            return true_errors(problem, runs.states[1:], runs.signals) / bands_of(problem)
 
-    unmoved = late_errors(0 * last.biases)
-    slopes = np.array([late_errors(shift) - unmoved for shift in _NUDGE * np.eye(len(last.biases))]) / _NUDGE
-    slopes = slopes[:, :, np.isfinite(slopes).all(axis=(0, 1))]
+    unmoved = errors(0 * last.biases)
+    slopes = np.stack([errors(shift) - unmoved for shift in _NUDGE * np.eye(len(last.biases))], -1) / _NUDGE
+    slopes = slopes[:, np.isfinite(slopes).all(axis=(0, 2, 3))]
     if not slopes.size:
         return controller
-    response = np.median(slopes, axis=2).T / bands_of(problem)[:, None]
-    assert controller.bypass is not None
-    bypass = controller.bypass.copy()
-    bypass[:, -len(problem.track) :] = -_AUTHORITY * np.linalg.pinv(response, _UNREACHABLE)
-    return replace(controller, bypass=bypass)
+    # As (steps, errors, sums), for a typical run.
+    responses = np.median(slopes, axis=1)
+    directions = np.linalg.pinv(responses[steps:].mean(axis=0), _UNREACHABLE)
+    # The mean delay with which each error follows its own integrator.
+    followed = (responses @ directions).diagonal(axis1=1, axis2=2)
+    delays = (followed[steps:].mean(axis=0) - followed[:steps]).sum(axis=0)
+    times = np.maximum(_INTEGRAL_TIME_SHARE * steps, _DELAYS_PER_INTEGRAL_TIME * delays)
+
+    observer, n_integrals = controller.observer, len(problem.track)
+    assert observer is not None and controller.bypass is not None
+    units, sums = observer.layers
+    observer = observer._replace(layers=[units, Layer(sums.weights / (_AUTHORITY * times), sums.biases)])
+    bypass = np.hstack([controller.bypass[:, :-n_integrals], -_AUTHORITY * directions])
+    return replace(controller, bypass=bypass, observer=observer)
