@@ -156,6 +156,10 @@ def verify(
         float | None,
         typer.Option(min=0, help="The most seconds for a proof.", show_default="a fixed amount of work"),
     ] = None,
+    between_samples: Annotated[
+        bool,
+        typer.Option("--between-samples", help="Try to decide for the differential equations themselves."),
+    ] = False,
     report: Annotated[Path | None, typer.Option(help="Also write an HTML report to this file.")] = None,
     record: Annotated[
         bool, typer.Option("--record", help="Write the verdict into the controller's file.")
@@ -167,7 +171,7 @@ def verify(
         with _no_garbage_collection():
             from .verify import run
 
-        if not run(problem, controller, time_limit, report, record, as_json):
+        if not run(problem, controller, time_limit, between_samples, report, record, as_json):
             raise typer.Exit(FAILED)
 
 

@@ -51,6 +51,7 @@ def summary(problem: ControlProblem, verdict: Verdict, late: LongRun) -> dict[st
         "verdict": verdict.status,
         "statement": verdict.statement,
         "scope": verdict.scope,
+        "between_samples": verdict.between_samples,
         "lower": verdict.lower,
         "upper": verdict.upper,
         "witness": witness

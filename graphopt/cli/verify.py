@@ -17,6 +17,7 @@ def run(
     reference: str,
     file: Path,
     time_limit: float | None,
+    between_samples: bool,
     report: Path | None,
     record: bool,
     as_json: bool,
@@ -34,7 +35,7 @@ def run(
             check_writable(report.parent)
         with console(stderr=True).status("Verifying"):
             verdict = Communicator.world().on_first_rank(
-                lambda: verify(problem, controller, time_limit=time_limit)
+                lambda: verify(problem, controller, time_limit=time_limit, between_samples=between_samples)
             )
             page = ControllerReport(problem, controller, verdict, name) if report else None
             late = page.late if page else long_run(problem, controller)

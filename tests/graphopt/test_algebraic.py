@@ -12,7 +12,7 @@ from scipy.integrate import solve_ivp
 from scipy.optimize import brentq, root
 
 from graphopt import ModelError
-from graphopt.control import NMPC, ControlProblem, local_law, simulate, train
+from graphopt.control import NMPC, Controller, ControlProblem, local_law, simulate, train, verify
 from graphopt.control.model.fingerprint import fingerprints
 
 
@@ -132,6 +132,45 @@ def test_training_keeps_the_bound_of_an_algebraic_variable():
     result = train(problem, hidden=3, verify=False)
     peak = max(map(pipe_flow, simulate(problem, result.controller).states.ravel()))
     assert 0.58 < peak <= 0.6 + 1e-4
+
+
+def proportional(problem):
+    return Controller(problem.ports.unscaled(), [(np.array([[-1.0]]), np.array([1.7]))])
+
+
+@pytest.mark.parametrize("integrator", ["euler", "rk4", "radau"])
+def test_a_proof_covers_algebraic_variables(integrator):
+    problem = tank(pipe, integrator=integrator)
+    verdict = verify(problem, proportional(problem))
+    assert (verdict.status, verdict.scope, verdict.converges) == ("proved", "all time", True)
+
+
+def test_the_bound_of_an_algebraic_variable_is_a_limit():
+    problem = tank(pipe, integrator="euler", algebraic={"q": (0, 0.8)})
+    verdict = verify(problem, proportional(problem), time_limit=0)
+    assert verdict.status == "violated" and verdict.witness.limit == "the constraint q"
+
+
+def test_a_loop_of_equations_is_proved():
+    problem = tank(
+        lambda x, u: [x.q + pyo.sin(x.r) / 3 == x.h, x.r == pyo.tanh(x.q) / 2],
+        algebraic={"q": None, "r": None},
+        integrator="euler",
+    )
+    assert verify(problem, proportional(problem)).status == "proved"
+
+
+def test_equations_with_several_solutions_within_the_bounds_are_not_proved():
+    problem = tank(lambda x, u: [x.q**2 + 0.5 * x.q == x.h], integrator="euler")
+    assert verify(problem, proportional(problem)).status == "proved"
+    verdict = verify(replace(problem, algebraic={"q": (-9, 9)}), proportional(problem))
+    assert verdict.status == "unknown" and "only one solution" in verdict.statement
+
+
+def test_equations_that_lose_their_solution_are_named():
+    problem = tank(lambda x, u: [x.q**2 + 0.1 * x.q == 1.4 - x.h], integrator="euler")
+    verdict = verify(problem, proportional(problem), time_limit=0)
+    assert verdict.status == "violated" and "no solution of the equations for q" in verdict.statement
 
 
 def test_an_edit_of_the_equations_is_noticed():

@@ -9,10 +9,17 @@ from scipy.integrate import solve_ivp
 
 from graphopt import LookupTable, atan2, maximum, minimum
 from graphopt.compile.expressions.functions import FUNCTIONS
-from graphopt.control import ControlProblem
+from graphopt.control import Controller, ControlProblem, verify
+from graphopt.control.model.lqr import derived
 from graphopt.control.model.user_functions import Named
+from graphopt.control.verification.between_samples import flow_for
+from graphopt.control.verification.branching import Branching
+from graphopt.control.verification.budget import Budget
+from graphopt.control.verification.claims import Claim
+from graphopt.control.verification.closed_loop import ClosedLoop
 from graphopt.control.verification.enclosure import Builder, Enclosure, Zonotopes
 from graphopt.control.verification.flow import Flow
+from graphopt.control.verification.tube import Tube
 
 TABLE = LookupTable([-1, -0.2, 0.1, 0.4, 2], [0, 1, 0.5, 0.7, -1])
 #: Terms of two arguments, each with the highest order that it allows.
@@ -122,3 +129,100 @@ def test_a_lookup_table_is_enclosed_tightly(monotone):
     values = table(lower + np.linspace(0, 0.03, 31))
     assert (found.lower <= values).all() and (values <= found.upper).all()
     assert ((found.upper - found.lower)[:, 0] < np.ptp(values, axis=1) + 0.03).all()
+
+
+def linear(problem, *gains):
+    """u = gains · x, clipped to its bounds."""
+    layer = np.array([gains], float), np.zeros(1)
+    return Controller(problem.sensed_ports.unscaled(), [layer], (), problem.sampling_time)
+
+
+def spring(limit, dt):
+    """From rest at a = 0 with b = 1, a = sin t."""
+    starts = {"a": (-0.01, 0.01), "b": (0.99, 1.0)}
+    bounds = {"a": (-3, limit), "b": (-3, 3)}
+    return plant(lambda x, u: {"a": x.b, "b": u.u - x.a}, dt, states=bounds, initial=starts, horizon=3)
+
+
+def test_a_peak_between_two_samples_is_a_violation():
+    # The samples nearest to the peak have a = 0.88.
+    problem = spring(0.95, np.pi / 3)
+    controller = linear(problem, 0, 0)
+    sampled, continuous = (verify(problem, controller, between_samples=asked) for asked in (False, True))
+    assert (sampled.status, sampled.between_samples) == ("proved", False) and "RK4" in sampled.statement
+    assert (continuous.status, continuous.between_samples) == ("violated", True)
+    assert continuous.witness.step == 2 and continuous.witness.excess == pytest.approx(0.05, abs=1e-3)
+    roomy = verify(spring(1.05, np.pi / 3), controller, between_samples=True)
+    assert (roomy.status, roomy.between_samples) == ("proved", True) and -0.05 <= roomy.upper < 0
+    assert "differential equations themselves" in roomy.statement and roomy.record.between_samples
+
+
+def test_an_error_of_the_integrator_alone_is_no_violation():
+    problem = replace(spring(1.05, 0.5), integrator="euler", horizon=6)
+    controller = linear(problem, 0, 0)
+    assert verify(problem, controller).status == "violated"
+    verdict = verify(problem, controller, between_samples=True)
+    assert (verdict.status, verdict.between_samples) == ("proved", True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_planted_violation_is_proved(seed):
+    generator = np.random.default_rng(seed)
+    term, gains = TERMS[["product", "kinks", "sin", "quotient"][seed]][0], generator.uniform(0.2, 0.5, 2)
+    problem = plant(
+        lambda x, u: {"a": x.b, "b": u.u - x.a + 0.2 * term(x.a, x.b)},
+        0.5,
+        initial={"a": (0, 0.02), "b": (0.9, 0.92)},
+        horizon=4,
+    )
+    controller, x, peak = linear(problem, *-gains), np.array([0.02, 0.92]), 0.0
+    for _ in range(problem.horizon):
+        path = solution(problem, x, controller(x), np.linspace(0, problem.dt, 200))
+        x, peak = path[-1], max(peak, path[:, 0].max())
+    for room, is_proved in (-1e-6, False), (0.04, True):
+        limited = derived(replace(problem, states={"a": (-3, peak + room), "b": (-3, 3)}))
+        # The proof alone, with no search.
+        loop = ClosedLoop(limited, controller, step=flow_for(limited, controller, generator))
+        bound = Branching(Tube(Claim.over_the_horizon(limited, controller), loop), Budget(0.1)).run()
+        assert (bound.upper <= 0) == is_proved and bound.upper >= -room
+
+
+def test_it_is_proved_for_all_time_under_noise():
+    problem = plant(
+        lambda x, u, p: {"a": x.b, "b": u.u + pyo.sin(x.a) / 2 + p.push},
+        noise={"push": (-0.01, 0.01)},
+        initial={"a": (-0.2, 0.2), "b": (-0.2, 0.2)},
+        states={"a": (-1, None), "b": None},
+        terminal="auto",
+    )
+    verdict = verify(problem, linear(problem, -2, -2), between_samples=True)
+    assert (verdict.status, verdict.scope, verdict.between_samples) == ("proved", "all time", True)
+    # A constant push of 0.01 is balanced at a = 0.01 / 1.5.
+    assert (
+        verdict.converges
+        and "On the sampled model" in verdict.statement
+        and 0.0066 < verdict.offsets[0] < 0.03
+    )
+
+
+def test_runs_may_start_on_a_bound():
+    bounds = {"a": (0.3, 2.1), "b": (-1, 1)}
+    problem = plant(lambda x, u: {"a": 1 - pyo.sqrt(x.a), "b": u.u}, states=bounds, initial=None)
+    verdict = verify(problem, linear(problem, 0, -1), between_samples=True)
+    assert (verdict.status, verdict.scope, verdict.between_samples) == ("proved", "all time", True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        (
+            {"integrator": "discrete", "dynamics": lambda x, u: {"a": x.a / 2, "b": u.u}},
+            "the model is discrete",
+        ),
+        ({"integrator": "radau", "dynamics": lambda x, u: {"a": -1e4 * x.a, "b": u.u}}, "too stiff"),
+    ],
+)
+def test_the_verdict_falls_back_to_the_sampled_model_and_says_so(changes, reason):
+    problem = plant(**changes)
+    verdict = verify(problem, linear(problem, 0, -1), between_samples=True)
+    assert (verdict.status, verdict.between_samples) == ("proved", False) and reason in verdict.statement

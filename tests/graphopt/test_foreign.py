@@ -193,8 +193,10 @@ def test_the_command_line_takes_an_onnx_network(tmp_path):
     problem, network = tmp_path / "cart.py", linear(tmp_path, [-1, -2])
     problem.write_text(PLANT)
     original = network.read_bytes()
-    code, said = run("verify", problem, network, "--report", tmp_path / "report.html")
-    assert (code, said["status"]) == (0, "proved") and (tmp_path / "report.html").exists()
+    code, said = run("verify", problem, network, "--between-samples", "--report", tmp_path / "report.html")
+    assert (code, said["status"], said["between_samples"]) == (0, "proved", True) and (
+        tmp_path / "report.html"
+    ).exists()
     assert "needs a controller.json" in run("verify", problem, network, "--record")[1]["error"]
     assert "needs --problem" in run("export", network)[1]["error"]
     export = "export", network, "--problem", problem

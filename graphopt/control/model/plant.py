@@ -1,6 +1,6 @@
 """A control problem's discrete model, compiled for batches of starts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -48,6 +48,14 @@ class Trajectories:
     def violations(self, scales: Floats | float = 1.0) -> Floats:
         """Each start's largest excess over a limit, or 0; infinite where the model became undefined."""
         return np.where(self.defined, (self._peaks / scales).max(axis=1, initial=0.0), np.inf)
+
+    def at_samples(self) -> Trajectories:
+        """A run with substeps as one without. Each step keeps the largest excesses within it."""
+        steps, substeps = len(self.inputs), len(self.excesses) // len(self.inputs)
+        if substeps == 1:
+            return self
+        excesses = self.excesses.reshape(steps, substeps, *self.excesses.shape[1:]).max(axis=1)
+        return replace(self, states=self.states[::substeps], excesses=excesses)
 
     @property
     def violation(self) -> float:

@@ -54,6 +54,10 @@ def _second_phase_iterations(training: Training, verify: bool) -> float:
     return _MOST_SECOND_PHASE_ITERATIONS if verify else math.inf
 
 
+# `verify` gives a proof between samples far more than this, on request.
+_BETWEEN_SAMPLES_WORK = 1.0
+
+
 class TrainingRun:
     """It only reads the state, which its stages write. Every method is collective."""
 
@@ -162,6 +166,7 @@ class TrainingRun:
                     diagnosis = self._diagnose_counterexamples(trained, verdict)
                 else:
                     verdict = self._verdict(trained.score, PROOF_WORK)
+                verdict = self._between_samples(trained.score, verdict)
         except KeyboardInterrupt:
             best = TrainedController(state.solver.best, Status.INTERRUPTED, graph, None)
             trained = replace(state.retraining.safest or trained or best, status=Status.INTERRUPTED)
@@ -265,6 +270,22 @@ class TrainingRun:
             verdict, _ = self._verify(score, work)
             return verdict
         return self._training_verdict(score)
+
+    def _between_samples(self, score: RolloutScore, verdict: Verdict) -> Verdict:
+        """Briefly try to extend a proof to the differential equations themselves."""
+        problem = self._problem
+        is_tried = integrator_named(problem.integrator).continuous and not problem.is_large
+        if verdict.status != "proved" or self._state.ending or not is_tried:
+            return verdict
+
+        def extended() -> Verdict:
+            seconds = (self._deadline - time.perf_counter()) / 2
+            if seconds < _BETWEEN_SAMPLES_WORK:
+                return verdict
+            verifier = Verifier(problem, score.controller, self._search_generator)
+            return verifier.joined(verdict, verifier.decide_between_samples(_BETWEEN_SAMPLES_WORK, seconds))
+
+        return self._comm.on_first_rank(extended)
 
     def _verify(self, score: RolloutScore, work: float) -> tuple[Verdict, float]:
         """Return the verdict, and the work that it took. After Ctrl-C there is only a search."""

@@ -16,6 +16,10 @@ from ..policy.controller import Controller
 # times they give within a factor of about two.
 _WORK_PER_SIMULATED_STATE = 7e-8
 _WORK_PER_SIMULATED_STEP = 1e-4
+# So many weights of a network cost as much as one state.
+_WEIGHTS_PER_STATE = 50
+# Newton's method for an algebraic variable costs as much as so many.
+_STATES_PER_ROOT = 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,17 +35,23 @@ class Claim:
     box: StartBox
     steps: int
     returns: bool
+    #: With several, its runs take so many shorter steps for each input, to follow the differential equations.
+    substeps: int = 1
 
     @classmethod
-    def over_the_horizon(cls, problem: ControlProblem, controller: Controller) -> Claim:
-        return cls(problem, controller, problem.start_box, problem.horizon, False)
+    def over_the_horizon(cls, problem: ControlProblem, controller: Controller, substeps: int = 1) -> Claim:
+        return cls(problem, controller, problem.start_box, problem.horizon, False, substeps)
 
     @classmethod
-    def of_invariance(cls, problem: ControlProblem, controller: Controller) -> Claim | None:
+    def of_invariance(
+        cls, problem: ControlProblem, controller: Controller, substeps: int = 1
+    ) -> Claim | None:
         """One step maps the box of all allowed states into itself, whatever the signals are."""
         box = bounding_box(problem)
         return (
-            None if box is None or controller.policy.memory_size else cls(problem, controller, box, 1, True)
+            None
+            if box is None or controller.policy.memory_size
+            else cls(problem, controller, box, 1, True, substeps)
         )
 
     def lasting(self, steps: int) -> Claim:
@@ -73,13 +83,24 @@ class Claim:
     def run(self, initial_states: Floats, noise: Mapping[str, Floats] | None = None) -> Trajectories:
         """`noise` has a series for each start, in place of its own."""
         signals = self.box.schedule(initial_states, self.steps, noise)
-        return plant_of(self.problem).run(self.controller, initial_states, self.steps, signals)
+        plant = plant_of(self.problem) if self.substeps == 1 else plant_of(self.problem, self.substeps)
+        return plant.run(self.controller, initial_states, self.steps, signals).at_samples()
 
     def simulation_work(self, count: int) -> float:
         """Estimate the work of `run` for so many initial states."""
-        one_step = _WORK_PER_SIMULATED_STATE * count * len(self.problem.states)
-        factor = integrator_named(self.problem.integrator).work
-        return self.steps * (_WORK_PER_SIMULATED_STEP + factor * one_step)
+        steps = self.steps * self.substeps
+        return steps * _WORK_PER_SIMULATED_STEP + _WORK_PER_SIMULATED_STATE * count * self.simulated_values
+
+    @property
+    def simulated_values(self) -> int:
+        """The number of values of states that cost as much as one run."""
+        integrator, n_roots = (
+            integrator_named(self.problem.integrator),
+            len(self.problem.algebraic_system.unknowns),
+        )
+        roots = _STATES_PER_ROOT * integrator.n_points * n_roots
+        plant = self.substeps * (len(self.problem.states) * integrator.work + roots)
+        return self.steps * max(plant, self.controller.packed.weights.size // _WEIGHTS_PER_STATE)
 
     def excesses(self, run: Trajectories) -> Floats:
         """Return the excesses over the limits that this claim is about, in their scales."""

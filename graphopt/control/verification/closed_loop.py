@@ -22,7 +22,7 @@ from ..policy.forward import LIMITER_CURVE, Algebra
 from . import plant_steps
 from .enclosure import Builder, Enclosure, Value, Zonotopes
 from .enclosure.rounding import PRECISIONS
-from .plant_steps import PlantStep
+from .flow import Flow
 from .uniqueness import Uniqueness
 
 # The exported C limits a move in the plant's units, and leaves room for its own rounding. The input that
@@ -59,7 +59,7 @@ class ClosedLoop:
         problem: ControlProblem,
         controller: Controller,
         precision: Literal["single", "double"] = "single",
-        step: PlantStep | None = None,
+        step: Flow | None = None,
     ) -> None:
         """`step` takes the place of the problem's integrator."""
         self.problem, self.precision, self._policy = problem, precision, controller.policy

@@ -9,7 +9,7 @@ the supposition fails (Corliss and Rihm, 1996).
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -27,13 +27,18 @@ from .taylor import Expansion, Term
 _SMOOTH_ORDERS = 3, 4
 # The spread of the remainders over a whole horizon is kept to about this share of a state's scale.
 _TOLERANCE = 0.01
+# That scale is how far the state moves, but at least this share of its usual size.
+_LEAST_SCALE = 1e-3
 # A substep is at most so many time constants of the fastest mode, or else enclosures grow where runs shrink.
 _LONGEST_SUBSTEP = 0.7
-# In the states' scales, δ is so many times the largest coefficient that was sampled, and at least this.
-_HEADROOM, _LEAST_BOUND = 10.0, 1e-3
+# δ is so many times the largest coefficient that was sampled. Since wide sets need more room, it is raised
+# up to a whole scale as long as that widens no first remainder by more than this share of one.
+_HEADROOM, _HARMLESS = 10.0, 1e-3
 # A step's cost grows with the square of its atoms. Accuracy is given up to stay below this many.
 _MOST_ATOMS = 5000
 _MOST_SUBSTEPS = 32
+# A search for violations looks at so many instants of a step, or at so many for each time constant.
+_FEWEST_SIMULATED, _SIMULATED_PER_SUBSTEP = 8, 4
 
 
 def rates_of(problem: ControlProblem) -> Formulas:
@@ -43,19 +48,21 @@ def rates_of(problem: ControlProblem) -> Formulas:
 
 @dataclass(frozen=True, eq=False)
 class Flow:
-    """A `PlantStep`. Its result is undefined on any set for which the tube cannot be validated."""
+    """One step of the plant. Its result is undefined on any set for which the tube cannot be validated."""
 
     order: int
     substeps: int
     #: δ for each state. It is zero for one that is a polynomial in time, and so has no remainder.
     bounds: Floats
     #: So many steps of RK4 or Radau follow the solution closely.
-    simulated_substeps: int = 8
+    simulated_substeps: int = _FEWEST_SIMULATED
 
     @classmethod
     def suited_to(cls, problem: ControlProblem, points: Floats) -> Flow | None:
         """Choose the cheapest that is accurate at these rows of states, inputs and signals, if any is."""
         builder, n, scales = Builder(), len(problem.states), problem.scales.states.scale
+        # A problem's scale may be far larger than anything that this closed loop does.
+        scales = np.clip(np.ptp(points[:, :n], axis=0), _LEAST_SCALE * scales, scales)
         x, held = np.split(builder.inputs(points.shape[1]), [n])
         expansion = Expansion(builder, rates_of(problem), x, held, float(problem.dt or 0), 1)
         rows, atoms = [], []
@@ -66,8 +73,11 @@ class Flow:
         found = Program(builder.atoms, builder.input_rows, rows + switches).record(points, points).outputs
         sizes, truths = np.split(np.maximum(-found.lower, found.upper), [len(rows)], axis=1)
         sizes = sizes.reshape(len(points), -1, n) / scales
-        slopes = Program(builder.atoms, builder.input_rows, rows[:n]).jacobians(points, points, n)[1]
-        speed = np.abs(np.linalg.eigvals(np.nan_to_num(slopes, posinf=0, neginf=0))).max()
+        jacobians = Program(builder.atoms, builder.input_rows, rows).jacobians(points, points, n)[1]
+        jacobians = np.nan_to_num(jacobians, posinf=0, neginf=0).reshape(len(points), -1, n, n)
+        speed = np.abs(np.linalg.eigvals(jacobians[:, 0])).max()
+        # For each order, how much each state moves any coefficient, in scales.
+        gains = (np.abs(jacobians) * scales / scales[:, None]).max(axis=(0, 2))
         fewest = max(1, math.ceil(speed / _LONGEST_SUBSTEP))
 
         def with_order(k: int) -> tuple[Flow, float]:
@@ -76,14 +86,20 @@ class Flow:
             wanted = max(fewest, math.ceil((k / 2 * following * problem.horizon / _TOLERANCE) ** (1 / k)))
             size = _passes(k) * atoms[k - 1] + atoms[max(0, k - 2)]
             substeps = max(1, min(wanted, _MOST_ATOMS // size, _MOST_SUBSTEPS))
-            bounds = scales * max(_HEADROOM * largest / substeps**k, _LEAST_BOUND)
+            harmless = _HARMLESS / np.maximum(gains[k - 1] / substeps**k, _HARMLESS)
+            bounds = scales * np.maximum(_HEADROOM * largest / substeps**k, harmless)
             bounds *= [term is not None for term in expansion.coefficients(k)]
-            return cls(k, substeps, bounds, max(8, 4 * fewest)), wanted * size
+            return cls(
+                k, substeps, bounds, max(_FEWEST_SIMULATED, _SIMULATED_PER_SUBSTEP * fewest)
+            ), wanted * size
 
         is_differentiable = np.isfinite(sizes[:, 1]).all() and (truths == truths[0]).all()
         orders = (1,) if not is_differentiable else (2,) if expansion.has_kinks else _SMOOTH_ORDERS
         flow, _ = min(map(with_order, orders), key=lambda pair: pair[1])
         return flow if flow.substeps >= fewest else None
+
+    def finer(self) -> Flow:
+        return replace(self, substeps=2 * self.substeps, bounds=self.bounds / 2)
 
     def __call__(
         self, builder: Builder, problem: ControlProblem, x: Objects, u: Objects, p: Objects
@@ -119,8 +135,8 @@ class Flow:
 
 
 def _passes(order: int) -> int:
-    """At a low order δ is wide, so the tube is narrowed by the remainder that it has given."""
-    return max(1, 4 - order)
+    """δ is wide, so the tube is narrowed by the remainder that it has given. A low order needs that twice."""
+    return max(2, 4 - order)
 
 
 def _at_any_time(builder: Builder, x: Objects, terms: list[list[Term]]) -> tuple[Objects, Objects]:

@@ -1,30 +1,19 @@
 """Records a plant's equations, its limits and its integrator on a builder."""
 
-import math
-from collections.abc import Callable
-
 import numpy as np
 
 from ...compile.expressions.code import Objects
 from ..model.integrators import integrator_named
 from ..model.problem import ControlProblem
 from ..model.user_functions import objects
+from .algebraic import completed
 from .enclosure import Builder
-
-#: From a builder, a problem, and the states, inputs and signals to the next states, and to any further
-#: states at which the path limits must hold.
-PlantStep = Callable[[Builder, ControlProblem, Objects, Objects, Objects], tuple[Objects, list[Objects]]]
-
-
-def completed(builder: Builder, problem: ControlProblem, x: Objects) -> Objects:
-    """Return the states with the unknowns of the algebraic equations, which count as undefined."""
-    return objects([*x, *(builder.noise(math.nan, math.nan) for _ in problem.algebraic_system.unknowns)])
 
 
 def rates(builder: Builder, problem: ControlProblem, x: Objects, u: Objects, p: Objects) -> Objects:
     """Return what `dynamics` gives."""
     _model, xs, us, ps = problem.symbols()
-    whole = completed(builder, problem, objects(map(builder.stored, x)))
+    whole = completed(builder, problem, objects(map(builder.stored, x)), u, p)
     return builder.traced(problem.rates(xs, us, ps), [*xs, *us, *ps], [*whole, *u, *p])
 
 
@@ -32,7 +21,11 @@ def limit_values(builder: Builder, problem: ControlProblem, x: Objects, u: Objec
     """Return the functions of the path constraints and of the terminal set, which must not be positive."""
     _model, xs, us, ps = problem.symbols()
     rows = [excess for _, excess in problem.stage(xs, us, us, ps).excesses + problem.end(xs, us, ps).excesses]
-    return builder.traced(rows, [*xs, *us, *ps], [*completed(builder, problem, x), *u, *p]) if rows else x[:0]
+    return (
+        builder.traced(rows, [*xs, *us, *ps], [*completed(builder, problem, x, u, p), *u, *p])
+        if rows
+        else x[:0]
+    )
 
 
 def measurements(builder: Builder, problem: ControlProblem, x: Objects, p: Objects) -> Objects:

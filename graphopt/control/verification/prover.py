@@ -1,21 +1,22 @@
 """Chooses the claims that a proof tries, and the order in which it tries them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ...solvers.arrays import Floats
+from ..model.lifetime import is_batch
 from ..model.problem import ControlProblem
 from ..policy.controller import Controller
 from .branching import Branching
 from .budget import Budget
 from .claims import Claim, starts_anywhere
 from .closed_loop import ClosedLoop, fits_single_precision
-from .plant_steps import PlantStep
+from .flow import Flow
 from .search import sample
 from .settling import Settling
 from .tube import MOST_SYMBOLS, Tube
@@ -28,6 +29,8 @@ _LONGEST_APPROACH = 4
 _PATIENCE, _SPARE_STEPS = 2, 8
 # If single starts do not reach the tail, they are tried with so many times the symbols.
 _MORE_DETAIL = 4
+# Between samples, the substeps may be halved so many times, while a step has fewer than so many rows.
+_MOST_REFINEMENTS, _MOST_ROWS = 2, 4000
 # So many of the closest starts are enclosed as points, to see whether a claim is worth trying.
 _POINTS = 8
 _COSTLY_POINTS = 2  # if the plant is large
@@ -60,7 +63,7 @@ class Prover:
         closest: Floats,
         generator: np.random.Generator,
         refutes: Callable[[Floats, int], bool],
-        step: PlantStep | None = None,
+        step: Flow | None = None,
     ) -> None:
         """Prepare proofs about one controller.
 
@@ -71,28 +74,34 @@ class Prover:
         """
         self._problem, self._controller, self._generator = problem, controller, generator
         self._closest, self._refutes, self._step = closest, refutes, step
-        self._horizon = Claim.over_the_horizon(problem, controller)
+        self._horizon = Claim.over_the_horizon(problem, controller, step.simulated_substeps if step else 1)
         self._points = closest[: _COSTLY_POINTS if problem.is_large else _POINTS]
         #: The number of boxes that were enclosed, and whether a counterexample has turned up.
         self.boxes, self._is_refuted = 0, False
 
     @cached_property
     def loop(self) -> ClosedLoop:
-        """It rounds as single precision does, unless only double precision leaves the closest starts room."""
-
-        def loop_in(precision: Literal["single", "double"]) -> ClosedLoop:
-            return ClosedLoop(self._problem, self._controller, precision, self._step)
+        """The cheapest that leaves the closest starts room: with more substeps, or in double precision."""
 
         def has_room(loop: ClosedLoop) -> bool:
             points = self._points[:_COSTLY_POINTS]
             return bool((Tube(self._horizon, loop).follow(points, points, Budget()).upper <= 0).all())
 
-        if not fits_single_precision(self._controller):
-            return loop_in("double")
-        single = loop_in("single")
-        if self._problem.is_large or has_room(single):
-            return single
-        return double if has_room(double := loop_in("double")) else single
+        first = next(loops := self._loops())
+        if self._problem.is_large or has_room(first):
+            return first
+        return next(filter(has_room, loops), first)
+
+    def _loops(self) -> Iterator[ClosedLoop]:
+        loop_with, step = partial(ClosedLoop, self._problem, self._controller), self._step
+        is_single = fits_single_precision(self._controller)
+        precision: Literal["single", "double"] = "single" if is_single else "double"
+        yield (loop := loop_with(precision, step))
+        for _ in range(_MOST_REFINEMENTS):
+            if step is not None and loop.enclosure.n_rows < _MOST_ROWS:
+                yield (loop := loop_with(precision, step := step.finer()))
+        if is_single:
+            yield loop_with("double", step)
 
     def ambiguous_start(self) -> Floats | None:
         """Return one of the closest starts whose first step has unknowns, and no enclosure as a point."""
@@ -136,6 +145,9 @@ class Prover:
         if (tube := self._invariance) and (found := self._bound(tube, budget.part(share))) <= 0:
             proof = Proof(max(upper, found), tube.claim)
         is_safe = proof.is_for_all_time
+        # The tail of a flow is costly, and an episode has no need of it.
+        if self._step is not None and (self._problem.terminal == "none" or is_batch(self._problem)):
+            return proof
         part = budget.part(_CONVERGENCE_SHARE if is_safe else _LAST_SHARE if has_ending else _SETTLING_SHARE)
         tube, found = self._settling(part, is_safe)
         if tube and (found <= 0 or (found := self._bound(tube, part)) <= 0):
@@ -161,7 +173,7 @@ class Prover:
 
     @cached_property
     def _invariance(self) -> Tube | None:
-        return self._borne_out(Claim.of_invariance(self._problem, self._controller))
+        return self._borne_out(Claim.of_invariance(self._problem, self._controller, self._horizon.substeps))
 
     def _return(self) -> Tube | None:
         problem = self._problem

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ...solvers.arrays import Floats, Ints
-from ..model.integrators import integrator_named
 from .claims import Claim
 
 # Samples are stretched about the middle and clipped, which puts many on faces, edges and corners.
@@ -51,8 +50,7 @@ class Findings(NamedTuple):
 
 def sample(claim: Claim, generator: np.random.Generator) -> Floats:
     """Return points of the unit cube, as many as a quick simulation allows."""
-    work = claim.steps * len(claim.problem.states) * integrator_named(claim.problem.integrator).work
-    count = int(np.clip(_SIMULATED_VALUES / work, _FEWEST_SAMPLES, _MOST_SAMPLES))
+    count = int(np.clip(_SIMULATED_VALUES / claim.simulated_values, _FEWEST_SAMPLES, _MOST_SAMPLES))
     centered = generator.uniform(-0.5, 0.5, (count, len(claim.box.names)))
     return np.clip(0.5 + centered * np.resize(_STRETCHES, count)[:, None], 0, 1)
 

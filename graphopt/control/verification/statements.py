@@ -25,7 +25,11 @@ _NOTHING_TO_PROVE = (
 
 
 def proved(
-    problem: ControlProblem, proof: Proof, precision: Literal["single", "double"], steps_sought: int
+    problem: ControlProblem,
+    proof: Proof,
+    precision: Literal["single", "double"],
+    steps_sought: int,
+    between_samples: bool,
 ) -> Verdict:
     is_invariant = proof.returning is not None and proof.returning.box is not problem.start_box
     if is_invariant:
@@ -43,12 +47,20 @@ def proved(
         "in single or double precision" if precision == "single" else "in double precision, but not in single"
     )
     statement = (
-        f"Proved: on {model_in_words(problem)}, the controller keeps every hard limit from every start in "
-        f"the initial box {span}{ending}{_assumptions(problem, is_invariant and not ending)}"
-        f" The proof covers the rounding of the exported C {other}."
+        f"Proved: on {model_in_words(problem, between_samples)}, the controller keeps every hard limit "
+        f"from every start in the initial box {span}{ending}"
+        f"{_assumptions(problem, is_invariant and not ending)} The proof covers the rounding of the "
+        f"exported C {other}."
     )
     scope: Literal["all time", "horizon"] = "all time" if proof.is_for_all_time else "horizon"
-    verdict = Verdict("proved", statement, upper=proof.upper, scope=scope, precision=precision)
+    verdict = Verdict(
+        "proved",
+        statement,
+        upper=proof.upper,
+        scope=scope,
+        precision=precision,
+        between_samples=between_samples,
+    )
     return _with_ending(verdict, proof.settling)
 
 

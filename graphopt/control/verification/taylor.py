@@ -21,8 +21,8 @@ def _total(terms: Any) -> Term:
 class Series:
     """A function of time. Its coefficients are found on demand, from earlier ones of other series."""
 
-    def __init__(self, expansion: Expansion, first: Value, later: Callable[[int], Term]) -> None:
-        self._expansion, self._later = expansion, later
+    def __init__(self, algebra: SeriesAlgebra, first: Value, later: Callable[[int], Term]) -> None:
+        self._algebra, self._later = algebra, later
         self._terms: list[Term] = [first]
         self.first = first
 
@@ -33,10 +33,10 @@ class Series:
 
     # The table of functions states derivatives with these operators.
     def __add__(self, other: Any) -> Any:
-        return self._expansion.apply("+", self, other)
+        return self._algebra.apply("+", self, other)
 
     def __neg__(self) -> Any:
-        return self._expansion.apply("neg", self)
+        return self._algebra.apply("neg", self)
 
     def __sub__(self, other: Any) -> Any:
         return self + -other
@@ -45,53 +45,37 @@ class Series:
         return -self + other
 
     def __mul__(self, other: Any) -> Any:
-        return self._expansion.apply("*", self, other)
+        return self._algebra.apply("*", self, other)
 
     def __rtruediv__(self, other: Any) -> Any:
-        return self._expansion.apply("/", other, self)
+        return self._algebra.apply("/", other, self)
 
     def __pow__(self, exponent: float) -> Any:
-        return self._expansion.apply(("**", float(exponent)), self)
+        return self._algebra.apply(("**", float(exponent)), self)
 
     __radd__, __rmul__ = __add__, __mul__
 
     def into(self, name: str) -> Any:
-        return self._expansion.apply(name, self)
+        return self._algebra.apply(name, self)
 
     def sign(self) -> Any:
         """Return a slope of `abs`. It is right at almost all times, as a first derivative must be."""
-        self._expansion.has_kinks = True
-        return 2 * self._expansion.builder.apply(("<=", (True,)), 0.0, self.first) - 1
+        self._algebra.has_kinks = True
+        return 2 * self._algebra.builder.apply(("<=", (True,)), 0.0, self.first) - 1
 
 
-class Expansion:
-    """The series of the states about one point, in a time that runs from 0 to 1 over a step.
+class SeriesAlgebra:
+    """Takes the steps of traced code on series.
 
     Anything that is constant over the step is a plain `Value` or a number, and not a `Series`.
     """
 
-    def __init__(
-        self, builder: Builder, rates: Formulas, x: Any, held: Any, dt: float, substeps: int
-    ) -> None:
-        """`rates` is a function of the states, and then of what is `held`. The step is dt / substeps."""
+    def __init__(self, builder: Builder) -> None:
         self.builder, self._known = builder, dict[Any, Any]()
         #: Whether a slope may jump, so that no coefficient past the second holds. Finding that one shows it.
         self.has_kinks = False
         #: The truth of each condition on the states. The rates may jump where one of those changes.
         self.switches: list[Value] = []
-
-        def state(index: int) -> Series:
-            def later(k: int) -> Term:
-                rate = self._term(derivatives[index], k - 1)
-                return None if rate is None else rate * dt / (substeps * k)
-
-            return Series(self, x[index], later)
-
-        self._states = [state(index) for index in range(len(x))]
-        derivatives = rates([*self._states, *held], self.apply)
-
-    def coefficients(self, k: int) -> list[Term]:
-        return [state[k] for state in self._states]
 
     def apply(self, name: Any, *operands: Any) -> Any:
         """Take a step of traced code. Equal steps give one series, so that sin and cos need no more."""
@@ -102,15 +86,15 @@ class Expansion:
             self._known[key] = self._series(name, *operands)
         return self._known[key]
 
-    def _term(self, operand: Any, k: int) -> Term:
+    def term(self, operand: Any, k: int) -> Term:
         if isinstance(operand, Series):
             return operand[k]
         return None if k else self.builder.apply("+", operand)
 
     def _products(self, left: Any, right: Any, k: int, weight: Callable[[int], int]) -> Term:
         """Return the sum over j of weight(j) × left's coefficient j × right's coefficient k − j."""
-        pairs = ((self._term(left, j), j) for j in range(k + 1) if weight(j))
-        found = ((a, self._term(right, k - j), weight(j)) for a, j in pairs if a is not None)
+        pairs = ((self.term(left, j), j) for j in range(k + 1) if weight(j))
+        found = ((a, self.term(right, k - j), weight(j)) for a, j in pairs if a is not None)
         return _total(a * b * factor for a, b, factor in found if b is not None)
 
     def _series(self, name: Any, *operands: Any) -> Any:
@@ -124,12 +108,12 @@ class Expansion:
                 return a if exponent else 1.0
             case "table", spline:
                 return table_formula(spline, a, self.apply)
-        first = self.builder.apply(name, *(self._term(operand, 0) for operand in operands))
+        first = self.builder.apply(name, *(self.term(operand, 0) for operand in operands))
 
         def later(k: int) -> Term:
             match name:
                 case "+":
-                    return _total(self._term(operand, k) for operand in operands)
+                    return _total(self.term(operand, k) for operand in operands)
                 case "neg":
                     return None if a[k] is None else -a[k]
                 case "*":
@@ -138,8 +122,8 @@ class Expansion:
                     return self._products(a, a, k, lambda j: 2 * (2 * j < k) + (2 * j == k))
                 case "/":
                     # From a = b × result.
-                    rest = _total([self._term(a, k), self._products(b, result, k, lambda j: -bool(j))])
-                    return None if rest is None else rest / self._term(b, 0)
+                    rest = _total([self.term(a, k), self._products(b, result, k, lambda j: -bool(j))])
+                    return None if rest is None else rest / self.term(b, 0)
                 case "if":
                     return self._branch(k, *operands)
                 case "==" | "!=" | ("<=", _):
@@ -163,14 +147,12 @@ class Expansion:
             case "**", exponent:
                 # With the exponent less 1, rounding would make it another function.
                 return [exponent * result * a**-1]
-        a, b = (
-            x if isinstance(x, Series) else Series(self, self._term(x, 0), lambda _: None) for x in (a, b)
-        )
+        a, b = (x if isinstance(x, Series) else Series(self, self.term(x, 0), lambda _: None) for x in (a, b))
         return FUNCTIONS[name].slopes(a, b, result)
 
     def _branch(self, k: int, condition: Any, then: Any, otherwise: Any) -> Term:
         """Return a coefficient of a choice. It is undefined on a set where the choice may change."""
-        truth, branches = self._term(condition, 0), (self._term(branch, k) for branch in (then, otherwise))
+        truth, branches = self.term(condition, 0), (self.term(branch, k) for branch in (then, otherwise))
         chosen = self.builder.apply("if", truth, *(0.0 if term is None else term for term in branches))
         if not isinstance(condition, Series):
             return chosen
@@ -178,3 +160,36 @@ class Expansion:
         is_taken = self.builder.apply("!=", truth, 0.0)
         self.switches.append(is_taken)
         return chosen + 0 * (is_taken - 0.5) ** -1
+
+
+class Expansion(SeriesAlgebra):
+    """The series of the states about one point, in a time that runs from 0 to 1 over a step."""
+
+    def __init__(
+        self, builder: Builder, rates: Formulas, x: Any, held: Any, dt: float, substeps: int
+    ) -> None:
+        """`rates` is a function of the states, and then of what is `held`. The step is dt / substeps."""
+        super().__init__(builder)
+
+        def state(index: int) -> Series:
+            def later(k: int) -> Term:
+                rate = self.term(derivatives[index], k - 1)
+                return None if rate is None else rate * dt / (substeps * k)
+
+            return Series(self, x[index], later)
+
+        self._states = [state(index) for index in range(len(x))]
+        derivatives = rates([*self._states, *held], self.apply)
+
+    def coefficients(self, k: int) -> list[Term]:
+        return [state[k] for state in self._states]
+
+
+def derivatives_by(builder: Builder, formulas: Formulas, point: list[Any], place: int) -> list[Value]:
+    """Return each formula's derivative by one argument. It is undefined where the formula is, or may jump."""
+    algebra, point = SeriesAlgebra(builder), list(point)
+    point[place] = Series(algebra, point[place], lambda k: builder.apply("+", 1.0) if k == 1 else None)
+    return [
+        0 * algebra.term(value, 0) + (algebra.term(value, 1) or 0.0)
+        for value in formulas(point, algebra.apply)
+    ]

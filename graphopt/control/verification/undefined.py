@@ -32,15 +32,31 @@ def explain_undefined(problem: ControlProblem, run: Trajectories, lane: int) -> 
     if not np.isfinite(held).all():
         return step + 1, "the controller's output is not finite"
     _model, x, u, p = problem.symbols()
-    names = [*problem.states, *problem.inputs, *problem.ranges]
+    names = [*problem.states, *problem.algebraic_system.unknowns, *problem.inputs, *problem.ranges]
     if not np.isfinite(states[index + 1]).all():
         labels = [f"the dynamics of {name}" for name in problem.states]
-        dynamics = _Expressions(labels, problem.rates(x, u, p), [*x, *u, *p], names)
+        dynamics = _Expressions(
+            labels, problem.rates(x, u, p), [*x, *u, *p], names, problem.algebraic_system.unknowns
+        )
         return step + 1, _cause_in_step(problem, dynamics, states[index], held, substeps)
     rows = [excess for _, excess in problem.stage(x, u, u, p).excesses + problem.end(x, u, p).excesses]
-    constraints = _Expressions(problem.limits.names[problem.limits.n_bounds :], rows, [*x, *u, *p], names)
-    constraints.evaluate(np.append(states[index + 1], held))
+    constraints = _Expressions(
+        problem.limits.names[problem.limits.n_bounds :],
+        rows,
+        [*x, *u, *p],
+        names,
+        problem.algebraic_system.unknowns,
+    )
+    constraints.evaluate(_point(problem, states[index + 1], held))
     return step + 1, constraints.cause or "a constraint is not finite"
+
+
+def _point(problem: ControlProblem, x: Floats, held: Floats) -> Floats:
+    """Return the values of the variables of `problem.symbols`."""
+    point = np.append(x, held)
+    if not problem.algebraic_system.unknowns:
+        return point
+    return np.insert(point, len(x), problem.roots.solve(point[:, None])[:, 0])
 
 
 def _cause_in_step(
@@ -52,7 +68,7 @@ def _cause_in_step(
     length = np.float64(problem.dt) / substeps if integrator.continuous else 1.0
 
     def change(at: Floats) -> Any:
-        return dynamics.evaluate(np.append(at, held)) * length
+        return dynamics.evaluate(_point(problem, at, held)) * length
 
     with np.errstate(all="ignore"):
         stages = integrator.equations(change, x, np.tile(x, len(integrator.implicit_matrix)))
@@ -68,9 +84,14 @@ class _Expressions:
     """Evaluates expressions an operation at a time, and keeps the first cause of one that is not finite."""
 
     def __init__(
-        self, labels: Sequence[str], expressions: Any, variables: list[Any], names: list[str]
+        self,
+        labels: Sequence[str],
+        expressions: Any,
+        variables: list[Any],
+        names: list[str],
+        unknowns: Sequence[str],
     ) -> None:
-        self._labels, self._names = labels, names
+        self._labels, self._names, self._unknowns = labels, names, unknowns
         self._code, self._leaves = trace(expressions, literal_powers=True)
         self._places = {id(variable): place for place, variable in enumerate(variables)}
         self.cause = ""
@@ -85,17 +106,24 @@ class _Expressions:
         for index, (name, *operands) in enumerate(steps):
             values[index] = float(build(name, [ca.DM(values[operand]) for operand in operands]))
         for label, root in zip(self._labels, roots, strict=True):
-            if not self.cause and root >= 0 and not np.isfinite(values[root]):
+            if not self.cause and self._fails(root, values):
                 self.cause = self._blame(label, root, values)
         return np.array([values[root] for root in roots])
+
+    def _fails(self, index: int, values: list[float]) -> bool:
+        """Of the leaves, only an algebraic unknown can."""
+        is_unknown = index < 0 and self._text(index, 0) in self._unknowns
+        return (index >= 0 or is_unknown) and not np.isfinite(values[index])
 
     def _blame(self, label: str, index: int, values: list[float]) -> str:
         """Descend to the operation that makes NaN or infinity of finite operands."""
         while True:
+            if index < 0:
+                return f"Newton's method finds no solution of the equations for {self._text(index, 0)}"
             name, *operands = self._code.steps[index]
             if name == "if":
                 operands = [operands[1] if values[operands[0]] else operands[2]]
-            failed = [operand for operand in operands if operand >= 0 and not np.isfinite(values[operand])]
+            failed = [operand for operand in operands if self._fails(operand, values)]
             if not failed:
                 break
             index = failed[0]

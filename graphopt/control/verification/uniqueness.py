@@ -15,6 +15,7 @@ from ...solvers.arrays import Bools, Floats
 from ..model.integrators import integrator_named
 from ..model.problem import ControlProblem
 from . import plant_steps
+from .algebraic import reduced_jacobian
 from .enclosure import Builder, Zonotopes
 from .enclosure.enclosure import inverses
 from .enclosure.program import Program
@@ -44,13 +45,11 @@ class Uniqueness:
         self._problem = problem
         self._butcher = np.array(integrator_named(problem.integrator).implicit_matrix)
         self._scales = problem.scales.states.scale
-        builder = Builder()
-        x, p, u = (builder.inputs(len(names)) for names in (problem.states, problem.ranges, problem.inputs))
-        rows = [builder.row_of(rate * problem.dt) for rate in plant_steps.rates(builder, problem, x, u, p)]
-        self._change = Program(builder.atoms, builder.input_rows, rows, jumps=False)
+        #: Algebraic unknowns take part in a simulation's Newton steps, so only the first test holds for them.
+        self._has_unknowns = bool(problem.algebraic_system.unknowns)
         with np.errstate(all="ignore"):
             self._everywhere = self._is_unique_everywhere(problem)
-        size = len(self._butcher) * len(x)
+        size = len(self._butcher) * len(self._scales)
         #: An estimate for one set.
         self.work = 0.0 if self._everywhere else _WORK_PER_SET + _WORK_PER_ENTRY * size**2
 
@@ -59,15 +58,25 @@ class Uniqueness:
 
         `held` has the signals and then the inputs.
         """
-        enclosed = stages.defined
+        enclosed = stages.defined & (self._everywhere or not self._has_unknowns)
         if not self._everywhere and enclosed.any():
             enclosed[enclosed] = self._confines_newton(*(part.sets(enclosed) for part in (x, held, stages)))
         return enclosed
 
+    @cached_property
+    def _change(self) -> Program:
+        builder, problem = Builder(), self._problem
+        x, p, u = (builder.inputs(len(names)) for names in (problem.states, problem.ranges, problem.inputs))
+        rows = [builder.row_of(rate * problem.dt) for rate in plant_steps.rates(builder, problem, x, u, p)]
+        return Program(builder.atoms, builder.input_rows, rows, jumps=False)
+
     def _jacobians(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
         """Return lower and upper bounds on the scaled Jacobian, each as (boxes, states, states)."""
         ratios = self._scales / self._scales[:, None]
-        low, high = (side * ratios for side in self._change.jacobians(lower, upper, len(ratios)))
+        if self._has_unknowns:
+            low, high = reduced_jacobian(self._problem, lower[0], upper[0])[:, None] * ratios
+        else:
+            low, high = (side * ratios for side in self._change.jacobians(lower, upper, len(ratios)))
         return low - PAD * np.abs(low), high + PAD * np.abs(high)
 
     def _is_unique_everywhere(self, problem: ControlProblem) -> bool:

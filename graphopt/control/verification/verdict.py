@@ -124,7 +124,7 @@ class Verdict:
     offsets: Floats | None = None
     #: The coarsest exported C whose rounding a proof covers.
     precision: Literal["single", "double"] | None = None
-    #: Whether a proof covers the differential equations themselves, between the sampling instants too.
+    #: Whether it is about the differential equations themselves, between the sampling instants too.
     between_samples: bool = False
     #: The worst start that was found.
     witness: Witness | None = None
@@ -161,7 +161,11 @@ def changes_since(verdict: VerdictRecord, problem: ControlProblem) -> list[str]:
     return verdict.problem.differences(record_of(derived(problem)))
 
 
-def model_in_words(problem: ControlProblem) -> str:
+def model_in_words(problem: ControlProblem, between_samples: bool = False) -> str:
+    if between_samples:
+        return (
+            f"the differential equations themselves, between samples too, with inputs held for {problem.dt:g}"
+        )
     integrator = integrator_named(problem.integrator)
     steps = f" with steps of {problem.dt:g}" if integrator.continuous else ""
     return f"the {integrator.label} model{steps}"

@@ -18,9 +18,10 @@ from ..model.lqr import derived
 from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from ..policy.controller import Controller
+from .between_samples import combined, flow_for, is_confirmed
 from .budget import Budget
 from .claims import Claim, starts_anywhere
-from .plant_steps import PlantStep
+from .flow import Flow
 from .prover import Proof, Prover
 from .search import corners, sample, search, worst_noise
 from .statements import about_no_limits, proved, why_unknown
@@ -36,6 +37,8 @@ _BRIEF_WORK = 1.0
 _BOUND_SLACK = 1.05
 # Under a time limit, the proofs leave some of it for a statistical bound.
 _PROOF_TIME_SHARE = 0.85
+# A proof between samples leaves some of it for one on the sampled model.
+_CONTINUOUS_TIME_SHARE = 0.8
 # So many of the search's worst starts are looked at more closely.
 _CLOSEST_STARTS = 64
 # An estimate of a proof's work may itself take this much, and stops at a figure that no user would wait for.
@@ -49,6 +52,7 @@ def verify(
     *,
     time_limit: float | None = None,
     seed: int | None = 0,
+    between_samples: bool = False,
 ) -> Verdict:
     """Decide whether the controller keeps every hard limit from every start in the initial box.
 
@@ -56,6 +60,8 @@ def verify(
         time_limit: The most seconds, once the problem is compiled. By default a fixed amount of work is
             allowed instead, so that the verdict does not depend on the clock.
         seed: Of the search's samples. No proof depends on it.
+        between_samples: Try to decide for the differential equations themselves, at all times. If that
+            fails, the verdict is about the integrator's model, and its `between_samples` is False.
     """
     if not isinstance(controller, Controller):
         raise ModelError(f"Only a Controller can be verified, not {type(controller).__name__}")
@@ -65,7 +71,14 @@ def verify(
     problem = derived(problem)
     _check_suits(problem, controller)
     verifier = Verifier(problem, controller, np.random.default_rng(seed), problem.test_starts())
-    return verifier.decide(PROOF_WORK) if time_limit is None else verifier.decide(math.inf, time_limit)
+    work, clock = (PROOF_WORK, Budget()) if time_limit is None else (math.inf, Budget(seconds=time_limit))
+    if not between_samples:
+        return verifier.decide(work, clock.seconds_left)
+    continuous = verifier.decide_between_samples(work, _CONTINUOUS_TIME_SHARE * clock.seconds_left)
+    # Only the sampled model can be proved to converge.
+    if continuous.status == "violated" or continuous.scope == "horizon":
+        return continuous
+    return verifier.joined(verifier.decide(work, max(0.0, clock.seconds_left)), continuous)
 
 
 def refutation(problem: ControlProblem, controller: Controller, starts: Floats) -> Verdict | None:
@@ -120,7 +133,7 @@ class Verifier:
         generator: np.random.Generator,
         suspects: Floats | None = None,
         risk: float = 1 - CONFIDENCE,
-        step: PlantStep | None = None,
+        step: Flow | None = None,
     ) -> None:
         """Prepare to verify a controller.
 
@@ -131,7 +144,7 @@ class Verifier:
         """
         self._risk, self._problem_record, self._step = risk, record_of(problem), step
         self._problem, self._controller, self._generator = problem, controller, generator
-        self._horizon = Claim.over_the_horizon(problem, controller)
+        self._horizon = Claim.over_the_horizon(problem, controller, step.simulated_substeps if step else 1)
         self._witness: Witness | None = None
         self._undefined: Witness | None = None
         #: The largest excess that was seen, in its limit's scale and in its units.
@@ -160,6 +173,43 @@ class Verifier:
             boxes=self._prover.boxes,
             seconds=time.perf_counter() - began,
         ).about(self._problem_record, self._controller)
+
+    def decide_between_samples(self, work: float, seconds: float = math.inf) -> Verdict:
+        """The same for the differential equations themselves. Only a verdict that decides has a record."""
+        problem, controller, clock = self._problem, self._controller, Budget(seconds=seconds)
+        with one_blas_thread, np.errstate(all="ignore"):
+            flow = (
+                flow_for(problem, controller, self._generator)
+                if problem.limits.names
+                else "there is no limit"
+            )
+            if isinstance(flow, str):
+                return Verdict("unknown", f"Unknown: nothing is proved, since {flow}.")
+            closest = self._closest
+        verifier = Verifier(problem, controller, self._generator, closest, step=flow)
+        # The sampled model's search is far quicker, and a proof tries the middle of each box that fails.
+        verifier._closest = closest
+        verdict = verifier.decide(work, max(0.0, clock.seconds_left))
+        self.total.spend(verifier.total.work_spent)
+        if verdict.status == "proved":
+            return verdict
+        if (
+            verdict.status == "violated"
+            and verdict.witness
+            and is_confirmed(problem, controller, flow, verdict.witness)
+        ):
+            statement = (
+                f"{verdict.statement} That is on the differential equations themselves, within that step."
+            )
+            return replace(verdict, statement=statement, between_samples=True).about(
+                self._problem_record, controller
+            )
+        statement = "Unknown: no violation was found, and no proof within the budget."
+        return Verdict("unknown", statement, boxes=verdict.boxes, seconds=verdict.seconds)
+
+    def joined(self, sampled: Verdict, continuous: Verdict) -> Verdict:
+        """Return one verdict from those of `decide` and of `decide_between_samples`."""
+        return combined(sampled, continuous).about(self._problem_record, self._controller)
 
     def estimate(self, work: float = _ESTIMATE_WORK, seconds: float = math.inf) -> float:
         """Estimate, to within a factor of about ten, the work of the strongest proof that could apply.
@@ -205,8 +255,10 @@ class Verifier:
         if not self._refuted and not self._problem.limits.names:
             return about_no_limits(self._problem, proof)
         if not self._refuted and proof.upper <= 0:
-            return proved(self._problem, proof, prover.loop.precision, self._steps_sought)
-        if not self._refuted:
+            return proved(
+                self._problem, proof, prover.loop.precision, self._steps_sought, self._step is not None
+            )
+        if not self._refuted and self._step is None:
             statistics = self._statistics(budget(work, 1.0))
         if self._undefined is not None:
             return _violated(
