@@ -53,6 +53,8 @@ class BlockNLP:
     multipliers: Floats | None = None
     #: That solve's `Result.analysis`.
     analysis: object = None
+    #: For each variable and each row, how strong the barrier on its bounds should be. None if all are alike.
+    barrier_weights: tuple[Floats, Floats] | None = None
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch(self.comm)

@@ -74,7 +74,7 @@ class Barrier(Struct):
     def _lowered(self, mu: float) -> float:
         return max(self.smallest, min(_FACTOR * mu, np.power(mu, _POWER)))
 
-    def choose(self, now: Iterate, predictor: Move, bounds: Owned, targets: Floats) -> None:
+    def choose(self, now: Iterate, predictor: Move, bounds: Owned, weights: Floats, targets: Floats) -> None:
         """Choose μ from the move for μ = 0, and fill in the aim for each slack × multiplier."""
         primal, dual, mean_product = predictor.longest, predictor.longest_dual, now.errors.mean_product
         change, dz = predictor.slack_change, predictor.dz
@@ -85,4 +85,5 @@ class Barrier(Struct):
         # The few bounds that the predictor overshoots by far would spoil the step for the rest.
         limit = _LARGEST_CORRECTION * mean_product
         for k in each(targets):
-            targets[k] = mu - np.minimum(np.maximum(change[k] * dz[k], -limit), limit)
+            most = limit * weights[k]
+            targets[k] = mu * weights[k] - np.minimum(np.maximum(change[k] * dz[k], -most), most)

@@ -62,6 +62,9 @@ class Bounds(Struct):
     owned: Owned
     #: For any caller's intermediate values, one for each bound.
     scratch: Vector
+    #: The factor on μ for each bound. Their mean is 1, and unless the NLP has weights, so is each.
+    weights: Vector
+    is_weighted: bool
     _offsets: Vector
     _least_slacks: Vector
     _pulls: Vector
@@ -74,6 +77,13 @@ class Bounds(Struct):
             _ONE_SIDED_PULL * (has_lower ^ has_upper)[indices],
         )
         self.scratch, self._offsets, self._least_slacks = np.empty((3, len(indices)))
+        self.weights, self.is_weighted = np.ones(len(indices)), False
+
+    def weigh(self, weights: Floats) -> None:
+        """Given a weight for each unknown."""
+        own = weights[self.selection.indices]
+        if self.owned.count:
+            self.weights[:], self.is_weighted = own * self.owned.count / self.owned.total(own), True
 
     def place(self, lower: Floats, upper: Floats) -> None:
         indices, signs = self.selection.indices, self.selection.signs
@@ -89,7 +99,12 @@ class Bounds(Struct):
             slacks[k] = np.maximum(slacks[k] + self._offsets[k], self._least_slacks[k])
 
     def barrier_terms(self, slacks: Floats) -> float:
-        return self.owned.dot(self._pulls, slacks) - self.owned.total_of_logarithms(slacks)
+        pull = self.owned.dot(self._pulls, slacks)
+        if not self.is_weighted:
+            return pull - self.owned.total_of_logarithms(slacks)
+        for k in each(slacks):
+            self.scratch[k] = np.log(slacks[k])
+        return pull - self.owned.dot(self.weights, self.scratch)
 
     def add_barrier_descent(self, out: Floats, slacks: Floats, mu: float, targets: Floats) -> None:
         """Subtract the barrier's gradient, with `targets` as the weights of the logarithms."""
@@ -110,7 +125,8 @@ class Bounds(Struct):
         for k in each(z):
             relative[k] = change[k] / slacks[k]
             dz[k] = targets[k] / slacks[k] - z[k] * (1 + relative[k])
-        move.barrier_slope = self.owned.dot(self._pulls, change) - self.owned.total(relative)
+        growth = self.owned.dot(self.weights, relative) if self.is_weighted else self.owned.total(relative)
+        move.barrier_slope = self.owned.dot(self._pulls, change) - growth
         for k in each(z):
             relative[k] = np.minimum(relative[k], 0.0)
         move.longest = _longest_step(ranks.norm(relative), mu)

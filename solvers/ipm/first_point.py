@@ -13,6 +13,10 @@ from .termination import smallest_barrier
 _FIRST_MULTIPLIER, _LARGEST_FIRST_MULTIPLIER = 0.15, 1e3
 # A start is far when the constraints are this many times its own size away.
 _FAR = 30.0
+# In a scenario tree, each stage must wait for the one before to leave its bounds. So far less is far.
+_FAR_IN_A_TREE = 0.3
+# For the same reason, the variables of nonlinear terms start this far inside their bounds there.
+_PUSH_IN_A_TREE = 1.0
 
 
 class Start(Struct):
@@ -72,7 +76,7 @@ class Start(Struct):
             given.extras[k] = -now.y[problem.extras.indices[k]]
         problem.bounds.selection.times(given.w, now.z)
         for k in each(now.z):
-            now.z[k] = np.maximum(now.z[k], mu / now.slacks[k])
+            now.z[k] = np.maximum(now.z[k], mu * problem.bounds.weights[k] / now.slacks[k])
         return mu
 
     def _cold(self, loop: BarrierLoop, adaptive: bool) -> float:
@@ -86,11 +90,12 @@ class Start(Struct):
         )
         mu = size * FIRST_BARRIER
         is_factored = newton.n_rows > 0 and newton.factors_for_least_squares(steps.now.point)
-        far = _FAR * max(1.0, ranks.norm(steps.now.w))
+        far = (_FAR_IN_A_TREE if bounds.is_weighted else _FAR) * max(1.0, ranks.norm(steps.now.w))
         if is_factored and ranks.norm(steps.now.residual) >= far and self._moves_as_mehrotra(loop, far):
             mu *= max(1.0, bounds.owned.total(steps.now.slacks) / max(1.0, bounds.owned.count))
         now = steps.now
-        fill(now.z, size)
+        for k in each(now.z):
+            now.z[k] = size * bounds.weights[k]
         fill(now.y, 0.0)
         if is_factored:
             fill(newton.rw.w, 0.0)
@@ -121,7 +126,8 @@ class Start(Struct):
             problem.lower.w,
             problem.upper.w,
         )
-        room = np.minimum(np.where(curved, 0.0, distance), (upper - lower) / 4)
+        gentle = min(distance, _PUSH_IN_A_TREE) if problem.bounds.is_weighted else 0.0
+        room = np.minimum(np.where(curved, gentle, distance), (upper - lower) / 4)
         steps.trial.w[:] = push_inside(
             np.clip(steps.now.w + newton.dw.w, lower + room, upper - room), lower, upper
         )

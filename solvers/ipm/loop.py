@@ -91,7 +91,9 @@ class BarrierLoop(Struct):
         """Take Mehrotra's step for the predictor just found, if it is acceptable at its full length."""
         barrier, steps = self.barrier, self.steps
         steps.complete(steps.move)
-        barrier.choose(steps.now, steps.move, self.problem.bounds.owned, steps.targets)
+        barrier.choose(
+            steps.now, steps.move, self.problem.bounds.owned, self.problem.bounds.weights, steps.targets
+        )
         self._set_tolerance(_FREE_ERROR, self.errors.overall(barrier.mu))
         steps.aim(barrier.mu)
         if not steps.newton.solves_again():

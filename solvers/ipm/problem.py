@@ -112,6 +112,9 @@ class BarrierProblem(Struct):
         is_owned = np.concatenate([nlp.owned_variables, nlp.owned_constraints[self.extras.indices]])
         self.owned = Owned(functions.ranks, is_owned)
         self.bounds = Bounds(functions.ranks, np.isfinite(self.lower.w), np.isfinite(self.upper.w), is_owned)
+        if nlp.barrier_weights is not None:
+            of_variables, of_rows = nlp.barrier_weights
+            self.bounds.weigh(np.append(of_variables, of_rows[self.extras.indices]))
         self._may_widen = 1.0 - nlp.fragile
 
     def scale_at(self, point: ModelPoint, tol: float) -> None:
@@ -173,11 +176,14 @@ class BarrierProblem(Struct):
         products, count, sum_z = bounds.scratch, bounds.owned.count, bounds.owned.total(at.z)
         for k in each(products):
             products[k] = at.slacks[k] * at.z[k]
+        errors.mean_product = bounds.owned.total(products) / max(1.0, count)
+        if bounds.is_weighted:
+            for k in each(products):
+                products[k] /= bounds.weights[k]
         errors.largest_product, errors.smallest_product = (
             ranks.norm(products),
             -ranks.max(-smallest(products)),
         )
-        errors.mean_product = bounds.owned.total(products) / max(1.0, count)
         errors.dual_scale = multiplier_scale(self._row_norm(at.y) + sum_z, functions.rows.count + count)
         errors.product_scale = multiplier_scale(sum_z, count)
 

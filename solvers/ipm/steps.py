@@ -52,7 +52,9 @@ class Steps(Struct):
 
     def aim_at_centre(self, mu: float) -> None:
         """Aim at the solution of the barrier problem for this μ."""
-        fill(self.targets, mu)
+        weights = self.problem.bounds.weights
+        for k in each(weights):
+            self.targets[k] = mu * weights[k]
         self.aim(mu)
 
     def aim(self, mu: float) -> None:

@@ -87,6 +87,11 @@ def test_benders_nests_the_stages_of_a_tree(counts):
     )
 
 
+def test_a_deep_tree_takes_few_more_iterations_than_two_stages():
+    tree, flat = as_sets((4, 16, 64, 256, 1024), limit=7.0), as_sets((1364,), limit=3.0)
+    assert tree.graph.solve().iterations <= 2 * flat.graph.solve().iterations
+
+
 def test_views_and_copies_of_a_tree_have_its_optimum(tmp_path):
     tree, expected = as_sets(curvature=0.0), written_out(0.0, seed=0)[1].objective
     for copy in True, False:

@@ -21,6 +21,9 @@ from .conflicts import crossed_bounds, crossed_classes, lift_constant_rows
 from .merged_variables import MergedBounds, MergedVariables, onto_targets
 from .presolve import Fixings, Presolve
 
+# A scenario's barrier is weighted by this power of the number of leaves below it. Both ½ and 1 take longer.
+_BARRIER_POWER = 0.75
+
 
 class CompiledGraph:
     """Values and multipliers come as a matrix for each source: the groups' on this rank, then the nodes'.
@@ -60,6 +63,8 @@ class CompiledGraph:
         self.nlp = self.layout.fill(merged, all_arrays, comm)
         scaled = comm.any(any(source.scales for source in self.sources))
         self.nlp.given_units = self._given_units() if scaled else None
+        if self.is_relaid and comm.any(any(group.n_leaves is not None for group in groups)):
+            self.nlp.barrier_weights = self._barrier_weights()
         #: How its solve was put to the solver. Later solves overwrite the NLP's record of that.
         self.conditioning: object = None
         #: Why the model is infeasible, if that is plain without a solve.
@@ -128,6 +133,27 @@ class CompiledGraph:
         factors = [share.family.numbers(origins[share.origin]) for share in self.layout.shares]
         variables, _, _, rows, _ = self.layout.vectors(origins[-1], factors)
         return Units(1 / variables, 1 / rows, 1 / objective)
+
+    def _barrier_weights(self) -> tuple[Floats, Floats]:
+        """For a tree, whose early stages have far larger multipliers than its leaves. Collective.
+
+        Under one barrier their slacks would be as many times smaller, and block the steps.
+        """
+        counts = [np.ones(1) if group.n_leaves is None else group.n_leaves for group in self.groups]
+        # The nodes are above all the leaves.
+        counts.append(np.array([self.comm.max(max((len(group.owner) for group in self.groups), default=1))]))
+        variables, rows = (
+            [
+                count**_BARRIER_POWER + np.zeros(getattr(source.arrays, side).shape)
+                for count, source in zip(counts, self.sources, strict=True)
+            ]
+            for side in ("lower", "row_lower")
+        )
+        of_stand_ins = np.zeros(variables[NODES].shape)
+        for group, matrix in zip(self.groups, variables, strict=False):
+            group.pass_to_stand_ins(matrix, of_stand_ins)
+        variables[NODES] = np.where(self.comm.add_up(of_stand_ins) > 0, of_stand_ins, variables[NODES])
+        return self.solver_values(variables), self.solver_multipliers(rows)
 
     def solve(self, solver: Solver, monitor: Monitor, claim: Result | None = None) -> Result:
         nlp = self.nlp

@@ -58,6 +58,8 @@ class Group:
     stand_ins: Ints = field(default_factory=lambda: np.empty((0, 1), int))
     #: How many of those, the last, are this group's own variables, which descendants are linked to.
     n_passed_on: int = 0
+    #: In a graph with a tree: for each lane, the number of leaves that descend from it, or 1 for a leaf.
+    n_leaves: Floats | None = None
 
     @property
     def summed(self) -> slice:

@@ -18,7 +18,7 @@ from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ..results.outcome import StandIn, find
 from ..store.active_model import ActiveModel
-from ..store.scenario_tree import TreeVariable, ancestors
+from ..store.scenario_tree import TreeVariable, ancestors, leaf_counts
 
 # A solve reuses the last one's layout only if it has the very same structure.
 _widened: WeakKeyDictionary[ModelStructure, ModelStructure] = WeakKeyDictionary()
@@ -36,6 +36,8 @@ def with_stand_ins(
     firsts = dict(zip(shared, (len(source.variables) + np.cumsum([0, *counts[:-1]])).tolist(), strict=True))
     with comm.together():
         groups = [_linked(group, firsts) for group in groups]
+    leaves = leaf_counts(active_model.sets.values())
+    groups = [replace(group, n_leaves=leaves[group.owner][group.scenarios]) for group in groups]
 
     def extended(own: Floats, of_groups: list[Floats]) -> Floats:
         """A column of the nodes, and below it the numbers of the variables that the stand-ins stand for."""

@@ -8,7 +8,7 @@ from pyomo.core.base.componentuid import ComponentUID
 
 from ...errors import ModelError
 from ...io.labels import Axis, Labelled
-from ...solvers.arrays import Ints
+from ...solvers.arrays import Floats, Ints
 
 if TYPE_CHECKING:
     from .scenarios import Scenarios
@@ -34,6 +34,16 @@ def ancestors(scenarios: Scenarios, numbers: Ints, above: Scenarios) -> Ints:
             break
         numbers = each.parents[numbers]
     return numbers
+
+
+def leaf_counts(sets: Iterable[Scenarios]) -> dict[Scenarios, Floats]:
+    """For each scenario of each set, the number of leaves that descend from it, or 1 if it is a leaf."""
+    counts: dict[Scenarios, Floats] = {each: np.zeros(len(each)) for each in sets}
+    for each in sorted(counts, key=lambda each: -len(each.lineage)):
+        counts[each] = np.maximum(counts[each], 1.0)
+        if each.parent is not None:
+            counts[each.parent] += np.bincount(each.parents, counts[each], len(each.parent))
+    return counts
 
 
 def parent_among(linked: Iterable[Scenarios], name: str) -> Scenarios | None:
