@@ -202,10 +202,14 @@ class Prover:
         problem = self._problem
         if self._is_refuted or len(problem.start_box.profiled):
             return None, math.inf
-        if (settling := Settling.find(self.loop, budget, not is_safe)) is None:
+        settling = Settling.find(self.loop, budget, not is_safe)
+        if settling is None and not is_safe and self.loop.precision == "single":
+            # The equilibrium may lie within rounding of a limit.
+            settling = Settling.find(self._double, budget)
+        if settling is None:
             return None, math.inf
         claim = self._horizon.lasting(_LONGEST_APPROACH * problem.horizon + settling.decay_steps)
-        tube = Tube(claim, self.loop, settling, is_safe, patience=problem.horizon)
+        tube = Tube(claim, settling.loop, settling, is_safe, patience=problem.horizon)
         if len(settling.cells) == 1 and (upper := tube.follow(*tube.first_boxes(), budget).upper[0]) <= 0:
             self.boxes += 1
             return tube, float(upper)

@@ -31,6 +31,8 @@ def proved(
     steps_sought: int,
     between_samples: bool,
 ) -> Verdict:
+    if proof.settling is not None:
+        precision = proof.settling.loop.precision
     is_invariant = proof.returning is not None and proof.returning.box is not problem.start_box
     if is_invariant:
         span = "for all time, since one step maps the box of all allowed states into itself."
