@@ -37,7 +37,6 @@ _COSTLY_POINTS = 2  # if the plant is large
 # The shares of what is left of the budget. The rest is kept for the claims that follow.
 _INVARIANCE_SHARE = 0.3
 _SETTLING_SHARE = 0.7
-_CONVERGENCE_SHARE = 0.3  # where safety is proved already
 _RETURN_SHARE = 0.5
 _LAST_SHARE = 0.95  # where no later claim is easier
 
@@ -148,7 +147,7 @@ class Prover:
         # The tail of a flow is costly, and an episode has no need of it.
         if self._step is not None and (self._problem.terminal == "none" or is_batch(self._problem)):
             return proof
-        part = budget.part(_CONVERGENCE_SHARE if is_safe else _LAST_SHARE if has_ending else _SETTLING_SHARE)
+        part = budget.part(_LAST_SHARE if is_safe or has_ending else _SETTLING_SHARE)
         tube, found = self._settling(part, is_safe)
         if tube and (found <= 0 or (found := self._bound(tube, part)) <= 0):
             assert tube.settling is not None
@@ -203,9 +202,9 @@ class Prover:
         if self._is_refuted or len(problem.start_box.profiled):
             return None, math.inf
         settling = Settling.find(self.loop, budget, not is_safe)
-        if settling is None and not is_safe and self.loop.precision == "single":
+        if settling is None and not is_safe and self.loop.precision == "single" and self._step is None:
             # The equilibrium may lie within rounding of a limit.
-            settling = Settling.find(self._double, budget)
+            settling = Settling.find(ClosedLoop(problem, self._controller, "double"), budget)
         if settling is None:
             return None, math.inf
         claim = self._horizon.lasting(_LONGEST_APPROACH * problem.horizon + settling.decay_steps)

@@ -16,7 +16,7 @@ from .settling import Settling
 
 # By default a set keeps so many symbols, times the square of the number of its entries.
 _SYMBOLS_PER_SQUARED_ENTRY = 2
-_FEWEST_SYMBOLS = 24
+_FEWEST_SYMBOLS = 80
 #: More symbols than this cost more than they help.
 MOST_SYMBOLS = 2000
 # A tube is tested against its tail after so many steps.
@@ -24,8 +24,8 @@ _STEPS_BETWEEN_TESTS = 4
 # A box closes in if its distance falls to this share within one time constant of the loop.
 _PROGRESS = 0.95
 # The work of a step besides that of the enclosure, in the units of `Budget`.
-_WORK_PER_SWEEP = 1.5e-4  # for NumPy's calls, which take as long for one box as for a few
-_WORK_PER_NUMBER = 4e-9  # of a set's generators
+_WORK_PER_SWEEP = 2e-4  # for NumPy's calls, which take as long for one box as for a few
+_WORK_PER_NUMBER = 1e-8  # of a set's generators
 
 
 class Enclosed(NamedTuple):

@@ -16,10 +16,10 @@ from .zonotopes import Zonotopes
 # A layer with at least so many weights is enclosed as a product of matrices.
 _DENSE_WEIGHTS = 1024
 # The work of a sweep, in the units of `Budget`.
-_WORK_PER_PRODUCT = 2e-10  # of a weight and a generator
+_WORK_PER_PRODUCT = 3e-10  # of a weight and a generator
 _DENSE_DISCOUNT = 0.25  # on such products within a product of matrices
 _WORK_PER_TERM = 6e-9
-_WORK_PER_ATOM = 8e-8
+_WORK_PER_ATOM = 1.6e-7
 _PASSES_PER_FORM = 4  # over its generators, besides those for its terms
 
 
