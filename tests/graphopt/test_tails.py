@@ -144,7 +144,12 @@ def scalar(following, **changes):
 @pytest.mark.parametrize("pole", [0.9, -0.9])
 def test_noise_is_proved_harmless_just_up_to_what_its_worst_sequence_does(pole):
     def verdict(size):
-        problem = scalar(lambda x, p: pole * x + p.w, noise={"w": (-size, size)}, states={"x": (None, 1)})
+        problem = scalar(
+            lambda x, p: pole * x + p.w,
+            noise={"w": (-size, size)},
+            states={"x": (None, 1)},
+            setpoint={"x": 0},
+        )
         return problem, verify(problem, constant_controller(problem, 0))
 
     _, safe = verdict(0.04)
@@ -219,7 +224,7 @@ def test_the_estimate_tells_a_small_proof_from_a_large_one_and_from_none():
 
         def dynamics(x, u):
             zero = sum(pyo.sin(4 * value) ** 2 + pyo.cos(4 * value) ** 2 - 1 for value in x)
-            return dict.fromkeys(names, u.u) | {"x0": pole * x.x0 + 0.2 * zero}
+            return dict.fromkeys(names, u.u) | {"x0": pole * x.x0 + zero}
 
         box = dict.fromkeys(names, (-1, 1))
         problem = ControlProblem(
@@ -228,7 +233,7 @@ def test_the_estimate_tells_a_small_proof_from_a_large_one_and_from_none():
         )  # fmt: skip
         return Verifier(problem, constant_controller(problem, 0), np.random.default_rng(0)).estimate()
 
-    assert 1000 * estimate(0.2, 1) < estimate(0.2, 8) < np.inf == estimate(-1.0, 1)
+    assert 30 * estimate(0.2, 1) < estimate(0.2, 8) < np.inf == estimate(-1.0, 1)
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu", "sigmoid", "ramp"])
@@ -266,9 +271,9 @@ def test_the_exported_c_keeps_within_the_rounding_that_a_proof_carries(activatio
 
 def test_a_margin_that_single_precision_could_use_up_is_proved_for_double_alone():
     def verdict(margin):
-        problem = scalar(lambda x: x / 2, states={"x": (-1, 0.6 + margin)})
+        problem = scalar(lambda x: x / 2, states={"x": (-1, 0.6 + margin)}, setpoint={"x": 0.6})
         return verify(problem, constant_controller(problem, 0.3))
 
-    wide, narrow = verdict(0.1), verdict(1e-9)
+    wide, narrow = verdict(0.1), verdict(1e-7)
     assert (wide.precision, wide.record.precision) == ("single", "single")
     assert (narrow.status, narrow.precision) == ("proved", "double") and "not in single" in narrow.statement

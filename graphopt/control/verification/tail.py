@@ -33,7 +33,7 @@ _WORK_PER_GAIN = 3e-10
 # The goals that are tried: multiples of what noise and remainders alone can reach, each with the free
 # response of a box that has one of these shares of the scales.
 _MULTIPLES = np.array([1.05, 1.2, 1.6, 3.0])
-_SHARES = 0.5 ** np.arange(14)
+_SHARES = 0.5 ** np.append(np.arange(12), [13, 15, 18, 22, 27])
 _WORK_PER_TEST_STEP = 3e-5
 _WORK_PER_TEST_NUMBER = 1e-9
 
