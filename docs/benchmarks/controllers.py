@@ -54,6 +54,7 @@ def proved():
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(10):
             command = [sys.executable, "-m", "graphopt", "train", "quadtank", "--json", "--seed", str(seed)]
+            command += ["--terminal", "none"]
             began = time.perf_counter()
             result = json.loads(subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout)
             seconds.append(time.perf_counter() - began)
@@ -68,7 +69,7 @@ def proved():
 
 def settling():
     problem = quadtank.problem()
-    for terminal in None, "lqr":
+    for terminal in "auto", "none", "lqr":
         results = [train(problem, seed=seed, terminal=terminal) for seed in range(10)]
         offsets = np.max([long_run(problem, result.controller).model.offsets for result in results], axis=0)
         count = sum(result.verdict.scope == "all time" for result in results)

@@ -27,7 +27,7 @@ def _seconds_to_target(seed):
         return progress.cost <= tank.TARGET_COST and progress.violation <= tank.TARGET_VIOLATION
 
     began = time.perf_counter()
-    result = train(quadtank.problem(), seed=seed, verify=False, callback=reached)
+    result = train(quadtank.problem(), terminal="none", seed=seed, verify=False, callback=reached)
     seconds = time.perf_counter() - began
     return seconds if tank.good_enough(result.controller) else math.inf
 
@@ -44,7 +44,7 @@ def target():
 
 
 def quality():
-    results = [train(quadtank.problem(), seed=seed, verify=False) for seed in range(100)]
+    results = [train(quadtank.problem(), terminal="none", seed=seed, verify=False) for seed in range(100)]
     costs, violations = zip(*(tank.score(result.controller) for result in results), strict=True)
     seconds = [result.seconds for result in results]
     print(f"good enough on {sum(tank.good_enough(result.controller) for result in results)} of 100 seeds")
@@ -55,7 +55,7 @@ def quality():
 
 def first_run():
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "graphopt", "train", "quadtank", "--no-verify"]
+        command = [sys.executable, "-m", "graphopt", "train", "quadtank", "--terminal", "none", "--no-verify"]
         environment = os.environ | {"NUMBA_CACHE_DIR": folder, "MPLCONFIGDIR": folder}
         times = []
         for _ in "cold", "warm":
@@ -74,7 +74,7 @@ def first_run():
 
 def _scale(points):
     problem, seen = quadtank.problem(), []
-    result = train(problem, starts=problem.grid(points), verify=False, callback=seen.append)
+    result = train(problem, terminal="none", starts=problem.grid(points), verify=False, callback=seen.append)
     steps = {"reduced": [], "interior": []}
     for before, after in itertools.pairwise(seen):
         if before.phase == after.phase and after.phase in steps:

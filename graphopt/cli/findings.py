@@ -52,6 +52,9 @@ def summary(problem: ControlProblem, verdict: Verdict, late: LongRun) -> dict[st
         "statement": verdict.statement,
         "scope": verdict.scope,
         "between_samples": verdict.between_samples,
+        "converges": verdict.converges,
+        "offsets": verdict.offsets,
+        "precision": verdict.precision,
         "lower": verdict.lower,
         "upper": verdict.upper,
         "witness": witness

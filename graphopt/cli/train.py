@@ -178,6 +178,7 @@ def _summary(result: TrainingResult, test: Trajectories) -> dict[str, Any]:
         "iterations": result.iterations,
         "rounds": result.rounds,
         "resumed": result.resumed,
+        "smoothing": result.smoothing,
         "diagnosis": result.diagnosis,
         "seconds": result.seconds,
     }
@@ -187,6 +188,8 @@ def _print_results(result: TrainingResult, test: Trajectories) -> None:
     out, published = console(), result.problem.published
     if result.diagnosis:
         out.print(result.diagnosis.describe(result.problem))
+    if price := result.smoothing.describe():
+        out.print(price)
     ending = (_ENDINGS | _SETBACKS).get(result.status, _SETBACKS[Status.FAILED])
     rounds = ""
     if result.rounds:

@@ -13,6 +13,7 @@ from .report import write_report
 from .training.network import Network
 from .training.progress import TrainingProgress
 from .training.result import TrainingResult
+from .training.smoothing import Smoothing
 from .training.train import train
 from .verification import Verdict, changes_since, verify
 from .verification.long_run import LongRun, long_run
@@ -25,6 +26,7 @@ __all__ = [
     "LongRun",
     "Network",
     "Published",
+    "Smoothing",
     "TrainingProgress",
     "TrainingResult",
     "Trajectories",

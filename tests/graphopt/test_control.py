@@ -67,7 +67,7 @@ def test_a_badly_scaled_plant_trains_with_the_implicit_integrator():
     problem = replace(
         reactor.problem(), integrator="radau", move_penalty={}, parameters={"alpha": 1, "beta": 1}
     )
-    result = train(problem, hidden=3, starts=problem.grid(2), verify=False)
+    result = train(problem, hidden=3, starts=problem.grid(2), terminal="none", verify=False)
     assert result.status == "optimal"
     assert np.abs(simulate(problem, result.controller).states[-1, :, :2] - [0.7, 0.6]).max() < 0.1
 
@@ -117,7 +117,10 @@ def test_a_run_that_is_cut_short_keeps_the_best_controller(status):
 
     solver = SchurSolver(max_iter=12 if status == "iteration_limit" else 3000)
     result = train(
-        plants.oscillator(), solver=solver, time_limit=0 if status == "time_limit" else None, callback=watch
+        plants.oscillator(terminal="none"),
+        solver=solver,
+        time_limit=0 if status == "time_limit" else None,
+        callback=watch,
     )
     assert (result.status, len(seen)) == (status, 1 if status == "time_limit" else 13)
     assert result.cost == min(seen, key=lambda progress: (progress.violation, progress.cost)).cost

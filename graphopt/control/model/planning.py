@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import ModelError
 from ...solvers.arrays import Floats
 from .open_loop import OpenLoop, OpenLoopPlans
 from .problem import ControlProblem
@@ -93,6 +94,10 @@ class Planner:
             held = np.minimum(np.arange(steps), plans.inputs.shape[1] - 1)
             guess = plans._replace(inputs=plans.inputs[:, held], states=plans.states[:, held])
         is_known_to_fail = (guess.solved & (guess.excesses > _OVERSHOOT)).any()
-        if not is_known_to_fail and (found := confined.solve(starts, guess, retries=0)).solved.all():
-            return found
-        return open_loop(math.inf).solve(starts, guess, _RETRIES)
+        try:
+            if not is_known_to_fail and (found := confined.solve(starts, guess, retries=0)).solved.all():
+                return found
+            return open_loop(math.inf).solve(starts, guess, _RETRIES)
+        except ModelError:
+            # The model is undefined at some start. A simulation will name the cause.
+            return OpenLoopPlans.unsolved(problem, len(starts))

@@ -34,7 +34,11 @@ def longest_run(problem: ControlProblem) -> int:
 class CounterexampleSearch:
     """Searches one step, the horizon and the long run. Every method is collective."""
 
-    def __init__(self, problem: ControlProblem, generator: np.random.Generator, comm: Communicator) -> None:
+    def __init__(
+        self, problem: ControlProblem, generator: np.random.Generator, comm: Communicator, deadline: float
+    ) -> None:
+        """At the deadline, by `time.perf_counter`, a search makes do with its samples."""
+        self._deadline = deadline
         self._problem, self._generator, self._comm = problem, generator, comm
         #: Whether the first step decides all the later ones.
         self.one_step = starts_anywhere(problem) and not (problem.limits.n_terminal or problem.needs_observer)
@@ -47,7 +51,9 @@ class CounterexampleSearch:
         for steps in self._lengths:
             claim = Claim(self._problem, controller, self._problem.start_box, steps, returns=False)
             with np.errstate(all="ignore"):
-                findings[steps] = self._comm.on_first_rank(partial(search, claim, self._generator))
+                findings[steps] = self._comm.on_first_rank(
+                    partial(search, claim, self._generator, self._deadline)
+                )
         return findings
 
     def excess(self, controller: Controller) -> float:
@@ -55,6 +61,10 @@ class CounterexampleSearch:
         return max(
             np.inf if len(found.undefined) else found.worst for found in self._findings(controller).values()
         )
+
+    def closest(self, controller: Controller) -> list[Floats]:
+        """Return, for each length, the initial states that come nearest to a limit."""
+        return [found.initial_states[:_HORIZON_GUARDS] for found in self._findings(controller).values()]
 
     def guard_steps(self, step: int) -> int:
         """Return the length of a guard against a violation at this step.

@@ -1,6 +1,6 @@
 """What `train` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ...graph import ModelGraph, Solution
@@ -11,6 +11,7 @@ from ..policy.controller import Controller
 from ..verification import Verdict
 from ..verification.long_run import long_run
 from .diagnosis import Diagnosis
+from .smoothing import Smoothing
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,8 @@ class TrainingResult:
     seconds: float
     #: Whether it went on from a checkpoint.
     resumed: bool = False
+    #: What was paid in cost to make a proof possible, and what it would take if that was not enough.
+    smoothing: Smoothing = field(default_factory=Smoothing)
 
     @property
     def hidden(self) -> tuple[int, ...]:

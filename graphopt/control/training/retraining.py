@@ -15,12 +15,14 @@ from ...solvers.comm import Communicator
 from ..model.limits import FEASIBILITY
 from ..verification import Verdict
 from ..verification.verifier import PROOF_WORK, ROUNDING
+from .allowances import integration_allowances
 from .checkpoint import SavedState
 from .counterexamples import CounterexampleSearch
 from .diagnosis import least_excesses
 from .multistart import NEARLY_FEASIBLE
 from .progress import CONVERGED, SolveRunner
 from .scoring import RolloutScore
+from .smoothing import Smoothing, could_help
 from .state import TrainedController, TrainingState
 from .training_graph import Training
 
@@ -43,6 +45,9 @@ _MOST_SUSPECTS = 4
 _MOST_ROUNDS_IN_VAIN = 3
 _ROOM_TO_BE_SAVED = 0.02
 
+# The allowances for the integrator's error are raised at most so often.
+_MOST_WIDENINGS = 3
+
 # No round begins after so many others or, with no time limit, after this much work on proofs and rounds.
 _MOST_ROUNDS = 40
 _RETRAINING_WORK = 300.0
@@ -53,6 +58,12 @@ _QUICK_ONE_STEP_PROOF_WORK = 10.0  # such a proof is more likely to finish
 _SMOOTHING_FACTOR = 10.0
 _MOST_SMOOTHINGS = 3
 _SMOOTHING_COST_SHARE = 3e-3  # the most that all the smoothing may add to the cost
+# Under "auto" an estimate of the proof decides instead. Smoothing may then add this share to the cost, which
+# with the margins' price stays under 2%. It is tried so often, and only until the rounds have had this much
+# work.
+_STEERED_COST_SHARE = 0.015
+_MOST_STEERED_SMOOTHINGS = 4
+_STEERED_WORK = 40.0
 
 
 def margins_of(training: Training) -> list[float]:
@@ -71,6 +82,8 @@ class Retraining:
     comm: Communicator
     #: Verifies a controller within so much work, and returns the verdict with the work that it took.
     verify: Callable[[RolloutScore, float], tuple[Verdict, float]]
+    #: Returns an estimate of the work of its proof, with the work that the estimate took.
+    estimate: Callable[[RolloutScore], tuple[float, float]]
     draw_weights: Callable[[], Floats]
     #: Whether the weight penalty may be raised.
     may_smooth: bool
@@ -104,25 +117,22 @@ class Retraining:
     def run(self, trained: TrainedController, resumed: bool) -> tuple[TrainedController, Verdict]:
         """Verify and retrain in turn. If `resumed`, the first round's guards are already in place."""
         own = self.state.retraining
-        while resumed or trained.score.objective <= own.cost_ceiling:
+        while resumed or self._may_go_on(trained):
             score = trained.score
             excess = self.search.excess(score.controller)
-            if self.looks_safe(score) and trained.status is not Status.STOPPED:
+            has_room = self._leaves_room_for_integration(trained)
+            if has_room and self.looks_safe(score) and trained.status is not Status.STOPPED:
                 # Smoothing helps no proof of a limit that is touched, or of a problem without limits.
-                provable = -math.inf < excess < -ROUNDING
-                quick = self.may_smooth and own.smoothings < _MOST_SMOOTHINGS and provable
-                quick_work = _QUICK_ONE_STEP_PROOF_WORK if self.search.one_step else _QUICK_PROOF_WORK
-                verdict = self._verify(score, quick_work if quick else PROOF_WORK)
-                if verdict.status == "proved" or (verdict.status == "unknown" and not quick):
-                    return trained, verdict
-                if verdict.status == "unknown":
-                    self._smooth(trained)
-                elif verdict.witness:
+                smoothable = self.may_smooth and -math.inf < excess < -ROUNDING
+                attempt = self._steered_proof if self._is_steered else self._quick_proof
+                verdict, is_final = attempt(trained, smoothable)
+                if is_final:
+                    return (trained, verdict) if verdict else self._best_left()
+                if verdict and verdict.status == "violated" and verdict.witness:
                     own.add_guards(self.search.guard_steps(verdict.witness.step), verdict.witness.start[None])
                     # The proof found a violation that the search had missed.
                     excess = 2 * ROUNDING
-            # Where some start is lost anyway, the worst excess is that start's, and tells nothing of the
-            # rest.
+            # Where some start is lost anyway, the worst excess is its own and tells nothing of the others.
             self._keep_if_safest(trained, excess if own.rounds_in_vain is None else -own.round)
             if not resumed:
                 guards = self._savable(self.search.guards(score.controller, own.margins[0]), excess)
@@ -137,6 +147,72 @@ class Retraining:
                 break
             trained, resumed = retrained, False
         return self._best_left()
+
+    @property
+    def _is_steered(self) -> bool:
+        return self.training.problem.terminal == "auto" and not self.search.one_step
+
+    def smoothing(self, score: RolloutScore) -> Smoothing:
+        """Return what this controller has paid for a proof, and what one would cost if that was too much."""
+        return Smoothing(self._price(score), *self.state.retraining.dear_proof or ())
+
+    def _price(self, score: RolloutScore) -> float:
+        """Return the share by which this costs more than the first controller that looked safe."""
+        first = self.state.retraining.unsmoothed_cost
+        return max(0.0, (score.objective - first) / abs(first)) if first else 0.0
+
+    def _may_go_on(self, trained: TrainedController) -> bool:
+        own = self.state.retraining
+        if self._is_steered:
+            # Smoothing goes on past the ceiling, to learn what a proof would cost.
+            return not own.smoothings or own.work_spent < _STEERED_WORK or self.looks_safe(trained.score)
+        return trained.score.objective <= own.cost_ceiling
+
+    def _quick_proof(self, trained: TrainedController, smoothable: bool) -> tuple[Verdict | None, bool]:
+        """Return the verdict and whether it is final. If a quick proof fails, raise the weight penalty."""
+        quick = smoothable and self.state.retraining.smoothings < _MOST_SMOOTHINGS
+        quick_work = _QUICK_ONE_STEP_PROOF_WORK if self.search.one_step else _QUICK_PROOF_WORK
+        verdict = self._verify(trained.score, quick_work if quick else PROOF_WORK)
+        if verdict.status == "unknown" and quick:
+            self._smooth(trained)
+            return verdict, False
+        return verdict, verdict.status != "violated"
+
+    def _steered_proof(self, trained: TrainedController, smoothable: bool) -> tuple[Verdict | None, bool]:
+        """As `_quick_proof`, by an estimate. A final verdict of None gives up on the smoother controllers."""
+        own, score = self.state.retraining, trained.score
+        if smoothable and could_help(self.training.problem):
+            size, spent = self.estimate(score)
+            own.work_spent += spent
+            if size > PROOF_WORK:
+                if own.smoothings >= _MOST_STEERED_SMOOTHINGS or own.work_spent >= _STEERED_WORK:
+                    own.unproved = own.unproved or trained
+                    return None, True
+                self._smooth(trained)
+                return None, False
+        if score.objective > own.cost_ceiling:
+            own.dear_proof = self._price(score), own.weight_penalty
+            return None, True
+        verdict = self._verify(score, PROOF_WORK)
+        if verdict.status == "unknown" and own.smoothings:
+            return None, True
+        return verdict, verdict.status != "violated"
+
+    def _leaves_room_for_integration(self, trained: TrainedController) -> bool:
+        """Under "auto", return False if a finer integrator breaks a limit, and widen the margins for that."""
+        own, training = self.state.retraining, self.training
+        if training.problem.terminal != "auto" or own.widenings >= _MOST_WIDENINGS or self.state.ending:
+            return True
+        starts = np.vstack([training.lookahead.starts, *self.search.closest(trained.score.controller)])
+        steps = 1 if self.search.one_step else training.lookahead.steps
+        needed, excess = self.comm.on_first_rank(
+            partial(integration_allowances, training.problem, trained.score.controller, starts, steps)
+        )
+        if excess <= 0 or not (needed > (0 if own.allowances is None else own.allowances)).any():
+            return True
+        own.allowances = needed if own.allowances is None else np.maximum(own.allowances, needed)
+        own.widenings += 1
+        return False
 
     def _savable(self, guards: dict[int, Floats], excess: float) -> dict[int, Floats]:
         """Under "auto", leave out any guards that no inputs can save, which would only spoil the others."""
@@ -169,9 +245,11 @@ class Retraining:
     def _smooth(self, unproved: TrainedController, times: int = 1) -> None:
         """Raise the weight penalty, and keep this controller in case the smoother ones cost too much."""
         own, cost = self.state.retraining, unproved.score.objective
-        own.unproved = unproved
+        own.unproved = (own.unproved or unproved) if self._is_steered else unproved
         own.smoothings += times
-        own.cost_ceiling = min(own.cost_ceiling, cost + _SMOOTHING_COST_SHARE * abs(cost))
+        own.unsmoothed_cost = own.unsmoothed_cost or cost
+        share = _STEERED_COST_SHARE if self._is_steered else _SMOOTHING_COST_SHARE
+        own.cost_ceiling = min(own.cost_ceiling, cost + share * abs(cost))
         own.weight_penalty *= _SMOOTHING_FACTOR**times
 
     def _keep_if_safest(self, trained: TrainedController, excess: float) -> None:
@@ -226,7 +304,11 @@ class Retraining:
         own, solver = self.state.retraining, self.state.solver
         margin = own.margins[0]
         own.round += 1
-        graph = replace(self.training, penalty=own.weight_penalty).graph(score.weights, margin, own.guards)
+        # If the first margin cannot be kept, the allowances give way with it.
+        share = min(1.0, margin / self.training.margin)
+        allowances = None if own.allowances is None else share * own.allowances
+        training = replace(self.training, penalty=own.weight_penalty, allowances=allowances)
+        graph = training.graph(score.weights, margin, own.guards)
         first_phase_result = score
 
         def should_stop(now: RolloutScore) -> bool:

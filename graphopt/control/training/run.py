@@ -45,6 +45,9 @@ _SECOND_PHASE_WORK = 12.0
 _SECOND_PHASE_FACTOR = 4
 # A costly first phase is then cut short after this much.
 _FIRST_PHASE_WORK = 8.0
+# An estimate of a proof's size gets this much work, and this share of any time that is left.
+_ESTIMATE_WORK = 4.0
+_ESTIMATE_TIME_SHARE = 0.25
 
 
 def _second_phase_iterations(training: Training, verify: bool) -> float:
@@ -123,11 +126,12 @@ class TrainingRun:
             state=self._state,
             training=training,
             runner=runner,
-            search=CounterexampleSearch(self._problem, self._search_generator, self._comm),
+            search=CounterexampleSearch(self._problem, self._search_generator, self._comm, deadline),
             comm=self._comm,
             verify=self._verify,
+            estimate=self._estimate,
             draw_weights=draw_weights,
-            may_smooth=may_smooth and not training.costly,
+            may_smooth=may_smooth and (self._problem.terminal == "auto" or not training.costly),
             deadline=deadline,
         )
         self._multistart = Multistart(
@@ -190,6 +194,7 @@ class TrainingRun:
             iterations=max(0, state.solver.iteration),
             seconds=time.perf_counter() - self._began,
             resumed=self._saved is not None,
+            smoothing=self._retraining.smoothing(score),
         )
 
     def _update_checkpoint(self, phase: str) -> None:
@@ -287,12 +292,19 @@ class TrainingRun:
 
         return self._comm.on_first_rank(extended)
 
+    def _estimate(self, score: RolloutScore) -> tuple[float, float]:
+        """Return an estimate of the work of a proof, and the work that it took."""
+        seconds = max(0.0, self._deadline - time.perf_counter()) * _ESTIMATE_TIME_SHARE
+        verifier = Verifier(self._problem, score.controller, self._search_generator)
+        return self._comm.on_first_rank(
+            lambda: (verifier.estimate(_ESTIMATE_WORK, seconds), verifier.total.work_spent)
+        )
+
     def _verify(self, score: RolloutScore, work: float) -> tuple[Verdict, float]:
         """Return the verdict, and the work that it took. After Ctrl-C there is only a search."""
         if self._state.ending is Status.INTERRUPTED:
             work = 0.0
-        # The proofs and the statistical bound may each take this long.
-        seconds = max(0.0, self._deadline - time.perf_counter()) / 2
+        seconds = max(0.0, self._deadline - time.perf_counter())
         suspects = np.vstack([self._training.initial_states, self._problem.test_starts()])
         risk = risk_of_test(next(self._test_numbers))
         verifier = Verifier(self._problem, score.controller, self._search_generator, suspects, risk)

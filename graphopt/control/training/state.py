@@ -79,6 +79,14 @@ class RetrainingState:
     smoothings: int = 0
     unproved: TrainedController | None = None
     cost_ceiling: float = math.inf
+    #: The objective before any smoothing, or 0 if there has been none.
+    unsmoothed_cost: float = 0.0
+    #: What a proof would cost, and at which weight penalty, if that is more than the ceiling allows.
+    dear_proof: tuple[float, float] | None = None
+    #: By how much more of its scale each limit is drawn in, for the integrator's error, and how often that
+    #: grew.
+    allowances: Floats | None = None
+    widenings: int = 0
     #: The number of rounds in a row whose first phase did not keep the margin.
     missed_margins: int = 0
     #: The number of rounds whose first phase looked safe, but that did not converge to a safe controller.

@@ -1,6 +1,7 @@
 """The NLP of optimize-and-train: a master node with the weights, and a scenario for each initial state."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pyomo.environ as pyo
@@ -49,6 +50,8 @@ class Training:
     lookahead: Lookahead
     #: By how much of its scale retraining first draws in each limit.
     margin: float = USUAL_MARGIN
+    #: For each limit, by how much more than the margin it is drawn in.
+    allowances: Floats | None = None
 
     @property
     def model(self) -> ControlProblem:
@@ -135,14 +138,20 @@ class Training:
         pi = objects(m.pi.values())
         horizon.unroll(network.chooser(pi, horizon))
         lower, upper = problem.ports.states.scaled(np.array([problem.limits.lower, problem.limits.upper]))
+        limits = problem.limits
+        margins = np.full(len(limits.names), margin) + (0.0 if self.allowances is None else self.allowances)
+        insets = np.zeros((2, len(lower)))
+        insets[np.isfinite([lower, upper])] = margins[: limits.n_bounds]
         # Equal bounds would fix a state, and leave its equation with no variable to determine.
-        inset = np.where(lower == upper, -FEASIBILITY / 2, np.minimum(margin, (upper - lower) / 4))
-        bounds = np.column_stack([lower + inset, upper - inset]).tolist()
+        insets = np.where(lower == upper, -FEASIBILITY / 2, np.minimum(insets, (upper - lower) / 4))
+        bounds = np.column_stack([lower + insets[0], upper - insets[1]]).tolist()
         for (_, index), state in m.x.items():
             state.bounds = bounds[index]
         m.limits = pyo.ConstraintList()
-        for excess in horizon.excesses:
-            m.limits.add(excess <= -margin)
+        path, terminal = margins[limits.n_bounds : limits.n_path].tolist(), margins[limits.n_path :].tolist()
+        by_step = (path + terminal * (step == problem.horizon) for step in range(1, steps + 1))
+        for excess, room in zip(horizon.excesses, chain.from_iterable(by_step), strict=True):
+            m.limits.add(excess <= -room)
         # The real model is undefined if a step leaves its domain anywhere, not only at its end.
         below, above = domain_edges(problem) if problem.terminal == "auto" else ((), ())
         for point in horizon.inner_points:

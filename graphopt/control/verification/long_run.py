@@ -22,8 +22,8 @@ from ..model.steady_states import steady_states
 from ..model.tracking import error_scales, true_errors, without_noise
 from .undefined import explain_undefined
 
-# The finer integrator takes so many steps for each input.
-_SUBSTEPS = 4
+#: The finer integrator takes so many steps for each input.
+SUBSTEPS = 4
 # By default there are at most so many runs, and fewer if they would hold more than so many numbers.
 _MOST_RUNS = 256
 _MOST_NUMBERS = 2e6
@@ -78,13 +78,13 @@ def long_run(
     law, states = law_of(problem, controller), problem.ports.states
     if starts is None:
         chosen = problem.test_starts()
-        count = int(np.clip(_MOST_NUMBERS / (_SUBSTEPS * steps * len(states)), 8, _MOST_RUNS))
+        count = int(np.clip(_MOST_NUMBERS / (SUBSTEPS * steps * len(states)), 8, _MOST_RUNS))
         chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, count).astype(int))]
     else:
         chosen = problem.start_box.check(starts)
     run = plant_of(problem).run(law, chosen, steps)
     continuous = integrator_named(problem.integrator).continuous
-    finer = plant_of(problem, _SUBSTEPS).run(law, chosen, steps) if continuous else None
+    finer = plant_of(problem, SUBSTEPS).run(law, chosen, steps) if continuous else None
     # Whether a loop settles is judged without noise, which would keep any loop moving.
     calm = (
         plant_of(problem).run(law, chosen, steps, without_noise(problem, run.signals))

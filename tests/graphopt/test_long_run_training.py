@@ -1,0 +1,152 @@
+"""`terminal="auto"`, against Riccati's equation and plain simulations."""
+
+import itertools
+import time
+from dataclasses import replace
+
+import numpy as np
+import plants
+import pyomo.environ as pyo
+import pytest
+from scipy.linalg import solve_discrete_are
+
+from graphopt import ModelError
+from graphopt.control import Controller, ControlProblem, Network, simulate, train
+from graphopt.control.model.domain import domain_edges
+from graphopt.control.model.lifetime import free_states, is_batch
+from graphopt.control.model.lqr import derived
+from graphopt.control.policy.forward import Layer
+from graphopt.control.report import ControllerReport
+from graphopt.control.training.network import Frame
+from graphopt.models import cartpole, cruise, fermenter, quadtank, reactor
+
+
+def unstable(**changes):
+    statement = {"initial": {"x": (-0.8, 0.8)}, "horizon": 3, "integrator": "discrete"}
+    return ControlProblem(
+        {"x": (-2, 2)},
+        {"u": (-0.25, 0.25)},
+        lambda x, u: {"x": 1.25 * x.x + u.u},
+        lambda x, u: 0.1 * x.x**2 + u.u**2,
+        **statement | changes,
+    )
+
+
+@pytest.fixture(scope="module")
+def lasting():
+    return train(unstable())
+
+
+def test_a_short_horizon_gets_the_least_cost_for_all_time():
+    problem = replace(plants.linear_quadratic()[0], horizon=2)
+    result, starts = train(problem, verify=False), problem.sample(16)
+    a, b = np.array([[1, 0.2], [0, 1]]), np.array([[0.02], [0.2]])
+    to_go = solve_discrete_are(a, b, np.eye(2), [[0.1]]) - np.eye(2)
+    least = np.einsum("si,ij,sj->s", starts, to_go, starts)
+    assert simulate(problem, result.controller, starts, 300).costs == pytest.approx(least, rel=2e-3)
+    assert result.cost == simulate(problem, result.controller, result.starts).cost
+    assert result.hidden == (4,) and result.flags == []
+
+
+def test_a_limit_holds_long_after_the_horizon(lasting):
+    starts = unstable().grid(41)
+    assert (lasting.verdict.status, lasting.flags) == ("proved", [])
+    assert simulate(unstable(), lasting.controller, starts, 500).violation == 0
+    episode = train(unstable(), 2, terminal="none", verify=False)
+    assert simulate(unstable(), episode.controller, starts, 30).violation > 1
+    assert any("Breaks a limit" in flag for flag in episode.flags)
+
+
+def test_starts_that_are_lost_only_after_the_horizon_are_named_and_the_rest_are_saved():
+    # Beyond x = 1 no input can undo the growth, but the limit is not reached within three steps.
+    problem = unstable(initial={"x": (-0.8, 1.1)})
+    result = train(problem, 3)
+    assert result.verdict.status == "violated"
+    assert len(result.diagnosis.hopeless) and result.diagnosis.hopeless.min() > 1
+    assert simulate(problem, result.controller, np.linspace(-0.8, 0.9, 18)[:, None], 200).violation == 0
+
+
+def test_a_report_sets_the_long_run_beside_the_nmpcs(lasting):
+    report = ControllerReport(unstable(), lasting.controller, lasting.verdict, "long")
+    assert report.long_costs == pytest.approx(
+        simulate(unstable(), lasting.controller, report.shown, 30).costs
+    )  # With three steps and no terminal cost, the NMPC lets the state run away.
+    assert report.nmpc_long_costs[-1] > 10 * report.long_costs[-1]
+    assert b"Cost over 30 steps" in report.html()
+
+
+@pytest.mark.parametrize(
+    ("module", "batch", "free"),
+    [
+        (quadtank, False, []),
+        (cartpole, False, []),
+        (reactor, False, []),
+        (cruise, False, [3]),
+        (fermenter, True, None),
+    ],
+)
+def test_batches_and_free_states_are_recognised(module, batch, free):
+    problem = derived(module.problem())
+    assert is_batch(problem) is batch
+    assert batch or np.flatnonzero(free_states(problem)).tolist() == free
+
+
+def test_a_tank_that_starts_empty_stays_under_its_root():
+    problem = ControlProblem(
+        {"h": (0, 1)},
+        {"q": (0, 1)},
+        lambda x, u: {"h": 0.3 * u.q - 0.1 * pyo.sqrt(x.h)},
+        lambda x, u: x.h**2,
+        dt=1,
+        horizon=10,
+    )
+    assert [edges.tolist() for edges in domain_edges(derived(problem))] == [[0], []]
+    run = simulate(problem, train(problem, 3).controller, problem.grid(201), 60)
+    assert run.violation == 0 and run.states[-1].max() < 0.01
+
+
+def test_a_kink_at_the_optimum_is_no_failure():
+    problem = replace(unstable(), stage_cost=lambda x, u: abs(x.x), initial={"x": (-0.15, 0.15)})
+    for terminal in "auto", "none":
+        result = train(problem, 2, terminal=terminal, starts=problem.grid(9), verify=False)
+        assert result.status in ("optimal", "acceptable", "stalled") and result.cost < 0.01
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_weights_are_recovered_from_a_controller_in_other_scales(seed):
+    generator, problem = np.random.default_rng(seed), plants.oscillator()
+
+    def framed(problem):
+        frame = Frame(generator.normal(size=2), generator.uniform(0.3, 3, 2), np.ones(2, bool))
+        return Network.for_problem(problem, (3, 2)).with_frame(frame)
+
+    first, second = framed(problem), framed(replace(problem, initial={"x1": (0, 3), "x2": (-0.2, 0.1)}))
+    controller, x = first.controller(generator.normal(size=first.size)), generator.normal(size=(20, 2))
+    assert second.controller(second.weights_of(controller))(x) == pytest.approx(controller(x))
+
+
+def test_training_begins_with_the_initial_controller(lasting):
+    seen, x = [], unstable().grid(9)
+    train(unstable(), initial_controller=lasting.controller, callback=lambda now: seen.append(now) or True)
+    assert seen[0].controller(x) == pytest.approx(lasting.controller(x))
+    with pytest.raises(ModelError, match="another plant"):
+        train(plants.oscillator(), initial_controller=lasting.controller)
+    with pytest.raises(ModelError, match="must be a Controller"):
+        train(unstable(), initial_controller=lambda x: x)
+
+
+@pytest.mark.parametrize(("activation", "gain"), [("relu", -0.15), ("sigmoid", -0.3)])
+def test_a_violated_network_of_other_units_is_repaired(activation, gain):
+    layers = [Layer(np.array([[1.0], [-1.0]]), np.zeros(2)), Layer(gain * np.array([[1, -1]]), np.zeros(1))]
+    weak = Controller(unstable().ports.unscaled(), layers, activation)
+    assert simulate(unstable(), weak, steps=30).violation > 1
+    assert train(unstable(), 3, initial_controller=weak).verdict.status == "proved"
+
+
+def test_slow_planning_is_announced_and_ends_with_the_time(monkeypatch):
+    # A tenth of a second passes at each reading of the clock, so planning soon runs out of time.
+    ticks, seen = itertools.count(), []
+    monkeypatch.setattr(time, "perf_counter", lambda: 0.1 * next(ticks))
+    result = train(plants.oscillator(horizon=60), time_limit=3, verify=False, callback=seen.append)
+    assert (seen[0].phase, seen[0].feasible) == ("planning", False)
+    assert result.status == "time_limit" and result.iterations < 30
