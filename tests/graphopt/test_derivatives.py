@@ -15,6 +15,7 @@ from pyomo.contrib.pynumero.interfaces.nlp import NLP
 from graphopt import ModelError, ModelGraph
 from graphopt.compile.expressions import tape
 from graphopt.control import Network
+from graphopt.control.training.lookahead import Lookahead
 from graphopt.control.training.training_graph import Training
 from graphopt.models import cartpole, reactor
 
@@ -96,7 +97,9 @@ def test_random_expressions_with_shared_parts(recipe):
 
 def network_graph(problem):
     network = Network.for_problem(problem, (3, 2))
-    return Training(problem, network, problem.training_starts()[:5], 1e-3).graph(network.initial_weights())
+    starts = problem.training_starts()[:5]
+    training = Training(problem, network, starts, 1e-3, Lookahead.of_episode(problem, starts))
+    return training.graph(network.initial_weights())
 
 
 @pytest.mark.parametrize(

@@ -80,14 +80,15 @@ def least_excesses(
     if not len(initial_states):
         return np.empty(0)
     plans = Planner(problem, costed=False, margin=margin, deadline=deadline).plans(initial_states, steps)
-    least = np.where(plans.solved, plans.excesses, np.inf)
+    # A rough plan that breaks a limit may just be unfinished, so only exact solves can condemn a start.
+    least = np.where(plans.solved & (plans.excesses <= FEASIBILITY), plans.excesses, np.inf)
     if (least > FEASIBILITY).any():
         lengthened = with_horizon(problem, steps)
         open_loop = OpenLoop(lengthened, foresight=True, costed=False, margin=margin, deadline=deadline)
-        for spread in _GUESS_SPREADS:
+        for spread in None, *_GUESS_SPREADS:
             if (left := least > FEASIBILITY).any():
-                plans = open_loop.solve(
-                    initial_states[left], open_loop.guess(initial_states[left], spread), _RETRIES
-                )
-                least[left] = np.minimum(least[left], np.where(plans.solved, plans.excesses, np.inf))
+                starts = initial_states[left]
+                guess = plans.take(left) if spread is None else open_loop.guess(starts, spread)
+                exact = open_loop.solve(starts, guess, _RETRIES)
+                least[left] = np.minimum(least[left], np.where(exact.solved, exact.excesses, np.inf))
     return least

@@ -85,8 +85,14 @@ class SolveRunner:
     on_iterate: Callable[[str], None]
     callback: Callable[[TrainingProgress], bool | None] | None
 
-    def solve(self, graph: ModelGraph, should_stop: Callable[[RolloutScore], bool]) -> Solution:
-        """Solve the graph. `should_stop` sees the iterate at which the first phase ends."""
+    def solve(
+        self, graph: ModelGraph, should_stop: Callable[[RolloutScore], bool], is_costly: bool = False
+    ) -> Solution:
+        """Solve the graph. `should_stop` sees the iterate at which the first phase ends.
+
+        A graph that `is_costly` gets the first phase alone, even if others get both.
+        """
+        first_phase_only = self.first_phase_only or is_costly
         state, solver = self.state.solver, copy.copy(self.solver)
         earlier_iterations = state.iteration + 1
         solver.max_iter = max(0, solver.max_iter - earlier_iterations)
@@ -119,13 +125,13 @@ class SolveRunner:
                 recent_costs.append(score.objective if progress.violation <= FEASIBILITY else math.inf)
                 cost_stalled = max(recent_costs) - min(recent_costs) < _STALL_SHARE * abs(score.objective)
                 is_spent = progress.iteration >= self.ample_iterations and progress.violation <= FEASIBILITY
-                if not (self.first_phase_only and (cost_stalled or is_spent)):
+                if not (first_phase_only and (cost_stalled or is_spent)):
                     return False
             first_phase_result = score
             last_allowed_iteration = progress.iteration + self.max_second_phase_iterations
             if should_stop(score):
                 return True
-            stalled = self.first_phase_only
+            stalled = first_phase_only
             return stalled
 
         solution = graph.solve(solver, check=False, callback=observe)

@@ -321,7 +321,7 @@ class Retraining:
             )
 
         earlier_iteration = solver.iteration
-        solution = self.runner.solve(graph, should_stop)
+        solution = self.runner.solve(graph, should_stop, training.is_costly(own.guards))
         own.work_spent += (solver.iteration - earlier_iteration) * self.training.iteration_work(own.guards)
         last = TrainedController(solver.latest, solver.status, graph, solution)
         converged = solver.status in CONVERGED

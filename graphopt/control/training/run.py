@@ -115,7 +115,7 @@ class TrainingRun:
             scorer=self._scorer,
             solver=solver,
             began=began,
-            first_phase_only=training.costly,
+            first_phase_only=training.is_costly({}),
             ample_iterations=_FIRST_PHASE_WORK / training.iteration_work({}) if preparation else math.inf,
             max_second_phase_iterations=_second_phase_iterations(training, verify),
             one_second_phase=preparation is not None,
@@ -131,7 +131,7 @@ class TrainingRun:
             verify=self._verify,
             estimate=self._estimate,
             draw_weights=draw_weights,
-            may_smooth=may_smooth and (self._problem.terminal == "auto" or not training.costly),
+            may_smooth=may_smooth and (self._problem.terminal == "auto" or not training.is_costly({})),
             deadline=deadline,
         )
         self._multistart = Multistart(

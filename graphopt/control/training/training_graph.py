@@ -58,11 +58,12 @@ class Training:
         """The problem as the solver sees it. Under "auto" it stays defined beyond the bounds."""
         return extended(self.problem) if self.problem.terminal == "auto" else self.problem
 
-    @property
-    def costly(self) -> bool:
+    def is_costly(self, guards: dict[int, Floats]) -> bool:
         """Whether one scenario's variables have too many derivatives by the weights for Newton steps."""
-        most = _COSTLY_WHEN_GUIDED if self.problem.terminal == "auto" else _COSTLY
-        return self.lookahead.steps * _derivatives_per_step(self.problem, self.network) > most
+        per_step = _derivatives_per_step(self.problem, self.network)
+        if self.problem.terminal == "auto":
+            return max([self.lookahead.steps, *guards]) * per_step > _COSTLY_WHEN_GUIDED
+        return self.lookahead.steps * per_step > _COSTLY
 
     def iteration_work(self, guards: dict[int, Floats]) -> float:
         """Estimate the work of one iteration of the solver on the graph with these guards."""

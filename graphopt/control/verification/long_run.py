@@ -109,6 +109,7 @@ def long_run(
         flags.append(_undefined_flag(problem, run, ""))
     elif not is_batch(problem):
         flags += _drift_flags(problem, calm, distances(calm)[-1])
+        flags += _free_state_flags(problem, run)
     failed = False
     for where, trajectories in ("", run), (" on a finer integrator", finer):
         if trajectories is None or trajectories.violations(problem.limits.scales).max() <= FEASIBILITY:
@@ -154,6 +155,19 @@ def _drift_flags(problem: ControlProblem, run: Trajectories, offsets: Floats) ->
     if moves.max() > _DRIFT:
         return [f"Drifts: after {steps} steps {states.names[int(moves.argmax())]} is still moving."]
     return []
+
+
+def _free_state_flags(problem: ControlProblem, run: Trajectories) -> list[str]:
+    """Name a free state that ends within its bounds, but is still on its way to one."""
+    limits, states, last = problem.limits, problem.scales.states, run.states[-1]
+    speeds = last - run.states[-2]
+    is_moving = free_states(problem) & (np.abs(speeds) > _DRIFT * states.scale / problem.horizon)
+    ways = np.where(speeds > 0, limits.upper, limits.lower) - last
+    times = np.divide(ways, speeds, out=np.full(last.shape, np.inf), where=is_moving)
+    if not 0 <= times.min() < np.inf:
+        return []
+    name, step = states.names[int(times.min(axis=0).argmin())], len(run.inputs) + times.min()
+    return [f"Runs on: at its last speed, {name} would pass its bound after about {step:.0f} steps."]
 
 
 def _undefined_flag(problem: ControlProblem, run: Trajectories, where: str) -> str:
