@@ -26,6 +26,11 @@ _FIRM_START = 200.0
 _DEFENCE_FACTOR = 2.5
 _MOST_DEFENCE = 1e5
 _EXPECTED_FALL = 0.7
+# A stiff penalty makes steps short, so it is divided by this after each step that keeps the limits.
+_EASING = 1.3
+# If the penalty outweighed the objective, steps would spoil the start. So stiffness × violation² stays below
+# this.
+_HEAVIEST_PENALTY = 0.02
 # Limits within this fraction of their scale enter the step's model.
 _WATCHED_DISTANCE = 0.05
 _FIRST_DAMPING, _DAMPING_FACTOR, _MOST_TRIALS = 1e-3, 3.0, 40
@@ -37,6 +42,10 @@ class _Trial(NamedTuple):
     gain: float
     step: Floats
     point: Point
+
+
+def _firmest(violation: float) -> float:
+    return float(np.clip(_HEAVIEST_PENALTY / max(violation, 1e-9) ** 2, _FIRM, _MOST_DEFENCE))
 
 
 def is_finite(point: Point) -> bool:
@@ -65,7 +74,10 @@ class Descent:
         self._no_rows = np.zeros(len(nlp.row_lower))
         self._damping = 0.0
         self._is_firm = firm_margin is not None
-        self._stiffness = _FIRM_START if self._is_firm else _SOFT
+        self._stiffness = _SOFT
+        if self._is_firm:
+            self._limits.tune(1.0, self.margin)
+            self._stiffness = min(_FIRM_START, _firmest(self._limits.violation(self._limits.values(point))))
         self._violations: deque[float] = deque(maxlen=_PATIENCE)
 
     def advance(self) -> bool:
@@ -145,9 +157,8 @@ class Descent:
         limits, recent = self._limits, self._violations
         values = limits.values(self.point)
         before, self.violation = self.violation, limits.violation(values)
-        is_lagging = self.violation > max(_EXPECTED_FALL * before, self.margin)
-        if self._is_firm and is_lagging and self._stiffness < _MOST_DEFENCE:
-            self._stiffness *= _DEFENCE_FACTOR
+        if self._is_firm:
+            self._defend(before)
         if self._stiffness < _FIRM:
             self._stiffness *= _FIRMING
             return
@@ -156,6 +167,15 @@ class Descent:
         if len(recent) == _PATIENCE and min(recent) > self.margin and recent[-1] > 0.3 * recent[0]:
             self._stiffness *= 2
             recent.clear()
+
+    def _defend(self, earlier_violation: float) -> None:
+        """Stiffen the penalty while a violation lingers, and ease it once there is none."""
+        if self.violation > max(_EXPECTED_FALL * earlier_violation, self.margin):
+            self._stiffness = max(
+                self._stiffness, min(_DEFENCE_FACTOR * self._stiffness, _firmest(self.violation))
+            )
+        elif self.violation < self.margin / 2 and self._stiffness > _FIRM_START:
+            self._stiffness /= _EASING
 
     def _multipliers(self, linearisation: Linearisation) -> Floats:
         of_x, of_c = self._limits.spread(self._limits.multipliers)

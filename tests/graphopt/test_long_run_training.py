@@ -17,6 +17,7 @@ from graphopt.control.model.lifetime import free_states, is_batch
 from graphopt.control.model.lqr import derived
 from graphopt.control.policy.forward import Layer
 from graphopt.control.report import ControllerReport
+from graphopt.control.training.diagnosis import least_excesses
 from graphopt.control.training.network import Frame
 from graphopt.models import cartpole, cruise, fermenter, quadtank, reactor
 
@@ -103,6 +104,12 @@ def test_a_tank_that_starts_empty_stays_under_its_root():
     assert [edges.tolist() for edges in domain_edges(derived(problem))] == [[0], []]
     run = simulate(problem, train(problem, 3).controller, problem.grid(201), 60)
     assert run.violation == 0 and run.states[-1].max() < 0.01
+
+
+def test_a_local_minimum_is_not_taken_for_a_start_that_cannot_be_saved():
+    # No input at all keeps these limits, but a large one is a local minimum of their excess.
+    power = plants.oscillator(constraints=lambda x, u: pyo.inequality(-0.8, x.x2 * u.u, 0.8), horizon=12)
+    assert least_excesses(derived(power), power.grid(5), 24, np.inf).max() < 1e-6
 
 
 def test_a_kink_at_the_optimum_is_no_failure():

@@ -13,7 +13,9 @@ import numpy as np
 
 from ...errors import ModelError
 from ...solvers.arrays import Floats
+from .limits import FEASIBILITY
 from .open_loop import OpenLoop, OpenLoopPlans
+from .plant import plant_of
 from .problem import ControlProblem
 
 # The first plan has at most so many steps.
@@ -64,7 +66,25 @@ class Planner:
         if shorter is None:
             # All the starts follow one plan at first, so that they pass an obstacle on the same side.
             shorter = self.leader(starts, steps)[1].take(np.zeros(len(starts), int))
-        return self._lengthened(starts, steps, shorter)
+        plans = self._lengthened(starts, steps, shorter)
+        if len(lost := np.flatnonzero(plans.solved & (plans.excesses > self.margin + FEASIBILITY))):
+            # A limit that is broken may mark only a local minimum, so these starts begin again on their own.
+            again = self._lengthened(
+                starts[lost], steps, self._coasting(starts[lost], min(steps, _FIRST_STEPS))
+            )
+            better = again.solved & (again.excesses < plans.excesses[lost] - FEASIBILITY)
+            for part, values in zip(plans, again, strict=True):
+                part[lost[better]] = values[better]
+        return plans
+
+    def _coasting(self, starts: Floats, steps: int) -> OpenLoopPlans:
+        """Return the runs with each input held at its middle, as a guess that obeys the model."""
+        problem, inputs = with_horizon(self.problem, steps), self.problem.scales.inputs
+        guess, held = OpenLoopPlans.unsolved(problem, len(starts)), inputs.physical(inputs.middle)
+        run = plant_of(self.problem).run(lambda observed: np.tile(held, (len(observed), 1)), starts, steps)
+        states = np.where(np.isfinite(run.states[1:]), run.states[1:], run.states[0])
+        guess.inputs[:], guess.states[:] = inputs.middle, problem.scales.states.scaled(states).swapaxes(0, 1)
+        return guess
 
     def leader(self, starts: Floats, steps: int) -> tuple[Floats, OpenLoopPlans]:
         """Return the mean of the starts as one row, with its plan."""
@@ -73,7 +93,9 @@ class Planner:
         return start, self._lengthened(start, steps, None)
 
     def _lengthened(self, starts: Floats, steps: int, plans: OpenLoopPlans | None) -> OpenLoopPlans:
-        if steps > (_FIRST_STEPS if plans is None else 2 * plans.inputs.shape[1]):
+        # A mere guess is solved at its own length first.
+        reach = _FIRST_STEPS if plans is None else plans.inputs.shape[1] * (2 if plans.solved.any() else 1)
+        if steps > reach:
             plans = self._lengthened(starts, math.ceil(steps / 2), plans)
         problem = with_horizon(self.problem, steps)
         if time.perf_counter() >= self.deadline:
