@@ -11,7 +11,7 @@ import pytest
 from scipy.linalg import solve_discrete_are
 
 from graphopt import ModelError
-from graphopt.control import Controller, ControlProblem, Network, simulate, train
+from graphopt.control import Controller, ControlProblem, Network, long_run, simulate, train
 from graphopt.control.model.domain import domain_edges
 from graphopt.control.model.lifetime import free_states, is_batch
 from graphopt.control.model.lqr import derived
@@ -90,6 +90,20 @@ def test_batches_and_free_states_are_recognised(module, batch, free):
     problem = derived(module.problem())
     assert is_batch(problem) is batch
     assert batch or np.flatnonzero(free_states(problem)).tolist() == free
+
+
+def test_a_free_state_that_heads_for_a_far_bound_is_flagged():
+    road = ControlProblem(
+        {"place": (None, 80), "speed": (0, 3)},
+        {"push": (-1, 1)},
+        lambda x, u: {"place": x.place + x.speed, "speed": x.speed + u.push},
+        lambda x, u: (x.speed - 1) ** 2,
+        initial={"place": (0, 0), "speed": (0.9, 1.1)},
+        horizon=10,
+        integrator="discrete",
+    )
+    late = long_run(road, lambda x: 1 - x[:, 1])
+    assert late.flags == ["Runs on: at its last speed, place would pass its bound after about 80 steps."]
 
 
 def test_a_tank_that_starts_empty_stays_under_its_root():

@@ -30,11 +30,15 @@ _STRAY_SHARE = 0.02
 _EPISODE_HORIZONS = 2
 # A state that would meet a bound within so many horizons cannot be left to run free.
 _FREE_HORIZONS = 5
+# A long run covers at most this share of the way to such a bound, since the state's speed is only estimated.
+_SHARE_OF_WAY = 0.75
 
 
 class _Lifetime(NamedTuple):
     is_batch: bool
     free: Bools
+    #: The length of a long run.
+    horizons: int
 
 
 def runs_for_ever(problem: ControlProblem) -> bool:
@@ -43,8 +47,11 @@ def runs_for_ever(problem: ControlProblem) -> bool:
 
 
 def long_run_steps(problem: ControlProblem) -> int:
-    """Return the length of a long run, which for a batch process is its one episode."""
-    return problem.horizon * (1 if is_batch(problem) else HORIZONS)
+    """Return the length of a long run, which for a batch process is its one episode.
+
+    If a free state has a bound, as a road has an end, the run stops short of it.
+    """
+    return problem.horizon * (_lifetime(problem).horizons if problem.terminal == "auto" else HORIZONS)
 
 
 def is_batch(problem: ControlProblem) -> bool:
@@ -101,7 +108,10 @@ def _lifetime(problem: ControlProblem) -> _Lifetime:
     is_clock = advancing & ~near.acts_on.diagonal() & (horizons_left <= _EPISODE_HORIZONS)
     has_ending = problem.terminal_cost is not None or problem.terminal_set is not None
     only_the_end_counts = has_ending and not costed.any()
-    return _Lifetime(bool(used_up.any() or is_clock.any() or only_the_end_counts), free)
+    if used_up.any() or is_clock.any() or only_the_end_counts:
+        return _Lifetime(True, free, 1)
+    way = _SHARE_OF_WAY * horizons_left[free].min(initial=np.inf)
+    return _Lifetime(False, free, int(np.clip(way, _FREE_HORIZONS, HORIZONS)))
 
 
 def _cost_shape(problem: ControlProblem) -> tuple[Bools, Bools]:

@@ -118,23 +118,6 @@ class Network:
         framed._frame, framed.size = frame, self.size + len(self.ports.inputs) * int(frame.bypassed.sum())
         return framed
 
-    def with_idle_units(self, weights: Floats, units: Floats) -> tuple[Network, Floats]:
-        """A wider network of one hidden layer, and its weights for the same controller.
-
-        Each row of `units` has a new unit's weights and then its bias. Nothing reads the new units yet.
-        """
-        assert self._frame is not None
-        (first, last), wider = self._layers(weights), copy.copy(self)
-        wider._lay_out(self.ports, len(first.biases) + len(units))
-        parts = (
-            np.vstack([first.weights, units[:, :-1]]),
-            np.append(first.biases, units[:, -1]),
-            np.pad(last.weights, ((0, 0), (0, len(units)))),
-            last.biases,
-            weights[self._n_layer_weights :],
-        )
-        return wider.with_frame(self._frame), np.concatenate([part.ravel() for part in parts])
-
     @property
     def has_bypass(self) -> bool:
         return self._frame is not None

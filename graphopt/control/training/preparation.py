@@ -11,13 +11,12 @@ from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ...solvers.native import one_blas_thread
 from ..model.domain import extended
-from ..model.lifetime import free_states
 from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from .demonstrations import Demonstrations, demonstrate
 from .expert import examples_of
 from .fitting import Examples, fit
-from .network import Frame, Network
+from .network import Network
 from .setup import Setup, choose_setup, frame_of
 
 # A fit begins smooth, since saturated units are hard to train further. While its closed loop falls short of
@@ -32,9 +31,6 @@ _WORTH_WIDENING = 0.6
 _MOST_WEIGHTS = 400
 # The width where nothing has shown what the problem needs.
 _USUAL_WIDTH = 10
-# A unit that holds back a free state turns at this share of the way to its bound, and over this share.
-_BRAKE_PLACE = 0.85
-_BRAKE_WIDTH = 0.07
 
 
 class _Imitation(NamedTuple):
@@ -119,9 +115,8 @@ class Preparation:
                 break
         if best is None:
             return (_USUAL_WIDTH,)
-        brakes = _brakes(problem, shown, frame)
-        network, self._unused = best.network.with_idle_units(best.weights, brakes)
-        return network.hidden
+        self._unused = best.weights
+        return best.network.hidden
 
     def _fitted(self, network: Network, generator: np.random.Generator, deadline: float) -> _Imitation:
         """Fit ever more closely, until the closed loop behaves as the demonstrations do."""
@@ -148,23 +143,3 @@ class Preparation:
             dearer = abs(run.stage_costs.sum(axis=0).mean() / wanted - 1)
             excess = (run.excesses / problem.limits.scales).max(initial=0.0) - allowed
         return float(np.nan_to_num(dearer + np.maximum(excess, 0), nan=np.inf, posinf=np.inf))
-
-
-def _brakes(problem: ControlProblem, shown: Demonstrations, frame: Frame) -> Floats:
-    """Return a hidden unit's weights and bias for each bound that a free state runs into.
-
-    Such a unit is flat over the window and turns near the bound. With it, retraining can hold the state back
-    there and leave the rest of the law alone.
-    """
-    states, limits, units = problem.scales.states, problem.limits, []
-    if shown.later is not None:
-        reached = shown.later.following[:, :, : len(states)]
-        for bounds, sign in (limits.lower, -1), (limits.upper, 1):
-            for index in np.flatnonzero(
-                free_states(problem) & (sign * (reached - bounds) > 0).any(axis=(0, 1))
-            ):
-                way = (states.scaled(bounds)[index] - frame.center[index]) * frame.gain[index]
-                unit = np.zeros(len(frame.center) + 1)
-                unit[[index, -1]] = np.array([1 / way, -_BRAKE_PLACE]) / _BRAKE_WIDTH
-                units.append(unit)
-    return np.reshape(units, (len(units), len(frame.center) + 1))
