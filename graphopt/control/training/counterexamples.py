@@ -66,6 +66,11 @@ class CounterexampleSearch:
         """Return, for each length, the initial states that come nearest to a limit."""
         return [found.initial_states[:_HORIZON_GUARDS] for found in self._findings(controller).values()]
 
+    def sampled_guards(self, controller: Controller) -> Floats:
+        """Return starts from all over the box, whose first steps retraining must not spoil."""
+        tried = self._findings(controller)[1].initial_states
+        return tried[:: math.ceil(len(tried) / _ONE_STEP_GUARDS)]
+
     def guard_steps(self, step: int) -> int:
         """Return the length of a guard against a violation at this step.
 

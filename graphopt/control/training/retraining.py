@@ -140,6 +140,8 @@ class Retraining:
                     if own.rounds_in_vain >= _MOST_ROUNDS_IN_VAIN or not any(map(len, guards.values())):
                         break
                     own.rounds_in_vain += 1
+                elif self.search.one_step and not own.round and self.training.problem.terminal == "auto":
+                    own.add_guards(1, self.search.sampled_guards(score.controller))
                 for steps, initial_states in guards.items():
                     own.add_guards(steps, initial_states)
             retrained = self._retrained(score)
