@@ -15,7 +15,7 @@ TOTAL = re.compile(
     r"|count|rows|records|std|stdev|variance|合计|合計|итого|всего)(?![^\W_])",
     re.IGNORECASE,
 )
-_PLAIN_TOTAL = re.compile(TOTAL.pattern + r"\W*", re.IGNORECASE)
+PLAIN_TOTAL = re.compile(TOTAL.pattern + r"\W*", re.IGNORECASE)
 #: These may also name a scenario.
 _STATISTIC = re.compile(
     r"\W*(?:\w+ )?(?:(?P<mean>mean|average|avg|mittel\w*|durchschnitt|moyenne|media|promedio)"
@@ -54,7 +54,7 @@ def split_footers(rows: list[Row], measured: Collection[int], separator: str) ->
     def is_summary(cells: list[str]) -> bool:
         if not keys:
             # Only a label such as "Total" settles it. "Total outage" may name a scenario.
-            return any(_PLAIN_TOTAL.fullmatch(_cell(cells, place)) for place in labels or [0])
+            return any(PLAIN_TOTAL.fullmatch(_cell(cells, place)) for place in labels or [0])
         return not all(is_value(_cell(cells, place)) for place in keys) and _says(
             cells, sorted({0, *keys, *labels[:2]}), TOTAL, _STATISTIC
         )

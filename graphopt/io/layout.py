@@ -23,6 +23,8 @@ _SEPARATORS = "\t;|," + SPACES
 _SAMPLE_ROWS = 200
 #: This many cells of a row show whether it is data.
 _SAMPLE_CELLS = 50
+#: Neither #12 nor a spreadsheet's error, such as #REF!, starts a comment.
+_COMMENT = re.compile(r"#(?!\d+$|[A-Z/0]+[!?]$)")
 
 
 class TableKind(NamedTuple):
@@ -152,7 +154,7 @@ def _table(lines: list[str], kind: TableKind) -> Table:
     for line, cells in rows_of(lines, separator, kind.limits):
         if line < first_line or cells == header:
             continue
-        if re.match(r"#(?!\d+$)", cells[0]) and cells[0].lower() not in EMPTY:
+        if _COMMENT.match(cells[0]) and cells[0].lower() not in EMPTY:
             footer.append(" ".join(cells))
         elif any(re.search(r"[^-=_*+:\s]", cell) for cell in cells):
             rows.append((line, cells))

@@ -25,6 +25,10 @@ from .sources import costs_of
 from .start import calm_voltages, middle_outputs
 from .tables import OperatingPoint, binding_limits, tables_of
 
+#: Equal limits on a voltage that no source holds are moved this far apart. A diagnosis takes equal limits as
+#: given, and would blame the loads.
+_HAIR = 1e-8
+
 
 class OPF:
     """Each node `graph["bus"][id]` has its voltage, its load, its generators and its ends of DC lines.
@@ -78,8 +82,10 @@ class OPF:
         network, base = self.network, self.case.base_mva
         magnitudes, angles = (values.tolist() for values in calm_voltages(network))
         bus: Any
+        sites = set(network.source_buses.tolist())
         for place, (node, bus) in enumerate(zip(self._nodes, network.buses.itertuples(), strict=True)):
-            node.magnitude = pyo.Var(bounds=(bus.Vmin, bus.Vmax), initialize=magnitudes[place])
+            most = bus.Vmax + _HAIR * (bus.Vmin == bus.Vmax and place not in sites)
+            node.magnitude = pyo.Var(bounds=(bus.Vmin, most), initialize=magnitudes[place])
             node.angle = pyo.Var(initialize=angles[place])
             if network.is_reference[place]:
                 node.angle.fix(float(np.radians(bus.Va)))

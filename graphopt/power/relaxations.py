@@ -22,7 +22,7 @@ def in_case_terms(network: PowerNetwork, buses: Mapping[str, int], table: pd.Dat
 
 
 def _translated(network: PowerNetwork, buses: Mapping[str, int], row: Mapping[Any, Any]) -> tuple[Any, ...]:
-    base, end = network.case.base_mva, "min" if row["side"] == "lower" else "max"
+    base, end = network.case.base_mva, "min" if row["value"] < row["limit"] else "max"
     pair, is_link = np.array([row["limit"], row["value"]]), pd.isna(row["node"])
     match row["name"], row["index"]:
         case "magnitude", _ if row["node"] in buses:

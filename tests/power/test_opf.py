@@ -219,6 +219,19 @@ def test_an_infeasible_case_names_the_limit_to_change(saved, tables, words, need
     assert problem.relaxations_table(caught.value.solution).needed.tolist() == pytest.approx([needed], 1e-5)
 
 
+def test_a_voltage_that_nothing_can_hold_is_named(saved):
+    tables = feeder(80, resistance=0.2)
+    tables["bus"][1, 11:13] = 1
+    with pytest.raises(InfeasibleError, match=r"Vmin of bus 9 moved from 1 to 0\.8"):
+        OPF(saved(tables)).solve()
+
+
+def test_a_voltage_that_a_distant_generator_holds_is_kept(saved):
+    tables = feeder(20, resistance=0.2)
+    tables["bus"][:, 11:13] = [1.1, 0.9], [1, 1]
+    assert OPF(saved(tables)).solve().buses["Vm"].tolist() == pytest.approx([1.04, 1], abs=1e-7)
+
+
 def test_a_load_that_no_voltage_can_carry_is_named(saved):
     """The line carries 125 MW at most, and 45 MW within the voltage limit."""
     with pytest.raises(InfeasibleError, match="Pd of bus 9 moved from 150 to 45 MW"):

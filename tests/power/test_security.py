@@ -346,7 +346,7 @@ chgtab = [
     ("name", "text"),
     [
         ("a.m", CHANGES),
-        ("a.csv", "outage,element,number\n7,line,1\n9,Generator,2\n7,transformer,3\n"),
+        ("a.csv", "outage,element,number\n7,line,1\n9,Generator,2\n7,transformer,3.0E+00\n"),
         ("a.csv", "Studied outages\n\nLabel;Branches;Generators\n7;1 3;\n9;;2,0\nFrom the planning office\n"),
         ("a.csv", "contingency,from bus,to bus,ckt,gen\n7,{1},{0},1,\n7,{2},{3},,\n9,,,,2\n"),
     ],
@@ -369,6 +369,8 @@ def test_lists_of_outages_in_each_form(saved, tmp_path, name, text):
         ("a.csv", "element,number\nshunt,1\n", "line 2: 'shunt' is not"),
         ("a.csv", "from,to\n{0},{1}\n", "joined by 2 branches"),
         ("a.csv", "branch,status\n1,0\n", "'status' is not read"),
+        ("a.csv", "branch\n1\n#REF!\n3\n", "line 3: '#REF!' is not"),
+        ("a.csv", "outage,branch\na,1\nb,2\nTotal,3\n", "line 4: 'Total' may be a total"),
         ("a.csv", "1,2\n3,4\n", "found no header"),
     ],
 )

@@ -14,7 +14,7 @@ from ..network import PowerNetwork
 from ..sources import DC_LINE, costs_of
 from ..start import calm_voltages
 from ..tables import OperatingPoint, exceeded_limits, named_tables, tables_of
-from .newton import iterate, restart
+from .newton import converge, restart
 from .state import ANGLE, DEAD, MAGNITUDE, STEPS, FlowState, GridArrays, grid_of, reactive_ranges, state_at
 
 #: The largest mismatch of a solution, per unit.
@@ -138,7 +138,7 @@ def _solved(network: PowerNetwork, grid: GridArrays, is_holding: Bools, is_live:
         # The slack buses take the place of anchors.
         state.anchors[:], state.modes[~is_live] = -1, DEAD
         restart(grid, state)
-        if iterate(grid, state, tolerance, 0.0):
+        if converge(grid, state, tolerance):
             # A pinned angle moves a little, which turns its whole island.
             drifts = np.zeros(network.islands.max() + 1)
             drifts[network.islands[grid.is_slack]] = (state.voltages[:, ANGLE] - given)[grid.is_slack]

@@ -1,20 +1,31 @@
-"""How the power flow's loops are compiled."""
+"""How the power flow's loops are compiled. Python may call a `kernel`, and only kernels the others."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-from numba.extending import register_jitable
+from numba import njit
 
 from ...solvers import cached_njit
 
 # No kernel allocates, which spares each call from counting the references to its many arrays.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
+_OPTIONS: dict[str, Any] = {
+    "error_model": "numpy",
+    "fastmath": {"contract"},
+    "_nrt": False,
+    "no_cfunc_wrapper": True,
+}
 
-#: For a function that Python calls.
 kernel = cached_njit(**_OPTIONS)
 
 
 def inner[F: Callable[..., Any]](function: F) -> F:
-    """Mark a function that only kernels call. It needs no wrapper for Python, so it compiles much sooner."""
-    register_jitable(**_OPTIONS)(function)  # type: ignore[no-untyped-call]
-    return function
+    """Compile a function with no wrapper for Python, which would take longer than the function itself.
+
+    Numba compiles it again for each literal that it is given, so callers write `np.bool_(True)` for `True`.
+    """
+    return cast(F, njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def inlined[F: Callable[..., Any]](function: F) -> F:
+    """Write a function into its caller, since each level of calls compiles all that is below it again."""
+    return cast(F, njit(inline="always", **_OPTIONS)(function))

@@ -12,7 +12,7 @@ import numpy as np
 from ...solvers.arrays import Floats
 from ..network import End
 from .factors import Block, add, factor, solve, transposed, update
-from .kernels import inner, kernel
+from .kernels import inlined, inner, kernel
 from .state import (
     ANGLE,
     COSINE,
@@ -142,7 +142,7 @@ def find_deliveries(grid: GridArrays, state: FlowState) -> None:
     state.deliveries[:] = 0.0
     for anchor in state.anchors[: state.counts[ISLANDS]]:
         state.deliveries[anchor, 0] = PIN
-    solve(grid.pattern, state.factors, state.deliveries, True, 0.0)
+    solve(grid.pattern, state.factors, state.deliveries, np.bool_(True), 0.0)
 
 
 @inner
@@ -302,7 +302,7 @@ def _advance(voltages: Floats, steps: Floats) -> bool:
     return is_usable
 
 
-@kernel
+@inlined
 def iterate(grid: GridArrays, state: FlowState, tolerance: float, contraction: float) -> bool:
     """Return whether the largest mismatch falls below the tolerance. It goes on from a `restart`.
 
@@ -322,12 +322,18 @@ def iterate(grid: GridArrays, state: FlowState, tolerance: float, contraction: f
             linearise(grid, state)
         for bus in grid.sites:
             if state.pins[bus, 1] != (state.modes[bus] in (HOLDING, DEAD)):
-                repin(grid, state, bus, True)
+                repin(grid, state, bus, np.bool_(True))
         _balance(grid, state)
-        solve(grid.pattern, state.factors, state.sides, False, _NEGLIGIBLE * tolerance)
+        solve(grid.pattern, state.factors, state.sides, np.bool_(False), _NEGLIGIBLE * tolerance)
         if not _advance(state.voltages, state.sides):
             return False
         evaluate(grid, state)
         state.counts[STEPS] += 1
         last = error
     return False
+
+
+@kernel
+def converge(grid: GridArrays, state: FlowState, tolerance: float) -> bool:
+    """Iterate with new factors at every step, as a start that may be far off needs."""
+    return iterate(grid, state, tolerance, 0.0)

@@ -61,7 +61,7 @@ def _pulls(
         sides = found[row]
         for place in range(len(limits)):
             _add_slope(grid, rules, state, limits[place], weights[row, place], sides)
-        solve(grid.pattern, state.factors, sides, True, 0.0)
+        solve(grid.pattern, state.factors, sides, np.bool_(True), 0.0)
         for island in range(state.counts[ISLANDS]):
             caused, delivered = 0.0, 1e-300
             for source in range(len(grid.source_buses)):

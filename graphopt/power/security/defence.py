@@ -10,6 +10,7 @@ import pyomo.environ as pyo
 
 from ...errors import SolveError
 from ...graph import Scenarios
+from ...solvers import IpoptSolver, SchurSolver
 from ...solvers.arrays import Floats, Ints
 from ...solvers.interface import SOLVED
 from ..flow.state import GridArrays
@@ -22,8 +23,14 @@ from .verdicts import OutageRules
 
 #: The limits of a scenario.
 ROWS = 4
+#: A step's time grows with its slopes, and a larger sample of outages than this allows gains next to nothing.
+_MOST_SLOPES = 60_000
+#: On a large network, a step still takes this many outages.
+_LEAST_CAPACITY = 20
 #: How far a set point moves, per unit, when a real power moves by its whole range.
 _VOLTAGE_RANGE = 0.2
+#: A step takes 20 to 60 iterations. One that crawls is given up, and a shorter one is tried.
+_MOST_ITERATIONS = 120
 
 
 class DefenceStep(NamedTuple):
@@ -49,6 +56,8 @@ class Defence:
             ]
         )
         self.size = len(self._ranges)
+        #: The most outages in one step.
+        self.capacity = max(_MOST_SLOPES // (ROWS * self.size), _LEAST_CAPACITY)
         self._scenarios: Scenarios | None = None
         self._node: Any = None
 
@@ -105,10 +114,14 @@ class Defence:
             variable.set_value(float(value))
         self._opf.start_at(now.result.point)
         # A step may well fail, and the search has no use for a diagnosis.
-        result = self._opf.solve(solver, check=False)
-        if result.status not in SOLVED:
-            raise SolveError(result.solution.message, result.solution)
-        return self.step_of(result, float(prices @ result.solution.value(scenarios["excess"])))
+        has_callback = isinstance(solver, SchurSolver | IpoptSolver)
+        callback = (lambda progress: progress.iteration >= _MOST_ITERATIONS) if has_callback else None
+        solution = self._opf.graph.solve(solver, check=False, callback=callback)
+        if solution.status not in SOLVED:
+            raise SolveError(solution.message, solution)
+        return self.step_of(
+            self._opf.result_of(solution), float(prices @ solution.value(scenarios["excess"]))
+        )
 
     def _holding(self, count: int) -> Scenarios:
         """The set is kept while its size fits, since another has to be compiled."""
@@ -135,6 +148,9 @@ class Defence:
         )
         outage.penalty = pyo.Objective(expr=outage.excess)
         self._scenarios = graph.add_scenarios(
-            "outage", outage, links={"point": self._node.point}, count=count + count // 4 + 4
+            "outage",
+            outage,
+            links={"point": self._node.point},
+            count=min(count + count // 4 + 4, self.capacity),
         )
         return self._scenarios

@@ -39,7 +39,7 @@ def cycle_marks(ends: Ints, n_buses: int) -> Ints:
 
 
 @inner
-def may_split(marks: Ints, count: int) -> bool:
+def may_split(marks: Ints, count: Any) -> bool:
     """Return whether any of the first few marks XOR to zero. It overwrites them, by Gaussian elimination."""
     for place in range(count):
         if marks[place] == 0:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import ModelError
+from ...io.footers import PLAIN_TOTAL
 from ...io.layout import Table, TableKind, read_table
 from ...io.tables import EMPTY, TableLimits, key_of, without_units
 from ..case import Case
@@ -124,6 +125,8 @@ def _rows(table: Table, case: Case) -> Iterator[tuple[str, Device]]:
             if part
         }
         try:
+            if PLAIN_TOTAL.fullmatch(cells[0]):
+                raise ModelError(f"{cells[0]!r} may be a total. Rename or remove it")
             devices = _devices(row, between)
             for element, number in devices:
                 if not 1 <= number <= len(getattr(case, TABLES[element])):
@@ -170,10 +173,10 @@ def _devices(row: dict[str, str], between: dict[Any, Any]) -> list[Device]:
 
 def _numbers(cell: str) -> list[int]:
     """Return the whole numbers in a cell. A spreadsheet may have written 7 as 7.0 or as 7,00."""
-    parts = re.findall(r"[^\s;+,]+", re.sub(r"(?<=\d)[.,]0{1,2}(?![\d.,])", "", cell))
+    parts = re.findall(r"(?:[eE]\+|[^\s;+,])+", re.sub(r"(?<=\d)[.,]0{1,2}(?![\d.,])", "", cell))
     if re.search(r"\d,\d", cell) and len(parts) > 1:
         raise ModelError(f"{cell[:40]!r} may be one number or several. Separate them with spaces")
     for part in parts:
-        if not (part.isdecimal() and len(part) < 18):
+        if not (re.fullmatch(r"\d+(\.\d*)?([eE]\+?\d+)?", part) and float(part).is_integer()):
             raise ModelError(f"{part[:40]!r} is not a whole number")
-    return list(map(int, parts))
+    return [int(float(part)) for part in parts]

@@ -26,6 +26,8 @@ from .search import Search
 
 #: The buses times the outages of one size that the search runs by default.
 _WORK = 1_200_000
+#: More outages of a size than this hardly change the dispatch.
+_MOST_EFFORT = 2500
 
 
 class SCOPF:
@@ -87,7 +89,9 @@ class SCOPF:
         if not 0 < price < np.inf:
             raise ModelError(f"The price must be positive and finite, not {price}")
         n_buses, say = len(self.network.buses), progress or (lambda _: None)
-        effort = _whole("effort", min(max(_WORK // n_buses, 100), 10_000) if effort is None else effort, 1)
+        effort = _whole(
+            "effort", min(max(_WORK // n_buses, 100), _MOST_EFFORT) if effort is None else effort, 1
+        )
         samples = _whole("samples", _samples(n_buses) if samples is None else samples, 1)
         rounds, solver = _whole("rounds", rounds, 0), SchurSolver() if solver is None else solver
         searching, counting = np.random.default_rng(_whole("seed", seed, 0)).spawn(2)

@@ -23,8 +23,8 @@ _ALL_WATCHED = 100_000
 #: The excess at which an outage costs half of its price, first and last. The loss nears a count as it falls.
 _SCALES = 0.3, 0.02
 _FIRST_REACH, _LEAST_REACH, _MORE_STEPS = 0.25, 0.005, 3
-#: The most slopes in one defence, and the collapses that are measured after each.
-_ENTRIES, _COLLAPSES = 400_000, 100
+#: The most collapses that are measured after each step of the defence.
+_COLLAPSES = 100
 #: The most excess that counts, and the weight of the attack's set.
 _HOPELESS, _ATTACKED = 2.0, 0.02
 
@@ -195,7 +195,7 @@ class Search:
         slopes = prices * scale / (np.clip(excesses + self._margin / 2, 0, _HOPELESS) + scale) ** 2
         stakes = slopes * np.exp(np.minimum(excesses, 0) / (_NEAR / 3)) * (excesses > -_NEAR)
         # Where there are too many, a systematic sample stands for them all.
-        most = max(_ENTRIES // (ROWS * self._defence.size), 20)
+        most = self._defence.capacity
         chances = _chances(stakes, most)
         marks = np.floor(np.cumsum(chances) + self._random.random())
         chosen = np.flatnonzero((np.diff(marks, prepend=0) > 0) & (chances > 0))[:most]

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...solvers.arrays import Floats, Ints
 from ..flow.factors import restore, update
-from ..flow.kernels import inner, kernel
+from ..flow.kernels import inlined, inner, kernel
 from ..flow.newton import find_deliveries, iterate, repin, slopes
 from ..flow.state import DEAD, ISLANDS, MAGNITUDE, PARTS, FlowState, GridArrays
 from .islands import find_islands, may_split
@@ -112,7 +112,7 @@ def _may_change_islands(grid: GridArrays, rules: OutageRules, state: FlowState, 
         bus = grid.source_buses[source]
         if state.service[grid.source_devices[source]] == 0 and state.anchors[state.islands[bus]] == bus:
             return True
-    return may_split(marks, count)
+    return may_split(marks, np.int64(count))
 
 
 @inner
@@ -129,7 +129,7 @@ def _take_out(grid: GridArrays, base: FlowState, state: FlowState, devices: Ints
                 update(grid.pattern, state.factors, own, by_own, other, by_other)
 
 
-@inner
+@inlined
 def _after(
     grid: GridArrays, rules: OutageRules, base: FlowState, state: FlowState, devices: Ints, is_precise: bool
 ) -> tuple[int, int, float]:
@@ -147,11 +147,11 @@ def _after(
         for bus in range(len(state.modes)):
             state.modes[bus] = DEAD if state.islands[bus] < 0 else state.modes[bus]
             if state.modes[bus] == DEAD or state.anchors[state.islands[bus]] == bus:
-                repin(grid, state, bus, False)
+                repin(grid, state, bus, np.bool_(False))
     _take_out(grid, base, state, devices)
     if is_regrouped:
         for island in range(base.counts[ISLANDS]):
-            repin(grid, state, base.anchors[island], True)
+            repin(grid, state, base.anchors[island], np.bool_(True))
         find_deliveries(grid, state)
 
     worst, excess, unbalanced = -1, np.inf, -1
