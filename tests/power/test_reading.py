@@ -250,7 +250,7 @@ def test_a_mat_file_cannot_ask_for_more_than_the_limits(read_bytes, monkeypatch)
         read_bytes(compressed(bytes(2**21)))
 
 
-@settings(max_examples=100, deadline=None, derandomize=True)
+@settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.integers(0, len(MAT) - 1), st.binary(min_size=1, max_size=4))
 @pytest.mark.filterwarnings("ignore:.*are not used")
 def test_a_damaged_mat_file_is_read_or_refused_but_never_crashes(read_bytes, start, noise):

@@ -25,8 +25,8 @@ from .verdicts import OutageRules
 ROWS = 4
 #: A step's time grows with its slopes, and a larger sample of outages than this allows gains next to nothing.
 _MOST_SLOPES = 60_000
-#: On a large network, a step still takes this many outages.
-_LEAST_CAPACITY = 20
+#: On a large network the base case takes most of the time, so a step still has room for this many outages.
+_LEAST_CAPACITY = 200
 #: How far a set point moves, per unit, when a real power moves by its whole range.
 _VOLTAGE_RANGE = 0.2
 #: A step takes 20 to 60 iterations. One that crawls is given up, and a shorter one is tried.

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -115,9 +114,9 @@ def _rows(table: Table, case: Case) -> Iterator[tuple[str, Device]]:
         )
     if not table.rows:
         raise ModelError("there are no outages below the header")
-    between = case.branches.groupby(
-        [np.minimum(*(ends := case.branches[["from_bus", "to_bus"]].to_numpy().T)), np.maximum(*ends)]
-    ).groups
+    between = defaultdict(list)
+    for number, *ends in case.branches[["from_bus", "to_bus"]].itertuples(name=None):
+        between[tuple(sorted(ends))].append(number)
     for line, cells in zip(table.lines, table.rows, strict=True):
         row = {
             part: " ".join(cells[at] for at in found if cells[at].lower() not in EMPTY)
@@ -143,7 +142,7 @@ def _rows(table: Table, case: Case) -> Iterator[tuple[str, Device]]:
         yield from ((label, device) for device in devices)
 
 
-def _devices(row: dict[str, str], between: dict[Any, Any]) -> list[Device]:
+def _devices(row: dict[str, str], between: dict[tuple[int, ...], list[int]]) -> list[Device]:
     """Return those that a row names. `between` has the numbers of the branches by their two buses."""
     devices = [(element, number) for element in TABLES for number in _numbers(row.get(element, ""))]
     element = _part_of(row.get("element") or "branch", _ELEMENTS)
@@ -152,7 +151,7 @@ def _devices(row: dict[str, str], between: dict[Any, Any]) -> list[Device]:
     if row.get("element"):
         devices += [(element, number) for number in _numbers(row.get("number", ""))]
     if ends := sorted(_numbers(f"{row.get('from', '')} {row.get('to', '')}")) if element == "branch" else []:
-        parallel = list(between.get(tuple(ends), []))
+        parallel = between.get(tuple(ends), [])
         if not parallel:
             raise ModelError(f"no branch joins the buses {' and '.join(map(str, ends))}")
         if named := [number for kind, number in devices if kind == "branch"]:
@@ -165,7 +164,7 @@ def _devices(row: dict[str, str], between: dict[Any, Any]) -> list[Device]:
                     f"the buses {ends[0]} and {ends[1]} are joined by {len(parallel)} branches. "
                     f"Say which fails in a column circuit, from 1 to {len(parallel)}"
                 )
-            devices += [("branch", int(parallel[circuit - 1])) for circuit in circuits]
+            devices += [("branch", parallel[circuit - 1]) for circuit in circuits]
     if not devices:
         raise ModelError("this row names no device")
     return devices

@@ -25,6 +25,9 @@ _SCALES = 0.3, 0.02
 _FIRST_REACH, _LEAST_REACH, _MORE_STEPS = 0.25, 0.005, 3
 #: The most collapses that are measured after each step of the defence.
 _COLLAPSES = 100
+#: A step's penalties on a unit of excess add up to at most this many times the price. They then still
+#: outweigh the cost, and steeper ones would make the solver crawl.
+_STEEPEST = 2.0
 #: The most excess that counts, and the weight of the attack's set.
 _HOPELESS, _ATTACKED = 2.0, 0.02
 
@@ -83,7 +86,7 @@ class Search:
                 best, least = self.step, self.step.cost + price * count
             if is_done or self.rounds == rounds or not (excesses > 0).any():
                 break
-            self._descend(outages, price * weights, self._scales[: self.rounds + 1][-1], solver)
+            self._descend(outages, price, weights, self._scales[: self.rounds + 1][-1], solver)
             self.rounds += 1
         self.step = best
 
@@ -143,8 +146,9 @@ class Search:
         outages, weights, excesses = map(np.concatenate, zip(*parts, strict=True))
         return outages, weights, excesses, count
 
-    def _descend(self, outages: Ints, prices: Floats, scale: float, solver: Any) -> None:
+    def _descend(self, outages: Ints, price: float, weights: Floats, scale: float, solver: Any) -> None:
         """Steps in a trust region, each of which must lower the loss that the true power flows give."""
+        prices = price * weights
 
         def assess(step: DefenceStep, before: Floats) -> tuple[float, Floats]:
             excesses = self._excesses(step.flow, outages, before)
@@ -163,6 +167,7 @@ class Search:
             rows, slopes = self._scenarios(outages, prices, excesses, scale, reach)
             if not (rows[:, :, 0] > 0).any():
                 return
+            slopes *= min(1.0, _STEEPEST * price / slopes.sum())
             try:
                 trial = self._defence.step(self.step, rows, slopes, reach, solver)
             except SolveError:
