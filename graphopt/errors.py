@@ -4,7 +4,7 @@ from typing import Any
 
 
 class GraphoptError(Exception):
-    pass
+    """The base of all errors that graphopt raises about a model, a file or a solve."""
 
 
 class ModelError(GraphoptError, ValueError):

@@ -217,3 +217,8 @@ class Communicator:
             failure.add_note(f"This was raised on rank {rank}.")
         self._shared_error = failure
         raise failure
+
+
+def rank() -> int:
+    """This process's rank in the launch. In a serial run it is 0, and MPI need not be installed."""
+    return Communicator.world().rank

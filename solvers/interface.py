@@ -20,6 +20,8 @@ _SMALLEST_TOL = 1e-15
 
 
 class Status(StrEnum):
+    """How a solve ended."""
+
     OPTIMAL = "optimal"
     #: No more progress was possible, within a looser tolerance of a KKT point.
     ACCEPTABLE = "acceptable"

@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 import tomllib
 from collections import defaultdict
 from graphlib import TopologicalSorter
@@ -10,8 +12,6 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
-
-from graphopt import io
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = {"graphopt": "graphopt", "solvers": "graphopt.solvers", "models": "graphopt.models"}
@@ -90,6 +90,30 @@ def test_the_case_studies_use_documented_names_alone():
         assert module in modules and member in import_module(module).__all__, f"{name} is not documented"
 
 
-@pytest.mark.parametrize("name", io.__all__)
-def test_each_deferred_name_of_io_loads_with_its_docstring(name):
-    assert getattr(io, name).__doc__
+@pytest.mark.parametrize("package", ["graphopt", "graphopt.io", "graphopt.solvers", "graphopt.control"])
+def test_each_deferred_name_loads_with_its_docstring(package):
+    module = import_module(package)
+    assert module.__all__
+    assert all(getattr(module, name).__doc__ for name in module.__all__)
+
+
+CALL_A_CONTROLLER = f"""
+from graphopt.control import Controller
+controller = Controller.load({str(ROOT / "tests" / "stored" / "controller_plain.json")!r})
+controller(controller.ports.observed.center)
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "needless"),
+    [
+        ("from graphopt import ModelGraph", {"matplotlib", "networkx", "pandas", "torch"}),
+        (CALL_A_CONTROLLER, {"casadi", "highspy", "matplotlib", "networkx", "pandas", "pyomo"}),
+    ],
+    ids=["graph", "controller"],
+)
+def test_only_what_a_call_needs_is_imported(script, needless):
+    command = [sys.executable, "-c", f"{script}\nimport sys; print(*sys.modules)"]
+    imported = subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
+    assert "numpy" in imported
+    assert not needless.intersection(imported)

@@ -6,7 +6,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-import networkx as nx
 import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
@@ -34,6 +33,7 @@ from .store.scenarios import Scenarios
 from .store.summary import Summary
 
 if TYPE_CHECKING:
+    import networkx as nx
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 

@@ -5,8 +5,8 @@ Ordered in block-triangular form, such equalities are solved one stage after ano
 
 from collections.abc import Callable
 from functools import partial
+from graphlib import TopologicalSorter
 
-import networkx as nx
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components, maximum_bipartite_matching
@@ -121,11 +121,14 @@ class Simulation:
 
 def _levels(before: Ints, after: Ints) -> Ints:
     """The length of the longest path to each vertex of an acyclic graph with self-loops."""
-    graph = nx.DiGraph(zip(before.tolist(), after.tolist(), strict=True))
-    graph.remove_edges_from(list(nx.selfloop_edges(graph)))
-    levels = np.zeros(len(graph), int)
-    for level, vertices in enumerate(nx.topological_generations(graph)):
-        levels[vertices] = level
+    sorter: TopologicalSorter[int] = TopologicalSorter()
+    for earlier, later in zip(before.tolist(), after.tolist(), strict=True):
+        sorter.add(later, *([earlier] if earlier != later else []))
+    sorter.prepare()
+    levels, level = np.zeros(after.max(initial=-1) + 1, int), 0
+    while ready := sorter.get_ready():
+        levels[list(ready)], level = level, level + 1
+        sorter.done(*ready)
     return levels
 
 

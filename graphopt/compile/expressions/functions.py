@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import reduce
+from importlib import import_module
 from typing import Any
 
-import casadi as ca
 import numpy as np
 from numba import njit
 
@@ -71,9 +71,14 @@ def _larger(a: float, b: float) -> float:
     return a if a > b or math.isnan(a) else b
 
 
+def _casadi(name: str) -> Callable[..., Any]:
+    """CasADi's function of that name. It is imported late, since a saved controller needs none."""
+    return lambda *numbers: getattr(import_module("casadi"), name)(*numbers)
+
+
 def _folded(function: np.ufunc) -> Callable[..., Any]:
     """For any number of CasADi's numbers. Its own `fmin` and `fmax` would hide a NaN."""
-    return lambda *numbers: ca.DM(reduce(function, [number.full() for number in numbers]))
+    return lambda *numbers: _casadi("DM")(reduce(function, [number.full() for number in numbers]))
 
 
 def _atan2_slopes(y: Any, x: Any, _: Any) -> list[Any]:
@@ -93,70 +98,73 @@ TANH_CURVE = Curve(np.tanh, lambda x: 1 / np.cosh(x) ** 2, bound=1.0)
 #: By the name that Pyomo's `getname` gives.
 FUNCTIONS: dict[str, Function] = {
     "sqrt": Function(
-        ca.sqrt,
+        _casadi("sqrt"),
         math.sqrt,
         lambda x, _, y: [0.5 / y],
         Curve(np.sqrt, lambda x: 0.5 / np.sqrt(np.abs(x))),
         partial_domain=True,
     ),
-    "exp": Function(ca.exp, math.exp, lambda x, _, y: [y], Curve(np.exp, np.exp)),
+    "exp": Function(_casadi("exp"), math.exp, lambda x, _, y: [y], Curve(np.exp, np.exp)),
     "log": Function(
-        ca.log, math.log, lambda x, _, y: [1 / x], Curve(np.log, np.reciprocal), partial_domain=True
+        _casadi("log"), math.log, lambda x, _, y: [1 / x], Curve(np.log, np.reciprocal), partial_domain=True
     ),
     "log10": Function(
-        ca.log10,
+        _casadi("log10"),
         math.log10,
         lambda x, _, y: [1 / math.log(10) / x],
         Curve(np.log10, lambda x: 1 / (x * np.log(10))),
         partial_domain=True,
     ),
-    "abs": Function(ca.fabs, math.fabs, lambda x, _, y: [x.sign()], Curve(np.abs, np.sign)),
-    "sin": Function(ca.sin, math.sin, lambda x, _, y: [x.into("cos")], _SINE),
-    "cos": Function(ca.cos, math.cos, lambda x, _, y: [-x.into("sin")], _COSINE),
-    "tan": Function(ca.tan, math.tan, lambda x, _, y: [y * y + 1], None),
+    "abs": Function(_casadi("fabs"), math.fabs, lambda x, _, y: [x.sign()], Curve(np.abs, np.sign)),
+    "sin": Function(_casadi("sin"), math.sin, lambda x, _, y: [x.into("cos")], _SINE),
+    "cos": Function(_casadi("cos"), math.cos, lambda x, _, y: [-x.into("sin")], _COSINE),
+    "tan": Function(_casadi("tan"), math.tan, lambda x, _, y: [y * y + 1], None),
     "asin": Function(
-        ca.asin,
+        _casadi("asin"),
         math.asin,
         lambda x, _, y: [(1 - x * x) ** -0.5],
         Curve(np.arcsin, lambda x: ((1 - x) * (1 + x)) ** -0.5),
         partial_domain=True,
     ),
     "acos": Function(
-        ca.acos,
+        _casadi("acos"),
         math.acos,
         lambda x, _, y: [-((1 - x * x) ** -0.5)],
         Curve(np.arccos, lambda x: -(((1 - x) * (1 + x)) ** -0.5)),
         partial_domain=True,
     ),
     "atan": Function(
-        ca.atan, math.atan, lambda x, _, y: [1 / (x * x + 1)], Curve(np.arctan, lambda x: 1 / (1 + x * x))
+        _casadi("atan"),
+        math.atan,
+        lambda x, _, y: [1 / (x * x + 1)],
+        Curve(np.arctan, lambda x: 1 / (1 + x * x)),
     ),
-    "sinh": Function(ca.sinh, math.sinh, lambda x, _, y: [x.into("cosh")], Curve(np.sinh, np.cosh)),
-    "cosh": Function(ca.cosh, math.cosh, lambda x, _, y: [x.into("sinh")], Curve(np.cosh, np.sinh)),
-    "tanh": Function(ca.tanh, tanh, lambda x, _, y: [1 - y * y], TANH_CURVE),
+    "sinh": Function(_casadi("sinh"), math.sinh, lambda x, _, y: [x.into("cosh")], Curve(np.sinh, np.cosh)),
+    "cosh": Function(_casadi("cosh"), math.cosh, lambda x, _, y: [x.into("sinh")], Curve(np.cosh, np.sinh)),
+    "tanh": Function(_casadi("tanh"), tanh, lambda x, _, y: [1 - y * y], TANH_CURVE),
     "asinh": Function(
-        ca.asinh,
+        _casadi("asinh"),
         math.asinh,
         lambda x, _, y: [(x * x + 1) ** -0.5],
         Curve(np.arcsinh, lambda x: (1 + x * x) ** -0.5),
     ),
     "acosh": Function(
-        ca.acosh,
+        _casadi("acosh"),
         math.acosh,
         lambda x, _, y: [((x - 1) * (x + 1)) ** -0.5],
         Curve(np.arccosh, lambda x: ((x - 1) * (x + 1)) ** -0.5),
         partial_domain=True,
     ),
     "atanh": Function(
-        ca.atanh,
+        _casadi("atanh"),
         math.atanh,
         lambda x, _, y: [1 / (1 - x * x)],
         Curve(np.arctanh, lambda x: 1 / ((1 - x) * (1 + x))),
         partial_domain=True,
     ),
-    "floor": Function(ca.floor, np.floor, lambda x, _, y: [], None, fixed_only=True),
-    "ceil": Function(ca.ceil, np.ceil, lambda x, _, y: [], None, fixed_only=True),
+    "floor": Function(_casadi("floor"), np.floor, lambda x, _, y: [], None, fixed_only=True),
+    "ceil": Function(_casadi("ceil"), np.ceil, lambda x, _, y: [], None, fixed_only=True),
     "min": Function(_folded(np.minimum), _smaller, lambda a, b, y: _choice(b - a), None, arity=2),
     "max": Function(_folded(np.maximum), _larger, lambda a, b, y: _choice(a - b), None, arity=2),
-    "atan2": Function(ca.atan2, math.atan2, _atan2_slopes, None, arity=2),
+    "atan2": Function(_casadi("atan2"), math.atan2, _atan2_slopes, None, arity=2),
 }

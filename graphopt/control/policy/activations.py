@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyomo.environ as pyo
 from numba import njit
 
 from ...compile.expressions.functions import TANH_CURVE, Curve, tanh
@@ -29,6 +28,12 @@ class Activation:
     c: str
     #: From `node(operation, *operands)`, which adds an ONNX node, and a tensor's name to the result's name.
     onnx: Callable[[Callable[..., str], str], str]
+
+
+def _tanh_expression(x: Any) -> Any:
+    from pyomo.core.expr import tanh  # Only training needs Pyomo.
+
+    return tanh(x)
 
 
 def _ramp_expression(x: Any) -> Any:
@@ -66,7 +71,7 @@ def _sigmoid_scalar(x: float) -> float:
 #: The units of a trained network. It also keeps an input between two bounds.
 TANH = Activation(
     name="tanh",
-    pyomo=pyo.tanh,
+    pyomo=_tanh_expression,
     scalar=tanh,
     curve=TANH_CURVE,
     # Several times faster than the C library's tanh.
@@ -93,7 +98,7 @@ RELU = Activation(
 )
 SIGMOID = Activation(
     name="sigmoid",
-    pyomo=lambda x: (1 + pyo.tanh(x / 2)) / 2,
+    pyomo=lambda x: (1 + _tanh_expression(x / 2)) / 2,
     scalar=_sigmoid_scalar,
     curve=Curve(lambda x: 1 / (1 + np.exp(-x)), lambda x: 0.25 / np.cosh(x / 2) ** 2, bound=1.0),
     c="1.0 / (1.0 + exp(-a))",

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain, combinations
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import networkx as nx
 import numpy as np
 import pyomo.environ as pyo
 from scipy.sparse import csr_array
@@ -17,6 +16,9 @@ from ..store.components import variables_of
 from ..store.graph_data import GraphData
 from ..store.origins import Derived
 from ..store.queries import Queries
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 _MOST_CLIQUE_EDGES = 5_000_000
 
@@ -174,6 +176,8 @@ class Topology[Graph = Any]:
         return dict(found)
 
     def _vertices(self) -> nx.Graph[Any]:
+        import networkx as nx  # It is slow to import, and few solves need it.
+
         graph: nx.Graph[Any] = nx.Graph()
         graph.add_nodes_from(
             (name, {"kind": "node" if number < self.n_plain else "scenarios", "item": node})

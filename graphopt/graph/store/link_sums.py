@@ -6,7 +6,6 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyomo.environ as pyo
 from pyomo.common.errors import PyomoException
 from pyomo.core.base.param import ParamData
@@ -15,7 +14,7 @@ from pyomo.core.expr.numeric_expr import NumericValue
 
 from ...compile.expressions.link_sums import SumLinks, Summand, Sums
 from ...errors import ModelError
-from ...io.labels import common_labels, labels_of, places_of
+from ...io.labels import common_labels, is_pandas, labels_of, places_of
 from .components import attach, variables_in
 from .editing import check_name, check_variables
 from .graph_data import GraphData
@@ -121,12 +120,12 @@ def _listed(term_name: str, given: Any) -> list[Any]:
     # Iterating over these would give their indices.
     if isinstance(given, Mapping | pyo.Var | pyo.Param):
         return list(given.values())
-    return list(given.tolist() if isinstance(given, np.ndarray | pd.Series | pd.Index) else given)
+    return list(given.tolist() if hasattr(given, "tolist") else given)
 
 
 def _side(name: str, given: Any, keys: Mapping[Any, int]) -> list[Any]:
     """A bound for each key."""
-    if isinstance(given, pd.Series):
+    if is_pandas(given) and given.ndim == 1:
         if given.index.has_duplicates:
             raise ModelError(
                 f"The links {name} have two bounds for the key {given.index[given.index.duplicated()][0]!r}"
