@@ -84,7 +84,7 @@ class Flow:
             """Also return the number of atoms that the wanted accuracy would take."""
             largest, following = (np.nanmax(sizes[:, j], initial=0.0) for j in (k - 1, k))
             wanted = max(fewest, math.ceil((k / 2 * following * problem.horizon / _TOLERANCE) ** (1 / k)))
-            size = _passes(k) * atoms[k - 1] + atoms[max(0, k - 2)]
+            size = (_passes(k) + (k == 3)) * atoms[k - 1] + atoms[max(0, k - 2)]
             substeps = max(1, min(wanted, _MOST_ATOMS // size, _MOST_SUBSTEPS))
             harmless = _HARMLESS / np.maximum(gains[k - 1] / substeps**k, _HARMLESS)
             bounds = scales * np.maximum(_HEADROOM * largest / substeps**k, harmless)
@@ -109,10 +109,14 @@ class Flow:
         expand = partial(
             Expansion, builder, rates, held=[*u, *p], dt=float(problem.dt or 0), substeps=self.substeps
         )
+
+        def supposed() -> list[Term]:
+            return [builder.noise(-bound, bound) if bound else None for bound in self.bounds.tolist()]
+
         for substep in range(self.substeps):
             start = expand(x)
             terms = [start.coefficients(k) for k in range(1, self.order)]
-            remainder = [builder.noise(-bound, bound) if bound else None for bound in self.bounds.tolist()]
+            remainder = supposed()
             for attempt in range(_passes(self.order)):
                 along = expand(_at_any_time(builder, x, [*terms, remainder])[0])
                 remainder = [term and builder.stored(term) for term in along.coefficients(self.order)]
@@ -120,8 +124,15 @@ class Flow:
                     guard = builder.stored(self._guard(along, remainder))
             states, speeds = _at_any_time(builder, x, [*terms, remainder])
             between.append(_inward(builder, problem, states, speeds) if substep == 0 else states)
-            ends = (sum(term or 0.0 for term in column) for column in zip(x, *terms, remainder, strict=True))
-            x = objects(builder.stored(end + 0 * guard) for end in ends)
+            if self.order == 3:
+                # The midpoint rule has a quarter of the remainder, and terms cancel before they are
+                # multiplied. The midpoint's own remainder is another mean, so it needs other symbols.
+                other = expand(_at_any_time(builder, x, [*terms, supposed()])[0]).coefficients(3)
+                middle = _polynomial(builder, x, [*terms, other], 0.5)
+                terms = [expand(middle).coefficients(1), [term and term / 4 for term in remainder]]
+            else:
+                terms.append(remainder)
+            x = _polynomial(builder, x + objects([0 * guard] * len(x)), terms, 1.0)
         return x, between
 
     def _guard(self, along: Expansion, remainder: list[Term]) -> Value | float:
@@ -137,6 +148,13 @@ class Flow:
 def _passes(order: int) -> int:
     """δ is wide, so the tube is narrowed by the remainder that it has given. A low order needs that twice."""
     return max(2, 4 - order)
+
+
+def _polynomial(builder: Builder, x: Objects, terms: list[list[Term]], time: float) -> Objects:
+    """Return the states at one time. `terms` begin with that of τ."""
+    for power, row in enumerate(terms, 1):
+        x = x + objects(term or 0.0 for term in row) * time**power
+    return objects(map(builder.stored, x))
 
 
 def _at_any_time(builder: Builder, x: Objects, terms: list[list[Term]]) -> tuple[Objects, Objects]:
