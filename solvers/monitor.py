@@ -17,6 +17,7 @@ from .nlp import Point
 
 _LARGEST_REUSED_BLOCK = 31 * 2**20
 _TRIAL_STEPS, _SHORT_STEP, _MOST_SHORT_STEPS = 60, 0.05, 4
+_AMPLE_TIME = 600.0  # seconds, beside which compiling takes little
 _solves = count()
 
 
@@ -41,8 +42,8 @@ class Monitor:
         """A callback that `may_fail` on one rank alone has its error raised on all."""
         self._may_fail = may_fail
         self.iterations = 0
-        #: Whether no solve came before this one. A script that solves once should not wait for a compiler.
-        self.is_first_of_process = next(_solves) == 0
+        #: Whether the solve may stop to compile a kernel. A script that solves once would gain nothing.
+        self.may_compile = next(_solves) > 0 and time_limit > _AMPLE_TIME
         #: Converts the iterates of a rescaled NLP for the log and the callback.
         self.unscaled: Callable[[Point | Measured], Measured] | None = None
         self.log: list[Iteration] = []

@@ -1,6 +1,6 @@
 """The graph of nodes and links. Each method hands its work to the module for it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from types import MappingProxyType
@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     import networkx as nx
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+    from .binding.bound_graph import BoundGraph
 
 
 class ModelGraph(Queries):
@@ -347,3 +349,28 @@ class ModelGraph(Queries):
         """
         with ranks_of(solver).interruptible():
             return solve(self._graph_data, self._session, solver, check, callback, verbose, warm_start)
+
+    def bind(
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        *,
+        guesses: Sequence[Any] = (),
+        shift: Sequence[tuple[Any, int]] = (),
+        tol: float = 1e-8,
+        max_iter: int = 3000,
+    ) -> BoundGraph:
+        """Return a copy of the graph as it stands now, which is solved from arrays with next to no overhead.
+
+        Args:
+            inputs: Mutable parameters, fixed variables or scenarios' data, or lists of them.
+            outputs: Variables, expressions and objectives give values. Constraints and links give duals.
+            guesses: Variables whose starting values may change from one cold start to the next.
+            shift: Pairs of some variables or constraints and a number k. In a warm start, each member takes the
+                last solution of the member k places later, as a receding horizon needs.
+            tol: As for `SchurSolver`.
+            max_iter: Likewise.
+        """
+        from .binding.bound_graph import BoundGraph
+
+        return BoundGraph(self._graph_data, inputs, outputs, guesses, shift, tol, max_iter)

@@ -155,7 +155,7 @@ def _result_of(run: Run, monitor: Monitor) -> Result:
     problem, first_iteration = run.loop.problem, monitor.iterations
     nlp, kkt = problem.functions.nlp, run.loop.steps.newton.system.kkt
     # The two ways round differently, and ranks must agree to the last bit.
-    is_compiled = not nlp.comm.any(not KERNEL.ready(may_compile=not monitor.is_first_of_process))
+    is_compiled = not nlp.comm.any(not KERNEL.ready(monitor.may_compile))
     status = STATUSES[KERNEL.run(run.address) if is_compiled else run.solve()] or Status.STOPPED
     now, monitor.iterations = run.loop.steps.now, first_iteration + run.progress.iterations
     x = np.minimum(np.maximum(now.x, nlp.lower), nlp.upper)

@@ -15,8 +15,10 @@ from typing import Any
 from numba import types
 from numba.core import compiler
 from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler_machinery import register_pass
 from numba.core.cpu_options import FastMathOptions
 from numba.core.registry import cpu_target
+from numba.core.typed_passes import NopythonTypeInference
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
@@ -39,6 +41,32 @@ class _Parts(JITCodeLibrary):
         self._linking_libraries, self._shared_module = [], None
 
 
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _TypeInference(NopythonTypeInference):
+    """It lets a function return an array that no one counts references to. Here such an array is a struct's."""
+
+    _name = "graphopt_type_inference"
+
+    def run_pass(self, state: Any) -> Any:
+        context, state.targetctx = state.targetctx, state.targetctx.subtarget(enable_nrt=True)
+        try:
+            return super().run_pass(state)
+        finally:
+            state.targetctx = context
+
+
+class _Pipeline(compiler.CompilerBase):
+    """Numba's usual passes, but for that one."""
+
+    def define_pipelines(self) -> list[Any]:
+        manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        manager.passes = [
+            (_TypeInference if kind is NopythonTypeInference else kind, name) for kind, name in manager.passes
+        ]
+        manager.finalize()
+        return [manager]
+
+
 @cache
 def _parts() -> _Parts:
     return _Parts(cpu_target.target_context.codegen(), "parts")
@@ -52,7 +80,9 @@ def compiled(function: Callable[..., Any], arguments: tuple[Any, ...], reorders:
     flags.nrt, flags.error_model = False, "numpy"
     flags.fastmath = FastMathOptions({"reassoc"} if reorders else False)
     contexts = cpu_target.typing_context, cpu_target.target_context
-    return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library=_parts())
+    return compiler.compile_extra(
+        *contexts, function, arguments, None, flags, {}, library=_parts(), pipeline_class=_Pipeline
+    )
 
 
 def emit_call(context: Any, builder: Any, result: Any, values: Any) -> Any:

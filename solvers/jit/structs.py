@@ -105,9 +105,11 @@ class _Member:
         return self if struct is None else struct._members[struct._words[self._place]]
 
     def __set__(self, struct: Struct, member: Struct) -> None:
-        struct._words[self._place] = member.address
-        # Two fields that are being swapped must both keep their structs.
-        struct._members[member.address] = member
+        former, struct._words[self._place] = struct._words[self._place], member.address
+        is_new, struct._members[member.address] = member.address not in struct._members, member
+        # A struct that is replaced is let go, but not one that is being swapped or that another field holds.
+        if is_new and former and former not in struct._words:
+            del struct._members[former]
 
 
 class Struct:

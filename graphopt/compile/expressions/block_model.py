@@ -10,7 +10,7 @@ import numpy as np
 from ...solvers.arrays import Bools, Floats, Ints, distinct, groups
 from ...solvers.blocks import BlockModel, Function, SimulationStage, Sparsity
 from ...solvers.kernel_cache import cached_njit
-from ...solvers.tapes import Tapes
+from ...solvers.tapes import TapeCall, Tapes
 from .interpreter import Job, TapeProgram
 from .shapes import OBJECTIVE, Shape, Terms
 from .tape import Kernel, kernel_for
@@ -166,6 +166,10 @@ class CompiledBlock(BlockModel):
         factor = np.full((1, inputs.shape[1]), objective_factor)
         parts = [inputs, factor] if multipliers is None else [inputs, multipliers, factor]
         return program(np.concatenate(parts), len(sparsity.rows))
+
+    def values_call(self) -> TapeCall:
+        """`values`, for a kernel."""
+        return self._values.as_call()
 
     def tapes(self, data: Floats) -> Tapes:
         programs = self._values, self._gradient, self._jacobian.program, self._hessian(False).program

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...errors import ModelError
 from ...solvers.arrays import Floats
+from ...solvers.tapes import TapeCall
 from ..expressions.shapes import split_into_terms
 from ..expressions.trace import Unsupported, trace
 from .model_arrays import ModelStructure
@@ -30,7 +31,16 @@ class Formulas:
         count = len(self.variables) + len(parameters)
         places = np.array([columns.get(id(leaf), count + place) for place, leaf in enumerate(leaves)], int)
         terms = [replace(item, leaves=places[item.leaves]) for item in split_into_terms(code)]
-        self._model = ModelStructure(terms, count, 0, len(expressions), numbers(leaves)).model
+        self._structure = ModelStructure(terms, count, 0, len(expressions), numbers(leaves))
+        self._model = self._structure.model
+
+    def __len__(self) -> int:
+        return self._structure.n_rows
+
+    def as_call(self) -> TapeCall | None:
+        """The `values` and a zero below them, for a kernel. None if they need Python."""
+        whole = self._structure.whole_block(self._structure.n_variables, len(self))
+        return None if getattr(self._model, "has_calls", False) else whole.values_call()
 
     def values(self, arguments: Floats) -> Floats:
         return self._model.values(np.ascontiguousarray(arguments))[:-1]

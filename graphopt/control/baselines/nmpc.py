@@ -7,9 +7,14 @@ from numpy.typing import ArrayLike
 
 from ...errors import ModelError, SolveError
 from ...solvers.arrays import Floats
+from ...solvers.interface import SOLVED
 from ..model.lqr import derived
-from ..model.open_loop import OpenLoop, OpenLoopPlans
+from ..model.open_loop import OpenLoop
 from ..model.problem import ControlProblem
+from ..model.user_functions import objects
+
+# How far each guess's inputs may lie from their middle. All but the first are tried only after a failure.
+_GUESS_SPREADS = (0.1, *[1.0] * 16)
 
 
 class NMPC:
@@ -24,14 +29,23 @@ class NMPC:
 
     def __init__(self, problem: ControlProblem, seed: int = 0) -> None:
         self._problem = derived(problem)
-        self._open_loop = OpenLoop(self._problem, foresight=False, seed=seed)
-        self._plans: OpenLoopPlans | None = None
-        # All calls share one graph and the last plans, so threads take turns.
+        self._open_loop, ports = OpenLoop(self._problem, foresight=False, seed=seed), self._problem.ports
+        self._bound = self._open_loop.bind(lambda m: [list(ports.inputs.physical(objects(m.v[0, :])))])
+        # The horizon takes the states scaled, and the rest of an observation as it is.
+        others = (0, len(ports.observed) - len(ports.states))
+        scales = self._problem.scales.states
+        self._center, self._scale = (
+            np.pad(scales.center, others),
+            np.pad(scales.scale, others, constant_values=1),
+        )
+        #: The last solution for each state of a batch, from which its next solve starts.
+        self._solutions = np.empty((0, len(self._bound.state)))
+        # All calls share one solver and the last solutions, so threads take turns.
         self._lock = Lock()
 
     def reset(self) -> None:
         """Forget the last plans, from which the next call would otherwise start."""
-        self._plans = None
+        self._solutions = self._solutions[:0]
 
     def __call__(
         self,
@@ -41,21 +55,30 @@ class NMPC:
         disturbance: ArrayLike | None = None,
         previous: ArrayLike | None = None,
     ) -> Floats:
-        ports, box = self._problem.ports, self._problem.start_box
+        ports, bound = self._problem.ports, self._bound
         joined = ports.join(x, previous, reference, disturbance)
         observed = joined.reshape(-1, joined.shape[-1])
         if not np.isfinite(observed).all():
             raise ModelError("The NMPC was given a value that is not finite")
-        initial_states = np.tile(box.nominal, (len(observed), 1))
-        initial_states[:, : observed.shape[1]] = observed
+        scaled, moves = (observed - self._center) / self._scale, np.empty((len(observed), len(bound.outputs)))
         with self._lock:
-            last, self._plans = self._plans, None
-            warm = last is not None and len(last.solved) == len(initial_states)
-            guess = last.shifted() if last and warm else self._open_loop.guess(initial_states)
-            plans = self._open_loop.solve(initial_states, guess)
-            if not plans.solved.all():
-                origin = box.describe(initial_states[~plans.solved][0])
-                raise SolveError(f"The NMPC found no optimal inputs from {origin}")
-            self._plans = plans
-        u = ports.saturated(ports.inputs.physical(plans.inputs[:, 0]), observed)
-        return u.reshape(*joined.shape[:-1], -1)
+            solutions, self._solutions = self._solutions, self._solutions[:0]
+            if not (is_warm := len(solutions) == len(observed)):
+                solutions = np.empty((len(observed), len(bound.state)))
+            for row in range(len(observed)):
+                if is_warm:
+                    bound.inputs[: len(self._center)], bound.state[:] = scaled[row], solutions[row]
+                if not (is_warm and bound.solve() in SOLVED):
+                    self._solve_cold(observed[row])
+                moves[row], solutions[row] = bound.outputs, bound.state
+            self._solutions = solutions
+        return ports.saturated(moves, observed).reshape(*joined.shape[:-1], -1)
+
+    def _solve_cold(self, observed: Floats) -> None:
+        box = self._problem.start_box
+        start = np.append(observed, box.nominal[len(observed) :])
+        for spread in _GUESS_SPREADS:
+            self._open_loop.pose(self._bound, start, self._open_loop.guess(start[None], spread))
+            if self._bound.solve(warm_start=False) in SOLVED:
+                return
+        raise SolveError(f"The NMPC found no optimal inputs from {box.describe(start)}")

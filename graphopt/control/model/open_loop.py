@@ -2,12 +2,15 @@
 
 import math
 import time
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyomo.environ as pyo
 
 from ...graph import ModelGraph
+from ...graph.binding.bound_graph import BoundGraph
 from ...solvers import Status
 from ...solvers.arrays import Bools, Floats
 from ...solvers.schur import SerialSchurSolver
@@ -43,11 +46,6 @@ class OpenLoopPlans(NamedTuple):
             np.zeros((count, problem.horizon, len(names))) for names in (problem.inputs, problem.states)
         )
         return cls(inputs, states, np.full(count, np.inf), np.zeros(count, bool), np.zeros(count))
-
-    def shifted(self) -> OpenLoopPlans:
-        """A guess for one step later."""
-        inputs, states = (np.concatenate([part[:, 1:], part[:, -1:]], axis=1) for part in self[:2])
-        return self._replace(inputs=inputs, states=states)
 
     def take(self, rows: Any) -> OpenLoopPlans:
         return OpenLoopPlans(*(part[rows] for part in self))
@@ -103,10 +101,10 @@ class OpenLoop:
             return u
 
         self._horizon.unroll(choose)
-        rows = list(self._horizon.excesses)
+        groups = [list(self._horizon.excesses)]
         for sign, bounds in (-1, limits.lower), (1, limits.upper):
             scaled = states.scaled(bounds).tolist()
-            rows += [sign * (x - scaled[i]) for (_, i), x in m.x.items() if np.isfinite(scaled[i])]
+            groups.append([sign * (x - scaled[i]) for (_, i), x in m.x.items() if np.isfinite(scaled[i])])
         if overshoot < math.inf:
             lower, upper = states.scaled(np.array([limits.lower, limits.upper])).tolist()
             for place, variable in enumerate([*m.x.values(), *m.stages.values()]):
@@ -115,8 +113,12 @@ class OpenLoop:
                     upper[place % len(states)] + overshoot,
                 )
         m.margins = pyo.ConstraintList()
-        for row in rows:
-            m.margins.add(row - m.excess <= -margin)
+        margins = [[m.margins.add(row - m.excess <= -margin) for row in rows] for rows in groups]
+        #: Lists of variables or constraints that each go through the steps in order.
+        self._sequences = [
+            list(part.values()) for part in (m.v, m.x, m.stages, m.roots, m.dynamics, m.limits)
+        ]
+        self._sequences += margins
         cost = self._horizon.cost / problem.scales.cost if costed else 1e-3 * sum(v**2 for v in m.v.values())
         m.cost = pyo.Objective(expr=cost + _PRICE * m.excess)
 
@@ -133,14 +135,16 @@ class OpenLoop:
     def solve(self, starts: Floats, guess: OpenLoopPlans, retries: int = _RETRIES) -> OpenLoopPlans:
         """Locally optimal plans. Where a limit cannot be kept, they break it as little as they can.
 
-        One hard start can fail a batch, so a failed batch is halved, and a single start gets a new guess.
+        Rough plans are found in batches. A failed batch is halved, and a single start gets a new guess.
         """
         plans = guess.take(np.arange(len(starts)))
         plans.solved[:] = False
-        batches = np.array_split(np.arange(len(starts)), -(-len(starts) // _MOST_AT_ONCE))
+        n_batches = -(-len(starts) // _MOST_AT_ONCE) if self._rough else len(starts)
+        batches = np.array_split(np.arange(len(starts)), n_batches)
+        solve = self._solve_together if self._rough else self._solve_alone
         while batches and retries >= 0 and time.perf_counter() < self._deadline:
             rows = batches.pop()
-            found = self._solve_together(starts[rows], plans.take(rows))
+            found = solve(starts[rows], plans.take(rows))
             if not found.solved.all():
                 retries -= 1
                 batches += np.array_split(rows, min(2, len(rows)))
@@ -149,6 +153,44 @@ class OpenLoop:
                 part[rows] = values
         return plans
 
+    def bind(self, outputs: Callable[[Any], list[Any]]) -> BoundGraph:
+        """The problem for one start, with some `outputs` of its Pyomo model. A warm start is one step later."""
+        graph, m, steps = self._graph_of_one, self._horizon.model, self._problem.horizon
+        shift = [(parts, len(parts) // steps) for parts in self._sequences if len(parts) >= steps]
+        return graph.bind(
+            [m.x0, m.previous, m.p], outputs(m), guesses=[m.v, m.x, m.stages], shift=shift, **_EXACT_SOLVE
+        )
+
+    def pose(self, bound: BoundGraph, start: Floats, guess: OpenLoopPlans) -> None:
+        """Give what `bind` returned a start, and the guess of one plan."""
+        bound.inputs[:] = np.concatenate(list(self._horizon.data(start[None]).values()), axis=None)
+        bound.guesses[:] = np.concatenate(
+            [guess.inputs, *guess_at(self._problem, guess.states).values()], axis=None
+        )
+
+    @cached_property
+    def _graph_of_one(self) -> ModelGraph:
+        graph = ModelGraph()
+        graph.add_node("plan", self._horizon.model)
+        return graph
+
+    @cached_property
+    def _bound(self) -> BoundGraph:
+        return self.bind(lambda m: [m.v, m.x, m.excess, m.margins])
+
+    def _solve_alone(self, starts: Floats, guess: OpenLoopPlans) -> OpenLoopPlans:
+        self.pose(self._bound, starts[0], guess)
+        is_solved = self._bound.solve(warm_start=False) in (Status.OPTIMAL, Status.ACCEPTABLE)
+        ends = np.cumsum([guess.inputs.size, guess.states.size, 1])
+        inputs, states, excesses, duals = np.split(self._bound.outputs, ends)
+        return OpenLoopPlans(
+            inputs.reshape(guess.inputs.shape),
+            states.reshape(guess.states.shape),
+            excesses,
+            np.array([is_solved]),
+            np.abs(duals).sum(keepdims=True) * self._problem.scales.cost,
+        )
+
     def _solve_together(self, starts: Floats, guess: OpenLoopPlans) -> OpenLoopPlans:
         data = self._horizon.data(starts) | {"v": guess.inputs} | guess_at(self._problem, guess.states)
         if self._graph is None or self._graph.num_nodes != len(starts):
@@ -156,12 +198,12 @@ class OpenLoop:
             self._graph.add_scenarios("plan", self._horizon.model, count=len(starts))
         plans = self._graph.scenarios["plan"]
         plans.set_data(data)
-        solver = SerialSchurSolver(**_ROUGH_SOLVE if self._rough else _EXACT_SOLVE)
+        solver = SerialSchurSolver(**_ROUGH_SOLVE)
         solver.time_limit = self._deadline - time.perf_counter()
         solution = self._graph.solve(solver, check=False)
         if solution.status is Status.INTERRUPTED:
             raise KeyboardInterrupt
-        is_near = self._rough and bool(solution.log) and solution.log[-1].violation <= _ROUGH_DEFECT
+        is_near = bool(solution.log) and solution.log[-1].violation <= _ROUGH_DEFECT
         solved = np.full(len(starts), is_near or solution.status in (Status.OPTIMAL, Status.ACCEPTABLE))
         inputs, states, excesses = (solution.value(plans[name]) for name in ("v", "x", "excess"))
         prices = np.zeros(len(starts))

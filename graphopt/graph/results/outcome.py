@@ -43,8 +43,6 @@ class SolveOutcome:
     compiled: Callable[[], tuple[CompiledGraph, object]] | None = None
     log: list[Iteration] = field(default_factory=list)
     timings: dict[str, float] = field(default_factory=dict)
-    #: As in the solver's `Result`.
-    is_minimum: bool = False
 
 
 class StandIn(ScalarVar):  # type: ignore[misc]

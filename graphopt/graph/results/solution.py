@@ -72,7 +72,7 @@ class Solution(Results):
         diagnosis: Diagnosis | None = None,
     ) -> None:
         super().__init__(components, outcome.values, outcome.multipliers)
-        self._compiled, self._is_minimum = outcome.compiled, outcome.is_minimum
+        self._compiled = outcome.compiled
         self._findings = diagnosis
         self._last_differentiator: tuple[list[Any], Differentiator] | None = None
         log, comm = outcome.log, components.comm

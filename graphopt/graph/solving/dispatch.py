@@ -175,7 +175,6 @@ class SolverRun:
             result.detail,
             compiled=lambda: (compiled, analysis()),
             timings=nlp.stopwatch.seconds(),
-            is_minimum=result.is_minimum,
         )
 
     def _linear(self, solver: HighsSolver | BendersSolver) -> SolveOutcome:

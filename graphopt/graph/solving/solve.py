@@ -27,7 +27,7 @@ from .log import print_summary
 from .pyomo_checked import solve_externally
 from .session import Session
 
-_FAILURES: dict[Status, tuple[type[SolveError], str]] = {
+FAILURES: dict[Status, tuple[type[SolveError], str]] = {
     Status.INFEASIBLE: (InfeasibleError, "The model is infeasible, at least near this start"),
     Status.UNBOUNDED: (UnboundedError, "The variables grew without limit, so the model seems unbounded"),
     Status.ITERATION_LIMIT: (LimitError, "The iteration limit was reached"),
@@ -100,7 +100,7 @@ def solve(
 
     solution, status = Solution(components, outcome, message, compilation, diagnosis), outcome.status
     # A failed solve must not spoil the next one's initial values, but one that was cut short can be resumed.
-    if status not in _FAILURES or _FAILURES[status][0] is LimitError:
+    if status not in FAILURES or FAILURES[status][0] is LimitError:
         _load(active_model, components, outcome, solution)
         if session.restart is restart:
             session.restart = None
@@ -108,18 +108,18 @@ def solve(
         print_summary(solution)
     if interrupted or status is Status.INTERRUPTED:
         raise KeyboardInterrupt
-    if check and status in _FAILURES:
+    if check and status in FAILURES:
         # Only here, so that a caller who expects failures pays nothing for it.
         if diagnosis and status in (Status.INFEASIBLE, Status.FAILED):
             message = f"{message} {advice(diagnosis, outcome.iterations, began + solver.time_limit)}".strip()
-        raise _FAILURES[status][0](message, solution)
+        raise FAILURES[status][0](message, solution)
     return solution
 
 
 def reason(outcome: SolveOutcome) -> str:
-    if outcome.status not in _FAILURES:
+    if outcome.status not in FAILURES:
         return ""
-    return ": ".join(filter(None, [_FAILURES[outcome.status][1], outcome.detail])) + "."
+    return ": ".join(filter(None, [FAILURES[outcome.status][1], outcome.detail])) + "."
 
 
 def _load(

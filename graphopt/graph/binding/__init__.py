@@ -1,0 +1,1 @@
+"""Graphs whose inputs and outputs are bound once, to be solved from arrays."""

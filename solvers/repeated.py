@@ -1,0 +1,142 @@
+"""Solves and checks one NLP again and again with new numbers, inside a kernel.
+
+It is a shortcut. It keeps the units of a solve that has been made in full, and vouches only for an answer that
+passes the check at once as a minimum. For any other, its caller must make a full solve.
+"""
+
+import numpy as np
+
+from .arrays import Floats, largest
+from .check.conditioning import COMFORTABLE, Conditioning
+from .check.in_kernel import KernelCheck
+from .check.optimality import tolerance_for
+from .check.posing import posed_copies
+from .interface import Solver
+from .ipm.driver import KERNEL, Run
+from .ipm.first_point import Start
+from .ipm.progress import Progress
+from .ipm.termination import OPTIMAL
+from .jit.calls import call_kernel
+from .jit.structs import Matrix, Struct, Vector
+from .jit.vectors import each
+from .kkt.schur import SchurSystem
+from .nlp import BlockNLP, Units
+from .start import BOUND_PUSH, WarmStart, starting_point
+
+# Warm starts, in the order in which they are tried: the barrier, the push off the bounds, and the most
+# iterations. The first is Newton's method, which is quickest while the same bounds stay active.
+_WARM_STARTS = ((0.0, 1e-7, 6), (1e-4, 1e-3, 40))
+_COLD_PATIENCE = 150
+
+
+class RepeatedSolver(Struct):
+    """Its vectors are in the model's units. The NLP must be one block, with no border."""
+
+    #: The block's data, and then the lower and upper bounds of the variables and of the rows.
+    numbers: Vector
+    #: The variables of a cold start.
+    cold: Vector
+    #: The start of a warm solve, and then its answer: the variables, the multipliers and the reduced gradient.
+    state: Vector
+    iterations: int
+    _x: Vector
+    _y: Vector
+    _z: Vector
+    _data: Vector
+    #: The solver's bounds are the model's times these factors, or else infinite where it leaves one out.
+    _bounds: Vector
+    _posed_bounds: Vector
+    _bound_factors: Vector
+    _idle_bounds: Vector
+    _units: Vector
+    _multiplier_units: Vector
+    _objective_unit: float
+    #: The largest variable of the full solve, in those units.
+    _level: float
+    _most_iterations: float
+    _warm_starts: Matrix
+    _run: Run
+    _run_address: int
+    _run_kernel: int
+    _check: KernelCheck
+
+    def __init__(self, nlp: BlockNLP, conditioning: Conditioning, solver: Solver, x: Floats) -> None:
+        """The NLP has just been solved from its start, with this conditioning, and x is the answer."""
+        n, m, (batch,) = len(nlp.lower), len(nlp.row_lower), nlp.batches
+        units = conditioning.units or Units(np.ones(n), np.ones(m), 1.0)
+        own, posed = posed_copies(nlp, conditioning)
+        self._units, self._objective_unit = np.array(units.variables), units.objective
+        self._multiplier_units, self._level = units.objective / units.rows, largest(x / units.variables)
+        self.cold, self.state = starting_point(posed) * units.variables, np.zeros(2 * n + m)
+        self._x, self._y, self._z = np.split(self.state, [n, n + m])
+
+        self.numbers = np.concatenate([batch.data[:, 0], *_bounds_of(own)])
+        self._data, self._bounds = np.split(self.numbers, [len(batch.data)])
+        self._posed_bounds = np.concatenate(_bounds_of(posed))
+        self._bound_factors = 1 / np.concatenate([units.variables] * 2 + [units.rows] * 2)
+        self._idle_bounds = np.where(np.isinf(self._posed_bounds), self._posed_bounds, 0.0)
+        for copy, bounds in (own, self._bounds), (posed, self._posed_bounds):
+            copy.lower, copy.upper, copy.row_lower, copy.row_upper = np.split(bounds, [n, 2 * n, 2 * n + m])
+
+        start = Start(WarmStart(np.empty(n), np.empty(m), np.empty(n), 0.0, BOUND_PUSH))
+        self._kkt, tol = SchurSystem(posed, "explicit"), solver.tightened(conditioning.tightening).tol
+        self._run, self._run_kernel = Run(posed, self._kkt, start, tol, Progress(None, 0)), KERNEL.address
+        self._run_address = self._run.address
+        self._most_iterations, self._warm_starts = solver.max_iter, np.array(_WARM_STARTS)
+        self._check = KernelCheck(own, self._units, tolerance_for(solver.tol), conditioning.cost)
+
+    @property
+    def is_slowed(self) -> bool:
+        """Whether its factors are MUMPS's, which a kernel reaches only through Python."""
+        return not self._run.loop.steps.newton.system.is_direct
+
+    def is_strained(self) -> bool:
+        """Whether a hard solve has made it leave its first pivots. Only Python runs it."""
+        return self._kkt.is_strained
+
+    def solves(self, is_warm: bool) -> bool:
+        """Solve for the present `numbers`. If that gives False, the `state` is spoilt."""
+        run, start, posed = self._run, self._run.start, self._posed_bounds
+        run.loop.problem.functions.set_data(self._data)
+        self._check.nlp.set_data(self._data)
+        for k in each(posed):
+            posed[k] = self._bounds[k] * self._bound_factors[k] + self._idle_bounds[k]
+        self.iterations, start.is_warm = 0, is_warm and largest(self.state) < np.inf
+        if start.is_warm:
+            for i in each(self._x):
+                start.x[i] = self._x[i] / self._units[i]
+                start.bound_multipliers[i] = self._z[i] * self._units[i] / self._objective_unit
+            for j in each(self._y):
+                start.multipliers[j] = self._y[j] / self._multiplier_units[j]
+            for attempt in range(len(self._warm_starts)):
+                start.barrier, start.push = self._warm_starts[attempt, 0], self._warm_starts[attempt, 1]
+                if self._finds_answer(self._warm_starts[attempt, 2]):
+                    return True
+        start.is_warm, start.push = False, BOUND_PUSH
+        for i in each(self._x):
+            start.x[i] = self.cold[i] / self._units[i]
+        if not self._finds_answer(float(_COLD_PATIENCE)):
+            return False
+        # An answer of quite another size should be found in units of its own.
+        level = largest(run.loop.steps.now.x)
+        return level <= COMFORTABLE * self._level and self._level <= COMFORTABLE * level
+
+    def _finds_answer(self, patience: float) -> bool:
+        run, model = self._run, self._check.nlp
+        run.progress.patience = min(patience, self._most_iterations - self.iterations)
+        status = call_kernel(self._run_kernel, (self._run_address,))
+        self.iterations += run.progress.iterations
+        if status != OPTIMAL or not run.is_minimum:
+            return False
+        problem, now = run.loop.problem, run.loop.steps.now
+        for i in each(self._x):
+            self._x[i] = np.minimum(np.maximum(now.x[i] * self._units[i], model.lower[i]), model.upper[i])
+        for j in each(self._y):
+            self._y[j] = (
+                now.y[j] * problem.row_scales[j] / problem.objective_scale * self._multiplier_units[j]
+            )
+        return self._check.shortfall(self._x, self._y, self._z) <= 1
+
+
+def _bounds_of(nlp: BlockNLP) -> list[Floats]:
+    return [nlp.lower, nlp.upper, nlp.row_lower, nlp.row_upper]
