@@ -76,7 +76,8 @@ class Monitor:
             Status.ITERATION_LIMIT: self.iterations >= self._max_iter,
             Status.FAILED: self._is_slow() or self.iterations >= self._give_up_at,
         }
-        votes = self._comm.add_up(np.array(list(reasons.values()), float))
+        own: Any = reasons.values()
+        votes = self._comm.add_up(np.array(list(own), float)) if self._comm.size > 1 else own
         return next((status for status, vote in zip(reasons, votes, strict=True) if vote), None)
 
     @property

@@ -1,7 +1,7 @@
 """Solves and checks one NLP again and again with new numbers, inside a kernel.
 
-It is a shortcut. It keeps the units of a solve that has been made in full, and vouches only for an answer that
-passes the check at once as a minimum. For any other, its caller must make a full solve.
+It is a shortcut. It keeps the units of a solve that has been made in full, and vouches only for an answer
+that passes the check at once as a minimum. For any other, its caller must make a full solve.
 """
 
 import numpy as np
@@ -36,7 +36,8 @@ class RepeatedSolver(Struct):
     numbers: Vector
     #: The variables of a cold start.
     cold: Vector
-    #: The start of a warm solve, and then its answer: the variables, the multipliers and the reduced gradient.
+    #: The start of a warm solve, and then its answer: the variables, the multipliers and the reduced
+    #: gradient.
     state: Vector
     iterations: int
     _x: Vector
@@ -60,6 +61,7 @@ class RepeatedSolver(Struct):
     _run_kernel: int
     _check: KernelCheck
 
+    @np.errstate(all="ignore")
     def __init__(self, nlp: BlockNLP, conditioning: Conditioning, solver: Solver, x: Floats) -> None:
         """The NLP has just been solved from its start, with this conditioning, and x is the answer."""
         n, m, (batch,) = len(nlp.lower), len(nlp.row_lower), nlp.batches

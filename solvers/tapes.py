@@ -40,8 +40,7 @@ class Tapes(Struct):
     """A `BlockModel` with the data of one lane. It is not safe to share between threads."""
 
     of_values: TapeCall
-    of_gradient: TapeCall
-    of_jacobian: TapeCall
+    of_derivatives: TapeCall
     of_hessian: TapeCall
     #: The Jacobian's pattern.
     rows: Indices
@@ -54,14 +53,13 @@ class Tapes(Struct):
     is_rescaled: bool
     units: Vector
     row_factors: Vector
-    gradient_factors: Vector
-    jacobian_factors: Vector
+    derivative_factors: Vector
     hessian_factors: Vector
 
     def __init__(
         self, calls: Sequence[TapeCall], pattern: tuple[Ints, Ints], n_columns: int, n_rows: int, data: Floats
     ) -> None:
-        self.of_values, self.of_gradient, self.of_jacobian, self.of_hessian = calls
+        self.of_values, self.of_derivatives, self.of_hessian = calls
         self.rows, self.columns = (np.ascontiguousarray(indices, np.int64) for indices in pattern)
         self.memory = np.empty(n_columns + len(data) + n_rows + 1)
         self.data, self.weights = self.memory[n_columns : -n_rows - 1], self.memory[-n_rows - 1 :]
@@ -70,8 +68,7 @@ class Tapes(Struct):
     def rescale(self, units: Floats, row_units: Floats, hessian_pattern: tuple[Ints, Ints]) -> None:
         """Divide the variables and the rows by their units. The objective's comes last among the rows'."""
         self.is_rescaled, self.units, self.row_factors = True, np.array(units), 1 / row_units
-        self.gradient_factors = units / row_units[-1]
-        self.jacobian_factors = units[self.columns] / row_units[self.rows]
+        self.derivative_factors = np.append(units / row_units[-1], units[self.columns] / row_units[self.rows])
         self.hessian_factors = units[hessian_pattern[0]] * units[hessian_pattern[1]]
 
     def values(self, x: Floats, out: Floats) -> None:
@@ -81,13 +78,12 @@ class Tapes(Struct):
         if self.is_rescaled:
             _multiply(out, self.row_factors)
 
-    def derivatives(self, x: Floats, gradient: Floats, jacobian: Floats) -> None:
+    def derivatives(self, x: Floats, out: Floats) -> None:
+        """The gradient, and then the Jacobian."""
         self._move_to(x)
-        self.of_gradient.run(self.memory, gradient)
-        self.of_jacobian.run(self.memory, jacobian)
+        self.of_derivatives.run(self.memory, out)
         if self.is_rescaled:
-            _multiply(gradient, self.gradient_factors)
-            _multiply(jacobian, self.jacobian_factors)
+            _multiply(out, self.derivative_factors)
 
     def hessian(self, x: Floats, multipliers: Floats, objective_factor: float, out: Floats) -> None:
         self._move_to(x)

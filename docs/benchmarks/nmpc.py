@@ -1,7 +1,7 @@
 """A warm NMPC step, against two solvers in CasADi's wheel: fatrop, and SQP on derivatives compiled with gcc.
 
-All get the same discrete plant, limits and cost, start from their own last plan one step later, and run the same
-closed loops. Run it as `python nmpc.py [PLANT...]`.
+All get the same discrete plant, limits and cost, start from their own last plan one step later, and run the
+same closed loops. Run it as `python nmpc.py [PLANT...]`.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ def cart_pole(x, u, maths):
 
 
 def quadrotor(x, u, maths):
-    """Position, Euler angles and the rates of both. The inputs are the thrust beyond hovering, and three torques."""
+    """Position, Euler angles and their rates. The inputs are the thrust beyond hovering, and torques."""
     (roll, pitch, yaw), (p, q, r), thrust = x[3:6], x[9:], 9.81 + u[0]
     (sr, sp, sy), (cr, cp, cy) = ([f(angle) for angle in (roll, pitch, yaw)] for f in (maths.sin, maths.cos))
     turning = [p + (q * sr + r * cr) * sp / cp, q * cr - r * sr, (q * sr + r * cr) / cp]
@@ -200,7 +200,5 @@ if __name__ == "__main__":
         p = PLANTS[title]
         for label, way in ("graphopt", ours(p)), ("fatrop", peer(p, "fatrop")), ("SQP", peer(p, "sqpmethod")):
             seconds, cost = closed_loops(p, *way)
-            print(
-                f"| {title} | {label} | {1e6 * np.median(seconds):.0f} µs | {1e6 * seconds.mean():.0f} µs | {cost:.6g} |",
-                flush=True,
-            )
+            median, mean = 1e6 * np.median(seconds), 1e6 * seconds.mean()
+            print(f"| {title} | {label} | {median:.0f} µs | {mean:.0f} µs | {cost:.6g} |", flush=True)

@@ -366,7 +366,8 @@ class ModelGraph(Queries):
             inputs: Mutable parameters, fixed variables or scenarios' data, or lists of them.
             outputs: Variables, expressions and objectives give values. Constraints and links give duals.
             guesses: Variables whose starting values may change from one cold start to the next.
-            shift: Pairs of some variables or constraints and a number k. In a warm start, each member takes the
+            shift: Pairs of some variables or constraints and a number k. In a warm start, each member takes
+            the
                 last solution of the member k places later, as a receding horizon needs.
             tol: As for `SchurSolver`.
             max_iter: Likewise.

@@ -88,7 +88,7 @@ class _MovedPoint(Struct):
 
 
 class KernelCheck(_MovedPoint):
-    """The `Evaluation` of an answer. The check needs one other point at a time, so each move reuses the last."""
+    """The `Evaluation` of an answer, for kernels alone. Each move overwrites the last one's point."""
 
     #: As for `Judgement`.
     units: Vector
@@ -107,7 +107,7 @@ class KernelCheck(_MovedPoint):
         return self._moved
 
     def shortfall(self, x: Floats, y: Floats, reduced_gradient: Floats) -> float:
-        """`Errors.worst`, or infinity at an inflection. It fills in the reduced gradient. Only a kernel runs it."""
+        """`Errors.worst`, or infinity at an inflection. It fills in the reduced gradient."""
         point: Any = self
         self._arena.used, tolerance = 0, self.tolerance
         self.move_to(x)

@@ -17,8 +17,9 @@ class ModelPoint(Struct):
     #: The constraints, and then the objective.
     values: Vector
     constraints: Vector
+    #: The gradient, and then the Jacobian, which only tapes keep here.
+    derivatives: Vector
     gradient: Vector
-    #: Only tapes keep it here.
     jacobian: Vector
     is_differentiated: bool
     #: Whether they are all finite.
@@ -26,9 +27,10 @@ class ModelPoint(Struct):
 
     def __init__(self, functions: Functions) -> None:
         n, m = len(functions.lower), len(functions.row_lower)
-        self.x, self.gradient, self.values = np.empty(n), np.empty(n), np.empty(m + 1)
+        self.x, self.values = np.empty(n), np.empty(m + 1)
         self.constraints = self.values[:m]
-        self.jacobian = np.empty(len(functions.tapes.rows) if functions.has_tapes else 0)
+        self.derivatives = np.empty(n + len(functions.tapes.rows) if functions.has_tapes else n)
+        self.gradient, self.jacobian = self.derivatives[:n], self.derivatives[n:]
         #: Without tapes, it is this that evaluates.
         self.point: Point | None = None
 
@@ -98,8 +100,8 @@ class Functions(Struct):
         if not at.is_differentiated:
             at.is_differentiated = True
             if self.has_tapes:
-                self.tapes.derivatives(at.x, at.gradient, at.jacobian)
-                at.has_derivatives = largest(at.gradient) + largest(at.jacobian) < np.inf
+                self.tapes.derivatives(at.x, at.derivatives)
+                at.has_derivatives = largest(at.derivatives) < np.inf
             else:
                 at.has_derivatives = self._differentiate(at)
         return at.has_derivatives

@@ -43,7 +43,7 @@ class _Parts(JITCodeLibrary):
 
 @register_pass(mutates_CFG=True, analysis_only=False)
 class _TypeInference(NopythonTypeInference):
-    """It lets a function return an array that no one counts references to. Here such an array is a struct's."""
+    """It lets a function return an array whose references are not counted, as a struct's are not."""
 
     _name = "graphopt_type_inference"
 

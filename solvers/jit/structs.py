@@ -161,8 +161,10 @@ def in_python[F: Callable[..., Any]](method: F) -> F:
     Its arguments are numbers and structs. Its annotation says whether it returns a float, an int, a bool or
     None.
     """
-    method.stays_in_python = True
-    return method
+    # Like a kernel's arithmetic, it gives NaN and infinity without a warning.
+    quiet = np.errstate(all="ignore")(method)
+    quiet.stays_in_python = True
+    return quiet
 
 
 def opened[S: Struct](cls: type[S]) -> Callable[[int], S]:

@@ -93,11 +93,15 @@ class CompiledBlock(BlockModel):
 
     @cached_property
     def _gradient(self) -> TapeProgram:
+        return self._program(self._gradient_jobs)
+
+    @cached_property
+    def _gradient_jobs(self) -> list[Job]:
         jobs = []
         for kernel, inputs, rows in self._instances:
             tape, outputs, columns, _ = kernel.jacobian
             jobs.append(Job(tape, inputs, np.where(rows[outputs] == OBJECTIVE, inputs[columns], -1)))
-        return self._program(jobs)
+        return jobs
 
     @cached_property
     def _jacobian(self) -> _DerivativeMatrix:
@@ -167,12 +171,23 @@ class CompiledBlock(BlockModel):
         parts = [inputs, factor] if multipliers is None else [inputs, multipliers, factor]
         return program(np.concatenate(parts), len(sparsity.rows))
 
+    @cached_property
+    def _first_derivatives(self) -> TapeProgram:
+        """The gradient and then the Jacobian, which share their tapes."""
+        jobs = zip(self._gradient_jobs, self._jacobian.jobs, strict=True)
+        return self._program(
+            [
+                job._replace(outputs=np.where(rows.outputs < 0, job.outputs, self.n_columns + rows.outputs))
+                for job, rows in jobs
+            ]
+        )
+
     def values_call(self) -> TapeCall:
         """`values`, for a kernel."""
         return self._values.as_call()
 
     def tapes(self, data: Floats) -> Tapes:
-        programs = self._values, self._gradient, self._jacobian.program, self._hessian(False).program
+        programs = self._values, self._first_derivatives, self._hessian(False).program
         calls = [program.as_call() for program in programs]
         return Tapes(calls, self.jacobian_sparsity, self.n_columns, self.n_rows, data)
 

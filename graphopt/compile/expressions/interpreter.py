@@ -16,6 +16,7 @@ from ...solvers.arrays import Floats, Ints
 from ...solvers.kernel_cache import cached_njit
 from ...solvers.tapes import TapeCall
 from .functions import FUNCTIONS, tanh
+from .registers import GRAIN, add, divide, multiply, subtract
 from .splines import piece_at
 from .switch import switch_over
 
@@ -99,11 +100,11 @@ class TapeProgram:
     def add(self, memory: Floats, out: Floats) -> None:
         """Add every output to its row of `out`, which may be `memory` itself."""
         assert len(memory) >= self._n_inputs, "the interpreter checks no bounds"
-        _run(*self._arrays, memory, out, np.empty((self._n_registers, _WIDEST + 8)))
+        _run(*self._arrays, memory, out, np.empty((self._n_registers, _WIDEST + GRAIN)))
 
     def as_call(self) -> TapeCall:
         """For a kernel to run, which checks no bounds either."""
-        return TapeCall(_run, (*self._arrays, np.empty((self._n_registers, _WIDEST + 8))))
+        return TapeCall(_run, (*self._arrays, np.empty((self._n_registers, _WIDEST + GRAIN))))
 
     def __call__(self, memory: Floats, n_rows: int) -> Floats:
         out = np.zeros((n_rows, memory.shape[1]))
@@ -153,15 +154,13 @@ def _run(
             width = min(_WIDEST, lanes - first_lane)
             for first in range(0, n_instances, _WIDEST // width):
                 count = min(_WIDEST // width, n_instances - first)
-                size = (count * width + 7) // 8 * 8
+                size = (count * width + GRAIN - 1) // GRAIN * GRAIN
                 for step in range(jobs[job, 0], jobs[job, 1]):
                     operation, c, a, b = code[step, 0], u(code[step, 1]), u(code[step, 2]), u(code[step, 3])
                     if operation == MULTIPLY:
-                        for i in range(size):
-                            r[c, i] = r[a, i] * r[b, i]
+                        multiply(r, c, a, b, size)
                     elif operation == ADD:
-                        for i in range(size):
-                            r[c, i] = r[a, i] + r[b, i]
+                        add(r, c, a, b, size)
                     elif operation == LOAD and lanes == 1:
                         # With one lane, a loop over the lanes would cost more than the move itself.
                         start = jobs[job, 4] + code[step, 2] * n_instances + first
@@ -195,11 +194,9 @@ def _run(
                                 for i in range(width):
                                     out[u(row), u(first_lane + i)] += r[c, u(k * width + i)]
                     elif operation == SUBTRACT:
-                        for i in range(size):
-                            r[c, i] = r[a, i] - r[b, i]
+                        subtract(r, c, a, b, size)
                     elif operation == DIVIDE:
-                        for i in range(size):
-                            r[c, i] = r[a, i] / r[b, i]
+                        divide(r, c, a, b, size)
                     elif operation == CONSTANT:
                         value = shared[jobs[job, 2] + code[step, 2]]
                         for i in range(size):

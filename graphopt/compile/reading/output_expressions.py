@@ -40,7 +40,7 @@ class Formulas:
     def as_call(self) -> TapeCall | None:
         """The `values` and a zero below them, for a kernel. None if they need Python."""
         whole = self._structure.whole_block(self._structure.n_variables, len(self))
-        return None if getattr(self._model, "has_calls", False) else whole.values_call()
+        return None if self._model.has_calls else whole.values_call()
 
     def values(self, arguments: Floats) -> Floats:
         return self._model.values(np.ascontiguousarray(arguments))[:-1]

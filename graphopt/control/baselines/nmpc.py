@@ -1,11 +1,15 @@
 """Nonlinear model predictive control: the baseline that optimises online."""
 
+import math
+from functools import cached_property
 from threading import Lock
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ...errors import ModelError, SolveError
+from ...graph.binding.bound_graph import BoundGraph
 from ...solvers.arrays import Floats
 from ...solvers.interface import SOLVED
 from ..model.lqr import derived
@@ -13,8 +17,10 @@ from ..model.open_loop import OpenLoop
 from ..model.problem import ControlProblem
 from ..model.user_functions import objects
 
-# How far each guess's inputs may lie from their middle. All but the first are tried only after a failure.
-_GUESS_SPREADS = (0.1, *[1.0] * 16)
+# How far each guess's inputs may lie from their middle. The first is for a plan that keeps the limits. The
+# others may break them, and each is tried only after a failure.
+_GUESS_SPREADS = (0.1, 0.1, *[1.0] * 16)
+_NO_EXCESS = 1e-8  # in the limits' scales
 
 
 class NMPC:
@@ -30,22 +36,27 @@ class NMPC:
     def __init__(self, problem: ControlProblem, seed: int = 0) -> None:
         self._problem = derived(problem)
         self._open_loop, ports = OpenLoop(self._problem, foresight=False, seed=seed), self._problem.ports
-        self._bound = self._open_loop.bind(lambda m: [list(ports.inputs.physical(objects(m.v[0, :])))])
+        self._strict = self._open_loop.bind(self._outputs, strict=True)
         # The horizon takes the states scaled, and the rest of an observation as it is.
-        others = (0, len(ports.observed) - len(ports.states))
-        scales = self._problem.scales.states
-        self._center, self._scale = (
-            np.pad(scales.center, others),
-            np.pad(scales.scale, others, constant_values=1),
-        )
-        #: The last solution for each state of a batch, from which its next solve starts.
-        self._solutions = np.empty((0, len(self._bound.state)))
-        # All calls share one solver and the last solutions, so threads take turns.
+        others, scales = (0, len(ports.observed) - len(ports.states)), self._problem.scales.states
+        self._center = np.pad(scales.center, others)
+        self._scale = np.pad(scales.scale, others, constant_values=1)
+        #: For each state of a batch: the solver that found its last plan, and where that ended.
+        self._last: list[tuple[BoundGraph, Floats]] = []
+        # All calls share the solvers and the last plans, so threads take turns.
         self._lock = Lock()
+
+    def _outputs(self, model: Any) -> list[Any]:
+        """The first move, and the excess over the limits."""
+        return [list(self._problem.ports.inputs.physical(objects(model.v[0, :]))), model.excess]
+
+    @cached_property
+    def _lenient(self) -> BoundGraph:
+        return self._open_loop.bind(self._outputs)
 
     def reset(self) -> None:
         """Forget the last plans, from which the next call would otherwise start."""
-        self._solutions = self._solutions[:0]
+        self._last = []
 
     def __call__(
         self,
@@ -55,30 +66,34 @@ class NMPC:
         disturbance: ArrayLike | None = None,
         previous: ArrayLike | None = None,
     ) -> Floats:
-        ports, bound = self._problem.ports, self._bound
+        ports = self._problem.ports
         joined = ports.join(x, previous, reference, disturbance)
-        observed = joined.reshape(-1, joined.shape[-1])
-        if not np.isfinite(observed).all():
-            raise ModelError("The NMPC was given a value that is not finite")
-        scaled, moves = (observed - self._center) / self._scale, np.empty((len(observed), len(bound.outputs)))
+        observed = (joined,) if joined.ndim == 1 else joined.reshape(-1, joined.shape[-1])
+        moves = np.empty((len(observed), len(ports.inputs)))
         with self._lock:
-            solutions, self._solutions = self._solutions, self._solutions[:0]
-            if not (is_warm := len(solutions) == len(observed)):
-                solutions = np.empty((len(observed), len(bound.state)))
-            for row in range(len(observed)):
-                if is_warm:
-                    bound.inputs[: len(self._center)], bound.state[:] = scaled[row], solutions[row]
-                if not (is_warm and bound.solve() in SOLVED):
-                    self._solve_cold(observed[row])
-                moves[row], solutions[row] = bound.outputs, bound.state
-            self._solutions = solutions
-        return ports.saturated(moves, observed).reshape(*joined.shape[:-1], -1)
+            last, self._last, plans = self._last, [], []
+            for row, observation in enumerate(observed):
+                if not math.isfinite(sum(observation.tolist())):
+                    raise ModelError("The NMPC was given a value that is not finite")
+                is_warm = len(last) == len(observed) and self._solves_warm(observation, *last[row])
+                bound = last[row][0] if is_warm else self._solved_cold(observation)
+                moves[row] = bound.outputs[:-1]
+                plans.append((bound, bound.state.copy()))
+            self._last = plans
+        return ports.saturated(moves.reshape(*joined.shape[:-1], -1), joined)
 
-    def _solve_cold(self, observed: Floats) -> None:
+    def _solves_warm(self, observation: Floats, bound: BoundGraph, state: Floats) -> bool:
+        np.divide(observation - self._center, self._scale, bound.inputs[: len(observation)])
+        bound.state[:] = state
+        # Once the limits can be kept again, the smaller problem takes over.
+        return bound.solve() in SOLVED and (bound is self._strict or bound.outputs[-1] > _NO_EXCESS)
+
+    def _solved_cold(self, observation: Floats) -> BoundGraph:
         box = self._problem.start_box
-        start = np.append(observed, box.nominal[len(observed) :])
-        for spread in _GUESS_SPREADS:
-            self._open_loop.pose(self._bound, start, self._open_loop.guess(start[None], spread))
-            if self._bound.solve(warm_start=False) in SOLVED:
-                return
+        start = np.append(observation, box.nominal[len(observation) :])
+        for attempt, spread in enumerate(_GUESS_SPREADS):
+            bound = self._lenient if attempt else self._strict
+            self._open_loop.pose(bound, start, self._open_loop.guess(start[None], spread))
+            if bound.solve(warm_start=False) in SOLVED:
+                return bound
         raise SolveError(f"The NMPC found no optimal inputs from {box.describe(start)}")

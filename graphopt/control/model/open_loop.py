@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -119,6 +120,7 @@ class OpenLoop:
             list(part.values()) for part in (m.v, m.x, m.stages, m.roots, m.dynamics, m.limits)
         ]
         self._sequences += margins
+        self._state_limits = margins[1] + margins[2]
         cost = self._horizon.cost / problem.scales.cost if costed else 1e-3 * sum(v**2 for v in m.v.values())
         m.cost = pyo.Objective(expr=cost + _PRICE * m.excess)
 
@@ -153,13 +155,31 @@ class OpenLoop:
                 part[rows] = values
         return plans
 
-    def bind(self, outputs: Callable[[Any], list[Any]]) -> BoundGraph:
-        """The problem for one start, with some `outputs` of its Pyomo model. A warm start is one step later."""
-        graph, m, steps = self._graph_of_one, self._horizon.model, self._problem.horizon
-        shift = [(parts, len(parts) // steps) for parts in self._sequences if len(parts) >= steps]
-        return graph.bind(
-            [m.x0, m.previous, m.p], outputs(m), guesses=[m.v, m.x, m.stages], shift=shift, **_EXACT_SOLVE
-        )
+    def bind(self, outputs: Callable[[Any], list[Any]], strict: bool = False) -> BoundGraph:
+        """The problem for one start, with some `outputs` of its model. A warm start is one step later.
+
+        A `strict` one allows no excess, and holds the states by bounds. It is much smaller, but may be
+        infeasible.
+        """
+        m, steps, limits = self._horizon.model, self._problem.horizon, self._problem.limits
+        with ExitStack() as edits:
+            if strict:
+                sides = self._problem.ports.states.scaled(np.array([limits.lower, limits.upper])).T.tolist()
+                m.excess.fix(0.0)
+                edits.callback(m.excess.unfix)
+                for (_, index), variable in m.x.items():
+                    edits.callback(setattr, variable, "bounds", variable.bounds)
+                    variable.bounds = sides[index]
+                for row in self._state_limits:
+                    row.deactivate()
+                    edits.callback(row.activate)
+            shift = [
+                (parts, len(parts) // steps)
+                for parts in self._sequences
+                if len(parts) >= steps and getattr(parts[0], "active", True)
+            ]
+            inputs, guesses = [m.x0, m.previous, m.p], [m.v, m.x, m.stages]
+            return self._graph_of_one.bind(inputs, outputs(m), guesses=guesses, shift=shift, **_EXACT_SOLVE)
 
     def pose(self, bound: BoundGraph, start: Floats, guess: OpenLoopPlans) -> None:
         """Give what `bind` returned a start, and the guess of one plan."""

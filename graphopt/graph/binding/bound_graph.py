@@ -32,17 +32,18 @@ from .template import FlatTemplate, shape_of_item
 
 
 class BoundGraph:
-    """A copy of a graph that is solved from arrays, as `ModelGraph.bind` makes it. It serves one thread at a time.
+    """A copy of a graph that is solved from arrays, by one thread at a time. `ModelGraph.bind` makes it.
 
-    The first solve is an ordinary one. Each later one is a single call of compiled code, which allocates nothing
-    and ends with the independent check. If that gives no minimum, an ordinary solve decides the status.
+    The first solve is an ordinary one. Each later one is a single call of compiled code, which allocates
+    nothing and ends with the independent check. If that gives no minimum, an ordinary solve decides the
+    status.
 
     Attributes:
         inputs: The inputs' values for `solve`, as one flat array. Write into it.
         guesses: Likewise, the starting values of the guessed variables for a cold start.
-        outputs: The outputs of the last solve as one flat array, which the next overwrites. NaN after a failure.
-        state: All that a warm start needs of the last solution. Copy it out and back to take turns between problems.
-        message: Why the last solve failed, if it did.
+        outputs: The outputs of the last solve as one flat array, which the next overwrites. NaN after a
+        failure. state: All that a warm start needs of the last solution. Copy it out and back to take turns
+        between problems. message: Why the last solve failed, if it did.
     """
 
     def __init__(
@@ -145,7 +146,8 @@ class BoundGraph:
         """Solve for the present `inputs`, fill in the `outputs`, and return the status.
 
         Args:
-            warm_start: Start from the `state`, if the last solve has left one. A cold start begins with the values
+            warm_start: Start from the `state`, if the last solve has left one. A cold start begins with the
+            values
                 that the graph's variables had when it was bound, and with the `guesses`.
         """
         if self._shortcut is not None:

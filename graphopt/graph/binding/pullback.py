@@ -23,7 +23,7 @@ _MOST_SIZES = 8  # of batches, whose layouts are kept
 
 
 class SolveUnits(NamedTuple):
-    """The units that a solve was made in, for the template's variables and rows. Equal units compare equal."""
+    """The units of a solve, for the template's variables and rows. Equal units compare equal."""
 
     variables: bytes
     rows: bytes

@@ -14,7 +14,7 @@ from .transfers import Evaluator, Transfer
 
 
 class Table:
-    """The inputs, and then the *state*: the template's values, multipliers and reduced gradient at a solution."""
+    """The inputs, and then the *state*: the values, multipliers and reduced gradient of a solution."""
 
     def __init__(self, source: Source, inputs: list[Any], guessed: list[Any]) -> None:
         """The inputs and the guessed variables are the source's own."""

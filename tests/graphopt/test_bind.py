@@ -1,0 +1,158 @@
+"""A bound graph gives what an ordinary solve gives, from compiled code."""
+
+import copy
+import pickle
+import sys
+
+import numpy as np
+import pyomo.environ as pyo
+import pytest
+
+from graphopt import InfeasibleError, ModelError, ModelGraph
+from graphopt.solvers import IpoptSolver
+
+
+def market(sense=pyo.minimize):
+    """Two nodes, with inputs in a cost, in a row's bound, in a variable's bound and as a fixed variable."""
+    graph = ModelGraph()
+    a, b = graph.add_node("a"), graph.add_node("b")
+    a.price, a.demand, b.cap = (pyo.Param(mutable=True, initialize=value) for value in (1.0, 3.0, 1.5))
+    a.x, b.x = pyo.Var(range(2), bounds=(0, 4), initialize=1), pyo.Var(bounds=(0, b.cap), initialize=1)
+    b.base = pyo.Var(bounds=(0, 2))
+    b.base.fix(0.5)
+    b.sane = pyo.Constraint(expr=b.base <= 2 * b.cap)
+    balance = graph.link(a.x[0] + a.x[1] + b.x + b.base >= a.demand)
+    cost = a.price * a.x[0] ** 2 + pyo.exp(a.x[1]) + (b.x - 1) ** 2
+    graph.set_objective(sense * cost, sense)
+    return graph, [a.price, a.demand, b.cap, b.base], [a.x, balance, b.x * b.base + a.price]
+
+
+@pytest.mark.parametrize("sense", [pyo.minimize, pyo.maximize])
+@pytest.mark.parametrize("warm_start", [False, True])
+def test_it_agrees_with_ipopt(sense, warm_start):
+    graph, inputs, (x, balance, formula) = market(sense)
+    bound = graph.bind(inputs, [x, balance, formula])
+    for values in np.random.default_rng(0).uniform([0.5, 1, 0.5, 0], [3, 6, 2, 1], (8, 4)):
+        for item, value in zip(inputs, values.tolist(), strict=True):
+            item.set_value(value)
+        solution = graph.solve(IpoptSolver(tol=1e-10))
+        expected = solution.value(x), solution.dual(balance), solution.value(formula)
+        for found, wanted in zip(bound(*values, warm_start=warm_start), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, atol=2e-6)
+
+
+def test_a_later_solve_runs_no_python_in_its_iterations():
+    graph, inputs, outputs = market()
+    bound = graph.bind(inputs, outputs)
+    bound.solve()
+    bound.inputs[1], calls = 5.0, []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    try:
+        status = bound.solve(False)
+    finally:
+        sys.setprofile(None)
+    assert status == "optimal" and bound.iterations > 3 and len(calls) <= 3
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ([1, 30, 1.5, 0.5], "infeasible"),
+        ([1, 3, -1, 0.0], "crossed bounds"),
+        ([1, 3, 1.5, 2.5], "fixed outside its bounds"),
+        ([1, 3, 0.2, 0.5], "has no free variable"),
+    ],
+)
+def test_inputs_that_make_it_infeasible(values, cause):
+    graph, inputs, outputs = market()
+    bound = graph.bind(inputs, outputs)
+    first = bound(1, 3, 1.5, 0.5)
+    with pytest.raises(InfeasibleError, match=cause):
+        bound(*values)
+    assert np.isnan(bound.outputs).all()
+    np.testing.assert_array_equal(bound(1, 3, 1.5, 0.5)[0], first[0])
+
+
+def test_bounds_that_meet_for_some_inputs():
+    graph, inputs, _ = market()
+    bound = graph.bind(inputs, [graph["b"].x])
+    found = [float(bound(1, 6, cap, 0)[0]) for cap in (0.0, 0.25, 0.0, 0.5, 0.75)]
+    assert found == pytest.approx([0, 0.25, 0, 0.5, 0.75], abs=1e-7)
+
+
+def one_variable(cost, start, **options):
+    graph = ModelGraph()
+    node = graph.add_node("node")
+    node.p, node.x = pyo.Param(mutable=True, initialize=1.0), pyo.Var(initialize=start, bounds=(-2, 2))
+    node.cost = pyo.Objective(expr=cost(node.x, node.p))
+    return graph.bind([node.p], [node.x], **{key: [node.x] for key in options})
+
+
+@pytest.mark.parametrize("cost", [lambda x, p: p * x**2, lambda x, p: (1 + p) * x**2 + (1 - p) * x**3])
+def test_a_maximum_or_an_inflection_is_not_taken_for_a_minimum(cost):
+    bound = one_variable(cost, 0.0)
+    assert bound(1.0)[0] == pytest.approx(0, abs=1e-7)
+    assert abs(bound(-1.0)[0]) == pytest.approx(2)
+
+
+def test_an_answer_in_quite_other_units_has_all_its_digits():
+    bound = one_variable(lambda x, p: (x - p) ** 2, 1.0)
+    for target in 1.0, 1e-7, 0.5, 1e-5:
+        assert bound(target, warm_start=False)[0] == pytest.approx(target, rel=1e-5)
+
+
+def test_a_guess_chooses_the_minimum():
+    bound = one_variable(lambda x, p: (x**2 - p) ** 2, 0.5, guesses=True)
+    for side in 1, -1, 1:
+        bound.guesses[:] = 0.7 * side
+        assert bound(1.0, warm_start=False)[0] == pytest.approx(side)
+
+
+def test_a_shifted_plan_is_already_the_next_solution():
+    graph = ModelGraph()
+    node = graph.add_node("node")
+    node.x, node.u = pyo.Var(range(31), initialize=0), pyo.Var(range(30), bounds=(-1, 1))
+    node.x[0].fix(4.5)
+    node.steps = pyo.Constraint(range(30), rule=lambda m, k: m.x[k + 1] == m.x[k] + pyo.sin(m.u[k]))
+    node.cost = pyo.Objective(expr=sum(node.x[k + 1] ** 2 + 0.1 * node.u[k] ** 2 for k in range(30)))
+    iterations = []
+    for shift in [], [(node.x, 1), (node.u, 1), (node.steps, 1)]:
+        bound = graph.bind([node.x[0]], [node.x], shift=shift)
+        plan = bound(4.5)[0]
+        np.testing.assert_allclose(bound(plan[1])[0][:-1], plan[1:], atol=1e-6)
+        iterations.append(bound.iterations)
+    assert iterations[1] <= 2 < iterations[0]
+
+
+def test_a_function_of_a_long_sum():
+    graph = ModelGraph()
+    node = graph.add_node("node")
+    node.p, node.x = pyo.Param(mutable=True, initialize=1.0), pyo.Var(range(40), initialize=0)
+    node.cost = pyo.Objective(expr=(sum(node.x.values()) - node.p) ** 2 + sum(x**2 for x in node.x.values()))
+    bound = graph.bind([node.p], [node.x])
+    for p in 1.0, 2.0, -3.0:
+        np.testing.assert_allclose(bound(p)[0], p / 41)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda bound: pickle.loads(pickle.dumps(bound))])
+def test_a_copy_is_independent(duplicate):
+    bound = one_variable(lambda x, p: (x - p) ** 2, 1.0)
+    bound(0.5)
+    assert duplicate(bound)(1.5)[0] == pytest.approx(1.5)
+    assert bound.outputs == pytest.approx([0.5])
+
+
+def test_mistakes_are_named():
+    graph, inputs, outputs = market()
+    bound, x = graph.bind(inputs, outputs), graph["a"].x
+    for mistake, words in [
+        (lambda: bound(1, 2), "has 4 inputs"),
+        (lambda: bound([1, 2], 3, 1, 1), "Input 0 has the shape"),
+        (lambda: bound(np.nan, 3, 1, 1), "NaN"),
+        (lambda: graph.bind([x], outputs), "not a mutable Param"),
+        (lambda: graph.bind(inputs, outputs, guesses=inputs[:1]), "free variable"),
+        (lambda: graph.bind(inputs, outputs, shift=[(x, 0)]), "positive number"),
+        (lambda: graph.bind(x, outputs), "must each be a list"),
+    ]:
+        with pytest.raises(ModelError, match=words):
+            mistake()
