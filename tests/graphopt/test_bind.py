@@ -22,8 +22,8 @@ def market(sense=pyo.minimize):
     b.base.fix(0.5)
     b.sane = pyo.Constraint(expr=b.base <= 2 * b.cap)
     balance = graph.link(a.x[0] + a.x[1] + b.x + b.base >= a.demand)
-    cost = a.price * a.x[0] ** 2 + pyo.exp(a.x[1]) + (b.x - 1) ** 2
-    graph.set_objective(sense * cost, sense)
+    cost = a.price * (a.x[0] - 0.2) ** 2 + pyo.exp(a.x[1]) + (b.x - 1) ** 2
+    graph.set_objective(int(sense) * cost, sense)
     return graph, [a.price, a.demand, b.cap, b.base], [a.x, balance, b.x * b.base + a.price]
 
 

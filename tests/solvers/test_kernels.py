@@ -9,7 +9,7 @@ from graphopt import ModelGraph
 from graphopt.solvers.ipm.driver import KERNEL
 
 
-@pytest.mark.parametrize("number", [7, 39, 65, 71, 100, 118])
+@pytest.mark.parametrize("number", [7, 39, 65, 77, 100, 118])
 @pytest.mark.parametrize("split", [False, True])
 def test_the_loop_takes_the_same_steps_either_way(number, split, monkeypatch):
     assert KERNEL.ready()

@@ -157,10 +157,14 @@ def _run(
                 size = (count * width + GRAIN - 1) // GRAIN * GRAIN
                 for step in range(jobs[job, 0], jobs[job, 1]):
                     operation, c, a, b = code[step, 0], u(code[step, 1]), u(code[step, 2]), u(code[step, 3])
-                    if operation == MULTIPLY:
-                        multiply(r, c, a, b, size)
-                    elif operation == ADD:
-                        add(r, c, a, b, size)
+                    # The commonest operations are kept out of the table of jumps, which is predicted badly.
+                    if operation >= ADD and operation <= MULTIPLY:
+                        if operation == MULTIPLY:
+                            multiply(r, c, a, b, size)
+                        elif operation == ADD:
+                            add(r, c, a, b, size)
+                        else:
+                            subtract(r, c, a, b, size)
                     elif operation == LOAD and lanes == 1:
                         # With one lane, a loop over the lanes would cost more than the move itself.
                         start = jobs[job, 4] + code[step, 2] * n_instances + first
@@ -193,8 +197,6 @@ def _run(
                             if row >= 0:
                                 for i in range(width):
                                     out[u(row), u(first_lane + i)] += r[c, u(k * width + i)]
-                    elif operation == SUBTRACT:
-                        subtract(r, c, a, b, size)
                     elif operation == DIVIDE:
                         divide(r, c, a, b, size)
                     elif operation == CONSTANT:
