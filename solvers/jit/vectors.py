@@ -159,3 +159,15 @@ def _raise_at(target: Floats, indices: Ints, values: Floats) -> None:
     for k in range(len(indices)):
         place = np.uint64(indices[k])
         target[place] = np.maximum(target[place], abs(values[k]))
+
+
+def is_zero_at(values: Floats, indices: Ints) -> bool:
+    return not values[indices].any()
+
+
+@in_kernels(is_zero_at)
+def _is_zero_at(values: Floats, indices: Ints) -> bool:
+    n_others = 0
+    for k in range(len(indices)):
+        n_others += values[np.uint64(indices[k])] != 0
+    return n_others == 0

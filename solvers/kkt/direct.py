@@ -7,10 +7,10 @@ import numpy as np
 from numba import types
 from numba.extending import get_cython_function_address
 
-from ..arrays import Floats, Ints, largest
+from ..arrays import Bools, Floats, Ints, largest
 from ..jit.calls import call_c, call_kernel
-from ..jit.structs import Indices, Struct, Vector
-from ..jit.vectors import add_at, add_products, assign, each, fill, where
+from ..jit.structs import Indices, Struct, Vector, in_python
+from ..jit.vectors import add_at, add_products, assign, each, fill, is_zero_at, where
 from ..linear import ldl, sweep
 from ..linear.dense import negative_pivots
 from ..nlp import BlockNLP
@@ -22,11 +22,30 @@ SINGULAR = -1
 _ALWAYS_DENSE = 40
 # Up to this size, they cost less than MUMPS's.
 _LARGEST_DENSE = 200
+# In fewer factors than this, zeros are not worth looking for.
+_FEW_ENTRIES = 500
 _LAPACK_BLOCK = 64  # columns of workspace
 
 _Table = Annotated[Ints, types.uint32[:, ::1]]
 _List = Annotated[Ints, types.uint32[::1]]
 _Integers = Annotated[Ints, types.int32[::1]]
+
+
+class _Sweeps(Struct):
+    """The steps of a solve that read some of the factors. Equalities leave many of the others zero."""
+
+    forward: _Table
+    diagonal: _Table
+    backward: _Table
+    skipped: Indices
+
+    def __init__(self, plan: ldl.EliminationPlan, used: Bools) -> None:
+        forward, self.skipped = plan.forward.only(used), (~used).nonzero()[0]
+        self.forward, self.diagonal, self.backward = (
+            forward.steps,
+            plan.diagonal.only(used).steps,
+            forward.transposed.steps,
+        )
 
 
 class _FixedFactors(Struct):
@@ -39,30 +58,35 @@ class _FixedFactors(Struct):
     updates: _Table
     update_starts: _List
     targets: _List
-    forward: _Table
-    diagonal: _Table
-    backward: _Table
+    sweeps: _Sweeps
     factors: Vector
     scaled: Vector
 
     def __init__(self, plan: ldl.EliminationPlan) -> None:
         self.eliminate, self.run_steps = ldl.kernel_address(), sweep.kernel_address()
         self.pivots, self.below, self.updates, self.update_starts, self.targets = plan.kernel_arguments()
-        self.forward, self.diagonal = plan.forward.steps, plan.diagonal.steps
-        self.backward = plan.forward.transposed.steps
+        self._plan, self._used = plan, np.full(plan.n_entries, plan.n_entries < _FEW_ENTRIES)
+        self.sweeps = _Sweeps(plan, self._used)
         self.factors, self.scaled = np.empty(plan.n_entries), np.empty(len(plan.places))
 
     def factor(self, matrix: Floats) -> int:
         plan = self.pivots, self.below, self.updates, self.update_starts, self.targets
         negative: int = call_kernel(self.eliminate, (*plan, matrix[:, None], self.factors[:, None]))
+        if not is_zero_at(self.factors, self.sweeps.skipped):
+            self._use_more_factors()
         return negative if largest(self.factors) < np.inf else SINGULAR
+
+    @in_python
+    def _use_more_factors(self) -> None:
+        self._used |= self.factors != 0
+        self.sweeps = _Sweeps(self._plan, self._used)
 
     def solve(self, side: Floats) -> None:
         scaled = self.scaled
-        self._sweep(self.forward, side, side)
+        self._sweep(self.sweeps.forward, side, side)
         fill(scaled, 0.0)
-        self._sweep(self.diagonal, side, scaled)
-        self._sweep(self.backward, scaled, scaled)
+        self._sweep(self.sweeps.diagonal, side, scaled)
+        self._sweep(self.sweeps.backward, scaled, scaled)
         for i in each(side):
             side[i] = -scaled[i]
 

@@ -130,6 +130,13 @@ def _eliminate_lanes(
                 top, earlier = updates[update, 0], updates[update, 1]
                 stride = pivots[earlier, 1]
                 e = pivots[earlier, 4] + (top - pivots[earlier, 2]) * stride
+                if lanes == 1:
+                    # Equalities leave many zeros in the factors, and one lane can afford to look for them.
+                    a, b = work[u(e), 0], work[u(e + 1), 0] if stride == 2 else 0.0
+                    for item in range(pivots[earlier, 3] - top if a != 0 or b != 0 else 0):
+                        t, m = targets[below[u(top + item)]], u(e + item * stride)
+                        work[t, 0] += factors[m, 0] * a + factors[u(e + (item + 1) * stride - 1), 0] * b
+                    continue
                 for item in range(pivots[earlier, 3] - top):
                     t, m = targets[below[u(top + item)]], u(e + item * stride)
                     add_product(work, t, factors, m, work, e, lanes)
