@@ -128,7 +128,7 @@ def peer(p, name):
         "expand": True,
         "jit": True,
         "compiler": "shell",
-        "jit_options": {"flags": ["-O1"]},
+        "jit_options": {"flags": ["-O1"], "cleanup": False},
     }
     if name == "fatrop":
         options |= {"structure_detection": "auto", "equality": [True] * rows.numel()}
