@@ -16,5 +16,6 @@ from .graph import Progress as Progress
 from .graph import Scenarios as Scenarios
 from .graph import Solution as Solution
 from .graph import Topology as Topology
+from .graph.binding.bound_graph import BoundGraph as BoundGraph
 
 __version__: str

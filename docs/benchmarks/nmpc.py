@@ -18,7 +18,7 @@ import tank
 from graphopt.control import NMPC, ControlProblem
 
 PEER_TOLERANCE = 1e-6  # graphopt's own is 1e-9
-LOOPS = 12
+LOOPS = 30
 
 
 def tank_step(x, u, maths):
@@ -180,25 +180,30 @@ def peer(p, name):
     return law, reset
 
 
-def closed_loops(p, law, reset):
-    """The CPU seconds of each warm step, and the mean cost of a loop."""
+def closed_loop(p, x, law, reset):
+    """The CPU seconds of each warm step, and the loop's cost."""
     seconds, cost = [], 0.0
-    for x in np.random.default_rng(0).uniform(*p.starts, (LOOPS, p.starts.shape[1])):
-        reset(x)
-        for step in range(p.horizon):
-            began = time.process_time()
-            u = law(x)
-            seconds += [time.process_time() - began] * (step > 0)
-            x = np.array(p.step(x, u, np), float)
-            cost += p.cost(x, u) / LOOPS
-    return np.array(seconds), cost
+    reset(x)
+    for _ in range(p.horizon):
+        began = time.process_time()
+        u = law(x)
+        seconds.append(time.process_time() - began)
+        x = np.array(p.step(x, u, np), float)
+        cost += p.cost(x, u)
+    return seconds[1:], cost
 
 
 if __name__ == "__main__":
     print("| Plant | Solver | Median step | Mean step | Closed-loop cost |\n|---|---|---|---|---|")
     for title in sys.argv[1:] or PLANTS:
         p = PLANTS[title]
-        for label, way in ("graphopt", ours(p)), ("fatrop", peer(p, "fatrop")), ("SQP", peer(p, "sqpmethod")):
-            seconds, cost = closed_loops(p, *way)
-            median, mean = 1e6 * np.median(seconds), 1e6 * seconds.mean()
-            print(f"| {title} | {label} | {median:.0f} µs | {mean:.0f} µs | {cost:.6g} |", flush=True)
+        ways = {"graphopt": ours(p), "fatrop": peer(p, "fatrop"), "SQP": peer(p, "sqpmethod")}
+        # The solvers take turns, so that they share any disturbance.
+        starts = np.random.default_rng(0).uniform(*p.starts, (LOOPS, p.starts.shape[1]))
+        loops = [{label: closed_loop(p, x, *way) for label, way in ways.items()} for x in starts]
+        for label in ways:
+            seconds, costs = zip(*(loop[label] for loop in loops), strict=True)
+            median, mean = 1e6 * np.median(seconds), 1e6 * np.mean(seconds)
+            print(
+                f"| {title} | {label} | {median:.0f} µs | {mean:.0f} µs | {np.mean(costs):.6g} |", flush=True
+            )

@@ -209,7 +209,8 @@ class ControllerSignals(FrozenFields):
         if self.remembers:
             previous = self.split(observed)[1]["previous"]
             u = np.clip(u, previous - self.rate_limits, previous + self.rate_limits)
-        return np.clip(u, self.inputs.lower, self.inputs.upper)
+        # On a few values, this takes a third of the time of `np.clip`.
+        return np.minimum(np.maximum(u, self.inputs.lower), self.inputs.upper)
 
     def check_suits(self, problem: ControllerSignals) -> None:
         """Refuse to run a controller with these signals on a plant that has others."""
