@@ -5,7 +5,8 @@ the ends of those pieces, and its gap to a line has at most one more extremum in
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 from numba import njit
@@ -15,8 +16,12 @@ from ...policy.activations import ACTIVATIONS
 from ...policy.forward import LIMITER_CURVE
 from .rounding import PAD
 
-#: For functions that only kernels call. Without wrappers for Python they compile several times faster.
-inner = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+
+def inner[F: Callable[..., Any]](function: F, **more: Any) -> F:
+    """Compile a function that only kernels call. Without wrappers for Python, that is far faster."""
+    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False, **more}
+    return cast(F, njit(function, error_model="numpy", **options))
+
 
 #: x / (1 + x), as in Monod's law or the equilibrium of a vapour.
 SATURATION = Curve(lambda x: x / (1 + x), lambda x: 1 / ((1 + x) * (1 + x)), joint=-1.0)
@@ -43,7 +48,7 @@ _LARGEST_ANGLE = 1e9
 # A chord that is shorter than this share of its arguments would be mostly rounding, so a tangent is taken.
 _SHORTEST_CHORD = 1e-7
 # The search for a gap's extremum ends when its bound is loose by less than this share of the gap.
-_LOOSENESS = 0.003
+_LOOSENESS = 0.006
 _MOST_PROBES = 16
 # A probe stays this share of the bracket away from its ends, so that the bracket always shrinks.
 _END_CLEARANCE = 0.1

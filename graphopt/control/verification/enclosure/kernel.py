@@ -6,10 +6,11 @@ and gives it a symbol of its own. Every row also carries an interval, and each n
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
+from numba import int64
 
 from ....solvers.arrays import Floats, Ints
 from ....solvers.kernel_cache import cached_njit
@@ -51,7 +52,7 @@ class Instructions(NamedTuple):
     slacks: Floats
 
 
-@njit(fastmath={"reassoc"}, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+@partial(inner, fastmath={"reassoc"})
 def _radius(generators: Floats, row: int, width: int) -> float:
     total = 0.0
     for symbol in range(width):
@@ -59,7 +60,7 @@ def _radius(generators: Floats, row: int, width: int) -> float:
     return total
 
 
-@njit(fastmath={"contract"}, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+@partial(inner, fastmath={"contract"})
 def _add_multiple(target: Floats, row: int, factor: float, source: Floats, other: int, width: int) -> None:
     for symbol in range(width):
         target[row, symbol] += factor * source[other, symbol]
@@ -253,7 +254,8 @@ def _store(
     rows[row, LOWER], rows[row, UPPER] = lower, upper
 
 
-@cached_njit(error_model="numpy")
+# A width that began as the literal 0 would have each function that takes it compiled twice.
+@cached_njit(error_model="numpy", locals={"width": int64})
 def sweep(
     code: Instructions,
     symbols: Ints,

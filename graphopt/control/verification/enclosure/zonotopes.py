@@ -176,4 +176,4 @@ def _reduce(
             for place in range(chosen):
                 reduced[box, entry, kept + n + place] = generators[box, entry, order[place]]
         used = max(used, chosen)
-    return kept + n + used
+    return int(kept + n + used)
