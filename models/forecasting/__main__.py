@@ -39,7 +39,7 @@ def main(
     ramp: Annotated[
         float, typer.Option(help="The most units by which an hour may differ from the last.")
     ] = 0.4,
-    steps: Annotated[int, typer.Option(help="The most steps of each fit.")] = 1000,
+    steps: Annotated[int, typer.Option(help="The steps of each fit.")] = 300,
     seed: Annotated[int, typer.Option(help="The first seed.")] = 0,
     seeds: Annotated[int, typer.Option(help="How many seeds to run.")] = 1,
     out: Annotated[Path, typer.Option(help="The folder for the plot and the tables.")] = Path("forecasting"),

@@ -11,6 +11,12 @@ from graphopt.io import time_zone
 
 from .days import HOURS, Days, Floats
 
+#: These are the columns of some of the features.
+YESTERDAYS_LOAD = slice(0, HOURS)
+YESTERDAYS_TEMPERATURE = slice(HOURS, 2 * HOURS)
+TEMPERATURE = slice(3 * HOURS, 4 * HOURS)
+CALENDAR = slice(6 * HOURS, None)
+
 
 def features(days: Days, holidays: Collection[date] | None = None) -> Floats:
     """149 numbers for each day, with NaN among them if a reading is unknown.

@@ -9,7 +9,7 @@ from rich.table import Table
 from .days import HOURS
 from .study import Comparison
 
-COLOURS = ("#D55E00", "#E69F00", "#0072B2", "#56B4E9")
+COLOURS = ("#D55E00", "#E69F00", "#56B4E9", "#0072B2")
 
 
 def table(comparison: Comparison) -> Table:

@@ -1,6 +1,5 @@
 """Train on the earlier days, and compare the forecasters by what their schedules cost on the later ones."""
 
-import copy
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -10,23 +9,23 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from graphopt import ModelError
 
 from .days import HOURS, LONGEST_FILLED_GAP, Days, Floats
-from .features import features
-from .network import Forecaster
+from .features import YESTERDAYS_LOAD, features
+from .network import Forecaster, SigmaNetwork, hourly_conditions
 from .scheduling import Market, Scheduler
-from .training import Examples, fit_cost, fit_squared_error
+from .training import FOLDS, Examples, cross_fit, fit_sigma, negative_log_likelihood
 
-METHODS = ("Squared error", "Squared error, calibrated σ", "Task cost", "Task cost, calibrated start")
-SQUARED_ERROR, CALIBRATED, TASK, CALIBRATED_TASK = METHODS
+METHODS = ("Squared error", "Squared error, calibrated σ", "Likelihood", "Task cost")
+SQUARED_ERROR, CALIBRATED, LIKELIHOOD, TASK = METHODS
 TRAINING_SHARE = 0.8
-HELD_OUT_SHARE = 0.2
 FEWEST_TRAINING_DAYS = 30
 #: The mean load of the PJM data, for which the default prices and ramp limit were chosen.
 MEAN_LOAD = 1.67
-FITS = 4  # for each seed
+FITS = FOLDS + 2  # for each seed: the means, and σ for the likelihood and for the task
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ def compare(
     market: Market | None = None,
     unit: float | None = None,
     holidays: Collection[date] | None = None,
-    steps: int = 1000,
+    steps: int = 300,
     advance: Callable[[int], None] = lambda steps: None,
 ) -> Comparison:
     """The days before `test_from` train; by default the first 80%.
@@ -114,7 +113,7 @@ def compare(
     unit = _unit(days) if unit is None else unit
     if not 0 < unit < math.inf:
         raise ModelError(f"The unit of load must be finite and positive, not {unit}. Is the load all zero?")
-    inputs[:, :HOURS] /= unit
+    inputs[:, YESTERDAYS_LOAD] /= unit
     known, load = (torch.tensor(values, dtype=torch.float32) for values in (inputs, days.load / unit))
     runs: dict[str, list[Floats]] = {method: [] for method in METHODS}
     for seed in seeds:
@@ -122,9 +121,7 @@ def compare(
         for method, model in models.items():
             with torch.no_grad():
                 mean, sigma = (part.double() for part in model.eval()(known[later]))
-                runs[method].append(
-                    torch.stack([mean, sigma.expand_as(mean), scheduler(mean, sigma)]).numpy()
-                )
+                runs[method].append(torch.stack([mean, sigma, scheduler(mean, sigma)]).numpy())
     plans = {method: Plans(*unit * np.stack(found, axis=1)) for method, found in runs.items()}
     dates = days.dates[training], days.dates[later]
     return Comparison(days.source, seeds, scheduler.market, unit, *dates, days.load[later], plans)
@@ -133,22 +130,27 @@ def compare(
 def train(
     examples: Examples, scheduler: Scheduler, seed: int, steps: int, advance: Callable[[int], None]
 ) -> dict[str, Forecaster]:
-    """The squared-error model fits every day. The others share a fit that leaves a random fifth out."""
+    """Return a forecaster for each method. They share their mean, so that they differ in σ alone."""
+
+    def cost(mean: Tensor, sigma: Tensor, load: Tensor) -> Tensor:
+        return scheduler.market.cost(scheduler(mean, sigma), load)
+
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        order = torch.randperm(len(examples.load))
-        fitted, held_out = (
-            Examples(examples.features[rows], examples.load[rows])
-            for rows in order.tensor_split([round((1 - HELD_OUT_SHARE) * len(order))])
-        )
-        baseline = fit_squared_error(examples, steps, advance)
-        start = fit_squared_error(fitted, steps, advance)
-        calibrated = copy.deepcopy(start)
-        calibrated.calibrate(*held_out)
-        tasks = [
-            fit_cost(model, scheduler, fitted, held_out, steps, advance) for model in (start, calibrated)
-        ]
-    return dict(zip(METHODS, [baseline, calibrated, *tasks], strict=True))
+        networks, unseen = cross_fit(examples, steps, advance)
+        conditions, load = hourly_conditions(examples.features, unseen), examples.load
+        calibrated = SigmaNetwork(conditions, load - unseen)
+        with torch.no_grad():
+            fitted, _ = Forecaster(networks, calibrated)(examples.features)
+        sigmas = {
+            SQUARED_ERROR: SigmaNetwork(conditions, load - fitted),
+            CALIBRATED: calibrated,
+            LIKELIHOOD: fit_sigma(
+                calibrated, conditions, unseen, load, negative_log_likelihood, steps, advance
+            ),
+            TASK: fit_sigma(calibrated, conditions, unseen, load, cost, steps, advance),
+        }
+    return {method: Forecaster(networks, sigma) for method, sigma in sigmas.items()}
 
 
 def _split(days: Days, inputs: Floats, test_from: date | None) -> tuple[list[int], list[int]]:

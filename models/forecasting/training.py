@@ -1,18 +1,25 @@
-"""Fitting a forecaster for squared error, and then for the cost of its schedules."""
+"""Fitting the mean for squared error, and then σ to errors on days that the mean has not seen."""
 
 import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .network import Forecaster
-from .scheduling import Scheduler
+from .network import MeanNetwork, SigmaNetwork
 
 BATCH_DAYS = 128
-CHECK_EVERY = 20  # steps
-PATIENCE = 10  # checks
+FOLDS = 5
+#: A day's load is among the next day's features, and weather lasts. So whole weeks are left out together.
+DAYS_TOGETHER = 7
+# Larger rates undo the mean's start at least squares. σ has few weights, and far to go.
+MEAN_RATE = 1e-3
+SIGMA_RATE = 1e-2
+
+#: From the mean, σ and the load to a loss for each hour.
+type Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+type Advance = Callable[[int], None]
 
 
 class Examples(NamedTuple):
@@ -22,53 +29,66 @@ class Examples(NamedTuple):
     load: Tensor
 
 
-def fit_squared_error(examples: Examples, steps: int, advance: Callable[[int], None]) -> Forecaster:
-    """σ is left at the RMS error on these same days."""
-    model = Forecaster(*examples)
-    optimiser = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
+def cross_fit(examples: Examples, steps: int, advance: Advance) -> tuple[list[MeanNetwork], Tensor]:
+    """Return a network for each fold, and each day's mean from the network that has not seen that day."""
+    folds = torch.arange(len(examples.load)) // DAYS_TOGETHER % FOLDS
+    networks, unseen = [], torch.empty_like(examples.load)
+    for fold in range(FOLDS):
+        networks.append(fit_mean(Examples(*(part[folds != fold] for part in examples)), steps, advance))
+        with torch.no_grad():
+            unseen[folds == fold] = networks[-1](examples.features[folds == fold])
+    return networks, unseen
+
+
+def fit_mean(examples: Examples, steps: int, advance: Advance) -> MeanNetwork:
+    """Return a network that is trained for squared error."""
+    network = MeanNetwork(*examples)
+
+    def losses(days: Tensor) -> Tensor:
+        return torch.square(network(examples.features[days]) - examples.load[days])
+
+    _descend(network, losses, len(examples.load), MEAN_RATE, steps, advance)
+    return network.eval()
+
+
+def fit_sigma(
+    start: SigmaNetwork,
+    conditions: Tensor,
+    mean: Tensor,
+    load: Tensor,
+    loss: Loss,
+    steps: int,
+    advance: Advance,
+) -> SigmaNetwork:
+    """Return a copy of `start` that is trained for this loss."""
+    network = copy.deepcopy(start)
+
+    def losses(days: Tensor) -> Tensor:
+        return loss(mean[days], network(conditions[days]), load[days])
+
+    _descend(network, losses, len(load), SIGMA_RATE, steps, advance)
+    return network
+
+
+def negative_log_likelihood(mean: Tensor, sigma: Tensor, load: Tensor) -> Tensor:
+    """Return that of a Gaussian forecast, less a constant."""
+    return sigma.log() + ((load - mean) / sigma).square() / 2
+
+
+def _descend(
+    network: nn.Module,
+    losses: Callable[[Tensor], Tensor],
+    days: int,
+    rate: float,
+    steps: int,
+    advance: Advance,
+) -> None:
+    """Take steps of Adam on random batches of days, at a rate that falls to zero."""
+    optimiser = torch.optim.Adam(network.parameters(), rate, fused=True)
+    schedule = torch.optim.lr_scheduler.PolynomialLR(optimiser, steps)
     for _ in range(steps):
         optimiser.zero_grad()
-        mean, _ = model(examples.features)
-        torch.autograd.backward(torch.nn.functional.mse_loss(mean, examples.load))
+        torch.autograd.backward(losses(torch.randperm(days)[:BATCH_DAYS]).mean())
         optimiser.step()
+        schedule.step()
         advance(1)
-    model.calibrate(*examples)
-    return model
-
-
-def fit_cost(
-    start: Forecaster,
-    scheduler: Scheduler,
-    examples: Examples,
-    held_out: Examples,
-    steps: int,
-    advance: Callable[[int], None],
-) -> Forecaster:
-    """Trains a copy through the scheduler, and returns it as it was when the held-out days cost least."""
-    model = copy.deepcopy(start)
-
-    def cost(features: Tensor, load: Tensor) -> Tensor:
-        return scheduler.market.cost(scheduler(*model(features)), load).mean()
-
-    def held_out_cost() -> float:
-        model.eval()
-        with torch.no_grad():
-            return float(cost(*held_out))
-
-    optimiser = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True)
-    least, best, best_step = held_out_cost(), copy.deepcopy(model), 0
-    for step in range(1, steps + 1):
-        batch = torch.randperm(len(examples.load))[:BATCH_DAYS]
-        model.train()
-        optimiser.zero_grad()
-        torch.autograd.backward(cost(examples.features[batch], examples.load[batch]))
-        optimiser.step()
-        advance(1)
-        if step % CHECK_EVERY and step < steps:
-            continue
-        if (now := held_out_cost()) < least:
-            least, best, best_step = now, copy.deepcopy(model), step
-        elif step - best_step >= PATIENCE * CHECK_EVERY:
-            advance(steps - step)
-            break
-    return best

@@ -15,11 +15,11 @@ from graphopt import ModelError
 from graphopt.models.forecasting.__main__ import app
 from graphopt.models.forecasting.days import Days, read_days
 from graphopt.models.forecasting.features import features
-from graphopt.models.forecasting.network import Forecaster
+from graphopt.models.forecasting.network import MeanNetwork, SigmaNetwork
 from graphopt.models.forecasting.scheduling import Market, Scheduler
 from graphopt.models.forecasting.study import METHODS, TASK, compare
 from graphopt.models.forecasting.synthetic import synthetic_days
-from graphopt.models.forecasting.training import Examples, fit_cost, fit_squared_error
+from graphopt.models.forecasting.training import Examples, cross_fit, fit_sigma, negative_log_likelihood
 
 ZONE = "America/New_York"
 
@@ -106,26 +106,46 @@ def test_the_linear_path_starts_at_least_squares_and_ignores_a_constant_feature(
     rng = np.random.default_rng(0)
     inputs = np.column_stack([rng.normal(3, 2, (50, 4)), np.full(50, 1.4)])
     load = rng.normal(size=(50, 24))
-    model = Forecaster(torch.tensor(inputs).float(), torch.tensor(load).float())
-    found = model.linear((torch.tensor(inputs).float() + torch.eye(5)[4] - model.centre) / model.spread)
+    model = MeanNetwork(torch.tensor(inputs).float(), torch.tensor(load).float())
+    found = model.eval()(torch.tensor(inputs).float() + torch.eye(5)[4])
     np.testing.assert_allclose(found.detach(), inputs @ np.linalg.lstsq(inputs, load)[0], atol=1e-5)
+
+
+def task_cost(mean, sigma, load):
+    return Market().cost(Scheduler()(mean, sigma), load)
 
 
 def test_training_for_the_task_nears_the_best_schedule_for_skewed_errors():
     torch.manual_seed(0)
-    fitted, held_out, fresh = (
-        Examples(torch.randn(days, 3), 1 + 0.05 * torch.empty(days, 4).exponential_())
-        for days in (1000, 500, 5000)
-    )
-    scheduler = Scheduler()
-    start = fit_squared_error(fitted, 150, lambda steps: None)
-    task = fit_cost(start, scheduler, fitted, held_out, 100, lambda steps: None)
+    load, fresh = (1 + 0.05 * torch.empty(days, 4).exponential_() for days in (1000, 5000))
+    conditions, mean = torch.randn(5000, 4, 3), torch.full((5000, 4), 1.05)
+    start = SigmaNetwork(conditions, load - 1.05)
+    task = fit_sigma(start, conditions, mean, load, task_cost, 30, lambda steps: None)
     with torch.no_grad():
-        before, after = (
-            Market().cost(scheduler(*model(fresh.features)), fresh.load).mean() for model in (start, task)
-        )
-    least = min(Market().cost(level, fresh.load).mean() for level in torch.linspace(1, 1.5, 100))
+        before, after = (task_cost(mean, sigma(conditions.flip(0)), fresh).mean() for sigma in (start, task))
+    least = min(Market().cost(level, fresh).mean() for level in torch.linspace(1, 1.5, 100))
     assert after < 1.15 * least < before
+
+
+@pytest.mark.parametrize("loss", [negative_log_likelihood, task_cost])
+def test_sigma_learns_the_conditions_that_make_errors_large(loss):
+    torch.manual_seed(0)
+    conditions, mean = torch.rand(2000, 4, 2), torch.ones(2000, 4)
+    truth = 0.01 * 4 ** conditions[..., 0]
+    load = mean + truth * torch.randn(2000, 4)
+    start = SigmaNetwork(conditions, load - mean)
+    found = fit_sigma(start, conditions, mean, load, loss, 80, lambda steps: None)
+    before, after = ((sigma(conditions) / truth).log().abs().mean() for sigma in (start, found))
+    assert after < 0.1 and before > 0.3
+
+
+def test_cross_fitting_shows_the_errors_that_overfitting_hides():
+    torch.manual_seed(0)
+    noise = Examples(torch.randn(70, 40), torch.randn(70, 4))
+    networks, unseen = cross_fit(noise, 5, lambda steps: None)
+    fitted = torch.stack([network(noise.features) for network in networks]).mean(dim=0)
+    # Nothing can forecast this load with an error below 1.
+    assert (fitted - noise.load).std() < 0.8 and (unseen - noise.load).std() > 1
 
 
 def test_the_test_days_play_no_part_in_training():
