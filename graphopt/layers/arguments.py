@@ -121,9 +121,9 @@ def _tensor(value: Any) -> Tensor:
     if issparse(value):
         value = coo_array(cast(Any, value))
         return torch.sparse_coo_tensor(
-            torch.tensor(np.array(value.coords)), value.data, value.shape, check_invariants=True
+            np.array(value.coords), value.data, value.shape, device="cpu", check_invariants=True
         )
-    return torch.tensor(np.asarray(value, float))
+    return torch.tensor(np.asarray(value, float), device="cpu")
 
 
 def _sparse(matrices: Tensor) -> Argument:

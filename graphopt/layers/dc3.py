@@ -24,6 +24,7 @@ from .completion import (
 )
 from .core import ImplicitLayer, OnFailure, implicit
 from .per_thread import PerThread
+from .precision import refuse_half, without_autocast
 from .qp import QuadraticLayer
 from .transforms import MappedCalls, as_floats, is_transformed, like, uncompiled, untransformed
 
@@ -193,6 +194,7 @@ class DC3Layer(ImplicitLayer):
             raise ModelError(f"objective must return one number for each entry, not {tuple(costs.shape)}")
         return z.new_zeros(len(z)).index_copy(0, solved.nonzero()[:, 0], costs) + weight / 2 * distances
 
+    @without_autocast
     def _run_on(
         self, method: Callable[..., Tensor], z: Tensor, x: Tensor, start: Tensor | None, *functions: Function
     ) -> Tensor:
@@ -246,6 +248,7 @@ class DC3Layer(ImplicitLayer):
         if start is not None and start.shape != (shape := (len(z), len(self._start))):
             raise ModelError(f"start must have the shape {shape}, not {tuple(start.shape)}")
         kind = torch.promote_types(z.dtype, x.dtype)
+        refuse_half(kind)
         return z.to(kind), x.to(kind)
 
     def _clipped(self, z: Tensor) -> Tensor:
@@ -292,6 +295,7 @@ class DC3Layer(ImplicitLayer):
             allowed,
         )
 
+    @torch.no_grad()
     def _prepared(self, start: Tensor, x: Tensor) -> DenseCompletion | SparseCompletion:
         system, size = self._system, start.shape[1]
         for name in "equalities", "inequalities":

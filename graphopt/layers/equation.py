@@ -13,6 +13,7 @@ from ..solvers.arrays import Floats
 from .arguments import BatchedArguments
 from .core import ImplicitLayer, OnFailure, Solved, implicit
 from .per_thread import PerThread
+from .precision import refuse_half, without_autocast
 from .roots import find_roots, solve_each
 from .transforms import MappedCalls, as_floats, is_mapped, is_transformed, like, uncompiled
 
@@ -50,10 +51,12 @@ class EquationLayer(ImplicitLayer):
         self._last = None
 
     @uncompiled
+    @without_autocast
     def forward(self, *x: Any, start: Any = None) -> Tensor:
         """The batch is the first axis of `start`, which is zero by default, or of the first x with two."""
         tensors = [item for item in (start, *x) if isinstance(item, Tensor) and item.is_floating_point()]
         widest = max(tensors, key=lambda item: item.dtype.itemsize, default=torch.empty(0))
+        refuse_half(widest.dtype)
         start = (
             torch.zeros(self.size, dtype=widest.dtype, device=widest.device)
             if start is None

@@ -19,6 +19,7 @@ from .arguments import BatchedArguments
 from .core import Failure, ImplicitLayer, OnFailure, Solved
 from .graph_batch import BatchSolver
 from .graph_snapshot import GraphSnapshot
+from .precision import without_autocast
 from .transforms import uncompiled
 
 # Both passes overwrite a solver's compiled graphs, so threads take turns.
@@ -65,6 +66,7 @@ class GraphLayer(ImplicitLayer):
         return vars(self) | {"_snapshot": None}
 
     @uncompiled
+    @without_autocast
     def forward(self, *inputs: Any) -> tuple[Tensor, ...]:
         """Each has its component's shape, after a first axis for the batch unless all entries share it."""
         if self._snapshot is not None and (change := self._snapshot.change()):

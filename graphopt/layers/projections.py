@@ -11,6 +11,7 @@ from ..solvers.convex import quadratic
 from ..solvers.convex.cone import Cones, ConeSolution
 from .arguments import Argument, BatchedArguments
 from .core import Failure, ImplicitLayer, Solved, failures_of
+from .precision import without_autocast
 from .qp import QuadraticLayer, constraints, length
 from .transforms import uncompiled
 
@@ -26,6 +27,7 @@ class PolytopeProjection(_LinearProjection):
     """This layer projects points onto a polytope, differentiably in the points and the constraints."""
 
     @uncompiled
+    @without_autocast
     def forward(self, y: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Tensor:
         """The nearest x to y with Gx ≤ h and Ax = b."""
         batch = BatchedArguments(
@@ -38,6 +40,7 @@ class HalfSpaceProjection(_LinearProjection):
     """This layer projects points onto a half-space, differentiably in all its arguments."""
 
     @uncompiled
+    @without_autocast
     def forward(self, y: Any, a: Any, b: Any) -> Tensor:
         """The nearest x to y with aᵀx ≤ b."""
         n, batch = length(y, "y"), BatchedArguments({"y": (y, ("n",)), "a": (a, ("n",)), "b": (b, ())})
@@ -53,6 +56,7 @@ class ConeProjection(ImplicitLayer):
     """This layer projects points onto a second-order cone constraint, differentiably."""
 
     @uncompiled
+    @without_autocast
     def forward(self, y: Any, A: Any, b: Any, c: Any, d: Any) -> Tensor:
         """The nearest x to y with ‖Ax + b‖ ≤ cᵀx + d."""
         length(y, "y")

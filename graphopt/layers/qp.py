@@ -15,6 +15,7 @@ from ..solvers.convex import quadratic
 from ..solvers.convex.repair import QuadraticSolution
 from .arguments import Argument, Axes, BatchedArguments
 from .core import UNSOLVED, ImplicitLayer, OnFailure, Solved, failures_of, implicit
+from .precision import without_autocast
 from .sparse import SparseQP, as_sparse
 from .transforms import uncompiled
 
@@ -134,6 +135,7 @@ class QPLayer(QuadraticLayer):
         self.duals, self.smoothing = duals, smoothing
 
     @uncompiled
+    @without_autocast
     def forward(self, Q: Any, q: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Any:
         """Each is batched on its first axis, or shared. Matrices may be sparse, and Q None for zero."""
         cost: dict[str, tuple[Any, Axes]] = {"q": (q, ("n",))} | ({} if Q is None else {"Q": (Q, ("n", "n"))})

@@ -1,4 +1,7 @@
-"""Newton's method for a batch of square systems, with no test that depends on their units."""
+"""Newton's method for a batch of square systems, with no test that depends on their units.
+
+Only z and the user's function are on the arguments' device. All the other tensors are on the CPU.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -47,11 +50,12 @@ class _Linearisation(NamedTuple):
 
 def find_roots(residuals: Residuals, z: Tensor, tol: float | None, max_iter: int) -> Roots:
     """With a line search for each entry. A `tol` on the residuals takes the place of the relative tests."""
-    first = _newton(residuals, z, tol, max_iter, torch.zeros(len(z), dtype=torch.bool), weighs_rows=True)
+    unsolved = torch.zeros(len(z), dtype=torch.bool, device="cpu")
+    first = _newton(residuals, z, tol, max_iter, unsolved, weighs_rows=True)
     if not first.failures or z.shape[1] == 1:
         return first
     # A sum of squares has false minima, and with other weights it has them elsewhere.
-    solved = torch.ones(len(z), dtype=torch.bool)
+    solved = ~unsolved
     solved[list(first.failures)] = False
     start = torch.where(solved[:, None].to(z.device), first.z, z)
     second = _newton(residuals, start, tol, max_iter, solved, weighs_rows=False)
@@ -63,7 +67,7 @@ def _newton(
 ) -> Roots:
     """Entries that are `solved` already stay where they are."""
     precision, tolerance = torch.finfo(z.dtype), 1e-10 if z.dtype == torch.float64 else 1e-5
-    stuck, is_close, is_converging = torch.zeros(3, len(z), dtype=torch.bool)
+    stuck, is_close, is_converging = solved.new_zeros(3, len(z))
     here = first = _linearised(residuals, z)
     extents, done, last_errors = here.z.abs(), solved.clone(), torch.zeros_like(here.z)
     sizes = extents
@@ -126,7 +130,8 @@ def _searched(
     residuals: Residuals, z: Tensor, values: Tensor, step: Tensor, weights: Tensor | float, idle: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The next z, and the share of its step that each entry took to lower its weighted residuals."""
-    merit, lengths, step = (weights * values).norm(dim=1), torch.zeros(len(z)), step.to(z)
+    merit, step = (weights * values).norm(dim=1), step.to(z)
+    lengths = torch.zeros_like(merit)
     for length in 0.5 ** np.arange(_MOST_HALVINGS):
         trial = torch.where(idle[:, None].to(z.device), z, z - length * step)
         idle = idle | (trial == z).all(dim=1).cpu()

@@ -6,6 +6,7 @@ compiler, and turns the calls that `vmap` stands for into one larger batch. Grad
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import Any
 
@@ -72,7 +73,7 @@ def as_floats(tensor: Tensor) -> Floats:
 
 def like(values: Any, other: Tensor) -> Tensor:
     """Return numbers as a tensor of another's type and device, as `new_tensor` does outside a transform."""
-    return torch.as_tensor(values, dtype=other.dtype).to(other.device)
+    return torch.as_tensor(values, dtype=other.dtype, device=other.device)
 
 
 def _wrappers(tensor: Tensor) -> Iterator[Tensor]:
@@ -115,7 +116,7 @@ def linearised(
             (rows,) = torch.vmap(pullback)(seeds(values))
     else:
         # `torch.func` would refuse some functions that plain autograd takes.
-        with torch.enable_grad():
+        with torch.enable_grad(), _outside_checkpoint():
             values = function(z := z if tracked else z.detach().clone().requires_grad_())
             if not values.requires_grad:
                 return None
@@ -123,6 +124,14 @@ def linearised(
                 values, z, seeds(values), create_graph=tracked, is_grads_batched=True
             )
     return values, rows.transpose(0, 1)
+
+
+def _outside_checkpoint() -> AbstractContextManager[Any]:
+    """Keep the tensors that autograd saves, or a backward pass within a layer would run the layer again."""
+    # `torch.func` refuses any hooks, so none are set unless they replace some.
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 class MappedCalls:

@@ -1,4 +1,4 @@
-"""Each layer under `torch.func` and `torch.compile`, against loops of plain calls and plain autograd."""
+"""Each layer under PyTorch's transforms, compiler and modes, against plain calls and plain autograd."""
 
 import copy
 from functools import partial
@@ -10,8 +10,9 @@ from scipy.sparse import csr_array
 from torch.autograd.functional import jacobian
 from torch.func import functional_call, grad, jacfwd, jacrev, vmap
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-from graphopt import ModelGraph
+from graphopt import ModelError, ModelGraph
 from graphopt.layers import (
     ConeProjection,
     DC3Layer,
@@ -34,13 +35,14 @@ X = tensor([[[1.0, 2.0], [0.3, 0.1]], [[2.0, -1.0], [0.7, 3.0]], [[0.2, 1.5], [1
 #: The entries share these.
 WEIGHTS = tensor([1.2, 0.7])
 ROWS = tensor([[1, 1], [-1, -1]])
+FIRST = tensor([1, 0])
 
 
 def qp():
     layer = QPLayer("mask", duals=True, warm_start=True)
 
     def call(w, x):
-        z, duals, _ = layer(w.diag(), -x, ROWS.to(x.device), x * tensor([1, 0]).to(x.device))
+        z, duals, _ = layer(w.diag(), -x, ROWS.to(x), x * FIRST.to(x))
         return z + duals
 
     return layer, call
@@ -48,7 +50,7 @@ def qp():
 
 def sparse_polytope():
     layer, rows = PolytopeProjection("mask"), ROWS.to_sparse()
-    return layer, lambda w, x: layer(w, rows.to(x.device), x * tensor([1, 0]).to(x.device))
+    return layer, lambda w, x: layer(w, rows.to(x.device, x.dtype), x * FIRST.to(x))
 
 
 def half_space():
@@ -190,6 +192,44 @@ def test_a_transform_can_be_compiled(name):
     torch.compiler.reset()
     function = vmap(jacrev(call), (None, 0))
     close(torch.compile(function, backend="aot_eager")(WEIGHTS, X), function(WEIGHTS, X))
+
+
+def test_the_default_device_plays_no_part(case):
+    _, call, values, by_weights, _ = case
+    # A tensor that strays to this device has no numbers, so it stands in for a GPU.
+    with torch.device("meta"):
+        found = call(w := WEIGHTS.clone().requires_grad_(), X[0])
+        close((found, *torch.autograd.grad(found.sum(), w)), (values[0], by_weights[0].sum((0, 1))))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_first_call_within_a_checkpoint(name):
+    _, call = CASES[name]()
+    w = WEIGHTS.clone().requires_grad_()
+    found = torch.autograd.grad(checkpoint(call, w, X[0], use_reentrant=False).sum(), w)
+    close(found, torch.autograd.grad(call(w, X[0]).sum(), w))
+
+
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_under_autocast_the_answers_are_those_of_float32(device):
+    rows, x = torch.randn(3, 2, device=device), torch.randn(8, 3, device=device).bfloat16().requires_grad_()
+    root = EquationLayer(lambda z, x: z - (z @ rows.T @ rows / 10 + x).tanh(), 2)
+    completion = DC3Layer(lambda y, x: y @ rows - x, lambda y, x: y[:, :1] - 0.1, [0], [0, 0, 0])
+    calls = (
+        lambda x: PolytopeProjection()(x, A=rows.T.tolist(), b=[0.1, 0.1]),
+        lambda x: ConeProjection()(x, rows.T.tolist(), [0, 0], [0, 0, 0], d=0.1),
+        lambda x: root(x[:, 1:]),
+        lambda x: completion(x[:, :1], x[:, 1:]),
+    )
+    for call in calls:
+        with torch.autocast(device, torch.bfloat16):
+            found = call(x)
+        expected = call(x.float())
+        assert_close(found, expected)
+        assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, expected)))
+    for call in calls[2:]:
+        with pytest.raises(ModelError, match="bfloat16 is too coarse"):
+            call(x)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
