@@ -104,10 +104,14 @@ class Scheduler(nn.Module):
         rises = torch.eye(mean.shape[1], dtype=mean.dtype, device=mean.device).diff(dim=0)
         ramps = torch.cat([rises, -rises])
         # The curvature multiplies a step that is zero at the optimum, so it needs no gradient.
-        curvature = self.market.curvature(schedule - mean, sigma).detach().diag_embed()
+        curvature = self.market.curvature(schedule - mean, sigma).detach()
         slope = self.market.slope(schedule - mean, sigma)
-        step: Tensor = self.qp(curvature, slope, ramps, self.market.ramp - schedule @ ramps.T)
-        return step
+        step, room = -slope / curvature, self.market.ramp - schedule @ ramps.T
+        # On most days Newton's step keeps the limit, and so solves the QP.
+        days = (step @ ramps.T > room).any(dim=1)
+        if not days.any():
+            return step
+        return step.index_put((days,), self.qp(curvature[days].diag_embed(), slope[days], ramps, room[days]))
 
     def _length(self, schedule: Tensor, step: Tensor, mean: Tensor, sigma: Tensor) -> Tensor:
         """Bisects towards the least cost along the step. Far from the mean, whole steps overshoot."""

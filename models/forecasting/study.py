@@ -17,7 +17,15 @@ from .days import HOURS, LONGEST_FILLED_GAP, Days, Floats
 from .features import YESTERDAYS_LOAD, features
 from .network import Forecaster, SigmaNetwork, hourly_conditions
 from .scheduling import Market, Scheduler
-from .training import FOLDS, Examples, cross_fit, fit_sigma, negative_log_likelihood
+from .training import (
+    FOLDS,
+    LIKELIHOOD_RATE,
+    TASK_RATE,
+    Examples,
+    cross_fit,
+    fit_sigma,
+    negative_log_likelihood,
+)
 
 METHODS = ("Squared error", "Squared error, calibrated σ", "Likelihood", "Task cost")
 SQUARED_ERROR, CALIBRATED, LIKELIHOOD, TASK = METHODS
@@ -142,13 +150,13 @@ def train(
         calibrated = SigmaNetwork(conditions, load - unseen)
         with torch.no_grad():
             fitted, _ = Forecaster(networks, calibrated)(examples.features)
+        data = conditions, unseen, load
+        likely = fit_sigma(calibrated, *data, negative_log_likelihood, LIKELIHOOD_RATE, steps, advance)
         sigmas = {
             SQUARED_ERROR: SigmaNetwork(conditions, load - fitted),
             CALIBRATED: calibrated,
-            LIKELIHOOD: fit_sigma(
-                calibrated, conditions, unseen, load, negative_log_likelihood, steps, advance
-            ),
-            TASK: fit_sigma(calibrated, conditions, unseen, load, cost, steps, advance),
+            LIKELIHOOD: likely,
+            TASK: fit_sigma(likely, *data, cost, TASK_RATE, steps, advance),
         }
     return {method: Forecaster(networks, sigma) for method, sigma in sigmas.items()}
 

@@ -13,9 +13,12 @@ BATCH_DAYS = 128
 FOLDS = 5
 #: A day's load is among the next day's features, and weather lasts. So whole weeks are left out together.
 DAYS_TOGETHER = 7
-# Larger rates undo the mean's start at least squares. σ has few weights, and far to go.
+#: A larger rate would undo the mean's start at least squares.
 MEAN_RATE = 1e-3
-SIGMA_RATE = 1e-2
+#: σ has few weights, and far to go.
+LIKELIHOOD_RATE = 1e-2
+#: The cost learns mostly from the rare hours that fall short, and would overfit them. So it only refines σ.
+TASK_RATE = 1e-3
 
 #: From the mean, σ and the load to a loss for each hour.
 type Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -57,6 +60,7 @@ def fit_sigma(
     mean: Tensor,
     load: Tensor,
     loss: Loss,
+    rate: float,
     steps: int,
     advance: Advance,
 ) -> SigmaNetwork:
@@ -66,7 +70,7 @@ def fit_sigma(
     def losses(days: Tensor) -> Tensor:
         return loss(mean[days], network(conditions[days]), load[days])
 
-    _descend(network, losses, len(load), SIGMA_RATE, steps, advance)
+    _descend(network, losses, len(load), rate, steps, advance)
     return network
 
 

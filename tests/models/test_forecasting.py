@@ -120,7 +120,7 @@ def test_training_for_the_task_nears_the_best_schedule_for_skewed_errors():
     load, fresh = (1 + 0.05 * torch.empty(days, 4).exponential_() for days in (1000, 5000))
     conditions, mean = torch.randn(5000, 4, 3), torch.full((5000, 4), 1.05)
     start = SigmaNetwork(conditions, load - 1.05)
-    task = fit_sigma(start, conditions, mean, load, task_cost, 30, lambda steps: None)
+    task = fit_sigma(start, conditions, mean, load, task_cost, 0.01, 30, lambda steps: None)
     with torch.no_grad():
         before, after = (task_cost(mean, sigma(conditions.flip(0)), fresh).mean() for sigma in (start, task))
     least = min(Market().cost(level, fresh).mean() for level in torch.linspace(1, 1.5, 100))
@@ -134,7 +134,7 @@ def test_sigma_learns_the_conditions_that_make_errors_large(loss):
     truth = 0.01 * 4 ** conditions[..., 0]
     load = mean + truth * torch.randn(2000, 4)
     start = SigmaNetwork(conditions, load - mean)
-    found = fit_sigma(start, conditions, mean, load, loss, 80, lambda steps: None)
+    found = fit_sigma(start, conditions, mean, load, loss, 0.01, 80, lambda steps: None)
     before, after = ((sigma(conditions) / truth).log().abs().mean() for sigma in (start, found))
     assert after < 0.1 and before > 0.3
 
