@@ -8,14 +8,41 @@ from graphopt import ModelError
 
 from .certificate import Certificate
 from .safety import SafeActions
+from .synthesis import cost_to_go
 from .tensors import polar, seeded
+
+#: An output of 1 from the default network costs about this share, squared, of what the robust gain does.
+CORRECTION_SHARE = 0.15
+
+
+class _CostScaledNetwork(nn.Sequential):
+    """Two ReLU layers of 64, which measure a state by its cost to go and an action by its own cost.
+
+    In the plant's own coordinates, some directions matter a thousand times as much as others.
+    """
+
+    of_states: Tensor
+    to_actions: Tensor
+
+    def __init__(self, certificate: Certificate, reach: float) -> None:
+        system, K, W = certificate.system, certificate.K, cost_to_go(certificate)
+        n, m = system.B.shape
+        super().__init__(nn.Linear(n, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, m))
+        size = CORRECTION_SHARE * np.sqrt(np.trace(system.Q + K.T @ system.R @ K) / np.trace(W)) / reach
+        self.register_buffer("of_states", torch.tensor(np.linalg.cholesky(W)))
+        self.register_buffer("to_actions", torch.tensor(size * np.linalg.inv(np.linalg.cholesky(system.R))))
+
+    def forward(self, input: Tensor) -> Tensor:
+        length, direction = polar(input @ self.of_states)
+        output: Tensor = super().forward(direction)  # type: ignore[no-untyped-call]
+        return length * output @ self.to_actions
 
 
 class Policy(nn.Module):
     """u is the projection of Kx + reach·‖x‖·network(x/‖x‖), for one state or a batch of rows.
 
     The action scales with the state, as the safe set does, so it is zero at rest. The default network has two
-    ReLU layers of 64. With `project=False` there is no guarantee.
+    ReLU layers of 64, and is scaled by the plant's costs. With `project=False` there is no guarantee.
     """
 
     def __init__(
@@ -24,18 +51,15 @@ class Policy(nn.Module):
         super().__init__()
         self.certificate = certificate
         system = certificate.system
-        n, m = system.B.shape
-        if network is None:
-            with seeded(seed):
-                network = nn.Sequential(
-                    nn.Linear(n, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, m)
-                )
-        self.network = network.double()
-        self.safe_actions = SafeActions(certificate) if project else None
-        self._gain = torch.tensor(certificate.K)
         # An output of 1 moves the state about as fast as the robust loop's fastest mode does.
         fastest = abs(np.linalg.eigvals(system.A + system.B @ certificate.K)).max()
         self.reach = float(fastest / (np.linalg.norm(system.B, 2) or 1.0))
+        if network is None:
+            with seeded(seed):
+                network = _CostScaledNetwork(certificate, self.reach)
+        self.network = network.double()
+        self.safe_actions = SafeActions(certificate) if project else None
+        self._gain = torch.tensor(certificate.K)
 
     def forward(self, x: Tensor) -> Tensor:
         x = torch.as_tensor(x, dtype=torch.float64)

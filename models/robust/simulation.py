@@ -1,6 +1,7 @@
 """The plant in closed loop, with each action held for one step."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,8 @@ class Simulator:
     def __init__(self, system: System, disturbance: Disturbance, step: float = 0.01, horizon: float = 2.0):
         if not 0 < step <= horizon < math.inf:
             raise ModelError(f"The step must be positive and within the horizon, not {step:g} in {horizon:g}")
-        self.system, self.disturbance, self.step = system, disturbance, step
+        self.system, self.step = system, step
+        self.disturbance: Callable[[Tensor, Tensor], Tensor] = disturbance
         self.steps = round(horizon / step)
         self._A, self._B, self._G, self._Q, self._R = map(
             torch.tensor, (system.A, system.B, system.G, system.Q, system.R)

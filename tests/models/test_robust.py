@@ -169,7 +169,7 @@ def test_the_projection_is_the_nearest_safe_action(certificate):
 def test_an_untrained_network_is_safe_at_100_000_states_only_when_projected(certificate):
     x = robust.sample_states(certificate)
     policy = robust.Policy(certificate).requires_grad_(False)
-    policy.network[-1].weight *= 30
+    policy.network[-1].weight *= 300
     assert excess(certificate, x, policy(x)).max() <= 0
 
     bare = robust.Policy(certificate, policy.network, project=False)
@@ -267,6 +267,16 @@ def test_training_beats_robust_lqr_and_every_applied_action_is_safe(method, cert
         assert trained < 0.8 * linear
         x = robust.sample_states(certificate)
         assert excess(certificate, x, policy(x)).max() <= 0
+
+
+def test_the_default_network_acts_alike_whatever_the_actions_units(certificates):
+    first = certificates["feedthrough"]
+    s, unit = first.system, np.array([1e3, 1, 1e-2])
+    system = robust.System(s.A, s.B * unit, s.G, s.C, s.D * unit, s.Q, s.R * np.outer(unit, unit))
+    second = robust.Certificate(system, first.P, first.K / unit[:, None], first.mu)
+    x = torch.tensor(np.random.default_rng(0).normal(size=(5, s.states)))
+    u, scaled = (robust.Policy(each, project=False)(x).detach().numpy() for each in (first, second))
+    assert scaled * unit == pytest.approx(u)
 
 
 def test_the_adversary_defeats_lqr_but_not_the_robust_gain(certificates):
