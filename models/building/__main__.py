@@ -48,7 +48,7 @@ def main(
         bool, typer.Option(help="Use the Intelligent Workplace's published first-order model, and fit none.")
     ] = False,
     zone: Annotated[str | None, typer.Option(help="The time zone of the files' clock.")] = None,
-    updates: Annotated[int, typer.Option(help="The policy's gradient steps.")] = 600,
+    updates: Annotated[int, typer.Option(help="The policy's gradient steps.")] = 400,
     seed: Annotated[int, typer.Option(help="Seeds the training and the thermostat's search.")] = 0,
     out: Annotated[Path, typer.Option(help="The folder for the plot and the scores.")] = Path("building"),
 ) -> None:

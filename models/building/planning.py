@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from graphopt.layers import QPLayer
@@ -22,13 +23,17 @@ MPC_CURVATURE = 1e-3
 
 
 class Planner:
-    """QPs in the actions u and slacks s ≥ 0, with 0 ≤ u ≤ 1 and lower − s ≤ predicted ≤ upper + s."""
+    """QPs in the actions u and slacks s ≥ 0, with 0 ≤ u ≤ 1 and lower − s ≤ predicted ≤ upper + s.
 
-    def __init__(self, model: FirstOrder, season: Season) -> None:
+    `tolerance` widens the band on both sides, by so many kelvin at each step of the horizon.
+    """
+
+    def __init__(self, model: FirstOrder, season: Season, tolerance: ArrayLike = 0.0) -> None:
         spread = torch.tensor(response(model.decay))
         self._persistence = model.decay * spread[:, 0]
         self._drift = ahead(model.drift(season.record)) @ spread.T
-        self._lower, self._upper = ahead(season.lower), ahead(season.upper)
+        widening = torch.tensor(np.asarray(tolerance, float))
+        self._lower, self._upper = ahead(season.lower) - widening, ahead(season.upper) + widening
         heating, one, zero = model.gain * spread.numpy(), np.eye(HORIZON), np.zeros((HORIZON, HORIZON))
         self._rows = torch.tensor(
             np.block([[-heating, -one], [heating, -one], [one, zero], [-one, zero], [zero, -one]])
@@ -42,18 +47,29 @@ class Planner:
 
     def project(self, proposal: Tensor, reading: Reading) -> Tensor:
         """The nearest plan that the model expects to keep the band."""
-        return self._solve(self._projection_hessian, -proposal, reading, self._lower[reading.step])
+        room = self._room(reading, self._lower[reading.step])
+        # Most proposals keep the band already, and need no QP.
+        moved = (proposal @ self._rows[:, :HORIZON].T > room).any(dim=1)
+        if not moved.any():
+            return proposal
+        return proposal.index_put(
+            (moved,), self._solve(self._projection_hessian, -proposal[moved], room[moved])
+        )
 
     def cheapest(self, reading: Reading, margin: Tensor, floor: Tensor) -> Tensor:
         """The plan with the least sum that stays `margin` above the band's lower end, and above `floor`."""
         lower = torch.maximum(self._lower[reading.step] + margin[:, None], floor[:, None])
-        return self._solve(self._mpc_hessian, torch.ones_like(lower), reading, lower)
+        return self._solve(self._mpc_hessian, torch.ones_like(lower), self._room(reading, lower))
 
-    def _solve(self, hessian: Tensor, prices: Tensor, reading: Reading, lower: Tensor) -> Tensor:
+    def _room(self, reading: Reading, lower: Tensor) -> Tensor:
+        """Return the right-hand sides of the constraints."""
         unheated = reading.indoor[:, None] * self._persistence + self._drift[reading.step]
         room = [unheated - lower, self._upper[reading.step] - unheated, self._box.expand(len(lower), -1)]
+        return torch.cat(room, 1)
+
+    def _solve(self, hessian: Tensor, prices: Tensor, room: Tensor) -> Tensor:
         prices = torch.nn.functional.pad(prices, (0, HORIZON), value=SLACK_PRICE)
-        solution: Tensor = self._layer(hessian, prices, self._rows, torch.cat(room, 1))
+        solution: Tensor = self._layer(hessian, prices, self._rows, room)
         return solution[:, :HORIZON]
 
 

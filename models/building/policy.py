@@ -1,34 +1,38 @@
 """A network that proposes plans, and its training through the projection and the plant."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from .first_order import FirstOrder
 from .planning import Planner
-from .records import DAY, HORIZON, STEP_HOURS
+from .plant import AIR
+from .records import HORIZON, STEP_HOURS
 from .simulation import Controller, Reading, Season, ahead
 
-WIDTH = 64
-BUILDINGS = 32
-WINDOW = 48
-LEARNING_RATE = 1e-2
-DISTANCE_WEIGHT = 10.0
-# Heat that is stored at a window's end mostly replaces later heating. Without this credit, training would
-# favour draining the structure.
-STORED_HEAT_VALUE = 0.85
-# A window hides the cold that follows its end, so training puts this multiple of the price on discomfort.
-COMFORT_CAUTION = 1.5
+WIDTH = 32
+LEARNING_RATE = 0.02
+#: The season is cut into windows of so many steps, which are simulated side by side.
+WINDOW = 24
+#: This only draws proposals back from where the projection would hide their gradient.
+DISTANCE_WEIGHT = 1.0
+#: Before the sigmoid, per K. The network then starts as a thermostat, and has only to learn its set point.
+FEEDBACK = 3.0
+#: The forecast is averaged between these steps from now. A cold building takes many hours to warm up.
+FORECAST_EDGES = (0, 1, 2, 6, 12, 24, 48)
+OCCUPANCY_STEPS = 6
 
 
 class Policy(nn.Module):
     """Proposes a horizon of actions from a reading and the forecast."""
 
-    def __init__(self, model: FirstOrder, season: Season, seed: int = 0) -> None:
+    def __init__(self, model: FirstOrder, season: Season, seed: int = 0, tolerance: ArrayLike = 0.0) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.tolerance = model, tolerance
         self.comfortable = season.limits.occupied[0]
         drivers = season.record.drivers
         self.centre, self.spread = drivers.mean(axis=0), np.maximum(drivers.std(axis=0), 0.5)
@@ -44,19 +48,17 @@ class Policy(nn.Module):
             ).double()
 
     def forecasts(self, season: Season) -> Tensor:
-        """By step: the weather now and for three hours, the occupancy, and the wait until it starts."""
-        weather = [ahead(column) for column in ((season.record.drivers - self.centre) / self.spread).T[:3]]
-        wait = np.minimum(season.record.steps_until_occupied(), DAY / 2) / HORIZON
-        return torch.cat(
-            [
-                *(column[:, :1] for column in weather),
-                *(column.reshape(len(column), 3, -1).mean(2) for column in weather),
-                ahead(season.record["occupancy"]),
-                ahead(season.lower)[:, :1] - self.comfortable,
-                torch.tensor(wait)[:, None],
-            ],
-            1,
-        )
+        """By step: the weather to come and when occupancy next starts, the occupancy, and the wait for it."""
+        reach = FORECAST_EDGES[-1]
+        wait = torch.tensor(np.minimum(season.record.steps_until_occupied(), reach - 1))[:, None]
+        columns = [ahead(season.record["occupancy"], OCCUPANCY_STEPS), wait / HORIZON]
+        for driver in ((season.record.drivers - self.centre) / self.spread).T[:3]:
+            coming = ahead(driver, reach)
+            columns += [
+                coming[:, first:last].mean(1, keepdim=True) for first, last in pairwise(FORECAST_EDGES)
+            ]
+            columns.append(coming.gather(1, wait.long()))
+        return torch.cat(columns, 1)
 
     def forward(self, reading: Reading, forecast: Tensor) -> Tensor:
         state = [
@@ -64,10 +66,11 @@ class Policy(nn.Module):
             reading.mean_indoor - self.comfortable,
             reading.mean_action,
         ]
-        return torch.sigmoid(self.network(torch.cat([torch.stack(state, 1), forecast], 1)))
+        outputs = self.network(torch.cat([torch.stack(state, 1), forecast], 1))
+        return torch.sigmoid(outputs - FEEDBACK * state[0][:, None])
 
     def controller(self, season: Season, *, projected: bool = True) -> Controller:
-        planner, forecasts = Planner(self.model, season), self.forecasts(season)
+        planner, forecasts = Planner(self.model, season, self.tolerance), self.forecasts(season)
 
         def act(reading: Reading) -> Tensor:
             proposal: Tensor = self(reading, forecasts[reading.step])
@@ -83,34 +86,44 @@ def train_policy(
     *,
     updates: int,
     seed: int = 0,
+    tolerance: ArrayLike = 0.0,
     on_update: Callable[[], None] = lambda: None,
 ) -> Policy:
-    """Descends on energy + `price` × discomfort + the squared distance that proposals are projected.
+    """Descend on energy + `price` × discomfort + the squared distance that proposals are projected.
 
-    Copies of the building start at different times of the season. Each update runs them on for a window.
+    This is multiple shooting. Each window starts where the one before it ended in the last update, and its
+    own end is priced by the next one's gradient, the costate. As those settle, the windows' gradients add
+    up to the whole season's. `tolerance` is as for `Planner`.
     """
-    policy = Policy(model, season, seed)
-    planner, forecasts = Planner(model, season), policy.forecasts(season)
-    optimiser = torch.optim.Adam(policy.parameters(), LEARNING_RATE, betas=(0.9, 0.99))
-    capacities = torch.tensor(season.plant.capacities)
-    rng = np.random.default_rng(seed)
-    starts = (np.arange(BUILDINGS) + rng.random(BUILDINGS)) * len(season) / BUILDINGS
-    temperatures, reading = season.start(torch.tensor(starts.astype(np.int64)))
+    policy = Policy(model, season, seed, tolerance)
+    planner, forecasts = Planner(model, season, tolerance), policy.forecasts(season)
+    optimiser = torch.optim.Adam(policy.parameters(), LEARNING_RATE, betas=(0.9, 0.99), fused=True)
+    first_steps = torch.arange(0, len(season), WINDOW)
+    starts = _packed(*season.start(first_steps))
+    # At first, a kilowatt-hour that is stored at a window's end counts as one that need not be bought.
+    costates = torch.zeros_like(starts)
+    costates[:, :3] = -torch.tensor(season.plant.capacities) / STEP_HOURS / season.full_power
     for update in range(updates):
-        temperatures, reading = temperatures.detach(), Reading(*(part.detach() for part in reading))
-        cost = distance = torch.zeros(BUILDINGS, dtype=torch.float64)
+        temperatures, means = starts.requires_grad_()[:, :3], starts[:, 3:].unbind(1)
+        reading, costs = Reading(first_steps, temperatures[:, AIR], *means), []
         for _ in range(WINDOW):
             proposal = policy(reading, forecasts[reading.step])
             plan = planner.project(proposal, reading)
             temperatures, reading, heat, outside = season.advance(temperatures, reading, plan[:, 0])
-            cost = cost + heat + COMFORT_CAUTION * price * outside.abs()
-            distance = distance + (plan - proposal).square().mean(1)
-        cost = cost - STORED_HEAT_VALUE * temperatures @ capacities / STEP_HOURS
-        loss = (cost / season.full_power + DISTANCE_WEIGHT * distance).mean() / WINDOW
+            distance = (plan - proposal).square().mean(1)
+            costs.append((heat + price * outside.abs()) / season.full_power + DISTANCE_WEIGHT * distance)
+        ends = _packed(temperatures, reading)
         optimiser.zero_grad()
-        torch.autograd.backward(loss)
-        nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+        torch.autograd.backward(torch.stack(costs).sum() + (costates * ends).sum())
+        assert starts.grad is not None
+        starts, costates = ends.detach().roll(1, 0), starts.grad.roll(-1, 0)
+        nn.utils.clip_grad_norm_(policy.parameters(), len(season))
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - update / updates)
         optimiser.step()
         on_update()
     return policy
+
+
+def _packed(temperatures: Tensor, reading: Reading) -> Tensor:
+    """Return all that one step hands to the next, with a row for each building."""
+    return torch.column_stack([temperatures, reading.mean_indoor, reading.mean_action])

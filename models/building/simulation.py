@@ -57,9 +57,9 @@ class Run:
         return self.too_cold + self.too_warm
 
 
-def ahead(values: Floats) -> Tensor:
-    """Row t holds the values of the horizon that starts at step t. The last value lasts for ever."""
-    return torch.tensor(sliding_window_view(np.pad(values, (0, HORIZON - 1), "edge"), HORIZON))
+def ahead(values: Floats, steps: int = HORIZON) -> Tensor:
+    """Row t holds the values of so many steps from step t on. The last value lasts for ever."""
+    return torch.tensor(sliding_window_view(np.pad(values, (0, steps - 1), "edge"), steps))
 
 
 class Season:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from graphopt import ModelError, SolveError
@@ -24,6 +25,12 @@ LEADS = {"15 min": 1, "3 h": HORIZON, "24 h": DAY}
 THERMOSTAT, PREDICTIVE, PROJECTED, UNPROJECTED = "thermostat", "MPC", "projected policy", "policy alone"
 BOUND = "bound on any controller"
 OTHER_STAGES = 5
+#: The projection allows this many times the first-order model's RMS error. That model underrates the sun,
+#: so with the exact band it would force heating on the mornings of days that turn out too warm.
+TOLERATED_ERRORS = 3.0
+#: At the full price the policy is more comfortable than the thermostat. At this share it is about as
+#: comfortable, and its advantage goes into energy.
+POLICY_PRICE_SHARE = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +86,7 @@ def compare(
     limits: Limits | None = None,
     model: FirstOrder | None = None,
     comfort_price: float = 1.0,
-    updates: int = 600,
+    updates: int = 400,
     seed: int = 0,
     on_progress: Callable[[str], None] = lambda stage: None,
 ) -> Comparison:
@@ -118,9 +125,10 @@ def compare(
     policy = train_policy(
         model,
         training,
-        price,
+        POLICY_PRICE_SHARE * price,
         updates=updates,
         seed=seed,
+        tolerance=TOLERATED_ERRORS * np.array(model.errors(logs, limits, range(1, HORIZON + 1))),
         on_update=lambda: on_progress("Training the policy"),
     )
 

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from graphopt import ModelError
 from graphopt.models.building import __main__ as command
+from graphopt.models.building import policy as policies
 from graphopt.models.building.bound import least_energy
 from graphopt.models.building.first_order import FirstOrder, fit_first_order, published_first_order
 from graphopt.models.building.identification import fit_plant, free_run_errors, plant_errors
@@ -183,7 +184,47 @@ def test_the_bound_is_the_steady_loss_when_nothing_changes():
     assert least_energy(Season(plant, record, LIMITS), 0.2) == pytest.approx(0.7 * 20 * 48, rel=0.015)
 
 
-def test_training_lowers_the_cost_and_the_projection_protects_an_untrained_policy():
+def test_a_limit_on_the_cold_alone_raises_the_bound():
+    # This plant is never too warm, so all its discomfort is cold.
+    assert (
+        least_energy(SHORT, 3) < least_energy(SHORT, 3, too_cold=1) == pytest.approx(least_energy(SHORT, 1))
+    )
+
+
+def test_a_tolerance_widens_the_band_at_each_lead():
+    tolerance, zero = np.linspace(0.1, 0.4, 12), torch.zeros(1, 12, dtype=torch.float64)
+    plan = Planner(MODEL, SHORT, tolerance).project(zero, reading_at(40, 22))[0].numpy()
+    assert (predicted(40, 22, plan) + tolerance).min() == pytest.approx(21.9)
+
+
+def test_the_windows_gradients_settle_on_that_of_the_whole_season(monkeypatch):
+    # This light building soon forgets its start, so the second lap of a season stands for an endless cycle.
+    plant = replace(OFFICE, structure_capacity=1, air_capacity=2)
+    season = Season(plant, SHORT.record, LIMITS)
+    monkeypatch.setattr(policies, "LEARNING_RATE", 0.0)
+    monkeypatch.setattr(policies, "FEEDBACK", 0.3)
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: None)
+    policy = train_policy(MODEL, season, 10, updates=8, tolerance=50)
+    bias = policy.network[-1].bias
+    found = float(bias.grad[0])
+
+    def cost(shift):
+        with torch.no_grad():
+            bias[0] += shift
+            act, total = policy.controller(season, projected=False), 0
+            temperatures, reading = season.start(torch.tensor([0]))
+            for step in range(2 * len(season)):
+                temperatures, reading, heat, outside = season.advance(temperatures, reading, act(reading))
+                total += (step >= len(season)) * float(heat + 10 * outside.abs())
+            bias[0] -= shift
+        return total / season.full_power
+
+    assert found == pytest.approx((cost(1e-5) - cost(-1e-5)) / 2e-5, rel=0.01)
+
+
+def test_training_lowers_the_cost_and_the_projection_protects_an_untrained_policy(monkeypatch):
+    # With its feedback, even an untrained policy is close to the bound.
+    monkeypatch.setattr(policies, "FEEDBACK", 0.0)
     model, price = fit_first_order(LOGS, LIMITS), SHORT.full_power
     before, after = (
         SHORT.run(train_policy(model, SHORT, price, updates=updates).controller(SHORT)) for updates in (0, 10)
