@@ -116,7 +116,8 @@ def train_policy(
         optimiser.zero_grad()
         torch.autograd.backward(torch.stack(costs).sum() + (costates * ends).sum())
         assert starts.grad is not None
-        starts, costates = ends.detach().roll(1, 0), starts.grad.roll(-1, 0)
+        costates = starts.grad.roll(-1, 0)
+        starts = ends.detach().roll(1, 0)
         nn.utils.clip_grad_norm_(policy.parameters(), len(season))
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - update / updates)
         optimiser.step()
