@@ -10,6 +10,7 @@ from .model.simulation import simulate as simulate
 from .policy.controller import Controller as Controller
 from .policy.export import export_c as export_c
 from .policy.export import export_onnx as export_onnx
+from .policy.loop import ControlLoop as ControlLoop
 from .report import write_report as write_report
 from .training.network import Network as Network
 from .training.progress import TrainingProgress as TrainingProgress
