@@ -1,7 +1,7 @@
 """Turns a controller that sees everything into one with an observer, by the separation principle."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from ...solvers.arrays import Floats
 from ..model.domain import extended
 from ..model.plant import Trajectories, plant_of
 from ..model.problem import ControlProblem
-from ..model.tracking import bands_of, tracking_errors, true_errors
+from ..model.tracking import bands_of, tracking_errors
 from ..policy.controller import Controller
 from ..policy.forward import Layer
 from ..policy.observer import Observer
@@ -20,16 +20,6 @@ from .linear_model import LinearModel
 _RESTART_RATES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4)
 # A run counts as lost once it breaks a limit by this share of its scale.
 _LOST = 0.25
-# An integrator at its limit moves its measurement by so many bands.
-_AUTHORITY = 8.0
-# Within its band, an integrator's time constant is this share of a run, so that a transient adds little.
-_INTEGRAL_TIME_SHARE = 0.3
-# It is also at least this multiple of the loop's delay, since a faster integrator would oscillate.
-_DELAYS_PER_INTEGRAL_TIME = 1.5
-# The last sums are shifted by this much, to see how the tracked measurements respond at rest.
-_NUDGE = 1e-3
-# A combination of errors is left alone if the inputs move it less than this share of the easiest one.
-_UNREACHABLE = 1e-3
 
 
 def integral_names(problem: ControlProblem) -> tuple[str, ...]:
@@ -42,7 +32,8 @@ def first_controller(
 ) -> tuple[Controller, Floats]:
     """Return the controller, and the rows that give its innovation from the known values.
 
-    The innovation is what the readings differ by from their prediction.
+    The innovation is what the readings differ by from their prediction. The network does not read the
+    integrators yet.
     """
     assembly, plant, candidates = (
         _Assembly(problem, full_state, model),
@@ -58,7 +49,7 @@ def first_controller(
             "plant, so no controller can hold it. Measure more of the states"
         )
     best = min(candidates, key=lambda controller: _rank(problem, plant.run(controller, starts, steps)))
-    return _with_integral_action(problem, best, starts, steps), assembly.innovation
+    return best, assembly.innovation
 
 
 def _rank(problem: ControlProblem, runs: Trajectories) -> tuple[int, float]:
@@ -158,38 +149,3 @@ class _Assembly:
 
 def _layer(matrix: Floats) -> Layer:
     return Layer(matrix[:, :-1], matrix[:, -1])
-
-
-def _with_integral_action(
-    problem: ControlProblem, controller: Controller, starts: Floats, steps: int
-) -> Controller:
-    """Let each integrator shift the last sums so as to lower its own error at rest, and set its rate."""
-    if not problem.track:
-        return controller
-    *hidden, last = controller.layers
-
-    def errors(shift: Floats) -> Floats:
-        shifted = replace(controller, layers=[*hidden, Layer(last.weights, last.biases + shift)])
-        runs = plant_of(extended(problem)).run(shifted, starts, 2 * steps)
-        with np.errstate(all="ignore"):
-            return true_errors(problem, runs.states[1:], runs.signals) / bands_of(problem)
-
-    unmoved = errors(0 * last.biases)
-    slopes = np.stack([errors(shift) - unmoved for shift in _NUDGE * np.eye(len(last.biases))], -1) / _NUDGE
-    slopes = slopes[:, np.isfinite(slopes).all(axis=(0, 2, 3))]
-    if not slopes.size:
-        return controller
-    # As (steps, errors, sums), for a typical run.
-    responses = np.median(slopes, axis=1)
-    directions = np.linalg.pinv(responses[steps:].mean(axis=0), _UNREACHABLE)
-    # The mean delay with which each error follows its own integrator.
-    followed = (responses @ directions).diagonal(axis1=1, axis2=2)
-    delays = (followed[steps:].mean(axis=0) - followed[:steps]).sum(axis=0)
-    times = np.maximum(_INTEGRAL_TIME_SHARE * steps, _DELAYS_PER_INTEGRAL_TIME * delays)
-
-    observer, n_integrals = controller.observer, len(problem.track)
-    assert observer is not None and controller.bypass is not None
-    units, sums = observer.layers
-    observer = observer._replace(layers=[units, Layer(sums.weights / (_AUTHORITY * times), sums.biases)])
-    bypass = np.hstack([controller.bypass[:, :-n_integrals], -_AUTHORITY * directions])
-    return replace(controller, bypass=bypass, observer=observer)

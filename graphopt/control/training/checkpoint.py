@@ -105,7 +105,7 @@ class _SavedObserverSetup(_Part):
     """An `ObserverSetup`."""
 
     first: ControllerFile
-    innovation: _Array
+    features: _Array
     steps: int = Field(ge=1, le=LONGEST_HORIZON)
     starts: _Array
     n_training_starts: int = Field(ge=1)
@@ -118,15 +118,14 @@ class _SavedObserverSetup(_Part):
         return cls.model_construct(**vars(setup) | {"first": first})
 
     def fits(self, problem: ControlProblem) -> bool:
-        ports = problem.sensed_ports
+        n_known = len(problem.sensed_ports.observed) + self.first.memory_size()
         return (
             self.first.memory_size() > len(problem.track)
             and self.first.bypass is not None
-            and self.innovation.shape
-            == (len(ports.states), len(ports.observed) + self.first.memory_size() + 1)
+            and self.features.shape == (n_known + 1 - len(problem.track), n_known + 1)
             and self.starts.shape[1:] == (len(problem.start_box.names),)
             and self.n_training_starts <= len(self.starts)
-            and all(np.isfinite(array).all() for array in (self.innovation, self.starts))
+            and all(np.isfinite(array).all() for array in (self.features, self.starts))
         )
 
     def restored(self) -> ObserverSetup:

@@ -32,6 +32,10 @@ def weights_graph(network: Network, weights: Floats, penalty: float) -> ModelGra
     graph = ModelGraph()
     master = graph.add_node("master")
     master.pi = pyo.Var(range(len(weights)), initialize=dict(enumerate(weights.tolist())))
+    if network.memory_size:
+        # These weights are changes, and begin at zero, from which a solver would guess absurd units for them.
+        master.scaling_factor = pyo.Suffix(direction=pyo.Suffix.EXPORT)
+        master.scaling_factor[master.pi] = 1.0
     master.penalty = pyo.Objective(expr=penalty * network.roughness(objects(master.pi.values())))
     return graph
 

@@ -21,16 +21,19 @@ from ..model.tracking import without_noise
 from ..observers.first_controller import first_controller, integral_names
 from ..observers.full_state import full_state_problem, varied_starts
 from ..observers.incentives import Incentives, offset_incentives
+from ..observers.integral_action import integral_action
 from ..observers.linear_model import fit_model
 from ..policy.controller import Controller
 from .adoption import own_widths
 from .fitting import Examples, fit
 from .network import Network
-from .observer_setup import ObserverSetup, choose_setup, innovation_of
+from .observer_setup import ObserverSetup, choose_setup, features_of, innovation_of
 from .preparation import Preparation
 
 # The model is fitted to so many runs, and the filters are compared on them.
 _RUNS = 64
+# A narrower network may match the plans' cost, but it misplaces the slow modes that decide the offsets.
+_WIDTH = 10
 # A controller that must be imitated gives at most so many examples.
 _MOST_EXAMPLES = 3000
 # A run has settled once what is left of its motion is this share of the whole.
@@ -60,11 +63,11 @@ class ObserverPreparation:
     def setup(self, hidden: Sequence[int] | None, starts_are_given: bool, deadline: float) -> ObserverSetup:
         def chosen() -> ObserverSetup:
             with one_blas_thread:
-                first, innovation, steps = self._first_controller(hidden, deadline)
+                first, features, steps = self._first_controller(hidden, deadline)
                 return choose_setup(
                     self.problem,
                     first,
-                    innovation,
+                    features,
                     steps,
                     self.initial_states,
                     starts_are_given,
@@ -84,26 +87,36 @@ class ObserverPreparation:
     def _first_controller(
         self, hidden: Sequence[int] | None, deadline: float
     ) -> tuple[Controller, Floats, int]:
-        """Return it, the rows that give its innovation, and the length of a run of training."""
+        """Return it, the features that training is to act on, and the length of a run of training."""
         problem, given, starts = self.problem, self.initial_controller, varied_starts(self.problem, _RUNS)
         factor = _TRACKING_FACTOR if problem.track else _OBSERVER_FACTOR
         if given is not None and _can_go_on(problem, given, hidden):
             runs = _settling_runs(problem, given, starts, factor)
-            return given, innovation_of(problem, given, runs), len(runs.inputs)
-        in_sight = derived(full_state_problem(problem, self._incentives.weight))
-        full_state = self._full_state_controller(in_sight, hidden, starts, deadline)
-        runs = _settling_runs(in_sight, full_state, starts, factor)
+            first, innovation = given, innovation_of(problem, given, runs)
+        else:
+            in_sight = derived(full_state_problem(problem, self._incentives.weight))
+            full_state = self._full_state_controller(in_sight, hidden, starts, deadline)
+            runs = _settling_runs(in_sight, full_state, starts, factor)
+            first, innovation = first_controller(
+                problem, full_state, fit_model(problem, runs), starts, len(runs.inputs)
+            )
         steps = len(runs.inputs)
-        return *first_controller(problem, full_state, fit_model(problem, runs), starts, steps), steps
+        features = features_of(problem, first, innovation, steps)
+        if problem.track:
+            action = integral_action(problem, first, starts, steps)
+            features[:, :-1] = features[:, :-1] @ action.unshifting
+            first = first if first is given else action.applied_to(first)
+        return first, features, steps
 
     def _full_state_controller(
         self, in_sight: ControlProblem, hidden: Sequence[int] | None, starts: Floats, deadline: float
     ) -> Controller:
         """Imitate optimal plans, or the moves of the user's initial controller."""
         generator = np.random.default_rng(self.seed)
+        widths = (_WIDTH,) if hidden is None else hidden
         planning = Communicator(), self.seed, self.deadline, self.announce
         preparation = Preparation(in_sight, in_sight.training_starts(), *planning)
-        network = preparation.setup(hidden, False, deadline).training(in_sight, 0.0).network
+        network = preparation.setup(widths, False, deadline).training(in_sight, 0.0).network
         weights = preparation.imitation(network, generator, deadline)
         if self.initial_controller is not None:
             runs = _settling_runs(self.problem, self.initial_controller, starts, 1)

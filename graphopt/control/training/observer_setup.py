@@ -10,6 +10,7 @@ from ..model.plant import Trajectories, plant_of
 from ..model.problem import ControlProblem
 from ..observers.full_state import varied_starts
 from ..observers.incentives import Incentives
+from ..observers.integral_action import known_values
 from ..policy.controller import Controller
 from .lookahead import Lookahead
 from .offsets import TrackingLookahead, offset_price
@@ -18,13 +19,15 @@ from .spread import spread_out
 from .training_graph import Training, work_per_step
 
 # The runs of one iteration get about this much work, in the units of `Budget`, within these numbers of runs.
-_ITERATION_WORK = 0.2
+_ITERATION_WORK = 0.12
 _FEWEST_RUNS = 32
 _MOST_RUNS = 128
 # This share of the runs begins at training starts that lie far apart. The others begin at a sample.
 _EXTREME_SHARE = 0.25
 # An innovation that is smaller than this, in its reading's scale, is not magnified further.
 _LEAST_INNOVATION = 0.01
+# Directions in which the known values hardly move, beside the largest, say nothing of the readings.
+_LEAST_SINGULAR_VALUE = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +36,7 @@ class ObserverSetup:
 
     first: Controller
     #: As for `RecurrentNetwork`.
-    innovation: Floats
+    features: Floats
     steps: int
     #: A row for each run. So many of them, at the top, are the training starts.
     starts: Floats
@@ -49,14 +52,14 @@ class ObserverSetup:
             if problem.track
             else Lookahead(*parts)
         )
-        network = RecurrentNetwork(problem, self.first, self.innovation)
+        network = RecurrentNetwork(problem, self.first, self.features)
         return Training(problem, network, self.starts[: self.n_training_starts], penalty, lookahead)
 
 
 def choose_setup(
     problem: ControlProblem,
     first: Controller,
-    innovation: Floats,
+    features: Floats,
     steps: int,
     initial_states: Floats,
     starts_are_given: bool,
@@ -64,12 +67,9 @@ def choose_setup(
 ) -> ObserverSetup:
     """Starts that the user gave are all kept, and none is sampled."""
     runs = plant_of(extended(problem)).run(first, varied_starts(problem, _FEWEST_RUNS), steps)
-    known = _known_values(problem, first, runs)
-    spread = 2 * (known @ innovation.T).std(axis=0) if len(known) else np.ones(len(innovation))
-    innovation = innovation / np.maximum(spread, _LEAST_INNOVATION)[:, None]
     setup = ObserverSetup(
         first,
-        innovation,
+        features,
         steps,
         initial_states,
         len(initial_states),
@@ -79,7 +79,7 @@ def choose_setup(
     if starts_are_given:
         return setup
     affordable = _ITERATION_WORK / (
-        steps * work_per_step(problem, RecurrentNetwork(problem, first, innovation))
+        steps * work_per_step(problem, RecurrentNetwork(problem, first, features))
     )
     count = int(np.clip(affordable, _FEWEST_RUNS, _MOST_RUNS))
     extremes = spread_out(initial_states, int(_EXTREME_SHARE * count))
@@ -87,20 +87,29 @@ def choose_setup(
     return replace(setup, starts=starts, n_training_starts=len(extremes))
 
 
+def features_of(problem: ControlProblem, first: Controller, innovation: Floats, steps: int) -> Floats:
+    """Return rows for the innovations, at a size of about 1, for all else but the integrators, and for 1."""
+    known = _known_rows(
+        problem, first, plant_of(extended(problem)).run(first, varied_starts(problem, _FEWEST_RUNS), steps)
+    )
+    spread = 2 * (known @ innovation.T).std(axis=0) if len(known) else np.ones(len(innovation))
+    axes = np.eye(innovation.shape[1])
+    others = axes[len(innovation) : -1 - len(problem.track)]
+    return np.vstack([innovation / np.maximum(spread, _LEAST_INNOVATION)[:, None], others, axes[-1]])
+
+
 def innovation_of(problem: ControlProblem, controller: Controller, runs: Trajectories) -> Floats:
     """Return rows that take from each reading what the other known values predict of it in these runs."""
     n_readings = len(controller.states)
-    readings, others = np.hsplit(_known_values(problem, controller, runs), [n_readings])
+    readings, others = np.hsplit(_known_rows(problem, controller, runs), [n_readings])
     others[:, others.shape[1] - 1 - len(problem.track) : -1] = 0.0
-    return np.hstack([np.eye(n_readings), -np.linalg.lstsq(others, readings, rcond=1e-4)[0].T])
-
-
-def _known_values(problem: ControlProblem, controller: Controller, runs: Trajectories) -> Floats:
-    """Return what the network reads, followed by a 1, at the later steps of the defined runs."""
-    parts = runs.states[1:-1], runs.signals[1:], runs.inputs[:-1], runs.memory[:-1]
-    is_used = np.broadcast_to(runs.defined, parts[0].shape[:2])
-    x, p, previous, memory = (part[is_used] for part in parts)
-    observed = np.hstack(
-        [problem.sensors(x, p), previous[:, : len(controller.ports.previous)], p[:, : problem.n_seen_signals]]
+    return np.hstack(
+        [np.eye(n_readings), -np.linalg.lstsq(others, readings, rcond=_LEAST_SINGULAR_VALUE)[0].T]
     )
-    return np.hstack([controller.ports.observed.scaled(observed), memory, np.ones((len(x), 1))])
+
+
+def _known_rows(problem: ControlProblem, controller: Controller, runs: Trajectories) -> Floats:
+    """Return a row of what the network reads, followed by a 1, for the later steps of the defined runs."""
+    with np.errstate(all="ignore"):
+        known = known_values(problem, controller, runs)[:, runs.defined]
+    return np.pad(known.reshape(-1, known.shape[2]), ((0, 0), (0, 1)), constant_values=1.0)

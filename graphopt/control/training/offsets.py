@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 
-from ...solvers.arrays import Floats
+from ...solvers.arrays import Bools, Floats
 from ..model.horizon import Horizon
+from ..model.lifetime import free_states, runs_for_ever
 from ..model.plant import Trajectories
 from ..model.problem import ControlProblem
 from ..model.tracking import bands_of, tracking_errors, true_errors, without_noise
@@ -23,6 +24,8 @@ _LATE_SHARE = 0.25
 _PRICE_SHARE = 0.75
 # It is at least so many times what a band of offset saves over a run, which leaves a tenth of a band.
 _OVER_SAVINGS = 5.0
+# A drift by this share of a state's scale, over the late steps, counts as much as an offset of one band.
+_DRIFT_SHARE = 0.07
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +33,9 @@ class TrackingLookahead(Lookahead):
     """It also charges for offsets, since a controller of least cost would keep one to save on its inputs.
 
     The charge is price × log(1 + (offset / band)²). It levels off, so that a target which cannot be reached
-    does not outweigh all the other runs.
+    does not outweigh all the other runs. A state that still drifts at the end is charged likewise. Otherwise
+    training could hold the errors at zero by letting the other states run away, as it can if a plant first
+    responds the wrong way.
     """
 
     price: float = 0.0
@@ -45,28 +50,43 @@ class TrackingLookahead(Lookahead):
     def _bands(self) -> Floats:
         return bands_of(self.problem)
 
+    @cached_property
+    def _resting(self) -> Bools:
+        """The states that are to come to rest."""
+        return np.asarray(~free_states(self.problem) & runs_for_ever(self.problem))
+
+    def _remainders(self, late_errors: Any, late_states: Any) -> Any:
+        """Return the offsets and the drifts, from errors and scaled states with steps along axis 0."""
+        # With these weights, a steady drift gives about its change over all the late steps.
+        trend = 6 * np.linspace(-1, 1, self._n_late) / (self._n_late + 1) if self._n_late > 1 else np.zeros(1)
+        drifts = np.tensordot(trend, late_states[..., self._resting], 1) / _DRIFT_SHARE
+        return np.concatenate([late_errors.sum(axis=0) / self._n_late, drifts], axis=-1)
+
     def extra_cost(self, horizon: Horizon) -> Any:
         problem, m = self.problem, horizon.model
+        states = objects(m.x.values()).reshape(self.steps, -1)
 
         def errors(step: int) -> Any:
             p = without_noise(problem, horizon.signals(step))
-            x = problem.scales.states.physical(objects(m.x[step + 1, i] for i in range(len(problem.states))))
-            return tracking_errors(problem, list(problem.measured(x, p).values()), p) / self._bands
+            measured = problem.measured(problem.scales.states.physical(states[step]), p)
+            return tracking_errors(problem, list(measured.values()), p) / self._bands
 
-        steps = range(self.steps)
-        offsets = np.sum([errors(step) for step in steps[-self._n_late :]], axis=0) / self._n_late
-        # As variables, the offsets keep the second derivatives sparse.
-        m.offsets = pyo.Var(range(len(offsets)))
-        m.mean_errors = pyo.Constraint(range(len(offsets)), rule=lambda _, i: m.offsets[i] == offsets[i])
-        charges = [self.price * pyo.log(1 + offset**2) for offset in m.offsets.values()]
+        late = range(self.steps - self._n_late, self.steps)
+        remainders = self._remainders(np.array([errors(step) for step in late]), states[late])
+        # As variables, these keep the second derivatives sparse.
+        m.remainders = pyo.Var(range(len(remainders)))
+        m.means = pyo.Constraint(range(len(remainders)), rule=lambda _, i: m.remainders[i] == remainders[i])
+        charges = [self.price * pyo.log(1 + remainder**2) for remainder in m.remainders.values()]
         if self.error_weight:
-            charges += [self.error_weight * error_charge(errors(step)) for step in steps]
+            charges += [self.error_weight * error_charge(errors(step)) for step in range(self.steps)]
         return sum(charges)
 
     def objective(self, run: Trajectories, rows: slice, terminal_costs: Floats) -> float:
+        states, late = run.states[1 : 1 + self.steps], slice(-self._n_late, None)
         with np.errstate(all="ignore"):
-            errors = true_errors(self.problem, run.states[1:], run.signals)[: self.steps] / self._bands
-            charges = self.price * np.log1p(errors[-self._n_late :].mean(axis=0) ** 2).sum(axis=1)
+            errors = true_errors(self.problem, states, run.signals[: self.steps]) / self._bands
+            remainders = self._remainders(errors[late], self.problem.scales.states.scaled(states[late]))
+            charges = self.price * np.log1p(remainders**2).sum(axis=1)
             charges += self.error_weight * error_charge(errors.T).sum(axis=1)
             charge = float(self.weights[rows] @ charges)
         return super().objective(run, rows, terminal_costs) + (charge if np.isfinite(charge) else np.inf)

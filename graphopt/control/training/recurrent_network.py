@@ -35,13 +35,11 @@ class RecurrentNetwork(Network):
     The observer's model and the integrators stay as they are, so that training cannot undo what they ensure.
     """
 
-    def __init__(self, problem: ControlProblem, first: Controller, innovation: Floats) -> None:
-        """The rows of `innovation` act on what the network reads and on a 1, and give values of size 1."""
-        self._problem, self._first = problem, first
+    def __init__(self, problem: ControlProblem, first: Controller, features: Floats) -> None:
+        """The rows of `features` act on what the network reads and on a 1. The last gives that 1."""
+        self._problem, self._first, self._features = problem, first, features
         self.ports, self.hidden = first.ports, tuple(len(layer.biases) for layer in first.layers[:-1])
-        n_readings, axes = len(innovation), np.eye(innovation.shape[1])
-        #: Rows like those of `innovation`. The last gives the 1.
-        self._features = np.vstack([innovation, axes[n_readings : -1 - len(problem.track)], axes[-1]])
+        n_readings = len(first.states)
         self._corrections = self._features[[*range(n_readings), -1]]
         self.memory_size = self._first.policy.memory_size
         n_estimates = self.memory_size - len(problem.track)
@@ -49,7 +47,7 @@ class RecurrentNetwork(Network):
         _, _, observer = first.policy
         assert observer is not None
         linear = observer.layers[0].weights if observer.bypass is None else observer.bypass
-        gains = linear[:n_estimates, :n_readings] / innovation[:, :n_readings].diagonal()
+        gains = linear[:n_estimates, :n_readings] / features[:, :n_readings].diagonal()
         self._gain_sizes = np.maximum(np.linalg.norm(gains, axis=1), _LEAST_GAIN)
         self._shapes = [
             (len(self._first.layers[0].biases), len(self._features)),
