@@ -60,6 +60,9 @@ class Training:
 
     def is_costly(self, guards: dict[int, Floats]) -> bool:
         """Whether one scenario's variables have too many derivatives by the weights for Newton steps."""
+        # With memory they take many times as long as the first phase, and gain next to nothing.
+        if self.network.memory_size:
+            return True
         per_step = _derivatives_per_step(self.problem, self.network)
         if self.problem.terminal == "auto":
             return max([self.lookahead.steps, *guards]) * per_step > _COSTLY_WHEN_GUIDED
