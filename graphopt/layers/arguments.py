@@ -121,7 +121,11 @@ def _tensor(value: Any) -> Tensor:
     if issparse(value):
         value = coo_array(cast(Any, value))
         return torch.sparse_coo_tensor(
-            np.array(value.coords), value.data, value.shape, device="cpu", check_invariants=True
+            torch.from_numpy(np.array(value.coords)),
+            value.data,
+            value.shape,
+            device="cpu",
+            check_invariants=True,
         )
     return torch.tensor(np.asarray(value, float), device="cpu")
 

@@ -175,7 +175,7 @@ class DC3Layer(ImplicitLayer):
         """
         return self._run_on(partial(DC3Layer._loss, weight=weight), z, x, None, objective)
 
-    def _loss(self, z: Tensor, x: Tensor, _: None, objective: Function, weight: float) -> Tensor:
+    def _loss(self, z: Tensor, x: Tensor, _start: None, objective: Function, weight: float) -> Tensor:
         start = like(self._start, z)
         with torch.no_grad():
             y, limits, allowed = self._completed(targets := self._clipped(z), x)

@@ -24,7 +24,7 @@ def without_autocast[**P, R](function: Callable[P, R]) -> Callable[P, R]:
             if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
                 with torch.autocast(device, enabled=False):
                     widened = {name: _widened(item) for name, item in kwargs.items()}
-                    return call(*map(_widened, args), **widened)  # type: ignore[arg-type]
+                    return call(*map(_widened, args), **widened)
         return function(*args, **kwargs)
 
     return call

@@ -30,7 +30,7 @@ def uncompiled[**P, R](function: Callable[P, R]) -> Callable[P, R]:
         return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     # The compiler counts its recompilations by code object, so the wrappers must not share theirs.
-    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    call.__code__ = call.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
     return call
 
 
@@ -63,12 +63,14 @@ class _Untransformed(torch.autograd.Function):
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
     """Return a tensor's numbers in their own type. They may share its memory."""
-    return untransformed(lambda plain: plain.cpu().numpy(), tensor)
+    array: NDArray[Any] = untransformed(lambda plain: plain.cpu().numpy(), tensor)
+    return array
 
 
 def as_floats(tensor: Tensor) -> Floats:
     """Return a tensor's numbers in float64. They may share its memory."""
-    return untransformed(lambda plain: plain.cpu().double().numpy(), tensor)
+    array: Floats = untransformed(lambda plain: plain.cpu().double().numpy(), tensor)
+    return array
 
 
 def like(values: Any, other: Tensor) -> Tensor:
