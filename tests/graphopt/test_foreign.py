@@ -137,6 +137,13 @@ def test_anything_else_is_refused_by_name(tmp_path, steps, changes, message):
         Controller.from_onnx(saved(tmp_path, steps), plant(**changes))
 
 
+def test_the_largest_network_can_be_saved_and_loaded(tmp_path):
+    steps = [("MatMul", single(np.ones(shape)), {}) for shape in ((2, 700), (700, 700), (700, 1))]
+    path = saved(tmp_path, [part for step in steps for part in (step, ("Relu", [], {}))])
+    Controller.from_onnx(path, plant()).save(tmp_path / "controller.json")
+    assert Controller.load(tmp_path / "controller.json")([1.0, 0.0]) == 700**2
+
+
 def test_files_that_are_cut_short_oversized_or_in_parts_are_refused(tmp_path):
     path = linear(tmp_path, [1, 2])
     whole = path.read_bytes()

@@ -43,7 +43,10 @@ def call(name: str, function: Callable[..., Any], arguments: Mapping[str, Named]
     except Exception as error:
         advice = ""
         if any(word in str(error) for word in ("Pyomo", "ufunc")):
-            advice = " Use pyo.sqrt, pyo.exp and pyo.Expr_if in place of math, NumPy, if, min and max."
+            advice = (
+                " Use pyo.sqrt, pyo.exp and pyo.Expr_if in place of math, NumPy and if, and graphopt.minimum"
+                " and graphopt.maximum in place of min and max."
+            )
         elif isinstance(error, TypeError) and "positional argument" in str(error):
             advice = f" In this problem it takes ({', '.join(arguments)})."
         first_line = str(error).strip().partition("\n")[0]

@@ -163,7 +163,8 @@ _FORMAT = JsonFormat(
     ControllerFile,
     older={1: _ControllerFile1, 2: _ControllerFile2},
     most_bytes=64 * 2**20,
-    most_values=100_000,
+    # Room for the largest network that can be read from ONNX or PyTorch.
+    most_values=600_000,
     made_by="graphopt train",
 )
 
