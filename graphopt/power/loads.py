@@ -106,7 +106,8 @@ def loads_in(
         raise ModelError("there are no loads below the header")
     keys = [key_of(without_units(heading)) for heading in header]
     bus_place = next((place for place, key in enumerate(keys) if _BUS.fullmatch(key)), None)
-    others = sorted(set(range(len(header))) - {bus_place} - {column.place for column in (*columns, *further)})
+    read = {column.place for column in columns} | {measure.place for measure in further}
+    others = sorted(set(range(len(header))) - {bus_place} - read)
     if bus_place is not None and not columns:
         raise ModelError(f"the column {header[bus_place]!r} needs one headed Pd beside it")
     _check_unread(table, keys, others, columns)

@@ -35,7 +35,7 @@ class Couplings(NamedTuple):
 
     def where(self, chosen: Bools) -> Couplings:
         keys = [self.keys[place] for place in np.flatnonzero(chosen)]
-        return Couplings(keys, *(column[chosen] for column in self[1:]))  # type: ignore[index]
+        return Couplings._make([keys, *(column[chosen] for column in self[1:])])
 
 
 def sources_of(generators: pd.DataFrame, dc_lines: pd.DataFrame) -> pd.DataFrame:
@@ -106,7 +106,7 @@ def couplings_of(case: Case, generators: pd.DataFrame, dc_lines: pd.DataFrame) -
 
     curves = case.capability_curves[case.capability_curves.index.isin(numbers)]
     for unit, curve in zip(
-        generators.index.get_indexer(curves.index), curves.to_dict("records"), strict=True
+        generators.index.get_indexer(curves.index).tolist(), curves.to_dict("records"), strict=True
     ):
         for side, sign, bound in ("min", -1, q_min[unit]), ("max", 1, q_max[unit]):
             slope = (curve[f"Qc2{side}"] - curve[f"Qc1{side}"]) / (curve["Pc2"] - curve["Pc1"])

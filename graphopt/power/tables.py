@@ -50,7 +50,7 @@ def tables_of(
     base, ends = network.case.base_mva, ["from_bus", "to_bus"]
     Pg, Qg = (base * part[..., : len(network.generators)] for part in np.split(point.outputs, 2, axis=-1))
     P, Q = network.admittances.powers(point.magnitudes, point.angles, network.ends)
-    (Pf, Pt), (Qf, Qt) = base * np.moveaxis([P, Q], -2, 1)
+    (Pf, Pt), (Qf, Qt) = base * np.moveaxis(np.array([P, Q]), -2, 1)
     loading = np.where(network.ratings < np.inf, np.hypot(P, Q).max(axis=-2) / network.ratings, np.nan)
     return {
         "buses": table("bus", network.buses, ["area"], Vm=point.magnitudes, Va=np.degrees(point.angles)),

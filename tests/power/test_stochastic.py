@@ -88,6 +88,17 @@ def test_the_optimum_is_that_of_casadi_and_free_ramps_give_separate_optima(saved
     assert np.mean(costs) < 0.999 * expected
 
 
+def test_no_ramp_at_all_and_no_generator_to_schedule(plant, tmp_path):
+    """The files give no loads, so the case's 100 MW hold."""
+    (path := tmp_path / "a.csv").write_text("Pmax_3\n40\n10\n")
+    assert StochasticOPF(plant, path, ramp=0).solve().objective == pytest.approx(900, abs=0.01)
+    path.write_text("Pmax_1,Pmax_2,Pmax_3\n50,100,40\n200,0,0\n")
+    result = StochasticOPF(plant, path).solve()
+    assert result.schedule.empty and result.scenarios["cost"].tolist() == pytest.approx(
+        [1000, 1000], abs=0.01
+    )
+
+
 def test_ramps_come_from_the_case(saved):
     tables = grid_tables(9, 0)
     rates = [[0.1, 0, 0], [9, 2, 0], [9, 9, 7], [0, 0, 0]]

@@ -64,7 +64,7 @@ class MatFile(Workspace):
                     self._add(f"{name}.{field}", part)
         elif issparse(value):
             # No sparse matrix is used, so it only matters whether one holds anything.
-            self.values[name] = "sparse" if value.data.any() else ""
+            self.values[name] = "sparse" if value.count_nonzero() else ""
         elif not isinstance(value, np.ndarray) or value.dtype.kind == "U":
             self.values[name] = "".join(map(str, np.ravel(value)))
         elif value.dtype.kind not in "biufc" or value.ndim != 2:

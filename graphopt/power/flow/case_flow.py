@@ -144,7 +144,7 @@ def _solved(network: PowerNetwork, grid: GridArrays, is_holding: Bools, is_live:
             drifts[network.islands[grid.is_slack]] = (state.voltages[:, ANGLE] - given)[grid.is_slack]
             state.voltages[:, ANGLE] -= drifts[network.islands]
             return state
-    weakest = network.buses.index[np.nan_to_num(state.voltages[:, MAGNITUDE], nan=np.inf).argmin()]
+    weakest = network.buses.index[int(np.nan_to_num(state.voltages[:, MAGNITUDE], nan=np.inf).argmin())]
     raise SolveError(
         "The power flow does not converge, from the case's voltages or from a start of its own. "
         f"The voltage fell furthest at bus {weakest}: the network may be unable to carry these powers"
@@ -158,7 +158,7 @@ def _outputs(
     sites, real = network.source_buses, grid.real.copy()
 
     def at_own_bus(values: Floats) -> Floats:
-        return scatter(sites, values, len(network.buses))[sites]
+        return np.asarray(scatter(sites, values, len(network.buses))[sites])
 
     # The first generator on a reference bus takes the imbalance.
     firsts = np.unique(sites, return_index=True)[1]

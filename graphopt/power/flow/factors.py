@@ -67,7 +67,7 @@ def pattern_of(ends: Ints, count: int) -> Pattern:
     ):
         heights[parent] = max(heights[parent], heights[child] + 1)
     # Children may come in any order before their parent. Loops of equal length in a row are predicted well.
-    renumbered = np.argsort(np.lexsort((lengths, heights)))
+    renumbered = np.argsort(np.lexsort(np.array([lengths, heights])))
     ranks, entries = renumbered[found.perm_c], filled.tocoo()
     keys = np.sort(renumbered[entries.col] * count + renumbered[entries.row])
     (earlier, later), order, every = np.divmod(keys, count), np.argsort(ranks), np.arange(count + 1)
@@ -193,7 +193,7 @@ def factor(pattern: Pattern, factors: Factors) -> None:
 
 
 @inner
-def update(pattern: Pattern, factors: Factors, bus: int, own: Block, neighbour: int, other: Block) -> None:
+def update(pattern: Pattern, factors: Factors, bus: Any, own: Block, neighbour: Any, other: Block) -> None:
     """Add two blocks to a bus's row of the factored matrix: on the diagonal, and at a neighbour.
 
     This is Bennett's algorithm, which changes only the way from the two buses to the root.
@@ -245,7 +245,7 @@ def _carry(blocks: Floats, later: Ints, first: Any, stop: Any, x: float, y: floa
 
 
 @inner
-def solve(pattern: Pattern, factors: Factors, sides: Floats, is_transposed: bool, negligible: float) -> None:
+def solve(pattern: Pattern, factors: Factors, sides: Floats, is_transposed: Any, negligible: float) -> None:
     """Solve in place, for a pair of numbers at each bus. A negligible pair counts as zero."""
     order, starts, later, pivots = pattern.order, pattern.starts, pattern.later, factors.pivots
     forward, backward = (factors.upper, factors.lower) if is_transposed else (factors.lower, factors.upper)

@@ -23,7 +23,7 @@ def inner[F: Callable[..., Any]](function: F) -> F:
 
     Numba compiles it again for each literal that it is given, so callers write `np.bool_(True)` for `True`.
     """
-    return cast(F, njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(F, njit(**_OPTIONS | {"no_cpython_wrapper": True})(function))
 
 
 def inlined[F: Callable[..., Any]](function: F) -> F:

@@ -146,7 +146,7 @@ def find_deliveries(grid: GridArrays, state: FlowState) -> None:
 
 
 @inner
-def repin(grid: GridArrays, state: FlowState, bus: int, may_release: bool) -> None:
+def repin(grid: GridArrays, state: FlowState, bus: int, may_release: Any) -> None:
     """Update the factors for a bus's mode, and for whether it is an anchor."""
     is_anchor = grid.is_slack[bus] or state.anchors[state.islands[bus]] == bus
     angle, magnitude = _pins_wanted(state.modes[bus], is_anchor)

@@ -77,8 +77,8 @@ class FlowState(NamedTuple):
     deliveries: Floats
 
     def copy(self) -> FlowState:
-        factors = Factors(*(array.copy() for array in self.factors))  # type: ignore[attr-defined]
-        return FlowState._make(factors if part is self.factors else part.copy() for part in self)  # type: ignore[attr-defined]
+        factors = Factors._make(array.copy() for array in self.factors)
+        return FlowState._make(factors if isinstance(part, Factors) else part.copy() for part in self)
 
 
 def in_rows(values: Floats) -> Floats:

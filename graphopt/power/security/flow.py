@@ -53,7 +53,7 @@ class Verdicts(NamedTuple):
         return self.outcomes >= OutageResult.OVERLOAD
 
     def at(self, places: Ints | Bools) -> Verdicts:
-        return Verdicts._make(part[places] for part in self)  # type: ignore[index]
+        return Verdicts._make(part[places] for part in self)
 
 
 class PowerFlow:

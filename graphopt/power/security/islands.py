@@ -27,7 +27,7 @@ def cycle_marks(ends: Ints, n_buses: int) -> Ints:
     for child, parent in ends, ends[::-1]:
         upward[child[parents[child] == parent]] = np.flatnonzero(parents[child] == parent)
     marks, totals = (
-        np.random.default_rng(0).integers(2**63, size=ends.shape[1]),
+        np.random.default_rng(0).integers(2**63, size=len(ends[0])),
         np.zeros(n_buses + 1, np.int64),
     )
     marks[upward[upward >= 0]] = 0

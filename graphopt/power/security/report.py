@@ -119,7 +119,9 @@ class SecurityReport:
 
         origin = "list" if labels is not None else "enumeration" if sample.is_whole else "sample"
         shown = np.flatnonzero(is_unsafe & ~is_also_drawn)
-        columns: dict[str, Any] = {} if labels is None else {"label": [labels[place] for place in shown]}
+        columns: dict[str, Any] = (
+            {} if labels is None else {"label": [labels[place] for place in shown.tolist()]}
+        )
         columns |= self._named(outages[shown])
         columns["found_by"] = np.where(is_drawn[shown], origin, "attack")
         columns["outcome"] = np.array([outcome.name.lower() for outcome in OutageResult])[

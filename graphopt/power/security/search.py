@@ -135,7 +135,7 @@ class Search:
             if number == len(self._counts) < self._k:
                 # A few violations in a sample say little about their number.
                 least = 1 if sample.is_whole else 30 * weights.min()
-                self._counts.append(max(weights[kept & verdicts.violating].sum(), least))
+                self._counts.append(float(max(weights[kept & verdicts.violating].sum(), least)))
             shares = (
                 weights / self._counts[number]
                 if number < self._k
@@ -167,7 +167,7 @@ class Search:
             rows, slopes = self._scenarios(outages, prices, excesses, scale, reach)
             if not (rows[:, :, 0] > 0).any():
                 return
-            slopes *= min(1.0, _STEEPEST * price / slopes.sum())
+            slopes *= min(1.0, _STEEPEST * price / float(slopes.sum()))
             try:
                 trial = self._defence.step(self.step, rows, slopes, reach, solver)
             except SolveError:

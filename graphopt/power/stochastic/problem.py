@@ -67,8 +67,8 @@ class StochasticOPF:
         is_scheduled &= ~units.index.isin(self._scenarios.available.columns)
         #: In MW, for each generator that has a schedule.
         self.ramps: pd.Series = _ramps(network, ramp)[is_scheduled]
-        self._stages = _Stages(network, self._scenarios, self.ramps, self.shed_price)
-        self.graph = self._stages.graph
+        self._stages: _Stages = _Stages(network, self._scenarios, self.ramps, self.shed_price)
+        self.graph: ModelGraph = self._stages.graph
 
     def solve(self, solver: Any = None, **options: Any) -> StochasticResult:
         """It takes the arguments of `ModelGraph.solve`."""
