@@ -31,7 +31,9 @@ _MOST_IDLE = 8  # variables that get a ray of their own
 
 def flat_change(point: Point, cost: float) -> float:
     """The objective's change below which a move is flat. On a plateau, a term's `cost` may have faded."""
-    return _FLAT * max(cost, abs(point.objective) / point.nlp.comm.sum(point.nlp.owned_variables.sum()))
+    return _FLAT * max(
+        cost, abs(point.objective) / point.nlp.comm.sum(float(point.nlp.owned_variables.sum()))
+    )
 
 
 def edge_of_plateau(

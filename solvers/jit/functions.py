@@ -75,7 +75,7 @@ def _parts() -> _Parts:
 @cache
 def compiled(function: Callable[..., Any], arguments: tuple[Any, ...], reorders: bool = False) -> Any:
     """Numba's `CompileResult` for these types of the arguments."""
-    flags = compiler.Flags()
+    flags: Any = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.nrt, flags.error_model = False, "numpy"
     flags.fastmath = FastMathOptions({"reassoc"} if reorders else False)

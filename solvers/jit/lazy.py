@@ -29,7 +29,8 @@ class LazyKernel:
         if self.address:
             return True
         with global_compiler_lock:
-            kernel = self._kernel = self._kernel or cached_njit(**KERNEL_OPTIONS)(self._function)
+            self._kernel = self._kernel or cached_njit(**KERNEL_OPTIONS)(self._function)
+            kernel: Any = self._kernel
             if kernel is self._function:
                 return False
             if not kernel.overloads:

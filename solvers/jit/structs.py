@@ -5,7 +5,7 @@ arrays. So passing one costs nothing, and no reference is counted. Numba's own `
 disk, and its `structref` counts a reference at each use of an array, which costs more than a small solve.
 """
 
-# mypy: disable-error-code="no-untyped-call, untyped-decorator, attr-defined, misc"
+# mypy: disable-error-code="no-untyped-call, untyped-decorator, attr-defined, misc, override"
 
 from collections.abc import Callable
 from functools import cache

@@ -4,7 +4,7 @@ A pass is written as `for i in each(x): y[i] = 2 * x[i]`. A kernel loops over th
 turn, in which i is a slice of them all, so the body must choose with `where` and not with `if`.
 """
 
-# mypy: disable-error-code="no-untyped-call, untyped-decorator"
+# mypy: disable-error-code="no-untyped-call, untyped-decorator, assignment"
 
 import math
 from collections.abc import Iterable
@@ -104,7 +104,7 @@ def _largest(values: Floats) -> float:
     for i in range(len(values)):
         bits = np.float64(values[i]).view(np.int64) & _WITHOUT_SIGN
         result = bits if bits > result else result
-    return np.int64(result).view(np.float64)  # type: ignore[no-any-return]
+    return np.int64(result).view(np.float64)
 
 
 def smallest(values: Floats) -> float:
@@ -118,7 +118,7 @@ def _smallest(values: Floats) -> float:
     for i in range(len(values)):
         bits = np.float64(values[i]).view(np.int64)
         result = bits if bits < result else result
-    return np.int64(result).view(np.float64)  # type: ignore[no-any-return]
+    return np.int64(result).view(np.float64)
 
 
 def total_of_logarithms(values: Floats) -> float:

@@ -115,7 +115,9 @@ class BlockMatrix:
     def plan(self, jacobian: Floats, equalities: Bools, bounded: Bools) -> Plan:
         """A plan that suits these values. All three arguments have a column for each lane."""
         pivots, shifts = self.pivots(jacobian, equalities, bounded)
-        return Plan(pivots and (pivots, Panels(pivots, *self.coupling, len(self.coupled))), shifts)
+        if pivots is None:
+            return Plan(None, shifts)
+        return Plan((pivots, Panels(pivots, *self.coupling, len(self.coupled))), shifts)
 
     def pivots(
         self, jacobian: Floats, equalities: Bools, bounded: Bools

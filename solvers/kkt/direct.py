@@ -98,7 +98,7 @@ class _FixedFactors(Struct):
 
 @cache
 def _lapack(name: str) -> int:
-    return int(get_cython_function_address("scipy.linalg.cython_lapack", name))  # type: ignore[no-untyped-call]
+    return int(get_cython_function_address("scipy.linalg.cython_lapack", name))
 
 
 class _DenseFactors(Struct):

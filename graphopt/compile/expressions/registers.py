@@ -33,7 +33,7 @@ def _on_registers(instruction: str) -> Callable[..., None]:
 
         return types.void(r, types.uint64, types.uint64, types.uint64, types.intp), generate
 
-    return intrinsic(operation)  # type: ignore[no-any-return]
+    return intrinsic(operation)
 
 
 add, subtract, multiply, divide = map(_on_registers, ("fadd", "fsub", "fmul", "fdiv"))
