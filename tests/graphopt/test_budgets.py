@@ -33,7 +33,10 @@ def overload(monkeypatch):
 def problem():
     """Its sparse starts leave violations between them, so it needs retraining."""
     return plants.oscillator(
-        states={"x1": (-4, 4), "x2": (-0.6, 0.6)}, initial={"x1": (-1, 1), "x2": (-0.6, 0.6)}, horizon=15
+        states={"x1": (-4, 4), "x2": (-0.6, 0.6)},
+        initial={"x1": (-1, 1), "x2": (-0.6, 0.6)},
+        horizon=15,
+        terminal="none",
     )
 
 

@@ -52,7 +52,7 @@ def test_training_reaches_the_riccati_cost(solver):
 
 @pytest.mark.parametrize("seed", [1, 2])
 def test_an_unstable_plant_is_stabilised_from_random_weights(seed):
-    result = train(cartpole.problem(), hidden=4, seed=seed, verify=False)
+    result = train(cartpole.problem(), hidden=4, seed=seed, terminal="none", verify=False)
     assert result.feasible
     assert np.abs(simulate(cartpole.problem(), result.controller, steps=200).states[-1]).max() < 0.1
 
@@ -73,12 +73,12 @@ def test_a_badly_scaled_plant_trains_with_the_implicit_integrator():
 
 
 def test_state_bounds_are_hard():
-    free = train(plants.oscillator(), hidden=(4, 3))
+    free = train(plants.oscillator(), hidden=(4, 3), terminal="none")
     assert np.abs(simulate(plants.oscillator(), free.controller, free.starts).states[1:, :, 1]).max() > 0.75
     problem = plants.oscillator(
         states={"x1": (-4, 4), "x2": (-0.6, 0.6)}, initial={"x1": (-1, 1), "x2": (-0.6, 0.6)}
     )
-    result = train(problem, hidden=(4, 3), verify=False)
+    result = train(problem, hidden=(4, 3), terminal="none", verify=False)
     assert (
         0.599
         < np.abs(simulate(problem, result.controller, result.starts).states[1:, :, 1]).max()

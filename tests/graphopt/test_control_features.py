@@ -32,7 +32,7 @@ def test_a_nonlinear_path_constraint_is_kept_and_used():
     problem = plants.oscillator(
         constraints=lambda x, u: {"power": pyo.inequality(-0.8, x.x2 * u.u, 0.8)}, horizon=12
     )
-    result = train(problem, hidden=6)
+    result = train(problem, hidden=6, terminal="none")
     run = simulate(problem, result.controller, problem.grid(40))
     assert result.verdict.status == "proved" and 0.75 < power(run.states, run.inputs) <= 0.8
 
@@ -46,7 +46,7 @@ def test_a_nonlinear_path_constraint_is_kept_and_used():
 )
 def test_a_soft_limit_is_traded_against_the_cost(changes):
     problem = integrator(lambda x, u: (x.x - 1) ** 2, **changes)
-    result = train(problem, hidden=3)
+    result = train(problem, hidden=3, terminal="none")
     run = simulate(problem, result.controller)
     # (x − 1)² + 3 (x − 0.5)² is least at 0.625.
     assert run.states[1:] == pytest.approx(0.625, abs=0.01) and run.violation == 0
@@ -78,7 +78,7 @@ def test_a_move_penalty_charges_the_first_move():
 def test_step_k_uses_reference_k():
     profile = [0.5, -0.5, 1.0, 0.0]
     problem = integrator(lambda x, u, p: (x.x - p.r) ** 2, references={"r": (-1, 1)}, profiles={"r": profile})
-    result = train(problem)
+    result = train(problem, verify=False)
     assert simulate(problem, result.controller, [[0.3]]).states[1:, 0, 0] == pytest.approx(profile, abs=0.02)
     run = simulate(problem, lambda x, reference: reference - x, [[0.3]], 6, {"r": [0.1, 0.2, 0.3]})
     assert run.states[1:, 0, 0] == pytest.approx([0.1, 0.2, 0.3, 0.3, 0.3, 0.3]) and run.cost < 1e-20

@@ -1,22 +1,36 @@
 """The bundled plants, with default settings, beside their NMPC."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
 
 from graphopt.control import NMPC, simulate, train
+from graphopt.control.model.lqr import derived
 from graphopt.control.model.open_loop import OpenLoop
-from graphopt.models import cartpole, chen_allgower, column, example1, reactor
+from graphopt.control.model.planning import Planner
+from graphopt.models import cartpole, chen_allgower, column, example1, fermenter, reactor
 
 
 @pytest.mark.parametrize("module", [cartpole, chen_allgower, reactor])
 def test_a_plant_is_safe_and_within_a_percent_of_its_nmpc(module):
-    problem = module.problem()
+    problem = replace(module.problem(), terminal="none")
     # The attempt to prove the reactor is slow and ends as unknown, so it is left to the benchmarks.
     result, unseen = train(problem, verify=module is not reactor), problem.sample(32, seed=5)
     run = simulate(problem, result.controller, unseen)
     assert module is reactor or result.verdict.status == "proved"
     assert run.violation == 0 and run.cost <= 1.01 * simulate(problem, NMPC(problem), unseen).cost
+
+
+def test_the_fermenter_harvests_nearly_as_much_as_plans_that_know_the_yield():
+    problem = fermenter.problem()
+    starts, controller = problem.sample(4, seed=5), train(problem, 4, verify=False).controller
+    plans = Planner(derived(problem)).plans(starts, problem.horizon)
+    most = problem.scales.states.physical(plans.states[:, -1])[:, 0]
+    assert plans.solved.all() and -simulate(problem, controller, starts).costs == pytest.approx(
+        most, rel=0.02
+    )
 
 
 def test_example_1_defeats_imitation_alone():

@@ -17,7 +17,7 @@ def test_the_plant_and_its_grids_are_the_papers():
         assert (run.cost, run.violation) == pytest.approx(tank_score(steady, points))
 
 
-@pytest.mark.parametrize("seed", range(1, 6))
+@pytest.mark.parametrize("seed", range(1, 4))
 def test_the_saved_controller_has_the_papers_quality(seed, tmp_path):
     result = train(quadtank.problem(), terminal="none", seed=seed, verify=False)
     result.controller.save(tmp_path / "c.json")

@@ -16,8 +16,8 @@ from .user_functions import Named, objects
 _SAMPLES = 16
 # The model is tried so far beyond a bound, in the state's scale.
 _BEYOND = 0.02
-# At the edge itself a root has no derivative, so the extension begins this far inside.
-_INSIDE = 1e-9
+# A root grows infinitely steep at the edge, so the extension begins this far inside. Margins are wider.
+_INSIDE = 4e-5
 
 
 @lru_cache(maxsize=8)
@@ -57,6 +57,9 @@ def extended(problem: ControlProblem) -> ControlProblem:
 
     def dynamics(x: Named, *others: Any) -> Mapping[str, Any]:
         values = objects(x)
+        # A start is a number, which may lie on the edge itself and needs no derivative.
+        if not any(map(pyo.is_potentially_variable, values)):
+            return problem.dynamics(x, *others)
         for index in below:
             values[index] = pyo.Expr_if(values[index] >= lower[index], values[index], float(lower[index]))
         for index in above:

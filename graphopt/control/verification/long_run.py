@@ -12,7 +12,7 @@ from ...solvers.arrays import Floats
 from ..model.feedback import Law, decide
 from ..model.finite_differences import jacobians
 from ..model.integrators import integrator_named
-from ..model.lifetime import HORIZONS, free_states, is_batch, long_run_steps
+from ..model.lifetime import HORIZONS, free_states, is_batch, long_run_steps, runs_for_ever
 from ..model.limits import FEASIBILITY
 from ..model.lqr import derived
 from ..model.plant import Trajectories, plant_of
@@ -29,6 +29,8 @@ _MOST_RUNS = 256
 _MOST_NUMBERS = 2e6
 # The offset, in its state's scale, that counts as drift.
 _DRIFT = 0.01
+# Under "auto", a loop that has settled after so many steps does not drift.
+_STEPS_TO_SETTLE = 500
 # The most steps of the search for the closed loop's equilibrium.
 _NEWTON_STEPS = 30
 # An eigenvalue up to this size may be a 1 that finite differences have blurred.
@@ -108,7 +110,14 @@ def long_run(
     if not run.defined.all():
         flags.append(_undefined_flag(problem, run, ""))
     elif not is_batch(problem):
-        flags += _drift_flags(problem, calm, distances(calm)[-1])
+        drifts = _drift_flags(problem, calm, distances(calm)[-1])
+        if drifts and runs_for_ever(problem) and steps < _STEPS_TO_SETTLE:
+            # Ten of an MPC's short horizons may be less than even the best loop needs to settle.
+            signals = without_noise(problem, problem.start_box.schedule(chosen, _STEPS_TO_SETTLE))
+            longer = plant_of(problem).run(law, chosen, _STEPS_TO_SETTLE, signals)
+            if longer.defined.all() and not _drift_flags(problem, longer, distances(longer)[-1]):
+                drifts = []
+        flags += drifts
         flags += _free_state_flags(problem, run)
     failed = False
     for where, trajectories in ("", run), (" on a finer integrator", finer):
