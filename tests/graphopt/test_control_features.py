@@ -144,7 +144,7 @@ def test_hopeless_starts_are_told_from_those_that_the_network_fails():
         states={"x": (-1, 1)}, dynamics=lambda x, u: {"x": 2 * pyo.cos(6 * x.x) + u.u}, horizon=1
     )
     with pytest.raises(NoControllerError, match="larger network") as caught:
-        train(wavy, hidden=1)
+        train(wavy, hidden=1, terminal="none")
     assert len(caught.value.savable) and not len(caught.value.hopeless)
 
 

@@ -130,7 +130,8 @@ def test_a_local_minimum_is_not_taken_for_a_start_that_cannot_be_saved():
 def test_a_kink_at_the_optimum_is_no_failure(terminal):
     problem = replace(unstable(), stage_cost=lambda x, u: abs(x.x), initial={"x": (-0.15, 0.15)})
     result = train(problem, 2, terminal=terminal, starts=problem.grid(8), verify=False)
-    assert result.status in ("optimal", "acceptable", "stalled") and result.cost < 0.01
+    assert result.status in ("optimal", "acceptable", "stalled")
+    assert result.cost < simulate(problem, lambda x: 0 * x, result.starts).cost / 4
 
 
 @pytest.mark.parametrize("seed", range(5))

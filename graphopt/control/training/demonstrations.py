@@ -35,8 +35,8 @@ _NOTICEABLE_WORK = 0.18
 _PLAN_MARGIN = 4e-3
 # A horizon longer than this may be more than the plant needs to settle, so a part of it is tried first.
 _LONG_HORIZON = 64
-# The window doubles up to so many horizons, or so many steps if that is more.
-_MOST_HORIZONS = 4
+# The window doubles up to so many steps, but that limit lies between these numbers of horizons.
+_MOST_HORIZONS = (4, 16)
 _MOST_STEPS = 128
 # To test the local law's cost to go, it is followed for so many windows, within these numbers of steps.
 _WINDOWS_FOLLOWED = 4
@@ -125,7 +125,10 @@ def _windows(problem: ControlProblem) -> list[int]:
     """Return the lengths to try in turn."""
     if not runs_for_ever(problem):
         return [problem.horizon]
-    first, longest = _first_window(problem), max(_MOST_HORIZONS * problem.horizon, _MOST_STEPS)
+    first, longest = (
+        _first_window(problem),
+        np.clip(_MOST_STEPS, *np.multiply(_MOST_HORIZONS, problem.horizon)),
+    )
     doublings = int(math.log2(min(longest, LONGEST_HORIZON) / first))
     return [first << count for count in range(doublings + 1)]
 

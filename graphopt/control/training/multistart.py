@@ -14,7 +14,6 @@ from .progress import SolveRunner
 from .scoring import RolloutScore
 from .state import TrainedController, TrainingState
 
-_MOST_TRIALS = 6
 #: Trials are compared by cost within this relative violation.
 NEARLY_FEASIBLE = 1e-2
 
@@ -24,13 +23,14 @@ class MultistartPlan(NamedTuple):
 
     feasible: int
     agreement: float
+    most_trials: int = 6
 
 
 USUAL = MultistartPlan(feasible=3, agreement=1.5e-3)
 #: Retraining adds to a controller's cost, so it needs a better controller to begin with.
 THOROUGH = MultistartPlan(feasible=4, agreement=3e-4)
 #: Weights that imitate a good controller seldom end in a poor minimum, so safety gets the budget instead.
-GUIDED = MultistartPlan(feasible=1, agreement=0.0)
+GUIDED = MultistartPlan(feasible=1, agreement=0.0, most_trials=3)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,7 +97,7 @@ class Multistart:
         finalists = self.state.multistart.finalists
         costs = sorted(score.objective for score in finalists if _nearly_feasible(score))
         wanted = 1 if self.runner.first_phase_only else self.plan.feasible
-        if len(costs) >= wanted or len(finalists) >= _MOST_TRIALS:
+        if len(costs) >= wanted or len(finalists) >= self.plan.most_trials:
             return True
         if len(costs) < 2:
             return False

@@ -19,6 +19,17 @@ _CUT_SHORT = (Status.INTERRUPTED, Status.TIME_LIMIT, Status.ITERATION_LIMIT)
 # The cost has stalled if so many feasible iterates in a row differ by less than this share of it.
 _STALL_ITERATES = 6
 _STALL_SHARE = 2e-4
+# A solve is stuck if so many iterates have left this share of a violation that is larger than this.
+_STUCK_ITERATES = 20
+_STUCK_SHARE = 0.9
+_LARGE_VIOLATION = 1e-2
+
+
+def _is_stuck(violations: list[float]) -> bool:
+    earlier, recent = violations[-2 * _STUCK_ITERATES : -_STUCK_ITERATES], violations[-_STUCK_ITERATES:]
+    return len(earlier) == _STUCK_ITERATES and min(recent) > max(
+        _STUCK_SHARE * min(earlier), _LARGE_VIOLATION
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +90,9 @@ class SolveRunner:
     ample_iterations: float
     #: If the second phase takes more iterations than this, the first phase's result stands.
     max_second_phase_iterations: float
-    #: Whether it also stands once the second phase has lost its way, and the solver would begin again.
-    one_second_phase: bool
+    #: Whether solves begin near a solution. They then end once they are stuck far from the limits, or once
+    #: the second phase has lost its way.
+    is_guided: bool
     #: Called with each iterate's phase, once the state includes that iterate.
     on_iterate: Callable[[str], None]
     callback: Callable[[TrainingProgress], bool | None] | None
@@ -99,6 +111,7 @@ class SolveRunner:
         solver.time_limit -= time.perf_counter() - self.began
 
         recent_costs = deque([math.inf], _STALL_ITERATES)
+        violations: list[float] = []
         first_phase_result: RolloutScore | None = None
         last_allowed_iteration = math.inf
         stalled = False
@@ -115,7 +128,7 @@ class SolveRunner:
                 state.ending = Status.STOPPED
                 return True
             if first_phase_result is not None:
-                gave_up = self.one_second_phase and progress.phase == "reduced"
+                gave_up = self.is_guided and progress.phase == "reduced"
                 if progress.iteration <= last_allowed_iteration and not gave_up:
                     return False
                 state.latest, stalled = first_phase_result, True
@@ -125,13 +138,15 @@ class SolveRunner:
                 recent_costs.append(score.objective if progress.violation <= FEASIBILITY else math.inf)
                 cost_stalled = max(recent_costs) - min(recent_costs) < _STALL_SHARE * abs(score.objective)
                 is_spent = progress.iteration >= self.ample_iterations and progress.violation <= FEASIBILITY
-                if not (first_phase_only and (cost_stalled or is_spent)):
+                violations.append(progress.violation)
+                is_stuck = self.is_guided and _is_stuck(violations)
+                if not (is_stuck or (first_phase_only and (cost_stalled or is_spent))):
                     return False
             first_phase_result = score
             last_allowed_iteration = progress.iteration + self.max_second_phase_iterations
             if should_stop(score):
                 return True
-            stalled = first_phase_only
+            stalled = first_phase_only or progress.phase == "reduced"
             return stalled
 
         solution = graph.solve(solver, check=False, callback=observe)

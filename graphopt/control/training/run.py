@@ -118,7 +118,7 @@ class TrainingRun:
             first_phase_only=training.is_costly({}),
             ample_iterations=_FIRST_PHASE_WORK / training.iteration_work({}) if preparation else math.inf,
             max_second_phase_iterations=_second_phase_iterations(training, verify),
-            one_second_phase=preparation is not None,
+            is_guided=preparation is not None,
             on_iterate=self._update_checkpoint,
             callback=callback,
         )
