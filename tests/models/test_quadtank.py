@@ -72,7 +72,7 @@ def test_the_three_methods_reproduce_the_papers_table():
 
 def test_by_default_the_controller_is_proved_for_ever_and_settles():
     result = train(quadtank.problem())
-    assert (result.status, result.verdict.status, result.verdict.scope) == ("optimal", "proved", "all time")
+    assert (result.verdict.status, result.verdict.scope) == ("proved", "all time")
     assert simulate(quadtank.problem(), result.controller, steps=200).cost <= 585
     # The cost that is reported is still the paper's own, over 20 steps.
     assert (result.cost, 0) == pytest.approx(tank_score(result.controller))

@@ -30,6 +30,7 @@ _COSTLY = 3e5
 # From weights that imitate optimal runs they gain less still, so they are then taken only where they are
 # quick.
 _COSTLY_WHEN_GUIDED = 2e4
+_QUICK_ITERATION = 0.02  # the work of the first phase's, in the units of `Budget`
 # On an anchor's squared, scaled miss, beside the cost's spread.
 _ANCHORING = 10.0
 # The work of an iteration, in the units of `Budget`. These were fitted to plants of 2 to 32 states.
@@ -65,7 +66,8 @@ class Training:
             return True
         per_step = _derivatives_per_step(self.problem, self.network)
         if self.problem.terminal == "auto":
-            return max([self.lookahead.steps, *guards]) * per_step > _COSTLY_WHEN_GUIDED
+            is_long = max([self.lookahead.steps, *guards]) * per_step > _COSTLY_WHEN_GUIDED
+            return is_long or self.iteration_work(guards) > _QUICK_ITERATION
         return self.lookahead.steps * per_step > _COSTLY
 
     def iteration_work(self, guards: dict[int, Floats]) -> float:
