@@ -23,6 +23,7 @@ def problem() -> ControlProblem:
         stage_cost=lambda x, u: x.x**2,
         horizon=1,
         integrator="discrete",
+        terminal="none",
     )
 
 
