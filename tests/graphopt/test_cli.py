@@ -125,7 +125,7 @@ def test_a_time_limit_saves_a_controller_and_fails_if_it_is_infeasible(folder):
         (["quadtank", "--hidden", "ten"], 2, "--hidden"),
         (["quadtank", "--hidden", "0"], 2, "positive whole numbers"),
         (["quadtank", "--out", "plant.py"], 2, "plant.py"),
-        (["plant.py:weak", "--hidden", "1"], 1, "No controller was found"),
+        (["plant.py:weak", "--hidden", "1", "--terminal", "none"], 1, "No controller was found"),
     ],
 )
 def test_errors(arguments, status, cause):

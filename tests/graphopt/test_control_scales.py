@@ -87,7 +87,7 @@ def test_an_input_under_abs_leaves_zero():
         dt=0.1,
         horizon=20,
     )
-    run = simulate(problem, train(problem, hidden=4).controller)
+    run = simulate(problem, train(problem, hidden=4, terminal="none").controller)
     # The best law closes 0.3 of the gap a step.
     gaps = np.maximum(0, 1.5 - run.states[0] - 0.3 * np.arange(1, 21))
     assert run.cost == pytest.approx((gaps**2).sum(axis=1).mean(), rel=2e-3)

@@ -54,13 +54,13 @@ def compare(
     Args:
         depths: Further imitations, each with so many layers. All but the last are as wide as `hidden[0]`.
         starts: The size of two samples to use in place of the training and the test starts.
-        terminal: In place of the problem's setting. A problem with published results is by default compared
-            as it was published, with "none" for "auto".
+        terminal: In place of the problem's setting. Costs are compared over the stated horizon, as in the
+            paper, so by default "none" takes the place of "auto".
         progress: Gets a line before each part.
     """
     if not all(isinstance(depth, Integral) and depth >= 2 for depth in depths):
         raise ModelError(f"depths must hold whole numbers of layers, at least 2, not {depths!r}")
-    if terminal is None and problem.published and problem.terminal == "auto":
+    if terminal is None and problem.terminal == "auto":
         terminal = "none"
     problem = replace(problem, terminal=terminal or problem.terminal)
     first = Network.for_problem(problem, hidden)
