@@ -23,7 +23,8 @@ def inner[F: Callable[..., Any]](function: F) -> F:
 
     Numba compiles it again for each literal that it is given, so callers write `np.bool_(True)` for `True`.
     """
-    return cast(F, njit(**_OPTIONS | {"no_cpython_wrapper": True})(function))
+    options: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
+    return cast(F, njit(**options)(function))
 
 
 def inlined[F: Callable[..., Any]](function: F) -> F:
