@@ -129,7 +129,11 @@ class _Reader(torch.fx.Interpreter):
         if name in _MOVES and sum(isinstance(leaf, Flow) for leaf in leaves) == 1:
             flow, *others = args
             places = target(torch.arange(flow.size).reshape(flow.shape), *others, **kwargs)
-            return map_aggregate(places, lambda part: rearranged(flow, lambda _: part.numpy()))
+
+            def moved(part: Any) -> Value:
+                return rearranged(flow, lambda _: part.numpy())
+
+            return map_aggregate(places, moved)
         if name not in _OPERATORS:
             raise Refused(
                 f"uses the operator {name!r}. graphopt reads dense layers with ReLU, sigmoid or tanh"

@@ -64,18 +64,20 @@ class AlgebraicSystem:
     ) -> None:
         """The residuals are expressions in the states x, the algebraic variables z, and u and p."""
         self.names, self._n_states, self._n_inputs = tuple(bounds), len(x), len(u)
-        self._lower, self._upper = read_box(bounds, "algebraic") if bounds else np.empty((2, 0))
+        self._lower, self._upper = read_box(bounds, "algebraic") if bounds else (np.empty(0), np.empty(0))
         variables = [*z, *x, *u, *p]
         try:
             reads = Formulas(residuals, variables).variables_read()
         except Unsupported as error:
             raise ModelError(f"Number {error.index + 1} of the equations {error}") from None
-        values, unknown, remaining = list(variables), [], []
+        values, unknown, remaining = list(variables), list[int](), list[Any]()
         #: The loops that have no formula, in the order of solution, by their places among the unknowns.
         self.loops: list[range] = []
         for loop in _loops(self.names, [{place for place in read if place < len(z)} for read in reads]):
             equations = Formulas([residuals[number] for number in loop.equations], variables)
-            solved = solve_by_formula(equations, values, loop.variables, self._lower[loop.variables] >= 0)
+            solved = solve_by_formula(
+                equations, values, loop.variables, [self._lower[place] >= 0 for place in loop.variables]
+            )
             if solved is None:
                 self.loops.append(range(len(unknown), len(unknown) + len(loop.variables)))
                 unknown += loop.variables

@@ -42,7 +42,7 @@ class Roots:
                 "equations has a loop of more than 400 variables, or does not determine them all"
             )
         self._simulation = simulation
-        points = np.random.default_rng(0).uniform(lower, upper, (_POINTS, len(lower))).T
+        points: Floats = np.random.default_rng(0).uniform(lower, upper, (_POINTS, len(lower))).T
         roots, points = self._search(points)
         middle = np.median(roots, axis=1)[:, None]
         spread = np.maximum(np.abs(roots - middle).max(axis=1), _LEAST_SPREAD * np.abs(roots).max(axis=1))

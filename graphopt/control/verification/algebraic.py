@@ -46,7 +46,7 @@ def completed(builder: Builder, problem: ControlProblem, x: Objects, u: Objects,
             ]
             jacobian = np.array(columns, object).T[loop] * roots.scale[loop]
             guard += sum(0 * margin.into(test) for margin in _margins(builder, preconditioner @ jacobian))
-    return objects([*x, *(z + builder.stored(guard))])
+    return np.array([*x, *(z + builder.stored(guard))], object)
 
 
 def _margins(builder: Builder, matrix: Objects) -> list[Value]:
@@ -85,4 +85,4 @@ def reduced_jacobian(problem: ControlProblem, lower: Floats, upper: Floats) -> F
 def _bounds(problem: ControlProblem) -> Floats:
     """Return a row of the unknowns' lower bounds, and one of their upper bounds."""
     system, reach = problem.algebraic_system, _ANYWHERE * problem.roots.scale
-    return np.clip([system.lower, system.upper], -reach, reach)
+    return np.asarray(np.clip([system.lower, system.upper], -reach, reach))

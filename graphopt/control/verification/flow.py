@@ -154,7 +154,7 @@ def _polynomial(builder: Builder, x: Objects, terms: list[list[Term]], time: flo
     """Return the states at one time. `terms` begin with that of τ."""
     for power, row in enumerate(terms, 1):
         x = x + objects(term or 0.0 for term in row) * time**power
-    return objects(map(builder.stored, x))
+    return np.array(list(map(builder.stored, x)), object)
 
 
 def _at_any_time(builder: Builder, x: Objects, terms: list[list[Term]]) -> tuple[Objects, Objects]:

@@ -86,10 +86,13 @@ class SeriesAlgebra:
             self._known[key] = self._series(name, *operands)
         return self._known[key]
 
+    def first(self, operand: Any) -> Value:
+        return operand.first if isinstance(operand, Series) else self.builder.apply("+", operand)
+
     def term(self, operand: Any, k: int) -> Term:
         if isinstance(operand, Series):
             return operand[k]
-        return None if k else self.builder.apply("+", operand)
+        return None if k else self.first(operand)
 
     def _products(self, left: Any, right: Any, k: int, weight: Callable[[int], int]) -> Term:
         """Return the sum over j of weight(j) × left's coefficient j × right's coefficient k − j."""
@@ -108,7 +111,7 @@ class SeriesAlgebra:
                 return a if exponent else 1.0
             case "table", spline:
                 return table_formula(spline, a, self.apply)
-        first = self.builder.apply(name, *(self.term(operand, 0) for operand in operands))
+        first = self.builder.apply(name, *(self.first(operand) for operand in operands))
 
         def later(k: int) -> Term:
             match name:
@@ -123,7 +126,7 @@ class SeriesAlgebra:
                 case "/":
                     # From a = b × result.
                     rest = _total([self.term(a, k), self._products(b, result, k, lambda j: -bool(j))])
-                    return None if rest is None else rest / self.term(b, 0)
+                    return None if rest is None else rest / self.first(b)
                 case "if":
                     return self._branch(k, *operands)
                 case "==" | "!=" | ("<=", _):
@@ -147,19 +150,19 @@ class SeriesAlgebra:
             case "**", exponent:
                 # With the exponent less 1, rounding would make it another function.
                 return [exponent * result * a**-1]
-        a, b = (x if isinstance(x, Series) else Series(self, self.term(x, 0), lambda _: None) for x in (a, b))
+        a, b = (x if isinstance(x, Series) else Series(self, self.first(x), lambda _: None) for x in (a, b))
         return FUNCTIONS[name].slopes(a, b, result)
 
     def _branch(self, k: int, condition: Any, then: Any, otherwise: Any) -> Term:
         """Return a coefficient of a choice. It is undefined on a set where the choice may change."""
-        truth, branches = self.term(condition, 0), (self.term(branch, k) for branch in (then, otherwise))
+        truth, branches = self.first(condition), (self.term(branch, k) for branch in (then, otherwise))
         chosen = self.builder.apply("if", truth, *(0.0 if term is None else term for term in branches))
         if not isinstance(condition, Series):
             return chosen
         self.has_kinks = True
         is_taken = self.builder.apply("!=", truth, 0.0)
         self.switches.append(is_taken)
-        return chosen + 0 * (is_taken - 0.5) ** -1
+        return self.builder.apply("+", chosen, 0 * (is_taken - 0.5) ** -1)
 
 
 class Expansion(SeriesAlgebra):
@@ -190,6 +193,5 @@ def derivatives_by(builder: Builder, formulas: Formulas, point: list[Any], place
     algebra, point = SeriesAlgebra(builder), list(point)
     point[place] = Series(algebra, point[place], lambda k: builder.apply("+", 1.0) if k == 1 else None)
     return [
-        0 * algebra.term(value, 0) + (algebra.term(value, 1) or 0.0)
-        for value in formulas(point, algebra.apply)
+        0 * algebra.first(value) + (algebra.term(value, 1) or 0.0) for value in formulas(point, algebra.apply)
     ]
