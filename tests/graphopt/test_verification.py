@@ -202,7 +202,10 @@ def test_a_stiff_plant_is_proved_on_its_implicit_steps():
 
 def test_retraining_removes_violations_between_the_starts():
     problem = plants.oscillator(
-        states={"x1": (-4, 4), "x2": (-0.6, 0.6)}, initial={"x1": (-1, 1), "x2": (-0.6, 0.6)}, horizon=15
+        states={"x1": (-4, 4), "x2": (-0.6, 0.6)},
+        initial={"x1": (-1, 1), "x2": (-0.6, 0.6)},
+        horizon=15,
+        terminal="none",
     )
     starts, dense = [[-0.5, 0], [0, 0], [0.5, 0]], problem.grid(60)
     assert (
@@ -231,6 +234,7 @@ def test_a_limit_that_must_be_touched_still_trains():
         dt=0.1,
         horizon=10,
         integrator="euler",
+        terminal="none",
     )
     result = train(problem, 3)
     assert result.status == "optimal" and result.verdict.status != "violated"
