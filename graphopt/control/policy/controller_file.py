@@ -254,7 +254,8 @@ def contents_of(file: ControllerFile) -> Contents:
         rate_limits,
         _array(file.initial_inputs),
     )
-    layers, observer = list(map(_layer, file.layers)), file.observer and _observer(file.observer)
+    layers = list(map(_layer, file.layers))
+    observer = None if file.observer is None else _observer(file.observer)
     return Contents(ports, layers, file.activation, file.dt, _array(file.bypass), observer, file.verdict)
 
 

@@ -30,9 +30,8 @@ class Precision:
 
     def rounded(self, values: ArrayLike) -> Floats:
         """Return the nearest numbers of this type. Infinity becomes the largest one."""
-        return (
-            np.clip(np.asarray(values, float), -self.largest, self.largest).astype(self.dtype).astype(float)
-        )
+        finite = np.clip(np.asarray(values, float), -self.largest, self.largest)
+        return np.asarray(finite.astype(self.dtype), float)
 
     def inward(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
         """Round bounds towards each other, so that what keeps the new ones keeps the old ones.
