@@ -14,6 +14,7 @@ from pyomo.core.expr import EqualityExpression
 from ...compile.expressions.formulas import Formulas
 from ...compile.expressions.trace import Unsupported
 from ...errors import ModelError
+from ...solvers.arrays import Floats
 from ..policy.signals import Bounds, read_box
 from .elimination import solve_by_formula
 from .user_functions import Named, by_name, objects
@@ -64,6 +65,8 @@ class AlgebraicSystem:
     ) -> None:
         """The residuals are expressions in the states x, the algebraic variables z, and u and p."""
         self.names, self._n_states, self._n_inputs = tuple(bounds), len(x), len(u)
+        self._lower: Floats
+        self._upper: Floats
         self._lower, self._upper = read_box(bounds, "algebraic") if bounds else (np.empty(0), np.empty(0))
         variables = [*z, *x, *u, *p]
         try:

@@ -1,6 +1,7 @@
 """What a verification of the differential equations themselves needs, besides a `Flow`."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,8 @@ def flow_for(problem: ControlProblem, controller: Controller, generator: np.rand
     points = np.concatenate([run.states[:-1], run.inputs, run.signals], axis=2)
     # Early steps are the fastest, so half of the points are taken from the first.
     chosen = [
-        rows[generator.permutation(len(rows))[: _POINTS // 2]] for rows in (points[0], np.vstack(points))
+        rows[generator.permutation(len(rows))[: _POINTS // 2]]
+        for rows in (points[0], np.vstack(list(points)))
     ]
     finite = np.vstack([rows[np.isfinite(rows).all(axis=1)] for rows in chosen])
     if not len(finite):
@@ -55,7 +57,10 @@ def is_confirmed(problem: ControlProblem, controller: Controller, flow: Flow, wi
 def combined(sampled: Verdict, continuous: Verdict) -> Verdict:
     """Return the verdict on the sampled model, with all that was found of the differential equations."""
     covers = continuous.status == "proved" and (continuous.scope == "all time" or sampled.scope != "all time")
-    effort = {"boxes": sampled.boxes + continuous.boxes, "seconds": sampled.seconds + continuous.seconds}
+    effort: dict[str, Any] = {
+        "boxes": sampled.boxes + continuous.boxes,
+        "seconds": sampled.seconds + continuous.seconds,
+    }
     if not covers:
         words = continuous.statement.partition(": ")[2]
         if continuous.status == "proved":
