@@ -16,4 +16,4 @@ def spread_out(rows: Floats, count: int) -> Floats:
         chosen.append(int(distances.argmax()))
         to_last = np.square(unit - unit[chosen[-1]]).sum(axis=1)
         distances = np.minimum(distances, to_last) if len(chosen) > 1 else to_last
-    return rows[np.unique(chosen)]
+    return np.asarray(rows[np.unique(chosen)])
