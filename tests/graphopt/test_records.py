@@ -24,6 +24,7 @@ from graphopt.control import (
 
 NAME = 'x */ "??/\n\\'
 PLANTS = """
+from dataclasses import replace
 import pyomo.environ as pyo
 from graphopt.control import ControlProblem
 def make(following, horizon=2, top=1, initial=(-0.5, 0.5)):
@@ -31,6 +32,7 @@ def make(following, horizon=2, top=1, initial=(-0.5, 0.5)):
                           lambda x, u: x.x**2 + u.u**2, horizon=horizon, initial={"x": initial},
                           integrator="discrete")
 calm, growing, wild = make(lambda x: x / 2), make(lambda x: 1.2 * x), make(lambda x: -1e200 * x**2, top=None)
+episode = replace(growing, terminal="none")
 # Its peak lies on the test starts, and between the training starts.
 peaked = make(lambda x: x / 2 + 2 * pyo.exp(-((x - 41 / 81) / 1e-3) ** 2), horizon=1, initial=(0, 1))
 """
@@ -140,6 +142,8 @@ def test_the_commands_fail_whenever_they_have_seen_a_limit_broken(tmp_path, monk
 
     before = (tmp_path / "controller.json").read_bytes()
     code, said = invoke("verify p.py:growing controller.json")
+    assert (code, said["verdict"], said["flags"][-1][:14]) == (1, "violated", "Breaks a limit")
+    code, said = invoke("verify p.py:episode controller.json")
     assert (code, said["scope"], said["flags"][-1][:14]) == (1, "horizon", "Breaks a limit")
     code, said = invoke("verify p.py:wild controller.json")
     assert (code, said["verdict"]) == (1, "violated") and "overflows" in said["statement"]
