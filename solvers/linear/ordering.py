@@ -51,7 +51,7 @@ def eliminate(widths: Ints, rows: Ints, columns: Ints, most_products: float = np
     return Elimination(places, *np.divmod(keys, size))
 
 
-@njit
+@njit(error_model="numpy")
 def _enter(rings: Ints, vertex: int, head: int) -> None:
     """At the back, so that ties go to vertices far from the last pivots, which keeps the tree shallow."""
     rings[vertex, _BEFORE], rings[vertex, _AFTER] = rings[head, _BEFORE], head
@@ -59,7 +59,7 @@ def _enter(rings: Ints, vertex: int, head: int) -> None:
     rings[head, _BEFORE] = vertex
 
 
-@njit
+@njit(error_model="numpy")
 def _leave(rings: Ints, vertex: int) -> None:
     before, after = rings[vertex, _BEFORE], rings[vertex, _AFTER]
     rings[before, _AFTER], rings[after, _BEFORE] = after, before

@@ -71,7 +71,8 @@ class NMPC:
         observed = (joined,) if joined.ndim == 1 else joined.reshape(-1, joined.shape[-1])
         moves = np.empty((len(observed), len(ports.inputs)))
         with self._lock:
-            last, self._last, plans = self._last, [], []
+            last, self._last = self._last, []
+            plans: list[tuple[BoundGraph, Floats]] = []
             for row, observation in enumerate(observed):
                 if not math.isfinite(sum(observation.tolist())):
                     raise ModelError("The NMPC was given a value that is not finite")

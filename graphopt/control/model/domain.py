@@ -35,8 +35,8 @@ def domain_edges(problem: ControlProblem) -> tuple[Ints, Ints]:
 
     def edges(bounds: Floats, outward: float) -> Ints:
         steps = outward * _BEYOND * states.scale
-        finite = np.flatnonzero(np.isfinite(bounds))
-        return np.array([i for i in finite if not is_defined_at(i, bounds[i] + steps[i])], int)
+        finite = np.flatnonzero(np.isfinite(bounds)).tolist()
+        return np.array([i for i in finite if not is_defined_at(i, bounds[i] + steps[i])], np.int64)
 
     return edges(limits.lower, -1.0), edges(limits.upper, 1.0)
 

@@ -44,7 +44,7 @@ class Feedback:
     @property
     def size(self) -> int:
         """The length of the loop's state."""
-        return self.problem.start_box.signals.start + self.policy.memory_size
+        return int(self.problem.start_box.signals.start) + self.policy.memory_size
 
     def first_state(self, start: Any, p: Any) -> Any:
         """Complete a start's states and previous inputs. The signals are those of the first step."""

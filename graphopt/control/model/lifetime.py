@@ -85,7 +85,7 @@ def idle_states(problem: ControlProblem) -> Bools:
         | is_read[: len(free)]
         | is_read[len(free) :].any()
     )
-    return free & ~(free & limited).any()
+    return np.asarray(free & ~(free & limited).any())
 
 
 @lru_cache(maxsize=8)
@@ -103,8 +103,8 @@ def _lifetime(problem: ControlProblem) -> _Lifetime:
         rising, falling = ((sign * far.changes > _NEGLIGIBLE).sum(axis=0) for sign in (1, -1))
         one_way = np.minimum(rising, falling) < _STRAY_SHARE * np.maximum(rising, falling)
         advancing = np.maximum(rising, falling) > (1 - _STRAY_SHARE) * np.isfinite(far.changes).sum(axis=0)
-    matters = costed | (near.acts_on & ~np.eye(len(free), dtype=bool))[:, ~free].any(axis=1)
-    used_up = one_way & near.steered & matters & ~curved & ~has_target
+        matters = costed | (near.acts_on & ~np.eye(len(free), dtype=bool))[:, ~free].any(axis=1)
+        used_up = one_way & near.steered & matters & ~curved & ~has_target
     is_clock = advancing & ~near.acts_on.diagonal() & (horizons_left <= _EPISODE_HORIZONS)
     has_ending = problem.terminal_cost is not None or problem.terminal_set is not None
     only_the_end_counts = has_ending and not costed.any()

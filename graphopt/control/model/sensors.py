@@ -35,9 +35,9 @@ class Sensors:
         sides = np.clip(
             [states.center - states.scale, states.center + states.scale], states.lower, states.upper
         )
-        x = generator.uniform(*sides, (_SAMPLES, len(states)))
+        x = generator.uniform(sides[0], sides[1], (_SAMPLES, len(states)))
         with np.errstate(all="ignore"):
-            values = self(x, generator.uniform(*ranges.T, (_SAMPLES, len(ranges))))
+            values = self(x, generator.uniform(ranges[:, 0], ranges[:, 1], (_SAMPLES, len(ranges))))
         spans = {}
         for name, column in zip(self.names, values.T, strict=True):
             if not len(finite := column[np.isfinite(column)]):

@@ -32,7 +32,7 @@ class Named:
         return iter(vars(self).values())
 
 
-def objects(items: Any) -> Any:
+def objects(items: Any) -> np.typing.NDArray[Any]:
     """Expressions as a NumPy array, so that one formula serves them and numbers alike."""
     return np.fromiter(items, object)
 

@@ -82,7 +82,7 @@ class _Assembly:
     @property
     def innovation(self) -> Floats:
         readings, _, seen, estimates, _, one = self._selections
-        return readings - self.model.C @ estimates - self.model.D @ np.vstack([seen, one])
+        return np.asarray(readings - self.model.C @ estimates - self.model.D @ np.vstack([seen, one]))
 
     def controller(self, gain: Floats) -> Controller:
         """The network does not read the integrators yet, and their rates are still 1."""

@@ -74,8 +74,8 @@ class Controller(FrozenFields):
     @cached_property
     def network(self) -> FeedForward:
         """The layers, with the activation of each and the bypass."""
-        shared = isinstance(self.activation, str)
-        names = [self.activation] * (len(self.layers) - 1) if shared else self.activation
+        given = self.activation
+        names = [given] * (len(self.layers) - 1) if isinstance(given, str) else given
         return FeedForward(self.layers, [activation_named(name) for name in names], self.bypass)
 
     @property

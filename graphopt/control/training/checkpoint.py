@@ -82,7 +82,7 @@ class _SavedSetup(_Part):
 
     @classmethod
     def of(cls, setup: Setup) -> _SavedSetup:
-        changes = {"hidden": list(setup.hidden), "frame": np.array(setup.frame)}
+        changes: dict[str, Any] = {"hidden": list(setup.hidden), "frame": np.array(setup.frame)}
         return cls.model_construct(**vars(setup) | changes)
 
     def fits(self, problem: ControlProblem) -> bool:
@@ -96,9 +96,8 @@ class _SavedSetup(_Part):
 
     def restored(self) -> Setup:
         center, gain, bypassed = self.frame
-        return Setup(
-            **dict(self) | {"hidden": tuple(self.hidden), "frame": Frame(center, gain, bypassed != 0)}
-        )
+        changes: dict[str, Any] = {"hidden": tuple(self.hidden), "frame": Frame(center, gain, bypassed != 0)}
+        return Setup(**dict(self) | changes)
 
 
 class _SavedObserverSetup(_Part):
@@ -114,8 +113,8 @@ class _SavedObserverSetup(_Part):
 
     @classmethod
     def of(cls, setup: ObserverSetup) -> _SavedObserverSetup:
-        first = ControllerFile.model_validate_json(setup.first.to_json())
-        return cls.model_construct(**vars(setup) | {"first": first})
+        changes: dict[str, Any] = {"first": ControllerFile.model_validate_json(setup.first.to_json())}
+        return cls.model_construct(**vars(setup) | changes)
 
     def fits(self, problem: ControlProblem) -> bool:
         n_known = len(problem.sensed_ports.observed) + self.first.memory_size()
@@ -129,7 +128,8 @@ class _SavedObserverSetup(_Part):
         )
 
     def restored(self) -> ObserverSetup:
-        return ObserverSetup(**dict(self) | {"first": Controller(*contents_of(self.first)[:-1])})
+        changes: dict[str, Any] = {"first": Controller(*contents_of(self.first)[:-1])}
+        return ObserverSetup(**dict(self) | changes)
 
 
 class _CheckpointFile(_Part, VersionedFile):
@@ -232,7 +232,7 @@ class Checkpoint:
             raise CheckpointError(f"{self._path} is of a run that differs in its {' and '.join(others)}")
         if file.setup and not file.setup.fits(self._problem):
             raise self._misfit()
-        return file.state, file.setup and file.setup.restored()
+        return file.state, file.setup.restored() if file.setup else None
 
     def _misfit(self) -> CheckpointError:
         return CheckpointError(f"{self._path} holds arrays that do not fit this problem")

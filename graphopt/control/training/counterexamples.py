@@ -107,4 +107,4 @@ class CounterexampleSearch:
         # A run that goes far astray is guarded only until then, since its later steps would mislead.
         worst_steps = 1 + np.minimum(np.nan_to_num(excesses, nan=np.inf), _ASTRAY).argmax(axis=0)
         late = np.flatnonzero(worst_steps > problem.horizon)[:_LATE_GUARDS]
-        return {self.guard_steps(worst_steps[late].max()): candidates[late]} if len(late) else {}
+        return {self.guard_steps(int(worst_steps[late].max())): candidates[late]} if len(late) else {}

@@ -175,7 +175,7 @@ def _first_window(problem: ControlProblem) -> int:
     if problem.terminal_set is not None or problem.profiles:
         return problem.horizon
     halvings = max(0, math.ceil(math.log2(problem.horizon / _LONG_HORIZON)))
-    return math.ceil(problem.horizon / 2**halvings)
+    return math.ceil(problem.horizon / 2.0**halvings)
 
 
 def _usable(

@@ -168,6 +168,6 @@ def _settling_runs(
     x = runs.states[:, runs.defined][:, :, ~free_states(problem)]
     distances = np.abs(x - x[-1]).mean(axis=1)
     is_moving = (distances > _SETTLED * distances.max(axis=0)).any(axis=1)
-    settling_steps = np.flatnonzero(is_moving).max(initial=0) + 1
+    settling_steps = int(np.flatnonzero(is_moving).max(initial=0)) + 1
     steps = max(problem.horizon, settling_steps, min(factor * settling_steps, usual))
     return plant.run(law, starts[runs.defined], int(min(steps, longest)))

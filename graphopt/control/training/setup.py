@@ -150,4 +150,4 @@ def _late_starts(problem: ControlProblem, shown: Demonstrations, count: int) -> 
         times = (np.linspace(0, 1, count) * (safe_steps - steps)).astype(int)
         safe = safe_steps >= steps
         starts[safe, :stop] = later.points[times[safe], lanes[safe], :stop]
-    return starts[shown.runs.excesses.max(axis=0)[lanes] <= FEASIBILITY]
+    return np.compress(shown.runs.excesses.max(axis=0)[lanes] <= FEASIBILITY, starts, axis=0)

@@ -60,7 +60,8 @@ class Branching:
     def run(self) -> Bound:
         """Enclose and split boxes, the worst first, until all are settled or the budget is spent."""
         budget, batch, pending = self._budget, self._batch, self._first_boxes()
-        settled, count, found, steps, reviewed = -np.inf, 0, np.empty((0, self._n)), 0, bool(self._enough)
+        settled, count, steps, reviewed = -np.inf, 0, 0, bool(self._enough)
+        found: Floats = np.empty((0, self._n))
         while 0 < len(pending) < _MOST_BOXES and not len(found) and not budget.exhausted:
             if not reviewed and budget.share_used > _REVIEW_SHARE and len(pending) >= _PROBES:
                 reviewed, affordable = True, _OPTIMISM * budget.work_left
@@ -81,7 +82,7 @@ class Branching:
                     steps = int(enclosed.steps[loose].max())
                     found = self._counterexamples(boxes[loose], steps)
                 loose &= weights.any(axis=1)
-                settled, count = max(settled, boxes[~loose, -1].max(initial=-np.inf)), count + len(boxes)
+                settled, count = float(boxes[~loose, -1].max(initial=settled)), count + len(boxes)
                 boxes, weights = boxes[loose], weights[loose]
                 for _ in range(cuts if len(boxes) else 0):
                     boxes, weights = np.vstack(self._halves(boxes, weights)), np.tile(weights, (2, 1))
@@ -89,7 +90,7 @@ class Branching:
             pending = np.vstack(rest)
             if settled > self._enough:
                 break
-        return Bound(float(max(settled, pending[:, -1].max(initial=-np.inf))), count, found, steps)
+        return Bound(float(pending[:, -1].max(initial=settled)), count, found, steps)
 
     def estimate(self, ceiling: float, pending: Floats | None = None) -> float:
         """Estimate the work of settling all boxes, from random descents (Knuth, 1975). It tends to be low.
@@ -102,7 +103,7 @@ class Branching:
         multiple, total = len(pending) / len(boxes), 0.0
         while not self._budget.exhausted:
             enclosed, weights = self._enclose(boxes)
-            total += multiple * enclosed.work.sum()
+            total += multiple * float(enclosed.work.sum())
             loose = boxes[:, -1] > 0
             if not loose.any() or total >= ceiling:
                 return float(total)

@@ -80,6 +80,7 @@ class ClosedLoop:
         p, x = self._with_noise(builder, constants), state[: box.n_states]
         with self._feedback(builder, x, p) as feedback:
             u, memory = feedback.decide(state, p)
+        between: Any
         if step is None:
             stages, between = plant_steps.integrated(builder, problem, x, u, p), []
         else:

@@ -184,6 +184,7 @@ def _undefined_flag(problem: ControlProblem, run: Trajectories, where: str) -> s
     return f"Unstable: the model becomes undefined{where} at step {step}: {cause}."
 
 
+@np.errstate(all="ignore")
 def _targets(problem: ControlProblem, run: Trajectories) -> Floats:
     """Return the state at which each run should settle."""
     states, inputs = problem.ports.states, problem.ports.inputs

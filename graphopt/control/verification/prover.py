@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...solvers.arrays import Floats
+from ...solvers.arrays import Bools, Floats
 from ..model.lifetime import is_batch
 from ..model.problem import ControlProblem
 from ..policy.controller import Controller
@@ -109,7 +109,7 @@ class Prover:
         points = self._points if self._problem.is_large else self._closest
         return next(iter(points[~self._first_step_is_defined(self._horizon, points)]), None)
 
-    def _first_step_is_defined(self, claim: Claim, points: Floats) -> Floats:
+    def _first_step_is_defined(self, claim: Claim, points: Floats) -> Bools:
         tube = Tube(replace(claim, steps=1, returns=False), self.loop)
         return np.asarray(tube.follow(points, points, Budget(), stops=False).upper < np.inf)
 
@@ -126,7 +126,7 @@ class Prover:
         if starts.shape[1] == len(box.names):
             inside = ((starts >= box.lower) & (starts <= box.upper))[:, self.loop.columns].all(axis=1)
             self._is_refuted = self._is_refuted or (
-                inside.any() and self._refutes(starts[inside], found.steps)
+                bool(inside.any()) and self._refutes(starts[inside], found.steps)
             )
         return found.upper
 

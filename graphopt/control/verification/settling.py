@@ -52,7 +52,8 @@ class Settling:
         box = loop.problem.start_box
         whole_lower, whole_upper = box.lower[loop.constants], box.upper[loop.constants]
         first = _first_equilibrium(loop, budget)
-        pending, cells = [(whole_lower, whole_upper, first)], []
+        pending = [(whole_lower, whole_upper, first)]
+        cells: list[Cell] = []
         while pending and len(pending) + len(cells) < _MOST_CELLS and not budget.exhausted:
             lower, upper, tangent = pending.pop(0)
             if tangent is None:

@@ -30,7 +30,7 @@ class Named:
                 self.places[attach(block, f"{prefix}_{ctype.__name__}", reference).name] = np.array(places)
 
     def found_in(self, model: Any) -> list[Any]:
-        found = {}
+        found: dict[int, Any] = {}
         for name, places in self.places.items():
             found |= dict(zip(places.tolist(), model.find_component(name).values(), strict=True))
         return [found[place] for place in range(self.count)]

@@ -64,7 +64,8 @@ def vectors_for(controller: Controller, precision: Precision) -> Vectors:
 
     expected, packed = results(controller.packed_policy), controller.packed_policy
     trials = [
-        results(PackedPolicy(*(part and disturbed(part) for part in packed))) for _ in range(_DISTURBANCES)
+        results(PackedPolicy(*(disturbed(part) for part in packed if part is not None)))
+        for _ in range(_DISTURBANCES)
     ]
     rounding = np.abs(trials - expected).max(axis=(0, 1)) + precision.epsilon * np.abs(expected).max(axis=0)
     # A network that works in the plant's units has scales of 1, so the inputs' spread counts too.

@@ -140,7 +140,7 @@ class Builder:
     def layer(self, weights: Floats, biases: Floats, values: Sequence[Value] | Objects) -> Objects:
         """Return `weights @ values + biases`, each in a row of its own."""
         used = np.flatnonzero(weights.any(axis=0))
-        rows = np.array([0, *(self.row_of(values[column]) for column in used)])
+        rows = np.array([0, *(self.row_of(values[column]) for column in used.tolist())])
         # A term is rounded as a weight, as a product, and in at most every addition.
         sums = (Terms(rows, row, np.abs(row), len(rows) + 2) for row in np.c_[biases, weights[:, used]])
         return objects(self._added(self._operation(kernel.LINEAR, (terms,))) for terms in sums)

@@ -116,8 +116,9 @@ class Program:
     @cached_property
     def _n_products(self) -> float:
         code, count = self.code, float(len(self.code.sources))
-        for atom in () if self._layers is None else np.flatnonzero(self._layers):
-            start, stop = code.first_terms[code.first_forms[[atom, atom + self._layers[atom]]]]
+        layers = np.empty(0, int) if self._layers is None else self._layers
+        for atom in np.flatnonzero(layers):
+            start, stop = code.first_terms[code.first_forms[[atom, atom + layers[atom]]]]
             count -= (1 - _DENSE_DISCOUNT) * (stop - start)
         return count
 
