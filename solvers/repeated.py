@@ -21,6 +21,7 @@ from .jit.structs import Matrix, Struct, Vector
 from .jit.vectors import each
 from .kkt.schur import SchurSystem
 from .nlp import BlockNLP, Units
+from .schur import has_many_bounds
 from .start import BOUND_PUSH, WarmStart, starting_point
 
 # Warm starts, in the order in which they are tried: the barrier, the push off the bounds, and the most
@@ -49,6 +50,13 @@ class RepeatedSolver(Struct):
     _posed_bounds: Vector
     _bound_factors: Vector
     _idle_bounds: Vector
+    #: The solver's bounds on the rows, and 1 for each row that the run takes for an equality.
+    _row_lower: Vector
+    _row_upper: Vector
+    _is_equality: Vector
+    _has_many_bounds: bool
+    #: If the full solve had to be repaired or polished, a cold one is followed by a warm one from its answer.
+    _needs_polish: bool
     _units: Vector
     _multiplier_units: Vector
     _objective_unit: float
@@ -79,9 +87,13 @@ class RepeatedSolver(Struct):
         self._idle_bounds = np.where(np.isinf(self._posed_bounds), self._posed_bounds, 0.0)
         for copy, bounds in (own, self._bounds), (posed, self._posed_bounds):
             copy.lower, copy.upper, copy.row_lower, copy.row_upper = np.split(bounds, [n, 2 * n, 2 * n + m])
+        self._row_lower, self._row_upper = posed.row_lower, posed.row_upper
+        self._is_equality = (posed.row_lower == posed.row_upper).astype(float)
 
         start = Start(WarmStart(np.empty(n), np.empty(m), np.empty(n), 0.0, BOUND_PUSH))
-        self._kkt, tol = SchurSystem(posed, "explicit"), solver.tightened(conditioning.tightening).tol
+        tightening = conditioning.tightening * conditioning.polish
+        tol, self._needs_polish = solver.tightened(tightening).tol, tightening < 1
+        self._kkt, self._has_many_bounds = SchurSystem(posed, "explicit"), has_many_bounds(posed)
         self._run, self._run_kernel = Run(posed, self._kkt, start, tol, Progress(None, 0)), KERNEL.address
         self._run_address = self._run.address
         self._most_iterations, self._warm_starts = solver.max_iter, np.array(_WARM_STARTS)
@@ -103,25 +115,50 @@ class RepeatedSolver(Struct):
         self._check.nlp.set_data(self._data)
         for k in each(posed):
             posed[k] = self._bounds[k] * self._bound_factors[k] + self._idle_bounds[k]
-        self.iterations, start.is_warm = 0, is_warm and largest(self.state) < np.inf
-        if start.is_warm:
-            for i in each(self._x):
-                start.x[i] = self._x[i] / self._units[i]
-                start.bound_multipliers[i] = self._z[i] * self._units[i] / self._objective_unit
-            for j in each(self._y):
-                start.multipliers[j] = self._y[j] / self._multiplier_units[j]
-            for attempt in range(len(self._warm_starts)):
-                start.barrier, start.push = self._warm_starts[attempt, 0], self._warm_starts[attempt, 1]
-                if self._finds_answer(self._warm_starts[attempt, 2]):
-                    return True
+        if not self._has_the_same_kinds_of_bounds():
+            return False
+        self.iterations = 0
+        if is_warm and largest(self.state) < np.inf and self._finds_warm_answer():
+            return True
         start.is_warm, start.push = False, BOUND_PUSH
-        for i in each(self._x):
-            start.x[i] = self.cold[i] / self._units[i]
-        if not self._finds_answer(float(_COLD_PATIENCE)):
+        if not ((self._has_many_bounds and self._finds_cold_answer(True)) or self._finds_cold_answer(False)):
             return False
         # An answer of quite another size should be found in units of its own.
         level = largest(run.loop.steps.now.x)
-        return level <= COMFORTABLE * self._level and self._level <= COMFORTABLE * level
+        if level > COMFORTABLE * self._level or self._level > COMFORTABLE * level:
+            return False
+        return not self._needs_polish or self._finds_warm_answer()
+
+    def _finds_warm_answer(self) -> bool:
+        start = self._run.start
+        start.is_warm, self._run.adaptive = True, False
+        for i in each(self._x):
+            start.x[i] = self._x[i] / self._units[i]
+            start.bound_multipliers[i] = self._z[i] * self._units[i] / self._objective_unit
+        for j in each(self._y):
+            start.multipliers[j] = self._y[j] / self._multiplier_units[j]
+        for attempt in range(len(self._warm_starts)):
+            start.barrier, start.push = self._warm_starts[attempt, 0], self._warm_starts[attempt, 1]
+            if self._finds_answer(self._warm_starts[attempt, 2]):
+                return True
+        return False
+
+    def _has_the_same_kinds_of_bounds(self) -> bool:
+        """The run's arrays were made for the finite bounds and the equalities of the full solve."""
+        for k in each(self._posed_bounds):
+            bound, idle = self._posed_bounds[k], self._idle_bounds[k]
+            if not (bound == idle if np.isinf(idle) else np.isfinite(bound)):
+                return False
+        for j in each(self._is_equality):
+            if (self._row_lower[j] == self._row_upper[j]) != (self._is_equality[j] > 0):
+                return False
+        return True
+
+    def _finds_cold_answer(self, adaptive: bool) -> bool:
+        self._run.adaptive = adaptive
+        for i in each(self._x):
+            self._run.start.x[i] = self.cold[i] / self._units[i]
+        return self._finds_answer(float(_COLD_PATIENCE))
 
     def _finds_answer(self, patience: float) -> bool:
         run, model = self._run, self._check.nlp

@@ -78,7 +78,7 @@ class SchurSolver(ParallelSolver, Solver):
             result = interior_point(nlp, kkt, start, self.tol, monitor, patience, adaptive).checked(nlp)
             return replace(result, analysis=kkt) if result.status in SOLVED else result
 
-        adaptive = _has_many_bounds(nlp)
+        adaptive = has_many_bounds(nlp)
         # Warm starts and the adaptive barrier are only shortcuts: they must not lose a problem that the plain
         # method solves.
         if earlier := restart(nlp, bold=not adaptive):
@@ -119,7 +119,7 @@ class SerialSchurSolver(SchurSolver):
         return Communicator()
 
 
-def _has_many_bounds(nlp: BlockNLP) -> bool:
+def has_many_bounds(nlp: BlockNLP) -> bool:
     """With few, IPOPT's rule for the barrier takes as few steps as the adaptive one, and cheaper ones."""
     bounded = np.isfinite(nlp.lower) | np.isfinite(nlp.upper)
     inequalities = nlp.row_lower != nlp.row_upper

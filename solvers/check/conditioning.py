@@ -39,6 +39,8 @@ class Conditioning(NamedTuple):
     cost: float
     #: Bounds that are larger than this, in multiples of the units and of the start, are left out.
     idle: float = _IDLE
+    #: The further factor on the tolerance with which the answer was polished.
+    polish: float = 1.0
 
     @property
     def sizes(self) -> Floats | float:

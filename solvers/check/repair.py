@@ -224,7 +224,8 @@ class _CheckedSolve:
         if polished.result.status in (Status.STOPPED, Status.INTERRUPTED):
             return polished
         is_better = polished.result.status in SOLVED and polished.shortfall <= 1
-        return polished._replace(conditioning=conditioning) if is_better else answer
+        polish = tighter.tightening / conditioning.tightening
+        return polished._replace(conditioning=conditioning._replace(polish=polish)) if is_better else answer
 
     def _is_worth_polishing(self, answer: _Answer) -> bool:
         nlp = self._nlp

@@ -1,5 +1,6 @@
 """A large kernel, which is loaded or compiled only once it is needed."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -37,8 +38,15 @@ class LazyKernel:
                 if cached := kernel._cache.load_overload(_ARGUMENTS, kernel.targetctx):
                     kernel.add_overload(cached)
                 elif may_compile:
+                    _say_so()
                     kernel.compile(_ARGUMENTS)
                 else:
                     return False
             self.run, self.address = kernel.overloads[_ARGUMENTS].entry_point, address_of(kernel)
         return True
+
+
+def _say_so() -> None:
+    """Only to someone at a terminal, who would otherwise take the pause for a hang."""
+    if sys.stderr and sys.stderr.isatty():
+        print("graphopt is compiling its solver, which it does once for each installation.", file=sys.stderr)

@@ -156,3 +156,15 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(ModelError, match=words):
             mistake()
+
+
+def test_an_input_may_turn_a_range_into_an_equality_or_remove_a_bound():
+    graph = ModelGraph()
+    m = graph.add_node("m")
+    m.ends = pyo.Param(range(2), mutable=True, initialize={0: 0.0, 1: 1.0})
+    m.x, m.y = pyo.Var(), pyo.Var()
+    m.total = pyo.Constraint(expr=(m.ends[0], m.x + m.y, m.ends[1]))
+    m.cost = pyo.Objective(expr=(m.x - 2) ** 2 + (m.y - 2) ** 2)
+    bound = graph.bind([m.ends], [m.x])
+    for ends, expected in ([0, 1], 0.5), ([3, 3], 1.5), ([3, 9], 2), ([5, np.inf], 2.5), ([0, 1], 0.5):
+        assert bound(ends)[0] == pytest.approx(expected, abs=1e-6)

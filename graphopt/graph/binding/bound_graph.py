@@ -41,9 +41,9 @@ class BoundGraph:
     Attributes:
         inputs: The inputs' values for `solve`, as one flat array. Write into it.
         guesses: Likewise, the starting values of the guessed variables for a cold start.
-        outputs: The outputs of the last solve as one flat array, which the next overwrites. NaN after a
-        failure. state: All that a warm start needs of the last solution. Copy it out and back to take turns
-        between problems. message: Why the last solve failed, if it did.
+        outputs: The last solve's outputs as one flat array, which the next overwrites. NaN after a failure.
+        state: All that a warm start needs. Copy it out and back to take turns between problems.
+        message: Why the last solve failed, if it did.
     """
 
     def __init__(
@@ -146,9 +146,8 @@ class BoundGraph:
         """Solve for the present `inputs`, fill in the `outputs`, and return the status.
 
         Args:
-            warm_start: Start from the `state`, if the last solve has left one. A cold start begins with the
-            values
-                that the graph's variables had when it was bound, and with the `guesses`.
+            warm_start: Start from the `state`, if the last solve has left one. A cold start begins with
+                the values that the graph's variables had when it was bound, and with the `guesses`.
         """
         if self._shortcut is not None:
             return (
