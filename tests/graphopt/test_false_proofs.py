@@ -254,7 +254,7 @@ def test_the_statistical_tests_of_one_training_share_one_percent_of_risk(monkeyp
             return Proof(np.inf)
 
     monkeypatch.setattr(run, "Verifier", NeverProves)
-    result = train(line(lambda x: -x), 2)
+    result = train(line(lambda x: -x), 2, terminal="none")
     assert len(tests) > 1 and result.verdict.statistics == tests[-1]
     # The chance that any test passes a controller that fails more often than its bound says.
     assert sum((1 - test.probability) ** test.samples for test in tests) < 0.01

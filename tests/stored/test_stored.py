@@ -41,7 +41,8 @@ def test_a_controller_gives_the_same_inputs_and_is_saved_as_it_was(name, tmp_pat
         np.testing.assert_allclose(controller(**arguments), call["u"], rtol=1e-12)
     controller.save(tmp_path / name)
     saved, stored = (json.loads((folder / name).read_text()) for folder in (tmp_path, HERE))
-    assert saved == stored | {"format_version": 3, "checksum": saved["checksum"], "dt": None, "verdict": None}
+    absent = dict.fromkeys(["dt", "verdict", "bypass", "initial_inputs", "observer"])
+    assert saved == stored | {"format_version": 3, "checksum": saved["checksum"]} | absent
     assert Controller.load(tmp_path / name).fingerprint == controller.fingerprint
 
 

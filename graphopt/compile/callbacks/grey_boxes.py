@@ -139,6 +139,6 @@ def by_block(duals: Iterable[tuple[Any, float]]) -> dict[Any, Any]:
     return entries
 
 
-def is_grey_box(ctype: type) -> bool:
-    """By name, since importing PyNumero's class would slow every start."""
-    return any(cls.__name__ == "ExternalGreyBoxBlock" for cls in ctype.__mro__)
+def is_grey_box(ctype: type | None) -> bool:
+    """By name, since importing PyNumero's class would slow every start. A removed row has no type."""
+    return ctype is not None and any(cls.__name__ == "ExternalGreyBoxBlock" for cls in ctype.__mro__)

@@ -53,7 +53,10 @@ class _Input(_Signal):
 _SHAPES = {(True, True): "tanh", (True, False): "above", (False, True): "below", (False, False): "linear"}
 
 
-_ActivationName = Annotated[str, AfterValidator(lambda name: activation_named(name).name)]
+def _known(names: str | list[str]) -> str | list[str]:
+    for name in [names] if isinstance(names, str) else names:
+        activation_named(name)
+    return names
 
 
 def _rectangular(rows: list[list[float]]) -> list[list[float]]:
@@ -87,7 +90,7 @@ class _ControllerValues(StrictModel, VersionedFile):
 
     format: Literal["graphopt-controller"]
     format_version: int
-    activation: _ActivationName | list[_ActivationName]
+    activation: Annotated[str | list[str], AfterValidator(_known)]
     states: list[_Signal] = Field(min_length=1)
     inputs: list[_Input] = Field(min_length=1)
     references: list[_Signal] = Field(default_factory=list)

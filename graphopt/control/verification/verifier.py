@@ -44,6 +44,10 @@ _CLOSEST_STARTS = 64
 # An estimate of a proof's work may itself take this much, and stops at a figure that no user would wait for.
 _ESTIMATE_WORK = 10.0
 _LARGEST_ESTIMATE = 1e6
+# Under a time limit, each attempt at a proof gets this many times the work of the last,
+_WORK_GROWTH = 8
+# unless that one used less than this share of its work, and so did not stop for want of it.
+_IDLE_SHARE = 0.01
 
 
 def verify(
@@ -251,7 +255,8 @@ class Verifier:
             # Outward rounding leaves no proof of a limit that is touched, unless the arithmetic is exact.
             # Branch and bound may still find a failure that the search has missed.
             is_hopeless = ambiguous is not None or self._worst > -ROUNDING or not self._problem.limits.names
-            proof = self._prove(budget(brief if is_hopeless else work))
+            allowed = budget(brief if is_hopeless else work)
+            proof = self._prove(allowed) if is_hopeless or work < math.inf else self._prove_by_stages(allowed)
         if not self._refuted and not self._problem.limits.names:
             return about_no_limits(self._problem, proof)
         if not self._refuted and proof.upper <= 0:
@@ -272,6 +277,17 @@ class Verifier:
         touched = self._witness if self._worst > -ROUNDING else None
         statement = why_unknown(self._problem, self._steps_sought, touched, ambiguous, statistics)
         return Verdict("unknown", statement, upper=proof.upper, statistics=statistics)
+
+    def _prove_by_stages(self, clock: Budget) -> Proof:
+        """Try with ever more work, lest an argument that cannot succeed take all of a long time limit."""
+        work, best = PROOF_WORK, Proof(math.inf)
+        while True:
+            proof = self._prove(budget := Budget(work, clock.seconds_left, clock))
+            best = proof if proof.is_for_all_time or proof.upper < best.upper else best
+            wants_more = budget.work_spent > _IDLE_SHARE * work and not clock.exhausted
+            if self._refuted or proof.is_for_all_time or not wants_more:
+                return best
+            work *= _WORK_GROWTH
 
     def _prove(self, budget: Budget) -> Proof:
         """A proof for all time spares the long search. Without one, the horizon may still be proved."""
