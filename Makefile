@@ -12,7 +12,7 @@ demo: .venv/has-graphopt
 	$(BIN)/graphopt train quadtank
 
 test: .venv/has-dev
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --ignore tests/solvers/test_mpi.py
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --ignore tests/solvers/test_mpi.py
 	$(BIN)/pytest -q tests/solvers/test_mpi.py  # ranks that wait keep a core busy
 
 lint: .venv/has-dev
