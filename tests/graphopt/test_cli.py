@@ -61,6 +61,8 @@ def test_ctrl_c_keeps_the_best_controller(folder):
         "quadtank",
         "--hidden",
         "16,16",
+        "--terminal",
+        "none",
         "--out",
         "o",
         "--json",

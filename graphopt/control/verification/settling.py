@@ -27,6 +27,8 @@ _SHORTEST_TIME_CONSTANT = 8  # in steps, so that an oscillation does not look li
 _WORK_PER_TANGENT = 2e-3
 _WORK_PER_CUBED_ROW = 1e-9
 _WORK_PER_RUN_IN_SWEEP = 1e-4
+# Shares of the widest goal's room, over which a network may bend too much for runs to be seen to merge.
+_NARROWER_GOALS = (1 / 4, 1 / 16, 1 / 128)
 
 
 class Cell(NamedTuple):
@@ -117,8 +119,15 @@ class Settling:
 
 
 def _certified(tail: Tail, widths: Floats, has_limits: bool) -> tuple[Certificate, Ending] | None:
-    certificate = tail.certificate(widths, has_limits)
-    return None if certificate is None else (certificate, tail.ending(certificate))
+    """The widest goal, or a narrower one if safety does not rest on it and only that shows convergence."""
+    if (widest := tail.certificate(widths, has_limits)) is None:
+        return None
+    ending = tail.ending(widest)
+    for share in () if has_limits or ending.converges else _NARROWER_GOALS:
+        narrower = tail.certificate(widths, has_limits, share * widest.room)
+        if narrower is not None and (its_ending := tail.ending(narrower)).converges:
+            return narrower, its_ending
+    return widest, ending
 
 
 def _is_far_worse(found: tuple[Certificate, Ending], best: tuple[Certificate, Ending]) -> bool:

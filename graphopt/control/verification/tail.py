@@ -211,7 +211,9 @@ class Tail:
                 break
         return found, uppers
 
-    def certificate(self, widths: Floats, has_limits: bool = True) -> Certificate | None:
+    def certificate(
+        self, widths: Floats, has_limits: bool = True, most_room: float = np.inf
+    ) -> Certificate | None:
         """Find a wide goal for constants within these widths. Without limits, steps need only be defined."""
         if self.responses is None:
             return None
@@ -226,6 +228,7 @@ class Tail:
         goals = multiples[:, None] * reach + shares[:, None] * box
         causes, uppers = self._invariant(widths, goals, has_limits)
         rooms = np.where(np.isnan(uppers), 0.0, shares * (multiples - 1))
+        rooms[rooms > most_room] = 0.0
         best = int(rooms.argmax())
         if not rooms[best]:
             return None
