@@ -12,6 +12,7 @@ from .problem import BarrierProblem, Joined
 _USABLE = 1e-6  # the largest relative residual of a step
 _FIRST_SHIFT, _SMALLEST_SHIFT, _LARGEST_SHIFT = 1e-4, 1e-20, 1e20
 _LARGEST_ROW_SHIFT = 1e-4
+_HARMLESS_ROW_SHIFT = 1e-8  # up to which it is raised before the Hessian is shifted
 # A small weight on a step's length keeps its multipliers small, so that shifts of the rows do no harm.
 _STEP_WEIGHT = 1e-8
 _INVERSE_ITERATIONS = 6
@@ -144,7 +145,13 @@ class NewtonSystem(Struct):
             if not dependent and negative <= n_rows:
                 dependent = True
                 continue
-            shift = self._shift_after(shift)
+            # With its rows shifted, the matrix truly has a negative eigenvalue for each. Fewer are due to
+            # rounding, which a larger shift of the rows may outweigh, and else to unstable pivots.
+            is_short = 0 <= negative < n_rows
+            if is_short and row_shift >= _HARMLESS_ROW_SHIFT and self.system.pivot_more_carefully():
+                return _PIVOTS_CHANGED
+            if not (is_short and 0 < row_shift < _HARMLESS_ROW_SHIFT):
+                shift = self._shift_after(shift)
             if negative < n_rows or inaccurate > 2:
                 # The rows still look dependent, so their shift may be lost in rounding.
                 row_shift = min(100 * row_shift, _LARGEST_ROW_SHIFT)

@@ -7,6 +7,7 @@ from scipy.optimize import brentq
 
 from graphopt import ModelGraph
 from graphopt.solvers import IpoptSolver, SchurSolver
+from graphopt.solvers.kkt.schur import SchurSystem
 
 
 def reactors(count, costed):
@@ -59,3 +60,19 @@ def test_a_ridge_is_left_before_it_is_followed_to_its_end():
     solution = graph.solve()
     assert solution.objective == pytest.approx(-40) and solution.iterations < 60
     assert np.abs(solution.value([node.level, *node.twins.values()])) == pytest.approx(1, rel=1e-5)
+
+
+def test_too_few_negative_eigenvalues_change_the_pivots_and_not_the_hessian(monkeypatch):
+    """Unstable pivots miscount in this way near the optimum of a large power grid."""
+    factor = SchurSystem.factor
+    monkeypatch.setattr(SchurSystem, "factor", lambda self, p, d: factor(self, p, d) - (not self.is_strained))
+    graph, m = ModelGraph(), pyo.ConcreteModel()
+    hub = graph.add_node("hub")
+    hub.x, m.x, m.y = pyo.Var(), pyo.Var(), pyo.Var()
+    m.demand = pyo.Param(mutable=True, initialize=0)
+    m.balance = pyo.Constraint(expr=m.x + m.y == m.demand)
+    m.cost = pyo.Objective(expr=m.y**2)
+    graph.add_scenarios("day", m, {"demand": [1.0, 2.0, 6.0]}, {"x": hub.x})
+    solution = graph.solve(SchurSolver(reduced_start=False))
+    assert solution.value(hub.x) == pytest.approx(3, abs=1e-7)
+    assert not any(row.regularisation for row in solution.log)
