@@ -1,6 +1,8 @@
 """The IPOPT and MUMPS libraries that CasADi's wheel ships."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -38,5 +40,13 @@ def _blas_libraries() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
+@contextmanager
+def _with_one_blas_thread() -> Iterator[None]:
+    with _blas_libraries().limit(limits=1):
+        yield
+        # threadpoolctl lets only the thread that set a limit lift it, but the last to leave may be another.
+        threadpoolctl.OpenBLASController.clear_controlling_thread(force=True)
+
+
 #: Ranks supply the parallelism, and a sum then comes out the same on any number of cores.
-one_blas_thread = SharedSetting(lambda: _blas_libraries().limit(limits=1))
+one_blas_thread = SharedSetting(_with_one_blas_thread)

@@ -12,6 +12,7 @@ from checks import run_python
 
 from graphopt import ModelGraph
 from graphopt.solvers import IpoptSolver, SchurSolver
+from graphopt.solvers.native import one_blas_thread
 
 
 def heated_cube(n, frequency):
@@ -84,3 +85,11 @@ def test_the_children_of_a_rank_solve_by_themselves(method, tmp_path):
     (script := tmp_path / "workers.py").write_text(WORKERS)
     run = run_python(script, method, ranks=1)
     assert run.stdout == "1.0 0.5 1.5 2.0\n", run.stderr
+
+
+def test_the_last_thread_to_finish_gives_the_blas_its_threads_back():
+    before = threadpoolctl.threadpool_info()
+    one_blas_thread.__enter__()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(one_blas_thread.__exit__).result()
+    assert all(library in threadpoolctl.threadpool_info() for library in before)
