@@ -120,8 +120,9 @@ def _listed(term_name: str, given: Any) -> list[Any]:
     # Iterating over these would give their indices.
     if isinstance(given, Mapping | pyo.Var | pyo.Param):
         return list(given.values())
-    # By its type, since a Pyomo slice claims to have every attribute.
-    return list(getattr(type(given), "tolist", iter)(given))
+    # The type is asked, since a Pyomo slice claims to have every attribute.
+    array: Any = given
+    return list(array.tolist() if hasattr(type(given), "tolist") else given)
 
 
 def _side(name: str, given: Any, keys: Mapping[Any, int]) -> list[Any]:
