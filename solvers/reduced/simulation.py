@@ -52,6 +52,7 @@ class Simulation:
             if len(direct) < len(variables):
                 order += self.loops(variables[~explicit[variables]])
         loops = [item for item in order if isinstance(item, Loops)]
+        self.has_loops = bool(loops)
         functions = iter(
             model.subsystems([item.rows.ravel() for item in loops], [item.entries for item in loops])
         )

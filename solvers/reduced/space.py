@@ -1,7 +1,9 @@
 """The NLP as a function of its border variables alone."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain, groupby
 
 import numpy as np
 
@@ -68,10 +70,15 @@ class ReducedSpace:
         x = guess.copy()
         x[: self.size] = border
 
-        def run(blocks: SimulatedBatch) -> Floats:
-            inputs = blocks.batch.inputs(x)
-            values = blocks.simulation.run(inputs, blocks.targets, blocks.pivots)
-            blocks.batch.own_variables(x)[:] = inputs[: blocks.batch.model.n_variables]
-            return values
+        def run(group: list[SimulatedBatch]) -> Iterator[Floats]:
+            parts = zip(*((each.batch.inputs(x), each.targets, each.pivots) for each in group), strict=True)
+            inputs, targets, pivots = (np.hstack(part) if len(group) > 1 else part[0] for part in parts)
+            values, first = group[0].simulation.run(inputs, targets, pivots), 0
+            for blocks in group:
+                lanes = slice(first, first := first + blocks.batch.lanes)
+                blocks.batch.own_variables(x)[:] = inputs[: blocks.batch.model.n_variables, lanes]
+                yield values[:, lanes]
 
-        return Point(self.nlp, x, map(run, self.blocks))
+        # Python drives Newton's method, at a cost for each call. So alike batches that need it run as one.
+        groups = groupby(self.blocks, lambda each: each.simulation if each.simulation.has_loops else each)
+        return Point(self.nlp, x, chain.from_iterable(run(list(group)) for _, group in groups))

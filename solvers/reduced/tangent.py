@@ -56,7 +56,7 @@ class Tangent:
     def linearise(self, jacobian: Floats) -> tuple[Floats, Floats]:
         """The loops' negated inverses, and the slopes that `sweep` takes. NaN where a loop is singular."""
         lanes = jacobian.shape[1]
-        parts = [-loops.inverses(jacobian[loops.entries]).reshape(lanes, -1).T for loops in self._loops]
+        parts = [-loops.inverses(jacobian[loops.entries]).reshape(-1, lanes) for loops in self._loops]
         inverses = np.ascontiguousarray(np.concatenate([*parts, np.ones((1, lanes))]))
         return inverses, self._combine.times(inverses, jacobian, self._n_slopes)
 

@@ -214,14 +214,25 @@ class CompiledBlock(BlockModel):
             jobs.append(
                 Job(correction, np.array([targets + rows, values + rows, pivots + rows]), variables[None])
             )
-        program = TapeProgram(jobs, self.shared)
+        # Implicit steps cut a simulation into many short runs, so each copies only the part that it uses.
+        used = distinct(*(part[part >= 0] for job in jobs for part in (job.inputs, job.outputs)))
+
+        def packed(places: Ints) -> Ints:
+            return np.where(places < 0, places, np.searchsorted(used, places))
+
+        program = TapeProgram(
+            (Job(job.tape, packed(job.inputs), packed(job.outputs)) for job in jobs), self.shared
+        )
         solved = np.concatenate([stage.variables for stage in stages])
+        read, solved_rows, places = used[used < targets], np.sort(np.concatenate(row_sets)), packed(solved)
 
         def substitute(inputs: Floats, targets: Floats, pivots: Floats) -> None:
-            memory = np.concatenate([inputs, targets, pivots, np.zeros(targets.shape)])
-            memory[solved] = 0.0
+            memory, start = np.zeros((len(used), inputs.shape[1])), 0
+            for source, chosen in (inputs, read), (targets, solved_rows), (pivots, solved_rows):
+                source.take(chosen, axis=0, out=memory[start : (start := start + len(chosen))], mode="clip")
+            memory[places] = 0.0
             program.add(memory, memory)
-            inputs[solved] = memory[solved]
+            inputs[solved] = memory[places]
 
         return substitute
 
