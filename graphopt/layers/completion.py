@@ -26,7 +26,7 @@ Function = Callable[[Tensor, Tensor], Tensor]
 
 _MOST_ITERATIONS = 30
 #: Factors are used again while a step leaves less than this share of the residual.
-_CONTRACTION = 0.03
+_CONTRACTION = 0.1
 #: The residual that counts as zero by default, relative to an equality's terms.
 _TOLERANCE = 1e-9
 #: A row's terms may each have been rounded this many times.

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..io.labels import Axis, common_labels, in_order, labels_of
+from ..solvers.arrays import Floats
+from ..solvers.convex import boxed
 from .completion import (
     CompletionTangent,
     ConstraintFunctions,
@@ -22,10 +24,9 @@ from .completion import (
     allowed_misses,
     limit_sizes,
 )
-from .core import ImplicitLayer, OnFailure, implicit
+from .core import ImplicitLayer, OnFailure, Solved, failures_of, implicit
 from .per_thread import PerThread
 from .precision import refuse_half, without_autocast
-from .qp import QuadraticLayer
 from .transforms import MappedCalls, as_floats, is_transformed, like, uncompiled, untransformed
 
 _MOST_ROUNDS = 8
@@ -94,8 +95,10 @@ class DC3Layer(ImplicitLayer):
             raise ModelError("scale must be positive")
         self._start, sides = np.where(lower == upper, lower, start), np.array([-lower, upper])
         self._box = np.array([lower[places], upper[places]])
-        side, bounded = np.nonzero(np.isfinite(sides) & (lower < upper))
         given = np.append(places, np.flatnonzero(lower == upper))
+        # Clipping and the projection keep these within their bounds, which so need no place among the limits.
+        sides[:, given] = np.inf
+        side, bounded = np.nonzero(np.isfinite(sides))
         inequalities = inequalities or _none
         self._system = ConstraintFunctions(
             equalities, inequalities, given, len(places), bounded, 2.0 * side - 1, sides[side, bounded]
@@ -103,7 +106,6 @@ class DC3Layer(ImplicitLayer):
         # Freeing a large block makes glibc keep freed memory, which would else be faulted in at each step.
         np.empty(31 * 2**20, np.uint8)
         self.steps, self.tol, self._jacobians = steps, tol, jacobians
-        self._projection = _Projection("mask")
         self._completion: DenseCompletion | SparseCompletion | None = None
         self._violations, self._feasible = torch.empty(0), torch.empty(0, dtype=torch.bool)
 
@@ -120,27 +122,30 @@ class DC3Layer(ImplicitLayer):
         return self._calls.unfold(self._feasible)
 
     @uncompiled
-    def forward(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> Tensor:
+    def forward(
+        self, z: Tensor, x: Tensor, start: Tensor | None = None, *, pull: Tensor | None = None
+    ) -> Tensor:
         """Completed, from each entry's own `start` if there is one, and corrected.
 
         The first correction goes to the point nearest z that meets the inequalities, as they are linearised
         where z is clipped to its bounds. Each later one is the shortest step that meets them again.
+        With a `pull`, the first aims at z + pull instead, and is made even where z is feasible.
         """
-        return self._run_on(DC3Layer._corrected, z, x, start)
+        return self._run_on(DC3Layer._corrected, z, x, start, pull)
 
-    def _corrected(self, z: Tensor, x: Tensor, start: Tensor | None) -> Tensor:
-        y, limits, allowed = self._completed(clipped := self._clipped(z), x, start)
+    def _corrected(self, z: Tensor, x: Tensor, start: Tensor | None, pull: Tensor | None) -> Tensor:
+        y, limits, allowed = self._completed(self._clipped(z), x, start)
         assert self._completion is not None
-        entries = (self.solved & ~self._feasible).nonzero()[:, 0]
-        limits, allowed, aims = limits[entries], allowed[entries], (z - clipped)[entries]
-        likely = limits > -allowed
+        entries, aims = self._first_aims(z, pull)
+        limits, allowed = limits[entries], allowed[entries]
+        likely = self._likely(limits, allowed, x, pull)
         for _ in range(self.steps):
             if not len(entries):
                 break
             here, data = y[entries], x[entries]
             tangent = self._completion.tangent(here, data)
-            steps, moves, likely, conflicts = self._step(tangent, limits, allowed, likely, aims)
-            values = self._values(here[:, self.partial] + steps)
+            steps, moves, likely, conflicts = self._step(tangent, here, limits, allowed, likely, aims)
+            values = self._values(self._clipped(here[:, self.partial] + steps))
             there, failures = self._completion.complete(
                 here.detach() + moves, values, data, self.tol and self.tol / 100, tangent
             )
@@ -157,38 +162,65 @@ class DC3Layer(ImplicitLayer):
             aims = z.new_zeros(len(entries), z.shape[1])
         return y
 
+    def _first_aims(self, z: Tensor, pull: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the entries of the last completion that need a correction, and the steps to aim at."""
+        aims, is_needed = z - self._clipped(z), ~self._feasible
+        if pull is not None:
+            aims, is_needed = aims + pull, is_needed | pull.any(dim=1)
+        entries = (self.solved & is_needed).nonzero()[:, 0]
+        return entries, aims[entries]
+
+    @torch.no_grad()
+    def _likely(self, limits: Tensor, allowed: Tensor, x: Tensor, pull: Tensor | None) -> Tensor:
+        """Mark the limits on which a first correction may end. A pull tends to those that `start` is on."""
+        if pull is not None:
+            limits = limits.fmax(self._system.limits(like(self._start, limits)[None], x[:1]))
+        return limits > -allowed
+
     @uncompiled
     def complete(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> Tensor:
         """With z clipped to its bounds, and no other correction."""
-        return self._run_on(DC3Layer._uncorrected, z, x, start)
+        return self._run_on(DC3Layer._uncorrected, z, x, start, None)
 
-    def _uncorrected(self, z: Tensor, x: Tensor, start: Tensor | None) -> Tensor:
+    def _uncorrected(self, z: Tensor, x: Tensor, start: Tensor | None, _pull: None) -> Tensor:
         return self._completed(self._clipped(z), x, start)[0]
 
     @uncompiled
-    def loss(self, objective: Function, z: Tensor, x: Tensor, weight: float = 1.0) -> Tensor:
+    def loss(
+        self, objective: Function, z: Tensor, x: Tensor, weight: float = 1.0, *, pull: Tensor | None = None
+    ) -> Tensor:
         """For each entry: the objective after one correction, plus `weight` times half that one's square.
 
         The gradient passes straight through the correction, whose end counts as a constant. So the best z
         lies beyond the limits that bind, by 1 / `weight` of the objective's slope, and is corrected onto
         the optimum. A masked entry is drawn towards `start`.
-        """
-        return self._run_on(partial(DC3Layer._loss, weight=weight), z, x, None, objective)
 
-    def _loss(self, z: Tensor, x: Tensor, _start: None, objective: Function, weight: float) -> Tensor:
+        With a `pull`, that learns the way beyond the limits, and the best z is the optimum itself.
+        """
+        return self._run_on(partial(DC3Layer._loss, weight=weight), z, x, None, pull, objective)
+
+    def _loss(
+        self, z: Tensor, x: Tensor, _start: None, pull: Tensor | None, objective: Function, weight: float
+    ) -> Tensor:
         start = like(self._start, z)
         with torch.no_grad():
             y, limits, allowed = self._completed(targets := self._clipped(z), x)
             assert self._completion is not None
-            if len(entries := (self.solved & ~self._feasible).nonzero()[:, 0]):
-                tangent, limits = self._completion.tangent(y[entries], x[entries]), limits[entries]
-                allowed, aims = allowed[entries], (z - targets)[entries]
-                steps, moves, *_ = self._step(tangent, limits, allowed, limits > -allowed, aims)
+            entries, aims = self._first_aims(z, pull)
+            if len(entries):
+                tangent = self._completion.tangent(y[entries], x[entries])
+                limits, allowed = limits[entries], allowed[entries]
+                likely = self._likely(limits, allowed, x, pull)
+                steps, moves, *_ = self._step(tangent, y[entries], limits, allowed, likely, aims)
                 targets, y = targets.index_add(0, entries, steps), y.index_add(0, entries, moves)
-        y, *_ = self._completed(targets + (z - z.detach()), x, y.where(self.solved[:, None], start))
+        downhill = z if pull is None else pull
+        y, *_ = self._completed(
+            targets + (downhill - downhill.detach()), x, y.where(self.solved[:, None], start)
+        )
         solved = self.solved
         targets = torch.where(solved[:, None], targets, start[self.partial])
-        distances = ((z - targets) / like(self.scale, z)).square().sum(dim=1)
+        moves = (z - targets)[None] if pull is None else torch.stack([z - targets, pull])
+        distances = (moves / like(self.scale, z)).square().sum(dim=(0, 2))
         costs = objective(y[solved], x[solved])
         if costs.shape != distances[solved].shape:
             raise ModelError(f"objective must return one number for each entry, not {tuple(costs.shape)}")
@@ -196,23 +228,30 @@ class DC3Layer(ImplicitLayer):
 
     @without_autocast
     def _run_on(
-        self, method: Callable[..., Tensor], z: Tensor, x: Tensor, start: Tensor | None, *functions: Function
+        self,
+        method: Callable[..., Tensor],
+        z: Tensor,
+        x: Tensor,
+        start: Tensor | None,
+        pull: Tensor | None,
+        *functions: Function,
     ) -> Tensor:
         """Call a method on checked arguments. Under `vmap`, a copy of the layer takes all the calls."""
-        z, x = self._checked(z, x, start)
+        z, x = self._checked(z, x, start, pull)
+        pull = None if pull is None else pull.to(z.dtype)
         if not is_transformed():
-            return method(self, z, x, start, *functions)
+            return method(self, z, x, start, pull, *functions)
         system, y = self._system, like(self._start, z).expand(len(z), -1)
         # Only the functions' results show whether vmap maps their parameters.
         results = (function(y, x) for function in (system.equalities, system.inequalities, *functions))
-        calls = MappedCalls([z, x, start, *results])
+        calls = MappedCalls([z, x, start, pull, *results])
         try:
             if not calls:
-                return method(self, z, x, start, *functions)
+                return method(self, z, x, start, pull, *functions)
             by_entry, z = partial(_by_entry, calls, calls.fold(x)), calls.fold(z)
             entries = torch.arange(len(z), dtype=torch.float64, device=z.device)[:, None]
-            start = None if start is None else calls.fold(start)
-            found = method(self._with_functions(by_entry), z, entries, start, *map(by_entry, functions))
+            start, pull = (None if given is None else calls.fold(given) for given in (start, pull))
+            found = method(self._with_functions(by_entry), z, entries, start, pull, *map(by_entry, functions))
             return calls.unfold(found)
         finally:
             self._calls = calls
@@ -232,10 +271,12 @@ class DC3Layer(ImplicitLayer):
             layer._jacobians = first, second
         return layer
 
-    def _checked(self, z: Tensor, x: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _checked(
+        self, z: Tensor, x: Tensor, start: Tensor | None, pull: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """In the wider of their types."""
-        for name, given in ("z", z), ("x", x), ("start", z if start is None else start):
-            if not isinstance(given, Tensor):
+        for name, given in ("z", z), ("x", x), ("start", start), ("pull", pull):
+            if not isinstance(given, Tensor) and (given is not None or name in ("z", "x")):
                 raise ModelError(
                     f"{name} must be a tensor, which the functions read by position, "
                     f"not {type(given).__name__}"
@@ -245,8 +286,9 @@ class DC3Layer(ImplicitLayer):
                 f"z must have the shape (batch, {len(self.partial)}), and x the same batch, "
                 f"not {tuple(z.shape)} and {tuple(x.shape)}"
             )
-        if start is not None and start.shape != (shape := (len(z), len(self._start))):
-            raise ModelError(f"start must have the shape {shape}, not {tuple(start.shape)}")
+        for name, given, width in ("start", start, len(self._start)), ("pull", pull, z.shape[1]):
+            if given is not None and given.shape != (len(z), width):
+                raise ModelError(f"{name} must have the shape {(len(z), width)}, not {tuple(given.shape)}")
         kind = torch.promote_types(z.dtype, x.dtype)
         refuse_half(kind)
         return z.to(kind), x.to(kind)
@@ -309,46 +351,60 @@ class DC3Layer(ImplicitLayer):
         return SparseCompletion(system, start, x, self._jacobians, system.limits(start, x).shape[1])
 
     def _step(
-        self, tangent: CompletionTangent, limits: Tensor, allowed: Tensor, likely: Tensor, aims: Tensor
+        self,
+        tangent: CompletionTangent,
+        y: Tensor,
+        limits: Tensor,
+        allowed: Tensor,
+        likely: Tensor,
+        aims: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The step of z nearest the `aims`, that of y, the limits that it ends on, and whether they conflict.
 
         A limit joins the `likely` ones when a trial step goes more than half way to it.
         """
         scale = like(self.scale, limits)
+        lower, upper = (like(self._box, y)[:, None] - y[:, self.partial]) / scale
         entries, chosen = torch.arange(len(limits), device=limits.device), likely | (limits > 0)
         steps = limits.new_zeros(len(limits), len(scale))
         moves, binding = limits.new_zeros(len(limits), len(self._start)), torch.zeros_like(chosen)
-        in_conflict = torch.zeros_like(entries, dtype=torch.bool)
+        in_conflict, joining = torch.zeros_like(entries, dtype=torch.bool), chosen
+        rows, room = limits.new_zeros(len(limits), 0, len(scale)), limits[:, :0]
         for _ in range(_MOST_ROUNDS):
-            places = _packed(chosen)
-            rows = tangent.rows(entries, places) * scale
-            excess = torch.where(places >= 0, limits[entries[:, None], places], -1.0)
-            found = self._projection(aims[entries] / scale, rows, -excess)
-            if (conflicts := ~self._projection.solved).any():
-                found = found.index_put((conflicts,), _descent(rows[conflicts], excess[conflicts]))
+            places = _packed(joining)
+            rows = torch.hstack([rows, tangent.rows(entries, places) * scale])
+            room = torch.hstack([room, torch.where(places >= 0, -limits.gather(1, places.clamp(min=0)), 1.0)])
+            box = lower[entries], upper[entries]
+            found, conflicts = _projected(aims[entries] / scale, rows, room, *box)
+            if conflicts.any():
+                descent = _descent(rows[conflicts], -room[conflicts])
+                found = found.index_put((conflicts,), descent).clamp(*box)
             steps = steps.index_copy(0, entries, found * scale)
             moves[entries], changes = tangent.moves(entries, (found * scale).detach())
-            after = limits[entries].detach() + changes.detach()
-            binding[entries], in_conflict[entries] = chosen & (after > -allowed[entries]), conflicts
-            broken = ~chosen & (after > allowed[entries] / 2)
+            after = limits.detach() + changes.detach()
+            binding[entries], in_conflict[entries] = chosen & (after > -allowed), conflicts
+            broken = ~chosen & (after > allowed / 2)
             if not (going := broken.any(dim=1) & ~conflicts).any():
                 break
-            entries, chosen = entries[going], (chosen | (after + changes.detach() > 0))[going]
+            joining = ~chosen & (after + changes.detach() > 0)
+            entries, chosen, joining, limits, allowed, rows, room = (
+                each[going] for each in (entries, chosen | joining, joining, limits, allowed, rows, room)
+            )
         return steps, moves, binding, in_conflict
 
 
-class _Projection(QuadraticLayer):
-    """By the active-set method alone. What that leaves is nearly infeasible, and not worth a slow solver."""
+def _projected(*problems: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the points for the members of a `BoxedProblem`, and mark the entries that have none."""
 
-    # It only proposes steps. The points that they lead to are checked.
-    _checks_answers = False
+    def solve(arrays: list[Floats], _: int) -> Solved:
+        batch = boxed.BoxedProblem._make(arrays)
+        codes, found = boxed.project(batch)
+        return Solved(
+            [found.d], failures_of(codes), lambda of_d, _: boxed.gradients(batch.rows, found, *of_d)
+        )
 
-    def forward(self, aims: Tensor, rows: Tensor, bounds: Tensor) -> Tensor:
-        n, solve = aims.shape[1], partial(self._solve_dense, False, 0.0)
-        identity = torch.eye(n, dtype=aims.dtype, device=aims.device)[None]
-        arguments = [identity, -aims, rows, bounds, aims.new_empty(1, 0, n), aims.new_empty(1, 0)]
-        return self._settled(*implicit(solve, arguments, len(aims), aims.dtype), True, MappedCalls())[0]
+    (points,), failures = implicit(solve, problems, len(problems[0]), problems[0].dtype)
+    return points, torch.tensor([entry in failures for entry in range(len(points))], device=points.device)
 
 
 def _by_entry(calls: MappedCalls, x: Tensor, function: Function) -> Function:

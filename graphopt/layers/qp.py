@@ -26,8 +26,6 @@ _FLOAT32_BLUR = 2e-6
 class QuadraticLayer(ImplicitLayer):
     """The solver of `QPLayer`, and of the projections that are QPs."""
 
-    _checks_answers = True
-
     def __init__(self, on_failure: OnFailure = "raise", *, warm_start: bool = False) -> None:
         super().__init__(on_failure)
         self.warm_start = warm_start
@@ -58,8 +56,7 @@ class QuadraticLayer(ImplicitLayer):
         last = self._last
         warm = last[1] if self.warm_start and last and last[0] == key else np.empty((size, 0), int)
         found = QuadraticSolution(problem, size, warm)
-        if self._checks_answers:
-            found.check()
+        found.check()
         self._last = key, found.working
         equalities, inequalities = found.y[:, :n_equal].copy(), found.y[:, n_equal:].copy()
 

@@ -33,24 +33,9 @@ class End(NamedTuple):
 
     def powers(self, magnitudes: Any, angles: Any, ends: Any, xp: Any = np) -> tuple[Any, Any]:
         """P and Q by (..., end, branch), for voltages by (..., bus). `xp` is NumPy or PyTorch."""
-        own, _, real, imaginary = _products(magnitudes, angles, ends, xp)
-        return self.power(own**2, real, imaginary)
-
-    def slopes(self, magnitudes: Any, angles: Any, ends: Any, xp: Any = np) -> list[tuple[Any, Any]]:
-        """Of `powers`: by the angle here less the other end's, by the magnitude here, and by the other's."""
-        own, other, real, imaginary = _products(magnitudes, angles, ends, xp)
-        return [
-            self.power(0.0, -imaginary, real),
-            self.power(2 * own, real / own, imaginary / own),
-            self.power(0.0, real / other, imaginary / other),
-        ]
-
-
-def _products(magnitudes: Any, angles: Any, ends: Any, xp: Any) -> tuple[Any, Any, Any, Any]:
-    own, here = magnitudes[..., ends], angles[..., ends]
-    other, difference = xp.flip(own, (-2,)), here - xp.flip(here, (-2,))
-    product = own * other
-    return own, other, product * xp.cos(difference), product * xp.sin(difference)
+        own, here = magnitudes[..., ends], angles[..., ends]
+        product, difference = own * xp.flip(own, (-2,)), here - xp.flip(here, (-2,))
+        return self.power(own**2, product * xp.cos(difference), product * xp.sin(difference))
 
 
 class PowerNetwork:

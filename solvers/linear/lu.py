@@ -3,9 +3,14 @@
 Fixed pivots can be unstable, so the caller must check residuals.
 """
 
-from typing import NamedTuple
+from bisect import bisect
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 from scipy.sparse.linalg import splu
@@ -19,6 +24,8 @@ from .ordering import eliminate
 _kernel = cached_njit(error_model="numpy", fastmath={"contract"})
 #: So many matrices lie side by side, and share each instruction.
 _LANES = 8
+#: So many rows are divided side by side. With more, those of a large matrix would leave the cache.
+_ROWS = 16
 
 
 class SparseRows(NamedTuple):
@@ -46,31 +53,36 @@ class FixedPivotLU:
 
     def __init__(self, rows: Ints, columns: Ints, sample: Floats, size: int) -> None:
         row_places, column_places = _pivots(coo_array((sample, (rows, columns)), (size, size)))
-        entries = list(zip(row_places[rows].tolist(), column_places[columns].tolist(), strict=True))
-        slots = {(k, k): k for k in range(size)}
-        below: list[set[int]] = [set() for _ in range(size)]
-        right: list[set[int]] = [set() for _ in range(size)]
+        rows, columns = row_places[rows], column_places[columns]
+        (below, of_column), (of_row, right) = _filled(rows, columns, size)
+        pivots = np.arange(size)
+        # The slots hold the pivots, the entries of L and of U, and the multipliers of those of L.
+        keys = np.concatenate([pivots * (size + 1), below * size + of_column, of_row * size + right])
+        in_L, in_U = np.split(np.arange(size, len(keys)), [len(below)])
+        multipliers, order = len(keys) + np.arange(len(below)), np.argsort(keys)
 
-        def slot(i: int, j: int) -> int:
-            if i != j:
-                (below[j] if i > j else right[i]).add(max(i, j))
-            return slots.setdefault((i, j), len(slots))
+        def slots(i: Ints, j: Ints) -> Ints:
+            return order[np.searchsorted(keys, i * size + j, sorter=order)]
 
-        self._slots = np.array([slot(*entry) for entry in entries], np.uint32)
-        products, lower, upper = [], [], []
-        for k in range(size):
-            products.append((k, k, k))
-            for i in sorted(below[k]):
-                # A multiplier has a slot of its own, under a row that cannot exist.
-                multiplier = slots.setdefault((-i, k), len(slots))
-                products.append((multiplier, slot(i, k), k))
-                products += [(slot(i, j), multiplier, slot(k, j)) for j in sorted(right[k])]
-                lower.append((i, multiplier, k))
-            upper += [(size + k, k, k), *((k, slot(k, j), size + j) for j in sorted(right[k]))]
+        # Each entry of a pivot's column meets each of its row.
+        starts = np.searchsorted(of_row, np.arange(size + 1))
+        counts = np.diff(starts)[of_column]
+        first = np.repeat(np.arange(len(below)), counts)
+        second = np.arange(len(first)) + (starts[of_column] + counts - np.cumsum(counts))[first]
+        products = _by_pivot(
+            (pivots, [pivots, pivots, pivots]),
+            (of_column, [multipliers, in_L, of_column]),
+            (of_column[first], [slots(below[first], right[second]), multipliers[first], in_U[second]]),
+        )
         # Each step adds a factor times a source to a target. The solution grows after the right side.
-        steps = np.array(lower + upper[::-1], np.uint32)
+        forward = _by_pivot((of_column, [below, multipliers, of_column]))
+        backward = _by_pivot(
+            (pivots, [size + pivots, pivots, pivots]), (of_row, [of_row, in_U, size + right])
+        )
+        steps = np.vstack([forward, backward[::-1]])
         kept, steps[:, 1] = np.unique(steps[:, 1], return_inverse=True)
-        self._products, self._n_slots, self._kept = np.array(products, np.uint32), len(slots), kept
+        self._slots, self._n_slots = slots(rows, columns).astype(np.uint32), len(keys) + len(below)
+        self._products, self._kept = products, kept
         row_places, column_places = row_places.astype(np.uint32), size + column_places.astype(np.uint32)
         # The transpose of a sequence of elementary steps is the reverse sequence of their transposes.
         self._sweeps = {
@@ -101,6 +113,31 @@ class FixedPivotLU:
         found = np.zeros((*chosen.shape, len(wanted)))
         _divide_rows(steps, into, out_of[wanted], factors, entries, matrix, values, chosen, found)
         return found
+
+
+def _filled(rows: Ints, columns: Ints, size: int) -> tuple[Ints, Ints]:
+    """Return the rows and the columns of L's entries in the order of the columns, and of U's by rows."""
+    below: list[set[int]] = [set() for _ in range(size)]
+    right: list[set[int]] = [set() for _ in range(size)]
+    for i, j in zip(rows.tolist(), columns.tolist(), strict=True):
+        if i != j:
+            (below[j] if i > j else right[i]).add(max(i, j))
+    in_L, in_U = [], []
+    for k in range(size):
+        column, row = sorted(below[k]), sorted(right[k])
+        for i in column:
+            right[i].update(row[bisect(row, i) :])
+            in_L.append((i, k))
+        for j in row:
+            below[j].update(column[bisect(column, j) :])
+            in_U.append((k, j))
+    return np.array(in_L, int).reshape(-1, 2).T, np.array(in_U, int).reshape(-1, 2).T
+
+
+def _by_pivot(*stages: tuple[Ints, list[Ints]]) -> Indices:
+    """Merge stages of instructions, each with their pivots, into the order of the pivots."""
+    pivots, operands = zip(*stages, strict=True)
+    return np.hstack(operands).T[np.argsort(np.concatenate(pivots), kind="stable")].astype(np.uint32, "C")
 
 
 def _pivots(sample: coo_array) -> tuple[Ints, Ints]:
@@ -200,6 +237,25 @@ def _multiply(matrix: SparseRows, values: Floats, entries: Ints, vectors: Floats
             found[place, row] = total
 
 
+def _row_update(_: Any, work: Any, target: Any, factor: Any, source: Any) -> Any:
+    """`work[target] += factor * work[source]` in vector instructions, with no check for an overlap."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vector, index = ir.VectorType(ir.DoubleType(), _ROWS), ir.IntType(32)
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        places = [builder.gep(builder.bitcast(data, vector.as_pointer()), [arguments[at]]) for at in (1, 3)]
+        total, right = (builder.load(place, align=8, typ=vector) for place in places)
+        left = builder.insert_element(vector(ir.Undefined), arguments[2], index(0))
+        left = builder.shuffle_vector(left, left, ir.VectorType(index, _ROWS)([0] * _ROWS))
+        product = builder.fmul(left, right, flags=["contract"])
+        builder.store(builder.fadd(total, product, flags=["contract"]), places[0], align=8)
+
+    return types.void(work, types.intp, types.float64, types.intp), generate
+
+
+_add_multiple: Callable[..., None] = intrinsic(_row_update)
+
+
 @_kernel
 def _divide_rows(
     steps: Indices,
@@ -214,23 +270,29 @@ def _divide_rows(
 ) -> None:
     """Here the lanes are rows."""
     starts, columns, items = matrix
-    room, reached = np.empty(2 * len(into) * (chosen.shape[1] + _LANES)), np.empty(2 * len(into), np.bool_)
-    for place, entry in enumerate(entries):
-        f, count = factors[entry // _LANES, :, entry % _LANES], (chosen[place] >= 0).sum()
-        # Whole vector registers are quicker than a remainder.
-        lanes = -(-count // _LANES) * _LANES
-        room[: len(reached) * lanes], reached[:] = 0.0, False
-        work = room[: len(reached) * lanes].reshape(len(reached), lanes)
-        for lane in range(count):
-            for item in range(starts[chosen[place, lane]], starts[chosen[place, lane] + 1]):
-                work[into[columns[item]], lane] += values[entry, items[item]]
-                reached[into[columns[item]]] = True
-        for item in range(len(steps)):
-            target, source = steps[item, 0], steps[item, 2]
-            if reached[source]:
-                factor, reached[target] = f[steps[item, 1]], True
-                for lane in range(lanes):
-                    work[target, lane] += factor * work[source, lane]
-        for lane in range(count):
-            for column in range(len(wanted)):
-                found[place, lane, column] = work[wanted[column], lane]
+    work, reached = np.zeros((2 * len(into), _ROWS)), np.zeros(2 * len(into), np.bool_)
+    ordered = np.empty(len(steps))
+    for place in range(len(entries)):
+        entry, count = entries[place], 0
+        for row in chosen[place]:
+            count += row >= 0
+        for item in range(len(steps) if count else 0):
+            ordered[item] = factors[entry // _LANES, steps[item, 1], entry % _LANES]
+        for first in range(0, count, _ROWS):
+            for lane in range(min(_ROWS, count - first)):
+                row = chosen[place, first + lane]
+                for item in range(starts[row], starts[row + 1]):
+                    work[into[columns[item]], lane] += values[entry, items[item]]
+                    reached[into[columns[item]]] = True
+            for item in range(len(steps)):
+                if reached[steps[item, 2]]:
+                    reached[steps[item, 0]] = True
+                    _add_multiple(work, steps[item, 0], ordered[item], steps[item, 2])
+            for lane in range(min(_ROWS, count - first)):
+                for column in range(len(wanted)):
+                    found[place, first + lane, column] = work[wanted[column], lane]
+            for row in range(len(work)):
+                if reached[row]:
+                    reached[row] = False
+                    for lane in range(_ROWS):
+                        work[row, lane] = 0.0

@@ -120,6 +120,28 @@ def test_the_loss_is_least_where_the_correction_is_the_optimum():
 
 
 @both_ways
+def test_a_pull_moves_the_aim_of_the_first_correction(sparse):
+    layer, x = surface(sparse, tol=1e-11), tensor([[0.0, 9.0]] * 3)
+    z, pull = tensor([[0.1, 0.2], [0.1, 0.2], [-0.4, -0.4]]), tensor([[0.1, 0], [0.1, 2], [-1, -0.8]])
+    assert torch.allclose(layer(z, x, pull=pull)[:, :2], tensor([[0.2, 0.2], [0.2, 0.6], [-0.6, -0.4]]))
+    assert torch.autograd.gradcheck(lambda z, pull: layer(z, x, pull=pull), (z, pull), fast_mode=True)
+    mapped = torch.vmap(lambda pull: layer(z, x, pull=pull))(torch.stack([pull, 2 * pull]))
+    assert torch.allclose(mapped[1], layer(z, x, pull=2 * pull))
+    with pytest.raises(ModelError, match=r"pull must have the shape \(3, 2\)"):
+        layer(z, x, pull=pull[0])
+
+
+def test_with_a_pull_the_loss_is_least_where_z_is_the_optimum():
+    layer, x, both = surface(True), draw(6), torch.zeros(2, 6, 2).double()
+    for _ in range(50):
+        z, pull = both.requires_grad_()
+        (slopes,) = torch.autograd.grad(layer.loss(objective, z, x, weight=6, pull=pull).sum(), both)
+        both = both.detach() - slopes / 8
+    y = layer.complete(both[0], x)
+    assert objective(y, x).tolist() == pytest.approx(list(map(optimum, x)), abs=2e-4)
+
+
+@both_ways
 def test_a_network_learns_with_no_labels(sparse):
     layer, unseen = surface(sparse), draw(10)
     network = torch.nn.Sequential(torch.nn.Linear(2, 16), torch.nn.Tanh(), torch.nn.Linear(16, 2)).double()

@@ -21,6 +21,9 @@ from graphopt.power import OPF, read_case
 from graphopt.power.network import PowerNetwork
 from graphopt.power.proxy import Proxy, read_loads, sample_loads, storage, train, training
 
+#: The length of y in the grid of most tests.
+SIZE = 2 * (9 + len(grid_tables(9, 0)["gen"]))
+
 
 @pytest.fixture(scope="module")
 def file(tmp_path_factory):
@@ -129,11 +132,25 @@ def test_an_awkward_case(tmp_path):
 
     problem, x = trained.problem, torch.tensor(trained.problem.loads(*loads)[:1])
     y = trained.answer(x)
+    assert torch.allclose(problem._quick_equalities(1.01 * y, x), problem.equalities(1.01 * y, x))
+    assert torch.allclose(problem._quick_inequalities(y, x), problem.inequalities(y, x))
     jacobians = problem._of_equalities(), problem._of_inequalities()
     for function, given_one in zip((problem.equalities, problem.inequalities), jacobians, strict=True):
         exact = torch.func.jacrev(function)(y, x)[0, :, 0].numpy()
         np.subtract.at(exact, given_one[:2], given_one.values(y, x)[0].numpy())
         assert abs(exact).max() < 1e-9
+
+
+def test_linear_costs_are_dispatched_by_merit_before_any_training(tmp_path):
+    tables = grid_tables(30, 2)
+    tables["gencost"][:, 4] = 0
+    untrained = train(case := case_of(tables, tmp_path), steps=0, width=4)
+    loads = sample_loads(untrained.network, 4, seed=1)
+    found, best = untrained.predict(*loads, repair=False), optima(case, *loads)
+    assert_feasible(found, *loads)
+    untrained.guess.head.bias.data.zero_()
+    unpulled = untrained.predict(*loads, repair=False)
+    assert (found.cost - best).mean() < (unpulled.cost - best).mean() / 2
 
 
 def test_dc_lines_and_capability_curves_are_kept(tmp_path):
@@ -227,12 +244,13 @@ def test_a_saved_proxy_predicts_the_same_for_its_own_case_alone(file, proxy, tmp
     ("changes", "resign", "message"),
     [
         ({"format": "other"}, False, "not a proxy"),
-        ({"format_version": 2}, False, "newer graphopt"),
+        ({"format_version": 3}, False, "newer graphopt"),
         ({"width": "32"}, False, "At width"),
         ({"width": 31}, False, "checksum"),
         ({"width": 2**19}, True, "no first.weight of the shape"),
-        ({"arrays": {}}, True, "no mean"),
-        ({"arrays": {"mean": base64.b64encode(np.full(18, np.nan)).decode()}}, True, "not finite"),
+        ({"arrays": {}}, True, "no scale"),
+        ({"arrays": {"scale": base64.b64encode(np.full(SIZE, np.nan)).decode()}}, True, "not finite"),
+        ({"arrays": {"scale": base64.b64encode(np.zeros(SIZE)).decode()}}, True, "no scale that is positive"),
     ],
 )
 def test_a_bad_file_is_refused(file, proxy, tmp_path, changes, resign, message):

@@ -61,6 +61,13 @@ def _seen_from(admittances: Floats, voltages: Floats, branch: int, side: int, ow
 
 
 @inner
+def flow_into(admittances: Floats, voltages: Floats, branch: int, side: int, own: Any, other: Any) -> Any:
+    """Return the P and Q into a branch at one end."""
+    end, real, imaginary = _seen_from(admittances, voltages, branch, side, own, other)
+    return _power(end, voltages[own, MAGNITUDE] ** 2, real, imaginary)
+
+
+@inner
 def slopes(
     admittances: Floats, voltages: Floats, branch: int, side: int, own: Any, other: Any, share: float
 ) -> tuple[Block, Block]:

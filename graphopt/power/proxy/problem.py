@@ -1,6 +1,6 @@
 """AC optimal power flow in PyTorch, in the form that `DC3Layer` takes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,33 +9,35 @@ from torch import Tensor
 
 from ...errors import ModelError
 from ...layers import DC3Layer, SparseJacobian
+from ...layers.transforms import as_floats, is_tracked, like
 from ...solvers.arrays import Bools, Floats, Ints
+from ...solvers.linear.lu import SparseRows
+from ..flow.state import in_rows
 from ..network import End, PowerNetwork
 from ..sources import costs_of
 from ..tables import OperatingPoint, dc_line_columns
+from . import kernels
 
 #: A feasible point meets its equalities and its limits within these, per unit.
 EQUALITIES, LIMITS = 1e-6, 1e-4
-#: In a correction, this change of a voltage counts as much as one of `power_scale`.
-_VOLTAGE_SCALE = 0.1
 #: Half the width given to equal bounds of a variable that must be completed.
 _HAIR = 1e-8
 
 
-class _Pairs(NamedTuple):
+class _Pairs:
     """Rows that are linear in two entries of y. The places and the factors are by (entry, row)."""
 
-    places: Ints
-    factors: Tensor
-    sides: Tensor
-
-    @property
-    def rows(self) -> Ints:
-        """The row of each of the flattened places."""
-        return np.tile(np.arange(len(self.sides)), 2)
+    def __init__(self, places: Ints, factors: Floats, sides: Floats) -> None:
+        self.places, self.factors, self.sides = places, in_rows(factors), sides
+        #: The row of each of the flattened places.
+        self.rows = np.tile(np.arange(len(sides)), 2)
+        self._pattern = SparseRows.of(self.rows, places.ravel(), len(sides))
 
     def at(self, y: Tensor) -> Tensor:
-        return y[:, self.places[0]] * self.factors[0] + y[:, self.places[1]] * self.factors[1] - self.sides
+        return (y[:, self.places] * like(self.factors, y)).sum(dim=1) - like(self.sides, y)
+
+    def quickly_at(self, y: Floats) -> Floats:
+        return self._pattern.times(self.factors.reshape(1, -1), np.zeros(len(y), int), y) - self.sides
 
 
 def _factors(slopes: Floats) -> Floats:
@@ -50,7 +52,8 @@ class ProxyProblem:
         self.network, self.device = network, device
         buses, units = network.buses, network.sources
         self.sizes = [len(buses)] * 2 + [len(units)] * 2
-        self._places = np.split(np.arange(sum(self.sizes)), np.cumsum(self.sizes[:3]))
+        #: Those in y of the angles, the magnitudes, the real outputs and the reactive ones.
+        self.places = np.split(np.arange(sum(self.sizes)), np.cumsum(self.sizes[:3]))
         angles = np.where(network.is_reference, np.radians(buses["Va"]), [[-np.inf], [np.inf]])
         self.bounds = np.hstack([angles, buses[["Vmin", "Vmax"]].T, network.output_limits])
 
@@ -64,12 +67,18 @@ class ProxyProblem:
         self._rated_ends = self._ends[:, self._rated]
         self._rated_admittances = End(*(values[:, self._rated] for values in self._admittances))
         self._ratings = tensor(network.ratings[self._rated])
+        ends, admittances = network.ends.astype(np.uint32), np.array(network.admittances).T
+        self._branches, self._rated_branches = (
+            kernels.Branches(np.ascontiguousarray(ends[:, chosen]), in_rows(admittances[chosen]), len(buses))
+            for chosen in (slice(None), self._rated)
+        )
+        self._shunt_rows, self._site_places = in_rows(network.shunts.T), np.array(network.source_buses)
         first_output, couplings = 2 * len(buses), network.couplings
         pairs = first_output + np.array([couplings.dependent, couplings.independent])
         is_tie = ~couplings.is_curve
-        self._ties = _Pairs(
-            pairs[:, is_tie], *map(tensor, (_factors(couplings.slopes[is_tie]), couplings.lower[is_tie]))
-        )
+        self._ties = _Pairs(pairs[:, is_tie], _factors(couplings.slopes[is_tie]), couplings.lower[is_tie])
+        #: The places of the outputs that other outputs decide.
+        self.tied = self._ties.places[0]
         # Limits on angles and capability curves are both linear in two entries of y.
         pairs = np.hstack([network.ends, pairs[:, ~is_tie]])
         factors = _factors(np.append(np.ones(len(network.branches)), couplings.slopes[~is_tie]))
@@ -77,9 +86,7 @@ class ProxyProblem:
         side, rows = np.nonzero(np.isfinite(limits))
         # A lower limit is an upper one on the opposite sum.
         signs = 2 * side - 1
-        self._linear_limits = _Pairs(
-            pairs[:, rows], tensor(signs * factors[:, rows]), tensor(signs * limits[side, rows])
-        )
+        self._linear_limits = _Pairs(pairs[:, rows], signs * factors[:, rows], signs * limits[side, rows])
 
         costs = costs_of(network.case, units)[: None if network.case.reactive_costs else len(units)]
         degree, pieces = (max(1, *map(len, parts)) for parts in zip(*costs, strict=True))
@@ -152,7 +159,8 @@ class ProxyProblem:
         """The excess of apparent power at both ends of each rated branch, and those of the linear limits."""
         angles, magnitudes, *_ = torch.split(y, self.sizes, dim=1)
         P, Q = self._rated_admittances.powers(magnitudes, angles, self._rated_ends, torch)
-        return torch.hstack([(_apparent(P, Q) - self._ratings).flatten(1), self._linear_limits.at(y)])
+        apparent = (P * P + Q * Q + kernels.LEAST_SQUARE).sqrt()
+        return torch.hstack([(apparent - self._ratings).flatten(1), self._linear_limits.at(y)])
 
     def errors(self, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """For each entry, the largest mismatch of the equalities, and the largest violation of any limit."""
@@ -160,89 +168,78 @@ class ProxyProblem:
         beyond = torch.hstack([self.inequalities(y, x), lower - y, y - upper]).clamp(min=0)
         return self.equalities(y, x).abs().amax(dim=1), beyond.amax(dim=1)
 
-    def layer(self, start: Floats) -> DC3Layer:
-        """It takes the generators' P and their buses' voltages, less what the power flow decides."""
-        is_completed, (lower, upper) = self._completed(), self.bounds
-        is_free = is_completed | (lower < upper)
-        if (is_free == is_completed).all():
-            # A feeder with one source leaves nothing to decide, but a layer needs a partial answer.
-            is_free[is_free.argmin()] = True
-        widened, partial = _HAIR * (is_free & (lower == upper)), np.flatnonzero(is_free & ~is_completed)
+    def layer(self, start: Floats, is_completed: Bools, scale: Floats) -> DC3Layer:
+        """Return the layer for the members of a `Division`."""
+        (lower, upper), partial = self.bounds, np.flatnonzero(scale > 0)
+        widened = _HAIR * ((is_completed | (scale > 0)) & (lower == upper))
         return DC3Layer(
-            self.equalities,
-            self.inequalities,
+            self._quick_equalities,
+            self._quick_inequalities,
             partial,
             start,
             "mask",
             bounds=(lower - widened, upper + widened),
-            scale=np.where(partial < 2 * self.sizes[0], _VOLTAGE_SCALE, self.power_scale(start)),
+            scale=scale[partial],
             tol=LIMITS / 10,
             jacobians=(self._of_equalities(), self._of_inequalities()),
         )
 
     def power_scale(self, start: Floats) -> float:
         """A third of a generator's range. Files give sources with no real limit such figures as 9999."""
-        real = self._places[2]
+        real = self.places[2]
         ranges = np.minimum(np.diff(self.bounds[:, real], axis=0), np.abs(start[real]).sum())
         return float(ranges[ranges > 0].mean() / 3) if (ranges > 1e-6).any() else 1.0
 
-    def _completed(self) -> Bools:
-        """A bus's Q is balanced by its widest generator, or else by its voltage; an island's P likewise."""
-        network, (angles, magnitudes, real, reactive) = self.network, self._places
-        widths, marks = self.bounds[1] - self.bounds[0], np.zeros(sum(self.sizes), bool)
-        marks[angles] = marks[magnitudes] = marks[self._ties.places[0]] = True
-        for island in np.unique(network.islands):
-            buses = np.flatnonzero(network.islands == island)
-            if not len(units := real[np.flatnonzero(network.islands[network.generator_buses] == island)]):
-                raise ModelError(f"The island of bus {network.buses.index[buses[0]]} has no generator")
-            marks[buses[network.is_reference[buses]][0]], marks[units[widths[units].argmax()]] = False, True
-        for unit in np.argsort(-widths[reactive], kind="stable"):
-            voltage = magnitudes[network.source_buses[unit]]
-            if marks[voltage] and not marks[reactive[unit]] and widths[reactive[unit]] > 0:
-                marks[voltage], marks[reactive[unit]] = False, True
-        return marks
+    def _quick_equalities(self, y: Tensor, x: Tensor) -> Tensor:
+        """The kernels are several times as fast as PyTorch, but have no gradients."""
+        if is_tracked(y) or is_tracked(x):
+            return self.equalities(y, x)
+        points, found = _rows(y), np.empty((len(y), x.shape[1] + len(self._ties.sides)))
+        kernels.balances(self._branches, self._shunt_rows, self._site_places, _rows(x), points, found)
+        found[:, x.shape[1] :] = self._ties.quickly_at(points)
+        return like(found, y)
 
-    def _by_voltages(self, ends: Ints) -> Ints:
-        """The columns of `_stacked`."""
-        return np.ravel([ends, ends[::-1], self.sizes[0] + ends, self.sizes[0] + ends[::-1]])
+    def _quick_inequalities(self, y: Tensor, x: Tensor) -> Tensor:
+        if is_tracked(y):
+            return self.inequalities(y, x)
+        points, n_flows = _rows(y), 2 * len(self._rated)
+        found = np.empty((len(y), n_flows + len(self._linear_limits.sides)))
+        kernels.overloads(self._rated_branches, self.network.ratings[self._rated], points, found)
+        found[:, n_flows:] = self._linear_limits.quickly_at(points)
+        return like(found, y)
 
     def _of_equalities(self) -> SparseJacobian:
-        network, (_, magnitudes, real, reactive), n = self.network, self._places, self.sizes[0]
-        ends, sites = np.tile(network.ends.ravel(), 4), network.source_buses
-        constants = torch.hstack([self._shunts.new_full((2 * len(sites),), -1), self._ties.factors.ravel()])
+        network, (buses, _, real, reactive), n = self.network, self.places, self.sizes[0]
+        sites = network.source_buses
+        own, other = (np.append(buses, ends.T)[:, None] for ends in (network.ends, network.ends[::-1]))
+        constants = np.append(np.full(2 * len(sites), -1.0), self._ties.factors)
 
         def values(y: Tensor, x: Tensor) -> Tensor:
-            angles, magnitudes, *_ = torch.split(y, self.sizes, dim=1)
-            of_P, of_Q = zip(*self._admittances.slopes(magnitudes, angles, self._ends, torch), strict=True)
-            shunts = (2 * self._shunts * magnitudes[:, None]).flatten(1)
-            return torch.hstack([*_stacked(*of_P), *_stacked(*of_Q), shunts, constants.expand(len(y), -1)])
+            found = np.empty((len(y), 4 * len(own) + len(constants)))
+            found[:, 4 * len(own) :] = constants
+            kernels.balance_slopes(self._branches, self._shunt_rows, _rows(y), found)
+            return like(found, y)
 
-        rows = [ends, n + ends, np.arange(2 * n), sites, n + sites, 2 * n + self._ties.rows]
-        columns = [self._by_voltages(network.ends)] * 2 + [magnitudes, magnitudes, real, reactive]
-        return SparseJacobian(np.hstack(rows), np.hstack([*columns, self._ties.places.ravel()]), values)
+        rows = [(own + n * np.array([0, 0, 1, 1])).ravel(), sites, n + sites, 2 * n + self._ties.rows]
+        columns = [(other + n * np.array([0, 1, 0, 1])).ravel(), real, reactive, self._ties.places.ravel()]
+        return SparseJacobian(np.hstack(rows), np.hstack(columns), values)
 
     def _of_inequalities(self) -> SparseJacobian:
         flows, constants = np.arange(2 * len(self._rated)), self._linear_limits.factors.ravel()
+        ends, n = self.network.ends[:, self._rated], self.sizes[0]
 
         def values(y: Tensor, x: Tensor) -> Tensor:
-            angles, magnitudes, *_ = torch.split(y, self.sizes, dim=1)
-            P, Q = self._rated_admittances.powers(magnitudes, angles, self._rated_ends, torch)
-            slopes = self._rated_admittances.slopes(magnitudes, angles, self._rated_ends, torch)
-            apparent = _apparent(P, Q)
-            found = _stacked(*((P * of_P + Q * of_Q) / apparent for of_P, of_Q in slopes))
-            return torch.hstack([*found, constants.expand(len(y), -1)])
+            found = np.empty((len(y), 4 * len(flows) + len(constants)))
+            found[:, 4 * len(flows) :] = constants
+            kernels.overload_slopes(self._rated_branches, _rows(y), found)
+            return like(found, y)
 
         return SparseJacobian(
-            np.append(np.tile(flows, 4), len(flows) + self._linear_limits.rows),
-            np.append(self._by_voltages(self.network.ends[:, self._rated]), self._linear_limits.places),
+            np.append(np.repeat(flows, 4), len(flows) + self._linear_limits.rows),
+            np.append(np.stack([ends, n + ends, ends[::-1], n + ends[::-1]], -1), self._linear_limits.places),
             values,
         )
 
 
-def _apparent(P: Tensor, Q: Tensor) -> Tensor:
-    """With a slope where a branch carries nothing."""
-    return (P * P + Q * Q + 1e-24).sqrt()
-
-
-def _stacked(by_difference: Tensor, by_own: Tensor, by_other: Tensor) -> list[Tensor]:
-    return [slope.flatten(1) for slope in (by_difference, -by_difference, by_own, by_other)]
+def _rows(values: Tensor) -> Floats:
+    return np.ascontiguousarray(as_floats(values))

@@ -35,16 +35,19 @@ class Proxy:
     def __init__(self, problem: ProxyProblem, guess: Guess) -> None:
         self.problem, self.network, self.guess = problem, problem.network, guess.to(problem.device)
         self._start = guess.start.cpu().numpy()
-        self.layer = problem.layer(self._start)
+        self.layer = problem.layer(
+            self._start, guess.is_completed.cpu().numpy() > 0, guess.scale.cpu().numpy()
+        )
 
     @classmethod
     def load(
         cls, path: str | PathLike[str], case: Case | str | PathLike[str], device: str | torch.device = "cpu"
     ) -> Proxy:
         """From a proxy.json or its folder. The case may differ in its loads alone from that of training."""
-        network = PowerNetwork(as_case(case))
-        guess = storage.read(Path(path, "proxy.json") if Path(path).is_dir() else Path(path), network)
-        return cls(ProxyProblem(network, usable_device(device)), guess)
+        problem = ProxyProblem(PowerNetwork(as_case(case)), usable_device(device))
+        return cls(
+            problem, storage.read(Path(path, "proxy.json") if Path(path).is_dir() else Path(path), problem)
+        )
 
     def save(self, path: str | PathLike[str]) -> None:
         write_atomically(Path(path), self.encoded())
@@ -105,8 +108,8 @@ class Proxy:
     @torch.no_grad()
     def answer(self, x: Tensor) -> Tensor:
         """Guessed, completed and corrected, but not checked. NaN where there is no power flow."""
-        guess = self.guess(x)
-        y = self.layer(guess[:, self.layer.partial], x, guess)
+        z, pull = self.guess(x)
+        y = self.layer(z, x, pull=pull)
         return torch.where(self.layer.solved[:, None], y, torch.nan)
 
     def _figures(self, y: Floats, x: Floats) -> Floats:

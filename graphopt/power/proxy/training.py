@@ -16,14 +16,22 @@ from ...solvers.arrays import Floats
 from ..case import Case
 from ..opf import OPF
 from ..sampling import sample_loads
-from .guess import Guess
+from .division import division_at
+from .guess import UNIT, Guess
 from .problem import ProxyProblem
 from .proxy import Proxy, default_solver, usable_device
 
-_BATCH, _RATE, _WARM_UP = 64, 3e-3, 0.05
+_RATE = 3e-3
+#: The rate rises over this share of the training.
+_WARM_UP = 0.05
+#: A step has this many samples, or the smaller number on a case of more buses than that. Its time goes by the
+#: samples there, so more steps on fewer of them learn faster.
+_BATCH, _SMALL_BATCH, _LARGE_CASE = 64, 16, 300
+#: The weights that read the loads have the full rate up to so many loads.
+_MOST_INPUTS = 200
 _DEFAULT_STEPS = 2000
-#: A step's work grows with the buses. This many buses times steps take about ten minutes on one core.
-_DEFAULT_BUS_STEPS = 1_300_000
+#: A step's work grows with the buses. This many buses times steps take one to five minutes on one core.
+_DEFAULT_BUS_STEPS = 300_000
 #: Training is unstable if the cost's curvature is many times the weight of a correction.
 _STIFFNESS = 4.0
 #: Every so many steps, four batches of loads are tried and, if they can be served, put to use.
@@ -59,7 +67,7 @@ def train(
     Args:
         loads: Pd and Qd by (sample, bus). By default `sample_loads` draws them.
         spread, power_factor: As for `sample_loads`.
-        steps: Of Adam, on 64 samples each. By default 2,000, or fewer for a case of over 650 buses.
+        steps: Of Adam, on 64 samples each, or 16 past 300 buses. By default 2,000, or fewer past 150 buses.
         time_limit: In seconds. If the steps would take longer, the learning rate falls sooner.
         width: Of the two hidden layers.
         callback: Called after each step. If it returns True, training stops there.
@@ -68,30 +76,35 @@ def train(
     if not ((steps is None or steps >= 0) and width > 0 and time_limit > 0 and seed >= 0):
         raise ModelError("The width and the time limit must be above 0, and the steps and the seed not below")
     opf = OPF(case)
+    n_buses = len(opf.network.buses)
+    batch = _BATCH if n_buses <= _LARGE_CASE else _SMALL_BATCH
     if steps is None:
-        steps = min(_DEFAULT_STEPS, math.ceil(_DEFAULT_BUS_STEPS / len(opf.network.buses)))
+        steps = min(_DEFAULT_STEPS, math.ceil(_DEFAULT_BUS_STEPS / n_buses))
     problem, rng = ProxyProblem(opf.network, usable_device(device)), np.random.default_rng(seed)
     if loads is None:
-        count = min(_MOST_SAMPLES, _MOST_NUMBERS // problem.sizes[0], 16 * max(steps, _BATCH))
+        count = min(_MOST_SAMPLES, _MOST_NUMBERS // n_buses, 16 * max(steps, _BATCH))
         loads = sample_loads(opf.network, count, spread, power_factor, seed)
     samples = rng.permutation(problem.loads(*loads))
     start, price = _anchor(opf, problem, samples)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         proxy = Proxy(problem, _first_guess(problem, samples, start, width))
-    pool, guess, layer = _Pool(proxy, samples), proxy.guess, proxy.layer
+    guess, layer = proxy.guess, proxy.layer
     weight = max(price * problem.power_scale(start), _curvature(proxy) / _STIFFNESS)
-    optimiser = torch.optim.Adam(guess.parameters(), betas=(0.9, 0.99), fused=True)
+    _start_pull(proxy, weight)
+    pool, optimiser = _Pool(proxy, samples, 4 * batch), _optimiser(guess)
     began, share = time.monotonic(), 0.0
     for step in range(1, steps + 1):
-        x = pool.draw(rng, _BATCH)
+        x = pool.draw(rng, batch)
         with torch.enable_grad():
-            losses = layer.loss(problem.cost, guess(x)[:, layer.partial], x, weight)
+            z, pull = guess(x)
+            losses = layer.loss(problem.cost, z, x, weight, pull=pull)
             optimiser.zero_grad()
             (losses.mean() / weight).backward()  # type: ignore[no-untyped-call]
         if torch.nn.utils.clip_grad_norm_(guess.parameters(), 1.0).isfinite():
             rising, falling = (share + 1 / steps) / _WARM_UP, (1 + math.cos(math.pi * share)) / 2
-            optimiser.param_groups[0]["lr"] = _RATE * min(rising, falling)
+            for group in optimiser.param_groups:
+                group["lr"] = group["most_lr"] * min(rising, falling)
             optimiser.step()
         if step % _STEPS_BETWEEN_TRIALS == 0:
             pool.try_more()
@@ -99,7 +112,6 @@ def train(
         share = min(1.0, max(step / steps, seconds / time_limit))
         if (callback and callback(TrainingProgress(step, share, seconds, *pool.latest))) or share == 1:
             break
-    _fit_starts(proxy, pool.draw(rng, min(4096, 2 * _BATCH * max(steps, 1))))
     return proxy
 
 
@@ -124,14 +136,15 @@ def _anchor(opf: OPF, problem: ProxyProblem, samples: Floats) -> tuple[Floats, f
 def _first_guess(problem: ProxyProblem, samples: Floats, start: Floats, width: int) -> Guess:
     """It holds the voltages, and shares each island's change of load among its generators by their output."""
     network, (n, _, n_units, _) = problem.network, problem.sizes
-    guess, deviations = Guess(2 * n, width, len(start)), samples.std(axis=0)
+    division, deviations = division_at(problem, start), samples.std(axis=0)
+    given = division.scale > 0
+    guess = Guess(2 * n, width, len(start), int(given.sum()))
     varying = deviations > 1e-9
     typical = np.sqrt(np.square(deviations).sum() / max(1, varying.sum()))
     # Small loads matter less than large ones, but more than in proportion.
     gain = varying / np.maximum(np.sqrt(deviations * typical), 1e-9)
-    units = np.repeat([0.1, 0.015, *[0.3 * problem.power_scale(start)] * 2], problem.sizes)
     ranges = {"mean": samples.mean(axis=0), "least": samples.min(axis=0), "most": samples.max(axis=0)}
-    for name, values in (ranges | {"gain": gain, "start": start, "units": units}).items():
+    for name, values in (ranges | {"gain": gain, "start": start} | division._asdict()).items():
         getattr(guess, name).copy_(torch.from_numpy(values))
     real = slice(2 * n, 2 * n + n_units)
     shares = (start[real] - problem.bounds[0, real].clip(min=0)).clip(min=1e-9)[:, None] * (
@@ -139,17 +152,43 @@ def _first_guess(problem: ProxyProblem, samples: Floats, start: Floats, width: i
     )
     shares[len(network.generators) :] = 0.0  # The flow of a DC line is no share of the load.
     slopes = shares / shares.sum(axis=0).clip(min=1e-300) * varying[:n] / gain[:n].clip(min=1e-9)
-    guess.head.weight.zero_()
-    guess.head.bias.zero_()
-    guess.head.weight[real, :n] = torch.from_numpy(slopes / units[real, None])
+    for weights in guess.linear.weight, guess.head.weight, guess.head.bias:
+        weights.zero_()
+    rows, chosen = np.cumsum(given)[real] - 1, given[real]
+    guess.linear.weight[rows[chosen], :n] = torch.from_numpy(
+        slopes[chosen] / (UNIT * division.scale[real][chosen, None])
+    ).float()
     return guess
 
 
 @torch.enable_grad()
+def _cost_slopes(proxy: Proxy, z: Tensor) -> Tensor:
+    """Return the cost's slopes by each partial answer at the mean loads, in the units of a correction."""
+    x, z = proxy.guess.mean.expand(len(z), -1), z.clone().requires_grad_()
+    (slopes,) = torch.autograd.grad(proxy.problem.cost(proxy.layer.complete(z, x), x).sum(), z)
+    return slopes * z.new_tensor(proxy.layer.scale)
+
+
+@torch.no_grad()
+def _start_pull(proxy: Proxy, weight: float) -> None:
+    """Make it a step down the slope at the mean loads. The correction then redispatches by merit at once."""
+    guess, partial = proxy.guess, proxy.layer.partial
+    guess.head.bias[len(partial) :] = -_cost_slopes(proxy, guess.start[None, partial])[0] / weight / UNIT
+
+
+def _optimiser(guess: Guess) -> torch.optim.Adam:
+    """Adam moves every weight by about its rate, so those that read many loads must have a smaller one."""
+    reading = [guess.first.weight, guess.linear.weight]
+    others = [guess.first.bias, *guess.second.parameters(), *guess.head.parameters()]
+    slower = _RATE * _MOST_INPUTS / max(int(guess.gain.count_nonzero()), _MOST_INPUTS)
+    groups = [{"params": reading, "most_lr": slower}, {"params": others, "most_lr": _RATE}]
+    return torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
+
+
 def _curvature(proxy: Proxy) -> float:
     """The cost's largest near the start, in the units of a correction, by the power method on its slopes."""
     layer, guess = proxy.layer, proxy.guess
-    scale, x = guess.start.new_tensor(layer.scale), guess.mean.expand(2, -1)
+    scale = guess.start.new_tensor(layer.scale)
     lower, upper = guess.start.new_tensor(proxy.problem.bounds[:, layer.partial])
     # Clipping would hide the slopes of variables that are at their bounds.
     margin = torch.minimum(0.03 * scale, (upper - lower) / 2)
@@ -160,20 +199,19 @@ def _curvature(proxy: Proxy) -> float:
     for _ in range(8):
         # A shorter one would take the corner of a piecewise-linear cost for a huge curvature.
         shift = 0.1 * scale * torch.nn.functional.normalize(direction, dim=0)
-        y = layer.complete(z := torch.stack([centre + shift, centre - shift]).requires_grad_(), x)
-        (slopes,) = torch.autograd.grad(proxy.problem.cost(y, x).sum(), z)
-        direction = scale * (slopes[0] - slopes[1]) / 0.2 * layer.solved.all()
+        slopes = _cost_slopes(proxy, torch.stack([centre + shift, centre - shift]))
+        direction = (slopes[0] - slopes[1]) / 0.2 * layer.solved.all()
     return float(direction.norm())
 
 
 class _Pool:
     """The training loads. Those that cannot be served have long corrections, which would drown the rest."""
 
-    def __init__(self, proxy: Proxy, samples: Floats) -> None:
-        self._proxy, self._samples, self._tried = proxy, samples, 0
+    def __init__(self, proxy: Proxy, samples: Floats, per_trial: int) -> None:
+        self._proxy, self._samples, self._per_trial, self._tried = proxy, samples, per_trial, 0
         self._usable, self.latest = np.zeros(len(samples), bool), (0.0, math.nan)
         while not self._usable.any():
-            if self._tried >= min(len(samples), 16 * _BATCH):
+            if self._tried >= min(len(samples), 4 * per_trial):
                 raise SolveError(
                     f"No feasible dispatch was found for any of {min(self._tried, len(samples))} training "
                     "loads. Try loads that are nearer to the case's own"
@@ -182,8 +220,8 @@ class _Pool:
 
     def try_more(self) -> None:
         proxy, count = self._proxy, len(self._samples)
-        chosen = np.unique((self._tried + np.arange(4 * _BATCH)) % count)
-        self._tried += 4 * _BATCH
+        chosen = np.unique((self._tried + np.arange(self._per_trial)) % count)
+        self._tried += self._per_trial
         passed, costs = [], []
         for x in proxy.pieces(self._samples[chosen]):
             costs.append(proxy.problem.cost(proxy.answer(x), x)[proxy.layer.feasible])
@@ -194,18 +232,3 @@ class _Pool:
     def draw(self, rng: np.random.Generator, count: int) -> Tensor:
         chosen = rng.choice(np.flatnonzero(self._usable), count)
         return torch.as_tensor(self._samples[chosen], device=self._proxy.problem.device)
-
-
-@torch.no_grad()
-def _fit_starts(proxy: Proxy, x: Tensor) -> None:
-    """Fit the outputs that only start Newton's method to its results, which saves it half its steps."""
-    guess, layer, features, targets = proxy.guess, proxy.layer, [], []
-    for piece in proxy.pieces(x.cpu().numpy()):
-        y = layer.complete(guess(piece)[:, layer.partial], piece)
-        features.append(guess.features(piece)[layer.solved])
-        targets.append(((y - guess.start) / guess.units)[layer.solved])
-    inputs = torch.nn.functional.pad(torch.vstack(features).double(), (0, 1), value=1.0)
-    ridge = 1e-2 * torch.eye(inputs.shape[1], dtype=inputs.dtype, device=inputs.device)
-    fitted = torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ torch.vstack(targets)).T.float()
-    rest = np.setdiff1d(np.arange(len(fitted)), layer.partial)
-    guess.head.weight[rest], guess.head.bias[rest] = fitted[rest, :-1], fitted[rest, -1]

@@ -1,0 +1,227 @@
+"""The nearest point of a box that meets some dense rows, for a batch, and its derivatives.
+
+    min ½|d − aim|²   s.t.   rows d ≤ limits,  lower ≤ d ≤ upper
+
+It is an active-set method on the dual, like Lawson and Hanson's. A variable at a bound leaves the problem,
+so the only matrix to factor is that of the working rows' products. All that is violated joins at once.
+Those products square the condition number, and nothing checks the answer. So it serves to propose steps.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Bools, Floats, Ints
+from .codes import INFEASIBLE, NOT_FINITE, SOLVED, UNSOLVED
+from .factors import divide_by_lower, divide_by_upper, kernel, lean_kernel, row_times, subtract_rows
+
+#: A row gives way by this share of its multiplier, so that dependent rows still have factors.
+_SOFTNESS = 1e-12
+#: The rows conflict if one gives way by this share of the first violation.
+_CONFLICT = 1e-4
+#: Rounding explains a violation of this share of the numbers' size.
+_NOISE = 1e-11
+#: Ten are usual. Only rounding could make the method cycle.
+_MOST_ROUNDS = 100
+
+
+class BoxedProblem(NamedTuple):
+    """The kernels take one problem, and the other functions a batch."""
+
+    aim: Floats
+    rows: Floats
+    limits: Floats
+    lower: Floats
+    upper: Floats
+
+
+class BoxedOptimum(NamedTuple):
+    d: Floats
+    #: Of the rows.
+    multipliers: Floats
+    #: By variable: -1 at its lower bound, 1 at its upper, and else 0.
+    sides: Ints
+
+
+def project(batch: BoxedProblem) -> tuple[Ints, BoxedOptimum]:
+    """Return each problem's code, and where its search ended."""
+    codes = np.empty(len(batch.aim), np.int64)
+    found = BoxedOptimum(
+        np.zeros(batch.aim.shape), np.zeros(batch.limits.shape), np.zeros(batch.aim.shape, np.int64)
+    )
+    _project_each(batch, codes, found)
+    for array in found:
+        array[codes != SOLVED] = 0
+    return codes, found
+
+
+def gradients(rows: Floats, found: BoxedOptimum, of_d: Floats) -> BoxedProblem:
+    """Return those by each member of the problems, given that by d."""
+    d, multipliers, sides = found
+    is_working = multipliers > 0
+    working = np.where(is_working[..., None], rows, 0.0)
+    on_free = working * (sides == 0)[:, None]
+    shifts = np.where(is_working, _SOFTNESS * np.vecdot(working, working), 1.0)
+    products = on_free @ on_free.mT + shifts[..., None] * np.eye(rows.shape[1])
+    of_limits = np.linalg.solve(products, on_free @ of_d[..., None])[..., 0]
+    rest = of_d - np.vecmat(of_limits, working)
+    of_aim = rest * (sides == 0)
+    of_rows = -of_limits[..., None] * d[:, None] - multipliers[..., None] * of_aim[:, None]
+    return BoxedProblem(of_aim, of_rows, of_limits, rest * (sides < 0), rest * (sides > 0))
+
+
+@kernel
+def _project_each(batch: BoxedProblem, codes: Ints, found: BoxedOptimum) -> None:
+    aim, rows, limits, lower, upper = batch
+    for at in range(len(codes)):
+        codes[at] = _project(
+            BoxedProblem(aim[at], rows[at], limits[at], lower[at], upper[at]),
+            BoxedOptimum(found.d[at], found.multipliers[at], found.sides[at]),
+        )
+
+
+@kernel
+def _project(problem: BoxedProblem, found: BoxedOptimum) -> int:
+    (aim, rows, limits, lower, upper), (d, multipliers, sides) = problem, found
+    n_rows, n = rows.shape
+    # These are the multipliers of the bounds.
+    pressures, lengths, is_working = np.empty(n), np.empty(n_rows), np.empty(n_rows, np.bool_)
+    size = 0.0
+    for j in range(n):
+        d[j] = min(max(aim[j], lower[j]), upper[j])
+        pressures[j], sides[j] = abs(aim[j] - d[j]), int(aim[j] > d[j]) - int(aim[j] < d[j])
+        size = max(size, pressures[j])
+    for i in range(n_rows):
+        lengths[i], is_working[i] = math.sqrt(row_times(rows, i, rows[i], 0, n)), False
+        excess = row_times(rows, i, d, 0, n) - limits[i]
+        if not excess < np.inf:
+            return NOT_FINITE
+        if excess > 0 and lengths[i] == 0:
+            return INFEASIBLE
+        size = max(size, excess / lengths[i]) if excess > 0 else size
+    for _ in range(_MOST_ROUNDS):
+        if not _add_violated(problem, found, lengths, is_working, _NOISE * size):
+            return SOLVED
+        _descend(problem, found, lengths, is_working, pressures)
+        for i in range(n_rows):
+            if not _SOFTNESS * multipliers[i] * lengths[i] <= _CONFLICT * size:
+                return INFEASIBLE
+    return UNSOLVED
+
+
+@lean_kernel
+def _add_violated(
+    problem: BoxedProblem, found: BoxedOptimum, lengths: Floats, is_working: Bools, noise: float
+) -> bool:
+    """Return whether any row or bound was."""
+    (_, rows, limits, lower, upper), (d, _, sides), has_added = problem, found, False
+    for i in range(len(rows)):
+        if not is_working[i] and row_times(rows, i, d, 0, len(d)) - limits[i] > noise * lengths[i]:
+            is_working[i] = has_added = True
+    for j in range(len(d)):
+        if d[j] > upper[j] + noise or d[j] < lower[j] - noise:
+            sides[j], has_added = 1 if d[j] > upper[j] else -1, True
+    return has_added
+
+
+@kernel
+def _descend(
+    problem: BoxedProblem, found: BoxedOptimum, lengths: Floats, is_working: Bools, pressures: Floats
+) -> None:
+    """Move the multipliers to their best for the working set. What reaches zero on the way leaves it."""
+    (aim, _, limits, lower, upper), (d, multipliers, sides) = problem, found
+    members, n = np.nonzero(is_working)[0], len(aim)
+    count, n_free = len(members), 0
+    for j in range(n):
+        d[j] = aim[j] if sides[j] == 0 else upper[j] if sides[j] > 0 else lower[j]
+        n_free += sides[j] == 0
+    rows, on_free = np.empty((count, n)), np.empty((count, n_free))
+    excesses, targets, spare, moved = np.empty(count), np.empty(count), np.empty(count), np.empty(n)
+    for k in range(count):
+        _gather(problem.rows[members[k]], sides, rows[k], on_free[k])
+        excesses[k] = row_times(rows, k, d, 0, n) - limits[members[k]]
+        spare[k] = _SOFTNESS * lengths[members[k]] ** 2
+    factor = np.dot(on_free, on_free.T)
+    _cholesky(factor, spare)
+
+    step = 0.0
+    while step < 1:
+        for k in range(count):
+            targets[k] = excesses[k]
+        divide_by_lower(factor, targets)
+        divide_by_upper(factor, targets)
+        for j in range(n):
+            moved[j] = aim[j]
+        subtract_rows(moved, targets, rows, count, 0, n)
+        step = 1.0
+        for k in range(count):
+            step = min(step, _reach(multipliers[members[k]], targets[k]))
+        for j in range(n):
+            step = min(step, _reach(pressures[j], sides[j] * (moved[j] - d[j])))
+        for k in range(count):
+            now = multipliers[members[k]]
+            multipliers[members[k]] = now + step * (targets[k] - now)
+            if _reach(now, targets[k]) <= step:
+                multipliers[members[k]], excesses[k], is_working[members[k]] = 0.0, 0.0, False
+                _remove(factor, k, spare)
+        for j in range(n):
+            now, target = pressures[j], sides[j] * (moved[j] - d[j])
+            pressures[j] = now + step * (target - now)
+            if _reach(now, target) <= step:
+                for k in range(count):
+                    spare[k] = rows[k, j] * is_working[members[k]]
+                    excesses[k] += spare[k] * (aim[j] - d[j])
+                pressures[j], sides[j], d[j] = 0.0, 0, aim[j]
+                _add_square(factor, spare)
+    for j in range(n):
+        d[j] = moved[j] if sides[j] == 0 else d[j]
+
+
+@lean_kernel
+def _reach(multiplier: float, target: float) -> float:
+    """Return the share of the way to its target at which a multiplier is zero."""
+    return multiplier / (multiplier - target) if target < 0 else np.inf
+
+
+@lean_kernel
+def _gather(row: Floats, sides: Ints, whole: Floats, on_free: Floats) -> None:
+    place = 0
+    for j in range(len(row)):
+        whole[j] = row[j]
+        if sides[j] == 0:
+            on_free[place] = row[j]
+            place += 1
+
+
+@lean_kernel
+def _cholesky(matrix: Floats, shifts: Floats) -> None:
+    """Replace the upper triangle by U, where UᵀU is the matrix with these shifts on its diagonal."""
+    n = len(matrix)
+    for i in range(n):
+        subtract_rows(matrix[i], matrix[:, i], matrix, i, i, n)
+        matrix[i, i] = pivot = math.sqrt(max(matrix[i, i], 0.0) + shifts[i])
+        for j in range(np.uint64(i + 1), np.uint64(n)):
+            matrix[i, j] /= pivot
+
+
+@lean_kernel
+def _add_square(upper: Floats, vector: Floats) -> None:
+    """Make U the factor of UᵀU + vvᵀ, by rotations. It overwrites the vector."""
+    n = len(upper)
+    for i in range(n):
+        if vector[i] != 0:
+            length = math.sqrt(upper[i, i] ** 2 + vector[i] ** 2)
+            c, s = upper[i, i] / length, vector[i] / length
+            for j in range(np.uint64(i), np.uint64(n)):
+                upper[i, j], vector[j] = c * upper[i, j] + s * vector[j], c * vector[j] - s * upper[i, j]
+
+
+@lean_kernel
+def _remove(upper: Floats, place: int, spare: Floats) -> None:
+    """Update U for a row and a column of UᵀU that become those of the identity."""
+    for k in range(len(upper)):
+        spare[k] = upper[place, k] if k > place else 0.0
+        upper[place, k] = upper[k, place] = 0.0
+    upper[place, place] = 1.0
+    _add_square(upper, spare)
