@@ -22,7 +22,14 @@ from typing import Any, cast
 
 from numba import config, njit
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
+from numba.core.compiler_lock import global_compiler_lock as global_compiler_lock
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
+from numba.core.sigutils import normalize_signature
+
+from .jit.kernels import register_parts, say_that_it_compiles
+
+register_parts()
 
 
 def cached_njit[F: Callable[..., Any]](signature: Any = None, **options: Any) -> Callable[[F], F]:
@@ -39,6 +46,15 @@ def cached_njit[F: Callable[..., Any]](signature: Any = None, **options: Any) ->
         return cast(F, kernel)
 
     return decorate
+
+
+def load(dispatcher: Any, signature: str) -> bool:
+    """Give a function of `cached_njit`'s its code for this signature. False if that is not in the cache."""
+    if not dispatcher.overloads:
+        kinds, _ = normalize_signature(signature)
+        if cached := dispatcher._cache.load_overload(kinds, dispatcher.targetctx, is_needed=False):
+            dispatcher.add_overload(cached)
+    return bool(dispatcher.overloads)
 
 
 class _CheckedFiles(IndexDataCacheFile):
@@ -92,6 +108,18 @@ class _Cache(FunctionCache):
         super().__init__(function)
         stamp = self._impl.locator.get_source_stamp(), _sources(function.__module__)
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        """Numba's own key differs with the way in which a signature is spelled."""
+        return super()._index_key(normalize_signature(signature)[0], codegen)  # type: ignore[misc]
+
+    def load_overload(self, signature: Any, context: Any, is_needed: bool = True) -> Any:
+        """Numba's own first imports its whole compiler, which takes a third of a second."""
+        rtsys.initialize(context)
+        cached = self._load_overload(signature, context)  # type: ignore[attr-defined]
+        if cached is None and is_needed:
+            say_that_it_compiles()
+        return cached
 
     def save_overload(self, signature: object, compiled: object) -> None:
         try:

@@ -1,6 +1,6 @@
 """The functions of one block, in a form that a kernel can evaluate with no help from Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -8,8 +8,9 @@ from numba import types
 from numpy.typing import NDArray
 
 from .arrays import Floats, Ints
-from .jit.calls import address_of, call_kernel
+from .jit.calls import call_kernel
 from .jit.functions import jitable
+from .jit.kernels import Kernel
 from .jit.structs import Indices, Matrix, Struct, Vector
 from .jit.vectors import assign, each, fill
 
@@ -24,8 +25,8 @@ class TapeCall(Struct):
     shared: Vector
     registers: Matrix
 
-    def __init__(self, interpreter: Callable[..., None], program: Sequence[NDArray[Any]]) -> None:
-        self.interpreter = address_of(interpreter)
+    def __init__(self, interpreter: Kernel, program: Sequence[NDArray[Any]]) -> None:
+        self.interpreter = interpreter.address
         self.jobs, self.code, self.indices, self.shared, self.registers = program
 
     def run(self, memory: Floats, out: Floats) -> None:

@@ -108,7 +108,7 @@ controller(controller.ports.observed.center)
     ("script", "needless"),
     [
         ("from graphopt import ModelGraph", {"matplotlib", "networkx", "pandas", "torch"}),
-        (CALL_A_CONTROLLER, {"casadi", "highspy", "matplotlib", "networkx", "pandas", "pyomo"}),
+        (CALL_A_CONTROLLER, {"casadi", "highspy", "matplotlib", "networkx", "numba", "pandas", "pyomo"}),
     ],
     ids=["graph", "controller"],
 )

@@ -35,6 +35,7 @@ from ..solvers import Solver, Status
 from ..solvers.arrays import Floats
 from ..solvers.comm import Communicator
 from ..solvers.interface import SOLVED, BaseSolver
+from ..solvers.jit.kernels import kernels_ready
 from ..solvers.process import paused_collection
 from .answer import Answer, suffixes_of
 from .options import Options
@@ -87,8 +88,10 @@ class Engine:
                 "graphopt solves a ConcreteModel, an instance of an AbstractModel or one block of either, "
                 f"not this {type(model).__name__}"
             )
-        began, (reader, session) = time.perf_counter(), self._remembered(model)
         seconds = min(options.seconds, math.inf if time_limit is None else time_limit)
+        if seconds < math.inf:
+            kernels_ready()
+        began, (reader, session) = time.perf_counter(), self._remembered(model)
         streams = streams if options.print_level else ()
         with _opened_log(streams, logfile, options.output_file) as log:
             with paused_collection:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..arrays import Floats
 from ..interface import Result, Status
-from ..jit.lazy import LazyKernel
+from ..jit.struct_kernel import StructKernel
 from ..jit.structs import Struct, opened
 from ..kkt.interface import KKTSystem
 from ..monitor import Monitor
@@ -126,7 +126,7 @@ def _solve(address: int) -> int:
 
 
 #: Runs `Run.solve`.
-KERNEL = LazyKernel(_solve)
+KERNEL = StructKernel(_solve)
 
 
 def interior_point(

@@ -3,7 +3,6 @@
 # mypy: disable-error-code="no-untyped-call, untyped-decorator"
 
 import ctypes
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -11,22 +10,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, type_callable
 
-_KERNELS: dict[int, Callable[..., Any]] = {}
-
-
-def address_of(kernel: Any) -> int:
-    """Of a kernel that has one signature, for `call_kernel`."""
-    address = id(kernel)
-    # With Numba turned off, it is a plain function.
-    for result in getattr(kernel, "overloads", {}).values():
-        address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
-    _KERNELS[address] = kernel
-    return address
+from .kernels import KERNELS
 
 
 def call_kernel(address: int, arguments: tuple[Any, ...]) -> Any:
-    """The arguments must have exactly the types of its signature. It returns an int or nothing."""
-    return _KERNELS[address](*arguments)
+    """Run the `Kernel` that has this address, and that returns an int or nothing.
+
+    Compiled code may do so only after `kernels_ready`, and with exactly the types of the signature.
+    """
+    return KERNELS[address].run(*arguments)
 
 
 type_callable(call_kernel)(lambda context: lambda address, arguments: types.int64)
@@ -35,7 +27,8 @@ type_callable(call_kernel)(lambda context: lambda address, arguments: types.int6
 @lower_builtin(call_kernel, types.int64, types.BaseTuple)
 def _call_kernel(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     kinds, convention = tuple(signature.args[1]), context.call_conv
-    function = builder.inttoptr(values[0], convention.get_function_type(types.int64, kinds).as_pointer())
+    pointer = convention.get_function_type(types.int64, kinds).as_pointer()
+    function = builder.load(builder.inttoptr(values[0], pointer.as_pointer()), typ=pointer)
     arguments = cgutils.unpack_tuple(builder, values[1])
     status, result = convention.call_function(builder, function, types.int64, kinds, arguments)
     with cgutils.if_unlikely(builder, status.is_error):

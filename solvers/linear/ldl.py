@@ -6,12 +6,10 @@ Fixed pivots can be unstable, so the caller must check residuals and keep a pivo
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from ..arrays import Floats, Ints, ranges
-from ..jit.calls import address_of
-from ..kernel_cache import cached_njit
+from ..jit.kernels import kernel, kernel_part
 from .lanes import add_product
 from .ordering import eliminate
 from .sweep import Sweep
@@ -97,14 +95,14 @@ class EliminationPlan:
 
 def kernel_address() -> int:
     """Of the kernel that factors, for `call_kernel`."""
-    return address_of(_eliminate)
+    return _eliminate.address
 
 
 def _indices(*columns: NDArray[np.generic]) -> Indices:
     return np.column_stack(columns).astype(np.uint32)
 
 
-@njit(error_model="numpy", fastmath={"contract"}, forceinline=True)
+@kernel_part(error_model="numpy", fastmath={"contract"}, forceinline=True)
 def _eliminate_lanes(
     pivots: Indices,
     below: Indices,
@@ -171,7 +169,7 @@ def _eliminate_lanes(
     return negative
 
 
-@cached_njit(
+@kernel(
     "i8(u4[:, ::1], u4[::1], u4[:, ::1], u4[::1], u4[::1], f8[:, ::1], f8[:, ::1])",
     error_model="numpy",
     fastmath={"contract"},

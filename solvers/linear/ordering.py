@@ -8,10 +8,9 @@ clique is the vertex's column of the factor, so the pattern comes at no further 
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ..arrays import Ints, distinct
-from ..kernel_cache import cached_njit
+from ..jit.kernels import kernel, kernel_part
 
 # A vertex with more neighbours than this times the root of the graph's size is simply put last, since
 # keeping its degree would take quadratic time.
@@ -51,7 +50,7 @@ def eliminate(widths: Ints, rows: Ints, columns: Ints, most_products: float = np
     return Elimination(places, *np.divmod(keys, size))
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def _enter(rings: Ints, vertex: int, head: int) -> None:
     """At the back, so that ties go to vertices far from the last pivots, which keeps the tree shallow."""
     rings[vertex, _BEFORE], rings[vertex, _AFTER] = rings[head, _BEFORE], head
@@ -59,13 +58,13 @@ def _enter(rings: Ints, vertex: int, head: int) -> None:
     rings[head, _BEFORE] = vertex
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def _leave(rings: Ints, vertex: int) -> None:
     before, after = rings[vertex, _BEFORE], rings[vertex, _AFTER]
     rings[before, _AFTER], rings[after, _BEFORE] = after, before
 
 
-@cached_njit("(i8[::1], i8[::1], i8[::1], f8)")
+@kernel("(i8[::1], i8[::1], i8[::1], f8)")
 def _minimum_degree(starts: Ints, lists: Ints, widths: Ints, most_products: float) -> tuple[Ints, Ints, Ints]:
     """Each vertex's place, and by place the ends and the members of the cliques.
 

@@ -7,7 +7,7 @@ elimination tree. Pivots with nearly the same columns form a dense *panel*, whos
 import numpy as np
 
 from ..arrays import Bools, Floats, Ints
-from ..kernel_cache import cached_njit
+from ..jit.kernels import kernel
 from .lanes import add_product
 from .ldl import EliminationPlan, Indices
 
@@ -131,7 +131,7 @@ def _collect(reached: list[int], parents: list[int]) -> tuple[list[int], Ints]:
     return sets, np.array(panel_of[:-1])
 
 
-@cached_njit(
+@kernel(
     "b1(u4[:, ::1], u4[::1], u4[:, ::1], u4[:, ::1], u4[:, ::1], u4[::1], b1[::1],"
     " f8[:, ::1], f8[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])",
     error_model="numpy",

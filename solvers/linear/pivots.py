@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 import numpy as np
 
 from ..arrays import Bools, Floats, Ints
-from ..kernel_cache import cached_njit
+from ..jit.kernels import kernel
 
 # Costs are whole numbers of this unit, so that rounding cannot upset the search.
 _COST_UNIT = 0.1
@@ -30,7 +30,7 @@ def pair_constraints(rows: Ints, columns: Ints, costs: Floats, needy: Bools, n_c
     return _cheapest_matching(starts, columns, weights, np.where(needy, _NEEDY_ALONE, _ALONE), n_columns)
 
 
-@cached_njit("(i8[::1], i8[::1], i8[::1], i8[::1], i8)")
+@kernel("(i8[::1], i8[::1], i8[::1], i8[::1], i8)")
 def _cheapest_matching(starts: Ints, columns: Ints, weights: Ints, alone: Ints, n_columns: int) -> Ints:
     """Add each row by a shortest augmenting path, as Jonker and Volgenant (1987) do.
 

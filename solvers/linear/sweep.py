@@ -4,12 +4,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from ..arrays import Bools, Floats, Ints
-from ..jit.calls import address_of
-from ..kernel_cache import cached_njit
+from ..jit.kernels import kernel, kernel_part
 from .lanes import add_product
 
 
@@ -45,7 +43,7 @@ class Sweep:
 
 def kernel_address() -> int:
     """Of the kernel that runs the steps, for `call_kernel`."""
-    return address_of(_run_steps)
+    return _run_steps.address
 
 
 def symmetric_product(rows: Ints, columns: Ints, entries: Ints | None = None) -> Sweep:
@@ -56,7 +54,7 @@ def symmetric_product(rows: Ints, columns: Ints, entries: Ints | None = None) ->
     )
 
 
-@njit(forceinline=True)
+@kernel_part(forceinline=True)
 def _run_lanes(steps: NDArray[np.uint32], values: Floats, source: Floats, target: Floats, lanes: Any) -> None:
     for side in range(source.shape[0]):
         for step in range(steps.shape[0]):
@@ -66,7 +64,7 @@ def _run_lanes(steps: NDArray[np.uint32], values: Floats, source: Floats, target
             )
 
 
-@cached_njit("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])")
+@kernel("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])")
 def _run_steps(steps: NDArray[np.uint32], values: Floats, source: Floats, target: Floats) -> None:
     # Given as a constant, one lane compiles to no loop.
     lanes = values.shape[1]

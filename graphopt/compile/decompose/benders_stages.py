@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+import scipy  # Its slow subpackage `cluster` is imported at the first use.
 from scipy.sparse import block_array, csr_array
 from scipy.sparse.csgraph import connected_components, dijkstra
 
@@ -40,7 +40,7 @@ def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[TreeS
     else:
         n_rows = program.n_shared[1]
     # Whatever one set of scenarios is linked to must be in one stage.
-    merged = DisjointSet(range(count))
+    merged = scipy.cluster.hierarchy.DisjointSet(range(count))
     for first, *others in linked:
         for other in set(others):
             merged.merge(first, other)
@@ -161,7 +161,8 @@ def _tree(edges: csr_array, root: int) -> tuple[Ints, list[int], list[int]]:
         joins[top].append(ends.tolist())
         joins[top + 1].append(ends[levels[ends] > top].tolist())
 
-    joined, leaders, parent_of = DisjointSet(range(count)), np.empty(count, int), {root: -1}
+    joined = scipy.cluster.hierarchy.DisjointSet(range(count))
+    leaders, parent_of = np.empty(count, int), {root: -1}
     deeper: list[int] = []
     for level, vertices in reversed(list(groups(levels))):
         for members in joins[level]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...solvers.arrays import Bools, Floats, Ints, distinct, groups
 from ...solvers.blocks import BlockModel, Function, SimulationStage, Sparsity
-from ...solvers.kernel_cache import cached_njit
+from ...solvers.jit.kernels import kernel as numba_kernel
 from ...solvers.tapes import TapeCall, Tapes
 from .interpreter import Job, TapeProgram
 from .shapes import OBJECTIVE, Shape, Terms
@@ -249,7 +249,7 @@ class CompiledBlock(BlockModel):
         )
 
 
-@cached_njit("(i8[:, ::1], i8, i8)")
+@numba_kernel("(i8[:, ::1], i8, i8)")
 def _roles(leaves: Ints, n_columns: int, n_inputs: int) -> tuple[Ints, Ints]:
     """The roles that a `Kernel` takes and the inputs that a `Job` takes, for each instance."""
     roles, inputs, first_reader = np.full(leaves.shape, -1), leaves.copy(), np.empty(n_columns, np.int64)

@@ -8,7 +8,8 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
-from numba import njit
+
+from ...solvers.jit.kernels import kernel_part
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Function:
 
     #: The function on CasADi's numbers, which gives NaN outside its domain.
     on_numbers: Callable[..., Any]
-    #: The function on floats, in a form that Numba can call.
+    #: The function on floats, in a form that Numba can call. It must not raise in Python either.
     scalar: Callable[..., Any]
     #: Its derivative by each argument, from the `Symbol`s of its two arguments and its value. A function of
     #: one argument gets that twice.
@@ -49,7 +50,7 @@ class Function:
     fixed_only: bool = False
 
 
-@njit(error_model="numpy", fastmath={"contract"}, forceinline=True)
+@kernel_part(error_model="numpy", fastmath={"contract"}, forceinline=True)
 def tanh(x: float) -> float:
     """Accurate to a few units in the last place. Unlike the C library's, it can be vectorised."""
     z = -0.625 if abs(x) > 20 else abs(x) / -32
@@ -61,12 +62,12 @@ def tanh(x: float) -> float:
     return math.copysign(e / (e + 2), x)
 
 
-@njit(inline="always")
+@kernel_part(forceinline=True)
 def _smaller(a: float, b: float) -> float:
     return a if a < b or math.isnan(a) else b
 
 
-@njit(inline="always")
+@kernel_part(forceinline=True)
 def _larger(a: float, b: float) -> float:
     return a if a > b or math.isnan(a) else b
 
@@ -99,65 +100,65 @@ TANH_CURVE = Curve(np.tanh, lambda x: 1 / np.cosh(x) ** 2, bound=1.0)
 FUNCTIONS: dict[str, Function] = {
     "sqrt": Function(
         _casadi("sqrt"),
-        math.sqrt,
+        np.sqrt,
         lambda x, _, y: [0.5 / y],
         Curve(np.sqrt, lambda x: 0.5 / np.sqrt(np.abs(x))),
         partial_domain=True,
     ),
-    "exp": Function(_casadi("exp"), math.exp, lambda x, _, y: [y], Curve(np.exp, np.exp)),
+    "exp": Function(_casadi("exp"), np.exp, lambda x, _, y: [y], Curve(np.exp, np.exp)),
     "log": Function(
-        _casadi("log"), math.log, lambda x, _, y: [1 / x], Curve(np.log, np.reciprocal), partial_domain=True
+        _casadi("log"), np.log, lambda x, _, y: [1 / x], Curve(np.log, np.reciprocal), partial_domain=True
     ),
     "log10": Function(
         _casadi("log10"),
-        math.log10,
+        np.log10,
         lambda x, _, y: [1 / math.log(10) / x],
         Curve(np.log10, lambda x: 1 / (x * np.log(10))),
         partial_domain=True,
     ),
-    "abs": Function(_casadi("fabs"), math.fabs, lambda x, _, y: [x.sign()], Curve(np.abs, np.sign)),
-    "sin": Function(_casadi("sin"), math.sin, lambda x, _, y: [x.into("cos")], _SINE),
-    "cos": Function(_casadi("cos"), math.cos, lambda x, _, y: [-x.into("sin")], _COSINE),
-    "tan": Function(_casadi("tan"), math.tan, lambda x, _, y: [y * y + 1], None),
+    "abs": Function(_casadi("fabs"), np.fabs, lambda x, _, y: [x.sign()], Curve(np.abs, np.sign)),
+    "sin": Function(_casadi("sin"), np.sin, lambda x, _, y: [x.into("cos")], _SINE),
+    "cos": Function(_casadi("cos"), np.cos, lambda x, _, y: [-x.into("sin")], _COSINE),
+    "tan": Function(_casadi("tan"), np.tan, lambda x, _, y: [y * y + 1], None),
     "asin": Function(
         _casadi("asin"),
-        math.asin,
+        np.arcsin,
         lambda x, _, y: [(1 - x * x) ** -0.5],
         Curve(np.arcsin, lambda x: ((1 - x) * (1 + x)) ** -0.5),
         partial_domain=True,
     ),
     "acos": Function(
         _casadi("acos"),
-        math.acos,
+        np.arccos,
         lambda x, _, y: [-((1 - x * x) ** -0.5)],
         Curve(np.arccos, lambda x: -(((1 - x) * (1 + x)) ** -0.5)),
         partial_domain=True,
     ),
     "atan": Function(
         _casadi("atan"),
-        math.atan,
+        np.arctan,
         lambda x, _, y: [1 / (x * x + 1)],
         Curve(np.arctan, lambda x: 1 / (1 + x * x)),
     ),
-    "sinh": Function(_casadi("sinh"), math.sinh, lambda x, _, y: [x.into("cosh")], Curve(np.sinh, np.cosh)),
-    "cosh": Function(_casadi("cosh"), math.cosh, lambda x, _, y: [x.into("sinh")], Curve(np.cosh, np.sinh)),
+    "sinh": Function(_casadi("sinh"), np.sinh, lambda x, _, y: [x.into("cosh")], Curve(np.sinh, np.cosh)),
+    "cosh": Function(_casadi("cosh"), np.cosh, lambda x, _, y: [x.into("sinh")], Curve(np.cosh, np.sinh)),
     "tanh": Function(_casadi("tanh"), tanh, lambda x, _, y: [1 - y * y], TANH_CURVE),
     "asinh": Function(
         _casadi("asinh"),
-        math.asinh,
+        np.arcsinh,
         lambda x, _, y: [(x * x + 1) ** -0.5],
         Curve(np.arcsinh, lambda x: (1 + x * x) ** -0.5),
     ),
     "acosh": Function(
         _casadi("acosh"),
-        math.acosh,
+        np.arccosh,
         lambda x, _, y: [((x - 1) * (x + 1)) ** -0.5],
         Curve(np.arccosh, lambda x: ((x - 1) * (x + 1)) ** -0.5),
         partial_domain=True,
     ),
     "atanh": Function(
         _casadi("atanh"),
-        math.atanh,
+        np.arctanh,
         lambda x, _, y: [1 / (1 - x * x)],
         Curve(np.arctanh, lambda x: 1 / ((1 - x) * (1 + x))),
         partial_domain=True,
@@ -166,5 +167,5 @@ FUNCTIONS: dict[str, Function] = {
     "ceil": Function(_casadi("ceil"), np.ceil, lambda x, _, y: [], None, fixed_only=True),
     "min": Function(_folded(np.minimum), _smaller, lambda a, b, y: _choice(b - a), None, arity=2),
     "max": Function(_folded(np.maximum), _larger, lambda a, b, y: _choice(a - b), None, arity=2),
-    "atan2": Function(_casadi("atan2"), math.atan2, _atan2_slopes, None, arity=2),
+    "atan2": Function(_casadi("atan2"), np.arctan2, _atan2_slopes, None, arity=2),
 }

@@ -4,16 +4,14 @@ Each instruction is a vector loop over a few hundred values. So nothing is compi
 one interpreter is, once for each installation.
 """
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from ...solvers.arrays import Floats, Ints
-from ...solvers.kernel_cache import cached_njit
+from ...solvers.jit.kernels import kernel, kernel_part
 from ...solvers.tapes import TapeCall
 from .functions import FUNCTIONS, tanh
 from .registers import GRAIN, add, divide, multiply, subtract
@@ -112,12 +110,12 @@ class TapeProgram:
         return out
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def _scalar(operation: int, a: float, b: float) -> float:
     if operation == SIGN:
         return 1.0 if a > 0 else -1.0 if a < 0 else a
     if operation == POWER:
-        return math.pow(a, b)
+        return np.power(a, b)
     if operation == WHEN:
         return b if a != 0 else 0.0
     if operation == TIMES_OR_ZERO:
@@ -137,7 +135,7 @@ def _scalar(operation: int, a: float, b: float) -> float:
     raise ValueError("A tape holds an operation that the interpreter does not know")
 
 
-@cached_njit(
+@kernel(
     "void(i8[:, ::1], i4[:, ::1], i4[::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[:, ::1])",
     error_model="numpy",
     fastmath={"contract"},
@@ -212,7 +210,7 @@ def _run(
                             r[c, i] = tanh(r[a, i])
                     elif operation == _SQRT:
                         for i in range(size):
-                            r[c, i] = math.sqrt(r[a, i])
+                            r[c, i] = np.sqrt(r[a, i])
                     elif operation >= _FIRST_FUNCTION:
                         for i in range(count * width):
                             r[c, i] = _elementary(operation - _FIRST_FUNCTION, r[a, i], r[b, i])

@@ -6,10 +6,9 @@ Leaves are numbered from the end, so an array over the steps and leaves takes an
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from ...solvers.arrays import Bools, Ints
-from ...solvers.kernel_cache import cached_njit
+from ...solvers.jit.kernels import kernel, kernel_part
 from .code import NEGATIVE, OVER, PLUS, TIMES
 
 # A small subexpression with many users is repeated in each, since it would tie them into one huge shape.
@@ -18,12 +17,12 @@ _SMALL, _MANY_USERS = 32, 16
 _MOST_WRAPPERS = 8
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def _doubled(array: Any) -> Any:
     return np.concatenate((array, np.empty_like(array)))
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def _uses(starts: Ints, operands: Ints, roots: Ints, variable: Bools) -> tuple[Bools, Ints, Bools]:
     """For each operand: whether it varies, its number of users, and whether it ties them together."""
     n = len(starts) - 1
@@ -45,7 +44,7 @@ def _uses(starts: Ints, operands: Ints, roots: Ints, variable: Bools) -> tuple[B
     return varies, users, ties
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def _is_complement(operators: Ints, starts: Ints, operands: Ints, varies: Bools, step: int) -> bool:
     """Whether a sum is like 1 − b. Times a big M and opened, it would round the rest of its row away."""
     first, last = operands[starts[step]], operands[starts[step + 1] - 1]
@@ -59,7 +58,7 @@ def _is_complement(operators: Ints, starts: Ints, operands: Ints, varies: Bools,
     return bool(linear and max(first, last) < 0)
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def _additive_terms(
     operators: Ints, starts: Ints, operands: Ints, roots: Ints, varies: Bools, users: Ints
 ) -> tuple[Ints, Ints]:
@@ -106,7 +105,7 @@ def _additive_terms(
     return terms[:count], wrappers
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def _leader(leaders: Ints, term: int) -> int:
     while leaders[term] != term:
         leaders[term] = leaders[leaders[term]]
@@ -114,7 +113,7 @@ def _leader(leaders: Ints, term: int) -> int:
     return term
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def _sharing_groups(starts: Ints, operands: Ints, terms: Ints, ties: Bools) -> tuple[Ints, Ints]:
     """The first term of each group that shared steps tie together, and for each term the next or -1."""
     leaders, first_user = np.arange(len(terms)), np.full(len(starts), -1)
@@ -140,7 +139,7 @@ def _sharing_groups(starts: Ints, operands: Ints, terms: Ints, ties: Bools) -> t
     return np.flatnonzero(leaders == np.arange(len(terms))), following
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def _written(
     code: tuple[Ints, Ints, Ints], n_leaves: int, terms: Ints, wrappers: Ints, firsts: Ints, following: Ints
 ) -> tuple[Ints, Ints, Ints, Ints]:
@@ -207,7 +206,7 @@ def _written(
     return texts, records, text_ends, record_ends
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def _distinct(texts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     """Number the texts so that equal ones agree. Returns those numbers, and the first text that has each."""
     count, n_distinct = len(ends) - 1, 0
@@ -232,7 +231,7 @@ def _distinct(texts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     return numbers, firsts[:n_distinct]
 
 
-@cached_njit("(i8[::1], i8[::1], i8[::1], i8[::1], b1[::1], b1[::1])")
+@kernel("(i8[::1], i8[::1], i8[::1], i8[::1], b1[::1], b1[::1])")
 def split(
     operators: Ints, starts: Ints, operands: Ints, roots: Ints, variable: Bools, is_dear: Bools
 ) -> tuple[Ints, Ints, Ints]:

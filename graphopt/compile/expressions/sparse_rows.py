@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ...solvers.arrays import Floats, Ints
-from ...solvers.kernel_cache import cached_njit
+from ...solvers.jit.kernels import kernel
 
 
 class Pattern(NamedTuple):
@@ -51,7 +51,7 @@ class Extension:
         return values
 
 
-@cached_njit("(i8[::1], i8[::1], i8[::1], i8[::1], i8, b1)")
+@kernel("(i8[::1], i8[::1], i8[::1], i8[::1], i8, b1)")
 def _pattern(
     base_starts: Ints, base_columns: Ints, factor_starts: Ints, sources: Ints, n_columns: int, lower: bool
 ) -> tuple[Ints, Ints]:
@@ -74,9 +74,7 @@ def _pattern(
     return starts, columns[:count].copy()
 
 
-@cached_njit(
-    "void(i8[::1], i8[::1], f8[:, ::1], i8[::1], i8[::1], f8[:, ::1], i8, b1)", fastmath={"contract"}
-)
+@kernel("void(i8[::1], i8[::1], f8[:, ::1], i8[::1], i8[::1], f8[:, ::1], i8, b1)", fastmath={"contract"})
 def _fill(
     starts: Ints,
     columns: Ints,

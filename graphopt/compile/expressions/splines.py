@@ -4,9 +4,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from ...solvers.arrays import Floats
+from ...solvers.jit.kernels import kernel_part
 
 #: A piece is stored as its origin, and then its coefficients from the constant to the cubic one.
 PIECE_SIZE = 5
@@ -58,7 +58,7 @@ class Spline(tuple[float, ...]):
         return terms[0] + t * (terms[1] + t * (terms[2] + t * terms[3]))
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def piece_at(data: Floats, start: int, x: float) -> int:
     """The place in `data` of the piece that holds x, for the spline that is stored from `start` on."""
     n = int(data[start])

@@ -1,9 +1,9 @@
 """Lets a Numba kernel call the member of a table that a number chooses."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
-from numba import njit
+from ...solvers.jit.kernels import kernel_part
 
 #: From a member's place in its table and two arguments to its value. A unary member ignores the second.
 Switch = Callable[[int, float, float], float]
@@ -28,9 +28,9 @@ def _link(own_place: int, function: Callable[..., Any], arity: int, rest: Switch
     def binary(place: int, a: float, b: float) -> Any:
         return function(a, b) if place == own_place else rest(place, a, b)
 
-    return cast(Switch, njit(error_model="numpy", inline="always")({1: unary, 2: binary}[arity]))
+    return kernel_part(error_model="numpy", forceinline=True)({1: unary, 2: binary}[arity])
 
 
-@njit(inline="always")
+@kernel_part(forceinline=True)
 def _refuse(place: int, a: float, b: float) -> float:
     raise ValueError("A compiled kernel was asked for a function that is not in its table")

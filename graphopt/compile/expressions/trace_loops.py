@@ -1,10 +1,9 @@
 """The compiled loops of `trace`."""
 
 import numpy as np
-from numba import njit
 
 from ...solvers.arrays import Ints
-from ...solvers.kernel_cache import cached_njit
+from ...solvers.jit.kernels import kernel, kernel_part
 
 #: The kinds of leaves, above those of steps. Each occurrence of a plain number is a leaf of its own.
 NUMBER, CONSTANT, VARIABLE = range(100, 103)
@@ -15,13 +14,13 @@ _UNSEEN = np.iinfo(np.int64).min
 _OPEN = _UNSEEN + 1
 
 
-@njit(error_model="numpy")
+@kernel_part(error_model="numpy")
 def _hash(address: int, unit: int) -> int:
     # Neighbours in memory get neighbouring rows, which spares the processor's cache.
     return (address >> 4) + (((address >> 9) + (unit << 20)) * 0x1E3779B97F4A7C15 >> 24)
 
 
-@cached_njit("(i8[:, ::1], i8[::1], i8[::1], u1[::1], i8[::1])")
+@kernel("(i8[:, ::1], i8[::1], i8[::1], u1[::1], i8[::1])")
 def numbered(seen: Ints, counts: Ints, ids: Ints, kinds: Ints, units: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     """Give each of some nodes its operand, and say which are new steps and which are new leaves.
 
@@ -64,7 +63,7 @@ def numbered(seen: Ints, counts: Ints, ids: Ints, kinds: Ints, units: Ints) -> t
     return seen, operands, steps[:n_steps], leaves[:n_leaves]
 
 
-@cached_njit("(i8[::1], i8[::1], i8[::1], i8, i8)")
+@kernel("(i8[::1], i8[::1], i8[::1], i8, i8)")
 def in_order(
     operators: Ints, sizes: Ints, operands: Ints, n_roots: int, n_leaves: int
 ) -> tuple[int, Ints, Ints, Ints, Ints, Ints]:

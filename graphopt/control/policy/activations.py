@@ -1,15 +1,14 @@
 """The table of activations. Training, calls, proofs, the saved file and both exports all read it."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from ...compile.expressions.functions import TANH_CURVE, Curve, tanh
 from ...errors import ModelError
+from ...solvers.jit.kernels import kernel_part
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,9 @@ def _ramp_expression(x: Any) -> Any:
     return (x + (x**2 + 1) ** 0.5) / 2
 
 
-@njit(error_model="numpy", forceinline=True)
+@kernel_part(error_model="numpy", forceinline=True)
 def _ramp_scalar(x: float) -> float:
-    return (x + math.sqrt(x * x + 1)) / 2
+    return (x + np.sqrt(x * x + 1)) / 2
 
 
 # A proof needs small relative errors, so these avoid the cancellation below zero.
@@ -57,15 +56,15 @@ def _ramp_nodes(node: Callable[..., str], x: str) -> str:
     return node("Mul", node("Add", x, root), 0.5)
 
 
-@njit(error_model="numpy", forceinline=True)
+@kernel_part(error_model="numpy", forceinline=True)
 def _relu_scalar(x: float) -> float:
     # NaN stays NaN.
     return 0.0 if x < 0 else x
 
 
-@njit(error_model="numpy", forceinline=True)
+@kernel_part(error_model="numpy", forceinline=True)
 def _sigmoid_scalar(x: float) -> float:
-    return 1 / (1 + math.exp(-x))
+    return 1 / (1 + np.exp(-x))
 
 
 #: The units of a trained network. It also keeps an input between two bounds.

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...compile.expressions.switch import switch_over
 from ...solvers.arrays import Floats, Ints
-from ...solvers.kernel_cache import cached_njit
+from ...solvers.jit.kernels import kernel
 from .activations import ACTIVATIONS, RAMP, TANH
 from .forward import FeedForward
 from .signals import ControllerSignals
@@ -55,11 +55,14 @@ class Packed(NamedTuple):
 
     def __call__(self, observed: Floats) -> Floats:
         """Return the outputs for a vector, or for a batch of them along the last axis."""
-        outputs = evaluate(*self, observed.ravel())
-        return outputs if observed.ndim == 1 else outputs.reshape(*observed.shape[:-1], len(self.outputs))
+        if observed.ndim == 1:
+            outputs: Floats = evaluate.run(*self, observed.ravel())
+            return outputs
+        evaluate.ready()  # Python would take long over a batch.
+        return np.reshape(evaluate.run(*self, observed.ravel()), (*observed.shape[:-1], len(self.outputs)))
 
 
-@cached_njit(error_model="numpy")
+@kernel(error_model="numpy")
 def evaluate(
     sizes: Ints, scaling: Floats, weights: Floats, outputs: Floats, activations: Ints, observed: Floats
 ) -> Floats:

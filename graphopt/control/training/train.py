@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from ...errors import ModelError, NoControllerError
 from ...solvers import SchurSolver, Solver
+from ...solvers.jit.kernels import kernels_ready
 from ..model.declarations import check_seed, check_time_limit
 from ..model.lqr import derived
 from ..model.problem import ControlProblem
@@ -82,6 +83,7 @@ def train(
         checkpoint: A file that keeps the run's progress. If it exists, training goes on from it, or raises
             `CheckpointError` if it is damaged or of another problem or other settings.
     """
+    kernels_ready()
     began = time.perf_counter()
     check_seed(seed)
     if weight_penalty is not None and not 0 <= weight_penalty < np.inf:

@@ -10,7 +10,7 @@ from ...solvers import Solver
 from ...solvers.arrays import Floats, positions
 from ...solvers.check.conditioning import Conditioning
 from ...solvers.ipm.driver import KERNEL as BARRIER_KERNEL
-from ...solvers.jit.lazy import LazyKernel
+from ...solvers.jit.struct_kernel import StructKernel
 from ...solvers.jit.structs import Struct, Vector, opened
 from ...solvers.repeated import RepeatedSolver
 from .nlp_numbers import nlp_numbers
@@ -86,7 +86,7 @@ def _solve(address: int) -> int:
 
 
 #: Runs `Shortcut.solve`.
-KERNEL = LazyKernel(_solve)
+KERNEL = StructKernel(_solve)
 
 
 def kernels_are_ready() -> bool:

@@ -13,6 +13,7 @@ from ...errors import EvaluationError, InfeasibleError, LimitError, SolveError, 
 from ...solvers import BendersSolver, HighsSolver, SchurSolver, Status
 from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED, BaseSolver
+from ...solvers.jit.kernels import kernels_ready
 from ...solvers.process import paused_collection
 from ..diagnosis.advice import advice
 from ..diagnosis.findings import Diagnosis
@@ -61,6 +62,8 @@ def solve(
     verbose: bool,
     warm_start: bool,
 ) -> Solution:
+    if isinstance(solver, BaseSolver) and solver.time_limit < np.inf:
+        kernels_ready()
     began, restart = time.perf_counter(), session.restart
     with paused_collection:
         active_model = ActiveModel(graph_data)

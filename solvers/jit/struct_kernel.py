@@ -1,0 +1,20 @@
+"""A large kernel that runs a method of a `Struct`."""
+
+from collections.abc import Callable
+
+from .functions import KERNEL_OPTIONS
+from .kernels import Kernel, kernels_ready
+
+
+class StructKernel(Kernel):
+    """Its function takes the address of a struct, and returns an int.
+
+    Python cannot open an address, so a caller runs the struct's own method unless the kernel is `ready`.
+    """
+
+    def __init__(self, function: Callable[[int], int]) -> None:
+        super().__init__(function, "(int64,)", KERNEL_OPTIONS)
+
+    def ready(self, may_compile: bool = True) -> bool:
+        """The kernels that it may call are made ready too."""
+        return kernels_ready(may_compile) and super().ready(may_compile)
