@@ -23,7 +23,7 @@ from typing import Any, cast
 from numba import config, njit
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
 from numba.core.compiler_lock import global_compiler_lock as global_compiler_lock
-from numba.core.runtime import rtsys
+from numba.core.runtime.nrt import rtsys
 from numba.core.serialize import dumps
 from numba.core.sigutils import normalize_signature
 
@@ -111,12 +111,12 @@ class _Cache(FunctionCache):
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         """Numba's own key differs with the way in which a signature is spelled."""
-        return super()._index_key(normalize_signature(signature)[0], codegen)  # type: ignore[misc]
+        return super()._index_key(normalize_signature(signature)[0], codegen)
 
     def load_overload(self, signature: Any, context: Any, is_needed: bool = True) -> Any:
         """Numba's own first imports its whole compiler, which takes a third of a second."""
         rtsys.initialize(context)
-        cached = self._load_overload(signature, context)  # type: ignore[attr-defined]
+        cached = self._load_overload(signature, context)
         if cached is None and is_needed:
             say_that_it_compiles()
         return cached

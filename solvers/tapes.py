@@ -25,7 +25,7 @@ class TapeCall(Struct):
     shared: Vector
     registers: Matrix
 
-    def __init__(self, interpreter: Kernel, program: Sequence[NDArray[Any]]) -> None:
+    def __init__(self, interpreter: Kernel[None], program: Sequence[NDArray[Any]]) -> None:
         self.interpreter = interpreter.address
         self.jobs, self.code, self.indices, self.shared, self.registers = program
 

@@ -22,17 +22,17 @@ _PYTHON_SECONDS = 0.3
 _PYTHON_SHARE = 0.1
 
 #: All kernels, by their `address`.
-KERNELS: dict[int, Kernel] = {}
+KERNELS: dict[int, Kernel[Any]] = {}
 _unregistered_parts: list[tuple[Callable[..., Any], dict[str, Any]]] = []
 
 
-class Kernel:
+class Kernel[R]:
     """A function that Python and Numba can both run. The two may round differently.
 
     `signature` and `options` are Numba's. Whatever the function calls must be a `kernel_part`.
     """
 
-    def __init__(self, function: Callable[..., Any], signature: str | None, options: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., R], signature: str | None, options: dict[str, Any]) -> None:
         update_wrapper(self, function)
         self._function, self._signature, self._options = function, signature, options
         self._dispatcher: Any = None
@@ -40,11 +40,11 @@ class Kernel:
         self._entry = np.zeros(1, np.int64)
         self.is_compiled = False
         #: Calls the function in whichever way suits.
-        self.run: Callable[..., Any] = self._run_uncompiled
+        self.run: Callable[..., R] = self._run_uncompiled
         #: For `call_kernel`: where the address of its machine code is kept, once there is any.
         self.address: int = self._entry.ctypes.data
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any) -> R:
         return self.run(*arguments)
 
     def ready(self, may_compile: bool = True) -> bool:
@@ -72,7 +72,7 @@ class Kernel:
         """Loading takes milliseconds, if Numba is imported already and the code is in the cache."""
         return "numba" in sys.modules and self.ready(may_compile=False)
 
-    def _run_uncompiled(self, *arguments: Any) -> Any:
+    def _run_uncompiled(self, *arguments: Any) -> R:
         began = time.perf_counter()
         if self._dispatcher is None and self.load_if_cheap():
             return self.run(*arguments)
@@ -88,10 +88,10 @@ class Kernel:
         return result
 
 
-def kernel(signature: str | None = None, **options: Any) -> Callable[[Callable[..., Any]], Kernel]:
+def kernel[R](signature: str | None = None, **options: Any) -> Callable[[Callable[..., R]], Kernel[R]]:
     """A decorator that makes a `Kernel`. Only one with a signature can be given to `call_kernel`."""
 
-    def decorate(function: Callable[..., Any]) -> Kernel:
+    def decorate(function: Callable[..., R]) -> Kernel[R]:
         made = Kernel(function, signature, options)
         KERNELS[made.address] = made
         made.load_if_cheap()

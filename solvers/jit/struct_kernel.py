@@ -6,7 +6,7 @@ from .functions import KERNEL_OPTIONS
 from .kernels import Kernel, kernels_ready
 
 
-class StructKernel(Kernel):
+class StructKernel(Kernel[int]):
     """Its function takes the address of a struct, and returns an int.
 
     Python cannot open an address, so a caller runs the struct's own method unless the kernel is `ready`.

@@ -80,8 +80,8 @@ def test_a_small_script_compiles_nothing_and_skips_slow_imports(tmp_path, monkey
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     script = """
 import sys, hock_schittkowski
-print(hock_schittkowski.build(71, False)[0].solve().objective, "scipy.stats" in sys.modules)
+print(hock_schittkowski.build(7, False)[0].solve().objective, "scipy.stats" in sys.modules)
 """
     objective, has_statistics = run_python("-c", script, cwd=SUPPORT).stdout.split()
-    assert float(objective) == pytest.approx(17.0140173) and has_statistics == "False"
+    assert float(objective) == pytest.approx(-(3**0.5)) and has_statistics == "False"
     assert not list(tmp_path.rglob("*.nbc"))

@@ -115,7 +115,7 @@ def _scalar(operation: int, a: float, b: float) -> float:
     if operation == SIGN:
         return 1.0 if a > 0 else -1.0 if a < 0 else a
     if operation == POWER:
-        return np.power(a, b)
+        return np.float64(np.power(a, b))
     if operation == WHEN:
         return b if a != 0 else 0.0
     if operation == TIMES_OR_ZERO:

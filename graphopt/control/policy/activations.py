@@ -40,7 +40,7 @@ def _ramp_expression(x: Any) -> Any:
 
 
 @kernel_part(error_model="numpy", forceinline=True)
-def _ramp_scalar(x: float) -> float:
+def _ramp_scalar(x: float) -> Any:
     return (x + np.sqrt(x * x + 1)) / 2
 
 
@@ -63,7 +63,7 @@ def _relu_scalar(x: float) -> float:
 
 
 @kernel_part(error_model="numpy", forceinline=True)
-def _sigmoid_scalar(x: float) -> float:
+def _sigmoid_scalar(x: float) -> Any:
     return 1 / (1 + np.exp(-x))
 
 

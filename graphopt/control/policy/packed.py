@@ -56,8 +56,7 @@ class Packed(NamedTuple):
     def __call__(self, observed: Floats) -> Floats:
         """Return the outputs for a vector, or for a batch of them along the last axis."""
         if observed.ndim == 1:
-            outputs: Floats = evaluate.run(*self, observed.ravel())
-            return outputs
+            return evaluate.run(*self, observed.ravel())
         evaluate.ready()  # Python would take long over a batch.
         return np.reshape(evaluate.run(*self, observed.ravel()), (*observed.shape[:-1], len(self.outputs)))
 
