@@ -1,3 +1,4 @@
+from .compile.callbacks.dense_layer import DenseLayer as DenseLayer
 from .compile.expressions.extra_functions import LookupTable as LookupTable
 from .compile.expressions.extra_functions import atan2 as atan2
 from .compile.expressions.extra_functions import maximum as maximum

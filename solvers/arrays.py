@@ -37,6 +37,12 @@ def positions(chosen: Ints, size: int) -> Ints:
     return places
 
 
+def as_slice(indices: Ints) -> Ints | slice:
+    """The indices as a slice if they are consecutive, since indexing with one copies nothing."""
+    is_run = len(indices) > 0 and bool((np.diff(indices) == 1).all())
+    return slice(indices[0], indices[-1] + 1) if is_run else indices
+
+
 def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
     """Each label in increasing order, with the indices that carry it."""
     order = np.argsort(labels, kind="stable")

@@ -27,7 +27,7 @@ class Status(StrEnum):
     ACCEPTABLE = "acceptable"
     #: The callback asked to stop.
     STOPPED = "stopped"
-    #: Training kept the result of its first phase, and did not go on to a KKT point.
+    #: The feasible-path phase ended within the limits, and the solve did not go on to a KKT point.
     STALLED = "stalled"
     INTERRUPTED = "interrupted"
     ITERATION_LIMIT = "iteration_limit"
@@ -144,6 +144,8 @@ class Solver(BaseSolver, ABC):
 
     #: Whether to start with the feasible-path phase where the blocks are simulations.
     reduced_start = False
+    #: Whether to end, as "stalled", once that phase slows down. Nothing is then prepared for Newton steps.
+    reduced_only = False
     #: Set for a start that is near a solution already. That phase then holds the limits firmly from its first
     #: step, and draws them in by this share of their scales.
     firm_margin: float | None = None

@@ -87,7 +87,9 @@ class SchurSolver(ParallelSolver, Solver):
                     return result
         cold = starting_point(nlp)
         feasible: WarmStart | None = None
-        for warm in warm_starts(nlp, cold, monitor, self.firm_margin) if self.reduced_start else ():
+        for warm in (
+            warm_starts(nlp, cold, monitor, self.firm_margin, self.method) if self.reduced_start else ()
+        ):
             if isinstance(warm, Result):
                 return warm
             feasible = warm if warm.ceiling < np.inf else feasible

@@ -12,6 +12,7 @@ from ..kkt.interface import KKTSystem
 from ..kkt.schur import SchurSystem
 from ..monitor import Monitor
 from ..nlp import BlockNLP, Point, Units
+from ..reduced.rounds import solve_without_newton
 from .conditioning import (
     COMFORTABLE,
     Conditioning,
@@ -67,6 +68,9 @@ def solve_checked(solver: Solver, nlp: BlockNLP, monitor: Monitor, claim: Result
 
     A `claim` is an answer that was found in another way. It takes the place of the solver's first run.
     """
+    # Units are chosen, and answers checked, with derivatives that such a model has no room for.
+    if claim is None and (result := solve_without_newton(solver, nlp, monitor)) is not None:
+        return result
     result = _CheckedSolve(solver, nlp, monitor, claim).run()
     worth_keeping = result.status in SOLVED and nlp.comm.max(len(nlp.lower)) <= _MOST_KEPT
     return replace(result, iterations=monitor.iterations, analysis=result.analysis if worth_keeping else None)

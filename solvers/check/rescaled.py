@@ -10,10 +10,11 @@ from ..arrays import Bools, Floats, Ints
 from ..blocks import BlockModel, Function, SimulationStage, Sparsity
 from ..interface import Measured
 from ..nlp import BlockNLP, Point, Units
+from ..reduced.lifting import Liftable, LiftedBlock
 from ..tapes import Tapes
 
 
-class _RescaledModel(BlockModel):
+class _RescaledModel(BlockModel, Liftable):
     """Its data ends with the units of the columns, and then those of the rows and the objective."""
 
     def __init__(self, model: BlockModel) -> None:
@@ -21,6 +22,7 @@ class _RescaledModel(BlockModel):
         self._model = model
         self.n_variables, self.n_constraints = model.n_variables, model.n_constraints
         self.n_columns, self.n_rows = model.n_columns, model.n_rows
+        self._lifted_model: BlockModel | None = None
 
     def _split(self, inputs: Floats) -> tuple[Floats, Floats, Floats]:
         """The model's own inputs, the columns' units, and the rows' with the objective's last."""
@@ -67,6 +69,26 @@ class _RescaledModel(BlockModel):
         if (tapes := self._model.tapes(own)) is not None:
             tapes.rescale(columns, rows, self.hessian_sparsity())
         return tapes
+
+    def lifted(self, data: Floats) -> LiftedBlock | None:
+        """The new variables and rows have the unit 1."""
+        own, columns, rows = np.split(data, [-self.n_columns - self.n_rows - 1, -self.n_rows - 1])
+        if not isinstance(self._model, Liftable) or (block := self._model.lifted(own)) is None:
+            return None
+        self._lifted_model = self._lifted_model or _RescaledModel(block.model)
+        n, m = self.n_variables, self.n_constraints
+        ones = np.ones((block.model.n_variables - n, data.shape[1]))
+        return block._replace(
+            model=self._lifted_model,
+            data=np.vstack(
+                [block.data, columns[:n], ones, columns[n + block.border], rows[:m], ones, rows[m:]]
+            ),
+            weights=[replace(weights, units=columns[n + weights.places, 0]) for weights in block.weights],
+        )
+
+    @property
+    def hessian_bytes(self) -> float:
+        return self._model.hessian_bytes if isinstance(self._model, Liftable) else 0.0
 
     def substitution(self, stages: Sequence[SimulationStage]) -> Callable[[Floats, Floats, Floats], None]:
         in_own_units = self._model.substitution(stages)

@@ -1,13 +1,43 @@
-"""Projects a block's Hessian onto the border: Sᵀ H S, where S holds the columns' responses."""
+"""A block's Hessian H, projected onto the border for the dense step, or in products for the other."""
 
 import numpy as np
 
 from ..arrays import Floats
 from ..blocks import BlockModel
-from ..linear.sweep import Sweep
+from ..linear.sweep import Sweep, symmetric_product
+
+
+class HessianProduct:
+    """Multiplies the block's columns by H. Every array has a column for each lane."""
+
+    def __init__(self, model: BlockModel, gauss_newton: bool) -> None:
+        rows, columns = model.hessian_sparsity(gauss_newton)
+        self._sweep, self._size = symmetric_product(rows, columns), model.n_columns
+        self._entries = np.flatnonzero(rows == columns)
+        self._places = rows[self._entries]
+
+    def __call__(self, hessian: Floats, vector: Floats) -> Floats:
+        return self._sweep.times(hessian, vector, self._size)
+
+    def diagonal(self, hessian: Floats) -> Floats:
+        diagonal = np.zeros((self._size, hessian.shape[1]))
+        diagonal[self._places] = hessian[self._entries]
+        return diagonal
+
+    def root_scales(self, hessian: Floats) -> Floats:
+        """Return a diagonal S for which H S is about a square root of H.
+
+        H S² H equals H where that is diagonal or made of separate squares, and never exceeds a convex H.
+        """
+        roots = np.sqrt(np.abs(self.diagonal(hessian)))
+        inverses = np.divide(1.0, roots, out=np.zeros(roots.shape), where=roots > 0)
+        sums = self(np.abs(hessian), inverses)
+        return np.sqrt(np.divide(inverses, sums, out=np.zeros(sums.shape), where=sums > 0))
 
 
 class Projection:
+    """Gives Sᵀ H S, where S holds the columns' responses to the border."""
+
     def __init__(self, model: BlockModel, gauss_newton: bool) -> None:
         n = model.n_variables
         rows, columns = model.hessian_sparsity(gauss_newton)

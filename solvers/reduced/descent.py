@@ -12,13 +12,16 @@ from ..arrays import Floats
 from ..nlp import Point
 from ..start import WarmStart
 from .linearisation import Linearisation
-from .model import StepModel
+from .matrix_free import MatrixFreeModel
+from .model import DenseModel
 from .penalty import BoundPenalty
 from .space import ReducedSpace
 
 # The penalty starts soft, so that the objective shapes the first steps, and has no multipliers until firm.
 _SOFT, _FIRM, _FIRMING, _HOPELESS = 2.5, 12.0, 1.2, 1e7
 _FIRST_MARGIN = 8e-4
+# A matrix-free step is less exact, and so needs more room.
+_MATRIX_FREE_MARGIN = 2e-3
 # Near a solution, a soft penalty would only give away the limits that the start keeps. So it begins this
 # stiff, and grows by this factor, up to this stiffness, after each step that leaves this share of a
 # violation.
@@ -33,7 +36,7 @@ _EASING = 1.3
 _HEAVIEST_PENALTY = 0.02
 # Limits within this fraction of their scale enter the step's model.
 _WATCHED_DISTANCE = 0.05
-_FIRST_DAMPING, _DAMPING_FACTOR, _MOST_TRIALS = 1e-3, 3.0, 40
+_DAMPING_FACTOR, _MOST_TRIALS = 3.0, 40
 _ACCEPTED_RATIO, _GOOD_RATIO = 1e-3, 0.75
 _PATIENCE = 10
 
@@ -56,11 +59,12 @@ class Descent:
     def __init__(self, space: ReducedSpace, point: Point, firm_margin: float | None = None) -> None:
         """`firm_margin` is as for `Solver`."""
         nlp = self._nlp = space.nlp
-        self._space, self.point = space, point
+        self.space, self.point = space, point
         self._limits = BoundPenalty(space, point)
         #: Whether steps use the exact Hessian, rather than Gauss-Newton's.
         self.exact = False
-        self.margin = _FIRST_MARGIN if firm_margin is None else firm_margin
+        first_margin = _MATRIX_FREE_MARGIN if space.is_matrix_free else _FIRST_MARGIN
+        self.margin = first_margin if firm_margin is None else firm_margin
         #: How much the objective changes as the variables move across their scales.
         self.scale = 1.0
         #: The last step's predicted fall relative to `scale`, and its relative violation.
@@ -86,16 +90,17 @@ class Descent:
         if self._stiffness < _FIRM or not self._damping:
             self.scale = self._objective_scale()
         limits.tune(self._stiffness * self.scale / self._n_blocks, self.margin)
-        linearisation = Linearisation(self._space, point)
+        linearisation = Linearisation(self.space, point)
         watched = limits.near(limits.values(point), _WATCHED_DISTANCE)
         multipliers = self._multipliers(linearisation) if self.exact else None
-        hessian, gradients = linearisation.matrices(multipliers, limits.indices[watched])
-        if not np.isfinite(self._nlp.comm.sum(float(hessian.sum() + gradients.sum()))):
+        kind = MatrixFreeModel if self.space.is_matrix_free else DenseModel
+        model = kind(linearisation, multipliers, limits, watched)
+        if not model.is_finite:
             return False
         if not self._damping:
-            typical = float(np.mean(np.abs(hessian.diagonal()) / self._metric))
-            self._damping = _FIRST_DAMPING * (typical or self.scale)
-        found = self._search(linearisation, StepModel(self._nlp.comm, hessian, gradients, limits, watched))
+            typical = float(np.mean(np.abs(model.diagonal) / self._metric))
+            self._damping = model.first_damping * (typical or self.scale)
+        found = self._search(linearisation, model)
         if found is None:
             return False
         self.point = found
@@ -113,14 +118,14 @@ class Descent:
             point.objective + self._limits.penalty(self._limits.values(point)) if is_finite(point) else np.inf
         )
 
-    def _search(self, linearisation: Linearisation, model: StepModel) -> Point | None:
+    def _search(self, linearisation: Linearisation, model: DenseModel | MatrixFreeModel) -> Point | None:
         """Raise the damping until a step achieves some of the fall that the model predicts."""
-        limits, point, size = self._limits, self.point, self._space.size
+        limits, point, size = self._limits, self.point, self.space.size
         merit, values = self._merit(point), limits.values(point)
         gradient = linearisation.pull(point.gradient, self._no_rows)
 
         def attempt(step: Floats, guess: Point) -> _Trial:
-            reached = self._space.simulate(guess.x, point.x[:size] + step)
+            reached = self.space.simulate(guess.x, point.x[:size] + step)
             return _Trial(merit - self._merit(reached), step, reached)
 
         def bend(trial: _Trial) -> _Trial:
@@ -185,6 +190,11 @@ class Descent:
         """The present point, with a barrier that is about as strong as the margin."""
         limits = self._limits
         barrier = 0.05 * self.margin * self._nlp.comm.norm(limits.multipliers * limits.scales)
-        multipliers = self._multipliers(Linearisation(self._space, self.point))
-        at_bounds = -limits.spread(limits.multipliers)[0]
-        return WarmStart(self.point.x, multipliers, at_bounds, max(1e-9, barrier), self.margin)
+        multipliers = self._multipliers(Linearisation(self.space, self.point))
+        at_bounds, lifting = -limits.spread(limits.multipliers)[0], self.space.lifting
+        x, at_bounds = self.point.x[lifting.variables], at_bounds[lifting.variables]
+        return WarmStart(x, multipliers[lifting.rows], at_bounds, max(1e-9, barrier), self.margin)
+
+    def keeps_limits(self) -> bool:
+        """Whether the point is within the model's own limits, with no margin."""
+        return self._limits.is_met(self._limits.values(self.point))

@@ -3,33 +3,77 @@
 A vector of *quantities* holds the variables x, followed by the constraints' values c.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from ..arrays import Floats, Ints
+from ..arrays import Floats, Ints, as_slice
 from ..nlp import Point
+from .networks import WeightDerivative
 from .space import ReducedSpace, SimulatedBatch
+
+
+class LinearBatch:
+    """One batch's part of a linearisation, in the *states* of its `Tangent`."""
+
+    def __init__(self, space: ReducedSpace, blocks: SimulatedBatch, x: Floats) -> None:
+        self.batch, self.tangent, self.inputs = blocks.batch, blocks.tangent, blocks.inputs(x)
+        self.border = self.batch.border_variables[:, 0]
+        self._border_span = as_slice(self.border)
+        self.inverses, self.slopes = self.tangent.linearise(self.batch.model.jacobian(self.inputs))
+        self._networks = [
+            (
+                WeightDerivative(weights, self.inputs),
+                space.forcing(self.tangent, weights.network),
+                weights.network,
+            )
+            for weights in blocks.weights
+        ]
+
+    def push(self, step: Floats) -> Floats:
+        """Return the change of the states for a step of the border."""
+        states = np.zeros((self.tangent.n_states, self.batch.lanes))
+        states[self.tangent.n_inner :] = step[self.border, None]
+        for derivative, forcing, _ in self._networks:
+            forcing.add(self.inverses, derivative.push(step), states)
+        self.tangent.sweep.add(self.slopes, states, states)
+        return states
+
+    def pull(self, states: Floats, gradients: Floats, lanes: Ints | slice = slice(None)) -> None:
+        """Add to gradients by the border, given a function's derivatives by the states, which it overwrites.
+
+        The states have a column for each of some lanes, of which equally many in turn add to each gradient.
+        """
+        slopes = np.ascontiguousarray(self.slopes[:, lanes])
+        self.tangent.sweep.transposed.add(slopes, states, states)
+        if len(self.border):
+            by_border = states[self.tangent.n_inner :].reshape(len(self.border), len(gradients), -1)
+            gradients[:, self._border_span] += by_border.sum(axis=2).T
+        for derivative, forcing, network in self._networks:
+            inverses = np.ascontiguousarray(self.inverses[:, lanes])
+            derivative.pull(forcing.transposed.times(inverses, states, len(network.rows)), lanes, gradients)
+
+    def states_of(self, of_x: Floats, of_c: Floats) -> Floats:
+        """Return the states' entries of two vectors, with zero for the border's variables."""
+        batch, border = self.batch, np.zeros(self.batch.border_variables.shape)
+        return batch.stack(batch.own_variables(of_x), batch.rows(of_c)[self.tangent.outputs], border)
 
 
 class Linearisation:
     def __init__(self, space: ReducedSpace, point: Point) -> None:
-        self._space, self._nlp, self._point = space, space.nlp, point
-        self._parts = [
-            (blocks, *blocks.tangent.linearise(blocks.batch.model.jacobian(blocks.batch.inputs(point.x))))
-            for blocks in space.blocks
-        ]
+        self.space, self._nlp, self.point = space, space.nlp, point
+        self.parts = [LinearBatch(space, blocks, point.x) for blocks in space.blocks]
 
     def push(self, step: Floats) -> Floats:
         """The change in the quantities for a step of the border."""
-        change = np.zeros(len(self._point.x) + len(self._space.outputs))
-        dx, dc = change[: len(self._point.x)], change[len(self._point.x) :]
+        change = np.zeros(len(self.point.x) + len(self.space.outputs))
+        dx, dc = change[: len(self.point.x)], change[len(self.point.x) :]
         dx[: len(step)] = step
-        for blocks, _, slopes in self._parts:
-            batch, tangent, n = blocks.batch, blocks.tangent, blocks.batch.model.n_variables
-            states = np.zeros((tangent.n_states, batch.lanes))
-            states[tangent.n_inner :] = step[batch.border_variables]
-            tangent.sweep.add(slopes, states, states)
+        for part in self.parts:
+            batch, tangent, n, states = (
+                part.batch,
+                part.tangent,
+                part.batch.model.n_variables,
+                part.push(step),
+            )
             batch.own_variables(dx)[:] = states[:n]
             if len(tangent.outputs):
                 rows = np.zeros((batch.model.n_rows, batch.lanes))
@@ -38,26 +82,20 @@ class Linearisation:
         self._nlp.sum_constraints(dc)
         return change
 
-    def _adjoints(self, of_x: Floats, of_c: Floats) -> Iterator[tuple[SimulatedBatch, Floats, Floats]]:
-        for blocks, inverses, slopes in self._parts:
-            batch, tangent = blocks.batch, blocks.tangent
-            border = np.zeros(batch.border_variables.shape)
-            states = batch.stack(batch.own_variables(of_x), batch.rows(of_c)[tangent.outputs], border)
-            tangent.sweep.transposed.add(slopes, states, states)
-            yield blocks, inverses, states
-
     def pull(self, of_x: Floats, of_c: Floats) -> Floats:
         """The gradient by the border of a function with these derivatives by x and c."""
-        gradient = np.zeros(self._space.size)
-        for blocks, _, states in self._adjoints(of_x, of_c):
-            gradient[blocks.batch.border_variables[:, 0]] += states[blocks.tangent.n_inner :].sum(axis=1)
+        gradient = np.zeros(self.space.size)
+        for part in self.parts:
+            part.pull(part.states_of(of_x, of_c), gradient[None])
         return self._nlp.comm.add_up(gradient) + of_x[: len(gradient)]
 
     def multipliers(self, of_x: Floats, of_c: Floats) -> Floats:
         """`of_c`, completed so that the Lagrangian is stationary in the blocks' own variables."""
         y = of_c.copy()
-        for blocks, inverses, states in self._adjoints(of_x, of_c):
-            blocks.tangent.multipliers.add(inverses, states, blocks.batch.own_constraints(y))
+        for part in self.parts:
+            states = part.states_of(of_x, of_c)
+            part.tangent.sweep.transposed.add(part.slopes, states, states)
+            part.tangent.multipliers.add(part.inverses, states, part.batch.own_constraints(y))
         return y
 
     def matrices(self, multipliers: Floats | None, watched: Ints) -> tuple[Floats, Floats]:
@@ -65,7 +103,7 @@ class Linearisation:
 
         Without multipliers, the simulation's own curvature is left out, as Gauss-Newton does.
         """
-        nlp, size, x, n = self._nlp, self._space.size, self._point.x, len(self._point.x)
+        nlp, size, n = self._nlp, self.space.size, len(self.point.x)
         hessian, gradients = np.zeros((size, size)), np.zeros((len(watched), size))
         shared_rows = np.zeros((nlp.n_border_constraints, size))
 
@@ -73,14 +111,13 @@ class Linearisation:
             places = np.arange(*np.searchsorted(watched, [start, stop]))
             return places, watched[places] - start
 
-        for blocks, _, slopes in self._parts:
-            batch, model, outputs = blocks.batch, blocks.batch.model, blocks.tangent.outputs
-            border = batch.border_variables[:, 0]
+        for part in self.parts:
+            batch, model, outputs, border = part.batch, part.batch.model, part.tangent.outputs, part.border
             if not len(border):
                 continue
-            responses = blocks.tangent.responses(slopes)
-            values = model.hessian(batch.inputs(x), None if multipliers is None else batch.rows(multipliers))
-            project = self._space.projection(model, multipliers is None)
+            responses = part.tangent.responses(part.slopes)
+            values = model.hessian(part.inputs, None if multipliers is None else batch.rows(multipliers))
+            project = self.space.projection(model, multipliers is None)
             hessian[np.ix_(border, border)] += project(values, responses)
 
             places, indices = among(batch.variables.start, batch.variables.stop)

@@ -4,23 +4,31 @@ import numpy as np
 from scipy.linalg import lapack
 
 from ..arrays import Floats, Ints
-from ..comm import Communicator
 from ..nlp import excess
+from .linearisation import Linearisation
 from .penalty import BoundPenalty
 
 _ACTIVE_SET_PASSES, _SHORTEST_PASS = 6, 1e-3
 
 
-class StepModel:
+class DenseModel:
     """gᵀd + ½ dᵀ(H + damping)d + penalty(q + A d).
 
     Limits that a step would activate are part of the model, which spares most rejected steps.
     """
 
+    #: The damping to begin with, as a share of the mean of the diagonal.
+    first_damping = 1e-3
+
     def __init__(
-        self, comm: Communicator, hessian: Floats, gradients: Floats, limits: BoundPenalty, watched: Ints
+        self, linearisation: Linearisation, multipliers: Floats | None, limits: BoundPenalty, watched: Ints
     ) -> None:
-        self._comm, self._hessian, self._watched = comm, hessian, watched
+        """Without `multipliers`, H is Gauss-Newton's. Only the `watched` limits are in the penalty."""
+        hessian, gradients = linearisation.matrices(multipliers, limits.indices[watched])
+        self._comm, self._hessian, self._watched = linearisation.space.nlp.comm, hessian, watched
+        self.is_finite = bool(np.isfinite(self._comm.sum(float(hessian.sum() + gradients.sum()))))
+        #: That of H.
+        self.diagonal = hessian.diagonal()
         self._roots = np.sqrt(limits.weights[watched])
         self._rows = np.multiply(gradients, self._roots[:, None], out=gradients)
         self._lower, self._upper = self._roots * limits.lower[watched], self._roots * limits.upper[watched]

@@ -6,6 +6,9 @@ from ..arrays import Floats, Ints
 from ..nlp import Point, excess
 from .space import ReducedSpace
 
+# An equality can only be met to some tolerance, which is this share of its scale.
+_EQUALITY_TOLERANCE = 1e-6
+
 
 class BoundPenalty:
     """The penalty ½ Σ ρ·excess(q + u/ρ)² on the bounded quantities q, with multipliers u.
@@ -66,6 +69,11 @@ class BoundPenalty:
         """The limits of this rank that are active, or within a relative distance of it."""
         room = np.minimum(values - self.lower, self.upper - values)
         return np.flatnonzero((room < distance * self.scales) & self.owned)
+
+    def is_met(self, values: Floats) -> bool:
+        """Whether no value is beyond its own bounds."""
+        allowed = _EQUALITY_TOLERANCE * self.scales * self._equal
+        return not self._nlp.comm.any(not (np.abs(excess(values, self._lower, self._upper)) <= allowed).all())
 
     def violation(self, values: Floats) -> float:
         """The largest relative excess over a bound that is drawn in."""

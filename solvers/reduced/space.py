@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import chain, groupby
 
 import numpy as np
@@ -10,12 +10,16 @@ import numpy as np
 from ..arrays import Bools, Floats
 from ..blocks import Batch, BlockModel
 from ..nlp import BlockNLP, Point
-from .curvature import Projection
+from .curvature import HessianProduct, Projection
+from .lifting import Lifting
+from .networks import NetworkWeights
 from .simulation import Simulation
 from .tangent import Tangent
 
-# The reduced Hessian is dense.
-_LARGEST_BORDER = 6000
+# A dense step takes time with the square of the border. With more variables than this it is the slower one.
+LARGEST_DENSE_BORDER = 500
+# These methods of `SchurSolver` ask for one kind of step, up to where the dense one would fill the memory.
+_LARGEST_DENSE_BORDERS = {"explicit": 6000, "clustering": 0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,23 +29,38 @@ class SimulatedBatch:
     tangent: Tangent
     targets: Floats
     pivots: Floats
+    weights: tuple[NetworkWeights, ...]
+
+    def inputs(self, x: Floats) -> Floats:
+        """Return what the model takes at x, and give its networks their weights."""
+        for weights in self.weights:
+            weights.load(x)
+        return self.batch.inputs(x)
 
 
 class ReducedSpace:
-    def __init__(self, nlp: BlockNLP, blocks: list[SimulatedBatch]) -> None:
-        self.nlp = nlp
-        self.blocks = blocks
+    def __init__(self, lifting: Lifting, blocks: list[SimulatedBatch], is_matrix_free: bool) -> None:
+        nlp = self.nlp = lifting.nlp
+        self.lifting, self.blocks = lifting, blocks
+        #: Whether steps are found by conjugate gradients, and whether any block has dense layers.
+        self.is_matrix_free = is_matrix_free
+        self.has_networks = is_matrix_free and nlp.comm.any(any(lifting.weights))
+        self.forcing = cache(lambda tangent, network: tangent.forcing(network.rows))
         self.size = nlp.n_border_variables
-        self.projection = cache(Projection)
+        self.projection, self.hessian_product = cache(Projection), cache(HessianProduct)
         #: The constraints that a simulation does not meet by itself.
         self.outputs: Bools = nlp.row_lower != nlp.row_upper
         self.outputs[: nlp.n_border_constraints] = True
 
     @classmethod
-    def find(cls, nlp: BlockNLP, x: Floats) -> ReducedSpace | None:
+    def find(cls, nlp: BlockNLP, x: Floats, method: str = "auto") -> ReducedSpace | None:
         """None unless all the blocks are simulations that share one border, and some are nonlinear."""
-        if not 0 < nlp.n_border_variables <= _LARGEST_BORDER:
+        if not nlp.n_border_variables or nlp.comm.any(not all(map(partial(_may_simulate, nlp), nlp.batches))):
             return None
+        is_wide = nlp.n_border_variables > _LARGEST_DENSE_BORDERS.get(method, LARGEST_DENSE_BORDER)
+        is_matrix_free = is_wide or nlp.comm.any(any(batch.model.has_calls for batch in nlp.batches))
+        lifting = Lifting(nlp, is_matrix_free)
+        nlp, x = lifting.nlp, lifting.extended(x)
 
         @cache
         def analyse(model: BlockModel, equalities: bytes) -> tuple[Simulation, Tangent] | None:
@@ -50,20 +69,26 @@ class ReducedSpace:
 
         blocks, nonlinear = [], False
         equal = nlp.row_lower == nlp.row_upper
-        for batch in nlp.batches:
-            equalities = batch.own_constraints(equal)
-            alike = batch.border_variables.shape[1] == 1 and (equalities == equalities[:, :1]).all()
-            if not alike or (found := analyse(batch.model, equalities[:, 0].tobytes())) is None:
+        for batch, weights in zip(nlp.batches, lifting.weights, strict=True):
+            if (found := analyse(batch.model, batch.own_constraints(equal)[:, 0].tobytes())) is None:
                 break
             simulation, tangent = found
-            targets = batch.own_constraints(nlp.row_lower)
-            blocks.append(
-                SimulatedBatch(batch, simulation, tangent, targets, simulation.pivots(batch.inputs(x)))
-            )
-            nonlinear |= not batch.model.constant_entries[simulation.determined >= 0].all()
+            targets, pivots = batch.own_constraints(nlp.row_lower), simulation.pivots(batch.inputs(x))
+            blocks.append(SimulatedBatch(batch, simulation, tangent, targets, pivots, weights))
+            nonlinear |= bool(weights) or not batch.model.constant_entries[simulation.determined >= 0].all()
         if nlp.comm.any(len(blocks) < len(nlp.batches)) or not nlp.comm.any(nonlinear):
             return None
-        return cls(nlp, blocks)
+        return cls(lifting, blocks, is_matrix_free)
+
+    def guess(self, x: Floats) -> Floats:
+        """Return the model's variables, with any lifted ones that Newton's method will need a guess at."""
+        x = self.lifting.extended(x)
+        for blocks, definitions in zip(self.blocks, self.lifting.definitions, strict=True):
+            if definitions and blocks.simulation.has_loops:
+                inputs, model = blocks.inputs(x), blocks.batch.model
+                model.substitution(definitions)(inputs, blocks.targets, np.full(blocks.targets.shape, -1.0))
+                blocks.batch.own_variables(x)[:] = inputs[: model.n_variables]
+        return x
 
     def simulate(self, guess: Floats, border: Floats) -> Point:
         """The point on the feasible path at this border. Implicit stages start from `guess`."""
@@ -71,7 +96,7 @@ class ReducedSpace:
         x[: self.size] = border
 
         def run(group: list[SimulatedBatch]) -> Iterator[Floats]:
-            parts = zip(*((each.batch.inputs(x), each.targets, each.pivots) for each in group), strict=True)
+            parts = zip(*((each.inputs(x), each.targets, each.pivots) for each in group), strict=True)
             inputs, targets, pivots = (np.hstack(part) if len(group) > 1 else part[0] for part in parts)
             values, first = group[0].simulation.run(inputs, targets, pivots), 0
             for blocks in group:
@@ -80,5 +105,16 @@ class ReducedSpace:
                 yield values[:, lanes]
 
         # Python drives Newton's method, at a cost for each call. So alike batches that need it run as one.
-        groups = groupby(self.blocks, lambda each: each.simulation if each.simulation.has_loops else each)
+        groups = groupby(
+            self.blocks, lambda each: (each.simulation, each.weights) if each.simulation.has_loops else each
+        )
         return Point(self.nlp, x, chain.from_iterable(run(list(group)) for _, group in groups))
+
+
+def _may_simulate(nlp: BlockNLP, batch: Batch) -> bool:
+    """Whether all the lanes read one border, and have the same equalities, as many as their variables."""
+    equalities = batch.own_constraints(nlp.row_lower) == batch.own_constraints(nlp.row_upper)
+    is_square = np.count_nonzero(equalities[:, 0]) == batch.model.n_variables
+    return bool(
+        is_square and batch.border_variables.shape[1] == 1 and (equalities == equalities[:, :1]).all()
+    )

@@ -7,7 +7,7 @@ block's own variables, then its *outputs* (the rows that determine no variable),
 
 import numpy as np
 
-from ..arrays import Floats, ranges
+from ..arrays import Floats, Ints, positions, ranges
 from ..linear.sweep import Sweep
 from .simulation import Simulation
 
@@ -52,6 +52,12 @@ class Tangent:
         self._inner_sweep = Sweep(targets[inner], inner, sources[inner])
         self._seeds = np.flatnonzero(sources >= self.n_inner)
         self._seed_places = sources[self._seeds] - self.n_inner, targets[self._seeds]
+
+    def forcing(self, rows: Ints) -> Sweep:
+        """Given the inverses, it turns what is added to some equality rows into seeds for `sweep`."""
+        through, weights, targets = self.multipliers.steps.T
+        places = positions(rows, int(self.multipliers.steps[:, 0].max()) + 1)[through]
+        return Sweep(targets[places >= 0], weights[places >= 0], places[places >= 0])
 
     def linearise(self, jacobian: Floats) -> tuple[Floats, Floats]:
         """The loops' negated inverses, and the slopes that `sweep` takes. NaN where a loop is singular."""

@@ -104,3 +104,30 @@ except MemoryError:
 """
     run = run_python("-c", code, ranks=2, cwd=SCRIPT.parent)
     assert run.returncode != 0 and "only here" in run.stderr
+
+
+def test_ranks_take_the_same_matrix_free_steps():
+    """With two scenarios, the third rank has none."""
+    code = """
+import json
+from layered_models import steering
+from graphopt.solvers import SchurSolver
+from graphopt.solvers.comm import Communicator
+from graphopt.solvers.schur import SerialSchurSolver
+
+def solved(solver, count):
+    solver.reduced_only, graph = True, steering(hidden=(8, 8), count=count)
+    solution = graph.solve(solver)
+    return solution.status, solution.objective, solution.value(graph.nodes["master"].w).tolist()
+
+comm = Communicator.world()
+reports = comm.gather([solved(SchurSolver(), count) for count in (2, 7)])
+if comm.rank == 0:
+    print(json.dumps([[solved(SerialSchurSolver(), count) for count in (2, 7)], *reports]))
+"""
+    run = run_python("-c", code, ranks=3, cwd=SCRIPT.parent)
+    assert run.returncode == 0, run.stderr
+    serial, first, *others = json.loads(run.stdout)
+    assert others == [first, first]
+    for (status, objective, _), (_, expected, _) in zip(first, serial, strict=True):
+        assert status == "stalled" and objective == pytest.approx(expected, rel=5e-3)

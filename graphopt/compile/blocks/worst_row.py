@@ -7,6 +7,7 @@ import numpy as np
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ...solvers.nlp import excess
+from ...solvers.reduced.lifting import is_too_large_for_newton
 from ..reading.read import Source
 
 
@@ -33,13 +34,14 @@ def _faults(source: Source, values: Floats) -> Iterator[tuple[float, str]]:
                 f"The {name(row, lane)} evaluates to {'NaN' if np.isnan(rows[row, lane]) else 'infinity'}.",
             )
             return
-        entry_rows, columns = model.jacobian_sparsity
-        free = (arrays.lower[:, lanes] < arrays.upper[:, lanes])[columns]
-        for entry, lane in np.argwhere(~np.isfinite(model.jacobian(inputs)) & free)[:1]:
-            yield (
-                np.finfo(float).max,
-                f"The {name(entry_rows[entry], lane)} has a derivative that is NaN or infinite.",
-            )
+        if not is_too_large_for_newton([(model, arrays.lanes)]):
+            entry_rows, columns = model.jacobian_sparsity
+            free = (arrays.lower[:, lanes] < arrays.upper[:, lanes])[columns]
+            for entry, lane in np.argwhere(~np.isfinite(model.jacobian(inputs)) & free)[:1]:
+                yield (
+                    np.finfo(float).max,
+                    f"The {name(entry_rows[entry], lane)} has a derivative that is NaN or infinite.",
+                )
         errors = np.abs(excess(rows, arrays.row_lower[:, lanes], arrays.row_upper[:, lanes]))
         if errors.max(initial=0.0) > 0:
             row, lane = np.unravel_index(errors.argmax(), errors.shape)

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 from pyomo.common.numeric_types import native_types
+from pyomo.core.expr import replace_expressions, value
 from pyomo.core.expr.numeric_expr import NumericExpression
 from pyomo.repn import ampl
 
@@ -12,7 +13,9 @@ from ...errors import ModelError
 from .black_box import BlackBox
 
 
-class _Node(NumericExpression):  # type: ignore[misc]
+class DetailedNode(NumericExpression):  # type: ignore[misc]
+    """An expression with any number of arguments, and a `detail` that says what it does with them."""
+
     __slots__ = ("_args", "detail")
     PRECEDENCE = None
 
@@ -26,14 +29,14 @@ class _Node(NumericExpression):  # type: ignore[misc]
     def nargs(self) -> int:
         return len(self._args)
 
-    def create_node_with_local_data(self, args: Sequence[Any], classtype: Any = None) -> _Node:
+    def create_node_with_local_data(self, args: Sequence[Any], classtype: Any = None) -> DetailedNode:
         return type(self)(args, self.detail)
 
     def _compute_polynomial_degree(self, degrees: Sequence[int | None]) -> int | None:
         return 0 if all(degree == 0 for degree in degrees) else None
 
 
-class BlackBoxCall(_Node):
+class BlackBoxCall(DetailedNode):
     """Its `detail` is the box, and its value is the vector of all the outputs."""
 
     __slots__ = ()
@@ -48,7 +51,7 @@ class BlackBoxCall(_Node):
         return f"<{self.detail.name}>"
 
 
-class BlackBoxOutput(_Node):
+class BlackBoxOutput(DetailedNode):
     """Its `detail` is the number of one output of a `BlackBoxCall`."""
 
     __slots__ = ()
@@ -74,7 +77,7 @@ def output_values(expressions: Sequence[Any], values: Mapping[int, float]) -> di
     while pending:
         if isinstance(node := pending.pop(), BlackBoxOutput):
             if id(call := node.args[0]) not in calls:
-                calls[id(call)] = call._apply_operation([values[id(variable)] for variable in call.args])
+                calls[id(call)] = value(replace_expressions(call, values))
             found[id(node)] = float(calls[id(call)][node.detail])
         elif node.__class__ not in native_types and node.is_expression_type() and id(node) not in seen:
             seen.add(id(node))

@@ -204,13 +204,26 @@ class CompiledBlock(BlockModel):
         return TapeProgram(chain.from_iterable(self._sums(row_sets, offset)), self.shared)
 
     def substitution(self, stages: Sequence[SimulationStage]) -> Callable[[Floats, Floats, Floats], None]:
+        return self.substitutions([stages])[0]
+
+    def substitutions(
+        self, runs: Sequence[Sequence[SimulationStage]]
+    ) -> list[Callable[[Floats, Floats, Floats], None]]:
+        """The `substitution` for each of some runs of stages, all found in one pass over the terms."""
+        row_sets = [stage.rows for stages in runs for stage in stages]
+        sums = iter(self._sums(row_sets, self._n_inputs + 2 * self.n_constraints))
+        return [self._substitution(stages, sums) for stages in runs]
+
+    def _substitution(
+        self, stages: Sequence[SimulationStage], row_sums: Iterator[list[Job]]
+    ) -> Callable[[Floats, Floats, Floats], None]:
         # Below the inputs, the memory holds the rows' targets, their pivots, and their values.
         targets, pivots, values = self._n_inputs + self.n_constraints * np.arange(3)
         row_sets = [stage.rows for stage in stages]
         correction = kernel_for(_CORRECTION, (-1, -1, -1)).values
         jobs = []
-        for (rows, variables), sums in zip(stages, self._sums(row_sets, int(values)), strict=True):
-            jobs += sums
+        for rows, variables in stages:
+            jobs += next(row_sums)
             jobs.append(
                 Job(correction, np.array([targets + rows, values + rows, pivots + rows]), variables[None])
             )

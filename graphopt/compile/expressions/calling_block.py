@@ -8,20 +8,22 @@ them.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from ...solvers.arrays import Bools, Floats, Ints, distinct, equal_columns, groups, ranges
+from ...solvers.arrays import Bools, Floats, Ints, distinct, groups, ranges
 from ...solvers.blocks import Sparsity
 from ..callbacks.black_box import BlackBox
 from ..callbacks.calls import Calls
+from ..callbacks.dense_calls import ChainCalls, ChainPoints
+from ..callbacks.dense_layer import Chain
 from .block_model import CompiledBlock
 from .shapes import Terms
 
 
-class _Uses(NamedTuple):
+class Uses(NamedTuple):
     """Calls of one box. Each *use* is a row that takes one output of one of the calls."""
 
     #: The leaf that each input reads, with a column for each call.
@@ -30,11 +32,11 @@ class _Uses(NamedTuple):
     outputs: Ints
     calls: Ints
 
-    def among(self, chosen: Ints) -> _Uses:
+    def among(self, chosen: Ints) -> Uses:
         """Those of some calls, which are in increasing order."""
         kept = np.isin(self.calls, chosen)
         calls = chosen.searchsorted(self.calls[kept])
-        return _Uses(self.operands[:, chosen], self.rows[kept], self.outputs[kept], calls)
+        return Uses(self.operands[:, chosen], self.rows[kept], self.outputs[kept], calls)
 
 
 class _Sum:
@@ -56,14 +58,16 @@ class _Sum:
 class TapesAndCalls:
     """It has those members of a `CompiledBlock` that the calls add to."""
 
-    def __init__(self, tapes: CompiledBlock, terms: list[Terms], levels: Ints) -> None:
-        """`terms` are those with calls, and `levels` are those of the last rows and columns."""
+    def __init__(
+        self, tapes: CompiledBlock, calls: list[tuple[BlackBox | Chain, Uses]], levels: Ints
+    ) -> None:
+        """`calls` are as `distinct_calls` gives them, and `levels` are those of the last rows and columns."""
         self._tapes, self._first_row = tapes, tapes.n_rows - len(levels)
         self.n_columns, self.n_rows = tapes.n_columns, tapes.n_rows
         #: What takes an intermediate's row to its column.
         self._offset = tapes.n_columns - tapes.n_rows
         self._stages = [self._first_row + members for _, members in groups(levels)]
-        by_stage = _by_stage(terms, np.unique(levels, return_inverse=True)[1], self._first_row)
+        by_stage = _by_stage(calls, np.unique(levels, return_inverse=True)[1], self._first_row)
         #: For each leaf, whether it depends on no variable.
         self._is_constant = np.arange(tapes.n_columns + tapes.n_data + len(tapes.shared)) >= (
             tapes.n_columns - len(levels)
@@ -73,7 +77,7 @@ class TapesAndCalls:
         ]
         self._sites = [site for sites in self._sites_by_stage for site in sites]
 
-    def _sites_of(self, stage: Ints, boxes: list[tuple[BlackBox, _Uses]]) -> list[tuple[Calls, _Uses]]:
+    def _sites_of(self, stage: Ints, boxes: list[tuple[BlackBox | Chain, Uses]]) -> list[tuple[Any, Uses]]:
         """One stage's calls, by box and by which inputs are constant. Its own constants are then marked."""
         rows, columns = self._tapes.jacobian_sparsity
         entries = slice(*rows.searchsorted([stage[0], stage[-1] + 1]))
@@ -81,7 +85,7 @@ class TapesAndCalls:
         sites = []
         for box, uses in boxes:
             fixed = self._is_constant[uses.operands]
-            sites += [(Calls(box, fixed[:, alike[0]]), uses.among(alike)) for alike in equal_columns(fixed)]
+            sites += _sites(box, uses, fixed)
             self._is_constant[self._offset + uses.rows] = fixed.all(axis=0)[uses.calls]
         return sites
 
@@ -89,22 +93,28 @@ class TapesAndCalls:
         for add, sites in zip(self._programs, self._sites_by_stage, strict=True):
             add(memory, memory)
             for calls, uses in sites:
-                values = _by_call(calls.values(self._points(uses, memory)), memory)
+                values = _by_call(calls.values(self._points(calls, uses, memory)), memory)
                 memory[self._offset + uses.rows] = values[uses.calls * calls.box.n_outputs + uses.outputs]
 
     @cached_property
     def _programs(self) -> list[Callable[[Floats, Floats], None]]:
         return [self._tapes.in_turn([rows], self._offset).add for rows in self._stages]
 
-    def _points(self, uses: _Uses, memory: Floats) -> Floats:
-        """The inputs, with a row for each call and lane."""
-        operands = uses.operands.T
+    def _points(self, calls: Calls | ChainCalls, uses: Uses, memory: Floats) -> Floats | ChainPoints:
+        if isinstance(calls, Calls):
+            return self._gathered(uses.operands.T, memory)
+        inputs, weights = np.split(uses.operands.T, [calls.box.fan_in], axis=1)
+        lanes = memory if weights[0].min() < len(memory) else memory[:, :1]
+        return ChainPoints(self._gathered(inputs, memory), self._gathered(weights[:1], lanes))
+
+    def _gathered(self, operands: Ints, memory: Floats) -> Floats:
+        """The values of each call's operands, with a row for each call and lane."""
         points, is_shared = np.empty((*operands.shape, memory.shape[1])), operands >= len(memory)
         points[~is_shared] = memory[operands[~is_shared]]
         points[is_shared] = self._tapes.shared[operands[is_shared] - len(memory), None]
         return np.ascontiguousarray(points.swapaxes(1, 2)).reshape(len(operands) * memory.shape[1], -1)
 
-    def _are_defined(self, uses: _Uses, memory: Floats) -> Bools:
+    def _are_defined(self, uses: Uses, memory: Floats) -> Bools:
         """For each call and lane, whether any output has a value."""
         defined = np.zeros((uses.operands.shape[1], memory.shape[1]), bool)
         np.logical_or.at(defined, uses.calls, ~np.isnan(memory[self._offset + uses.rows]))
@@ -144,7 +154,9 @@ class TapesAndCalls:
 
     def jacobian(self, memory: Floats) -> Floats:
         parts = [
-            _by_call(calls.jacobians(self._points(uses, memory), self._are_defined(uses, memory)), memory)
+            _by_call(
+                calls.jacobians(self._points(calls, uses, memory), self._are_defined(uses, memory)), memory
+            )
             for calls, uses in self._sites
         ]
         return self._jacobian([self._tapes.jacobian(memory), *parts])
@@ -154,8 +166,8 @@ class TapesAndCalls:
         for calls, uses in self._sites:
             weights = np.zeros((uses.operands.shape[1], calls.box.n_outputs, memory.shape[1]))
             np.add.at(weights, (uses.calls, uses.outputs), multipliers[uses.rows])
-            points, is_defined = self._points(uses, memory), self._are_defined(uses, memory)
-            hessians = calls.hessians(points, is_defined, weights.swapaxes(1, 2).reshape(len(points), -1))
+            points, is_defined = self._points(calls, uses, memory), self._are_defined(uses, memory)
+            hessians = calls.hessians(points, is_defined, weights.swapaxes(1, 2).reshape(len(is_defined), -1))
             parts.append(_by_call(hessians, memory))
         return self._hessian(parts)
 
@@ -178,9 +190,27 @@ class TapesAndCalls:
     def fragile_columns(self) -> Bools:
         """Nothing is known of a box's domain, so its inputs keep to their bounds."""
         fragile = self._tapes.fragile_columns.copy()
-        for _, uses in self._sites:
-            fragile[uses.operands[uses.operands < self.n_columns]] = True
+        for calls, uses in self._sites:
+            fragile[uses.operands[uses.operands < self.n_columns]] |= isinstance(calls, Calls)
         return fragile
+
+
+def _sites(box: BlackBox | Chain, uses: Uses, fixed: Bools) -> Iterator[tuple[Calls | ChainCalls, Uses]]:
+    """Group the calls by their constant inputs, and those of dense layers by their weights too."""
+    if isinstance(box, Chain):
+        for alike in alike_columns(np.vstack([fixed[: box.fan_in], uses.operands[box.fan_in :]])):
+            yield ChainCalls(box, fixed[:, alike[0]], len(alike)), uses.among(alike)
+    else:
+        for alike in alike_columns(fixed):
+            yield Calls(box, fixed[:, alike[0]]), uses.among(alike)
+
+
+def alike_columns(matrix: Ints | Bools) -> list[Ints]:
+    """As `equal_columns`, for a matrix that may have far more rows than columns."""
+    members = defaultdict(list)
+    for number, column in enumerate(matrix.T):
+        members[column.tobytes()].append(number)
+    return list(map(np.array, members.values()))
 
 
 def _as_it_is(pattern: Sparsity) -> tuple[Sparsity, Ints, Floats, int]:
@@ -196,10 +226,12 @@ def _by_call(by_point: Floats, memory: Floats) -> Floats:
     )
 
 
-def _by_stage(terms: list[Terms], stages: Ints, first_row: int) -> dict[int, list[tuple[BlackBox, _Uses]]]:
+def _by_stage(
+    calls: list[tuple[BlackBox | Chain, Uses]], stages: Ints, first_row: int
+) -> dict[int, list[tuple[BlackBox | Chain, Uses]]]:
     """`stages` has that of each row from the first intermediate's."""
     found = defaultdict(list)
-    for box, uses in _distinct_calls(terms):
+    for box, uses in calls:
         of_calls = np.empty(uses.operands.shape[1], int)
         of_calls[uses.calls] = stages[uses.rows - first_row]
         for stage, chosen in groups(of_calls):
@@ -207,16 +239,19 @@ def _by_stage(terms: list[Terms], stages: Ints, first_row: int) -> dict[int, lis
     return found
 
 
-def _distinct_calls(terms: list[Terms]) -> Iterator[tuple[BlackBox, _Uses]]:
+def distinct_calls(terms: list[Terms]) -> Iterator[tuple[BlackBox | Chain, Uses]]:
     """Calls of one box on the same leaves become one."""
-    numbers: dict[BlackBox, dict[bytes, int]] = defaultdict(dict)
+    numbers: dict[BlackBox | Chain, dict[bytes, int]] = defaultdict(dict)
     uses = defaultdict(list)
     for item in terms:
-        ((_, box), *arguments), *results = item.shape.steps
-        known, operands = numbers[box], item.leaves[~np.array(arguments, int)].astype(np.int64)
+        steps = item.shape.steps
+        ((_, box), *arguments) = next(step for step in steps if step[0][0] == "call")
+        # The only steps that a call still reads are lists of weights.
+        leaves = [leaf for each in arguments for leaf in (steps[each][1:] if each >= 0 else [each])]
+        known, operands = numbers[box], item.leaves[~np.array(leaves, int)].astype(np.int64)
         calls = [known.setdefault(column.tobytes(), len(known)) for column in operands.T]
-        outputs = [results[step - 1][0][1] if step else 0 for step in item.shape.outputs]
+        outputs = [steps[step][0][1] if steps[step][0][0] == "output" else 0 for step in item.shape.outputs]
         uses[box].append([item.rows.ravel(), np.repeat(outputs, len(calls)), np.tile(calls, len(outputs))])
     for box, known in numbers.items():
         operands = np.frombuffer(b"".join(known), np.int64).reshape(len(known), box.n_inputs).T
-        yield box, _Uses(operands, *np.hstack(uses[box]))
+        yield box, Uses(operands, *np.hstack(uses[box]))

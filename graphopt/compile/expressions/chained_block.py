@@ -14,12 +14,18 @@ import numpy as np
 from ...solvers.arrays import Bools, Floats, Ints, groups
 from ...solvers.blocks import BlockModel, Function, SimulationStage, Sparsity
 from ...solvers.linear.sweep import Sweep
+from ...solvers.reduced.lifting import Liftable, LiftedBlock
+from ..callbacks.dense_layer import Chain
 from ..callbacks.solve_memory import solve_memory
 from .block_model import CompiledBlock
-from .calling_block import TapesAndCalls
+from .calling_block import TapesAndCalls, distinct_calls
 from .intermediates import Lifted, cut_of, lifted
+from .lifted_block import BlockLifter
 from .shapes import OBJECTIVE
 from .sparse_rows import Extension, Pattern
+
+# A second derivative of dense layers takes about so many bytes, with its indices and the chain rule's copies.
+_BYTES_PER_LAYER_ENTRY = 64
 
 
 def chained(whole: CompiledBlock) -> BlockModel:
@@ -42,21 +48,46 @@ class _Point:
         return self.lifted.jacobian(self.memory)
 
 
-class ChainedBlock(BlockModel):
+class ChainedBlock(BlockModel, Liftable):
     """What only the feasible-path start needs is left to the `whole` block, which is compiled on demand."""
 
     def __init__(self, whole: CompiledBlock, parts: Lifted) -> None:
         self.n_variables, self.n_constraints = whole.n_variables, whole.n_constraints
         self.n_columns, self.n_rows = whole.n_columns, whole.n_rows
         sizes = self.n_columns + len(parts.levels), self.n_rows + len(parts.levels)
-        self._whole = whole
+        self._whole, self._parts = whole, parts
         calls = [item for item in parts.terms if item.shape.has_calls]
+        self._calls = list(distinct_calls(calls))
         others = [item for item in parts.terms if not item.shape.has_calls]
         self.has_calls = bool(calls)
         self._tapes = CompiledBlock(others, whole.shared, whole.n_data, *sizes, *sizes)
-        self._lifted = TapesAndCalls(self._tapes, calls, parts.levels) if calls else self._tapes
+        #: Whether any call is of the user's code, and not of dense layers.
+        self.has_black_boxes = not all(isinstance(box, Chain) for box, _ in self._calls)
         self._levels, self._in_objective = parts.levels, parts.served == OBJECTIVE
         self._notes: dict[object, _Point] = {}
+
+    @cached_property
+    def _lifted(self) -> CompiledBlock | TapesAndCalls:
+        return TapesAndCalls(self._tapes, self._calls, self._levels) if self._calls else self._tapes
+
+    @cached_property
+    def _lifter(self) -> BlockLifter:
+        return BlockLifter(self._whole, self._parts, self._calls)
+
+    def lifted(self, data: Floats) -> LiftedBlock | None:
+        return None if self.has_black_boxes else self._lifter.lifted(data)
+
+    @cached_property
+    def hessian_bytes(self) -> float:
+        """Each wide term and each chain of layers is taken to be dense in the variables that it reads."""
+        entries = min(np.square(self._parts.widths, dtype=float).sum(), self.n_columns**2) / 2
+        counts = [
+            (uses.operands < self.n_columns).sum(axis=0)
+            for box, uses in self._calls
+            if isinstance(box, Chain)
+        ]
+        in_layers = sum(np.square(count, dtype=float).sum() for count in counts) / 2
+        return float(8 * entries + _BYTES_PER_LAYER_ENTRY * in_layers)
 
     @cached_property
     def _add_intermediates(self) -> Callable[[Floats], None]:

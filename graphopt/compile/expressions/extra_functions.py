@@ -16,7 +16,7 @@ from pyomo.core.expr.numeric_expr import (
 
 from ...errors import ModelError
 from ...solvers.arrays import Floats
-from . import nl_operators
+from . import nl_layers, nl_operators
 from .splines import Spline
 
 _MOST_ENTRIES = 100_000
@@ -61,6 +61,7 @@ class SplineExpression(UnaryFunctionExpression):  # type: ignore[misc]
 
 
 nl_operators.register(MinExpression, MaxExpression, Atan2Expression, SplineExpression)
+nl_layers.register()
 
 
 def _is_symbolic(*arguments: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...solvers.jit.kernels import kernel_part
+from ...solvers.tanh import tanh
 
 
 @dataclass(frozen=True)
@@ -48,18 +49,6 @@ class Function:
     partial_domain: bool = False
     #: Whether only parameters and fixed variables may enter it, because it is not smooth.
     fixed_only: bool = False
-
-
-@kernel_part(error_model="numpy", fastmath={"contract"}, forceinline=True)
-def tanh(x: float) -> float:
-    """Accurate to a few units in the last place. Unlike the C library's, it can be vectorised."""
-    z = -0.625 if abs(x) > 20 else abs(x) / -32
-    e = 1 / 720 + z * (1 / 5040 + z * (1 / 40320 + z * (1 / 362880 + z * (1 / 3628800))))
-    e = z * (1 + z * (1 / 2 + z * (1 / 6 + z * (1 / 24 + z * (1 / 120 + z * e)))))
-    # From exp(z) − 1 to exp(64 z) − 1.
-    for _ in range(6):
-        e *= e + 2
-    return math.copysign(e / (e + 2), x)
 
 
 @kernel_part(forceinline=True)

@@ -28,6 +28,8 @@ class Lifted(NamedTuple):
     levels: Ints
     #: The lowest row that each intermediate's term adds to, which is `OBJECTIVE` if it adds to that.
     served: Ints
+    #: For each wide term that calls nothing, the number of variables that it reads.
+    widths: Ints
 
 
 class Cut(NamedTuple):
@@ -56,7 +58,8 @@ def lifted(terms: list[Terms], cuts: list[Cut | None], n_columns: int, n_rows: i
         )
         leaves, rows = np.vstack([leaves, n_columns + own]), np.vstack([item.rows, n_rows + own])
         parts += [part.for_each(leaves, rows) for part in cut.parts]
-    return Lifted(join(parts), levels[order], served[order])
+    widths = [(item.leaves < n_columns).sum(axis=0) for item, _ in wide if not item.shape.has_calls]
+    return Lifted(join(parts), levels[order], served[order], np.concatenate([np.empty(0, int), *widths]))
 
 
 def cut_of(terms: Terms, n_variables: int, n_columns: int) -> Cut | None:
@@ -99,8 +102,8 @@ def _wide_steps(shape: Shape, counted: bytes) -> dict[int, int]:
         reads[index] = frozenset().union(*map(reads.__getitem__, operands))
         heights[index] = max(map(heights.__getitem__, operands), default=0)
         is_forced = index in around_calls
-        if name[0] == "call" and not is_forced:
-            # It is a vector, whose outputs become the intermediates.
+        if name[0] in ("call", "weights") and not is_forced:
+            # It is a vector, and only numbers become intermediates.
             reads[index] = frozenset()
         if not is_forced and (len(reads[index]) <= _WIDEST or not users[index]):
             continue
@@ -118,4 +121,6 @@ def _around_calls(shape: Shape) -> set[int]:
     steps = shape.steps
     calls = {index for index, step in enumerate(steps) if step[0][0] == "call"}
     picked = {index: step[1] for index, step in enumerate(steps) if step[0][0] == "output"}
-    return calls.difference(picked.values()).union(picked, *(steps[index][1:] for index in calls))
+    lists = {index for index, step in enumerate(steps) if step[0][0] == "weights"}
+    arguments = (steps[index][1:] for index in calls | lists)
+    return calls.difference(picked.values()).union(picked, *arguments) - lists

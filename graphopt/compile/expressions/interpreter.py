@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from ...solvers.arrays import Floats, Ints
 from ...solvers.jit.kernels import kernel, kernel_part
+from ...solvers.tanh import tanh
 from ...solvers.tapes import TapeCall
-from .functions import FUNCTIONS, tanh
+from .functions import FUNCTIONS
 from .registers import GRAIN, add, divide, multiply, subtract
 from .splines import piece_at
 from .switch import switch_over

@@ -12,7 +12,7 @@ from pyomo.repn import ampl
 
 from .splines import Spline
 
-_MIN, _MAX, _ATAN2 = 11, 12, 48
+_MIN, MAX, _ATAN2 = 11, 12, 48
 # In a formula's text, this stands for the node's next argument.
 _ARGUMENT = "@"
 
@@ -20,11 +20,11 @@ _ARGUMENT = "@"
 def register(minimum: type, maximum: type, atan2: type, table: type) -> None:
     """Let the writer take these four classes of expressions."""
     ampl.nl_operators.update(
-        {_MIN: (None, lambda *xs: min(xs)), _MAX: (None, lambda *xs: max(xs)), _ATAN2: (2, math.atan2)}
+        {_MIN: (None, lambda *xs: min(xs)), MAX: (None, lambda *xs: max(xs)), _ATAN2: (2, math.atan2)}
     )
     formulas = {
         minimum: lambda node: f"o{_MIN}\n{node.nargs()}\n" + _ARGUMENT * node.nargs(),
-        maximum: lambda node: f"o{_MAX}\n{node.nargs()}\n" + _ARGUMENT * node.nargs(),
+        maximum: lambda node: f"o{MAX}\n{node.nargs()}\n" + _ARGUMENT * node.nargs(),
         atan2: lambda _: f"o{_ATAN2}\n" + _ARGUMENT * 2,
         table: lambda node: _spline_formula(node.spline, 0, len(node.spline.knots)),
     }

@@ -231,18 +231,24 @@ def _distinct(texts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     return numbers, firsts[:n_distinct]
 
 
-@kernel("(i8[::1], i8[::1], i8[::1], i8[::1], b1[::1], b1[::1])")
+@kernel("(i8[::1], i8[::1], i8[::1], i8[::1], b1[::1], b1[::1], b1[::1])")
 def split(
-    operators: Ints, starts: Ints, operands: Ints, roots: Ints, variable: Bools, is_dear: Bools
+    operators: Ints,
+    starts: Ints,
+    operands: Ints,
+    roots: Ints,
+    variable: Bools,
+    is_dear: Bools,
+    is_free: Bools,
 ) -> tuple[Ints, Ints, Ints]:
     """Texts, matrices, and for each shape its number of instances and the spans of its text and its matrix.
 
     A shape's matrix has the record of each instance as a column. `_written` explains texts and records.
-    A step whose operator `is_dear` is never repeated, however small it looks.
+    A step whose operator `is_dear` is never repeated, however small it looks. One that `is_free` always is.
     """
     varies, users, ties = _uses(starts, operands, roots, variable)
     for step in range(len(operators)):
-        ties[step] |= is_dear[operators[step]]
+        ties[step] = (ties[step] or is_dear[operators[step]]) and not is_free[operators[step]]
     terms, wrappers = _additive_terms(operators, starts, operands, roots, varies, users)
     firsts, following = _sharing_groups(starts, operands, terms, ties)
     texts, records, text_ends, record_ends = _written(

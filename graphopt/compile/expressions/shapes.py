@@ -31,8 +31,14 @@ class Shape(NamedTuple):
 
     @property
     def has_calls(self) -> bool:
-        """Of black boxes. The operator is ("call", box), and ("output", k) picks one of its results."""
+        """Of black boxes. The operator is ("call", box), and ("output", k) picks one of its results.
+
+        A call of dense layers also reads a step ("weights", shape) for each, which stands for its operands.
+        """
         return any(step[0][0] == "call" for step in self.steps)
+
+
+NEGATED = Shape((("neg", ~0),), (0,), 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +97,11 @@ def split_into_terms(code: Code) -> list[Terms]:
     is_dear = np.array(
         [name[0] == "output" or (name[0] == "call" and name[1].n_outputs > 1) for name in code.names]
     )
-    texts, matrices, shapes = split(code.operators, code.starts, code.operands, roots, code.variable, is_dear)
+    # A layer's weights are only a list, which must not join all the layer's calls into one shape.
+    is_free = np.array([name[0] == "weights" for name in code.names])
+    texts, matrices, shapes = split(
+        code.operators, code.starts, code.operands, roots, code.variable, is_dear, is_free
+    )
     found = []
     for count, text_start, text_end, start, end in shapes.tolist():
         *text, n_outputs = texts[text_start:text_end].tolist()

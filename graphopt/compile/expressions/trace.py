@@ -15,6 +15,7 @@ from pyomo.common.numeric_types import native_numeric_types, native_types
 from pyomo.core import expr
 
 from ...solvers.arrays import Ints
+from ..callbacks.dense_layer import LayerWeights
 from ..callbacks.expressions import BlackBoxCall, BlackBoxOutput
 from ..callbacks.external_functions import external_call
 from .code import ARITHMETIC, FIXED_ONLY, Code, Objects
@@ -44,6 +45,7 @@ _OPERATORS = (
     (expr.ExternalFunctionExpression, "external"),
     (BlackBoxCall, "call"),
     (BlackBoxOutput, "output"),
+    (LayerWeights, "weights"),
 )
 #: What a node can be, by number. An arithmetic node's kind is the number of its operator.
 _KINDS = tuple(dict.fromkeys([*ARITHMETIC, "named", "refused", *(kind for _, kind in _OPERATORS)]))
@@ -171,7 +173,7 @@ class _Walk:
         elif kind == "external":
             box, arguments = external_call(node)
             return ("call", box), arguments
-        elif kind in ("call", "output"):
+        elif kind in ("call", "output", "weights"):
             return (kind, node.detail), arguments
         elif kind == "<=":
             return (kind, node.strict if len(arguments) == 3 else (node.strict,)), arguments

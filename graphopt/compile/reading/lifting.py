@@ -14,7 +14,7 @@ from ...solvers.nlp import excess
 from ...solvers.start import push_inside
 from ..expressions.chained_block import ChainedBlock
 from ..expressions.intermediates import Lifted, cut_of, lifted
-from ..expressions.shapes import Shape, Terms
+from ..expressions.shapes import NEGATED, Terms
 from .model_arrays import ModelArrays, ModelStructure
 from .nodes import Nodes
 
@@ -22,7 +22,6 @@ from .nodes import Nodes
 _DENSE_WIDTH = 128
 # Lifting pays if the sums have this many variables for each new one, which least squares does not.
 _VARIABLES_PER_SUM = 4
-_NEGATED = Shape((("neg", ~0),), (0,), 1)
 
 
 class Lifting:
@@ -41,7 +40,7 @@ class Lifting:
         places = positions(order, m + count)
         #: Where the model's own rows are, and the row that each row is or serves.
         self._own_rows, self._origins = places[:m], np.append(np.arange(m), parts.served)[order]
-        terms = [*parts.terms, Terms(_NEGATED, n + np.arange(count)[None], m + np.arange(count)[None])]
+        terms = [*parts.terms, Terms(NEGATED, n + np.arange(count)[None], m + np.arange(count)[None])]
         terms = [replace(item, rows=places[item.rows]) for item in terms]
         self._structure = replace(structure, terms=terms, n_variables=n + count, n_rows=m + count)
         # A new variable or row goes by the name of the row that it serves.

@@ -9,7 +9,7 @@ import numpy as np
 from ...solvers.arrays import Floats, Ints, others
 from ...solvers.blocks import BlockModel
 from ..expressions.block_model import CompiledBlock
-from ..expressions.chained_block import chained
+from ..expressions.chained_block import ChainedBlock, chained
 from ..expressions.shapes import Terms
 
 _LANES_AT_ONCE = 256
@@ -46,7 +46,16 @@ class ModelStructure:
 
     def bordered(self, n_own_variables: int, n_own_rows: int) -> BlockModel:
         """The model, with its later variables and rows in the border."""
-        return chained(self.whole_block(n_own_variables, n_own_rows))
+        sizes = n_own_variables, n_own_rows
+        model = self._with_layers.get(sizes) or chained(self.whole_block(*sizes))
+        if isinstance(model, ChainedBlock) and model.has_calls and not model.has_black_boxes:
+            self._with_layers[sizes] = model
+        return model
+
+    @cached_property
+    def _with_layers(self) -> dict[tuple[int, int], BlockModel]:
+        """Each batch with calls asks for a model of its own, but dense layers learn nothing and can share."""
+        return {}
 
     def whole_block(self, n_own_variables: int, n_own_rows: int) -> CompiledBlock:
         """As `bordered`, but with one tape for each shape, however wide it is."""

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...compile.expressions.functions import TANH_CURVE, Curve, tanh
+from ...compile.expressions.functions import TANH_CURVE, Curve
 from ...errors import ModelError
 from ...solvers.jit.kernels import kernel_part
+from ...solvers.tanh import tanh
 
 
 @dataclass(frozen=True)

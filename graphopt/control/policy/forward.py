@@ -101,7 +101,13 @@ def forward(
     """From a scaled observation to the scaled inputs. `activation` is for all hidden layers, or for each."""
     activations = [activation] * (len(layers) - 1) if isinstance(activation, Activation) else activation
     signal = FeedForward(layers, activations, bypass).sums(observed, algebra)
-    signal = algebra.keep(signal) if activations else signal
+    return shaped_inputs(
+        algebra.keep(signal) if activations else signal, controller_signals, observed, algebra
+    )
+
+
+def shaped_inputs(signal: Any, controller_signals: ControllerSignals, observed: Any, algebra: Algebra) -> Any:
+    """From the last layer's sums to scaled inputs that keep their bounds and rate limits."""
     inputs, outputs = controller_signals.inputs, []
     for index, (below, above) in enumerate(zip(inputs.shaped_below, inputs.shaped_above, strict=True)):
         output = signal[index : index + 1]

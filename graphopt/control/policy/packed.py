@@ -13,6 +13,7 @@ from .signals import ControllerSignals
 
 _activate = switch_over([(activation.scalar, 1) for activation in ACTIVATIONS.values()])
 _tanh, _ramp = TANH.scalar, RAMP.scalar
+_TANH_PLACE = list(ACTIVATIONS).index(TANH.name)
 
 
 class Packed(NamedTuple):
@@ -20,7 +21,7 @@ class Packed(NamedTuple):
     sizes: Ints
     #: For each observed signal: its center and scale.
     scaling: Floats
-    #: For each unit of each layer: its bias, then its weights. The rows of any bypass follow.
+    #: For each layer: its biases, then the weights on each of its inputs. The rows of any bypass follow.
     weights: Floats
     #: For each input: its center, scale, bounds and rate limit, and whether it is shaped below and above.
     outputs: Floats
@@ -31,7 +32,7 @@ class Packed(NamedTuple):
     def of(cls, controller_signals: ControllerSignals, network: FeedForward, memory_size: int = 0) -> Packed:
         """The network reads the observation, and then so many entries of memory."""
         layers = network.layers
-        rows = [np.column_stack([biases, weights]) for weights, biases in layers]
+        rows = [np.vstack([biases, weights.T]) for weights, biases in layers]
         observed, inputs = controller_signals.observed, controller_signals.inputs
         scaling = np.vstack(
             [np.column_stack([observed.center, observed.scale]), np.tile([0, 1], (memory_size, 1))]
@@ -77,13 +78,19 @@ def evaluate(
             signal[i] = (observed[row * width + i] - scaling[i, 0]) / scaling[i, 1]
         place = 0
         for layer in range(2, len(sizes)):
-            for unit in range(sizes[layer]):
-                total = weights[place]
-                for i in range(sizes[layer - 1]):
-                    total += weights[place + 1 + i] * signal[i]
-                sums[unit] = total
-                place += sizes[layer - 1] + 1
-            if layer < len(sizes) - 1:
+            # The inner loops run over the units, and so are vectorised with each sum still in its order.
+            units = np.uint64(sizes[layer])
+            for unit in range(units):
+                sums[unit] = weights[np.uint64(place) + unit]
+            for i in range(sizes[layer - 1]):
+                first, value = np.uint64(place + (i + 1) * sizes[layer]), signal[i]
+                for unit in range(units):
+                    sums[unit] += weights[first + unit] * value
+            place += (sizes[layer - 1] + 1) * sizes[layer]
+            if layer < len(sizes) - 1 and activations[layer - 2] == _TANH_PLACE:
+                for unit in range(units):
+                    signal[unit] = _tanh(sums[unit])
+            elif layer < len(sizes) - 1:
                 for unit in range(sizes[layer]):
                     signal[unit] = _activate(activations[layer - 2], sums[unit], 0.0)
         if place < len(weights):

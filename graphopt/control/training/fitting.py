@@ -18,6 +18,10 @@ from .network import Network
 # them.
 _PENALTY = 1e-5
 _STEPS = 40
+# Each scenario has a copy of the weights. So a large network gets several examples in each, down to so many
+# scenarios, to keep within so many copied weights.
+_FEWEST_SCENARIOS = 64
+_MOST_COPIES = 250_000
 
 
 class Examples(NamedTuple):
@@ -45,15 +49,25 @@ def add_examples(graph: ModelGraph, network: Network, examples: Examples, weight
     ports = network.ports
     m: Any = pyo.ConcreteModel()
     m.pi = pyo.Var(range(network.size))
-    m.observed, m.wanted = (
-        pyo.Param(range(rows.shape[1]), mutable=True, initialize=0.0) for rows in examples
-    )
-    u = network.scaled_expressions(objects(m.pi.values()), objects(m.observed.values()), m)
-    misses = (u - objects(m.wanted.values())) / ports.inputs.unit
-    m.cost = pyo.Objective(expr=sum(misses**2))
-    data = {"observed": ports.observed.scaled(examples.observed), "wanted": examples.inputs}
-    links = {"pi": graph.nodes["master"].pi}
-    graph.add_scenarios("examples", m, data, links, np.full(len(examples.inputs), weight))
+    count = len(examples.inputs)
+    each = math.ceil(count / max(_FEWEST_SCENARIOS, _MOST_COPIES // network.size)) if network.is_large else 1
+    n_scenarios = math.ceil(count / each)
+    # The last scenario is filled up with repeated examples that do not count.
+    rows = np.arange(n_scenarios * each).reshape(n_scenarios, each)
+    data = {
+        "observed": ports.observed.scaled(examples.observed)[rows % count],
+        "wanted": examples.inputs[rows % count],
+        "counted": rows[:, :, None] < count,
+    }
+    for name, array in data.items():
+        m.add_component(name, pyo.Param(*map(range, array.shape[1:]), mutable=True, initialize=0.0))
+    law, cost = network.law(objects(m.pi.values()), m), 0
+    for observed, wanted, (counted,) in zip(
+        *(objects(m.component(name).values()).reshape(each, -1) for name in data), strict=True
+    ):
+        cost += counted * sum(((law(observed) - wanted) / ports.inputs.unit) ** 2)
+    m.cost = pyo.Objective(expr=cost)
+    graph.add_scenarios("examples", m, data, {"pi": graph.nodes["master"].pi}, np.full(n_scenarios, weight))
 
 
 def fit(
@@ -70,7 +84,7 @@ def fit(
     graph = weights_graph(network, weights, penalty)
     add_examples(graph, network, examples, 1 / len(examples.inputs))
     solver = SerialSchurSolver(max_iter=steps)
-    solver.time_limit = deadline - time.perf_counter()
+    solver.time_limit, solver.reduced_only = deadline - time.perf_counter(), network.is_large
     solution = graph.solve(solver, check=False, callback=lambda now: now.phase != "reduced")
     if solution.status is Status.INTERRUPTED:
         raise KeyboardInterrupt

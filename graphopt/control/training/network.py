@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import pairwise
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -11,18 +12,21 @@ import numpy as np
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
 
+from ...compile.callbacks.dense_layer import DenseLayer
 from ...errors import ModelError
 from ...graph.store.components import members
 from ...solvers.arrays import Bools, Floats
+from ...solvers.reduced.space import LARGEST_DENSE_BORDER
 from ..model.horizon import Horizon
 from ..model.problem import ControlProblem
 from ..model.user_functions import objects
 from ..policy.activations import TANH, Activation
 from ..policy.controller import Controller
-from ..policy.forward import Algebra, Layer, forward, limiter
+from ..policy.forward import Algebra, Layer, forward, limiter, shaped_inputs
 from ..policy.signals import Bounds, ControllerSignals, Signals
 
-MOST_WEIGHTS = 6000
+# Each weight is a Pyomo variable, so far more than this would only fill the memory.
+MOST_WEIGHTS = 1_000_000
 # The penalty on a weight of the bypass, beside that on any other. A linear gain costs a proof nothing.
 _BYPASS_PENALTY = 1e-3
 
@@ -122,6 +126,11 @@ class Network:
     def has_bypass(self) -> bool:
         return self._frame is not None
 
+    @property
+    def is_large(self) -> bool:
+        """Whether it is made of `DenseLayer`s, and so trained by the matrix-free step alone."""
+        return not self.memory_size and self.size > LARGEST_DENSE_BORDER
+
     def roughness(self, weights: Any) -> Any:
         """The sum of squares that the weight penalty multiplies."""
         # The last biases set the steady inputs, and are as harmless as the bypass.
@@ -152,20 +161,33 @@ class Network:
             raise ModelError(
                 f"The network takes the states {', '.join(observed.names)}, and got {len(values)} values"
             )
-        return list(self.scaled_expressions(objects(members(weights)), observed.scaled(values), block))
+        return list(self.law(objects(members(weights)), block)(observed.scaled(values)))
 
-    def scaled_expressions(self, weights: Any, scaled: Any, block: Any) -> Any:
-        """`expressions`, for arrays of objects and an observation that is in the network's scale already."""
-        algebra = pyomo_algebra(block)
-        if self._frame:
-            scaled = (scaled - self._frame.center) * self._frame.gain
-        layers, bypass = self._layers(weights), self._bypass(weights)
-        outputs = forward(layers, self._activation, self.ports, scaled, algebra, bypass)
-        return self.ports.inputs.physical(outputs)
+    def law(self, weights: Any, block: Any) -> Callable[[Any], Any]:
+        """Return `expressions` for an array of weights, as a function of the scaled observation."""
+        algebra, layers, bypass = pyomo_algebra(block), self._layers(weights), self._bypass(weights)
+        activations = [*(self._activation.name for _ in self.hidden), None]
+        dense = [
+            DenseLayer(*layer, name) for layer, name in zip(layers, activations, strict=True) if self.is_large
+        ]
+
+        def inputs_for(scaled: Any) -> Any:
+            if self._frame:
+                scaled = (scaled - self._frame.center) * self._frame.gain
+            if dense:
+                sums = objects(reduce(lambda signal, layer: layer(signal), dense, scaled))
+                sums = sums if bypass is None else sums + bypass @ scaled
+                outputs = shaped_inputs(sums, self.ports, scaled, algebra)
+            else:
+                outputs = forward(layers, self._activation, self.ports, scaled, algebra, bypass)
+            return self.ports.inputs.physical(outputs)
+
+        return inputs_for
 
     def chooser(self, weights: Any, horizon: Horizon) -> Callable[[int, Any, Any], Any]:
         """The function by which `horizon.unroll` gets each step's inputs from this network."""
-        return lambda _, observed, __: self.scaled_expressions(weights, observed, horizon.model)
+        law = self.law(weights, horizon.model)
+        return lambda _, observed, __: law(observed)
 
     def controller(self, weights: ArrayLike) -> Controller:
         """The controller with these weights, such as `solution.value(master.pi)`."""

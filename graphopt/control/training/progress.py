@@ -150,6 +150,10 @@ class SolveRunner:
             return stalled
 
         solution = graph.solve(solver, check=False, callback=observe)
+        if solver.reduced_only and solution.status in (Status.STALLED, Status.FAILED):
+            # No iterate of a second phase has shown that the first was over.
+            should_stop(state.latest)
+            stalled = True
         if solution.status is Status.FAILED and first_phase_result and first_phase_result.feasible:
             # At a kink no KKT point can be confirmed, but the first phase has come to rest there.
             state.latest, stalled = first_phase_result, True

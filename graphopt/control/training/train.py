@@ -135,6 +135,7 @@ def train(
     else:
         lookahead = Lookahead.of_episode(problem, initial_states)
         training = Training(problem, network, initial_states, penalty, lookahead)
+    solver.reduced_only = training.network.is_large
     if file:
         file.check_fits(training)
     try:

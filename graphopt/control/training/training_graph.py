@@ -62,7 +62,7 @@ class Training:
     def is_costly(self, guards: dict[int, Floats]) -> bool:
         """Whether one scenario's variables have too many derivatives by the weights for Newton steps."""
         # With memory they take many times as long as the first phase, and gain next to nothing.
-        if self.network.memory_size:
+        if self.network.memory_size or self.network.is_large:
             return True
         per_step = _derivatives_per_step(self.problem, self.network)
         if self.problem.terminal == "auto":

@@ -8,6 +8,7 @@ import numpy as np
 from ...compile.reading.read import Source
 from ...errors import ModelError, SolveError
 from ...solvers.arrays import Bools, Ints
+from ...solvers.reduced.lifting import is_too_large_for_newton
 from .findings import Diagnosis
 from .incidence import OVER, Incidence
 from .limits import Breaches, GraphLimits, fixed_quantities
@@ -28,6 +29,10 @@ def advice(diagnosis: Diagnosis, failed_iterations: int, deadline: float) -> str
     """What to change, as far as bounded work shows it. It is collective, and may be empty."""
     iterations = min(_LEAST_ITERATIONS + 2 * failed_iterations, _MOST_ITERATIONS)
     graph, sentences, blames_equations = diagnosis.graph, [], True
+    if graph.comm.any(
+        is_too_large_for_newton([(each.arrays.structure.model, each.arrays.lanes) for each in graph.sources])
+    ):
+        return ""
     # A solve may also fail at a feasible point, and no limit is then to blame.
     if count_of(graph, diagnosis.violations()):
         with suppress(SolveError, ModelError):
