@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyomo.environ as pyo
 
-from ...solvers.arrays import Floats, Ints
+from ...solvers.arrays import Bools, Floats, Ints
 from .planning import variant
 from .plant import plant_of
 from .problem import ControlProblem
@@ -39,6 +39,14 @@ def domain_edges(problem: ControlProblem) -> tuple[Ints, Ints]:
         return np.array([i for i in finite if not is_defined_at(i, bounds[i] + steps[i])], np.int64)
 
     return edges(limits.lower, -1.0), edges(limits.upper, 1.0)
+
+
+def edge_limits(problem: ControlProblem) -> Bools:
+    """Mark those bounds among `problem.limits`."""
+    limits = problem.limits
+    sides = zip((limits.lower, limits.upper), domain_edges(problem), strict=True)
+    marks = [np.isin(np.flatnonzero(np.isfinite(bounds)), edges) for bounds, edges in sides]
+    return np.concatenate([*marks, np.zeros(len(limits.names) - limits.n_bounds, bool)])
 
 
 @lru_cache(maxsize=8)

@@ -1,6 +1,7 @@
 """The steps of one scenario as a Pyomo template, whatever chooses its inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,16 @@ class Horizon:
             previous = objects(map(clone_expression, u)) if problem.remembers else previous
         self.cost, self.stage_cost, self.last = sum(costs), sum(stage_costs), (reached, u, p)
         self.inner_points = stepper.inner_points
+
+    def limit_rows(self) -> Iterator[tuple[int, Any]]:
+        """After `unroll`, yield every step's scaled excesses, each with its place in `problem.limits`."""
+        problem, limits, others = self._problem, self._problem.limits, iter(self.excesses)
+        lower, upper = problem.ports.states.scaled(np.array([limits.lower, limits.upper])).tolist()
+        for step, x in enumerate(objects(self.model.x.values()).reshape(self._steps, -1), 1):
+            rows = [bound - state for bound, state in zip(lower, x, strict=True) if bound > -np.inf]
+            rows += [state - bound for bound, state in zip(upper, x, strict=True) if bound < np.inf]
+            count = len(limits.names) if step == problem.horizon else limits.n_path
+            yield from enumerate([*rows, *islice(others, count - limits.n_bounds)])
 
     def data(self, starts: Floats) -> dict[str, Floats]:
         box = self._problem.start_box

@@ -7,16 +7,20 @@ import numpy as np
 
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
+from ..model.domain import edge_limits
 from ..model.lifetime import long_run_steps, runs_for_ever
 from ..model.plant import plant_of
 from ..model.problem import LONGEST_HORIZON, ControlProblem
 from ..policy.controller import Controller
 from ..verification.claims import Claim, starts_anywhere
 from ..verification.search import Findings, search
+from .spread import spread_out
 
 # The most guards that a round adds. Those of one step are cheap.
 _ONE_STEP_GUARDS = 400
 _HORIZON_GUARDS = 24
+_MOST_SAMPLED_GUARDS = 1500
+_WRONG_INPUTS = 6
 _LATE_GUARDS = 8
 # A run has gone astray once it breaks a limit by this share of its scale.
 _ASTRAY = 0.5
@@ -62,14 +66,32 @@ class CounterexampleSearch:
             np.inf if len(found.undefined) else found.worst for found in self._findings(controller).values()
         )
 
+    def excesses(self, controller: Controller) -> Floats:
+        """Return the largest excess over each limit from the closest starts, in that limit's scale.
+
+        If the model became undefined, each bound at the edge of its domain counts as touched.
+        """
+        plant, scales = plant_of(self._problem), self._problem.limits.scales
+        runs = map(partial(plant.run, controller), self.closest(controller), self._lengths)
+        found = np.vstack([run.excesses.reshape(-1, len(scales)) for run in runs]) / scales
+        is_touched = edge_limits(self._problem) & (self.excess(controller) == np.inf)
+        worst = found.max(axis=0, where=found < np.inf, initial=-np.inf)
+        return np.where(is_touched, np.maximum(worst, 0.0), worst)
+
     def closest(self, controller: Controller) -> list[Floats]:
         """Return, for each length, the initial states that come nearest to a limit."""
         return [found.initial_states[:_HORIZON_GUARDS] for found in self._findings(controller).values()]
 
-    def sampled_guards(self, controller: Controller) -> Floats:
-        """Return starts from all over the box, whose first steps retraining must not spoil."""
-        tried = self._findings(controller)[1].initial_states
-        return tried[:: math.ceil(len(tried) / _ONE_STEP_GUARDS)]
+    def sampled_guards(self, controller: Controller, affordable: int) -> Floats:
+        """Return starts from all over the box at which a wrong input would break a limit in one step."""
+        problem, inputs = self._problem, self._problem.scales.inputs
+        tried, is_risky = self._findings(controller)[1].initial_states, np.False_
+        for sides in np.random.default_rng(0).choice([-1.0, 1.0], (_WRONG_INPUTS, len(tried), len(inputs))):
+            u = np.clip(inputs.physical(sides), inputs.lower, inputs.upper)
+            run = plant_of(problem).run(lambda _, u=u: u, tried, 1)
+            is_risky = is_risky | (run.violations() > 0)
+        count = int(np.clip(affordable, _ONE_STEP_GUARDS, _MOST_SAMPLED_GUARDS))
+        return spread_out(tried[is_risky][:: 1 + int(is_risky.sum()) // (4 * count)], count)
 
     def guard_steps(self, step: int) -> int:
         """Return the length of a guard against a violation at this step.

@@ -19,6 +19,9 @@ _CUT_SHORT = (Status.INTERRUPTED, Status.TIME_LIMIT, Status.ITERATION_LIMIT)
 # The cost has stalled if so many feasible iterates in a row differ by less than this share of it.
 _STALL_ITERATES = 6
 _STALL_SHARE = 2e-4
+# From good first weights little is left to gain, so the share then grows with those iterates' work, to a limit.
+_STALL_SHARE_PER_WORK = 1.5e-3
+_MOST_STALL_SHARE = 1e-3
 # A solve is stuck if so many iterates have left this share of a violation that is larger than this.
 _STUCK_ITERATES = 20
 _STUCK_SHARE = 0.9
@@ -86,6 +89,8 @@ class SolveRunner:
     began: float
     #: Whether a solve ends when its first phase stalls, because the second would cost too much.
     first_phase_only: bool
+    #: The work of one iteration without guards, in the units of `Budget`.
+    iteration_work: float
     #: Such a solve also ends after so many iterations, once it keeps its limits.
     ample_iterations: float
     #: If the second phase takes more iterations than this, the first phase's result stands.
@@ -111,6 +116,8 @@ class SolveRunner:
         solver.time_limit -= time.perf_counter() - self.began
 
         recent_costs = deque([math.inf], _STALL_ITERATES)
+        worthwhile = _STALL_SHARE_PER_WORK * _STALL_ITERATES * self.iteration_work * self.is_guided
+        stall_share = min(max(_STALL_SHARE, worthwhile), _MOST_STALL_SHARE)
         violations: list[float] = []
         first_phase_result: RolloutScore | None = None
         last_allowed_iteration = math.inf
@@ -136,7 +143,7 @@ class SolveRunner:
             if progress.phase == "reduced":
                 state.first_phase_violation = progress.violation
                 recent_costs.append(score.objective if progress.violation <= FEASIBILITY else math.inf)
-                cost_stalled = max(recent_costs) - min(recent_costs) < _STALL_SHARE * abs(score.objective)
+                cost_stalled = max(recent_costs) - min(recent_costs) < stall_share * abs(score.objective)
                 is_spent = progress.iteration >= self.ample_iterations and progress.violation <= FEASIBILITY
                 violations.append(progress.violation)
                 is_stuck = self.is_guided and _is_stuck(violations)

@@ -16,6 +16,7 @@ from ..model.limits import FEASIBILITY
 from ..verification import Verdict
 from ..verification.verifier import PROOF_WORK, ROUNDING
 from .allowances import integration_allowances
+from .buffers import widened
 from .checkpoint import SavedState
 from .counterexamples import CounterexampleSearch
 from .diagnosis import least_excesses
@@ -141,9 +142,12 @@ class Retraining:
                         break
                     own.rounds_in_vain += 1
                 elif self.search.one_step and not own.round and self.training.problem.terminal == "auto":
-                    own.add_guards(1, self.search.sampled_guards(score.controller))
+                    lookahead = self.training.lookahead
+                    affordable = lookahead.steps * len(lookahead.starts) // 8
+                    own.add_guards(1, self.search.sampled_guards(score.controller, affordable))
                 for steps, initial_states in guards.items():
                     own.add_guards(steps, initial_states)
+            self._widen_buffers(score)
             retrained = self._retrained(score)
             if retrained is None:
                 break
@@ -215,6 +219,14 @@ class Retraining:
         own.allowances = needed if own.allowances is None else np.maximum(own.allowances, needed)
         own.widenings += 1
         return False
+
+    def _widen_buffers(self, score: RolloutScore) -> None:
+        """Under "auto", charge for coming near each limit that the search has found too near."""
+        own, training = self.state.retraining, self.training
+        if training.problem.terminal == "auto" and own.rounds_in_vain is None:
+            excesses = self.search.excesses(score.controller)
+            excesses[excesses <= -own.margins[0] / 2] = -np.inf
+            own.buffers = widened(own.buffers, training.lookahead, score.controller, excesses)
 
     def _savable(self, guards: dict[int, Floats], excess: float) -> dict[int, Floats]:
         """Under "auto", leave out any guards that no inputs can save, which would only spoil the others."""
@@ -309,7 +321,9 @@ class Retraining:
         # If the first margin cannot be kept, the allowances give way with it.
         share = min(1.0, margin / self.training.margin)
         allowances = None if own.allowances is None else share * own.allowances
-        training = replace(self.training, penalty=own.weight_penalty, allowances=allowances)
+        training = replace(
+            self.training, penalty=own.weight_penalty, allowances=allowances, buffers=own.buffers
+        )
         graph = training.graph(score.weights, margin, own.guards)
         first_phase_result = score
 

@@ -18,6 +18,7 @@ import numpy as np
 from ...graph import ModelGraph, Solution
 from ...solvers import Status
 from ...solvers.arrays import Floats
+from .buffers import Buffers
 from .checkpoint import Rounds, SavedState
 from .scoring import RolloutScore, RolloutScorer
 
@@ -87,6 +88,8 @@ class RetrainingState:
     #: grew.
     allowances: Floats | None = None
     widenings: int = 0
+    #: The charge for coming near the limits that searches have found broken.
+    buffers: Buffers | None = None
     #: The number of rounds in a row whose first phase did not keep the margin.
     missed_margins: int = 0
     #: The number of rounds whose first phase looked safe, but that did not converge to a safe controller.

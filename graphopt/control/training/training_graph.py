@@ -17,6 +17,7 @@ from ..model.open_loop import guess_at
 from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from ..model.user_functions import objects
+from .buffers import Buffers
 from .fitting import Examples, add_examples, weights_graph
 from .lookahead import Lookahead, loop_states
 from .network import Network
@@ -53,6 +54,7 @@ class Training:
     margin: float = USUAL_MARGIN
     #: For each limit, by how much more than the margin it is drawn in.
     allowances: Floats | None = None
+    buffers: Buffers | None = None
 
     @property
     def model(self) -> ControlProblem:
@@ -106,7 +108,8 @@ class Training:
         for steps, initial_states in (guards or {}).items():
             horizon = self._closed_loop(steps, margin)
             data = self._data(horizon, steps, initial_states, weights)
-            graph.add_scenarios(f"guards{steps}", horizon.model, data, links)
+            shares = np.full(len(initial_states), factor * lookahead.weights[0])
+            graph.add_scenarios(f"guards{steps}", horizon.model, data, links, shares)
         if (law := self._anchoring_law) is not None:
             weight = _ANCHORING * factor * problem.scales.cost
             add_examples(graph, self.network, Examples(law.anchors, law.anchor_inputs), weight)
@@ -158,6 +161,9 @@ class Training:
         by_step = (path + terminal * (step == problem.horizon) for step in range(1, steps + 1))
         for excess, room in zip(horizon.excesses, chain.from_iterable(by_step), strict=True):
             m.limits.add(excess <= -room)
+        if self.buffers is not None:
+            rows = [(limit, excess + float(margins[limit])) for limit, excess in horizon.limit_rows()]
+            m.buffers = pyo.Objective(expr=self.buffers.charge(rows))
         # The real model is undefined if a step leaves its domain anywhere, not only at its end.
         below, above = domain_edges(problem) if problem.terminal == "auto" else ((), ())
         for point in horizon.inner_points:
