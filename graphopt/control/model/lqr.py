@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import solve_discrete_are
 
 from ...errors import ModelError
-from ...solvers.arrays import Floats
+from ...solvers.arrays import Bools, Floats
 from .fingerprint import fingerprints
 from .finite_differences import jacobians
 from .lifetime import free_states
@@ -21,6 +21,8 @@ from .steady_states import cheapest_steady_states, steady_states
 _DISCOUNT, _FLOOR = 1 - 1e-6, 1e-6
 _ANCHOR_DISTANCE, _OTHER_SIGNALS, _DIRECTIONS = 0.02, 32, 512
 
+# A steady state touches a limit if it is within this share of that limit's scale.
+_ACTIVE = 1e-6
 # In a state's scale, how far the cheapest steady state may lie from the set point.
 _CONFLICT = 0.05
 _NOT_SMOOTH = 'terminal="lqr" needs dynamics and costs that are smooth at the steady state'
@@ -120,31 +122,34 @@ class _Design:
         self._resting = np.append(~free_states(problem), np.ones(self._n - box.n_states, bool))
         self._scale = np.append(controller_signals.observed.scale[: self._n], controller_signals.inputs.scale)
 
-    def _step(self, z: Floats) -> tuple[Floats, Floats, Floats]:
-        """The next deviations, the costs, and whether every limit holds."""
+    def _step(self, z: Floats) -> tuple[Floats, Floats, Floats, Bools]:
+        """The next deviations, the costs, the path limits' scaled excesses, and whether all limits hold."""
         problem, n = self._problem, self._n
         now, u = np.split(np.append(self._states[0], self._inputs[0]) + self._scale * z, [n], axis=1)
         now = np.hstack([now, np.repeat(self._signals[:1], len(z), axis=0)])
         with np.errstate(all="ignore"):
             taken = plant_of(problem).step(now, u)
-        excesses = problem.limits.excesses(taken.states, taken.states, taken.constraints)
+        limits = problem.limits
+        excesses = (limits.excesses(taken.states, taken.states, taken.constraints) / limits.scales)[
+            :, : limits.n_path
+        ]
         allowed = problem.ports.saturated(u, now[:, : len(problem.ports.observed)]) == u
-        kept = (excesses[:, : problem.limits.n_path] <= 0).all(axis=1) & allowed.all(axis=1)
+        kept = (excesses <= 0).all(axis=1) & allowed.all(axis=1)
         following = (np.hstack([taken.states, u])[:, :n] - self._states[0]) / self._scale[:n]
         # A free state is taken to return at once, so that the law need not bring it to rest.
-        return following * self._resting, taken.cost, kept
+        return following * self._resting, taken.cost, excesses, kept
 
     def law(self) -> LocalLaw:
         n, origin = self._n, np.zeros((1, len(self._scale)))
-        slopes = jacobians(lambda z: np.column_stack(self._step(z)[:2]), origin)[0]
-        if not np.isfinite(slopes).all():
+        slopes = jacobians(lambda z: np.column_stack(self._step(z)[:3]), origin)[0]
+        if not np.isfinite(slopes[: n + 1]).all():
             raise ModelError(_NOT_SMOOTH)
-        # What a deviation costs to first order, which is nothing at a steady state of zero cost.
-        prices = np.linalg.lstsq((np.eye(n, origin.size) - slopes[:n]).T, slopes[n])[0]
+        is_active = (self._step(origin)[2][0] > -_ACTIVE) & np.isfinite(slopes[n + 1 :]).all(axis=1)
+        prices, multipliers = self._prices(slopes[:n], slopes[n], slopes[n + 1 :][is_active])
 
         def lagrangian(z: Floats) -> Floats:
-            following, cost, _ = self._step(z)
-            return np.asarray(cost + following @ prices)
+            following, cost, excesses, _ = self._step(z)
+            return np.asarray(cost + following @ prices + excesses[:, is_active] @ multipliers)
 
         def curvature(step: float) -> Floats:
             return np.asarray(jacobians(lambda z: jacobians(lagrangian, z, step)[:, 0], origin, step)[0])
@@ -185,12 +190,24 @@ class _Design:
             input_shift,
         )
 
+    def _prices(self, dynamics: Floats, cost: Floats, limits: Floats) -> list[Floats]:
+        """Return what a deviation costs to first order, and the multipliers of the limits that are touched.
+
+        The arguments are slopes at the steady state. All the results are zero if its cost is.
+        """
+        n, inputs, u = self._n, self._problem.ports.inputs, self._inputs[0]
+        # An input that rests on its bound need not be at a stationary point.
+        is_inside = np.minimum(u - inputs.lower, inputs.upper - u) >= _ACTIVE * inputs.unit
+        kept = np.append(np.ones(n, bool), is_inside)
+        matrix = np.vstack([np.eye(*dynamics.shape) - dynamics, -limits]).T
+        return np.split(np.linalg.lstsq(matrix[kept], cost[kept])[0], [n])
+
     def _level(self, root: Floats, gain: Floats) -> float:
         directions = np.random.default_rng(0).normal(size=(_DIRECTIONS, self._n))
         directions = np.linalg.solve(root, (directions / np.linalg.norm(directions, axis=1)[:, None]).T).T
         level = 0.0
         for radius in np.geomspace(1e-3, 10, 81) / np.abs(directions).max():
-            following, _, kept = self._step(radius * np.hstack([directions, directions @ gain.T]))
+            following, _, _, kept = self._step(radius * np.hstack([directions, directions @ gain.T]))
             if not (kept & (np.linalg.norm(following @ root.T, axis=1) <= radius * (1 + 1e-5))).all():
                 break
             level = radius**2

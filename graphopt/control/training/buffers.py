@@ -1,8 +1,9 @@
 """A charge for coming near the limits that a controller has been seen to break.
 
-A network keeps its limits from the starts that it was trained on, and misses them a little in between. A wider
-hard margin would cover that, but some starts cannot keep one, and some limits are dear to stay away from. So a
-*buffer* is soft. Like a barrier, it gains much room where that is cheap, and little where it is not.
+A network keeps its limits from the starts that it was trained on, and misses them a little in between. A
+wider hard margin would cover that, but some starts cannot keep one, and some limits are dear to stay away
+from. So a *buffer* is soft. Like a barrier, it gains much room where that is cheap, and little where it is
+not.
 """
 
 from dataclasses import dataclass

@@ -19,9 +19,12 @@ from .spread import spread_out
 # The most guards that a round adds. Those of one step are cheap.
 _ONE_STEP_GUARDS = 400
 _HORIZON_GUARDS = 24
+_LATE_GUARDS = 8
+# Where one step decides, up to so many more come from the starts at which one of so many wrong inputs fails.
 _MOST_SAMPLED_GUARDS = 1500
 _WRONG_INPUTS = 6
-_LATE_GUARDS = 8
+# Under "auto" buffers leave room around what a search finds, so it gets this share of the usual samples.
+_EFFORT = 0.25
 # A run has gone astray once it breaks a limit by this share of its scale.
 _ASTRAY = 0.5
 # A guard of one step may be this much further from a limit than the margin asks, in the limit's scale.
@@ -52,11 +55,12 @@ class CounterexampleSearch:
 
     def _search(self, controller: Controller) -> dict[int, Findings]:
         findings = {}
+        effort = _EFFORT if self._problem.terminal == "auto" and not self.one_step else 1.0
         for steps in self._lengths:
             claim = Claim(self._problem, controller, self._problem.start_box, steps, returns=False)
             with np.errstate(all="ignore"):
                 findings[steps] = self._comm.on_first_rank(
-                    partial(search, claim, self._generator, self._deadline)
+                    partial(search, claim, self._generator, self._deadline, effort)
                 )
         return findings
 
@@ -102,13 +106,13 @@ class CounterexampleSearch:
         doublings = max(0, math.ceil(math.log2(step / horizon)))
         return min(horizon << doublings, self._lengths[-1])
 
-    def guards(self, controller: Controller, margin: float) -> dict[int, Floats]:
-        """Return, by number of steps, the worst initial state of each cell that comes too near a limit."""
+    def guards(self, controller: Controller, room: float) -> dict[int, Floats]:
+        """Return, by number of steps, the worst initial state of each cell that leaves less than this room."""
         box, guards = self._problem.start_box, {}
         widths = np.where(box.upper > box.lower, box.upper - box.lower, 1)
         for steps, found in self._findings(controller).items():
             count, reach = (_ONE_STEP_GUARDS, _ONE_STEP_REACH) if steps == 1 else (_HORIZON_GUARDS, 0.0)
-            near = found.initial_states[found.excesses > -margin / 2 - reach]
+            near = found.initial_states[found.excesses > -room - reach]
             candidates = np.vstack([found.undefined[: count // 4], near])
             cells = np.round(_CELLS * (candidates - box.lower) / widths)
             # The candidates come with the worst first, so the first in each cell is its worst.

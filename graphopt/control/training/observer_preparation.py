@@ -27,8 +27,9 @@ from ..policy.controller import Controller
 from .adoption import own_widths
 from .fitting import Examples, fit
 from .network import Network
-from .observer_setup import ObserverSetup, choose_setup, features_of, innovation_of
+from .observer_setup import ObserverSetup, choose_setup, features_of, innovation_of, most_steps
 from .preparation import Preparation
+from .recurrent_network import RecurrentNetwork
 
 # The model is fitted to so many runs, and the filters are compared on them.
 _RUNS = 64
@@ -44,6 +45,8 @@ _TRACKING_FACTOR = 5
 # Those factors lengthen a run to at most so many horizons, or so many steps if that is more.
 _MOST_HORIZONS = 5
 _MOST_STEPS = 100
+# Whatever the horizon, a plant is watched for up to so many steps to see when it settles.
+_MOST_SETTLING_STEPS = 800
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,18 +94,21 @@ class ObserverPreparation:
         problem, given, starts = self.problem, self.initial_controller, varied_starts(self.problem, _RUNS)
         factor = _TRACKING_FACTOR if problem.track else _OBSERVER_FACTOR
         if given is not None and _can_go_on(problem, given, hidden):
-            runs = _settling_runs(problem, given, starts, factor)
+            runs, settling = _settling_runs(problem, given, starts, factor)
             first, innovation = given, innovation_of(problem, given, runs)
         else:
             in_sight = derived(full_state_problem(problem, self._incentives.weight))
             full_state = self._full_state_controller(in_sight, hidden, starts, deadline)
-            runs = _settling_runs(in_sight, full_state, starts, factor)
+            runs, settling = _settling_runs(in_sight, full_state, starts, factor)
             first, innovation = first_controller(
                 problem, full_state, fit_model(problem, runs), starts, len(runs.inputs)
             )
         steps = len(runs.inputs)
         features = features_of(problem, first, innovation, steps)
         if problem.track:
+            # Training would leave whatever drift begins after its runs, so those are as long as can be.
+            affordable = most_steps(problem, RecurrentNetwork(problem, first, features))
+            steps = max(steps, min(factor * settling, affordable))
             action = integral_action(problem, first, starts, steps)
             features[:, :-1] = features[:, :-1] @ action.unshifting
             first = first if first is given else action.applied_to(first)
@@ -119,7 +125,7 @@ class ObserverPreparation:
         network = preparation.setup(widths, False, deadline).training(in_sight, 0.0).network
         weights = preparation.imitation(network, generator, deadline)
         if self.initial_controller is not None:
-            runs = _settling_runs(self.problem, self.initial_controller, starts, 1)
+            runs, _ = _settling_runs(self.problem, self.initial_controller, starts, 1)
             # The first step is left out, since its previous inputs are not in the runs.
             previous = runs.inputs[:-1, :, : len(in_sight.ports.previous)]
             observed = np.concatenate([runs.states[1:-1], previous, runs.signals[1:]], axis=2)
@@ -149,17 +155,29 @@ def _can_go_on(problem: ControlProblem, controller: Controller, hidden: Sequence
 
 def _settling_runs(
     problem: ControlProblem, controller: Controller, starts: Floats, factor: int
-) -> Trajectories:
-    """Return the runs that stay defined, over that multiple of the steps in which they settle."""
+) -> tuple[Trajectories, int]:
+    """Return the runs that stay defined, over that multiple of the steps in which they settle, and those."""
     plant, law = plant_of(extended(problem)), law_of(problem, controller)
     usual = longest = problem.horizon
     if runs_for_ever(problem):
         usual = min(max(_MOST_HORIZONS * problem.horizon, _MOST_STEPS), LONGEST_HORIZON // 2)
-        longest = 2 * usual
-    # Noise would keep the runs moving.
-    runs = plant.run(
-        law, starts, longest, without_noise(problem, problem.start_box.schedule(starts, longest))
-    )
+        longest = max(2 * usual, _MOST_SETTLING_STEPS)
+    # The horizon of an MPC may be a small part of the time that its plant takes.
+    length = min(2 * usual, longest)
+    while True:
+        # Noise would keep the runs moving.
+        runs = plant.run(
+            law, starts, length, without_noise(problem, problem.start_box.schedule(starts, length))
+        )
+        settling = _settling_steps(problem, runs)
+        if 2 * settling <= length or length == longest:
+            break
+        starts, length = starts[runs.defined], min(2 * length, longest)
+    steps = max(problem.horizon, settling, min(factor * settling, usual))
+    return plant.run(law, starts[runs.defined], int(min(steps, longest))), settling * runs_for_ever(problem)
+
+
+def _settling_steps(problem: ControlProblem, runs: Trajectories) -> int:
     if not runs.defined.any():
         raise EvaluationError(
             "The plant's model became NaN or infinite in every run of the controller that training begins "
@@ -168,6 +186,4 @@ def _settling_runs(
     x = runs.states[:, runs.defined][:, :, ~free_states(problem)]
     distances = np.abs(x - x[-1]).mean(axis=1)
     is_moving = (distances > _SETTLED * distances.max(axis=0)).any(axis=1)
-    settling_steps = int(np.flatnonzero(is_moving).max(initial=0)) + 1
-    steps = max(problem.horizon, settling_steps, min(factor * settling_steps, usual))
-    return plant.run(law, starts[runs.defined], int(min(steps, longest)))
+    return int(np.flatnonzero(is_moving).max(initial=0)) + 1

@@ -87,6 +87,11 @@ def choose_setup(
     return replace(setup, starts=starts, n_training_starts=len(extremes))
 
 
+def most_steps(problem: ControlProblem, network: RecurrentNetwork) -> int:
+    """Return the length of the longest runs that an iteration can afford."""
+    return int(_ITERATION_WORK / (_FEWEST_RUNS * work_per_step(problem, network)))
+
+
 def features_of(problem: ControlProblem, first: Controller, innovation: Floats, steps: int) -> Floats:
     """Return rows for the innovations, at a size of about 1, for all else but the integrators, and for 1."""
     known = _known_rows(

@@ -11,6 +11,7 @@ from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ...solvers.native import one_blas_thread
 from ..model.domain import extended
+from ..model.kinks import rounded
 from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from .demonstrations import Demonstrations, demonstrate
@@ -23,10 +24,17 @@ from .setup import Setup, choose_setup, frame_of
 # the demonstrations by more than this share, it goes on with the next penalty on its weights.
 _PENALTIES = (1e-5, 1e-6, 1e-7)
 _CLOSE_ENOUGH = 0.05
+# It does so only while each penalty leaves at most this share of the last one's squared misses.
+_WORTH_LOOSENING = 0.7
+# A fit gets so many examples for each weight, and at least so many.
+_EXAMPLES_PER_WEIGHT = 15
+_FEWEST_EXAMPLES = 800
 # The widths to try, each with the shortfall that it may have. Training makes up for more in a wider network.
 _WIDTHS = {4: 0.005, 10: _CLOSE_ENOUGH, 20: _CLOSE_ENOUGH}
 # A wider network is slower to train and to prove, so it must leave at most this share of the squared misses.
 _WORTH_WIDENING = 0.6
+# That holds for a network of less than the usual width only up to this shortfall.
+_MENDABLE = 0.1
 # A network with more weights than this is not tried.
 _MOST_WEIGHTS = 400
 # The width where nothing has shown what the problem needs.
@@ -39,6 +47,12 @@ class _Imitation(NamedTuple):
     #: As `Preparation._shortfall` gives it, and the mean squared miss of the scaled inputs.
     shortfall: float
     misses: float
+
+
+def _is_worth_widening(narrow: _Imitation, wide: _Imitation) -> bool:
+    if narrow.network.hidden[0] < _USUAL_WIDTH and narrow.shortfall > _MENDABLE:
+        return True
+    return wide.misses <= _WORTH_WIDENING * narrow.misses or wide.shortfall <= narrow.shortfall / 2
 
 
 class Preparation:
@@ -54,7 +68,7 @@ class Preparation:
         announce: Callable[[], None],
     ) -> None:
         """Planning ends at the deadline, by `time.perf_counter`. `announce` is as for `demonstrate`."""
-        self._problem, self._initial_states, self._comm = problem, initial_states, comm
+        self._problem, self._initial_states, self._comm = rounded(problem), initial_states, comm
         self._seed, self._deadline = seed, deadline
         self._announce = announce
         #: The weights that choosing the width has left, until they are used.
@@ -108,7 +122,7 @@ class Preparation:
             if time.perf_counter() >= deadline or (best and network.size > _MOST_WEIGHTS):
                 break
             found = self._fitted(network, generator, deadline)
-            if best and found.misses > _WORTH_WIDENING * best.misses and found.shortfall > best.shortfall / 2:
+            if best and not _is_worth_widening(best, found):
                 break
             best = found
             if found.shortfall <= allowed:
@@ -120,16 +134,20 @@ class Preparation:
 
     def _fitted(self, network: Network, generator: np.random.Generator, deadline: float) -> _Imitation:
         """Fit ever more closely, until the closed loop behaves as the demonstrations do."""
+        count = max(_FEWEST_EXAMPLES, _EXAMPLES_PER_WEIGHT * network.size // len(network.ports.inputs))
         examples, weights, fits = self._examples, network.initial_weights(generator), []
         for penalty in _PENALTIES:
-            weights = fit(network, examples, weights, penalty, deadline=deadline)
+            weights = fit(
+                network, Examples(*(rows[:count] for rows in examples)), weights, penalty, deadline=deadline
+            )
             misses = (
                 network.controller(weights).law(examples.observed) - examples.inputs
             ) / network.ports.inputs.unit
             fits.append(
                 _Imitation(network, weights, self._shortfall(network, weights), float(np.mean(misses**2)))
             )
-            if fits[-1].shortfall <= _CLOSE_ENOUGH or time.perf_counter() >= deadline:
+            has_stalled = len(fits) > 1 and fits[-1].misses > _WORTH_LOOSENING * fits[-2].misses
+            if fits[-1].shortfall <= _CLOSE_ENOUGH or has_stalled or time.perf_counter() >= deadline:
                 break
         return min(reversed(fits), key=lambda found: found.shortfall)
 

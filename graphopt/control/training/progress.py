@@ -19,7 +19,8 @@ _CUT_SHORT = (Status.INTERRUPTED, Status.TIME_LIMIT, Status.ITERATION_LIMIT)
 # The cost has stalled if so many feasible iterates in a row differ by less than this share of it.
 _STALL_ITERATES = 6
 _STALL_SHARE = 2e-4
-# From good first weights little is left to gain, so the share then grows with those iterates' work, to a limit.
+# From good first weights little is left to gain, so the share then grows with those iterates' work, to a
+# limit.
 _STALL_SHARE_PER_WORK = 1.5e-3
 _MOST_STALL_SHARE = 1e-3
 # A solve is stuck if so many iterates have left this share of a violation that is larger than this.

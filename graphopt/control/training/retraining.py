@@ -115,6 +115,13 @@ class Retraining:
         room = 0.0 if has_equality else min(self.training.margin, self.state.retraining.margins[0]) / 4
         return self.search.excess(score.controller) <= ROUNDING - room
 
+    def is_worth_converging(self, score: RolloutScore) -> bool:
+        """Return whether the first solve, which has no margin, should go on to its second phase."""
+        if self.training.problem.terminal != "auto" or self.runner.first_phase_only:
+            return self.looks_safe(score)
+        # Converging would bring a limit that is near onto its bound, and a round would have to undo that.
+        return self.search.excess(score.controller) <= -2 * self.training.margin
+
     def run(self, trained: TrainedController, resumed: bool) -> tuple[TrainedController, Verdict]:
         """Verify and retrain in turn. If `resumed`, the first round's guards are already in place."""
         own = self.state.retraining
@@ -136,7 +143,9 @@ class Retraining:
             # Where some start is lost anyway, the worst excess is its own and tells nothing of the others.
             self._keep_if_safest(trained, excess if own.rounds_in_vain is None else -own.round)
             if not resumed:
-                guards = self._savable(self.search.guards(score.controller, own.margins[0]), excess)
+                guards = self._savable(
+                    self.search.guards(score.controller, self._room_wanted.max(initial=0.0)), excess
+                )
                 if own.rounds_in_vain is not None:
                     if own.rounds_in_vain >= _MOST_ROUNDS_IN_VAIN or not any(map(len, guards.values())):
                         break
@@ -153,6 +162,15 @@ class Retraining:
                 break
             trained, resumed = retrained, False
         return self._best_left()
+
+    @property
+    def _room_wanted(self) -> Floats:
+        """For each limit, the room in its scale with which a start needs no guard."""
+        own = self.state.retraining
+        allowances = (
+            np.zeros(len(self.training.problem.limits.names)) if own.allowances is None else own.allowances
+        )
+        return own.margins[0] / 2 + allowances
 
     @property
     def _is_steered(self) -> bool:
@@ -214,7 +232,7 @@ class Retraining:
         needed, excess = self.comm.on_first_rank(
             partial(integration_allowances, training.problem, trained.score.controller, starts, steps)
         )
-        if excess <= 0 or not (needed > (0 if own.allowances is None else own.allowances)).any():
+        if excess <= 0 or not needed.any():
             return True
         own.allowances = needed if own.allowances is None else np.maximum(own.allowances, needed)
         own.widenings += 1
@@ -225,7 +243,7 @@ class Retraining:
         own, training = self.state.retraining, self.training
         if training.problem.terminal == "auto" and own.rounds_in_vain is None:
             excesses = self.search.excesses(score.controller)
-            excesses[excesses <= -own.margins[0] / 2] = -np.inf
+            excesses[excesses <= -self._room_wanted] = -np.inf
             own.buffers = widened(own.buffers, training.lookahead, score.controller, excesses)
 
     def _savable(self, guards: dict[int, Floats], excess: float) -> dict[int, Floats]:

@@ -141,7 +141,7 @@ class TrainingRun:
             plan=GUIDED if preparation or initial_controller else THOROUGH if verify else USUAL,
             cost_scale=self._problem.scales.cost,
             draw_weights=draw_weights,
-            worth_finishing=self._retraining.looks_safe if verify else lambda _: True,
+            worth_finishing=self._retraining.is_worth_converging if verify else lambda _: True,
             is_hopeless=lambda score: len(self._diagnose(score).hopeless) > 0,
         )
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...solvers.arrays import Bools, Floats
+from ..model.kinks import rounded
 from ..model.lifetime import free_states, idle_states, long_run_steps, runs_for_ever
 from ..model.limits import FEASIBILITY
 from ..model.lqr import settling_law
@@ -49,13 +50,13 @@ class Setup:
     margin: float
 
     def training(self, problem: ControlProblem, penalty: float) -> Training:
-        tail = settling_law(problem) if self.has_tail else None
+        tail = settling_law(rounded(problem)) if self.has_tail else None
         return Training(
             problem,
             Network.for_problem(problem, self.hidden).with_frame(self.frame),
             self.starts[: self.n_training_starts],
             penalty,
-            Lookahead(problem, self.steps, self.starts, self.weights, tail),
+            Lookahead(rounded(problem), self.steps, self.starts, self.weights, tail),
             self.margin,
         )
 

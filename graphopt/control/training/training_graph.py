@@ -11,6 +11,7 @@ from ...solvers.arrays import Floats
 from ..model.domain import domain_edges, extended
 from ..model.horizon import Horizon
 from ..model.integrators import integrator_named
+from ..model.kinks import rounded
 from ..model.limits import FEASIBILITY
 from ..model.local_law import LocalLaw
 from ..model.open_loop import guess_at
@@ -58,8 +59,8 @@ class Training:
 
     @property
     def model(self) -> ControlProblem:
-        """The problem as the solver sees it. Under "auto" it stays defined beyond the bounds."""
-        return extended(self.problem) if self.problem.terminal == "auto" else self.problem
+        """The problem as the solver sees it. Under "auto" it is smooth, and defined beyond the bounds."""
+        return extended(rounded(self.problem)) if self.problem.terminal == "auto" else self.problem
 
     def is_costly(self, guards: dict[int, Floats]) -> bool:
         """Whether one scenario's variables have too many derivatives by the weights for Newton steps."""
@@ -68,6 +69,9 @@ class Training:
             return True
         per_step = _derivatives_per_step(self.problem, self.network)
         if self.problem.terminal == "auto":
+            # Converging on a cost whose kinks are rounded would confirm the optimum of another problem.
+            if rounded(self.problem) is not self.problem:
+                return True
             is_long = max([self.lookahead.steps, *guards]) * per_step > _COSTLY_WHEN_GUIDED
             return is_long or self.iteration_work(guards) > _QUICK_ITERATION
         return self.lookahead.steps * per_step > _COSTLY

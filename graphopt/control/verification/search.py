@@ -48,9 +48,9 @@ class Findings(NamedTuple):
         return float(self.excesses[0])
 
 
-def sample(claim: Claim, generator: np.random.Generator) -> Floats:
-    """Return points of the unit cube, as many as a quick simulation allows."""
-    count = int(np.clip(_SIMULATED_VALUES / claim.simulated_values, _FEWEST_SAMPLES, _MOST_SAMPLES))
+def sample(claim: Claim, generator: np.random.Generator, effort: float = 1.0) -> Floats:
+    """Return points of the unit cube: `effort` times as many as a quick simulation allows."""
+    count = int(max(_FEWEST_SAMPLES, effort * min(_SIMULATED_VALUES / claim.simulated_values, _MOST_SAMPLES)))
     centered = generator.uniform(-0.5, 0.5, (count, len(claim.box.names)))
     return np.clip(0.5 + centered * np.resize(_STRETCHES, count)[:, None], 0, 1)
 
@@ -68,7 +68,9 @@ def corners(claim: Claim, generator: np.random.Generator) -> Floats:
     return points
 
 
-def search(claim: Claim, generator: np.random.Generator, deadline: float = math.inf) -> Findings:
+def search(
+    claim: Claim, generator: np.random.Generator, deadline: float = math.inf, effort: float = 1.0
+) -> Findings:
     """Sample the claim's box, and improve the best samples by projected gradient ascent.
 
     No step of ascent begins after the deadline, which is by `time.perf_counter`.
@@ -83,7 +85,7 @@ def search(claim: Claim, generator: np.random.Generator, deadline: float = math.
         values = claim.excesses(run).swapaxes(0, 1).reshape(len(points), -1)
         return np.where(values < np.inf, values, -np.inf)
 
-    points = np.vstack([sample(claim, generator), corners(claim, generator)])
+    points = np.vstack([sample(claim, generator, effort), corners(claim, generator)])
     values = excesses(points)
     worst = values.max(axis=1, initial=-np.inf)
     if len(free := box.free) and np.isfinite(worst).any():
