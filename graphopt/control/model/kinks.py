@@ -28,12 +28,12 @@ def rounded(problem: ControlProblem) -> ControlProblem:
     if problem.algebraic:
         return problem
     model, x, u, p = problem.symbols()
-    names = [problem.states, problem.inputs, *[problem.ranges] * bool(problem.ranges)]
+    arguments = [Named(problem.states, x), Named(problem.inputs, u), Named(problem.ranges, p)]
     variables, inputs, box = [*x, *u, *p], problem.scales.inputs, problem.start_box
     starts, scaled = problem.sample(_SAMPLES), np.random.default_rng(0).uniform(-1, 1, (_SAMPLES, len(u)))
     moves = np.clip(inputs.physical(scaled), inputs.lower, inputs.upper)
     rounding = _Rounding(variables, np.hstack([starts[:, : len(x)], moves, starts[:, box.signals]]))
-    cost = rounding.walk_expression(problem.stage_cost(*map(Named, names, (x, u, p))))
+    cost = rounding.walk_expression(problem.stage_cost(*arguments[: 2 + bool(problem.ranges)]))
     if not rounding.count:
         return problem
 

@@ -15,6 +15,8 @@ from .problem import ControlProblem
 
 #: A long run lasts so many horizons.
 HORIZONS = 10
+# Ten of an MPC's short horizons may be over before the plant has got far.
+_FEWEST_SEARCHED_STEPS = 150
 
 _SAMPLES = 128
 # The samples lie within these multiples of each state's scale, since a plant can look one-way near its
@@ -52,6 +54,15 @@ def long_run_steps(problem: ControlProblem) -> int:
     If a free state has a bound, as a road has an end, the run stops short of it.
     """
     return problem.horizon * (_lifetime(problem).horizons if problem.terminal == "auto" else HORIZONS)
+
+
+def searched_steps(problem: ControlProblem) -> int:
+    """Return for how many steps violations are sought."""
+    if not runs_for_ever(problem):
+        return problem.horizon
+    if free_states(problem).any():
+        return long_run_steps(problem)
+    return max(long_run_steps(problem), _FEWEST_SEARCHED_STEPS)
 
 
 def is_batch(problem: ControlProblem) -> bool:

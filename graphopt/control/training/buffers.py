@@ -72,6 +72,6 @@ def _depth(excess: Any, asinh: Any, greater: Any) -> Any:
 
 
 def _room_at_rest(problem: ControlProblem, last_excesses: Floats) -> Floats:
-    """Return how wide each buffer may be without moving where the runs settle, unless that is at the limit."""
+    """Return the widths that leave alone where the runs settle, unless that is at the limit anyway."""
     rooms = -last_excesses.max(axis=0)
     return np.where((rooms > _NARROWEST) & runs_for_ever(problem), rooms, np.inf)

@@ -8,7 +8,7 @@ import numpy as np
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ..model.domain import edge_limits
-from ..model.lifetime import long_run_steps, runs_for_ever
+from ..model.lifetime import searched_steps
 from ..model.plant import plant_of
 from ..model.problem import LONGEST_HORIZON, ControlProblem
 from ..policy.controller import Controller
@@ -35,7 +35,7 @@ _CELLS = 16
 
 def longest_run(problem: ControlProblem) -> int:
     """Return the number of steps for which training looks for violations."""
-    return min(long_run_steps(problem), LONGEST_HORIZON) if runs_for_ever(problem) else problem.horizon
+    return min(searched_steps(problem), LONGEST_HORIZON)
 
 
 class CounterexampleSearch:
@@ -76,7 +76,7 @@ class CounterexampleSearch:
         If the model became undefined, each bound at the edge of its domain counts as touched.
         """
         plant, scales = plant_of(self._problem), self._problem.limits.scales
-        runs = map(partial(plant.run, controller), self.closest(controller), self._lengths)
+        runs = map(partial(plant.run, controller), self.closest(controller), self._lengths, strict=True)
         found = np.vstack([run.excesses.reshape(-1, len(scales)) for run in runs]) / scales
         is_touched = edge_limits(self._problem) & (self.excess(controller) == np.inf)
         worst = found.max(axis=0, where=found < np.inf, initial=-np.inf)
@@ -107,7 +107,7 @@ class CounterexampleSearch:
         return min(horizon << doublings, self._lengths[-1])
 
     def guards(self, controller: Controller, room: float) -> dict[int, Floats]:
-        """Return, by number of steps, the worst initial state of each cell that leaves less than this room."""
+        """Return, by number of steps, the worst start of each cell that leaves less than this room."""
         box, guards = self._problem.start_box, {}
         widths = np.where(box.upper > box.lower, box.upper - box.lower, 1)
         for steps, found in self._findings(controller).items():

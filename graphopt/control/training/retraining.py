@@ -18,7 +18,7 @@ from ..verification.verifier import PROOF_WORK, ROUNDING
 from .allowances import integration_allowances
 from .buffers import widened
 from .checkpoint import SavedState
-from .counterexamples import CounterexampleSearch
+from .counterexamples import CounterexampleSearch, longest_run
 from .diagnosis import least_excesses
 from .multistart import NEARLY_FEASIBLE
 from .progress import CONVERGED, SolveRunner
@@ -137,6 +137,9 @@ class Retraining:
                 if is_final:
                     return (trained, verdict) if verdict else self._best_left()
                 if verdict and verdict.status == "violated" and verdict.witness:
+                    if verdict.witness.step > longest_run(self.training.problem):
+                        # No guard is that long. A free state has reached its bound, which no round can mend.
+                        return replace(trained, status=self.state.ending or Status.STALLED), verdict
                     own.add_guards(self.search.guard_steps(verdict.witness.step), verdict.witness.start[None])
                     # The proof found a violation that the search had missed.
                     excess = 2 * ROUNDING

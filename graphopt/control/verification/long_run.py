@@ -118,7 +118,11 @@ def long_run(
             if longer.defined.all() and not _drift_flags(problem, longer, distances(longer)[-1]):
                 drifts = []
         flags += drifts
-        flags += _free_state_flags(problem, run)
+        if arrival := arrival_at_bound(problem, run):
+            name, step, _ = arrival
+            flags.append(
+                f"Runs on: at its last speed, {name} would pass its bound after about {step:.0f} steps."
+            )
     failed = False
     for where, trajectories in ("", run), (" on a finer integrator", finer):
         if trajectories is None or trajectories.violations(problem.limits.scales).max() <= FEASIBILITY:
@@ -166,17 +170,25 @@ def _drift_flags(problem: ControlProblem, run: Trajectories, offsets: Floats) ->
     return []
 
 
-def _free_state_flags(problem: ControlProblem, run: Trajectories) -> list[str]:
-    """Name a free state that ends within its bounds, but is still on its way to one."""
+class Arrival(NamedTuple):
+    """When a free state would pass its bound, and in which run."""
+
+    state: str
+    step: float
+    lane: int
+
+
+def arrival_at_bound(problem: ControlProblem, run: Trajectories) -> Arrival | None:
+    """Return the first, at their last speeds, of the free states that end on their way to a bound."""
     limits, states, last = problem.limits, problem.scales.states, run.states[-1]
     speeds = last - run.states[-2]
     is_moving = free_states(problem) & (np.abs(speeds) > _DRIFT * states.scale / problem.horizon)
     ways = np.where(speeds > 0, limits.upper, limits.lower) - last
     times = np.divide(ways, speeds, out=np.full(last.shape, np.inf), where=is_moving)
     if not 0 <= times.min() < np.inf:
-        return []
-    name, step = states.names[int(times.min(axis=0).argmin())], len(run.inputs) + times.min()
-    return [f"Runs on: at its last speed, {name} would pass its bound after about {step:.0f} steps."]
+        return None
+    lane, state = np.unravel_index(times.argmin(), times.shape)
+    return Arrival(states.names[state], len(run.inputs) + float(times.min()), int(lane))
 
 
 def _undefined_flag(problem: ControlProblem, run: Trajectories, where: str) -> str:

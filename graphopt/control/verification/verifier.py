@@ -12,7 +12,7 @@ from ...solvers.arrays import Floats
 from ...solvers.native import one_blas_thread
 from ..model.declarations import check_seed, check_time_limit
 from ..model.fingerprint import check_unchanged, record_of
-from ..model.lifetime import is_batch, long_run_steps, runs_for_ever
+from ..model.lifetime import free_states, is_batch, runs_for_ever, searched_steps
 from ..model.limits import FEASIBILITY
 from ..model.lqr import derived
 from ..model.plant import plant_of
@@ -22,6 +22,7 @@ from .between_samples import combined, flow_for, is_confirmed
 from .budget import Budget
 from .claims import Claim, starts_anywhere
 from .flow import Flow
+from .long_run import arrival_at_bound
 from .prover import Proof, Prover
 from .search import corners, sample, search, worst_noise
 from .statements import about_no_limits, proved, why_unknown
@@ -41,6 +42,11 @@ _PROOF_TIME_SHARE = 0.85
 _CONTINUOUS_TIME_SHARE = 0.8
 # So many of the search's worst starts are looked at more closely.
 _CLOSEST_STARTS = 64
+# A free state is watched from so many starts. One run is then followed for this multiple of the steps that
+# should take it to its bound, if those are no more than so many.
+_FOLLOWED_STARTS = 16
+_PAST_ARRIVAL = 1.02
+_MOST_FOLLOWED_STEPS = 50_000
 # An estimate of a proof's work may itself take this much, and stops at a figure that no user would wait for.
 _ESTIMATE_WORK = 10.0
 _LARGEST_ESTIMATE = 1e6
@@ -87,7 +93,7 @@ def verify(
 
 def refutation(problem: ControlProblem, controller: Controller, starts: Floats) -> Verdict | None:
     """Return "violated" if a simulation from these starts is not feasible, and otherwise None."""
-    run = plant_of(problem).run(controller, starts, _steps_that_count(problem))
+    run = plant_of(problem).run(controller, starts, searched_steps(problem))
     if run.violations(problem.limits.scales).max() <= FEASIBILITY:
         return None
     worst = Witness.worst_of(problem, starts, run)
@@ -96,14 +102,11 @@ def refutation(problem: ControlProblem, controller: Controller, starts: Floats) 
     return replace(verdict, lower=run.violation).about(record_of(problem), controller)
 
 
-def _steps_that_count(problem: ControlProblem) -> int:
-    """Return how far violations are sought."""
-    return long_run_steps(problem) if runs_for_ever(problem) else problem.horizon
-
-
 def _violated(problem: ControlProblem, broken: Witness | None, undefined: Witness | None) -> Verdict:
     failures = [witness for witness in (broken, undefined) if witness is not None]
     words = ". It also ".join(witness.describe(problem) for witness in failures)
+    if runs_for_ever(problem) and free_states(problem).any() and failures[0].step > searched_steps(problem):
+        words += ". Nothing holds back a state that runs free, so remove its bound or give it a set point"
     return Verdict("violated", f"Violated: the controller {words}.", witness=failures[0])
 
 
@@ -164,6 +167,7 @@ class Verifier:
         began = time.perf_counter()
         self._deadline = began + seconds
         with one_blas_thread, np.errstate(all="ignore"):
+            self._follow_free_states()
             verdict = self._decide(work, Budget(seconds=seconds, parent=self.total))
         check_unchanged(self._problem_record, record_of(self._problem))
         statement, trained_for = verdict.statement, self._controller.dt
@@ -304,7 +308,16 @@ class Verifier:
 
     @property
     def _steps_sought(self) -> int:
-        return _steps_that_count(self._problem)
+        return searched_steps(self._problem)
+
+    def _follow_free_states(self) -> None:
+        """Follow a run for as long as it takes a free state to pass its bound, if one is on its way."""
+        problem, box = self._problem, self._problem.start_box
+        if runs_for_ever(problem) and free_states(problem).any() and not self._refuted:
+            starts = np.vstack([box.nominal, problem.sample(_FOLLOWED_STARTS)])
+            arrival = arrival_at_bound(problem, self._horizon.lasting(self._steps_sought).run(starts))
+            if arrival is not None and arrival.step <= _MOST_FOLLOWED_STEPS:
+                self._consider(starts[[arrival.lane]], math.ceil(_PAST_ARRIVAL * arrival.step) + 1)
 
     def _search_further(self) -> None:
         """Search past the horizon if the controller is to run for ever, and under the worst noise."""
