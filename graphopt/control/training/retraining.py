@@ -52,6 +52,11 @@ _MOST_WIDENINGS = 3
 # No round begins after so many others or, with no time limit, after this much work on proofs and rounds.
 _MOST_ROUNDS = 40
 _RETRAINING_WORK = 300.0
+# Under "auto" few rounds are needed, so they get this much, or that of so many iterations if that is more.
+_GUIDED_WORK = 70.0
+_GUIDED_ITERATIONS = 100
+# The work of a round's search and of building its graph.
+_WORK_PER_ROUND = 1.5
 
 # A smoother network is far easier to prove. So if a quick proof fails, the weight penalty is raised.
 _QUICK_PROOF_WORK = 3.0
@@ -327,7 +332,11 @@ class Retraining:
 
     def _limit_reached(self) -> Status | None:
         own = self.state.retraining
-        out_of_work = self.deadline == math.inf and own.work_spent >= _RETRAINING_WORK
+        spent, allowed = own.work_spent, _RETRAINING_WORK
+        if self.training.problem.terminal == "auto":
+            spent += _WORK_PER_ROUND * own.round
+            allowed = max(_GUIDED_WORK, _GUIDED_ITERATIONS * self.training.iteration_work({}))
+        out_of_work = self.deadline == math.inf and spent >= allowed
         if own.round >= _MOST_ROUNDS or out_of_work:
             return Status.ITERATION_LIMIT
         if self.comm.any(time.perf_counter() >= self.deadline):
