@@ -159,7 +159,7 @@ def test_bad_problems_are_refused(changes, cause):
     ("options", "cause"),
     [
         ({"hidden": (0,)}, "positive whole numbers"),
-        ({"hidden": (5000, 5000)}, "the limit is"),
+        ({"hidden": (500, 500)}, "the limit is"),
         ({"starts": [[1, 2, 3]]}, "a column for each of x1, x2"),
         ({"starts": [[0, 0], [0, math.nan]]}, "Start 1"),
     ],

@@ -21,7 +21,7 @@ _MOST_EXAMPLES = 3000
 _OFFSET = 0.1
 # Its runs are used until they break a limit by this share of its scale.
 _LOST = 0.5
-# A network of more weights than this is imitated by a smaller one, since training it would take too long.
+# A network of more weights than this is imitated by a smaller one, unless `hidden` asks for its shape.
 _MOST_ADOPTED_WEIGHTS = 600
 
 
@@ -33,9 +33,13 @@ def check_initial(problem: ControlProblem, controller: object) -> None:
 
 def own_widths(controller: Controller) -> tuple[int, ...] | None:
     """Return the controller's hidden widths if training can go on with a network of that very shape."""
+    is_small = sum(weights.size for weights, _ in controller.network.layers) <= _MOST_ADOPTED_WEIGHTS
+    return _tanh_widths(controller) if is_small else None
+
+
+def _tanh_widths(controller: Controller) -> tuple[int, ...] | None:
     network = controller.network
-    is_small = sum(weights.size for weights, _ in network.layers) <= _MOST_ADOPTED_WEIGHTS
-    if is_small and network.activations and all(item is TANH for item in network.activations):
+    if network.activations and all(item is TANH for item in network.activations):
         return tuple(len(biases) for _, biases in network.layers[:-1])
     return None
 
@@ -69,7 +73,7 @@ def _can_equal(network: Network, controller: Controller) -> bool:
     """Return whether the two differ at most in their weights and in the scales of what they read."""
     ours, theirs = network.ports, controller.ports
     return (
-        own_widths(controller) == network.hidden
+        _tanh_widths(controller) == network.hidden
         and controller.observer is None
         and (controller.bypass is None or network.has_bypass)
         and np.array_equal(ours.rate_limits, theirs.rate_limits)

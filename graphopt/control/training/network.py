@@ -25,8 +25,8 @@ from ..policy.controller import Controller
 from ..policy.forward import Algebra, Layer, forward, limiter, shaped_inputs
 from ..policy.signals import Bounds, ControllerSignals, Signals
 
-# Each weight is a Pyomo variable, so far more than this would only fill the memory.
-MOST_WEIGHTS = 1_000_000
+# A checkpoint holds up to ten sets of weights, and with more it could not be read again.
+MOST_WEIGHTS = 250_000
 # The penalty on a weight of the bypass, beside that on any other. A linear gain costs a proof nothing.
 _BYPASS_PENALTY = 1e-3
 
