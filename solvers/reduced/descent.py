@@ -39,6 +39,8 @@ _WATCHED_DISTANCE = 0.05
 _DAMPING_FACTOR, _MOST_TRIALS = 3.0, 40
 _ACCEPTED_RATIO, _GOOD_RATIO = 1e-3, 0.75
 _PATIENCE = 10
+# Each degree of trust doubles the work that a matrix-free step may take.
+_MOST_TRUST = 4
 
 
 class _Trial(NamedTuple):
@@ -77,6 +79,8 @@ class Descent:
         self._n_blocks = nlp.comm.sum(costed) or nlp.comm.sum(sum(batch.lanes for batch in nlp.batches))
         self._no_rows = np.zeros(len(nlp.row_lower))
         self._damping = 0.0
+        #: It rises by one with each step that its model predicted well, and falls by one with any other.
+        self._trust = 0
         self._is_firm = firm_margin is not None
         self._stiffness = _SOFT
         if self._is_firm:
@@ -93,8 +97,8 @@ class Descent:
         linearisation = Linearisation(self.space, point)
         watched = limits.near(limits.values(point), _WATCHED_DISTANCE)
         multipliers = self._multipliers(linearisation) if self.exact else None
-        kind = MatrixFreeModel if self.space.is_matrix_free else DenseModel
-        model = kind(linearisation, multipliers, limits, watched)
+        parts = linearisation, multipliers, limits, watched
+        model = MatrixFreeModel(*parts, self._trust) if self.space.is_matrix_free else DenseModel(*parts)
         if not model.is_finite:
             return False
         if not self._damping:
@@ -150,6 +154,8 @@ class Descent:
                     return point
                 if predicted > 0:
                     trial = attempt(step, point)
+                    change = 1 if trial.gain >= _GOOD_RATIO * predicted else -1
+                    self._trust = min(max(self._trust + change, 0), _MOST_TRUST)
                     if -np.inf < trial.gain < _GOOD_RATIO * predicted:
                         trial = bend(trial)
                     if (ratio := min(1.0, trial.gain / predicted)) > _ACCEPTED_RATIO:

@@ -37,18 +37,18 @@ class LinearBatch:
         self.tangent.sweep.add(self.slopes, states, states)
         return states
 
-    def pull(self, states: Floats, gradients: Floats, lanes: Ints | slice = slice(None)) -> None:
+    def pull(self, states: Floats, gradients: Floats, lanes: Ints | None = None) -> None:
         """Add to gradients by the border, given a function's derivatives by the states, which it overwrites.
 
         The states have a column for each of some lanes, of which equally many in turn add to each gradient.
         """
-        slopes = np.ascontiguousarray(self.slopes[:, lanes])
+        slopes = self.slopes if lanes is None else self.slopes.take(lanes, axis=1)
         self.tangent.sweep.transposed.add(slopes, states, states)
         if len(self.border):
             by_border = states[self.tangent.n_inner :].reshape(len(self.border), len(gradients), -1)
             gradients[:, self._border_span] += by_border.sum(axis=2).T
         for derivative, forcing, network in self._networks:
-            inverses = np.ascontiguousarray(self.inverses[:, lanes])
+            inverses = self.inverses if lanes is None else self.inverses.take(lanes, axis=1)
             derivative.pull(forcing.transposed.times(inverses, states, len(network.rows)), lanes, gradients)
 
     def states_of(self, of_x: Floats, of_c: Floats) -> Floats:

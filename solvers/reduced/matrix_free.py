@@ -15,7 +15,7 @@ from .sketch import BatchCurvature, Sketch
 
 # Directions end once the last one's gain, times their number, is this share of all the gain (Nash and Sofer).
 _TRUNCATION = 0.1
-# A new linearisation gains more than further directions would. A step that is only corrected gets fewer.
+# While the model is poor, a new one gains more than further directions would. A correction gets fewer still.
 _MOST_DIRECTIONS = 12
 _MOST_CORRECTIONS = 5
 _LINE_SEARCH_STEPS = 12
@@ -30,8 +30,15 @@ class MatrixFreeModel:
     first_damping = 1.0
 
     def __init__(
-        self, linearisation: Linearisation, multipliers: Floats | None, limits: BoundPenalty, watched: Ints
+        self,
+        linearisation: Linearisation,
+        multipliers: Floats | None,
+        limits: BoundPenalty,
+        watched: Ints,
+        trust: int = 0,
     ) -> None:
+        """With more `trust` in the model, it is minimised more exactly."""
+        self._most_directions = _MOST_DIRECTIONS * 2**trust
         space = linearisation.space
         self._linearisation, self._nlp, self._watched = linearisation, space.nlp, watched
         self._places, self._weights = limits.indices[watched], limits.weights[watched]
@@ -100,7 +107,7 @@ class MatrixFreeModel:
         fall -= penalty(over)
         slope = gradient + damping * step + self._pulled(product, over)
         direction, earlier, earlier_size = np.zeros(len(step)), slope, np.inf
-        for count in range(1, (_MOST_CORRECTIONS if step.any() else _MOST_DIRECTIONS) + 1):
+        for count in range(1, (_MOST_CORRECTIONS if step.any() else self._most_directions) + 1):
             scaled = self._sketch.solve(slope)
             if not (size := float(scaled @ slope)) > 0:
                 break

@@ -142,7 +142,7 @@ class WeightDerivative:
             change.reshape(self._lanes, -1).T[self._network.results], size, dtype=float, order="C"
         )
 
-    def pull(self, of_rows: Floats, lanes: Ints | slice, gradients: Floats) -> None:
+    def pull(self, of_rows: Floats, lanes: Ints | None, gradients: Floats) -> None:
         """As `LinearBatch.pull`, given a function's derivatives by the rows."""
         network, count = self._network, len(gradients)
         n_results = len(network.inputs) * network.n_outputs
@@ -151,7 +151,7 @@ class WeightDerivative:
         adjoint = adjoint.reshape(-1, network.n_outputs)
 
         def picked(array: Floats) -> Floats:
-            return array.reshape(self._lanes, -1)[lanes].reshape(len(adjoint), -1)
+            return array if lanes is None else array.reshape(self._lanes, -1)[lanes].reshape(len(adjoint), -1)
 
         found = np.empty((count, len(network.weights)), PRODUCT_TYPE)
         for depth, (of_matrix, of_biases) in reversed(list(enumerate(unpacked(self._shapes, found)))):

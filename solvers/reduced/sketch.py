@@ -24,7 +24,7 @@ from .linearisation import LinearBatch
 _OBJECTIVE_ROWS = 160
 _LIMIT_ROWS = 120
 # Each row of one scenario costs as much as a product with it, so few scenarios get fewer rows.
-_MOST_ROWS_PER_LANE = 16
+_MOST_ROWS_PER_LANE = 4
 # One sweep gathers about this many slopes at most.
 _SLOPES_AT_ONCE = 2**22
 # This share of the matrix's diagonal is added to the preconditioner's, which evens out the variables' units.
@@ -141,7 +141,7 @@ class Sketch:
 
 
 def _signs(generator: np.random.Generator, shape: tuple[int, ...]) -> Floats:
-    return np.copysign(1.0, generator.random(shape) - 0.5)
+    return 2.0 * generator.integers(2, size=shape, dtype=bool) - 1
 
 
 def _objective_seeds(
