@@ -45,6 +45,8 @@ class BlockModel(ABC):
     n_rows: int
     #: Whether it calls code of the user's. It then has no `substitution` and no `subsystems`.
     has_calls = False
+    #: Whether several threads may evaluate it at once.
+    is_thread_safe = False
 
     @property
     @abstractmethod

@@ -14,17 +14,20 @@ from typing import NamedTuple
 import numpy as np
 
 from .arrays import Bools, Floats
-from .blocks import Batch, BlockModel
+from .blocks import Batch, BlockModel, add_lanes
 from .comm import Communicator
 from .jit.functions import jitable
 from .stopwatch import Stopwatch
 from .tapes import Tapes
+from .threads import in_threads
 
 _HEAVY_JACOBIAN, _KEPT_JACOBIAN_VALUES = 12, 2_000_000
 # With more variables and rows than this, Python's share of an iteration no longer matters.
 _LARGEST_DIRECT = 20_000
 # With more degrees of freedom, flat directions are the rule, and a search along one of them shows little.
 _FEW_PARAMETERS = 50
+# Batches with fewer variables and rows than this, on average, spend their time in Python and not in kernels.
+_SMALLEST_THREADED_BATCH = 10_000
 
 
 class Units(NamedTuple):
@@ -93,6 +96,41 @@ class BlockNLP:
             return None
         return self.batches[0].model.tapes(self.batches[0].data[:, 0])
 
+    def each[T, R](self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+        """As `map`, for an item for each batch. It may use threads, so nothing in it may be collective."""
+        return in_threads(function, items) if self._suits_threads else map(function, items)
+
+    @cached_property
+    def _suits_threads(self) -> bool:
+        is_large = len(self.lower) + len(self.row_lower) >= _SMALLEST_THREADED_BATCH * len(self.batches)
+        return is_large and all(batch.model.is_thread_safe for batch in self.batches)
+
+    def summed_columns(self, function: Callable[[Batch], Floats]) -> Floats:
+        """The vector over the variables to which each batch adds this matrix over its columns."""
+        total = np.zeros(len(self.lower))
+
+        def add_own(batch: Batch) -> Floats:
+            local = function(batch)
+            batch.own_variables(total)[:] = local[: batch.model.n_variables]
+            return local[batch.model.n_variables :]
+
+        for batch, shared in zip(self.batches, self.each(add_own, self.batches), strict=True):
+            add_lanes(total, batch.border_variables, shared)
+        return self.sum_variables(total)
+
+    def summed_rows(self, function: Callable[[Batch], Floats]) -> Floats:
+        """Likewise, over the rows."""
+        total = np.zeros(len(self.row_lower))
+
+        def add_own(batch: Batch) -> Floats:
+            local = function(batch)
+            batch.own_constraints(total)[:] = local[: batch.model.n_constraints]
+            return local[batch.model.n_constraints :]
+
+        for batch, shared in zip(self.batches, self.each(add_own, self.batches), strict=True):
+            add_lanes(total, batch.border_constraints, shared)
+        return self.sum_constraints(total)
+
     def sum_variables(self, x: Floats) -> Floats:
         """Complete a vector to whose border each rank has added its part."""
         self.comm.add_up(x[: self.n_border_variables])
@@ -147,10 +185,8 @@ class BlockNLP:
         return self._marked(lambda model: np.isin(np.arange(model.n_columns), model.hessian_sparsity()))
 
     def _marked(self, columns: Callable[[BlockModel], Bools]) -> Bools:
-        count = np.zeros(len(self.lower))
-        for batch in self.batches:
-            batch.add_columns(count, batch.stack(columns(batch.model)[:, None].astype(float)))
-        return self.sum_variables(count) > 0
+        marks = {model: columns(model)[:, None] for model in {batch.model for batch in self.batches}}
+        return self.summed_columns(lambda batch: batch.stack(marks[batch.model].astype(float))) > 0
 
     @property
     def degrees_of_freedom(self) -> int:
@@ -177,19 +213,23 @@ class Point:
         self.x = x
         self._jacobians: dict[Batch, Floats] = {}
         if values is not None:
-            self._values = self._sum(values)
+            self._values = self._sum(dict(zip(nlp.batches, values, strict=True)).__getitem__)
 
     @cached_property
     def _values(self) -> tuple[float, Floats]:
         with self.nlp.stopwatch("functions"):
-            return self._sum(batch.model.values(batch.inputs(self.x)) for batch in self.nlp.batches)
+            return self._sum(lambda batch: batch.model.values(batch.inputs(self.x)))
 
-    def _sum(self, parts: Iterable[Floats]) -> tuple[float, Floats]:
-        objective, constraints = 0.0, np.zeros(len(self.nlp.row_lower))
-        for batch, values in zip(self.nlp.batches, parts, strict=True):
-            objective += values[-1].sum()
-            batch.add_rows(constraints, values[:-1])
-        return self.nlp.comm.sum(objective), self.nlp.sum_constraints(constraints)
+    def _sum(self, values_of: Callable[[Batch], Floats]) -> tuple[float, Floats]:
+        costs = dict.fromkeys(self.nlp.batches, 0.0)
+
+        def rows(batch: Batch) -> Floats:
+            values = values_of(batch)
+            costs[batch] = values[-1].sum()
+            return values[:-1]
+
+        constraints = self.nlp.summed_rows(rows)
+        return self.nlp.comm.sum(sum(costs.values())), constraints
 
     @property
     def objective(self) -> float:
@@ -201,11 +241,8 @@ class Point:
 
     @cached_property
     def gradient(self) -> Floats:
-        gradient = np.zeros(len(self.x))
         with self.nlp.stopwatch("derivatives"):
-            for batch in self.nlp.batches:
-                batch.add_columns(gradient, batch.model.gradient(batch.inputs(self.x)))
-        return self.nlp.sum_variables(gradient)
+            return self.nlp.summed_columns(lambda batch: batch.model.gradient(batch.inputs(self.x)))
 
     def jacobian(self, batch: Batch) -> Floats:
         """Not collective."""
@@ -225,32 +262,33 @@ class Point:
 
     def jacobian_transpose(self, y: Floats, absolute: bool = False) -> Floats:
         """The product Jᵀy, with the absolute values of J if so asked."""
-        product = np.zeros(len(self.x))
-        for batch, jacobian in self.jacobians():
-            sweep, values = (
-                batch.model.jacobian_product.transposed,
-                np.abs(jacobian) if absolute else jacobian,
-            )
-            batch.add_columns(product, sweep.times(values, batch.rows(y), batch.model.n_columns))
-        return self.nlp.sum_variables(product)
+
+        def product(batch: Batch) -> Floats:
+            sweep, values = batch.model.jacobian_product.transposed, self.jacobian(batch)
+            return sweep.times(np.abs(values) if absolute else values, batch.rows(y), batch.model.n_columns)
+
+        with self.nlp.stopwatch("derivatives"):
+            return self.nlp.summed_columns(product)
 
     def term_sizes(self, sizes: Floats) -> Floats:
         """How large each row's terms are, for variables of these sizes: `abs(J) @ sizes`."""
-        product = np.zeros(len(self.nlp.row_lower))
-        for batch, jacobian in self.jacobians():
-            sweep = batch.model.jacobian_product
-            batch.add_rows(product, sweep.times(np.abs(jacobian), batch.columns(sizes), batch.model.n_rows))
-        return self.nlp.sum_constraints(product)
+
+        def product(batch: Batch) -> Floats:
+            sweep, values = batch.model.jacobian_product, np.abs(self.jacobian(batch))
+            return sweep.times(values, batch.columns(sizes), batch.model.n_rows)
+
+        return self.nlp.summed_rows(product)
 
     def row_gradient_norms(self) -> Floats:
         """Each constraint's largest derivative; for a border constraint, the sum of its blocks' largest."""
-        norms = np.zeros(len(self.nlp.row_lower))
-        for batch, jacobian in self.jacobians():
+
+        def norms(batch: Batch) -> Floats:
             rows, starts = np.unique(batch.model.jacobian_sparsity.rows, return_index=True)
             local = np.zeros((batch.model.n_rows, batch.lanes))
-            local[rows] = np.maximum.reduceat(np.abs(jacobian), starts)
-            batch.add_rows(norms, local)
-        return self.nlp.sum_constraints(norms)
+            local[rows] = np.maximum.reduceat(np.abs(self.jacobian(batch)), starts)
+            return local
+
+        return self.nlp.summed_rows(norms)
 
     def bound_relaxations(self) -> Floats:
         """The share of the usual amount by which each variable's bounds may be widened during a solve.
@@ -275,7 +313,9 @@ class Point:
         return bool(np.isfinite(self.objective) and np.isfinite(self.nlp.comm.norm(self.constraints)))
 
     def has_derivatives(self) -> bool:
-        total = self.gradient.sum() + sum(jacobian.sum() for _, jacobian in self.jacobians())
+        with self.nlp.stopwatch("derivatives"):
+            sums = list(self.nlp.each(lambda batch: self.jacobian(batch).sum(), self.nlp.batches))
+        total = self.gradient.sum() + sum(sums)
         return bool(np.isfinite(self.nlp.comm.sum(float(total))))
 
     def row_violations(self) -> Floats:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .comm import Communicator
+from .threads import is_worker
 
 
 class Stopwatch:
@@ -19,6 +20,9 @@ class Stopwatch:
 
     @contextmanager
     def __call__(self, task: str) -> Iterator[None]:
+        if is_worker.get():  # The thread that waits for it is being charged.
+            yield
+            return
         outer = self._switch(task)
         try:
             yield

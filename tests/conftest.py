@@ -4,6 +4,7 @@ from importlib import import_module
 import pytest
 from hypothesis import settings
 
+from graphopt.solvers import threads
 from graphopt.solvers.jit.kernels import kernels_ready
 
 # A shell's background jobs ignore Ctrl-C, which some tests send.
@@ -18,3 +19,11 @@ def compiled_kernels():
     """Python rounds differently, and tests that compare two solves should not depend on what is cached."""
     import_module("graphopt.graph")
     assert kernels_ready()
+
+
+@pytest.fixture
+def use_cores(monkeypatch):
+    """Makes the machine seem to have so many."""
+    for name in threads._LIMITING_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    return lambda count: monkeypatch.setattr("os.process_cpu_count", lambda: count)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..solvers import Status
 from ..solvers.arrays import Floats
-from ..solvers.convex import quadratic
+from ..solvers.convex import batches
 from ..solvers.convex.cone import Cones, ConeSolution
 from .arguments import Argument, BatchedArguments
 from .core import Failure, ImplicitLayer, Solved, failures_of
@@ -73,7 +73,7 @@ def _project(arrays: list[Floats], size: int) -> Solved:
     def pullback(of_outputs: list[Floats], _: Sequence[bool]) -> list[Floats]:
         of_y, of_offsets = found.adjoint(of_outputs[0])
         count = max(len(arrays[1]), len(arrays[3]))
-        of_slopes = quadratic.outer_products(of_offsets, found.x, found.multipliers, of_y, count)
+        of_slopes = batches.outer_products(of_offsets, found.x, found.multipliers, of_y, count)
         return [of_y, of_slopes[:, 1:], of_offsets[:, 1:], of_slopes[:, 0], of_offsets[:, 0]]
 
     return Solved([found.x], failures, pullback)

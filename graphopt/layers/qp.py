@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import ModelError
 from ..io.labels import Labelled, has_labels
 from ..solvers.arrays import Floats, Ints
-from ..solvers.convex import quadratic
+from ..solvers.convex import batches, quadratic
 from ..solvers.convex.repair import QuadraticSolution
 from .arguments import Argument, Axes, BatchedArguments
 from .core import UNSOLVED, ImplicitLayer, OnFailure, Solved, failures_of, implicit
@@ -66,7 +66,7 @@ class QuadraticLayer(ImplicitLayer):
 
             def of_matrix(place: int, first: Floats, second: Floats) -> Floats | None:
                 return (
-                    quadratic.outer_products(first, found.z, second, dz, len(arrays[place]))
+                    batches.outer_products(first, found.z, second, dz, len(arrays[place]))
                     if needed[place]
                     else None
                 )

@@ -18,7 +18,7 @@ class _RescaledModel(BlockModel, Liftable):
     """Its data ends with the units of the columns, and then those of the rows and the objective."""
 
     def __init__(self, model: BlockModel) -> None:
-        self.has_calls = model.has_calls
+        self.has_calls, self.is_thread_safe = model.has_calls, model.is_thread_safe
         self._model = model
         self.n_variables, self.n_constraints = model.n_variables, model.n_constraints
         self.n_columns, self.n_rows = model.n_columns, model.n_rows

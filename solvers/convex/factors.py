@@ -14,7 +14,7 @@ from ..kernel_cache import cached_njit
 
 # Infinite bounds and the checks for NaN rule out the rest of fast maths.
 _FAST = {"contract", "reassoc", "nsz", "arcp"}
-kernel = cached_njit(error_model="numpy", fastmath=_FAST)
+kernel = cached_njit(error_model="numpy", fastmath=_FAST, nogil=True)
 #: For one that allocates nothing. Counting references to its arrays would cost as much as a small solve.
 lean_kernel = kernel
 if not TYPE_CHECKING:  # Numba's stubs lack this option.

@@ -47,7 +47,7 @@ class Quadratic(NamedTuple):
     is_rounded: bool
     blur: float
 
-    def take(self, entries: Ints) -> Quadratic:
+    def take(self, entries: Ints | slice) -> Quadratic:
         arrays = (array if len(array) == 1 else array[entries] for array in self[:6])
         return Quadratic._make([*arrays, self.is_rounded, self.blur])
 
@@ -346,13 +346,11 @@ def adjoint(p: Quadratic, found: Optimum, of_z: Floats, of_y: Floats) -> tuple[F
 
 
 @kernel
-def outer_products(a: Floats, b: Floats, c: Floats, d: Floats, count: int) -> Floats:
-    """a bᵀ + c dᵀ for each problem, or their sum if `count` is 1."""
-    out = np.zeros((count, a.shape[1], b.shape[1]))
+def add_outer_products(a: Floats, b: Floats, c: Floats, d: Floats, out: Floats) -> None:
+    """Add each problem's a bᵀ + c dᵀ to its own matrix in `out`, or to the only one."""
     for entry in range(len(a)):
-        matrix = out[entry % count]
+        matrix = out[entry % len(out)]
         for i in range(a.shape[1]):
             first, second = a[entry, i], c[entry, i]
             for j in range(b.shape[1] if first != 0 or second != 0 else 0):
                 matrix[i, j] += first * b[entry, j] + second * d[entry, j]
-    return out

@@ -7,7 +7,7 @@ import numpy as np
 from ..arrays import Floats, Ints
 from ..check.optimality import ROUNDING
 from ..nlp import Units
-from . import quadratic
+from . import batches
 from .codes import INFEASIBLE, SOLVED, UNSOLVED
 from .judging import faults, natural_units
 from .quadratic import Optimum, Quadratic
@@ -29,7 +29,7 @@ class QuadraticSolution:
     """
 
     def __init__(self, problem: Quadratic, batch: int, hints: Ints) -> None:
-        self._problem, self._first = problem, quadratic.solve(problem, batch, hints)
+        self._problem, self._first = problem, batches.solve(problem, batch, hints)
         self._rescaled: list[_Rescaled] = []
         self.codes, self.z, self.y, self.working = self._first
 
@@ -59,7 +59,7 @@ class QuadraticSolution:
                 problem = problem._replace(blur=0.0)
             else:
                 continue
-            found = quadratic.solve(problem, len(entries), np.empty((len(entries), 0), int))
+            found = batches.solve(problem, len(entries), np.empty((len(entries), 0), int))
             changed = found.codes != INFEASIBLE
             for whole, part in zip(self._first, found, strict=True):
                 whole[entries[changed]] = part[changed]
@@ -76,7 +76,7 @@ class QuadraticSolution:
             A=given.A * variables / of_A[:, None],
             b=given.b / of_A,
         )
-        found = quadratic.solve(problem, len(entries), np.empty((len(entries), 0), int))
+        found = batches.solve(problem, len(entries), np.empty((len(entries), 0), int))
         z, y = found.z * variables, found.y * cost / rows
         found.codes[list(faults(given, z, y, found.codes == SOLVED))] = UNSOLVED
         solved = found.codes == SOLVED
@@ -86,9 +86,9 @@ class QuadraticSolution:
 
     def adjoint(self, of_z: Floats, of_y: Floats) -> tuple[Floats, Floats]:
         """As `quadratic.adjoint`, with each entry in the units that it was solved in."""
-        dz, dy = quadratic.adjoint(self._problem, self._first, of_z, of_y)
+        dz, dy = batches.adjoint(self._problem, self._first, of_z, of_y)
         for entries, (variables, rows, cost), problem, found in self._rescaled:
-            by_z, by_y = quadratic.adjoint(
+            by_z, by_y = batches.adjoint(
                 problem, found, of_z[entries] * variables / cost, of_y[entries] / rows
             )
             dz[entries] += by_z * variables

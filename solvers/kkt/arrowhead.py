@@ -6,12 +6,13 @@
 └ B_1ᵀ B_2ᵀ  ⋯   C  ┘      The inertia is the sum of those of Z and each K_s.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from ..arrays import Floats
 from ..blocks import Batch, BlockModel, add_lanes
+from ..linear.panels import Panels
 from ..nlp import BlockNLP, Point
 from .batch_system import BatchSystem, Derivatives
 from .block_matrix import BlockMatrix, Plan
@@ -32,10 +33,13 @@ class Arrowhead:
         #: The variables' and the rows' parts of the diagonal.
         self.diagonals: tuple[Floats, Floats]
         self._derivatives: dict[Batch, Derivatives] = {}
+        self._panels: list[Panels] = []
 
     def load(self, point: Point, multipliers: Floats, objective_factor: float) -> None:
         self._point, self._multipliers, self._objective_factor = point, multipliers, objective_factor
         self._derivatives = {}
+        for panels in self._panels:
+            panels.settle()
 
     def choose_pivots(self) -> None:
         """From the values that are loaded."""
@@ -53,6 +57,7 @@ class Arrowhead:
                         batch.own_variables(bounded),
                     )
                 blocks.use(plans[batch.model])
+        self._panels = [plan.fixed[1] for plan in plans.values() if plan.fixed]
 
     def derivatives(self, blocks: BatchSystem) -> Derivatives:
         batch = blocks.batch
@@ -68,6 +73,18 @@ class Arrowhead:
     def __iter__(self) -> Iterator[tuple[BatchSystem, Derivatives]]:
         return ((blocks, self.derivatives(blocks)) for blocks in self.batches)
 
+    def each[R](self, function: Callable[[BatchSystem, Derivatives], R]) -> Iterator[R]:
+        """Its result for each batch in turn, from threads if that pays. It must not be collective."""
+        return self.nlp.each(lambda blocks: function(blocks, self.derivatives(blocks)), self.batches)
+
+    def border_sum(self, function: Callable[[BatchSystem, Derivatives], Floats | None]) -> Floats:
+        """The sum over all ranks of what each batch gives for its places in the border."""
+        total = np.zeros(self.size)
+        for blocks, local in zip(self.batches, self.each(function), strict=True):
+            if local is not None:
+                add_lanes(total, blocks.border, local)
+        return self.nlp.comm.add_up(total)
+
     def border_of(self, x: Floats, y: Floats) -> Floats:
         return np.concatenate([x[: self.nlp.n_border_variables], y[: self.nlp.n_border_constraints]])
 
@@ -80,26 +97,32 @@ class Arrowhead:
 
     def condense(self, rx: Floats, ry: Floats) -> Floats:
         """The right side for Z."""
-        eliminated = np.zeros(self.size)
-        for blocks, derivatives in self:
-            if len(blocks.matrix.coupled):
-                own = blocks.solve(blocks.own(rx, ry), derivatives)
-                add_lanes(eliminated, blocks.border, blocks.to_border(own, derivatives))
-        return self.border_of(rx, ry) - self.nlp.comm.add_up(eliminated)
+
+        def eliminated(blocks: BatchSystem, derivatives: Derivatives) -> Floats | None:
+            if not len(blocks.matrix.coupled):
+                return None
+            return blocks.to_border(blocks.solve(blocks.own(rx, ry), derivatives), derivatives)
+
+        return self.border_of(rx, ry) - self.border_sum(eliminated)
 
     def expand(self, rx: Floats, ry: Floats, border: Floats) -> tuple[Floats, Floats]:
         """The whole solution, from its border."""
         dx, dy = self._with_border(border)
-        for blocks, derivatives in self:
+
+        def store(blocks: BatchSystem, derivatives: Derivatives) -> None:
             if blocks.matrix.n_own:
                 own = blocks.from_border(-border[blocks.border], derivatives, blocks.own(rx, ry))
                 blocks.store(dx, dy, blocks.solve(own, derivatives))
+
+        list(self.each(store))
         return dx, dy
 
     def residual(self, rx: Floats, ry: Floats, dx: Floats, dy: Floats) -> tuple[Floats, Floats]:
-        border, sums = self.border_of(dx, dy), np.zeros(self.size)
-        x, y = self._with_border(sums)
-        for blocks, derivatives in self:
+        border = self.border_of(dx, dy)
+        x, y = self._with_border(border)
+
+        def store(blocks: BatchSystem, derivatives: Derivatives) -> Floats:
+            """Store the blocks' own residuals, and return their part of the border's product."""
             n = blocks.matrix.n_own
             local = blocks.batch.stack(
                 blocks.batch.own_variables(dx), blocks.batch.own_constraints(dy), border[blocks.border]
@@ -109,8 +132,9 @@ class Arrowhead:
             for part, values in zip(blocks.matrix.parts, derivatives, strict=True):
                 part.product.add(values, local, product)
             blocks.store(x, y, blocks.own(rx, ry) - product[:n])
-            add_lanes(sums, blocks.border, product[n:])
-        left = self.border_of(rx, ry) - self.nlp.comm.add_up(sums) - self.border_of(*self.diagonals) * border
+            return product[n:]
+
+        left = self.border_of(rx, ry) - self.border_sum(store) - self.border_of(*self.diagonals) * border
         n = self.nlp.n_border_variables
         x[:n], y[: self.size - n] = left[:n], left[n:]
         return x, y

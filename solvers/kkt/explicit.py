@@ -10,7 +10,7 @@ from ..linear.dense import DenseLDL
 from ..linear.mumps import Mumps
 from . import costs
 from .arrowhead import Arrowhead
-from .batch_system import BatchSystem
+from .batch_system import BatchSystem, Derivatives
 from .border import BorderMatrix
 
 
@@ -91,22 +91,29 @@ class ExplicitSchur:
         arrowhead, negative = self._arrowhead, 0.0
         self._matrix.clear()
         sums: dict[int, Floats] = {}
-        for part, (blocks, derivatives) in enumerate(arrowhead, len(self._terms)):
-            self._matrix.add(part, blocks.matrix.corner_values(*derivatives))
-            if not blocks.matrix.n_own:
-                continue
-            if (index := self._term_of.get(blocks)) is None:
-                count = blocks.factor(arrowhead.diagonals, derivatives)
-                negative += np.nan if count is None else count
-                continue
-            found = blocks.eliminate(arrowhead.diagonals, derivatives, blocks.batch in arrowhead.transient)
-            if found is None:
-                return np.nan
-            negative += found[0]
-            sums[index] = np.add(found[1], sums.get(index, 0.0), out=found[1])
-            if blocks is (term := self._terms[index]).batches[-1]:
-                self._matrix.add(index, term.triangle(sums.pop(index)))
+        for part, (blocks, corner, count, term) in enumerate(
+            arrowhead.each(self._eliminate), len(self._terms)
+        ):
+            self._matrix.add(part, corner)
+            negative += np.nan if count is None else count
+            if term is not None:
+                index = self._term_of[blocks]
+                sums[index] = np.add(term, sums.get(index, 0.0), out=term)
+                if blocks is self._terms[index].batches[-1]:
+                    self._matrix.add(index, self._terms[index].triangle(sums.pop(index)))
         return negative
+
+    def _eliminate(
+        self, blocks: BatchSystem, derivatives: Derivatives
+    ) -> tuple[BatchSystem, Floats, int | None, Floats | None]:
+        """The batch, its part of C, its negative eigenvalues unless it is singular, and any Schur term."""
+        arrowhead, corner = self._arrowhead, blocks.matrix.corner_values(*derivatives)
+        if not blocks.matrix.n_own:
+            return blocks, corner, 0, None
+        if blocks not in self._term_of:
+            return blocks, corner, blocks.factor(arrowhead.diagonals, derivatives), None
+        found = blocks.eliminate(arrowhead.diagonals, derivatives, blocks.batch in arrowhead.transient)
+        return blocks, corner, *(found or (None, None))
 
     def solve(self, rhs: Floats, tolerance: float) -> Floats:
         with self._arrowhead.nlp.stopwatch("border"):

@@ -173,6 +173,7 @@ def _eliminate_lanes(
     "i8(u4[:, ::1], u4[::1], u4[:, ::1], u4[::1], u4[::1], f8[:, ::1], f8[:, ::1])",
     error_model="numpy",
     fastmath={"contract"},
+    nogil=True,
 )
 def _eliminate(
     pivots: Indices,

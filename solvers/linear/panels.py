@@ -4,6 +4,10 @@ It is Wᵀ (−D⁻¹) W with W = L⁻¹ B. A pivot's rows of W hold the columns
 elimination tree. Pivots with nearly the same columns form a dense *panel*, whose product is one BLAS call.
 """
 
+from collections import defaultdict
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
 import numpy as np
 
 from ..arrays import Bools, Floats, Ints
@@ -15,7 +19,21 @@ from .ldl import EliminationPlan, Indices
 _PADDING, _FREE_COLUMNS = 1.25, 16
 
 
+class _Layout(NamedTuple):
+    """Where the pivots' products go in the panels."""
+
+    #: How many products each pivot has room for.
+    terms: Indices
+    #: The numbers in each panel.
+    sizes: Ints
+    schedule: tuple[Indices, Indices, Indices]
+    #: Idle ones, by the number of lanes. They are kept between calls, since their padding stays zero.
+    buffers: defaultdict[int, SimpleQueue[Floats]]
+
+
 class Panels:
+    """Batches share it, also from several threads."""
+
     def __init__(self, plan: EliminationPlan, rows: Ints, columns: Ints, n_columns: int) -> None:
         """`rows` and `columns` are the pattern of B."""
         self._plan, self._n_columns = plan, n_columns
@@ -30,30 +48,42 @@ class Panels:
         #: The columns of each panel.
         self.cliques = [self._members(bits) for bits in sets]
         self._widths = np.array([len(clique) for clique in self.cliques])
-        #: How many products each pivot has room for.
         self._terms = (self._panel_of >= 0).astype(np.uint32)
         width, start, stop = plan.pivots[:, 1:4].T.astype(int)
         counts = np.fromiter(map(int.bit_count, reached[:-1]), int, len(width))
         #: The multiplications for one lane: in sweeps, and in BLAS.
         self.products = (
             int(counts @ (width * (stop - start) + 4)),
-            int((self._widths**2 * self._depths).sum()),
+            int((self._widths**2 * self._depths(self._terms)).sum()),
         )
-        self._schedule: tuple[Indices, Indices, Indices] | None = None
-        #: By the number of lanes. They are kept between calls, since their padding stays zero.
-        self._buffers: dict[int, Floats] = {}
+        self._layouts: dict[bytes, _Layout] = {}
 
-    @property
-    def _depths(self) -> Ints:
-        return np.bincount(self._panel_of + 1, self._terms, len(self.cliques) + 1)[1:].astype(int)
+    def settle(self) -> None:
+        """Give all batches the room that any has needed.
+
+        The room decides how sums round. So it grows only here, while no thread is at work.
+        """
+        self._terms = np.maximum.reduce([self._terms, *(layout.terms for layout in self._layouts.values())])
+        self._layouts = {key: kept for key, kept in self._layouts.items() if key == self._terms.tobytes()}
+
+    def _depths(self, terms: Indices) -> Ints:
+        return np.bincount(self._panel_of + 1, terms, len(self.cliques) + 1)[1:].astype(int)
+
+    def _layout(self, terms: Indices) -> _Layout:
+        if (key := terms.tobytes()) not in self._layouts:
+            sizes = self._widths * self._depths(terms)
+            self._layouts[key] = _Layout(
+                terms.copy(), sizes, self._scheduled(terms), defaultdict(SimpleQueue)
+            )
+        return self._layouts[key]
 
     def _members(self, bits: int) -> Ints:
         packed = np.frombuffer(bits.to_bytes(self._n_columns // 8 + 1, "little"), np.uint8)
         return np.flatnonzero(np.unpackbits(packed, bitorder="little"))
 
-    def _scheduled(self) -> tuple[Indices, Indices, Indices]:
+    def _scheduled(self, room: Indices) -> tuple[Indices, Indices, Indices]:
         """Column by column: where its lists start, B's entries, and the pivots reached with their slots."""
-        depths, terms = self._depths, self._terms.tolist()
+        depths, terms = self._depths(room), room.tolist()
         starts = np.cumsum(self._widths * depths) - self._widths * depths
         filled = [0] * len(starts)
         known: dict[tuple[int, int], tuple[Ints, Ints]] = {}
@@ -83,25 +113,28 @@ class Panels:
         """A flattened square for each clique, in each lane or summed. Their symmetric parts add up to it."""
         plan, lanes = self._plan, factors.shape[1]
         work, forms = np.zeros((len(plan.places), lanes)), np.empty((len(plan.pivots), 8, lanes))
+        terms = self._terms.copy()
         while True:
-            sizes = self._widths * self._depths
-            self._schedule = self._schedule or self._scheduled()
-            if lanes not in self._buffers:
-                self._buffers[lanes] = np.zeros((2, sizes.sum(), lanes))
-            arrays = factors, coupling, work, forms, self._buffers[lanes]
-            if _halves(plan.pivots, plan.below, *self._schedule, self._terms, nonzero, *arrays):
+            _, sizes, schedule, buffers = self._layout(terms)
+            try:
+                halves = buffers[lanes].get_nowait()
+            except Empty:
+                halves = np.zeros((2, sizes.sum(), lanes))
+            if _halves(
+                plan.pivots, plan.below, *schedule, terms, nonzero, factors, coupling, work, forms, halves
+            ):
                 break
-            self._schedule, self._buffers = None, {}
         squares = np.empty(((self._widths**2).sum(), 1 if summed else lanes))
         start = end = 0
         for width, size in zip(self._widths.tolist(), sizes.tolist(), strict=True):
-            left, right = self._buffers[lanes][:, start : start + size].reshape(2, width, -1, lanes)
+            left, right = halves[:, start : start + size].reshape(2, width, -1, lanes)
             square = squares[end : end + width**2].reshape(width, width, -1)
             start, end = start + size, end + width**2
             if summed:
                 np.matmul(left.reshape(width, -1), right.reshape(width, -1).T, out=square[:, :, 0])
             else:
                 np.einsum("ikl,jkl->ijl", left, right, out=square)
+        buffers[lanes].put(halves)
         return squares
 
 
@@ -136,6 +169,7 @@ def _collect(reached: list[int], parents: list[int]) -> tuple[list[int], Ints]:
     " f8[:, ::1], f8[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])",
     error_model="numpy",
     fastmath={"contract"},
+    nogil=True,
 )
 def _halves(
     pivots: Indices,

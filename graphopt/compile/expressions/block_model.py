@@ -38,6 +38,8 @@ class _DerivativeMatrix(NamedTuple):
 class CompiledBlock(BlockModel):
     """The terms' leaves are the columns, then `n_data` rows of data, then the `shared` numbers."""
 
+    is_thread_safe = True
+
     def __init__(
         self,
         terms: list[Terms],

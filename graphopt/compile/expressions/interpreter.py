@@ -140,6 +140,7 @@ def _scalar(operation: int, a: float, b: float) -> float:
     "void(i8[:, ::1], i4[:, ::1], i4[::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[:, ::1])",
     error_model="numpy",
     fastmath={"contract"},
+    nogil=True,
 )
 def _run(
     jobs: Ints, code: Ints, indices: Ints, shared: Floats, memory: Floats, out: Floats, r: Floats
