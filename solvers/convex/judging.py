@@ -9,6 +9,8 @@ from ..check.evaluation import Bounds, JacobianEntries
 from ..check.optimality import ROUNDING, TOLERANCE, Errors, Judgement
 from ..check.units import find_units
 from ..nlp import Units
+from ..threads import in_threads, pieces
+from .batches import PASS_SECONDS, n_entries
 from .factors import kernel
 from .quadratic import Quadratic
 
@@ -75,7 +77,11 @@ def faults(p: Quadratic, z: Floats, y: Floats, solved: Bools, units: Floats | No
 
     A point that is optimal to rounding needs no closer look, and an active-set method finds few others.
     """
-    doubtful = np.flatnonzero(solved & ~_are_exact(p, z, y, ROUNDING))
+    parts = in_threads(
+        lambda piece: _are_exact(p.take(piece), z[piece], y[piece], ROUNDING),
+        pieces(len(z), len(z) * n_entries(p) * PASS_SECONDS),
+    )
+    doubtful = np.flatnonzero(solved & ~np.concatenate(list(parts)))
     if not len(doubtful):
         return {}
     point, multipliers = QuadraticPoint.of(p.take(doubtful), z[doubtful]), y[doubtful].T
