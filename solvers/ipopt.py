@@ -73,6 +73,7 @@ class IpoptSolver(Solver):
         self._given_tol = self.tol
 
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
+        """Run IPOPT on the whole NLP, as `Solver.solve` describes."""
         cold = starting_point(nlp)
         if (earlier := restart(nlp)) is not None:
             with monitor.on_trial():

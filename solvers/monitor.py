@@ -82,6 +82,7 @@ class Monitor:
 
     @property
     def interrupted(self) -> bool:
+        """Whether Ctrl-C has been pressed on this rank."""
         return self._interrupt.pending or interrupts.is_pending()
 
     @contextmanager

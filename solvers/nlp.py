@@ -137,6 +137,7 @@ class BlockNLP:
         return x
 
     def sum_constraints(self, y: Floats) -> Floats:
+        """Complete a vector over the rows, to whose border each rank has added its part."""
         self.comm.add_up(y[: self.n_border_constraints])
         return y
 
@@ -147,6 +148,7 @@ class BlockNLP:
 
     @cached_property
     def owned_constraints(self) -> Bools:
+        """The rows that this rank counts in a sum over all ranks."""
         return self._owned(len(self.row_lower), self.n_border_constraints)
 
     def _owned(self, size: int, border: int) -> Bools:
@@ -201,6 +203,7 @@ class BlockNLP:
 
     @property
     def has_linear_constraints(self) -> bool:
+        """Whether the whole Jacobian is the same at every point."""
         return not self.comm.any(not all(batch.model.constant_entries.all() for batch in self.batches))
 
 
@@ -233,14 +236,17 @@ class Point:
 
     @property
     def objective(self) -> float:
+        """The value of f(x)."""
         return self._values[0]
 
     @property
     def constraints(self) -> Floats:
+        """This rank's entries of c(x)."""
         return self._values[1]
 
     @cached_property
     def gradient(self) -> Floats:
+        """This rank's entries of the gradient of f."""
         with self.nlp.stopwatch("derivatives"):
             return self.nlp.summed_columns(lambda batch: batch.model.gradient(batch.inputs(self.x)))
 
@@ -254,6 +260,7 @@ class Point:
         return jacobian
 
     def jacobians(self) -> Iterator[tuple[Batch, Floats]]:
+        """Yield each batch with the entries of its Jacobian. It is not collective."""
         return ((batch, self.jacobian(batch)) for batch in self.nlp.batches)
 
     def moved_to(self, x: Floats) -> Point:
@@ -310,15 +317,18 @@ class Point:
         return float(total / count) if count else 1.0
 
     def has_values(self) -> bool:
+        """Return whether the objective and all the rows are finite."""
         return bool(np.isfinite(self.objective) and np.isfinite(self.nlp.comm.norm(self.constraints)))
 
     def has_derivatives(self) -> bool:
+        """Return whether the gradient and the Jacobian are finite."""
         with self.nlp.stopwatch("derivatives"):
             sums = list(self.nlp.each(lambda batch: self.jacobian(batch).sum(), self.nlp.batches))
         total = self.gradient.sum() + sum(sums)
         return bool(np.isfinite(self.nlp.comm.sum(float(total))))
 
     def row_violations(self) -> Floats:
+        """Return the signed distance of each row from its bounds."""
         return excess(self.constraints, self.nlp.row_lower, self.nlp.row_upper)
 
     @cached_property

@@ -91,6 +91,7 @@ class SchwarzSolver(ParallelSolver):
         self.inner = inner or SchurSolver(tol=min(1e-9, tol / 100))
 
     def solve(self, domains: Domains, monitor: Monitor) -> Result:
+        """Solve the overlapping subproblems in turn, until they agree."""
         overlap, (x, y) = self.overlap or _LEAST_OVERLAP, domains.start()
         while not self.overlap and domains.growth(overlap) < domains.growth(2 * overlap) <= _CHEAP_GROWTH:
             overlap *= 2

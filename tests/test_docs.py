@@ -1,10 +1,13 @@
 """The Python examples of each page run, in order, as one script."""
 
+import doctest
 import re
 from pathlib import Path
 
 import pytest
 from checks import run_python
+
+from graphopt.graph import model_graph
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -36,3 +39,8 @@ def test_the_tutorial_on_several_cores_runs_on_two(tmp_path):
 def test_links(page):
     targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_examples_in_docstrings():
+    failed, attempted = doctest.testmod(model_graph)
+    assert attempted and not failed

@@ -41,7 +41,23 @@ if TYPE_CHECKING:
 
 
 class ModelGraph(Queries):
-    """Nodes, each a Pyomo block with its own variables, constraints and objective, and links between them."""
+    """A graph of nodes and links, which is solved as one optimisation problem.
+
+    Each node is a Pyomo block with its own variables, constraints and objective. A link is a constraint on
+    the variables of several nodes. The graph's objective is the sum of the nodes', unless one is set.
+
+    Example:
+        >>> import pyomo.environ as pyo
+        >>> graph = ModelGraph()
+        >>> left, right = graph.add_node("left"), graph.add_node("right")
+        >>> left.x, right.x = pyo.Var(), pyo.Var()
+        >>> left.cost = pyo.Objective(expr=left.x**2)
+        >>> right.cost = pyo.Objective(expr=2 * right.x**2)
+        >>> demand = graph.link(left.x + right.x == 3)
+        >>> solution = graph.solve()
+        >>> round(solution.value(left.x), 6), round(solution.dual(demand), 6)
+        (2.0, 4.0)
+    """
 
     def __init__(self) -> None:
         self._graph_data, self._session, self._copier = GraphData(), Session(), Copier()
@@ -62,6 +78,9 @@ class ModelGraph(Queries):
                 variable to its label.
             depth: How deep in the model those blocks are.
             imbalance: By what share a balanced part may exceed the mean size.
+
+        Returns:
+            A graph that shares the model's components, so its solves load their values into the model.
         """
         with paused_collection:
             return cls._of(splitting.split(model, parts, depth, imbalance))
@@ -74,7 +93,7 @@ class ModelGraph(Queries):
         return self.summary()._repr_html_()
 
     def summary(self) -> Summary:
-        """The hierarchy with its sizes, as a table for `print` or for a notebook."""
+        """Return the hierarchy with its sizes, as a table for `print` or for a notebook."""
         return Summary(self._graph_data)
 
     @property
@@ -84,10 +103,12 @@ class ModelGraph(Queries):
 
     @property
     def scenarios(self) -> Mapping[str, Scenarios]:
+        """The local sets of scenarios, by name."""
         return MappingProxyType(self._graph_data.scenarios)
 
     @property
     def subgraphs(self) -> Mapping[str, Self]:
+        """The graphs directly below this one, by name."""
         return {name: self._of(graph_data) for name, graph_data in self._graph_data.subgraphs.items()}
 
     @property
@@ -119,12 +140,20 @@ class ModelGraph(Queries):
         return isinstance(name, str) and self._graph_data.find(name) is not None
 
     def node_of(self, component: Any) -> Any:
-        """The node that a variable, a constraint or an objective is on, or None."""
+        """Return the node that a variable, a constraint or an objective is on, or None if there is none."""
         place = self._graph_data.place_of(component)
         return None if place is None else place.node
 
     def add_node(self, name: str, model: Any = None) -> Any:
-        """Add an empty Pyomo block, or adopt a `ConcreteModel`, and return it."""
+        """Add a node, and return it as a Pyomo block to declare components on.
+
+        Args:
+            name: A name that nothing else in this graph has.
+            model: A `ConcreteModel` that becomes the node. By default the node is empty.
+
+        Raises:
+            ModelError: If the name is taken, or the model cannot be a node.
+        """
         return editing.add_node(self._graph_data, name, model)
 
     def add_nlp(self, name: str, nlp: Any) -> Any:
@@ -139,12 +168,23 @@ class ModelGraph(Queries):
     def add_nodes(self, name: str, *index_sets: Any, rule: Callable[..., Any] | None = None) -> Any:
         """Add an indexed Pyomo block, each member of which is a node, and return it.
 
-        `rule(node, *index)` fills a node, or returns a model to fill it with.
+        Args:
+            name: A name that nothing else in this graph has.
+            index_sets: The sets that index the nodes, as for `pyo.Block`.
+            rule: `rule(node, *index)` fills a node, or returns a model to fill it with.
         """
         return editing.add_nodes(self._graph_data, name, index_sets, rule)
 
     def add_subgraph(self, name: str, graph: ModelGraph | None = None) -> ModelGraph:
-        """Add an empty subgraph, or adopt a graph, and return it."""
+        """Add a subgraph, and return it.
+
+        Args:
+            name: A name that nothing else in this graph has.
+            graph: A graph that has no parent yet. By default the subgraph is empty.
+
+        Raises:
+            ModelError: If the name is taken, or the graph cannot be a subgraph of this one.
+        """
         graph = ModelGraph() if graph is None else graph
         if not isinstance(graph, ModelGraph):
             raise ModelError(f"The subgraph {name} needs a ModelGraph, not {type(graph).__name__}")
@@ -172,6 +212,22 @@ class ModelGraph(Queries):
             weights: The factor on each scenario's objective; 1 by default.
             count: The number of scenarios, if neither data nor weights show it.
             parents: With links to earlier scenarios: the number of each new scenario's parent among those.
+
+        Returns:
+            The set of scenarios. `scenarios["x"]` stands for the component x of all of them.
+
+        Raises:
+            ModelError: If the data or the links do not fit the template.
+
+        Example:
+            >>> graph, day = ModelGraph(), pyo.ConcreteModel()
+            >>> plant = graph.add_node("plant")
+            >>> plant.size = pyo.Var()
+            >>> day.size, day.demand = pyo.Var(), pyo.Param(mutable=True, initialize=0)
+            >>> day.cost = pyo.Objective(expr=(day.size - day.demand) ** 2)
+            >>> days = graph.add_scenarios("day", day, {"demand": [1, 2, 6]}, {"size": plant.size})
+            >>> graph.solve().value(days["cost"]).round(6).tolist()
+            [4.0, 1.0, 9.0]
         """
         editing.check_name(self._graph_data, name)
         data, links = {} if data is None else data, {} if links is None else links
@@ -180,10 +236,17 @@ class ModelGraph(Queries):
         return scenarios
 
     def link(self, relations: Any, name: str | None = None) -> Any:
-        """Add a relation over variables of nodes at any depth, and return its link.
+        """Add a constraint on the variables of nodes at any depth below this graph.
 
-        An iterable gives a list of links, and a dictionary gives a dictionary. With a name they form one
-        Pyomo constraint, `graph[name]`, indexed by position or by key.
+        Args:
+            relations: A Pyomo relation such as `a.x == b.x`, or an iterable or a dictionary of them.
+            name: With a name, the links form one Pyomo constraint, `graph[name]`, indexed by position or key.
+
+        Returns:
+            The link, as a Pyomo constraint. An iterable gives a list, and a dictionary gives a dictionary.
+
+        Raises:
+            ModelError: If something is not a relation, or the name is taken.
         """
         return editing.link(self._graph_data, relations, name)
 
@@ -203,13 +266,21 @@ class ModelGraph(Queries):
             return link_sums.link_sums(self._graph_data, name, terms, lower, upper, equals)
 
     def link_equal(self, first: Any, second: Any, name: str | None = None) -> list[Any]:
-        """Link two variables, indexed or not, member by member. Each link's body is first − second."""
+        """Link two variables, indexed or not, member by member, and return the list of links.
+
+        Each link's body is first − second, which sets the sign of its dual.
+        """
         return list(
             self.link((left - right == 0 for left, right in paired(first, second, "link_equal")), name)
         )
 
     def set_objective(self, expr: Any, sense: Any = pyo.minimize) -> None:
-        """Replace the sum of the objectives below this graph. An `expr` of None brings that sum back."""
+        """Replace the sum of the objectives below this graph.
+
+        Args:
+            expr: A Pyomo expression in the nodes' variables. None brings the sum back.
+            sense: `pyo.minimize` or `pyo.maximize`.
+        """
         editing.set_objective(self._graph_data, expr, sense)
 
     def remove(self, *items: Any) -> list[Any]:
@@ -240,11 +311,12 @@ class ModelGraph(Queries):
             item.deactivate()
 
     def activate(self) -> None:
+        """Activate every node and scenario set, which undoes `deactivate`."""
         for item in self.all_nodes + self.all_scenario_sets:
             item.activate()
 
     def copy(self) -> Self:
-        """An independent graph with the same names. Its `twin_of` finds the copy of a component."""
+        """Return an independent graph with the same names. Its `twin_of` finds the copy of a component."""
         copier = Copier()
         graph = self._of(copier(self._graph_data))
         graph._copier = copier
@@ -254,7 +326,7 @@ class ModelGraph(Queries):
         return self.copy()
 
     def twin_of(self, item: Any) -> Any:
-        """In a copy: what stands for a part or a component of the original, or for a list of them."""
+        """Return what stands in this copy for a part or a component of the original, or a list of them."""
         return (
             self._of(self._copier.find(item._graph_data))
             if isinstance(item, ModelGraph)
@@ -262,7 +334,7 @@ class ModelGraph(Queries):
         )
 
     def topology(self) -> Topology[Self]:
-        """Which links touch which nodes, as the graph stands now."""
+        """Return a record of which links touch which nodes, as the graph stands now."""
         with paused_collection:
             return Topology(self._graph_data, self._of)
 
@@ -274,7 +346,7 @@ class ModelGraph(Queries):
         return found
 
     def induced(self, nodes: Any) -> ModelGraph:
-        """A graph that shares a node or several, and the links among them."""
+        """Return a graph that shares one node or several with this one, and the links among them."""
         return self.topology().induced(nodes)
 
     def partition(self, parts: Any, *, imbalance: float = IMBALANCE) -> Self:
@@ -291,11 +363,19 @@ class ModelGraph(Queries):
             return self._of(regrouping.partitioned(self._graph_data, topology, labels))
 
     def aggregate(self, depth: int = 0) -> Self:
-        """A graph that shares all components, with a node for each subgraph at this depth; 0 gives one."""
+        """Return a graph of fewer, larger nodes, which shares all its components with this one.
+
+        Args:
+            depth: Each subgraph at this depth becomes a node. With 0 the whole graph becomes one.
+        """
         return self._of(regrouping.aggregated(self._graph_data, depth))
 
     def flatten(self, copy: bool = False) -> Any:
-        """One `ConcreteModel` for any Pyomo solver: a view that shares the nodes' variables, or a copy."""
+        """Return the graph as one `ConcreteModel`, for any Pyomo solver or tool.
+
+        Args:
+            copy: Make an independent model. By default it is a view that shares the nodes' variables.
+        """
         return flatten.FlatCopy(self._graph_data).model if copy else flatten.view(self._graph_data)
 
     def write(self, path: str | PathLike[str]) -> None:
@@ -314,7 +394,13 @@ class ModelGraph(Queries):
     def draw(
         self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: Axes | None = None
     ) -> Figure:
-        """The nodes and links, coloured by subgraph, or by parts in any form that `partition` takes."""
+        """Draw the nodes and links, and return the Matplotlib figure.
+
+        Args:
+            path: A file to save the picture in. Its ending sets the format.
+            color: Parts to colour by, in any form that `partition` takes. By default these are the subgraphs.
+            ax: Axes to draw on. By default there is a new figure.
+        """
         from .drawing import draw_layout
 
         graph = self if color is None else self.partition(color)
@@ -323,7 +409,7 @@ class ModelGraph(Queries):
     def draw_kkt(
         self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: Axes | None = None
     ) -> Figure:
-        """The sparsity of the KKT matrix, with a block for each node, coloured as by `draw`."""
+        """Draw the sparsity of the KKT matrix, with a block for each node. It is called as `draw` is."""
         from .drawing import draw_kkt
 
         return draw_kkt((self if color is None else self.partition(color))._graph_data, path, ax)
@@ -346,6 +432,13 @@ class ModelGraph(Queries):
             callback: Called with each iterate. If it returns True, the solve stops there.
             verbose: Print a line for each iterate, and where the time went.
             warm_start: Start from the last solution's duals too, if the variables still have its values.
+
+        Returns:
+            The values, duals and status, which later edits and solves leave alone.
+
+        Raises:
+            ModelError: If the graph is not valid, or not of a kind that the solver takes.
+            SolveError: If the solve fails and `check` is true. Its subclass tells the cause.
         """
         with ranks_of(solver).interruptible():
             return solve(self._graph_data, self._session, solver, check, callback, verbose, warm_start)
@@ -367,10 +460,9 @@ class ModelGraph(Queries):
             outputs: Variables, expressions and objectives give values. Constraints and links give duals.
             guesses: Variables whose starting values may change from one cold start to the next.
             shift: Pairs of some variables or constraints and a number k. In a warm start, each member takes
-            the
-                last solution of the member k places later, as a receding horizon needs.
-            tol: As for `SchurSolver`.
-            max_iter: Likewise.
+                the last solution of the member k places later, as a receding horizon needs.
+            tol: The tolerance of each solve, as for `SchurSolver`.
+            max_iter: The most iterations of each solve.
         """
         from .binding.bound_graph import BoundGraph
 

@@ -102,12 +102,13 @@ class Topology[Graph = Any]:
         return sorted(edge for edge in touched if chosen.issuperset(self.ends[edge]) == inside)
 
     def nodes_of(self, link: Any) -> list[Any]:
+        """Return the nodes whose variables a link reads."""
         if id(link) not in self._by_link:
             raise ModelError(f"{getattr(link, 'name', link)} is not a link of this graph")
         return [self.nodes[number] for number in self._by_link[id(link)]]
 
     def neighborhood(self, nodes: Any, distance: int = 1) -> list[Any]:
-        """The nodes, and all that are at most so many links away."""
+        """Return these nodes, and all that are at most `distance` links away from them."""
         if not isinstance(distance, Integral) or distance < 0:
             raise ModelError(f"The distance must be a whole number, zero or more, not {distance!r}")
         reached = set(self.numbers(nodes))
@@ -120,21 +121,21 @@ class Topology[Graph = Any]:
         return [self.nodes[number] for number in sorted(reached)]
 
     def neighbors(self, nodes: Any) -> list[Any]:
-        """The other nodes that share a link with any of these."""
+        """Return the other nodes that share a link with any of these."""
         own = [self.nodes[number] for number in self.numbers(nodes)]
         ids = set(map(id, own))
         return [node for node in self.neighborhood(own) if id(node) not in ids]
 
     def induced_links(self, nodes: Any) -> list[Any]:
-        """Those that touch these nodes and no others."""
+        """Return the links that touch these nodes and no others."""
         return [self.links[edge] for edge in self._edges(set(self.numbers(nodes)), inside=True)]
 
     def incident_links(self, nodes: Any) -> list[Any]:
-        """Those that join these nodes to others."""
+        """Return the links that join these nodes to others."""
         return [self.links[edge] for edge in self._edges(set(self.numbers(nodes)), inside=False)]
 
     def induced(self, nodes: Any) -> Graph:
-        """A graph that shares these nodes and the links among them."""
+        """Return a graph that shares these nodes and the links among them."""
         chosen, new = set(self.numbers(nodes)), GraphData(self._origin)
         for number in sorted(chosen):
             self.place(number, new)
@@ -157,7 +158,7 @@ class Topology[Graph = Any]:
         return self._graph_of(new)
 
     def expand(self, nodes: Any, distance: int = 1) -> Graph:
-        """The graph that their neighbourhood induces. The parts of a partition then overlap."""
+        """Return the graph that their `neighborhood` induces. The parts of a partition then overlap."""
         return self.induced(self.neighborhood(nodes, distance))
 
     def place(self, number: int, graph_data: GraphData) -> None:

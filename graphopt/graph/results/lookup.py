@@ -33,14 +33,23 @@ class Results:
 
     @property
     def has_duals(self) -> bool:
+        """Whether the solver gave duals. None does with integer variables."""
         return self._read_multipliers is not None
 
     def value(self, item: Any, scenarios: Chosen = None) -> Any:
-        """A float for a variable or an expression, and an array for an indexed one or a sequence.
+        """Return the value of a variable, a parameter or an expression.
 
-        For a component of a set of scenarios the array has a leading scenario axis, and under MPI the call is
-        collective. `scenarios` keeps it to one number (with no such axis) or to several, and only those are
-        sent. With "local" it gives the `local_scenarios`, and is not collective.
+        Args:
+            item: A Pyomo component, a sequence of them, or a component of a set such as `days["output"]`.
+            scenarios: For a component of a set, the number of one scenario, or several. "local" gives the
+                `local_scenarios`. Any other choice makes the call collective under MPI.
+
+        Returns:
+            A float for a scalar, and an array for an indexed component or a sequence. For a set of scenarios
+            there is a leading axis of scenarios, unless one number was given.
+
+        Raises:
+            ModelError: If the item was not part of the solve.
         """
         if not _of_scenarios(item, scenarios):
             return self._components.evaluate(item, self._values[-1][:, 0], self._total)
@@ -63,9 +72,13 @@ class Results:
         return self._components.comm.sum(float(weights @ own))
 
     def dual(self, item: Any, scenarios: Chosen = None) -> Any:
-        """d(objective)/dε when the bound of a constraint or link is raised by ε. Shaped as `value` is.
+        """Return d(objective)/dε, where ε is added to the bound of a constraint or a link.
 
-        For one grey-box block it has those of the equalities, and then those of the outputs.
+        The arguments and the shape of the result are as for `value`. One grey-box block gives the duals of
+        its equalities, and then those of its outputs.
+
+        Raises:
+            ModelError: If the solver gave no duals, or the item was not part of the solve.
         """
         multipliers, sign = self._multipliers, self._components.sign
         if not _of_scenarios(item, scenarios):

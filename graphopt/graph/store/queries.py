@@ -19,7 +19,7 @@ class _Query[T](property):
 
 
 def _queries(
-    local: _Local, unlisted: Callable[[GraphData], int] = lambda _: 0, *, of_rows: bool = False
+    what: str, local: _Local, unlisted: Callable[[GraphData], int] = lambda _: 0, *, of_rows: bool = False
 ) -> tuple[_Query[list[Any]], _Query[list[Any]], _Query[int], _Query[int]]:
     """A query `of_rows` first takes in the constraints that a split model has gained."""
 
@@ -35,10 +35,14 @@ def _queries(
         return sum(len(local(graph, each)) + unlisted(each) for each in covered(graph, deep))
 
     return (
-        _Query(lambda graph: listed(graph, deep=False)),
-        _Query(lambda graph: listed(graph, deep=True)),
-        _Query(lambda graph: counted(graph, deep=False)),
-        _Query(lambda graph: counted(graph, deep=True)),
+        _Query(lambda graph: listed(graph, deep=False), doc=f"The {what} of this graph itself, as a list."),
+        _Query(
+            lambda graph: listed(graph, deep=True), doc=f"The {what} of this graph and all its subgraphs."
+        ),
+        _Query(lambda graph: counted(graph, deep=False), doc=f"The number of {what} of this graph itself."),
+        _Query(
+            lambda graph: counted(graph, deep=True), doc=f"The number of {what}, with those of subgraphs."
+        ),
     )
 
 
@@ -65,19 +69,22 @@ class Queries:
         return graph
 
     local_nodes, all_nodes, num_local_nodes, num_nodes = _queries(
+        "nodes",
         lambda _, graph_data: graph_data.nodes.values(),
         lambda graph_data: sum(map(len, graph_data.scenarios.values())),
     )
     local_links, all_links, num_local_links, num_links = _queries(
-        lambda _, graph_data: graph_data.links, of_rows=True
+        "links", lambda _, graph_data: graph_data.links, of_rows=True
     )
     local_subgraphs, all_subgraphs, num_local_subgraphs, num_subgraphs = _queries(
-        lambda graph, graph_data: list(map(graph._of, graph_data.subgraphs.values()))
+        "subgraphs", lambda graph, graph_data: list(map(graph._of, graph_data.subgraphs.values()))
     )
     local_scenario_sets, all_scenario_sets, num_local_scenario_sets, num_scenario_sets = _queries(
-        lambda _, graph_data: graph_data.scenarios.values()
+        "sets of scenarios", lambda _, graph_data: graph_data.scenarios.values()
     )
-    local_variables, all_variables, num_local_variables, num_variables = _queries(_on_nodes("variables"))
+    local_variables, all_variables, num_local_variables, num_variables = _queries(
+        "variables", _on_nodes("variables")
+    )
     local_constraints, all_constraints, num_local_constraints, num_constraints = _queries(
-        _on_nodes("constraints"), of_rows=True
+        "constraints", _on_nodes("constraints"), of_rows=True
     )

@@ -158,6 +158,7 @@ class Scenarios:
         return self._data.labels or range(len(self))
 
     def activate(self) -> None:
+        """Take the set into solves and flattened models again."""
         self.active = True
 
     def deactivate(self) -> None:
@@ -196,6 +197,7 @@ class Scenarios:
         return numbers
 
     def outline(self, groups: list[Group]) -> Outline:
+        """Describe the set's structure and data, for the ranks to compare."""
         structure: list[Any] = [
             self.name,
             len(self),
@@ -234,6 +236,7 @@ class Scenarios:
         self._solved = values, comm
 
     def component(self, model: Any, name: Any) -> Any:
+        """Find a component of a scenario's model by its name, or raise `ModelError`."""
         if not isinstance(name, str):
             raise ModelError(f"The components of {self.name} go by their names, and {name!r} is not a string")
         if (component := model.component(name)) is None and (component := model.find_component(name)) is None:
