@@ -35,6 +35,7 @@ bench: .venv/has-dev
 	$(BIN)/python docs/benchmarks/proxy.py
 	$(BIN)/python docs/benchmarks/security.py
 	$(BIN)/python docs/benchmarks/commands.py
+	$(BIN)/python docs/benchmarks/start_up.py
 
 .venv/created: .python-version
 	"$(PYTHON)" -m venv --clear .venv
