@@ -79,6 +79,15 @@ def test_outcomes_and_voltages_agree_with_another_power_flow(saved, seed):
             assert found[voltages != 0] == pytest.approx(abs(voltages[voltages != 0]), abs=1e-3)
 
 
+def test_threads_give_the_same_verdicts(saved, use_cores, monkeypatch):
+    flow = plain(saved(stressed(14, 3)))[2]
+    pairs = np.array(list(combinations(range(flow.n_devices), 2)))
+    whole = flow.judge(pairs)
+    monkeypatch.setattr("graphopt.power.security.flow._BATCH_WORK", 0)
+    use_cores(3)
+    assert np.array_equal(flow.judge(pairs), whole) and whole.violating.any()
+
+
 def test_slopes_match_differences(saved):
     _, result, at_optimum = plain(saved(stressed(12, 0)), Rule(1.0, 0.0))
     grid, angles = at_optimum.grid, np.radians(result.buses["Va"].to_numpy())

@@ -15,7 +15,7 @@ _OPTIONS: dict[str, Any] = {
     "no_cfunc_wrapper": True,
 }
 
-kernel = cached_njit(**_OPTIONS)
+kernel = cached_njit(nogil=True, **_OPTIONS)
 
 
 def inner[F: Callable[..., Any]](function: F) -> F:

@@ -7,17 +7,21 @@ import numpy as np
 from ...errors import SolveError
 from ...solvers.arrays import Bools, Floats, Ints
 from ...solvers.comm import Communicator
+from ...solvers.threads import in_threads
 from ..flow.factors import transfer_angles
 from ..flow.newton import restart
-from ..flow.state import DEAD, STEPS, FlowState, GridArrays, in_rows, state_at
+from ..flow.state import DEAD, STEPS, GridArrays, in_rows, state_at
 from ..network import End, PowerNetwork
 from .aftermath import Aftermath
 from .islands import cycle_marks, find_islands
 from .rule import OutageResult, Rule
 from .verdicts import OutageRules, judge
 
-#: Between batches of this many outages, Ctrl-C is heard.
-_BATCH = 512
+#: A batch has this many outages times buses, which take about 20 ms. Threads share the batches, and between
+#: them Ctrl-C is heard.
+_BATCH_WORK = 100_000
+#: But it has at least this many outages, beside which its copy of the factors is cheap.
+_LEAST_BATCH = 64
 #: A rough solution's mismatch is this share of a typical load.
 _ROUGH_SHARE = 0.02
 #: But it lies in this range, which ends at 0.1 MVA on the usual base.
@@ -75,17 +79,22 @@ class PowerFlow:
         # A copy of it has taken no steps, and has nothing to restore.
         self._base.counts[STEPS], self._base.factors.changed[:] = 0, False
 
-    def _run(self, outages: Ints, services: Floats, is_precise: bool) -> tuple[Floats, FlowState]:
+    def _run(self, outages: Ints, services: Floats, is_precise: bool) -> tuple[Floats, Aftermath]:
+        """Return the verdicts, and the last outage's power flow. Each call has its own room to work in."""
         found, state = np.empty((len(outages), len(Verdicts._fields))), self._base.copy()
-        judge(self.grid, self.rules, self._base, state, self._excesses, outages, services, is_precise, found)
-        return found, state
+        rules = self.rules._replace(work=self.rules.work.copy(), excesses=self.rules.excesses.copy())
+        judge(self.grid, rules, self._base, state, self._excesses, outages, services, is_precise, found)
+        return found, Aftermath(self.grid, self.rules, state, rules.excesses)
 
     def judge(self, outages: Ints) -> Verdicts:
         """For rows of devices, in which -1 is none. The ranks share the work, so all must call it."""
         comm, merged = Communicator.world(), np.empty((len(outages), len(Verdicts._fields)))
         mine = np.array(outages[comm.rank :: comm.size], np.int64, order="C")
-        batches = np.split(mine, np.arange(_BATCH, len(mine), _BATCH))
-        found = np.vstack([self._run(batch, np.zeros(batch.shape), False)[0] for batch in batches])
+        size = max(_BATCH_WORK // len(self.grid.loads), _LEAST_BATCH)
+        batches = np.split(mine, np.arange(size, len(mine), size))
+        found = np.vstack(
+            list(in_threads(lambda rows: self._run(rows, np.zeros(rows.shape), False)[0], batches))
+        )
         for rank, part in enumerate(comm.gather(found)):
             merged[rank :: comm.size] = part
         return Verdicts(merged[:, 0].astype(int), merged[:, 1].astype(int), merged[:, 2], merged[:, 3])
@@ -100,7 +109,5 @@ class PowerFlow:
     def relaxed(self, lost: Floats, is_precise: bool = False) -> Aftermath | None:
         """With a share of each device lost. None if there is no power flow that serves the load."""
         devices = np.flatnonzero(lost)[None]
-        found, state = self._run(devices, 1 - lost[devices], is_precise)
-        if found[0, Verdicts._fields.index("excesses")] == np.inf:
-            return None
-        return Aftermath(self.grid, self.rules, state, self.rules.excesses.copy())
+        found, aftermath = self._run(devices, 1 - lost[devices], is_precise)
+        return None if found[0, Verdicts._fields.index("excesses")] == np.inf else aftermath
