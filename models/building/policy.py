@@ -1,5 +1,6 @@
 """A network that proposes plans, and its training through the projection and the plant."""
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -12,7 +13,7 @@ from .first_order import FirstOrder
 from .planning import Planner
 from .plant import AIR
 from .records import HORIZON, STEP_HOURS
-from .simulation import Controller, Reading, Season, ahead
+from .simulation import Controller, Reading, Run, Season, ahead
 
 WIDTH = 32
 LEARNING_RATE = 0.02
@@ -25,6 +26,10 @@ FEEDBACK = 3.0
 #: The forecast is averaged between these steps from now. A cold building takes many hours to warm up.
 FORECAST_EDGES = (0, 1, 2, 6, 12, 24, 48)
 OCCUPANCY_STEPS = 6
+#: The price's logarithm moves by at most this in an update, which is slow enough for the weights to follow.
+PRICE_RATE = 0.05
+#: The price stays within this factor of its first value, since a comfort may be out of reach, or free.
+PRICE_RANGE = 30.0
 
 
 class Policy(nn.Module):
@@ -87,6 +92,7 @@ def train_policy(
     updates: int,
     seed: int = 0,
     tolerance: ArrayLike = 0.0,
+    as_comfortable_as: Run | None = None,
     on_update: Callable[[], None] = lambda: None,
 ) -> Policy:
     """Descend on energy + `price` × discomfort + the squared distance that proposals are projected.
@@ -94,6 +100,9 @@ def train_policy(
     This is multiple shooting. Each window starts where the one before it ended in the last update, and its
     own end is priced by the next one's gradient, the costate. As those settle, the windows' gradients add
     up to the whole season's. `tolerance` is as for `Planner`.
+
+    Given another run in this season, the price is a multiplier. It rises while the policy is colder than that
+    run or has more discomfort in all, and otherwise falls.
     """
     policy = Policy(model, season, seed, tolerance)
     planner, forecasts = Planner(model, season, tolerance), policy.forecasts(season)
@@ -103,15 +112,17 @@ def train_policy(
     # At first, a kilowatt-hour that is stored at a window's end counts as one that need not be bought.
     costates = torch.zeros_like(starts)
     costates[:, :3] = -torch.tensor(season.plant.capacities) / STEP_HOURS / season.full_power
+    least_price, most_price = price / PRICE_RANGE, price * PRICE_RANGE
     for update in range(updates):
         temperatures, means = starts.requires_grad_()[:, :3], starts[:, 3:].unbind(1)
-        reading, costs = Reading(first_steps, temperatures[:, AIR], *means), []
+        reading, costs, outsides = Reading(first_steps, temperatures[:, AIR], *means), [], []
         for _ in range(WINDOW):
             proposal = policy(reading, forecasts[reading.step])
             plan = planner.project(proposal, reading)
             temperatures, reading, heat, outside = season.advance(temperatures, reading, plan[:, 0])
             distance = (plan - proposal).square().mean(1)
             costs.append((heat + price * outside.abs()) / season.full_power + DISTANCE_WEIGHT * distance)
+            outsides.append(outside.detach())
         ends = _packed(temperatures, reading)
         optimiser.zero_grad()
         torch.autograd.backward(torch.stack(costs).sum() + (costates * ends).sum())
@@ -121,8 +132,18 @@ def train_policy(
         nn.utils.clip_grad_norm_(policy.parameters(), len(season))
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - update / updates)
         optimiser.step()
+        if as_comfortable_as is not None:
+            shortfall = _comfort_shortfall(torch.stack(outsides), as_comfortable_as)
+            price = min(max(price * math.exp(PRICE_RATE * shortfall), least_price), most_price)
         on_update()
     return policy
+
+
+def _comfort_shortfall(outside: Tensor, other: Run) -> float:
+    """Return by how much these steps are colder than a run's, or less comfortable, from -1 to 1."""
+    own = STEP_HOURS * np.array([(-outside).relu().sum().item(), outside.abs().sum().item()])
+    allowed = np.array([other.too_cold, other.discomfort])
+    return float(((own - allowed) / np.maximum(own + allowed, np.finfo(float).tiny)).max())
 
 
 def _packed(temperatures: Tensor, reading: Reading) -> Tensor:

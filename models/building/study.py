@@ -28,9 +28,6 @@ OTHER_STAGES = 5
 #: The projection allows this many times the first-order model's RMS error. That model underrates the sun,
 #: so with the exact band it would force heating on the mornings of days that turn out too warm.
 TOLERATED_ERRORS = 3.0
-#: At the full price the policy is more comfortable than the thermostat. At this share it is about as
-#: comfortable, and its advantage goes into energy.
-POLICY_PRICE_SHARE = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +91,8 @@ def compare(
 
     Args:
         model: The first-order model, which is fitted to the logs by default.
-        comfort_price: The hours of heating at full power that one K·h outside the band is worth.
+        comfort_price: The hours of heating at full power that one K·h outside the band is worth to the
+            thermostat and to MPC. The policy is trained to be as comfortable as that thermostat.
         on_progress: Called with a stage's name after each update, and before each of the `OTHER_STAGES`.
     """
     if not 0 < comfort_price < math.inf:
@@ -125,10 +123,11 @@ def compare(
     policy = train_policy(
         model,
         training,
-        POLICY_PRICE_SHARE * price,
+        price,
         updates=updates,
         seed=seed,
         tolerance=TOLERATED_ERRORS * np.array(model.errors(logs, limits, range(1, HORIZON + 1))),
+        as_comfortable_as=training.run(thermostat.controller(training)),
         on_update=lambda: on_progress("Training the policy"),
     )
 

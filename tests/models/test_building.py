@@ -23,7 +23,7 @@ from graphopt.models.building.planning import Planner
 from graphopt.models.building.plant import Plant
 from graphopt.models.building.policy import train_policy
 from graphopt.models.building.records import Record, read_logs, read_weather
-from graphopt.models.building.simulation import Season
+from graphopt.models.building.simulation import Run, Season
 from graphopt.models.building.synthetic import OFFICE, synthetic_logs
 from graphopt.models.building.thermostat import Thermostat, tune_thermostat
 
@@ -235,6 +235,20 @@ def test_training_lowers_the_cost_and_the_projection_protects_an_untrained_polic
     torch.nn.init.constant_(idle.network[-1].bias, -20)
     alone, projected = (SHORT.run(idle.controller(SHORT, projected=p)) for p in (False, True))
     assert projected.too_cold < 0.2 * alone.too_cold
+
+
+def test_the_price_of_discomfort_follows_the_comfort_to_match(monkeypatch):
+    monkeypatch.setattr(policies, "PRICE_RATE", 2.0)
+    model, idle = fit_first_order(LOGS, LIMITS), np.zeros(len(SHORT))
+    strict, lax = (
+        SHORT.run(
+            train_policy(
+                model, SHORT, SHORT.full_power / 20, updates=6, tolerance=50, as_comfortable_as=run
+            ).controller(SHORT, projected=False)
+        )
+        for run in (Run(idle, idle, idle, idle - cold) for cold in (0, 50))
+    )
+    assert strict.too_cold < lax.too_cold and strict.energy > lax.energy
 
 
 def test_hourly_logs_are_filled_and_a_long_gap_is_left_out(tmp_path):
