@@ -9,12 +9,14 @@ from graphopt.power.network import End
 
 _QUIET = {"print_level": 0, "sb": "yes", "max_iter": 100}
 _LOOSE = {"tol": 1e-6, "min_refinement_steps": 0, "mumps_pivot_order": 0, "warm_start_init_point": "yes"}
-#: The last two are the quickest of those tried on case57 and on case118. They start at the mean's optimum.
+_SMALL_PUSHES = {f"warm_start_{name}_push": 1e-6 for name in ("bound", "mult_bound", "slack_bound")}
+#: The warm ones start at the mean's optimum. Which is quickest depends on the case and the loads.
 _SETTINGS = {
     "defaults": {},
     "warm, adaptive": _LOOSE | {"mu_strategy": "adaptive"},
     "warm, monotone": _LOOSE
     | {"mu_init": 1e-2, "fast_step_computation": "yes", "mumps_scaling": 0, "mumps_permuting_scaling": 0},
+    "warm, close": _LOOSE | _SMALL_PUSHES | {"mu_init": 1e-4},
 }
 
 
