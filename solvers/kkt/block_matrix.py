@@ -8,6 +8,7 @@ A block's part of the matrix is symmetric, and is numbered in this order:
     border rows       └ Bᵀ  C ┘
 """
 
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from ..arrays import Bools, Floats, Ints
 from ..blocks import BlockModel, Sparsity
+from ..linear import markowitz
 from ..linear.ldl import PERTURBATION, EliminationPlan
 from ..linear.ordering import TooMuchFill
 from ..linear.panels import Panels
@@ -24,6 +26,12 @@ from . import costs
 
 #: A factor on shifts that refinement has failed to remove.
 SHIFT_SHRINKAGE = 1e-4
+# Markowitz's pivots are tried for several blocks that each take this many multiplications to factor,
+_COSTLY_BLOCK = 10_000
+# and are taken if they cut that to this share.
+_CLEAR_GAIN = 0.8
+# Their search may take this many steps for each multiplication that the other pivots take.
+_SEARCH_STEPS = 5
 
 
 class Plan(NamedTuple):
@@ -130,21 +138,45 @@ class BlockMatrix:
         sizes = np.abs(jacobian[slopes.inner]).min(axis=1) + 1e-30
         row_sizes = np.zeros(len(equalities))
         np.maximum.at(row_sizes, rows, sizes)
-        shifts = np.zeros((self.n_own, 1))
-        shifts[n:, 0] = PERTURBATION * equalities * np.where(row_sizes > 1e-15, row_sizes, 1.0) ** 2
+        all_shifts = np.zeros((self.n_own, 1))
+        all_shifts[n:, 0] = PERTURBATION * equalities * np.where(row_sizes > 1e-15, row_sizes, 1.0) ** 2
 
         # A good partner has a large, constant slope, and no bound that could come to hold it still.
         drawbacks = np.log(row_sizes[rows] / sizes) + 2 * ~constant + bounded[columns]
         useful = equalities[rows] | ~bounded[columns]
         partners = pair_constraints(rows[useful], columns[useful], drawbacks[useful], equalities, n)
+        shifts = all_shifts.copy()
         shifts[n + rows[(columns == partners[rows]) & (constant | (len(self.coupled) == 0))]] = 0.0
         leaders = np.arange(self.n_own)
         leaders[n:][partners >= 0] = partners[partners >= 0]
-        dearer = costs.sweep_step(jacobian.shape[1]) - costs.MUMPS_PRODUCT
+        lanes = jacobian.shape[1]
+        products = 2 * self.n_own * costs.MUMPS_FACTOR_ROW / (costs.sweep_step(lanes) - costs.MUMPS_PRODUCT)
         try:
-            pivots = EliminationPlan(
-                *self.sparsity, leaders, n, 2 * self.n_own * costs.MUMPS_FACTOR_ROW / dearer
-            )
+            plan = EliminationPlan(*self.sparsity, leaders, n, products)
+            products = plan.products
         except TooMuchFill:
-            return None, shifts * (len(self.coupled) > 0)
-        return pivots, shifts
+            plan, shifts = None, shifts * (len(self.coupled) > 0)
+        if lanes > 1 and products > _COSTLY_BLOCK:
+            with suppress(TooMuchFill):
+                found = self._markowitz_pivots(jacobian, equalities, bounded, _SEARCH_STEPS * products)
+                other = EliminationPlan(*self.sparsity, found.leaders, n, order=found.order)
+                if other.products < _CLEAR_GAIN * products:
+                    return other, all_shifts * found.dependent[:, None]
+        return plan, shifts
+
+    def _markowitz_pivots(
+        self, jacobian: Floats, equalities: Bools, bounded: Bools, most_steps: float
+    ) -> markowitz.Pivots:
+        n, n_curved, inner = self.model.n_variables, len(self._off_diagonal), self.parts[1].inner
+        rows, columns = (indices[self.n_own :] for indices in self.sparsity)
+        # A slack has a bound, is in at most one equality, and shares no second derivative.
+        is_slack = bounded & (np.bincount(columns[n_curved:], equalities[rows[n_curved:] - n], n) <= 1)
+        is_slack[rows[:n_curved]] = is_slack[columns[:n_curved]] = False
+        kinds = np.append(
+            np.where(is_slack, markowitz.SLACK, markowitz.VARIABLE),
+            np.where(equalities, markowitz.EQUALITY, markowitz.INEQUALITY),
+        )
+        slopes = jacobian[inner]
+        varies = ~self.model.constant_entries[inner] | (np.ptp(slopes, axis=1) > np.abs(slopes).min(axis=1))
+        of_entries = np.pad(slopes[:, 0], (n_curved, 0)), np.pad(varies, (n_curved, 0))
+        return markowitz.markowitz_pivots(kinds, rows, columns, *of_entries, most_steps)

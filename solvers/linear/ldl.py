@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..arrays import Floats, Ints, ranges
 from ..jit.kernels import kernel, kernel_part
 from .lanes import add_product
-from .ordering import eliminate
+from .ordering import Elimination, eliminate
 from .sweep import Sweep
 
 #: Stands in for a pivot that is zero. Iterative refinement removes the error.
@@ -28,11 +28,18 @@ class EliminationPlan:
     """
 
     def __init__(
-        self, rows: Ints, columns: Ints, leaders: Ints, n_primal: int, most_products: float = np.inf
+        self,
+        rows: Ints,
+        columns: Ints,
+        leaders: Ints,
+        n_primal: int,
+        most_products: float = np.inf,
+        order: Elimination | None = None,
     ) -> None:
+        """An `order` has the pivots' places, and the places of single indices as its rows."""
         size = len(leaders)
         pivot_of: Ints = np.unique(leaders, return_inverse=True)[1]
-        places, pivots, later = eliminate(
+        places, pivots, later = order or eliminate(
             np.bincount(pivot_of), pivot_of[rows], pivot_of[columns], most_products
         )
         original = np.argsort(places[pivot_of], kind="stable")
@@ -41,10 +48,12 @@ class EliminationPlan:
         widths = np.bincount(self.pivot_of)
         firsts = np.cumsum(widths) - widths
 
-        counts = np.bincount(pivots, widths[later], len(widths)).astype(int)
+        below = later
+        if order is None:
+            below, pivots = ranges(firsts[later], widths[later]), np.repeat(pivots, widths[later])
+        counts = np.bincount(pivots, minlength=len(widths))
         #: The multiplications in one lane's factorisation.
         self.products = int((counts * (counts + 1) // 2 * widths).sum())
-        below, pivots = ranges(firsts[later], widths[later]), np.repeat(pivots, widths[later])
         stops, entry_stops = np.cumsum(counts), np.cumsum(counts * widths)
         #: The elimination tree; -1 at a root.
         self.parents: Ints = np.append(self.pivot_of, -1)[
