@@ -202,6 +202,11 @@ class BlockNLP:
         return 0 < self.degrees_of_freedom <= _FEW_PARAMETERS and self.curved_anywhere
 
     @property
+    def n_blocks(self) -> int:
+        """On all the ranks, without those that have no variables of their own."""
+        return int(self.comm.sum(sum(batch.lanes for batch in self.batches if batch.model.n_variables)))
+
+    @property
     def has_linear_constraints(self) -> bool:
         """Whether the whole Jacobian is the same at every point."""
         return not self.comm.any(not all(batch.model.constant_entries.all() for batch in self.batches))

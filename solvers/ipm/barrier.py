@@ -10,14 +10,18 @@ import numpy as np
 from ..arrays import Floats, largest
 from ..jit.structs import Struct, Vector
 from ..jit.vectors import each
-from .bounds import Move
+from .bounds import Bounds, Move
 from .errors import KKTErrors
 from .problem import Iterate
-from .ranks import Owned
 
 FIRST_BARRIER = 0.1
 _TOLERANCE, _FACTOR, _POWER = 10.0, 0.2, 1.5
-_RECENT, _STEEPEST_FALL, _LARGEST_CORRECTION = 8, 0.02, 5.0
+_RECENT, _STEEPEST_FALL = 8, 0.02
+# The few bounds that the predictor overshoots by far would spoil the step for the rest. So the correction
+# raises an aim by at most this many mean products,
+_LARGEST_CORRECTION = 5.0
+# and lowers it by at most this share of μ.
+_LARGEST_CUT = 0.9
 
 
 class Barrier(Struct):
@@ -74,16 +78,22 @@ class Barrier(Struct):
     def _lowered(self, mu: float) -> float:
         return max(self.smallest, min(_FACTOR * mu, np.power(mu, _POWER)))
 
-    def choose(self, now: Iterate, predictor: Move, bounds: Owned, weights: Floats, targets: Floats) -> None:
-        """Choose μ from the move for μ = 0, and fill in the aim for each slack × multiplier."""
+    def choose(self, now: Iterate, predictor: Move, bounds: Bounds, least: float, targets: Floats) -> None:
+        """Choose μ from the move for μ = 0, and fill in the aim for each slack × multiplier.
+
+        It does not fall below the `least`, though it may be there already.
+        """
+        owned, weights = bounds.owned, bounds.weights
         primal, dual, mean_product = predictor.longest, predictor.longest_dual, now.errors.mean_product
         change, dz = predictor.slack_change, predictor.dz
-        first_order = primal * bounds.dot(change, now.z) + dual * bounds.dot(now.slacks, dz)
-        ratio = 1 + (first_order + primal * dual * bounds.dot(change, dz)) / bounds.count / mean_product
-        fall = min(max(ratio * ratio * ratio, _STEEPEST_FALL), 1.0)
-        mu = self.mu = max(min(self.last, self.mu), min(self._ceiling, fall * mean_product))
-        # The few bounds that the predictor overshoots by far would spoil the step for the rest.
-        limit = _LARGEST_CORRECTION * mean_product
+        first_order = primal * owned.dot(change, now.z) + dual * owned.dot(now.slacks, dz)
+        ratio = 1 + (first_order + primal * dual * owned.dot(change, dz)) / owned.count / mean_product
+        fall = min(max(max(ratio * ratio * ratio, _STEEPEST_FALL), least / mean_product), 1.0)
+        floor = min(self.last, self.mu)
+        mu = self.mu = max(floor, min(self._ceiling, fall * mean_product))
+        # A step at the last μ is nothing like the predictor, whose correction would keep it off the centre.
+        limit = _LARGEST_CORRECTION * mean_product if mean_product > 2 * floor else 0.0
+        cut = min(_LARGEST_CUT * mu, limit)
         for k in each(targets):
-            most = limit * weights[k]
-            targets[k] = mu * weights[k] - np.minimum(np.maximum(change[k] * dz[k], -most), most)
+            correction = np.minimum(np.maximum(change[k] * dz[k], -limit * weights[k]), cut * weights[k])
+            targets[k] = mu * weights[k] - correction

@@ -1,5 +1,7 @@
 """The finite bounds as one list, lower ones first, with the barrier on them and their multipliers z."""
 
+from typing import Any
+
 import numpy as np
 
 from ..arrays import Bools, Floats, Ints
@@ -12,6 +14,13 @@ from .ranks import Owned, Ranks
 _ONE_SIDED_PULL = 1e-5
 _MULTIPLIER_DRIFT = 1e10
 _LARGE_BOUND = 1e-3
+# A lengthened step may overshoot this share of the bounds, and takes the rest at most this share of the way.
+_OVERSHOT_SHARE = 0.02
+_LENGTHENED_FALL = 0.9
+_SHORTENING = 0.85  # between the lengths that are tried
+# A slack or a multiplier that would fall below the first share of its value is held at the second.
+_OVERSHOT = 0.005
+_HELD = 0.3
 
 
 class Selection(Struct):
@@ -46,6 +55,9 @@ class Move(Struct):
     dz: Vector
     longest: float
     longest_dual: float
+    #: Whether those lengths overshoot a few bounds, by `Bounds.lengthen`.
+    overshoots: bool
+    overshoots_dual: bool
     #: Of `Bounds.barrier_terms`.
     barrier_slope: float
 
@@ -133,16 +145,50 @@ class Bounds(Struct):
         for k in each(z):
             relative[k] = np.minimum(dz[k] / z[k], 0.0)
         move.longest_dual = _longest_step(ranks.norm(relative), mu)
+        move.overshoots, move.overshoots_dual = False, False
+
+    def lengthen(self, move: Move, slacks: Floats, z: Floats) -> None:
+        """Let a complete move go past the few bounds that block it. Those entries will be held back.
+
+        Among many scenarios, some always change their active sets, and the rest need not wait for them. What
+        is held back leaves a residual in its own scenario, which the next step removes.
+        """
+        relative = self.scratch
+        for k in each(z):
+            relative[k] = move.slack_change[k] / slacks[k]
+        primal = self._longest_for_most(relative, move.longest)
+        for k in each(z):
+            relative[k] = move.dz[k] / z[k]
+        dual = self._longest_for_most(relative, move.longest_dual)
+        move.overshoots, move.overshoots_dual = primal > move.longest, dual > move.longest_dual
+        move.longest, move.longest_dual = primal, dual
+
+    def _longest_for_most(self, relative: Floats, for_all: float) -> float:
+        length, most = 1.0, _OVERSHOT_SHARE * self.owned.count
+        while length > for_all and self.owned.count_below(relative, -_LENGTHENED_FALL / length) > most:
+            length *= _SHORTENING
+        return max(length, for_all)
+
+    def hold_back(self, w: Floats, move: Move, length: float, slacks: Floats) -> None:
+        """Bring the end of a step from these slacks back inside the bounds that it overshoots."""
+        for k in each(slacks):
+            moved = slacks[k] + length * move.slack_change[k]
+            self.scratch[k] = _held(moved, slacks[k], _OVERSHOT) - moved
+        self.selection.add_to(w, 1.0, self.scratch)
 
     def find_multipliers(self, move: Move, z: Floats, slacks: Floats, mu: float, moved: Floats) -> None:
         """They are kept within a wide range of μ / slack, for the slacks that the move led to."""
-        length = move.longest_dual
+        length, least = move.longest_dual, _OVERSHOT if move.overshoots_dual else -np.inf
         for k in each(z):
-            central = mu / slacks[k]
+            central, value = mu / slacks[k], _held(z[k] + length * move.dz[k], z[k], least)
             moved[k] = np.minimum(
-                np.maximum(z[k] + length * move.dz[k], central * (1 / _MULTIPLIER_DRIFT)),
-                central * _MULTIPLIER_DRIFT,
+                np.maximum(value, central * (1 / _MULTIPLIER_DRIFT)), central * _MULTIPLIER_DRIFT
             )
+
+
+@jitable
+def _held(moved: Any, before: Any, least_share: float) -> Any:
+    return where(moved < least_share * before, _HELD * before, moved)
 
 
 @jitable

@@ -27,6 +27,7 @@ _LINGERING = 3e-3
 _RIDGE_STEP = 0.05  # relative to the variables' sizes
 _CLEARLY_NEGATIVE = 1.05  # the least δ / (δ + λ) that shows an eigenvalue λ to be negative
 _SHORTEST_ROOT_STEP = 1e-3  # below which the barrier must lead the way to a square system's root
+_MANY_BLOCKS = 4  # from which a few of them may lag behind the step of the others
 _SETTLED = 1e-8  # the dual error that a square system may keep, relative to the objective's slope
 
 
@@ -44,10 +45,15 @@ class BarrierLoop(Struct):
     _tiny_steps: int
     _shifted_steps: int
     _forced_steps: int
+    #: Whether it uses `Bounds.lengthen`. With nonlinear constraints, what that holds back does lasting harm.
+    _lengthens_steps: bool
+    _has_held_back: bool
 
     def __init__(self, problem: BarrierProblem, system: LinearSystem) -> None:
         self.problem, self.steps = problem, Steps(problem, system)
         self.barrier, self.search = Barrier(), FilterSearch()
+        nlp = problem.functions.nlp
+        self._lengthens_steps = nlp.n_blocks >= _MANY_BLOCKS and nlp.has_linear_constraints
 
     def begin(self, mu: float, smallest_mu: float, adaptive: bool) -> None:
         """The first iterate must have been evaluated, and have its multipliers."""
@@ -55,7 +61,7 @@ class BarrierLoop(Struct):
         self.search.begin(self.steps.now.infeasibility, mu)
         self.steps.newton.forget_shifts()
         self.step_length, self._movement, self._dual_movement = 1.0, np.inf, np.inf
-        self._tiny_steps, self._shifted_steps, self._forced_steps = 0, 0, 0
+        self._tiny_steps, self._shifted_steps, self._forced_steps, self._has_held_back = 0, 0, 0, False
         self.problem.measure(self.steps.now)
 
     @property
@@ -91,15 +97,20 @@ class BarrierLoop(Struct):
         """Take Mehrotra's step for the predictor just found, if it is acceptable at its full length."""
         barrier, steps = self.barrier, self.steps
         steps.complete(steps.move)
-        barrier.choose(
-            steps.now, steps.move, self.problem.bounds.owned, self.problem.bounds.weights, steps.targets
-        )
+        # Entries that were held back must catch up while the barrier still leaves them room.
+        least = self.problem.residual_per_bound(steps.now) if self._has_held_back else 0.0
+        barrier.choose(steps.now, steps.move, self.problem.bounds, least, steps.targets)
         self._set_tolerance(_FREE_ERROR, self.errors.overall(barrier.mu))
         steps.aim(barrier.mu)
         if not steps.newton.solves_again():
             return False
         steps.complete(steps.move)
+        if self._lengthens_steps:
+            self.problem.bounds.lengthen(steps.move, steps.now.slacks, steps.now.z)
         is_accepted = self.search.finds_point(steps, False)
+        if not is_accepted and steps.move.overshoots:
+            steps.complete(steps.move)
+            is_accepted = self.search.finds_point(steps, False)
         if is_accepted:
             self._take()
         return is_accepted
@@ -283,7 +294,7 @@ class BarrierLoop(Struct):
     def _take(self) -> None:
         steps, problem, ranks = self.steps, self.problem, self.problem.functions.ranks
         steps.finish_trial()
-        before, after = steps.now, steps.trial
+        before, after, self._has_held_back = steps.now, steps.trial, steps.move.overshoots
         for i in each(after.x):
             problem.scratch.x[i] = (after.x[i] - before.x[i]) / (1 + np.abs(after.x[i]))
         for j in each(after.y):

@@ -193,6 +193,12 @@ class BarrierProblem(Struct):
             step
         )
 
+    def residual_per_bound(self, at: Iterate) -> float:
+        """What the residual is worth in the objective, shared among the bounds as the duality gap is."""
+        for j in each(at.y):
+            self.row_scratch[j] = at.y[j] * at.residual[j]
+        return self._row_norm(self.row_scratch) / self.bounds.owned.count
+
     def _cost_of(self, w: Floats) -> float:
         return self.owned.dot(self.costs.w, w) if self.is_elastic else 0.0
 

@@ -5,7 +5,7 @@ import numpy as np
 from ..arrays import Bools, Floats, largest
 from ..comm import Communicator
 from ..jit.structs import Indices, Struct, Vector, in_python
-from ..jit.vectors import dot, each, total, total_of_logarithms
+from ..jit.vectors import count_below, dot, each, total, total_of_logarithms
 
 
 class Ranks(Struct):
@@ -52,6 +52,11 @@ class Owned(Struct):
         for k in each(self._foreign):
             self._picked[k] = values[self._foreign[k]]
         return self.ranks.sum(total(values) - total(self._picked))
+
+    def count_below(self, values: Floats, limit: float) -> float:
+        for k in each(self._foreign):
+            self._picked[k] = values[self._foreign[k]]
+        return self.ranks.sum(float(count_below(values, limit) - count_below(self._picked, limit)))
 
     def dot(self, first: Floats, second: Floats) -> float:
         for k in each(self._foreign):

@@ -104,6 +104,8 @@ class Steps(Struct):
         w, trial = self.now.w, self.trial
         for i in each(w):
             trial.w[i] = w[i] + length * move.dw[i]
+        if move.overshoots:
+            self.problem.bounds.hold_back(trial.w, move, length, self.now.slacks)
         self.trial_length = length
         self.problem.evaluate(trial)
 

@@ -121,6 +121,18 @@ def _smallest(values: Floats) -> float:
     return np.int64(result).view(np.float64)
 
 
+def count_below(values: Floats, limit: float) -> int:
+    return int(np.count_nonzero(values < limit))
+
+
+@in_kernels(count_below)
+def _count_below(values: Floats, limit: float) -> int:
+    count = 0
+    for i in range(len(values)):
+        count += values[i] < limit
+    return count
+
+
 def total_of_logarithms(values: Floats) -> float:
     return float(np.log(values).sum())
 
