@@ -55,7 +55,7 @@ class Lifting:
         unbounded = np.full((len(self._homes), 1), np.inf)
         lifted_arrays = ModelArrays(
             self._structure,
-            self.with_sums(arrays, arrays.initial_values),
+            self._initial_values(arrays),
             np.vstack([arrays.lower, -unbounded]),
             np.vstack([arrays.upper, unbounded]),
             self._in_rows(arrays.row_lower),
@@ -78,8 +78,9 @@ class Lifting:
             has_literal_bounds=self._in_rows(nodes.has_literal_bounds),
         )
 
-    def with_sums(self, arrays: ModelArrays, values: Floats) -> Floats:
+    def _initial_values(self, arrays: ModelArrays) -> Floats:
         """The model's values, and below them the sums at the point where a solve from there would start."""
+        values = arrays.initial_values
         with np.errstate(all="ignore"):
             start = push_inside(np.nan_to_num(values), arrays.lower, arrays.upper)
         sums = self._model.intermediates(np.vstack([start, arrays.data]))

@@ -124,8 +124,6 @@ class SolverRun:
         assert duals is not None
         values = lifted_values[: arrays.structure.n_variables]
         objective_change, violation = lifting.in_the_model(nodes, lifted_values)
-        # The saved multipliers hold only for a solve that starts from these very values.
-        lifted_values[:] = lifting.with_sums(arrays, values)
 
         def multipliers() -> Multipliers:
             *of_groups, of_nodes = (found := duals()).rows
@@ -163,7 +161,8 @@ class SolverRun:
         # Solutions that are kept should not each keep a factorisation.
         analysis = weakref.ref(result.analysis) if result.analysis else lambda: None
         if result.status in SOLVED:
-            session.restart = SavedMultipliers(compiled, values, multipliers, graph_arrays.components.sign)
+            own = [*values[:-1], values[-1][: graph_arrays.nodes.source.arrays.structure.n_variables]]
+            session.restart = SavedMultipliers(compiled, own, multipliers, graph_arrays.components.sign)
         duals = partial(with_links, compiled, values, multipliers)
         return SolveOutcome(
             result.status,

@@ -7,7 +7,7 @@ import numpy as np
 from ...compile.blocks.compiled import CompiledGraph
 from ...compile.expressions.edit_detector import identical
 from ...compile.reading.contents import refuse
-from ...compile.reading.model_arrays import ModelStructure
+from ...compile.reading.model_arrays import ModelArrays, ModelStructure
 from ...compile.reading.nodes import NodeReader, Nodes
 from ...compile.reading.rank_agreement import agreed
 from ...compile.reading.read import Source
@@ -47,19 +47,19 @@ class SavedMultipliers:
     def __init__(
         self, compiled: CompiledGraph, values: list[Floats], multipliers: list[Floats], sign: float
     ) -> None:
+        """`values` are those of the model's own variables. Any that the compiler adds follow from them."""
         self._values, self._multipliers, self._sign = values, multipliers, sign
+        self._shapes = [source.arrays.lower.shape for source in compiled.sources]
         self._groups = [(group.owner, group.scenarios.tobytes()) for group in compiled.groups]
         self._rows = compiled.nodes.source.rows
 
     def multipliers(self, compiled: CompiledGraph, sign: float) -> Floats | None:
         """None if a free variable has been added or given another value since. New rows get zero."""
         groups = [(group.owner, group.scenarios.tobytes()) for group in compiled.groups]
-        same = (groups, sign) == (self._groups, self._sign) and all(
-            arrays.initial_values.shape == values.shape
-            and ((arrays.initial_values == values) | (arrays.lower >= arrays.upper)).all()
-            for arrays, values in zip(
-                (source.arrays for source in compiled.sources), self._values, strict=True
-            )
+        shapes = [source.arrays.lower.shape for source in compiled.sources]
+        same = (groups, shapes, sign) == (self._groups, self._shapes, self._sign) and all(
+            _starts_from(values, source.arrays)
+            for values, source in zip(self._values, compiled.sources, strict=True)
         )
         # A function may have built other rows this time.
         same = same and all(
@@ -73,6 +73,12 @@ class SavedMultipliers:
             old = dict(zip(map(id, self._rows), of_nodes[:, 0].tolist(), strict=True))
             of_nodes = np.array([old.get(id(row), 0.0) for row in rows])[:, None]
         return compiled.solver_multipliers([*self._multipliers[:-1], of_nodes])
+
+
+def _starts_from(values: Floats, arrays: ModelArrays) -> bool:
+    """Whether the first variables have these values, unless their bounds fix them."""
+    own = slice(len(values))
+    return bool(((arrays.initial_values[own] == values) | (arrays.lower[own] >= arrays.upper[own])).all())
 
 
 class Session:
