@@ -148,6 +148,11 @@ class Arrowhead:
         changed = [blocks.leave_fixed_pivots() for blocks in self.batches if blocks.matrix.n_own]
         return self.nlp.comm.any(any(changed))
 
+    def return_to_fixed_pivots(self) -> bool:
+        """False if no blocks have any to return to."""
+        changed = [blocks.return_to_fixed_pivots() for blocks in self.batches if blocks.matrix.n_own]
+        return self.nlp.comm.any(any(changed))
+
     def raise_pivot_thresholds(self) -> bool:
         solvers = [blocks.solver for blocks in self.batches if blocks.matrix.n_own]
         changed = [solver.pivot_more_carefully() for solver in solvers if isinstance(solver, ThresholdPivots)]

@@ -29,16 +29,24 @@ class BatchSystem:
         self.batch.own_variables(x)[:], self.batch.own_constraints(y)[:] = own[:n], own[n:]
 
     def use(self, plan: Plan) -> None:
-        self._plan, matrix, lanes = plan, self.matrix, self.batch.lanes
-        if plan.fixed is None:
-            self.solver = ThresholdPivots(matrix.n_own, matrix.sparsity, matrix.coupling, lanes)
-        else:
-            self.solver = FixedPivots(*plan.fixed, lanes)
+        self._plan = plan
+        self.solver = self._mumps() if plan.fixed is None else FixedPivots(*plan.fixed, self.batch.lanes)
+
+    def _mumps(self) -> ThresholdPivots:
+        matrix = self.matrix
+        return ThresholdPivots(matrix.n_own, matrix.sparsity, matrix.coupling, self.batch.lanes)
 
     def leave_fixed_pivots(self) -> bool:
-        if fixed := self._plan.fixed is not None:
-            self.use(self._plan._replace(fixed=None))
+        if fixed := isinstance(self.solver, FixedPivots):
+            self.solver = self._mumps()
         return fixed
+
+    def return_to_fixed_pivots(self) -> bool:
+        """One block stays with MUMPS, which is then nearly as fast."""
+        has_left = self._plan.fixed is not None and isinstance(self.solver, ThresholdPivots)
+        if returns := has_left and self.batch.lanes > 1:
+            self.use(self._plan)
+        return returns
 
     def shrink_shifts(self) -> bool:
         """Refinement cannot remove them where the curvature is large. False if there is nothing to shrink."""

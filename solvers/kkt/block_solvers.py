@@ -59,11 +59,15 @@ class FixedPivots:
 
     def eliminate(self, values: Floats, coupling: Floats, summed: bool) -> tuple[int, Floats] | None:
         negative = self.factor(values)
-        return (
-            None
-            if negative is None
-            else (negative, self._panels.term(self._factors, self._nonzero, coupling, summed))
-        )
+        return None if negative is None else (negative, self.term(self._panels, coupling, summed))
+
+    def panels_for(self, rows: Ints, columns: Ints, n_columns: int) -> Panels:
+        """For the term of another B, which has this pattern."""
+        return Panels(self._plan, rows, columns, n_columns)
+
+    def term(self, panels: Panels, coupling: Floats, summed: bool) -> Floats:
+        """As `Panels.term`, with the last factors."""
+        return panels.term(self._factors, self._nonzero, coupling, summed)
 
     def release(self) -> bool:
         del self._factors
@@ -77,9 +81,11 @@ class FixedPivots:
         return np.negative(solution, out=solution)
 
     def seconds(self) -> tuple[float, float]:
-        in_sweeps, in_blas = self._panels.products
-        step = costs.sweep_step(self._lanes)
-        return 4 * self._plan.n_entries * step, in_sweeps * step + in_blas * costs.BLAS_PRODUCT
+        return 4 * self._plan.n_entries * costs.sweep_step(self._lanes), float(self.term_seconds().sum())
+
+    def term_seconds(self) -> Floats:
+        """The estimate for the Schur term in two parts: that of sweeps, and that of BLAS."""
+        return np.multiply(self._panels.products, [costs.sweep_step(self._lanes), costs.BLAS_PRODUCT])
 
 
 class ThresholdPivots:

@@ -7,7 +7,9 @@ import numpy as np
 from ..arrays import Floats, Ints, distinct
 from ..comm import Communicator
 
-_ALWAYS_DENSE, _DENSE_FILL = 200, 0.1
+_ALWAYS_DENSE = 200
+#: A matrix is factored as a dense one if its triangle has this share of all its entries.
+DENSE_FILL = 0.1
 
 
 class BorderMatrix:
@@ -23,7 +25,7 @@ class BorderMatrix:
         n_values = size**2
         if sparse or size > _ALWAYS_DENSE:
             keys = comm.union(distinct(self._diagonal, *self._slots))
-            if sparse or len(keys) < _DENSE_FILL * n_values:
+            if sparse or len(keys) < DENSE_FILL * n_values:
                 self._slots = [np.searchsorted(keys, slots) for slots in self._slots]
                 self._diagonal = np.searchsorted(keys, self._diagonal)
                 self.pattern, n_values = np.divmod(keys, max(1, size)), len(keys)

@@ -15,14 +15,12 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from ..arrays import Floats, Ints, largest
-from ..linear.mumps import Mumps
-from . import costs
 from .arrowhead import Arrowhead
 from .batch_system import BatchSystem
 from .clusters import cluster
+from .definite import DefiniteFactors
 
 _FEATURES = 48
-_FIRST_SHIFT, _MOST_SHIFTS = 1e-6, 8
 
 
 class _WeightedBlocks(NamedTuple):
@@ -69,8 +67,7 @@ class Clustered:
         self._sketch = self._generator.standard_normal((widest, _FEATURES))
         #: The size of Z apart from the barrier, as the last run found it.
         self._stiffness = 1.0
-        self._mumps: Mumps | None = None
-        self._pattern = np.empty((2, 0), int)
+        self._factors = DefiniteFactors(arrowhead.nlp.n_border_variables)
         self.factor_seconds = self.solve_seconds = 0.0
         self.compression: float | None = None
 
@@ -79,28 +76,15 @@ class Clustered:
         with nlp.stopwatch("clustering"):
             pieces = [piece for part in nlp.comm.gather(list(self._pieces())) for piece in part]
         starts = arrowhead.size + np.cumsum([0, *(piece.size for piece in pieces)])
-        variables = np.arange(nlp.n_border_variables)
-        parts = [np.array([variables, variables]), np.array([rows.row, rows.col])]
+        parts = [np.array([rows.row, rows.col])]
         for piece, start in zip(pieces, starts, strict=False):
             indices = np.array([piece.rows, piece.columns])
             parts.append(np.where(indices < 0, ~indices, start + indices))
-        pattern = np.hstack(parts)
-        if self._mumps is None or not np.array_equal(pattern, self._pattern):
-            self._mumps, self._pattern = Mumps(int(starts[-1]), *pattern), pattern
-        self.solve_seconds = starts[-1] * costs.MUMPS_SOLVE_ROW
-        self._padding = int(starts[-1]) - arrowhead.size
-        values = np.concatenate([np.zeros(len(variables)), rows.data, *(piece.values for piece in pieces)])
-        of_pieces = sum(piece.n_constraints for piece in pieces)
-        # P may be indefinite or singular where Z is not. It is made definite, and the iteration judges Z.
-        shift, self.factor_seconds = _FIRST_SHIFT * self._typical, 0.0
-        for attempt in range(_MOST_SHIFTS):
-            negative = self._mumps.factor(values)
-            self.factor_seconds += (
-                starts[-1] * costs.MUMPS_FACTOR_ROW + self._mumps.products * costs.MUMPS_PRODUCT
-            )
-            if attempt if negative is None else negative <= of_pieces + nlp.n_border_constraints:
-                break
-            values[: len(variables)], shift = shift, 30 * shift
+        values = np.concatenate([rows.data, *(piece.values for piece in pieces)])
+        of_pieces, factors = sum(piece.n_constraints for piece in pieces), self._factors
+        n_rows = of_pieces + nlp.n_border_constraints
+        negative = factors.factor(int(starts[-1]), np.hstack(parts), values, n_rows, self._typical)
+        self.factor_seconds, self.solve_seconds = factors.factor_seconds, factors.solve_seconds
         return None if negative is None else negative - of_pieces
 
     def _features(self) -> Floats:
@@ -154,8 +138,7 @@ class Clustered:
         )
 
     def solve(self, rhs: Floats) -> Floats:
-        assert self._mumps is not None
-        return self._mumps.solve(np.pad(rhs, (0, self._padding)))[: len(rhs)]
+        return self._factors.solve(rhs)
 
     def learn(self, directions: Floats, products: Floats) -> None:
         self._stiffness = max(1e-12, largest(products) / max(1e-300, largest(directions)))

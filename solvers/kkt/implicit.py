@@ -14,10 +14,9 @@ import numpy as np
 from scipy.sparse import coo_array, csr_array, diags_array
 
 from ..arrays import Floats, Ints, largest
-from ..blocks import add_lanes
 from . import costs
 from .arrowhead import Arrowhead
-from .batch_system import BatchSystem
+from .batch_system import BatchSystem, Derivatives
 from .border import BorderMatrix
 from .interface import NegativeCurvature
 
@@ -96,11 +95,11 @@ class ImplicitSchur:
         arrowhead, nlp = self._arrowhead, self._arrowhead.nlp
         self._finish_run()
         with nlp.stopwatch("blocks"):
-            counts = [
-                blocks.factor(arrowhead.diagonals, derivatives)
-                for blocks, derivatives in arrowhead
-                if blocks.matrix.n_own
-            ]
+            counts = arrowhead.each(
+                lambda blocks, derivatives: (
+                    blocks.factor(arrowhead.diagonals, derivatives) if blocks.matrix.n_own else 0
+                )
+            )
             negative = nlp.comm.sum(sum(np.nan if count is None else count for count in counts))
             if np.isnan(negative):
                 return None
@@ -181,12 +180,12 @@ class ImplicitSchur:
 
     def _times(self, vector: Floats) -> Floats:
         """Z times a vector, without the constraints' rows: those are met already."""
-        arrowhead = self._arrowhead
-        sums = np.zeros(arrowhead.size)
-        for blocks, derivatives in arrowhead:
-            if len(blocks.matrix.coupled):
-                add_lanes(sums, blocks.border, blocks.schur_product(vector[blocks.border], derivatives))
-        product: Floats = arrowhead.nlp.comm.add_up(sums) + self._formed @ vector
+
+        def of_blocks(blocks: BatchSystem, derivatives: Derivatives) -> Floats | None:
+            is_coupled = len(blocks.matrix.coupled)
+            return blocks.schur_product(vector[blocks.border], derivatives) if is_coupled else None
+
+        product: Floats = self._arrowhead.border_sum(of_blocks) + self._formed @ vector
         product[self._n :] = 0.0
         self.iterations += 1
         self._credit -= self._iteration_seconds + self._directions.size * costs.CONJUGATED_ENTRY

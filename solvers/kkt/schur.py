@@ -5,11 +5,11 @@ from typing import Literal
 
 from ..arrays import Floats, largest
 from ..nlp import BlockNLP, Point
+from .adaptive import Adaptive
 from .arrowhead import Arrowhead
-from .clustered import Clustered
 from .direct import DirectSystem
 from .explicit import ExplicitSchur, explicit_seconds
-from .implicit import GiveUp, ImplicitSchur, product_seconds
+from .implicit import GiveUp, ImplicitSchur, Preconditioner, product_seconds
 from .interface import KKTSystem, LinearSolveReport, NegativeCurvature
 from .lbfgs import LimitedMemory
 
@@ -19,15 +19,27 @@ Method = Literal["auto", "explicit", "lbfgs", "clustering"]
 _WORTHWHILE_ITERATIONS, _SMALL_BORDER = 30, 200
 # An iterative method that was asked for gives way only once its steps cost this much.
 _ASKED_FOR_FACTOR, _ASKED_FOR_SECONDS = 3.0, 1.0
+# After trouble, the slower method or pivots serve for this many iterates, times the factor at each relapse.
+_FIRST_DETOUR = 2
+_DETOUR_GROWTH = 4
 
 
 class SchurSystem(KKTSystem):
-    """Factors the blocks apart, and joins them through the Schur matrix of the border."""
+    """Factors the blocks apart, and joins them through the Schur matrix of the border.
+
+    Where an iterative method or the fixed pivots fail, it takes a *detour* by the explicit method or by
+    MUMPS, and then tries the fast way again.
+    """
 
     def __init__(self, nlp: BlockNLP, method: Method) -> None:
         self._nlp = nlp
         self._method = method if nlp.n_border_variables else "explicit"
         self._border: ExplicitSchur | ImplicitSchur | None = None
+        #: None unless an iterative method has been chosen. That method may cost `_budget` seconds a step.
+        self._preconditioner: Preconditioner | None = None
+        self._budget = 0.0
+        #: In iterates.
+        self._detour_left, self._next_detour = 0, _FIRST_DETOUR
         self._unreported = 0
         #: Whether it has left its first pivots for slower ones.
         self.is_strained = False
@@ -52,40 +64,52 @@ class SchurSystem(KKTSystem):
 
     def is_explicit_for(self, nlp: BlockNLP) -> bool:
         """Then it can go on to other numbers. A preconditioner would have to be learnt again."""
-        return self._nlp is nlp and self.counts_exactly
+        return self._nlp is nlp and self.counts_exactly and self._preconditioner is None
 
     def load(self, point: Point, multipliers: Floats, objective_factor: float) -> None:
         self._arrowhead.load(point, multipliers, objective_factor)
         if self._border is None:
             with self._arrowhead.nlp.stopwatch("analysis"):
                 self._arrowhead.choose_pivots()
-                self._start()
+                self._choose_method()
+            self._use_chosen_method()
+        elif self._detour_left:
+            self._detour_left -= 1
+            if not self._detour_left and (self._arrowhead.return_to_fixed_pivots() or self._preconditioner):
+                self._use_chosen_method()
 
-    def _start(self) -> None:
+    def _choose_method(self) -> None:
         arrowhead, nlp = self._arrowhead, self._arrowhead.nlp
-        explicit = explicit_seconds(arrowhead)
-        budget = max(_ASKED_FOR_FACTOR * explicit, _ASKED_FOR_SECONDS)
-        if self._method == "lbfgs":
-            self._border = ImplicitSchur(arrowhead, LimitedMemory(nlp.n_border_variables), budget)
-        elif self._method == "clustering":
-            self._border = ImplicitSchur(arrowhead, Clustered(arrowhead), budget)
-        elif (
+        explicit, product = explicit_seconds(arrowhead), product_seconds(arrowhead)
+        self._budget = max(_ASKED_FOR_FACTOR * explicit, _ASKED_FOR_SECONDS)
+        if (
             self._method == "auto"
             and nlp.n_border_variables > _SMALL_BORDER
-            and explicit > _WORTHWHILE_ITERATIONS * product_seconds(arrowhead)
+            and explicit > _WORTHWHILE_ITERATIONS * product
             # An iteration needs all the derivatives at once.
             and not nlp.comm.any(bool(nlp.transient))
         ):
-            self._method, self._border = (
-                "clustering",
-                ImplicitSchur(arrowhead, Clustered(arrowhead), explicit),
-            )
-        else:
+            self._method, self._budget = "clustering", explicit
+        if self._method == "lbfgs":
+            self._preconditioner = LimitedMemory(nlp.n_border_variables)
+        elif self._method == "clustering":
+            self._preconditioner = Adaptive(arrowhead, product)
+
+    def _use_chosen_method(self) -> None:
+        if self._preconditioner is None:
             self._use_explicit()
+        else:
+            with self._arrowhead.nlp.stopwatch("analysis"):
+                self._border = ImplicitSchur(self._arrowhead, self._preconditioner, self._budget)
+
+    def _take_detour(self) -> ExplicitSchur:
+        if not self._detour_left:
+            self._detour_left, self._next_detour = self._next_detour, _DETOUR_GROWTH * self._next_detour
+        return self._use_explicit()
 
     def _use_explicit(self) -> ExplicitSchur:
         self._count_iterations()
-        self._method, self._arrowhead.transient = "explicit", self._arrowhead.nlp.transient
+        self._arrowhead.transient = self._arrowhead.nlp.transient
         with self._arrowhead.nlp.stopwatch("analysis"):
             self._border = ExplicitSchur(self._arrowhead)
         return self._border
@@ -101,7 +125,7 @@ class SchurSystem(KKTSystem):
         try:
             self._negative = self._border.factor()
         except GiveUp:
-            self._negative = self._use_explicit().factor()
+            self._negative = self._take_detour().factor()
         return self._negative
 
     def solve(self, rx: Floats, ry: Floats) -> tuple[Floats, Floats]:
@@ -110,7 +134,7 @@ class SchurSystem(KKTSystem):
             try:
                 border = self._border.solve(self._arrowhead.condense(rx, ry), self.tolerance)
             except GiveUp:
-                if self._use_explicit().factor() != self._negative:
+                if self._take_detour().factor() != self._negative:
                     raise NegativeCurvature from None
                 return self.solve(rx, ry)
             return self._arrowhead.expand(rx, ry, border)
@@ -127,12 +151,9 @@ class SchurSystem(KKTSystem):
         if self._arrowhead.shrink_shifts():
             return True
         self.is_strained = True
-        if not isinstance(self._border, ExplicitSchur):
-            self._use_explicit()
-            return True
-        if self._arrowhead.leave_fixed_pivots():
-            # MUMPS gives its Schur terms in another pattern.
-            self._use_explicit()
+        # MUMPS gives its Schur terms in another pattern, so the explicit method begins anew with it.
+        if not isinstance(self._border, ExplicitSchur) or self._arrowhead.leave_fixed_pivots():
+            self._take_detour()
             return True
         return self._arrowhead.raise_pivot_thresholds() | self._border.pivot_more_carefully()
 
@@ -140,5 +161,5 @@ class SchurSystem(KKTSystem):
         self._count_iterations()
         iterations, self._unreported = self._unreported, 0
         if not isinstance(self._border, ImplicitSchur):
-            return LinearSolveReport(self._method if self.counts_exactly else None, iterations)
+            return LinearSolveReport("explicit" if self.counts_exactly else None, iterations)
         return LinearSolveReport(self._method, iterations, self._border.preconditioner.compression)

@@ -10,15 +10,19 @@ from collection import flat_with_duals
 from commitment import commitment
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from planning import expansion, random_grid, reserves
 from random_graphs import random_graph, two_stage_graph
 
 from graphopt import ModelGraph
 from graphopt.graph.solving.solve import compile_graph
 from graphopt.models import dispatch
-from graphopt.solvers import IpoptSolver, SchurSolver
+from graphopt.solvers import HighsSolver, IpoptSolver, SchurSolver
 from graphopt.solvers.comm import Communicator
+from graphopt.solvers.kkt.arrowhead import Arrowhead
+from graphopt.solvers.kkt.block_solvers import FixedPivots
 from graphopt.solvers.kkt.clusters import cluster
 from graphopt.solvers.kkt.schur import SchurSystem
+from graphopt.solvers.kkt.sketch import Sketcher
 from graphopt.solvers.nlp import Point
 from graphopt.solvers.pynumero import FlatNLP
 
@@ -95,8 +99,9 @@ def test_no_dense_first_stage_matrix_is_formed(method):
     assert solution.method == method and peak < 8 * 3000**2
 
 
-def test_clusters_follow_scenarios_of_very_different_kinds():
+def test_clusters_follow_scenarios_of_very_different_kinds(monkeypatch):
     """Each kind is stiff in other directions, so that one representative cannot do."""
+    monkeypatch.setattr("graphopt.solvers.kkt.adaptive._PINNED_PRODUCTS", np.inf)
     n, kinds = 300, np.arange(60) % 3
     stiffness = (10 ** np.random.default_rng(0).uniform(-3, 3, (3, n)))[kinds]
     graph, m = ModelGraph(), pyo.ConcreteModel()
@@ -110,6 +115,64 @@ def test_clusters_follow_scenarios_of_very_different_kinds():
     assert solution.value(master.x) == pytest.approx(np.log(20) - 1, abs=1e-4)
     assert solution.log[-1].compression == pytest.approx(1 - 3 / 60, abs=0.02)
     assert solution.log[-1].krylov_iterations <= 3
+
+
+@pytest.mark.parametrize("plan", [expansion, reserves])
+def test_clustering_holds_up_where_scenarios_pin_the_first_stage(plan):
+    solution = plan(random_grid(90), 12).solve(SchurSolver("clustering"))
+    expected = plan(random_grid(90), 12).solve(HighsSolver()).objective
+    assert (solution.status, solution.objective) == ("optimal", pytest.approx(expected, rel=1e-6))
+    assert {entry.method for entry in solution.log} == {"clustering"}
+    assert solution.krylov_iterations < 15 * solution.iterations
+
+
+@pytest.mark.parametrize("build", [lambda: reserves(random_grid(9), 2), lambda: commitment(3, 2, 2)])
+def test_a_sketch_has_the_schur_term_as_its_mean(build, monkeypatch):
+    monkeypatch.setattr("graphopt.solvers.kkt.sketch.N_SAMPLES", 2000)
+    nlp, rng = compile_graph(build()._graph_data).nlp, np.random.default_rng(0)
+    arrowhead, n, is_inequality = Arrowhead(nlp), len(nlp.lower), nlp.row_lower < nlp.row_upper
+    arrowhead.load(Point(nlp, np.ones(n)), np.zeros(len(is_inequality)), 1.0)
+    arrowhead.choose_pivots()
+    diagonals = 10 ** rng.uniform(-2, 2, n), -(10 ** rng.uniform(-2, 2, len(is_inequality))) * is_inequality
+    ((blocks, derivatives),) = (item for item in arrowhead if item[0].matrix.n_own)
+    blocks.factor(diagonals, derivatives)
+    pins, samples = Sketcher(blocks.matrix).sketch(blocks, blocks.own(*diagonals), derivatives, 2)
+
+    own, whole = blocks.matrix.n_own, np.zeros((blocks.matrix.n_own + blocks.matrix.n_border,) * 2)
+    for part, values in zip(blocks.matrix.parts, derivatives, strict=True):
+        whole[part.rows, part.columns] = whole[part.columns, part.rows] = values[:, 0]
+    inner = whole[:own, :own] + np.diag(blocks.own(*diagonals)[:, 0])
+    term = whole[own:, own:] - whole[own:, :own] @ np.linalg.solve(inner, whole[:own, own:])
+    scales = np.sqrt(np.outer(term.diagonal(), term.diagonal()))
+    assert np.abs(pins[0] @ pins[0].T / scales).max() > 0.1
+    np.testing.assert_allclose(
+        (pins[0] @ pins[0].T + samples[0] @ samples[0].T) / scales, term / scales, atol=0.1
+    )
+
+
+@pytest.mark.parametrize("method", ["explicit", "clustering"])
+def test_one_bad_step_costs_neither_the_method_nor_the_fixed_pivots(method, monkeypatch):
+    """The fixed pivots solve wrongly at one iterate."""
+    solve, numbers, used_at = FixedPivots.solve, [], set()
+
+    def spoilt(self, rhs):
+        used_at.add(len(numbers))
+        return solve(self, rhs) * (1 + np.arange(rhs.shape[1])[:, None] % 3 * (len(numbers) == 4))
+
+    expected = dispatch.graph(10, 6).solve().objective
+    monkeypatch.setattr(FixedPivots, "solve", spoilt)
+    solution = dispatch.graph(10, 6).solve(SchurSolver(method), callback=numbers.append)
+    assert solution.objective == pytest.approx(expected, rel=1e-7)
+    assert solution.log[4].method == "explicit" and solution.method == method
+    assert set(range(10)) - used_at == {5}
+
+
+def test_a_few_scenarios_do_not_block_the_steps_of_the_rest(monkeypatch):
+    solution = reserves(random_grid(30), 200).solve()
+    monkeypatch.setattr("graphopt.solvers.ipm.loop._MANY_BLOCKS", np.inf)
+    strict = reserves(random_grid(30), 200).solve()
+    assert solution.objective == pytest.approx(strict.objective, rel=1e-7)
+    assert solution.iterations < strict.iterations
 
 
 @given(st.integers(0, 10**6), st.integers(1, 6))

@@ -12,6 +12,7 @@ from graph_units import restated_graph
 from known_problems import PROBLEMS, farmer_template, farmer_year, hanging_chain
 from linear_models import depots, newsvendor, pipes
 from mpi4py import MPI
+from planning import expansion, random_grid, reserves
 from plants import oscillator
 from random_graphs import SHAPES, linear_tree, nested_graph, random_graph, shaped_graph
 from reservoir import as_sets
@@ -113,6 +114,9 @@ for method in "explicit", "lbfgs", "clustering":
     solutions = [graph.solve(SchurSolver(method)) for graph in (*graphs, random_graph(3), random_graph(5))]
     answers[method] = [solution.objective for solution in solutions]
     answers[f"{method} is used"] = [float(solution.method == method) for solution in solutions[:2]]
+answers["pinned"] = [
+    plan(random_grid(30), 7).solve(SchurSolver("clustering")).objective for plan in (expansion, reserves)
+]
 for shape in SHAPES:
     answers[f"grouped {shape}"] = [shaped_graph(shape, size=250).solve().objective]
 
