@@ -55,7 +55,7 @@ def add_examples(graph: ModelGraph, network: Network, examples: Examples, weight
     # The last scenario is filled up with repeated examples that do not count.
     rows = np.arange(n_scenarios * each).reshape(n_scenarios, each)
     data = {
-        "observed": ports.observed.scaled(examples.observed)[rows % count],
+        "observed": network.framed(ports.observed.scaled(examples.observed))[rows % count],
         "wanted": examples.inputs[rows % count],
         "counted": rows[:, :, None] < count,
     }

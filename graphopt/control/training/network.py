@@ -161,33 +161,32 @@ class Network:
             raise ModelError(
                 f"The network takes the states {', '.join(observed.names)}, and got {len(values)} values"
             )
-        return list(self.law(objects(members(weights)), block)(observed.scaled(values)))
+        return list(self.law(objects(members(weights)), block)(self.framed(observed.scaled(values))))
+
+    def framed(self, scaled: Any) -> Any:
+        """Return what the weights act on, for a scaled observation or for a row of each."""
+        return (scaled - self._frame.center) * self._frame.gain if self._frame else scaled
 
     def law(self, weights: Any, block: Any) -> Callable[[Any], Any]:
-        """Return `expressions` for an array of weights, as a function of the scaled observation."""
+        """Return `expressions` for an array of weights, as a function of the `framed` observation."""
         algebra, layers, bypass = pyomo_algebra(block), self._layers(weights), self._bypass(weights)
-        activations = [*(self._activation.name for _ in self.hidden), None]
-        dense = [
-            DenseLayer(*layer, name) for layer, name in zip(layers, activations, strict=True) if self.is_large
-        ]
+        physical = self.ports.inputs.physical
+        if not self.is_large:
+            return lambda seen: physical(forward(layers, self._activation, self.ports, seen, algebra, bypass))
+        chain = [*(DenseLayer(*layer, self._activation.name) for layer in layers[:-1]), DenseLayer(*layers[-1])]
+        shortcut = None if bypass is None else DenseLayer(bypass)
 
-        def inputs_for(scaled: Any) -> Any:
-            if self._frame:
-                scaled = (scaled - self._frame.center) * self._frame.gain
-            if dense:
-                sums = objects(reduce(lambda signal, layer: layer(signal), dense, scaled))
-                sums = sums if bypass is None else sums + bypass @ scaled
-                outputs = shaped_inputs(sums, self.ports, scaled, algebra)
-            else:
-                outputs = forward(layers, self._activation, self.ports, scaled, algebra, bypass)
-            return self.ports.inputs.physical(outputs)
+        def inputs_for(seen: Any) -> Any:
+            sums = objects(reduce(lambda signal, layer: layer(signal), chain, seen))
+            sums = sums if shortcut is None else sums + objects(shortcut(seen))
+            return physical(shaped_inputs(sums, self.ports, seen, algebra))
 
         return inputs_for
 
     def chooser(self, weights: Any, horizon: Horizon) -> Callable[[int, Any, Any], Any]:
         """The function by which `horizon.unroll` gets each step's inputs from this network."""
         law = self.law(weights, horizon.model)
-        return lambda _, observed, __: law(observed)
+        return lambda _, observed, __: law(self.framed(observed))
 
     def controller(self, weights: ArrayLike) -> Controller:
         """The controller with these weights, such as `solution.value(master.pi)`."""
