@@ -200,6 +200,8 @@ class ModelGraph(Queries):
         weights: ArrayLike | None = None,
         count: int | None = None,
         parents: ArrayLike | None = None,
+        *,
+        copy: bool = True,
     ) -> Scenarios:
         """Add many alike nodes that cost no Python object each.
 
@@ -212,6 +214,7 @@ class ModelGraph(Queries):
             weights: The factor on each scenario's objective; 1 by default.
             count: The number of scenarios, if neither data nor weights show it.
             parents: With links to earlier scenarios: the number of each new scenario's parent among those.
+            copy: False hands the template over, and saves the time of copying it. Do not edit it afterwards.
 
         Returns:
             The set of scenarios. `scenarios["x"]` stands for the component x of all of them.
@@ -231,7 +234,10 @@ class ModelGraph(Queries):
         """
         editing.check_name(self._graph_data, name)
         data, links = {} if data is None else data, {} if links is None else links
-        scenarios = Scenarios(name, template, data, links, weights, count, parents, self._graph_data.root)
+        root = self._graph_data.root
+        scenarios = Scenarios(
+            name, template, data, links, weights, count, parents, root, copies_template=copy
+        )
         editing.add_scenarios(self._graph_data, scenarios)
         return scenarios
 

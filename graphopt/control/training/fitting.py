@@ -67,7 +67,9 @@ def add_examples(graph: ModelGraph, network: Network, examples: Examples, weight
     ):
         cost += counted * sum(((law(observed) - wanted) / ports.inputs.unit) ** 2)
     m.cost = pyo.Objective(expr=cost)
-    graph.add_scenarios("examples", m, data, {"pi": graph.nodes["master"].pi}, np.full(n_scenarios, weight))
+    graph.add_scenarios(
+        "examples", m, data, {"pi": graph.nodes["master"].pi}, np.full(n_scenarios, weight), copy=False
+    )
 
 
 def fit(

@@ -173,7 +173,10 @@ class Network:
         physical = self.ports.inputs.physical
         if not self.is_large:
             return lambda seen: physical(forward(layers, self._activation, self.ports, seen, algebra, bypass))
-        chain = [*(DenseLayer(*layer, self._activation.name) for layer in layers[:-1]), DenseLayer(*layers[-1])]
+        chain = [
+            *(DenseLayer(*layer, self._activation.name) for layer in layers[:-1]),
+            DenseLayer(*layers[-1]),
+        ]
         shortcut = None if bypass is None else DenseLayer(bypass)
 
         def inputs_for(seen: Any) -> Any:

@@ -8,6 +8,7 @@ import pyomo.environ as pyo
 
 from ...graph import ModelGraph
 from ...solvers.arrays import Floats
+from ...solvers.process import paused_collection
 from ..model.domain import domain_edges, extended
 from ..model.horizon import Horizon
 from ..model.integrators import integrator_named
@@ -39,6 +40,9 @@ _ANCHORING = 10.0
 _WORK_PER_ITERATION = 4e-3
 _WORK_PER_DERIVATIVE = 1.5e-8  # of a variable by a weight
 _WORK_PER_IMPLICIT_STEP = 3e-3  # of the horizon, for Newton's method on all its scenarios
+# These two are for each step of a scenario, if the network is large and so takes matrix-free steps.
+_WORK_PER_WEIGHT = 1e-8
+_WORK_PER_UNKNOWN = 2.5e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +96,11 @@ class Training:
             margin: By how much of its scale each limit is drawn in.
             guards: By their number of steps, initial states that have the limits but no cost.
         """
+        # Each batch of new expressions would otherwise set off a scan of all the earlier ones.
+        with paused_collection:
+            return self._graph(weights, margin, guards or {})
+
+    def _graph(self, weights: Floats, margin: float, guards: dict[int, Floats]) -> ModelGraph:
         problem, lookahead = self.problem, self.lookahead
         # Solvers scale a large objective down, but would take a tiny one for converged.
         factor = max(1.0, _SMALLEST_COST / problem.scales.cost)
@@ -108,12 +117,12 @@ class Training:
             end = loop_states(problem, x[: len(problem.states)], u)
             ending_cost = lookahead.tail.costs_beside(end - objects(m.rest.values()))
         m.cost = pyo.Objective(expr=horizon.stage_cost + ending_cost + lookahead.extra_cost(horizon))
-        graph.add_scenarios("plant", m, data, links, factor * lookahead.weights)
-        for steps, initial_states in (guards or {}).items():
+        graph.add_scenarios("plant", m, data, links, factor * lookahead.weights, copy=False)
+        for steps, initial_states in guards.items():
             horizon = self._closed_loop(steps, margin)
             data = self._data(horizon, steps, initial_states, weights)
             shares = np.full(len(initial_states), factor * lookahead.weights[0])
-            graph.add_scenarios(f"guards{steps}", horizon.model, data, links, shares)
+            graph.add_scenarios(f"guards{steps}", horizon.model, data, links, shares, copy=False)
         if (law := self._anchoring_law) is not None:
             weight = _ANCHORING * factor * problem.scales.cost
             add_examples(graph, self.network, Examples(law.anchors, law.anchor_inputs), weight)
@@ -187,6 +196,8 @@ def fixed_work(problem: ControlProblem, steps: int) -> float:
 
 def work_per_step(problem: ControlProblem, network: Network) -> float:
     """Estimate what one step of one scenario adds to the work of an iteration."""
+    if network.is_large:
+        return _WORK_PER_WEIGHT * network.size + _WORK_PER_UNKNOWN * problem.n_unknowns
     return _WORK_PER_DERIVATIVE * _derivatives_per_step(problem, network)
 
 

@@ -58,6 +58,7 @@ class Scenarios:
         count: int | None,
         parents: ArrayLike | None = None,
         root: Any = None,
+        copies_template: bool = True,
     ) -> None:
         """`root` is the graph's private model, which takes the totals."""
         self.name = name
@@ -66,7 +67,9 @@ class Scenarios:
         data = _by_name(data)
         if not isinstance(data, Mapping) or not isinstance(links, Mapping):
             raise ModelError(f"The data and the links of {name} must be dictionaries keyed by component name")
-        self._template = template.clone() if isinstance(template, BlockData) else None
+        self._template: Any = None
+        if isinstance(template, BlockData):
+            self._template = template.clone() if copies_template else template
         self._build: Callable[[int], Any] | None = template if self._template is None else None
         self._example = self._template
         #: The template, traced for the data's names and for one use.
