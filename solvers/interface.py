@@ -149,6 +149,8 @@ class Solver(BaseSolver, ABC):
     #: Set for a start that is near a solution already. That phase then holds the limits firmly from its first
     #: step, and draws them in by this share of their scales.
     firm_margin: float | None = None
+    #: Cleared where a penalty on all the variables rules out plateaus, which spares the search beyond them.
+    leaves_plateaus = True
     #: The accuracy to aim for. If an answer fails the check, a copy with a smaller one goes on from there.
     tol = 1e-8
 

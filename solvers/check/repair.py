@@ -92,7 +92,11 @@ class _CheckedSolve:
             before = answer
             if way.is_saddle:
                 answer = self._off_saddle(before, way.step)
-            if self._is_no_better(answer, before) and self._nlp.may_have_plateaus:
+            if (
+                self._is_no_better(answer, before)
+                and self._nlp.may_have_plateaus
+                and self._solver.leaves_plateaus
+            ):
                 answer = self._off_plateau(before, way.step)
             if self._is_no_better(answer, before):
                 # Where the multipliers are not unique, a minimum too can have negative curvature.

@@ -106,8 +106,11 @@ class CounterexampleSearch:
         doublings = max(0, math.ceil(math.log2(step / horizon)))
         return min(horizon << doublings, self._lengths[-1])
 
-    def guards(self, controller: Controller, room: float) -> dict[int, Floats]:
-        """Return, by number of steps, the worst start of each cell that leaves less than this room."""
+    def guards(self, controller: Controller, room: float, mild: bool = False) -> dict[int, Floats]:
+        """Return, by number of steps, the worst start of each cell that leaves less than this room.
+
+        If those are too many, the worst are taken, unless the `mild` half is to be sampled.
+        """
         box, guards = self._problem.start_box, {}
         widths = np.where(box.upper > box.lower, box.upper - box.lower, 1)
         for steps, found in self._findings(controller).items():
@@ -118,6 +121,8 @@ class CounterexampleSearch:
             # The candidates come with the worst first, so the first in each cell is its worst.
             _, first_in_cell = np.unique(cells, axis=0, return_index=True)
             chosen = candidates[np.sort(first_in_cell)]
+            if mild:
+                chosen = chosen[:: -1 - len(chosen) // (2 * count)]
             if steps <= self._problem.horizon:
                 guards[steps] = chosen[:count]
             elif len(chosen):

@@ -84,6 +84,8 @@ class Demonstrations:
     later: Runs | None
     #: How fast the mean cost would rise if all the limits were drawn in, in their scales.
     price: float = 0.0
+    #: Whether no plan was found from some start.
+    has_lost_plans: bool = False
 
     @property
     def steps(self) -> int:
@@ -151,11 +153,13 @@ def _planned(
     if not plans.solved.any():
         # One plan, with the errors that are added to it, is a far better beginning than none.
         starts, plans = leading_start[copies], leader.take(copies)
+    count = len(starts)
     while plans.solved.any():
         starts, plans = starts[plans.solved], plans.take(plans.solved)
         found = _usable(problem, starts, _runs_of_plans(problem, starts, plans), True, law)
         roomy = plans.excesses <= FEASIBILITY
-        yield replace(found, price=float(plans.prices[roomy].mean()) if roomy.any() else 0.0)
+        price = float(plans.prices[roomy].mean()) if roomy.any() else 0.0
+        yield replace(found, price=price, has_lost_plans=len(found.starts) < count)
         if not longer or plan_work(problem, longer[0]) * _FEWEST_PLANS > 2 * _PLAN_WORK:
             return
         plans = planner.plans(starts, longer.pop(0), plans)

@@ -1,6 +1,7 @@
 """Tells the initial states that no controller can save from those that only this network cannot."""
 
 import math
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -77,8 +78,8 @@ def least_excesses(
     problem: ControlProblem, initial_states: Floats, steps: int, deadline: float, margin: float = 0.0
 ) -> Floats:
     """Return the least excess over the drawn-in limits that inputs can give, or infinity if solves fail."""
-    if not len(initial_states):
-        return np.empty(0)
+    if not len(initial_states) or time.perf_counter() >= deadline:
+        return np.full(len(initial_states), np.inf)
     plans = Planner(problem, costed=False, margin=margin, deadline=deadline).plans(initial_states, steps)
     # A rough plan that breaks a limit may just be unfinished, so only exact solves can condemn a start.
     least = np.where(plans.solved & (plans.excesses <= FEASIBILITY), plans.excesses, np.inf)
@@ -91,4 +92,8 @@ def least_excesses(
                 guess = plans.take(left) if spread is None else open_loop.guess(starts, spread)
                 exact = open_loop.solve(starts, guess, _RETRIES)
                 least[left] = np.minimum(least[left], np.where(exact.solved, exact.excesses, np.inf))
+    if steps > 1 and (failed := least == np.inf).any():
+        # A plant that runs away defeats the solver, but a start that is lost in fewer steps is lost for good.
+        sooner = least_excesses(problem, initial_states[failed], steps // 2, deadline, margin)
+        least[failed] = np.where(sooner > FEASIBILITY, sooner, np.inf)
     return least

@@ -173,7 +173,7 @@ def _settling_runs(
         if 2 * settling <= length or length == longest:
             break
         starts, length = starts[runs.defined], min(2 * length, longest)
-    steps = max(problem.horizon, settling, min(factor * settling, usual))
+    steps = max(problem.horizon, min(settling, 2 * usual), min(factor * settling, usual))
     return plant.run(law, starts[runs.defined], int(min(steps, longest))), settling * runs_for_ever(problem)
 
 

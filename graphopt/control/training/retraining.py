@@ -13,6 +13,7 @@ from ...solvers import Status
 from ...solvers.arrays import Floats
 from ...solvers.comm import Communicator
 from ..model.limits import FEASIBILITY
+from ..policy.controller import Controller
 from ..verification import Verdict
 from ..verification.verifier import PROOF_WORK, ROUNDING
 from .allowances import integration_allowances
@@ -55,8 +56,9 @@ _RETRAINING_WORK = 300.0
 # Under "auto" few rounds are needed, so they get this much, or that of so many iterations if that is more.
 _GUIDED_WORK = 70.0
 _GUIDED_ITERATIONS = 100
-# The work of a round's search and of building its graph.
-_WORK_PER_ROUND = 1.5
+# A round's search takes about this much, and building its graph as much as so many iterations.
+_SEARCH_WORK = 1.0
+_GRAPH_ITERATIONS = 10
 
 # A smoother network is far easier to prove. So if a quick proof fails, the weight penalty is raised.
 _QUICK_PROOF_WORK = 3.0
@@ -151,9 +153,7 @@ class Retraining:
             # Where some start is lost anyway, the worst excess is its own and tells nothing of the others.
             self._keep_if_safest(trained, excess if own.rounds_in_vain is None else -own.round)
             if not resumed:
-                guards = self._savable(
-                    self.search.guards(score.controller, self._room_wanted.max(initial=0.0)), excess
-                )
+                guards = self._new_guards(score.controller, excess)
                 if own.rounds_in_vain is not None:
                     if own.rounds_in_vain >= _MOST_ROUNDS_IN_VAIN or not any(map(len, guards.values())):
                         break
@@ -249,14 +249,19 @@ class Retraining:
     def _widen_buffers(self, score: RolloutScore) -> None:
         """Under "auto", charge for coming near each limit that the search has found too near."""
         own, training = self.state.retraining, self.training
-        if training.problem.terminal == "auto" and own.rounds_in_vain is None:
+        if training.problem.terminal == "auto":
             excesses = self.search.excesses(score.controller)
+            if own.rounds_in_vain is not None:
+                # The largest excesses are those of the starts that are lost.
+                excesses = np.minimum(excesses, _ROOM_TO_BE_SAVED)
             excesses[excesses <= -self._room_wanted] = -np.inf
             own.buffers = widened(own.buffers, training.lookahead, score.controller, excesses)
 
-    def _savable(self, guards: dict[int, Floats], excess: float) -> dict[int, Floats]:
+    def _new_guards(self, controller: Controller, excess: float) -> dict[int, Floats]:
         """Under "auto", leave out any guards that no inputs can save, which would only spoil the others."""
         own, problem = self.state.retraining, self.training.problem
+        room = self._room_wanted.max(initial=0.0)
+        guards = self.search.guards(controller, room)
 
         def least(initial_states: Floats, steps: int, margin: float) -> Floats:
             work = partial(least_excesses, problem, initial_states, steps, self.deadline, margin)
@@ -274,7 +279,7 @@ class Retraining:
             return guards
         return {
             steps: rows[least(rows, steps, _ROOM_TO_BE_SAVED) <= FEASIBILITY]
-            for steps, rows in guards.items()
+            for steps, rows in self.search.guards(controller, room, mild=True).items()
         }
 
     def _verify(self, score: RolloutScore, work: float) -> Verdict:
@@ -334,7 +339,7 @@ class Retraining:
         own = self.state.retraining
         spent, allowed = own.work_spent, _RETRAINING_WORK
         if self.training.problem.terminal == "auto":
-            spent += _WORK_PER_ROUND * own.round
+            spent += own.round * (_SEARCH_WORK + _GRAPH_ITERATIONS * self.training.iteration_work(own.guards))
             allowed = max(_GUIDED_WORK, _GUIDED_ITERATIONS * self.training.iteration_work({}))
         out_of_work = self.deadline == math.inf and spent >= allowed
         if own.round >= _MOST_ROUNDS or out_of_work:

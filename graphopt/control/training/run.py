@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from ...errors import NoControllerError
+from ...errors import EvaluationError, NoControllerError
 from ...graph import ModelGraph, Solution
 from ...solvers import Solver, Status
 from ...solvers.arrays import Floats
@@ -107,7 +107,12 @@ class TrainingRun:
                 )
             elif preparation is not None:
                 guess = preparation.imitation(training.network, imitation_generator, fit_ends)
-            return first_weights(training, solver, weights_generator, solves_end, guess)
+            try:
+                return first_weights(training, solver, weights_generator, solves_end, guess)
+            except EvaluationError:
+                if guess is not None:
+                    self._check_savable(self._scorer.score(guess))
+                raise
 
         self._state = self._initial_state(partial(draw_weights, initial_controller))
         runner = SolveRunner(
@@ -241,6 +246,11 @@ class TrainingRun:
         steps = min(steps, max(problem.horizon, self._training.lookahead.steps))
         work = partial(diagnose, problem, initial_states, violations, steps, self._deadline)
         return self._comm.on_first_rank(work)
+
+    def _check_savable(self, score: RolloutScore) -> None:
+        """Name any training starts that cannot be saved. A plant that runs away from them overflows."""
+        if len((diagnosis := self._diagnose(score)).hopeless):
+            raise NoControllerError(diagnosis.describe(self._problem), None, *diagnosis) from None
 
     def _no_controller(self, best: RolloutScore, solution: Solution) -> NoControllerError:
         diagnosis = self._diagnose(best)

@@ -104,7 +104,8 @@ def _doomed_later(problem: ControlProblem, shown: Demonstrations, starts: Floats
     Training leaves them out, and verification names them. A start that is lost sooner is an error.
     """
     doomed = np.zeros(len(starts), bool)
-    if shown.optimal and shown.steps > problem.horizon and (shown.runs.excesses > FEASIBILITY).any():
+    is_suspect = shown.has_lost_plans or (shown.runs.excesses > FEASIBILITY).any()
+    if shown.optimal and shown.steps > problem.horizon and is_suspect:
         rows = np.arange(min(len(starts), most_examined(problem, shown.steps)))
         least = least_excesses(problem, starts[rows], shown.steps, deadline)
         rows = rows[(least > FEASIBILITY) & (least < np.inf)]

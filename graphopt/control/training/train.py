@@ -110,7 +110,7 @@ def train(
         raise TypeError(f"solver must be a SchurSolver() or an IpoptSolver(), not {solver!r}")
     solver = copy.copy(solver or SchurSolver())
     seconds = min(solver.time_limit, np.inf if time_limit is None else time_limit)
-    solver.reduced_start = True
+    solver.reduced_start, solver.leaves_plateaus = True, not penalty
     solver.time_limit = seconds * (_TRAINING_SHARE if verify else 1)
     comm, file = solver.communicator(), None
     if checkpoint is not None:

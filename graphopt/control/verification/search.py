@@ -18,7 +18,7 @@ _STRETCHES = np.array([1.0, 1.3, 2.0, 4.0, 1e9])
 # The samples together simulate about so many values of states, which keeps a search quick.
 _SIMULATED_VALUES = 1.5e6
 _FEWEST_SAMPLES = 64
-_MOST_SAMPLES = 30_000
+_MOST_SAMPLES = (64, 2000, 6000, 30_000)  # by the number of dimensions, since few are soon covered
 # Corners are tried besides, for about so much work.
 _SIMULATED_CORNER_WORK = 0.2
 _FEWEST_CORNERS = 8
@@ -50,7 +50,9 @@ class Findings(NamedTuple):
 
 def sample(claim: Claim, generator: np.random.Generator, effort: float = 1.0) -> Floats:
     """Return points of the unit cube: `effort` times as many as a quick simulation allows."""
-    count = int(max(_FEWEST_SAMPLES, effort * min(_SIMULATED_VALUES / claim.simulated_values, _MOST_SAMPLES)))
+    dimensions = len(claim.box.free) + len(claim.problem.noise) + (len(claim.box.profiles) > 1)
+    most = _MOST_SAMPLES[min(dimensions, len(_MOST_SAMPLES) - 1)]
+    count = int(max(_FEWEST_SAMPLES, effort * min(_SIMULATED_VALUES / claim.simulated_values, most)))
     centered = generator.uniform(-0.5, 0.5, (count, len(claim.box.names)))
     return np.clip(0.5 + centered * np.resize(_STRETCHES, count)[:, None], 0, 1)
 
