@@ -73,7 +73,7 @@ def test_a_badly_scaled_plant_trains_with_the_implicit_integrator():
 
 
 def test_state_bounds_are_hard():
-    free = train(plants.oscillator(), hidden=(4, 3), terminal="none")
+    free = train(plants.oscillator(), hidden=(4, 3), terminal="none", verify=False)
     assert np.abs(simulate(plants.oscillator(), free.controller, free.starts).states[1:, :, 1]).max() > 0.75
     problem = plants.oscillator(
         states={"x1": (-4, 4), "x2": (-0.6, 0.6)}, initial={"x1": (-1, 1), "x2": (-0.6, 0.6)}

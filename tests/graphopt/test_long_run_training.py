@@ -10,14 +10,16 @@ import pyomo.environ as pyo
 import pytest
 from scipy.linalg import solve_discrete_are
 
-from graphopt import ModelError
-from graphopt.control import Controller, ControlProblem, Network, long_run, simulate, train
+from graphopt import ModelError, NoControllerError, maximum
+from graphopt.control import Controller, ControlProblem, Network, long_run, simulate, train, verify
 from graphopt.control.model.domain import domain_edges
 from graphopt.control.model.lifetime import free_states, is_batch
-from graphopt.control.model.lqr import derived
+from graphopt.control.model.lqr import derived, settling_law
 from graphopt.control.policy.forward import Layer
 from graphopt.control.report import ControllerReport
+from graphopt.control.training.buffers import widened
 from graphopt.control.training.diagnosis import least_excesses
+from graphopt.control.training.lookahead import Lookahead
 from graphopt.control.training.network import Frame
 from graphopt.models import cartpole, cruise, fermenter, quadtank, reactor
 
@@ -92,7 +94,7 @@ def test_batches_and_free_states_are_recognised(module, batch, free):
     assert batch or np.flatnonzero(free_states(problem)).tolist() == free
 
 
-def test_a_free_state_that_heads_for_a_far_bound_is_flagged():
+def test_a_free_state_that_heads_for_a_far_bound_is_flagged_and_violates_it():
     road = ControlProblem(
         {"place": (None, 80), "speed": (0, 3)},
         {"push": (-1, 1)},
@@ -104,6 +106,66 @@ def test_a_free_state_that_heads_for_a_far_bound_is_flagged():
     )
     late = long_run(road, lambda x: 1 - x[:, 1])
     assert late.flags == ["Runs on: at its last speed, place would pass its bound after about 80 steps."]
+
+    road = replace(road, states={"place": (None, 2000), "speed": (0, 3)})
+    holding = Controller(road.ports.unscaled(), [Layer(np.array([[0.0, -1.0]]), np.ones(1))])
+    verdict = verify(road, holding)
+    assert (verdict.status, verdict.witness.limit) == ("violated", "the upper bound of place")
+    assert simulate(road, holding, verdict.witness.start, verdict.witness.step).violation > 0
+    assert "runs free" in verdict.statement
+
+
+def test_starts_from_which_the_plant_overflows_are_named():
+    exploding = replace(
+        unstable(initial={"x": (-0.5, 1.5)}, horizon=12), dynamics=lambda x, u: {"x": x.x**3 + u.u}
+    )
+    with pytest.raises(NoControllerError, match="No controller can save") as caught:
+        train(exploding, 2, starts=[[-0.5], [0.0], [0.5], [0.9], [1.5]])
+    assert caught.value.hopeless.tolist() == [[1.5]]
+
+
+@pytest.mark.parametrize("bounds", [((1, 3), (-2, 2), -0.5), ((-3, 3), (0.5, 2), 0.0)])
+def test_the_cost_to_go_has_the_right_slope_where_the_steady_state_touches_a_limit(bounds):
+    # Both rest at x = 1 and u = 0.5. If x is what must be held, one more of it saves half as much of u, once.
+    states, inputs, slope = bounds
+    problem = ControlProblem(
+        {"x": states},
+        {"u": inputs},
+        lambda x, u: {"x": 0.5 * x.x + u.u},
+        lambda x, u: u.u**2,
+        horizon=5,
+        integrator="discrete",
+    )
+    law = settling_law(derived(problem))
+    assert (*law.state, *law.slope) == pytest.approx((1, slope), abs=1e-5)
+
+
+def test_buffers_charge_for_nearness_alone_and_at_most_a_hundredth_of_the_cost(lasting):
+    problem = derived(replace(unstable(), states={"x": (-2, 0.8)}))
+    runs = Lookahead(problem, 40, problem.grid(9), np.full(9, 1 / 9))
+    buffers = widened(None, runs, lasting.controller, np.array([-np.inf, 0.05]))
+    run = simulate(problem, lasting.controller, runs.starts, runs.steps)
+    excesses = run.excesses / problem.limits.scales
+    charge = pyo.value(buffers.charge([(limit, value) for (_, _, limit), value in np.ndenumerate(excesses)]))
+    assert 0 < charge / 9 <= 0.01 * run.cost
+    assert pyo.value(buffers.charge([(0, 0.0), (1, -buffers.widths[1])])) == 0
+
+
+def test_a_cost_of_absolute_values_comes_close_to_its_linear_program():
+    # Fuel is cheap enough that the optimum is full thrust until x = 0.
+    problem = ControlProblem(
+        {"x": (-2, 2)},
+        {"u": (-0.25, 0.25)},
+        lambda x, u: {"x": x.x + u.u},
+        lambda x, u: abs(x.x) + maximum(0.5 * u.u, -0.5 * u.u),
+        initial={"x": (-1, 1)},
+        horizon=6,
+        integrator="discrete",
+    )
+    starts = problem.sample(16)
+    least = np.maximum(np.abs(starts) - 0.25 * np.arange(1, 5), 0).sum(axis=1) + 0.5 * np.abs(starts[:, 0])
+    cost = simulate(problem, train(problem, verify=False).controller, starts, 60).cost
+    assert least.mean() <= cost <= 1.02 * least.mean()
 
 
 def test_a_tank_that_starts_empty_stays_under_its_root():

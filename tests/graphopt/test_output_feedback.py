@@ -176,3 +176,13 @@ def test_reports_and_comparisons_run_a_controller_with_memory(tracking, tmp_path
     assert ideal.method == "NMPC" and ideal.test_cost < trained.test_cost < 3 * ideal.test_cost
     with pytest.raises(ModelError, match="reads the states"):
         imitate(lags())
+
+
+def test_tracking_settles_under_a_horizon_far_shorter_than_the_plant_needs():
+    def dynamics(x, u, p):
+        return {"a": 0.95 * x.a + 0.05 * (u.v + p.load), "b": 0.97 * x.b + 0.03 * x.a}
+
+    problem = replace(lags(), horizon=2, dynamics=dynamics)
+    controller = train(problem, 2, starts=problem.sample(32), verify=False).controller
+    run = simulate(problem, controller, problem.sample(8, seed=1), 1000, {"e": 0})
+    assert np.abs(run.states[300:, :, 1] - run.signals[299:, :, 0]).max() < 0.02

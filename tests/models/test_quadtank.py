@@ -1,3 +1,5 @@
+from functools import cache
+
 import numpy as np
 import pytest
 from checks import controller_from_file, kkt_error, tank_score
@@ -5,6 +7,11 @@ from checks import controller_from_file, kkt_error, tank_score
 from graphopt.control import compare, simulate, train
 from graphopt.models import quadtank
 from graphopt.solvers import IpoptSolver
+
+
+@cache
+def unverified(seed):
+    return train(quadtank.problem(), terminal="none", seed=seed, verify=False)
 
 
 def test_the_plant_and_its_grids_are_the_papers():
@@ -19,7 +26,7 @@ def test_the_plant_and_its_grids_are_the_papers():
 
 @pytest.mark.parametrize("seed", range(1, 4))
 def test_the_saved_controller_has_the_papers_quality(seed, tmp_path):
-    result = train(quadtank.problem(), terminal="none", seed=seed, verify=False)
+    result = unverified(seed)
     result.controller.save(tmp_path / "c.json")
     cost, violation = tank_score(controller_from_file(tmp_path / "c.json"))
     assert result.status == "optimal"
@@ -28,7 +35,7 @@ def test_the_saved_controller_has_the_papers_quality(seed, tmp_path):
 
 
 def test_training_ends_at_a_kkt_point_and_ipopt_agrees():
-    result = train(quadtank.problem(), terminal="none", verify=False)
+    result = unverified(1)
     graph, solution = result.graph, result.solution
     plant, flat = graph.scenarios["plant"], graph.flatten()
     duals = {}

@@ -35,6 +35,8 @@ from .recurrent_network import RecurrentNetwork
 _RUNS = 64
 # A narrower network may match the plans' cost, but it misplaces the slow modes that decide the offsets.
 _WIDTH = 10
+# A graph of more steps takes seconds to build, so the user hears of progress first.
+_NOTICEABLE_STEPS = 50
 # A controller that must be imitated gives at most so many examples.
 _MOST_EXAMPLES = 3000
 # A run has settled once what is left of its motion is this share of the whole.
@@ -67,6 +69,8 @@ class ObserverPreparation:
         def chosen() -> ObserverSetup:
             with one_blas_thread:
                 first, features, steps = self._first_controller(hidden, deadline)
+                if steps > _NOTICEABLE_STEPS:
+                    self.announce()
                 return choose_setup(
                     self.problem,
                     first,

@@ -121,6 +121,8 @@ class Preparation:
             network = Network.for_problem(problem, width).with_frame(frame)
             if time.perf_counter() >= deadline or (best and network.size > _MOST_WEIGHTS):
                 break
+            if best:
+                self._announce()
             found = self._fitted(network, generator, deadline)
             if best and not _is_worth_widening(best, found):
                 break

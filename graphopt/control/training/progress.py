@@ -167,8 +167,16 @@ class SolveRunner:
             state.latest, stalled = first_phase_result, True
         if solution.status in _CUT_SHORT:
             state.ending = solution.status
+        self.gives_up_for_time()
         state.status = state.ending or (Status.STALLED if stalled else solution.status)
         return solution
+
+    def gives_up_for_time(self) -> bool:
+        """End the run if the time for solves is over on any rank, and return whether it is."""
+        is_over = self.solver.communicator().any(time.perf_counter() - self.began >= self.solver.time_limit)
+        if is_over:
+            self.state.solver.ending = self.state.solver.ending or Status.TIME_LIMIT
+        return is_over
 
     def _callback_stops(self, phase: str) -> bool:
         """Show the latest iterate to the user's callback, and return whether it asks any rank to stop."""

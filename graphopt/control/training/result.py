@@ -35,7 +35,7 @@ class TrainingResult:
     counterexamples: Floats
     rounds: int
     graph: ModelGraph
-    #: The solver's last iterate. It may be None after Ctrl-C.
+    #: The solver's last iterate. It may be None after Ctrl-C, or if the time ran out before any solve.
     solution: Solution | None
     #: Those before a checkpoint included.
     iterations: int

@@ -1,7 +1,6 @@
 """Alternates verifying and training, until the controller is proved or the budget is spent."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -344,7 +343,7 @@ class Retraining:
         out_of_work = self.deadline == math.inf and spent >= allowed
         if own.round >= _MOST_ROUNDS or out_of_work:
             return Status.ITERATION_LIMIT
-        if self.comm.any(time.perf_counter() >= self.deadline):
+        if self.runner.gives_up_for_time():
             return Status.TIME_LIMIT
         return None
 

@@ -115,7 +115,7 @@ class TrainingRun:
                 raise
 
         self._state = self._initial_state(partial(draw_weights, initial_controller))
-        runner = SolveRunner(
+        self._runner = runner = SolveRunner(
             state=self._state,
             scorer=self._scorer,
             solver=solver,
@@ -212,6 +212,8 @@ class TrainingRun:
 
     def _first_controller(self, graph: ModelGraph) -> TrainedController:
         """Run the multistart, and return its last iterate if that is usable, or else its best."""
+        if self._runner.gives_up_for_time():
+            return TrainedController(self._state.solver.best, Status.TIME_LIMIT, graph, None)
         last = self._multistart.run(graph)
         ending, best = self._state.ending, self._state.solver.best
         converged = last.status in CONVERGED

@@ -36,6 +36,8 @@ _RELATIVE_PENALTY = 3e-7
 _PENALTY_FACTOR_FOR_PROOFS = 2.0
 # The share of a time limit that the solves get, when a proof must follow.
 _TRAINING_SHARE = 0.8
+# Compiling a graph and taking a step cannot be cut short, so the time of so many iterations is kept for them.
+_RESERVED_ITERATIONS = 3
 # The shares of a time limit by which the demonstrations must be made, and the network chosen.
 _PLANNING_SHARE = 0.3
 _SETUP_SHARE = 0.45
@@ -135,6 +137,7 @@ def train(
     else:
         lookahead = Lookahead.of_episode(problem, initial_states)
         training = Training(problem, network, initial_states, penalty, lookahead)
+    solver.time_limit = max(0.0, solver.time_limit - _RESERVED_ITERATIONS * training.iteration_work({}))
     solver.reduced_only = training.network.is_large
     if file:
         file.check_fits(training)

@@ -19,6 +19,8 @@ _STRETCHES = np.array([1.0, 1.3, 2.0, 4.0, 1e9])
 _SIMULATED_VALUES = 1.5e6
 _FEWEST_SAMPLES = 64
 _MOST_SAMPLES = (64, 2000, 6000, 30_000)  # by the number of dimensions, since few are soon covered
+# Under a time limit they get this share of what is left. The ascent takes as long again.
+_SAMPLING_TIME_SHARE = 0.05
 # Corners are tried besides, for about so much work.
 _SIMULATED_CORNER_WORK = 0.2
 _FEWEST_CORNERS = 8
@@ -48,11 +50,16 @@ class Findings(NamedTuple):
         return float(self.excesses[0])
 
 
-def sample(claim: Claim, generator: np.random.Generator, effort: float = 1.0) -> Floats:
-    """Return points of the unit cube: `effort` times as many as a quick simulation allows."""
+def sample(
+    claim: Claim, generator: np.random.Generator, effort: float = 1.0, deadline: float = math.inf
+) -> Floats:
+    """Return points of the unit cube: `effort` times what a quick simulation allows, if there is time."""
     dimensions = len(claim.box.free) + len(claim.problem.noise) + (len(claim.box.profiles) > 1)
     most = _MOST_SAMPLES[min(dimensions, len(_MOST_SAMPLES) - 1)]
-    count = int(max(_FEWEST_SAMPLES, effort * min(_SIMULATED_VALUES / claim.simulated_values, most)))
+    affordable = _SAMPLING_TIME_SHARE * (deadline - time.perf_counter()) / claim.simulation_work(most) * most
+    count = int(
+        max(_FEWEST_SAMPLES, min(effort * min(_SIMULATED_VALUES / claim.simulated_values, most), affordable))
+    )
     centered = generator.uniform(-0.5, 0.5, (count, len(claim.box.names)))
     return np.clip(0.5 + centered * np.resize(_STRETCHES, count)[:, None], 0, 1)
 
@@ -87,7 +94,7 @@ def search(
         values = claim.excesses(run).swapaxes(0, 1).reshape(len(points), -1)
         return np.where(values < np.inf, values, -np.inf)
 
-    points = np.vstack([sample(claim, generator, effort), corners(claim, generator)])
+    points = np.vstack([sample(claim, generator, effort, deadline), corners(claim, generator)])
     values = excesses(points)
     worst = values.max(axis=1, initial=-np.inf)
     if len(free := box.free) and np.isfinite(worst).any():

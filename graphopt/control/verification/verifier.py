@@ -323,7 +323,11 @@ class Verifier:
         """Search past the horizon if the controller is to run for ever, and under the worst noise."""
         claim = self._horizon.lasting(self._steps_sought)
         if claim.steps > self._horizon.steps and not starts_anywhere(self._problem):
-            starts = claim.at(np.vstack([sample(claim, self._generator), corners(claim, self._generator)]))
+            starts = claim.at(
+                np.vstack(
+                    [sample(claim, self._generator, deadline=self._deadline), corners(claim, self._generator)]
+                )
+            )
             self.total.spend(claim.simulation_work(len(starts)))
             self._consider(np.vstack([self._closest, starts]), claim.steps)
             if not self._refuted and self._witness and self._witness.step > self._horizon.steps:
