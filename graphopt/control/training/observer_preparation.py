@@ -69,7 +69,7 @@ class ObserverPreparation:
         def chosen() -> ObserverSetup:
             with one_blas_thread:
                 first, features, steps = self._first_controller(hidden, deadline)
-                if steps > _NOTICEABLE_STEPS:
+                if steps > _NOTICEABLE_STEPS and self.initial_controller is None:
                     self.announce()
                 return choose_setup(
                     self.problem,
