@@ -7,7 +7,7 @@ import numpy as np
 from ..arrays import Bools, Floats, Ints
 from ..jit.functions import jitable
 from ..jit.structs import Indices, Struct, Vector
-from ..jit.vectors import add_at, each, where
+from ..jit.vectors import add_at, add_multiple_at, each, take_multiple, where
 from .ranks import Owned, Ranks
 
 # Pulls variables with one bound towards it, so that the barrier cannot push them to infinity.
@@ -28,22 +28,23 @@ class Selection(Struct):
 
     indices: Indices
     signs: Vector
-    _signed: Vector
+    _n_positive: int
 
     def __init__(self, positive: Ints, negative: Ints) -> None:
         self.indices = np.concatenate([positive, negative])
-        self.signs, self._signed = np.ones(len(self.indices)), np.empty(len(self.indices))
+        self.signs, self._n_positive = np.ones(len(self.indices)), len(positive)
         self.signs[len(positive) :] = -1.0
 
     def times(self, vector: Floats, out: Floats) -> None:
-        for k in each(out):
-            out[k] = self.signs[k] * vector[self.indices[k]]
+        n = self._n_positive
+        take_multiple(out[:n], 1.0, vector, self.indices[:n])
+        take_multiple(out[n:], -1.0, vector, self.indices[n:])
 
     def add_to(self, out: Floats, factor: float, values: Floats) -> None:
         """Add a multiple of the transpose's product with the values."""
-        for k in each(self.signs):
-            self._signed[k] = factor * self.signs[k] * values[k]
-        add_at(out, self.indices, self._signed)
+        n, end = self._n_positive, len(self.indices)
+        add_multiple_at(out, self.indices[:n], factor, values[:n])
+        add_multiple_at(out, self.indices[n:], -factor, values[n:end])
 
 
 class Move(Struct):

@@ -140,9 +140,9 @@ class LinearSystem(Struct):
                 break
             if not self._solve_in_place():
                 return NEGATIVE_CURVATURE
-            candidate = self._candidate
+            candidate, step, correction = self._candidate, self.step, self._work
             for i in each(candidate.whole):
-                candidate.whole[i] = self.step.whole[i] + self._work.whole[i]
+                candidate.whole[i] = step.whole[i] + correction.whole[i]
             refined = self._error_of(candidate, scales, given, violation)
             if not refined < error:
                 break

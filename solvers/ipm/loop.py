@@ -295,10 +295,11 @@ class BarrierLoop(Struct):
         steps, problem, ranks = self.steps, self.problem, self.problem.functions.ranks
         steps.finish_trial()
         before, after, self._has_held_back = steps.now, steps.trial, steps.move.overshoots
+        moves = problem.scratch.x
         for i in each(after.x):
-            problem.scratch.x[i] = (after.x[i] - before.x[i]) / (1 + np.abs(after.x[i]))
+            moves[i] = (after.x[i] - before.x[i]) / (1 + np.abs(after.x[i]))
         for j in each(after.y):
             problem.row_scratch[j] = after.y[j] - before.y[j]
-        self.step_length, self._movement = steps.trial_length, ranks.norm(problem.scratch.x)
+        self.step_length, self._movement = steps.trial_length, ranks.norm(moves)
         self._dual_movement = ranks.norm(problem.row_scratch) / (1 + ranks.norm(after.y))
         steps.take()

@@ -62,9 +62,9 @@ class NewtonSystem(Struct):
         self.shift, self._last_shift, self._singular_streak, self.met_negative_curvature = 0.0, 0.0, 0, False
 
     def load(self, point: ModelPoint, y: Vector, mu: float) -> None:
-        problem = self.problem
+        problem, multipliers = self.problem, self.system.multipliers
         for j in each(y):
-            self.system.multipliers[j] = problem.row_scales[j] * y[j]
+            multipliers[j] = problem.row_scales[j] * y[j]
         self.system.load(point, problem.objective_scale)
         # A step misses the constraints by δ_c dy, so δ_c must shrink where multipliers are large.
         self.row_shift = 1e-8 * mu**0.25 / max(1.0, problem.functions.ranks.norm(y) / 10)
@@ -172,9 +172,10 @@ class NewtonSystem(Struct):
         problem, sigma, diagonal = self.problem, self.sigma, self.system.diagonal
         for i in each(sigma.x):
             diagonal.x[i] = sigma.x[i] + shift
+        costs = problem.costs.extras
         for k in each(sigma.extras):
             # Elastic variables need no shift, and one would let the multipliers outgrow their cost.
-            shifted = sigma.extras[k] + where(problem.costs.extras[k] == 0, shift, 0.0)
+            shifted = sigma.extras[k] + where(costs[k] == 0, shift, 0.0)
             self._compliance[k] = 1 / np.maximum(shifted, 1e-20)
         fill(diagonal.y, row_shift)
         add_at(diagonal.y, problem.extras.indices, self._compliance)
@@ -194,9 +195,10 @@ class NewtonSystem(Struct):
         for j in each(scales):
             side.y[j] /= scales[j]
         error = system.solve(scales, refines)
-        assign(dw.x, system.step.x)
+        step = system.step
+        assign(dw.x, step.x)
         for j in each(scales):
-            self.dy[j] = system.step.y[j] / scales[j]
+            self.dy[j] = step.y[j] / scales[j]
         problem.extras.times(self.dy, dw.extras)
         for k in each(dw.extras):
             dw.extras[k] = (dw.extras[k] + rw.extras[k]) * self._compliance[k]

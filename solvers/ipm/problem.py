@@ -147,8 +147,9 @@ class BarrierProblem(Struct):
 
     def take_values(self, at: Iterate) -> None:
         """As `evaluate`, if the NLP's functions have been evaluated already."""
+        constraints = at.point.constraints
         for j in each(at.residual):
-            at.residual[j] = self.row_scales[j] * at.point.constraints[j] - self.target[j]
+            at.residual[j] = self.row_scales[j] * constraints[j] - self.target[j]
         self.extras.add_to(at.residual, -1.0, at.extras)
         at.objective = self.objective_scale * at.point.objective + self._cost_of(at.w)
         infeasibility = self._row_norm(at.residual)
@@ -159,16 +160,17 @@ class BarrierProblem(Struct):
     def measure(self, at: Iterate) -> None:
         """To be called whenever its multipliers have changed, or after `evaluate`."""
         functions, bounds, descent, errors = self.functions, self.bounds, at.descent, at.errors
-        ranks, scale = functions.ranks, self.objective_scale
+        ranks, scale, gradient, costs = functions.ranks, self.objective_scale, at.point.gradient, self.costs
         functions.differentiate(at.point)
         for j in each(at.y):
             self.row_scratch[j] = self.row_scales[j] * at.y[j]
         functions.jacobian_transpose(at.point, self.row_scratch, False, descent.x)
         for i in each(descent.x):
-            descent.x[i] = -(descent.x[i] + scale * at.point.gradient[i])
+            descent.x[i] = -(descent.x[i] + scale * gradient[i])
         self.extras.times(at.y, descent.extras)
-        for k in each(descent.extras):
-            descent.extras[k] -= self.costs.extras[k]
+        if self.is_elastic:
+            for k in each(descent.extras):
+                descent.extras[k] -= costs.extras[k]
 
         assign(self.scratch.w, descent.w)
         bounds.selection.add_to(self.scratch.w, 1.0, at.z)

@@ -72,6 +72,28 @@ def _add_at(target: Floats, indices: Ints, values: Floats) -> None:
         target[np.uint64(indices[k])] += values[k]
 
 
+def add_multiple_at(target: Floats, indices: Ints, factor: float, values: Floats) -> None:
+    """As `add_at`, for the values times a factor."""
+    np.add.at(target, indices, factor * values)
+
+
+@in_kernels(add_multiple_at)
+def _add_multiple_at(target: Floats, indices: Ints, factor: float, values: Floats) -> None:
+    for k in range(len(indices)):
+        target[np.uint64(indices[k])] += factor * values[k]
+
+
+def take_multiple(target: Floats, factor: float, source: Floats, indices: Ints) -> None:
+    """`target[:] = factor * source[indices]`."""
+    np.multiply(source[indices], factor, out=target)
+
+
+@in_kernels(take_multiple)
+def _take_multiple(target: Floats, factor: float, source: Floats, indices: Ints) -> None:
+    for k in range(len(indices)):
+        target[k] = factor * source[np.uint64(indices[k])]
+
+
 def total(values: Floats) -> float:
     return float(values.sum())
 

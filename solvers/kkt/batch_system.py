@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..arrays import Floats, Ints
+from ..arrays import Floats, Ints, aligned
 from ..blocks import Batch
 from .block_matrix import SHIFT_SHRINKAGE, BlockMatrix, Plan
 from .block_solvers import BlockSolver, FixedPivots, ThresholdPivots
@@ -103,5 +103,5 @@ class BatchSystem:
 
     def schur_product(self, local: Floats, derivatives: Derivatives) -> Floats:
         """−Bᵀ K⁻¹ B local, in each lane."""
-        own = self.from_border(-local, derivatives, np.zeros((self.matrix.n_own, self.batch.lanes)))
+        own = self.from_border(-local, derivatives, aligned((self.matrix.n_own, self.batch.lanes), np.zeros))
         return self.to_border(self.solve(own, derivatives), derivatives)

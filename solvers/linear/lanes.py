@@ -11,7 +11,7 @@ from numba.extending import lower_builtin, type_callable
 
 from ..arrays import Floats
 
-_WIDTHS = 8, 1
+_WIDTHS = 8, 4, 1
 
 
 def add_product(target: Floats, t: Any, a: Floats, i: Any, b: Floats, j: Any, lanes: int) -> None:

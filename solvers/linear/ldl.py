@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import Floats, Ints, ranges
+from ..arrays import Floats, Ints, aligned, ranges
 from ..jit.kernels import kernel, kernel_part
 from .lanes import add_product
 from .ordering import Elimination, eliminate
@@ -89,10 +89,8 @@ class EliminationPlan:
 
     def factor(self, values: Floats) -> tuple[Floats, int]:
         """The factors of each lane, and their total number of negative eigenvalues."""
-        work, factors = (
-            np.zeros((self.n_entries, values.shape[1])),
-            np.empty((self.n_entries, values.shape[1])),
-        )
+        shape = self.n_entries, values.shape[1]
+        work, factors = aligned(shape, np.zeros), aligned(shape, np.empty)
         work[self.entries] = values
         return factors, _eliminate(*self.kernel_arguments(), work, factors)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import Bools, Floats, Ints
+from ..arrays import Bools, Floats, Ints, aligned
 from ..jit.kernels import kernel, kernel_part
 from .lanes import add_product
 
@@ -36,7 +36,7 @@ class Sweep:
         _run_steps(self.steps, values, source, target)
 
     def times(self, values: Floats, source: Floats, n_rows: int) -> Floats:
-        target = np.zeros((*source.shape[:-2], n_rows, source.shape[-1]))
+        target = aligned((*source.shape[:-2], n_rows, source.shape[-1]), np.zeros)
         self.add(values, source, target)
         return target
 
