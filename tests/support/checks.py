@@ -140,7 +140,17 @@ def controller_from_file(path):
     return control
 
 
+# MPICH's ranks spin while they wait, which starves the others where ranks outnumber the free cores.
+_SLEEPING_RANKS = {
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "100",
+    "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
+}
+
+
 def run_python(*arguments, ranks=None, **options):
     launcher = [] if ranks is None else [Path(sys.executable).with_name("mpiexec"), "-n", str(ranks)]
+    if ranks is not None:
+        launcher += [word for setting in _SLEEPING_RANKS.items() for word in ("-genv", *setting)]
     command = [*launcher, sys.executable, *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
