@@ -26,6 +26,7 @@ docs: .venv/has-dev
 bench: .venv/has-dev
 	$(INSTALL) ".[bench]"
 	$(BIN)/python docs/benchmarks/training.py
+	$(BIN)/python docs/benchmarks/large_borders.py
 	$(BIN)/python docs/benchmarks/controllers.py
 	$(BIN)/python docs/benchmarks/solving.py
 	$(BIN)/python docs/benchmarks/modelling.py

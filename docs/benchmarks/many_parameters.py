@@ -12,7 +12,7 @@ NOISE = 0.01
 
 
 class Estimation:
-    """Subclasses give `true`, `guess`, `starts`, `steps`, `rollout` and `template`."""
+    """Subclasses give `true`, `guess`, `starts`, `steps`, and a step on arrays and on Pyomo objects."""
 
     #: The factor on the squared distance of the parameters from their guess.
     prior = 1e-2

@@ -176,6 +176,8 @@ def _message(outcome: SolveOutcome, graph_arrays: GraphArrays) -> str:
         return "Optimal solution found."
     if outcome.status is Status.ACCEPTABLE:
         return f"Solved to an acceptable level: {outcome.detail or 'no more progress was possible'}."
+    if outcome.status is Status.STALLED:
+        return "A feasible point was found, but the model is too large to confirm it as a minimum."
     if not np.isfinite(outcome.values[-1]).all():
         return reason(outcome)
     with np.errstate(all="ignore"):

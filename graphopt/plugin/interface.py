@@ -29,6 +29,7 @@ from .options import Options
 _CONDITIONS = {
     Status.OPTIMAL: (TerminationCondition.convergenceCriteriaSatisfied, SolutionStatus.optimal),
     Status.ACCEPTABLE: (TerminationCondition.convergenceCriteriaSatisfied, SolutionStatus.feasible),
+    Status.STALLED: (TerminationCondition.minStepLength, SolutionStatus.feasible),
     Status.ITERATION_LIMIT: (TerminationCondition.iterationLimit, SolutionStatus.unknown),
     Status.TIME_LIMIT: (TerminationCondition.maxTimeLimit, SolutionStatus.unknown),
     Status.INFEASIBLE: (TerminationCondition.locallyInfeasible, SolutionStatus.infeasible),

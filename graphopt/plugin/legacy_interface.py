@@ -25,6 +25,7 @@ from .options import Options, logger
 _CONDITIONS = {
     Status.OPTIMAL: (TerminationCondition.optimal, SolverStatus.ok, SolutionStatus.optimal),
     Status.ACCEPTABLE: (TerminationCondition.optimal, SolverStatus.ok, SolutionStatus.feasible),
+    Status.STALLED: (TerminationCondition.feasible, SolverStatus.warning, SolutionStatus.feasible),
     Status.ITERATION_LIMIT: (
         TerminationCondition.maxIterations,
         SolverStatus.warning,

@@ -18,8 +18,8 @@ _TRUNCATION = 0.1
 # While the model is poor, a new one gains more than further directions would. A correction gets fewer still.
 _MOST_DIRECTIONS = 12
 _MOST_CORRECTIONS = 5
+# A line search ends after so many steps, or when it has left this share of the slope.
 _LINE_SEARCH_STEPS = 12
-# A line search ends when it has left this share of the slope.
 _FLAT = 1e-3
 
 
@@ -53,10 +53,8 @@ class MatrixFreeModel:
         self._curvatures, simulated, diagonal = [], [], roots[:size] ** 2
         for part in linearisation.parts:
             model, weights = part.batch.model, None if multipliers is None else part.batch.rows(multipliers)
-            product, hessian = (
-                space.hessian_product(model, multipliers is None),
-                model.hessian(part.inputs, weights),
-            )
+            product = space.hessian_product(model, multipliers is None)
+            hessian = model.hessian(part.inputs, weights)
             curvature = BatchCurvature(part, product, hessian, part.states_of(roots[:n], roots[n:]))
             self._curvatures += [curvature] if len(hessian) else []
             if model.n_constraints:

@@ -62,7 +62,7 @@ def solve_without_newton(solver: Solver, nlp: BlockNLP, monitor: Monitor) -> Res
         return None
     with nlp.stopwatch("feasible path"):
         x = np.clip(np.nan_to_num(nlp.start), nlp.lower, nlp.upper)
-        if (space := ReducedSpace.find(nlp, x)) is None:
+        if (space := ReducedSpace.find(nlp, x)) is None or not (space.is_matrix_free or solver.reduced_only):
             return None
         for weights in chain.from_iterable(space.lifting.weights):
             weights.load(x)

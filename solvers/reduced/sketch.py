@@ -29,10 +29,10 @@ _MOST_ROWS_PER_LANE = 4
 _SLOPES_AT_ONCE = 2**22
 # This share of the matrix's diagonal is added to the preconditioner's, which evens out the variables' units.
 _DIAGONAL_SHARE = 1e-3
-# Of the mean size of what the rows leave unresolved.
-_SHIFT_FACTOR = 1.0
 # The Woodbury formula cancels, so the shift is at least this many roundings of the largest row's square.
 _ROUNDINGS = 100
+# If rounding still leaves the rows' products indefinite, the shift grows tenfold, at most so often.
+_MOST_SHIFTS = 8
 
 
 class BatchCurvature(NamedTuple):
@@ -64,11 +64,9 @@ class _Rows:
         first = self._next if self._next + count <= self.count else 0
         self._next, self._used = first + count, max(self._used, first + count)
         step = max(1, max(part.batch.lanes, _SLOPES_AT_ONCE // max(1, len(part.slopes))) // cluster)
+        rows = self._matrix[first : first + count]
         for start in range(0, count, step):
-            chosen, rows = (
-                slice(start * cluster, (start + step) * cluster),
-                self._matrix[first : first + count],
-            )
+            chosen = slice(start * cluster, (start + step) * cluster)
             part.pull(np.ascontiguousarray(states[:, chosen]), rows[start : start + step], lanes[chosen])
 
 
@@ -117,18 +115,19 @@ class Sketch:
             # A pivot is how far a row lies from the earlier ones, so the last show what is left unresolved.
             factor, failed = lapack.dpotrf(gram + self._least_shift * np.eye(len(gram)), lower=True)
             pivots = factor.diagonal()[-self._n_sampled // 2 :] ** 2
-            self._least_shift = max(
-                self._least_shift, 0.0 if failed else _SHIFT_FACTOR * float(np.mean(pivots))
-            )
+            self._least_shift = max(self._least_shift, 0.0 if failed else float(np.mean(pivots)))
         return gram
 
     def set_damping(self, damping: Floats) -> None:
         """Later calls may only give a multiple of the first."""
         gram = self._gram = self._scale_rows(damping) if self._gram is None else self._gram
         shift = max(1 + float(np.mean((damping - self._first_damping) / self._shape)), self._least_shift)
-        while len(gram) and (found := lapack.dpotrf(gram + shift * np.eye(len(gram)), lower=True))[1]:
+        for _ in range(_MOST_SHIFTS):
+            self._factor, failed = lapack.dpotrf(gram + shift * np.eye(len(gram)), lower=True)
+            if not failed:
+                break
             shift *= 10
-        self._factor, self._shift = found[0] if len(gram) else gram, shift
+        self._shift = shift
 
     def solve(self, vector: Floats) -> Floats:
         """Multiply by the inverse of the preconditioner, up to a constant factor."""

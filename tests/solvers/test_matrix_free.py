@@ -1,11 +1,13 @@
 """The matrix-free feasible-path step, against finite differences and the dense step."""
 
 import numpy as np
+import pyomo.environ as pyo
 import pytest
 from estimation import TRUE_RATES, estimation_graph
 from layered_models import scalar_layer, steering
+from scipy.special import lambertw
 
-from graphopt import DenseLayer
+from graphopt import DenseLayer, ModelGraph
 from graphopt.graph.solving.solve import compile_graph
 from graphopt.solvers import SchurSolver
 from graphopt.solvers.reduced import matrix_free, sketch
@@ -70,3 +72,28 @@ def test_a_model_that_is_no_network_is_estimated_without_a_matrix(implicit, monk
     assert solution.status == "optimal"
     assert solution.value(graph.nodes["master"].k) == pytest.approx(TRUE_RATES, rel=1e-5)
     assert [now for now in seen if now.phase == "reduced"][-1].objective < 1e-8 * seen[0].objective
+
+
+def test_wide_sums_inside_implicit_steps_become_variables_of_the_simulation():
+    """Each of 30 shares depends on the logarithm of their weighted total, which is undefined at zero."""
+    m, true = pyo.ConcreteModel(), np.linspace(0.5, 1.5, 30)
+    m.rate, m.x = pyo.Var(range(30)), pyo.Var(range(30), initialize=1.0)
+    m.feed, m.seen = (
+        pyo.Param(mutable=True, initialize=1.0),
+        pyo.Param(range(30), mutable=True, initialize=0.0),
+    )
+    total = sum(m.rate[i] * m.x[i] for i in range(30))
+    m.balance = pyo.Constraint(range(30), rule=lambda m, i: m.x[i] * pyo.log(total) == m.feed * m.rate[i])
+    m.miss = pyo.Objective(expr=sum((m.x[i] - m.seen[i]) ** 2 for i in range(30)))
+    feeds = np.array([2.0, 3.0, 5.0])
+    # The total t solves t log t = feed × Σ rate².
+    logarithms = lambertw(feeds * (true @ true)).real
+    graph = ModelGraph()
+    master = graph.add_node("master")
+    master.rate = pyo.Var(range(30), initialize=1.0)
+    data = {"feed": feeds, "seen": np.outer(feeds / logarithms, true)}
+    graph.add_scenarios("run", m, data, {"rate": master.rate}, copy=False)
+
+    assert simulated(graph, "clustering")[0].blocks[0].batch.model.n_variables > 30
+    solution = graph.solve(SchurSolver("clustering"), callback=lambda now: now.phase != "reduced")
+    assert solution.value(master.rate) == pytest.approx(true, abs=1e-3)

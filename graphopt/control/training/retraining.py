@@ -219,7 +219,8 @@ class Retraining:
                 if own.smoothings >= _MOST_STEERED_SMOOTHINGS or own.work_spent >= _STEERED_WORK:
                     own.unproved = own.unproved or trained
                     return None, True
-                self._smooth(trained)
+                # A large network's rounds are dear, so one of them does all the smoothing.
+                self._smooth(trained, _MOST_STEERED_SMOOTHINGS if self.training.network.is_large else 1)
                 return None, False
         if score.objective > own.cost_ceiling:
             own.dear_proof = self._price(score), own.weight_penalty
