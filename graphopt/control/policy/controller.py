@@ -88,7 +88,9 @@ class Controller(FrozenFields):
         """A SHA-256 of all that decides the controller's output."""
         names = self.ports.observed.names, self.inputs.names
         activations = [activation.name for activation in self.network.activations]
-        return digest([names, activations, *(part[:4] for part in self.packed_policy if part is not None)])
+        return digest(
+            [names, activations, *(part.contents for part in self.packed_policy if part is not None)]
+        )
 
     def with_verdict(self, verdict: _Verdict) -> Controller:
         """Return a copy that records this result of `verify`, and the sampling time for which it holds."""

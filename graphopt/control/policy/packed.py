@@ -1,5 +1,6 @@
 """A controller as flat arrays, and its arithmetic on numbers."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,14 @@ class Packed(NamedTuple):
             np.column_stack([inputs.center, inputs.scale, *limits]),
             np.array([list(ACTIVATIONS).index(activation.name) for activation in network.activations], int),
         )
+
+    @property
+    def contents(self) -> tuple[Ints, Floats, Floats, Floats]:
+        """Its numbers as a saved fingerprint hashes them, with the weights unit by unit."""
+        parts, end = [], 0
+        for fan_in, width in pairwise(self.sizes[1:].tolist()):
+            parts.append(self.weights[end : (end := end + (fan_in + 1) * width)].reshape(-1, width).T)
+        return self.sizes, self.scaling, np.concatenate([*parts, self.weights[end:]], axis=None), self.outputs
 
     def __call__(self, observed: Floats) -> Floats:
         """Return the outputs for a vector, or for a batch of them along the last axis."""
