@@ -11,6 +11,7 @@ import pytest
 from graphopt.control import Network, train, verify
 from graphopt.control.report import ControllerReport
 from graphopt.control.training import retraining
+from graphopt.control.verification import branching
 from graphopt.control.verification.budget import Budget
 from graphopt.control.verification.verifier import Verifier
 
@@ -74,6 +75,15 @@ def test_a_proof_that_runs_out_of_work_always_stops_at_the_same_box(problem, idl
     overload()
     assert figures(decide(0.1)) == figures(expected)
     assert expected.status == "unknown" and 0 < expected.boxes < idle.verdict.boxes
+
+
+def test_a_proof_is_the_same_on_any_number_of_cores(problem, idle, use_cores, monkeypatch):
+    monkeypatch.setattr(branching, "_LARGEST_BATCH", 8)
+    found = []
+    for cores in 1, 3:
+        use_cores(cores)
+        found.append(figures(verify(problem, idle.controller)))
+    assert found[0] == found[1] and found[0][0] == "proved"
 
 
 def test_retraining_ends_when_its_work_is_spent_unless_there_is_a_time_limit(problem, idle, monkeypatch):

@@ -121,8 +121,18 @@ def test_rounding_is_outward():
 
 @pytest.mark.parametrize(("name", "n_operations"), [("saturation", 1), ("shared factor", 2), ("repeated", 1)])
 def test_tidying_leaves_few_nonlinear_operations(name, n_operations):
-    found = Enclosure(*recorded(FUNCTIONS[name]))(Zonotopes.box([[1, 1]], [[2, 2]]))
-    assert found.n_symbols == n_operations
+    tidied = Enclosure(*recorded(FUNCTIONS[name]))
+    assert Program(tidied.atoms, tidied.input_rows, tidied.output_rows).is_curved.sum() == n_operations
+
+
+def test_an_error_gets_a_symbol_only_where_its_uses_could_cancel():
+    def found(function):
+        return Enclosure(*recorded(function))(Zonotopes.box([[1, 1]], [[2, 2]], [0, 1]))
+
+    assert found(lambda a, b, m: m.exp(m.sin(a) + m.sin(b)) + a * b).n_symbols == 2 + 1
+    # The error of sin(a) cancels, and that of the wide tanh is next to nothing.
+    twice = found(lambda a, b, m: 1e3 * m.tanh(m.sin(a) / 1e3) - m.sin(a))
+    assert twice.n_symbols == 2 + 2 and twice.radius < 1e-6
 
 
 def test_an_unknown_is_enclosed_with_its_dependence_on_the_inputs():

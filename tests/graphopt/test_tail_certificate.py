@@ -81,7 +81,10 @@ class Check:
         self.drift = self.values[program.outputs[:2]] - self.values[:2]
         response = np.hstack([exact(np.eye(2)), following[:, 2:]])
         self.positive, self.negative, sizes = np.maximum(self.direct, 0), np.minimum(self.direct, 0), 0
+        #: The sums so far, at each step.
+        self.partial = []
         for _ in range(STEPS):
+            self.partial.append((self.positive, self.negative))
             seen, sizes, response = self.c @ response, sizes + np.abs(response), self.a @ response
             self.positive, self.negative = (
                 self.positive + np.maximum(seen, 0),
@@ -101,14 +104,15 @@ class Check:
             (self.program.n_inputs + atom, slice(*starts[atom : atom + 2])) for atom in range(len(starts) - 1)
         )
 
-    def ranges(self, below, above, free):
-        """Of the forms' terms, and then of the next states."""
+    def ranges(self, below, above, free, step=None):
+        """Of the forms' terms, and then of the next states, at one step after the entry or at any."""
+        positive, negative = (self.positive, self.negative) if step is None else self.partial[step]
         below, above = (
             np.append(side(self.drift, 0), rest[2:])
             for side, rest in [(np.minimum, below), (np.maximum, above)]
         )
-        low = self.reference - free + self.positive @ below + self.negative @ above
-        return low, self.reference + free + self.positive @ above + self.negative @ below
+        low = self.reference - free + positive @ below + negative @ above
+        return low, self.reference + free + positive @ above + negative @ below
 
     def holds(self, below, above, free):
         """Return whether the remainders that these ranges lead to lie within them again."""
@@ -166,16 +170,20 @@ def test_the_certificate_holds_in_exact_arithmetic_and_a_false_one_does_not(cell
     assert (vector > 0).all() and (matrix @ vector < vector).all()
 
 
-def test_a_set_that_has_entered_the_tail_has_a_free_response_within_the_goal(cell, check):
+def test_a_set_that_has_entered_the_tail_keeps_within_the_certified_ranges(cell, check):
     loop = cell.tail.tangent.whole.loop
+    (below,), (above,) = map(exact, cell.certificate.causes)
     rng, rest = np.random.default_rng(0), cell.tail.tangent.point
     centers, widths = rest + rng.normal(size=(40, 3)) * 0.1, rng.uniform(0, 0.1, (40, 3))
     sets = loop.start(centers - widths, centers + widths, [0, 1])
-    entered = cell.tail.entered_by(sets, cell.certificate)
+    entered = Settling(loop, [cell]).reached_by(sets, Budget())
     assert 0 < entered.sum() < 40
     for lower, upper, has_entered in zip(exact(sets.lower), exact(sets.upper), entered, strict=True):
         y = np.array([[a, b] for a in (lower[0], upper[0]) for b in (lower[1], upper[1])]).T
-        y, peak = y - exact(rest[:2, None]), 0
-        for _ in range(8):
-            peak, y = np.maximum(peak, np.abs(check.c @ y).max(axis=1)), check.a @ y
-        assert (peak <= cell.certificate.goal[: len(peak)]).all() or not has_entered
+        y = y - exact(rest[:2, None])
+        # The responses to the causes take time to build up. With the free one, they stay in their ranges.
+        low, high = check.ranges(below, above, exact(cell.certificate.goal[: len(check.reference)]))
+        for step in range(8 * has_entered):
+            free, y = check.c @ y, check.a @ y
+            least, greatest = check.ranges(below, above, 0, step)
+            assert (low <= least + free.min(axis=1)).all() and (greatest + free.max(axis=1) <= high).all()

@@ -9,6 +9,7 @@ import pyomo.environ as pyo
 import pytest
 from plants import constant_controller, random_controller, random_plant
 
+from graphopt import ModelError
 from graphopt.control import Controller, ControlProblem, export_c, simulate, verify
 from graphopt.control.model.integrators import INTEGRATORS
 from graphopt.control.policy.forward import Layer
@@ -113,6 +114,31 @@ def hostile_run(problem, controller, rng, steps=150):
     )
 
 
+def assert_within_tube_and_tail(settling, run):
+    """The whole box's enclosure holds each run. From the step at which one enters its tail, so does that."""
+    loop, box = settling.loop, settling.loop.problem.start_box
+    entries = np.concatenate([run.states[1:], run.memory, run.signals[:, :, :1]], axis=2)
+    now = loop.start(box.lower[None], box.upper[None], box.free)
+    for seen in entries[:10]:
+        now = loop.step(now).following.reduced(40, len(box.free), loop.scales)
+        assert ((now.lower <= seen) & (seen <= now.upper)).all()
+
+    highest, lowest = np.full((2, len(settling.cells), loop.n_moving), [[[-np.inf]], [[np.inf]]])
+    cell_of = ((settling.lower.T <= entries[0, :, -1:]) & (entries[0, :, -1:] <= settling.upper.T)).argmax(1)
+    for number, (_, _, tail, certificate, _) in enumerate(settling.cells):
+        image = tail.image(certificate.causes, certificate.widths, certificate.goal[None])
+        middle, radius = (part[0, -loop.n_moving :] for part in (image.middle, image.radius))
+        lowest[number], highest[number] = middle - radius, middle + radius
+    has_entered = np.zeros(entries.shape[1], bool)
+    for step, seen in enumerate(entries):
+        points = Zonotopes.box(seen, seen)
+        if step < 30:
+            has_entered[~has_entered] = settling.reached_by(points.sets(~has_entered), Budget())
+        y = settling.deviations(points).center
+        assert ((lowest[cell_of] <= y) & (y <= highest[cell_of]))[has_entered].all()
+    assert has_entered.all()
+
+
 @pytest.mark.parametrize("integrator", INTEGRATORS)
 @pytest.mark.parametrize("seed", range(2))
 def test_hostile_noise_keeps_within_the_proved_bounds_and_a_tighter_limit_is_not_proved(seed, integrator):
@@ -122,6 +148,7 @@ def test_hostile_noise_keeps_within_the_proved_bounds_and_a_tighter_limit_is_not
     assert proof.settling.converges and run.excesses.max() <= proof.upper <= 0
     seen, offsets = np.abs(run.states[100:]).max(axis=(0, 1)), offsets_of(proof.settling).distances
     assert (seen <= offsets).all() and (offsets < 2 * seen).all()
+    assert_within_tube_and_tail(proof.settling, run)
 
     # The late peak of b is reached only under noise. A limit just below it is broken, however the start is.
     peak, rest = run.states[100:, :, 1].max(), run.states[100:, :, :].mean(axis=(0, 1)).tolist()
@@ -155,10 +182,55 @@ def test_noise_is_proved_harmless_just_up_to_what_its_worst_sequence_does(pole):
     _, safe = verdict(0.04)
     assert (safe.scope, safe.converges) == ("all time", True) and "any sequence of noise" in safe.statement
     assert safe.offsets == pytest.approx([0.4], rel=0.03) and safe.offsets[0] >= 0.4
+    assert verdict(0.09)[1].scope == "all time"
     problem, broken = verdict(0.15)
     assert broken.status == "violated" and broken.witness.step > problem.horizon
     start, _, step, excess, noise = broken.witness
     assert simulate(problem, constant_controller(problem, 0), start, step, noise).violation == excess
+
+
+def test_noise_that_swings_a_unit_far_from_its_tangent_is_proved_with_chords():
+    problem = scalar(
+        lambda x, p: x - 0.2 * pyo.tanh(x + p.e),
+        noise={"e": (-0.6, 0.6)},
+        states={"x": (-3, 3)},
+        setpoint={"x": 0},
+    )
+    verdict = verify(problem, constant_controller(problem, 0))
+    # An error that stays at one end of its range moves x by as much.
+    assert (verdict.scope, verdict.converges) == ("all time", True) and 0.6 <= verdict.offsets[0] < 1.2
+
+
+def test_the_offsets_hold_from_the_verdicts_set_point_for_every_constant():
+    problem = ControlProblem(
+        {"x": (-2, 2)},
+        {"u": (-1, 1)},
+        lambda x, u, p: {"x": 0.5 * x.x + u.u + 0.3 * p.a * p.b},
+        lambda x, u, p: u.u**2,
+        initial={"x": (0, 0.1)},
+        parameters={"a": (-1, 1), "b": (-0.5, 1), "fixed": 2.0},
+        horizon=5,
+        integrator="discrete",
+    )
+    controller, starts = constant_controller(problem, 0), problem.sample(200)
+    verdict, ends = verify(problem, controller), simulate(problem, controller, starts, 60).states[-1]
+    set_points = np.array([verdict.set_point(a=a, b=b) for _, a, b, _ in starts])
+    assert np.abs(ends - set_points).max() <= verdict.offsets[0] < 0.5
+    assert "the computed set point" in verdict.statement
+    for constants, cause in ({"a": 0}, "takes the constants"), ({"a": 0, "b": 2}, "outside"):
+        with pytest.raises(ModelError, match=cause):
+            verdict.set_point(**constants)
+
+
+def test_the_offsets_are_from_the_cheapest_steady_state_and_not_from_the_nearest():
+    problem = replace(
+        scalar(lambda x: x - 0.2 * (x**3 - x), states={"x": (-2, 2)}, initial={"x": (-1.1, -0.9)}),
+        inputs={"u": (-1e-3, 1e-3)},
+        stage_cost=lambda x, u: (x.x - 1) ** 2,
+    )
+    verdict = verify(problem, constant_controller(problem, 0))
+    assert verdict.converges and verdict.set_point() == pytest.approx([1], abs=0.01)
+    assert verdict.offsets == pytest.approx([2], abs=0.01)
 
 
 def test_a_limit_that_is_broken_only_after_the_horizon_is_violated_unless_that_is_the_episode():
@@ -231,7 +303,7 @@ def test_the_estimate_tells_a_small_proof_from_a_large_one_and_from_none():
             dict.fromkeys(names, (None, 2)), {"u": (-1, 1)}, dynamics, lambda x, u: 0, initial=box, horizon=2,
             integrator="discrete",
         )  # fmt: skip
-        return Verifier(problem, constant_controller(problem, 0), np.random.default_rng(0)).estimate()
+        return Verifier(problem, constant_controller(problem, 0), np.random.default_rng(0)).estimate().whole
 
     assert 30 * estimate(0.2, 1) < estimate(0.2, 8) < np.inf == estimate(-1.0, 1)
 

@@ -27,8 +27,9 @@ from ..policy.signals import Bounds, ControllerSignals, Signals
 
 # A checkpoint holds up to ten sets of weights, and with more it could not be read again.
 MOST_WEIGHTS = 250_000
-# The penalty on a weight of the bypass, beside that on any other. A linear gain costs a proof nothing.
-_BYPASS_PENALTY = 1e-3
+# The penalty on a weight of the bypass, beside that on any other. A linear gain costs a proof less, but it
+# still drives the inputs through their saturation, and magnifies every remainder of the plant.
+_BYPASS_PENALTY = 0.2
 
 
 class Frame(NamedTuple):

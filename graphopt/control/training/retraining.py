@@ -14,6 +14,7 @@ from ...solvers.comm import Communicator
 from ..model.limits import FEASIBILITY
 from ..policy.controller import Controller
 from ..verification import Verdict
+from ..verification.prover import Estimate
 from ..verification.verifier import PROOF_WORK, ROUNDING
 from .allowances import integration_allowances
 from .buffers import widened
@@ -23,7 +24,7 @@ from .diagnosis import least_excesses
 from .multistart import NEARLY_FEASIBLE
 from .progress import CONVERGED, SolveRunner
 from .scoring import RolloutScore
-from .smoothing import Smoothing, could_help
+from .smoothing import STEERED_FACTOR, Smoothing, could_help, is_out_of_reach, long_run_cost, raises_needed
 from .state import TrainedController, TrainingState
 from .training_graph import Training
 
@@ -66,7 +67,7 @@ _SMOOTHING_FACTOR = 10.0
 _MOST_SMOOTHINGS = 3
 _SMOOTHING_COST_SHARE = 3e-3  # the most that all the smoothing may add to the cost
 # Under "auto" an estimate of the proof decides instead. Smoothing may then add this share to the cost, which
-# with the margins' price stays under 2%. It is tried so often, and only until the rounds have had this much
+# with the margins' price stays under 2%. It is tried so often, and only until its rounds have had this much
 # work.
 _STEERED_COST_SHARE = 0.015
 _MOST_STEERED_SMOOTHINGS = 4
@@ -90,7 +91,7 @@ class Retraining:
     #: Verifies a controller within so much work, and returns the verdict with the work that it took.
     verify: Callable[[RolloutScore, float], tuple[Verdict, float]]
     #: Returns an estimate of the work of its proof, with the work that the estimate took.
-    estimate: Callable[[RolloutScore], tuple[float, float]]
+    estimate: Callable[[RolloutScore], tuple[Estimate, float]]
     draw_weights: Callable[[], Floats]
     #: Whether the weight penalty may be raised.
     may_smooth: bool
@@ -181,7 +182,7 @@ class Retraining:
 
     @property
     def _is_steered(self) -> bool:
-        return self.training.problem.terminal == "auto" and not self.search.one_step
+        return self.training.problem.terminal == "auto"
 
     def smoothing(self, score: RolloutScore) -> Smoothing:
         """Return what this controller has paid for a proof, and what one would cost if that was too much."""
@@ -190,13 +191,16 @@ class Retraining:
     def _price(self, score: RolloutScore) -> float:
         """Return the share by which this costs more than the first controller that looked safe."""
         first = self.state.retraining.unsmoothed_cost
-        return max(0.0, (score.objective - first) / abs(first)) if first else 0.0
+        return max(0.0, (self._cost(score) - first) / abs(first)) if first else 0.0
+
+    def _cost(self, score: RolloutScore) -> float:
+        return long_run_cost(self.training.problem, score.controller) if self._is_steered else score.objective
 
     def _may_go_on(self, trained: TrainedController) -> bool:
         own = self.state.retraining
         if self._is_steered:
             # Smoothing goes on past the ceiling, to learn what a proof would cost.
-            return not own.smoothings or own.work_spent < _STEERED_WORK or self.looks_safe(trained.score)
+            return own.work_spent < own.steered_until or self.looks_safe(trained.score)
         return trained.score.objective <= own.cost_ceiling
 
     def _quick_proof(self, trained: TrainedController, smoothable: bool) -> tuple[Verdict | None, bool]:
@@ -211,18 +215,23 @@ class Retraining:
 
     def _steered_proof(self, trained: TrainedController, smoothable: bool) -> tuple[Verdict | None, bool]:
         """As `_quick_proof`, by an estimate. A final verdict of None gives up on the smoother controllers."""
-        own, score = self.state.retraining, trained.score
-        if smoothable and could_help(self.training.problem):
-            size, spent = self.estimate(score)
+        own, score, problem = self.state.retraining, trained.score, self.training.problem
+        is_too_dear = bool(own.smoothings) and self._cost(score) > own.cost_ceiling
+        if smoothable and could_help(problem):
+            estimate, spent = self.estimate(score)
             own.work_spent += spent
-            if size > PROOF_WORK:
-                if own.smoothings >= _MOST_STEERED_SMOOTHINGS or own.work_spent >= _STEERED_WORK:
+            if estimate.whole > PROOF_WORK:
+                if estimate.safety <= PROOF_WORK and not (own.has_fallback or is_too_dear):
+                    own.unproved, own.has_fallback = trained, True
+                is_over = own.steered_tries >= _MOST_STEERED_SMOOTHINGS or own.work_spent >= own.steered_until
+                if is_over or is_out_of_reach(problem, estimate):
                     own.unproved = own.unproved or trained
                     return None, True
                 # A large network's rounds are dear, so one of them does all the smoothing.
-                self._smooth(trained, _MOST_STEERED_SMOOTHINGS if self.training.network.is_large else 1)
+                own.steered_tries += _MOST_STEERED_SMOOTHINGS if self.training.network.is_large else 1
+                self._smooth(trained, raises_needed(self.training, score, own.weight_penalty, estimate))
                 return None, False
-        if score.objective > own.cost_ceiling:
+        if is_too_dear:
             own.dear_proof = self._price(score), own.weight_penalty
             return None, True
         verdict = self._verify(score, PROOF_WORK)
@@ -289,13 +298,14 @@ class Retraining:
 
     def _smooth(self, unproved: TrainedController, times: int = 1) -> None:
         """Raise the weight penalty, and keep this controller in case the smoother ones cost too much."""
-        own, cost = self.state.retraining, unproved.score.objective
+        own, cost = self.state.retraining, self._cost(unproved.score)
         own.unproved = (own.unproved or unproved) if self._is_steered else unproved
         own.smoothings += times
         own.unsmoothed_cost = own.unsmoothed_cost or cost
         share = _STEERED_COST_SHARE if self._is_steered else _SMOOTHING_COST_SHARE
         own.cost_ceiling = min(own.cost_ceiling, cost + share * abs(cost))
-        own.weight_penalty *= _SMOOTHING_FACTOR**times
+        own.steered_until = min(own.steered_until, own.work_spent + _STEERED_WORK)
+        own.weight_penalty *= (STEERED_FACTOR if self._is_steered else _SMOOTHING_FACTOR) ** times
 
     def _keep_if_safest(self, trained: TrainedController, excess: float) -> None:
         own = self.state.retraining
@@ -341,7 +351,9 @@ class Retraining:
         if self.training.problem.terminal == "auto":
             spent += own.round * (_SEARCH_WORK + _GRAPH_ITERATIONS * self.training.iteration_work(own.guards))
             allowed = max(_GUIDED_WORK, _GUIDED_ITERATIONS * self.training.iteration_work({}))
-        out_of_work = self.deadline == math.inf and spent >= allowed
+        # Smoothing has work of its own, however much it took to make the controller safe.
+        is_smoothing = self._is_steered and own.work_spent < own.steered_until < math.inf
+        out_of_work = self.deadline == math.inf and spent >= allowed and not is_smoothing
         if own.round >= _MOST_ROUNDS or out_of_work:
             return Status.ITERATION_LIMIT
         if self.runner.gives_up_for_time():

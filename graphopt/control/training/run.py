@@ -18,6 +18,7 @@ from ..model.integrators import integrator_named
 from ..model.plant import plant_of
 from ..policy.controller import Controller
 from ..verification import Verdict
+from ..verification.prover import Estimate
 from ..verification.verdict import risk_of_test
 from ..verification.verifier import PROOF_WORK, Verifier, refutation
 from .adoption import adopted_weights
@@ -45,8 +46,7 @@ _SECOND_PHASE_WORK = 12.0
 _SECOND_PHASE_FACTOR = 4
 # A costly first phase is then cut short after this much.
 _FIRST_PHASE_WORK = 8.0
-# An estimate of a proof's size gets this much work, and this share of any time that is left.
-_ESTIMATE_WORK = 4.0
+# An estimate of a proof's size gets this share of any time that is left.
 _ESTIMATE_TIME_SHARE = 0.25
 
 
@@ -88,6 +88,8 @@ class TrainingRun:
         # A checkpoint does not count its statistical tests, but at least one iteration lies between any two.
         self._test_numbers = itertools.count(saved.iteration + 2 if saved else 1)
         self._diagnose = lru_cache(maxsize=2)(self._diagnosis)
+        # A proof goes on from what the estimate of its size has found.
+        self._verifier_of = lru_cache(maxsize=1)(self._verifier)
         self._scorer = RolloutScorer(training, self._comm)
 
         # A resumed run must not repeat its earlier draws. All the ranks must draw alike, also without a seed.
@@ -305,20 +307,28 @@ class TrainingRun:
 
         return self._comm.on_first_rank(extended)
 
-    def _estimate(self, score: RolloutScore) -> tuple[float, float]:
+    def _verifier(self, controller: Controller) -> Verifier:
+        suspects = np.vstack([self._training.initial_states, self._problem.test_starts()])
+        risk = risk_of_test(next(self._test_numbers))
+        return Verifier(self._problem, controller, self._search_generator, suspects, risk)
+
+    def _with_work[T](self, score: RolloutScore, task: Callable[[Verifier], T]) -> tuple[T, float]:
+        """Return the result of a task of the controller's verifier, and the work that it took."""
+        verifier = self._verifier_of(score.controller)
+        before = verifier.total.work_spent
+        return self._comm.on_first_rank(lambda: (task(verifier), verifier.total.work_spent - before))
+
+    def _estimate(self, score: RolloutScore) -> tuple[Estimate, float]:
         """Return an estimate of the work of a proof, and the work that it took."""
         seconds = max(0.0, self._deadline - time.perf_counter()) * _ESTIMATE_TIME_SHARE
-        verifier = Verifier(self._problem, score.controller, self._search_generator)
-        return self._comm.on_first_rank(
-            lambda: (verifier.estimate(_ESTIMATE_WORK, seconds), verifier.total.work_spent)
-        )
+        return self._with_work(score, lambda verifier: verifier.estimate(seconds=seconds))
 
     def _verify(self, score: RolloutScore, work: float) -> tuple[Verdict, float]:
         """Return the verdict, and the work that it took. After Ctrl-C there is only a search."""
         if self._state.ending is Status.INTERRUPTED:
             work = 0.0
         seconds = max(0.0, self._deadline - time.perf_counter())
-        suspects = np.vstack([self._training.initial_states, self._problem.test_starts()])
-        risk = risk_of_test(next(self._test_numbers))
-        verifier = Verifier(self._problem, score.controller, self._search_generator, suspects, risk)
-        return self._comm.on_first_rank(lambda: (verifier.decide(work, seconds), verifier.total.work_spent))
+        found = self._with_work(score, lambda verifier: verifier.decide(work, seconds))
+        # Each verdict has a statistical test, and a risk, of its own.
+        self._verifier_of.cache_clear()
+        return found

@@ -1,15 +1,36 @@
 """What a controller pays for being provable.
 
 A smoother network is far easier to prove. So retraining raises the weight penalty until an estimate of the
-proof's size fits the budget. The linear bypass keeps its gain meanwhile, which makes that cheap.
+proof's size fits the budget. The linear bypass is charged less and keeps the gain meanwhile, which makes
+that cheap.
 """
 
+import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from ..model.lifetime import free_states, idle_states
+from ..model.lifetime import free_states, idle_states, is_batch
+from ..model.plant import plant_of
 from ..model.problem import ControlProblem
+from ..policy.controller import Controller
+from ..verification.prover import Estimate
+from ..verification.verifier import LARGEST_ESTIMATE, PROOF_WORK
+from .counterexamples import longest_run
+from .scoring import RolloutScore
+from .training_graph import Training
+
+#: The penalty is raised by whole powers of this, so that a count is all that a checkpoint needs to keep.
+STEERED_FACTOR = 3.0
+# A proof that is estimated at up to so many times the budget is near, and needs only a gentle step.
+_NEAR = 30.0
+# The shares of the cost that the penalty is to be after a gentle step, and after a firm one. The price is
+# at most that, and usually a quarter of it or less.
+_GENTLE_SHARE = 0.005
+_FIRM_SHARE = 0.05
+# The long-run cost is the mean over so many starts, or fewer if the plant is large.
+_PRICED_STARTS, _FEW_PRICED_STARTS = 128, 4
 
 
 class Smoothing(NamedTuple):
@@ -33,3 +54,24 @@ class Smoothing(NamedTuple):
 def could_help(problem: ControlProblem) -> bool:
     """Return False where even the smoothest loop has no equilibrium for a proof to close on."""
     return bool(np.array_equal(free_states(problem), idle_states(problem)))
+
+
+def is_out_of_reach(problem: ControlProblem, estimate: Estimate) -> bool:
+    """Nothing draws a batch's runs together, so where its proof is vast, it is the plant that makes it so."""
+    return is_batch(problem) and estimate.whole >= LARGEST_ESTIMATE
+
+
+def raises_needed(training: Training, score: RolloutScore, penalty: float, estimate: Estimate) -> int:
+    """Return by how many powers of `STEERED_FACTOR` to raise the penalty. Each try costs a round."""
+    is_near = estimate.whole <= _NEAR * PROOF_WORK
+    charge = penalty * float(training.network.roughness(score.weights))
+    wanted = (_GENTLE_SHARE if is_near else _FIRM_SHARE) * abs(score.objective)
+    powers = round(math.log(wanted / charge, STEERED_FACTOR)) if wanted and charge else 0
+    return max(powers, 1 if is_near else 2)
+
+
+@lru_cache(maxsize=4)
+def long_run_cost(problem: ControlProblem, controller: Controller) -> float:
+    """Return the user's own cost over the long run, for which training's objective only stands in."""
+    starts = problem.sample(_FEW_PRICED_STARTS if problem.is_large else _PRICED_STARTS)
+    return plant_of(problem).run(controller, starts, longest_run(problem)).cost

@@ -80,7 +80,12 @@ class RetrainingState:
     smoothings: int = 0
     unproved: TrainedController | None = None
     cost_ceiling: float = math.inf
-    #: The objective before any smoothing, or 0 if there has been none.
+    #: Whether the limits are likely to be proved for that controller, if not that its runs settle.
+    has_fallback: bool = False
+    #: How often steered smoothing was tried, and the value of `work_spent` at which it ends.
+    steered_tries: int = 0
+    steered_until: float = math.inf
+    #: The cost before any smoothing, or 0 if there has been none.
     unsmoothed_cost: float = 0.0
     #: What a proof would cost, and at which weight penalty, if that is more than the ceiling allows.
     dear_proof: tuple[float, float] | None = None

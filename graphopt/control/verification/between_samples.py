@@ -73,6 +73,7 @@ def combined(sampled: Verdict, continuous: Verdict) -> Verdict:
         continuous,
         statement=f"{continuous.statement} On the sampled model, it is also proved that runs {ending}.",
         converges=True,
+        set_point=continuous.set_point or sampled.set_point,
         offsets=sampled.offsets
         if continuous.offsets is None
         else np.maximum(sampled.offsets, continuous.offsets),

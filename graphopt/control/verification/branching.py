@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...solvers.arrays import Floats
+from ...solvers.threads import in_threads
 from .budget import Budget
 from .tube import Enclosed, Tube
 
@@ -19,13 +20,15 @@ _MOST_CUTS = 5
 _NARROWEST = 1e-12
 # A side can matter through its curvature alone, so its width counts too, with this weight.
 _WIDTH_WEIGHT = 0.2
+# Influences that explain less than this share of the inputs' widths count for less.
+_HIDDEN_SHARE = 0.05
 # This bounds the memory of the boxes that wait.
 _MOST_BOXES = 2_000_000
 # After this share of its budget, a proof goes on only if so many times the rest could finish it.
 _REVIEW_SHARE = 0.05
-_OPTIMISM = 8
-# The number of random descents from which that is estimated.
-_PROBES = 24
+_OPTIMISM = 4
+# That is estimated from so many boxes of every other level of the tree.
+_PROBES, _CUTS_BETWEEN_PROBES = 24, 2
 
 
 class Bound(NamedTuple):
@@ -45,7 +48,10 @@ class Branching:
     def __init__(self, tube: Tube, budget: Budget, enough: float = 0.0) -> None:
         """A box whose bound is at most `enough` is settled. If that is 0, counterexamples end the work."""
         self._tube, self._budget, self._enough = tube, budget, enough
-        self._n, symbols = len(tube.claim.box.names), tube.most_symbols
+        lower, upper = tube.first_boxes()
+        self._first_boxes = np.column_stack([lower, upper, np.full(len(lower), np.inf)])
+        self._whole_widths = (upper.max(axis=0) - lower.min(axis=0))[tube.sides]
+        self._n, symbols = lower.shape[1], tube.most_symbols
         if tube.claim.steps == 1:
             symbols = len(tube.sides)
         numbers = len(tube.loop.scales) * (symbols + tube.loop.enclosure.n_rows)
@@ -53,13 +59,9 @@ class Branching:
         #: So many boxes cost as much as their batch itself.
         self._few = tube.batch_work / tube.box_work(symbols)
 
-    def _first_boxes(self) -> Floats:
-        lower, upper = self._tube.first_boxes()
-        return np.column_stack([lower, upper, np.full(len(lower), np.inf)])
-
     def run(self) -> Bound:
         """Enclose and split boxes, the worst first, until all are settled or the budget is spent."""
-        budget, batch, pending = self._budget, self._batch, self._first_boxes()
+        budget, batch, pending = self._budget, self._batch, self._first_boxes
         settled, count, steps, reviewed = -np.inf, 0, 0, bool(self._enough)
         found: Floats = np.empty((0, self._n))
         while 0 < len(pending) < _MOST_BOXES and not len(found) and not budget.exhausted:
@@ -72,75 +74,80 @@ class Branching:
             n_chosen = math.ceil(len(pending) / (4 * batch)) * batch
             chosen, rest = pending[:n_chosen], [pending[n_chosen:]]
             cuts = int(np.clip(np.log2(2 * self._few / len(pending)), 1, _MOST_CUTS))
-            for boxes in np.array_split(chosen, math.ceil(len(chosen) / batch)):
+            batches = np.array_split(chosen, math.ceil(len(chosen) / batch))
+            results = in_threads(self._follow, batches)
+            for boxes in batches:
                 if len(found) or budget.exhausted:
                     rest.append(boxes)
                     continue
-                enclosed, weights = self._enclose(boxes)
+                enclosed, weights = self._take(boxes, *next(results))
                 loose = boxes[:, -1] > self._enough
                 if loose.any() and not self._enough:
                     steps = int(enclosed.steps[loose].max())
-                    found = self._counterexamples(boxes[loose], steps)
+                    middles = (boxes[loose, : self._n] + boxes[loose, self._n : -1]) / 2
+                    found = self._tube.failures(middles, steps, budget)
                 loose &= weights.any(axis=1)
                 settled, count = float(boxes[~loose, -1].max(initial=settled)), count + len(boxes)
-                boxes, weights = boxes[loose], weights[loose]
-                for _ in range(cuts if len(boxes) else 0):
-                    boxes, weights = np.vstack(self._halves(boxes, weights)), np.tile(weights, (2, 1))
-                rest.append(boxes)
+                rest.append(self._pieces(boxes[loose], weights[loose], cuts))
             pending = np.vstack(rest)
             if settled > self._enough:
                 break
         return Bound(float(pending[:, -1].max(initial=settled)), count, found, steps)
 
     def estimate(self, ceiling: float, pending: Floats | None = None) -> float:
-        """Estimate the work of settling all boxes, from random descents (Knuth, 1975). It tends to be low.
+        """Estimate the work of settling all boxes, from a random sample of each level of the tree.
 
-        It stops at `ceiling`, and is infinite if a box cannot be settled or the budget runs out.
+        Probes that are settled give their places to the others' halves, so a thin but deep part of the tree
+        is followed to its end (Rubinstein's stochastic enumeration, 2013). The estimate stops at `ceiling`,
+        and is infinite if a box cannot be settled or the budget runs out.
         """
-        generator, pending = np.random.default_rng(0), self._first_boxes() if pending is None else pending
-        boxes = pending[generator.permutation(len(pending))[:_PROBES]]
+        generator, boxes = np.random.default_rng(0), self._first_boxes if pending is None else pending
         # Each probe stands for so many boxes.
-        multiple, total = len(pending) / len(boxes), 0.0
+        multiple, total = 1.0, 0.0
         while not self._budget.exhausted:
-            enclosed, weights = self._enclose(boxes)
+            multiple *= max(1.0, len(boxes) / _PROBES)
+            boxes = boxes[generator.permutation(len(boxes))[:_PROBES]]
+            enclosed, weights = self._take(boxes, *self._follow(boxes))
             total += multiple * float(enclosed.work.sum())
             loose = boxes[:, -1] > 0
             if not loose.any() or total >= ceiling:
                 return float(total)
             if not weights[loose].any(axis=1).all():
                 break
-            boxes, weights = boxes[loose], weights[loose]
-            for _ in range(1 + (multiple > 1 or len(boxes) < self._few)):
-                halves = self._halves(boxes, weights)
-                if multiple == 1 and 2 * len(boxes) <= _PROBES:
-                    boxes, weights = np.vstack(halves), np.tile(weights, (2, 1))
-                else:
-                    boxes, multiple = np.where(generator.random((len(boxes), 1)) < 0.5, *halves), 2 * multiple
+            boxes = self._pieces(boxes[loose], weights[loose], _CUTS_BETWEEN_PROBES)
         return math.inf
 
-    def _enclose(self, boxes: Floats) -> tuple[Enclosed, Floats]:
+    def _follow(self, boxes: Floats) -> tuple[Enclosed, float]:
+        """Also return the work. It is charged in order, so that no result depends on the threads."""
+        tally = Budget(seconds=self._budget.seconds_left)
+        enclosed = self._tube.follow(
+            boxes[:, : self._n], boxes[:, self._n : -1], tally, stops=not self._enough
+        )
+        return enclosed, tally.work_spent
+
+    def _take(self, boxes: Floats, enclosed: Enclosed, work: float) -> tuple[Enclosed, Floats]:
         """Improve the bounds in place. Also return how much a cut across each side promises."""
-        box, lower, upper = self._tube.claim.box, boxes[:, : self._n], boxes[:, self._n : -1]
-        enclosed = self._tube.follow(lower, upper, self._budget, stops=not self._enough)
+        self._budget.spend(work)
+        lower, upper = boxes[:, : self._n], boxes[:, self._n : -1]
         boxes[:, -1] = np.minimum(boxes[:, -1], enclosed.upper)
-        widths = (upper - lower)[:, self._tube.sides] / (box.upper - box.lower)[self._tube.sides]
-        parts = enclosed.influence, widths
-        linear, plain = (part / part.max(axis=1, initial=1e-300)[:, None] for part in parts)
+        widths = (upper - lower)[:, self._tube.sides] / self._whole_widths
+        # A saturated unit hides a side's influence. The others must then not be cut for ever in its place.
+        largest = np.maximum(
+            enclosed.influence.max(axis=1, initial=1e-300), _HIDDEN_SHARE * enclosed.input_widths
+        )
+        linear, plain = (
+            enclosed.influence / largest[:, None],
+            widths / widths.max(axis=1, initial=1e-300)[:, None],
+        )
         return enclosed, (linear + _WIDTH_WEIGHT * plain) * (widths > _NARROWEST)
 
-    def _counterexamples(self, boxes: Floats, steps: int) -> Floats:
-        """Return the middles of these boxes from which a simulation of so many steps fails."""
-        claim, centers = self._tube.claim.lasting(steps), (boxes[:, : self._n] + boxes[:, self._n : -1]) / 2
-        if self._tube.claim.returns:
-            claim = self._tube.claim
-        self._budget.spend(claim.simulation_work(len(centers)))
-        return np.asarray(centers[np.isinf(claim.steps_needed(claim.run(claim.with_held_noise(centers))))])
-
-    def _halves(self, boxes: Floats, weights: Floats) -> tuple[Floats, Floats]:
-        """Cut each box across its side of greatest weight, and halve that weight in place."""
-        rows, sides = np.arange(len(boxes)), weights.argmax(axis=1)
-        weights[rows, sides] /= 2
-        low = self._tube.sides[sides]
-        left, right, high = boxes.copy(), boxes.copy(), self._n + low
-        left[rows, high] = right[rows, low] = (boxes[rows, low] + boxes[rows, high]) / 2
-        return left, right
+    def _pieces(self, boxes: Floats, weights: Floats, cuts: int) -> Floats:
+        """Halve each box so many times, across the side of greatest weight. Each cut halves that weight."""
+        for _ in range(cuts if len(boxes) else 0):
+            rows, sides = np.arange(len(boxes)), weights.argmax(axis=1)
+            weights[rows, sides] /= 2
+            low = self._tube.sides[sides]
+            left, right, high = boxes.copy(), boxes.copy(), self._n + low
+            left[rows, high] = right[rows, low] = (boxes[rows, low] + boxes[rows, high]) / 2
+            boxes, weights = np.vstack([left, right]), np.tile(weights, (2, 1))
+        return boxes

@@ -34,6 +34,8 @@ _LONGEST_SUBSTEP = 0.7
 # δ is so many times the largest coefficient that was sampled. Since wide sets need more room, it is raised
 # up to a whole scale as long as that widens no first remainder by more than this share of one.
 _HEADROOM, _HARMLESS = 10.0, 1e-3
+# It is lowered where the rates are undefined nearby. They are tried at these shares of the scales.
+_SHARES = 2.0, 0.5, 0.125, 0.03, 0.008
 # A step's cost grows with the square of its atoms. Accuracy is given up to stay below this many.
 _MOST_ATOMS = 5000
 _MOST_SUBSTEPS = 32
@@ -71,6 +73,7 @@ class Flow:
             atoms.append(len(builder.atoms))
         switches = list(map(builder.row_of, expansion.switches))
         found = Program(builder.atoms, builder.input_rows, rows + switches).record(points, points).outputs
+        widest = _defined_share(Program(builder.atoms, builder.input_rows, rows[:n]), points, scales)
         sizes, truths = np.split(np.maximum(-found.lower, found.upper), [len(rows)], axis=1)
         sizes = sizes.reshape(len(points), -1, n) / scales
         jacobians = Program(builder.atoms, builder.input_rows, rows).jacobians(points, points, n)[1]
@@ -86,7 +89,7 @@ class Flow:
             wanted = max(fewest, math.ceil((k / 2 * following * problem.horizon / _TOLERANCE) ** (1 / k)))
             size = (_passes(k) + (k == 3)) * atoms[k - 1] + atoms[max(0, k - 2)]
             substeps = max(1, min(wanted, _MOST_ATOMS // size, _MOST_SUBSTEPS))
-            harmless = _HARMLESS / np.maximum(gains[k - 1] / substeps**k, _HARMLESS)
+            harmless = _HARMLESS / np.maximum(gains[k - 1] / substeps**k, _HARMLESS / widest)
             bounds = scales * np.maximum(_HEADROOM * largest / substeps**k, harmless)
             bounds *= [term is not None for term in expansion.coefficients(k)]
             return cls(
@@ -143,6 +146,18 @@ class Flow:
         pairs = zip(remainder, self.bounds.tolist(), strict=True)
         checks = [(term / bound).into("atanh") for term, bound in pairs if term is not None]
         return sum(0 * term for term in (*checks, *along.coefficients(1)) if term is not None)
+
+
+def _defined_share(rates: Program, points: Floats, scales: Floats) -> float:
+    """Return by what share of the scales the states may move from these points, with the rates defined."""
+    moves = np.pad(scales, (0, points.shape[1] - len(scales)))
+    shares = (
+        share
+        for share in _SHARES
+        if rates.record(points - share * moves, points + share * moves).outputs.defined.all()
+    )
+    # The tube is wider still, by the box and by the step's own motion.
+    return next(shares, _SHARES[-1]) / _SHARES[0]
 
 
 def _passes(order: int) -> int:

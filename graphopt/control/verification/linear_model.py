@@ -80,7 +80,7 @@ class LoopProgram:
         solves = csr_array((np.ones(len(equations)), (equations, self.unknowns)), (program.n_rows,) * 2)
         reaches = np.isfinite(dijkstra((program.owners @ reads).T + solves, indices=range(n)))
         checked = program.outputs[loop.outputs.checked].reshape(-1, n + len(limits.names) - limits.n_bounds)
-        curved = program.n_inputs + np.flatnonzero(program.has_symbol)
+        curved = program.n_inputs + np.flatnonzero(program.is_curved)
         others = program.outputs[n : loop.outputs.inputs.stop]
         for _ in range(n):
             needed = [curved, others, checked[:, n:].ravel(), checked[:, :n][:, ~totals[:n]].ravel()]
@@ -113,13 +113,16 @@ class LoopProgram:
 class Tangent:
     """The program about one point: rows = K @ rows + causes, for a strictly lower triangular K."""
 
-    def __init__(self, whole: LoopProgram, point: Floats) -> None:
+    def __init__(self, whole: LoopProgram, point: Floats, chords: Floats | None = None) -> None:
+        """Any slope of a form serves. Where `chords` has a finite one, it replaces the derivative."""
         self.whole, self.point = whole, point.copy()
         record = whole.program.record(point[None], point[None])
         self.is_defined = not np.isnan(whole.loop.excesses(record.outputs)[0, -1])
         # What is undefined here lies in a branch that is not taken, or else leaves the step undefined.
         self.values: Floats = np.nan_to_num(record.rows[0, :, kernel.CENTER])
         slopes = (record.forms[0, :, kernel.FLATTEST] + record.forms[0, :, kernel.STEEPEST]) / 2
+        if chords is not None:
+            slopes = np.where(np.isfinite(chords), chords, slopes)
         self.slopes: Floats = np.nan_to_num(slopes, posinf=0.0, neginf=0.0)
         self._matrix = whole.program.owners @ (self.slopes[:, None] * whole.weights)
 

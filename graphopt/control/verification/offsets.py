@@ -1,57 +1,102 @@
 """Turns the ends of a proof's tails into each state's distance from its set point."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ...solvers.arrays import Bools, Floats
+from ...errors import ModelError
+from ...solvers.arrays import Floats, Ints
 from ..model.problem import ControlProblem
-from ..model.steady_states import steady_states
+from ..model.steady_states import cheapest_steady_states
 from .enclosure.rounding import PAD, UPWARD
 from .settling import Cell, Settling
+
+
+@dataclass(frozen=True, eq=False)
+class SetPoint:
+    """The states from which a verdict's offsets are proved. Within a cell it is linear in the constants."""
+
+    #: The references, disturbances and parameters.
+    names: tuple[str, ...]
+    #: A row for each cell: its corners, and the states at its middle.
+    lower: Floats
+    upper: Floats
+    middles: Floats
+    #: (cells, constants, states)
+    slopes: Floats
+
+    def __call__(self, **constants: float) -> Floats:
+        """Return it for these constants, in the plant's units. One that cannot vary may be left out."""
+        ranges = zip(self.names, self.lower.min(axis=0), self.upper.max(axis=0), strict=True)
+        values = {name: low for name, low, high in ranges if low == high} | constants
+        if set(values) != set(self.names):
+            raise ModelError(f"The set point takes the constants {self.names}, and got {tuple(constants)}")
+        point = np.array([values[name] for name in self.names], float)
+        holds = ((self.lower <= point) & (point <= self.upper)).all(axis=1)
+        if not holds.any():
+            raise ModelError(f"{constants} is outside the declared ranges, of which nothing is proved")
+        cell = holds.argmax()
+        return np.asarray(
+            self.middles[cell] + (point - (self.lower + self.upper)[cell] / 2) @ self.slopes[cell]
+        )
 
 
 class Offsets(NamedTuple):
     #: For each state. Infinite for a running total, which does not settle.
     distances: Floats
-    #: Whether they are all measured from a set point. If there is none, the loop's equilibrium stands in.
-    has_set_point: bool
+    set_point: SetPoint
+    #: What that is, in words.
+    origin: str
 
 
 def offsets_of(settling: Settling) -> Offsets:
-    """Within a cell, the set point is taken to be linear in the constants, and its bend is added."""
+    """The distances are proved from `set_point`, however well that was computed.
+
+    The steady state's estimated bend within a cell is added, so that they should hold for the exact one too.
+    """
     problem, cells = settling.loop.problem, settling.cells
     n, count = len(problem.states), len(settling.loop.constants)
-    resting = cells[0].tail.tangent.whole.moving
-    resting = resting[resting < n]
+    resting = settling.moving[settling.moving < n]
     # For each cell: its middle, then a step up each side, and then a step down each.
     directions = np.vstack([np.zeros(count), np.eye(count), -np.eye(count)])
-    targets, is_found = _set_points(settling, directions)
+    targets, origin = _set_points(settling, directions, resting)
+    middles, above, below = targets[:, 0], targets[:, 1 : 1 + count], targets[:, 1 + count :]
+    widths = np.array([cell.certificate.widths for cell in cells])[:, :, None]
+    slopes = (above - below) / 2 / np.where(widths > 0, widths, np.inf)
+    bends = count * np.abs((above + below) / 2 - middles[:, None]).sum(axis=1)
+
+    # A run ends at rest + shift × (constants − middle) + y.
+    rests = np.array([cell.tail.tangent.point[resting] for cell in cells])
+    shifts = np.array([cell.tail.shift[: len(resting)].T for cell in cells])
+    y = np.array([cell.ending[:2] for cell in cells])[:, :, : len(resting)]
+    ends = np.abs((rests - middles[:, resting])[:, None] + y).max(axis=1)
+    tilts = (np.abs(shifts - slopes[:, :, resting]) * widths).sum(axis=1)
+    margins = bends + PAD * np.abs(targets).sum(axis=1)
     distances = np.full(n, np.inf)
-    distances[resting] = 0.0
-    for cell, points in zip(cells, targets[:, :, resting], strict=True):
-        middle, above, below = points[0], points[1 : 1 + count], points[1 + count :]
-        shift, rest = cell.tail.shift[: len(resting)].T, cell.tail.tangent.point[resting]
-        tilt = np.abs(shift * cell.certificate.widths[:, None] - (above - below) / 2).sum(axis=0)
-        bend = count * np.abs((above + below) / 2 - middle).sum(axis=0)
-        ends = np.abs(rest - middle + np.array(cell.ending[:2])[:, : len(resting)]).max(axis=0)
-        rounding = PAD * np.abs(points).sum(axis=0)
-        distances[resting] = np.maximum(distances[resting], (ends + tilt + bend + rounding) * UPWARD)
-    return Offsets(distances, bool(is_found[resting].all()))
+    distances[resting] = (ends + tilts + margins[:, resting]).max(axis=0) * UPWARD
+    middles = np.where(np.isfinite(distances), middles, np.nan)
+    names = tuple(problem.ranges)[:count]
+    return Offsets(distances, SetPoint(names, settling.lower, settling.upper, middles, slopes), origin)
 
 
-def _set_points(settling: Settling, directions: Floats) -> tuple[Floats, Bools]:
-    """Return them as (cells, directions, states), and for each state whether it has one everywhere."""
+def _set_points(settling: Settling, directions: Floats, resting: Ints) -> tuple[Floats, str]:
+    """Return them as (cells, directions, states), and in words what they are for the resting states."""
     problem = settling.loop.problem
     x, u, signals = map(np.vstack, zip(*(_guesses(cell, directions) for cell in settling.cells), strict=True))
     stated = _stated(problem, signals)
     targets = np.full(x.shape, np.nan)
     if len(stated) < len(problem.states):
-        targets = steady_states(problem, x, u, signals).states
+        targets = cheapest_steady_states(problem, x, u, signals).states
     for name, values in stated.items():
         targets[:, list(problem.states).index(name)] = values
     is_found = np.isfinite(targets).all(axis=0)
-    return np.where(is_found, targets, x).reshape(len(settling.cells), len(directions), -1), is_found
+    origin = "the set point"
+    if not is_found[resting].all():
+        origin = "the loop's computed equilibrium"
+    elif any(list(problem.states)[index] not in stated for index in resting):
+        origin = "the computed set point"
+    return np.where(is_found, targets, x).reshape(len(settling.cells), len(directions), -1), origin
 
 
 def _guesses(cell: Cell, directions: Floats) -> tuple[Floats, Floats, Floats]:

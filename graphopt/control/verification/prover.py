@@ -16,6 +16,7 @@ from .branching import Branching
 from .budget import Budget
 from .claims import Claim, starts_anywhere
 from .closed_loop import ClosedLoop, fits_single_precision
+from .descent import may_have_basin, ways_through_basins
 from .flow import Flow
 from .search import sample
 from .settling import Settling
@@ -39,6 +40,18 @@ _INVARIANCE_SHARE = 0.3
 _SETTLING_SHARE = 0.7
 _RETURN_SHARE = 0.5
 _LAST_SHARE = 0.95  # where no later claim is easier
+_PLANNING_SHARE = 0.25  # for the choice of a way to the tails
+# No other way to the tails is sought than one that takes about this much work.
+_CHEAP_WORK = 2.0
+
+
+class Estimate(NamedTuple):
+    """The likely work of two proofs, in the units of `Budget`."""
+
+    #: Of one-step invariance if the initial box holds all allowed states, and else of the horizon.
+    safety: float
+    #: Of the strongest that could apply. It is infinite if there is none.
+    whole: float
 
 
 class Proof(NamedTuple):
@@ -52,6 +65,26 @@ class Proof(NamedTuple):
     @property
     def is_for_all_time(self) -> bool:
         return self.returning is not None or self.settling is not None
+
+
+def _work_of(tubes: list[Tube], budget: Budget, ceiling: float) -> float:
+    """Estimate the work of settling all of these tubes' boxes, up to about a ceiling."""
+    total = 0.0
+    for tube in tubes:
+        if total < ceiling:
+            total += Branching(tube, budget).estimate(ceiling - total)
+    return total
+
+
+def _cheapest_way(tube: Tube, budget: Budget, ceiling: float) -> tuple[list[Tube], float]:
+    """Return this tube to the tails, or a pair that leads there through a basin, and its likely work."""
+    best, least = [tube], _work_of([tube], budget, ceiling)
+    for tubes in ways_through_basins(tube, budget) if least > _CHEAP_WORK and may_have_basin(tube) else ():
+        if (work := _work_of(tubes, budget, min(least, ceiling))) < least:
+            best, least = tubes, work
+        if least <= _CHEAP_WORK or budget.exhausted:
+            break
+    return best, least
 
 
 class Prover:
@@ -77,6 +110,9 @@ class Prover:
         self._points = closest[: _COSTLY_POINTS if problem.is_large else _POINTS]
         #: The number of boxes that were enclosed, and whether a counterexample has turned up.
         self.boxes, self._is_refuted = 0, False
+        #: What an estimate has found and a proof can use: results of `_settling`, and the way there.
+        self._approaches: dict[bool, tuple[Tube, float]] = {}
+        self._way: list[Tube] = []
 
     @cached_property
     def loop(self) -> ClosedLoop:
@@ -122,8 +158,9 @@ class Prover:
             return math.inf
         found = Branching(tube, budget, enough).run()
         self.boxes += found.boxes
-        box, starts = self._problem.start_box, tube.claim.with_held_noise(found.counterexamples)
-        if starts.shape[1] == len(box.names):
+        box = self._problem.start_box
+        if len(found.counterexamples) and found.counterexamples.shape[1] == len(box.names):
+            starts = tube.claim.with_held_noise(found.counterexamples)
             inside = ((starts >= box.lower) & (starts <= box.upper))[:, self.loop.columns].all(axis=1)
             self._is_refuted = self._is_refuted or (
                 bool(inside.any()) and self._refutes(starts[inside], found.steps)
@@ -149,7 +186,7 @@ class Prover:
             return proof
         part = budget.part(_LAST_SHARE if is_safe or has_ending else _SETTLING_SHARE)
         tube, found = self._settling(part, is_safe)
-        if tube and (found <= 0 or (found := self._bound(tube, part)) <= 0):
+        if tube and (found <= 0 or (found := self._bound_of_approach(tube, part)) <= 0):
             assert tube.settling is not None
             found = proof.upper if is_safe else max(upper, found, tube.settling.most_excess)
             return Proof(found, proof.returning, tube.settling)
@@ -158,17 +195,31 @@ class Prover:
             return Proof(max(upper, found), tube.claim) if found <= 0 else proof
         return proof
 
-    def estimate(self, budget: Budget, ceiling: float, for_all_time: bool) -> float:
-        """Estimate the work of proving that runs settle, or else of the horizon, up to a ceiling."""
-        tubes: list[Tube | None] = []
-        if self._problem.limits.n_terminal or not for_all_time:
-            tubes.append(Tube(self._horizon, self.loop))
-        if for_all_time:
-            is_safe = self._invariance is not None and starts_anywhere(self._problem)
-            tube, upper = self._settling(budget, is_safe)
-            tubes += [self._invariance] * is_safe + [tube] * (upper > 0)
-        spent = budget.work_spent
-        return spent + sum(Branching(tube, budget).estimate(ceiling) if tube else math.inf for tube in tubes)
+    def estimate(self, budget: Budget, ceiling: float, for_all_time: bool) -> Estimate:
+        """Estimate the work of the proofs that are still to be done, up to a ceiling."""
+        horizon, has_ending = Tube(self._horizon, self.loop), self._problem.limits.n_terminal > 0
+        invariance = self._invariance if for_all_time and starts_anywhere(self._problem) else None
+        first = [horizon] * has_ending + [invariance] if invariance else [horizon]
+        safety = _work_of(first, budget, ceiling)
+        if not for_all_time or safety >= ceiling:
+            return Estimate(safety, safety)
+        tube, upper = self._settling(budget, invariance is not None)
+        whole = safety if invariance or has_ending else 0.0
+        if tube is not None and upper > 0:
+            self._way, work = _cheapest_way(tube, budget, ceiling)
+            whole += work
+        return Estimate(safety, math.inf if tube is None else whole)
+
+    def _bound_of_approach(self, tube: Tube, budget: Budget) -> float:
+        """Bound the excesses on the way to the tails."""
+        way, upper = self._way, -math.inf
+        if not way or way[0].settling is not tube.settling:
+            planning = budget.part(_PLANNING_SHARE)
+            way = _cheapest_way(tube, planning, budget.work_left)[0] if may_have_basin(tube) else [tube]
+        for part in way:
+            if (upper := max(upper, self._bound(part, budget))) > 0:
+                break
+        return upper
 
     @cached_property
     def _invariance(self) -> Tube | None:
@@ -198,11 +249,20 @@ class Prover:
 
         Also return its bound if the box needs no cut, and else infinity.
         """
+        if is_safe not in self._approaches:
+            tube, upper = self._new_approach(budget, is_safe)
+            if tube is None:
+                return None, math.inf
+            self._approaches[is_safe] = tube, upper
+        return self._approaches[is_safe]
+
+    def _new_approach(self, budget: Budget, is_safe: bool) -> tuple[Tube | None, float]:
         problem = self._problem
         if self._is_refuted or len(problem.start_box.profiled):
             return None, math.inf
         settling = Settling.find(self.loop, budget, not is_safe)
-        if settling is None and not is_safe and self.loop.precision == "single" and self._step is None:
+        may_be_rounding = self.loop.precision == "single" and self._step is None and not problem.noise
+        if settling is None and not is_safe and may_be_rounding:
             # The equilibrium may lie within rounding of a limit.
             settling = Settling.find(ClosedLoop(problem, self._controller, "double"), budget)
         if settling is None:

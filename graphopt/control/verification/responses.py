@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...solvers.arrays import Bools, Floats
+from ...solvers.arrays import Floats
 from .budget import Budget
 from .enclosure.rounding import EPSILON, UPWARD
 
 # The responses are cut off where a disturbance has fallen to this share of the states' scales.
 _NEGLIGIBLE = 1e-7
-_STEPS_AT_ONCE = 16
+STEPS_AT_ONCE = 16
 _WORK_PER_STEP = 3e-6
 _WORK_PER_NUMBER = 2e-9
 _WORK_PER_PRODUCT = 5e-11
@@ -32,6 +32,8 @@ class Responses(NamedTuple):
     """Each matrix has a column for each disturbance w, and then for each r."""
 
     transition: Floats
+    #: The matrix [I B].
+    entering: Floats
     observed: Floats
     #: Σ C·Aᵏ·B, Σ |C·Aᵏ·B|, and the most by which rounding has changed either.
     total: Floats
@@ -46,12 +48,11 @@ class Responses(NamedTuple):
     @classmethod
     def of(cls, a: Floats, b: Floats, c: Floats, scales: Floats, budget: Budget) -> Responses | None:
         """Return None if the responses do not die away within the budget."""
-        n, response = len(a), np.hstack([np.eye(len(a)), b])
-        block = np.empty((_STEPS_AT_ONCE, *response.shape))
+        n = len(a)
+        entering = response = np.hstack([np.eye(n), b])
         total, sizes = np.zeros((2, *response.shape))
         absolute, peak, steps = np.zeros((len(c), response.shape[1])), np.zeros(c.shape), 0
-        work = _WORK_PER_STEP + absolute.size * (_WORK_PER_NUMBER + _WORK_PER_PRODUCT * n)
-        radius = spectral_radius(a, scales)
+        work, radius = _WORK_PER_STEP + product_work(absolute.size, n), spectral_radius(a, scales)
         if not (
             radius < 1 and work * np.log(_NEGLIGIBLE) / np.log(max(radius, _NEGLIGIBLE)) < budget.work_left
         ):
@@ -59,29 +60,25 @@ class Responses(NamedTuple):
         while not (np.abs(response[:, :n]) @ scales < _NEGLIGIBLE * scales).all():
             if budget.exhausted:
                 return None
-            for place in range(_STEPS_AT_ONCE):
-                block[place], response = response, a @ response
+            block, response = next_steps(a, response)
             seen = np.abs(c @ block)
             absolute, peak = absolute + seen.sum(axis=0), np.maximum(peak, seen[:, :, :n].max(axis=0))
             total, sizes = total + block.sum(axis=0), sizes + np.abs(block).sum(axis=0)
-            steps += _STEPS_AT_ONCE
-            budget.spend(work * _STEPS_AT_ONCE)
+            steps += STEPS_AT_ONCE
+            budget.spend(work * STEPS_AT_ONCE)
         doubt = 2 * (n + steps) * EPSILON * np.abs(c) @ sizes
         leak = (2 * n * EPSILON * np.abs(a) @ sizes + np.abs(response)) * UPWARD
-        return cls(a, c, c @ total, absolute + 2 * doubt, doubt, peak + doubt[:, :n], leak, steps)
+        return cls(a, entering, c, c @ total, absolute + 2 * doubt, doubt, peak + doubt[:, :n], leak, steps)
 
-    def stay_within(self, generators: Floats, bounds: Floats) -> tuple[Bools, int]:
-        """Return whether |C·Aᵏ·G·ε| ≤ bounds at every k, for each matrix G, and the steps that this took.
 
-        A set is followed until the box about it passes the test by `peak`, as a disturbance would.
-        """
-        passed, open_sets = np.zeros(len(generators), bool), np.arange(len(generators))
-        rounding, step = len(self.transition) * EPSILON * np.abs(self.observed.T), 0
-        while len(open_sets) and step < self.steps:
-            radius = np.abs(generators).sum(axis=2)
-            is_small = (radius @ self.peak.T * UPWARD <= bounds).all(axis=1)
-            passed[open_sets[is_small]] = True
-            reach = np.abs(self.observed @ generators).sum(axis=2) + radius @ rounding
-            going = ~is_small & (reach * UPWARD <= bounds).all(axis=1)
-            open_sets, generators, step = open_sets[going], self.transition @ generators[going], step + 1
-        return passed, step
+def next_steps(transition: Floats, response: Floats) -> tuple[Floats, Floats]:
+    """Return the responses at a few steps from this one on, and the one after those."""
+    block = np.empty((STEPS_AT_ONCE, *response.shape))
+    for place in range(STEPS_AT_ONCE):
+        block[place], response = response, transition @ response
+    return block, response
+
+
+def product_work(size: int, n: int) -> float:
+    """Estimate the work of so many sums of n products, and of adding up their sizes."""
+    return size * (_WORK_PER_NUMBER + _WORK_PER_PRODUCT * n)

@@ -64,10 +64,10 @@ def sample(
     return np.clip(0.5 + centered * np.resize(_STRETCHES, count)[:, None], 0, 1)
 
 
-def corners(claim: Claim, generator: np.random.Generator) -> Floats:
+def corners(claim: Claim, generator: np.random.Generator, effort: float = 1.0) -> Floats:
     """Return the corners of the unit cube, or random ones if they are too many."""
     box, simulated = claim.box, _SIMULATED_CORNER_WORK / (claim.simulation_work(2) - claim.simulation_work(1))
-    count = int(np.clip(simulated, _FEWEST_CORNERS, _MOST_CORNERS))
+    count = int(np.clip(effort * simulated, _FEWEST_CORNERS, _MOST_CORNERS))
     points = generator.integers(2, size=(count, len(box.names))).astype(float)
     if 2 ** len(box.free) <= count:
         points = points[: 2 ** len(box.free) * (1 + bool(claim.problem.noise))]
@@ -82,7 +82,8 @@ def search(
 ) -> Findings:
     """Sample the claim's box, and improve the best samples by projected gradient ascent.
 
-    No step of ascent begins after the deadline, which is by `time.perf_counter`.
+    No step of ascent begins after the deadline, which is by `time.perf_counter`. With an `effort` below 1,
+    none does once the best point is a corner that cannot be improved.
     """
     box, undefined = claim.box, []
 
@@ -94,7 +95,7 @@ def search(
         values = claim.excesses(run).swapaxes(0, 1).reshape(len(points), -1)
         return np.where(values < np.inf, values, -np.inf)
 
-    points = np.vstack([sample(claim, generator, effort, deadline), corners(claim, generator)])
+    points = np.vstack([sample(claim, generator, effort, deadline), corners(claim, generator, effort)])
     values = excesses(points)
     worst = values.max(axis=1, initial=-np.inf)
     if len(free := box.free) and np.isfinite(worst).any():
@@ -118,6 +119,8 @@ def search(
                 (objectives_of(iterates + differences) - objectives) / differences.sum(axis=2)
             ).T
             slopes[((iterates == 0) & (slopes < 0)) | ((iterates == 1) & (slopes > 0))] = 0
+            if effort < 1 and not slopes[objectives.argmax()].any():
+                break
             slopes /= np.abs(slopes).max(axis=1, keepdims=True) + 1e-300
             trials = np.clip(iterates + (_STRIDES[:, None] * stride)[:, :, None] * slopes, 0, 1)
             reached = objectives_of(trials)

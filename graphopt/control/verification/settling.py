@@ -1,12 +1,11 @@
 """Divides the constants' ranges into cells, and finds a tail for each."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ...solvers.arrays import Bools, Floats
+from ...solvers.arrays import Bools, Floats, Ints
 from .budget import Budget
 from .closed_loop import ClosedLoop
 from .enclosure import Zonotopes
@@ -20,8 +19,12 @@ _MOST_ROWS = 3000
 _MOST_CELLS = 4096
 # A cell is cut unless it leaves a tube this share of the room that a single point of it would.
 _ROOM_SHARE = 0.06
+# Under noise a tube never shrinks to a point, so it needs more.
+_ROOM_SHARE_UNDER_NOISE = 0.2
 # A side narrower than this share of its whole range is not cut.
 _NARROWEST = 1e-3
+# A short chord fits best, which shows convergence. A long one leaves a tube more room.
+_CHORD_STRETCHES = (0.85, 1.1, 1.5)
 _TIME_CONSTANTS_TO_DECAY = 16
 _SHORTEST_TIME_CONSTANT = 8  # in steps, so that an oscillation does not look like a standstill
 _WORK_PER_TANGENT = 2e-3
@@ -47,28 +50,58 @@ class Settling:
     def __init__(self, loop: ClosedLoop, cells: list[Cell]) -> None:
         self.loop, self.cells = loop, cells
         self.lower, self.upper = (np.array([cell[side] for cell in cells]) for side in range(2))
+        #: The entries that come to rest.
+        self.moving = cells[0].tail.tangent.whole.moving
+        self._read = np.append(self.moving, np.arange(loop.n_moving, len(loop.scales)))
+        self._points = np.array([cell.tail.tangent.point[: len(loop.scales)] for cell in cells])
+        self._shifts = np.array([cell.tail.shift for cell in cells])
+        self._entries = [cell.tail.entry(cell.certificate) for cell in cells]
+        # For each cell, how large y may be on entering. Its rows are the last that a tail observes.
+        self._goal_sizes = np.array([entry.bounds[0, -len(self.moving) :] for entry in self._entries])
 
     @classmethod
     def find(cls, loop: ClosedLoop, budget: Budget, has_limits: bool = True) -> Settling | None:
         """Return None if some constants have no tail, or if the budget runs out."""
-        box = loop.problem.start_box
+        if (tangent := _first_equilibrium(loop, budget)) is None:
+            return None
+        found = cls._with_slopes(tangent, 0.0, budget, has_limits)
+        is_best = found is not None and (found.converges or not loop.is_the_model)
+        if (
+            not is_best
+            and len(tangent.whole.noise)
+            and (stretch := _best_stretch(tangent, budget, has_limits))
+        ):
+            return cls._with_slopes(tangent, stretch, budget, has_limits) or found
+        return found
+
+    @classmethod
+    def _with_slopes(
+        cls, first: Tangent, stretch: float, budget: Budget, has_limits: bool
+    ) -> Settling | None:
+        loop, box = first.whole.loop, first.whole.loop.problem.start_box
         whole_lower, whole_upper = box.lower[loop.constants], box.upper[loop.constants]
-        first = _first_equilibrium(loop, budget)
-        pending = [(whole_lower, whole_upper, first)]
+        pending: list[tuple[Floats, Floats, Tangent | None]] = [(whole_lower, whole_upper, first)]
         cells: list[Cell] = []
+        best = None
+        room_share = _ROOM_SHARE_UNDER_NOISE if loop.problem.noise else _ROOM_SHARE
         while pending and len(pending) + len(cells) < _MOST_CELLS and not budget.exhausted:
             lower, upper, tangent = pending.pop(0)
             if tangent is None:
                 return None
-            tail, span = Tail(tangent, budget), Zonotopes.box(lower[None], upper[None])
+            tail = _tail_about(tangent, stretch, budget)
+            widths = Zonotopes.box(lower[None], upper[None]).error[0]
+            found = _certified(tail, widths, has_limits)
             shares = (upper - lower) / np.where(whole_upper > whole_lower, whole_upper - whole_lower, 1.0)
-            found = _certified(tail, span.error[0], has_limits)
             if (shares > _NARROWEST).any():
-                if (best := _certified(tail, 0 * shares, has_limits)) is None:
+                if found is None and tail.least_causes(0 * widths, has_limits) is None:
                     return None
-                if found is None or _is_far_worse(found, best):
-                    side = _side_to_cut(tail, span.error[0], shares)
-                    pending += _halves(tail, lower, upper, side, budget)
+                # A cell that does about as well as the last point that was tried needs no point of its own.
+                if best is None or (found and _is_far_worse(found, best, room_share)):
+                    best = _certified(tail, 0 * widths, has_limits)
+                if best is None:
+                    return None
+                if found is None or _is_far_worse(found, best, room_share):
+                    pending += _halves(tail, lower, upper, _side_to_cut(tail, widths, shares), budget)
                     continue
             if found is None:
                 return None
@@ -94,28 +127,58 @@ class Settling:
         """About the steps in which the slowest disturbance falls by a factor of e."""
         return max(_SHORTEST_TIME_CONSTANT, self.decay_steps // _TIME_CONSTANTS_TO_DECAY)
 
-    def reached_by(self, sets: Zonotopes) -> Bools:
-        reached = np.zeros(len(sets.center), bool)
-        for cell, members in self._cells_of(sets):
-            reached[members] = cell.tail.entered_by(sets.sets(members), cell.certificate)
+    def reached_by(self, sets: Zonotopes, budget: Budget) -> Bools:
+        """Return whether each set's free response stays within its tail's goal."""
+        y, numbers = self.deviations(sets), self._numbers(sets.entries(slice(self.loop.n_moving, None)))
+        reached = (np.maximum(-y.lower, y.upper) <= self._goal_sizes[numbers]).all(axis=1)
+        for number in np.unique(numbers[reached]):
+            members = reached & (numbers == number)
+            reached[members] = self._entries[number].admits(y.sets(members), budget)
         return reached
+
+    def deviations(self, sets: Zonotopes) -> Zonotopes:
+        """Return each set's distance y from its equilibrium. It is undefined if no one cell holds the set."""
+        numbers, entries = self._numbers(sets.entries(slice(self.loop.n_moving, None))), self._read
+        shifts, points = self._shifts[numbers], self._points[numbers]
+        identities = np.broadcast_to(np.eye(len(self.moving)), (len(shifts), *(len(self.moving),) * 2))
+        y = sets.entries(entries).mapped(np.concatenate([identities, -shifts], axis=2), points[:, entries])
+        return y.where(numbers >= 0)
+
+    def displaced(self, y: Zonotopes, constants: Zonotopes) -> Zonotopes:
+        """The inverse of `deviations`. A running total may be anything, since nothing reads it."""
+        numbers, n = self._numbers(constants), self.loop.n_moving
+        points, places = self._points[numbers], np.eye(n)[:, self.moving]
+        moves = y.plus(constants.mapped(self._shifts[numbers], points[:, n:])).mapped(places)
+        states = Zonotopes.box(points[:, :n], points[:, :n]).plus(moves)
+        return Zonotopes.joined(states, constants).where(numbers >= 0)
 
     def distances(self, sets: Zonotopes) -> Floats:
         """Return how far each set reaches from its equilibrium, summed over the entries in their scales."""
-        distances = np.full(len(sets.center), np.inf)
-        for cell, members in self._cells_of(sets):
-            y, moving = cell.tail.deviations(sets.sets(members)), cell.tail.tangent.whole.moving
-            distances[members] = (np.maximum(-y.lower, y.upper) / self.loop.scales[moving]).sum(axis=1)
-        return distances
+        y = self.deviations(sets)
+        return np.asarray((np.maximum(-y.lower, y.upper) / self.loop.scales[self.moving]).sum(axis=1))
 
-    def _cells_of(self, sets: Zonotopes) -> Iterator[tuple[Cell, Bools]]:
-        constants = sets.entries(slice(self.loop.n_moving, None))
-        holds = ((self.lower <= constants.lower[:, None]) & (constants.upper[:, None] <= self.upper)).all(
-            axis=2
-        )
-        numbers = np.where(holds.any(axis=1), holds.argmax(axis=1), -1)
-        for number in np.unique(numbers[numbers >= 0]):
-            yield self.cells[number], numbers == number
+    def _numbers(self, constants: Zonotopes) -> Ints:
+        """Return the first cell that holds each set of constants, or −1."""
+        lower, upper = constants.lower[:, None], constants.upper[:, None]
+        holds = ((self.lower <= lower) & (upper <= self.upper)).all(axis=2)
+        return np.where(holds.any(axis=1), holds.argmax(axis=1), -1)
+
+
+def _best_stretch(tangent: Tangent, budget: Budget, has_limits: bool) -> float:
+    """Noise may swing an argument so widely that a tangent fits its curve badly, and a chord does better."""
+
+    def merit(stretch: float) -> tuple[bool, float]:
+        widths = np.zeros(len(tangent.whole.constants))
+        found = _certified(_tail_about(tangent, stretch, budget), widths, has_limits)
+        return (found[1].converges, found[0].room) if found else (False, 0.0)
+
+    return max((0.0, *_CHORD_STRETCHES), key=merit)
+
+
+def _tail_about(tangent: Tangent, stretch: float, budget: Budget) -> Tail:
+    """With a stretch of zero, the slopes are the tangent's own."""
+    tail = Tail(tangent, budget)
+    return Tail(tail.with_chords(stretch), budget) if stretch and tail.responses else tail
 
 
 def _certified(tail: Tail, widths: Floats, has_limits: bool) -> tuple[Certificate, Ending] | None:
@@ -130,8 +193,8 @@ def _certified(tail: Tail, widths: Floats, has_limits: bool) -> tuple[Certificat
     return widest, ending
 
 
-def _is_far_worse(found: tuple[Certificate, Ending], best: tuple[Certificate, Ending]) -> bool:
-    return found[0].room < _ROOM_SHARE * best[0].room or found[1].converges < best[1].converges
+def _is_far_worse(found: tuple[Certificate, Ending], best: tuple[Certificate, Ending], share: float) -> bool:
+    return found[0].room < share * best[0].room or found[1].converges < best[1].converges
 
 
 def _side_to_cut(tail: Tail, widths: Floats, shares: Floats) -> int:

@@ -97,13 +97,13 @@ def why_unknown(
 def _with_ending(verdict: Verdict, settling: Settling | None) -> Verdict:
     if settling is None:
         return verdict
-    problem, (offsets, has_set_point) = settling.loop.problem, offsets_of(settling)
+    problem, (offsets, set_point, origin) = settling.loop.problem, offsets_of(settling)
     names, settles = list(problem.states), np.isfinite(offsets)
     order = np.argsort(-offsets / problem.scales.states.scale, kind="stable")[(~settles).sum() :]
     words = " It is proved that runs end"
     if settling.converges:
         words = f" It is proved that runs{' under the same noise' * bool(problem.noise)} merge, and end"
-    words += f" near {'the set point' if has_set_point else "the loop's equilibrium"}"
+    words += f" near {origin}"
     if constants := [name for name in problem.ranges if name not in problem.noise]:
         words += f" for constant {_listed(constants)}"
     distances = (f"{_rounded_up(offsets[index])} in {names[index]}" for index in order[:_NAMED_OFFSETS])
@@ -112,7 +112,11 @@ def _with_ending(verdict: Verdict, settling: Settling | None) -> Verdict:
     if not settles.all():
         words += f" These states run free: {_listed([names[index] for index in np.flatnonzero(~settles)])}."
     return replace(
-        verdict, statement=verdict.statement + words, converges=settling.converges, offsets=offsets
+        verdict,
+        statement=verdict.statement + words,
+        converges=settling.converges,
+        offsets=offsets,
+        set_point=set_point,
     )
 
 

@@ -22,6 +22,7 @@ from .enclosure import Zonotopes, kernel
 from .enclosure.enclosure import inverses
 from .enclosure.program import Record
 from .enclosure.rounding import EPSILON, TINY, UPWARD
+from .entry import Entry
 from .linear_model import Gains, Tangent
 from .responses import Responses
 
@@ -34,8 +35,8 @@ _WORK_PER_GAIN = 3e-10
 # response of a box that has one of these shares of the scales.
 _MULTIPLES = np.array([1.05, 1.2, 1.6, 3.0])
 _SHARES = 0.5 ** np.append(np.arange(12), [13, 15, 18, 22, 27])
-_WORK_PER_TEST_STEP = 3e-5
-_WORK_PER_TEST_NUMBER = 1e-9
+# The first pass finds the noise, the second the remainders that it causes, and the third their effect.
+_PASSES_FOR_CHORDS = 3
 
 
 class Bounds(NamedTuple):
@@ -60,7 +61,10 @@ class Image(NamedTuple):
 
 
 class Certificate(NamedTuple):
-    """From a set whose free response stays within `goal`, the causes stay within `causes` for ever."""
+    """From a set whose free response stays within `goal`, the causes stay within `causes` for ever.
+
+    At first the response may be larger, as `Entry` explains.
+    """
 
     #: How far each constant may be from the reference point's.
     widths: Floats
@@ -107,7 +111,7 @@ class Tail:
         self._doubt = np.vstack([doubt, np.zeros((len(moving), program.n_rows))])
 
         # The remainder of a linear atom is only rounding, so it needs no impulse response of its own.
-        curved = np.append(whole.noise, program.n_inputs + np.flatnonzero(program.has_symbol))
+        curved = np.append(whole.noise, program.n_inputs + np.flatnonzero(program.is_curved))
         lasting = self._lasting = np.append(moving, curved)
         self.responses = None
         if np.isfinite(value).all():
@@ -177,7 +181,7 @@ class Tail:
         given = np.zeros((count, program.n_inputs))
         given[:, whole.constants], given[:, whole.noise] = widths, whole.noise_ranges.error * (not at_rest)
         # The free response leaks as a disturbance of its size would, once while followed and once when boxed.
-        earlier[:, whole.moving] += 2 * free[:, self._y]
+        earlier[:, whole.moving] += 2 * now[:, whole.moving]
         small = self._small_constant + now @ self._small_now.T + earlier @ self._small_earlier.T
         given[:, self._small] = small * UPWARD
         low[:, : program.n_inputs], high[:, : program.n_inputs] = -given, given
@@ -211,21 +215,26 @@ class Tail:
                 break
         return found, uppers
 
+    def least_causes(self, widths: Floats, has_limits: bool) -> Bounds | None:
+        """Return the causes that hold for ever from the equilibrium itself, if any do within the limits."""
+        if self.responses is None:
+            return None
+        least, (upper,) = self._invariant(widths, np.zeros((1, len(self._reference))), has_limits)
+        return None if np.isnan(upper) else least
+
     def certificate(
         self, widths: Floats, has_limits: bool = True, most_room: float = np.inf
     ) -> Certificate | None:
         """Find a wide goal for constants within these widths. Without limits, steps need only be defined."""
-        if self.responses is None:
+        if (least := self.least_causes(widths, has_limits)) is None:
             return None
-        none = np.zeros((1, len(self._reference)))
-        least, (upper,) = self._invariant(widths, none, has_limits)
-        if np.isnan(upper):
-            return None
-        # A tube ends up about as wide as the response to those causes.
-        reach = self.responses.absolute @ np.maximum(-least.below, least.above)[0, self._lasting]
+        assert self.responses is not None
+        # A tube ends up about as wide as the response to those causes. `Entry` allows for some of it.
+        sides = np.sort([-least.below[0], least.above[0]], axis=0)[:, self._lasting]
+        allowed, reach = sides @ self.responses.absolute.T
         box = self.responses.peak @ self._whole.loop.scales[self._whole.moving]
         multiples, shares = (grid.ravel() for grid in np.meshgrid(_MULTIPLES, _SHARES))
-        goals = multiples[:, None] * reach + shares[:, None] * box
+        goals = multiples[:, None] * reach - allowed + shares[:, None] * box
         causes, uppers = self._invariant(widths, goals, has_limits)
         rooms = np.where(np.isnan(uppers), 0.0, shares * (multiples - 1))
         rooms[rooms > most_room] = 0.0
@@ -248,25 +257,25 @@ class Tail:
             ((above - below) @ self._absolute[self._y].T / whole.loop.scales[whole.moving]).max(axis=1)
         )
 
-    def deviations(self, sets: Zonotopes) -> Zonotopes:
-        """Return y for sets of the loop's entries."""
-        entries = np.append(self._whole.moving, self._whole.constants)
-        matrix = np.hstack([np.eye(len(self.shift)), -self.shift])
-        return sets.entries(entries).mapped(matrix, self.tangent.point[entries])
+    def with_chords(self, stretch: float) -> Tangent:
+        """Give each curve the slope of its chord, over so many times the range that noise gives it."""
+        whole, none = self._whole, np.zeros((1, len(self._reference)))
+        program, causes = whole.program, Bounds(*np.zeros((2, 1, whole.program.n_rows)))
+        for _ in range(_PASSES_FOR_CHORDS):
+            causes, middle, radius, *_ = self.image(causes, np.zeros(len(whole.constants)), none)
+        lower, upper = (self._reference + middle + sign * stretch * radius for sign in (-1, 1))
+        known = lower[:, : program.n_forms], upper[:, : program.n_forms]
+        chords = program.record(lower[:, self._inputs], upper[:, self._inputs], known).forms[
+            0, :, kernel.SLOPE
+        ]
+        is_curve = np.repeat(program.code.kinds >= 0, np.diff(program.code.first_forms))
+        return Tangent(whole, self.tangent.point, np.where(is_curve, chords, np.nan))
 
-    def entered_by(self, sets: Zonotopes, certificate: Certificate) -> Bools:
-        """Return whether each set's free response stays within the goal."""
+    def entry(self, certificate: Certificate) -> Entry:
         assert self.responses is not None
-        y, bounds = self.deviations(sets), certificate.goal[self._y]
-        entered = (np.maximum(-y.lower, y.upper) <= bounds).all(axis=1)
-        if entered.any():
-            y = y.sets(entered)
-            parts = y.center[:, :, None], y.generators, y.error[:, :, None] * np.eye(len(bounds))
-            generators = np.concatenate(parts, axis=2)
-            entered[entered], steps = self.responses.stay_within(generators, certificate.goal)
-            size = generators[:, 0].size * len(self._reference)
-            self._budget.spend(steps * (_WORK_PER_TEST_STEP + _WORK_PER_TEST_NUMBER * size))
-        return entered
+        least = np.minimum(-certificate.causes.below, certificate.causes.above)[0, self._lasting]
+        scales = self._whole.loop.scales[self._whole.moving]
+        return Entry(self.responses, certificate.goal, least, scales, self._budget)
 
     def _narrowed(self, causes: Bounds, widths: Floats, at_rest: bool) -> Image:
         """Once the free response has died away, each image of the causes holds after some more time."""

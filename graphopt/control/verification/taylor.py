@@ -28,7 +28,8 @@ class Series:
 
     def __getitem__(self, k: int) -> Term:
         while len(self._terms) <= k:
-            self._terms.append(self._later(len(self._terms)))
+            term = self._later(len(self._terms))
+            self._terms.append(term and self._algebra.builder.shortened(term))
         return self._terms[k]
 
     # The table of functions states derivatives with these operators.

@@ -23,9 +23,11 @@ MOST_SYMBOLS = 2000
 _STEPS_BETWEEN_TESTS = 4
 # A box closes in if its distance falls to this share within one time constant of the loop.
 _PROGRESS = 0.95
+# That is tested at least once in so many steps.
+_LONGEST_REVIEW = 40
 # The work of a step besides that of the enclosure, in the units of `Budget`.
 _WORK_PER_SWEEP = 2e-4  # for NumPy's calls, which take as long for one box as for a few
-_WORK_PER_NUMBER = 1e-8  # of a set's generators
+_WORK_PER_NUMBER = 6e-9  # of a set's generators
 
 
 class Enclosed(NamedTuple):
@@ -33,11 +35,19 @@ class Enclosed(NamedTuple):
 
     #: A bound on every excess; infinite if the box could not be followed to the claim's end.
     upper: Floats
-    #: (boxes, sides): how much each side of the box widens the enclosure.
+    #: (boxes, sides): how much each side of the box widens the enclosure, to first order.
     influence: Floats
+    #: In the same measure, the whole width of the inputs.
+    input_widths: Floats
     #: How far it was followed, and the work of that, without the batch's own.
     steps: Ints
     work: Floats
+
+    @classmethod
+    def of_none(cls, count: int, n_sides: int) -> Enclosed:
+        """For so many boxes, before any step."""
+        widths, work = np.zeros((2, count))
+        return cls(np.full(count, -np.inf), np.zeros((count, n_sides)), widths, np.zeros(count, int), work)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,10 +98,7 @@ class Tube:
         """Each box has a row of `lower` and of `upper`. If it `stops`, it does so at any excess above 0."""
         claim, loop, count, kept = self.claim, self.loop, len(lower), len(self.sides)
         limits, has_goal = claim.problem.limits, claim.returns or self.settling is not None
-        found = Enclosed(
-            np.full(count, -np.inf), np.zeros((count, kept)), np.zeros(count, int), np.zeros(count)
-        )
-        now, alive = loop.start(lower, upper, self.sides), np.arange(count)
+        found, now, alive = Enclosed.of_none(count, kept), self._start(lower, upper), np.arange(count)
         distances = np.full(count, np.inf)
         for step in range(1, claim.steps + 1):
             if budget.seconds_left <= 0:
@@ -109,12 +116,20 @@ class Tube:
             for sets, scales in (now, loop.scales), (u, claim.problem.ports.inputs.unit):
                 shares = np.abs(sets.generators[:, :, :kept]) / scales[:, None]
                 found.influence[alive] += np.minimum(shares, 1).sum(axis=1)
+            widths = (u.upper - u.lower) / claim.problem.ports.inputs.unit
+            found.input_widths[alive] += np.fmin(widths, 1).sum(axis=1)
             going = worst <= 0 if stops and step < claim.steps else ~np.isnan(worst)
             found.upper[alive] = np.where(going, np.maximum(found.upper[alive], worst), np.inf)
-            going &= ~self._has_arrived(now, step)
-            if self.settling is not None and step % self.settling.time_constant == 0:
+            if not has_goal:
+                going &= step < claim.steps
+            elif claim.returns or step % _STEPS_BETWEEN_TESTS == 0:
+                earlier_work = budget.work_spent
+                going &= ~self._has_arrived(now, lower[alive], upper[alive], budget)
+                found.work[alive] += (budget.work_spent - earlier_work) / len(alive)
+            if self.settling is not None and step % self._steps_between_reviews == 0:
                 earlier, distances[alive] = distances[alive], self.settling.distances(now)
-                is_stuck = going & (step > self.patience) & ~(distances[alive] < _PROGRESS * earlier)
+                progress = _PROGRESS ** (self._steps_between_reviews / self.settling.time_constant)
+                is_stuck = going & (step > self.patience) & ~(distances[alive] < progress * earlier)
                 found.upper[alive[is_stuck]], going = np.inf, going & ~is_stuck
             if not going.all():
                 now, alive = now.sets(going), alive[going]
@@ -124,15 +139,26 @@ class Tube:
         found.upper[alive] = np.inf
         return found
 
-    def _has_arrived(self, now: Zonotopes, step: int) -> Bools:
-        claim, n = self.claim, self.loop.n_moving
-        if claim.returns:
-            return claim.holds(now.lower[:, :n], now.upper[:, :n])
-        if self.settling is None:
-            return np.full(len(now.center), step == claim.steps)
-        return (
-            np.zeros(len(now.center), bool) if step % _STEPS_BETWEEN_TESTS else self.settling.reached_by(now)
-        )
+    @cached_property
+    def _steps_between_reviews(self) -> int:
+        """How often a box must show that it closes in on its tail."""
+        assert self.settling is not None
+        return min(self.settling.time_constant, _LONGEST_REVIEW)
+
+    def failures(self, middles: Floats, steps: int, budget: Budget) -> Floats:
+        """Return those of some boxes' middles from which a simulation of so many steps fails."""
+        claim = self.claim if self.claim.returns else self.claim.lasting(steps)
+        budget.spend(claim.simulation_work(len(middles)))
+        return np.asarray(middles[np.isinf(claim.steps_needed(claim.run(claim.with_held_noise(middles))))])
+
+    def _start(self, lower: Floats, upper: Floats) -> Zonotopes:
+        return self.loop.start(lower, upper, self.sides)
+
+    def _has_arrived(self, now: Zonotopes, lower: Floats, upper: Floats, budget: Budget) -> Bools:
+        """Return whether the sets from these boxes are back in the claim's box, or else in their tails."""
+        if self.settling is not None:
+            return self.settling.reached_by(now, budget)
+        return self.claim.holds(now.lower[:, : self.loop.n_moving], now.upper[:, : self.loop.n_moving])
 
     def _with_profiles(self, now: Zonotopes, starts: Floats, step: int) -> Zonotopes:
         box = self.claim.box

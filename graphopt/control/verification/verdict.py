@@ -14,6 +14,7 @@ from ..model.plant import Trajectories
 from ..model.problem import ControlProblem
 from ..policy.controller import Controller
 from ..policy.records import ProblemRecord, VerdictRecord
+from .offsets import SetPoint
 from .undefined import explain_undefined
 
 CONFIDENCE = 0.99
@@ -119,9 +120,11 @@ class Verdict:
     scope: Literal["all time", "horizon"] | None = None
     #: Whether it is proved that runs merge, given the same signals and noise, and so end within `offsets`.
     converges: bool = False
-    #: For each state, a proved bound on its distance from the set point in the end, under any noise.
+    #: For each state, a proved bound on its distance from `set_point` in the end, under any noise.
     #: It is infinite for a state that runs free. None if nothing is proved of where runs end.
     offsets: Floats | None = None
+    #: From the constants' values, by name, to the states from which the offsets are measured.
+    set_point: SetPoint | None = field(default=None, repr=False)
     #: The coarsest exported C whose rounding a proof covers.
     precision: Literal["single", "double"] | None = None
     #: Whether it is about the differential equations themselves, between the sampling instants too.

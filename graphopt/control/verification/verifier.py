@@ -23,7 +23,7 @@ from .budget import Budget
 from .claims import Claim, starts_anywhere
 from .flow import Flow
 from .long_run import arrival_at_bound
-from .prover import Proof, Prover
+from .prover import Estimate, Proof, Prover
 from .search import corners, sample, search, worst_noise
 from .statements import about_no_limits, proved, why_unknown
 from .verdict import CONFIDENCE, Statistics, Verdict, Witness, samples_needed
@@ -47,9 +47,12 @@ _CLOSEST_STARTS = 64
 _FOLLOWED_STARTS = 16
 _PAST_ARRIVAL = 1.02
 _MOST_FOLLOWED_STEPS = 50_000
-# An estimate of a proof's work may itself take this much, and stops at a figure that no user would wait for.
-_ESTIMATE_WORK = 10.0
-_LARGEST_ESTIMATE = 1e6
+# The first search has this share of the usual effort. The rest waits until a proof has failed.
+_GLANCE = 1 / 32
+#: An estimate of a proof's work may itself take this much. Most of that serves the proof too.
+ESTIMATE_WORK = 12.0
+#: It stops at a figure that no user would wait for.
+LARGEST_ESTIMATE = 1e5
 # Under a time limit, each attempt at a proof gets this many times the work of the last,
 _WORK_GROWTH = 8
 # unless that one used less than this share of its work, and so did not stop for want of it.
@@ -219,24 +222,27 @@ class Verifier:
         """Return one verdict from those of `decide` and of `decide_between_samples`."""
         return combined(sampled, continuous).about(self._problem_record, self._controller)
 
-    def estimate(self, work: float = _ESTIMATE_WORK, seconds: float = math.inf) -> float:
-        """Estimate, to within a factor of about ten, the work of the strongest proof that could apply.
+    def estimate(self, work: float = ESTIMATE_WORK, seconds: float = math.inf) -> Estimate:
+        """Estimate, to within a factor of about ten, the work that `decide` will then need.
 
-        That is the proof that runs settle safely, or for an episode the proof over the horizon. The result
-        is infinite if there is none, or if the estimate itself would take more than this work or time.
+        The strongest proof is that runs settle safely, or for an episode that over the horizon. A figure is
+        infinite if the estimate itself would take more than this work or time.
         """
         with one_blas_thread, np.errstate(all="ignore"):
             prover, budget = self._prover, Budget(work, seconds, self.total)
             if self._refuted:
-                return math.inf
+                return Estimate(math.inf, math.inf)
             has_profiles = bool(len(self._problem.start_box.profiled))
             is_lasting = not (has_profiles or is_batch(self._problem) or self._problem.terminal == "none")
-            return prover.estimate(budget, _LARGEST_ESTIMATE, is_lasting)
+            return prover.estimate(budget, LARGEST_ESTIMATE, is_lasting)
 
     @cached_property
     def _closest(self) -> Floats:
         """The starts that a search of the horizon finds to be nearest to a limit."""
-        findings = search(self._horizon, self._generator, self._deadline)
+        return self._search(_GLANCE)
+
+    def _search(self, effort: float) -> Floats:
+        findings = search(self._horizon, self._generator, self._deadline, effort)
         self._consider(np.vstack([findings.initial_states[:_CLOSEST_STARTS], findings.undefined[:1]]))
         return findings.initial_states[:_CLOSEST_STARTS]
 
@@ -276,7 +282,9 @@ class Verifier:
         if self._refuted:
             assert self._witness is not None
             steps = max(self._witness.step, self._horizon.steps)
-            upper = prover.bound(steps, budget(brief), _BOUND_SLACK * self._lower) if work else math.inf
+            # Recording a flow would take far longer than finding the violation did.
+            is_cheap = work and self._step is None
+            upper = prover.bound(steps, budget(brief), _BOUND_SLACK * self._lower) if is_cheap else math.inf
             return replace(_violated(self._problem, self._witness, None), upper=upper)
         touched = self._witness if self._worst > -ROUNDING else None
         statement = why_unknown(self._problem, self._steps_sought, touched, ambiguous, statistics)
@@ -299,7 +307,9 @@ class Verifier:
         if not proof.is_for_all_time and not self._refuted:
             self._search_further()
         if proof.upper == math.inf and not self._refuted and not budget.exhausted:
-            return Proof(self._prover.bound(self._horizon.steps, budget))
+            proof = Proof(self._prover.bound(self._horizon.steps, budget))
+        if proof.upper > 0 and not self._refuted and self._step is None:
+            self._search(1.0)
         return proof
 
     @property

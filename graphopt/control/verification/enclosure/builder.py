@@ -25,6 +25,11 @@ from .forms import INPUT, UNKNOWN, Atom, Form, Terms
 from .rounding import EXACT, LARGEST, PRECISIONS
 from .tables import table_formula
 
+# A shorter sum costs its readers less than a row of its own would.
+_LONGEST_SUM = 2
+# Fractions are compared with a whole number far faster than with a float.
+_LARGEST_FACTOR = int(LARGEST)
+
 
 class Unknown(NamedTuple):
     #: The row from which Newton's method starts.
@@ -123,6 +128,10 @@ class Builder:
     def stored(self, value: Value | float) -> Value:
         """Return the same value in a row of its own, so that it is computed, and rounded, only once."""
         return Value(self, Form.of_row(self.row_of(value)))
+
+    def shortened(self, value: Value) -> Value:
+        """Return the same value. A long sum gets a row, so that its readers need not add it up again."""
+        return self._atom(kernel.LINEAR, value.form) if len(value.form.coefficients) > _LONGEST_SUM else value
 
     @contextmanager
     def on_chip(self, precision: str) -> Iterator[None]:
@@ -238,9 +247,7 @@ class Builder:
             square = self._scaled(self._power(base, 2.0).form, scale)
             return self.apply("+", square, self._scaled(base, constant)) if constant else square
         # Constant factors are taken out, so that more products are found to be equal.
-        factors = sorted(
-            (form.scaled(1 / form.lead) for form in (left, right)), key=lambda form: form.direction
-        )
+        factors = [form.monic for form in sorted((left, right), key=lambda form: form.direction)]
         if max(size for form in factors for _, size in form.coefficients.values()) > math.sqrt(LARGEST):
             return self._atom(kernel.PRODUCT, left, right)
         return self._scaled(self._atom(kernel.PRODUCT, *factors).form, left.lead * right.lead)
@@ -285,7 +292,7 @@ class Builder:
         return Value(self, Form.of_number(Fraction(number)))
 
     def _scaled(self, form: Form, factor: Fraction) -> Value:
-        return self._checked(form.scaled(factor)) if abs(factor) < LARGEST else self._number(math.nan)
+        return self._checked(form.scaled(factor)) if abs(factor) < _LARGEST_FACTOR else self._number(math.nan)
 
     def _checked(self, form: Form) -> Value:
         """The plant's own arithmetic might overflow at a huge coefficient, even if later ones undo it."""

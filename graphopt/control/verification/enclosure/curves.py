@@ -6,6 +6,7 @@ the ends of those pieces, and its gap to a line has at most one more extremum in
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -18,9 +19,12 @@ from .rounding import PAD
 
 
 def inner[F: Callable[..., Any]](function: F, **more: Any) -> F:
-    """Compile a function that only kernels call. Without wrappers for Python, that is far faster."""
-    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False, **more}
-    return cast(F, njit(function, error_model="numpy", **options))
+    """Compile a function that only kernels call. Without wrappers for Python, that is far faster.
+
+    It is inlined by default, since a call would copy the descriptors of all the arrays that it is given.
+    """
+    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return cast(F, njit(function, error_model="numpy", **options | {"forceinline": True} | more))
 
 
 #: x / (1 + x), as in Monod's law or the equilibrium of a vapour.
@@ -48,7 +52,7 @@ _LARGEST_ANGLE = 1e9
 # A chord that is shorter than this share of its arguments would be mostly rounding, so a tangent is taken.
 _SHORTEST_CHORD = 1e-7
 # The search for a gap's extremum ends when its bound is loose by less than this share of the gap.
-_LOOSENESS = 0.006
+_LOOSENESS = 0.01
 _MOST_PROBES = 16
 # A probe stays this share of the bracket away from its ends, so that the bracket always shrinks.
 _END_CLEARANCE = 0.1
@@ -75,7 +79,8 @@ def _chained(place: int, curve: Curve, rest: Any) -> Any:
     def link(kind: int, parameter: float, x: float) -> Any:
         return (value(x), slope(x)) if kind == place else rest(kind, parameter, x)
 
-    return inner(link)
+    # The whole chain becomes one function, with a jump on the kind.
+    return inner(link, forceinline=place > 0)
 
 
 #: From a curve's kind, the atom's parameter and an argument to the value and the slope there.
@@ -93,7 +98,7 @@ def next_joint(kind: int, parameter: float, x: float) -> float:
     return _JOINTS[kind] if x < _JOINTS[kind] else np.inf
 
 
-@inner
+@partial(inner, forceinline=False)
 def _peak(
     kind: int,
     parameter: float,
@@ -118,12 +123,16 @@ def _peak(
         else:
             b, gap_b, slope_b = x, value - line * x, slope - line
         peak = min(sign * gap_a + abs(slope_a) * (b - a), sign * gap_b + abs(slope_b) * (b - a))
+        # The two tangents cross at this height. It is NaN or no better if one of them is vertical.
+        weight = abs(slope_b) / (abs(slope_a) + abs(slope_b))
+        crossing = weight * sign * gap_a + (1 - weight) * sign * gap_b + weight * abs(slope_a) * (b - a)
+        peak = crossing if crossing < peak else peak
         if peak - max(sign * gap_a, sign * gap_b) <= _LOOSENESS * (peak - base) + rounding:
             break
     return sign * peak
 
 
-@inner
+@partial(inner, forceinline=False)
 def relaxed(
     kind: int, parameter: float, low: float, high: float, line: float
 ) -> tuple[float, float, float, float, float, float, float]:

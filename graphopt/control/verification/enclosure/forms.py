@@ -14,6 +14,7 @@ from .rounding import EXACT, Precision
 
 #: The kinds of row that no operation computes.
 INPUT, UNKNOWN = -100, -101
+_ZERO, _ONE = Fraction(0), Fraction(1)
 
 
 class Terms(NamedTuple):
@@ -41,7 +42,7 @@ class Form:
 
     @classmethod
     def of_row(cls, row: int) -> Form:
-        return cls({row: (Fraction(1), 1.0)})
+        return cls({row: (_ONE, 1.0)})
 
     @classmethod
     def of_number(cls, value: Fraction) -> Form:
@@ -68,7 +69,7 @@ class Form:
 
     @property
     def offset(self) -> Fraction:
-        return self.coefficients[0][0] if 0 in self.coefficients else Fraction(0)
+        return self.coefficients[0][0] if 0 in self.coefficients else _ZERO
 
     @property
     def is_constant(self) -> bool:
@@ -87,11 +88,18 @@ class Form:
     def lead(self) -> Fraction:
         """The first coefficient that is not zero, leaving out the constant. It is 1 if there is none."""
         values = (value for row, (value, _) in sorted(self.coefficients.items()) if row and value)
-        return next(values, Fraction(1))
+        return next(values, _ONE)
+
+    @cached_property
+    def monic(self) -> Form:
+        """The multiple of this form whose lead is 1."""
+        return self if self.lead == 1 else self.scaled(1 / self.lead)
 
     @cached_property
     def direction(self) -> tuple[tuple[int, int, int], ...]:
         """It is equal for two forms just if each is an affine function of the other."""
+        if len(rows := self.rows) == 1:
+            return ((rows[0], int(bool(self.coefficients[rows[0]][0])), 1),)
         lead, pairs = self.lead, sorted(self.coefficients.items())
         return tuple((row, *(value / lead).as_integer_ratio()) for row, (value, _) in pairs if row)
 

@@ -20,6 +20,7 @@ from .rounding import EPSILON, LARGEST, PAD, TINY, UPWARD
 #: The kinds of atom besides the curves, which count from 0. Noise has no form. A choice has four: its two
 #: branches, its condition and the difference of its branches. A comparison compares one form with zero.
 LINEAR, NOISE, PRODUCT, CHOICE, LESS, AT_MOST, EQUAL, UNEQUAL = range(-1, -9, -1)
+MOST_FORMS = 4
 #: What is recorded of a row. `BELOW` and `ABOVE` bound an atom's remainder, and `JITTER` is the most by which
 #: noise and rounding move it.
 CENTER, ERROR, LOWER, UPPER, SIZE, BELOW, ABOVE, JITTER = ROW_FIELDS = range(8)
@@ -52,24 +53,53 @@ class Instructions(NamedTuple):
     slacks: Floats
 
 
+class Layout(NamedTuple):
+    """Where a sweep keeps the generators."""
+
+    #: For each row, its line in the array of generators. A line is used again once nothing reads its row.
+    lines: Ints
+    #: For each atom, the number of its new symbol. With -1, its remainder is an error instead.
+    symbols: Ints
+
+
 @partial(inner, fastmath={"reassoc"})
-def _radius(generators: Floats, row: int, width: int) -> float:
+def _radius(generators: Floats, line: int, width: int) -> float:
     total = 0.0
     for symbol in range(width):
-        total += abs(generators[row, symbol])
+        total += abs(generators[line, symbol])
     return total
 
 
 @partial(inner, fastmath={"contract"})
-def _add_multiple(target: Floats, row: int, factor: float, source: Floats, other: int, width: int) -> None:
+def _add_multiple(target: Floats, line: int, factor: float, source: Floats, other: int, width: int) -> None:
     for symbol in range(width):
-        target[row, symbol] += factor * source[other, symbol]
+        target[line, symbol] += factor * source[other, symbol]
 
 
 @inner
-def _clear(target: Floats, row: int, width: int) -> None:
+def _set_multiple(target: Floats, line: int, factor: float, source: Floats, other: int, width: int) -> None:
     for symbol in range(width):
-        target[row, symbol] = 0.0
+        target[line, symbol] = factor * source[other, symbol]
+
+
+@inner
+def _clear(target: Floats, line: int, start: int, stop: int) -> None:
+    rest = target[line, start:stop]
+    for symbol in range(len(rest)):
+        rest[symbol] = 0.0
+
+
+@inner
+def _accumulate(
+    target: Floats, line: int, filled: int, factor: float, source: Floats, other: int, width: int
+) -> int:
+    """Add to a line of which only so many entries are `filled` yet. Return how many are afterwards."""
+    if filled == 0:
+        _set_multiple(target, line, factor, source, other, width)
+    else:
+        _clear(target, line, filled, width)
+        _add_multiple(target, line, factor, source, other, width)
+    return max(filled, width)
 
 
 @inner
@@ -236,29 +266,37 @@ def _bound_atom(
 
 
 @inner
-def _store(
-    rows: Floats,
-    generators: Floats,
-    row: int,
-    center: float,
-    error: float,
-    lower: float,
-    upper: float,
-    size: float,
-) -> None:
-    """A row that may be undefined, or overflow, is NaN. Its generators are cleared, to spoil no others."""
-    if not (size < LARGEST and lower <= upper):
-        center = error = lower = upper = size = np.nan
-        _clear(generators, row, generators.shape[1])
+def _store(rows: Floats, row: int, center: float, error: float, size: float, low: float, high: float) -> bool:
+    """Return whether the row is defined. One that may not be, or may overflow, is NaN."""
+    is_defined = size < LARGEST and low <= high
+    if not is_defined:
+        center = error = low = high = size = np.nan
     rows[row, CENTER], rows[row, ERROR], rows[row, SIZE] = center, error, size
-    rows[row, LOWER], rows[row, UPPER] = lower, upper
+    rows[row, LOWER], rows[row, UPPER] = low, high
+    return is_defined
+
+
+@partial(inner, _nrt=True, forceinline=False)
+def _layer_sums(
+    code: Instructions, form: int, count: int, lines: Ints, generators: Floats, widths: Ints
+) -> Floats:
+    """Return the generators of so many forms that read the same rows, as one product of matrices."""
+    sources = code.sources[code.first_terms[form] : code.first_terms[form + 1]]
+    width = 0
+    for source in sources:
+        width = max(width, widths[source])
+    read = np.zeros((len(sources), width))
+    for place, source in enumerate(sources):
+        _set_multiple(read, place, 1.0, generators, lines[source], widths[source])
+    weights = code.weights[code.first_terms[form] : code.first_terms[form + count]]
+    return np.dot(weights.reshape(count, len(sources)), read)
 
 
 # A width that began as the literal 0 would have each function that takes it compiled twice.
-@cached_njit(error_model="numpy", locals={"width": int64})
+@cached_njit(error_model="numpy", nogil=True, locals={"width": int64})
 def sweep(
     code: Instructions,
-    symbols: Ints,
+    layout: Layout,
     layers: Any,
     outputs: Ints,
     jumps: bool,
@@ -268,76 +306,69 @@ def sweep(
     all_rows: Floats,
     all_forms: Floats,
     generators: Floats,
-    scratch: Floats,
+    sums: Floats,
     widths: Ints,
 ) -> None:
     """Carry each of the zonotopes `given` through a program, and write its `outputs` into `found`.
 
     Args:
-        symbols: For each atom, the number of its new symbol. With -1, its remainder is an error instead.
         layers: None, or at the first atom of each dense layer the number of its units.
         recording: Whether the records of rows and forms are kept for each set. A form's record then comes in
             with a known range of its terms' sum, and with its slope, or NaN if that is to be chosen.
-        generators, scratch, widths: Zeros to work in: each row's generators, those of one atom's forms, and
-            how many symbols each row depends on.
+        generators, sums, widths: Room to work in: the rows' generators, those of one atom's forms, and how
+            many symbols each row and then each of those forms has. An undefined row has none.
     """
     n_inputs, n_symbols = given.generators.shape[1:]
+    lines, n_rows = layout.lines, len(layout.lines)
     for box in range(len(given.center)):
         rows, forms = all_rows[box * recording], all_forms[box * recording]
         for row in range(n_inputs):
-            for symbol in range(n_symbols):
-                generators[row, symbol] = given.generators[box, row, symbol]
+            _set_multiple(generators, lines[row], 1.0, given.generators[box], row, n_symbols)
             center, error = given.center[box, row], given.error[box, row]
-            size = (abs(center) + _radius(generators, row, n_symbols) + error) * UPWARD
-            widths[row] = n_symbols
-            _store(rows, generators, row, center, error, given.lower[box, row], given.upper[box, row], size)
+            size = (abs(center) + _radius(generators, lines[row], n_symbols) + error) * UPWARD
+            is_defined = _store(rows, row, center, error, size, given.lower[box, row], given.upper[box, row])
+            widths[row] = n_symbols * is_defined
 
-        layer_end = 0
+        layer, layer_start, layer_end = sums, 0, 0
         for atom in range(len(code.kinds)):
             row, first, end = n_inputs + atom, code.first_forms[atom], code.first_forms[atom + 1]
             if layers is not None and layers[atom]:
-                # The sums of a whole layer are one product of matrices, which is left in the units' rows.
-                start, stop = code.first_terms[first], code.first_terms[first + layers[atom]]
-                matrix = code.weights[start:stop].reshape(layers[atom], -1)
-                read = generators[code.sources[start] : code.sources[stop - 1] + 1]
-                layer_end = row + layers[atom]
-                np.dot(matrix, read, generators[row:layer_end])
-
-            width = 0
-            for term in range(code.first_terms[first], code.first_terms[end]):
-                width = max(width, widths[code.sources[term]])
+                layer = _layer_sums(code, first, layers[atom], lines, generators, widths)
+                layer_start, layer_end = atom, atom + layers[atom]
             for form in range(first, end):
-                _clear(scratch, form - first, width)
-                if row < layer_end:
-                    _add_multiple(scratch, 0, 1.0, generators, row, width)
+                place, width = form - first, 0
+                if atom < layer_end:
+                    width = _accumulate(sums, place, width, 1.0, layer, atom - layer_start, layer.shape[1])
                 else:
                     for term in range(code.first_terms[form], code.first_terms[form + 1]):
-                        source = code.sources[term]
-                        _add_multiple(
-                            scratch, form - first, code.weights[term], generators, source, widths[source]
+                        source, weight = code.sources[term], code.weights[term]
+                        width = _accumulate(
+                            sums, place, width, weight, generators, lines[source], widths[source]
                         )
-                _bound_form(code, rows, forms, form, _radius(scratch, form - first, width), recording)
+                widths[n_rows + place] = width
+                _bound_form(code, rows, forms, form, _radius(sums, place, width), recording)
 
             center, error, size, lower, upper = _bound_atom(code, rows, forms, atom, jumps, recording)
-            _clear(generators, row, width)
-            for form in range(first, end):
-                if forms[form, SLOPE] != 0:
-                    _add_multiple(generators, row, forms[form, SLOPE], scratch, form - first, width)
-            if symbols[atom] >= 0:
-                width = n_symbols + symbols[atom] + 1
-                generators[row, width - 1], error = error, 0.0
-            widths[row] = width
-            _store(rows, generators, row, center, error, lower, upper, size)
+            line, width = lines[row], 0
+            for place in range(end - first):
+                slope = forms[first + place, SLOPE]
+                if slope != 0:
+                    width = _accumulate(generators, line, width, slope, sums, place, widths[n_rows + place])
+            if layout.symbols[atom] >= 0:
+                symbol = n_symbols + layout.symbols[atom]
+                _clear(generators, line, width, symbol)
+                generators[line, symbol], error, width = error, 0.0, symbol + 1
+            widths[row] = width * _store(rows, row, center, error, size, lower, upper)
 
         for place in range(len(outputs)):
             row = outputs[place]
             found.center[box, place], found.error[box, place] = rows[row, CENTER], rows[row, ERROR]
             found.lower[box, place], found.upper[box, place] = rows[row, LOWER], rows[row, UPPER]
-            for symbol in range(generators.shape[1]):
-                found.generators[box, place, symbol] = generators[row, symbol]
+            _set_multiple(found.generators[box], place, 1.0, generators, lines[row], widths[row])
+            _clear(found.generators[box], place, widths[row], generators.shape[1])
 
 
-@cached_njit(_nrt=False)
+@cached_njit(nogil=True, _nrt=False)
 def differentiate(code: Instructions, all_forms: Floats, all_lower: Floats, all_upper: Floats) -> None:
     """Bound each atom's derivatives by the chain rule, from the records of the forms.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,12 @@ from .rounding import EPSILON, UPWARD
 from .zonotopes import Zonotopes
 
 # A layer with at least so many weights is enclosed as a product of matrices.
-_DENSE_WEIGHTS = 1024
+_DENSE_WEIGHTS = 512
 # The work of a sweep, in the units of `Budget`.
-_WORK_PER_PRODUCT = 3e-10  # of a weight and a generator
-_DENSE_DISCOUNT = 0.25  # on such products within a product of matrices
-_WORK_PER_TERM = 6e-9
-_WORK_PER_ATOM = 1.6e-7
+_WORK_PER_PRODUCT = 1.5e-10  # of a weight and a generator
+_DENSE_DISCOUNT = 0.4  # on such products within a product of matrices
+_WORK_PER_TERM = 4e-9
+_WORK_PER_ATOM = 1e-7
 _PASSES_PER_FORM = 4  # over its generators, besides those for its terms
 
 
@@ -46,14 +47,14 @@ class Program:
         self.row_of[[*inputs, *computed]] = range(self.n_rows)
         self.outputs: Ints = self.row_of[list(outputs)]
         self.code = _instructions([atoms[row] for row in computed], self.row_of)
-        #: Which atoms get a symbol. The remainder of a linear one is only rounding.
-        self.has_symbol = self.code.kinds != kernel.LINEAR
-        self._symbols = np.where(self.has_symbol, np.cumsum(self.has_symbol) - 1, -1)
-        self.n_symbols, self.n_forms = int(self.has_symbol.sum()), len(self.code.offsets)
+        #: Which atoms have a remainder that is more than rounding.
+        self.is_curved = self.code.kinds != kernel.LINEAR
+        self._layout = kernel.Layout(self._lines(), self._symbols())
+        self.n_symbols, self.n_forms = int((self._layout.symbols >= 0).sum()), len(self.code.offsets)
         self._layers = self._dense_layers()
 
     def __call__(self, sets: Zonotopes) -> Zonotopes:
-        """Enclose the outputs. They have the symbols of the inputs, and then one for each nonlinear atom."""
+        """Enclose the outputs. They have the symbols of the inputs, and then new ones for the remainders."""
         return self._sweep(
             sets, np.empty((1, self.n_forms, len(kernel.FORM_FIELDS))), recording=False
         ).outputs
@@ -124,17 +125,22 @@ class Program:
 
     def _sweep(self, sets: Zonotopes, forms: Floats, recording: bool) -> Record:
         shape = len(sets.center), len(self.outputs)
-        width, symbols = sets.n_symbols + self.n_symbols, self._symbols
+        width, layout = sets.n_symbols + self.n_symbols, self._layout
         if recording:
-            width, symbols = 0, np.full_like(symbols, -1)
+            width, layout = 0, layout._replace(symbols=np.full_like(layout.symbols, -1))
         center, error, lower, upper = np.empty((4, *shape))
         found = Zonotopes(center, np.empty((*shape, width)), error, lower, upper)
         rows = np.zeros((len(forms), self.n_rows, len(kernel.ROW_FIELDS)))
-        work = np.zeros((self.n_rows, width)), np.empty((4, width)), np.empty(self.n_rows, np.int64)
+        generators = np.empty((layout.lines.max(initial=0) + 1, width))
+        work = (
+            generators,
+            np.empty((kernel.MOST_FORMS, width)),
+            np.empty(self.n_rows + kernel.MOST_FORMS, int),
+        )
         layers = self._layers if width else None
         kernel.sweep(
             self.code,
-            symbols,
+            layout,
             layers,
             self.outputs,
             self._jumps,
@@ -147,18 +153,51 @@ class Program:
         )
         return Record(rows, forms, found)
 
-    def _dense_layers(self) -> Ints | None:
-        """Find the runs of atoms whose one form reads the same consecutive rows."""
+    @cached_property
+    def _readers(self) -> Ints:
+        """For each term, the row whose atom reads it."""
         code = self.code
-        layers, first, read = np.zeros(len(code.kinds), np.int64), 0, None
-        for atom, (form, end) in enumerate(zip(code.first_forms, code.first_forms[1:], strict=False)):
-            sources = code.sources[code.first_terms[form] : code.first_terms[end]]
-            if end != form + 1 or (np.diff(sources) != 1).any():
-                read = None
-                continue
-            if read is None or not np.array_equal(sources, read):
-                first, read = atom, sources
-            layers[first] = (atom + 1 - first) * ((atom + 1 - first) * len(read) >= _DENSE_WEIGHTS)
+        return np.repeat(np.arange(self.n_inputs, self.n_rows), np.diff(code.first_terms[code.first_forms]))
+
+    def _symbols(self) -> Ints:
+        """A symbol keeps how the uses of an error go together, so an error that is used once needs none.
+
+        It rides on as a plain error, up to the first row that is an output or is read twice.
+        """
+        uses = np.bincount(self.code.sources, minlength=self.n_rows)
+        uses[self.outputs] += 2
+        reader = np.zeros(self.n_rows, int)
+        reader[self.code.sources] = self._readers
+        has_error = np.append(np.zeros(self.n_inputs, bool), self.is_curved)
+        for row in np.flatnonzero(uses == 1).tolist():
+            has_error[reader[row]] |= has_error[row]
+        has_symbol = (has_error & (uses > 1))[self.n_inputs :]
+        return np.where(has_symbol, np.cumsum(has_symbol) - 1, -1)
+
+    def _lines(self) -> Ints:
+        """Give each row a line of generators, and use as few as can be, so that they stay in the cache."""
+        last_use = np.zeros(self.n_rows, int)
+        np.maximum.at(last_use, self.code.sources, self._readers)
+        last_use[self.outputs] = self.n_rows
+        freed: list[list[int]] = [[] for _ in range(self.n_rows + 1)]
+        lines, free = [], list(reversed(range(self.n_rows)))
+        for row, last in enumerate(last_use.tolist()):
+            lines.append(free.pop())
+            freed[max(row, last)].append(lines[-1])
+            free += freed[row]
+        return np.array(lines, int)
+
+    def _dense_layers(self) -> Ints | None:
+        """Find the runs of atoms whose one form reads the same rows."""
+        code = self.code
+        layers, first, read = np.zeros(len(code.kinds), np.int64), 0, []
+        forms, terms, sources = code.first_forms.tolist(), code.first_terms.tolist(), code.sources.tolist()
+        for atom, (form, end) in enumerate(pairwise(forms)):
+            own = sources[terms[form] : terms[end]] if end == form + 1 else []
+            if own != read:
+                first, read = atom, own
+            if (atom + 1 - first) * len(read) >= _DENSE_WEIGHTS:
+                layers[first] = atom + 1 - first
         return layers if layers.any() else None
 
 

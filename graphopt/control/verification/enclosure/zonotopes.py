@@ -125,7 +125,7 @@ class Zonotopes(NamedTuple):
         return given._replace(generators=np.ascontiguousarray(generators[:, :, :used]), error=0 * given.error)
 
 
-@cached_njit(error_model="numpy", fastmath={"reassoc"}, _nrt=False)
+@cached_njit(error_model="numpy", fastmath={"reassoc"}, nogil=True, _nrt=False)
 def _reduce(
     generators: Floats, errors: Floats, kept: int, weights: Floats, reduced: Floats, work: Floats, order: Any
 ) -> int:
