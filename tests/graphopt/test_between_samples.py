@@ -76,7 +76,7 @@ def test_no_solution_leaves_its_enclosure(name):
         lambda x, u: {"a": term(x.a, x.b) + u.u, "b": gains[0] * term(x.b * u.u, x.a) - gains[1] * x.b},
         dt=0.3 * gains[2],
     )
-    chosen = Flow.suited_to(problem, generator.uniform(-0.8, 0.8, (64, 3)))
+    chosen = Flow.suited_to(problem, generator.uniform(-0.8, 0.8, (64, 3)), problem.horizon)
     assert chosen.order <= highest and (chosen.order == highest or highest == 4)
     # Coarse steps have the largest remainders, and tiny boxes leave nothing else to hide an error in.
     coarse = Flow(int(generator.integers(1, highest + 1)), 2, np.full(2, 0.6))

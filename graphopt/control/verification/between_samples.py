@@ -9,7 +9,7 @@ from ..model.integrators import integrator_named
 from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from ..policy.controller import Controller
-from .claims import Claim
+from .claims import Claim, starts_anywhere
 from .flow import Flow
 from .search import corners
 from .verdict import Verdict, Witness
@@ -37,7 +37,8 @@ def flow_for(problem: ControlProblem, controller: Controller, generator: np.rand
     finite = np.vstack([rows[np.isfinite(rows).all(axis=1)] for rows in chosen])
     if not len(finite):
         return "the controller's output is not finite"
-    return Flow.suited_to(problem, finite) or "the plant is too stiff, or too large, for Taylor series"
+    steps = 1 if starts_anywhere(problem) else problem.horizon
+    return Flow.suited_to(problem, finite, steps) or "the plant is too stiff, or too large, for Taylor series"
 
 
 def is_confirmed(problem: ControlProblem, controller: Controller, flow: Flow, witness: Witness) -> bool:

@@ -25,7 +25,7 @@ from .taylor import Expansion, Term
 
 # The orders K that are chosen from. A kink allows 2, and a jump or an infinite slope only 1.
 _SMOOTH_ORDERS = 3, 4
-# The spread of the remainders over a whole horizon is kept to about this share of a state's scale.
+# The spread of the remainders over all the steps is kept to about this share of a state's scale.
 _TOLERANCE = 0.01
 # That scale is how far the state moves, but at least this share of its usual size.
 _LEAST_SCALE = 1e-3
@@ -60,8 +60,8 @@ class Flow:
     simulated_substeps: int = _FEWEST_SIMULATED
 
     @classmethod
-    def suited_to(cls, problem: ControlProblem, points: Floats) -> Flow | None:
-        """Choose the cheapest that is accurate at these rows of states, inputs and signals, if any is."""
+    def suited_to(cls, problem: ControlProblem, points: Floats, steps: int) -> Flow | None:
+        """Choose the cheapest that is accurate for so many steps, at rows of states, inputs and signals."""
         builder, n, scales = Builder(), len(problem.states), problem.scales.states.scale
         # A problem's scale may be far larger than anything that this closed loop does.
         scales = np.clip(np.ptp(points[:, :n], axis=0), _LEAST_SCALE * scales, scales)
@@ -86,7 +86,7 @@ class Flow:
         def with_order(k: int) -> tuple[Flow, float]:
             """Also return the number of atoms that the wanted accuracy would take."""
             largest, following = (np.nanmax(sizes[:, j], initial=0.0) for j in (k - 1, k))
-            wanted = max(fewest, math.ceil((k / 2 * following * problem.horizon / _TOLERANCE) ** (1 / k)))
+            wanted = max(fewest, math.ceil((k / 2 * following * steps / _TOLERANCE) ** (1 / k)))
             size = (_passes(k) + (k == 3)) * atoms[k - 1] + atoms[max(0, k - 2)]
             substeps = max(1, min(wanted, _MOST_ATOMS // size, _MOST_SUBSTEPS))
             harmless = _HARMLESS / np.maximum(gains[k - 1] / substeps**k, _HARMLESS / widest)

@@ -181,8 +181,9 @@ class Prover:
         if (tube := self._invariance) and (found := self._bound(tube, budget.part(share))) <= 0:
             proof = Proof(max(upper, found), tube.claim)
         is_safe = proof.is_for_all_time
-        # The tail of a flow is costly, and an episode has no need of it.
-        if self._step is not None and (self._problem.terminal == "none" or is_batch(self._problem)):
+        # The tail of a flow is costly, and shows only safety, of which an episode has no need.
+        is_episode = self._problem.terminal == "none" or is_batch(self._problem)
+        if self._step is not None and (is_safe or is_episode):
             return proof
         part = budget.part(_LAST_SHARE if is_safe or has_ending else _SETTLING_SHARE)
         tube, found = self._settling(part, is_safe)
