@@ -18,7 +18,7 @@ from graphopt.control.verification.tube import Tube
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def spiral(gain, unit=1.0, **changes):
+def spiral(gain, unit=1.0, inputs=None, **changes):
     """Each step turns (a, b) by half a radian about (rest, 0), and multiplies it by gain(a, b)."""
 
     def dynamics(x, u, *p):
@@ -29,7 +29,7 @@ def spiral(gain, unit=1.0, **changes):
 
     return ControlProblem(
         {"a": (-2 * unit, 2 * unit), "b": (-2, 2)},
-        {"u": (-1, 1)},
+        inputs or {"u": (-1, 1)},
         dynamics,
         lambda x, u, *p: x.b**2,
         initial={"a": (-unit, unit), "b": (-1, 1)},
@@ -39,18 +39,18 @@ def spiral(gain, unit=1.0, **changes):
     )
 
 
-def tube_to_the_tail(problem, controller):
+def tube_to_the_tail(problem, controller, patience=40):
     loop = ClosedLoop(problem, controller)
-    claim = Claim.over_the_horizon(problem, controller).lasting(200)
-    return Tube(claim, loop, Settling.find(loop, Budget()), patience=40)
+    claim = Claim.over_the_horizon(problem, controller).lasting(5 * patience)
+    return Tube(claim, loop, Settling.find(loop, Budget()), patience=patience)
 
 
-def test_a_basin_takes_far_fewer_boxes_for_an_undamped_plant_with_a_saturated_input():
-    problem = spiral(lambda a, b: 1.0)
-    tube = tube_to_the_tail(problem, Controller(problem.ports, [([[0, -30]], [0])]))
-    bounds = [Branching(part, Budget(1)).run() for part in next(ways_through_basins(tube, Budget()))]
-    direct = Branching(tube, Budget(2)).run()
-    assert max(bound.upper for bound in bounds) <= 0 and sum(bound.boxes for bound in bounds) < direct.boxes
+def test_a_basin_makes_a_proof_smaller_for_an_undamped_plant_with_a_saturated_input():
+    problem = spiral(lambda a, b: 1.0, inputs={"u": (-0.15, 0.15)})
+    tube = tube_to_the_tail(problem, Controller(problem.ports, [([[0, -100]], [0])]), 150)
+    basin, direct = Budget(), Budget()
+    assert all(Branching(part, basin).run().upper <= 0 for part in next(ways_through_basins(tube, Budget())))
+    assert Branching(tube, direct).run().upper <= 0 and direct.work_spent > 2 * basin.work_spent
 
 
 @pytest.mark.parametrize("seed", range(3))

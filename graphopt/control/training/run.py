@@ -58,7 +58,7 @@ def _second_phase_iterations(training: Training, verify: bool) -> float:
 
 
 # `verify` gives a proof between samples far more than this, on request.
-_BETWEEN_SAMPLES_WORK = 4.0
+_BETWEEN_SAMPLES_WORK = 3.0
 
 
 class TrainingRun:

@@ -126,7 +126,7 @@ class Flow:
                 if attempt == 0:
                     guard = builder.stored(self._guard(along, remainder))
             states, speeds = _at_any_time(builder, x, [*terms, remainder])
-            between.append(_inward(builder, problem, states, speeds) if substep == 0 else states)
+            between.append(_inward(builder, problem, states, x + speeds) if substep == 0 else states)
             if self.order == 3:
                 # The midpoint rule has a quarter of the remainder, and terms cancel before they are
                 # multiplied. The midpoint's own remainder is another mean, so it needs other symbols.
@@ -182,15 +182,26 @@ def _at_any_time(builder: Builder, x: Objects, terms: list[list[Term]]) -> tuple
     return objects(map(builder.stored, x + speeds * time)), speeds
 
 
-def _inward(builder: Builder, problem: ControlProblem, tube: Objects, speeds: Objects) -> Objects:
-    """Return the same states, such that one that starts on a bound and leaves it is not rounded past it.
+def _inward(builder: Builder, problem: ControlProblem, tube: Objects, reached: Objects) -> Objects:
+    """Return the same states, such that one that starts on a bound is not taken to pass it without cause.
 
-    That is sound because a step starts within the bounds, or else an earlier check has failed.
+    A state x + τ·v lies between x and x + v, which is `reached`. So it keeps any bound that both keep, and
+    a step starts within the bounds, or else an earlier check has failed.
     """
-    limits, states = problem.limits, tube.copy()
-    for index in np.flatnonzero(np.isfinite(limits.lower) | np.isfinite(limits.upper)):
-        is_falling = builder.apply(("<=", (False,)), speeds[index], 0.0)
-        fallen = builder.clipped(tube[index], -np.inf, limits.upper[index])
-        risen = builder.clipped(tube[index], limits.lower[index], np.inf)
-        states[index] = builder.apply("if", is_falling, fallen, risen)
-    return states
+
+    def kept(state: Value, end: Value, lower: float, upper: float) -> Value:
+        def where_kept(excess: Value, within: Value, otherwise: Value) -> Value:
+            return builder.apply("if", builder.apply(("<=", (False,)), excess, 0.0), within, otherwise)
+
+        def below(top: float) -> Value:
+            free = builder.clipped(state, -math.inf, top)
+            return (
+                free
+                if lower == -math.inf
+                else where_kept(lower - end, builder.clipped(state, lower, top), free)
+            )
+
+        return below(upper) if upper == math.inf else where_kept(end - upper, below(upper), below(math.inf))
+
+    limits = problem.limits
+    return objects(map(kept, tube, reached, limits.lower.tolist(), limits.upper.tolist(), strict=True))
