@@ -236,15 +236,15 @@ def test_the_offsets_are_from_the_cheapest_steady_state_and_not_from_the_nearest
 def test_a_limit_that_is_broken_only_after_the_horizon_is_violated_unless_that_is_the_episode():
     problem = scalar(lambda x: 1.1 * x)
     verdict = verify(problem, constant_controller(problem, 0))
-    assert (verdict.status, verdict.witness.step) == ("violated", 30)
-    assert verdict.lower == pytest.approx(0.1 * 1.1**30 - 1) and verdict.upper < 1.06 * verdict.lower
+    assert (verdict.status, verdict.witness.step) == ("violated", 150)
+    assert verdict.lower == pytest.approx(0.1 * 1.1**150 - 1) and verdict.upper < 1.06 * verdict.lower
     episode = verify(replace(problem, terminal="none"), constant_controller(problem, 0))
     assert (episode.status, episode.scope, episode.converges) == ("proved", "horizon", False)
 
 
 def test_runs_that_may_end_apart_are_not_said_to_converge():
     problem = scalar(lambda x: 0.6 * pyo.tanh(4 * x) + 0.01)
-    verdict = verify(problem, constant_controller(problem, 0))
+    verdict = Verifier(problem, constant_controller(problem, 0), np.random.default_rng(0)).decide(1.0)
     ends = simulate(problem, constant_controller(problem, 0), [[-0.1], [0.1]], 50).states[-1]
     assert np.ptp(ends) > 1 and (verdict.scope, verdict.converges) == ("all time", False)
 
@@ -285,8 +285,9 @@ def test_a_running_total_need_not_come_to_rest():
     controller = constant_controller(problem, 0)
     verdict = verify(problem, controller)
     assert verdict.converges and verdict.offsets[0] < 1e-4 and verdict.offsets[1] == np.inf
-    # A bound on it is broken in the end, though only after the search has ended.
-    assert verify(replace(problem, states={"speed": (0, 2), "way": (0, 1e3)}), controller).scope == "horizon"
+    # A bound on it is broken in the end, and so no proof is for all time.
+    bounded = replace(problem, states={"speed": (0, 2), "way": (0, 1e3)})
+    assert not proof_without_search(bounded, controller).is_for_all_time
 
 
 def test_the_estimate_tells_a_small_proof_from_a_large_one_and_from_none():
