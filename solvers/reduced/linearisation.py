@@ -26,6 +26,7 @@ class LinearBatch:
                 weights.network,
             )
             for weights in blocks.weights
+            if len(weights.free)
         ]
 
     def push(self, step: Floats) -> Floats:

@@ -96,7 +96,8 @@ class MatrixFreeModel:
         def penalty(over: Floats) -> float:
             return comm.sum(float(over @ (self._weights * over))) / 2
 
-        fall, product = penalty(self._over(moved)), np.zeros(len(self._nlp.lower) + len(self._nlp.row_lower))
+        fall = penalty(self._over(moved))
+        product: Floats = np.zeros(len(self._nlp.lower) + len(self._nlp.row_lower))
         if step.any():
             change, product, curvature = self._respond(step)
             moved = moved + change

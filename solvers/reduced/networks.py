@@ -32,7 +32,7 @@ class NetworkCalls:
         self.n_outputs = shapes[-1].width
         self.weights: Floats = np.zeros(sum(shape.n_weights for shape in shapes))
         self._latest: ForwardPass | None = None
-        self._latest_weights = self.weights
+        self._latest_weights: Floats | None = None
 
     def forward(self, inputs: Floats, calls: Ints | slice = slice(None)) -> ForwardPass:
         """The points are the calls of one lane after another. A linearisation asks twice for one pass."""
@@ -138,9 +138,8 @@ class WeightDerivative:
                 sums += change @ matrix.T
             change = sums if slope is None else np.multiply(sums, slope, out=sums)
         assert change is not None
-        return np.multiply(
-            change.reshape(self._lanes, -1).T[self._network.results], size, dtype=float, order="C"
-        )
+        rows = change.reshape(self._lanes, -1).T[self._network.results]
+        return size * np.ascontiguousarray(rows, float)
 
     def pull(self, of_rows: Floats, lanes: Ints | None, gradients: Floats) -> None:
         """As `LinearBatch.pull`, given a function's derivatives by the rows."""

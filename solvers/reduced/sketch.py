@@ -86,7 +86,7 @@ class Sketch:
         for batch in costed:
             count = max(1, of_objective.count * batch.limit_roots.size // work)
             of_objective.add(batch.part, *_objective_seeds(batch, count, generator), count)
-        n_active = [np.count_nonzero(batch.limit_roots) for batch in batches]
+        n_active = [int(np.count_nonzero(batch.limit_roots)) for batch in batches]
         for batch, active in zip(batches, n_active, strict=True):
             if active:
                 count = max(1, of_limits.count * active // sum(n_active))
@@ -136,7 +136,8 @@ class Sketch:
             size, dtype = np.abs(scaled).max() or 1.0, self._rows.dtype
             inner = lapack.dpotrs(self._factor, self._rows @ (scaled / size).astype(dtype), lower=True)[0]
             scaled -= size * (inner.astype(dtype) @ self._rows)
-        return scaled * self._scales / self._shift
+        solution: Floats = scaled * self._scales / self._shift
+        return solution
 
 
 def _signs(generator: np.random.Generator, shape: tuple[int, ...]) -> Floats:
@@ -162,7 +163,7 @@ def _limit_seeds(batch: BatchCurvature, count: int, generator: np.random.Generat
     lanes, places = np.nonzero(batch.limit_roots.T)
     ranks = np.arange(len(lanes)) - lanes.searchsorted(lanes)
     # The number of columns that it takes to give each lane up to one, up to two, and so on.
-    per_lane = max(1, np.count_nonzero(np.cumsum(np.bincount(ranks)) <= count))
+    per_lane = max(1, int(np.count_nonzero(np.cumsum(np.bincount(ranks)) <= count)))
     keys, columns = np.unique(lanes * per_lane + ranks % per_lane, return_inverse=True)
     states = np.zeros((len(batch.limit_roots), len(keys)))
     states[places, columns] = batch.limit_roots[places, lanes] * _signs(generator, lanes.shape)

@@ -5,6 +5,7 @@ import pyomo.environ as pyo
 import pytest
 from plants import oscillator
 
+from graphopt import ModelError
 from graphopt.control import Network, simulate, train
 from graphopt.control.training.fitting import Examples, add_examples, weights_graph
 from graphopt.control.training.network import Frame
@@ -55,3 +56,8 @@ def test_it_keeps_the_limits_costs_what_a_small_one_does_and_is_not_called_optim
         callback=lambda now: now.phase == "reduced",
     )
     assert again.cost == pytest.approx(large.cost, rel=1e-9)
+
+
+def test_a_controller_with_memory_has_a_lower_limit():
+    with pytest.raises(ModelError, match="with memory the limit is 6,000"):
+        train(oscillator(measurements=lambda x: {"position": x.x1}), (100, 100))

@@ -52,7 +52,7 @@ class ChainCalls:
         outputs = self._units_and_factors[0][self._varying] - self._starts[-2]
         by_output = dict(groups(np.maximum(outputs, -1)))
         early, *last = (self._varying[by_output.get(key, slice(0))] for key in range(-1, self.box.n_outputs))
-        return early, last
+        return early, [*last]
 
     @cached_property
     def jacobian_pattern(self) -> Sparsity:
@@ -68,7 +68,7 @@ class ChainCalls:
         early, last = self._early_and_last
         counts = len(self._varying) - np.arange(len(early))
         curved = last if self.box.shapes[-1].activation else []
-        _check_size((counts.sum() + sum(len(own) ** 2 // 2 for own in curved)) * self._n_calls)
+        _check_size((int(counts.sum()) + sum(len(own) ** 2 // 2 for own in curved)) * self._n_calls)
         pairs = [np.array([self._varying[ranges(np.arange(len(early)), counts)], early.repeat(counts)])]
         pairs += [own[np.array(np.tril_indices(len(own)))] for own in curved]
         return Sparsity(*np.hstack(pairs))

@@ -40,7 +40,7 @@ class Chain:
         return self.shapes[-1].width
 
     def values(self, x: Floats) -> Floats:
-        return ForwardPass(self.shapes, x[self.fan_in :], x[None, : self.fan_in]).outputs[0]
+        return ForwardPass(self.shapes, x[self.fan_in :], x[None, : self.fan_in]).outputs.ravel()
 
 
 class LayerWeights(DetailedNode):

@@ -82,7 +82,7 @@ class TapesAndCalls:
         rows, columns = self._tapes.jacobian_sparsity
         entries = slice(*rows.searchsorted([stage[0], stage[-1] + 1]))
         self._is_constant[self._offset + rows[entries][~self._is_constant[columns[entries]]]] = False
-        sites = []
+        sites: list[tuple[Calls | ChainCalls, Uses]] = []
         for box, uses in boxes:
             fixed = self._is_constant[uses.operands]
             sites += _sites(box, uses, fixed)

@@ -43,6 +43,8 @@ _PLANNING_SHARE = 0.3
 _SETUP_SHARE = 0.45
 #: The width of the paper's network, for a problem whose horizon is the whole episode.
 USUAL_WIDTH = 10
+# A network that is trained with an observer is written in scalars, for each step of the window.
+_MOST_WEIGHTS_WITH_MEMORY = 6000
 # The solver's scale of a limit is up to four times the problem's, so its own margin is this share as large.
 _SOLVER_MARGIN_SHARE = 0.25
 # The solver's usual limit is meant for one solve, and retraining takes many.
@@ -105,6 +107,11 @@ def train(
         hidden = own_widths(initial_controller) if hidden is None else hidden
     is_auto = problem.terminal == "auto"
     network = Network.for_problem(problem, USUAL_WIDTH if hidden is None else hidden)
+    if problem.needs_observer and network.size > _MOST_WEIGHTS_WITH_MEMORY:
+        raise ModelError(
+            f"hidden={network.hidden} makes {network.size:,} weights, "
+            f"and for a controller with memory the limit is {_MOST_WEIGHTS_WITH_MEMORY:,}"
+        )
     widths = None if is_auto and hidden is None else tuple(map(int, network.hidden))
     if solver is None and verify:
         solver = SchurSolver(max_iter=_ITERATIONS_WITH_ROUNDS)
