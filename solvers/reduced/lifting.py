@@ -17,7 +17,7 @@ from ..nlp import BlockNLP, Point
 from .networks import NetworkWeights
 
 # Newton steps keep several copies of the Hessian, so one may take no more bytes than this on a rank.
-_MOST_HESSIAN_BYTES = 2e9
+_MOST_HESSIAN_BYTES = 1e9
 
 
 class LiftedBlock(NamedTuple):
