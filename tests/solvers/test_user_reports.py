@@ -7,6 +7,7 @@ import cProfile
 import gc
 import math
 import tracemalloc
+from functools import cache
 
 import numpy as np
 import pyomo.environ as pyo
@@ -16,6 +17,7 @@ from known_problems import SOLVERS
 from random_graphs import SHAPES, shaped_graph
 
 from graphopt import InfeasibleError, ModelGraph
+from graphopt.solvers import IpoptSolver
 
 pytestmark = pytest.mark.parametrize("solver", SOLVERS)
 each_sense = pytest.mark.parametrize("sense", [pyo.minimize, pyo.maximize])
@@ -374,12 +376,18 @@ def shifted_graph(seed, kind=None, step=0.0):
     return graph, rows
 
 
+@cache
+def slope_of_the_optimum(seed, kind, step=1e-3):
+    """By central differences of IPOPT's optima."""
+    above, below = (shifted_graph(seed, kind, e)[0].solve(IpoptSolver()).objective for e in (step, -step))
+    return (above - below) / (2 * step)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_duals_are_the_slopes_of_the_optimum_on_random_graphs(seed, solver):
     graph, rows = shifted_graph(seed)
-    solution, step = graph.solve(solver()), 1e-3
+    solution = graph.solve(solver())
     for kind in KINDS:
-        above, below = (shifted_graph(seed, kind, e)[0].solve(solver()).objective for e in (step, -step))
         slope = sum(np.dot(solution.dual(row), direction) for row, direction in rows[kind])
         assert abs(slope) > 0.01, kind
-        assert slope == pytest.approx((above - below) / (2 * step), rel=1e-4, abs=1e-4), kind
+        assert slope == pytest.approx(slope_of_the_optimum(seed, kind), rel=1e-4, abs=1e-4), kind
