@@ -27,6 +27,7 @@ _LINGERING = 3e-3
 _RIDGE_STEP = 0.05  # relative to the variables' sizes
 _CLEARLY_NEGATIVE = 1.05  # the least δ / (δ + λ) that shows an eigenvalue λ to be negative
 _SHORTEST_ROOT_STEP = 1e-3  # below which the barrier must lead the way to a square system's root
+_SLOW_FALL = 0.7  # the share of the dual error that a step leaves, if it has made no real progress
 _MANY_BLOCKS = 4  # from which a few of them may lag behind the step of the others
 _SETTLED = 1e-8  # the dual error that a square system may keep, relative to the objective's slope
 
@@ -48,12 +49,13 @@ class BarrierLoop(Struct):
     #: Whether it uses `Bounds.lengthen`. With nonlinear constraints, what that holds back does lasting harm.
     _lengthens_steps: bool
     _has_held_back: bool
+    _last_dual_error: float
 
     def __init__(self, problem: BarrierProblem, system: LinearSystem) -> None:
         self.problem, self.steps = problem, Steps(problem, system)
         self.barrier, self.search = Barrier(), FilterSearch()
-        nlp = problem.functions.nlp
-        self._lengthens_steps = nlp.n_blocks >= _MANY_BLOCKS and nlp.has_linear_constraints
+        n_blocks = problem.functions.nlp.n_blocks
+        self._lengthens_steps = n_blocks >= _MANY_BLOCKS and problem.has_linear_constraints
 
     def begin(self, mu: float, smallest_mu: float, adaptive: bool) -> None:
         """The first iterate must have been evaluated, and have its multipliers."""
@@ -62,6 +64,7 @@ class BarrierLoop(Struct):
         self.steps.newton.forget_shifts()
         self.step_length, self._movement, self._dual_movement = 1.0, np.inf, np.inf
         self._tiny_steps, self._shifted_steps, self._forced_steps, self._has_held_back = 0, 0, 0, False
+        self._last_dual_error = np.inf
         self.problem.measure(self.steps.now)
 
     @property
@@ -78,9 +81,26 @@ class BarrierLoop(Struct):
         """Whether the last barrier problem is solved as well as it can be, whatever its errors seem to be."""
         return self._tiny_steps >= 2 and self.barrier.mu <= self.barrier.smallest
 
+    @property
+    def is_held_by_shifts(self) -> bool:
+        """Whether this barrier problem is solved but for a small dual error, which regularisation keeps up.
+
+        Rounding spoils the inertia where a degenerate optimum has both very stiff and very flat directions.
+        The shift that mends it then stops all progress along the flat ones.
+        """
+        errors, mu = self.errors, self.barrier.mu
+        return bool(
+            self.problem.has_linear_constraints
+            and self.steps.newton.shift > 0
+            and errors.apart_from_dual(mu) <= mu
+            and _SLOW_FALL * self._last_dual_error < errors.dual <= _NEAR_SOLUTION
+        )
+
     def advances(self, damping: float) -> bool:
         """Take one step, with `damping` as in `Steps.load`. False if none is acceptable."""
         barrier, steps, newton = self.barrier, self.steps, self.steps.newton
+        if not barrier.free and self.is_held_by_shifts and not newton.system.pivot_more_carefully():
+            barrier.lower()
         barrier.review(self.errors, newton.shift == 0)
         steps.load(barrier.mu, damping)
         is_factored = False
@@ -298,6 +318,7 @@ class BarrierLoop(Struct):
         moves = problem.scratch.x
         for i in each(after.x):
             moves[i] = (after.x[i] - before.x[i]) / (1 + np.abs(after.x[i]))
+        self._last_dual_error = before.errors.dual
         for j in each(after.y):
             problem.row_scratch[j] = after.y[j] - before.y[j]
         self.step_length, self._movement = steps.trial_length, ranks.norm(moves)

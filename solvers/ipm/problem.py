@@ -24,6 +24,10 @@ from .ranks import Owned
 PENALTY = 1000.0
 _LARGEST_GRADIENT, _SMALLEST_SCALE = 100.0, 1e-8
 _RELAXATION = 1e-8  # of a bound, relative to its size
+# Each active bound's relaxation adds to the objective's error. Linear constraints can do with very little, so
+# their bounds share the first figure, down to the second for each.
+_TOTAL_RELAXATION = 2e-5
+_LEAST_RELAXATION = 1e-10
 # Well within the violation that the check allows.
 _LARGEST_RELAXATION = 1e-6
 
@@ -83,6 +87,7 @@ class BarrierProblem(Struct):
     #: The matrix E.
     extras: Selection
     is_elastic: bool
+    has_linear_constraints: bool
     #: Those of x are zero.
     costs: Joined
     lower: Joined
@@ -115,7 +120,7 @@ class BarrierProblem(Struct):
         if nlp.barrier_weights is not None:
             of_variables, of_rows = nlp.barrier_weights
             self.bounds.weigh(np.append(of_variables, of_rows[self.extras.indices]))
-        self._may_widen = 1.0 - nlp.fragile
+        self._may_widen, self.has_linear_constraints = 1.0 - nlp.fragile, nlp.has_linear_constraints
 
     def scale_at(self, point: ModelPoint, tol: float) -> None:
         """Scale by the gradients at a point, and widen bounds so that the feasible set has an interior."""
@@ -128,6 +133,9 @@ class BarrierProblem(Struct):
             self.row_scratch[j] = where(row_lower[j] == row_upper[j], 1.0, 0.0)
             self.target[j] = where(row_lower[j] == row_upper[j], scales[j] * row_lower[j], 0.0)
         steepness, relaxation = self.scratch.x, min(_RELAXATION, tol)
+        if self.has_linear_constraints:
+            shared = _TOTAL_RELAXATION / max(1.0, self.bounds.owned.count)
+            relaxation = min(relaxation, max(shared, _LEAST_RELAXATION))
         functions.jacobian_transpose(point, self.row_scratch, True, steepness)
         for i in each(steepness):
             share = self._may_widen[i] * relaxation_share(steepness[i])

@@ -92,7 +92,8 @@ class Termination(Struct):
             self._limit_the_gap()
         if (self._nearly_done and self._has_converged(1.0)) or loop.is_at_rounding_level:
             return OPTIMAL
-        if self._times_nearly_done > _ACCEPTABLE_ITERATIONS:
+        is_at_the_floor = self._nearly_done and mu <= loop.barrier.smallest and loop.is_held_by_shifts
+        if self._times_nearly_done > _ACCEPTABLE_ITERATIONS or is_at_the_floor:
             return ACCEPTABLE
         if size > _DIVERGED or self._running_away > _RUNAWAY_ITERATIONS:
             return UNBOUNDED

@@ -17,6 +17,8 @@ from .pinned import Pinned
 _PINNED_PRODUCTS = 14
 # The other way is tried once it was last cheaper by this factor. Steps tend to grow dearer in either way.
 _CLEARLY_CHEAPER = 1.5
+# Clusters age faster, as more limits bind. So their last step counts as this many times dearer.
+_AGEING = 2.0
 
 
 class Adaptive:
@@ -57,6 +59,8 @@ class Adaptive:
     def _changes(self, iteration_seconds: float) -> bool:
         seconds = self.factor_seconds + iteration_seconds
         if seconds > _CLEARLY_CHEAPER * self._other_seconds:
-            self._next = self._pinned if self._current is self._clustered else self._clustered
-            self._other_seconds = seconds
+            if self._current is self._clustered:
+                self._next, self._other_seconds = self._pinned, _AGEING * seconds
+            else:
+                self._next, self._other_seconds = self._clustered, seconds
         return self._next is not self._current

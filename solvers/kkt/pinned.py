@@ -33,6 +33,7 @@ _FREE_COST = 0.5
 _FEWEST_ITERATIONS = 8
 # or this share of what they were allowed before.
 _MEMORY = 0.9
+_FIRST_FREE_PRODUCTS = 4  # as many as they may cost at first
 # The diagonal is raised by this share, so that rounding in the stiff terms leaves P definite.
 _ROUNDING = 1e-13
 
@@ -54,7 +55,7 @@ class Pinned:
         self._corners = BorderMatrix(nlp.comm, arrowhead.size, parts, sparse=True)
         self._factors = DefiniteFactors(nlp.n_border_variables)
         self._most_lanes = nlp.comm.max(sum(blocks.batch.lanes for blocks in self._sketched))
-        self._rank, self._free_seconds = _FIRST_RANK, 0.0
+        self._rank, self._free_seconds = _FIRST_RANK, _FIRST_FREE_PRODUCTS * product_seconds
         self.factor_seconds = self.solve_seconds = 0.0
         self.compression: float | None = 1.0
 
