@@ -14,9 +14,13 @@ import torch
 from proxy_ipopt import Ipopt
 from threadpoolctl import threadpool_limits
 
+from graphopt.power.flow.state import grid_of
 from graphopt.power.proxy import sample_loads, train
 from graphopt.power.proxy.division import division_of_version_1
 from graphopt.power.proxy.problem import EQUALITIES, LIMITS
+from graphopt.power.security import Rule
+from graphopt.power.security.certificates import Certifier
+from graphopt.power.security.flow import rules_of
 from graphopt.solvers import SchurSolver
 
 LOADS = {"spread": 0.7, "power_factor": 0.8}
@@ -146,17 +150,30 @@ def study(path, options):
         report(name, *figures, optima, seconds / len(y))
 
 
+def is_hopeless(network, Pd, Qd):
+    """Return whether some buses need more than their sources and their branches' ratings allow."""
+    grid = grid_of(network)._replace(loads=np.column_stack([Pd, Qd]) / network.case.base_mva)
+    return Certifier(network, grid, rules_of(network, Rule(1, 0))).covers(np.array([[-1]])).item()
+
+
 def large_study(path, seed):
     """A solve takes too long for thousands of optima, so the costs and IPOPT's times are of a few loads."""
     proxy, training = timed(train, path, seed=seed)
     Pd, Qd = sample_loads(proxy.network, 500, seed=TEST_SEED + seed)
     found, seconds = timed(proxy.predict, Pd, Qd, repair=False)
-    print(f"{path.stem}: trained in {training:.0f} s; {found.is_feasible.sum()} of {len(Pd)} are feasible")
-    print(f"  In a batch {1e3 * seconds / len(Pd):.1f} ms;", proxy.assess(Pd[:40], Qd[:40], SchurSolver()))
+    passed = found.is_feasible
+    hopeless = sum(is_hopeless(proxy.network, *loads) for loads in zip(Pd[~passed], Qd[~passed], strict=True))
+    print(
+        f"{path.stem}: trained in {training:.0f} s. Of {len(Pd)} loads, {passed.sum()} are feasible, and "
+        f"{hopeless} are proved to have no dispatch; {1e3 * seconds / len(Pd):.1f} ms each",
+        flush=True,
+    )
+    Pd, Qd = Pd[passed], Qd[passed]
+    print(" ", proxy.assess(Pd[:24], Qd[:24], SchurSolver()), flush=True)
     ipopt = Ipopt(proxy.network)
     ipopt.anchor(*proxy.network.case.base_mva * proxy.guess.mean.numpy().reshape(2, -1))
     for name in ipopt.settings[1:]:
-        costs, seconds = ipopt.solve(Pd[:5], Qd[:5], name)
+        costs, seconds = ipopt.solve(Pd[:3], Qd[:3], name)
         theirs = np.median(seconds[np.isfinite(costs)])
         batch = timed(proxy.predict, Pd[:40], Qd[:40], repair=False)[1] / 40
         alone = np.mean([timed(proxy.predict, Pd[at], Qd[at], repair=False)[1] for at in range(5)])
