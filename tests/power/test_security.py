@@ -440,7 +440,7 @@ def test_the_command_gives_the_same_on_two_ranks(saved, tmp_path):
     alone = json.loads(CliRunner().invoke(app, [*arguments, "--json", "--out", str(tmp_path)]).stdout)
     assert not alone["exhaustive"] and alone["objective"] > alone["plain_objective"]
     assert pd.read_csv(tmp_path / "counts.csv")["checked"].tolist() == [29, 60]
-    assert "N-2, sampled" in CliRunner().invoke(app, arguments).stdout
+    assert "N-2, sampled" in CliRunner().invoke(app, [*arguments, "--rounds", "0"]).stdout
     assert CliRunner().invoke(app, [*arguments, "--loading", "0"]).exit_code == 2
     ran = run_python("-m", "graphopt", *arguments, "--json", ranks=2)
     assert ran.returncode == 0, ran.stderr
