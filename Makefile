@@ -28,6 +28,7 @@ bench: .venv/has-dev
 	$(BIN)/python docs/benchmarks/training.py
 	$(BIN)/python docs/benchmarks/large_borders.py
 	$(BIN)/python docs/benchmarks/controllers.py
+	$(BIN)/python docs/benchmarks/plants.py
 	$(BIN)/python docs/benchmarks/solving.py
 	$(BIN)/python docs/benchmarks/modelling.py
 	$(BIN)/python -m pip install --quiet --no-deps qpth  # it pins NumPy 1, and runs on 2

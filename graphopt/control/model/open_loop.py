@@ -26,8 +26,11 @@ _PRICE = 1e3
 _MOST_AT_ONCE, _RETRIES = 512, 16
 _EXACT_SOLVE: dict[str, Any] = {"tol": 1e-9, "max_iter": 300}
 _ROUGH_SOLVE: dict[str, Any] = {"tol": 1e-6, "max_iter": 100}
-# Where the cost is flat, the solver wanders near the optimum. So a rough plan may miss the model's equations
-# by this share of a state's scale.
+# Where the cost is flat, the solver wanders near the optimum. A steadied plan is then charged so much for
+# its scaled moves, has this price in place of the usual, and may miss the model's equations by this share of
+# a state's scale.
+_STEADYING = 2e-3
+_STEADIED_PRICE = 50.0
 _ROUGH_DEFECT = 0.1
 
 
@@ -70,6 +73,7 @@ class OpenLoop:
         margin: float = 0.0,
         overshoot: float = math.inf,
         rough: bool = False,
+        steadied: bool = False,
         deadline: float = math.inf,
     ) -> None:
         """With `foresight`, signals follow their profiles. Unless `costed`, only the limits matter.
@@ -79,10 +83,12 @@ class OpenLoop:
             overshoot: By how much of its scale a state may pass its bounds, in any iterate. A small value
                 keeps the solver from poles and roots beyond them, but fails where a bound cannot nearly be
                 kept.
-            rough: Whether a plan that follows the model will do, once a few iterations are spent.
+            rough: Whether plans are found together, in few iterations and to a loose tolerance.
+            steadied: Whether a rough plan's moves are charged, and it need only follow the model.
             deadline: By `time.perf_counter`. Plans that are not found by then are returned as unsolved.
         """
         self._rough, self._deadline = rough, deadline
+        self._need_not_converge = steadied or not costed
         self._problem, self._generator = problem, np.random.default_rng(seed)
         #: Kept for the next batch of the same size, which then compiles nothing.
         self._graph: ModelGraph | None = None
@@ -122,7 +128,10 @@ class OpenLoop:
         self._sequences += margins
         self._state_limits = margins[1] + margins[2]
         cost = self._horizon.cost / problem.scales.cost if costed else 1e-3 * sum(v**2 for v in m.v.values())
-        m.cost = pyo.Objective(expr=cost + _PRICE * m.excess)
+        if steadied:
+            moves = np.diff(objects(m.v.values()).reshape(problem.horizon, -1), axis=0)
+            cost += _STEADYING * sum(moves.ravel() ** 2)
+        m.cost = pyo.Objective(expr=cost + (_STEADIED_PRICE if steadied else _PRICE) * m.excess)
 
     def guess(self, starts: Floats, spread: float = 0.1) -> OpenLoopPlans:
         """Constant states, and constant inputs a little off their middle, which may be a stationary point."""
@@ -223,7 +232,9 @@ class OpenLoop:
         solution = self._graph.solve(solver, check=False)
         if solution.status is Status.INTERRUPTED:
             raise KeyboardInterrupt
-        is_near = bool(solution.log) and solution.log[-1].violation <= _ROUGH_DEFECT
+        is_near = (
+            self._need_not_converge and bool(solution.log) and solution.log[-1].violation <= _ROUGH_DEFECT
+        )
         solved = np.full(len(starts), is_near or solution.status in (Status.OPTIMAL, Status.ACCEPTABLE))
         inputs, states, excesses = (solution.value(plans[name]) for name in ("v", "x", "excess"))
         prices = np.zeros(len(starts))

@@ -101,11 +101,12 @@ class Planner:
         if time.perf_counter() >= self.deadline:
             return OpenLoopPlans.unsolved(problem, len(starts))
 
-        def open_loop(overshoot: float) -> OpenLoop:
+        def open_loop(overshoot: float, steadied: bool = False) -> OpenLoop:
             options: dict[str, Any] = {
                 "margin": self.margin,
                 "deadline": self.deadline,
                 "overshoot": overshoot,
+                "steadied": steadied,
             }
             return OpenLoop(problem, foresight=True, costed=self.costed, rough=True, **options)
 
@@ -117,9 +118,13 @@ class Planner:
             guess = plans._replace(inputs=plans.inputs[:, held], states=plans.states[:, held])
         is_known_to_fail = (guess.solved & (guess.excesses > _OVERSHOOT)).any()
         try:
-            if not is_known_to_fail and (found := confined.solve(starts, guess, retries=0)).solved.all():
-                return found
-            return open_loop(math.inf).solve(starts, guess, _RETRIES)
+            if not is_known_to_fail:
+                found = confined.solve(starts, guess, retries=0)
+                if self.costed and not found.solved.all():
+                    found = open_loop(_OVERSHOOT, steadied=True).solve(starts, guess, retries=0)
+                if found.solved.all():
+                    return found
+            return open_loop(math.inf, steadied=self.costed).solve(starts, guess, _RETRIES)
         except ModelError:
             # The model is undefined at some start. A simulation will name the cause.
             return OpenLoopPlans.unsolved(problem, len(starts))

@@ -33,8 +33,10 @@ _FEWEST_EXAMPLES = 800
 _WIDTHS = {4: 0.005, 10: _CLOSE_ENOUGH, 20: _CLOSE_ENOUGH}
 # A wider network is slower to train and to prove, so it must leave at most this share of the squared misses.
 _WORTH_WIDENING = 0.6
-# That holds for a network of less than the usual width only up to this shortfall.
+# That holds for a network of less than the usual width only up to this shortfall, and if the
+# demonstrations stay this far from the limits, in their scales.
 _MENDABLE = 0.1
+_NEAR_A_LIMIT = 0.01
 # A network with more weights than this is not tried.
 _MOST_WEIGHTS = 400
 # The width where nothing has shown what the problem needs.
@@ -49,8 +51,10 @@ class _Imitation(NamedTuple):
     misses: float
 
 
-def _is_worth_widening(narrow: _Imitation, wide: _Imitation) -> bool:
-    if narrow.network.hidden[0] < _USUAL_WIDTH and narrow.shortfall > _MENDABLE:
+def _is_worth_widening(narrow: _Imitation, wide: _Imitation, shown: Demonstrations) -> bool:
+    # Keeping a limit from every start takes more units than imitating a few runs along it does.
+    rides_a_limit = shown.runs.excesses.max() > -_NEAR_A_LIMIT
+    if narrow.network.hidden[0] < _USUAL_WIDTH and (narrow.shortfall > _MENDABLE or rides_a_limit):
         return True
     return wide.misses <= _WORTH_WIDENING * narrow.misses or wide.shortfall <= narrow.shortfall / 2
 
@@ -124,7 +128,7 @@ class Preparation:
             if best:
                 self._announce()
             found = self._fitted(network, generator, deadline)
-            if best and not _is_worth_widening(best, found):
+            if best and not _is_worth_widening(best, found, shown):
                 break
             best = found
             if found.shortfall <= allowed:

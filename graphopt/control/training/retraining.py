@@ -302,10 +302,16 @@ class Retraining:
         own.unproved = (own.unproved or unproved) if self._is_steered else unproved
         own.smoothings += times
         own.unsmoothed_cost = own.unsmoothed_cost or cost
-        share = _STEERED_COST_SHARE if self._is_steered else _SMOOTHING_COST_SHARE
+        share = self._share_left(own.unproved.score) if self._is_steered else _SMOOTHING_COST_SHARE
         own.cost_ceiling = min(own.cost_ceiling, cost + share * abs(cost))
         own.steered_until = min(own.steered_until, own.work_spent + _STEERED_WORK)
         own.weight_penalty *= (STEERED_FACTOR if self._is_steered else _SMOOTHING_FACTOR) ** times
+
+    def _share_left(self, score: RolloutScore) -> float:
+        """Return the share of the cost that smoothing may add, less what safety has added already."""
+        first = min((finalist.objective for finalist in self.state.multistart.finalists), default=math.inf)
+        paid = (score.objective - first) / abs(first) if 0 < abs(first) < math.inf else 0.0
+        return _STEERED_COST_SHARE - float(np.clip(paid, 0.0, _STEERED_COST_SHARE / 2))
 
     def _keep_if_safest(self, trained: TrainedController, excess: float) -> None:
         own = self.state.retraining
@@ -385,7 +391,7 @@ class Retraining:
 
         earlier_iteration = solver.iteration
         solution = self.runner.solve(graph, should_stop, training.is_costly(own.guards))
-        own.work_spent += (solver.iteration - earlier_iteration) * self.training.iteration_work(own.guards)
+        own.work_spent += (solver.iteration - earlier_iteration) * self.training.charged_work(own.guards)
         last = TrainedController(solver.latest, solver.status, graph, solution)
         converged = solver.status in CONVERGED
         if solver.ending is Status.STOPPED:

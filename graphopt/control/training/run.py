@@ -124,7 +124,7 @@ class TrainingRun:
             began=began,
             first_phase_only=training.is_costly({}),
             iteration_work=training.iteration_work({}),
-            ample_iterations=_FIRST_PHASE_WORK / training.iteration_work({}) if preparation else math.inf,
+            ample_iterations=_FIRST_PHASE_WORK / training.charged_work({}) if preparation else math.inf,
             max_second_phase_iterations=_second_phase_iterations(training, verify),
             is_guided=preparation is not None,
             on_iterate=self._update_checkpoint,

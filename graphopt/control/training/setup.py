@@ -31,6 +31,7 @@ _LATE_SHARE = 0.2
 # The margin from the limits may add this share to the cost, and is at least this share of their scales.
 _MARGIN_COST_SHARE = 4e-3
 _LEAST_MARGIN = 5e-5
+_TIGHT_ROOM_OVER_MARGIN = 5
 # An observation that spreads less than this share of its scale is not magnified further.
 _LEAST_SPREAD = 0.05
 
@@ -121,7 +122,9 @@ def _margin(shown: Demonstrations) -> float:
         _MARGIN_COST_SHARE * abs(shown.runs.stage_costs.sum(axis=0).mean()) / (shown.price or math.nan)
     )
     rooms = -shown.runs.excesses.max(axis=0)
-    possible = rooms[rooms > 0].min(initial=np.inf) / 2 if shown.optimal else np.inf
+    least = rooms[rooms > 0].min(initial=np.inf) if shown.optimal else np.inf
+    # Where not even a plan keeps the usual margin, a network comes nowhere near all of the room.
+    possible = least / (2 if least >= USUAL_MARGIN else _TIGHT_ROOM_OVER_MARGIN)
     return float(np.clip(np.fmin(affordable, possible), _LEAST_MARGIN, USUAL_MARGIN))
 
 

@@ -39,6 +39,7 @@ _ANCHORING = 10.0
 # The work of an iteration, in the units of `Budget`. These were fitted to plants of 2 to 32 states.
 _WORK_PER_ITERATION = 4e-3
 _WORK_PER_DERIVATIVE = 1.5e-8  # of a variable by a weight
+_WORK_PER_POINT = 3e-6  # at which a step evaluates the plant
 _WORK_PER_IMPLICIT_STEP = 3e-3  # of the horizon, for Newton's method on all its scenarios
 # These two are for each step of a scenario, if the network is large and so takes matrix-free steps.
 _WORK_PER_WEIGHT = 1e-8
@@ -86,6 +87,15 @@ class Training:
         all_steps = self.lookahead.steps * len(self.lookahead.starts) + guarded_steps
         overhead = fixed_work(self.problem, self.lookahead.steps + sum(guards))
         return overhead + all_steps * work_per_step(self.problem, self.network)
+
+    def charged_work(self, guards: dict[int, Floats]) -> float:
+        """Return what an iteration takes from a budget. With few weights, simulating is most of that."""
+        steps = self.lookahead.steps * len(self.lookahead.starts)
+        steps += sum(length * len(initial_states) for length, initial_states in guards.items())
+        points = (
+            steps * integrator_named(self.problem.integrator).n_points * (self.problem.terminal == "auto")
+        )
+        return max(self.iteration_work(guards), _WORK_PER_POINT * points)
 
     def graph(
         self, weights: Floats, margin: float = 0.0, guards: dict[int, Floats] | None = None
