@@ -172,13 +172,9 @@ class Retraining:
         return self._best_left()
 
     @property
-    def _room_wanted(self) -> Floats:
-        """For each limit, the room in its scale with which a start needs no guard."""
-        own = self.state.retraining
-        allowances = (
-            np.zeros(len(self.training.problem.limits.names)) if own.allowances is None else own.allowances
-        )
-        return own.margins[0] / 2 + allowances
+    def _allowances(self) -> Floats:
+        allowances = self.state.retraining.allowances
+        return np.zeros(len(self.training.problem.limits.names)) if allowances is None else allowances
 
     @property
     def _is_steered(self) -> bool:
@@ -256,20 +252,20 @@ class Retraining:
         return False
 
     def _widen_buffers(self, score: RolloutScore) -> None:
-        """Under "auto", charge for coming near each limit that the search has found too near."""
+        """Under "auto", charge for coming near each limit that is broken, or may be on a finer integrator."""
         own, training = self.state.retraining, self.training
         if training.problem.terminal == "auto":
             excesses = self.search.excesses(score.controller)
             if own.rounds_in_vain is not None:
                 # The largest excesses are those of the starts that are lost.
                 excesses = np.minimum(excesses, _ROOM_TO_BE_SAVED)
-            excesses[excesses <= -self._room_wanted] = -np.inf
+            excesses[excesses < -self._allowances] = -np.inf
             own.buffers = widened(own.buffers, training.lookahead, score.controller, excesses)
 
     def _new_guards(self, controller: Controller, excess: float) -> dict[int, Floats]:
         """Under "auto", leave out any guards that no inputs can save, which would only spoil the others."""
         own, problem = self.state.retraining, self.training.problem
-        room = self._room_wanted.max(initial=0.0)
+        room = own.margins[0] / 2 + self._allowances.max(initial=0.0)
         guards = self.search.guards(controller, room)
 
         def least(initial_states: Floats, steps: int, margin: float) -> Floats:

@@ -29,7 +29,7 @@ _MOST_LATE_STARTS = 16
 # The late starts are at most this share of all.
 _LATE_SHARE = 0.2
 # The margin from the limits may add this share to the cost, and is at least this share of their scales.
-_MARGIN_COST_SHARE = 4e-3
+_MARGIN_COST_SHARE = 2e-3
 _LEAST_MARGIN = 5e-5
 _TIGHT_ROOM_OVER_MARGIN = 5
 # An observation that spreads less than this share of its scale is not magnified further.

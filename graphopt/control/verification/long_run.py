@@ -12,7 +12,7 @@ from ...solvers.arrays import Floats
 from ..model.feedback import Law, decide
 from ..model.finite_differences import jacobians
 from ..model.integrators import integrator_named
-from ..model.lifetime import HORIZONS, free_states, is_batch, long_run_steps, runs_for_ever
+from ..model.lifetime import free_states, is_batch, long_run_steps, runs_for_ever
 from ..model.limits import FEASIBILITY
 from ..model.lqr import derived
 from ..model.plant import Trajectories, plant_of
@@ -219,7 +219,7 @@ def _eigenvalues(
 ) -> np.ndarray[tuple[int], np.dtype[np.complex128]]:
     box, observed, plant = problem.start_box, problem.ports.observed, plant_of(problem)
     signals, free = box.nominal[box.signals], np.flatnonzero(free_states(problem))
-    steps = HORIZONS * problem.horizon
+    steps = long_run_steps(problem)
     run = plant.run(
         law, box.nominal[None], steps, without_noise(problem, box.schedule(box.nominal[None], steps))
     )
