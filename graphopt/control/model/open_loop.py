@@ -26,12 +26,14 @@ _PRICE = 1e3
 _MOST_AT_ONCE, _RETRIES = 512, 16
 _EXACT_SOLVE: dict[str, Any] = {"tol": 1e-9, "max_iter": 300}
 _ROUGH_SOLVE: dict[str, Any] = {"tol": 1e-6, "max_iter": 100}
-# Where the cost is flat, the solver wanders near the optimum. A steadied plan is then charged so much for
-# its scaled moves, has this price in place of the usual, and may miss the model's equations by this share of
-# a state's scale.
+# Where the cost is flat, the solver wanders near the optimum. So a rough plan may miss the model's equations
+# by this share of a state's scale.
+_ROUGH_DEFECT = 0.01
+# If it misses by more, it is steadied: its scaled moves are charged, its excess is cheaper, and it may miss
+# by more still.
 _STEADYING = 2e-3
 _STEADIED_PRICE = 50.0
-_ROUGH_DEFECT = 0.1
+_STEADIED_DEFECT = 0.1
 
 
 class OpenLoopPlans(NamedTuple):
@@ -84,11 +86,11 @@ class OpenLoop:
                 keeps the solver from poles and roots beyond them, but fails where a bound cannot nearly be
                 kept.
             rough: Whether plans are found together, in few iterations and to a loose tolerance.
-            steadied: Whether a rough plan's moves are charged, and it need only follow the model.
+            steadied: Whether a rough plan's moves are charged, which keeps the solver from wandering.
             deadline: By `time.perf_counter`. Plans that are not found by then are returned as unsolved.
         """
         self._rough, self._deadline = rough, deadline
-        self._need_not_converge = steadied or not costed
+        self._defect = _STEADIED_DEFECT if steadied or not costed else _ROUGH_DEFECT
         self._problem, self._generator = problem, np.random.default_rng(seed)
         #: Kept for the next batch of the same size, which then compiles nothing.
         self._graph: ModelGraph | None = None
@@ -232,9 +234,7 @@ class OpenLoop:
         solution = self._graph.solve(solver, check=False)
         if solution.status is Status.INTERRUPTED:
             raise KeyboardInterrupt
-        is_near = (
-            self._need_not_converge and bool(solution.log) and solution.log[-1].violation <= _ROUGH_DEFECT
-        )
+        is_near = bool(solution.log) and solution.log[-1].violation <= self._defect
         solved = np.full(len(starts), is_near or solution.status in (Status.OPTIMAL, Status.ACCEPTABLE))
         inputs, states, excesses = (solution.value(plans[name]) for name in ("v", "x", "excess"))
         prices = np.zeros(len(starts))

@@ -33,6 +33,7 @@ _FEWEST_EXAMPLES = 800
 _WIDTHS = {4: 0.005, 10: _CLOSE_ENOUGH, 20: _CLOSE_ENOUGH}
 # A wider network is slower to train and to prove, so it must leave at most this share of the squared misses.
 _WORTH_WIDENING = 0.6
+_WORTH_MORE_THAN_USUAL = 0.4
 # That holds for a network of less than the usual width only up to this shortfall, and if the
 # demonstrations stay this far from the limits, in their scales.
 _MENDABLE = 0.1
@@ -52,9 +53,11 @@ class _Imitation(NamedTuple):
 
 
 def _is_worth_widening(narrow: _Imitation, wide: _Imitation, shown: Demonstrations) -> bool:
+    if narrow.network.hidden[0] >= _USUAL_WIDTH:
+        return wide.misses <= _WORTH_MORE_THAN_USUAL * narrow.misses
     # Keeping a limit from every start takes more units than imitating a few runs along it does.
     rides_a_limit = shown.runs.excesses.max() > -_NEAR_A_LIMIT
-    if narrow.network.hidden[0] < _USUAL_WIDTH and (narrow.shortfall > _MENDABLE or rides_a_limit):
+    if narrow.shortfall > _MENDABLE or rides_a_limit:
         return True
     return wide.misses <= _WORTH_WIDENING * narrow.misses or wide.shortfall <= narrow.shortfall / 2
 

@@ -104,11 +104,16 @@ class SolveRunner:
     callback: Callable[[TrainingProgress], bool | None] | None
 
     def solve(
-        self, graph: ModelGraph, should_stop: Callable[[RolloutScore], bool], is_costly: bool = False
+        self,
+        graph: ModelGraph,
+        should_stop: Callable[[RolloutScore], bool],
+        is_costly: bool = False,
+        margin: float = 0.0,
     ) -> Solution:
         """Solve the graph. `should_stop` sees the iterate at which the first phase ends.
 
-        A graph that `is_costly` gets the first phase alone, even if others get both.
+        A graph that `is_costly` gets the first phase alone, even if others get both. If its limits are
+        drawn in by a `margin`, a guided solve may end with half of that.
         """
         first_phase_only = self.first_phase_only or is_costly
         state, solver = self.state.solver, copy.copy(self.solver)
@@ -119,6 +124,7 @@ class SolveRunner:
         recent_costs = deque([math.inf], _STALL_ITERATES)
         worthwhile = _STALL_SHARE_PER_WORK * _STALL_ITERATES * self.iteration_work * self.is_guided
         stall_share = min(max(_STALL_SHARE, worthwhile), _MOST_STALL_SHARE)
+        tolerance = max(FEASIBILITY, self.is_guided * margin / 2)
         violations: list[float] = []
         first_phase_result: RolloutScore | None = None
         last_allowed_iteration = math.inf
@@ -143,9 +149,9 @@ class SolveRunner:
                 return True
             if progress.phase == "reduced":
                 state.first_phase_violation = progress.violation
-                recent_costs.append(score.objective if progress.violation <= FEASIBILITY else math.inf)
+                recent_costs.append(score.objective if progress.violation <= tolerance else math.inf)
                 cost_stalled = max(recent_costs) - min(recent_costs) < stall_share * abs(score.objective)
-                is_spent = progress.iteration >= self.ample_iterations and progress.violation <= FEASIBILITY
+                is_spent = progress.iteration >= self.ample_iterations and progress.violation <= tolerance
                 violations.append(progress.violation)
                 is_stuck = self.is_guided and _is_stuck(violations)
                 if not (is_stuck or (first_phase_only and (cost_stalled or is_spent))):

@@ -72,6 +72,9 @@ _SMOOTHING_COST_SHARE = 3e-3  # the most that all the smoothing may add to the c
 _STEERED_COST_SHARE = 0.015
 _MOST_STEERED_SMOOTHINGS = 4
 _STEERED_WORK = 40.0
+# Where one step decides safety, all of that is only to prove that runs settle. It is given up after this
+# much.
+_LATE_WORK = 12.0
 
 
 def margins_of(training: Training) -> list[float]:
@@ -180,6 +183,16 @@ class Retraining:
     def _is_steered(self) -> bool:
         return self.training.problem.terminal == "auto"
 
+    @property
+    def _is_late(self) -> bool:
+        """Whether the rounds have been so long that a proof of safety alone must do."""
+        is_cheaply_proved = self._is_steered and self.search.one_step and self.deadline == math.inf
+        return is_cheaply_proved and self.state.retraining.work_spent > _LATE_WORK
+
+    @property
+    def _proof_work(self) -> float:
+        return _QUICK_ONE_STEP_PROOF_WORK if self._is_late else PROOF_WORK
+
     def smoothing(self, score: RolloutScore) -> Smoothing:
         """Return what this controller has paid for a proof, and what one would cost if that was too much."""
         return Smoothing(self._price(score), *self.state.retraining.dear_proof or ())
@@ -220,7 +233,7 @@ class Retraining:
                 if estimate.safety <= PROOF_WORK and not (own.has_fallback or is_too_dear):
                     own.unproved, own.has_fallback = trained, True
                 is_over = own.steered_tries >= _MOST_STEERED_SMOOTHINGS or own.work_spent >= own.steered_until
-                if is_over or is_out_of_reach(problem, estimate):
+                if is_over or self._is_late or is_out_of_reach(problem, estimate):
                     own.unproved = own.unproved or trained
                     return None, True
                 # A large network's rounds are dear, so one of them does all the smoothing.
@@ -230,7 +243,7 @@ class Retraining:
         if is_too_dear:
             own.dear_proof = self._price(score), own.weight_penalty
             return None, True
-        verdict = self._verify(score, PROOF_WORK)
+        verdict = self._verify(score, self._proof_work)
         if verdict.status == "unknown" and own.smoothings:
             return None, True
         return verdict, verdict.status != "violated"
@@ -321,7 +334,7 @@ class Retraining:
         unproved = None if stopped_by_user else own.unproved
         trained = unproved or own.safest
         assert trained is not None
-        verdict = self._verify(trained.score, PROOF_WORK)
+        verdict = self._verify(trained.score, self._proof_work)
         if unproved is not None and verdict.status != "violated":
             return trained, verdict
         without_limit = Status.INFEASIBLE if verdict.status == "violated" else Status.STALLED
@@ -386,7 +399,7 @@ class Retraining:
             )
 
         earlier_iteration = solver.iteration
-        solution = self.runner.solve(graph, should_stop, training.is_costly(own.guards))
+        solution = self.runner.solve(graph, should_stop, training.is_costly(own.guards), margin)
         own.work_spent += (solver.iteration - earlier_iteration) * self.training.charged_work(own.guards)
         last = TrainedController(solver.latest, solver.status, graph, solution)
         converged = solver.status in CONVERGED
