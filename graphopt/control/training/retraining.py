@@ -267,7 +267,7 @@ class Retraining:
     def _widen_buffers(self, score: RolloutScore) -> None:
         """Under "auto", charge for coming near each limit that is broken, or may be on a finer integrator."""
         own, training = self.state.retraining, self.training
-        if training.problem.terminal == "auto":
+        if training.problem.terminal == "auto" and training.problem.limits.names:
             excesses = self.search.excesses(score.controller)
             if own.rounds_in_vain is not None:
                 # The largest excesses are those of the starts that are lost.
