@@ -99,8 +99,12 @@ class BarrierLoop(Struct):
     def advances(self, damping: float) -> bool:
         """Take one step, with `damping` as in `Steps.load`. False if none is acceptable."""
         barrier, steps, newton = self.barrier, self.steps, self.steps.newton
-        if not barrier.free and self.is_held_by_shifts and not newton.system.pivot_more_carefully():
-            barrier.lower()
+        if not barrier.free and self.is_held_by_shifts:
+            # That error falls with μ, which is far cheaper to lower than the pivots are to change.
+            if barrier.mu > barrier.smallest:
+                barrier.lower()
+            else:
+                newton.system.pivot_more_carefully()
         barrier.review(self.errors, newton.shift == 0)
         steps.load(barrier.mu, damping)
         is_factored = False
