@@ -113,7 +113,8 @@ class ExplicitSchur:
         if blocks not in self._term_of:
             return blocks, corner, blocks.factor(arrowhead.diagonals, derivatives), None
         found = blocks.eliminate(arrowhead.diagonals, derivatives, blocks.batch in arrowhead.transient)
-        return blocks, corner, *(found or (None, None))
+        count, term = found or (None, None)
+        return blocks, corner, count, term
 
     def solve(self, rhs: Floats, tolerance: float) -> Floats:
         with self._arrowhead.nlp.stopwatch("border"):

@@ -122,7 +122,7 @@ class Pinned:
         own = np.pad(shares, (0, self._arrowhead.size - len(shares)))
         of_group = own.copy()
         np.maximum.at(of_group, np.append(first, second), own[np.append(second, first)])
-        return of_group > max(least, np.sort(of_group)[::-1][count:].max(initial=0.0))
+        return of_group > float(np.sort(of_group)[::-1][count:].max(initial=least))
 
     @property
     def _tied_entry_seconds(self) -> float:

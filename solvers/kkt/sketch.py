@@ -107,4 +107,4 @@ class Sketcher:
 
 def _random_signs(lanes: int) -> Floats:
     """A short table serves any number of springs. Two that share an entry seldom act on one variable."""
-    return default_rng(1).choice([-1.0, 1.0], (N_SAMPLES, _N_SIGNS, lanes))
+    return default_rng(1).choice(np.array([-1.0, 1.0]), (N_SAMPLES, _N_SIGNS, lanes))

@@ -64,11 +64,11 @@ class EliminationPlan:
         inner_i = np.repeat(np.arange(size), widths[self.pivot_of])
         inner_j = ranges(firsts[self.pivot_of], widths[self.pivot_of])
         keys = np.append(entry_i * size + entry_j, (inner_i * size + inner_j)[inner_i >= inner_j])
-        sorted_keys = keys[order := np.argsort(keys)]
+        sorted_keys = keys[by_key := np.argsort(keys)]
 
         def at(i: Ints, j: Ints) -> Ints:
             found: Ints = np.searchsorted(sorted_keys, np.maximum(i, j) * size + np.minimum(i, j))
-            return order[found]
+            return by_key[found]
 
         #: For each pivot: its first index, its width, the range in `below` of the indices under it,
         #: its first multiplier, its own first entry, and whether it is a constraint's.
