@@ -30,6 +30,8 @@ bench: .venv/has-dev
 	$(BIN)/python docs/benchmarks/controllers.py
 	$(BIN)/python docs/benchmarks/plants.py
 	$(BIN)/python docs/benchmarks/solving.py
+	$(BIN)/python docs/benchmarks/first_stages.py expansion 1354_pegase explicit --scenarios 32
+	$(BIN)/python docs/benchmarks/risk.py
 	$(BIN)/python docs/benchmarks/modelling.py
 	$(BIN)/python -m pip install --quiet --no-deps qpth  # it pins NumPy 1, and runs on 2
 	$(BIN)/python docs/benchmarks/layers.py
