@@ -18,6 +18,10 @@ from .network import Network
 # them.
 _PENALTY = 1e-5
 _STEPS = 40
+# A step's time grows with weights × examples. Past this many, first weights are fitted to a part of the
+# examples, and by fewer steps, which a network so wide can afford.
+_MOST_PRODUCTS = 5e7
+_STEPS_WHEN_WIDE = 15
 # Each scenario has a copy of the weights. So a large network gets several examples in each, down to so many
 # scenarios, to keep within so many copied weights.
 _FEWEST_SCENARIOS = 64
@@ -77,12 +81,16 @@ def fit(
     examples: Examples,
     weights: Floats,
     penalty: float = _PENALTY,
-    steps: int = _STEPS,
+    steps: int | None = None,
     deadline: float = math.inf,
 ) -> Floats:
     """Improve these weights by so many Levenberg-Marquardt steps of the solver's first phase, on one rank."""
     if not len(examples.inputs) or time.perf_counter() >= deadline:
         return weights
+    if steps is None:
+        stride = math.ceil(network.size * len(examples.inputs) / _MOST_PRODUCTS)
+        examples = Examples(*(rows[::stride] for rows in examples))
+        steps = _STEPS if stride == 1 else _STEPS_WHEN_WIDE
     graph = weights_graph(network, weights, penalty)
     add_examples(graph, network, examples, 1 / len(examples.inputs))
     solver = SerialSchurSolver(max_iter=steps)
