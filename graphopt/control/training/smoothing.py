@@ -29,6 +29,8 @@ _NEAR = 30.0
 # at most that, and usually a quarter of it or less.
 _GENTLE_SHARE = 0.005
 _FIRM_SHARE = 0.05
+# A large plant's rounds are dear, and its whole box must be proved at once, so it gets so many more raises.
+_MORE_IF_LARGE = 2
 # The long-run cost is the mean over so many starts, or fewer if the plant is large.
 _PRICED_STARTS, _FEW_PRICED_STARTS = 128, 4
 
@@ -67,7 +69,7 @@ def raises_needed(training: Training, score: RolloutScore, penalty: float, estim
     charge = penalty * float(training.network.roughness(score.weights))
     wanted = (_GENTLE_SHARE if is_near else _FIRM_SHARE) * abs(score.objective)
     powers = round(math.log(wanted / charge, STEERED_FACTOR)) if wanted and charge else 0
-    return max(powers, 1 if is_near else 2)
+    return max(powers, 1 if is_near else 2) + _MORE_IF_LARGE * training.problem.is_large
 
 
 @lru_cache(maxsize=4)

@@ -27,7 +27,7 @@ _MOST_BOXES = 2_000_000
 # After this share of its budget, a proof goes on only if so many times the rest could finish it.
 _REVIEW_SHARE = 0.05
 _OPTIMISM = 4
-# That is estimated from so many boxes of every other level of the tree.
+# That is estimated from at most so many boxes of every other level of the tree.
 _PROBES, _CUTS_BETWEEN_PROBES = 24, 2
 
 
@@ -103,10 +103,10 @@ class Branching:
         """
         generator, boxes = np.random.default_rng(0), self._first_boxes if pending is None else pending
         # Each probe stands for so many boxes.
-        multiple, total = 1.0, 0.0
+        multiple, total, probes = 1.0, 0.0, min(_PROBES, 2 * self._batch)
         while not self._budget.exhausted:
-            multiple *= max(1.0, len(boxes) / _PROBES)
-            boxes = boxes[generator.permutation(len(boxes))[:_PROBES]]
+            multiple *= max(1.0, len(boxes) / probes)
+            boxes = boxes[generator.permutation(len(boxes))[:probes]]
             enclosed, weights = self._take(boxes, *self._follow(boxes))
             total += multiple * float(enclosed.work.sum())
             loose = boxes[:, -1] > 0

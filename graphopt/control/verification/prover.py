@@ -201,11 +201,17 @@ class Prover:
         horizon, has_ending = Tube(self._horizon, self.loop), self._problem.limits.n_terminal > 0
         invariance = self._invariance if for_all_time and starts_anywhere(self._problem) else None
         first = [horizon] * has_ending + [invariance] if invariance else [horizon]
-        safety = _work_of(first, budget, ceiling)
-        if not for_all_time or safety >= ceiling:
+        is_needed = invariance is not None or has_ending or not for_all_time
+        # For a large plant, the horizon's estimate alone would take the whole budget.
+        is_skipped = self._problem.is_large and not is_needed
+        safety = math.inf if is_skipped else _work_of(first, budget, ceiling)
+        if not for_all_time or (safety >= ceiling and not is_skipped):
             return Estimate(safety, safety)
         tube, upper = self._settling(budget, invariance is not None)
-        whole = safety if invariance or has_ending else 0.0
+        whole = safety if is_needed else 0.0
+        if is_skipped and upper > 0:
+            # Its box has too many sides to be cut, so only a smoother controller can help.
+            return Estimate(safety, math.inf)
         if tube is not None and upper > 0:
             self._way, work = _cheapest_way(tube, budget, ceiling)
             whole += work
