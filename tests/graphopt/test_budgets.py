@@ -8,7 +8,7 @@ import numpy as np
 import plants
 import pytest
 
-from graphopt.control import Network, train, verify
+from graphopt.control import Network, simulate, train, verify
 from graphopt.control.report import ControllerReport
 from graphopt.control.training import retraining
 from graphopt.control.verification import branching
@@ -48,6 +48,13 @@ def idle(problem):
 
 def figures(verdict):
     return verdict.status, verdict.statement, verdict.lower, verdict.upper, verdict.boxes
+
+
+def test_retraining_removes_violations_between_the_starts(problem, idle):
+    dense, unverified = problem.grid(60), train(problem, 4, starts=SPARSE_STARTS, verify=False)
+    assert simulate(problem, unverified.controller, dense).violation > 1e-3
+    assert idle.verdict.status == "proved" and len(idle.counterexamples)
+    assert simulate(problem, idle.controller, dense).violation == 0
 
 
 def test_training_gives_the_same_controller_on_an_overloaded_machine(problem, idle, overload):

@@ -124,7 +124,7 @@ def assert_within_tube_and_tail(settling, run):
         assert ((now.lower <= seen) & (seen <= now.upper)).all()
 
     highest, lowest = np.full((2, len(settling.cells), loop.n_moving), [[[-np.inf]], [[np.inf]]])
-    cell_of = ((settling.lower.T <= entries[0, :, -1:]) & (entries[0, :, -1:] <= settling.upper.T)).argmax(1)
+    cell_of = ((entries[0, :, -1:] >= settling.lower.T) & (entries[0, :, -1:] <= settling.upper.T)).argmax(1)
     for number, (_, _, tail, certificate, _) in enumerate(settling.cells):
         image = tail.image(certificate.causes, certificate.widths, certificate.goal[None])
         middle, radius = (part[0, -loop.n_moving :] for part in (image.middle, image.radius))

@@ -200,22 +200,6 @@ def test_a_stiff_plant_is_proved_on_its_implicit_steps():
     assert long_run(problem, result.controller).flags == []
 
 
-def test_retraining_removes_violations_between_the_starts():
-    problem = plants.oscillator(
-        states={"x1": (-4, 4), "x2": (-0.6, 0.6)},
-        initial={"x1": (-1, 1), "x2": (-0.6, 0.6)},
-        horizon=15,
-        terminal="none",
-    )
-    starts, dense = [[-0.5, 0], [0, 0], [0.5, 0]], problem.grid(60)
-    assert (
-        simulate(problem, train(problem, 4, starts=starts, verify=False).controller, dense).violation > 1e-3
-    )
-    result = train(problem, 4, starts=starts)
-    assert result.verdict.status == "proved" and len(result.counterexamples)
-    assert simulate(problem, result.controller, dense).violation == 0
-
-
 def test_a_counterexample_that_cannot_be_saved_is_no_success():
     # The push is too strong to undo only near x = 0.5, which lies between the starts.
     problem = scalar(lambda x: 2.5 * pyo.exp(-(((x - 0.5) / 0.05) ** 2)), horizon=2)

@@ -33,8 +33,10 @@ PROOF_WORK = 30.0
 #: A smaller excess, in its limit's scale, could be the simulation's rounding.
 ROUNDING = 1e-12
 _SAMPLES_AT_ONCE = 512
-# The work for an upper bound that can prove nothing, and how far above the witness's excess it may end.
+# The work for a proof that can hardly succeed.
 _BRIEF_WORK = 1.0
+# That for an upper bound on a violation, and how far above the witness's excess it may end.
+_BOUND_WORK = 0.25
 _BOUND_SLACK = 1.05
 # Under a time limit, the proofs leave some of it for a statistical bound.
 _PROOF_TIME_SHARE = 0.85
@@ -284,7 +286,11 @@ class Verifier:
             steps = max(self._witness.step, self._horizon.steps)
             # Recording a flow would take far longer than finding the violation did.
             is_cheap = work and self._step is None
-            upper = prover.bound(steps, budget(brief), _BOUND_SLACK * self._lower) if is_cheap else math.inf
+            upper = (
+                prover.bound(steps, budget(min(_BOUND_WORK, work)), _BOUND_SLACK * self._lower)
+                if is_cheap
+                else math.inf
+            )
             return replace(_violated(self._problem, self._witness, None), upper=upper)
         touched = self._witness if self._worst > -ROUNDING else None
         statement = why_unknown(self._problem, self._steps_sought, touched, ambiguous, statistics)
