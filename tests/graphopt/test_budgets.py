@@ -9,7 +9,7 @@ import plants
 import pytest
 
 from graphopt.control import Network, simulate, train, verify
-from graphopt.control.report import ControllerReport
+from graphopt.control.report import ControllerReport, page
 from graphopt.control.training import retraining
 from graphopt.control.verification import branching
 from graphopt.control.verification.budget import Budget
@@ -100,10 +100,11 @@ def test_retraining_ends_when_its_work_is_spent_unless_there_is_a_time_limit(pro
     assert train(problem, 4, starts=SPARSE_STARTS, time_limit=1e9).rounds == idle.rounds > 1
 
 
-def test_the_size_of_the_problem_decides_whether_a_report_runs_the_nmpc(problem, idle, overload):
+def test_the_size_of_the_problem_decides_whether_a_report_runs_the_nmpc(problem, idle, overload, monkeypatch):
+    monkeypatch.setattr(page, "_MOST_NMPC_WORK", 1.0)
     overload()
     assert ControllerReport(problem, idle.controller, idle.verdict, "short").nmpc is not None
-    long = replace(problem, horizon=1000)
+    long = replace(problem, horizon=100)
     network = Network.for_problem(long, 1)
     report = ControllerReport(long, network.controller(np.zeros(network.size)), idle.verdict, "long")
     assert report.nmpc is None and "left out" in report.nmpc_failure
