@@ -24,7 +24,8 @@ def inner[F: Callable[..., Any]](function: F, **more: Any) -> F:
     It is inlined by default, since a call would copy the descriptors of all the arrays that it is given.
     """
     options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(F, njit(function, error_model="numpy", **options | {"forceinline": True} | more))
+    options |= {"forceinline": True, **more}
+    return cast(F, njit(function, error_model="numpy", **options))
 
 
 #: x / (1 + x), as in Monod's law or the equilibrium of a vapour.

@@ -190,7 +190,7 @@ class Program:
     def _dense_layers(self) -> Ints | None:
         """Find the runs of atoms whose one form reads the same rows."""
         code = self.code
-        layers, first, read = np.zeros(len(code.kinds), np.int64), 0, []
+        layers, first, read = np.zeros(len(code.kinds), np.int64), 0, list[int]()
         forms, terms, sources = code.first_forms.tolist(), code.first_terms.tolist(), code.sources.tolist()
         for atom, (form, end) in enumerate(pairwise(forms)):
             own = sources[terms[form] : terms[end]] if end == form + 1 else []
