@@ -139,7 +139,8 @@ class WeightDerivative:
             change = sums if slope is None else np.multiply(sums, slope, out=sums)
         assert change is not None
         rows = change.reshape(self._lanes, -1).T[self._network.results]
-        return size * np.ascontiguousarray(rows, float)
+        found: Floats = size * np.ascontiguousarray(rows, float)
+        return found
 
     def pull(self, of_rows: Floats, lanes: Ints | None, gradients: Floats) -> None:
         """As `LinearBatch.pull`, given a function's derivatives by the rows."""

@@ -141,7 +141,8 @@ class Sketch:
 
 
 def _signs(generator: np.random.Generator, shape: tuple[int, ...]) -> Floats:
-    return 2.0 * generator.integers(2, size=shape, dtype=bool) - 1
+    signs: Floats = 2.0 * generator.integers(2, size=shape, dtype=bool) - 1
+    return signs
 
 
 def _objective_seeds(
