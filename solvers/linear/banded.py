@@ -76,7 +76,7 @@ def _eliminate(band: Floats, right: Floats, n: int, stride: int, width: int) -> 
             right[row, lane] = failures[lane] - right[row, lane]
 
 
-@njit
+@njit(error_model="numpy")
 def _swap_in_pivots(
     band: Floats, right: Floats, k: int, below: int, beside: int, stride: int, count: int
 ) -> None:
@@ -94,7 +94,7 @@ def _swap_in_pivots(
                 right[one, lane], right[other, lane] = right[other, lane], right[one, lane]
 
 
-@njit
+@njit(error_model="numpy")
 def _set_factor(factor: Floats, entry: Floats, reciprocal: Floats) -> bool:
     """Return whether it is other than zero in any lane."""
     is_needed = False

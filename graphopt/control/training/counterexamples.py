@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from ...solvers.arrays import Floats
+from ...solvers.arrays import Bools, Floats
 from ...solvers.comm import Communicator
 from ..model.domain import edge_limits
 from ..model.lifetime import searched_steps
@@ -89,11 +89,14 @@ class CounterexampleSearch:
     def sampled_guards(self, controller: Controller, affordable: int) -> Floats:
         """Return starts from all over the box at which a wrong input would break a limit in one step."""
         problem, inputs = self._problem, self._problem.scales.inputs
-        tried, is_risky = self._findings(controller)[1].initial_states, np.False_
-        for sides in np.random.default_rng(0).choice([-1.0, 1.0], (_WRONG_INPUTS, len(tried), len(inputs))):
+        tried = self._findings(controller)[1].initial_states
+
+        def fails(sides: Floats) -> Bools:
             u = np.clip(inputs.physical(sides), inputs.lower, inputs.upper)
-            run = plant_of(problem).run(lambda _, u=u: u, tried, 1)
-            is_risky = is_risky | (run.violations() > 0)
+            return plant_of(problem).run(lambda _: u, tried, 1).violations() > 0
+
+        wrong = np.random.default_rng(0).choice([-1.0, 1.0], (_WRONG_INPUTS, len(tried), len(inputs)))
+        is_risky = np.any([fails(sides) for sides in wrong], axis=0)
         count = int(np.clip(affordable, _ONE_STEP_GUARDS, _MOST_SAMPLED_GUARDS))
         return spread_out(tried[is_risky][:: 1 + int(is_risky.sum()) // (4 * count)], count)
 

@@ -278,7 +278,7 @@ class Retraining:
     def _new_guards(self, controller: Controller, excess: float) -> dict[int, Floats]:
         """Under "auto", leave out any guards that no inputs can save, which would only spoil the others."""
         own, problem = self.state.retraining, self.training.problem
-        room = own.margins[0] / 2 + self._allowances.max(initial=0.0)
+        room = own.margins[0] / 2 + float(self._allowances.max(initial=0.0))
         guards = self.search.guards(controller, room)
 
         def least(initial_states: Floats, steps: int, margin: float) -> Floats:
