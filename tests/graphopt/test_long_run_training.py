@@ -17,7 +17,9 @@ from graphopt.control.model.lifetime import free_states, is_batch
 from graphopt.control.model.lqr import derived, settling_law
 from graphopt.control.policy.forward import Layer
 from graphopt.control.report import ControllerReport
+from graphopt.control.training import retraining
 from graphopt.control.training.buffers import widened
+from graphopt.control.training.counterexamples import CounterexampleSearch
 from graphopt.control.training.diagnosis import least_excesses
 from graphopt.control.training.lookahead import Lookahead
 from graphopt.control.training.network import Frame
@@ -234,3 +236,11 @@ def test_slow_planning_is_announced_and_ends_with_the_time(monkeypatch):
     result = train(plants.oscillator(horizon=60), time_limit=3, verify=False, callback=seen.append)
     assert (seen[0].phase, seen[0].feasible) == ("planning", False)
     assert result.status == "time_limit" and result.iterations < 30
+
+
+def test_a_violation_that_only_the_last_verification_finds_is_mended(monkeypatch):
+    # The search of the rounds sees nothing, and the estimate sends the controller straight to its verdict.
+    monkeypatch.setattr(CounterexampleSearch, "excess", lambda *_: -1.0)
+    monkeypatch.setattr(retraining, "is_out_of_reach", lambda *_: True)
+    result = train(unstable(initial={"x": (-0.98, 0.98)}), 2, starts=[[-0.05], [0.05]])
+    assert result.rounds > 0 and result.verdict.status != "violated"

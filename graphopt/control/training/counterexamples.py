@@ -8,6 +8,7 @@ import numpy as np
 from ...solvers.arrays import Bools, Floats
 from ...solvers.comm import Communicator
 from ..model.domain import edge_limits
+from ..model.integrators import integrator_named
 from ..model.lifetime import searched_steps
 from ..model.plant import plant_of
 from ..model.problem import LONGEST_HORIZON, ControlProblem
@@ -55,7 +56,10 @@ class CounterexampleSearch:
 
     def _search(self, controller: Controller) -> dict[int, Findings]:
         findings = {}
-        effort = _EFFORT if self._problem.terminal == "auto" and not self.one_step else 1.0
+        problem = self._problem
+        # Implicit steps allow few samples as it is, and on a small plant fewer would save little time.
+        has_few_samples = integrator_named(problem.integrator).implicit and not problem.is_large
+        effort = _EFFORT if problem.terminal == "auto" and not (self.one_step or has_few_samples) else 1.0
         for steps in self._lengths:
             claim = Claim(self._problem, controller, self._problem.start_box, steps, returns=False)
             with np.errstate(all="ignore"):
@@ -70,13 +74,14 @@ class CounterexampleSearch:
             np.inf if len(found.undefined) else found.worst for found in self._findings(controller).values()
         )
 
-    def excesses(self, controller: Controller) -> Floats:
-        """Return the largest excess over each limit from the closest starts, in that limit's scale.
+    def excesses(self, controller: Controller, guards: dict[int, Floats]) -> Floats:
+        """Return the largest excess over each limit from the closest starts and the guards, in its scale.
 
         If the model became undefined, each bound at the edge of its domain counts as touched.
         """
         plant, scales = plant_of(self._problem), self._problem.limits.scales
-        runs = map(partial(plant.run, controller), self.closest(controller), self._lengths, strict=True)
+        groups = [*zip(self._lengths, self.closest(controller), strict=True), *guards.items()]
+        runs = [plant.run(controller, starts, steps) for steps, starts in groups]
         found = np.vstack([run.excesses.reshape(-1, len(scales)) for run in runs]) / scales
         is_touched = edge_limits(self._problem) & (self.excess(controller) == np.inf)
         worst = found.max(axis=0, where=found < np.inf, initial=-np.inf)

@@ -144,8 +144,14 @@ class Retraining:
                 smoothable = self.may_smooth and -math.inf < excess < -ROUNDING
                 attempt = self._steered_proof if self._is_steered else self._quick_proof
                 verdict, is_final = attempt(trained, smoothable)
+                if is_final and verdict:
+                    return trained, verdict
                 if is_final:
-                    return (trained, verdict) if verdict else self._best_left()
+                    trained, verdict = self._best_left()
+                    if verdict.status != "violated" or self.state.ending:
+                        return trained, verdict
+                    score = trained.score
+                    self._give_up_smoothing()
                 if verdict and verdict.status == "violated" and verdict.witness:
                     if verdict.witness.step > longest_run(self.training.problem):
                         # No guard is that long. A free state has reached its bound, which no round can mend.
@@ -268,7 +274,7 @@ class Retraining:
         """Under "auto", charge for coming near each limit that is broken, or may be on a finer integrator."""
         own, training = self.state.retraining, self.training
         if training.problem.terminal == "auto" and training.problem.limits.names:
-            excesses = self.search.excesses(score.controller)
+            excesses = self.search.excesses(score.controller, own.guards)
             if own.rounds_in_vain is not None:
                 # The largest excesses are those of the starts that are lost.
                 excesses = np.minimum(excesses, _ROOM_TO_BE_SAVED)
@@ -315,6 +321,13 @@ class Retraining:
         own.cost_ceiling = min(own.cost_ceiling, cost + share * abs(cost))
         own.steered_until = min(own.steered_until, own.work_spent + _STEERED_WORK)
         own.weight_penalty *= (STEERED_FACTOR if self._is_steered else _SMOOTHING_FACTOR) ** times
+
+    def _give_up_smoothing(self) -> None:
+        """Go back to making the first controller safe, which has proved to be violated after all."""
+        own = self.state.retraining
+        own.unproved, own.safest, own.has_fallback = None, None, False
+        own.weight_penalty, own.smoothings, own.unsmoothed_cost = self.training.penalty, 0, 0.0
+        own.steered_tries, own.steered_until = _MOST_STEERED_SMOOTHINGS, math.inf
 
     def _share_left(self, score: RolloutScore) -> float:
         """Return the share of the cost that smoothing may add, less what safety has added already."""
