@@ -12,6 +12,7 @@ from ..policy.controller import Controller
 from .claims import Claim, starts_anywhere
 from .flow import Flow
 from .search import corners
+from .statements import ABOUT_RUNS
 from .verdict import Verdict, Witness
 
 # A flow is chosen for so many points along the runs from the corners.
@@ -69,10 +70,10 @@ def combined(sampled: Verdict, continuous: Verdict) -> Verdict:
         return replace(sampled, statement=f"{sampled.statement} Between samples, {words}", **effort)
     if not sampled.converges or sampled.offsets is None:
         return replace(continuous, **effort)
-    ending = "merge" if continuous.offsets is not None else "merge, and end within the verdict's offsets"
+    ending = " merge." if continuous.offsets is not None else sampled.statement.partition(ABOUT_RUNS)[2]
     return replace(
         continuous,
-        statement=f"{continuous.statement} On the sampled model, it is also proved that runs {ending}.",
+        statement=f"{continuous.statement} On the sampled model, it is also proved that runs{ending}",
         converges=True,
         set_point=continuous.set_point or sampled.set_point,
         offsets=sampled.offsets

@@ -18,6 +18,8 @@ _NAMED_OFFSETS = 4
 _NAMED_SIGNALS = 6
 # Bounds are shown rounded up.
 _TWO_DIGITS_UP = Context(prec=2, rounding=ROUND_CEILING)
+#: The words about where runs end begin so.
+ABOUT_RUNS = " It is proved that runs"
 _NOTHING_TO_PROVE = (
     "Unknown: the problem has no hard limit, so there is nothing to prove. "
     "Bound a state, or add a constraint that is not soft."
@@ -100,9 +102,9 @@ def _with_ending(verdict: Verdict, settling: Settling | None) -> Verdict:
     problem, (offsets, set_point, origin) = settling.loop.problem, offsets_of(settling)
     names, settles = list(problem.states), np.isfinite(offsets)
     order = np.argsort(-offsets / problem.scales.states.scale, kind="stable")[(~settles).sum() :]
-    words = " It is proved that runs end"
+    words = f"{ABOUT_RUNS} end"
     if settling.converges:
-        words = f" It is proved that runs{' under the same noise' * bool(problem.noise)} merge, and end"
+        words = f"{ABOUT_RUNS}{' under the same noise' * bool(problem.noise)} merge, and end"
     words += f" near {origin}"
     if constants := [name for name in problem.ranges if name not in problem.noise]:
         words += f" for constant {_listed(constants)}"
