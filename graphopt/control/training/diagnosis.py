@@ -78,6 +78,18 @@ def least_excesses(
     problem: ControlProblem, initial_states: Floats, steps: int, deadline: float, margin: float = 0.0
 ) -> Floats:
     """Return the least excess over the drawn-in limits that inputs can give, or infinity if solves fail."""
+    least = np.zeros(len(initial_states))
+    if steps > problem.horizon:
+        # A start that is lost within the stated horizon is far quicker to condemn there.
+        least = _least_over(problem, initial_states, problem.horizon, deadline, margin)
+    is_open = (least <= FEASIBILITY) | (least == np.inf)
+    least[is_open] = _least_over(problem, initial_states[is_open], steps, deadline, margin)
+    return least
+
+
+def _least_over(
+    problem: ControlProblem, initial_states: Floats, steps: int, deadline: float, margin: float
+) -> Floats:
     if not len(initial_states) or time.perf_counter() >= deadline:
         return np.full(len(initial_states), np.inf)
     plans = Planner(problem, costed=False, margin=margin, deadline=deadline).plans(initial_states, steps)
@@ -94,6 +106,6 @@ def least_excesses(
                 least[left] = np.minimum(least[left], np.where(exact.solved, exact.excesses, np.inf))
     if steps > 1 and (failed := least == np.inf).any():
         # A plant that runs away defeats the solver, but a start that is lost in fewer steps is lost for good.
-        sooner = least_excesses(problem, initial_states[failed], steps // 2, deadline, margin)
+        sooner = _least_over(problem, initial_states[failed], steps // 2, deadline, margin)
         least[failed] = np.where(sooner > FEASIBILITY, sooner, np.inf)
     return least
