@@ -15,8 +15,14 @@ from .interface import Callback, Iteration, Measured, Status
 from .native import one_blas_thread
 from .nlp import Point
 
+# glibc keeps freed blocks for reuse only if they are under 32 MiB.
 _LARGEST_REUSED_BLOCK = 31 * 2**20
-_TRIAL_STEPS, _SHORT_STEP, _MOST_SHORT_STEPS = 60, 0.05, 4
+# A start that is on trial is given up after so many steps,
+_TRIAL_STEPS = 60
+# or if its steps are shorter than this
+_SHORT_STEP = 0.05
+# more than so many times.
+_MOST_SHORT_STEPS = 4
 _AMPLE_TIME = 600.0  # seconds, beside which compiling takes little
 _solves = count()
 

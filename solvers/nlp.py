@@ -21,7 +21,10 @@ from .stopwatch import Stopwatch
 from .tapes import Tapes
 from .threads import in_threads
 
-_HEAVY_JACOBIAN, _KEPT_JACOBIAN_VALUES = 12, 2_000_000
+# A Jacobian is heavy if its rows read more shared variables than this, on average.
+_HEAVY_JACOBIAN = 12
+# So many values of heavy Jacobians are kept in memory, and the rest are computed at each use.
+_KEPT_JACOBIAN_VALUES = 2_000_000
 # With more variables and rows than this, Python's share of an iteration no longer matters.
 _LARGEST_DIRECT = 20_000
 # With more degrees of freedom, flat directions are the rule, and a search along one of them shows little.

@@ -13,9 +13,16 @@ from .monitor import Monitor
 from .nlp import Units
 from .schur import SchurSolver
 
-_LEAST_OVERLAP, _CHEAP_GROWTH, _MEMORY = 2, 1.15, 12
-# The overlap doubles unless this many sweeps divide the error by this much.
-_TRIAL_SWEEPS, _GOOD_PROGRESS = 4, 10.0
+# The overlap starts at so many links,
+_LEAST_OVERLAP = 2
+# and doubles at once while that enlarges the subproblems by less than this factor.
+_CHEAP_GROWTH = 1.15
+# The acceleration remembers so many sweeps.
+_MEMORY = 12
+# Later the overlap doubles unless so many sweeps
+_TRIAL_SWEEPS = 4
+# divide the error by this much.
+_GOOD_PROGRESS = 10.0
 # With an overlap that the user chose, so many sweeps must halve it.
 _PATIENCE = 40
 _RETRIED = Status.STALLED, Status.FAILED, Status.INFEASIBLE

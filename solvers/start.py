@@ -13,6 +13,7 @@ from .nlp import BlockNLP, Point
 BOUND_PUSH = 1e-2
 # Tried in turn for variables that have no value, until the model can be evaluated.
 _GUESSES = (1.0, 0.5, 0.1, 10.0, -1.0, 1e3, 1e-3, -10.0)
+# After a change of data that violates a row by this share of its terms, old multipliers mislead.
 _LARGE_CHANGE = 0.3
 
 

@@ -31,6 +31,7 @@ _OF_CODES = {
     codes.NOT_CONVEX: (Status.FAILED, "Q is not positive semidefinite"),
     codes.NOT_FINITE: (Status.EVALUATION_ERROR, "its data has NaN or infinity"),
 }
+# An error names so many failed entries, and counts the rest.
 _MOST_NAMED = 5
 
 

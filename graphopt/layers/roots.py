@@ -22,6 +22,7 @@ Residuals = Callable[[Tensor], Tensor]
 
 # From where an exponential is flat, a step can be 1e18 times too long.
 _MOST_HALVINGS = 60
+# By Armijo's rule, a step must gain this share of what it promises.
 _SUFFICIENT_DECREASE = 1e-4
 # A residual is put down to rounding only if the functions are nearly linear over this many steps.
 _LINEAR_STEPS = 1e3

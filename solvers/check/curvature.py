@@ -21,6 +21,7 @@ _NEGLIGIBLE_GAIN = 1e-5
 _NEGLIGIBLE_SHARE = 1e-9
 # A bound that the point lies on holds it as one at this distance would.
 _SMALLEST_SLACK = 1e-9
+# A flat direction stands out so far from the rest that few iterations find it.
 _INVERSE_ITERATIONS = 3
 
 

@@ -25,16 +25,20 @@ from .sizes import variable_sizes
 TOLERANCE = 1e-6
 # An acceptable point may have errors of these multiples of the tolerance.
 _ACCEPTABLE_INFEASIBILITY = 2.5
+# An "acceptable" answer may miss the conditions of optimality by this factor.
 _ACCEPTABLE = 100.0
 # The duality gap sums many errors, and so may be this multiple of the tolerance.
 _GAP = 3.0
 # A row is also met in the model's own units: to this multiple of the tolerance, and to what IPOPT requires.
 _ABSOLUTE = 4.0
+# However loose the tolerance, no violation passes IPOPT's default `constr_viol_tol`.
 _LARGEST_VIOLATION = 1e-4
 #: A violation below this share of a row's terms is put down to rounding.
 ROUNDING = 1e-12
-# Curvature is measured over the first of these shares of each variable's size at which it is defined.
-_SECANT_STEP, _SHORT_SECANT_STEP = 1e-2, 1e-5
+# Curvature is measured over this share of each variable's size,
+_SECANT_STEP = 1e-2
+# or over this one if the model is undefined so far away.
+_SHORT_SECANT_STEP = 1e-5
 # Where all the objective's terms vanish, errors are measured against this share of its typical term.
 _VANISHED = 1e-4
 # Where even those fade, as exp(−x) does, errors are measured against this share of the term at the start.

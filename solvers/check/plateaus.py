@@ -15,14 +15,20 @@ from .optimality import Judgement
 
 # A move is flat if going the variables' own size along it changes less than this share of the objective.
 _FLAT = 1e-3
+# A ray covers the orders of magnitude between a start of 1 and nearly any quantity in SI units.
 _MOST_DECADES = 20
+# The dip at a plateau's edge is about a decade wide.
 _SAMPLES_IN_A_DECADE = 2
 # A ray has left the plateau once the Lagrangian has risen by this share of the objective.
 _EDGE = 0.1
-# A smaller fall is not worth another solve: as a share of a typical term, and of the objective's value.
-_LEAST_FALL, _ROUNDING = 1e-5, 1e-11
-# A variable that a flat direction moves by far more than its value, or far less, is at rest or passing zero.
-_LARGEST_POWER, _SMALLEST_POWER = 4.0, 1e-2
+# A fall of less than this share of a typical term is not worth another solve,
+_LEAST_FALL = 1e-5
+# and this share of the objective's value may be rounding.
+_ROUNDING = 1e-11
+# A variable that a flat direction moves by this much more than its value is passing zero,
+_LARGEST_POWER = 4.0
+# and one that it moves by this much less is at rest.
+_SMALLEST_POWER = 1e-2
 # The powers are mostly whole or half numbers. Over many decades, their last digits matter.
 _POWER_ERROR = 1e-2
 _BOX = 30.0  # a factor to either side of the edge

@@ -28,11 +28,14 @@ from .plateaus import box_around, edge_of_plateau, flat_change
 from .posing import leaves_out_real_bounds, passes_a_bound_left_out, solve_posed, within
 from .rescaled import rescaled
 
+# Each repair is a further solve, and the last one tries new units.
 _MOST_REPAIRS = 4
+# Each saddle costs two further solves, so a long chain of them counts as a failure.
 _MOST_SADDLES = 6
 _PATIENCE = 200  # iterations for each repair
 _FIRST_PATIENCE = 1000  # iterations, after which other units get their turn
 _LARGEST_BIAS = 2.0  # in the variables, as a multiple of the tolerance
+# Polishing starts at a solution, so it ends in a few steps or not at all.
 _POLISHING_STEPS = 10
 # In a model with more variables, some are always nearly degenerate, and polishing costs a third more.
 _MOST_POLISHED = 500

@@ -7,8 +7,10 @@ from ..threads import in_threads, pieces
 from . import quadratic
 from .quadratic import Optimum, Quadratic
 
-# Rough times for one QP: a fixed part, and a part for each entry of its matrices.
-_QP_SECONDS, _ENTRY_SECONDS = 2e-6, 1e-8
+# The rough time for one QP has a fixed part,
+_QP_SECONDS = 2e-6
+# and a part for each entry of its matrices.
+_ENTRY_SECONDS = 1e-8
 # And for each entry of a matrix that is only read or written once.
 PASS_SECONDS = 1.5e-9
 

@@ -24,7 +24,10 @@ from .quadratic import Quadratic
 _NOISE = 1e-15
 # A set counts as empty if every point misses it by this share of the terms.
 _CLEARLY = 1e-12
-_GROWTH, _MOST_GROWTHS = 8.0, 100  # of μ, until the violation ends
+# The multiplier μ grows by this factor until the violation ends.
+_GROWTH = 8.0
+# So many of those cover 90 orders of magnitude.
+_MOST_GROWTHS = 100
 _BISECTIONS = 56  # narrow that last factor to the rounding of μ
 _MOST_NEWTON_STEPS = 100
 

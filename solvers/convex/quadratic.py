@@ -32,7 +32,10 @@ from .factors import (
     transform,
 )
 
-_MOST_PROXIMAL_STEPS, _NOISE = 40, 1e-13
+# A singular QP that needs more proximal steps than this is left to another solver.
+_MOST_PROXIMAL_STEPS = 40
+# Rounding explains an excess of this share of a row's terms.
+_NOISE = 1e-13
 _FREE, _WORKING, _REDUNDANT = 0, 1, 2
 
 

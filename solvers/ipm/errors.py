@@ -3,7 +3,10 @@
 from ..jit.functions import jitable
 from ..jit.structs import Struct
 
-_MULTIPLIER_SCALE, _LARGEST_SCALE = 100.0, 100.0
+# Multipliers excuse errors once their mean size passes this, which is IPOPT's `s_max`,
+_MULTIPLIER_SCALE = 100.0
+# but by no more than this factor.
+_LARGEST_SCALE = 100.0
 
 
 class KKTErrors(Struct):

@@ -10,7 +10,10 @@ from .barrier import FIRST_BARRIER
 from .loop import BarrierLoop
 from .termination import smallest_barrier
 
-_FIRST_MULTIPLIER, _LARGEST_FIRST_MULTIPLIER = 0.15, 1e3
+# With an adaptive barrier, the bounds' multipliers start at this share of the objective's typical slope.
+_FIRST_MULTIPLIER = 0.15
+# Larger estimates of the rows' multipliers are dropped, as by IPOPT's `constr_mult_init_max`.
+_LARGEST_FIRST_MULTIPLIER = 1e3
 # A start is far when the constraints are this many times its own size away.
 _FAR = 30.0
 # In a scenario tree, each stage must wait for the one before to leave its bounds. So far less is far.

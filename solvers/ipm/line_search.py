@@ -6,9 +6,22 @@ from ..jit.functions import jitable
 from ..jit.structs import Struct, Vector
 from .steps import Steps
 
-# Wächter and Biegler's constants, under their names.
-_GAMMA_THETA, _GAMMA_PHI, _GAMMA_ALPHA, _ETA, _S_THETA, _S_PHI = 1e-5, 1e-8, 0.05, 1e-8, 1.1, 2.3
-_MOST_CORRECTIONS, _CORRECTION_GAIN = 4, 0.99
+# The Greek names are those of Wächter and Biegler (2006). A trial must lower θ by this share,
+_GAMMA_THETA = 1e-5
+# or else lower φ by this multiple of θ.
+_GAMMA_PHI = 1e-8
+# This is the margin of safety on the shortest step that is tried.
+_GAMMA_ALPHA = 0.05
+# By Armijo's rule, φ must fall by this share of what its slope promises.
+_ETA = 1e-8
+# The switching condition compares θ to this power
+_S_THETA = 1.1
+# with the slope of φ to this one.
+_S_PHI = 2.3
+# A step gets so many second-order corrections at most,
+_MOST_CORRECTIONS = 4
+# and each must bring θ below this share of the last.
+_CORRECTION_GAIN = 0.99
 _EPSILON = 10 * float(np.finfo(float).eps)
 # The filter is emptied at each change of μ, so it rarely fills. Its oldest entry then makes room.
 _FILTER_SIZE = 1000

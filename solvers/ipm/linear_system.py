@@ -17,6 +17,7 @@ from .functions import Functions, ModelPoint
 #: In place of a residual.
 NEGATIVE_CURVATURE = -1.0
 _REFINED = 1e-10  # the relative residual at which refinement ends
+# This is IPOPT's `max_refinement_steps`.
 _MOST_REFINEMENTS = 10
 # Large multipliers must not hide that a step misses the constraints. So what it leaves of their violation
 # counts too, with this weight.

@@ -10,7 +10,12 @@ from .linear_system import NEGATIVE_CURVATURE, LinearSystem
 from .problem import BarrierProblem, Joined
 
 _USABLE = 1e-6  # the largest relative residual of a step
-_FIRST_SHIFT, _SMALLEST_SHIFT, _LARGEST_SHIFT = 1e-4, 1e-20, 1e20
+# The Hessian's first shift δ_w is IPOPT's `first_hessian_perturbation`.
+_FIRST_SHIFT = 1e-4
+# Later ones start from a third of the last, but no lower than this,
+_SMALLEST_SHIFT = 1e-20
+# and past this there is no step.
+_LARGEST_SHIFT = 1e20
 _LARGEST_ROW_SHIFT = 1e-4
 _HARMLESS_ROW_SHIFT = 1e-8  # up to which it is raised before the Hessian is shifted
 # A small weight on a step's length keeps its multipliers small, so that shifts of the rows do no harm.

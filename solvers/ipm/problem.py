@@ -22,7 +22,10 @@ from .ranks import Owned
 
 #: The price of a row's violation during restoration.
 PENALTY = 1000.0
-_LARGEST_GRADIENT, _SMALLEST_SCALE = 100.0, 1e-8
+# As in IPOPT, a function is scaled down until its first slopes are no larger than this,
+_LARGEST_GRADIENT = 100.0
+# but by no smaller a factor than this.
+_SMALLEST_SCALE = 1e-8
 _RELAXATION = 1e-8  # of a bound, relative to its size
 # Each active bound's relaxation adds to the objective's error. Linear constraints can do with very little, so
 # their bounds share the first figure, down to the second for each.

@@ -15,16 +15,33 @@ STOPPED, INTERRUPTED = STATUSES.index(Status.STOPPED), STATUSES.index(Status.INT
 INFEASIBLE, UNBOUNDED = STATUSES.index(Status.INFEASIBLE), STATUSES.index(Status.UNBOUNDED)
 EVALUATION_ERROR, FAILED = STATUSES.index(Status.EVALUATION_ERROR), STATUSES.index(Status.FAILED)
 
-# Unscaled errors may be this many times the tolerance, but however loose that is, no more than IPOPT allows.
-_UNSCALED_FACTOR, _LARGEST_UNSCALED = 100.0, 1e-4
-_ACCEPTABLE_FACTOR, _ACCEPTABLE_ITERATIONS = 100.0, 15
-_ASTRAY_ITERATIONS, _BLOCKED_STEP, _STALLED_ITERATIONS = 10, 1e-2, 30
-# Rounding stops a runaway short of the first figure, so a long stay past the second counts too.
-_DIVERGED, _RUNAWAY_GROWTH, _RUNAWAY_FALL, _RUNAWAY_ITERATIONS = 1e20, 1e11, 1e9, 50
+# Unscaled errors may be this many times the tolerance,
+_UNSCALED_FACTOR = 100.0
+# but however loose that is, no larger than IPOPT allows by default.
+_LARGEST_UNSCALED = 1e-4
+# As with IPOPT's defaults, errors within this multiple of the tolerance are acceptable
+_ACCEPTABLE_FACTOR = 100.0
+# once so many iterates have had them.
+_ACCEPTABLE_ITERATIONS = 15
+# A start with a ceiling has gone astray after so many iterates in a row that are above it
+_ASTRAY_ITERATIONS = 10
+# or whose steps are shorter than this.
+_BLOCKED_STEP = 1e-2
+# A run has stalled after so many iterates that change nothing.
+_STALLED_ITERATIONS = 30
+# This is IPOPT's `diverging_iterates_tol`.
+_DIVERGED = 1e20
+# Rounding can stop a runaway short of it. So it also counts if the variables grow by this factor,
+_RUNAWAY_GROWTH = 1e11
+# the objective falls by this multiple of its first value,
+_RUNAWAY_FALL = 1e9
+# and both stay there for so many iterations.
+_RUNAWAY_ITERATIONS = 50
 # The duality gap may be this many times the tolerance, relative to the objective. That is a little
 # less than the independent check accepts.
 _GAP_FACTOR = 280.0
 _ACTIVE_SLACK = 0.1  # up to which a bound counts in that gap
+# A smaller relative change is taken for rounding.
 _UNCHANGED = 1e-11
 
 

@@ -15,8 +15,11 @@ import numpy as np
 from ..arrays import Floats, Ints, largest
 from .functions import in_kernels
 
-# A product of positive numbers is in no danger of overflow while it and its next factor are in this range.
-_SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-100, 1e100
+# A product of positive numbers is in no danger of underflow above this,
+_SMALLEST_FACTOR = 1e-100
+# nor of overflow below this.
+_LARGEST_FACTOR = 1e100
+# This mask keeps all the bits of a float but its sign.
 _WITHOUT_SIGN = 2**63 - 1
 
 

@@ -11,16 +11,20 @@ from ..check.units import find_units
 from ..nlp import Units
 from .program import LinearPoint, LinearProgram
 
-# A simplex solver's absolute tolerances suit coefficients and bounds in this range.
-_SMALLEST, _LARGEST = 1e-3, 1e4
+# A simplex solver's absolute tolerances suit coefficients and bounds from this size
+_SMALLEST = 1e-3
+# up to this one.
+_LARGEST = 1e4
 # Costs are put between 1 and this, where they span no more.
 _LARGEST_COST = 1e6
 # The model's own unit is kept for an objective whose costs are at least this large.
 _SMALLEST_COST = 0.1
 # A bound that is this many units away most likely stands for "no limit".
 _IDLE = 1e6
-# As for HiGHS, a bound of this size is infinite, unless it is fewer than so many units away.
-_INFINITE, _REACHABLE = 1e20, 1e12
+# As for HiGHS, a bound of this size is infinite,
+_INFINITE = 1e20
+# unless it is fewer than so many of the variable's units away.
+_REACHABLE = 1e12
 
 
 def first_units(program: LinearProgram) -> Units:

@@ -20,8 +20,12 @@ from ..interface import Status
 from .binding import in_highs, relay_interrupt
 from .program import LinearProgram
 
-# For numbers of about 1. The other two are multiples, or HiGHS could return a point that was cut off.
-_TOLERANCE, _NEAR, _SMALLEST_GAIN = 1e-9, 20, 10
+# This is HiGHS's tolerance, for numbers of about 1.
+_TOLERANCE = 1e-9
+# A violation counts from this multiple of it, or HiGHS could return a point that was cut off.
+_NEAR = 20
+# For the same reason, a cut must gain this multiple of it.
+_SMALLEST_GAIN = 10
 _LOOSENINGS = 3
 _SOLVED = HighsModelStatus.kOptimal, HighsModelStatus.kModelEmpty
 _TROUBLES = HighsModelStatus.kUnknown, HighsModelStatus.kNotset, HighsModelStatus.kSolveError

@@ -16,11 +16,13 @@ from .relaxation import Budget, count_of, total
 
 # The search for limits, and that for scenarios, each get this many iterations and twice the failed solve's.
 _LEAST_ITERATIONS = 300
+# The message of an error should not take longer than a solve.
 _MOST_ITERATIONS = 1000
 # Pyomo's partition runs in Python, and takes about a second for this many entries.
 _MOST_ENTRIES = 100_000
 #: A message names this many components of a kind, and counts the rest.
 MOST_NAMED = 3
+# A message names so many scenarios, and counts the rest.
 _MOST_SCENARIOS = 10
 _SIDES = {"lower": "lower limit", "upper": "upper limit", "equal": "right-hand side"}
 

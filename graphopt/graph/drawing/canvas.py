@@ -20,6 +20,7 @@ from ..store.graph_data import GraphData
 
 #: For links between subgraphs, and for nodes that are in none.
 INK, NEUTRAL = np.array([0.15, 0.15, 0.15]), np.array([0.55, 0.57, 0.6])
+# With more parts than this, a legend would hide the picture.
 _MOST_IN_LEGEND = 12
 # Users' names are text, never formulas.
 _STYLE: Any = {"text.parse_math": False, "font.size": 9}

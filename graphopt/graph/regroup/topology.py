@@ -20,6 +20,7 @@ from ..store.queries import Queries
 if TYPE_CHECKING:
     import networkx as nx
 
+# NetworkX takes some hundreds of bytes for each edge, so this is a few gigabytes.
 _MOST_CLIQUE_EDGES = 5_000_000
 
 
