@@ -50,7 +50,7 @@ class Basin:
         """Bound the length of w, by |c + d|² = |c|² + 2·c·d + |d|² for the center c."""
         w = self.settling.deviations(sets).mapped(self._inverse)
         along = np.abs(np.vecmat(w.center, w.generators)).sum(axis=1) + np.vecdot(np.abs(w.center), w.error)
-        return np.sqrt((w.center**2 + w.radius**2).sum(axis=1) + 2 * along)
+        return np.asarray(np.sqrt((w.center**2 + w.radius**2).sum(axis=1) + 2 * along))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
