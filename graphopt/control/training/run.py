@@ -4,12 +4,13 @@ import itertools
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 
 import numpy as np
 
-from ...errors import EvaluationError, NoControllerError
+from ...errors import EvaluationError, ModelError, NoControllerError
 from ...graph import ModelGraph, Solution
 from ...solvers import Solver, Status
 from ...solvers.arrays import Floats
@@ -214,7 +215,8 @@ class TrainingRun:
 
     def _first_controller(self, graph: ModelGraph) -> TrainedController:
         """Run the multistart, and return its last iterate if that is usable, or else its best."""
-        if self._runner.gives_up_for_time():
+        # A costly graph takes long to compile. Any other shows its first iterate, and saves a checkpoint.
+        if self._runner.first_phase_only and self._runner.gives_up_for_time():
             return TrainedController(self._state.solver.best, Status.TIME_LIMIT, graph, None)
         last = self._multistart.run(graph)
         ending, best = self._state.ending, self._state.solver.best
@@ -253,8 +255,10 @@ class TrainingRun:
 
     def _check_savable(self, score: RolloutScore) -> None:
         """Name any training starts that cannot be saved. A plant that runs away from them overflows."""
-        if len((diagnosis := self._diagnose(score)).hopeless):
-            raise NoControllerError(diagnosis.describe(self._problem), None, *diagnosis) from None
+        # If the model is undefined at a start itself, the caller's own error says so better.
+        with suppress(ModelError):
+            if len((diagnosis := self._diagnose(score)).hopeless):
+                raise NoControllerError(diagnosis.describe(self._problem), None, *diagnosis) from None
 
     def _no_controller(self, best: RolloutScore, solution: Solution) -> NoControllerError:
         diagnosis = self._diagnose(best)
