@@ -137,7 +137,7 @@ def test_a_stiff_loop_of_states_has_one_root_unless_its_gain_outruns_the_step(fe
 
 
 def test_a_step_that_may_have_several_roots_is_named():
-    problem = line(lambda x: 1 + 0.9 * pyo.sin(12 * x), states={"x": (-9, 9)}, dt=0.15, integrator="radau")
+    problem = line(lambda x: 1 + 0.9 * pyo.sin(12 * x), states={"x": (-9, 30)}, dt=0.15, integrator="radau")
     verdict = verify(problem, constant_controller(problem, 0))
     assert verdict.status == "unknown" and "only one solution" in verdict.statement
 
