@@ -74,6 +74,9 @@ def test_a_tiny_state_is_not_feasible_just_by_being_tiny():
         horizon=4,
     )
     with pytest.raises(InfeasibleError, match="by 8e-10"):
+        train(problem, hidden=1, terminal="none")
+    # By default it stops short of that least excess, as soon as the start is known to be lost.
+    with pytest.raises(InfeasibleError, match="No controller can save 1 start"):
         train(problem, hidden=1)
 
 

@@ -19,7 +19,7 @@ from .problem import ControlProblem
 # The band is this share of the measurement's scale, or so many times its noise if that is more.
 _BAND_SHARE = 0.025
 # A loop can triple the noise, and its runs are proved to merge only while the tanh stays about linear.
-_BAND_OVER_NOISE = 5.0
+_BAND_OVER_NOISE = 3.0
 _NOISE_SAMPLES = 256
 
 
