@@ -87,8 +87,9 @@ def test_the_blocks_follow_what_is_fixed():
     for fixed in True, False:
         m.size.fixed, m.size.value = fixed, 0.9
         whole = m.clone()
-        assert blocks_found(m, solver, tol=1e-10) == SCENARIOS
-        blocks_found(whole, tol=1e-10, structure="no")
+        # One limit is only just active, so after a warm start the error falls with the root of `tol`.
+        assert blocks_found(m, solver, tol=1e-11) == SCENARIOS
+        blocks_found(whole, tol=1e-11, structure="no")
         assert numbers(m) == pytest.approx(numbers(whole), abs=2e-5)
 
 
