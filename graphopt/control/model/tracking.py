@@ -19,7 +19,7 @@ from .problem import ControlProblem
 # The band is this share of the measurement's scale, or so many times its noise if that is more.
 _BAND_SHARE = 0.025
 # A loop can triple the noise, and its runs are proved to merge only while the tanh stays about linear.
-_BAND_OVER_NOISE = 3.0
+_BAND_OVER_NOISE = 5.0
 _NOISE_SAMPLES = 256
 
 
@@ -61,7 +61,7 @@ def error_scales(problem: ControlProblem) -> Floats:
     return np.maximum(problem.sensed_ports.states.scale[rows], ranges)
 
 
-def bands_of(problem: ControlProblem) -> Floats:
+def bands_of(problem: ControlProblem, over_noise: float = _BAND_OVER_NOISE) -> Floats:
     """Return for each tracked measurement the size of error up to which its integrator is about linear."""
     box, generator = problem.start_box, np.random.default_rng(0)
     rows = [problem.measured_names.index(name) for name in problem.track]
@@ -70,6 +70,4 @@ def bands_of(problem: ControlProblem) -> Floats:
         if name in problem.noise:
             p[:, column] = generator.uniform(low, high, _NOISE_SAMPLES)
     readings = problem.sensors(np.tile(box.nominal[: box.n_states], (_NOISE_SAMPLES, 1)), p)[:, rows]
-    return np.asarray(
-        np.fmax(_BAND_SHARE * error_scales(problem), _BAND_OVER_NOISE * np.ptp(readings, axis=0) / 2)
-    )
+    return np.asarray(np.fmax(_BAND_SHARE * error_scales(problem), over_noise * np.ptp(readings, axis=0) / 2))

@@ -24,6 +24,8 @@ _LATE_SHARE = 0.25
 _PRICE_SHARE = 0.75
 # It is at least so many times what a band of offset saves over a run, which leaves a tenth of a band.
 _OVER_SAVINGS = 5.0
+# An integrator's band is wide for the sake of proofs. The charge measures offsets in a narrower one.
+_CHARGED_OVER_NOISE = 2.5
 # A drift by this share of a state's scale, over the late steps, counts as much as an offset of one band.
 _DRIFT_SHARE = 0.07
 
@@ -48,7 +50,7 @@ class TrackingLookahead(Lookahead):
 
     @cached_property
     def _bands(self) -> Floats:
-        return bands_of(self.problem)
+        return bands_of(self.problem, _CHARGED_OVER_NOISE)
 
     @cached_property
     def _resting(self) -> Bools:
