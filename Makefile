@@ -11,6 +11,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --only-binary :all: --editable
 demo: .venv/has-graphopt
 	$(BIN)/graphopt train quadtank
 
+# PyTorch's idle threads would otherwise spin, and starve the other workers.
+test: export OMP_WAIT_POLICY = passive
 test: .venv/has-dev
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --ignore tests/solvers/test_mpi.py
 	$(BIN)/pytest -q tests/solvers/test_mpi.py  # ranks that wait keep a core busy
@@ -40,6 +42,7 @@ bench: .venv/has-dev
 	$(BIN)/python docs/benchmarks/security.py
 	$(BIN)/python docs/benchmarks/commands.py
 	$(BIN)/python docs/benchmarks/start_up.py
+	$(BIN)/python docs/benchmarks/cores.py
 
 .venv/created: .python-version
 	"$(PYTHON)" -m venv --clear .venv
