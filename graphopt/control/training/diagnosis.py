@@ -78,7 +78,7 @@ def least_excesses(
     problem: ControlProblem, initial_states: Floats, steps: int, deadline: float, margin: float = 0.0
 ) -> Floats:
     """Return the least excess over the drawn-in limits that inputs can give, or infinity if solves fail."""
-    least = np.zeros(len(initial_states))
+    least: Floats = np.zeros(len(initial_states))
     if steps > problem.horizon:
         # A start that is lost within the stated horizon is far quicker to condemn there.
         least = _least_over(problem, initial_states, problem.horizon, deadline, margin)

@@ -129,7 +129,7 @@ class Network:
 
     @property
     def is_large(self) -> bool:
-        """Whether it is made of `DenseLayer`s, and so trained by the matrix-free step alone."""
+        """Whether it is made of `DenseLayer` objects, and so trained by the matrix-free step alone."""
         return not self.memory_size and self.size > LARGEST_DENSE_BORDER
 
     def roughness(self, weights: Any) -> Any:
