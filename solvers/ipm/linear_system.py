@@ -25,6 +25,8 @@ _CONSTRAINT_WEIGHT = 1e-5
 # The violation is taken to be at least this share of the step, and at least the last figure.
 _STEP_SHARE = 1e-5
 _SMALLEST_VIOLATION = 1e-7
+# No softened row is stiffer than this, which leaves six digits of a curvature of 1 beside it.
+_LARGEST_STIFFNESS = 1e10
 
 
 class Pair(Struct):
@@ -50,6 +52,8 @@ class LinearSystem(Struct):
     step: Pair
     #: As in `KKTSystem`.
     tolerance: float
+    #: Whether the factors are those of softened rows. See `factor`.
+    softens_rows: bool
     is_direct: bool
     _direct: DirectSystem
     _has_pivots: bool
@@ -58,10 +62,13 @@ class LinearSystem(Struct):
     _candidate: Pair
     _work: Pair
     _scaled: Vector
+    #: What softening took off the rows' diagonal.
+    _softening: Vector
 
     def __init__(self, functions: Functions, kkt: KKTSystem) -> None:
         n, m = len(functions.lower), len(functions.row_lower)
-        self.functions, self.kkt, self.multipliers, self._scaled = functions, kkt, np.empty(m), np.empty(m)
+        self.functions, self.kkt = functions, kkt
+        self.multipliers, self._scaled, self._softening = np.empty((3, m))
         self.diagonal, self.side, self.step, self._candidate, self._work = (Pair(n, m) for _ in range(5))
         self._schur = kkt if isinstance(kkt, SchurSystem) and functions.has_tapes else None
         if self._schur and self._schur.may_be_direct:
@@ -70,11 +77,10 @@ class LinearSystem(Struct):
 
     def load(self, at: ModelPoint, objective_factor: float) -> None:
         """The point must have been differentiated."""
-        self._objective_factor = objective_factor
+        self._loaded, self._objective_factor = at, objective_factor
         if self.is_direct and not self._has_pivots:
             self._choose_pivots(at)
         if self.is_direct:
-            self._loaded = at
             self.functions.tapes.hessian(at.x, self.multipliers, objective_factor, self._direct.hessian)
             self._direct.load(at.jacobian)
         else:
@@ -93,7 +99,19 @@ class LinearSystem(Struct):
         self.kkt.load(self.functions.point_for(at), self.multipliers.copy(), float(self._objective_factor))
 
     def factor(self) -> int:
-        """The number of negative eigenvalues, or `SINGULAR`."""
+        """Return the number of negative eigenvalues, or `SINGULAR`.
+
+        To eliminate a row with the gradient a and the diagonal −d adds a aᵀ / d to the Hessian. Near a
+        solution that can be so large that rounding spoils the rest, and with it the inertia. With
+        `softens_rows`, d is raised for the factors alone, and refinement makes up for it. The test of the
+        inertia then only gets stricter.
+        """
+        if self.softens_rows:
+            softening, rows = self._softening, self.diagonal.y
+            self.functions.row_gradient_norms(self._loaded, softening)
+            for j in each(rows):
+                softening[j] = np.maximum(softening[j] * softening[j] / _LARGEST_STIFFNESS + rows[j], 0.0)
+                rows[j] -= softening[j]
         return self._direct.factor(self.diagonal.whole) if self.is_direct else self._factor()
 
     @in_python
@@ -157,6 +175,9 @@ class LinearSystem(Struct):
             self._direct.residual(self.diagonal.whole, self.side.whole, step.whole, left.whole)
         else:
             self._residual(step)
+        if self.softens_rows:
+            for j in each(left.y):
+                left.y[j] -= self._softening[j] * step.y[j]
         for j in each(scales):
             self._scaled[j] = step.y[j] / scales[j]
         length = ranks.norm(step.x)

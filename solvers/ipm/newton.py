@@ -16,13 +16,16 @@ _FIRST_SHIFT = 1e-4
 _SMALLEST_SHIFT = 1e-20
 # and past this there is no step.
 _LARGEST_SHIFT = 1e20
+# A larger shift δ_c of the rows would make the step ignore the constraints.
 _LARGEST_ROW_SHIFT = 1e-4
 _HARMLESS_ROW_SHIFT = 1e-8  # up to which it is raised before the Hessian is shifted
 # A small weight on a step's length keeps its multipliers small, so that shifts of the rows do no harm.
 _STEP_WEIGHT = 1e-8
-_INVERSE_ITERATIONS = 6
+_INVERSE_ITERATIONS = 6  # since a direction of clearly negative curvature need not be the best one
 _LARGEST_MISS = 0.01  # the share of the violation that a shift of the rows may leave
 _SMALLEST_MISS = 1e-7  # which is always allowed
+# From this entry of Σ on, rounding in the factors can look like negative curvature or a singular matrix.
+_STIFF = 1e8
 _FOUND, _NOT_FOUND, _PIVOTS_CHANGED = range(3)
 
 
@@ -65,6 +68,7 @@ class NewtonSystem(Struct):
 
     def forget_shifts(self) -> None:
         self.shift, self._last_shift, self._singular_streak, self.met_negative_curvature = 0.0, 0.0, 0, False
+        self.system.softens_rows = False
 
     def load(self, point: ModelPoint, y: Vector, mu: float) -> None:
         problem, multipliers = self.problem, self.system.multipliers
@@ -128,14 +132,19 @@ class NewtonSystem(Struct):
         shift, row_shift, inaccurate, n_rows = 0.0, self.row_shift, 0, self.n_rows
         # After three singular matrices in a row, take the constraints to be dependent.
         dependent = self._singular_streak >= 3
+        may_soften = not self.system.softens_rows
         while shift <= _LARGEST_SHIFT:
             negative = self.factor(shift, row_shift if dependent else 0.0)
             error = self.solve(refines) if negative == n_rows else NEGATIVE_CURVATURE
             if negative == n_rows and error == NEGATIVE_CURVATURE:
                 negative += 1
+            is_usable = negative == n_rows and error <= _USABLE
+            if not is_usable and self._switches_softening(may_soften, negative == n_rows):
+                may_soften = False
+                continue
             if negative > n_rows:
                 self.met_negative_curvature = True
-            if negative == n_rows and error <= _USABLE:
+            if is_usable:
                 # Unstable pivots look like dependent rows, but shifting those rows then spoils the step.
                 if dependent and self._misses_the_rows(row_shift) and self.system.pivot_more_carefully():
                     self._singular_streak = 0
@@ -161,6 +170,15 @@ class NewtonSystem(Struct):
                 # The rows still look dependent, so their shift may be lost in rounding.
                 row_shift = min(100 * row_shift, _LARGEST_ROW_SHIFT)
         return _NOT_FOUND
+
+    def _switches_softening(self, may_soften: bool, has_right_inertia: bool) -> bool:
+        """After a failure, soften the rows of a stiff matrix, or stop if refinement could not undo that."""
+        system = self.system
+        if system.softens_rows:
+            system.softens_rows = not has_right_inertia
+            return has_right_inertia
+        system.softens_rows = may_soften and self.problem.functions.ranks.norm(self.sigma.w) > _STIFF
+        return system.softens_rows
 
     def _misses_the_rows(self, row_shift: float) -> bool:
         """Whether the step leaves much of the constraints' violation, even in their linearisation."""
