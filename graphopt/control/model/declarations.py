@@ -1,6 +1,8 @@
 """Reads and checks the dictionaries of a control problem, and the options that its tools share."""
 
 import math
+import re
+import reprlib
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -11,6 +13,10 @@ from ...errors import ModelError
 from ...solvers.arrays import Floats
 from ..policy.signals import Bounds, Signals, read_box
 from .starts import read_series
+
+# A unit is written after each value and on each axis, so it must be short.
+_LONGEST_UNIT = 40
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def check_seed(seed: int | None) -> None:
@@ -58,6 +64,20 @@ def check_track(track: Any, measured: Iterable[str], references: Iterable[str]) 
             raise ModelError(
                 f"track[{name!r}] must be a number or the name of a reference, not {target!r}. "
                 f"The references are {', '.join(names) or 'none'}"
+            )
+
+
+def check_units(units: Any, time_unit: Any, known: Iterable[str]) -> None:
+    """Raise `ModelError` unless each unit is one line of text, and belongs to a known name."""
+    check_names(units, "units", known, "a signal of this problem")
+    stated = {f"units[{name!r}]": unit for name, unit in units.items()}
+    if time_unit is not None:
+        stated["time_unit"] = time_unit
+    for what, unit in stated.items():
+        if not (isinstance(unit, str) and len(unit) <= _LONGEST_UNIT and not _CONTROL_CHARACTER.search(unit)):
+            raise ModelError(
+                f'{what} must be a line of text such as "m/s", of at most {_LONGEST_UNIT} characters, '
+                f"not {reprlib.repr(unit)}"
             )
 
 

@@ -16,13 +16,14 @@ from ...compile.reading.nodes import NodeReader
 from ...errors import ModelError
 from ...solvers.arrays import Floats
 from ..policy.frozen import FrozenDict, FrozenFields, frozen
-from ..policy.signals import Bounds, ControllerSignals, Signals, read_box
+from ..policy.signals import Bounds, ControllerSignals, Signals, previous_name, read_box
 from . import user_functions
 from .algebraic import AlgebraicSystem, NamedStates, residuals_of
 from .declarations import (
     check_algebraic,
     check_names,
     check_track,
+    check_units,
     read_initial,
     read_positive,
     read_profiles,
@@ -32,6 +33,7 @@ from .declarations import (
 from .from_casadi import read_casadi
 from .from_pyomo import read_pyomo_dae
 from .integrators import integrator_named
+from .labels import Labels
 from .limits import HardLimits
 from .local_law import LocalLaw
 from .noise import NoisyStartBox
@@ -95,6 +97,9 @@ class ControlProblem(FrozenFields):
             offset. Without `measurements`, it names states.
         algebraic: Variables that `equations` determine, each with its bounds. Functions read them from x.
         equations: From (x, u) to a list of equalities, one for each algebraic variable.
+        units: For any state, input, measurement or other signal, the name of its unit, such as "m/s".
+            Plots, reports and messages show it. It converts nothing, and is no part of a verdict's problem.
+        time_unit: The name of the unit of `dt` and of the derivatives' time, likewise.
     """
 
     states: Mapping[str, Bounds]
@@ -124,6 +129,8 @@ class ControlProblem(FrozenFields):
     track: Mapping[str, str | float] = field(default_factory=dict)
     algebraic: Mapping[str, Bounds] = field(default_factory=dict)
     equations: Callable[..., Any] | None = None
+    units: Mapping[str, str] = field(default_factory=dict)
+    time_unit: str | None = None
     published: Published | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -151,7 +158,9 @@ class ControlProblem(FrozenFields):
         read_positive(self.rate_limits, "rate_limits", self.inputs, "an input")
         check_algebraic(self.algebraic, self.equations, self.states)
         read_positive(self.soft, "soft", [*self.states, *self._constraint_names], "a state or a constraint")
-        _ = self.start_box
+        named = [*self.states, *self.inputs, *self.algebraic, *self.ranges, *self.measured_names]
+        check_units(self.units, self.time_unit, dict.fromkeys(named))
+        _ = self.start_box  # Reading it checks the starts and the profiles.
         check_track(self.track, self.measured_names, self.references)
 
     @classmethod
@@ -205,6 +214,12 @@ class ControlProblem(FrozenFields):
     def sampling_time(self) -> float | None:
         """`dt` as a float. A discrete model need not state one."""
         return None if self.dt is None else float(self.dt)
+
+    @cached_property
+    def labels(self) -> Labels:
+        """Writes names and values with their `units`. A previous input has the unit of its input."""
+        previous = {previous_name(name): self.units[name] for name in self.inputs if name in self.units}
+        return Labels(FrozenDict({**previous, **self.units}), self.time_unit)
 
     def declared_limits(self) -> list[Any]:
         """The hard bounds of the states, and the bounds and rate limits of the inputs, as plain data."""
@@ -373,8 +388,9 @@ class ControlProblem(FrozenFields):
         profiled = np.array([list(self.ranges).index(name) for name in self.profiles], int)
         parts = names, lower, upper, nominal, len(self.states), signals, profiles, profiled
         if not self.noise:
-            return StartBox(*parts)
-        return NoisyStartBox(*parts, noise=np.array([self.ranges[name][::2] for name in self.noise]))
+            return StartBox(*parts, labels=self.labels)
+        noise = np.array([self.ranges[name][::2] for name in self.noise])
+        return NoisyStartBox(*parts, noise=noise, labels=self.labels)
 
     def grid(self, points: int) -> Floats:
         """Starts at evenly spaced values of each state, and of all else in `start_box.names`."""

@@ -8,7 +8,7 @@ together are the *signals*. Where there are several profiles, the number of one 
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from ...errors import ModelError
 from ...io.labels import Labelled, has_labels
 from ...solvers.arrays import Floats, Ints
 from ..policy.frozen import FrozenFields
+from .labels import Labels
 
 MOST_STARTS = 1_000_000
 _USUAL_STARTS, _LARGEST_DEFAULT_GRID, _SAMPLED_STARTS = 81, 243, 128
@@ -36,6 +37,8 @@ class StartBox(FrozenFields):
     #: (profiles, steps, signals that follow them), and which signals those are.
     profiles: Floats
     profiled: Ints
+    #: The units in which `describe` writes a start.
+    labels: Labels = field(default=Labels({}), kw_only=True)
 
     @property
     def free(self) -> Ints:
@@ -122,9 +125,13 @@ class StartBox(FrozenFields):
         return starts[:, -1].astype(int) if len(self.profiles) > 1 else np.zeros(len(starts), int)
 
     def describe(self, start: Floats) -> str:
+        """Return a start, or its first columns, in words. A signal that follows a profile is left out."""
         hidden = self.signals.start + self.profiled
-        pairs = enumerate(zip(self.names, start, strict=True))
-        return ", ".join(f"{name} = {value:g}" for column, (name, value) in pairs if column not in hidden)
+        return ", ".join(
+            f"{self.names[column]} = {self.labels.quantity(self.names[column], value)}"
+            for column, value in enumerate(start)
+            if column not in hidden
+        )
 
 
 def read_series(series: ArrayLike, what: str) -> Floats:

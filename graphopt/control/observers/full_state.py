@@ -40,7 +40,7 @@ def full_state_problem(problem: ControlProblem, error_weight: float) -> ControlP
     }
     disturbances = {**problem.disturbances, **hidden}
     in_sight = replace(
-        problem, disturbances=disturbances, parameters={}, noise={}, measurements=None, track={}
+        problem, disturbances=disturbances, parameters={}, noise={}, measurements=None, track={}, units={}
     )
     if not error_weight:
         return in_sight

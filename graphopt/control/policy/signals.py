@@ -100,6 +100,11 @@ class Signals(FrozenFields):
         return self.center + self.scale * scaled
 
 
+def previous_name(name: str) -> str:
+    """Return what an input is called where its last value is read back."""
+    return f"previous {name}"
+
+
 def read_box(box: Mapping[str, Bounds], what: str) -> tuple[Floats, Floats]:
     if not isinstance(box, Mapping) or not box:
         raise ModelError(f"{what} must be a dictionary from names to (lower, upper), with at least one entry")
@@ -147,7 +152,7 @@ class ControllerSignals(FrozenFields):
     @cached_property
     def applied(self) -> Signals:
         """The inputs as they are read back, in the next observation or by an observer."""
-        names = tuple(f"previous {name}" for name in self.inputs.names)
+        names = tuple(map(previous_name, self.inputs.names))
         return replace(self.inputs, names=names, scale=self.inputs.unit)
 
     @cached_property
