@@ -3,10 +3,11 @@
 import base64
 import math
 import os
+from collections import deque
 from functools import cached_property
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -24,7 +25,10 @@ from ..verification import Verdict, verify
 from ..verification.long_run import long_run, stage_costs_of
 from ..verification.verdict import model_in_words
 
-# The number of runs that are drawn beside the NMPC's.
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# The number of runs that are drawn beside the NMPC's. A large plant gets only one.
 _SHOWN = 3
 # The NMPC is left out if its work passes this. One unit takes roughly a second on an idle core.
 _MOST_NMPC_WORK = 45.0
@@ -37,21 +41,27 @@ _DRAWING = Lock()
 
 
 class ControllerReport:
+    """Runs the simulations that a report shows. `page.jinja` reads its attributes."""
+
     def __init__(self, problem: ControlProblem, controller: Controller, verdict: Verdict, title: str) -> None:
         problem = derived(problem)
         self.problem, self.controller, self.verdict, self.title = problem, controller, verdict, title
         starts = problem.test_starts()
+        #: The runs from all the test starts over the horizon, and the long run.
         self.test, self.late = simulate(problem, controller, starts), long_run(problem, controller)
-        #: Test starts of rising cost, up to the dearest.
-        ranks = np.linspace(0, len(starts) - 1, 2 if problem.is_large else _SHOWN + 1).astype(int)[1:]
+        n_shown = 1 if problem.is_large else _SHOWN
+        ranks = np.linspace(0, len(starts) - 1, n_shown + 1).astype(int)[1:]
+        #: A few test starts of rising cost, up to the dearest, and their runs.
         self.shown = starts[np.argsort(self.test.costs)[ranks]]
         self.few = simulate(problem, controller, self.shown)
+        #: The start that comes nearest to breaking a limit, or breaks one most.
         self.worst_start = (
             verdict.witness.start if verdict.witness else starts[self.test.violations().argmax()]
         )
-        #: The stage costs of a long run from each of those, under this controller and under the NMPC.
+        #: The stage costs of a long run from each shown start, under this controller and under the NMPC.
         self.long_costs = stage_costs_of(simulate(problem, controller, self.shown, self.late.steps))
         self.nmpc_long_costs: Floats | None = None
+        #: The NMPC's runs from the shown starts, and why those or its long run are missing.
         self.nmpc: Trajectories | None = None
         self.nmpc_failure = ""
         try:
@@ -71,44 +81,68 @@ class ControllerReport:
         if work_per_call * self.late.steps > _MOST_NMPC_WORK:
             self.nmpc_failure = "The NMPC's long run is left out, since it would be slow."
             return
-        moves = list(self.nmpc.inputs[::-1])
-
-        def continued(x: Floats, **others: Any) -> Floats:
-            return moves.pop() if moves else nmpc(x, **others)
-
-        vars(continued)["reads_states"] = True
+        continued = _ContinuedNMPC(nmpc, self.nmpc.inputs)
         self.nmpc_long_costs = stage_costs_of(simulate(problem, continued, self.shown, self.late.steps))
 
     @cached_property
+    def worst(self) -> Trajectories:
+        """The run from the worst start. That of a witness has its noise, and lasts until its step."""
+        witness, problem = self.verdict.witness, self.problem
+        if witness is None:
+            return simulate(problem, self.controller, self.worst_start)
+        steps = max(problem.horizon, witness.step)
+        return simulate(problem, self.controller, witness.start, steps, witness.noise)
+
+    @cached_property
     def pictures(self) -> dict[str, bytes]:
+        """The content of a PNG file for each picture, by name."""
         # Matplotlib takes half a second to load, and only reports need it.
         from matplotlib import rc_context
 
+        from .figures import STYLE, png
+
+        with _DRAWING, rc_context(STYLE), np.errstate(all="ignore"):
+            return {name: png(figure) for name, figure in self._figures().items()}
+
+    def _figures(self) -> dict[str, Figure]:
         from . import figures
 
-        problem, worst = self.problem, simulate(self.problem, self.controller, self.worst_start)
-        with _DRAWING, rc_context(figures.STYLE), np.errstate(all="ignore"):
-            pictures = {
-                "trajectories": figures.trajectories(problem, self.test, self.few, self.nmpc),
-                "policy": figures.policy(problem, self.controller),
-                "settling": figures.settling(problem, self.late),
-            }
-            if problem.limits.names:
-                pictures["margins"] = figures.margins(problem, [self.test, worst])
-                pictures["worst"] = figures.trajectories(problem, None, worst, None)
-        return pictures
+        problem = self.problem
+        drawn = {
+            "trajectories": figures.trajectories(problem, self.test, self.few, self.nmpc),
+            "policy": figures.policy(problem, self.controller),
+            "settling": figures.settling(problem, self.late),
+        }
+        if problem.limits.names:
+            drawn["margins"] = figures.margins(problem, [self.test, self.worst])
+            drawn["worst"] = figures.trajectories(problem, None, self.worst, None)
+        return drawn
 
     def html(self) -> bytes:
+        """Return the page, with the pictures inside it."""
         environment = Environment(
             loader=PackageLoader(__package__, "."),
             autoescape=True,
             undefined=StrictUndefined,
             trim_blocks=True,
         )
-        environment.filters["figure"] = _figure
+        environment.filters |= {"figure": _figure, "labelled": self.problem.labels.axis}
         images = {name: base64.b64encode(png).decode() for name, png in self.pictures.items()}
         template = environment.get_template("page.jinja")
-        return template.render(vars(self), images=images, model=model_in_words(self.problem)).encode()
+        model = model_in_words(self.problem)
+        return template.render(vars(self), images=images, model=model, infinity=math.inf).encode()
+
+
+class _ContinuedNMPC:
+    """Repeats the moves that an NMPC has already found, and then lets it go on."""
+
+    reads_states = True
+
+    def __init__(self, nmpc: NMPC, moves: Floats) -> None:
+        self._nmpc, self._moves = nmpc, deque(moves)
+
+    def __call__(self, x: Floats, **others: Any) -> Floats:
+        return self._moves.popleft() if self._moves else self._nmpc(x, **others)
 
 
 def write_report(
@@ -118,9 +152,20 @@ def write_report(
     verdict: Verdict | None = None,
     title: str = "Controller",
 ) -> None:
-    """Write a self-contained HTML report.
+    """Write a report on a controller, as one HTML file that needs no network.
 
-    The controller is verified first, unless `verdict` is about this controller and this problem.
+    It has the verdict, runs beside the NMPC's, the long run, the margins, the worst case and slices of the
+    policy. Its plots and tables show the problem's `units` and `time_unit`.
+
+    Args:
+        path: The file, which is replaced atomically.
+        verdict: From `verify` or `train`. The controller is verified first, unless this is about that very
+            controller and problem.
+        title: The heading of the page.
+
+    Raises:
+        ModelError: If the controller's signals are not the problem's.
+        OSError: If the file cannot be written.
     """
     if verdict is None or not verdict.is_about(problem, controller):
         verdict = verify(problem, controller)
@@ -135,4 +180,5 @@ def _nmpc_work(problem: ControlProblem, runs: int) -> float:
 
 
 def _figure(value: float, digits: int = 3) -> str:
+    """Return a number as the page shows it, with a dash for NaN."""
     return "–" if math.isnan(value) else f"{value:.{digits}g}".replace("inf", "∞").replace("-", "−")

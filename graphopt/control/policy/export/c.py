@@ -39,7 +39,7 @@ def c_files(
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"string": _string, "comment": _comment}
+    environment.filters |= {"string": _string, "comment": _comment, "range": _range}
     environment.filters |= {key: getattr(arithmetic, key) for key in ("number", "numbers", "formula")}
     arguments = {"state" if observer is None else "measured": ports.states} | ports.extras
     parameters = [f"const {arithmetic.c_type} *{kind}" for kind in arguments]
@@ -106,6 +106,18 @@ def _activations_used(controller: Controller) -> list[Activation]:
         (RAMP, (below != above).any()),
     ]
     return list(dict.fromkeys(activation for activation, is_used in uses if is_used))
+
+
+def _range(sides: list[float | None]) -> str:
+    """Return (lower, upper) in words. A side that is None has no bound."""
+    match sides:
+        case [None, None]:
+            return "none"
+        case [lower, None]:
+            return f"at least {lower}"
+        case [None, upper]:
+            return f"at most {upper}"
+    return " to ".join(map(str, sides))
 
 
 def _comment(text: str) -> str:
