@@ -33,4 +33,6 @@ def problem() -> ControlProblem:
         initial={"position": (-0.5, 0.5), "angle": (-0.3, 0.3), "speed": (-0.5, 0.5), "spin": (-0.5, 0.5)},
         dt=0.05,
         horizon=40,
+        units={"position": "m", "angle": "rad", "speed": "m/s", "spin": "rad/s", "force": "N"},
+        time_unit="s",
     )

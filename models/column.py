@@ -48,4 +48,5 @@ def problem() -> ControlProblem:
         dt=1.0,
         horizon=50,
         integrator="radau",
+        units=dict.fromkeys(NAMES, "mol/mol"),
     )

@@ -46,4 +46,13 @@ def problem() -> ControlProblem:
         initial={"gap": (50, 70), "speed": (18, 26), "thrust": (-0.5, 0.5), "distance": (0, 0)},
         dt=0.25,
         horizon=12,
+        units={
+            "gap": "m",
+            "speed": "m/s",
+            "thrust": "m/s²",
+            "distance": "m",
+            "demand": "m/s²",
+            "lead_speed": "m/s",
+        },
+        time_unit="s",
     )

@@ -32,4 +32,6 @@ def problem() -> ControlProblem:
         initial={"cells": (0.4, 0.6), "sugar": (5, 15), "volume": (1.0, 1.0)},
         dt=0.5,
         horizon=48,
+        units={"cells": "kg", "sugar": "kg", "volume": "m³", "feed": "m³/h", "cell_yield": "kg/kg"},
+        time_unit="h",
     )

@@ -47,5 +47,7 @@ def problem() -> ControlProblem:
         horizon=20,
         integrator="euler",
         setpoint=dict.fromkeys(("z1", "z2", "z3", "z4"), 0.0),
+        units={"z1": "cm", "z2": "cm", "z3": "cm", "z4": "cm", "v1": "ml/s", "v2": "ml/s"},
+        time_unit="s",
         published=Published("Cao and Gopaluni", 582.29, 0.0, 488.95, 0.109),
     )

@@ -44,4 +44,6 @@ def problem() -> ControlProblem:
         initial={"cA": (0.6, 1), "cB": (0.4, 0.7), "TR": (128, 136), "TK": (125, 135)},
         dt=0.005,
         horizon=20,
+        units={"cA": "mol/l", "cB": "mol/l", "TR": "°C", "TK": "°C", "F": "1/h", "Q": "kJ/h"},
+        time_unit="h",
     )
