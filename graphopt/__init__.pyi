@@ -20,3 +20,4 @@ from .graph import Topology as Topology
 from .graph.binding.bound_graph import BoundGraph as BoundGraph
 
 __version__: str
+from .graph.preparation import prepare_kernels as prepare_kernels

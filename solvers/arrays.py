@@ -90,3 +90,19 @@ def distinct(*arrays: ArrayLike) -> Ints:
 def others(chosen: Ints, size: int) -> Ints:
     """The indices below `size` that are not chosen."""
     return np.flatnonzero(positions(chosen, size) < 0)
+
+
+def components(size: int, firsts: Ints, seconds: Ints) -> Ints:
+    """The connected component of each vertex, for edges with these ends. They are numbered by first member.
+
+    SciPy's function does the same, but importing it takes longer than a small solve.
+    """
+    vertices = np.arange(size)
+    roots = vertices.copy()
+    while (apart := roots[firsts] != roots[seconds]).any():
+        firsts, seconds = roots[firsts[apart]], roots[seconds[apart]]
+        # Each tree is hung under its lowest neighbour, and all trees are then flattened.
+        np.minimum.at(roots, np.maximum(firsts, seconds), np.minimum(firsts, seconds))
+        while ((higher := roots[roots]) != roots).any():
+            roots = higher
+    return (np.cumsum(roots == vertices) - 1)[roots]

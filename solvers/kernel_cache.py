@@ -11,6 +11,7 @@ and pyproject.toml caps Numba at the minor version that the tests have run on.
 # mypy: disable-error-code="no-untyped-call"
 
 import hashlib
+import logging
 import os
 import pickle
 import sys
@@ -27,9 +28,9 @@ from numba.core.runtime.nrt import rtsys
 from numba.core.serialize import dumps
 from numba.core.sigutils import normalize_signature
 
-from .jit.kernels import register_parts, say_that_it_compiles
-
-register_parts()
+from . import jit
+from .comm import rank
+from .jit.deferred import declare_to_numba
 
 
 def cached_njit[F: Callable[..., Any]](signature: Any = None, **options: Any) -> Callable[[F], F]:
@@ -106,7 +107,7 @@ class _Cache(FunctionCache):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        stamp = self._impl.locator.get_source_stamp(), _sources(function.__module__)
+        stamp = self._impl.locator.get_source_stamp(), _sources(function.__module__), _generators()
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
@@ -118,7 +119,8 @@ class _Cache(FunctionCache):
         rtsys.initialize(context)
         cached = self._load_overload(signature, context)
         if cached is None and is_needed:
-            say_that_it_compiles()
+            _say_that_it_compiles()
+            declare_to_numba()
         return cached
 
     def save_overload(self, signature: object, compiled: object) -> None:
@@ -143,6 +145,21 @@ def _sources(module: str) -> list[bytes]:
         hashlib.sha256(Path(str(sys.modules[name].__file__)).read_bytes()).digest()
         for name in sorted(found[1:])
     ]
+
+
+@cache
+def _generators() -> list[bytes]:
+    """The digests of the modules that generate code. They are imported only when something is compiled."""
+    files = sorted(Path(jit.__file__).parent.glob("*_code.py"))
+    return [hashlib.sha256(file.read_bytes()).digest() for file in files]
+
+
+@cache
+def _say_that_it_compiles() -> None:
+    """The pause would otherwise be taken for a hang."""
+    if rank() == 0:
+        message = "graphopt is compiling its kernels, which it does once for each installation."
+        logging.getLogger("graphopt").warning(message)
 
 
 @cache

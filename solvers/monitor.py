@@ -1,6 +1,5 @@
 """Logs iterations and decides, for all ranks at once, when a solve must stop early."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import count
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import interrupts
+from . import clock, interrupts
 from .check.barrier_bias import BarrierBias
 from .comm import Communicator
 from .interface import Callback, Iteration, Measured, Status
@@ -57,7 +56,7 @@ class Monitor:
         self._max_iter = max_iter
         self._time_limit = time_limit
         self._callback = callback
-        self._began = time.perf_counter()
+        self._began = clock.now()
         self._interrupt = interrupts.Interrupt()
         self._trial_start: int | None = None
         self._give_up_at = np.inf
@@ -65,7 +64,7 @@ class Monitor:
 
     def report(self, phase: str, point: Point | Measured, **figures: Any) -> Status | None:
         """Log an iterate, and show it. Returns the reason to take no further step, if there is one."""
-        seconds = time.perf_counter() - self._began
+        seconds = clock.now() - self._began
         point = self.unscaled(point) if self.unscaled else point
         self.bias.see(point.x, figures.get("barrier"))
         self.log.append(

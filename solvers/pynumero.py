@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+import scipy
 from pyomo.contrib.pynumero.interfaces.nlp import ExtendedNLP
-from scipy.sparse import coo_matrix
 
 from .arrays import Bools, Floats, Ints, positions
 from .blocks import Batch, Sparsity
@@ -126,22 +126,24 @@ class FlatNLP(ExtendedNLP):  # type: ignore[misc]
     def evaluate_constraints(self, out: Floats | None = None) -> Floats:
         return np.concatenate([self._point.constraints], out=out)
 
-    def evaluate_jacobian(self, out: coo_matrix | None = None) -> coo_matrix:
+    def evaluate_jacobian(self, out: scipy.sparse.coo_matrix | None = None) -> scipy.sparse.coo_matrix:
         if out is None:
             shape = self.n_constraints(), self.n_primals()
-            out = coo_matrix((np.zeros(self.nnz_jacobian()), self.jacobian_sparsity), shape)
+            out = scipy.sparse.coo_matrix((np.zeros(self.nnz_jacobian()), self.jacobian_sparsity), shape)
         np.concatenate(
             [np.empty(0), *(values for _, values in self._point.jacobians())], axis=None, out=out.data
         )
         return out
 
-    def evaluate_hessian_lag(self, out: coo_matrix | None = None) -> coo_matrix:
+    def evaluate_hessian_lag(self, out: scipy.sparse.coo_matrix | None = None) -> scipy.sparse.coo_matrix:
         lower = self.evaluate_hessian_triangle()
         rows, columns = self.triangle_sparsity
         mirror = self._off_diagonal
         if out is None:
             indices = np.append(rows, columns[mirror]), np.append(columns, rows[mirror])
-            out = coo_matrix((np.zeros(self.nnz_hessian_lag()), indices), (self.n_primals(),) * 2)
+            out = scipy.sparse.coo_matrix(
+                (np.zeros(self.nnz_hessian_lag()), indices), (self.n_primals(),) * 2
+            )
         np.concatenate([lower, lower[mirror]], out=out.data)
         return out
 
@@ -216,10 +218,10 @@ class FlatNLP(ExtendedNLP):  # type: ignore[misc]
     def evaluate_ineq_constraints(self, out: Floats | None = None) -> Floats:
         return np.concatenate([self._point.constraints[self._inequalities.rows]], out=out)
 
-    def evaluate_jacobian_eq(self, out: coo_matrix | None = None) -> coo_matrix:
+    def evaluate_jacobian_eq(self, out: scipy.sparse.coo_matrix | None = None) -> scipy.sparse.coo_matrix:
         return self._equalities.part_of(self.evaluate_jacobian(), out)
 
-    def evaluate_jacobian_ineq(self, out: coo_matrix | None = None) -> coo_matrix:
+    def evaluate_jacobian_ineq(self, out: scipy.sparse.coo_matrix | None = None) -> scipy.sparse.coo_matrix:
         return self._inequalities.part_of(self.evaluate_jacobian(), out)
 
     @cached_property
@@ -271,9 +273,11 @@ class _RowSubset:
         renumbered = positions(self.rows, len(chosen))[sparsity.rows[self.entries]]
         self._sparsity = Sparsity(renumbered, sparsity.columns[self.entries])
 
-    def part_of(self, jacobian: coo_matrix, out: coo_matrix | None) -> coo_matrix:
+    def part_of(
+        self, jacobian: scipy.sparse.coo_matrix, out: scipy.sparse.coo_matrix | None
+    ) -> scipy.sparse.coo_matrix:
         if out is None:
-            return coo_matrix(
+            return scipy.sparse.coo_matrix(
                 (jacobian.data[self.entries], self._sparsity), (len(self.rows), jacobian.shape[1])
             )
         out.data[:] = jacobian.data[self.entries]

@@ -1,10 +1,10 @@
 """Where a solve's time goes."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from . import clock
 from .comm import Communicator
 from .threads import is_worker
 
@@ -16,7 +16,7 @@ class Stopwatch:
         self._comm = comm
         self._seconds: dict[str, float] = defaultdict(float)
         self._running = "other"
-        self._last, self._last_waited = time.perf_counter(), comm.seconds
+        self._last, self._last_waited = clock.now(), comm.seconds
 
     @contextmanager
     def __call__(self, task: str) -> Iterator[None]:
@@ -34,7 +34,7 @@ class Stopwatch:
         return {task: seconds for task, seconds in self._seconds.items() if seconds}
 
     def _switch(self, task: str) -> str:
-        now, waited = time.perf_counter(), self._comm.seconds - self._last_waited
+        now, waited = clock.now(), self._comm.seconds - self._last_waited
         self._seconds[self._running] += now - self._last - waited
         self._seconds["communication"] += waited
         before, self._running, self._last, self._last_waited = self._running, task, now, self._comm.seconds

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
-from numba import types
 from numpy.typing import NDArray
 
 from .arrays import Floats, Ints
 from .jit.calls import call_kernel
 from .jit.functions import jitable
 from .jit.kernels import Kernel
-from .jit.structs import Indices, Matrix, Struct, Vector
+from .jit.structs import Indices, Layout, Matrix, Struct, Vector
 from .jit.vectors import assign, each, fill
 
 
@@ -19,9 +18,9 @@ class TapeCall(Struct):
     """One function, as the arguments of the interpreter of tapes."""
 
     interpreter: int
-    jobs: Annotated[Ints, types.int64[:, ::1]]
-    code: Annotated[Ints, types.int32[:, ::1]]
-    indices: Annotated[Ints, types.int32[::1]]
+    jobs: Annotated[Ints, Layout(np.int64, 2)]
+    code: Annotated[Ints, Layout(np.int32, 2)]
+    indices: Annotated[Ints, Layout(np.int32)]
     shared: Vector
     registers: Matrix
 

@@ -1,11 +1,13 @@
+import os
 import signal
-from importlib import import_module
 
 import pytest
 from hypothesis import settings
 
+from graphopt import prepare_kernels
+from graphopt.graph.binding import shortcut
 from graphopt.solvers import threads
-from graphopt.solvers.jit.kernels import kernels_ready
+from graphopt.solvers.jit.kernels import Kernel
 
 # A shell's background jobs ignore Ctrl-C, which some tests send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -17,8 +19,12 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def compiled_kernels():
     """Python rounds differently, and tests that compare two solves should not depend on what is cached."""
-    import_module("graphopt.graph")
-    assert kernels_ready()
+    # Two kernels take as long to compile as all the others. So one worker begins with those, while another
+    # does the rest, and each then finds the other's in the cache.
+    if os.environ.get("PYTEST_XDIST_WORKER") == "gw0":
+        for kernel in shortcut.BARRIER_KERNEL, shortcut.KERNEL:
+            Kernel.ready(kernel)
+    prepare_kernels()
 
 
 @pytest.fixture

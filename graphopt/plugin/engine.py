@@ -3,7 +3,6 @@
 import io
 import math
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -31,11 +30,10 @@ from ..graph.solving.session import GraphArrays, SavedMultipliers, Session
 from ..graph.solving.solve import reason
 from ..graph.store.active_model import ActiveModel
 from ..graph.store.graph_data import GraphData
-from ..solvers import Solver, Status
+from ..solvers import Solver, Status, clock
 from ..solvers.arrays import Floats
 from ..solvers.comm import Communicator
 from ..solvers.interface import SOLVED, BaseSolver
-from ..solvers.jit.kernels import kernels_ready
 from ..solvers.process import paused_collection
 from .answer import Answer, suffixes_of
 from .options import Options
@@ -89,9 +87,7 @@ class Engine:
                 f"not this {type(model).__name__}"
             )
         seconds = min(options.seconds, math.inf if time_limit is None else time_limit)
-        if seconds < math.inf:
-            kernels_ready()
-        began, (reader, session) = time.perf_counter(), self._remembered(model)
+        began, (reader, session) = clock.now(), self._remembered(model)
         streams = streams if options.print_level else ()
         with _opened_log(streams, logfile, options.output_file) as log:
             with paused_collection:

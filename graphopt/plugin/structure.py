@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array, csr_array
-from scipy.sparse.csgraph import connected_components, dijkstra
+import scipy
 
 from ..compile.reading.model_arrays import ModelStructure
 from ..solvers.arrays import Bools, Ints
@@ -68,14 +67,16 @@ class Incidence:
             leaves, instances = np.nonzero(is_free[item.leaves])
             entries.append(np.stack([edge_of[anchor[instances]], item.leaves[leaves, instances]]))
         edges, variables = np.hstack(entries)
-        matrix = csr_array((np.ones(len(edges), bool), (edges, variables)), (n_edges, len(free))).tocoo()
+        matrix = scipy.sparse.csr_array(
+            (np.ones(len(edges), bool), (edges, variables)), (n_edges, len(free))
+        ).tocoo()
         #: Each pair of an edge and one of its variables, once.
         self.edges, self.variables = matrix.row.astype(int), matrix.col.astype(int)
         self.n_edges = n_edges
         self.lengths: Ints = np.bincount(self.edges, minlength=n_edges)
         self.degrees: Ints = np.bincount(self.variables, minlength=len(free))
 
-    def graph(self, limit: int) -> coo_array:
+    def graph(self, limit: int) -> scipy.sparse.coo_array:
         """The variables and then the edges as vertices. Any with more neighbours than `limit` has no arcs."""
         kept, n = (
             (self.degrees[self.variables] <= limit) & (self.lengths[self.edges] <= limit),
@@ -170,7 +171,7 @@ def _along_chain(incidence: Incidence) -> Iterator[Ints]:
     distances = np.empty(0)
     # The variable that is farthest from any other is at an end.
     for _ in range(2):
-        distances = dijkstra(graph, directed=False, indices=start, unweighted=True)
+        distances = scipy.sparse.csgraph.dijkstra(graph, directed=False, indices=start, unweighted=True)
         # Edges are at odd distances. They, and all that cannot be reached, get the level -1.
         distances = np.nan_to_num(distances, posinf=1)
         distances[distances % 2 == 1] = -2
@@ -183,10 +184,12 @@ def _along_chain(incidence: Incidence) -> Iterator[Ints]:
     yield np.where(places == 0, SHARED, pieces + 1)
 
 
-def _graph(first: Ints, second: Ints, size: int) -> coo_array:
-    return coo_array((np.ones(len(first)), (first.astype(np.int32), second.astype(np.int32))), (size, size))
+def _graph(first: Ints, second: Ints, size: int) -> scipy.sparse.coo_array:
+    return scipy.sparse.coo_array(
+        (np.ones(len(first)), (first.astype(np.int32), second.astype(np.int32))), (size, size)
+    )
 
 
-def _components(graph: coo_array | csr_array) -> Ints:
+def _components(graph: scipy.sparse.coo_array | scipy.sparse.csr_array) -> Ints:
     """The number of each vertex's connected component."""
-    return connected_components(graph, directed=False)[1].astype(int)
+    return scipy.sparse.csgraph.connected_components(graph, directed=False)[1].astype(int)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array
+import scipy
 
 from ..arrays import Floats, scatter
 from ..nlp import Units, excess
@@ -103,7 +103,7 @@ def find_units(
     of_terms, of_values = np.where(constant, terms.below, np.sqrt(terms.below * terms.above)), values.below
     for _ in range(_ROUNDS):
         of_caps = caps.weights(logs) * _OUTLYING
-        links = coo_array((of_terms, (heads, tails)), (n + m + 1, n + m + 1))
+        links = scipy.sparse.coo_array((of_terms, (heads, tails)), (n + m + 1, n + m + 1))
         pulls = of_terms * terms.targets
         anchors = of_values + of_caps + prior
         diagonal = anchors + completed(

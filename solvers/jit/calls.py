@@ -1,39 +1,18 @@
 """Calls from a kernel to other compiled code by its address, so that it is not compiled twice."""
 
-# mypy: disable-error-code="no-untyped-call, untyped-decorator"
-
 import ctypes
 from typing import Any
 
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import lower_builtin, type_callable
-
+from .deferred import before_compiling
 from .kernels import KERNELS
 
 
 def call_kernel(address: int, arguments: tuple[Any, ...]) -> Any:
     """Run the `Kernel` that has this address, and that returns an int or nothing.
 
-    Compiled code may do so only after `kernels_ready`, and with exactly the types of the signature.
+    Compiled code may do so only once that kernel is ready, and with exactly the types of its signature.
     """
     return KERNELS[address].run(*arguments)
-
-
-type_callable(call_kernel)(lambda context: lambda address, arguments: types.int64)
-
-
-@lower_builtin(call_kernel, types.int64, types.BaseTuple)
-def _call_kernel(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    kinds, convention = tuple(signature.args[1]), context.call_conv
-    pointer = convention.get_function_type(types.int64, kinds).as_pointer()
-    function = builder.load(builder.inttoptr(values[0], pointer.as_pointer()), typ=pointer)
-    arguments = cgutils.unpack_tuple(builder, values[1])
-    status, result = convention.call_function(builder, function, types.int64, kinds, arguments)
-    with cgutils.if_unlikely(builder, status.is_error):
-        convention.return_status_propagate(builder, status)
-    return result
 
 
 def call_c(address: int, arrays: tuple[Any, ...]) -> None:
@@ -41,13 +20,8 @@ def call_c(address: int, arrays: tuple[Any, ...]) -> None:
     ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arrays))(address)(*(each.ctypes.data for each in arrays))
 
 
-type_callable(call_c)(lambda context: lambda address, arrays: types.none)
+@before_compiling
+def _declare() -> None:
+    from .call_code import implement_calls
 
-
-@lower_builtin(call_c, types.int64, types.BaseTuple)
-def _call_c(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    pairs = zip(signature.args[1], cgutils.unpack_tuple(builder, values[1]), strict=True)
-    pointers = [context.make_array(kind)(context, builder, array).data for kind, array in pairs]
-    function_type = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in pointers])
-    builder.call(builder.inttoptr(values[0], function_type.as_pointer()), pointers)
-    return context.get_dummy_value()
+    implement_calls(call_kernel, call_c)

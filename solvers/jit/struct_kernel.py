@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
-from .functions import KERNEL_OPTIONS
 from .kernels import Kernel, kernels_ready
+
+# It allocates nothing, and a division by zero raises nothing.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
 class StructKernel(Kernel[int]):
@@ -13,7 +15,7 @@ class StructKernel(Kernel[int]):
     """
 
     def __init__(self, function: Callable[[int], int]) -> None:
-        super().__init__(function, "(int64,)", KERNEL_OPTIONS)
+        super().__init__(function, "(int64,)", _OPTIONS)
 
     def ready(self, may_compile: bool = True) -> bool:
         """The kernels that it may call are made ready too."""

@@ -5,62 +5,42 @@ arrays. So passing one costs nothing, and no reference is counted. Numba's own `
 disk, and its `structref` counts a reference at each use of an array, which costs more than a small solve.
 """
 
-# mypy: disable-error-code="no-untyped-call, untyped-decorator, attr-defined, misc, override"
-
 from collections.abc import Callable
-from functools import cache
 from inspect import get_annotations
 from typing import Annotated, Any, ClassVar, NamedTuple, Never, get_args
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, signature
-from numba.extending import (
-    lower_builtin,
-    lower_getattr_generic,
-    lower_setattr_generic,
-    models,
-    register_model,
-    type_callable,
-)
-from numba.np.arrayobj import populate_array
-from numba.np.numpy_support import as_dtype
+from numpy.typing import DTypeLike
 
 from ..arrays import Floats, Ints
-from .functions import compiled, emit_call
-
-#: The types of fields that are arrays. They are contiguous.
-Vector = Annotated[Floats, types.float64[::1]]
-Matrix = Annotated[Floats, types.float64[:, ::1]]
-Indices = Annotated[Ints, types.int64[::1]]
-
-_WORD = ir.IntType(64)
-_NUMBERS = {float: types.float64, int: types.int64, bool: types.boolean}
-_CLASSES: dict[str, type[Struct]] = {}
+from .deferred import before_compiling
 
 
-class StructType(types.Type):
-    """Numba's type for a subclass of `Struct`."""
+class Layout:
+    """The form of a field that is an array, which is always contiguous."""
 
-    @property
-    def cls(self) -> type[Struct]:
-        return _CLASSES[self.name]
+    def __init__(self, dtype: DTypeLike, n_axes: int = 1) -> None:
+        self.dtype, self.n_axes = np.dtype(dtype), n_axes
 
 
-register_model(StructType)(models.OpaqueModel)
+#: The usual types of fields that are arrays.
+Vector = Annotated[Floats, Layout(np.float64)]
+Matrix = Annotated[Floats, Layout(np.float64, 2)]
+Indices = Annotated[Ints, Layout(np.int64)]
+
+#: Each subclass of `Struct`, by its `full_name`.
+STRUCTS: dict[str, type[Struct]] = {}
 
 
 class _Field(NamedTuple):
     """A number or a struct takes one word. An array takes one for its address and one for each axis."""
 
-    kind: Any
+    kind: type | Layout
     place: int
 
     @property
     def end(self) -> int:
-        return self.place + 1 + int(getattr(self.kind, "ndim", 0))
+        return self.place + 1 + (self.kind.n_axes if isinstance(self.kind, Layout) else 0)
 
 
 class _Number:
@@ -81,8 +61,8 @@ class _Number:
 class _Array:
     """Python's view of a field that is an array. Having no `__get__`, it leaves reading to `__dict__`."""
 
-    def __init__(self, name: str, place: int, kind: Any) -> None:
-        self._name, self._place, self._form = name, place, (_dtype_of(kind.dtype), kind.ndim, True)
+    def __init__(self, name: str, place: int, layout: Layout) -> None:
+        self._name, self._place, self._form = name, place, (layout.dtype, layout.n_axes, True)
 
     def __set__(self, struct: Struct, array: Any) -> None:
         if (array.dtype, array.ndim, array.flags.c_contiguous) != self._form:
@@ -90,9 +70,6 @@ class _Array:
         vars(struct)[self._name] = array
         for place, word in enumerate((array.ctypes.data, *array.shape), self._place):
             struct._words[place] = word
-
-
-_dtype_of = cache(as_dtype)
 
 
 class _Member:
@@ -120,7 +97,7 @@ class Struct:
     Other attributes are Python's alone. A kernel is given a struct's `address`, and opens that with `opened`.
     """
 
-    numba_type: ClassVar[StructType]
+    full_name: ClassVar[str]
     _fields: ClassVar[dict[str, _Field]] = {}
     _n_words: ClassVar[int] = 1
     address: int
@@ -130,17 +107,15 @@ class Struct:
     def __init_subclass__(cls) -> None:
         cls._fields = dict(cls._fields)
         for name, hint in get_annotations(cls).items():
-            if hint in _NUMBERS:
-                kind, view = _NUMBERS[hint], _Number(cls._n_words, hint)
-            elif isinstance(hint, type):
-                kind, view = hint.numba_type, _Member(cls._n_words)  # type: ignore[assignment]
+            kind, place = hint if isinstance(hint, type) else get_args(hint)[1], cls._n_words
+            if isinstance(kind, Layout):
+                setattr(cls, name, _Array(name, place, kind))
             else:
-                kind, view = get_args(hint)[1], _Array(name, cls._n_words, get_args(hint)[1])  # type: ignore[assignment]
-            setattr(cls, name, view)
-            cls._fields[name] = _Field(kind, cls._n_words)
+                setattr(cls, name, _Member(place) if issubclass(kind, Struct) else _Number(place, kind))
+            cls._fields[name] = _Field(kind, place)
             cls._n_words = cls._fields[name].end
-        cls.numba_type = StructType(f"{cls.__module__}.{cls.__qualname__}")
-        _CLASSES[cls.numba_type.name] = cls
+        cls.full_name = f"{cls.__module__}.{cls.__qualname__}"
+        STRUCTS[cls.full_name] = cls
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         struct, words = super().__new__(cls), np.zeros(cls._n_words, np.int64)
@@ -163,7 +138,7 @@ def in_python[F: Callable[..., Any]](method: F) -> F:
     """
     # Like a kernel's arithmetic, it gives NaN and infinity without a warning.
     quiet = np.errstate(all="ignore")(method)
-    quiet.stays_in_python = True
+    quiet.stays_in_python = True  # type: ignore[attr-defined]
     return quiet
 
 
@@ -173,106 +148,10 @@ def opened[S: Struct](cls: type[S]) -> Callable[[int], S]:
     def open_struct(address: int) -> S:
         raise TypeError("Only a kernel can open a struct")
 
-    type_callable(open_struct)(lambda context: lambda address: cls.numba_type)
-    lower_builtin(open_struct, types.int64)(
-        lambda context, builder, _, values: builder.inttoptr(values[0], cgutils.voidptr_t)
-    )
+    @before_compiling
+    def declare() -> None:
+        from .struct_code import implement_opening
+
+        implement_opening(open_struct, cls)
+
     return open_struct
-
-
-def _word(builder: Any, struct: Any, place: int, kind: Any = _WORD) -> Any:
-    word = builder.gep(builder.bitcast(struct, _WORD.as_pointer()), [_WORD(place)])
-    return builder.bitcast(word, kind.as_pointer())
-
-
-@infer_getattr
-class _Attributes(AttributeTemplate):
-    key = StructType
-
-    def generic_resolve(self, struct: StructType, name: str) -> Any:
-        if name in struct.cls._fields:
-            return struct.cls._fields[name].kind
-        member = getattr(struct.cls, name)
-        if isinstance(member, property):
-            return compiled(member.fget, (struct,)).signature.return_type
-        return types.BoundFunction(_method_template(member), struct)
-
-
-@cache
-def _method_template(method: Callable[..., Any]) -> type:
-    is_python = hasattr(method, "stays_in_python")
-
-    class Template(AbstractTemplate):
-        key = StructType, method
-
-        def generic(self, arguments: tuple[Any, ...], _: Any) -> Any:
-            kinds = self.this, *map(types.unliteral, arguments)
-            if is_python:
-                result = _NUMBERS.get(get_annotations(method)["return"], types.none)
-            else:
-                result = compiled(method, kinds).signature.return_type
-            return signature(result, *kinds[1:], recvr=self.this)
-
-    @lower_builtin(Template.key, types.VarArg(types.Any))
-    def lower(context: Any, builder: Any, called: Any, values: Any) -> Any:
-        if is_python:
-            return _emit_python_call(context, builder, method.__name__, called, values)
-        return emit_call(context, builder, compiled(method, called.args), values)
-
-    return Template
-
-
-def _emit_python_call(context: Any, builder: Any, name: str, called: Any, values: Any) -> Any:
-    python = context.get_python_api(builder)
-    lock, objects = python.gil_ensure(), []
-    for kind, value in zip(called.args, values, strict=True):
-        if isinstance(kind, StructType):
-            objects.append(builder.load(_word(builder, value, 0, python.pyobj)))
-            python.incref(objects[-1])
-        else:
-            objects.append(python.from_native_value(kind, value))
-    result = python.call_method(objects[0], name, objects[1:])
-    for each in objects:
-        python.decref(each)
-    with cgutils.if_unlikely(builder, cgutils.is_null(builder, result)):
-        python.gil_release(lock)
-        context.call_conv.return_exc(builder)
-    is_none = called.return_type == types.none
-    value = context.get_dummy_value() if is_none else python.to_native_value(called.return_type, result).value
-    python.decref(result)
-    python.gil_release(lock)
-    return value
-
-
-@lower_getattr_generic(StructType)
-def _read(context: Any, builder: Any, struct_type: StructType, struct: Any, name: str) -> Any:
-    if name not in struct_type.cls._fields:
-        getter = compiled(getattr(struct_type.cls, name).fget, (struct_type,))
-        return emit_call(context, builder, getter, [struct])
-    kind, place = field = struct_type.cls._fields[name]
-    if kind == types.float64:
-        return builder.load(_word(builder, struct, place, ir.DoubleType()))
-    if isinstance(kind, StructType):
-        return builder.load(_word(builder, struct, place, cgutils.voidptr_t))
-    if not isinstance(kind, types.Array):
-        return context.cast(builder, builder.load(_word(builder, struct, place)), types.int64, kind)
-    item = context.get_data_type(kind.dtype)
-    data = builder.load(_word(builder, struct, place, item.as_pointer()))
-    shape = [builder.load(_word(builder, struct, at)) for at in range(place + 1, field.end)]
-    for word in data, *shape:
-        # No kernel moves an array, so loops need not load its address again after each store.
-        word.set_metadata("invariant.load", builder.module.add_metadata([]))
-    strides = [item_size := _WORD(context.get_abi_sizeof(item))]
-    for length in shape[:0:-1]:
-        strides.insert(0, builder.mul(strides[0], length))
-    array = context.make_array(kind)(context, builder)
-    populate_array(array, data, shape, strides, item_size, None)
-    return array._getvalue()
-
-
-@lower_setattr_generic(StructType)
-def _write(context: Any, builder: Any, called: Any, values: Any, name: str) -> None:
-    kind, place = called.args[0].cls._fields[name]
-    stored = types.int64 if kind == types.boolean else kind
-    value = context.cast(builder, values[1], called.args[1], stored)
-    builder.store(value, _word(builder, values[0], place, value.type))

@@ -6,7 +6,7 @@ own way, and those pins are kept instead.
 
 from functools import cached_property
 
-from scipy.sparse import coo_array
+import scipy
 
 from ..arrays import Floats
 from .arrowhead import Arrowhead
@@ -39,7 +39,7 @@ class Adaptive:
     def _pinned(self) -> Pinned:
         return Pinned(self._arrowhead, self._product_seconds)
 
-    def factor(self, rows: coo_array) -> int | None:
+    def factor(self, rows: scipy.sparse.coo_array) -> int | None:
         current = self._current = self._next
         negative = current.factor(rows)
         self.factor_seconds, self.solve_seconds = current.factor_seconds, current.solve_seconds

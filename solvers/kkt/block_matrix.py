@@ -10,19 +10,21 @@ A block's part of the matrix is symmetric, and is numbered in this order:
 
 from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ..arrays import Bools, Floats, Ints
 from ..blocks import BlockModel, Sparsity
-from ..linear import markowitz
 from ..linear.ldl import PERTURBATION, EliminationPlan
 from ..linear.ordering import TooMuchFill
 from ..linear.panels import Panels
 from ..linear.pivots import pair_constraints
 from ..linear.sweep import Sweep, symmetric_product
 from . import costs
+
+if TYPE_CHECKING:
+    from ..linear import markowitz
 
 #: A factor on shifts that refinement has failed to remove.
 SHIFT_SHRINKAGE = 1e-4
@@ -167,6 +169,8 @@ class BlockMatrix:
     def _markowitz_pivots(
         self, jacobian: Floats, equalities: Bools, bounded: Bools, most_steps: float
     ) -> markowitz.Pivots:
+        from ..linear import markowitz  # It imports Numba.
+
         n, n_curved, inner = self.model.n_variables, len(self._off_diagonal), self.parts[1].inner
         rows, columns = (indices[self.n_own :] for indices in self.sparsity)
         # A slack has a bound, is in at most one equality, and shares no second derivative.

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array
+import scipy
 
 from ..arrays import Floats, Ints, largest
 from .arrowhead import Arrowhead
@@ -71,7 +71,7 @@ class Clustered:
         self.factor_seconds = self.solve_seconds = 0.0
         self.compression: float | None = None
 
-    def factor(self, rows: coo_array) -> int | None:
+    def factor(self, rows: scipy.sparse.coo_array) -> int | None:
         arrowhead, nlp = self._arrowhead, self._arrowhead.nlp
         with nlp.stopwatch("clustering"):
             pieces = [piece for part in nlp.comm.gather(list(self._pieces())) for piece in part]

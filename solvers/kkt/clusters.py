@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from ..arrays import Floats, Ints
 from ..comm import Communicator
@@ -70,6 +70,8 @@ def _squares(vectors: Floats) -> Floats:
 
 
 def _means(comm: Communicator, features: Floats, labels: Ints, count: int) -> tuple[Floats, Floats]:
-    members = csr_array((np.ones(len(labels)), (labels, np.arange(len(labels)))), (count, len(labels)))
+    members = scipy.sparse.csr_array(
+        (np.ones(len(labels)), (labels, np.arange(len(labels)))), (count, len(labels))
+    )
     sums = comm.add_up(members @ np.column_stack([features, np.ones(len(labels))]))
     return sums[:, :-1] / np.maximum(1.0, sums[:, -1:]), sums[:, -1]

@@ -1,18 +1,16 @@
 """The KKT matrix of an NLP that is one small block, factored whole and with no help from Python."""
 
-from functools import cache
 from typing import Annotated
 
 import numpy as np
-from numba import types
-from numba.extending import get_cython_function_address
 
 from ..arrays import Bools, Floats, Ints, largest
 from ..jit.calls import call_c, call_kernel
-from ..jit.structs import Indices, Struct, Vector, in_python
+from ..jit.structs import Indices, Layout, Struct, Vector, in_python
 from ..jit.vectors import add_at, add_products, assign, each, fill, is_zero_at, where
 from ..linear import ldl, sweep
 from ..linear.dense import negative_pivots
+from ..native import lapack_address
 from ..nlp import BlockNLP
 from .block_matrix import SHIFT_SHRINKAGE, BlockMatrix
 
@@ -26,9 +24,9 @@ _LARGEST_DENSE = 200
 _FEW_ENTRIES = 500
 _LAPACK_BLOCK = 64  # columns of workspace
 
-_Table = Annotated[Ints, types.uint32[:, ::1]]
-_List = Annotated[Ints, types.uint32[::1]]
-_Integers = Annotated[Ints, types.int32[::1]]
+_Table = Annotated[Ints, Layout(np.uint32, 2)]
+_List = Annotated[Ints, Layout(np.uint32)]
+_Integers = Annotated[Ints, Layout(np.int32)]
 
 
 class _Sweeps(Struct):
@@ -96,11 +94,6 @@ class _FixedFactors(Struct):
         )
 
 
-@cache
-def _lapack(name: str) -> int:
-    return int(get_cython_function_address("scipy.linalg.cython_lapack", name))
-
-
 class _DenseFactors(Struct):
     """LAPACK's factors with Bunch and Kaufman's pivots. Fortran takes every argument by its address."""
 
@@ -115,7 +108,7 @@ class _DenseFactors(Struct):
     workspace: Vector
 
     def __init__(self, size: int) -> None:
-        self.dsytrf, self.dsytrs = _lapack("dsytrf"), _lapack("dsytrs")
+        self.dsytrf, self.dsytrs = lapack_address("dsytrf"), lapack_address("dsytrs")
         self.pivots, self.workspace = np.empty(size, np.int32), np.empty(_LAPACK_BLOCK * size)
         self.lower = np.frombuffer(bytearray(b"LLLL"), np.int32)
         numbers = np.array([[size], [1], [len(self.workspace)], [0]], np.int32)

@@ -11,7 +11,7 @@ the inertia is right. A direction of negative curvature shows that it is not.
 from typing import Protocol
 
 import numpy as np
-from scipy.sparse import coo_array, csr_array, diags_array
+import scipy
 
 from ..arrays import Floats, Ints, largest
 from . import costs
@@ -35,7 +35,7 @@ class Preconditioner(Protocol):
     solve_seconds: float
     compression: float | None
 
-    def factor(self, rows: coo_array) -> int | None:
+    def factor(self, rows: scipy.sparse.coo_array) -> int | None:
         """Given the lower triangle of Z without A, but with the barrier's diagonal, return P's inertia."""
 
     def solve(self, rhs: Floats) -> Floats: ...
@@ -130,9 +130,9 @@ class ImplicitSchur:
                 part, blocks.schur_product(unit, arrowhead.derivatives(blocks))[: column + 1]
             )
 
-        def summed(matrix: BorderMatrix) -> coo_array:
+        def summed(matrix: BorderMatrix) -> scipy.sparse.coo_array:
             assert matrix.pattern is not None
-            return coo_array(
+            return scipy.sparse.coo_array(
                 (matrix.total(arrowhead.nlp.comm).copy(), matrix.pattern), (arrowhead.size, arrowhead.size)
             )
 
@@ -140,7 +140,7 @@ class ImplicitSchur:
         diagonal, everywhere = arrowhead.border_of(*arrowhead.diagonals), np.arange(arrowhead.size)
         in_rows = corner.row >= self._n
         # Joined by hand, since a sum would drop zeros and so change the pattern.
-        self._rows = coo_array(
+        self._rows = scipy.sparse.coo_array(
             (
                 np.concatenate([diagonal, corner.data[in_rows], linked.data]),
                 (
@@ -150,7 +150,7 @@ class ImplicitSchur:
             ),
             corner.shape,
         )
-        self._formed = _symmetric(corner) + diags_array(diagonal)
+        self._formed = _symmetric(corner) + scipy.sparse.diags_array(diagonal)
 
     def _factor_preconditioner(self) -> int | None:
         with self._arrowhead.nlp.stopwatch("preconditioner"):
@@ -242,5 +242,5 @@ def _column_entries(blocks: BatchSystem, column: int) -> tuple[Ints, Ints]:
     return rows, np.broadcast_to(blocks.border[column], rows.shape)
 
 
-def _symmetric(triangle: coo_array) -> csr_array:
-    return csr_array(triangle + triangle.T - diags_array(triangle.diagonal()))
+def _symmetric(triangle: scipy.sparse.coo_array) -> scipy.sparse.csr_array:
+    return scipy.sparse.csr_array(triangle + triangle.T - scipy.sparse.diags_array(triangle.diagonal()))

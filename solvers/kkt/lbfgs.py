@@ -8,8 +8,7 @@ This is the BFGS update of a diagonal D by conjugate pairs (s, y). Woodbury's fo
 """
 
 import numpy as np
-from scipy.linalg import eigh, lu_factor, lu_solve
-from scipy.sparse import coo_array
+import scipy
 
 from ..arrays import Floats
 from ..linear.mumps import Mumps
@@ -27,7 +26,7 @@ class LimitedMemory:
         self.factor_seconds = self.solve_seconds = 0.0
         self.compression: float | None = None
 
-    def factor(self, rows: coo_array) -> int | None:
+    def factor(self, rows: scipy.sparse.coo_array) -> int | None:
         size, variables = rows.shape[0], np.arange(len(self._diagonal))
         if self._mumps is None:
             self._mumps = Mumps(size, np.append(rows.row, variables), np.append(rows.col, variables))
@@ -37,7 +36,7 @@ class LimitedMemory:
         if negative is not None and len(self._signs):
             self._padded = np.pad(self._vectors, ((0, 0), (0, size - len(variables))))
             self._solved = self._mumps.solve(self._padded)
-            self._capacitance = lu_factor(np.diag(self._signs) + self._padded @ self._solved.T)
+            self._capacitance = scipy.linalg.lu_factor(np.diag(self._signs) + self._padded @ self._solved.T)
         return negative
 
     def solve(self, rhs: Floats) -> Floats:
@@ -45,7 +44,8 @@ class LimitedMemory:
         solution = self._mumps.solve(rhs)
         if len(self._signs):
             solution -= (
-                lu_solve(self._capacitance, self._padded @ solution, check_finite=False) @ self._solved
+                scipy.linalg.lu_solve(self._capacitance, self._padded @ solution, check_finite=False)
+                @ self._solved
             )
         return solution
 
@@ -57,9 +57,9 @@ class LimitedMemory:
         # Each variable's own ratio of gradient change to step, which follows its scale.
         ratios = np.where(moved > 0, pushed / moved, typical)
         self._diagonal = np.clip(ratios, _SMALLEST * typical, typical / _SMALLEST)
-        sizes, axes = eigh((directions * self._diagonal) @ directions.T)
+        sizes, axes = scipy.linalg.eigh((directions * self._diagonal) @ directions.T)
         basis = (axes / np.sqrt(np.abs(sizes)))[:, sizes > _SMALLEST * sizes.max()].T
-        curvatures, axes = eigh(basis @ (directions @ products.T) @ basis.T)
+        curvatures, axes = scipy.linalg.eigh(basis @ (directions @ products.T) @ basis.T)
         # The conjugate pairs that the diagonal fits worst.
         usable = np.flatnonzero(curvatures > 1e-6)
         chosen = usable[np.argsort(-np.abs(np.log(curvatures[usable])))[:_PAIRS]]

@@ -11,7 +11,7 @@ Each part is a sum of squares, so P is definite.
 """
 
 import numpy as np
-from scipy.sparse import coo_array
+import scipy
 
 from ..arrays import Bools, Floats, Ints, positions
 from ..linear.panels import Panels
@@ -59,7 +59,7 @@ class Pinned:
         self.factor_seconds = self.solve_seconds = 0.0
         self.compression: float | None = 1.0
 
-    def factor(self, rows: coo_array) -> int | None:
+    def factor(self, rows: scipy.sparse.coo_array) -> int | None:
         arrowhead, nlp, n = self._arrowhead, self._arrowhead.nlp, self._arrowhead.nlp.n_border_variables
         sketches = list(nlp.each(self._sketch, self._sketched))
         pins, samples = ([sketch[side] for sketch in sketches] for side in range(2))
@@ -104,7 +104,7 @@ class Pinned:
             self._groups.add(part, np.einsum("lik,lik->il", by_lane[:, first], by_lane[:, second]))
         return self._groups.total(self._arrowhead.nlp.comm).copy()
 
-    def _plain_corners(self) -> coo_array:
+    def _plain_corners(self) -> scipy.sparse.coo_array:
         """Without the border's constraints, which are given to `factor`."""
         arrowhead = self._arrowhead
         self._corners.clear()
@@ -113,7 +113,9 @@ class Pinned:
         assert self._corners.pattern is not None
         (rows, columns), values = self._corners.pattern, self._corners.total(arrowhead.nlp.comm)
         kept = rows < arrowhead.nlp.n_border_variables
-        return coo_array((values[kept], (rows[kept], columns[kept])), (arrowhead.size, arrowhead.size))
+        return scipy.sparse.coo_array(
+            (values[kept], (rows[kept], columns[kept])), (arrowhead.size, arrowhead.size)
+        )
 
     def _largest(self, shares: Floats, least: float, count: int) -> Bools:
         """Marks fewer than `count` indices of the border, in whole groups, whose shares are the largest."""

@@ -16,9 +16,8 @@ definite, and keep their accuracy, however widely the stiffnesses differ.
 from functools import cache, cached_property
 
 import numpy as np
+import scipy
 from numpy.random import default_rng
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from ..arrays import Floats, Ints
 from ..linear.sweep import Sweep
@@ -47,7 +46,9 @@ class Sketcher:
         self._joins = np.flatnonzero(hessian.rows != hessian.columns)
         self._on_diagonal = np.flatnonzero(hessian.rows == hessian.columns)
         ends = np.append(hessian.rows[self._joins], hessian.columns[self._joins])
-        self._ends = coo_array((np.ones(len(ends)), (ends, np.arange(len(ends)))), (size, len(ends))).tocsr()
+        self._ends = scipy.sparse.coo_array(
+            (np.ones(len(ends)), (ends, np.arange(len(ends)))), (size, len(ends))
+        ).tocsr()
         springs = np.append(np.arange(size), np.tile(size + np.arange(len(self._joins)), 2))
         self._forces = Sweep(np.append(np.arange(size), ends), np.arange(len(springs)), springs % _N_SIGNS)
         self._signs = cache(_random_signs)
@@ -60,11 +61,13 @@ class Sketcher:
         rows = np.append(matrix.coupling.rows, matrix.n_own + matrix.corner.rows)
         columns = matrix.n_own + np.append(matrix.coupled[matrix.coupling.columns], matrix.corner.columns)
         shared = np.maximum(rows, columns) < matrix.n_own + n
-        graph = coo_array((np.ones(shared.sum()), (rows[shared], columns[shared])), (matrix.n_own + n,) * 2)
-        count, labels = connected_components(graph, directed=False)
+        graph = scipy.sparse.coo_array(
+            (np.ones(shared.sum()), (rows[shared], columns[shared])), (matrix.n_own + n,) * 2
+        )
+        count, labels = scipy.sparse.csgraph.connected_components(graph, directed=False)
         labels = labels[matrix.n_own :]
         labels = np.where(np.bincount(labels)[labels] > _LARGEST_GROUP, count + np.arange(n), labels)
-        members = coo_array((np.ones(n), (np.arange(n), labels)), (n, count + n)).tocsr()
+        members = scipy.sparse.coo_array((np.ones(n), (np.arange(n), labels)), (n, count + n)).tocsr()
         first, second = (members @ members.T).tocoo().coords
         return first[first >= second].astype(int), second[first >= second].astype(int)
 

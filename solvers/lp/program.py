@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from ..arrays import Bools, Floats, Ints
 from ..comm import Communicator
@@ -24,7 +24,7 @@ class LinearProgram:
 
     cost: Floats
     offset: float
-    matrix: csr_array
+    matrix: "scipy.sparse.csr_array"  # noqa: UP037  # `dataclass` would import it.
     lower: Floats
     upper: Floats
     row_lower: Floats
@@ -44,7 +44,7 @@ class LinearProgram:
         return self.comm.any(bool(self.integer.any()))
 
     @cached_property
-    def magnitudes(self) -> csr_array:
+    def magnitudes(self) -> scipy.sparse.csr_array:
         return abs(self.matrix)
 
     @cached_property
@@ -79,7 +79,9 @@ class LinearProgram:
 
     def with_entries(self, values: Floats) -> LinearProgram:
         matrix = self.matrix
-        return replace(self, matrix=csr_array((values, matrix.indices, matrix.indptr), matrix.shape))
+        return replace(
+            self, matrix=scipy.sparse.csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
+        )
 
     def in_units(self, units: Units) -> LinearProgram:
         variables, rows, objective = units

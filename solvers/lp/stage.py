@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from highspy import HighsModelStatus
-from scipy.sparse import block_array, csr_array, eye_array
 
 from .. import interrupts
 from ..arrays import Floats, Ints, distinct, largest
@@ -77,9 +77,15 @@ class StageProblem:
             np.arange(m, m + k, dtype=np.int32),
         )
         self._estimates = {child: n + 3 * k + place for place, child in enumerate(children)}
-        identity, extra = eye_array(k), np.zeros(2 * k + len(children))
+        identity, extra = scipy.sparse.eye_array(k), np.zeros(2 * k + len(children))
         blocks: Any = [
-            [rows[:, stage.columns], rows[:, self._state], None, None, csr_array((m, len(children)))],
+            [
+                rows[:, stage.columns],
+                rows[:, self._state],
+                None,
+                None,
+                scipy.sparse.csr_array((m, len(children))),
+            ],
             [None, identity, identity, -identity, None],
         ]
         self._cost = np.concatenate([program.cost[stage.columns], np.zeros(k), extra])
@@ -87,7 +93,7 @@ class StageProblem:
         own = LinearProgram(
             self._cost,
             0.0,
-            block_array(blocks, format="csr"),
+            scipy.sparse.block_array(blocks, format="csr"),
             np.concatenate([self._lower, np.full(k, -np.inf), extra]),
             np.concatenate([self._upper, np.full(k, np.inf), extra]),
             np.append(program.row_lower[stage.rows], np.zeros(k)),

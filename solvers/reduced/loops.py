@@ -5,11 +5,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import reverse_cuthill_mckee
+import scipy
 
 from ..arrays import Floats, Ints, positions
-from ..linear.banded import solve_banded
 
 
 class _Band(NamedTuple):
@@ -36,15 +34,15 @@ class Loops:
         size, total = self.rows.shape[1], self.rows.size
         rows, columns = np.divmod(self.places, size)
         columns += rows // size * size
-        graph = coo_array(
+        graph = scipy.sparse.coo_array(
             (np.ones(len(rows)), (rows.astype(np.int32), columns.astype(np.int32))), (total, total)
         )
-        order = reverse_cuthill_mckee(graph.tocsr()).astype(int)
+        order = scipy.sparse.csgraph.reverse_cuthill_mckee(graph.tocsr()).astype(int)
         return _Band(order, *positions(order, total)[[rows, columns]])
 
     def solve(self, values: Floats, sides: Floats) -> Floats:
         """For the values at `entries`, and sides as (rows, lanes). NaN in a lane that is singular."""
-        return solve_banded(*self._band, values, sides[:, None])[:, 0]
+        return self._solved(values, sides[:, None])[:, 0]
 
     def inverses(self, values: Floats) -> Floats:
         """As (loops × size, size, lanes). NaN in a lane that is singular."""
@@ -53,4 +51,9 @@ class Loops:
             return 1 / np.where(values == 0, np.nan, values)[np.argsort(self.places), None]
         # The loops do not touch each other, so one right-hand side serves a column of them all.
         identities = np.tile(np.eye(size)[:, :, None], (count, 1, values.shape[1]))
-        return solve_banded(*self._band, values, identities)
+        return self._solved(values, identities)
+
+    def _solved(self, values: Floats, sides: Floats) -> Floats:
+        from ..linear.banded import solve_banded  # It imports Numba.
+
+        return solve_banded(*self._band, values, sides)

@@ -1,7 +1,7 @@
 """The local model that gives a step: a damped quadratic plus the penalty on linearised limits."""
 
 import numpy as np
-from scipy.linalg import lapack
+import scipy
 
 from ..arrays import Floats, Ints
 from ..nlp import excess
@@ -55,7 +55,7 @@ class DenseModel:
             active = over != 0
             held = rows[active]
             slope = gradient + matrix @ step + comm.add_up(over[active] @ held)
-            _, direction, indefinite = lapack.dposv(matrix + comm.add_up(held.T @ held), -slope)
+            _, direction, indefinite = scipy.linalg.lapack.dposv(matrix + comm.add_up(held.T @ held), -slope)
             if indefinite:
                 return None
             change, length = rows @ direction, 1.0

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from ..arrays import Floats, Ints, as_slice, largest, scatter
 from ..dense_layers import ForwardPass, LayerShape, unpacked
@@ -101,10 +101,10 @@ class NetworkWeights:
         by_border[:, : self._spread.shape[0]] += (self._spread @ by_weights.T).T
 
     @cached_property
-    def _spread(self) -> csr_array:
+    def _spread(self) -> scipy.sparse.csr_array:
         factors = np.ones(len(self.free)) if self.units is None else self.units
         shape = self.places.max(initial=0) + 1, len(self.constants)
-        return csr_array((factors, (self.places, self.free)), shape)
+        return scipy.sparse.csr_array((factors, (self.places, self.free)), shape)
 
 
 class WeightDerivative:

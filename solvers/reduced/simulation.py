@@ -8,8 +8,7 @@ from functools import partial
 from graphlib import TopologicalSorter
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components, maximum_bipartite_matching
+import scipy
 
 from ..arrays import Bools, Floats, Ints, groups, positions
 from ..blocks import BlockModel, Function, SimulationStage
@@ -73,14 +72,14 @@ class Simulation:
         rows, columns = model.jacobian_sparsity
         rows = positions(chosen, model.n_rows)[rows]
         own = (rows >= 0) & (columns < n)
-        graph = coo_array(
+        graph = scipy.sparse.coo_array(
             (np.ones(own.sum()), (rows[own].astype(np.int32), columns[own].astype(np.int32))), (n, n)
         ).tocsr()
-        row_of = maximum_bipartite_matching(graph, "row")
+        row_of = scipy.sparse.csgraph.maximum_bipartite_matching(graph, "row")
         if (row_of < 0).any():
             return None
         needs = graph[row_of].tocoo()
-        loop_of = connected_components(needs, connection="strong")[1]
+        loop_of = scipy.sparse.csgraph.connected_components(needs, connection="strong")[1]
         if np.bincount(loop_of).max() > _LARGEST_LOOP:
             return None
         return cls(model, chosen[row_of], loop_of, _levels(loop_of[needs.col], loop_of[needs.row])[loop_of])

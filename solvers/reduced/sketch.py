@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
+import scipy
 
 from ..arrays import Floats, Ints
 from ..comm import Communicator
@@ -113,7 +113,9 @@ class Sketch:
         self._least_shift = _ROUNDINGS * np.finfo(own.dtype).eps * gram.diagonal().max(initial=0.0)
         if self._n_sampled > 1:
             # A pivot is how far a row lies from the earlier ones, so the last show what is left unresolved.
-            factor, failed = lapack.dpotrf(gram + self._least_shift * np.eye(len(gram)), lower=True)
+            factor, failed = scipy.linalg.lapack.dpotrf(
+                gram + self._least_shift * np.eye(len(gram)), lower=True
+            )
             pivots = factor.diagonal()[-self._n_sampled // 2 :] ** 2
             self._least_shift = max(self._least_shift, 0.0 if failed else float(np.mean(pivots)))
         return gram
@@ -123,7 +125,7 @@ class Sketch:
         gram = self._gram = self._scale_rows(damping) if self._gram is None else self._gram
         shift = max(1 + float(np.mean((damping - self._first_damping) / self._shape)), self._least_shift)
         for _ in range(_MOST_SHIFTS):
-            self._factor, failed = lapack.dpotrf(gram + shift * np.eye(len(gram)), lower=True)
+            self._factor, failed = scipy.linalg.lapack.dpotrf(gram + shift * np.eye(len(gram)), lower=True)
             if not failed:
                 break
             shift *= 10
@@ -134,7 +136,9 @@ class Sketch:
         scaled = vector * self._scales
         if len(self._rows):
             size, dtype = np.abs(scaled).max() or 1.0, self._rows.dtype
-            inner = lapack.dpotrs(self._factor, self._rows @ (scaled / size).astype(dtype), lower=True)[0]
+            inner = scipy.linalg.lapack.dpotrs(
+                self._factor, self._rows @ (scaled / size).astype(dtype), lower=True
+            )[0]
             scaled -= size * (inner.astype(dtype) @ self._rows)
         solution: Floats = scaled * self._scales / self._shift
         return solution

@@ -7,11 +7,17 @@ import numpy as np
 import pyomo.environ as pyo
 import pytest
 from checks import run_python
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from graphopt import LookupTable, ModelGraph
 from graphopt.compile.expressions.functions import FUNCTIONS
+from graphopt.solvers import clock, kernel_cache
+from graphopt.solvers.arrays import components
 from graphopt.solvers.ipm.driver import KERNEL
-from graphopt.solvers.jit.kernels import KERNELS
+from graphopt.solvers.jit.kernels import KERNELS, Kernel
 
 SUPPORT = Path(hock_schittkowski.__file__).parent
 
@@ -76,12 +82,60 @@ def test_no_function_raises_in_python_where_a_kernel_would_not(name):
             assert isinstance(function.scalar(*[x] * function.arity), float)
 
 
-def test_a_small_script_compiles_nothing_and_skips_slow_imports(tmp_path, monkeypatch):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    script = """
-import sys, hock_schittkowski
-print(hock_schittkowski.build(7, False)[0].solve().objective, "scipy.stats" in sys.modules)
+SMALL_SOLVES = """
+import sys, hock_schittkowski, pyomo.environ as pyo
+graph = hock_schittkowski.build(7, {split})[0]
+model = pyo.ConcreteModel()
+model.x = pyo.Var(bounds=(0, 1))
+model.cost = pyo.Objective(expr=(model.x - 3) ** 2)
+print({solve}, *sys.modules)
 """
-    objective, has_statistics = run_python("-c", script, cwd=SUPPORT).stdout.split()
-    assert float(objective) == pytest.approx(-(3**0.5)) and has_statistics == "False"
-    assert not list(tmp_path.rglob("*.nbc"))
+
+
+@pytest.mark.parametrize(
+    ("split", "solve", "objective"),
+    [
+        (True, "graph.solve().objective", -(3**0.5)),
+        (False, "pyo.SolverFactory('graphopt').solve(model, timelimit=60) and model.cost()", 4),
+    ],
+)
+def test_a_small_script_skips_slow_imports(split, solve, objective):
+    found, *modules = run_python(
+        "-c", SMALL_SOLVES.format(split=split, solve=solve), cwd=SUPPORT
+    ).stdout.split()
+    assert float(found) == pytest.approx(objective)
+    assert not {"casadi", "numba", "scipy.linalg", "scipy.sparse", "scipy.stats"}.intersection(modules)
+
+
+def test_blas_has_one_thread_in_a_solve_that_is_the_first_to_import_it(monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
+    script = """
+import threadpoolctl
+from graphopt.solvers.native import one_blas_thread
+with one_blas_thread:
+    import scipy.linalg.cython_lapack
+    print({each["num_threads"] for each in threadpoolctl.threadpool_info()})
+print(scipy.linalg.cython_lapack.__name__)
+"""
+    assert run_python("-c", script).stdout.split() == ["{1}", "scipy.linalg.cython_lapack"]
+
+
+def test_compiling_is_announced_and_takes_no_time(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(kernel_cache.config, "CACHE_DIR", str(tmp_path))
+    kernel_cache._say_that_it_compiles.cache_clear()
+    times = []
+    monkeypatch.setattr(kernel_cache, "declare_to_numba", lambda: times.extend([clock.now(), clock.now()]))
+    kernel = Kernel(doubled, "(f8,)", {})
+    assert kernel.ready() and kernel(2.0) == 4 and "compiling" in caplog.text
+    assert times[0] == times[1] < clock.now()
+
+
+def doubled(x):
+    return 2 * x
+
+
+@given(st.lists(st.tuples(st.integers(0, 29), st.integers(0, 29)), max_size=40))
+def test_components_are_scipys(edges):
+    firsts, seconds = np.array(edges, int).reshape(-1, 2).T
+    graph = coo_array((np.ones(len(edges)), (firsts, seconds)), (30, 30))
+    assert components(30, firsts, seconds).tolist() == connected_components(graph, False)[1].tolist()

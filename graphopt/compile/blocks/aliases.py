@@ -8,11 +8,9 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
-from scipy.sparse.linalg import spsolve
+import scipy
 
-from ...solvers.arrays import Floats, Ints, others, positions
+from ...solvers.arrays import Floats, Ints, components, others, positions
 from ..reading.nodes import Nodes
 
 
@@ -52,11 +50,11 @@ class Aliases:
         self._slopes = slopes[first[chosen]]
         self._a = columns[first[chosen]]
         self._b = columns[first[chosen] + 1]
-        self.class_of = connected_components(self._graph(np.arange(len(self.rows))), directed=False)[1]
+        self.class_of = components(self._size, self._a, self._b)
 
-    def _graph(self, links: Ints) -> coo_array:
+    def _graph(self, links: Ints) -> scipy.sparse.coo_array:
         ends = self._a[links].astype(np.int32), self._b[links].astype(np.int32)
-        return coo_array((links + 1.0, ends), (self._size, self._size))
+        return scipy.sparse.coo_array((links + 1.0, ends), (self._size, self._size))
 
     def multipliers(self, imbalance: Floats, roots: Ints) -> Floats:
         """The multipliers that cancel the Lagrangian's gradient `imbalance` at all variables but the roots.
@@ -66,7 +64,9 @@ class Aliases:
         multipliers = np.zeros(len(self.rows))
         if len(self.rows):
             balanced = others(roots, self._size)
-            multipliers[self._tree] = spsolve(self._incidence(balanced).tocsc(), -imbalance[balanced])
+            multipliers[self._tree] = scipy.sparse.linalg.spsolve(
+                self._incidence(balanced).tocsc(), -imbalance[balanced]
+            )
         return multipliers
 
     def opened(self, offsets: Floats, roots: Ints) -> Floats:
@@ -74,18 +74,20 @@ class Aliases:
         move = np.zeros(self._size)
         if len(self.rows) and offsets.any():
             moving = others(roots, self._size)
-            move[moving] = spsolve(self._incidence(moving).T.tocsc(), offsets[self._tree])
+            move[moving] = scipy.sparse.linalg.spsolve(self._incidence(moving).T.tocsc(), offsets[self._tree])
         return move
 
     @cached_property
     def _tree(self) -> Ints:
         """Links that span each class."""
         distinct = np.unique(self._a * self._size + self._b, return_index=True)[1]
-        return np.asarray(minimum_spanning_tree(self._graph(distinct)).data - 1, int)
+        return np.asarray(scipy.sparse.csgraph.minimum_spanning_tree(self._graph(distinct)).data - 1, int)
 
-    def _incidence(self, variables: Ints) -> coo_array:
+    def _incidence(self, variables: Ints) -> scipy.sparse.coo_array:
         """The slopes of those links, by variable and link."""
         tree = self._tree
         rows = positions(variables, self._size)[np.append(self._a[tree], self._b[tree])]
         values, columns = np.append(self._slopes[tree], -self._slopes[tree]), np.tile(np.arange(len(tree)), 2)
-        return coo_array((values[rows >= 0], (rows[rows >= 0], columns[rows >= 0])), (len(tree),) * 2)
+        return scipy.sparse.coo_array(
+            (values[rows >= 0], (rows[rows >= 0], columns[rows >= 0])), (len(tree),) * 2
+        )

@@ -7,8 +7,7 @@ problem in the border, and each block that is like no other costs Python's time 
 from collections.abc import Callable
 
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import breadth_first_order, connected_components, reverse_cuthill_mckee
+import scipy
 
 from ...solvers.arrays import Floats, Ints
 from .blocking import BlockPartition
@@ -28,9 +27,14 @@ _FEW_FAMILIES = 8
 _MOST_ENDS = 16
 
 
+def is_one_block(sizes: Floats, has_hub: bool, n_ranks: int) -> bool:
+    """Whether nodes of these sizes are best left together, whatever joins them."""
+    return len(sizes) == 1 or (n_ranks == 1 and not has_hub and sizes.sum() <= _TINY)
+
+
 def grouped(
     cut_at: Callable[[Ints], BlockPartition],
-    incidence: csr_array,
+    incidence: scipy.sparse.csr_array,
     sizes: Floats,
     n_pinned: int,
     has_hub: bool,
@@ -44,12 +48,10 @@ def grouped(
         sizes: Each node's variables and rows.
         n_pinned: The size of the border that no grouping removes.
     """
-    if n_ranks == 1 and not has_hub and sizes.sum() <= _TINY:
-        return cut_at(np.zeros(len(sizes), int))
     labels: Ints = np.arange(len(sizes))
     cut = cut_at(labels)
     joins = incidence[:, incidence.sum(axis=0) <= _MOST_ENDS]
-    neighbours = csr_array(joins @ joins.T)
+    neighbours = scipy.sparse.csr_array(joins @ joins.T)
     loose = cut.border_size - n_pinned
     if loose > max(_SMALL_BORDER, _SMALL_SHARE * int(sizes.sum())):
         cut = cut_at(labels := _subtrees(neighbours, sizes))
@@ -77,15 +79,17 @@ def _is_irregular(cut: BlockPartition) -> bool:
     return 2 * sum(len(blocks) == 1 for blocks in cut.alike) > sum(map(len, cut.alike))
 
 
-def _subtrees(neighbours: csr_array, sizes: Floats) -> Ints:
+def _subtrees(neighbours: scipy.sparse.csr_array, sizes: Floats) -> Ints:
     """Cut a spanning tree from its leaves up. A chain or a regular tree falls into alike pieces."""
     n = len(sizes)
     # One more vertex joins the first node of each component.
-    roots = np.unique(connected_components(neighbours, directed=False)[1], return_index=True)[1]
+    roots = np.unique(
+        scipy.sparse.csgraph.connected_components(neighbours, directed=False)[1], return_index=True
+    )[1]
     ends = np.append(neighbours.indices, roots).astype(np.int32)
     starts = np.append(neighbours.indptr, len(ends)).astype(np.int32)
-    tree = csr_array((np.ones(len(ends)), ends, starts), (n + 1, n + 1))
-    order, parents = (array.tolist() for array in breadth_first_order(tree, n))
+    tree = scipy.sparse.csr_array((np.ones(len(ends)), ends, starts), (n + 1, n + 1))
+    order, parents = (array.tolist() for array in scipy.sparse.csgraph.breadth_first_order(tree, n))
     totals, labels = [*sizes.tolist(), 0.0], list(range(n))
     for node in order[:0:-1]:
         if totals[node] < _GROUP_SIZE:
@@ -96,11 +100,11 @@ def _subtrees(neighbours: csr_array, sizes: Floats) -> Ints:
     return np.array(labels)
 
 
-def _even_parts(neighbours: csr_array, sizes: Floats, count: int) -> Ints:
+def _even_parts(neighbours: scipy.sparse.csr_array, sizes: Floats, count: int) -> Ints:
     """Parts of equal size with few edges between them, by halving across the graph's longest direction."""
     labels = np.zeros(len(sizes), int)
     if count > 1 and len(sizes) > 1:
-        order, half = reverse_cuthill_mckee(neighbours, symmetric_mode=True), count // 2
+        order, half = scipy.sparse.csgraph.reverse_cuthill_mckee(neighbours, symmetric_mode=True), count // 2
         middle = np.searchsorted(np.cumsum(sizes[order]) - sizes[order] / 2, sizes.sum() * half / count)
         for nodes, first, parts in (order[:middle], 0, half), (order[middle:], half, count - half):
             labels[nodes] = first + _even_parts(neighbours[nodes][:, nodes], sizes[nodes], parts)

@@ -6,14 +6,14 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from ...solvers.arrays import Bools, Floats, Ints, equal_columns, others, positions
 from ..reading.model_arrays import Cutout, ModelArrays
 from ..reading.nodes import Nodes
 from ..reading.template import Group
 from .blocking import BORDER, BlockPartition, Family
-from .grouping import grouped
+from .grouping import grouped, is_one_block
 from .merged_variables import MergedBounds, MergedVariables
 
 # A hub with no more private variables than this goes into the border whole.
@@ -76,11 +76,11 @@ class Presolve:
             shared = pinned | merged_variables.any_member(of_variables != blocks[merged_variables.of])
             return BlockPartition(self._merger.structure, np.where(shared, BORDER, blocks)[free])
 
-        if len(nodes.sizes) == 1:
-            cut = cut_at(np.zeros(1, int))
+        has_hub = bool(merged_variables.in_hub.any())
+        if is_one_block(nodes.sizes, has_hub, n_ranks):
+            cut = cut_at(np.zeros(len(nodes.sizes), int))
         else:
             incidence, sizes = _node_graph(nodes, merged_variables.of, (free & ~pinned)[merged_variables.of])
-            has_hub = bool(merged_variables.in_hub.any())
             cut = grouped(cut_at, incidence, sizes, int((pinned & free).sum()), has_hub, n_ranks)
         #: Among the variables and rows of the `merged` arrays.
         self.border_variables = np.flatnonzero(cut.variable_blocks == BORDER)
@@ -149,7 +149,7 @@ def _in_lanes(cutout: Cutout, lanes: Ints, arrays: ModelArrays) -> ModelArrays:
     return cutout.of(arrays.take(lanes))
 
 
-def _node_graph(nodes: Nodes, class_of: Ints, movable: Bools) -> tuple[csr_array, Floats]:
+def _node_graph(nodes: Nodes, class_of: Ints, movable: Bools) -> tuple[scipy.sparse.csr_array, Floats]:
     """Nodes by the classes and rows that their movable variables are in, and each node's size."""
     structure = nodes.source.arrays.structure
     movable = np.append(movable, np.zeros(structure.n_constants, bool))
@@ -159,7 +159,7 @@ def _node_graph(nodes: Nodes, class_of: Ints, movable: Bools) -> tuple[csr_array
         variables.append(item.leaves[chosen])
         joins.append(len(class_of) + np.broadcast_to(item.rows[0], chosen.shape)[chosen])
     ends = nodes.node_of[np.concatenate(variables)], np.concatenate(joins)
-    incidence = csr_array(
+    incidence = scipy.sparse.csr_array(
         (np.ones(len(ends[0]), bool), ends), (len(nodes.sizes), len(class_of) + structure.n_rows)
     )
     return incidence.astype(np.int32), nodes.sizes

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array, issparse
+import scipy
 
 from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats, Ints, distinct, scatter, unequal_steps
@@ -83,8 +83,8 @@ class MatrixBox(BlackBox):
                 f"The {self.name} returned a matrix of the shape {np.shape(matrix)}, "
                 f"and not {(n_rows, self.n_inputs)}"
             )
-        if not issparse(matrix):
-            matrix = coo_array((np.ravel(matrix), np.indices(np.shape(matrix)).reshape(2, -1)))
+        if not scipy.sparse.issparse(matrix):
+            matrix = scipy.sparse.coo_array((np.ravel(matrix), np.indices(np.shape(matrix)).reshape(2, -1)))
         rows, columns = matrix.row.astype(int), matrix.col.astype(int)
         return first_row + rows, columns, self.numbers(matrix.data, len(rows))
 

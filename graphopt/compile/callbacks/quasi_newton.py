@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats, Ints, distinct, groups, ranges, unequal_steps
@@ -81,7 +81,7 @@ class QuasiNewton:
         used, every = distinct(*keys), np.concatenate(keys)
         self.pattern = Sparsity(*np.divmod(used, box.n_inputs))
         places = used.searchsorted(every), np.arange(len(every))
-        self._sum = csr_array((np.ones(len(every)), places), (len(used), len(every)))
+        self._sum = scipy.sparse.csr_array((np.ones(len(every)), places), (len(used), len(every)))
 
     def __call__(self, x: Floats, jacobians: Floats, weights: Floats) -> Floats:
         """The Hessian of the weighted outputs. Each argument and the result have a row for each point."""

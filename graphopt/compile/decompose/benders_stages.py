@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 import scipy  # Its slow subpackage `cluster` is imported at the first use.
-from scipy.sparse import block_array, csr_array
-from scipy.sparse.csgraph import connected_components, dijkstra
 
 from ...errors import ModelError
 from ...solvers.arrays import Ints, groups
@@ -47,7 +45,9 @@ def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[TreeS
     vertex = np.array([merged[each] for each in range(count)])
     of_columns = vertex[of_columns]
     pattern = program.matrix[:n_rows].tocoo()
-    incidence = csr_array((np.ones(pattern.nnz), (pattern.row, of_columns[pattern.col])), (n_rows, count))
+    incidence = scipy.sparse.csr_array(
+        (np.ones(pattern.nnz), (pattern.row, of_columns[pattern.col])), (n_rows, count)
+    )
     edges = incidence[np.diff(incidence.indptr) > 1]
     if root is None:
         integers = nodes.source.integers
@@ -131,13 +131,13 @@ def _check_integers(linear: LinearGraph, of_root: Ints) -> None:
         )
 
 
-def _hub(edges: csr_array) -> int:
+def _hub(edges: scipy.sparse.csr_array) -> int:
     """The vertex that has many more links than any other, or else the first."""
     degrees = np.bincount(edges.indices, minlength=2)
     return int(degrees.argmax()) if degrees.max() > 2 * np.sort(degrees)[-2] else 0
 
 
-def _tree(edges: csr_array, root: int) -> tuple[Ints, list[int], list[int]]:
+def _tree(edges: scipy.sparse.csr_array, root: int) -> tuple[Ints, list[int], list[int]]:
     """Each vertex's stage, and each stage's parent and depth.
 
     Vertices at one distance from the root share a stage if a link or a path through deeper ones joins them.
@@ -145,15 +145,15 @@ def _tree(edges: csr_array, root: int) -> tuple[Ints, list[int], list[int]]:
     """
     count = edges.shape[1]
     both: Any = (
-        block_array([[None, edges.T], [edges, None]], format="csr")
+        scipy.sparse.block_array([[None, edges.T], [edges, None]], format="csr")
         if edges.shape[0]
-        else csr_array((count, count))
+        else scipy.sparse.csr_array((count, count))
     )
-    pieces = connected_components(both, directed=False)[1][:count]
+    pieces = scipy.sparse.csgraph.connected_components(both, directed=False)[1][:count]
     # A piece that has no link to the root's hangs from the root all the same.
     seeds = np.unique(pieces, return_index=True)[1]
     seeds[pieces[root]] = root
-    distances = dijkstra(both, indices=seeds, unweighted=True, min_only=True)[:count]
+    distances = scipy.sparse.csgraph.dijkstra(both, indices=seeds, unweighted=True, min_only=True)[:count]
     levels = (distances // 2).astype(int) + (pieces != pieces[root])
     joins = defaultdict(list)
     for ends in np.split(edges.indices, edges.indptr[1:-1]) if edges.shape[0] else ():

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from ...errors import ModelError
 from ...solvers.arrays import Floats, Ints, distinct, positions
@@ -91,7 +91,7 @@ class LinearGraph:
         self.program = LinearProgram(
             np.concatenate([piece.cost for piece in pieces]),
             pieces[0].offset + comm.sum(sum(piece.offset for piece in pieces[1:])),
-            csr_array((slopes, (rows, columns)), (self._rows[-1], self._columns[-1])),
+            scipy.sparse.csr_array((slopes, (rows, columns)), (self._rows[-1], self._columns[-1])),
             lower,
             np.maximum(lower, upper),
             row_lower,

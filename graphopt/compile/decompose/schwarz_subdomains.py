@@ -7,7 +7,7 @@ costs y·e + penalty·e²/2, where y is the link's multiplier. That is its augme
 from dataclasses import replace
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from ...solvers import Result, Solver, Status
 from ...solvers.arrays import Bools, Floats, Ints, distinct, positions
@@ -56,7 +56,9 @@ class Subdomains:
             edges.append(np.broadcast_to(edge, chosen.shape)[chosen])
         places = np.concatenate(edges), np.concatenate(ends)
         #: Edges by nodes.
-        self.incidence = csr_array((np.ones(len(places[0])), places), (n_edges, len(nodes.sizes)))
+        self.incidence = scipy.sparse.csr_array(
+            (np.ones(len(places[0])), places), (n_edges, len(nodes.sizes))
+        )
         self._links = self.incidence[: nodes.end_of_links - nodes.first_link]
 
     @property
@@ -137,7 +139,7 @@ class Subdomains:
 class _Subproblem:
     """Its variables are the nodes', those outside that it reads, and the elastic ones."""
 
-    def __init__(self, nodes: Nodes, links: csr_array, inside: Bools, penalties: Floats) -> None:
+    def __init__(self, nodes: Nodes, links: scipy.sparse.csr_array, inside: Bools, penalties: Floats) -> None:
         source, structure = nodes.source, nodes.source.arrays.structure
         own, touched = inside[nodes.node_of], links @ inside > 0
         chosen = np.concatenate(

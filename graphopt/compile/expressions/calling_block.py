@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from ...solvers.arrays import Bools, Floats, Ints, distinct, groups, ranges
 from ...solvers.blocks import Sparsity
@@ -49,7 +49,7 @@ class _Sum:
         starts, used = np.cumsum([0, *sizes]), distinct(keys)
         self.sparsity = Sparsity(*np.divmod(used, n_columns))
         places = used.searchsorted(keys), np.concatenate(list(map(np.add, sources, starts, strict=False)))
-        self._matrix = csr_array((np.concatenate(factors), places), (len(used), starts[-1]))
+        self._matrix = scipy.sparse.csr_array((np.concatenate(factors), places), (len(used), starts[-1]))
 
     def __call__(self, values: Sequence[Floats]) -> Floats:
         return np.ascontiguousarray(self._matrix @ np.vstack(values))

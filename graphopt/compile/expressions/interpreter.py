@@ -65,7 +65,7 @@ class TapeProgram:
         code, indices, constants = [np.empty((0, 4), np.int32)], [np.empty(0, int)], [shared]
         n_code, n_indices, n_constants = 0, 0, len(shared)
         headers = []
-        self._n_registers = self._n_inputs = 0
+        self._n_registers = self._n_inputs = self._most_instances = 0
         for tape, inputs, outputs in jobs:
             if not outputs.size:
                 continue
@@ -87,6 +87,7 @@ class TapeProgram:
                 )
             )
             indices += [inputs, outputs]
+            self._most_instances = max(self._most_instances, outputs.shape[1])
             self._n_inputs = max(self._n_inputs, int(inputs.max(initial=-1)) + 1)
             n_indices += inputs.size + outputs.size
         self._arrays = (
@@ -99,11 +100,14 @@ class TapeProgram:
     def add(self, memory: Floats, out: Floats) -> None:
         """Add every output to its row of `out`, which may be `memory` itself."""
         assert len(memory) >= self._n_inputs, "the interpreter checks no bounds"
-        _run(*self._arrays, memory, out, np.empty((self._n_registers, _WIDEST + GRAIN)))
+        _run(*self._arrays, memory, out, self._registers(memory.shape[1]))
 
     def as_call(self) -> TapeCall:
         """For a kernel to run, which checks no bounds either."""
-        return TapeCall(_run, (*self._arrays, np.empty((self._n_registers, _WIDEST + GRAIN))))
+        return TapeCall(_run, (*self._arrays, self._registers(1)))
+
+    def _registers(self, lanes: int) -> Floats:
+        return np.empty((self._n_registers, min(_WIDEST, self._most_instances * lanes) + GRAIN))
 
     def __call__(self, memory: Floats, n_rows: int) -> Floats:
         out = np.zeros((n_rows, memory.shape[1]))

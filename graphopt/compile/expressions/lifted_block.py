@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from ...solvers.arrays import Bools, Floats, Ints, distinct, groups, positions
 from ...solvers.blocks import BlockModel, Function, SimulationStage, Sparsity
@@ -94,7 +94,7 @@ class _Part(NamedTuple):
 
     network: NetworkCalls
     calls: Ints
-    spread: csr_array
+    spread: "scipy.sparse.csr_array"  # noqa: UP037  # `NamedTuple` would import it.
 
 
 class TapesAndNetworks(BlockModel):
@@ -160,7 +160,9 @@ class TapesAndNetworks(BlockModel):
                 calls, renumbered = np.unique(calls, return_inverse=True)
                 sources = (renumbered * network.n_outputs + outputs) * own.shape[1] + columns
                 shape = size, len(calls) * network.n_outputs * own.shape[1]
-                spread = csr_array((np.ones(len(uses)), (places[own[uses, columns]], sources)), shape)
+                spread = scipy.sparse.csr_array(
+                    (np.ones(len(uses)), (places[own[uses, columns]], sources)), shape
+                )
                 yield _Part(network, calls, spread)
 
     def _values_of(self, of_tapes: Function, rows: Ints) -> Function:

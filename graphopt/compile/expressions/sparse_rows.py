@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from ...solvers.arrays import Floats, Ints
 from ...solvers.jit.kernels import kernel
@@ -37,7 +37,9 @@ class Extension:
         """With `lower`, only the lower triangle of A M is computed."""
         self._factors, self._n_columns, self._lower = factors, n_columns, lower
         starts, columns = _pattern(*base, *factors, n_columns, lower)
-        matrix = csr_array((np.empty(len(columns), bool), columns, starts), (len(starts) - 1, n_columns))
+        matrix = scipy.sparse.csr_array(
+            (np.empty(len(columns), bool), columns, starts), (len(starts) - 1, n_columns)
+        )
         matrix.sort_indices()
         self.pattern = Pattern(starts, matrix.indices.astype(np.int64, copy=False))
 

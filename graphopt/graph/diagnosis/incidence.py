@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_matrix, csr_array
-from scipy.sparse.csgraph import maximum_bipartite_matching
+import scipy
 
 from ...compile.blocks.merged_variables import onto_targets, targets_of
 from ...compile.reading.read import Source
@@ -113,7 +112,7 @@ def _mark_fixed(source: Source, fixed: Bools, marks: Ints) -> None:
     """Mark the equations that have no free variable, and the fixed variables of all that are too many."""
     model, n = source.arrays.structure.model, len(fixed)
     rows, columns = model.jacobian_sparsity
-    reads = csr_array((np.ones(len(rows)), (rows, columns)), (model.n_rows, n))
+    reads = scipy.sparse.csr_array((np.ones(len(rows)), (rows, columns)), (model.n_rows, n))
     is_equation = source.arrays.row_lower == source.arrays.row_upper
     marks[n:][is_equation & (reads @ ~fixed == 0)] = OVER
     marks[:n][fixed & (reads.T @ (marks[n:] == OVER) > 0)] = OVER
@@ -121,8 +120,8 @@ def _mark_fixed(source: Source, fixed: Bools, marks: Ints) -> None:
 
 def _matches(rows: Ints, columns: Ints, size: int) -> Ints:
     """For each row, its column in a largest matching, or -1."""
-    matrix = csr_array((np.ones(len(rows), bool), (rows, columns)), (size, size))
-    return np.asarray(maximum_bipartite_matching(matrix, perm_type="column"), int)
+    matrix = scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), (size, size))
+    return np.asarray(scipy.sparse.csgraph.maximum_bipartite_matching(matrix, perm_type="column"), int)
 
 
 def _partition(rows: Ints, columns: Ints, size: int) -> Ints:
@@ -139,7 +138,9 @@ def _partition(rows: Ints, columns: Ints, size: int) -> Ints:
     marks[rows[pairs[rows] == count]], marks[columns[pairs[columns] == count]] = OVER, UNDER
     if not marks.any():
         return marks
-    matrix = coo_matrix((np.ones(len(rows)), (pairs[rows], pairs[columns])), (count + 1, count + 1))
+    matrix = scipy.sparse.coo_matrix(
+        (np.ones(len(rows)), (pairs[rows], pairs[columns])), (count + 1, count + 1)
+    )
     parts, _ = dulmage_mendelsohn(matrix, matching={pair: pair for pair in range(count)})
     for mark, part in (OVER, parts.overconstrained), (UNDER, parts.underconstrained):
         marks[matched_rows[part]] = marks[matched_columns[part]] = mark

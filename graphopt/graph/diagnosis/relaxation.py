@@ -7,7 +7,6 @@ meets the relaxed limits, so they are enough. Fewer may be too: the search is a 
 model each solve is local.
 """
 
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +16,7 @@ from ...compile.blocks.compiled import CompiledGraph
 from ...compile.decompose.linear_program import LinearGraph
 from ...compile.reading.read import Source
 from ...errors import ModelError, SolveError
-from ...solvers import HighsSolver, Result, Solver, Status
+from ...solvers import HighsSolver, Result, Solver, Status, clock
 from ...solvers.arrays import Bools, Floats
 from ...solvers.check.optimality import TOLERANCE, allowed_violations
 from ...solvers.interface import SOLVED
@@ -55,7 +54,7 @@ class Budget:
 
     #: For integer variables, these are nodes of the search tree.
     iterations: int
-    #: By `time.perf_counter`.
+    #: By `clock.now`.
     deadline: float = np.inf
 
 
@@ -186,7 +185,7 @@ class _Search:
     def _solved(self, prices: list[Floats]) -> list[Floats] | None:
         budget, comm = self._budget, self._graph.comm
         # A solve that goes astray must leave some work for the next.
-        iterations, seconds = budget.iterations // 2, max(0.0, budget.deadline - time.perf_counter())
+        iterations, seconds = budget.iterations // 2, max(0.0, budget.deadline - clock.now())
         if comm.any(iterations <= 0 or seconds == 0):
             self.failure = "The iterations or the time ran out"
             return None

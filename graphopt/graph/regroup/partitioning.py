@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy
 
 from ...errors import ModelError
 from ...solvers.arrays import Floats, Ints
@@ -22,7 +22,9 @@ def _library() -> tuple[Any, Any]:
     return mtkahypar, mtkahypar.initialize(1, False)
 
 
-def balanced_labels(incidence: csr_array, sizes: Floats, count: int, imbalance: float = IMBALANCE) -> Ints:
+def balanced_labels(
+    incidence: scipy.sparse.csr_array, sizes: Floats, count: int, imbalance: float = IMBALANCE
+) -> Ints:
     """A part for each column. Each row costs 1 for every further part that it reaches.
 
     The parts are numbered in the order of their first columns, and are the same on every run and rank.

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import pyomo.environ as pyo
+import scipy
 from pyomo.core.base.block import BlockData
-from scipy.sparse import csr_array
 
 from ...compile.reading.contents import Contents, Holder
 from ...compile.reading.read import relation_of
@@ -77,7 +77,7 @@ def _labels(model: Any, contents: Contents, parts: Any, depth: int, imbalance: f
             for _, found in additive_terms(item.expr, places, [])
         ]
         columns, size = list(chain.from_iterable(edges)), len(contents.variables)
-        incidence = csr_array(
+        incidence = scipy.sparse.csr_array(
             (np.ones(len(columns)), columns, np.cumsum([0, *map(len, edges)])), (len(edges), size)
         )
         return list(balanced_labels(incidence, np.ones(size), parts, imbalance).tolist())  # type: ignore[arg-type]

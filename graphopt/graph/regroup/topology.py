@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyomo.environ as pyo
-from scipy.sparse import csr_array
+import scipy
 
 from ...errors import ModelError
 from ..store.components import variables_of
@@ -58,11 +58,13 @@ class Topology[Graph = Any]:
         return tuple(sorted(found))
 
     @cached_property
-    def incidence(self) -> csr_array:
+    def incidence(self) -> scipy.sparse.csr_array:
         """A row for each of `ends`, and a column for each of `nodes`."""
         starts = np.cumsum([0, *map(len, self.ends)])
         columns = np.fromiter(chain.from_iterable(self.ends), int, starts[-1])
-        return csr_array((np.ones(len(columns)), columns, starts), (len(self.ends), len(self.nodes)))
+        return scipy.sparse.csr_array(
+            (np.ones(len(columns)), columns, starts), (len(self.ends), len(self.nodes))
+        )
 
     @cached_property
     def _touching(self) -> list[list[int]]:

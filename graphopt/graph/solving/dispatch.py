@@ -1,6 +1,5 @@
 """Runs each kind of graphopt's solvers on a graph that has been read."""
 
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from ...compile.decompose.schwarz_subdomains import Subdomains
 from ...compile.reading.lifting import lifting_of
 from ...compile.reading.nodes import Nodes
 from ...errors import ModelError
-from ...solvers import BendersSolver, HighsSolver, Iteration, Result, SchwarzSolver, Solver, Status
+from ...solvers import BendersSolver, HighsSolver, Iteration, Result, SchwarzSolver, Solver, Status, clock
 from ...solvers.arrays import Floats, Ints
 from ...solvers.comm import Communicator
 from ...solvers.interface import SETBACKS, SOLVED, BaseSolver
@@ -64,7 +63,7 @@ class SolverRun:
         #: Whether Ctrl-C was pressed, even if too late to stop the solver.
         self.interrupted = False
         #: The end of the compilation.
-        self.started = time.perf_counter()
+        self.started = clock.now()
         self._began = self.started if began is None else began
 
     def __call__(self, solver: BaseSolver) -> SolveOutcome:
@@ -80,7 +79,7 @@ class SolverRun:
         if outcome.status is Status.EVALUATION_ERROR:
             outcome.detail = next(filter(None, comm.gather(self._failure)), outcome.detail)
         outcome.log = self._log
-        outcome.timings = outcome.timings or {"solving": time.perf_counter() - self.started}
+        outcome.timings = outcome.timings or {"solving": clock.now() - self.started}
         return outcome
 
     def _monitor(self, solver: BaseSolver, node_values: Callable[[Floats], Floats]) -> Monitor:
@@ -96,7 +95,7 @@ class SolverRun:
                 print_iteration(self._log[-1], len(self._log) - 1, self._stream)
             return callback(progress) if callback and progress else None
 
-        self.started = time.perf_counter()
+        self.started = clock.now()
         return Monitor(self._comm, solver.max_iter, self._time_left(solver), relay, may_fail=has_callback)
 
     def _time_left(self, solver: BaseSolver) -> float:

@@ -1,6 +1,5 @@
 """Reads a graph, runs a solver on it, and reports the outcome."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +9,9 @@ from ...compile.blocks.compiled import CompiledGraph
 from ...compile.blocks.worst_row import worst_row
 from ...compile.reading.contents import Contents
 from ...errors import EvaluationError, InfeasibleError, LimitError, SolveError, UnboundedError
-from ...solvers import BendersSolver, HighsSolver, SchurSolver, Status
+from ...solvers import BendersSolver, HighsSolver, SchurSolver, Status, clock
 from ...solvers.comm import Communicator
 from ...solvers.interface import SOLVED, BaseSolver
-from ...solvers.jit.kernels import kernels_ready
 from ...solvers.process import paused_collection
 from ..diagnosis.advice import advice
 from ..diagnosis.findings import Diagnosis
@@ -62,9 +60,7 @@ def solve(
     verbose: bool,
     warm_start: bool,
 ) -> Solution:
-    if isinstance(solver, BaseSolver) and solver.time_limit < np.inf:
-        kernels_ready()
-    began, restart = time.perf_counter(), session.restart
+    began, restart = clock.now(), session.restart
     with paused_collection:
         active_model = ActiveModel(graph_data)
     compilation: Compilation = "full"
@@ -98,7 +94,7 @@ def solve(
             raise TypeError("A callback needs one of graphopt's own solvers")
         verbose = verbose and prints(Communicator())
         components, outcome = solve_externally(active_model, session, solver, verbose)
-        outcome.timings = {"solving": time.perf_counter() - began}
+        outcome.timings = {"solving": clock.now() - began}
         message = reason(outcome)
 
     solution, status = Solution(components, outcome, message, compilation, diagnosis), outcome.status
