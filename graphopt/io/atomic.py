@@ -18,7 +18,19 @@ _STALE_LOCK_SECONDS = 5.0
 
 
 def read_limited(path: str | os.PathLike[str], most_bytes: int) -> bytes:
-    """Return a file's content, or raise `ModelError` if it has more than `most_bytes`."""
+    """Read a whole file, unless it is too large.
+
+    Args:
+        path: The file.
+        most_bytes: The limit on its size.
+
+    Returns:
+        Its content.
+
+    Raises:
+        ModelError: If it is larger.
+        OSError: If it cannot be read.
+    """
     # It also counts what it reads, because a pipe or a device has no size.
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size <= most_bytes:
@@ -31,13 +43,17 @@ def read_limited(path: str | os.PathLike[str], most_bytes: int) -> bytes:
 
 
 def read_json(path: str | os.PathLike[str], most_bytes: int, most_values: int, **options: Any) -> Any:
-    """Parse a JSON file, or raise `ModelError` if it is not valid or is too large.
+    """Parse a JSON file, unless it is too large.
 
     Args:
         path: The file.
         most_bytes: The limit on its size.
         most_values: The limit on its values, each of which can take thirty times its size once parsed.
         options: These go to `json.loads`.
+
+    Raises:
+        ModelError: If it is not valid JSON, or is beyond a limit.
+        OSError: If it cannot be read.
     """
     return parse_json(read_limited(path, most_bytes), path, most_values, **options)
 
@@ -53,11 +69,12 @@ def parse_json(content: bytes, path: str | os.PathLike[str], most_values: int, *
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Replace a file, so that no reader ever sees it half written."""
     write_all({path: content})
 
 
 def write_all(files: Mapping[Path, bytes]) -> None:
-    """If one of them does not fit on the disk, none is replaced."""
+    """Replace some files atomically. If one of them does not fit on the disk, none is replaced."""
     with staged(files) as temporaries:
         for path, temporary in temporaries.items():
             temporary.replace(path)
@@ -65,7 +82,10 @@ def write_all(files: Mapping[Path, bytes]) -> None:
 
 @contextmanager
 def staged(files: Mapping[Path, bytes]) -> Iterator[dict[Path, Path]]:
-    """For each path a complete, hidden file beside it, which is removed unless it was renamed."""
+    """Write each file under a hidden name beside its path, and give those names by path.
+
+    The block renames the ones that it wants. Any that are left are removed afterwards.
+    """
     temporaries = {path: path.parent / f".{path.name[:40]}.{uuid.uuid4().hex}" for path in files}
     try:
         for path, temporary in temporaries.items():
@@ -88,7 +108,7 @@ def staged(files: Mapping[Path, bytes]) -> Iterator[dict[Path, Path]]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keeps other runs out for a moment. Unlike `flock`, a lock file works on network file systems too."""
+    """Keep other runs out of a folder for a moment. Unlike `flock`, a lock file works over a network too."""
     lock, stale_at = folder / ".graphopt.lock", time.monotonic() + _STALE_LOCK_SECONDS
     while time.monotonic() < stale_at:
         try:

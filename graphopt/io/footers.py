@@ -15,6 +15,7 @@ TOTAL = re.compile(
     r"|count|rows|records|std|stdev|variance|合计|合計|итого|всего)(?![^\W_])",
     re.IGNORECASE,
 )
+#: A whole cell that says no more than that.
 PLAIN_TOTAL = re.compile(TOTAL.pattern + r"\W*", re.IGNORECASE)
 #: These may also name a scenario.
 _STATISTIC = re.compile(
@@ -64,8 +65,9 @@ def split_footers(rows: list[Row], measured: Collection[int], separator: str) ->
         (others if is_summary(row[1]) else data).append(row)
     end = len(data)
     # A spreadsheet's line of totals may have added up the keys too.
-    if data and _says(data[-1][1], labels, TOTAL):
-        end -= "sum" in _statistics_met(data[:-1], data[-1], measured, separator)
+    says_total = bool(data) and _says(data[-1][1], labels, TOTAL)
+    if says_total and "sum" in _statistics_met(data[:-1], data[-1], measured, separator):
+        end -= 1
     while end and not any(is_value(_cell(data[end - 1][1], place)) for place in keys):
         if not _is_footer(data, end - 1, measured, labels, bool(keys), separator):
             break
@@ -74,7 +76,11 @@ def split_footers(rows: list[Row], measured: Collection[int], separator: str) ->
 
 
 def _is_key(column: list[str], is_leading: bool) -> bool:
-    """Numbers to the right of a measured column are more measurements, which a footer may sum up too."""
+    """Return whether a column names its rows by times or numbers.
+
+    Numbers count only if the column is before the measured ones. After those they are more measurements,
+    which a footer may sum up too.
+    """
     fits = is_value if is_leading else STAMP.match
     return bool(fits(column[0])) and 2 * sum(bool(fits(cell)) for cell in column) >= len(column)
 
@@ -82,11 +88,16 @@ def _is_key(column: list[str], is_leading: bool) -> bool:
 def _is_footer(
     rows: list[Row], at: int, measured: Collection[int], labels: list[int], keyed: bool, separator: str
 ) -> bool:
-    """Judge the last row that is left, which has no time or number among its labels."""
+    """Return whether the last row that is left is a footer. It has no time or number among its labels.
+
+    Raises:
+        ModelError: If it could as well be data.
+    """
     line, cells = rows[at]
     if not _has_number(cells, measured):
         # A row with a cell for each column is data that cannot be read, unless it is a sentence.
-        return keyed or sum(map(bool, cells)) < len(rows[0][1]) or " " in cells[0] or len(cells) == 1 < at
+        is_short = sum(map(bool, cells)) < len(rows[0][1])
+        return keyed or is_short or " " in cells[0] or (len(cells) == 1 and at > 1)
     above = [row for row in rows[:at] if not _says(row[1], labels, _STATISTIC)]
     statistics = _statistics_met(above, rows[at], measured, separator)
     is_unlabelled = bool(labels) and not any(_cell(cells, place) for place in labels)
@@ -132,4 +143,5 @@ def _has_number(cells: Sequence[str], places: Collection[int]) -> bool:
 
 
 def _says(cells: Sequence[str], places: Sequence[int], *words: re.Pattern[str]) -> bool:
+    """Return whether a cell at one of these places begins with any of the words."""
     return any(pattern.match(_cell(cells, place)) for place in places for pattern in words)

@@ -129,11 +129,26 @@ class Labelled(NamedTuple):
 
 
 def in_order(data: Any, what: str, *labels: Axis, spare: Iterable[Hashable] = ()) -> Any:
-    """Return labelled data as an array whose last axes follow `labels`, and any other data as it is.
+    """Put labelled data in the order of some labels.
 
-    A Series, a DataFrame and a dictionary have labels, also inside a list. If those differ from the wanted
-    ones, other than by some in `spare`, that is a `ModelError` whose message starts with `what`. The
-    0, 1, 2, ... that pandas gives by default count as positions, unless they are the wanted labels.
+    A Series, a DataFrame and a dictionary have labels, also inside a list. The 0, 1, 2, ... that pandas gives
+    by default count as positions, unless they are the wanted labels.
+
+    Args:
+        data: The user's data.
+        what: Its name in an error's message.
+        labels: The wanted labels of each of its last axes. None leaves an axis as it is.
+        spare: Further labels that the data may have, whose entries are left out.
+
+    Returns:
+        An array, or the data itself if it has no labels.
+
+    Raises:
+        ModelError: If its labels differ from the wanted ones.
+
+    Example:
+        >>> in_order({"corn": 3.0, "wheat": 2.5}, "The yields", ["wheat", "corn"]).tolist()
+        [2.5, 3.0]
     """
     if not has_labels(data):
         return data

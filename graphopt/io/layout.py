@@ -26,10 +26,14 @@ _SAMPLE_CELLS = 50
 #: Neither #12 nor a spreadsheet's error, such as #REF!, starts a comment.
 _COMMENT = re.compile(r"#(?!\d+$|[A-Z/0]+[!?]$)")
 
+#: A row with no such character is only a ruled line.
+_NOT_A_RULE = re.compile(r"[^-=_*+:\s]")
+
 
 class TableKind(NamedTuple):
     """What a caller expects of its tables."""
 
+    #: How large a file may be.
     limits: TableLimits
     #: Gives the places of the columns that would be read as numbers, if a row were the header.
     measured: Callable[[list[str]], list[int]]
@@ -43,7 +47,7 @@ class Measure(NamedTuple):
     """A column to read."""
 
     place: int
-    #: For messages.
+    #: What messages call it.
     name: str
     #: The unit that its heading has outside brackets, as in load_kW, or else "".
     suffix: str
@@ -73,7 +77,7 @@ class Table:
 
     def stated_unit(self, measure: Measure) -> Unit | None:
         """Return the unit in a column's heading. One that is unknown is an error, if a unit is wanted."""
-        texts = [measure.suffix] * bool(measure.suffix)
+        texts = [measure.suffix] if measure.suffix else []
         texts += bracketed(self.header[measure.place]) if self.header else []
         units = set(map(unit_of, texts))
         if len(units - {None}) > 1:
@@ -100,9 +104,8 @@ class Table:
         return values
 
     def _wrong_unit(self, place: int, wanted: Unit) -> ModelError:
-        others = {unit.symbol for unit in KNOWN.values() if unit.quantity == wanted.quantity} - {
-            wanted.symbol
-        }
+        others = {unit.symbol for unit in KNOWN.values() if unit.quantity == wanted.quantity}
+        others.discard(wanted.symbol)
         return ModelError(
             f"{self.header[place]!r} must be in {' or '.join([wanted.symbol, *sorted(others)])}"
         )
@@ -132,6 +135,7 @@ class Table:
 
 
 def _casts_doubt(unit: Unit, wanted: Unit) -> bool:
+    """Return whether a unit that the file speaks of suggests that a bare column is not in the wanted one."""
     # Real and reactive powers are nearly always given on one scale.
     powers = {"power", "reactive power"}
     if wanted.quantity in powers and unit.quantity in {*powers, "per unit"}:
@@ -147,6 +151,7 @@ def read_table(path: str | PathLike[str], kind: TableKind) -> Iterator[Table]:
 
 
 def _table(lines: list[str], kind: TableKind) -> Table:
+    """Divide a file's lines into the title, the header, the data and the notes below it."""
     separator, sample = _separated(lines, kind)
     header, first_line = _header(sample, kind)
     title = lines[: first_line - 1 - bool(header)]
@@ -156,14 +161,14 @@ def _table(lines: list[str], kind: TableKind) -> Table:
             continue
         if _COMMENT.match(cells[0]) and cells[0].lower() not in EMPTY:
             footer.append(" ".join(cells))
-        elif any(re.search(r"[^-=_*+:\s]", cell) for cell in cells):
+        elif any(map(_NOT_A_RULE.search, cells)):
             rows.append((line, cells))
     while kind.is_list and rows and _is_sentence(rows[-1][1]):
         footer.append(rows.pop()[1][0])
     if header and not kind.is_list:
-        header, rows = _with_units(
-            _spaced(header, rows) if separator == SPACES else header, rows, separator, footer
-        )
+        if separator == SPACES:
+            header = _spaced(header, rows)
+        header, rows = _with_units(header, rows, separator, footer)
     if rows and not kind.is_list:
         measured = kind.measured(header) if header else range(1, len(rows[0][1]))
         rows, others = split_footers(rows, measured, separator)
@@ -224,10 +229,11 @@ def _header(sample: list[Row], kind: TableKind) -> tuple[list[str], int]:
 
 
 def _spaced(header: list[str], rows: list[Row]) -> list[str]:
-    """Between spaces, a comment sign is a cell of the header, and a date and its time are two of a row."""
-    header = header[header[0] == "#" :]
+    """Mend a header that spaces separate. A comment sign is no heading, and a time of day needs one."""
+    if header[0] == "#":
+        header = header[1:]
     cells = next((cells for _, cells in rows if _values_in(cells)), [])
-    if len(cells) == len(header) + 1 > 1 and re.fullmatch(CLOCK, cells[1], re.IGNORECASE):
+    if header and len(cells) == len(header) + 1 and re.fullmatch(CLOCK, cells[1], re.IGNORECASE):
         return [header[0], "time", *header[1:]]
     return header
 

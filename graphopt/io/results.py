@@ -13,9 +13,12 @@ from .atomic import locked, staged
 
 
 def check_writable(folder: Path) -> None:
-    """Make the folder if need be, and raise `OSError` if no file can be written in it.
+    """Make a folder if need be, and check that files can be written in it.
 
     Call it before long work whose results go there. Under MPI, every rank must call it.
+
+    Raises:
+        OSError: If no file can be written there.
     """
     with Communicator.world().together():
         if Communicator.world().rank == 0:
@@ -39,6 +42,15 @@ def save(files: Mapping[Path, bytes], outdated: Collection[Path] = ()) -> None:
     Args:
         files: The content for each path. Folders are made as needed.
         outdated: Further paths of the earlier set, for which this run has no content.
+
+    Raises:
+        OSError: If a file cannot be written. Earlier results are then as they were.
+
+    Example:
+        >>> save({Path("results/scores.csv"): b"cost,12"})
+        >>> save({Path("results/scores.csv"): b"cost,11"})
+        >>> Path("results/scores.1.csv").read_bytes()
+        b'cost,12'
     """
     paths = [*files, *outdated]
     folders = sorted({path.parent.resolve() for path in paths})

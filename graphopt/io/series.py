@@ -13,6 +13,7 @@ from .stamps import HOUR_HEADER, TIME_HEADER, in_zone, stamps_of, time_zone
 from .tables import TableLimits, key_of, without_units
 from .units import KNOWN, Unit, unit_key, unit_of
 
+#: Decades of hourly readings fit well within these.
 LIMITS = TableLimits(size=32 * 2**20, lines=2_000_000, line_length=20_000, columns=1_000, cells=8_000_000)
 #: A column with such a heading tells several series apart, whose readings must not be averaged.
 _SERIES_HEADER = re.compile(
@@ -29,19 +30,36 @@ def read_series(
     optional: Collection[str] = (),
     units: Mapping[str, str] | None = None,
 ) -> pd.DataFrame:
-    """Read a table of time-stamped numbers, such as a CSV file, into a frame by sorted and unique time.
+    """Read a table of time-stamped numbers, such as a CSV file.
 
-    The frame has a float column for each name in `columns` that the file has.
-    `columns` gives each name's other spellings in a header, best first. Case, spacing and punctuation are
-    ignored. With no header, the columns are taken in order after the time. Only the names in `optional` may
-    be absent. An empty cell or a code such as -999 is NaN, and rows with the same time are averaged.
+    An empty cell or a code such as -999 is NaN, and rows with the same time are averaged. Hours numbered 1 to
+    24 are hours ending, and are indexed by their start.
 
-    `units` gives the units that columns are wanted in, such as "°C" or "kW". A column that states another
-    is converted or refused. The frame's `attrs["units"]` has the unit of each column for which it is known.
+    Args:
+        path: The file.
+        columns: The name of each wanted column, with its other spellings in a header, best first. Case,
+            spacing and punctuation are ignored. With no header, the columns are taken in order after the
+            time.
+        zone: An IANA time zone for the index. Stamps with no offset are read on its clock, and a stamp that
+            comes twice as the clocks go back is two times. With no zone, the index has the clock times as
+            written, or UTC for Unix times.
+        optional: The names in `columns` that may be absent.
+        units: The units that columns are wanted in, such as "°C" or "kW". A column that states another is
+            converted or refused.
 
-    With a `zone`, the index is in that zone. Stamps with no offset are read on its clock, and a stamp that
-    comes twice as the clocks go back is two times. With none, the index has the clock times as written, or
-    UTC for Unix times. Hours numbered 1 to 24 are hours ending, and are indexed by their start.
+    Returns:
+        A frame by sorted and unique time, with a float column for each wanted name that the file has. Its
+        `attrs["units"]` has the unit of each column for which that is known.
+
+    Raises:
+        ModelError: If the file cannot be read, is too large, or can be understood in two ways. The message
+            names the file, and the line or the column.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("meter.csv").write_text("Time;Demand (kW)\\n2024-03-13 12:00;1500,5")
+        >>> read_series("meter.csv", {"load": ["demand"]}, units={"load": "MW"})["load"].round(6).tolist()
+        [1.5005]
     """
     clock = None if zone is None else time_zone(zone)
     wanted = {name: _known_unit(symbol) for name, symbol in (units or {}).items()}
@@ -81,6 +99,7 @@ class _Headings:
         self._names = list(columns)
         #: By a heading's key: the name that it stands for, how well (0 is best), and the unit at its end.
         self._meanings: dict[str, tuple[str, int, str]] = {}
+        # Headings without a unit come first, so that they win where a key could be read in two ways.
         for suffixes in [""], KNOWN:
             for name, others in columns.items():
                 for rank, spelling in enumerate(map(unit_key, (*others, name))):
@@ -129,18 +148,14 @@ def _check_one_series(table: Table, unread: Sequence[int], times: pd.Index) -> N
 def _check_unread(
     path: str | PathLike[str], table: Table, unread: Sequence[int], absent: Mapping[str, Sequence[str]]
 ) -> None:
-    """An optional column may be in the file under another heading, so numbers are not passed over unsaid."""
+    """Refuse or warn of unread columns of numbers, since one may be an `absent` one under another name."""
 
     def words(text: str) -> str:
         return " ".join(re.findall(r"[^\W_]+", text.casefold())) + " "
 
     def is_time(key: str) -> bool:
-        return bool(TIME_HEADER.search(key) or HOUR_HEADER.match(key)) or key in (
-            "",
-            "year",
-            "month",
-            "minute",
-        )
+        is_part_of_time = key in ("", "year", "month", "minute")
+        return is_part_of_time or bool(TIME_HEADER.search(key) or HOUR_HEADER.match(key))
 
     if not absent:
         return
@@ -161,6 +176,7 @@ def _check_unread(
 
 
 def _ordered_places(free: Sequence[int], names: Collection[str], optional: Collection[str]) -> dict[str, int]:
+    """Give each name the next free column, for a table that has no header."""
     places = dict(zip(names, free, strict=False))
     if absent := [name for name in names if name not in places and name not in optional]:
         raise ModelError(f"there is no header, and no column is left for {', '.join(absent)}")

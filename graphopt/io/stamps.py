@@ -10,6 +10,7 @@ import pandas as pd
 from ..errors import ModelError
 from .tables import key_of, without_units
 
+#: The keys of the headings of a column of times, and of one of hours of the day.
 TIME_HEADER = re.compile("time|date|stamp|^day$|^ts$|epoch|unix")
 HOUR_HEADER = re.compile("^(h|he|hr|hour|hours|hourofday|hourend(ing)?|hourbeginning|time)$")
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -23,12 +24,18 @@ STAMP = re.compile(
     rf"|\d\d?\.?[-/ ]?{MONTH}[-/ ]?(?:\d{{4}}|\d\d)|{MONTH} \d\d?,? \d{{4}})(?:(?:t|,?\s+){CLOCK})?$",
     re.IGNORECASE,
 )
+#: A plain number is taken for a Unix time if it falls in this range, from 1973 to 2128.
 UNIX_SECONDS = (1e8, 5e9)
+#: Under a heading for times, it is taken for a spreadsheet's date in this one, from 1954 to 2119.
 SPREADSHEET_DAYS = (2e4, 8e4)
 
 
 def time_zone(name: str) -> ZoneInfo:
-    """Return the time zone of an IANA name, or raise `ModelError` if there is none."""
+    """Return the time zone of an IANA name, such as "Europe/Paris".
+
+    Raises:
+        ModelError: If there is no such zone.
+    """
     try:
         return ZoneInfo(name)
     except ZoneInfoNotFoundError, ValueError, OSError:
@@ -36,12 +43,19 @@ def time_zone(name: str) -> ZoneInfo:
 
 
 def _refuse(cells: pd.Series, bad: pd.Series, cause: str) -> None:
+    """Raise `ModelError` about the first bad cell, if there is one. The cells are indexed by line."""
     if bad.any():
         raise ModelError(f"line {cells[bad].index[0]}: {cells[bad].iloc[0][:40]!r} {cause}")
 
 
 def stamps_of(cells: pd.DataFrame, header: Sequence[str]) -> tuple[pd.DataFrame, int]:
-    """Each row's `clock` time and its `offset` from UTC, if any, and the last column that they take."""
+    """Read the times of a table, from one column or several.
+
+    Returns:
+        A frame with each row's `clock` time and its `offset` from UTC, if any, and the place of the last
+        column that was used. Where hours are counted from the start of a day, the frame has that `midnight`
+        too.
+    """
     keys = {
         int(place): key_of(without_units(header[int(place)])) if header else "" for place in cells.columns
     }
@@ -79,7 +93,9 @@ def stamps_of(cells: pd.DataFrame, header: Sequence[str]) -> tuple[pd.DataFrame,
     if stamps["offset"].notna().any():
         _refuse(text, stamps["offset"].isna(), "has no UTC offset, as others do")
     if hours is None:
-        hours = _clock_hours(text, parts) - keys[last].startswith("hourend")
+        hours = _clock_hours(text, parts)
+        if keys[last].startswith("hourend"):
+            hours -= 1
     elif hours.max() >= 24:
         # A 25th hour shows that hours are counted from midnight, unless a spring day skips a number.
         stamps["midnight"] = days.where(hours.groupby(days).transform("max") != 23)
@@ -88,6 +104,7 @@ def stamps_of(cells: pd.DataFrame, header: Sequence[str]) -> tuple[pd.DataFrame,
 
 
 def _time_place(cells: pd.DataFrame, keys: Mapping[int, str]) -> int:
+    """Return the first column whose first cell is a time. Those with a fitting heading are tried first."""
     for place in sorted(keys, key=lambda place: not TIME_HEADER.search(keys[place])):
         cell = cells[place].iloc[0]
         count = float(pd.to_numeric(cell.replace(",", "."), errors="coerce"))
@@ -99,6 +116,7 @@ def _time_place(cells: pd.DataFrame, keys: Mapping[int, str]) -> int:
 
 
 def _hour_place(cells: pd.DataFrame, keys: Mapping[int, str], date_place: int) -> int | None:
+    """Return the column with the time of day that goes with a column of dates, or None."""
     for place, key in keys.items():
         column = cells[place]
         if place != date_place and (HOUR_HEADER.match(key) or re.fullmatch(CLOCK, column.iloc[0], re.I)):
@@ -109,7 +127,7 @@ def _hour_place(cells: pd.DataFrame, keys: Mapping[int, str], date_place: int) -
 
 
 def _counted_stamps(text: pd.Series) -> pd.DataFrame:
-    """Unix times, in seconds down to nanoseconds, or a spreadsheet's days."""
+    """Read Unix times, in seconds down to nanoseconds, or a spreadsheet's days."""
     counts = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
     if counts.iloc[0] < SPREADSHEET_DAYS[1]:
         _refuse(text, ~counts.between(*SPREADSHEET_DAYS), "is not a time")
@@ -122,6 +140,7 @@ def _counted_stamps(text: pd.Series) -> pd.DataFrame:
 
 
 def _dates(text: pd.Series) -> pd.Series:
+    """Read dates. Day and month come in the order that fits all of them, and if both do, that is an error."""
     # Only where the year comes last, after two numbers, can day and month be confused.
     year_last = text.str.fullmatch(r"\d\d?[-/.]\d\d?[-/.]\d+").astype(bool)
     clear = pd.to_datetime(text.where(~year_last), format="mixed", errors="coerce")
@@ -139,6 +158,7 @@ def _dates(text: pd.Series) -> pd.Series:
 
 
 def _hours(text: pd.Series, *, ending: bool) -> pd.Series:
+    """Read numbered hours as the hours since midnight at which they start."""
     hours = pd.to_numeric(text, errors="coerce").astype(float)
     if ending or (hours.min() >= 1 and hours.max() >= 24):
         hours -= 1
@@ -147,6 +167,7 @@ def _hours(text: pd.Series, *, ending: bool) -> pd.Series:
 
 
 def _clock_hours(text: pd.Series, parts: pd.DataFrame) -> pd.Series:
+    """Return the hours since midnight, from the parts of `CLOCK` in each stamp."""
     hour, minute, second = (
         parts[name].fillna("0").str.replace(",", ".").astype(float) for name in ("hour", "minute", "second")
     )
@@ -166,12 +187,14 @@ def _offsets(text: pd.Series) -> pd.Series:
 
 
 def in_zone(stamps: pd.DataFrame, zone: ZoneInfo | None) -> pd.DatetimeIndex:
+    """Return what `stamps_of` has read as an index in a time zone, or as it was written if there is none."""
     times = pd.DatetimeIndex(stamps["clock"], name="time").as_unit("us")
     if zone is None:
         return times
     if stamps["offset"].notna().all():
         times = (times - pd.TimedeltaIndex(stamps["offset"])).tz_localize("UTC").tz_convert(zone)
     else:
+        # Of two equal stamps as the clocks go back, the earlier is in summer time.
         newest_first = times[0] > times[-1]
         summer = ~times.duplicated(keep="last" if newest_first else "first")
         local = times.tz_localize(zone, ambiguous=summer, nonexistent=pd.Timedelta(hours=1))

@@ -16,9 +16,11 @@ from ..errors import ModelError
 from ..solvers.arrays import Bools, Floats
 from .atomic import read_limited
 
+#: The separator that stands for any run of white space.
 SPACES = " "
+#: Anything in brackets, which in a heading may be a unit.
 UNITS = re.compile(r"\([^()]*+\)|\[[^\[\]]*+\]|\{[^{}]*+\}")
-#: By decimal mark. The other mark, a space or an apostrophe may group thousands.
+#: The form of a number, by its decimal mark. The other mark, a space or an apostrophe may group thousands.
 _NUMBER = {
     mark: re.compile(
         rf"[+-]?(?:(?:[1-9]\d{{0,2}}(?:[{group} '’]\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)"
@@ -26,6 +28,7 @@ _NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
+#: What a cell with no value may hold, in lower case.
 EMPTY = frozenset(
     (
         "",
@@ -67,6 +70,7 @@ _POSSIBLE_CODES = [
 _FEWEST_TO_COMPARE = 10
 #: Fill values, such as netCDF's 9.97e36 and the largest float of 32 bits, start here.
 _FILL = 1e30
+#: A spreadsheet may run a cell that begins like this.
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 
 #: A line's number, and its cells.
@@ -74,6 +78,8 @@ Row = tuple[int, list[str]]
 
 
 class TableLimits(NamedTuple):
+    """The most that a file may have of each of these. `size` is in bytes."""
+
     size: int
     lines: int
     line_length: int
@@ -87,7 +93,7 @@ class TableLimits(NamedTuple):
 
 @contextmanager
 def lines_of(path: str | PathLike[str], limits: TableLimits) -> Iterator[list[str]]:
-    """An error in the block gets the file's name."""
+    """Read a text file's lines within the limits. A `ModelError` in the block gets the file's name."""
     try:
         content = read_limited(path, limits.size)
     except OSError as error:
@@ -112,9 +118,12 @@ def _lines(text: str, limits: TableLimits) -> list[str]:
 
 
 def rows_of(lines: Iterable[str], separator: str, limits: TableLimits) -> Iterator[Row]:
-    """Those that hold anything. Between spaces, a unit in brackets stays with its heading."""
+    """Yield the rows that hold anything. Between spaces, a unit in brackets stays with its heading."""
     if separator == SPACES:
         lines = (re.sub(r" (?=[(\[{])", "", " ".join(UNITS.sub(_unspaced, line).split())) for line in lines)
+    else:
+        # A line break within a quoted cell becomes this space. Without it, the two halves would run together.
+        lines = (f"{line} " for line in lines)
     reader, count = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
     for row in reader:
         if len(row) > limits.columns:
@@ -129,11 +138,13 @@ def _unspaced(unit: re.Match[str]) -> str:
 
 
 def without_units(heading: str) -> str:
+    """Return a heading without what it has in brackets."""
     # Twice, for such as (W/(m K)).
     return UNITS.sub("", UNITS.sub("", heading))
 
 
 def key_of(heading: str) -> str:
+    """Return a heading in lower case, without spaces or punctuation."""
     return re.sub(r"[^\w%]|_", "", heading.casefold())
 
 
@@ -148,9 +159,22 @@ def numbers(
     separator: str,
     gaps: bool = False,
 ) -> Floats:
-    """By (line, column), with NaN for empty cells and for codes such as -999. Only `gaps` allows those.
+    """Read columns of cells as numbers.
 
-    An unclear decimal mark, as in 1,234, or 1.234 between semicolons, follows the other columns.
+    An unclear decimal mark, as in 1,234, or in 1.234 between semicolons, follows the other columns.
+
+    Args:
+        columns: The cells of each column.
+        names: What messages call each column.
+        lines: The number of each row's line in the file.
+        separator: The file's separator.
+        gaps: Whether empty cells and codes such as -999 are allowed. They become NaN.
+
+    Returns:
+        A matrix with a row for each line.
+
+    Raises:
+        ModelError: If a cell is not a number, or could be read as two.
     """
 
     def refuse(place: int, cell: str, cause: str) -> ModelError:
@@ -168,14 +192,16 @@ def numbers(
             misfits = ([cell for cell in cells if not form.fullmatch(cell)] for form in _NUMBER.values())
             raise refuse(place, min(misfits, key=len)[0], "is not a number like the others")
         if len(fits) > 1 and len(certain) != 1:
-            for cell in (cell for cell in cells if "," in cell or ("." in cell and separator == ";")):
-                mark = "comma" if "," in cell else "point"
-                raise refuse(place, cell, f"may have a decimal {mark} or a thousands separator")
+            for cell in cells:
+                if "," in cell or ("." in cell and separator == ";"):
+                    mark = "comma" if "," in cell else "point"
+                    raise refuse(place, cell, f"may have a decimal {mark} or a thousands separator")
         mark = next(iter(certain)) if len(fits) > 1 and len(certain) == 1 else fits[0]
         plain = "\n".join(cells).translate(str.maketrans(mark, ".", " '’" + ".,".replace(mark, "")))
         values = dict(zip(cells, map(float, plain.split()), strict=True))
         table[:, place] = [values.get(cell, np.nan) for cell in columns[place]]
-    for line, place in np.argwhere(np.isinf(table)).tolist():
+    if np.isinf(table).any():
+        line, place = np.argwhere(np.isinf(table))[0].tolist()
         raise refuse(place, columns[place][line], "is too large")
     for place, values_of_column in enumerate(table.T):
         codes = _are_codes(values_of_column)
@@ -202,15 +228,22 @@ def _are_codes(values: Floats) -> Bools:
 def csv_bytes(table: pd.DataFrame, float_format: str | None = None) -> bytes:
     """Return a table and its index as CSV in UTF-8, for `save`.
 
-    Text that a spreadsheet would run as a formula gets an apostrophe before it. `float_format` is a format
-    for the numbers, such as "%.7g"; by default they keep all their digits.
+    Text that a spreadsheet would run as a formula gets an apostrophe before it.
+
+    Args:
+        table: The table.
+        float_format: A format for the numbers, such as "%.7g". By default they keep all their digits.
+
+    Example:
+        >>> csv_bytes(pd.DataFrame({"name": ["=A1"], "cost": [1.5]})).splitlines()
+        [b'index,name,cost', b"0,'=A1,1.5"]
     """
 
     def inert(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not is_number(cell) else cell
 
     table = table.reset_index().rename(columns=inert)
-    for name, cells in table.select_dtypes(["object", "string"]).items():
-        if risky := {cell: inert(cell) for cell in cells.unique() if inert(cell) is not cell}:
-            table[name] = cells.map(risky).fillna(cells)
+    for name, cells in table.select_dtypes(["object", "string", "category"]).items():
+        if any(inert(cell) is not cell for cell in cells.unique()):
+            table[name] = cells.astype(object).map(inert)
     return table.to_csv(index=False, float_format=float_format).encode()

@@ -30,6 +30,7 @@ def unit_key(text: str) -> str:
 
 
 def _spellings() -> Iterator[tuple[str, Unit]]:
+    """Yield each way of writing a unit, with that unit."""
     prefixes = {"": ("", 1.0), "k": ("kilo", 1e3), "M": ("mega", 1e6), "G": ("giga", 1e9)}
     for base, word, quantity in (
         ("W", "watt", "power"),
@@ -64,7 +65,7 @@ def _spellings() -> Iterator[tuple[str, Unit]]:
         yield from ((name, unit) for name in (unit.symbol, *others))
 
 
-#: By `unit_key`.
+#: The units, by the `unit_key` of each of their spellings.
 KNOWN = {unit_key(name): unit for name, unit in _spellings()}
 #: What brackets may hold that says nothing of the unit.
 _REMARKS = re.compile(r"|avg|average|mean|actual|measured|observed|smp|inst|value|float|double|number|\d+m")

@@ -21,11 +21,11 @@ class VersionedFile(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     def is_intact(self) -> bool:
-        """Whether the values match their checksum. A format that has such a checksum overrides this."""
+        """Return whether the values match their checksum. A format that has one overrides this."""
         return True
 
     def upgraded(self) -> VersionedFile:
-        """The same content in a later version. Every version but the newest overrides this."""
+        """Return the same content in a later version. Every version but the newest overrides this."""
         raise NotImplementedError
 
 
@@ -52,7 +52,7 @@ class JsonFormat[Newest: VersionedFile]:
     unseal: Callable[[bytes], bytes | None] = lambda content: content
 
     def read(self, path: Path) -> Newest:
-        """The file's content in the newest version, or a `ModelError` that says what is wrong with it."""
+        """Return a file's content in the newest version, or raise a `ModelError` that says what is wrong."""
         content = self.unseal(read_limited(path, self.most_bytes))
         if content is None:
             raise ModelError(f"{path} is damaged, or is not a {self.kind}: its checksum does not match")
@@ -70,6 +70,7 @@ class JsonFormat[Newest: VersionedFile]:
         return file
 
     def _schema_for(self, values: Any, path: Path) -> type[VersionedFile]:
+        """Return the schema for the version that a file states, if the file is of this kind."""
         if not isinstance(values, dict):
             raise ModelError(f"{path} is not a valid {self.kind}: it holds no JSON object")
         name, version = values.get("format"), values.get("format_version")

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphopt import ModelError
-from graphopt.io import read_series, series
+from graphopt.io import csv_bytes, read_series, series
 
 COLUMNS = {"load": ["demand"], "temperature": ["temp"]}
 ZONE = "America/New_York"
@@ -126,3 +126,16 @@ def test_a_missing_or_huge_file_and_an_unknown_zone_are_refused(tmp_path):
         read_series(path, COLUMNS)
     with pytest.raises(ModelError, match="not a time zone"):
         read_series(path, COLUMNS, zone="Mars/Olympus")
+
+
+def test_a_line_break_in_a_cell_does_not_join_its_digits(read):
+    table = read('time,"load\n(MW)",temp\n2017-01-31 13:00,12,-3\n')
+    assert table["load"].tolist() == [12] and table.attrs["units"] == {"load": "MW"}
+    with pytest.raises(ModelError, match="'1 2' is not a number"):
+        read('time,load,temp\n2017-01-31 13:00,"1\n2",-3\n')
+
+
+@pytest.mark.parametrize("dtype", [object, "str", "category"])
+def test_text_of_any_type_is_not_written_as_a_formula(dtype):
+    table = pd.DataFrame({"name": pd.Series(["=1+1", "-2", None], dtype=dtype)})
+    assert csv_bytes(table).splitlines() == [b"index,name", b"0,'=1+1", b"1,-2", b"2,"]
