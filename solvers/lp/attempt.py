@@ -18,7 +18,10 @@ _CANCELLED = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class Attempt:
-    """The methods take vectors in the attempt's units, and are collective."""
+    """A program as a solver gets it, beside the model that its answer is judged by.
+
+    The methods take vectors in the attempt's units, and are collective.
+    """
 
     #: What the solver is to solve.
     program: LinearProgram
@@ -32,14 +35,18 @@ class Attempt:
     is_restricted: bool = False
 
     def point(self, x: Floats) -> LinearPoint:
-        """As the user would get it."""
+        """Return a solver's point as the user would get it: in the model's units, and rounded."""
         return LinearPoint(self.model, self.model.rounded(x * self.units.variables))
 
     def multipliers(self, y: Floats) -> Floats:
+        """Return a solver's multipliers in the model's units."""
         return y * self.units.objective / self.units.rows
 
     def errors(self, x: Floats, y: Floats | None = None, sizes: Floats | None = None) -> Errors:
-        """Without multipliers, only feasibility is judged. `sizes` replace the variables' units in that."""
+        """Judge the point x by the independent check.
+
+        Without the multipliers y, only feasibility is judged. `sizes` replace the variables' units in that.
+        """
         y = None if y is None else self.multipliers(y)
         point = self.point(x)
         if self.model.has_integers:
@@ -47,7 +54,7 @@ class Attempt:
         return Judgement(point, y, self.units.variables if sizes is None else sizes, self.tolerance).errors()
 
     def allowed_gap(self, x: Floats) -> float:
-        """How far a bound may lie from the objective at x. A constant in the objective does not widen it."""
+        """Return how far a bound may lie from the objective at x. A constant term does not widen it."""
         program = self.program
         terms = program.total(np.abs(program.cost * x))
         size = np.clip(abs(LinearPoint(program, x).objective), _CANCELLED * terms, terms)

@@ -1,4 +1,9 @@
-"""Nested Benders decomposition. Each depth of the tree is solved in parallel."""
+"""Nested Benders decomposition. Each depth of the tree is solved in parallel.
+
+A pass down the tree solves each stage at its parent's values, which gives a feasible point and so an upper
+bound. A pass up gives each parent a *cut*: a linear lower bound on a child's cost, or a row that excludes
+values at which the child is infeasible. The root's optimum with its cuts is a lower bound on the whole.
+"""
 
 import time
 from collections import defaultdict
@@ -35,6 +40,14 @@ class BendersSolver(ParallelSolver):
         max_iter: The most passes down and up the tree.
         time_limit: The most seconds.
         comm: An mpi4py communicator. By default, all the ranks of the launch.
+
+    Raises:
+        ValueError: If an argument is out of its range.
+
+    Example:
+        >>> from graphopt.models import farmer
+        >>> round(farmer.graph().solve(BendersSolver()).objective)
+        -108390
     """
 
     def __init__(
@@ -52,11 +65,12 @@ class BendersSolver(ParallelSolver):
         self.root = root
 
     def solve(self, program: LinearProgram, stages: list[TreeStage], monitor: Monitor) -> Result:
+        """Solve a program in these stages, and check the answer. `ModelGraph.solve` calls this."""
         run = partial(self._run, stages, monitor, time.perf_counter() + self.time_limit)
         return solve_linear(program, run, tolerance_for(self.tol))
 
     def _run(self, stages: list[TreeStage], monitor: Monitor, deadline: float, attempt: Attempt) -> Result:
-        """Pass down and up the tree until the gap is closed, or no cut is news."""
+        """Pass down and up the tree until the gap is closed, or until no cut adds anything."""
         program, earlier = attempt.program, monitor.iterations
         unit = _cost_unit(program.cost, program.comm)
         unit, size = (min(unit, 1.0), 1.0) if attempt.is_strict else (unit, _typical_value(program))
@@ -64,6 +78,7 @@ class BendersSolver(ParallelSolver):
         tree = _Tree(scaled, stages, self.tol / 10, size, deadline)
         monitor.unscaled = partial(in_model_units, attempt.units)
         relaxed = program.has_integers
+        # `lowest` is the least cost so far. Unlike the best point's, it also counts relaxed integers.
         best, bound, lowest = Measured(tree.x, np.inf, np.inf), -np.inf, np.inf
         status: Status | None = None
         while status is None:
@@ -88,7 +103,7 @@ class BendersSolver(ParallelSolver):
                 relaxed, lowest = False, np.inf
                 tree.require_integers()
             elif not relaxed and not tree.ascend():
-                # Where no cut is news, the check says what the best point is worth.
+                # Where no cut adds anything, the check says what the best point is worth.
                 status = tree.failure or tree.widen_boxes(Status.OPTIMAL if gap < np.inf else Status.FAILED)
         if status is Status.INFEASIBLE and lowest < np.inf:
             # Only rounding in the cuts can have cut off a point that was feasible.
@@ -102,27 +117,35 @@ class BendersSolver(ParallelSolver):
         return Result(status, x, y, monitor.iterations - earlier, detail, bound)
 
     def _is_settled(self, attempt: Attempt, x: Floats, tree: _Tree, unit: float) -> bool:
-        """Among many scenarios, a gap that is small in all can leave a few far from their optimum."""
+        """Return whether the point passes the check, as a small gap alone does not show.
+
+        Among many scenarios, a gap that is small in all can leave a few far from their optimum.
+        """
         if attempt.program.has_integers or attempt.is_restricted:
             return True
         return bool(attempt.errors(x, unit * tree.multipliers()).optimality[0] <= 1)
 
 
 def _typical_value(program: LinearProgram) -> float:
-    """By the rows that zero violates. Bounds say nothing, since they may be idle."""
+    """Return the median violation of the rows that zero violates. Bounds are no guide: they may be idle."""
     violations = np.abs(excess(program.matrix @ program.origin, program.row_lower, program.row_upper))
     usual = float(median(program.comm, np.where(violations > 0, violations, np.inf))[0])
     return usual if usual < np.inf else 1.0
 
 
 def _cost_unit(cost: Floats, comm: Communicator) -> float:
-    """HiGHS's tolerances are absolute. A few huge penalties must not make them swamp the usual costs."""
+    """Return a power of two between the usual cost and the largest one, to divide the costs by.
+
+    HiGHS's tolerances are absolute. A few huge penalties must not make them swamp the usual costs.
+    """
     sizes = np.abs(cost[cost != 0])
     usual = comm.max(float(np.median(sizes)) if len(sizes) else 0.0)
     return float(2.0 ** np.round(np.log2(usual * comm.norm(sizes) or 1.0) / 2))
 
 
 class _Tree:
+    """This rank's stages, with the passes down and up. Every public method is collective."""
+
     def __init__(
         self, program: LinearProgram, stages: list[TreeStage], gap: float, size: float, deadline: float
     ) -> None:
@@ -141,22 +164,25 @@ class _Tree:
                     self._levels[stage.depth][index] = StageProblem(
                         program, stages, index, children[index], gap, size
                     )
+        #: The point of the last pass down, and the root's lower bound on the optimum.
         self.x: Floats = program.origin
         self.bound = -np.inf
         #: Why there is no solution to be found.
         self.failure: Status | None = None
+        #: The stages that the last pass down has solved. It stops below one that is infeasible.
         self._reached: set[int] = set()
 
     def _solve(self, problem: StageProblem) -> Status:
         return problem.solve(self.x, self._deadline - time.perf_counter())
 
     def _note(self, failures: Sequence[Status]) -> None:
+        """Keep the first failure on any rank."""
         self.failure = self.failure or next(
             (status for part in self._comm.gather(failures) for status in part), None
         )
 
     def descend(self) -> float:
-        """Solve each stage at its parent's values. Returns the cost, or infinity unless all are feasible."""
+        """Solve each stage at its parent's values. Return the cost, or infinity unless all are feasible."""
         feasible, cost, failures = {-1}, 0.0, []
         self._reached.clear()
         for level in self._levels:
@@ -182,27 +208,27 @@ class _Tree:
         return self._program.offset + self._comm.sum(cost) if len(feasible) > len(self._stages) else np.inf
 
     def ascend(self) -> bool:
-        """Pass cuts up to the root. False if none of them was news."""
+        """Pass cuts up to the root. Return whether any of them was added, and no stage has failed."""
         cuts: list[Cut] = []
-        news, failures = False, []
+        has_added, failures = False, []
         for depth, level in reversed(list(enumerate(self._levels))):
             parents = ((self._stages[cut.stage].parent, cut) for cut in cuts)
             changed = {parent for parent, cut in parents if parent in level and level[parent].add(cut)}
-            news |= bool(changed)
+            has_added |= bool(changed)
             for index in sorted(changed) if depth else ():
                 if (status := self._solve(level[index])) is not Status.OPTIMAL and level[index].cut is None:
                     failures.append(status)
             mine = [problem.cut for index, problem in level.items() if index in self._reached and problem.cut]
             cuts = [cut for part in self._comm.gather(mine) for cut in part]
         self._note(failures)
-        return self._comm.any(news) and self.failure is None
+        return self._comm.any(has_added) and self.failure is None
 
     def require_integers(self) -> None:
         for root in self._levels[0].values():
             root.require_integers(np.flatnonzero(self._program.whole[root.stage.columns]))
 
     def unrounded(self) -> Floats:
-        """The latest point, with the root's integers as its solver left them."""
+        """Return the latest point, with the root's integers as its solver left them."""
         x = self.x.copy()
         roots = [(root.stage.columns, root.unrounded) for root in self._levels[0].values()]
         ((columns, values),) = (root for part in self._comm.gather(roots) for root in part)
@@ -210,7 +236,12 @@ class _Tree:
         return x
 
     def widen_boxes(self, otherwise: Status) -> Status | None:
-        """For a gap that no cut narrows. Returns `otherwise` if no stage is boxed."""
+        """Widen the boxes of unbounded stages, for a gap that no cut narrows.
+
+        Returns:
+            None if the passes can go on, "unbounded" if a box is at its widest, and `otherwise` if no stage
+            has a box.
+        """
         widened = [
             problem.widen_box() for level in self._levels for problem in level.values() if problem.is_boxed
         ]
@@ -219,6 +250,10 @@ class _Tree:
         return Status.UNBOUNDED if self._comm.any(not all(widened)) else None
 
     def multipliers(self) -> Floats:
+        """Return the whole program's multipliers.
+
+        Each stage's duals are mixed with the weights that its parent's duals put on its cuts.
+        """
         y = np.zeros(len(self._program.row_lower))
         weights: dict[int, dict[int, float]] = defaultdict(dict)
         for root in self._levels[0].values():

@@ -12,19 +12,21 @@ from .program import LinearProgram
 
 #: The largest such coefficient, in its row's units, that a solver's tightest tolerance copes with.
 LARGEST_M = 1e5
-_MOST_ROUNDS = 20  # of bound propagation, each of which reaches one row further
+# Each round of bound propagation reaches one row further. Around a cycle, bounds could creep for ever.
+_MOST_ROUNDS = 20
 # A bound that is implied gets this much room, relative to the terms that it comes from, against rounding.
 _MARGIN = 1e-9
-_RUNAWAY = 1e15  # units, beyond which whole numbers are no longer exact
+# Propagation stops if a bound passes this many units, near which whole numbers are no longer exact.
+_RUNAWAY = 1e15
 
 
 def big_entries(program: LinearProgram) -> Bools:
-    """Which of the matrix's entries are big Ms."""
+    """Mark the entries of the matrix that are big Ms."""
     return program.whole[program.matrix.indices] & (program.magnitudes.data > LARGEST_M)
 
 
 def as_constants(program: LinearProgram, x: Floats, row_units: Floats) -> LinearProgram:
-    """With the big Ms' terms at x moved into the bounds, where their size excuses no violation."""
+    """Move the big Ms' terms at x into the rows' bounds, where their size excuses no violation."""
     rows, columns, slopes = program.entry_rows, program.matrix.indices, program.matrix.data
     big = program.whole[columns] & (np.abs(slopes) > LARGEST_M * row_units[rows])
     shifts = scatter(rows[big], slopes[big] * x[columns[big]], len(row_units))
@@ -36,25 +38,28 @@ def as_constants(program: LinearProgram, x: Floats, row_units: Floats) -> Linear
 
 
 def restricted(program: LinearProgram) -> LinearProgram:
-    """With no M above the largest that is safe. It may lose points, and gains none."""
+    """Return the program with no M above the largest that is safe. It may lose points, and gains none."""
     return _shrunk(program, np.inf, LARGEST_M)
 
 
 def tightened(program: LinearProgram, cutoff: float) -> LinearProgram:
-    """With each M as small as keeps all the points whose objective is at most the cutoff."""
+    """Return the program with each M as small as keeps all points whose objective is at most the cutoff."""
     return _shrunk(program, cutoff, np.inf)
 
 
 def _shrunk(program: LinearProgram, cutoff: float, most: float) -> LinearProgram:
-    """Coefficient tightening (Savelsbergh, 1994), on the rows that have one bound."""
+    """Tighten the coefficients (Savelsbergh, 1994) in the rows that have one bound.
+
+    Points whose objective is above the `cutoff` may be lost, and so may those that need more room than
+    `most`.
+    """
     lower, upper = _implied_bounds(program, cutoff)
     rows, columns, n_rows = program.entry_rows, program.matrix.indices, len(program.row_lower)
     # Each row is read as Σ slopes·x ≤ limit.
     signs = np.where(np.isfinite(program.row_upper), 1.0, -1.0)
-    slopes, limits = (
-        signs[rows] * program.matrix.data,
-        np.where(signs > 0, program.row_upper, -program.row_lower),
-    )
+    slopes = signs[rows] * program.matrix.data
+    limits = np.where(signs > 0, program.row_upper, -program.row_lower)
+    # Each variable's value that leaves its row least room.
     tightest = np.where(slopes > 0, upper[columns], lower[columns])
     one_sided = np.isfinite(program.row_lower) != np.isfinite(program.row_upper)
     big = big_entries(program) & one_sided[rows] & np.isfinite(tightest)
@@ -76,7 +81,7 @@ def _shrunk(program: LinearProgram, cutoff: float, most: float) -> LinearProgram
 
 
 def _implied_bounds(program: LinearProgram, cutoff: float) -> tuple[Floats, Floats]:
-    """The bounds that the rows and the cutoff put on the variables."""
+    """Return the lower and upper bounds that the rows and the cutoff put on the variables."""
     costed, n_rows = np.flatnonzero(program.cost), len(program.row_lower)
     # The rows from above, the rows from below, and the objective.
     rows = np.concatenate([program.entry_rows, n_rows + program.entry_rows, np.full(len(costed), 2 * n_rows)])
@@ -86,13 +91,14 @@ def _implied_bounds(program: LinearProgram, cutoff: float) -> tuple[Floats, Floa
     rising, last = slopes > 0, slice(len(rows) - len(costed), None)
 
     def sums(values: Floats) -> Floats:
-        """Over each entry's row."""
+        """Return, for each entry, the sum of the values over its row."""
         totals = scatter(rows, values, len(limits))
         totals[-1] = program.total(scatter(costed, values[last], len(program.cost)))
         return np.take(totals, rows)
 
     lower, upper = program.lower, program.upper
     for _ in range(_MOST_ROUNDS):
+        # A term can be no larger than the row's limit, less the least that its other terms can be.
         least = slopes * np.where(rising, lower[columns], upper[columns])
         endless = np.isinf(least)
         least[endless] = 0.0

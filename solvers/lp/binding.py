@@ -19,6 +19,11 @@ KEEP_COEFFICIENTS = {
 
 
 def in_highs(program: LinearProgram, options: dict[str, Any]) -> Any:
+    """Return a new, silent `Highs` that holds the program and has these options.
+
+    Raises:
+        ValueError: If HiGHS refuses an option or a number.
+    """
     highs: Any = Highs()
     matrix = program.matrix
     for name, value in ({"output_flag": False} | KEEP_COEFFICIENTS | options).items():
@@ -46,7 +51,7 @@ def in_highs(program: LinearProgram, options: dict[str, Any]) -> Any:
 
 
 def relay_interrupt(event: HighsCallbackEvent) -> None:
-    """A callback that stops HiGHS after Ctrl-C."""
+    """Stop HiGHS if Ctrl-C has been pressed. HiGHS calls this back."""
     if interrupts.is_pending():
         event.interrupt()
 

@@ -14,7 +14,9 @@ from .program import NO_MULTIPLIERS, LinearPoint, LinearProgram
 from .scaling import first_units, own_units, power_of_two, units_at, without_far_bounds
 from .verdicts import feasible_point, has_ray
 
+# There is one repair for each choice of units in `_units_for_repair`.
 _MOST_REPAIRS = 3
+# With these, the user has ended the solve.
 _ENDINGS = Status.STOPPED, Status.INTERRUPTED
 # A solver cannot see gains of less than about 1e-7 of the objective's unit, so the terms must sum to this.
 _SMALLEST_TERMS = 0.1
@@ -32,7 +34,7 @@ def solve_linear(program: LinearProgram, run: Run, tolerance: float = TOLERANCE)
 
 
 def _tidied(program: LinearProgram) -> LinearProgram:
-    """Without entries that are zero, and with whole bounds on the integers."""
+    """Return the program without entries that are zero, and with whole bounds on the integers."""
     matrix, integer = program.matrix.copy(), program.integer
     matrix.eliminate_zeros()
     lower = np.where(integer, np.ceil(program.lower - TOLERANCE), program.lower)
@@ -41,6 +43,8 @@ def _tidied(program: LinearProgram) -> LinearProgram:
 
 
 class _CheckedSolve:
+    """One solve with its repairs, which use tighter tolerances and then other units."""
+
     def __init__(self, program: LinearProgram, run: Run, tolerance: float) -> None:
         self._program, self._run, self._tolerance = program, run, tolerance
         self._drops_idle, self._iterations = True, 0
@@ -80,6 +84,7 @@ class _CheckedSolve:
         return self._counted(attempt)
 
     def _counted(self, attempt: Attempt) -> Result:
+        """Run the solver once, and note its iterations and whether it was stopped."""
         result = self._run(attempt)
         self._iterations += result.iterations
         if result.status in (*_ENDINGS, Status.TIME_LIMIT, Status.ITERATION_LIMIT):
@@ -87,6 +92,7 @@ class _CheckedSolve:
         return result
 
     def _needs_more_bounds(self, attempt: Attempt, result: Result) -> bool:
+        """Return whether the answer passes a bound that was left out, or is unbounded without those."""
         model, point = attempt.model, attempt.point(result.x)
         full = without_far_bounds(self._program, attempt.units, drops_idle=False)
         # With its far bounds, the model may be bounded after all.
@@ -100,7 +106,7 @@ class _CheckedSolve:
         return model.comm.any(any(bool((left_out & (passed | anywhere)).any()) for left_out, passed in sides))
 
     def _judged(self, attempt: Attempt, result: Result) -> tuple[Result, bool]:
-        """The result in the model's units with the status that it earns, and whether to leave it at that."""
+        """Return the result in the model's units with the status that it earns, and whether that is final."""
         program, x, unit = self._program, result.x, attempt.units.objective
         has_duals = result.status in SOLVED and not program.has_integers
         y = result.multipliers if has_duals and len(result.multipliers) == len(program.row_lower) else None
@@ -127,7 +133,7 @@ class _CheckedSolve:
         return replace(answer, status=Status.OPTIMAL if passes else Status.ACCEPTABLE), passes
 
     def _errors(self, attempt: Attempt, x: Floats, y: Floats | None) -> Errors:
-        """Units that are too large would excuse a violation, so those of the answer itself have a say."""
+        """Judge an answer. Units that are too large would excuse a violation, so its own sizes count too."""
         errors, sizes = attempt.errors(x, y), attempt.units.variables
         if errors.worst[0] > 1 or attempt.errors(x, sizes=_DOUBTFUL * sizes).worst[0] <= 1:
             return errors
@@ -137,7 +143,10 @@ class _CheckedSolve:
         )
 
     def _verdict_tested(self, attempt: Attempt, answer: Result) -> Result:
-        """An unbounded model must show a point and a ray. An infeasible one must stay so in its own units."""
+        """Test a claim that the model is unbounded or infeasible, and turn it into a failure if it is wrong.
+
+        An unbounded model must show a point and a ray. An infeasible one must stay so in its own units.
+        """
         if answer.status is Status.UNBOUNDED:
             if has_ray(attempt, self._once) and (x := feasible_point(attempt, self._once)) is not None:
                 return replace(answer, x=x)
@@ -157,12 +166,18 @@ class _CheckedSolve:
         return replace(answer, status=self._cut_short if self._cut_short in _ENDINGS else answer.status)
 
     def _terms(self, point: LinearPoint) -> float:
+        """Return the sum of the magnitudes of the objective's terms."""
         return self._program.total(np.abs(point.gradient * point.x))
 
     def _units_for_repair(self, last: Units, failed: Result, repair: int) -> Units:
-        """The same ones at first, then those that the answer suggests, and last the model's own."""
+        """Return the same units at first, then those that the answer suggests, and last the model's own."""
         program = self._program
-        units = last if repair == 0 else units_at(program, failed.x) if repair == 1 else own_units(program)
+        if repair == 0:
+            units = last
+        elif repair == 1:
+            units = units_at(program, failed.x)
+        else:
+            units = own_units(program)
         if 0 < (terms := self._terms(LinearPoint(program, failed.x))) < units.objective:
             return units._replace(objective=float(power_of_two(np.array(terms))))
         return units

@@ -39,6 +39,7 @@ _STRICT = {
 _EXACT_VERTEX = {"solver": "simplex", "presolve": "off"}
 # Where coefficients span many orders of magnitude, the simplex method can miss a solution that this finds.
 _SECOND_OPINION = {"solver": "ipm", "run_crossover": "on", "ipm_iteration_limit": 200}
+# After these, a repair asks for that second opinion.
 _DOUBTED = Status.FAILED, Status.UNBOUNDED, Status.INFEASIBLE
 # The options that are in the objective's units.
 _COSTS = "mip_abs_gap", "objective_bound", "objective_target"
@@ -50,6 +51,11 @@ class HighsSolver(BaseSolver):
     Args:
         options: HiGHS's options. They may also be given as keywords: `HighsSolver(mip_rel_gap=0.01)`.
         time_limit: The most seconds.
+
+    Example:
+        >>> from graphopt.models import farmer
+        >>> round(farmer.graph().solve(HighsSolver()).objective)
+        -108390
     """
 
     def __init__(
@@ -59,7 +65,16 @@ class HighsSolver(BaseSolver):
         self.options = {**(options or {}), **keywords}
 
     def solve(self, program: LinearProgram, basis: object, verbose: bool) -> Result:
-        """`basis` may be the `analysis` of an earlier result."""
+        """Solve a linear program, and check the answer. `ModelGraph.solve` calls this.
+
+        Args:
+            program: The program.
+            basis: The `analysis` of an earlier result to start from, or None.
+            verbose: Whether to print HiGHS's log.
+
+        Raises:
+            ValueError: If HiGHS refuses an option, or if `solve_relaxation` is set.
+        """
         if program.has_integers and str(self.options.get("solve_relaxation")).lower() in ("true", "on", "1"):
             raise ValueError(
                 "solve_relaxation would give fractions for integers. Change their domains instead."
@@ -71,7 +86,7 @@ class HighsSolver(BaseSolver):
         return solve_linear(program, partial(self.run, basis=basis, verbose=verbose, deadline=deadline))
 
     def run(self, attempt: Attempt, basis: object, verbose: bool, deadline: float) -> Result:
-        """One run of HiGHS, unchecked. The deadline is by `time.perf_counter`."""
+        """Run HiGHS once, and return its answer unchecked. The deadline is by `time.perf_counter`."""
         program, chosen = attempt.program, self.options
         options = {"output_flag": verbose} | tolerances(attempt.is_strict) | chosen
         options |= {name: float(chosen[name]) / attempt.units.objective for name in _COSTS if name in chosen}
@@ -110,7 +125,7 @@ class HighsSolver(BaseSolver):
 
 
 def tolerances(is_strict: bool) -> dict[str, Any]:
-    """The options under which HiGHS's answers can pass the check."""
+    """Return the options under which HiGHS's answers can pass the check."""
     return KEEP_COEFFICIENTS | (_STRICT if is_strict else _DEFAULTS)
 
 

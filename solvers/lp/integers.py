@@ -15,7 +15,7 @@ from . import big_m
 from .attempt import Attempt, Run
 from .program import NO_MULTIPLIERS, LinearPoint, LinearProgram
 
-# Each branch is a whole solve.
+# Each branch is a whole solve, so the search gives up after this many.
 _MOST_BRANCHES = 200
 # A point that uses more than this share of the tolerance may owe some of its objective to that.
 _CLEAN = 1e-2
@@ -25,7 +25,10 @@ _TOO_BIG = (
 
 
 def solve_with_integers(attempt: Attempt, run: Run) -> Result:
-    """An "optimal" result is feasible when rounded, and has met its bound unless the solver gave none."""
+    """Solve a mixed-integer program, with any big Ms made safe first.
+
+    An "optimal" result is feasible when it is rounded, and has met its bound unless the solver gave none.
+    """
     program = attempt.program
     if not program.comm.any(bool(big_m.big_entries(program).any())):
         return _Search(attempt, run).below(program)
@@ -41,7 +44,7 @@ def solve_with_integers(attempt: Attempt, run: Run) -> Result:
 
 
 class _Search:
-    """Keeps the best point that is feasible with whole numbers, over several solves."""
+    """This keeps the best point that is feasible with whole numbers, over several solves."""
 
     def __init__(self, attempt: Attempt, run: Run) -> None:
         self._attempt, self._run = attempt, run
@@ -49,11 +52,11 @@ class _Search:
         self._objective = np.inf
 
     def cutoff(self) -> float:
-        """The optimum is no higher, even if the best point leans on the tolerance."""
+        """Return a value that the optimum cannot exceed, even if the best point leans on the tolerance."""
         return np.inf if self._best is None else self._objective + self._attempt.allowed_gap(self._best)
 
     def below(self, root: LinearProgram, is_restricted: bool = False) -> Result:
-        """Depth-first branch and bound, whose relaxations are the solver's own answers."""
+        """Search a program by depth-first branch and bound. The solver's own answers are the relaxations."""
         attempt = replace(self._attempt, is_restricted=is_restricted)
         pending, bounds, status = [(root, -np.inf)], [], Status.OPTIMAL
         for _ in range(_MOST_BRANCHES):
@@ -86,14 +89,19 @@ class _Search:
         return self._result(result, [*bounds, *(each for _, each in pending)])
 
     def _result(self, last: Result, bounds: list[float]) -> Result:
+        """Return the last result with the best point, and with the least of the branches' bounds."""
         x = last.x if self._best is None or last.status is Status.UNBOUNDED else self._best
         return replace(last, x=x, multipliers=NO_MULTIPLIERS, bound=min([self._objective, *bounds]))
 
     def _reaches(self, value: float) -> bool:
+        """Return whether the best point's objective is at most this value, to within the allowed gap."""
         return self._best is not None and self._objective <= value + self._attempt.allowed_gap(self._best)
 
     def _offer(self, program: LinearProgram, x: Floats, polishes: bool = False) -> None:
-        """Keep the rounded point if it is feasible and the best so far."""
+        """Keep the rounded point if it is feasible and the best so far.
+
+        With `polishes`, the other variables are solved for again if the rounding has done harm.
+        """
         claim, point = LinearPoint(program, x).objective, LinearPoint(program, program.rounded(x))
         error = self._attempt.errors(point.x).worst[0]
         if polishes and (error > _CLEAN or point.objective > claim + self._attempt.allowed_gap(x)):
@@ -116,7 +124,7 @@ class _Search:
 
 
 def _branches(program: LinearProgram, x: Floats) -> list[LinearProgram]:
-    """With the integer whose rounding matters most at its rounded value, below it and above it."""
+    """Branch on the integer whose rounding matters most: at its rounded value, below it, and above it."""
     whole = program.rounded(x)
     weights = LinearPoint(program, x).jacobian_transpose(np.ones(len(program.row_lower)), absolute=True)
     shifts = np.where(program.whole & (program.lower < program.upper), np.abs(x - whole), 0.0)

@@ -11,13 +11,13 @@ from ..comm import Communicator
 from ..interface import Result, Status
 from ..nlp import Units
 
-#: For all but the optimum of a program without integers.
+#: Only the optimum of a program without integers has multipliers. Every other result has these.
 NO_MULTIPLIERS: Floats = np.empty(0)
 
 
 @dataclass(frozen=True, eq=False)
 class LinearProgram:
-    """min costᵀx + offset, with x and matrix · x within bounds.
+    """The program: minimise costᵀx + offset, with x and matrix · x within their bounds.
 
     Its first `n_shared` columns and rows are the same on every rank, and the others are this rank's alone.
     """
@@ -40,7 +40,7 @@ class LinearProgram:
 
     @cached_property
     def has_integers(self) -> bool:
-        """Collective."""
+        """Whether any rank has an integer variable. The first use is collective."""
         return self.comm.any(bool(self.integer.any()))
 
     @cached_property
@@ -58,9 +58,9 @@ class LinearProgram:
         matrix, whole = self.matrix, self.integer.copy()
         if not whole.any():
             return whole
-        first = matrix.indptr[:-1][
-            (np.diff(matrix.indptr) == 2) & (self.row_lower == 0) & (self.row_upper == 0)
-        ]
+        # Such a link is a row a·x − a·y = 0. `first` has the place of its first entry.
+        is_pair = (np.diff(matrix.indptr) == 2) & (self.row_lower == 0) & (self.row_upper == 0)
+        first = matrix.indptr[:-1][is_pair]
         first = first[matrix.data[first] == -matrix.data[first + 1]]
         ends = matrix.indices[np.array([first, first + 1])]
         while (spreading := whole[ends[0]] != whole[ends[1]]).any():
@@ -68,7 +68,7 @@ class LinearProgram:
         return whole
 
     def total(self, of_columns: Floats) -> float:
-        """The sum over all ranks, with each shared column counted once."""
+        """Add up a value for each column over all ranks, with each shared column counted once."""
         n = self.n_shared[0]
         return float(of_columns[:n].sum()) + self.comm.sum(float(of_columns[n:].sum()))
 
@@ -78,12 +78,14 @@ class LinearProgram:
         return of_columns
 
     def with_entries(self, values: Floats) -> LinearProgram:
+        """Return the program with other values at the matrix's entries."""
         matrix = self.matrix
         return replace(
             self, matrix=scipy.sparse.csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
         )
 
     def in_units(self, units: Units) -> LinearProgram:
+        """Return the program with each variable, each row and the objective divided by its unit."""
         variables, rows, objective = units
         return replace(
             self.with_entries(self.matrix.data * variables[self.matrix.indices] / rows[self.entry_rows]),
@@ -96,11 +98,12 @@ class LinearProgram:
         )
 
     def rounded(self, x: Floats) -> Floats:
-        """Within the bounds, and with whole numbers for the integer variables and their copies."""
+        """Return x within its bounds, and with whole numbers for the integer variables and their copies."""
         x = np.clip(x, self.lower, self.upper)
         return np.where(self.whole, x.round() + 0.0, x)
 
     def unsolved(self, status: Status, detail: str = "") -> Result:
+        """Return the result of a solve that found no point."""
         return Result(status, self.origin, NO_MULTIPLIERS, detail=detail)
 
 
@@ -127,6 +130,7 @@ class LinearPoint:
         return LinearPoint(self.nlp, x)
 
     def jacobian_transpose(self, y: Floats, absolute: bool = False) -> Floats:
+        """Return matrixᵀ y, or the same with the entries' magnitudes. Rank 0 counts the shared rows."""
         program, (n, m) = self.nlp, self.nlp.n_shared
         if program.comm.rank:
             y = np.append(np.zeros(m), y[m:])

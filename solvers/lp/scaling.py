@@ -28,7 +28,7 @@ _REACHABLE = 1e12
 
 
 def first_units(program: LinearProgram) -> Units:
-    """The model's own if they will do, and otherwise those that its numbers suggest."""
+    """Return the model's own units if they will do, and otherwise those that its numbers suggest."""
     if _looks_ill_scaled(program):
         return units_at(
             program, np.where(program.whole, np.clip(1.0, program.lower, program.upper), program.origin)
@@ -37,13 +37,13 @@ def first_units(program: LinearProgram) -> Units:
 
 
 def own_units(program: LinearProgram) -> Units:
-    """Only the objective is scaled."""
+    """Return units that scale only the objective."""
     variables = np.ones(len(program.lower))
     return Units(variables, np.ones(len(program.row_lower)), _cost_unit(program, variables))
 
 
 def units_at(program: LinearProgram, x: Floats) -> Units:
-    """The units that fit the program at x. Integers keep theirs.
+    """Return the units that fit the program at x. Integers keep theirs.
 
     An integer's terms count as constants, so that a big M does not set the unit of its row.
     """
@@ -64,12 +64,12 @@ def units_at(program: LinearProgram, x: Floats) -> Units:
 
 
 def power_of_two(sizes: Floats) -> Floats:
-    """The nearest ones, since scaling by them rounds nothing."""
+    """Return the nearest powers of two, since scaling by those rounds nothing."""
     return np.exp2(np.log2(sizes).round())
 
 
 def _cost_unit(program: LinearProgram, variables: Floats) -> float:
-    """Even small costs must stand out from an absolute tolerance, as with weights of 1/N."""
+    """Return the objective's unit. Even small costs, as with weights of 1/N, must exceed the tolerances."""
     costs, comm = np.abs(program.cost) * variables, program.comm
     if not (largest := comm.norm(costs)):
         return 1.0
@@ -80,7 +80,7 @@ def _cost_unit(program: LinearProgram, variables: Floats) -> float:
 
 
 def _looks_ill_scaled(program: LinearProgram) -> bool:
-    """A quick test that spares most models the fit of their units."""
+    """Return whether any number is far from 1. This quick test spares most models the fit of their units."""
     bounds = program.lower, program.upper, program.row_lower, program.row_upper
     return program.comm.any(
         any(

@@ -2,7 +2,9 @@
 
     min  costᵀx + Σ θ_child    s.t.   its own rows in x and z,   z + s⁺ − s⁻ = the parent's values,   cuts
 
-The slacks s are zero, except when they measure how far the parent's values are from any that would do.
+Here x is the stage's own variables, and z copies the parent's variables that its rows read, which are called
+its *state*. Each θ estimates the cost from one child down, and cuts hold it from below. The slacks s are
+zero, except when they measure how far the state is from any that would be feasible.
 """
 
 from collections.abc import Iterator
@@ -26,15 +28,24 @@ _TOLERANCE = 1e-9
 _NEAR = 20
 # For the same reason, a cut must gain this multiple of it.
 _SMALLEST_GAIN = 10
+# An LP that HiGHS cannot finish is run again this many times, with tolerances ten times wider each time.
 _LOOSENINGS = 3
+# A cut's value is known only to about this share of itself, so a smaller gain is rounding.
+_ROUNDING = 1e-12
 _SOLVED = HighsModelStatus.kOptimal, HighsModelStatus.kModelEmpty
 _TROUBLES = HighsModelStatus.kUnknown, HighsModelStatus.kNotset, HighsModelStatus.kSolveError
+# The box of an unbounded stage starts at this multiple of its largest bound, and grows by this factor.
+_BOX_GROWTH = 10
+# If the cost still falls in a box this many times the first, the graph is suspected of being unbounded.
 _WIDEST_BOX = 1e8
 
 
 @dataclass(frozen=True, eq=False)
 class TreeStage:
-    """The first of a tree is its root. Only the stage's own rank knows its columns and rows."""
+    """A part of a linear program, and its place in the tree. The first stage of a list is the root.
+
+    Only the stage's own rank knows its columns and rows.
+    """
 
     parent: int
     depth: int
@@ -44,10 +55,13 @@ class TreeStage:
 
 
 class Cut(NamedTuple):
-    """constant + slopesᵀx is at most the stage's θ, or for a feasibility cut at most zero."""
+    """A row for a stage's parent: constant + slopesᵀx is at most the stage's θ.
+
+    For a feasibility cut, it is at most zero.
+    """
 
     stage: int
-    #: Of the duals that it was made from, among that stage's.
+    #: The number of the duals that it was made from, among those that the stage has kept.
     number: int
     columns: Ints
     slopes: Floats
@@ -56,6 +70,17 @@ class Cut(NamedTuple):
 
 
 class StageProblem:
+    """One stage as an LP in HiGHS, which keeps its basis and its cuts from pass to pass.
+
+    Args:
+        program: The whole program.
+        stages: All the stages.
+        index: This stage's number among them.
+        children: The numbers of its children.
+        gap: The gap at which a search for integers ends.
+        size: The program's typical value, which the tolerances follow.
+    """
+
     def __init__(
         self,
         program: LinearProgram,
@@ -65,17 +90,15 @@ class StageProblem:
         gap: float,
         size: float,
     ) -> None:
-        """`size` is that of the program's typical value, which the tolerances follow."""
         self._index, self.stage = index, (stage := stages[index])
         rows = program.matrix[stage.rows]
         #: The parent's columns that the rows read.
         self._state: Ints = np.setdiff1d(distinct(rows.indices), stage.columns, assume_unique=True)
         n, m, k = len(stage.columns), len(stage.rows), len(self._state)
+        # The columns are x, z, s⁺, s⁻ and θ. After the stage's m rows come the k that tie z to the state.
         self._own, self._copies = np.arange(n, dtype=np.int32), np.arange(n, n + k)
-        self._slacks, self._ties = (
-            np.arange(n + k, n + 3 * k, dtype=np.int32),
-            np.arange(m, m + k, dtype=np.int32),
-        )
+        self._slacks = np.arange(n + k, n + 3 * k, dtype=np.int32)
+        self._ties = np.arange(m, m + k, dtype=np.int32)
         self._estimates = {child: n + 3 * k + place for place, child in enumerate(children)}
         identity, extra = scipy.sparse.eye_array(k), np.zeros(2 * k + len(children))
         blocks: Any = [
@@ -104,6 +127,7 @@ class StageProblem:
         self._integers = np.empty(0, np.int32)
         #: The children that have no cut on their cost yet. Their θ is held at zero, and bounds nothing.
         self._unknown = set(children)
+        #: The duals behind each cut that this stage has given, and the stage and number of each it has taken.
         self._duals: list[Floats] = []
         self._cuts: list[tuple[int, int]] = []
         self._solution = np.zeros(len(self._cost))
@@ -112,7 +136,7 @@ class StageProblem:
                 [self._lower, self._upper, program.row_lower[stage.rows], program.row_upper[stage.rows]]
             )
         )
-        self._radius = self._first_radius = 10 * max(1.0, largest(sizes[sizes < np.inf]))
+        self._radius = self._first_radius = _BOX_GROWTH * max(1.0, largest(sizes[sizes < np.inf]))
         self._tolerance = _TOLERANCE * max(1.0, size / 100)
         self._set_tolerances(1.0)
         #: Whether it is unbounded as it stands, so that the last values were found inside a box.
@@ -143,7 +167,10 @@ class StageProblem:
         self._highs.cbMipInterrupt.subscribe(relay_interrupt)
 
     def solve(self, x: Floats, seconds: float) -> Status:
-        """With the parent's values in x. If it is infeasible and leaves no cut, no values would do."""
+        """Solve with the parent's values in x, and set `bound` and `cut`.
+
+        If the stage is infeasible and leaves no cut, no values of the parent would do.
+        """
         self.bound, self.cut, self.is_boxed = -np.inf, None, False
         self._highs.setOptionValue("time_limit", self._highs.getRunTime() + max(0.0, seconds))
         state = x[self._state]
@@ -156,6 +183,7 @@ class StageProblem:
                 if self._highs.getObjectiveValue() > _NEAR * self._tolerance:
                     self._leave_cut(state, is_feasibility=True)
                     return Status.INFEASIBLE
+                # The state misses only by rounding, so go on from the nearest one that is feasible.
                 state = np.array(self._highs.getSolution().col_value)[self._copies]
             if self._run_at(state) not in _SOLVED:
                 return self._solve_in_box(state)
@@ -185,6 +213,8 @@ class StageProblem:
 
     @contextmanager
     def _measuring_distance(self) -> Iterator[None]:
+        """Within the block, free the slacks and minimise their sum in place of the cost."""
+
         def price(cost: Floats, most: float) -> None:
             count = len(self._slacks)
             self._highs.changeColsCost(len(cost), np.arange(len(cost), dtype=np.int32), cost)
@@ -195,9 +225,9 @@ class StageProblem:
         price(self._cost, 0.0)
 
     def _solve_in_box(self, state: Floats) -> Status:
-        """Distant values bring the cuts that bound the stage, if any can."""
+        """Solve an unbounded stage within a box. Distant values bring the cuts that bound it, if any can."""
         while True:
-            radius = max(self._radius, 10 * largest(state))
+            radius = max(self._radius, _BOX_GROWTH * largest(state))
             lower, upper = np.maximum(self._lower, -radius), np.minimum(self._upper, radius)
             self._highs.changeColsBounds(len(lower), self._own, lower, upper)
             if (status := self._run_at(state)) in _SOLVED:
@@ -209,10 +239,12 @@ class StageProblem:
                 return Status.TIME_LIMIT if status == HighsModelStatus.kTimeLimit else Status.FAILED
 
     def widen_box(self) -> bool:
-        self._radius *= 10
+        """Make the box larger, and return whether it is still within its limit."""
+        self._radius *= _BOX_GROWTH
         return self._radius <= _WIDEST_BOX * self._first_radius
 
     def _leave_cut(self, state: Floats, is_feasibility: bool) -> None:
+        """Make the cut from the last solve: the tangent of its optimum as a function of the state."""
         duals = np.array(self._highs.getSolution().row_dual)
         slopes = duals[self._ties]
         constant = self._highs.getObjectiveValue() - float(slopes @ state)
@@ -220,21 +252,18 @@ class StageProblem:
         self._duals.append(duals)
 
     def add(self, cut: Cut) -> bool:
-        """Unless the last solution already meets it."""
+        """Add a child's cut, unless the last solution already meets it. Return whether it was added."""
         places, slopes = np.searchsorted(self.stage.columns, cut.columns), -cut.slopes
         if not cut.is_feasibility:
-            estimate, value = (
-                self._estimates[cut.stage],
-                cut.constant + float(cut.slopes @ self._solution[places]),
-            )
+            estimate = self._estimates[cut.stage]
+            value = cut.constant + float(cut.slopes @ self._solution[places])
+            least_gain = _SMALLEST_GAIN * max(self._tolerance, _ROUNDING * abs(value))
             if cut.stage in self._unknown:
                 self._unknown.remove(cut.stage)
                 self._cost[estimate] = 1.0
                 self._highs.changeColCost(estimate, 1.0)
                 self._highs.changeColBounds(estimate, -np.inf, np.inf)
-            elif value - self._solution[estimate] <= _SMALLEST_GAIN * max(
-                self._tolerance, 1e-12 * abs(value)
-            ):
+            elif value - self._solution[estimate] <= least_gain:
                 return False
             places, slopes = np.append(places, estimate), np.append(slopes, 1.0)
         self._highs.addRow(cut.constant, np.inf, len(places), places.astype(np.int32), slopes)
@@ -242,9 +271,12 @@ class StageProblem:
         return True
 
     def mix(self, weights: dict[int, float]) -> tuple[Floats, list[tuple[int, int, float]]]:
-        """The rows' duals for these weights on its past solves, and the weights on its children's.
+        """Mix the duals of this stage's past solves with these weights, which are by the cuts' numbers.
 
         A degenerate stage has many duals at the solution, and only this mixture fits its parent's.
+
+        Returns:
+            The duals of its own rows, and (child, number, weight) for each child's cut that has a weight.
         """
         total = np.zeros(len(self.stage.rows) + len(self._ties) + len(self._cuts))
         for number, weight in weights.items():

@@ -18,7 +18,7 @@ _NOISE = 1e-13
 
 
 def feasible_point(attempt: Attempt, run: Run) -> Floats | None:
-    """One that passes the check, in the user's units, if the solver finds one with no objective."""
+    """Solve with no objective. Return the point in the user's units if it passes the check, or None."""
     program = replace(attempt.program, cost=0 * attempt.program.cost)
     result = run(replace(attempt, program=program, is_restricted=True))
     if result.status in SOLVED and attempt.errors(result.x).worst[0] <= 1:
@@ -27,7 +27,7 @@ def feasible_point(attempt: Attempt, run: Run) -> Floats | None:
 
 
 def has_ray(attempt: Attempt, run: Run) -> bool:
-    """Whether the objective falls along some direction that no bound stops."""
+    """Return whether the objective falls along some direction that no bound stops."""
     cone = _directions(attempt.program)
     variables, rows, objective = attempt.units
     model = cone.in_units(Units(1 / variables, 1 / rows, 1 / objective))
@@ -38,7 +38,7 @@ def has_ray(attempt: Attempt, run: Run) -> bool:
 
 
 def _directions(program: LinearProgram) -> LinearProgram:
-    """The recession cone, cut off by the unit box."""
+    """Return the program over its recession cone, cut off by the unit box."""
     return replace(
         program,
         offset=0.0,

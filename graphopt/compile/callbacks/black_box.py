@@ -23,9 +23,9 @@ class BlackBox(ABC):
     name: str
     n_inputs: int
     n_outputs: int
-    #: Sorted by row, with no entry twice.
+    #: Its entries are sorted by row, and none comes twice.
     jacobian_pattern: Sparsity
-    #: Of a lower triangle. None if it is known in advance that there are no second derivatives.
+    #: It covers the lower triangle. It is None if the box is known to have no second derivatives.
     hessian_pattern: Sparsity | None
     #: A point near which the function is defined, if one is known.
     start: Floats | None = None
@@ -34,17 +34,19 @@ class BlackBox(ABC):
         return self.name
 
     @abstractmethod
-    def values(self, x: Floats) -> Any: ...
+    def values(self, x: Floats) -> Any:
+        """Return the outputs."""
 
     @abstractmethod
-    def jacobian(self, x: Floats, fixed: Bools) -> Any: ...
+    def jacobian(self, x: Floats, fixed: Bools) -> Any:
+        """Return the first derivatives."""
 
     @abstractmethod
     def hessian(self, x: Floats, fixed: Bools, weights: Floats) -> Any:
-        """Of the weighted sum of the outputs."""
+        """Return the second derivatives of the weighted sum of the outputs."""
 
     def attempt(self, method: Callable[..., Any], size: int, x: Floats, *more: Any) -> Floats | None:
-        """What one of those methods returns, with NaN where the function is undefined.
+        """Call one of those methods, and return its `size` numbers, or NaN where the function is undefined.
 
         Python code shows that by an `ArithmeticError`, a `ValueError` or a complex number.
         """
@@ -60,7 +62,7 @@ class BlackBox(ABC):
         return None if given is None else self.numbers(given, size)
 
     def numbers(self, given: Any, size: int) -> Floats:
-        """What the user's code has returned, as a new vector."""
+        """Check what the user's code has returned, and return it as a new vector of floats."""
         found = np.ravel(given)
         if found.dtype.kind not in "biufc" or len(found) != size:
             raise ModelError(f"The {self.name} returned {given!r:.80} where {size} number(s) were due")

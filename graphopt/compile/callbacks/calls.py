@@ -13,7 +13,10 @@ from .solve_memory import solve_memory
 
 
 class Calls:
-    """Every array has a row for each point. The patterns leave out the inputs that are `fixed` in all."""
+    """This evaluates one box at many points. Every array has a row for each point.
+
+    The patterns leave out the inputs that are `fixed` at all the points.
+    """
 
     def __init__(self, box: BlackBox, fixed: Bools) -> None:
         self.box, self._fixed = box, fixed
@@ -41,21 +44,28 @@ class Calls:
         return np.array(list(map(self._values_at, points)))
 
     def jacobians(self, points: Floats, is_defined: Bools) -> Floats:
-        """Zero where the box is undefined. An `Expr_if` can pass over a NaN value, but not a NaN slope."""
+        """Return the first derivatives, and remember them for the rest of the solve's work at these points.
+
+        They are zero where the box is undefined, since an `Expr_if` can pass over a NaN value but not a NaN
+        slope.
+        """
         notes, key = solve_memory().notes, points.tobytes()
         if (last := notes.get(self)) is None or last[0] != key:
             found = np.zeros((len(points), len(self._varying)))
-            for place in np.flatnonzero(is_defined) if len(self._varying) else ():
-                found[place] = self._jacobian_at(points[place])
+            if len(self._varying):
+                for place in np.flatnonzero(is_defined):
+                    found[place] = self._jacobian_at(points[place])
             last = notes[self] = key, found
         jacobians: Floats = last[1]
         return jacobians
 
     def hessians(self, points: Floats, is_defined: Bools, weights: Floats) -> Floats:
-        """Of the outputs' sums with these weights."""
+        """Return the second derivatives of the weighted outputs: the box's own, or else estimates."""
         weights = np.where(is_defined[:, None], weights, 0.0)
         found, box = np.zeros((len(points), len(self.hessian_pattern.rows))), self.box
-        for place in np.flatnonzero(weights.any(axis=1)) if found.size else ():
+        if not found.size:
+            return found
+        for place in np.flatnonzero(weights.any(axis=1)):
             given = None
             if box.hessian_pattern is not None:
                 given = box.attempt(
@@ -72,6 +82,7 @@ class Calls:
         return values
 
     def _jacobian_at(self, x: Floats) -> Floats:
+        """Return the box's own first derivatives at one point, or else finite differences."""
         box = self.box
         if (given := box.attempt(box.jacobian, len(box.jacobian_pattern.rows), x, self._fixed)) is not None:
             return given[self._varying]

@@ -29,7 +29,7 @@ class ChainPoints(NamedTuple):
 
 
 class ChainCalls:
-    """As `Calls`, for calls that have the same weights."""
+    """This does for calls of a chain what `Calls` does for a black box. The calls have the same weights."""
 
     def __init__(self, box: Chain, fixed: Bools, n_calls: int) -> None:
         self.box, self._varying, self._n_calls = box, np.flatnonzero(~fixed), n_calls
@@ -38,7 +38,7 @@ class ChainCalls:
 
     @cached_property
     def _units_and_factors(self) -> tuple[Ints, Ints]:
-        """The factor -1 is the number 1."""
+        """The unit and the factor of each input. The factor -1 stands for the number 1."""
         units, factors = [np.arange(self.box.fan_in)], [np.full(self.box.fan_in, -1)]
         for depth, (fan_in, width, _) in enumerate(self.box.shapes):
             own = self._starts[depth + 1] + np.arange(width)
@@ -64,7 +64,11 @@ class ChainCalls:
 
     @cached_property
     def hessian_pattern(self) -> Sparsity:
-        """Each early input meets all later ones, but the weights of different outputs never meet."""
+        """The entries of the lower triangle.
+
+        Each input before the last layer meets all later ones, but the weights of different outputs never
+        meet.
+        """
         early, last = self._early_and_last
         counts = len(self._varying) - np.arange(len(early))
         curved = last if self.box.shapes[-1].activation else []
@@ -88,7 +92,10 @@ class ChainCalls:
         return np.where(is_defined[:, None], self._for_all(points, len(inputs), entries), 0.0)
 
     def hessians(self, points: ChainPoints, is_defined: Bools, weights: Floats) -> Floats:
-        """Each entry is the change in the gradient by its row as the unit of its column moves."""
+        """Return the second derivatives of the weighted outputs, by forward mode over reverse mode.
+
+        Each entry is the change in the gradient by its row's input, as the unit of its column's input moves.
+        """
         (units, factors), (rows, columns) = self._units_and_factors, self.hessian_pattern
         moved, directions = np.unique(units[columns], return_inverse=True)
         seeds = np.split(np.arange(self._starts[-1]) == moved[:, None, None], self._starts[1:-1], axis=2)
@@ -105,6 +112,7 @@ class ChainCalls:
     def _for_all(
         self, points: ChainPoints, size: int, evaluate: Callable[[ForwardPass, slice], Floats]
     ) -> Floats:
+        """Return `size` numbers for each point, from one forward pass for each distinct set of weights."""
         _check_size(len(points.inputs) * size)
         found = np.empty((len(points.inputs), size))
         for weights, chosen in _sharing_weights(points) if size else ():
@@ -120,6 +128,7 @@ def _sharing_weights(points: ChainPoints) -> Iterator[tuple[Floats, slice]]:
 
 
 def _all_factors(forward: ForwardPass) -> Floats:
+    """Return the signals that enter each layer, and last the number 1, with a row for each point."""
     return np.hstack([*forward.signals[:-1], np.ones((len(forward.outputs), 1))])
 
 

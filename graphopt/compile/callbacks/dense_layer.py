@@ -22,7 +22,10 @@ from .expressions import BlackBoxCall, BlackBoxOutput, DetailedNode
 
 @dataclass(frozen=True)
 class Chain:
-    """It takes the place of a black box. Its inputs are the first layer's, and then all the weights."""
+    """Some layers in sequence, which take the place of a black box.
+
+    Its inputs are the first layer's, and then all the weights.
+    """
 
     shapes: tuple[LayerShape, ...]
     name = "dense layers"
@@ -44,7 +47,7 @@ class Chain:
 
 
 class LayerWeights(DetailedNode):
-    """Its arguments are a layer's matrix row by row and then its biases, and its value is their vector."""
+    """A node whose arguments are a layer's matrix by rows and then its biases. Its value is their vector."""
 
     __slots__ = ()
 
@@ -59,7 +62,7 @@ class LayerWeights(DetailedNode):
 
 
 class ChainCall(BlackBoxCall):
-    """Its arguments are the first layer's inputs, and then the `LayerWeights` of each layer."""
+    """A call whose arguments are the first layer's inputs, and then the `LayerWeights` of each layer."""
 
     __slots__ = ()
 
@@ -105,6 +108,16 @@ class DenseLayer:
             index sets.
         biases: One for each output. By default they are zero.
         activation: "tanh", "sigmoid", "softplus", "relu", or None for a linear layer.
+
+    Raises:
+        ModelError: If the activation is unknown, or if the weights, the biases or a call's inputs have the
+            wrong shape.
+
+    Example:
+        >>> hidden = DenseLayer([[1, -1], [-1, 1]], activation="relu")
+        >>> output = DenseLayer([[1, 1]], biases=[0.5])
+        >>> output(hidden([2, 5])).tolist()
+        [3.5]
     """
 
     def __init__(self, weights: Any, biases: Any = None, activation: str | None = None) -> None:

@@ -18,6 +18,7 @@ _SMALLEST_SIZE = 1e-16
 _SMOOTH = 1e-7
 # and a step is of no use above this.
 _FAIR = 1e-3
+# A third difference adds up the rounding of its four samples, whose coefficients 1, 3, 3 and 1 sum to 8.
 _ROUNDING = 8 * np.finfo(float).eps
 
 Function = Callable[[Floats], Floats]
@@ -26,10 +27,13 @@ Function = Callable[[Floats], Floats]
 def rough_slopes(
     function: Function, x: Floats, at_x: Floats, moved: Bools, by: Ints, sizes: Floats
 ) -> Floats:
-    """Each entry's derivative by its input, from one step of the inputs that are `moved` together.
+    """Return each entry's derivative by its input, from one step of several inputs together.
 
     Args:
-        at_x: The function's value.
+        function: It maps the inputs to a vector of entries.
+        x: The inputs.
+        at_x: The function's value there.
+        moved: The inputs that take the step.
         by: For each entry of the function, the one moved input that it depends on.
         sizes: The scale on which each input varies.
     """
@@ -38,12 +42,14 @@ def rough_slopes(
 
 
 def slopes(function: Function, x: Floats, at_x: Floats, moved: Bools, by: Ints) -> Floats:
-    """As `rough_slopes`, to third order, and with the step that suits each entry best.
+    """Return what `rough_slopes` does, but to third order, and with the step that suits each entry best.
 
-    An entry that no step suits is constant but for noise, of which the longest step has least.
+    The formula is Newton's forward series, Δ − Δ²/2 + Δ³/3, divided by the step. An entry that no step suits
+    is constant but for noise, of which the longest step has least.
     """
 
     def trial(sizes: Floats) -> tuple[Floats, Floats]:
+        """Return the derivatives from steps for these sizes, and their roughness, or ∞ if of no use."""
         step, samples = _sampled(function, x, STEP * sizes * moved, 3)
         first, second, third = (np.diff([at_x, *samples], order, axis=0)[0] for order in (1, 2, 3))
         roughness = (np.abs(third) + _ROUNDING * np.abs(at_x)) / (np.abs(first) + np.abs(second))
@@ -52,6 +58,7 @@ def slopes(function: Function, x: Floats, at_x: Floats, moved: Bools, by: Ints) 
     own = np.maximum(np.abs(x), _SMALLEST_SIZE)
     with np.errstate(all="ignore"):
         best, least = trial(own)
+        # Try longer steps and then shorter ones, for as long as an entry's roughness falls.
         for ratio, limits in (_RATIO, np.maximum(own, 1.0)), (1 / _RATIO, _SHORTEST * own):
             sizes, pending = own, least > _SMOOTH
             while (pending := pending & (sizes != limits)[by]).any():
@@ -65,10 +72,10 @@ def slopes(function: Function, x: Floats, at_x: Floats, moved: Bools, by: Ints) 
 
 
 def _sampled(function: Function, x: Floats, lengths: Floats, count: int) -> tuple[Floats, list[Floats]]:
-    """A step of these lengths, and the function after that many steps.
+    """Return a step of these lengths, and the function's values after each of `count` such steps.
 
-    A domain most often ends at zero, or far above it. So steps go towards zero but never across it, and
-    turn round if the function is undefined there.
+    A domain most often ends at zero, or far above it. So steps go towards zero but never across it, and turn
+    round if the function is undefined there.
     """
     forward = np.where(x < 0, -lengths, lengths) * np.where(np.abs(x) > 2 * count * lengths, -1.0, 1.0)
     for side in forward, -forward:

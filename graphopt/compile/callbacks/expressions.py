@@ -37,7 +37,7 @@ class DetailedNode(NumericExpression):  # type: ignore[misc]
 
 
 class BlackBoxCall(DetailedNode):
-    """Its `detail` is the box, and its value is the vector of all the outputs."""
+    """One call of a box, which is its `detail`. Its value is the vector of all the outputs."""
 
     __slots__ = ()
 
@@ -52,7 +52,7 @@ class BlackBoxCall(DetailedNode):
 
 
 class BlackBoxOutput(DetailedNode):
-    """Its `detail` is the number of one output of a `BlackBoxCall`."""
+    """One output of a `BlackBoxCall`. Its `detail` is that output's number."""
 
     __slots__ = ()
 
@@ -67,12 +67,16 @@ class BlackBoxOutput(DetailedNode):
 
 
 def outputs_of(box: BlackBox, inputs: Sequence[Any]) -> list[BlackBoxOutput]:
+    """Return an expression for each output of one call of a box."""
     call = BlackBoxCall(inputs, box)
     return [BlackBoxOutput((call,), number) for number in range(box.n_outputs)]
 
 
 def output_values(expressions: Sequence[Any], values: Mapping[int, float]) -> dict[int, float]:
-    """The outputs in some expressions, given the variables, each by `id`. Pyomo would call a box for each."""
+    """Evaluate the boxes' outputs in some expressions, with one call of each box, not one for each output.
+
+    Both the variables' `values` and the result go by `id`.
+    """
     pending, seen, calls, found = list(expressions), set(), {}, {}
     while pending:
         if isinstance(node := pending.pop(), BlackBoxOutput):
@@ -89,4 +93,5 @@ def _refuse_to_write(visitor: Any, node: BlackBoxCall, *arguments: Any) -> NoRet
     raise ModelError(f"The {node.detail.name} is Python code, which only graphopt's own solvers can call")
 
 
+# Without this, Pyomo's NL writer would fail with a message about an unknown class.
 ampl._operator_handles[BlackBoxCall] = _refuse_to_write

@@ -20,7 +20,7 @@ from .black_box import BlackBox, full_pattern
 
 
 class _ExternalBox(BlackBox):
-    """The inputs are the numeric arguments. Any others, such as strings, are part of the function."""
+    """A box whose inputs are the numeric arguments. Any others, such as strings, are part of the function."""
 
     n_outputs = 1
 
@@ -55,13 +55,14 @@ class _ExternalBox(BlackBox):
         return Sparsity(*np.tril_indices(self.n_inputs))
 
     def _arguments(self, x: Floats) -> list[Any]:
+        """Return all the arguments of a call, for these inputs."""
         arguments: list[Any] = x.tolist()
         for place, item in self._others.items():
             arguments.insert(place, item)
         return arguments
 
     def _flags(self, fixed: Bools) -> list[bool]:
-        """Which arguments need no derivative."""
+        """Mark the arguments by which no derivative is needed."""
         flags: list[bool] = fixed.tolist()
         for place in self._others:
             flags.insert(place, True)
@@ -69,6 +70,8 @@ class _ExternalBox(BlackBox):
 
 
 class _PythonBox(_ExternalBox):
+    """A function in Python, with either one callback `fgh` or one for each order of derivative."""
+
     def __init__(self, function: PythonCallbackFunction, arguments: list[Any]) -> None:
         self._fgh, self._callbacks = function._fgh, (function._fcn, function._grad, function._hess)
         super().__init__(function.local_name, tuple(map(id, (self._fgh, *self._callbacks))), arguments)
@@ -89,12 +92,12 @@ class _PythonBox(_ExternalBox):
         return None if found is None else weights * found
 
     def _derivative(self, order: int, x: Floats, fixed: Bools, wanted: list[int], size: int) -> Floats | None:
+        """Return the wanted entries of the first or second derivative, or None if no callback gives it."""
         arguments, flags, callback = self._arguments(x), self._flags(fixed), self._callbacks[order]
-        given = (
-            self._fgh(arguments, order, flags)[order]
-            if self._fgh
-            else callback and callback(arguments, flags)
-        )
+        if self._fgh:
+            given = self._fgh(arguments, order, flags)[order]
+        else:
+            given = callback(arguments, flags) if callback else None
         if given is None:
             return None
         # The derivatives by a string may be anything.
@@ -104,7 +107,7 @@ class _PythonBox(_ExternalBox):
 
 
 class _CompiledBox(_ExternalBox):
-    """It follows AMPL's `funcadd.h`."""
+    """A function in a shared library, which is called as AMPL's `funcadd.h` lays down."""
 
     def __init__(self, function: AMPLExternalFunction, arguments: list[Any]) -> None:
         super().__init__(function.local_name, (function._library, function._function), arguments)
@@ -149,7 +152,7 @@ class _CompiledBox(_ExternalBox):
 
 
 def external_call(node: Any) -> tuple[BlackBox, list[Any]]:
-    """The box of an `ExternalFunctionExpression`, and the expressions for its inputs."""
+    """Return the box of an `ExternalFunctionExpression`, and the expressions for its inputs."""
     function, arguments = node._fcn, list(node.args)
     # Pyomo appends its own number for a Python function.
     is_python = isinstance(function, PythonCallbackFunction)

@@ -14,7 +14,7 @@ from .matrix_box import Entries, MatrixBox, joined
 
 
 class _GreyBox(MatrixBox):
-    """The outputs are the residuals of the model's equalities, then its outputs, then any objective."""
+    """A box whose outputs are the residuals of the model's equalities, its outputs, and any objective."""
 
     def __init__(self, name: str, model: Any, inputs: list[Any]) -> None:
         self._n_equalities, self._n_own_outputs = model.n_equality_constraints(), model.n_outputs()
@@ -103,12 +103,14 @@ class GreyBoxRows:
         ]
 
     def _beside(self, block: Any, component: Any) -> Any:
+        """Give a component the block as its parent, without adding it to the block."""
         component._parent = weakref.ref(block)
         component.construct()
         self._components.append(component)
         return component
 
     def describes(self, block: Any) -> bool:
+        """Return whether the block still has the model and the variables that these rows were made for."""
         return self.model is block.get_external_model() and all(
             list(map(id, known)) == list(map(id, now.values()))
             for known, now in ((self.inputs, block.inputs), (self.outputs, block.outputs))
@@ -116,7 +118,11 @@ class GreyBoxRows:
 
 
 def rows_of(block: Any) -> GreyBoxRows:
-    """The same objects each time, until the block is given another model. A clone of it has their clones."""
+    """Return the rows that a grey-box block stands for.
+
+    They are the same objects each time, until the block is given another model. A clone of it has their
+    clones.
+    """
     if getattr(block, "inputs", None) is None:
         raise ModelError(f"The grey-box block {block.name} has no model. Call its set_external_model.")
     kept = block.private_data()
@@ -127,7 +133,11 @@ def rows_of(block: Any) -> GreyBoxRows:
 
 
 def by_block(duals: Iterable[tuple[Any, float]]) -> dict[Any, Any]:
-    """The entries of a `dual` suffix. As from the cyipopt solver, a grey-box block has its own by name."""
+    """Return the entries of a `dual` suffix, given pairs of a row and its dual.
+
+    As from Pyomo's cyipopt solver, a grey-box block has one entry, which is a dictionary of its duals by
+    name.
+    """
     entries: dict[Any, Any] = dict(duals)
     parents = {component.parent_block() for component in {row.parent_component() for row in entries}}
     for block in (block for block in parents if block is not None and is_grey_box(block.ctype)):
@@ -140,5 +150,8 @@ def by_block(duals: Iterable[tuple[Any, float]]) -> dict[Any, Any]:
 
 
 def is_grey_box(ctype: type | None) -> bool:
-    """By name, since importing PyNumero's class would slow every start. A removed row has no type."""
+    """Return whether a component's type is that of a grey-box block. A removed row has no type.
+
+    It goes by name, since importing PyNumero's class would slow every start.
+    """
     return ctype is not None and any(cls.__name__ == "ExternalGreyBoxBlock" for cls in ctype.__mro__)

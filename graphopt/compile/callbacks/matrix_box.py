@@ -26,10 +26,12 @@ Entries = tuple[Ints, Ints, Floats]
 
 
 class MatrixBox(BlackBox):
-    """The user's `model` is first given a point, and then asked for values and matrices there."""
+    """A box around a `model` that is first given a point, and then asked for values and matrices there.
+
+    The patterns are found near the values of `inputs`, which are Pyomo variables, and within their bounds.
+    """
 
     def __init__(self, name: str, model: Any, n_outputs: int, inputs: Sequence[Any]) -> None:
-        """`inputs` are Pyomo variables, near whose values and within whose bounds the patterns are found."""
         self.name, self.model, self.n_outputs, self.n_inputs = name, model, n_outputs, len(inputs)
         jacobians, hessians = zip(*self._probed(inputs), strict=True)
         self.jacobian_pattern = self._pattern(jacobians)
@@ -51,7 +53,7 @@ class MatrixBox(BlackBox):
 
     @abstractmethod
     def _hessian(self, weights: Floats) -> Entries | None:
-        """Its lower triangle, or None if the model has no second derivatives."""
+        """Return the Hessian's lower triangle, or None if the model has no second derivatives."""
 
     def values(self, x: Floats) -> Floats:
         self._move_to(x)
@@ -68,14 +70,18 @@ class MatrixBox(BlackBox):
         return self._at(self.hessian_pattern, entries, "Hessian")
 
     def _move_to(self, x: Floats) -> None:
-        """Many models do their work when they get a point. Several boxes may share one model."""
+        """Give the model a point, unless it has that one already.
+
+        Many models do their work when they get a point. Several boxes may share one model.
+        """
         notes, point = solve_memory().notes, x.tobytes()
+        # The note is taken away first, so that none is left if the model raises an error.
         if notes.pop(id(self.model), None) != point:
             self._set_point(x.copy())
         notes[id(self.model)] = point
 
     def _entries(self, matrix: Any, n_rows: int, first_row: int = 0) -> Entries:
-        """Of a SciPy matrix, a PyNumero `BlockMatrix` or an array. All of an array's entries count."""
+        """Return the entries of a SciPy matrix or a `BlockMatrix`, or of an array, whose zeros count too."""
         if hasattr(matrix, "tocoo"):
             matrix = matrix.tocoo()
         if np.shape(matrix) != (n_rows, self.n_inputs):
@@ -89,7 +95,7 @@ class MatrixBox(BlackBox):
         return first_row + rows, columns, self.numbers(matrix.data, len(rows))
 
     def _triangle(self, hessian: Any, factor: float = 1.0) -> Entries:
-        """The lower triangle of a symmetric matrix that is given whole, or as either triangle."""
+        """Return the lower triangle of a symmetric matrix that is given whole, or as either triangle."""
         rows, columns, values = self._entries(hessian, self.n_inputs)
         if not values[rows > columns].any() and values[rows < columns].any():
             rows, columns = columns, rows
@@ -97,10 +103,12 @@ class MatrixBox(BlackBox):
         return rows[kept], columns[kept], factor * values[kept]
 
     def _pattern(self, matrices: Sequence[Entries]) -> Sparsity:
+        """Return the union of some matrices' patterns."""
         keys = distinct(*(rows * self.n_inputs + columns for rows, columns, _ in matrices))
         return Sparsity(*np.divmod(keys, self.n_inputs))
 
     def _at(self, pattern: Sparsity, entries: Entries, what: str) -> Floats:
+        """Return a matrix's values at a pattern. A nonzero outside the pattern raises `ModelError`."""
         rows, columns, values = entries
         known, keys = pattern.rows * self.n_inputs + pattern.columns, rows * self.n_inputs + columns
         places = known.searchsorted(keys)
@@ -113,7 +121,7 @@ class MatrixBox(BlackBox):
         return scatter(places[is_known], values[is_known], len(known))
 
     def _probed(self, inputs: Sequence[Any]) -> list[tuple[Entries, Entries | None]]:
-        """The two matrices at the start and near it, wherever they are defined."""
+        """Return the Jacobian and the Hessian at the start and near it, wherever they are defined."""
         values, lower, upper = np.array([(item.value, *item.bounds) for item in inputs], float).T
         lower, upper = np.fmax(lower, -np.inf), np.fmin(upper, np.inf)
         fixed = np.array([item.fixed for item in inputs]) & ~np.isnan(values)
@@ -140,6 +148,7 @@ class MatrixBox(BlackBox):
 def _where_defined[T](
     function: Callable[[Floats], T], points: list[Floats], failures: list[Exception]
 ) -> Iterator[T]:
+    """Yield the function's value at each point where it has one. `failures` gains the other errors."""
     for x in points:
         try:
             yield function(x)
@@ -150,6 +159,6 @@ def _where_defined[T](
 
 
 def joined(parts: Sequence[Entries]) -> Entries:
-    """The sum of some matrices."""
+    """Return the sum of some matrices."""
     rows, columns, values = map(np.concatenate, zip(*parts, strict=True))
     return rows, columns, values

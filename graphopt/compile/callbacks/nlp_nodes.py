@@ -14,7 +14,7 @@ from .matrix_box import Entries, MatrixBox, joined
 
 
 class _NLPBox(MatrixBox):
-    """The outputs are the NLP's constraints, and then its objective."""
+    """A box whose outputs are the NLP's constraints, and then its objective."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _NLPBox:
         """Copies of a graph share the NLP, which may hold a compiled library's memory."""
@@ -51,7 +51,7 @@ class _NLPBox(MatrixBox):
 
 
 def model_of(name: str, nlp: Any) -> Any:
-    """A model with the NLP's `variables` and `constraints` by name, `primals` by place, and `objective`."""
+    """Return a Pyomo model that calls an NLP. `ModelGraph.add_nlp` describes its components."""
     if not isinstance(nlp, NLP):
         raise ModelError(f"Node {name} needs a PyNumero NLP, not {type(nlp).__name__}")
     n, m = nlp.n_primals(), nlp.n_constraints()
@@ -89,6 +89,6 @@ def _flat(vector: Any) -> Floats:
 
 
 def _keys(names: Sequence[str], size: int) -> Sequence[Any]:
-    """Places stand in for names that are not distinct, or that only spell out the places."""
+    """Return the names as indices, or else positions if the names repeat or only spell out the positions."""
     is_named = len(set(names)) == len(names) == size and list(names) != list(map(str, range(size)))
     return list(names) if is_named else range(size)

@@ -62,10 +62,15 @@ class _Learnt:
 
 
 class QuasiNewton:
-    """The second derivatives of some calls of one box, at the entries of `pattern`."""
+    """This estimates the second derivatives of some calls of one box, at the entries of its own `pattern`.
+
+    Args:
+        box: The box.
+        jacobian: Gives its first derivatives at one point.
+        pattern: The entries of those first derivatives.
+    """
 
     def __init__(self, box: BlackBox, jacobian: Jacobian, pattern: Sparsity) -> None:
-        """`jacobian` gives the box's first derivatives at `pattern`."""
         self._jacobian, self._n_inputs = jacobian, box.n_inputs
         labels = pattern.rows if box.start is None else _elements_of_entries(jacobian, pattern, box.start)
         self._elements = list(_by_width(labels, pattern))
@@ -84,7 +89,7 @@ class QuasiNewton:
         self._sum = scipy.sparse.csr_array((np.ones(len(every)), places), (len(used), len(every)))
 
     def __call__(self, x: Floats, jacobians: Floats, weights: Floats) -> Floats:
-        """The Hessian of the weighted outputs. Each argument and the result have a row for each point."""
+        """Return the Hessian of the weighted outputs. All the arrays have a row for each point."""
         parts = [np.empty((len(x), 0))]
         for item, hessians in zip(self._elements, self._hessians(x, jacobians), strict=True):
             triangles = hessians[:, :, *np.tril_indices(item.inputs.shape[1])]
@@ -94,6 +99,7 @@ class QuasiNewton:
         return values
 
     def _hessians(self, x: Floats, jacobians: Floats) -> list[Floats]:
+        """Return each element's Hessian at these points, after learning from the step to them."""
         notes = solve_memory().notes
         if (learnt := notes.get((self, len(x)))) is None:
             blank: list[Floats] = [
@@ -109,7 +115,11 @@ class QuasiNewton:
         return hessians
 
     def _update(self, learnt: _Learnt, x: Floats, jacobians: Floats) -> Bools:
-        """Learn from the step to these points. Returns those at which differences are due."""
+        """Learn from the step to these points, and mark those at which differences are due.
+
+        For a step s that changes an element's gradient by y, its Hessian H misses by the residual r = y − Hs.
+        The symmetric rank-one update then adds rrᵀ / rᵀs.
+        """
         learnt.sizes = np.fmax(learnt.sizes, np.abs(x))
         steps, changes = x - learnt.x, jacobians - learnt.jacobians
         learnt.x, learnt.jacobians = x, jacobians
@@ -131,6 +141,7 @@ class QuasiNewton:
         return is_due
 
     def _take_differences(self, learnt: _Learnt, point: int) -> None:
+        """Estimate every element's Hessian at one point afresh, from differences of the Jacobian."""
         x, sizes = learnt.x[point], learnt.sizes[point]
         learnt.anchors[point] = x
         differences = partial(rough_slopes, sizes=np.where(sizes > 0, sizes, 1.0)) if is_solving() else slopes
@@ -151,7 +162,10 @@ class QuasiNewton:
 
     @cached_property
     def _colours(self) -> Ints:
-        """Inputs that share no element are moved together (Curtis, Powell and Reid, 1974). Others get -1."""
+        """A colour for each input, such that no element has two inputs of one colour. An unread one has -1.
+
+        The inputs of one colour can then be moved together (Curtis, Powell and Reid, 1974).
+        """
         rows, columns = self.pattern
         starts, colours = rows.searchsorted(np.arange(self._n_inputs + 1)), np.full(self._n_inputs, -1)
         for row in distinct(rows).tolist():
@@ -165,10 +179,11 @@ def _picked(jacobian: Jacobian, entries: Ints, x: Floats) -> Floats:
 
 
 def _elements_of_entries(jacobian: Jacobian, pattern: Sparsity, x: Floats) -> Ints:
-    """A label for each entry. One that no other input moves is an element by itself, if its output is wide.
+    """Label each entry of the Jacobian with its element. Usually that is its output.
 
-    A linear or separable objective of thousands of inputs then needs no dense matrix. Any two inputs differ
-    in a bit of their numbers, so moving those with and without each bit tries every pair.
+    In a wide output, an entry that no other input moves is an element by itself. A linear or separable
+    objective of thousands of inputs then needs no dense matrix. Any two inputs differ in a bit of their
+    numbers, so moving those with and without each bit tries every pair.
     """
     rows, columns = pattern
     is_alone = np.bincount(rows)[rows] > _WIDE
@@ -186,6 +201,7 @@ def _elements_of_entries(jacobian: Jacobian, pattern: Sparsity, x: Floats) -> In
 
 
 def _by_width(labels: Ints, pattern: Sparsity) -> Iterator[_Elements]:
+    """Yield the elements in groups that have the same number of inputs."""
     order = labels.argsort(kind="stable")
     _, starts, widths = np.unique(labels[order], return_index=True, return_counts=True)
     for width, members in groups(widths):

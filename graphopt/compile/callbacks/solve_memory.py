@@ -12,6 +12,8 @@ from typing import Any
 
 @dataclass
 class SolveMemory:
+    """What one solve remembers."""
+
     #: Each owner's notes, such as the last point that it has evaluated.
     notes: dict[Any, Any] = field(default_factory=dict)
     #: Why a function was last found to be undefined, as a clause for a message.
@@ -22,7 +24,7 @@ _current: ContextVar[SolveMemory | None] = ContextVar("solve_memory", default=No
 
 
 def solve_memory() -> SolveMemory:
-    """That of the running solve. Outside one it is blank at each call, so that nothing is remembered."""
+    """Return the running solve's memory. Outside a solve it is new at each call, so nothing is remembered."""
     return _current.get() or SolveMemory()
 
 
@@ -32,6 +34,7 @@ def is_solving() -> bool:
 
 @contextmanager
 def remembering(memory: SolveMemory) -> Iterator[None]:
+    """Make this the memory of the solve that runs within the block."""
     token = _current.set(memory)
     try:
         yield

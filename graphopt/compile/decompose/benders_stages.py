@@ -1,5 +1,6 @@
 """Arranges a linear graph as a tree of stages, each of which reads only its parent's variables."""
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -18,20 +19,25 @@ _NONE = np.empty(0, int)
 
 
 def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[TreeStage]:
-    """`labels` gives the vertex of each of the graph's nodes, and `root` is one of those."""
+    """Return the stages of a linear graph, with the root first and each stage after its parent.
+
+    A *vertex* is a part that is never divided, such as a local node or a subgraph.
+
+    Args:
+        linear: The graph.
+        labels: The vertex of each of the graph's nodes.
+        root: The vertex that the user chose as the root, or None.
+    """
     nodes, comm, program = linear.nodes, linear.comm, linear.program
     count = max(int(labels.max(initial=0)), root or 0) + 1
     # Any further nodes hold the totals and the stand-ins of sets of scenarios.
     are_sets_joined = len(nodes.sizes) > len(labels)
     of_columns = np.append(labels, np.full(len(nodes.sizes) - len(labels), count))[nodes.node_of]
-    linked = [
-        of_columns[targets].tolist()
-        for part in comm.gather(
-            [t[: len(g.targets), 0] for g, t in zip(linear.groups, linear.targets, strict=True)]
-        )
-        for targets in part
-        if len(targets)
+    own_targets = [
+        targets[: len(group.targets), 0] for group, targets in zip(linear.groups, linear.targets, strict=True)
     ]
+    # For each group of scenarios on any rank, the vertices that it is linked to.
+    linked = [of_columns[each].tolist() for part in comm.gather(own_targets) for each in part if len(each)]
     if are_sets_joined:
         of_columns = _with_scenarios(linear, of_columns, count)
         count, n_rows = int(of_columns.max()) + 1, len(program.row_lower)
@@ -50,16 +56,7 @@ def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[TreeS
     )
     edges = incidence[np.diff(incidence.indptr) > 1]
     if root is None:
-        integers = nodes.source.integers
-        # Of an integer and its copies, the original is the one with most links.
-        degrees = np.bincount(edges.indices, minlength=count)[of_columns[integers]]
-        root = (
-            of_columns[integers[degrees.argmax()]]
-            if len(integers)
-            else linked[0][0]
-            if linked
-            else _hub(edges)
-        )
+        root = _default_root(edges, of_columns[nodes.source.integers], linked)
     stage_of, parents, depths = _bundled(*_tree(edges, int(vertex[root])))
     of_columns = stage_of[of_columns]
     with comm.together():
@@ -73,13 +70,28 @@ def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[TreeS
         TreeStage(parent, depth, index % comm.size, columns.get(index, _NONE), rows.get(index, _NONE))
         for index, (parent, depth) in enumerate(zip(parents, depths, strict=True))
     ]
-    if are_sets_joined:
-        return stages
-    mine = []
+    return stages if are_sets_joined else stages + _scenario_stages(linear, of_columns, depths)
+
+
+def _default_root(edges: scipy.sparse.csr_array, of_integers: Ints, linked: list[list[int]]) -> int:
+    """Choose the vertex with the integers, or else the one that scenarios are linked to, or else a hub."""
+    degrees = np.bincount(edges.indices, minlength=max(2, edges.shape[1]))
+    if len(of_integers):
+        # Of an integer and its copies, the original is the one with most links.
+        return int(of_integers[degrees[of_integers].argmax()])
+    if linked:
+        return linked[0][0]
+    # A hub has over twice as many links as any other vertex. Without one, the first will do.
+    return int(degrees.argmax()) if degrees.max() > 2 * np.sort(degrees)[-2] else 0
+
+
+def _scenario_stages(linear: LinearGraph, stage_of_column: Ints, depths: list[int]) -> list[TreeStage]:
+    """Return a stage for each bundle of scenarios. Those of other ranks come without columns and rows."""
+    comm, mine, stages = linear.comm, [], []
     for index, (group, targets) in enumerate(zip(linear.groups, linear.targets, strict=True)):
-        parent = int(of_columns[targets[0, 0]]) if len(targets) else 0
+        parent = int(stage_of_column[targets[0, 0]]) if len(targets) else 0
         n_lanes = len(group.scenarios)
-        n_bundles = min(n_lanes, -(-_MOST_LEAVES * n_lanes // len(group.owner)))
+        n_bundles = min(n_lanes, math.ceil(_MOST_LEAVES * n_lanes / len(group.owner)))
         parts = (
             np.array_split(places, n_bundles, axis=1)
             for places in (linear.columns(index), linear.rows(index))
@@ -94,9 +106,10 @@ def stages_of(linear: LinearGraph, labels: Ints, root: int | None) -> list[TreeS
 
 
 def _with_scenarios(linear: LinearGraph, of_nodes: Ints, joint: int) -> Ints:
-    """A vertex for every column, where one rank holds all the scenarios. New ones are numbered from `joint`.
+    """Return a vertex for every column, the scenarios' included. One rank must hold them all.
 
-    A total joins all the scenarios of a set, and through them their ancestors, so those share one vertex.
+    The new vertices are numbered from `joint`. A total joins all the scenarios of a set, and through them
+    their ancestors, so those share that one vertex.
     """
     labels = np.append(of_nodes, np.zeros(len(linear.program.cost) - len(of_nodes), int))
     summed = {each for group in linear.groups if group.sums for each in group.owner.lineage}
@@ -119,7 +132,7 @@ def _with_scenarios(linear: LinearGraph, of_nodes: Ints, joint: int) -> Ints:
 
 
 def _check_integers(linear: LinearGraph, of_root: Ints) -> None:
-    """Each integer must be in the root, or else be made equal by links to a variable that is."""
+    """Raise `ModelError` unless each integer is in the root, or is linked to equal a variable that is."""
     program = linear.program
     in_root = np.zeros(len(program.cost), bool)
     in_root[of_root] = True
@@ -131,19 +144,14 @@ def _check_integers(linear: LinearGraph, of_root: Ints) -> None:
         )
 
 
-def _hub(edges: scipy.sparse.csr_array) -> int:
-    """The vertex that has many more links than any other, or else the first."""
-    degrees = np.bincount(edges.indices, minlength=2)
-    return int(degrees.argmax()) if degrees.max() > 2 * np.sort(degrees)[-2] else 0
-
-
 def _tree(edges: scipy.sparse.csr_array, root: int) -> tuple[Ints, list[int], list[int]]:
-    """Each vertex's stage, and each stage's parent and depth.
+    """Return each vertex's stage, and each stage's parent and depth.
 
     Vertices at one distance from the root share a stage if a link or a path through deeper ones joins them.
     In a tree, none do.
     """
     count = edges.shape[1]
+    # This graph has a point for each vertex and for each edge, so a link is two steps long.
     both: Any = (
         scipy.sparse.block_array([[None, edges.T], [edges, None]], format="csr")
         if edges.shape[0]
@@ -161,6 +169,7 @@ def _tree(edges: scipy.sparse.csr_array, root: int) -> tuple[Ints, list[int], li
         joins[top].append(ends.tolist())
         joins[top + 1].append(ends[levels[ends] > top].tolist())
 
+    # From the deepest level up, merge what is joined. A stage is known by its first vertex, its *leader*.
     joined = scipy.cluster.hierarchy.DisjointSet(range(count))
     leaders, parent_of = np.empty(count, int), {root: -1}
     deeper: list[int] = []
@@ -179,6 +188,7 @@ def _tree(edges: scipy.sparse.csr_array, root: int) -> tuple[Ints, list[int], li
 
 
 def _bundled(stage_of: Ints, parents: list[int], depths: list[int]) -> tuple[Ints, list[int], list[int]]:
+    """Merge the leaves of each stage into at most `_MOST_LEAVES` bundles. The form is that of `_tree`."""
     leaders, above = np.arange(len(parents)), np.array(parents)
     leaves = np.setdiff1d(leaders, above)
     for _, members in groups(above[leaves]):

@@ -24,16 +24,15 @@ _DETAIL = "a big M is so large that it rounds away the other constants in its ro
 
 
 def solve_exactly(linear: LinearGraph, solve: Callable[[LinearProgram], Result]) -> Result:
-    """Solve, and again with the integers fixed if their rows had lost digits. It is collective."""
+    """Solve, and solve again with the integers fixed if their rows had lost digits. It is collective."""
     program, result = linear.program, solve(linear.program)
     if result.status not in SOLVED or not program.has_integers:
         return result
     x, bounds = result.x, _finite_bounds(program)
     others = program.magnitudes @ np.where(program.whole, 0.0, np.abs(x))
     is_mixed = (program.magnitudes @ program.whole > 0) & (program.magnitudes @ ~program.whole > 0)
-    if not program.comm.any(
-        bool((is_mixed & (np.spacing(np.abs(bounds)) > _HARMLESS * others) & (bounds != 0)).any())
-    ):
+    may_be_off = is_mixed & (np.spacing(np.abs(bounds)) > _HARMLESS * others) & (bounds != 0)
+    if not program.comm.any(bool(may_be_off.any())):
         return result
     fixed = linear.with_integers_at(x).program
     exact = _finite_bounds(fixed)
@@ -55,6 +54,6 @@ def solve_exactly(linear: LinearGraph, solve: Callable[[LinearProgram], Result])
 
 
 def _finite_bounds(program: LinearProgram) -> Floats:
-    """Each row's lower and upper bound, with zero for none."""
+    """Return the rows' lower bounds above their upper ones, with zero where there is none."""
     bounds = np.array([program.row_lower, program.row_upper])
     return np.where(np.isfinite(bounds), bounds, 0.0)

@@ -33,14 +33,12 @@ class LinearGraph:
         self.nodes, self.groups, self.comm = nodes, groups, comm
         self._sources = [nodes.source, *(group.source for group in groups)]
         sizes = [source.arrays.lower.size for source in self._sources]
-        #: Where each source's columns begin, and where its rows do and then its links.
+        #: Where each source's columns begin.
         self._columns: Ints = np.cumsum([0, *sizes])
         sizes = [nodes.source.arrays.row_lower.size, 0]
-        sizes += [
-            size
-            for g in groups
-            for size in (g.source.arrays.row_lower.size, g.linked.size * len(g.scenarios))
-        ]
+        for group in groups:
+            sizes += group.source.arrays.row_lower.size, group.linked.size * len(group.scenarios)
+        #: Where each source's rows begin, and then its links. The nodes' links count among their rows.
         self._rows: Ints = np.cumsum([0, *sizes])
         with comm.together():
             #: For each group, the nodes' variables that it is linked to.
@@ -49,39 +47,13 @@ class LinearGraph:
         #: For each group, the nodes' rows that its last rows add to. With any, one rank holds all the lanes.
         self._sums = [sum_rows_of(group, nodes) for group in groups]
         conflicts = [conflict for piece in pieces for conflict in piece.conflicts]
+        #: Why the graph is plainly infeasible, if it is.
         self.conflict = next((found[0] for found in comm.gather(conflicts) if found), None)
 
-        entries, row_bounds = [], []
-        for index, piece in enumerate(pieces):
-            rows, columns, slopes = piece.entries
-            places = np.arange(*self._rows[2 * index : 2 * index + 2]).reshape(piece.offsets.shape)
-            if index:
-                places[groups[index - 1].summed] = self._sums[index - 1][:, None]
-            entries.append((places.ravel()[rows], self._columns[index] + columns, slopes))
-            row_bounds.append(piece.row_bounds)
-            if index:
-                ties = np.arange(self._rows[2 * index + 1], self._rows[2 * index + 2])
-                group, ones = groups[index - 1], np.ones(len(ties))
-                copies = self.columns(index - 1)[group.linked]
-                entries.append((ties, copies.ravel(), ones))
-                entries.append((ties, np.broadcast_to(self.targets[index - 1], copies.shape).ravel(), -ones))
-                row_bounds.append(np.zeros((2, len(ties))))
-        rows, columns, slopes = map(np.concatenate, zip(*entries, strict=True))
-        row_lower, row_upper = np.hstack(row_bounds)
-        constants = pieces[0].offsets[:, 0].copy()
-        for group, piece, sums in zip(groups, pieces[1:], self._sums, strict=True):
-            constants[sums] += piece.offsets[group.summed].sum(axis=1)
-            row_lower[sums] = row_upper[sums] = -constants[sums]
-        lower, upper, integer = (
-            np.concatenate(part, axis=None)
-            for part in zip(
-                *(
-                    (s.arrays.lower, s.arrays.upper, p.integer)
-                    for s, p in zip(self._sources, pieces, strict=True)
-                ),
-                strict=True,
-            )
-        )
+        matrix, row_lower, row_upper = self._joined_rows(pieces)
+        lower = np.concatenate([source.arrays.lower for source in self._sources], axis=None)
+        upper = np.concatenate([source.arrays.upper for source in self._sources], axis=None)
+        integer = np.concatenate([piece.integer for piece in pieces], axis=None)
         # A variable of the nodes is an integer if a copy of it is.
         whole = [
             targets[np.isin(group.linked, group.source.integers)]
@@ -91,7 +63,7 @@ class LinearGraph:
         self.program = LinearProgram(
             np.concatenate([piece.cost for piece in pieces]),
             pieces[0].offset + comm.sum(sum(piece.offset for piece in pieces[1:])),
-            scipy.sparse.csr_array((slopes, (rows, columns)), (self._rows[-1], self._columns[-1])),
+            matrix,
             lower,
             np.maximum(lower, upper),
             row_lower,
@@ -101,14 +73,43 @@ class LinearGraph:
             comm,
         )
 
+    def _joined_rows(self, pieces: list[_SourceProgram]) -> tuple[scipy.sparse.csr_array, Floats, Floats]:
+        """Return the whole matrix, with the scenarios' links and totals, and the bounds of its rows."""
+        of_nodes, *of_groups = pieces
+        entries, row_bounds = [of_nodes.entries], [of_nodes.row_bounds]
+        for index, (group, piece) in enumerate(zip(self.groups, of_groups, strict=True)):
+            first_row, first_link, end = self._rows[2 * index + 2 : 2 * index + 5]
+            rows, columns, slopes = piece.entries
+            places = np.arange(first_row, first_link).reshape(piece.offsets.shape)
+            places[group.summed] = self._sums[index][:, None]
+            entries.append((places.ravel()[rows], self._columns[index + 1] + columns, slopes))
+            # Each link is the row: copy − target = 0.
+            links, ones = np.arange(first_link, end), np.ones(end - first_link)
+            copies = self.columns(index)[group.linked]
+            entries.append((links, copies.ravel(), ones))
+            entries.append((links, np.broadcast_to(self.targets[index], copies.shape).ravel(), -ones))
+            row_bounds += piece.row_bounds, np.zeros((2, len(links)))
+        rows, columns, slopes = map(np.concatenate, zip(*entries, strict=True))
+        row_lower, row_upper = np.hstack(row_bounds)
+        # A total's row is held at zero, with the constants of all its shares moved to the bounds.
+        constants = of_nodes.offsets[:, 0].copy()
+        for group, piece, sums in zip(self.groups, of_groups, self._sums, strict=True):
+            constants[sums] += piece.offsets[group.summed].sum(axis=1)
+            row_lower[sums] = row_upper[sums] = -constants[sums]
+        return (
+            scipy.sparse.csr_array((slopes, (rows, columns)), (self._rows[-1], self._columns[-1])),
+            row_lower,
+            row_upper,
+        )
+
     @cached_property
     def initial_values(self) -> Floats:
-        """Zero where there are none."""
+        """The starting value of each column, or zero where the model gives none."""
         values = [source.arrays.initial_values for source in self._sources]
         return np.asarray(np.nan_to_num(np.concatenate(values, axis=None)))
 
     def variable(self, column: int) -> Any:
-        """For a scenario, that of its template."""
+        """Return the Pyomo variable of a column. For a scenario, it is that of the template."""
         source, place, _ = self._origin(column)
         return source.variables[place]
 
@@ -117,13 +118,13 @@ class LinearGraph:
         return source.describe(source.variables[place], lane)
 
     def _origin(self, column: int) -> tuple[Source, int, int]:
-        """The source of a column, and its variable and lane there."""
+        """Return the source of a column, and its variable and lane there."""
         index = int(np.searchsorted(self._columns, column, "right")) - 1
         source = self._sources[index]
         return source, *divmod(int(column - self._columns[index]), source.arrays.lanes)
 
     def with_integers_at(self, x: Floats) -> LinearGraph:
-        """With the integers and their copies fixed, and the same columns and rows."""
+        """Return the graph with the same columns and rows, but the integers and their copies fixed at x."""
         sources = []
         for source, start, end in zip(self._sources, self._columns, self._columns[1:], strict=False):
             arrays = source.arrays
@@ -137,11 +138,11 @@ class LinearGraph:
         return LinearGraph(replace(self.nodes, source=sources[0]), groups, self.comm)
 
     def columns(self, group: int) -> Ints:
-        """By variable and lane."""
+        """Return a group's columns, by variable and lane."""
         return np.arange(*self._columns[group + 1 : group + 3]).reshape(-1, len(self.groups[group].scenarios))
 
     def rows(self, group: int) -> Ints:
-        """By row or link, and lane."""
+        """Return a group's rows and then its links, with a column for each lane."""
         span = self._rows[2 * group + 2], self._rows[2 * group + 4]
         return np.arange(*span).reshape(-1, len(self.groups[group].scenarios))
 
@@ -149,9 +150,11 @@ class LinearGraph:
         return x[: self._columns[1]]
 
     def values(self, x: Floats) -> list[Floats]:
+        """Divide a solution into a matrix for each group, and last a column for the nodes."""
         return [*(x[self.columns(index)] for index in range(len(self.groups))), self.node_values(x)[:, None]]
 
     def multipliers(self, y: Floats) -> Multipliers:
+        """Divide the rows' multipliers likewise, with those of the scenarios' links apart."""
         parts = [
             part.reshape(-1, self._sources[index // 2].arrays.lanes)
             for index, part in enumerate(np.split(y.copy(), self._rows[1:-1]))
@@ -161,7 +164,7 @@ class LinearGraph:
         return Multipliers([*parts[2::2], parts[0]], parts[3::2])
 
     def measures(self, x: Floats) -> tuple[float, float]:
-        """The objective and the largest violation."""
+        """Return the objective and the largest violation, of a row or of a whole number."""
         program, point = self.program, LinearPoint(self.program, x)
         errors = excess(point.constraints, program.row_lower, program.row_upper)
         return point.objective, self.comm.norm(np.append(errors, (x - x.round())[program.integer]))
@@ -175,12 +178,11 @@ class _SourceProgram:
         arrays, lanes = source.arrays, source.arrays.lanes
         free = np.flatnonzero((arrays.lower < arrays.upper).any(axis=1))
         rows = np.arange(arrays.structure.n_rows)
-        part = Cutout(arrays.structure, free, positions(free, arrays.structure.n_variables), rows, rows).of(
-            arrays
-        )
-        _check_linear(
-            source, part.structure.model.jacobian_sparsity.rows[~part.structure.model.constant_entries]
-        )
+        columns = positions(free, arrays.structure.n_variables)
+        part = Cutout(arrays.structure, free, columns, rows, rows).of(arrays)
+        model = part.structure.model
+        _check_linear(source, model.jacobian_sparsity.rows[~model.constant_entries])
+        # A branch on a free variable is not linear, even if both of its sides have constant slopes.
         branching = [
             item for item in part.structure.terms if any(step[0] == "if" for step in item.shape.steps)
         ]
@@ -219,6 +221,7 @@ class _SourceProgram:
 
 
 def _check_linear(source: Source, rows: Ints) -> None:
+    """Raise `ModelError` about the first of these rows, which are not linear, if there are any."""
     if len(rows):
         text = f"{source.describe(source.rows[rows[0]], 0)} is not linear"
         if len(source.integers):

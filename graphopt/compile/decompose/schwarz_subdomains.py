@@ -1,7 +1,8 @@
-"""The overlapping subproblems of Schwarz's method, cut from the nodes' arrays.
+"""The overlapping subproblems of Schwarz's method (Shin, Zavala and Anitescu), cut from the nodes' arrays.
 
-Variables outside a subproblem are fixed. A link that leaves it is made elastic: its body becomes c − e, and e
-costs y·e + penalty·e²/2, where y is the link's multiplier. That is its augmented Lagrangian, for any bounds.
+Variables outside a subproblem are fixed. A link that leaves it is made elastic: its body c becomes c − e, and
+the new variable e costs y·e + penalty·e²/2, where y is the link's multiplier. That is the link's augmented
+Lagrangian, for any bounds.
 """
 
 from dataclasses import replace
@@ -25,10 +26,11 @@ from ..reading.nodes import Nodes
 from ..reading.read import ScalingFactors
 from .whole_graph import WholeGraph
 
-# For a subproblem. One that needs more is better widened.
+# A subproblem gets this many iterations. One that needs more is better widened.
 _MOST_ITERATIONS = 300
+#: The term −e. In a shape, ~i is input i, and i is the result of step i.
 _MINUS = Shape((("neg", ~0),), (0,), 1)
-#: Of e, y and half the penalty.
+#: The term y·e + h·e², whose inputs are e, y and h, which is half the penalty.
 _PRICE = Shape((("*", ~1, ~0), (("**", 2.0), ~0), ("*", ~2, 1), ("+", 0, 2)), (3,), 3)
 
 
@@ -55,7 +57,7 @@ class Subdomains:
             ends.append(nodes.node_of[free[item.leaves[chosen]]])
             edges.append(np.broadcast_to(edge, chosen.shape)[chosen])
         places = np.concatenate(edges), np.concatenate(ends)
-        #: Edges by nodes.
+        #: It has a row for each edge, and a column for each node.
         self.incidence = scipy.sparse.csr_array(
             (np.ones(len(places[0])), places), (n_edges, len(nodes.sizes))
         )
@@ -74,19 +76,27 @@ class Subdomains:
         self._sizes: list[int] = []
 
     def growth(self, overlap: int) -> float:
+        """Return the widened parts' total size, as a multiple of the graph's number of nodes."""
         widened = (self._widened(self._labels == part, overlap) for part in np.unique(self._labels))
         return sum(float(inside.mean()) for inside in widened)
 
     def cover(self, overlap: int, penalty: float) -> bool:
+        """Widen the parts by so many links, and build this rank's subproblems.
+
+        Returns:
+            Whether widening has reached its end, so that the one subproblem is now the whole graph.
+        """
         parts = np.unique(self._labels).tolist()
         insides = [self._widened(self._labels == part, overlap) for part in parts]
         sizes, before = [int(inside.sum()) for inside in insides], self._sizes
         self._sizes, nodes = sizes, self._nodes
-        if whole := sizes == before or max(sizes) == len(self._labels):
+        whole = sizes == before or max(sizes) == len(self._labels)
+        if whole:
             self.assign(np.zeros(len(self._labels), int))
             parts, insides = [0], [np.ones(len(self._labels), bool)]
         of_rows = np.concatenate([self._labels[nodes.node_of_row], self._link_labels])
         penalties = penalty * self.units.objective / self.units.rows**2
+        #: This rank's subproblems, each with the variables and the rows that it has the last word on.
         self._mine = [
             (
                 _Subproblem(nodes, self._links, inside, penalties),
@@ -99,6 +109,7 @@ class Subdomains:
         return whole
 
     def _widened(self, inside: Bools, distance: int) -> Bools:
+        """Mark the nodes that are at most so many edges from those inside."""
         for _ in range(distance):
             before, inside = inside, inside | (np.asarray(self.incidence.T @ (self.incidence @ inside)) > 0)
             if np.array_equal(before, inside):
@@ -106,18 +117,16 @@ class Subdomains:
         return inside
 
     def start(self) -> tuple[Floats, Floats]:
+        """Return the first values and multipliers."""
         arrays = self._nodes.source.arrays
-        return np.clip(np.nan_to_num(arrays.initial_values), arrays.lower, arrays.upper)[:, 0], np.zeros(
-            arrays.structure.n_rows
-        )
+        x = np.clip(np.nan_to_num(arrays.initial_values), arrays.lower, arrays.upper)[:, 0]
+        return x, np.zeros(arrays.structure.n_rows)
 
     def sweep(self, x: Floats, y: Floats) -> Result:
+        """Solve every subproblem from the values x and multipliers y, and join their own parts."""
         arrays = self._nodes.source.arrays
-        x, new_x, new_y = (
-            np.clip(x, arrays.lower[:, 0], arrays.upper[:, 0]),
-            np.zeros(len(x)),
-            np.zeros(len(y)),
-        )
+        x = np.clip(x, arrays.lower[:, 0], arrays.upper[:, 0])
+        new_x, new_y = np.zeros(len(x)), np.zeros(len(y))
         if self.conflict:
             return Result(Status.INFEASIBLE, x, y)
         results = []
@@ -137,7 +146,7 @@ class Subdomains:
 
 
 class _Subproblem:
-    """Its variables are the nodes', those outside that it reads, and the elastic ones."""
+    """One widened part. Its variables are its nodes', those outside that it reads, and the elastic ones."""
 
     def __init__(self, nodes: Nodes, links: scipy.sparse.csr_array, inside: Bools, penalties: Floats) -> None:
         source, structure = nodes.source, nodes.source.arrays.structure
@@ -146,15 +155,11 @@ class _Subproblem:
             [inside[nodes.node_of_row], touched, np.ones(structure.n_rows - nodes.end_of_links, bool)]
         )
         is_own = np.append(own, np.zeros(structure.n_constants, bool))
-        terms = [
-            item.take(
-                np.flatnonzero(
-                    chosen[item.rows[0]]
-                    & ((item.rows[0] < nodes.end_of_links) | is_own[item.leaves].any(axis=0))
-                )
-            )
-            for item in structure.terms
-        ]
+        terms = []
+        for item in structure.terms:
+            # Of an objective that spans nodes, only the terms that read this part's variables matter.
+            matters = (item.rows[0] < nodes.end_of_links) | is_own[item.leaves].any(axis=0)
+            terms.append(item.take(np.flatnonzero(chosen[item.rows[0]] & matters)))
         used = distinct(np.flatnonzero(own), *(item.leaves for item in terms))
         variables, data, literals = np.split(
             used, np.searchsorted(used, np.cumsum([structure.n_variables, structure.n_data]))
@@ -164,6 +169,8 @@ class _Subproblem:
         self._rows = np.flatnonzero(chosen)
         self._elastic = nodes.first_link + np.flatnonzero(touched & (links @ ~inside > 0))
 
+        # The new leaves are: n variables, k elastic ones, their k multipliers, the data, the literals, and
+        # half of each penalty. The m rows are followed by one for the elastic variables' cost.
         n, m, k = len(variables), len(self._rows), len(self._elastic)
         leaves, places = np.empty(len(is_own), int), positions(self._rows, structure.n_rows)
         leaves[self._variables], leaves[data] = np.arange(n), n + 2 * k + np.arange(len(data))
@@ -203,15 +210,15 @@ class _Subproblem:
             np.append(nodes.has_literal_bounds[self._rows], True),
         )
         self._compiled: CompiledGraph | None = None
+        #: The values, the multipliers and the solver's analysis from the last sweep, for a warm start.
         self._last: tuple[Floats, list[Floats], object] | None = None
 
     def solve(self, x: Floats, y: Floats, solver: Solver, max_iter: float) -> Result:
-        """The result has the graph's variables and rows."""
+        """Solve with the rest of the graph held at x and y. The result has the graph's variables and rows."""
         whole, k, outside = self._whole, len(self._elastic), slice(len(self._own), len(self._variables))
         # Where the graph gives no initial value and none has been found, the solver chooses one.
-        initial_values = np.where(np.isnan(whole.initial_values[:, 0]) & ~y.any(), np.nan, x)[
-            self._variables, None
-        ]
+        is_unknown = np.isnan(whole.initial_values[:, 0]) & ~y.any()
+        initial_values = np.where(is_unknown, np.nan, x)[self._variables, None]
         arrays = ModelArrays(
             self._structure,
             self._last[0] if self._last else _padded(initial_values, k, 0.0),

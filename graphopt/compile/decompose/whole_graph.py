@@ -21,7 +21,10 @@ from ..reading.read import Source
 
 
 class WholeGraph:
-    """Its methods take vectors with all the source's variables and rows. Every rank has the whole."""
+    """The whole graph as one NLP, which every rank has.
+
+    Its methods take vectors with all the source's variables and rows.
+    """
 
     def __init__(self, source: Source) -> None:
         arrays, structure = source.arrays, source.arrays.structure
@@ -52,22 +55,22 @@ class WholeGraph:
 
     @cached_property
     def units(self) -> Units:
-        """Ones, if the model's own units are near the natural ones."""
-        (variables, rows), (natural, cost) = (
-            map(np.ones, self._sizes),
-            (self._conditioning.units, self._conditioning.cost),
-        )
+        """The natural units of the model, or ones if its own units are near those."""
+        variables, rows = map(np.ones, self._sizes)
+        natural, cost = self._conditioning.units, self._conditioning.cost
         if natural is not None:
             variables[self._free], rows[self._rows] = natural.variables, natural.rows
         is_modest = natural is None and 1 / COMFORTABLE < cost < COMFORTABLE
         return Units(variables, rows, 1.0 if is_modest or not cost else cost)
 
     def measure(self, x: Floats, y: Floats, tolerance: float) -> SchwarzErrors:
+        """Judge the values x and the multipliers y by the whole graph's optimality conditions."""
         point, conditioning = Point(self._nlp, x[self._free]), self._conditioning
         judgement = Judgement(point, y[self._rows], conditioning.sizes, tolerance, conditioning.cost)
         return SchwarzErrors(point.objective, point.violation, judgement.errors())
 
     def confirm(self, claim: Result, solver: Solver) -> Result:
+        """Put an answer through the check, and let the solver repair it on the whole graph if it fails."""
         x, y = claim.x.copy(), claim.multipliers.copy()
         monitor = Monitor(self._nlp.comm, solver.max_iter, solver.time_limit)
         claim = replace(claim, x=x[self._free], multipliers=y[self._rows])

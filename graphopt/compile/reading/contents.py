@@ -19,7 +19,7 @@ class Holder(ScalarBlock):  # type: ignore[misc]
 
 
 class Contents:
-    """A block's own variables and mutable parameters, and its active components of other kinds."""
+    """A block's own variables and mutable parameters, and its active components of other kinds, as lists."""
 
     __slots__ = ("constraints", "objectives", "others", "parameters", "suffixes", "variables")
 
@@ -27,10 +27,10 @@ class Contents:
         self.variables: list[Any] = []
         self.constraints: list[Any] = []
         self.objectives: list[Any] = []
-        #: Whole components, unlike the members above.
+        #: The lists above have scalar members, and those from here on have whole components.
         self.parameters: list[Any] = []
         self.suffixes: list[Any] = []
-        #: What no nonlinear program can hold.
+        #: What no nonlinear program can hold, such as SOS constraints and disjunctions.
         self.others: list[Any] = []
         if self._collect(block, active=True, owned=True):
             # A reference can show a row twice.
@@ -39,7 +39,13 @@ class Contents:
             )
 
     def _collect(self, block: Any, active: bool, owned: bool) -> bool:
-        """Returns whether a reference was followed. That lends rows, but not variables."""
+        """List the components of a block and of those in it. Return whether a reference was followed.
+
+        Args:
+            block: The block.
+            active: Whether all the blocks above it are active. If not, its rows do not count.
+            owned: False if it was reached through a reference, which lends rows but not variables.
+        """
         active, followed = active and block.active, False
         for component in block.component_map().values():
             role = _role(component.ctype)
@@ -62,8 +68,8 @@ class Contents:
                 if active and component.active:
                     self.suffixes.append(component)
             elif role is not None and not (role == "undiscretised" and _is_complete_integral(component)):
-                if role == "undiscretised":
-                    self.variables += component.values() if owned and isinstance(component, pyo.Var) else ()
+                if role == "undiscretised" and owned and isinstance(component, pyo.Var):
+                    self.variables += component.values()
                 if active and (role == "undiscretised" or (role == "others" and _is_active(component))):
                     self.others.append(component)
                 if isinstance(component, pyo.Block):
@@ -86,7 +92,10 @@ def _is_active(component: Any) -> bool:
 
 
 def _is_complete_integral(component: Any) -> bool:
-    """One that is declared after the discretisation keeps its type, though it sums over all the points."""
+    """Return whether this is an `Integral` that was declared after the discretisation.
+
+    Such a one keeps its type, though it already sums over all the points.
+    """
     return (
         component.ctype is Integral
         and "scheme" in component.get_continuousset().get_discretization_info()
@@ -96,6 +105,7 @@ def _is_complete_integral(component: Any) -> bool:
 
 @cache
 def _role(ctype: type) -> str | None:
+    """Say which list a type of component belongs in, or None if a solve ignores it."""
     # Discretising gives these two the types of a variable and of an expression.
     if ctype in (DerivativeVar, Integral):
         return "undiscretised"
@@ -109,6 +119,7 @@ def _role(ctype: type) -> str | None:
 
 
 def refuse(others: Iterable[Any], allowed: tuple[Any, ...] = ()) -> None:
+    """Raise `ModelError` for the first of a block's `others` whose type is not allowed."""
     for component in others:
         if _role(component.ctype) == "undiscretised":
             raise ModelError(

@@ -25,7 +25,10 @@ _VARIABLES_PER_SUM = 4
 
 
 class Lifting:
-    """The new variables come last. Each new row follows the row that it serves, or else the last link."""
+    """The map between a model and its lifted form.
+
+    The new variables come last. Each new row follows the row that it serves, or else the last link.
+    """
 
     def __init__(self, nodes: Nodes, parts: Lifted) -> None:
         source, structure = nodes.source, nodes.source.arrays.structure
@@ -34,9 +37,9 @@ class Lifting:
         plain = [item for item in parts.terms if not item.shape.has_calls]
         self._model = ChainedBlock(structure.whole_block(n, m), parts._replace(terms=plain))
         self._calls = replace(structure, terms=[item for item in structure.terms if item.shape.has_calls])
-        order = np.append(np.arange(m), np.minimum(parts.served, nodes.end_of_links - 0.5)).argsort(
-            kind="stable"
-        )
+        # The half puts the rows that serve the graph's objectives between the last link and those objectives.
+        ranks = np.append(np.arange(m), np.minimum(parts.served, nodes.end_of_links - 0.5))
+        order = ranks.argsort(kind="stable")
         places = positions(order, m + count)
         #: Where the model's own rows are, and the row that each row is or serves.
         self._own_rows, self._origins = places[:m], np.append(np.arange(m), parts.served)[order]
@@ -50,7 +53,7 @@ class Lifting:
         self._homes = np.append(nodes.node_of_row, np.zeros(m - nodes.first_link, int))[parts.served]
 
     def nodes(self, nodes: Nodes) -> Nodes:
-        """The lifted model, with the present numbers of these nodes."""
+        """Return the lifted model, with the present numbers of these nodes."""
         source, arrays = nodes.source, nodes.source.arrays
         unbounded = np.full((len(self._homes), 1), np.inf)
         lifted_arrays = ModelArrays(
@@ -79,7 +82,7 @@ class Lifting:
         )
 
     def _initial_values(self, arrays: ModelArrays) -> Floats:
-        """The model's values, and below them the sums at the point where a solve from there would start."""
+        """Return the model's initial values, and below them the sums at the solver's first point."""
         values = arrays.initial_values
         with np.errstate(all="ignore"):
             start = push_inside(np.nan_to_num(values), arrays.lower, arrays.upper)
@@ -87,7 +90,11 @@ class Lifting:
         return np.vstack([values, np.where(np.isfinite(sums), sums, np.nan)])
 
     def in_the_model(self, nodes: Nodes, lifted_values: Floats) -> tuple[float, float]:
-        """With the true sums for the new variables: the change of the objective, and the rows' violation."""
+        """Put the true sums in place of the new variables, and measure the model as the user wrote it.
+
+        Returns:
+            The change that this makes to the objective, and the largest violation of a row.
+        """
         source, arrays = nodes.source, nodes.source.arrays
         values = lifted_values[: arrays.structure.n_variables]
         rows = self._model.values(np.vstack([values, arrays.data]))[:-1]
@@ -95,15 +102,15 @@ class Lifting:
         with np.errstate(invalid="ignore"):
             called = self._calls.model.values(np.vstack([values, arrays.data]))[:-1]
             violations = excess(rows + called, arrays.row_lower, arrays.row_upper)[~source.is_objective]
-            return float((rows - lifted_rows)[source.is_objective].sum()), float(
-                abs(violations).max(initial=0)
-            )
+            change = (rows - lifted_rows)[source.is_objective].sum()
+            return float(change), float(abs(violations).max(initial=0))
 
     def of_own_rows(self, matrix: Floats) -> Floats:
+        """Return the rows of a matrix that belong to the model's own rows, and not to the new ones."""
         return matrix[self._own_rows]
 
     def _in_rows[T: np.generic](self, own: np.typing.NDArray[T]) -> np.typing.NDArray[T]:
-        """The new rows get zero."""
+        """Spread an array over the lifted model's rows. The new rows get zero."""
         extended = np.zeros((len(self._origins), *own.shape[1:]), own.dtype)
         extended[self._own_rows] = own
         return extended
@@ -113,7 +120,10 @@ _known: WeakKeyDictionary[ModelStructure, Lifting | None] = WeakKeyDictionary()
 
 
 def lifting_of(nodes: Nodes) -> Lifting | None:
-    """None if it would not pay, or if the user's scaling factors would say nothing of the new variables."""
+    """Return the lifting of these nodes, or None if it would not pay.
+
+    A model with scaling factors is not lifted, since those would say nothing of the new variables.
+    """
     structure = nodes.source.arrays.structure
     if nodes.source.scales or structure.n_variables < _DENSE_WIDTH:
         return None
@@ -124,6 +134,7 @@ def lifting_of(nodes: Nodes) -> Lifting | None:
 
 
 def _few_wide_sums(structure: ModelStructure) -> Lifted | None:
+    """Return the terms with their wide sums cut out, or None if those are too many to be worth it."""
     n = structure.n_variables
     wide = [
         item for item in structure.terms if item.shape.n_inputs >= _DENSE_WIDTH and not item.shape.has_calls

@@ -12,12 +12,18 @@ from ..expressions.block_model import CompiledBlock
 from ..expressions.chained_block import ChainedBlock, chained
 from ..expressions.shapes import Terms
 
+# Lanes are evaluated this many at a time, which bounds the memory that the inputs and derivatives take.
 _LANES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
 class ModelStructure:
-    """The terms' leaves are the variables, then the rows of data, then the `literals`."""
+    """A model's rows, as sums of terms.
+
+    The terms read *leaves*. These are numbered in order: the variables, then the rows of data, which may
+    differ between lanes and solves, and then the `literals`, which are the numbers written in the
+    expressions.
+    """
 
     terms: list[Terms]
     n_variables: int
@@ -31,21 +37,22 @@ class ModelStructure:
 
     @property
     def work(self) -> int:
-        """A measure of one lane's cost."""
+        """A measure of what it costs to evaluate one lane."""
         return self.n_variables + self.n_rows + sum(item.leaves.size for item in self.terms)
 
     @property
     def key(self) -> Hashable:
-        """Equal for equal structures."""
+        """A value that is equal for equal structures."""
         terms = tuple((item.shape, item.leaves.tobytes(), item.rows.tobytes()) for item in self.terms)
         return terms, self.n_variables, self.n_data, self.n_rows, self.literals.tobytes()
 
     @cached_property
     def model(self) -> BlockModel:
+        """The compiled functions and derivatives, with nothing in the border."""
         return self.bordered(self.n_variables, self.n_rows)
 
     def bordered(self, n_own_variables: int, n_own_rows: int) -> BlockModel:
-        """The model, with its later variables and rows in the border."""
+        """Compile the model, with the variables and rows after its own ones in the border."""
         sizes = n_own_variables, n_own_rows
         model = self._with_layers.get(sizes) or chained(self.whole_block(*sizes))
         if isinstance(model, ChainedBlock) and model.has_calls and not model.has_black_boxes:
@@ -54,26 +61,32 @@ class ModelStructure:
 
     @cached_property
     def _with_layers(self) -> dict[tuple[int, int], BlockModel]:
-        """Each batch with calls asks for a model of its own, but dense layers learn nothing and can share."""
+        """The compiled models whose only calls are dense layers. Those have no memory, and can be shared."""
         return {}
 
     def whole_block(self, n_own_variables: int, n_own_rows: int) -> CompiledBlock:
-        """As `bordered`, but with one tape for each shape, however wide it is."""
+        """Compile the model as `bordered` does, but with one tape for each shape, however wide it is."""
         sizes = self.n_data, self.n_variables, self.n_rows, n_own_variables, n_own_rows
         return CompiledBlock(self.terms, self.literals, *sizes)
 
     def opened(self, rows: tuple[int, ...]) -> tuple[BlockModel, Ints]:
-        """The model with some rows of data as its last variables, and the order of its data."""
+        """Turn some rows of data into the last variables, so that the model has derivatives by them.
+
+        Returns:
+            The compiled model, and the order in which it takes the rows of data.
+        """
         if rows not in self._opened:
-            order, n = np.append(rows, others(np.array(rows, int), self.n_data)).astype(int), self.n_variables
-            leaves = np.arange(n + self.n_constants)
-            leaves[n + order] = n + np.arange(self.n_data)
-            terms = [replace(item, leaves=leaves[item.leaves]) for item in self.terms]
-            structure = (
-                ModelStructure(terms, n + len(rows), self.n_data - len(rows), self.n_rows, self.literals)
-                if rows
-                else self
-            )
+            n = self.n_variables
+            order = np.append(rows, others(np.array(rows, int), self.n_data)).astype(int)
+            structure = self
+            if rows:
+                leaves = np.arange(n + self.n_constants)
+                leaves[n + order] = n + np.arange(self.n_data)
+                terms = [replace(item, leaves=leaves[item.leaves]) for item in self.terms]
+                structure = replace(
+                    self, terms=terms, n_variables=n + len(rows), n_data=self.n_data - len(rows)
+                )
+            # Only the last one is kept.
             self._opened.clear()
             self._opened[rows] = structure.model, order
         return self._opened[rows]
@@ -91,7 +104,11 @@ class ModelStructure:
         return np.flatnonzero(~varies[:-1])
 
     def with_lanes(self, literals: Floats) -> tuple[ModelStructure, Floats]:
-        """For the literals of each lane: a structure that has those that differ as data, and that data."""
+        """Turn the literals that differ between lanes into data, given a column of literals for each lane.
+
+        Returns:
+            The new structure, and its further rows of data.
+        """
         same = (literals == literals[:, :1]).all(axis=1)
         first = self.n_variables + self.n_data
         leaves = np.append(np.arange(first), first + np.argsort(np.argsort(same, kind="stable")))
@@ -102,9 +119,9 @@ class ModelStructure:
 
 @dataclass(frozen=True, eq=False)
 class ModelArrays:
-    """Every matrix has a column for each lane, and may be a broadcast view.
+    """A model's structure with its numbers.
 
-    A fixed variable has equal bounds.
+    Every matrix has a column for each lane, and may be a broadcast view. A fixed variable has equal bounds.
     """
 
     structure: ModelStructure
@@ -120,47 +137,51 @@ class ModelArrays:
         return int(self.data.shape[1])
 
     def settled(self) -> ModelStructure:
-        """With the first lane's data among the literals, for a model that takes the variables alone."""
+        """Return a structure that takes the variables alone. The first lane's data join its literals."""
         return replace(self.structure, n_data=0, literals=np.append(self.data[:, 0], self.structure.literals))
 
     def _matrices(self) -> list[Floats]:
         return [self.initial_values, self.lower, self.upper, self.row_lower, self.row_upper, self.data]
 
     def in_chunks(self, values: Floats) -> Iterator[tuple[slice, Floats]]:
-        """The model's inputs for these values of the variables, some lanes at a time."""
+        """Yield some lanes at a time, with the model's inputs for these values of the variables."""
         for start in range(0, self.lanes, _LANES_AT_ONCE):
             lanes = slice(start, start + _LANES_AT_ONCE)
             yield lanes, np.ascontiguousarray(np.vstack([values[:, lanes], self.data[:, lanes]]))
 
     def rows_at(self, values: Floats) -> Floats:
+        """Return the value of each row in each lane, at these values of the variables."""
         return np.hstack([self.structure.model.values(inputs)[:-1] for _, inputs in self.in_chunks(values)])
 
     def take(self, lanes: Ints | slice) -> ModelArrays:
+        """Return the model in some of its lanes."""
         return ModelArrays(self.structure, *(_take_lanes(matrix, lanes) for matrix in self._matrices()))
 
     @staticmethod
     def side_by_side(all_arrays: Sequence[ModelArrays]) -> ModelArrays:
-        """Models that differ in numbers alone, as the lanes of one."""
-        a, b, c, d, e, data = map(np.hstack, zip(*(arrays._matrices() for arrays in all_arrays), strict=True))
-        structure, differing = all_arrays[0].structure.with_lanes(
-            np.hstack(
-                [np.repeat(arrays.structure.literals[:, None], arrays.lanes, 1) for arrays in all_arrays]
-            )
-        )
-        return ModelArrays(structure, a, b, c, d, e, np.vstack([data, differing]))
+        """Join models that differ only in their numbers, as the lanes of one."""
+        matrices = zip(*(arrays._matrices() for arrays in all_arrays), strict=True)
+        initial_values, lower, upper, row_lower, row_upper, data = map(np.hstack, matrices)
+        literals = [np.repeat(arrays.structure.literals[:, None], arrays.lanes, 1) for arrays in all_arrays]
+        structure, differing = all_arrays[0].structure.with_lanes(np.hstack(literals))
+        data = np.vstack([data, differing])
+        return ModelArrays(structure, initial_values, lower, upper, row_lower, row_upper, data)
 
 
 class Cutout:
-    """Some of a structure's variables and rows, in a new order."""
+    """Some of a structure's variables and rows, in a new order.
+
+    Args:
+        structure: The whole structure.
+        variables: The old numbers of the variables that are kept, in their new order.
+        columns: Each old variable's new number, or -1 to freeze it at its lower bound.
+        rows: The old numbers of the rows that are kept, in their new order.
+        places: Each old row's new number, or `OBJECTIVE`.
+    """
 
     def __init__(
         self, structure: ModelStructure, variables: Ints, columns: Ints, rows: Ints, places: Ints
     ) -> None:
-        """
-        Args:
-            columns: Each variable's new number, or -1 to freeze it at its lower bound.
-            places: Each row's new number, or `OBJECTIVE`.
-        """
         self._variables, self._rows, self._frozen = variables, rows, np.flatnonzero(columns < 0)
         n, n_frozen = len(variables), len(self._frozen)
         leaves = np.append(columns, n + n_frozen + np.arange(structure.n_constants))
@@ -169,6 +190,7 @@ class Cutout:
         self.structure = ModelStructure(terms, n, n_frozen + structure.n_data, len(rows), structure.literals)
 
     def of(self, arrays: ModelArrays) -> ModelArrays:
+        """Return the same part of the whole model's numbers. The frozen variables become data."""
         return ModelArrays(
             self.structure,
             _take_rows(arrays.initial_values, self._variables),
@@ -181,12 +203,14 @@ class Cutout:
 
 
 def _take_lanes(matrix: Floats, lanes: Ints | slice) -> Floats:
+    """Index the lanes. A matrix that is broadcast over them stays so, which saves its memory."""
     if isinstance(lanes, slice) or matrix.strides[1]:
         return matrix[:, lanes]
     return np.broadcast_to(matrix[:, :1], (len(matrix), len(lanes)))
 
 
 def _take_rows(matrix: Floats, rows: Ints) -> Floats:
+    """Index the rows. A matrix that is broadcast over the lanes stays so."""
     if matrix.strides[1] or matrix.shape[1] == 1:
         return matrix[rows]
     return np.broadcast_to(matrix[rows, :1], (len(rows), matrix.shape[1]))

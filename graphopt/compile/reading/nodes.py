@@ -50,13 +50,15 @@ class Nodes:
     source: Source
     #: The position of each variable, by its `id`.
     index: dict[int, int]
+    #: The node of each variable.
     node_of: Ints
-    #: Of the rows before the links.
+    #: The node of each row before the links.
     node_of_row: Ints
     #: Each node's number of variables and constraints.
     sizes: Floats
     #: The links are followed by the objectives that belong to no node.
     end_of_links: int
+    #: For each row, whether its bounds are plain numbers, which no change of data alters.
     has_literal_bounds: Bools
 
     @property
@@ -72,10 +74,17 @@ class Nodes:
 
 
 class NodeReader:
-    """Traces the expressions once. A maximised objective is negated.
+    """This traces the expressions of nodes and links once, and reads their numbers at each call of `read`.
 
-    A reader that `adopts` is given nodes with no variables. It takes those that the rows read, wherever they
-    are declared, and leaves `Nodes.node_of` for its caller to decide.
+    A maximised objective is negated.
+
+    Args:
+        nodes: What each node holds.
+        links: The constraints that join nodes.
+        objectives: The objectives that belong to no node.
+        describe: Gives the words for a component in an error's message.
+        adopts: If true, the nodes come with no variables. The reader takes those that the rows read, wherever
+            they are declared, and leaves `Nodes.node_of` for its caller to decide.
     """
 
     def __init__(
@@ -140,7 +149,10 @@ class NodeReader:
         )
 
     def _read_bounds(self, bounds: list[Any]) -> None:
-        """Of the rows, with the lower and the upper one in turn."""
+        """Sort the rows' bounds into numbers, and expressions to evaluate at each `read`.
+
+        `bounds` has the lower and the upper one of each row in turn.
+        """
         literal, objects = are_literal(bounds), np.fromiter(bounds, object, len(bounds))
         self._has_literal_bounds = literal[::2] & literal[1::2]
         self._open_bounds = (~literal).nonzero()[0], _Constants(objects[~literal].tolist())
@@ -149,7 +161,7 @@ class NodeReader:
         self._bounds[given] = objects[given]
 
     def describes(self, nodes: Sequence[Contents], links: Sequence[Any], objectives: Sequence[Any]) -> bool:
-        """Whether these differ from what was traced in nothing but numbers and fixings."""
+        """Return whether these differ from what was traced in nothing but numbers and fixings."""
         variables, rows, counts = listed(nodes, links, objectives)
         return (
             counts == self._counts
@@ -161,15 +173,16 @@ class NodeReader:
 
     @cached_property
     def names(self) -> str:
+        """A digest of the names of all the variables and rows, for the ranks to compare."""
         return hashlib.sha256(repr([item.name for item in self._variables + self._rows]).encode()).hexdigest()
 
     @property
     def parameters(self) -> list[Any]:
-        """Those that the rows' bodies read."""
+        """The mutable parameters that the rows' bodies read."""
         return self._parameters.items
 
     def read(self, scaled: bool = False) -> Nodes:
-        """With the numbers as they are now."""
+        """Return the model with its numbers as they are now, and with its scaling factors if `scaled`."""
         variables, describe = self._variables, self._describe
         values = read_values(variables, describe)[:, None]
         lower, upper = (side[:, None] for side in read_bounds(variables, describe))
@@ -191,13 +204,17 @@ class NodeReader:
         return Nodes(source, self._index, *structure, self._has_literal_bounds)
 
     def _adopt(self, variables: list[Any]) -> None:
+        """Append those of some variables that are new, in order."""
         met = dict(zip(map(id, variables), variables, strict=True))
         new = list(filterfalse(self._index.__contains__, met))
         self._index.update(zip(new, count(len(self._variables))))
         self._variables += map(met.__getitem__, new)
 
     def _positions(self, part: TracedTerms, units: Ints, constant: list[Any]) -> Ints:
-        """Of the leaves that are variables. `constant` gains the fixed ones that nodes read from others."""
+        """Return the positions of the leaves that are variables, and check that their rows may read them.
+
+        `constant` gains the fixed variables that one node reads from another.
+        """
         used, readers = part.leaves[part.variable].tolist(), part.units[part.variable]
         if self._adopts:
             self._adopt(used)
@@ -217,7 +234,10 @@ class NodeReader:
 
 
 def _traced(bodies: list[Any], rows: Ints, units: Ints, named: list[Any]) -> Iterator[TracedTerms]:
-    """Some whole units at a time, given the row of each body and the unit of each row."""
+    """Trace some whole units at a time, given the row of each body and the unit of each row.
+
+    `named` gains the named expressions that are met.
+    """
     units, start, n_rows = units[rows], 0, _FIRST_ROWS
     while start < len(bodies):
         end = int(units.searchsorted(units[min(start + n_rows, len(units)) - 1], "right"))
@@ -234,7 +254,7 @@ def _traced(bodies: list[Any], rows: Ints, units: Ints, named: list[Any]) -> Ite
 def listed(
     nodes: Sequence[Contents], links: Sequence[Any], objectives: Sequence[Any]
 ) -> tuple[list[Any], list[Any], list[int]]:
-    """The variables and the rows in the order of the arrays, and how many each node has of each kind."""
+    """Return the variables and the rows in the arrays' order, and how many each node has of each kind."""
     variables: list[Any] = []
     rows: list[Any] = []
     counts: list[int] = []
@@ -266,7 +286,7 @@ class _Part(NamedTuple):
     literal: Bools
     values: Floats
     parameters: list[Any]
-    #: Of each constant.
+    #: The unit that reads each constant.
     units: Ints
     is_smooth: bool
 
@@ -287,7 +307,7 @@ class _Part(NamedTuple):
 
 
 def _structure(parts: list[_Part], n_variables: int, n_rows: int) -> tuple[ModelStructure, list[Any]]:
-    """The structure, and the parameter in each row of its data.
+    """Join the parts, and return their structure and the parameter in each row of its data.
 
     Constants come in the order of their units, so that alike blocks number them alike.
     """

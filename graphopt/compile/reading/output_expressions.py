@@ -16,7 +16,10 @@ from .read import numbers
 
 
 class Formulas:
-    """Its arguments are the `variables`, and then the parameters. Matrices have a column for each lane."""
+    """Compiled expressions, whose arguments are their `variables` and then the given parameters.
+
+    Matrices have a column for each lane.
+    """
 
     def __init__(self, expressions: Sequence[Any], parameters: Sequence[Any]) -> None:
         try:
@@ -38,7 +41,7 @@ class Formulas:
         return self._structure.n_rows
 
     def as_call(self) -> TapeCall | None:
-        """The `values` and a zero below them, for a kernel. None if they need Python."""
+        """Return a call that gives a kernel the `values` above a zero, or None if they need Python."""
         whole = self._structure.whole_block(self._structure.n_variables, len(self))
         return None if self._model.has_calls else whole.values_call()
 
@@ -46,7 +49,7 @@ class Formulas:
         return self._model.values(np.ascontiguousarray(arguments))[:-1]
 
     def gradient(self, arguments: Floats, weights: Floats) -> Floats:
-        """Of the weighted sum. A formula with no weight adds nothing, even where its slope is infinite."""
+        """Return the gradient of the weighted sum. With no weight, even an infinite slope adds nothing."""
         slopes = self._model.jacobian(np.ascontiguousarray(arguments))
         slopes[weights[self._model.jacobian_sparsity.rows] == 0] = 0.0
         return self._model.jacobian_product.transposed.times(

@@ -13,6 +13,9 @@ from ...solvers.comm import Communicator
 from .model_arrays import ModelArrays
 from .nodes import Nodes
 
+# Checksums of equal data may differ by this share of their scale, if the ranks' machines round differently.
+_ROUNDING = 1e-12
+
 
 class Outline(NamedTuple):
     """What must be the same about a set of scenarios on every rank."""
@@ -26,7 +29,10 @@ class Outline(NamedTuple):
 
 
 def agreed(nodes: Nodes, names: str, outlines: Sequence[Outline], comm: Communicator) -> Nodes:
-    """The nodes with rank 0's starting values. `names` stands for those of their variables and rows."""
+    """Return the nodes with rank 0's starting values, or raise `ModelError` if the ranks' graphs differ.
+
+    `names` is a digest of the names of the nodes' variables and rows. It is collective.
+    """
     source, arrays = nodes.source, nodes.source.arrays
     numbers = (
         arrays.lower,
@@ -40,15 +46,15 @@ def agreed(nodes: Nodes, names: str, outlines: Sequence[Outline], comm: Communic
     first_digest, first_sums, initial_values = comm.best(
         0.0, (digest, [item.sums for item in outlines], arrays.initial_values)
     )
-    faults = (
-        ["graphs"]
-        if digest != first_digest
-        else [
+    if digest != first_digest:
+        faults = ["graphs"]
+    else:
+        faults = [
             f"data or weights for {outline.name}"
             for outline, sums in zip(outlines, first_sums, strict=True)
-            if (np.abs(outline.sums - sums) > 1e-12 * outline.sums[:, 1:]).any()
+            if (np.abs(outline.sums - sums) > _ROUNDING * outline.sums[:, 1:]).any()
         ]
-    )
+    # Rank 0 may hold no scenario of a set, so templates are compared among all the ranks that have read them.
     reports = comm.gather((faults, [item.template and _digest([], item.template) for item in outlines]))
     faults = [fault for found, _ in reports for fault in found] or [
         f"templates for {outline.name}"

@@ -11,7 +11,7 @@ import pyomo.environ as pyo
 from pyomo.common.numeric_types import native_numeric_types
 from pyomo.core.base.matrix_constraint import MatrixConstraint
 from pyomo.core.base.suffix import SuffixFinder
-from pyomo.core.expr import NegationExpression, identify_variables
+from pyomo.core.expr import NegationExpression, identify_mutable_parameters, identify_variables
 
 from ...errors import ModelError
 from ...solvers.arrays import Bools, Floats, Ints
@@ -31,7 +31,7 @@ class ScalingFactors(NamedTuple):
 class Inputs(NamedTuple):
     """The parameters behind a model's numbers."""
 
-    #: That of each row of data.
+    #: The parameter in each row of data.
     in_data: Sequence[Any]
     #: Each row's lower and upper bound, as numbers or expressions.
     row_bounds: Sequence[tuple[Any, Any]]
@@ -52,10 +52,11 @@ class Source:
     integers: Ints
     scales: ScalingFactors | None
     inputs: Inputs
-    #: Words such as "constraint balance[2] of node plant" for an object in a lane.
+    #: Gives words such as "constraint balance[2] of node plant" for an object in a lane.
     describe: Callable[[Any, int], str]
 
     def check_numbers(self) -> None:
+        """Raise `ModelError` if a bound, a parameter or a number in a row is NaN or has no value."""
         arrays, structure = self.arrays, self.arrays.structure
         for bounds, objects in [
             (arrays.lower, self.variables),
@@ -65,7 +66,10 @@ class Source:
         ]:
             if place := _first_nan(bounds):
                 index, lane = place
-                raise ModelError(f"A bound of {self.describe(objects[index], lane)} is NaN or has no value")
+                raise ModelError(
+                    f"A bound of {self.describe(objects[index], lane)} is NaN or has no value"
+                    + self._unset_parameter(objects[index])
+                )
         leaves = []
         if place := _first_nan(arrays.data):
             leaves.append(place)
@@ -75,9 +79,20 @@ class Source:
             if (row := _row_that_reads(structure.terms, structure.n_variables + leaf)) is not None:
                 raise ModelError(
                     f"A number or parameter in {self.describe(self.rows[row], lane)} is NaN or has no value"
+                    + self._unset_parameter(self.rows[row])
                 )
 
+    def _unset_parameter(self, row: Any) -> str:
+        """Return ": " and a name, if just one parameter of a row has no value and gets no data."""
+        if not hasattr(row, "expr"):
+            return ""
+        given = set(map(id, self.inputs.given))
+        parameters = (item for item in identify_mutable_parameters(row.expr) if id(item) not in given)
+        names = [item.name for item in parameters if np.isnan(number(item))]
+        return f": {names[0]}" if len(names) == 1 else ""
+
     def check_continuous(self) -> None:
+        """Raise `ModelError` if a free variable is an integer."""
         if len(self.integers):
             index = self.integers[0]
             raise ModelError(
@@ -87,12 +102,13 @@ class Source:
 
 
 def _first_nan(matrix: Floats) -> tuple[int, int] | None:
-    """The row and the lane of the first NaN, if there is one."""
+    """Return the row and the lane of the first NaN, if there is one."""
     missing = np.isnan(matrix)
     return divmod(int(missing.argmax()), matrix.shape[1]) if missing.any() else None
 
 
 def _row_that_reads(terms: list[Terms], leaf: int) -> int | None:
+    """Return the number of a row that depends on a leaf, or None if no term reads that leaf."""
     for item in terms:
         if uses := np.argwhere(item.leaves == leaf).tolist():
             place, instance = uses[0]
@@ -113,7 +129,7 @@ def _minimised(objective: Any) -> Any:
 
 
 def relation_of(row: Any) -> Any:
-    """An expression with all of a row's variables. A row of a `MatrixConstraint` has only a body."""
+    """Return an expression with all of a row's variables. A row of a `MatrixConstraint` has only a body."""
     return row.expr if hasattr(row, "expr") else row.body
 
 
@@ -122,7 +138,7 @@ def kind_of(item: Any) -> str:
 
 
 def number(value: Any, default: float = np.nan) -> float:
-    """A constant or a fixed expression as a float, with NaN for one that has no value."""
+    """Return a constant or a fixed expression as a float. None gives the default, and no value gives NaN."""
     if value.__class__ in native_numeric_types:
         return float(value)
     if value is None:
@@ -132,19 +148,19 @@ def number(value: Any, default: float = np.nan) -> float:
 
 
 def numbers(values: Sequence[Any], default: float = np.nan) -> Floats:
-    """As `number`, for many."""
+    """Return an array of what `number` gives for each value."""
     plain = native_numeric_types.issuperset(map(type, values))
     return np.array(values if plain else [number(value, default) for value in values], float)
 
 
 def are_literal(values: Sequence[Any]) -> Bools:
-    """Which of some constants no edit can change."""
+    """Mark those of some constants that no edit can change: plain numbers, and None."""
     classes = native_numeric_types | {type(None)}
     return np.frombuffer(bytearray(map(classes.__contains__, map(type, values))), bool)
 
 
 def read_values(variables: Sequence[Any], describe: Callable[[Any], str]) -> Floats:
-    """NaN for none."""
+    """Return the variables' values, with NaN for None. A value that is not finite raises `ModelError`."""
     listed = list(map(attrgetter("value"), variables))
     values = np.array(listed, float)
     if (undefined := ~np.isfinite(values)).sum() > listed.count(None):
@@ -155,6 +171,7 @@ def read_values(variables: Sequence[Any], describe: Callable[[Any], str]) -> Flo
 
 
 def read_bounds(variables: Sequence[Any], describe: Callable[[Any], str]) -> tuple[Floats, Floats]:
+    """Return the variables' lower and upper bounds, which are infinite where there are none."""
     bounds: list[Any] = []
     try:
         bounds.extend(chain.from_iterable(map(attrgetter("bounds"), variables)))
@@ -168,7 +185,7 @@ def read_bounds(variables: Sequence[Any], describe: Callable[[Any], str]) -> tup
 
 
 def read_integers(variables: Sequence[Any], describe: Callable[[Any], str]) -> Ints:
-    """The variables that are free and not continuous."""
+    """Return the positions of the variables that are free and not continuous."""
     found = [index for index, item in enumerate(variables) if not (item.is_continuous() or item.fixed)]
     for index in found:
         if not (variable := variables[index]).is_integer():
@@ -181,7 +198,7 @@ def read_integers(variables: Sequence[Any], describe: Callable[[Any], str]) -> I
 def read_scales(
     variables: Sequence[Any], rows: Sequence[Any], describe: Callable[[Any], str]
 ) -> ScalingFactors:
-    """By Pyomo's rules for the `scaling_factor` suffixes of the blocks above each."""
+    """Read the scaling factors, by Pyomo's rules for the `scaling_factor` suffixes of the blocks above."""
     finder, items = SuffixFinder(SCALING_SUFFIX, 1.0), [*variables, *rows]
     factors = np.abs(numbers(list(map(finder.find, items))))
     if invalid := np.flatnonzero(~np.isfinite(factors) | (factors == 0)).tolist():
@@ -209,7 +226,7 @@ def fix(
 def read_rows(
     rows: Sequence[Any], is_objective: Bools, describe: Callable[[Any], str]
 ) -> tuple[list[Any], list[tuple[Any, Any]]]:
-    """The bodies of constraints and the expressions of objectives to be minimised, and each row's bounds."""
+    """Return the rows' bodies and their pairs of bounds. An objective's body is what is to be minimised."""
     # The rows of a `MatrixConstraint` have a class of their own.
     examples = dict(zip(map(type, rows), rows, strict=True))
     has_matrix = any(isinstance(row.parent_component(), MatrixConstraint) for row in examples.values())
@@ -232,6 +249,6 @@ def read_rows(
 def foreign_variable_error(
     variable: Any, rows: Sequence[Any], describe: Callable[[Any], str], advice: str
 ) -> ModelError:
-    """The error for the first of these rows that uses a variable which it may not."""
+    """Return the error for the first of these rows that uses a variable which it may not."""
     row = next(row for row in rows if any(used is variable for used in identify_variables(relation_of(row))))
     return ModelError(f"The {describe(row)} uses the variable {variable.name}, {advice}")

@@ -41,7 +41,7 @@ _terms_of = lru_cache(maxsize=64)(split_into_terms)
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Scenarios of one structure."""
+    """Those of a set's scenarios on this rank that have one structure. Each is a lane of one `Source`."""
 
     #: Their set, which has a `name`, and their numbers in it.
     owner: Any
@@ -63,7 +63,7 @@ class Group:
 
     @property
     def summed(self) -> slice:
-        """Its rows that add to the `sums`."""
+        """The source's rows that add to the `sums`."""
         return slice(len(self.source.rows) - len(self.sums), None)
 
     def pass_to_stand_ins(self, own: NDArray[Any], of_nodes: NDArray[Any]) -> None:
@@ -79,7 +79,7 @@ class Group:
         return replace(self, source=replace(self.source, arrays=arrays))
 
     def beside(self, scenarios: Ints, all_arrays: Sequence[ModelArrays]) -> Group:
-        """With these lanes in place of its own."""
+        """Return a group of this structure for other scenarios, with the arrays of each as its lanes."""
         describe = partial(_describe, self.owner.name, self.model, scenarios)
         source = replace(
             self.source,
@@ -95,7 +95,7 @@ def _describe(name: str, model: Any, scenarios: Ints, item: Any, lane: int = 0) 
 
 
 def layout(model: Any) -> Hashable:
-    """The names and indices that a model's values are looked up by, in order."""
+    """Return the names and the indices by which a model's values are looked up, in order."""
     components = model.component_objects((pyo.Var, pyo.Constraint))
     return tuple(
         (item.name, tuple((key, getattr(part, "active", True)) for key, part in item.items()))
@@ -128,12 +128,13 @@ class _Formulas:
         )
 
     def data(self, given: Floats) -> Floats:
+        """Return the structure's data, from the given items' values by lane and the outside parameters."""
         outside = np.repeat(numbers(self._outside)[:, None], given.shape[1], 1)
         return np.concatenate([given[self._given], outside])
 
 
 class _Bounds:
-    """Bounds, which may be expressions in the data. One lane stands for all where none is."""
+    """Bounds, which may be expressions in the data. If none is, a call returns one lane that serves all."""
 
     def __init__(self, bounds: list[Any], default: float, read: Callable[[list[Any]], _Formulas]) -> None:
         self._values = np.array([number(bound, default) for bound in bounds]).reshape(-1, 1)
@@ -153,7 +154,17 @@ class _Bounds:
 
 
 class Template:
-    """A model that is traced once, and that no one edits afterwards."""
+    """A scenario's model, which is traced once. No one may edit the model afterwards.
+
+    Args:
+        name: The name of the set, for messages.
+        model: The Pyomo model.
+        first: The number of the scenario that messages name.
+        given: The parameters and variables that get a value in each lane.
+        links: Variables of the model, each with the node's variable that it equals.
+        sums: Scalar components of the model, each with the node's row that it adds to, times the weight.
+        keeps_objectives: False if the graph's own objective has replaced the model's.
+    """
 
     def __init__(
         self,
@@ -165,12 +176,6 @@ class Template:
         sums: Sequence[tuple[Any, Any]] = (),
         keeps_objectives: bool = True,
     ) -> None:
-        """
-        Args:
-            given: The parameters and variables that get a value in each lane.
-            links: Variables of the model, each with the node's variable that it equals.
-            sums: Scalar components of the model, each with the node's row that it adds to, times the weight.
-        """
         contents, describe = Contents(model), partial(_describe, name, model, np.array([first]))
         refuse(contents.others)
         self._model, self._variables = model, contents.variables
@@ -208,7 +213,7 @@ class Template:
             _Bounds([low for low, _ in bounds], -np.inf, read),
             _Bounds([high for _, high in bounds], np.inf, read),
         ]
-        #: For the named expressions that live outside the model.
+        #: This watches the named expressions that live outside the model, and so may still be edited.
         self.edit_detector = EditDetector([item for item in named if item.model() is not model])
         self._initial_values = read_values(self._variables, describe)[:, None]
         initialised = [(index[id(item)], row) for row, item in enumerate(given) if id(item) in index]
@@ -222,7 +227,7 @@ class Template:
         self._targets = [target for _, target in links]
 
     def structure_key(self) -> Hashable:
-        """Equal for templates that can be lanes of one `ModelArrays`."""
+        """Return a value that is equal for templates that can be lanes of one `ModelArrays`."""
         arrays = self._formulas.places, self._linked, self._integers, *(self._scales or ())
         return (
             self._code,
@@ -234,7 +239,11 @@ class Template:
         )
 
     def group(self, owner: Any, scenarios: Ints, values: Floats) -> Group:
-        """`values` has a row for each given item, and a last one for the weights on the objectives."""
+        """Return some scenarios of the set `owner` as arrays.
+
+        `values` has a column for each scenario, with a row for each given item and a last one for the
+        weights.
+        """
         lanes, describe = len(scenarios), partial(_describe, owner.name, self._model, scenarios)
         initial_values = self._initial_values
         if len(self._initialised):
@@ -246,11 +255,12 @@ class Template:
                 matrix.copy() for matrix in np.broadcast_arrays(initial_values, lower, upper)
             )
             fix(self._variables, initial_values, lower, upper, describe)
-        a, b, c, d, e = (
+        initial_values, lower, upper, row_lower, row_upper = (
             matrix if matrix.shape[1] == lanes else np.broadcast_to(matrix, (len(matrix), lanes))
             for matrix in (initial_values, lower, upper, row_lower, row_upper)
         )
-        arrays = ModelArrays(self._formulas.structure, a, b, c, d, e, self._formulas.data(values))
+        structure, data = self._formulas.structure, self._formulas.data(values)
+        arrays = ModelArrays(structure, initial_values, lower, upper, row_lower, row_upper, data)
         source = Source(
             arrays,
             self._variables,
