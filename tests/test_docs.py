@@ -1,13 +1,12 @@
-"""The Python examples of each page run, in order, as one script."""
+"""The Python examples of each page run in order as one script, and the API reference is complete."""
 
 import doctest
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 from checks import run_python
-
-from graphopt.graph import model_graph
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -41,6 +40,18 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_examples_in_docstrings():
-    failed, attempted = doctest.testmod(model_graph)
+def public_names():
+    """Each name in the modules that the API reference lists, with what it stands for."""
+    for module in re.findall(r"automodule:: (\S+)", (ROOT / "docs" / "api.rst").read_text("utf-8")):
+        for name in import_module(module).__all__:
+            yield f"{module}.{name}", getattr(import_module(module), name)
+
+
+def test_the_examples_in_docstrings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runner = doctest.DocTestRunner()
+    for name, item in public_names():
+        for example in doctest.DocTestFinder().find(item, name):
+            runner.run(example)
+    failed, attempted = runner.summarize()
     assert attempted and not failed

@@ -1,6 +1,6 @@
 """The graph of nodes and links. Each method hands its work to the module for it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, ValuesView
 from os import PathLike
 from pathlib import Path
 from types import MappingProxyType
@@ -74,13 +74,24 @@ class ModelGraph(Queries):
         """Split a Pyomo model into nodes that refer to its variables and constraints. It is left as it is.
 
         Args:
-            parts: By default each block makes a node. Or a number of balanced parts, or a function from a
-                variable to its label.
-            depth: How deep in the model those blocks are.
+            model: A `ConcreteModel`, or one block of it.
+            parts: By default each block makes a node. Otherwise give a number of balanced parts, or a
+                function from a variable to its label.
+            depth: How deep in the model the blocks that make nodes are.
             imbalance: By what share a balanced part may exceed the mean size.
 
         Returns:
             A graph that shares the model's components, so its solves load their values into the model.
+
+        Raises:
+            ModelError: If the model is abstract or has no variables, or if `parts` is not valid.
+
+        Example:
+            >>> model = pyo.ConcreteModel()
+            >>> model.x = pyo.Var(range(4))
+            >>> model.total = pyo.Constraint(expr=sum(model.x.values()) == 8)
+            >>> ModelGraph.from_model(model, lambda variable: variable.index() // 2)
+            ModelGraph(2 nodes, 1 links)
         """
         with paused_collection:
             return cls._of(splitting.split(model, parts, depth, imbalance))
@@ -130,7 +141,10 @@ class ModelGraph(Queries):
     __iter__ = None
 
     def __getitem__(self, name: str) -> Any:
-        """A node, indexed nodes, a named link, a scenario set or a subgraph. "a.b" is b of subgraph a."""
+        """Return the node, indexed nodes, named link, scenario set or subgraph that has this name.
+
+        The name "a.b" stands for b of the subgraph a. An unknown name raises `KeyError`.
+        """
         found = self._graph_data.find(name) if isinstance(name, str) else None
         if found is None:
             raise KeyError(f"The graph has nothing named {name!r}")
@@ -157,10 +171,18 @@ class ModelGraph(Queries):
         return editing.add_node(self._graph_data, name, model)
 
     def add_nlp(self, name: str, nlp: Any) -> Any:
-        """Add a PyNumero `NLP` as a node, and return that. Solves call the NLP for its functions.
+        """Add a PyNumero `NLP` as a node. Solves call the NLP for its functions and derivatives.
 
-        The node has the NLP's `variables` and `constraints`, by their names if it gives any, and its
-        `objective`. `primals[i]` is variable number i. Bounds and starting values are read once, here.
+        Args:
+            name: A name that nothing else in this graph has.
+            nlp: The NLP. Its bounds and starting values are read once, by this call.
+
+        Returns:
+            The node. It has the NLP's `variables` and `constraints`, indexed by their names if the NLP gives
+            any, and its `objective`. `primals[i]` is variable number i.
+
+        Raises:
+            ModelError: If the name is taken, or the NLP cannot be evaluated at its starting values.
         """
         editing.check_name(self._graph_data, name)
         return editing.add_node(self._graph_data, name, model_of(name, nlp))
@@ -172,6 +194,9 @@ class ModelGraph(Queries):
             name: A name that nothing else in this graph has.
             index_sets: The sets that index the nodes, as for `pyo.Block`.
             rule: `rule(node, *index)` fills a node, or returns a model to fill it with.
+
+        Raises:
+            ModelError: If the name is taken, or there are no index sets.
         """
         return editing.add_nodes(self._graph_data, name, index_sets, rule)
 
@@ -206,12 +231,13 @@ class ModelGraph(Queries):
         """Add many alike nodes that cost no Python object each.
 
         Args:
+            name: A name that nothing else in this graph has.
             template: A Pyomo model, taken as it stands now, or a function that builds scenario number i.
             data: By component name, a row for each scenario: the values of a mutable `Param` or a fixed
                 `Var`, or the initial value of a free `Var`.
             links: By name, variables of the template, each with the node's variable that it equals, or with
                 a variable of earlier scenarios, such as `days["level"]`.
-            weights: The factor on each scenario's objective; 1 by default.
+            weights: The factor on each scenario's objective, or one number for all. The default is 1.
             count: The number of scenarios, if neither data nor weights show it.
             parents: With links to earlier scenarios: the number of each new scenario's parent among those.
             copy: False hands the template over, and saves the time of copying it. Do not edit it afterwards.
@@ -259,26 +285,54 @@ class ModelGraph(Queries):
     def link_sums(
         self, name: str, terms: Iterable[Any], *, lower: Any = None, upper: Any = None, equals: Any = None
     ) -> dict[Any, Any]:
-        """Add many links that are sums of a few formulas, such as a network's balances. Returns them by key.
+        """Add many links that are sums of a few formulas, such as a network's balances.
 
-        It is several times as fast as `link`, to build and to compile.
+        It is several times as fast as `link`, both to build and to compile.
 
         Args:
+            name: A name that nothing else in this graph has. The links are then `graph[name]`.
             terms: Each is `(keys, formula, column, ...)`. For each i, it adds `formula(column[i], ...)` to
                 the link `keys[i]`. A column holds variables, or else numbers and mutable parameters.
-            lower, upper, equals: For all the sums, or in a dictionary by key.
+            lower: The lower bound of every sum, or a dictionary of them by key.
+            upper: The upper bound, in the same form.
+            equals: The value that the sums must have, in place of `lower` and `upper`.
+
+        Returns:
+            A dictionary of the links, by key.
+
+        Raises:
+            ModelError: If the name is taken, or a term or a bound is not valid.
+
+        Example:
+            >>> graph = ModelGraph()
+            >>> units = graph.add_nodes("unit", range(3))
+            >>> for unit in units.values():
+            ...     unit.output = pyo.Var()
+            >>> term = ["north", "north", "south"], lambda x, k: k * x, units[:].output, [2, 3, 4]
+            >>> links = graph.link_sums("supply", [term], equals={"north": 5, "south": 4})
+            >>> print(links["north"].body)
+            2*unit[0].output + 3*unit[1].output
         """
         with paused_collection:
             return link_sums.link_sums(self._graph_data, name, terms, lower, upper, equals)
 
     def link_equal(self, first: Any, second: Any, name: str | None = None) -> list[Any]:
-        """Link two variables, indexed or not, member by member, and return the list of links.
+        """Link two variables member by member.
 
-        Each link's body is first − second, which sets the sign of its dual.
+        Args:
+            first: A variable, indexed or not, or a list or a dictionary of variables.
+            second: As many other variables. They are paired by index if both sides have the same indices, and
+                otherwise in order.
+            name: As for `link`.
+
+        Returns:
+            The list of links. Each one's body is first − second, which sets the sign of its dual.
+
+        Raises:
+            ModelError: If the two sides do not fit each other.
         """
-        return list(
-            self.link((left - right == 0 for left, right in paired(first, second, "link_equal")), name)
-        )
+        pairs = paired(first, second, "link_equal")
+        return list(self.link((left - right == 0 for left, right in pairs), name))
 
     def set_objective(self, expr: Any, sense: Any = pyo.minimize) -> None:
         """Replace the sum of the objectives below this graph.
@@ -286,30 +340,40 @@ class ModelGraph(Queries):
         Args:
             expr: A Pyomo expression in the nodes' variables. None brings the sum back.
             sense: `pyo.minimize` or `pyo.maximize`.
+
+        Raises:
+            ModelError: If the expression is not a scalar, or reads a variable that is not in this graph.
         """
         editing.set_objective(self._graph_data, expr, sense)
 
     def remove(self, *items: Any) -> list[Any]:
-        """Remove nodes, links, scenario sets or subgraphs, given as they are, by name or in lists.
+        """Remove nodes, links, scenario sets or subgraphs, at any depth.
 
-        Returns the links that went too, because they tied one of the nodes to one that stays.
+        Args:
+            items: The things to remove, or their names, or collections of those.
+
+        Returns:
+            The links that went too, because they tied a removed node to at most one node that stays.
+
+        Raises:
+            ModelError: If an item is not in the graph, or if something that stays still needs it. The graph
+                is then left as it was.
         """
-
-        def found(item: Any) -> list[Any]:
-            if isinstance(item, list | tuple | dict):
-                return [
-                    each
-                    for part in (item.values() if isinstance(item, dict) else item)
-                    for each in found(part)
-                ]
-            if isinstance(item, str) and item not in self:
-                raise ModelError(f"The graph has nothing named {item}")
-            item = self[item] if isinstance(item, str) else item
-            return [item._graph_data if isinstance(item, ModelGraph) else item]
-
-        removal = Removal(self._graph_data, found(items))
+        removal = Removal(self._graph_data, self._resolved(items))
         removal.apply()
         return removal.followers
+
+    def _resolved(self, item: Any) -> list[Any]:
+        """Flatten nested collections, look up names, and put a subgraph's `GraphData` in its place."""
+        if isinstance(item, dict):
+            item = item.values()
+        if isinstance(item, list | tuple | set | Iterator | ValuesView):
+            return [each for part in item for each in self._resolved(part)]
+        if isinstance(item, str):
+            if item not in self:
+                raise ModelError(f"The graph has nothing named {item}")
+            item = self[item]
+        return [item._graph_data if isinstance(item, ModelGraph) else item]
 
     def deactivate(self) -> None:
         """Deactivate every node and scenario set, as is done to leave a subgraph out."""
@@ -332,12 +396,17 @@ class ModelGraph(Queries):
         return self.copy()
 
     def twin_of(self, item: Any) -> Any:
-        """Return what stands in this copy for a part or a component of the original, or a list of them."""
-        return (
-            self._of(self._copier.find(item._graph_data))
-            if isinstance(item, ModelGraph)
-            else self._copier.find(item)
-        )
+        """Find the counterpart, in a graph that `copy` has made, of something in the original.
+
+        Args:
+            item: A component, a node, a link, a scenario set or a subgraph, or a list of those.
+
+        Raises:
+            ModelError: If the item is not part of the graph that was copied.
+        """
+        if isinstance(item, ModelGraph):
+            return self._of(self._copier.find(item._graph_data))
+        return self._copier.find(item)
 
     def topology(self) -> Topology[Self]:
         """Return a record of which links touch which nodes, as the graph stands now."""
@@ -345,7 +414,13 @@ class ModelGraph(Queries):
             return Topology(self._graph_data, self._of)
 
     def to_networkx(self, view: Literal["bipartite", "clique", "hypergraph"] = "bipartite") -> nx.Graph[Any]:
-        """A view of the `topology`. A node's vertex is its qualified name, and has the node as its `item`."""
+        """Return the `topology` as a NetworkX graph.
+
+        A node's vertex is its qualified name, and has the node as its attribute `item`.
+
+        Args:
+            view: How links are shown. See the methods of `Topology` that have these names.
+        """
         if view not in ("bipartite", "clique", "hypergraph"):
             raise ModelError(f'The view must be "bipartite", "clique" or "hypergraph", not {view!r}')
         found: nx.Graph[Any] = getattr(self.topology(), view)()
@@ -356,12 +431,22 @@ class ModelGraph(Queries):
         return self.topology().induced(nodes)
 
     def partition(self, parts: Any, *, imbalance: float = IMBALANCE) -> Self:
-        """A graph that shares the nodes and links, with a subgraph for each part.
+        """Return a graph that shares this one's nodes and links, and has a subgraph for each part.
 
         Args:
-            parts: A number of balanced parts. Or the nodes' labels: a dictionary, a function of a node, or
+            parts: A number of balanced parts. Or the nodes' labels, as a dictionary, a function of a node, or
                 a list in the order of `all_nodes`. Or a list of nodes for each part.
             imbalance: By what share a balanced part may exceed the mean size.
+
+        Raises:
+            ModelError: If a node is in no part, or in two.
+
+        Example:
+            >>> graph = ModelGraph()
+            >>> hours = graph.add_nodes("hour", range(48))
+            >>> days = graph.partition(lambda node: f"day{node.index() // 24}")
+            >>> list(days.subgraphs), days["day1"].num_nodes
+            (['day0', 'day1'], 24)
         """
         topology = self.topology()
         with paused_collection:
@@ -385,13 +470,20 @@ class ModelGraph(Queries):
         return flatten.FlatCopy(self._graph_data).model if copy else flatten.view(self._graph_data)
 
     def write(self, path: str | PathLike[str]) -> None:
-        """Export the flattened graph, in the format of the file's ending: .nl, .lp or .mps."""
+        """Export the flattened graph to a file, with readable names.
+
+        Args:
+            path: The file. Its ending sets the format: .nl, .lp or .mps.
+
+        Raises:
+            ModelError: If the ending is another, or the format cannot hold the model.
+        """
         pyomo_solvers.write(self.flatten(), Path(path))
 
     def to_nlp(self) -> FlatNLP:
-        """The graph as a PyNumero `ExtendedNLP` to minimise, with the model's names.
+        """Return the graph as a PyNumero `ExtendedNLP` to minimise, with the model's names.
 
-        Fixed variables are gone, and those that links make equal are one, under the name of the first.
+        Fixed variables are left out. Variables that links make equal become one, under the name of the first.
         """
         compiled = compile_graph(self._graph_data)
         with np.errstate(all="ignore"):
@@ -415,7 +507,10 @@ class ModelGraph(Queries):
     def draw_kkt(
         self, path: str | PathLike[str] | None = None, *, color: Any = None, ax: Axes | None = None
     ) -> Figure:
-        """Draw the sparsity of the KKT matrix, with a block for each node. It is called as `draw` is."""
+        """Draw the sparsity of the KKT matrix, with a block for each node.
+
+        The arguments and the result are as for `draw`.
+        """
         from .drawing import draw_kkt
 
         return draw_kkt((self if color is None else self.partition(color))._graph_data, path, ax)
@@ -469,6 +564,9 @@ class ModelGraph(Queries):
                 the last solution of the member k places later, as a receding horizon needs.
             tol: The tolerance of each solve, as for `SchurSolver`.
             max_iter: The most iterations of each solve.
+
+        Raises:
+            ModelError: If an input or an output is not of those kinds, or is not part of the graph.
         """
         from .binding.bound_graph import BoundGraph
 

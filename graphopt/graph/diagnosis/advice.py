@@ -24,11 +24,18 @@ _MOST_ENTRIES = 100_000
 MOST_NAMED = 3
 # A message names so many scenarios, and counts the rest.
 _MOST_SCENARIOS = 10
+#: The words for each side of a `Breaches`.
 _SIDES = {"lower": "lower limit", "upper": "upper limit", "equal": "right-hand side"}
 
 
 def advice(diagnosis: Diagnosis, failed_iterations: int, deadline: float) -> str:
-    """What to change, as far as bounded work shows it. It is collective, and may be empty."""
+    """Return sentences that say what to change, or "" if bounded work shows nothing. It is collective.
+
+    Args:
+        diagnosis: That of the failed solve.
+        failed_iterations: The number of iterations that it took.
+        deadline: When to give up, by `clock.now`.
+    """
     iterations = min(_LEAST_ITERATIONS + 2 * failed_iterations, _MOST_ITERATIONS)
     graph, sentences, blames_equations = diagnosis.graph, [], True
     if graph.comm.any(
@@ -51,7 +58,7 @@ def advice(diagnosis: Diagnosis, failed_iterations: int, deadline: float) -> str
 
 
 def in_words(named: Sequence[str], count: int) -> str:
-    """Such as "a, b and 7 more"."""
+    """List the names that are shown of `count` things, as in "a, b and 7 more"."""
     *firsts, last = [*named, f"{count - len(named):,} more"] if count > len(named) else named
     return f"{', '.join(firsts)} and {last}" if firsts else last
 
@@ -62,6 +69,8 @@ def _describe(source: Source, quantity: int, lane: int) -> str:
 
 
 def _changes(graph: GraphLimits, relaxation: list[Breaches]) -> str:
+    """Say which limits move, and from where to where, the largest changes first."""
+
     def largest(source: Source, found: Breaches) -> Iterator[tuple[float, str]]:
         for at in np.argsort(-found.shares, kind="stable")[:MOST_NAMED].tolist():
             limit = (
@@ -77,13 +86,14 @@ def _changes(graph: GraphLimits, relaxation: list[Breaches]) -> str:
 
 
 def _first_of_all_ranks(graph: GraphLimits, own: list[tuple[float, str]], counts: list[float]) -> str:
-    """The texts that have the least keys. Every rank has those of the nodes, which must be named once."""
+    """List the texts that have the least keys. Every rank has those of the nodes, which are named once."""
     keys = {text: key for part in graph.comm.gather(own) for key, text in part}
     first = sorted(keys, key=keys.__getitem__)[:MOST_NAMED]
     return in_words(first, int(total(graph, counts))) if first else ""
 
 
 def _scenarios(by_set: dict[str, Ints]) -> Iterator[str]:
+    """Yield a sentence on the scenarios to leave out, if there are any."""
     names = [f"{name}[{number}]" for name, numbers in by_set.items() for number in numbers[:_MOST_SCENARIOS]]
     if count := sum(map(len, by_set.values())):
         kind = "scenario" if count == 1 else "scenarios"
@@ -91,8 +101,10 @@ def _scenarios(by_set: dict[str, Ints]) -> Iterator[str]:
 
 
 def _surplus(graph: GraphLimits, marks: list[Ints]) -> Iterator[str]:
+    """Yield sentences on the over-determined equations and their fixed variables, if there are any."""
+
     def listed(wanted: list[Bools]) -> str:
-        """The nodes' come first, and then the scenarios' by number."""
+        """List the wanted quantities that are over-determined: the nodes' first, then the scenarios'."""
         own, counts = [], []
         numbers = [*(group.scenarios for group in graph.groups), np.array([-1])]
         for source, scenarios, matrix, flags in zip(graph.sources, numbers, marks, wanted, strict=True):

@@ -19,6 +19,7 @@ from ...solvers.arrays import Bools, Floats, Ints, positions
 from ...solvers.nlp import excess
 from .limits import GraphLimits, limits_of
 
+# The terms a and a × b. In a shape, ~i is input i.
 _COPY = Shape((), (~0,), 1)
 _PRODUCT = Shape((("*", ~0, ~1),), (0,), 2)
 
@@ -29,6 +30,7 @@ class ElasticSource:
     The new rows are the objective and then the variables' bounds. They come first since links come last.
 
     Args:
+        source: The nodes, or a group of scenarios.
         start: The starting values of the source's variables.
         sizes: By side (lower, upper), quantity and lane. A limit whose size is zero does not give way.
         keeps_signs: Whether a variable that its bounds keep on one side of zero must stay there.
@@ -37,7 +39,7 @@ class ElasticSource:
     def __init__(self, source: Source, start: Floats, sizes: Floats, keeps_signs: bool) -> None:
         arrays, n = source.arrays, len(start)
         self._source = source
-        #: Of each elastic variable.
+        #: The side and the quantity that each elastic variable serves.
         self.sides, self.quantities = np.nonzero(sizes.any(axis=2))
         self._slopes = sizes[self.sides, self.quantities] * np.where(self.sides, -1.0, 1.0)[:, None]
         #: The variables whose bounds become rows.
@@ -53,7 +55,10 @@ class ElasticSource:
         self._structure, self._is_objective = self._extended(arrays.structure)
 
     def _extended(self, old: ModelStructure) -> tuple[ModelStructure, Bools]:
-        """The structure, whose data start with the slopes and the prices, and which rows are objectives."""
+        """Return the elastic structure, and which of its rows are objectives.
+
+        Its data begin with the elastic variables' slopes, and then their prices.
+        """
         n, count, was_objective = old.n_variables, len(self.quantities), self._source.is_objective
         leaves = np.append(np.arange(n), n + 3 * count + np.arange(old.n_constants))
         rows = self._new_rows + np.arange(old.n_rows)
@@ -66,6 +71,7 @@ class ElasticSource:
         elastic = n + np.arange(count)
         terms = [
             *(item.renumber(leaves, rows) for item in kept),
+            # Each bounded variable in its new row, slope × e in the row that e serves, and the objective.
             Terms(_COPY, self.bounded[None], row_of[self.bounded][None]),
             Terms(_PRODUCT, np.array([elastic, elastic + count]), row_of[self.quantities][None]),
             Terms(_PRODUCT, np.array([elastic, elastic + 2 * count]), np.zeros((1, count), int)),
@@ -80,7 +86,7 @@ class ElasticSource:
         return structure, np.append(np.arange(self._new_rows) == 0, is_objective)
 
     def priced(self, prices: Floats) -> Source:
-        """`prices` are by quantity and lane."""
+        """Return the elastic program's source for these prices, which are by quantity and lane."""
         source, arrays, bounded = self._source, self._source.arrays, self.bounded
         (below, above), ones = self._gives_way, np.ones(self._slopes.shape)
         no_limit = np.full((1, arrays.lanes), np.inf)
@@ -104,14 +110,14 @@ class ElasticSource:
         )
 
     def split(self, values: Floats) -> tuple[Floats, Floats]:
-        """The source's own variables, and the sum of each quantity's elastic variables."""
+        """Divide a solution into the source's own variables, and the sum of each quantity's elastic ones."""
         n = len(self._source.variables)
         openings = np.zeros((n + len(self._source.rows), values.shape[1]))
         np.add.at(openings, self.quantities, values[n:])
         return values[:n], openings
 
     def _scales(self, given: ScalingFactors) -> ScalingFactors:
-        """The user's factors, but for that of the objective."""
+        """Extend the user's scaling factors to the new variables and rows. The objective's is dropped."""
         rows = np.where(self._source.is_objective[:, None], 1.0, given.rows)
         return ScalingFactors(
             np.vstack([given.variables, np.ones((len(self.quantities), 1))]),
@@ -120,7 +126,7 @@ class ElasticSource:
 
 
 def elastic_graph(graph: GraphLimits, parts: Sequence[ElasticSource], prices: list[Floats]) -> GraphLimits:
-    """Each new variable and row of the nodes goes on the node of the limit that it serves."""
+    """Return the whole elastic program. A new variable or row goes on the node of the limit it serves."""
     elastic = graph.with_sources(list(map(ElasticSource.priced, parts, prices, strict=True)))
     nodes, part = graph.nodes, parts[-1]
     owners = np.append(nodes.node_of, _nodes_of_rows(nodes))
@@ -137,7 +143,7 @@ def elastic_graph(graph: GraphLimits, parts: Sequence[ElasticSource], prices: li
 
 
 def _nodes_of_rows(nodes: Nodes) -> Ints:
-    """Each row's node. A link counts as on the last node that it reads."""
+    """Return each row's node. A link counts as on the last node that it reads."""
     structure = nodes.source.arrays.structure
     of_leaves = np.append(nodes.node_of, np.zeros(structure.n_constants, int))
     owners = np.zeros(structure.n_rows, int)

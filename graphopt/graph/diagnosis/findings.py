@@ -14,9 +14,10 @@ from .relaxation import Budget, least_relaxation
 
 
 class Diagnosis:
-    """Every method is collective.
+    """This answers a `Solution`'s questions about its faults. Every method is collective.
 
     Args:
+        graph: The graph's numbers, as the solve read them.
         sets: The graph's sets of scenarios, by their full names.
         values: The point that the solve ended at.
         status: How it ended.
@@ -31,11 +32,12 @@ class Diagnosis:
         self._relaxation_of_scenarios: list[Breaches] | None = None
 
     def violations(self) -> list[Breaches]:
+        """Return, for each source, the limits that the solve's last point violates."""
         with numerical_setting():
             return self.graph.violations(self._values)
 
     def relaxation(self, budget: Budget, chosen: list[Bools] | None = None) -> list[Breaches]:
-        """The limits to relax, among all or among those of the `chosen` quantities."""
+        """Return the limits to relax, among all or among those of the `chosen` quantities."""
         if chosen is not None:
             return self._searched(chosen, budget, spare_laws=False)
         if self._relaxation is None:
@@ -43,7 +45,7 @@ class Diagnosis:
         return self._relaxation
 
     def infeasible_scenarios(self, budget: Budget) -> dict[str, Ints]:
-        """By the name of their set, those that must give way if the nodes' limits and the links do not."""
+        """Return, by their set's name, the scenarios that must give way if the nodes and links do not."""
         if self._relaxation_of_scenarios is None:
             self._relaxation_of_scenarios = self._of_scenarios(budget)
         pairs = zip(self.graph.groups, self._relaxation_of_scenarios, strict=False)
@@ -54,6 +56,7 @@ class Diagnosis:
         return {name: distinct(*parts) for name, parts in sorted(by_set.items())}
 
     def _of_scenarios(self, budget: Budget) -> list[Breaches]:
+        """Relax the scenarios' limits alone. An earlier relaxation serves if it moved nothing else."""
         if self._relaxation is not None and not len(self._relaxation[-1].quantities):
             return self._relaxation
         chosen = self._everything()
@@ -71,7 +74,7 @@ class Diagnosis:
             return least_relaxation(self.graph, self._starts(), chosen, budget, spare_laws)
 
     def _starts(self) -> list[Floats]:
-        """An infeasible solve ends near the least violation. Any other may have ended anywhere."""
+        """Choose where to start. An infeasible solve ends near the least violation, and others anywhere."""
         pairs = zip(self.graph.sources, self._values, strict=True)
         is_defined = all(np.isfinite(x.sum() + source.arrays.rows_at(x).sum()) for source, x in pairs)
         is_useless = self.graph.comm.any(self._status is not Status.INFEASIBLE or not is_defined)

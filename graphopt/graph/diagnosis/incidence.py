@@ -15,8 +15,9 @@ from ...compile.reading.read import Source
 from ...solvers.arrays import Bools, Ints, equal_columns
 from .limits import GraphLimits, limits_of
 
-#: What a quantity is marked with. The rest are well determined, or in no equation.
-OVER, UNDER = 1, 2
+#: The marks of over- and under-determined quantities. The rest are well determined, or in no equation.
+OVER = 1
+UNDER = 2
 
 
 class _Pattern(NamedTuple):
@@ -31,7 +32,10 @@ class _Pattern(NamedTuple):
 
 
 class Incidence:
-    """Every rank has the whole pattern, and all members but `size` are collective."""
+    """Which free variables each equation of a graph reads.
+
+    Every rank has the whole pattern. Making it is collective, and so is `marks`.
+    """
 
     def __init__(self, graph: GraphLimits) -> None:
         self._graph, nodes, comm = graph, graph.nodes, graph.comm
@@ -57,6 +61,7 @@ class Incidence:
         self.size = sum(len(pattern.rows) * pattern.copies for pattern in patterns)
 
     def _patterns(self, index: int) -> Iterator[tuple[Ints, _Pattern]]:
+        """Yield each pattern of one source, after the lanes that have it. The index -1 is the nodes."""
         source, fixed = self._graph.sources[index], self._is_fixed[index]
         is_equation = np.equal(*limits_of(source.arrays))
         rows, columns = source.arrays.structure.model.jacobian_sparsity
@@ -78,7 +83,7 @@ class Incidence:
             yield lanes, pattern
 
     def marks(self) -> list[Ints]:
-        """For each source, `OVER`, `UNDER` or 0 by quantity and lane.
+        """Return, for each source, `OVER`, `UNDER` or 0 by quantity and lane.
 
         The fixed variables that over-determined equations read are marked too, as those that might be freed.
         """
@@ -119,13 +124,13 @@ def _mark_fixed(source: Source, fixed: Bools, marks: Ints) -> None:
 
 
 def _matches(rows: Ints, columns: Ints, size: int) -> Ints:
-    """For each row, its column in a largest matching, or -1."""
+    """Return each row's column in a maximum matching, or -1 if it has none."""
     matrix = scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), (size, size))
     return np.asarray(scipy.sparse.csgraph.maximum_bipartite_matching(matrix, perm_type="column"), int)
 
 
 def _partition(rows: Ints, columns: Ints, size: int) -> Ints:
-    """The marks of `size` quantities, from the entries of the incidence matrix."""
+    """Return the marks of `size` quantities, from the entries of the incidence matrix."""
     from pyomo.contrib.incidence_analysis.dulmage_mendelsohn import dulmage_mendelsohn
 
     marks, matches = np.zeros(size, int), _matches(rows, columns, size)

@@ -64,7 +64,7 @@ class GraphLimits:
         return GraphLimits(replace(self.nodes, source=sources[-1]), groups, self.comm)
 
     def violations(self, values: list[Floats]) -> list[Breaches]:
-        """What the check of a solver's answer counts as violated at this point."""
+        """Return the limits that the check of a solver's answer counts as violated at this point."""
         compiled = self._continuous()
         point = Point(compiled.nlp, compiled.solver_values(values))
         judgement = Judgement(point, None, conditioning_at(first_point(compiled.nlp)).sizes)
@@ -79,6 +79,7 @@ class GraphLimits:
 
     @cached_property
     def start(self) -> Start:
+        """The solver's first point, with the size that each quantity has there."""
         compiled = self._continuous()
         point = Point(nlp := compiled.nlp, starting_point(nlp))
         n_shared = nlp.n_border_variables, nlp.n_border_constraints
@@ -93,25 +94,25 @@ class GraphLimits:
         return Start(values, sizes)
 
     def _continuous(self) -> CompiledGraph:
-        """The graph with integers as real numbers, which is enough to measure it."""
+        """Compile the graph with its integers as real numbers, which is enough to measure it."""
         graph = self.with_sources([replace(source, integers=np.empty(0, int)) for source in self.sources])
         return CompiledGraph(graph.nodes, graph.groups, self.comm)
 
 
 def limits_of(arrays: ModelArrays) -> tuple[Floats, Floats]:
-    """The lower and the upper limit of each quantity."""
+    """Return the lower and the upper limit of each quantity."""
     return np.vstack([arrays.lower, arrays.row_lower]), np.vstack([arrays.upper, arrays.row_upper])
 
 
 def fixed_quantities(arrays: ModelArrays) -> Bools:
-    """The variables that are fixed, or whose bounds leave them no room."""
+    """Mark the quantities that are fixed variables, or variables whose bounds leave them no room."""
     return np.vstack([arrays.lower >= arrays.upper, np.zeros(arrays.row_lower.shape, bool)])
 
 
 def breaches(source: Source, x: Floats, sizes: tuple[Floats, Floats], allowed: Floats) -> Breaches:
-    """The quantities that miss their limits by more than is `allowed`, or that are undefined.
+    """Return the quantities that miss their limits at x by more than is `allowed`, or that are undefined.
 
-    `sizes` are for the lower limits and for the upper ones.
+    `sizes` has the sizes by which the lower limits are judged, and those for the upper ones.
     """
     (lower, upper), values = limits_of(source.arrays), np.vstack([x, source.arrays.rows_at(x)])
     is_met = (lower - allowed <= values) & (values <= upper + allowed)
@@ -125,7 +126,7 @@ def breaches(source: Source, x: Floats, sizes: tuple[Floats, Floats], allowed: F
 
 
 def _term_sizes(arrays: ModelArrays, x: Floats, sizes: Floats) -> Floats:
-    """These sizes of the variables, above those of the rows' terms at x. What is not finite counts as 0."""
+    """Return the variables' `sizes`, above those of the rows' terms at x. What is not finite counts as 0."""
     model, parts = arrays.structure.model, []
     for lanes, inputs in arrays.in_chunks(x):
         slopes, rows = (

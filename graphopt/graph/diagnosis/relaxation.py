@@ -39,6 +39,7 @@ _PRICE = 10.0
 _PRICE_OF_LAWS = 10.0
 # Prices differ by up to this share. Otherwise an interior point would relax each of two equal limits by half.
 _TIE_BREAK = 0.02
+# Each reweighting costs a whole solve, and the deletion filter goes on from where these stop.
 _MOST_REWEIGHTINGS = 2
 # In those, this share of the mean change is added to each, so that a limit that held has a finite price.
 _SMOOTHING = 0.1
@@ -52,14 +53,14 @@ _PROHIBITIVE = 300.0
 class Budget:
     """The work that is left for some elastic solves together."""
 
-    #: For integer variables, these are nodes of the search tree.
+    #: With integer variables, these are nodes of the search tree.
     iterations: int
-    #: By `clock.now`.
+    #: When to stop, by `clock.now`.
     deadline: float = np.inf
 
 
 class _MonotoneSolver(Solver):
-    """One run with a barrier that only falls. An adaptive one may rise, and so open all the limits wide."""
+    """An interior-point run whose barrier only falls. An adaptive one may rise, and open all limits wide."""
 
     def solve(self, nlp: BlockNLP, monitor: Monitor) -> Result:
         kkt = SchurSystem(nlp, "auto")
@@ -67,7 +68,13 @@ class _MonotoneSolver(Solver):
 
 
 class _Limits:
-    """Which of a source's limits may give way. Matrices are by side, quantity and lane."""
+    """This says which of a source's limits may give way. Its matrices are by side, quantity and lane.
+
+    Attributes:
+        sizes: What a change of each limit is measured against.
+        is_open: Whether the limit may move at all.
+        is_law: Whether it is an equation or a variable's bound of zero. Those are mostly laws of nature.
+    """
 
     def __init__(self, source: Source, natural: Floats, chosen: Bools) -> None:
         limits, n = np.array(limits_of(source.arrays)), len(source.variables)
@@ -85,9 +92,14 @@ class _Limits:
 def least_relaxation(
     graph: GraphLimits, starts: list[Floats], chosen: list[Bools], budget: Budget, spare_laws: bool
 ) -> list[Breaches]:
-    """The limits to relax, among those of the `chosen` quantities. It is collective.
+    """Return the limits to relax, for each source. It is collective.
 
-    With `spare_laws`, equations and variables' bounds of zero give way only if the other limits cannot help.
+    Args:
+        graph: The graph's numbers.
+        starts: The variables' starting values, for each source.
+        chosen: The quantities whose limits may move, for each source.
+        budget: The work that is allowed. What is used is taken off it.
+        spare_laws: Whether equations and variables' bounds of zero give way only if the others cannot help.
 
     Raises:
         SolveError: If no relaxation was found.
@@ -111,7 +123,7 @@ def least_relaxation(
 
 
 class _Search:
-    """Solves one elastic program at changing prices."""
+    """This solves one elastic program again and again, at prices that lead to fewer relaxed limits."""
 
     def __init__(
         self,
@@ -128,7 +140,7 @@ class _Search:
         self.failure = ""
 
     def fewest(self) -> list[Breaches] | None:
-        """None if even the first solve fails."""
+        """Return the smallest set of limits that is found, or None if even the first solve fails."""
         if (best := self._relaxation(self._prices)) is None:
             return None
         for _ in range(_MOST_REWEIGHTINGS):
@@ -145,10 +157,12 @@ class _Search:
         return best
 
     def _fewer(self, best: list[Breaches], prices: list[Floats]) -> list[Breaches] | None:
+        """Return the relaxation at these prices if it moves fewer limits than the best, or else None."""
         found = self._relaxation(prices)
         return found if found and count_of(self._graph, found) < count_of(self._graph, best) else None
 
     def _reweighted(self, found: list[Breaches]) -> list[Floats]:
+        """Return the first prices, each divided by its limit's last change as a share of the mean change."""
         mean = total(self._graph, [float(each.shares.sum()) for each in found]) / count_of(self._graph, found)
         prices = [matrix / _SMOOTHING for matrix in self._prices]
         for matrix, each in zip(prices, found, strict=True):
@@ -156,7 +170,7 @@ class _Search:
         return prices
 
     def _without(self, found: list[Breaches], place: int) -> list[Floats]:
-        """Prices that favour these limits, but for the one at this place in the order of their changes."""
+        """Return prices that favour the limits that were found, except the one at this place by change."""
         of_groups = self._graph.comm.gather([share for each in found[:-1] for share in each.shares])
         left_out = np.sort(np.concatenate([*of_groups, found[-1].shares]))[place]
         prices = [_PROHIBITIVE * matrix for matrix in self._prices]
@@ -169,7 +183,7 @@ class _Search:
         return None if values is None else self._breaches(values)
 
     def _breaches(self, values: list[Floats]) -> list[Breaches]:
-        """The limits that gave way. Elastic variables are relative to their limits, in any units."""
+        """Return the limits that gave way. Elastic variables are relative to their limits, in any units."""
         graph, found, own = self._graph, [], []
         least = allowed_violations(np.ones(1), TOLERANCE)
         for source, part, limits, matrix in zip(
@@ -183,6 +197,7 @@ class _Search:
         return found if count_of(graph, found) else graph.violations(own)
 
     def _solved(self, prices: list[Floats]) -> list[Floats] | None:
+        """Solve at these prices, and return the values. If that fails, `failure` says why."""
         budget, comm = self._budget, self._graph.comm
         # A solve that goes astray must leave some work for the next.
         iterations, seconds = budget.iterations // 2, max(0.0, budget.deadline - clock.now())
@@ -215,6 +230,7 @@ class _Search:
 
 
 def _first_prices(limits: _Limits, price_of_laws: float) -> Floats:
+    """Return the price of each quantity's limits, before any reweighting."""
     is_law = (limits.is_law | ~limits.is_open).all(axis=0)
     # Multiples of the golden ratio spread evenly, and are the same on any number of ranks.
     spread = np.arange(len(is_law))[:, None] * (5**0.5 - 1) / 2 % 1
@@ -223,10 +239,10 @@ def _first_prices(limits: _Limits, price_of_laws: float) -> Floats:
 
 
 def total(graph: GraphLimits, by_source: list[float]) -> float:
-    """The sum of a figure over the groups of all ranks and the nodes, which every rank has."""
+    """Add up a figure over the groups of all ranks, and the nodes, which every rank has."""
     return graph.comm.sum(sum(by_source[:-1])) + by_source[-1]
 
 
 def count_of(graph: GraphLimits, found: list[Breaches]) -> int:
-    """On all ranks together."""
+    """Count the limits on all ranks together."""
     return int(total(graph, [len(each.shares) for each in found]))

@@ -21,11 +21,15 @@ _STRAIGHT_PATH = 6
 _CROWDED_RING = 60
 #: A large graph with this share of leaves is drawn as a tree, even if it has cycles.
 _MANY_LEAVES = 0.25
+#: Multiples of this angle spread evenly around a circle.
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
 def positions(neighbours: csr_array) -> Floats:
-    """Connected pieces are laid out apart, and then set in rows, the largest first."""
+    """Return a row (x, y) for each vertex, given the symmetric matrix of neighbours.
+
+    Connected pieces are laid out apart, and then set in rows, the largest first.
+    """
     pieces = sorted(
         (members for _, members in groups(connected_components(neighbours)[1])), key=len, reverse=True
     )
@@ -49,8 +53,10 @@ def _distances(neighbours: Any, vertex: Any) -> Floats:
 
 
 def _piece(neighbours: csr_array) -> Floats:
+    """Lay out a connected graph in the way that suits it: as a mesh, as a chain or as a tree."""
     degrees = np.diff(neighbours.indptr)
-    if degrees.sum() > 2 * (len(degrees) - 1):
+    has_cycles = degrees.sum() > 2 * (len(degrees) - 1)
+    if has_cycles:
         if len(degrees) <= _ALL_PAIRS or (degrees == 1).mean() < _MANY_LEAVES:
             return _by_stress(neighbours)
         # Stress would pile the branches on one another.
@@ -62,7 +68,7 @@ def _piece(neighbours: csr_array) -> Floats:
 
 
 def _snake(order: Ints) -> Floats:
-    """A chain, folded into rows."""
+    """Lay out a chain of vertices in this order, folded into rows."""
     width = (
         max(_STRAIGHT_PATH, math.ceil(math.sqrt(1.5 * len(order))))
         if len(order) > _STRAIGHT_PATH
@@ -73,12 +79,13 @@ def _snake(order: Ints) -> Floats:
 
 
 def _radial(tree: csr_array) -> Floats:
-    """Rings about the tree's centre, where each branch has an angle to suit its number of leaves."""
+    """Lay out a tree in rings about its centre. Each branch gets an angle to suit its number of leaves."""
     far = _distances(tree, _distances(tree, 0).argmax())
     centre = int(np.maximum(far, _distances(tree, far.argmax())).argmin())
     order, parents = (array.tolist() for array in breadth_first_order(tree, centre))
     is_leaf = np.diff(tree.indptr) == 1
     leaves, starts = is_leaf.astype(int).tolist(), [0] * len(order)
+    # Count the leaves below each vertex, and then give each branch its run of places around the circle.
     for vertex in order[:0:-1]:
         leaves[parents[vertex]] += leaves[vertex]
     taken = [0] * len(order)
@@ -95,7 +102,11 @@ def _radial(tree: csr_array) -> Floats:
 
 
 def _by_stress(neighbours: csr_array) -> Floats:
-    """Pivot MDS (Brandes and Pich, 2007), then stress majorisation on edges and distances to pivots."""
+    """Lay out a graph so that distances in the plane match those along its edges.
+
+    The first layout is by pivot MDS (Brandes and Pich, 2007). Stress majorisation then improves it, on the
+    edges and on the distances to the pivots.
+    """
     count = neighbours.shape[0]
     pivots, columns, nearest = [], [], np.full(count, np.inf)
     for _ in range(count if count <= _ALL_PAIRS else _PIVOTS):
@@ -105,7 +116,7 @@ def _by_stress(neighbours: csr_array) -> Floats:
     distances = np.array(columns).T
     squares = distances**2 - (distances**2).mean(axis=0)
     left, strengths, _ = np.linalg.svd(squares - squares.mean(axis=1, keepdims=True), full_matrices=False)
-    # As complex numbers. The noise parts vertices that have the same neighbours.
+    # The points z are complex numbers. The noise parts vertices that have the same neighbours.
     z = left[:, :2] * np.sqrt(strengths[:2]) @ [1, 1j]
     z = z * distances.mean() / np.abs(z[:, None] - z[pivots]).mean()
     z = z + np.random.default_rng(0).normal(size=(count, 2)) @ [0.2, 0.2j]
@@ -113,7 +124,8 @@ def _by_stress(neighbours: csr_array) -> Floats:
     first, second = neighbours.nonzero()
     total = weights.sum(axis=1) + np.diff(neighbours.indptr)
     for _ in range(_STRESS_STEPS if count > _ALL_PAIRS else 5 * _STRESS_STEPS):
-        wishes = (weights * (z[pivots] + distances * np.sign(z[:, None] - z[pivots]))).sum(axis=1)
-        np.add.at(wishes, first, z[second] + np.sign(z[first] - z[second]))
-        z = (z + wishes / total) / 2
+        # Each vertex moves halfway to the mean of the places where its pivots and neighbours would have it.
+        targets = (weights * (z[pivots] + distances * np.sign(z[:, None] - z[pivots]))).sum(axis=1)
+        np.add.at(targets, first, z[second] + np.sign(z[first] - z[second]))
+        z = (z + targets / total) / 2
     return np.column_stack([z.real, z.imag])

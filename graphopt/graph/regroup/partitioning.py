@@ -10,13 +10,15 @@ import numpy as np
 import scipy
 
 from ...errors import ModelError
-from ...solvers.arrays import Floats, Ints
+from ...solvers.arrays import Floats, Ints, positions
 
+#: By default a part may exceed the mean size by this share. Some slack lets the partitioner cut fewer links.
 IMBALANCE = 0.05
 
 
 @cache
 def _library() -> tuple[Any, Any]:
+    """Import Mt-KaHyPar, and start it once, with one thread and no warnings."""
     import mtkahypar
 
     return mtkahypar, mtkahypar.initialize(1, False)
@@ -25,9 +27,16 @@ def _library() -> tuple[Any, Any]:
 def balanced_labels(
     incidence: scipy.sparse.csr_array, sizes: Floats, count: int, imbalance: float = IMBALANCE
 ) -> Ints:
-    """A part for each column. Each row costs 1 for every further part that it reaches.
+    """Divide the vertices of a hypergraph into parts, and return each one's part.
 
-    The parts are numbered in the order of their first columns, and are the same on every run and rank.
+    The parts are numbered in the order of their first vertices, and are the same on every run and rank.
+
+    Args:
+        incidence: A row for each edge and a column for each vertex. An edge costs 1 for every part that it
+            reaches beyond the first.
+        sizes: The size of each vertex.
+        count: The number of parts.
+        imbalance: By what share a part may exceed the mean size.
     """
     if not isinstance(count, Integral) or not 1 <= count <= len(sizes):
         raise ModelError(f"The number of parts must be a whole number from 1 to {len(sizes)}, not {count!r}")
@@ -52,7 +61,9 @@ def balanced_labels(
         context, len(sizes), len(edges), list(edges), weights.tolist(), list(edges.values())
     )
     labels = np.array(hypergraph.partition(context).get_partition())
+    # A part that was left empty takes one vertex from the most numerous.
     for empty in np.setdiff1d(np.arange(count), labels):
         labels[np.flatnonzero(labels == np.bincount(labels).argmax())[-1]] = empty
-    numbered: Ints = np.argsort(np.argsort(np.unique(labels, return_index=True)[1]))[labels]
+    _, first_vertices = np.unique(labels, return_index=True)
+    numbered: Ints = positions(first_vertices.argsort(), count)[labels]
     return numbered

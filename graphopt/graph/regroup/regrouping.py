@@ -19,11 +19,12 @@ from .topology import Topology
 
 
 def part_name(label: Hashable) -> str:
+    """Return the name of the node or the subgraph for a user's label."""
     return label if isinstance(label, str) else f"part{label}"
 
 
 def node_labels(topology: Topology, parts: Any, imbalance: float) -> list[Hashable]:
-    """One for each plain node, from any form that `ModelGraph.partition` takes."""
+    """Return a label for each plain node, from `parts` in any form that `ModelGraph.partition` takes."""
     nodes = topology.nodes[: topology.n_plain]
     if isinstance(parts, Number):
         sizes = np.array(
@@ -59,6 +60,7 @@ def node_labels(topology: Topology, parts: Any, imbalance: float) -> list[Hashab
 
 
 def partitioned(source: GraphData, topology: Topology, labels: list[Hashable]) -> GraphData:
+    """Return a graph with a subgraph for each label. A link goes into one if all its nodes do."""
     top = GraphData(Derived(source))
     top.inherited = source.overriding()
     graphs: dict[Hashable, GraphData] = {None: top}
@@ -70,10 +72,11 @@ def partitioned(source: GraphData, topology: Topology, labels: list[Hashable]) -
             top.add_subgraph(part_name(label), graphs.setdefault(label, GraphData(top.origin)))
 
     def home(ends: Iterable[int]) -> GraphData:
-        """What reads a set of scenarios stays at the top, which is above that set wherever it goes."""
+        """Return the graph for what joins these nodes. If one is a scenario set, that is the top."""
         found = {labels[number] if number < topology.n_plain else None for number in ends}
         return graphs[found.pop()] if len(found) == 1 else top
 
+    # A set of scenarios follows the nodes that it is linked to. It is the last of its own ends.
     homes = [
         *map(graphs.__getitem__, labels),
         *(home(ends[:-1]) for ends in topology.ends[len(topology.links) :]),
@@ -87,6 +90,7 @@ def partitioned(source: GraphData, topology: Topology, labels: list[Hashable]) -
 
 
 def aggregated(source: GraphData, depth: int) -> GraphData:
+    """Return a graph in which each subgraph at this depth has become one node."""
     if not isinstance(depth, Integral) or depth < 0:
         raise ModelError(f"The depth must be a whole number, zero or more, not {depth!r}")
     top = GraphData(Derived(source))
@@ -110,7 +114,10 @@ def aggregated(source: GraphData, depth: int) -> GraphData:
 
 
 def _merge(old: GraphData, new: GraphData, name: str, prefix: str) -> None:
-    """Scenario sets stay as they are, since a node would need an object for each scenario."""
+    """Add all the nodes and links of `old` to `new` as one node.
+
+    Scenario sets stay as they are, since a node would need an object for each scenario.
+    """
     new.scenarios |= {prefix + key: item for key, item in old.all_scenarios().items()}
     if nodes := old.all_nodes():
         while new.has(name):

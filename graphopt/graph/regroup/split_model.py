@@ -22,7 +22,7 @@ _AGAIN = "Call from_model again."
 
 
 class Homes:
-    """The nodes that an expression needs. It reads a fixed variable as a constant, wherever that lives."""
+    """This finds the nodes that an expression needs. A fixed variable is a constant, wherever it lives."""
 
     def __init__(self, nodes: list[Any]) -> None:
         self.nodes = nodes
@@ -31,18 +31,18 @@ class Homes:
         self._borrowed: dict[tuple[Any, int], Any] = {}
 
     def of(self, expression: Any) -> set[Any]:
+        """Return the nodes of an expression's free variables. With none, any one node will do."""
         variables = list(variables_in(expression))
         free = [variable for variable in variables if not variable.fixed]
         for variable in free:
             if id(variable) not in self._node_of:
                 raise ModelError(f"The model uses the variable {variable.name}, which is not on it")
         self._any_fixed |= len(free) < len(variables)
-        return {self._node_of.get(id(item), self.nodes[0]) for item in free or variables[:1]} or {
-            self.nodes[0]
-        }
+        homes = {self._node_of.get(id(item), self.nodes[0]) for item in free or variables[:1]}
+        return homes or {self.nodes[0]}
 
     def settle(self, expression: Any, found: set[Any]) -> Any:
-        """Put an expression on the one node that it needs."""
+        """Return the one node that was `found` for an expression, and note what it borrows from others."""
         (node,) = found
         for variable in variables_in(expression) if self._any_fixed else ():
             if self._node_of.get(id(variable)) is not node:
@@ -50,14 +50,23 @@ class Homes:
         return node
 
     def borrowed(self) -> list[list[Any]]:
-        """Pairs of a node and a fixed variable that it reads from elsewhere."""
+        """Return pairs of a node and a fixed variable that it reads from elsewhere."""
         return [[node, variable] for (node, _), variable in self._borrowed.items()]
 
 
 def additive_terms(
     expression: Any, places: Callable[[Any], set[Any]], opened: list[Any]
 ) -> Iterator[tuple[Any, set[Any]]]:
-    """Additive terms, each with its places, as few as can be. `opened` gains the named ones cut up."""
+    """Split an expression into additive terms, only as far as is needed to separate its nodes.
+
+    Args:
+        expression: An objective's expression.
+        places: Gives the nodes, or other places, that a term reads.
+        opened: This list gains the named expressions that had to be split.
+
+    Yields:
+        Each term, with its places.
+    """
     pending = [(expression, 1)]
     while pending:
         term, factor = pending.pop()
@@ -95,9 +104,10 @@ class SplitModel(Origin):
     #: A block of the graph, for the objective's terms that span nodes.
     costs: Any
     nodes: list[Any]
-    #: The model's, when it was split.
+    #: The variables and the constraints that the model had when it was split.
     variables: list[Any]
     constraints: list[Any]
+    #: Pairs of a node and a fixed variable of another, which its constraints read as a constant.
     borrowed: list[list[Any]]
     #: The model's objectives when their terms were last dealt out, and the named expressions cut up.
     objectives: list[Any] = field(default_factory=list)
@@ -133,7 +143,7 @@ class SplitModel(Origin):
         return [row for row, node in self.late if node is None]
 
     def _place_late_constraints(self) -> None:
-        """Put each on the one node that it needs, or else among the links."""
+        """Put each constraint that the model has gained on the one node that it needs, or among the links."""
         homes, original, late = Homes(self.nodes), set(self.constraints), []
         for row in (row for row in self._now.constraints if row not in original):
             try:
@@ -167,22 +177,23 @@ class SplitModel(Origin):
                 raise ModelError(f"Both the model's objective and a node's have been edited. {_AGAIN}")
             self._deal(now.objectives)
         # The graph's objectives take the scaling factor of the model's.
-        (root := self.costs.parent_block()).del_component(SCALING_SUFFIX)
+        root = self.costs.parent_block()
+        root.del_component(SCALING_SUFFIX)
         scaling = (suffix for suffix in now.suffixes if suffix.local_name == SCALING_SUFFIX)
         if factors := [suffix[item] for suffix in scaling for item in now.objectives if item in suffix]:
             attach(root, SCALING_SUFFIX, pyo.Suffix()).update((item, min(factors)) for item in self.dealt)
 
     def _deal(self, objectives: list[Any]) -> None:
+        """Split the model's objectives into terms, and give each node an objective of its own terms."""
         if len(senses := {item.sense for item in objectives}) > 1:
             raise ModelError("The model has active objectives of both senses")
         homes, opened = Homes(self.nodes), list[Any]()
         terms: dict[frozenset[Any], list[Any]] = defaultdict(list)
-        for term, found in (
-            item for each in objectives for item in additive_terms(each.expr, homes.of, opened)
-        ):
-            terms[frozenset(found)].append(term)
-            if len(found) == 1:
-                homes.settle(term, found)
+        for objective in objectives:
+            for term, found in additive_terms(objective.expr, homes.of, opened):
+                terms[frozenset(found)].append(term)
+                if len(found) == 1:
+                    homes.settle(term, found)
         for item in (item for item in self.dealt if item.parent_block() is not self.costs):
             item.parent_block().del_component(item)
         self.costs.del_component("spanning")
@@ -210,13 +221,15 @@ class SplitModel(Origin):
         active_model.parameters += now.parameters
         active_model.suffixes += now.suffixes
         active_model.others += now.others
-        active_model.objectives += (extra := self.spanning_objectives(active_model.graph_data))
+        extra = self.spanning_objectives(active_model.graph_data)
+        active_model.objectives += extra
         if self.ever_late or not identical(now.constraints, self.constraints):
             active = set(now.constraints)
             active_model.leave_out(row for row in self.constraints + self.ever_late if row not in active)
             if all(id(node) in owners for node in self.nodes):
                 active_model.links += self._strays
             extra = extra + [row for row, _ in self.late if is_within(row, active_model.graph_data)]
+        # A graph of some nodes may lack the fixed variables that they read. Its first node takes those.
         needed = [
             variable for node, variable in self.borrowed + self.borrowed_for_costs if id(node) in owners
         ]

@@ -25,6 +25,7 @@ from .split_model import Homes, SplitModel, additive_terms
 
 
 def split(model: Any, parts: Any, depth: int, imbalance: float) -> GraphData:
+    """Do the work of `ModelGraph.from_model`, which describes the arguments."""
     if not isinstance(model, BlockData) or not model.is_constructed():
         raise ModelError(f"from_model needs a ConcreteModel, not {type(model).__name__}")
     contents, graph = Contents(model), GraphData()
@@ -60,29 +61,35 @@ def split(model: Any, parts: Any, depth: int, imbalance: float) -> GraphData:
 
 
 def _labels(model: Any, contents: Contents, parts: Any, depth: int, imbalance: float) -> list[Hashable]:
+    """Return a label for each variable of the model. Those with one label make a node."""
     if callable(parts):
         return list(map(parts, contents.variables))
     if isinstance(parts, Number):
-        index = {
-            id(variable): place for place, variable in enumerate(contents.variables) if not variable.fixed
-        }
-
-        def places(expression: Any) -> set[int]:
-            return {index[id(variable)] for variable in variables_in(expression) if id(variable) in index}
-
-        edges = [sorted(places(relation_of(row))) for row in contents.constraints]
-        edges += [
-            sorted(found)
-            for item in contents.objectives
-            for _, found in additive_terms(item.expr, places, [])
-        ]
-        columns, size = list(chain.from_iterable(edges)), len(contents.variables)
-        incidence = scipy.sparse.csr_array(
-            (np.ones(len(columns)), columns, np.cumsum([0, *map(len, edges)])), (len(edges), size)
-        )
-        return list(balanced_labels(incidence, np.ones(size), parts, imbalance).tolist())  # type: ignore[arg-type]
+        sizes = np.ones(len(contents.variables))
+        return list(balanced_labels(_incidence(contents), sizes, parts, imbalance).tolist())  # type: ignore[arg-type]
     if parts is not None:
         raise ModelError(f"parts must be a number, or a function from a variable to its label, not {parts!r}")
+    return _block_labels(model, contents, depth)
+
+
+def _incidence(contents: Contents) -> scipy.sparse.csr_array:
+    """Return which free variables each constraint reads, and below that each term of the objectives."""
+    index = {id(variable): place for place, variable in enumerate(contents.variables) if not variable.fixed}
+
+    def places(expression: Any) -> set[int]:
+        return {index[id(variable)] for variable in variables_in(expression) if id(variable) in index}
+
+    edges = [sorted(places(relation_of(row))) for row in contents.constraints]
+    for objective in contents.objectives:
+        edges += [sorted(found) for _, found in additive_terms(objective.expr, places, [])]
+    columns, starts = list(chain.from_iterable(edges)), np.cumsum([0, *map(len, edges)])
+    return scipy.sparse.csr_array(
+        (np.ones(len(columns)), columns, starts), (len(edges), len(contents.variables))
+    )
+
+
+def _block_labels(model: Any, contents: Contents, depth: int) -> list[Hashable]:
+    """Label each variable by the block at this depth that holds it, or by its own if that is higher."""
     if not isinstance(depth, Integral) or depth < 1:
         raise ModelError(f"The depth must be a whole number, at least 1, not {depth!r}")
     main = "main"

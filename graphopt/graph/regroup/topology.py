@@ -25,11 +25,24 @@ _MOST_CLIQUE_EDGES = 5_000_000
 
 
 class Topology[Graph = Any]:
-    """A graph's hypergraph at one moment, inactive nodes and links included. Later edits do not show in it.
+    """A record of which links touch which nodes, as `ModelGraph.topology` returns it.
 
-    A scenario set counts as one node, which is joined to the nodes that it is linked to, to its parent, and
-    to the links that read its totals. Where a method takes `nodes`, it takes a node, its name, indexed nodes,
-    a scenario set, a subgraph, or a list of any of those.
+    It includes inactive nodes and links, and later edits do not show in it. A scenario set counts as one
+    node, which is joined to the nodes that it is linked to, to its parent, and to the links that read its
+    totals.
+
+    Where a method takes `nodes`, it takes a node, its name, indexed nodes, a scenario set, a subgraph, or a
+    list of any of those. Anything that is not part of the graph raises `ModelError`.
+
+    Example:
+        >>> from graphopt import ModelGraph
+        >>> graph = ModelGraph()
+        >>> tanks = graph.add_nodes("tank", range(4))
+        >>> for tank in tanks.values():
+        ...     tank.level = pyo.Var()
+        >>> links = graph.link(tanks[i].level <= tanks[i + 1].level for i in range(3))
+        >>> [node.name for node in graph.topology().neighbors(tanks[1])]
+        ['tank[0]', 'tank[2]']
     """
 
     def __init__(self, graph_data: GraphData, graph_of: Callable[[GraphData], Graph]) -> None:
@@ -38,7 +51,9 @@ class Topology[Graph = Any]:
         #: The nodes and then the scenario sets, with their qualified names.
         self.nodes: list[Any] = [*nodes.values(), *sets.values()]
         self.names: list[str] = [*nodes, *sets]
+        #: The links, at any depth.
         self.links: list[Any] = graph_data.all_links()
+        #: The number of nodes that are not scenario sets.
         self.n_plain = len(nodes)
         self._numbers = {id(node): number for number, node in enumerate(self.nodes)}
         #: The numbers of the nodes of each link, and then those of each set with its nodes.
@@ -48,6 +63,7 @@ class Topology[Graph = Any]:
             self.ends.append((*self._nodes_with(item.targets, item), *parent, number))
 
     def _nodes_with(self, variables: Iterable[Any], user: Any) -> tuple[int, ...]:
+        """Return the numbers of the nodes that have these variables. An error names their `user`."""
         found = set()
         for item in variables:
             place = self._graph_data.place_of(item)
@@ -59,7 +75,7 @@ class Topology[Graph = Any]:
 
     @cached_property
     def incidence(self) -> scipy.sparse.csr_array:
-        """A row for each of `ends`, and a column for each of `nodes`."""
+        """A sparse matrix with a column for each of `nodes`, and a row for each link and then each set."""
         starts = np.cumsum([0, *map(len, self.ends)])
         columns = np.fromiter(chain.from_iterable(self.ends), int, starts[-1])
         return scipy.sparse.csr_array(
@@ -68,6 +84,7 @@ class Topology[Graph = Any]:
 
     @cached_property
     def _touching(self) -> list[list[int]]:
+        """For each node, the places in `ends` of the edges that touch it."""
         found: list[list[int]] = [[] for _ in self.nodes]
         for edge, ends in enumerate(self.ends):
             for number in ends:
@@ -83,7 +100,7 @@ class Topology[Graph = Any]:
         return dict(zip(map(id, self.links), self.ends, strict=False))
 
     def numbers(self, nodes: Any) -> Iterator[int]:
-        """The places in `nodes` of some of them."""
+        """Yield the place of each of some nodes in the list `nodes`."""
         if id(nodes) in self._numbers:
             yield self._numbers[id(nodes)]
         elif isinstance(nodes, str) and nodes in self._by_name:
@@ -101,6 +118,7 @@ class Topology[Graph = Any]:
             raise ModelError(f"{getattr(nodes, 'name', nodes)} is not a node of this graph")
 
     def _edges(self, chosen: set[int], inside: bool) -> list[int]:
+        """Return the numbers of the links that stay `inside` the chosen nodes, or else that leave them."""
         touched = {edge for number in chosen for edge in self._touching[number] if edge < len(self.links)}
         return sorted(edge for edge in touched if chosen.issuperset(self.ends[edge]) == inside)
 
@@ -117,8 +135,10 @@ class Topology[Graph = Any]:
         reached = set(self.numbers(nodes))
         frontier, used = set(reached), set[int]()
         for _ in range(distance):
-            used |= (edges := {edge for number in frontier for edge in self._touching[number]} - used)
-            reached |= (frontier := {number for edge in edges for number in self.ends[edge]} - reached)
+            edges = {edge for number in frontier for edge in self._touching[number]} - used
+            frontier = {number for edge in edges for number in self.ends[edge]} - reached
+            used |= edges
+            reached |= frontier
             if not frontier:
                 break
         return [self.nodes[number] for number in sorted(reached)]
@@ -142,14 +162,15 @@ class Topology[Graph = Any]:
         chosen, new = set(self.numbers(nodes)), GraphData(self._origin)
         for number in sorted(chosen):
             self.place(number, new)
-            if number >= self.n_plain and not chosen.issuperset(
-                ends := self.ends[len(self.links) + number - self.n_plain]
-            ):
-                missing = next(end for end in ends if end not in chosen)
-                raise ModelError(
-                    f"The scenarios {self.names[number]} need the node {self.names[missing]} too"
-                )
+            if number < self.n_plain:
+                continue
+            for end in self.ends[len(self.links) + number - self.n_plain]:
+                if end not in chosen:
+                    raise ModelError(
+                        f"The scenarios {self.names[number]} need the node {self.names[end]} too"
+                    )
         new.links = {self.links[edge]: None for edge in self._edges(chosen, inside=True)}
+        # An objective from `set_objective` carries over if all the nodes below it were chosen.
         pending = [self._graph_data]
         while pending:
             graph = pending.pop()
@@ -190,7 +211,10 @@ class Topology[Graph = Any]:
         return graph
 
     def bipartite(self) -> nx.Graph[Any]:
-        """Each link is a vertex, joined to the names of its nodes. A set is joined directly to its nodes."""
+        """Return a NetworkX graph in which each link is a vertex, joined to the names of its nodes.
+
+        A scenario set is joined directly to the nodes that it is linked to.
+        """
         graph, names = self._vertices(), self.names
         graph.add_nodes_from((link, {"kind": "link", "item": link}) for link in self.links)
         for edge, ends in zip(self.links + names[self.n_plain :], self.ends, strict=True):
@@ -198,7 +222,10 @@ class Topology[Graph = Any]:
         return graph
 
     def hypergraph(self) -> nx.Graph[Any]:
-        """Each of the `hyperedges` is a vertex with its `links`, joined to the names that it holds."""
+        """Return a NetworkX graph in which each of the `hyperedges` is a vertex, joined to its names.
+
+        Such a vertex has its links as the attribute `links`.
+        """
         graph = self._vertices()
         for names, links in self.hyperedges.items():
             graph.add_node(names, kind="hyperedge", links=links)
@@ -206,10 +233,15 @@ class Topology[Graph = Any]:
         return graph
 
     def clique(self) -> nx.Graph[Any]:
-        """Nodes that share links are joined by an edge with those `links`, and their number as `weight`."""
-        if (
-            count := sum(len(names) * (len(names) - 1) // 2 for names in self.hyperedges)
-        ) > _MOST_CLIQUE_EDGES:
+        """Return a NetworkX graph with an edge between each two nodes that share links.
+
+        An edge has those as its attribute `links`, and their number as its `weight`.
+
+        Raises:
+            ModelError: If there would be more than five million edges.
+        """
+        count = sum(len(names) * (len(names) - 1) // 2 for names in self.hyperedges)
+        if count > _MOST_CLIQUE_EDGES:
             raise ModelError(
                 f"The clique view would have {count:,} edges, and takes at most {_MOST_CLIQUE_EDGES:,}. "
                 "Use the hypergraph view."

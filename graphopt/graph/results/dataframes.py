@@ -15,11 +15,13 @@ from ..store.queries import Queries
 from ..store.scenarios import ScenarioComponent, Scenarios
 from .outcome import ComponentIndex, ScenarioColumns, lookup
 
-#: From a group and its number to its variables or rows, their values by lane, and whether they are links.
+#: This takes a group's number and the group. For each part of its table, it gives the variables or rows,
+#: their values by lane, and whether they are links.
 _Read = Callable[[int, ScenarioColumns], list[tuple[Sequence[Any], Floats, bool]]]
 
 
 def values_frame(components: ComponentIndex, values: list[Floats], items: Sequence[Any]) -> pd.DataFrame:
+    """Tabulate the values of the variables that `items` names, or of all if it is empty."""
     owners = _owners(components)[0]
     chosen = _chosen(components, components.index, owners, items, "variable")
     of_nodes = _of_nodes(components, components.variables, owners, values[-1], chosen)
@@ -30,6 +32,7 @@ def values_frame(components: ComponentIndex, values: list[Floats], items: Sequen
 
 
 def duals_frame(components: ComponentIndex, multipliers: Multipliers, items: Sequence[Any]) -> pd.DataFrame:
+    """Tabulate the duals of the constraints and links that `items` names, or of all if it is empty."""
     owners = _owners(components)[1]
     chosen = _chosen(components, components.row_index, owners, items, "constraint or link")
 
@@ -50,7 +53,7 @@ def duals_frame(components: ComponentIndex, multipliers: Multipliers, items: Seq
 def quantities_frame(
     components: ComponentIndex, picked: Sequence[tuple[Ints, Ints, dict[str, Any]]]
 ) -> pd.DataFrame:
-    """A row for each of some variables and rows, from all ranks.
+    """Return a table with a row for each of some variables and constraints, from all ranks.
 
     For each source, `picked` has their places among its variables and then its rows, their lanes, and further
     columns.
@@ -76,7 +79,7 @@ def quantities_frame(
 
 
 def _owners(components: ComponentIndex) -> tuple[Ints, Ints]:
-    """The node of each variable and of each row, or else -1."""
+    """Return the number of the node of each variable, and of each row. It is -1 for those on no node."""
     counts = np.array(components.counts, int).reshape(-1, 2)
     of_variables, of_rows = (np.repeat(np.arange(len(counts)), side) for side in counts.T)
     of_variables = np.append(of_variables, np.full(len(components.variables) - len(of_variables), -1))
@@ -86,6 +89,7 @@ def _owners(components: ComponentIndex) -> tuple[Ints, Ints]:
 def _chosen(
     components: ComponentIndex, index: dict[int, int], owners: Ints, items: Sequence[Any], kind: str
 ) -> Ints:
+    """Return the places in `index` of the nodes' scalars that `items` names, or that are on a node there."""
     known = np.fromiter(index.values(), int, len(index))
     numbers = {id(node): number for number, node in enumerate(components.nodes)}
     nodes, found = [], [np.empty(0, int)]
@@ -102,7 +106,7 @@ def _chosen(
 
 
 def _labels(items: Sequence[Any], name_of: Callable[[int, Any], str]) -> tuple[list[str], list[Any]]:
-    """Each item's component by name, and its index there."""
+    """Return the name of each item's component, and the item's index in it."""
     names: dict[int, str] = {id(None): "removed"}
     components = [item.parent_component() for item in items]
     for place, component in enumerate(components):
@@ -129,11 +133,13 @@ def _frame(node: Any, scenario: Any, name: Any, index: Any, value: Floats) -> pd
 def _of_nodes(
     components: ComponentIndex, items: Sequence[Any], owners: Ints, values: Floats, chosen: Ints
 ) -> pd.DataFrame:
+    """Tabulate the chosen variables or rows of the plain nodes and links."""
     owner = owners[chosen].tolist()
 
     def name_of(place: int, component: Any) -> str:
         if owner[place] < 0:
             return str(component.name)
+        # The node has its own column, so its name is taken off.
         own = components.nodes[owner[place]].name, components.node_names[owner[place]]
         return min((str(component.name).removeprefix(f"{prefix}.") for prefix in own), key=len)
 
@@ -146,6 +152,7 @@ def _of_nodes(
 def _joined(
     components: ComponentIndex, of_nodes: pd.DataFrame, read: _Read, items: Sequence[Any]
 ) -> pd.DataFrame:
+    """Append to the nodes' table the rows of the scenarios that `items` names, from all ranks."""
     sets = {item: name for name, item in components.sets.items()}
     whole = [item for item in items if isinstance(item, Scenarios)]
     whole += [

@@ -23,6 +23,7 @@ Weighted = Sequence[tuple[Any, ArrayLike]] | Mapping[Any, ArrayLike]
 
 
 def pairs_of(weighted: Weighted) -> list[tuple[Any, ArrayLike]]:
+    """Return the user's components and arrays as a checked list of pairs."""
     pairs = list(weighted.items() if isinstance(weighted, Mapping) else weighted)
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise ModelError(
@@ -32,7 +33,7 @@ def pairs_of(weighted: Weighted) -> list[tuple[Any, ArrayLike]]:
 
 
 def key_of(inputs: Sequence[Any]) -> list[Any]:
-    """Equal for the same inputs, while they live."""
+    """Return a key that is equal for the same inputs, for as long as those exist."""
     return [
         (id(item.scenarios), item.name)
         if isinstance(item, ScenarioComponent)
@@ -42,8 +43,9 @@ def key_of(inputs: Sequence[Any]) -> list[Any]:
 
 
 class _Located(NamedTuple):
-    """The inputs of one source."""
+    """Where the inputs are in one source."""
 
+    #: The number of distinct scalars that the source has of them.
     size: int
     #: For each input, the places of its scalars among those.
     rows: list[Ints]
@@ -55,13 +57,14 @@ _in_templates: WeakKeyDictionary[ModelStructure, tuple[list[Any], _Located]] = W
 
 
 def _located(source: Source, columns: ScenarioColumns | None, inputs: Sequence[Any]) -> _Located:
+    """Find the inputs in one source, which is a group of scenarios, or the nodes if `columns` is None."""
     key = [
         item.name if columns and item.scenarios is columns.owner else None
         for item in inputs
         if isinstance(item, ScenarioComponent)
     ]
-    lasting = columns is not None and len(key) == len(inputs)
-    if lasting and (known := _in_templates.get(source.arrays.structure)) and known[0] == key:
+    is_cacheable = columns is not None and len(key) == len(inputs)
+    if is_cacheable and (known := _in_templates.get(source.arrays.structure)) and known[0] == key:
         return known[1]
     listed = [
         _scalars(item, columns) if isinstance(item, ScenarioComponent) else members(item) for item in inputs
@@ -71,7 +74,7 @@ def _located(source: Source, columns: ScenarioColumns | None, inputs: Sequence[A
     found = _Located(
         len(unique), [lookup(index, scalars, "input") for scalars in listed], Wiring(source, unique)
     )
-    if lasting:
+    if is_cacheable:
         _in_templates[source.arrays.structure] = key, found
     return found
 
@@ -108,13 +111,12 @@ class Differentiator:
         self._sensitivity = Sensitivity(factorisation, dependences)
 
     def _rows(self, item: Any, array: ArrayLike, columns: ScenarioColumns | None) -> Floats:
-        """An array for a component, by scalar and by that group's lane."""
-        of_set = isinstance(item, ScenarioComponent)
-        shape = (
-            shape_of(item)
-            if columns is None or not of_set
-            else (len(columns.owner), *shape_of(columns.owner.component(columns.model, item.name)))
-        )
+        """Return the user's array for a component, with a row for each scalar and a column for each lane."""
+        group = columns if isinstance(item, ScenarioComponent) else None
+        if group is None:
+            shape = shape_of(item)
+        else:
+            shape = len(group.owner), *shape_of(group.owner.component(group.model, item.name))
         array = in_order_of(item, array, "A direction or a weight", columns.model if columns else None)
         try:
             full = np.broadcast_to(np.asarray(array, float), shape)
@@ -123,20 +125,22 @@ class Differentiator:
                 f"The array for {getattr(item, 'name', item)} has the shape {np.shape(array)}, "
                 f"and needs {shape}"
             ) from None
-        return (
-            full[columns.scenarios].reshape(len(columns.scenarios), -1).T
-            if of_set and columns
-            else full.reshape(-1, 1)
-        )
+        if group is None:
+            return full.reshape(-1, 1)
+        return full[group.scenarios].reshape(len(group.scenarios), -1).T
 
     def _places(self) -> Iterator[tuple[int, ScenarioColumns | None, int, Ints]]:
-        """For each source and each input that it has: the rows of its scalars."""
+        """For each source and each input that it has, yield both their numbers and the scalars' rows.
+
+        The order is: the source's number, its scenarios or None, the input's number, and the rows.
+        """
         for index, columns in enumerate((*self._components.scenario_columns, None)):
             for number, rows in enumerate(self._located[index].rows):
                 if len(rows):
                     yield index, columns, number, rows
 
     def forward(self, directions: Sequence[ArrayLike]) -> Motion:
+        """Return how the solution moves when each input moves in its direction."""
         changes: list[Floats] = [
             np.zeros((each.size, values.shape[1]))
             for each, values in zip(self._located, self._factorisation.values, strict=True)
@@ -147,6 +151,7 @@ class Differentiator:
         return self._sensitivity.forward(changes)
 
     def reverse(self, values: Weighted, duals: Weighted, objective: float) -> list[Floats]:
+        """Return the gradient of a weighted sum of values, duals and the objective, by each input."""
         components, factorisation = self._components, self._factorisation
         weights = Motion(
             [np.zeros(matrix.shape) for matrix in factorisation.values],
@@ -161,26 +166,14 @@ class Differentiator:
         )
         with components.comm.together():
             for item, array in pairs_of(values):
-                self._add(
-                    item,
-                    array,
-                    1.0,
-                    weights.values,
-                    components.index,
-                    lambda columns, scalars: find(columns.variables, scalars, "variable"),
-                )
+                self._add(item, array, 1.0, weights.values, components.index, _variable_places)
+            # A user's dual is a multiplier times this factor.
+            factor, (of_rows, of_links) = -components.sign, weights.multipliers
             for item, array in pairs_of(duals):
                 if getattr(item, "is_link", False):
-                    self._add(item, array, -components.sign, weights.multipliers.links, {}, link_places)
+                    self._add(item, array, factor, of_links, {}, link_places)
                 else:
-                    self._add(
-                        item,
-                        array,
-                        -components.sign,
-                        weights.multipliers.rows,
-                        components.row_index,
-                        lambda columns, scalars: find(columns.rows, scalars, "constraint"),
-                    )
+                    self._add(item, array, factor, of_rows, components.row_index, _row_places)
         by_source = self._sensitivity.reverse(weights)
         # Every rank has the nodes' part, and adds that of its own scenarios.
         found: list[Floats] = [
@@ -208,6 +201,10 @@ class Differentiator:
         index: dict[int, int],
         places: Callable[[ScenarioColumns, list[Any]], Ints],
     ) -> None:
+        """Add factor × array to a component's entries in `matrices`, which has one for each source.
+
+        `index` finds a scalar of the nodes, and `places` finds those of a group of scenarios.
+        """
         if not isinstance(item, ScenarioComponent):
             kind = "variable" if index is self._components.index else "constraint or link"
             np.add.at(
@@ -220,9 +217,16 @@ class Differentiator:
                 np.add.at(matrix, places(columns, scalars), factor * self._rows(item, array, columns))
 
 
+def _variable_places(columns: ScenarioColumns, scalars: list[Any]) -> Ints:
+    return find(columns.variables, scalars, "variable")
+
+
+def _row_places(columns: ScenarioColumns, scalars: list[Any]) -> Ints:
+    return find(columns.rows, scalars, "constraint")
+
+
 def _scalars(item: ScenarioComponent, columns: ScenarioColumns | None) -> list[Any]:
-    return (
-        members(columns.owner.component(columns.model, item.name))
-        if columns and columns.owner is item.scenarios
-        else []
-    )
+    """Return a component's members in a group's model. A group of another set has none."""
+    if columns is None or columns.owner is not item.scenarios:
+        return []
+    return members(columns.owner.component(columns.model, item.name))

@@ -17,6 +17,7 @@ from .outcome import ComponentIndex, find
 
 
 def breaches_frame(components: ComponentIndex, found: list[Breaches]) -> pd.DataFrame:
+    """Tabulate the limits that are violated or relaxed, the largest relative change first."""
     picked = [
         (
             each.quantities,
@@ -32,6 +33,7 @@ def breaches_frame(components: ComponentIndex, found: list[Breaches]) -> pd.Data
 
 
 def incidence_frame(components: ComponentIndex, sources: list[Source], marks: list[Ints]) -> pd.DataFrame:
+    """Tabulate the equations and variables that `Incidence.marks` has marked."""
     picked = []
     for source, matrix in zip(sources, marks, strict=True):
         quantities, lanes = at = np.nonzero(matrix)
@@ -41,7 +43,7 @@ def incidence_frame(components: ComponentIndex, sources: list[Source], marks: li
 
 
 def chosen_quantities(components: ComponentIndex, items: Sequence[Any]) -> list[Bools]:
-    """For each source, which of its variables and then of its rows are among these components."""
+    """Mark, for each source, which of its variables and then of its rows are among these components."""
     of_sets = [item for item in items if isinstance(item, ScenarioComponent)]
     for item in of_sets:
         components.check_set(item.scenarios)

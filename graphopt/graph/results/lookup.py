@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyomo.environ as pyo
@@ -20,11 +20,12 @@ from .scenario_models import evaluated
 if TYPE_CHECKING:
     import pandas as pd
 
-Chosen = int | Sequence[int] | Ints | slice | Literal["local"] | None
+#: Some scenarios of a set: by number, by label, "local" for this rank's, or None for all.
+Chosen = int | str | Sequence[int] | Sequence[str] | Ints | slice | None
 
 
 class Results:
-    """Values and duals, or their derivatives."""
+    """The values and duals of one solve, or their derivatives, by component."""
 
     def __init__(
         self, components: ComponentIndex, values: list[Floats], multipliers: Callable[[], Multipliers] | None
@@ -33,7 +34,7 @@ class Results:
 
     @property
     def has_duals(self) -> bool:
-        """Whether the solver gave duals. None does with integer variables."""
+        """Whether the solver gave duals. With integer variables, no solver does."""
         return self._read_multipliers is not None
 
     def value(self, item: Any, scenarios: Chosen = None) -> Any:
@@ -41,12 +42,12 @@ class Results:
 
         Args:
             item: A Pyomo component, a sequence of them, or a component of a set such as `days["output"]`.
-            scenarios: For a component of a set, the number of one scenario, or several. "local" gives the
-                `local_scenarios`. Any other choice makes the call collective under MPI.
+            scenarios: For a component of a set, the number or the label of one scenario, or several. "local"
+                gives the `local_scenarios`. Any other choice makes the call collective under MPI.
 
         Returns:
             A float for a scalar, and an array for an indexed component or a sequence. For a set of scenarios
-            there is a leading axis of scenarios, unless one number was given.
+            there is a leading axis of scenarios, unless one scenario was named.
 
         Raises:
             ModelError: If the item was not part of the solve.
@@ -58,7 +59,7 @@ class Results:
     def _of_group(
         self, name: str, index: int, columns: ScenarioColumns, scalars: list[Any], lanes: Bools
     ) -> Floats:
-        """The values of a component's scalars in some lanes."""
+        """Return the values of a component's scalars in some lanes of one group."""
         if all(getattr(item, "ctype", None) is pyo.Var for item in scalars):
             return self._values[index][find(columns.variables, scalars, "variable")][:, lanes]
         return self._of_expressions(name, columns, self._values[index][:, lanes], columns.scenarios[lanes])
@@ -67,6 +68,7 @@ class Results:
         return evaluated(self._components, columns, name, values, numbers)
 
     def _total(self, scenarios: Scenarios, name: str) -> float:
+        """Add up a total that the solve did not use, and so has no value for."""
         own = self.value(scenarios[name], "local")
         weights = self._components.scenario_data[scenarios].weights[self.local_scenarios(scenarios)]
         return self._components.comm.sum(float(weights @ own))
@@ -80,6 +82,7 @@ class Results:
         Raises:
             ModelError: If the solver gave no duals, or the item was not part of the solve.
         """
+        # Subtracting from 0.0, below, keeps a zero from printing as -0.0.
         multipliers, sign = self._multipliers, self._components.sign
         if not _of_scenarios(item, scenarios):
             item = rows_of(item).constraints if is_grey_box(getattr(item, "ctype", object)) else item
@@ -95,19 +98,39 @@ class Results:
         return self._over_scenarios(item, scenarios, duals)
 
     def values_table(self, *items: Any) -> pd.DataFrame:
-        """A row for each member of some variables, nodes or scenario sets, or of all. Collective."""
+        """Return the values as a pandas table, with a row for each scalar. Under MPI it is collective.
+
+        Args:
+            items: The variables, nodes, subgraphs or scenario sets to show. By default it shows all.
+
+        Returns:
+            A table with the columns `node`, `scenario`, `variable`, `index` and `value`.
+
+        Raises:
+            ModelError: If an item was not part of the solve.
+        """
         from .dataframes import values_frame
 
         return values_frame(self._components, self._values, items)
 
     def duals_table(self, *items: Any) -> pd.DataFrame:
-        """As `values_table`, for constraints and links."""
+        """Return the duals as a pandas table, with a row for each scalar. Under MPI it is collective.
+
+        Args:
+            items: The constraints, links, nodes, subgraphs or scenario sets to show. By default it shows all.
+
+        Returns:
+            A table with the columns `node`, `scenario`, `constraint`, `index` and `dual`.
+
+        Raises:
+            ModelError: If the solver gave no duals, or an item was not part of the solve.
+        """
         from .dataframes import duals_frame
 
         return duals_frame(self._components, self._multipliers, items)
 
     def local_scenarios(self, scenarios: Scenarios) -> Ints:
-        """The numbers of the scenarios that this rank holds, in order."""
+        """Return the numbers of the scenarios of a set that this rank holds, in order."""
         self._components.check_set(scenarios)
         held = [
             columns.scenarios for columns in self._components.scenario_columns if columns.owner is scenarios
@@ -129,7 +152,11 @@ class Results:
         chosen: Chosen,
         read: Callable[[int, ScenarioColumns, list[Any], Bools], Floats],
     ) -> Any:
-        """One array, or a list of arrays where the scenarios' shapes differ."""
+        """Gather a component's numbers in the chosen scenarios, as an array, or a list if shapes differ.
+
+        `read` takes a group's number, the group, the component's scalars and the wanted lanes. It gives a
+        matrix by scalar and lane.
+        """
         scenarios, local = item.scenarios, isinstance(chosen, str) and chosen == "local"
         comm = Communicator() if local else self._components.comm
         with comm.together():
@@ -150,12 +177,14 @@ class Results:
             return np.empty((0, *scenarios.shape_of(item.name)))
         places = positions(np.concatenate([numbers for numbers, _ in found]), len(scenarios))[wanted]
         if len({matrix.shape[1:] for _, matrix in found}) == 1:
-            return np.concatenate([matrix for _, matrix in found])[places]
+            values = np.concatenate([matrix for _, matrix in found])[places]
+            return values if values.ndim else float(values)
         rows = [row for _, matrix in found for row in matrix]
         return [rows[place] for place in places] if places.ndim else rows[int(places)]
 
 
 def _of_scenarios(item: Any, chosen: Chosen) -> bool:
+    """Return whether an item is a component of a set. Only then may some scenarios be chosen."""
     if chosen is not None and not isinstance(item, ScenarioComponent):
         raise ModelError(
             f'`scenarios` goes with a component of a set, such as scenarios["x"], not with {item}'

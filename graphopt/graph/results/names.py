@@ -22,7 +22,10 @@ class ModelNames:
         return self._in_order([source.rows for source in self._compiled.sources], of_variables=False)
 
     def _in_order(self, components: list[Sequence[Any]], of_variables: bool) -> list[str]:
-        """Number all the components, and send the numbers the way that their values go to the solver."""
+        """Return the names in the solver's order.
+
+        Each component gets a number, and the numbers take the way that values take to the solver.
+        """
         names: list[str] = []
         numbers: list[Floats] = []
         for items, group in zip(components, [*self._compiled.groups, None], strict=True):
@@ -34,7 +37,8 @@ class ModelNames:
             first = len(names)
             names += [prefix + name for name in local_names for prefix in prefixes]
             numbers.append(np.arange(first, len(names), dtype=float).reshape(len(items), len(prefixes)))
-        for group, matrix in zip(self._compiled.groups, numbers, strict=False) if of_variables else ():
-            group.pass_to_stand_ins(matrix, numbers[-1])
+        if of_variables:
+            for group, matrix in zip(self._compiled.groups, numbers, strict=False):
+                group.pass_to_stand_ins(matrix, numbers[-1])
         to_solver = self._compiled.solver_values if of_variables else self._compiled.solver_multipliers
         return [names[number] for number in to_solver(numbers).astype(int).tolist()]

@@ -1,7 +1,7 @@
 """What every way of solving a graph gives, and the components that its arrays stand for."""
 
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from ..store.scenarios import Scenarios
 
 @dataclass(eq=False)
 class SolveOutcome:
-    """Its figures are those of the objective that was minimised."""
+    """The end of a solve, as arrays. Its figures are those of the objective that was minimised."""
 
     status: Status
     objective: float
@@ -46,7 +46,7 @@ class SolveOutcome:
 
 
 class StandIn(ScalarVar):  # type: ignore[misc]
-    """Names the nodes' variables that stand for one variable of a tree's scenarios. It is on no block."""
+    """A name for the nodes' variables that stand for one variable of a tree. It is on no block."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name=name)
@@ -56,12 +56,14 @@ class StandIn(ScalarVar):  # type: ignore[misc]
 class ScenarioColumns(NamedTuple):
     """Some scenarios of one structure, with a column each."""
 
+    #: Their set, and their numbers in it.
     owner: Scenarios
     scenarios: Ints
     #: The first of them, whose components stand for all.
     model: Any
     variables: Sequence[Any]
     rows: Sequence[Any]
+    #: The places of the linked variables among `variables`.
     linked: Ints
 
 
@@ -98,7 +100,7 @@ class ComponentIndex:
         self._parameter_values = [item(exception=False) for item in self._parameters]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what goes by `id`. Components refer weakly to their blocks, which the nodes bring along."""
+        """Leave out what goes by `id`. The nodes stay, as components refer only weakly to their blocks."""
         kept = {
             name: value
             for name, value in vars(self).items()
@@ -108,16 +110,17 @@ class ComponentIndex:
 
     @cached_property
     def index(self) -> dict[int, int]:
-        """Of the variables."""
+        """The place of each variable of the nodes, by its `id`."""
         return {id(item): place for place, item in enumerate(self.variables) if not isinstance(item, StandIn)}
 
     @cached_property
     def row_index(self) -> dict[int, int]:
-        """Of the constraints and the links."""
+        """The place of each constraint and link of the nodes, by its `id`."""
         return {id(row): place for place, row in enumerate(self.rows) if not hasattr(row, "sense")}
 
     @cached_property
     def constants(self) -> dict[int, Any]:
+        """The value that each mutable parameter had in the solve, by its `id`."""
         pairs = zip(map(id, self._parameters), self._parameter_values, strict=True)
         return {key: value for key, value in pairs if value is not None}
 
@@ -128,13 +131,18 @@ class ComponentIndex:
     def evaluate(
         self, item: Any, values: Floats, add_up: Callable[[Scenarios, str], float] | None = None
     ) -> Any:
-        """A component or an expression, or many, at these values of the nodes' variables.
+        """Return the value of a component or an expression, or of many, at these values of the nodes.
 
         `add_up` gives the totals that were not part of the solve, by their set and their name.
         """
         scalars, index = members(item := reusable(item)), self.index
         if all(id(part) in index for part in scalars):
             return shaped(values[lookup(index, scalars, "variable")], item)
+        for part in scalars:
+            if part is None or isinstance(part, str):
+                raise ModelError(
+                    f"A value is that of a Pyomo component or expression, and {part!r} is neither"
+                )
         expressions = [
             part.body if getattr(part, "ctype", None) is pyo.Constraint else getattr(part, "expr", part)
             for part in scalars
@@ -146,13 +154,28 @@ class ComponentIndex:
             for total in scenarios.totals.by_name.values()
             if add_up and id(total.variable) in read and id(total.variable) not in index
         }
+        self._refuse_templates(item for key, item in read.items() if key not in index)
         found = values[lookup(index, list(read.values()), "variable")].tolist()
         numbers = ChainMap(dict(zip(read, found, strict=True)), totals, self.constants)
         numbers = numbers.new_child(output_values(expressions, numbers))
         return shaped(np.array([pyo.value(replace_expressions(each, numbers)) for each in expressions]), item)
 
+    def _refuse_templates(self, unknown: Iterable[Any]) -> None:
+        """Raise a `ModelError` that says how to read it, if a variable seems to be one of a template."""
+        for variable in unknown:
+            component = variable.parent_component()
+            if component is None or component.parent_block() is None:
+                continue
+            for columns in self.scenario_columns:
+                if columns.model.find_component(component.name) is not None:
+                    raise ModelError(
+                        f"{variable} is not an active variable of this solve. For that of the scenarios "
+                        f"{columns.owner.name}, pass scenarios[{component.name!r}]"
+                    )
+
 
 def lookup(index: dict[int, int], items: list[Any], kind: str) -> Ints:
+    """Return the items' places in an index by `id`. The error for a missing one calls it a `kind`."""
     try:
         return np.array([index[id(item)] for item in items], int)
     except KeyError:
@@ -161,13 +184,16 @@ def lookup(index: dict[int, int], items: list[Any], kind: str) -> Ints:
 
 
 def find(among: Sequence[Any], items: list[Any], kind: str) -> Ints:
+    """Return the items' places in a sequence, as `lookup` does in an index."""
     return lookup({id(item): index for index, item in enumerate(among)}, items, kind)
 
 
 def link_places(columns: ScenarioColumns, variables: list[Any]) -> Ints:
+    """Return the places of some variables among those of a group that are linked."""
     return find([columns.variables[place] for place in columns.linked.tolist()], variables, "linked variable")
 
 
 def shaped(values: Floats, item: Any) -> Any:
+    """Return a flat array in the shape of a component, or as a float if that is a scalar."""
     shape = shape_of(item)
     return values.reshape(shape) if shape else float(values[0])

@@ -21,7 +21,10 @@ from .outcome import ComponentIndex, ScenarioColumns, find
 def evaluated(
     components: ComponentIndex, columns: ScenarioColumns, name: str, values: Floats, numbers: Ints
 ) -> Floats:
-    """A component by scalar and lane, given the variables' values in those lanes and their scenarios."""
+    """Evaluate a component of some scenarios, with a row for each scalar and a column for each scenario.
+
+    `numbers` says which scenarios they are, and `values` has a column of variables for each.
+    """
     scenarios = columns.owner
     data = components.scenario_data[scenarios]
 
@@ -55,12 +58,14 @@ def _expression(item: Any) -> Any:
 
 
 def loaded(
-    components: ComponentIndex, values: list[Floats], scenarios: Scenarios, number: int, model: Any
+    components: ComponentIndex, values: list[Floats], scenarios: Scenarios, number: int | str, model: Any
 ) -> Any:
-    """The model, or else a new one, with one scenario's data and values. Collective."""
+    """Return the model, or else a new one, with one scenario's data and values. It is collective."""
     with components.comm.together():
         components.check_set(scenarios)
-        if not isinstance(number, Integral):
+        if not isinstance(number, Integral) and not (
+            isinstance(number, str) and number in (scenarios.labels or ())
+        ):
             raise ModelError(f"A scenario of {scenarios.name} goes by its number, not by {number!r}")
         if model is not None and not isinstance(model, BlockData):
             raise ModelError(f"A scenario is loaded into a ConcreteModel, not {type(model).__name__}")

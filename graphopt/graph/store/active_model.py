@@ -30,7 +30,7 @@ class ActiveModel:
         self.contents = list(map(Contents, self.nodes))
         self.links = [link for link in graph_data.all_links() if link.active]
         self.sets = {name: item for name, item in graph_data.all_scenarios().items() if item.active}
-        #: Those of the graph and its subgraphs, which may span nodes.
+        #: The objectives that were set on the graph and its subgraphs, which may span nodes.
         self.objectives: list[Any] = []
         self.parameters = [item for node in self.contents for item in node.parameters]
         self.suffixes = [item for node in self.contents for item in node.suffixes]
@@ -38,7 +38,7 @@ class ActiveModel:
         self._overriding = graph_data.overriding()
         for origin in origins:
             origin.amend(self)
-        self._override()
+        self._replace_objectives()
         #: What the solve needs of each set, by its name.
         self.uses = dict.fromkeys(self.sets, SetUse())
         #: A set with totals or with descendants has a node of its own, after the graph's.
@@ -48,10 +48,11 @@ class ActiveModel:
 
     @property
     def is_scaled(self) -> bool:
+        """Whether any node has a suffix of scaling factors."""
         return any(suffix.local_name == SCALING_SUFFIX for suffix in self.suffixes)
 
     def leave_out(self, items: Iterable[Any]) -> None:
-        """Variables, constraints, links or objectives."""
+        """Take some variables, constraints, links or objectives out of the solve."""
         if ids := set(map(id, items)):
             lists = [self.links, self.objectives]
             lists += [
@@ -61,7 +62,8 @@ class ActiveModel:
                 if not ids.isdisjoint(map(id, listed)):
                     listed[:] = [item for item in listed if id(item) not in ids]
 
-    def _override(self) -> None:
+    def _replace_objectives(self) -> None:
+        """Put each objective from `set_objective` in the place of those of the nodes below it."""
         if self.graph_data.objective is not None:
             self.objectives.clear()
             for node in self.contents:
@@ -89,7 +91,10 @@ class ActiveModel:
             if not used and scenarios not in parents:
                 continue
             block = scenarios.totals.block
-            block.activate() if scenarios.active else block.deactivate()
+            if scenarios.active:
+                block.activate()
+            else:
+                block.deactivate()
             contents = Contents(block)
             contents.variables = [total.variable for total in used]
             contents.constraints = [total.row for total in used if scenarios.active]
@@ -101,7 +106,11 @@ class ActiveModel:
                 self.uses[name] = SetUse(used, not self._is_restated(scenarios))
 
     def _totals_read(self, totals: set[int]) -> set[int]:
-        """By `id`. A node's rows that read any are moved among the links and the graph's objectives."""
+        """Return those of some totals' variables that a row reads. Both sets hold `id`s.
+
+        A total belongs to no plain node. So a node's rows that read one are moved among the links and the
+        graph's objectives.
+        """
         for node in self.contents:
             for rows, shared in (node.constraints, self.links), (node.objectives, self.objectives):
                 if totals.isdisjoint(map(id, variables_in(*map(relation_of, rows)))):
@@ -114,7 +123,7 @@ class ActiveModel:
         )
 
     def _is_restated(self, scenarios: Scenarios) -> bool:
-        """Whether an objective that replaces the set's own reads a total of the set."""
+        """Return whether an objective that replaces the set's own reads a total of the set."""
         return any(
             scenarios.totals.find(variable)
             for graph in self._overriding
@@ -123,30 +132,32 @@ class ActiveModel:
         )
 
     def _leave_out_inactive_nodes(self) -> None:
-        """With their free variables, and the links that need those."""
+        """Leave out the free variables of inactive nodes, and the links that need those."""
         if all(node.active and not isinstance(node, Holder) for node in self.nodes):
             return
         pairs = zip(self.names, self.nodes, strict=True)
         leaves = [leaf for name, node in pairs for leaf in _leaves(name, node, True)]
         if all(active for _, _, active in leaves):
             return
-        #: The node of each variable, if that is active. Otherwise the name of the node of each free one.
-        working: dict[int, Any] = {}
-        resting: dict[int, str] = {}
+        # Both go by the `id` of a variable. The second has only the free ones.
+        active_node_of: dict[int, Any] = {}
+        inactive_name_of: dict[int, str] = {}
         gone = []
         for name, node, active in leaves:
             for variable in Contents(node).variables:
                 if active:
-                    working[id(variable)] = node
+                    active_node_of[id(variable)] = node
                 elif not variable.fixed:
-                    resting[id(variable)] = name
+                    inactive_name_of[id(variable)] = name
                     gone.append(variable)
         inner = [link for node in self.nodes for link in inner_links(node) if link.active]
         for row in self.links + inner + self.objectives:
             ids = list(map(id, variables_of(row)))
-            ends = {working[key] for key in ids if key in working}
-            idle = next((resting[key] for key in ids if key in resting), None)
-            if idle is not None and len(ends) > (is_link := row.ctype is pyo.Constraint):
+            ends = {active_node_of[key] for key in ids if key in active_node_of}
+            idle = next((inactive_name_of[key] for key in ids if key in inactive_name_of), None)
+            # A link to one active node can simply go. A wider one, or an objective, is still needed.
+            is_link = row.ctype is pyo.Constraint
+            if idle is not None and len(ends) > (1 if is_link else 0):
                 raise ModelError(
                     f"The {self.graph_data.describe(row)} joins the inactive node {idle} to others that are "
                     f"active. Fix that node's variables in it{', or deactivate it' if is_link else ''}."
@@ -155,14 +166,17 @@ class ActiveModel:
                 gone.append(row)
         for name, scenarios in self.sets.items():
             for target in scenarios.targets:
-                if id(target) in resting:
-                    raise ModelError(
-                        f"The scenarios {name} are linked to the inactive node {resting[id(target)]}"
-                    )
+                if (idle := inactive_name_of.get(id(target))) is not None:
+                    raise ModelError(f"The scenarios {name} are linked to the inactive node {idle}")
         self.leave_out(gone)
 
     def maximises(self, of_scenarios: Iterable[tuple[str, Any]]) -> bool:
-        """The graph's sense, given that of each scenario's objective beside the name of its set."""
+        """Return whether the graph is maximised, or raise `ModelError` if its objectives disagree.
+
+        Args:
+            of_scenarios: The sense of each scenario's objective, after the name of its set.
+        """
+        # For the error: something that maximises under True, and something that minimises under False.
         owners = {}
         replaced = [item for graph in self._overriding for item in graph.all_scenarios().values()]
         for name, sense in set(of_scenarios):
@@ -190,7 +204,7 @@ class ActiveModel:
 
 
 def _leaves(name: str, node: Any, active: bool) -> Iterator[tuple[str, Any, bool]]:
-    """The nodes that are not aggregates, with their names and whether they count."""
+    """Yield the nodes that are not aggregates, with their names and whether they are active."""
     if members_of(node):
         for key, member in node.nodes.items():
             yield from _leaves(key, member, active and node.active)

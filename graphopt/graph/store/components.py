@@ -15,16 +15,17 @@ from ...errors import ModelError
 from ...io.labels import Axis, Labelled, labels_of, places_of
 from ...solvers.arrays import Floats
 
+#: The `_kind` of each class of expression node that has been met.
 _kinds: dict[type, str] = {}
 
 
 def reusable(item: Any) -> Any:
-    """An iterator, such as `variable.values()`, as a list."""
+    """Return an iterator, such as `variable.values()`, as a list, and anything else as it is."""
     return list(item) if isinstance(item, Iterator) else item
 
 
 def members(item: Any) -> list[Any]:
-    """The scalar parts of a component, or of nested sequences of components, in index order."""
+    """Return the scalar parts of a component, or of nested sequences of components, in index order."""
     if not isinstance(item, ComponentBase):
         elements = item.values() if isinstance(item, Mapping) else item
         is_sequence = isinstance(item, Iterable) and not isinstance(item, str)
@@ -36,7 +37,10 @@ def members(item: Any) -> list[Any]:
 
 
 def shape_of(item: Any) -> tuple[int, ...]:
-    """An axis for each index set, or a single axis where the component does not fill their product."""
+    """Return the shape of the array that stands for a component, or for a sequence of them.
+
+    It has an axis for each index set, or a single axis if the component does not fill their product.
+    """
     if isinstance(item, np.ndarray):
         return tuple(item.shape)
     if not isinstance(item, ComponentBase):
@@ -74,9 +78,10 @@ def in_index_order(data: Labelled, item: Any, what: str) -> Labelled:
 
 
 def paired(first: Any, second: Any, what: str) -> list[tuple[Any, Any]]:
-    """The members of two components side by side: by index if they have the same ones, else in order.
+    """Pair the members of two components: by index if they have the same indices, or else in order.
 
-    The keys of a dictionary or a Series must be the other side's indices, if that has any.
+    The keys of a dictionary or a Series must be the other side's indices, if that has any. Errors begin with
+    `what`.
     """
     first, second = reusable(first), reusable(second)
     left, right = members(first), members(second)
@@ -101,7 +106,10 @@ def _is_keyed(item: Any) -> bool:
 
 
 def variables_in(*expressions: Any) -> Iterator[Any]:
-    """As Pyomo's `identify_variables`, whose set-up costs several times the walk of a short link."""
+    """Yield each variable in some expressions once.
+
+    Pyomo's `identify_variables` does the same, but its set-up costs several times the walk of a short link.
+    """
     pending, seen = list(expressions), set()
     while pending:
         node = pending.pop()
@@ -116,15 +124,18 @@ def variables_in(*expressions: Any) -> Iterator[Any]:
 
 
 def variables_of(row: Any) -> Iterator[Any]:
-    """Those of a constraint or an objective."""
+    """Yield each variable of a constraint or an objective once."""
     sums = sums_of(row)
     return variables_in(*sums.variables(row.number)) if sums else variables_in(relation_of(row))
 
 
 def _kind(node: Any) -> str:
+    """Return "expression" or "variable", or "" for a number or a parameter."""
     if node.__class__ in native_types:
         return ""
-    return "expression" if node.is_expression_type() else "variable" if node.is_variable_type() else ""
+    if node.is_expression_type():
+        return "expression"
+    return "variable" if node.is_variable_type() else ""
 
 
 def attach(parent: Any, name: str, component: Any) -> Any:
@@ -136,6 +147,7 @@ def attach(parent: Any, name: str, component: Any) -> Any:
 
 
 def load(variables: Iterable[Any], values: Floats) -> None:
+    """Give variables these values. Fixed variables keep theirs, as do those whose value is not finite."""
     for variable, value in zip(variables, values.tolist(), strict=True):
         if not variable.fixed and math.isfinite(value):
             variable.set_value(value, skip_validation=True)

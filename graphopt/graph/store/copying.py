@@ -13,7 +13,7 @@ from .scenarios import ScenarioComponent, Scenarios
 
 
 class Copier:
-    """Copies a `GraphData`, and then knows the twin of everything in it.
+    """This copies a `GraphData` when it is called, and then knows the copy, or *twin*, of everything in it.
 
     As in Pyomo's `clone`, a parameter that lives on no node stays shared.
     """
@@ -35,12 +35,14 @@ class Copier:
         return twin
 
     def _clone(self, model: BlockData) -> None:
+        """Clone a model into the memo, unless it has been copied already."""
         if self._memo.get(id(model), model) is model:
             self._memo.pop(id(model), None)
             self._originals.append(model)
             model.clone(self._memo)
 
     def twin(self, item: Any) -> Any:
+        """Return an item's copy, and make it if need be. What is not part of the graph is its own twin."""
         if id(item) not in self._memo:
             if isinstance(item, GraphData):
                 self._copy_graph_data(item)
@@ -54,7 +56,7 @@ class Copier:
         return self._memo[id(item)]
 
     def find(self, item: Any) -> Any:
-        """As `twin`, for users."""
+        """Return the copy of a user's item, or of each in a list. Raise `ModelError` if it has none."""
         if isinstance(item, ScenarioComponent):
             return ScenarioComponent(self.find(item.scenarios), item.name, item.is_link)
         if isinstance(item, list | tuple):
@@ -64,7 +66,7 @@ class Copier:
         return found
 
     def translated(self, item: Any) -> Any:
-        """The twin of a component, or an expression in twins. A parameter that is on no node is its own."""
+        """Return a component's twin, or an expression in twins. A parameter on no node is its own twin."""
         if not hasattr(item, "ctype"):
             leaves = (*identify_variables(item), *identify_mutable_parameters(item))
             return replace_expressions(item, {id(leaf): self.translated(leaf) for leaf in leaves})

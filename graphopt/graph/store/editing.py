@@ -19,6 +19,7 @@ _RELATIONS = (EqualityExpression, InequalityExpression, RangedExpression)
 
 
 def check_name(graph_data: GraphData, name: str) -> None:
+    """Raise `ModelError` unless a new node, link, scenario set or subgraph may have this name."""
     if not isinstance(name, str) or not name:
         raise ModelError(f"A name must be a string that is not empty, not {name!r}")
     if graph_data.has(name):
@@ -30,10 +31,11 @@ def check_name(graph_data: GraphData, name: str) -> None:
 
 
 def check_variables(graph_data: GraphData, variables: Iterable[Any], user: str) -> None:
+    """Raise `ModelError` unless the graph has all these variables. The message begins with `user`."""
     for variable in variables:
         if not _holds(graph_data, variable):
             is_above = any(_holds(graph, variable) for graph in graph_data.lineage())
-            advice = "" if not is_above else ". Add it to a graph above, which holds all of its nodes"
+            advice = ". Add it to a graph above, which holds all of its nodes" if is_above else ""
             raise ModelError(
                 f"{user} uses {variable}, which is not a variable on a node of this graph{advice}"
             )
@@ -91,9 +93,10 @@ def add_nodes(
 
 
 def add_subgraph(graph_data: GraphData, name: str, child: GraphData, handle: Any) -> None:
+    """Put a graph below another. `handle` is the `ModelGraph` that users know the child as."""
     check_name(graph_data, name)
-    *_, top = lineage = list(graph_data.lineage())
-    if child in lineage:
+    top = graph_data.top
+    if child in graph_data.lineage():
         raise ModelError(f"The subgraph {name} would contain itself, which makes a cycle of subgraphs")
     if child.parent is not None:
         raise ModelError(
@@ -111,44 +114,52 @@ def add_subgraph(graph_data: GraphData, name: str, child: GraphData, handle: Any
 
 
 def link(graph_data: GraphData, relations: Any, name: str | None) -> Any:
-    single = not isinstance(relations, Iterable) or _is_range(relations)
-    given: Any = (
-        {None: relations}
-        if single
-        else relations
-        if isinstance(relations, Mapping)
-        else dict(enumerate(relations))
-    )
-    keys = [key for key, relation in given.items() if single or relation is not pyo.Constraint.Skip]
-    listed = [inequality(*given[key]) if _is_range(given[key]) else given[key] for key in keys]
-    for relation in listed:
-        if not isinstance(relation, _RELATIONS):
-            raise ModelError(
-                f"A link needs a relation, and got {relation}. Pyomo turns == between indexed variables "
-                "into a boolean: use graph.link_equal(a, b) for those."
-                if isinstance(relation, bool | np.bool_)
-                else f"A link needs a relation (==, <=, >= or pyo.inequality), not {type(relation).__name__}"
-            )
-        if getattr(relation, "strict", False) not in (False, (False, False)):
-            raise ModelError(f"A link needs <= or >=, not the strict inequality {relation}")
+    """Add links, and return them in the form that the relations came in: one, a dictionary or a list."""
+    is_single = not isinstance(relations, Iterable) or _is_range(relations)
+    if is_single:
+        keys, listed = [None], [_as_relation(relations)]
+    else:
+        given = relations if isinstance(relations, Mapping) else dict(enumerate(relations))
+        keys = [key for key, relation in given.items() if relation is not pyo.Constraint.Skip]
+        listed = [_as_relation(given[key]) for key in keys]
     check_variables(graph_data, variables_in(*listed), "A link")
     if name is None:
         links = list(map(graph_data.unnamed_links.add, listed))
     else:
         check_name(graph_data, name)
-        if single:
-            links = [component := attach(graph_data.root, name, pyo.Constraint(expr=listed[0]))]
+        if is_single:
+            component = attach(graph_data.root, name, pyo.Constraint(expr=listed[0]))
+            links = [component]
         else:
             component = attach(graph_data.root, name, pyo.Constraint(pyo.Any))
             links = list(map(component.add, keys, listed, strict=True))
         graph_data.components[name] = component, list(links)
     graph_data.links.update(dict.fromkeys(links))
     graph_data.edited()
-    return links[0] if single else dict(zip(keys, links, strict=True)) if given is relations else links
+    if is_single:
+        return links[0]
+    return dict(zip(keys, links, strict=True)) if isinstance(relations, Mapping) else links
+
+
+def _as_relation(given: Any) -> Any:
+    """Return a Pyomo relation that a link can hold, or raise `ModelError`."""
+    relation = inequality(*given) if _is_range(given) else given
+    if isinstance(relation, bool | np.bool_):
+        raise ModelError(
+            f"A link needs a relation, and got {relation}. Pyomo turns == between indexed variables "
+            "into a boolean: use graph.link_equal(a, b) for those."
+        )
+    if not isinstance(relation, _RELATIONS):
+        raise ModelError(
+            f"A link needs a relation (==, <=, >= or pyo.inequality), not {type(relation).__name__}"
+        )
+    if getattr(relation, "strict", False) not in (False, (False, False)):
+        raise ModelError(f"A link needs <= or >=, not the strict inequality {relation}")
+    return relation
 
 
 def _is_range(relation: Any) -> bool:
-    """Pyomo's (lower, body, upper)."""
+    """Return whether this is a tuple (lower, body, upper), which Pyomo takes for a constraint."""
     return isinstance(relation, tuple) and len(relation) == 3 and isinstance(relation[1], NumericValue)
 
 

@@ -24,7 +24,7 @@ class FlatScenario(NamedTuple):
     owner: Scenarios
     number: int
     model: Any
-    #: Before it got its links.
+    #: What the model held before it got its links.
     contents: Contents
     #: Its linked variables, and their links.
     copies: list[Any]
@@ -40,7 +40,10 @@ class Completion(NamedTuple):
 
 
 def view(graph_data: GraphData) -> Any:
-    """Solvers see references to the variables and constraints. Users see the nodes, as plain attributes."""
+    """Return the graph as a model that shares its components.
+
+    Solvers see references to the variables and constraints. Users see the nodes, as plain attributes.
+    """
     with paused_collection:
         flat, roots = pyo.ConcreteModel("graph"), [*_shared_models(graph_data), graph_data.root]
         # Assigning a component would move it to this block, so these names bypass `Block.__setattr__`.
@@ -53,28 +56,20 @@ def view(graph_data: GraphData) -> Any:
 
 
 def fill_view(flat: Any, active_model: ActiveModel) -> Completion:
+    """Give an empty model references to all that counts in a solve, and a model for each scenario."""
     refuse(active_model.others, allowed=(pyo.SOSConstraint,))
-    rows = _stated_rows(active_model)
+    variables = [variable for node in active_model.contents for variable in node.variables]
+    sos_constraints = [row for each in active_model.others for row in each.values() if row.active]
     for name, ctype, items in (
-        ("variables", pyo.Var, [variable for node in active_model.contents for variable in node.variables]),
-        ("constraints", pyo.Constraint, rows),
-        (
-            "sos_constraints",
-            pyo.SOSConstraint,
-            [row for each in active_model.others for row in each.values() if row.active],
-        ),
+        ("variables", pyo.Var, variables),
+        ("constraints", pyo.Constraint, _stated_rows(active_model)),
+        ("sos_constraints", pyo.SOSConstraint, sos_constraints),
     ):
         if items:
             attach(flat, name, pyo.Reference(items, ctype=ctype))
     if parameters := [item for each in active_model.parameters for item in each.sparse_values()]:
         # Persistent solvers look for them on the model, and a plain reference would not count as mutable.
-        attach(
-            flat,
-            "parameters",
-            pyo.Reference(
-                parameters, ctype=lambda index, ctype: pyo.Param(index, mutable=True, within=pyo.Any)
-            ),
-        )
+        attach(flat, "parameters", pyo.Reference(parameters, ctype=_mutable_parameter))
     # A writer looks for suffixes on the model that it is given.
     for suffix in active_model.suffixes:
         if suffix.export_enabled() or suffix.local_name == SCALING_SUFFIX:
@@ -90,8 +85,12 @@ def fill_view(flat: Any, active_model: ActiveModel) -> Completion:
     return _complete(flat, active_model)
 
 
+def _mutable_parameter(index: Any, ctype: Any) -> Any:
+    return pyo.Param(index, mutable=True, within=pyo.Any)
+
+
 class FlatCopy:
-    """An independent model. The nodes stay blocks, so that transformations can work on them."""
+    """A graph as an independent `model`. The nodes stay blocks, so that transformations can work on them."""
 
     def __init__(self, graph_data: GraphData) -> None:
         self._copier = Copier()
@@ -114,7 +113,7 @@ class FlatCopy:
                 row.deactivate()
 
     def twins(self, item: Any) -> list[Any]:
-        """The scalars that stand here for components, a scenario set's component, or expressions."""
+        """Return the scalars that stand here for components, a scenario set's component, or expressions."""
         if not isinstance(item, ScenarioComponent):
             return list(map(self._copier.translated, members(item)))
         owner, found = self._copier.find(item.scenarios), []
@@ -126,11 +125,12 @@ class FlatCopy:
 
 
 def _shared_models(graph_data: GraphData) -> list[BlockData]:
+    """Return the models whose components a regrouped or split graph refers to."""
     return list(dict.fromkeys(model for origin in own_origins(graph_data) for model in origin.models()))
 
 
 def _stated_rows(active_model: ActiveModel) -> list[Any]:
-    """The constraints and the links, without the rows of totals."""
+    """Return the constraints and the links, without the rows of totals."""
     n_nodes = len(active_model.nodes) - len(active_model.node_of_set)
     return [row for node in active_model.contents[:n_nodes] for row in node.constraints] + active_model.links
 

@@ -15,6 +15,9 @@ from .scenarios import Scenarios
 if TYPE_CHECKING:
     from .origins import Origin
 
+# A message quotes this many characters of a link, which is about one line.
+_LONGEST_RELATION = 120
+
 
 class Place(NamedTuple):
     """A node, by the graph that it is local to and its name there."""
@@ -28,9 +31,10 @@ class Place(NamedTuple):
 
 
 class GraphData:
-    """The nodes are blocks of one private model, which gives their components qualified names.
+    """The nodes, links, scenario sets and subgraphs of one graph.
 
-    A graph with an `origin` shares that one's nodes and links, and they keep their places in its model.
+    The nodes are blocks of one private model, the `root`, which gives their components qualified names. A
+    graph with an `origin` shares that one's nodes and links, and they keep their places in its model.
     """
 
     def __init__(self, origin: Origin | None = None) -> None:
@@ -39,7 +43,7 @@ class GraphData:
         self.nodes: dict[str, Any] = {}
         self.scenarios: dict[str, Scenarios] = {}
         self.subgraphs: dict[str, GraphData] = {}
-        #: An ordered set.
+        #: The keys are the links. A dictionary serves as a set that keeps its order.
         self.links: dict[Any, None] = {}
         #: Indexed nodes and named links, each with its members.
         self.components: dict[str, tuple[Any, list[Any]]] = {}
@@ -53,12 +57,12 @@ class GraphData:
         self.parent: GraphData | None = None
         self.name = ""
         self.handle: Any = None
-        #: Counts the edits at any depth.
+        #: The number of edits so far, at any depth.
         self.version = 0
 
     @cached_property
     def owners(self) -> dict[int, Place]:
-        """By the `id` of each node at any depth, and of what a `Holder` among them holds."""
+        """The place of each node at any depth, and of what a `Holder` among them holds, by `id`."""
         return {
             key: Place(graph_data, name)
             for _, graph_data in self.walk()
@@ -69,19 +73,24 @@ class GraphData:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "owners"}
 
+    @property
+    def top(self) -> GraphData:
+        """The graph that holds this one and has no parent. It may be this one itself."""
+        return list(self.lineage())[-1]
+
     def lineage(self) -> Iterator[GraphData]:
-        """This graph, and then those above it."""
+        """Yield this graph, and then those above it."""
         graph_data: GraphData | None = self
         while graph_data is not None:
             yield graph_data
             graph_data = graph_data.parent
 
     def walk(self) -> Iterator[tuple[str, GraphData]]:
-        """This graph and all those below it, each with the prefix on its names."""
+        """Yield this graph and all those below it, each after the prefix that qualifies its names."""
         pending = [("", self)]
         while pending:
-            yield (last := pending.pop())
-            prefix, graph_data = last
+            prefix, graph_data = pending.pop()
+            yield prefix, graph_data
             pending += [(f"{prefix}{name}.", child) for name, child in reversed(graph_data.subgraphs.items())]
 
     def all_nodes(self) -> dict[str, Any]:
@@ -91,6 +100,7 @@ class GraphData:
         return self._named(lambda graph_data: graph_data.scenarios)
 
     def _named(self, items: Any) -> dict[str, Any]:
+        """Merge the dictionaries that `items` gives for each graph at any depth, under qualified names."""
         if not self.subgraphs:
             return dict(items(self))
         return {
@@ -103,7 +113,7 @@ class GraphData:
         return [link for _, graph_data in self.walk() for link in graph_data.links]
 
     def overriding(self) -> list[GraphData]:
-        """The graphs whose objectives count in place of those of their nodes."""
+        """Return the graphs whose objectives count in place of those of their nodes."""
         found, pending = [], [self]
         while pending:
             if (graph_data := pending.pop()).objective is not None:
@@ -119,7 +129,7 @@ class GraphData:
         )
 
     def find(self, name: str) -> Any:
-        """What has this name, which may be qualified by subgraphs, or None."""
+        """Return what has this name, which may be qualified by subgraphs, or else None."""
         if name in self.components:
             return self.components[name][0]
         for named in self.nodes, self.scenarios, self.subgraphs:
@@ -131,6 +141,7 @@ class GraphData:
         return None
 
     def edited(self) -> None:
+        """Count an edit, here and above, so that the graphs that were made from these can notice it."""
         for graph_data in self.lineage():
             graph_data.version += 1
 
@@ -162,19 +173,19 @@ class GraphData:
         self.edited()
 
     def place_of(self, item: Any) -> Place | None:
-        """The node that a component is, or is on."""
+        """Return the place of the node that a component is, or is on. It is None if there is no such node."""
         owners = self.owners
         while item is not None and id(item) not in owners:
             item = item.parent_block() if hasattr(item, "parent_block") else None
         return owners.get(id(item))
 
     def set_of(self, variable: Any) -> Scenarios | None:
-        """The set of scenarios that a variable is a total of."""
+        """Return the set of scenarios that a variable is a total of, or None."""
         sets = (item for _, graph_data in self.walk() for item in graph_data.scenarios.values())
         return next((item for item in sets if item.totals.find(variable)), None)
 
     def name_of(self, place: Place) -> str:
-        """Qualified by the subgraphs on the way from this graph."""
+        """Return a node's name, qualified by the subgraphs on the way from this graph."""
         names, graph_data = [place.name], place.graph_data
         while graph_data is not self and graph_data.parent is not None:
             names.append(graph_data.name)
@@ -182,6 +193,7 @@ class GraphData:
         return ".".join(reversed(names))
 
     def describe(self, item: Any) -> str:
+        """Return words for a message, such as "constraint plant.balance of node plant"."""
         if (place := self.place_of(item)) is not None:
             return f"{kind_of(item)} {item.name} of node {self.name_of(place)}"
         if item.ctype is pyo.Var:
@@ -190,8 +202,9 @@ class GraphData:
             return "objective of the graph" if item is self.objective else f"objective {item.name}"
         if sums_of(item):
             return f"link {item.name}"
-        relation = str(relation_of(item))
-        shown = relation if len(relation) <= 120 else relation[:117] + "..."
+        shown = str(relation_of(item))
+        if len(shown) > _LONGEST_RELATION:
+            shown = shown[: _LONGEST_RELATION - 3] + "..."
         return f"{'constraint' if self._is_on_a_node(item) else 'link'} {item.name} ({shown})"
 
     def _is_on_a_node(self, constraint: Any) -> bool:
@@ -201,12 +214,12 @@ class GraphData:
 
 
 def members_of(node: Any) -> list[Any]:
-    """The nodes that an aggregate was made of."""
+    """Return the nodes that an aggregate was made of. Any other node has none."""
     return list(node.nodes.values()) if isinstance(node, Holder) and hasattr(node, "nodes") else []
 
 
 def inner_links(node: Any) -> Iterator[Any]:
-    """The links that have become an aggregate's constraints."""
+    """Yield the links that have become an aggregate's constraints."""
     if members := members_of(node):
         yield from node.links.values()
         for member in members:
@@ -214,6 +227,7 @@ def inner_links(node: Any) -> Iterator[Any]:
 
 
 def held_ids(node: Any) -> list[int]:
+    """Return the `id` of a node and, if it is a `Holder`, of the variables and nodes that it refers to."""
     ids = [id(node)]
     if isinstance(node, Holder):
         ids += map(id, node.variables.values() if hasattr(node, "variables") else ())

@@ -23,9 +23,11 @@ from .graph_data import GraphData
 def link_sums(
     graph_data: GraphData, name: str, terms: Iterable[Any], lower: Any, upper: Any, equals: Any
 ) -> dict[Any, Any]:
+    """Do the work of `ModelGraph.link_sums`, which describes the arguments."""
     check_name(graph_data, name)
     if (equals is None) == (lower is None and upper is None):
         raise ModelError(f"The links {name} need either equals, or lower, upper or both")
+    # Each link's number by its key, in the order in which the terms first name them.
     numbers: dict[Any, int] = {}
     summands = [
         _summand(graph_data, f"Term {at} of {name}", term, numbers) for at, term in enumerate(terms, 1)
@@ -47,7 +49,7 @@ def link_sums(
 
 
 def _summand(graph_data: GraphData, term_name: str, term: Any, numbers: dict[Any, int]) -> Summand:
-    """`numbers` gains the keys that are new."""
+    """Check one term, and call its formula on placeholders. `numbers` gains the keys that are new."""
     if not isinstance(term, tuple | list) or len(term) < 2 or not callable(term[1]):
         raise ModelError(f"{term_name} must be (keys, formula, column, ...)")
     keys, *columns = (_listed(term_name, given) for given in (term[0], *term[2:]))
@@ -115,6 +117,7 @@ def _aligned(term_name: str, keys: list[Any], term: Any, columns: list[list[Any]
 
 
 def _listed(term_name: str, given: Any) -> list[Any]:
+    """Return the keys or a column of a term as a list."""
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise ModelError(f"{term_name} needs sequences for its keys and columns, not {type(given).__name__}")
     # Iterating over these would give their indices.
@@ -126,7 +129,7 @@ def _listed(term_name: str, given: Any) -> list[Any]:
 
 
 def _side(name: str, given: Any, keys: Mapping[Any, int]) -> list[Any]:
-    """A bound for each key."""
+    """Return a bound for each key, from one for all or from a dictionary, a Series or a parameter."""
     if is_pandas(given) and given.ndim == 1:
         if given.index.has_duplicates:
             raise ModelError(

@@ -25,30 +25,30 @@ class Origin(ABC):
 
     @abstractmethod
     def models(self) -> Iterator[Any]:
-        """The Pyomo models that hold the shared components, the oldest first."""
+        """Yield the Pyomo models that hold the shared components, the oldest first."""
 
     @abstractmethod
     def earlier(self) -> list[Origin]:
-        """The origins that this one has in turn."""
+        """Return the origins that this one has in turn."""
 
     @abstractmethod
     def update(self) -> None:
-        """After `late_links`: take in the other edits, or raise an error if that cannot be done."""
+        """Take in the other edits, after `late_links`, or raise `ModelError` if that cannot be done."""
 
     def amend(self, active_model: ActiveModel) -> None:  # noqa: B027
-        """After `update`: add what is on no node."""
+        """Add to a solve what is on no node. This follows `update`."""
 
     def spanning_objectives(self, graph_data: GraphData) -> list[Any]:
-        """Those that count in a graph, though they are on none of its nodes."""
+        """Return the objectives that count in a graph, though they are on none of its nodes."""
         return []
 
     @abstractmethod
     def copied(self, twin: Callable[[Any], Any]) -> Origin:
-        """`twin` gives the copy of a component, a `GraphData` or an origin."""
+        """Return the origin of a copied graph. `twin` gives the copy of anything that this one refers to."""
 
 
 class Derived(Origin):
-    """The graph that was partitioned, aggregated or cut down."""
+    """The origin of a graph that was made by partitioning, aggregating or cutting down another."""
 
     def __init__(self, source: GraphData, version: int | None = None) -> None:
         self._source, self._version = source, source.version if version is None else version
@@ -112,15 +112,18 @@ def is_within(row: Any, graph_data: GraphData) -> bool:
 
 
 def _lowest_with(link: Any, graph_data: GraphData) -> GraphData:
+    """Return the deepest subgraph that has all the variables of a link, or else the graph itself."""
     holders = (child for child in graph_data.subgraphs.values() if is_within(link, child))
     return _lowest_with(link, child) if (child := next(holders, None)) else graph_data
 
 
 def own_origins(graph_data: GraphData) -> list[Origin]:
+    """Return the origins of a graph and of its subgraphs."""
     return list(dict.fromkeys(each.origin for _, each in graph_data.walk() if each.origin is not None))
 
 
 def all_origins(graph_data: GraphData) -> list[Origin]:
+    """Return the origins of a graph and of its subgraphs, their origins in turn, and so on."""
     found = own_origins(graph_data)
     for origin in found:
         found += [each for each in origin.earlier() if each not in found]
@@ -128,6 +131,7 @@ def all_origins(graph_data: GraphData) -> list[Origin]:
 
 
 def check_members(graph_data: GraphData) -> None:
+    """Raise `ModelError` if indexed nodes or links have gained or lost members through Pyomo's own calls."""
     edited = [
         name
         for name, (component, held) in graph_data.components.items()

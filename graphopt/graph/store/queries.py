@@ -21,7 +21,14 @@ class _Query[T](property):
 def _queries(
     what: str, local: _Local, unlisted: Callable[[GraphData], int] = lambda _: 0, *, of_rows: bool = False
 ) -> tuple[_Query[list[Any]], _Query[list[Any]], _Query[int], _Query[int]]:
-    """A query `of_rows` first takes in the constraints that a split model has gained."""
+    """Make the properties `local_x`, `all_x`, `num_local_x` and `num_x` for one kind of thing x.
+
+    Args:
+        what: The things in words, for the properties' docstrings.
+        local: Lists those of one graph, without its subgraphs.
+        unlisted: Counts those that have no Python object, and so are in no list.
+        of_rows: Whether a query must first take in the constraints that a split model has gained.
+    """
 
     def covered(graph: Queries, deep: bool) -> list[GraphData]:
         if of_rows:
@@ -63,9 +70,11 @@ class Queries:
 
     @classmethod
     def _of(cls, graph_data: GraphData) -> Self:
+        """Return the graph that shows this data to users. A subgraph is the same object each time."""
         graph: Self = graph_data.handle or cls()
+        graph._graph_data = graph_data
         # A graph at the top is not kept alive by its `GraphData`, so what it has compiled is freed with it.
-        graph._graph_data, graph_data.handle = graph_data, graph_data.parent and graph
+        graph_data.handle = None if graph_data.parent is None else graph
         return graph
 
     local_nodes, all_nodes, num_local_nodes, num_nodes = _queries(

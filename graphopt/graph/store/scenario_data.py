@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field, replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,10 @@ from .components import in_index_order, indices_of, members, shape_of
 
 @dataclass(frozen=True, eq=False)
 class ScenarioData:
-    """Each array has a row for each scenario. It never changes, so copies of a set can share it."""
+    """The weights and the data of a set of scenarios. Each array has a row for each scenario.
+
+    It never changes, so copies of a set and earlier solutions can share it.
+    """
 
     #: The set's name.
     name: str
@@ -34,7 +37,7 @@ class ScenarioData:
 
     @classmethod
     def sized(cls, name: str, count: int | None, arrays: list[Any]) -> ScenarioData:
-        """With no arrays yet, for the count that is given, or else for that of the first array."""
+        """Return data with no arrays yet, for the given count, or else for that of the first array."""
         if count is None:
             sized = [
                 len(array)
@@ -52,12 +55,16 @@ class ScenarioData:
         return cls(name, np.broadcast_to(1.0, count), labels=labels)
 
     def resized(self, count: int) -> ScenarioData:
+        """Return data for another number of scenarios, all with the first one's numbers and weight 1."""
         arrays = {
             key: np.broadcast_to(rows[:1], (count, *rows.shape[1:])) for key, rows in self.arrays.items()
         }
         return ScenarioData(self.name, np.broadcast_to(1.0, count), arrays, columns=self.columns)
 
     def weighted(self, weights: ArrayLike) -> ScenarioData:
+        """Return the data with other weights. One number stands for the same weight on all."""
+        if isinstance(weights, Real):
+            weights = np.full(len(self.weights), weights)
         new = self._labelled_by(weights)
         rows = new._rows("weights", weights).values
         if rows.ndim != 1 or not (np.isfinite(rows) & (rows >= 0)).all():
@@ -71,9 +78,9 @@ class ScenarioData:
         new = self._labelled_by(*data.values())
         arrays, columns = dict(self.arrays), dict(self.columns)
         for key, values in data.items():
-            arrays[key], (_, *axes) = new._rows(key, values)
-            columns[key] = tuple(axes)
-            if all(axis is None for axis in axes):
+            rows = new._rows(key, values)
+            arrays[key], columns[key] = rows.values, rows.axes[1:]
+            if all(axis is None for axis in columns[key]):
                 del columns[key]
         keyed = self.keyed.difference(data) | {key for key in data if isinstance(labels_of(data[key]), list)}
         return replace(new, arrays=arrays, columns=columns, keyed=keyed)
@@ -85,6 +92,7 @@ class ScenarioData:
         return replace(self, labels=common_labels([self.labels or range(count), *given])) if given else self
 
     def _rows(self, key: str, values: ArrayLike) -> Labelled:
+        """Return the user's values as checked floats, with their rows in the order of the scenarios."""
         what = f"The data {key!r} of {self.name}"
         given = Labelled.of(values, what)
         given = given.ordered(what, self.labels, *[None] * (len(given.axes) - 1))
@@ -112,6 +120,7 @@ class ScenarioData:
         return [parts[number] for number in np.argsort(places.ravel())]
 
     def check_fit(self, component: Any, key: str) -> None:
+        """Raise `ModelError` unless the array under this key can set the members of a component."""
         rows = self.arrays[key]
         ctype = getattr(component, "ctype", None)
         mutable = ctype is pyo.Param and all(
@@ -142,13 +151,14 @@ class ScenarioData:
         return key in self.keyed and set(self.labels) == set(indices_of(component))
 
     def values(self, chosen: slice | Ints) -> Floats:
-        """By scenario: a row for each scalar that the arrays set, and one for the weights."""
+        """Return a column for each chosen scenario, with a row for each scalar and a last one for weights."""
         count = len(self.weights[chosen])
         return np.concatenate(
             [rows[chosen].reshape(count, -1).T for rows in (*self.arrays.values(), self.weights)]
         )
 
     def checksums(self) -> Floats:
+        """Return, for each array, a sum that depends on its order, and the scale of that sum."""
         arrays = [
             np.nan_to_num(rows, posinf=1.0, neginf=-1.0).ravel()
             for rows in (self.weights, *self.arrays.values())

@@ -21,14 +21,14 @@ class TreeVariable(NamedTuple):
     name: ComponentUID
 
     def on(self, model: Any) -> Any:
-        """The variable in the model of one of the owner's scenarios."""
+        """Return the variable in the model of one of the owner's scenarios."""
         if (variable := self.name.find_component_on(model)) is None:
             raise ModelError(f"A scenario of {self.owner.name} lacks {self.name}, which a link needs")
         return variable
 
 
 def ancestors(scenarios: Scenarios, numbers: Ints, above: Scenarios) -> Ints:
-    """For some scenarios of a set, those that they descend from in an earlier set."""
+    """Return the numbers of the scenarios in an earlier set that some scenarios descend from."""
     for each in scenarios.lineage:
         if each is above:
             break
@@ -37,7 +37,7 @@ def ancestors(scenarios: Scenarios, numbers: Ints, above: Scenarios) -> Ints:
 
 
 def leaf_counts(sets: Iterable[Scenarios]) -> dict[Scenarios, Floats]:
-    """For each scenario of each set, the number of leaves that descend from it, or 1 if it is a leaf."""
+    """Count the leaves that descend from each scenario of each set. A leaf counts itself."""
     counts: dict[Scenarios, Floats] = {each: np.zeros(len(each)) for each in sets}
     for each in sorted(counts, key=lambda each: -len(each.lineage)):
         counts[each] = np.maximum(counts[each], 1.0)
@@ -47,7 +47,7 @@ def leaf_counts(sets: Iterable[Scenarios]) -> dict[Scenarios, Floats]:
 
 
 def parent_among(linked: Iterable[Scenarios], name: str) -> Scenarios | None:
-    """The latest of the sets that a new set is linked to. The others must be its ancestors."""
+    """Return the latest of the sets that a new set is linked to. The others must be its ancestors."""
     linked = list(linked)
     parent = max(linked, key=lambda each: len(each.lineage), default=None)
     for other in linked:
@@ -60,7 +60,7 @@ def parent_among(linked: Iterable[Scenarios], name: str) -> Scenarios | None:
 
 
 def parent_numbers(parents: Any, parent: Scenarios | None, name: str, count: int, labels: Axis) -> Ints:
-    """The user's `parents` as numbers, in the order of the new set's `labels`."""
+    """Return the user's `parents` as checked numbers, in the order of the new set's `labels`."""
     if parent is None:
         if parents is not None:
             raise ModelError(f'{name} has parents, so it needs a link to their set, such as days["level"]')

@@ -5,7 +5,7 @@ import gc
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyomo.environ as pyo
@@ -40,12 +40,33 @@ class ScenarioComponent:
     def __repr__(self) -> str:
         return f"{self.scenarios.name}{'.links' if self.is_link else ''}[{self.name!r}]"
 
+    def _refuse_arithmetic(self, *others: object) -> NoReturn:
+        raise ModelError(
+            f"{self!r} stands for a component of every scenario, and cannot be part of an expression. "
+            f"Write this in the template, or use the weighted sum {self.scenarios.name}.total({self.name!r})"
+        )
+
+    __le__ = __ge__ = __neg__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse_arithmetic
+    __mul__ = __rmul__ = __truediv__ = __pow__ = _refuse_arithmetic
+
 
 class Scenarios:
-    """What `ModelGraph.add_scenarios` returns.
+    """A set of alike nodes that share a template and differ in their data. `add_scenarios` makes one.
 
     `scenarios["x"]` stands for the component x of every scenario, and `scenarios.links["x"]` for the links
-    that tie x to a node or to a parent.
+    that tie x to a node or to a parent. Pass either to `Solution.value` or `Solution.dual`. `len` gives the
+    number of scenarios.
+
+    Example:
+        >>> from graphopt import ModelGraph
+        >>> day = pyo.ConcreteModel()
+        >>> day.output, day.demand = pyo.Var(), pyo.Param(mutable=True)
+        >>> day.cost = pyo.Objective(expr=(day.output - day.demand) ** 2)
+        >>> graph = ModelGraph()
+        >>> days = graph.add_scenarios("day", day, {"demand": {"mon": 2, "tue": 6}}, weights=0.5)
+        >>> mean_output = graph.link(days.total("output") <= 3)
+        >>> round(graph.solve().value(days["output"], "tue"), 6)
+        5.0
     """
 
     def __init__(
@@ -60,7 +81,7 @@ class Scenarios:
         root: Any = None,
         copies_template: bool = True,
     ) -> None:
-        """`root` is the graph's private model, which takes the totals."""
+        # The arguments are those of `add_scenarios`. `root` is the graph's private model, for the totals.
         self.name = name
         if not (template.is_constructed() if isinstance(template, BlockData) else callable(template)):
             raise ModelError(f"The template of {name} must be a ConcreteModel or a function that builds one")
@@ -93,7 +114,7 @@ class Scenarios:
             self._pairs(self.example)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle has this rank's last values alone."""
+        """Leave out what was compiled, and of the last values keep this rank's alone."""
         return vars(self) | {
             "_traced": None,
             "_example": self._template,
@@ -102,6 +123,8 @@ class Scenarios:
 
     def __len__(self) -> int:
         return len(self._data.weights)
+
+    __iter__ = None
 
     def __repr__(self) -> str:
         return f"Scenarios({self.name!r}, {len(self)})"
@@ -135,14 +158,23 @@ class Scenarios:
 
     @property
     def present_data(self) -> ScenarioData:
-        """Later changes of data or weights leave this as it is."""
+        """The data and the weights as they are now. Later changes leave this object as it is."""
         return self._data
 
     def total(self, name: str | ScenarioComponent) -> Any:
-        """The sum of weight × a variable, expression, objective or parameter, over all the scenarios.
+        """Return the sum of weight × a component, over all the scenarios.
 
-        It is a Pyomo variable, for use in links and objectives. With probabilities as the weights it is an
-        expectation. An indexed component gives a dictionary, by index.
+        With probabilities as the weights, it is an expectation.
+
+        Args:
+            name: The name of a variable, an expression, an objective or a mutable parameter of the template.
+
+        Returns:
+            A Pyomo variable, for use in links and objectives. An indexed component gives a dictionary of
+            them, by index.
+
+        Raises:
+            ModelError: If the template has no such component.
         """
         if isinstance(name, ScenarioComponent) and name.scenarios is self and not name.is_link:
             name = name.name
@@ -169,7 +201,7 @@ class Scenarios:
         self.active = False
 
     def copied(self, twin: Callable[[Any], Any], memo: dict[Any, Any]) -> Scenarios:
-        """Linked to the twins of the nodes' variables."""
+        """Return a copy for a copied graph, linked to what `twin` gives for the nodes' variables."""
         new = copy.copy(self)
         new._template = None if self._template is None else self._template.clone(memo)
         new._example, new._traced = new._template, None
@@ -179,7 +211,7 @@ class Scenarios:
         return new
 
     def resized(self, count: int) -> Scenarios:
-        """Another set that shares the template. Its weights are 1, and its data is the first row's."""
+        """Return a set of another size with the same template, the first scenario's data and weights of 1."""
         new = copy.copy(self)
         new._data, new._traced = self._data.resized(count), self._traced
         new.links = {key: ScenarioComponent(new, key, is_link=True) for key in self.links}
@@ -187,13 +219,25 @@ class Scenarios:
         return new
 
     def numbers(self, chosen: Any) -> Ints:
-        """The scenarios that a NumPy index picks, or all of them for None."""
+        """Return the numbers of some scenarios.
+
+        Args:
+            chosen: A NumPy index, or None for all. One of the `labels`, or a list of them, will do too,
+                unless the labels are numbers themselves.
+
+        Raises:
+            ModelError: If there is no such scenario.
+        """
         chosen = list(chosen) if isinstance(chosen, tuple | range) else chosen
+        index = slice(None) if chosen is None else chosen
         try:
-            numbers = np.asarray(np.arange(len(self))[slice(None) if chosen is None else chosen])
-        except IndexError:
-            numbers = np.empty((0, 0), int)
-        if numbers.ndim > 1:
+            if not isinstance(index, slice) and np.asarray(index).dtype.kind in "OU":
+                places = {label: number for number, label in enumerate(self._data.labels or ())}
+                index = [places[label] for label in index] if np.ndim(index) else places[index]
+            numbers = np.asarray(np.arange(len(self))[index])
+        except LookupError, TypeError, ValueError:
+            numbers = None
+        if numbers is None or numbers.ndim > 1:
             raise ModelError(
                 f"{self.name} has the scenarios 0 to {len(self) - 1}, and {chosen!r} is not among them"
             )
@@ -217,7 +261,15 @@ class Scenarios:
         return Outline(self.name, repr(structure), self._data.checksums(), read)
 
     def set_data(self, data: Mapping[str, ArrayLike] | None = None, **named: ArrayLike) -> None:
-        """Replace data by component name, with a row for each scenario. Other data stays."""
+        """Replace some of the data. The other data stays, and the next solve uses the new.
+
+        Args:
+            data: By component name, a row for each scenario, as for `ModelGraph.add_scenarios`.
+            named: The same as keywords, as in `set_data(demand=[1, 2, 6])`.
+
+        Raises:
+            ModelError: If an array does not fit the template or the number of scenarios.
+        """
         changes = {**({} if data is None else _by_name(data)), **named}
         new = self._data.updated(changes)
         # New starting values take the place of the last solution. A function's components are not known yet.
@@ -231,7 +283,14 @@ class Scenarios:
         self._data = new
 
     def set_weights(self, weights: ArrayLike) -> None:
-        """Replace the factor on each scenario's objective."""
+        """Replace the factor on each scenario's objective.
+
+        Args:
+            weights: A number for each scenario, or one for all.
+
+        Raises:
+            ModelError: If a weight is negative or not finite, or their number is wrong.
+        """
         self._data = self._data.weighted(weights)
 
     def remember(self, values: list[tuple[Ints, Floats]], comm: Communicator) -> None:
@@ -248,24 +307,24 @@ class Scenarios:
         return component
 
     def has_data(self, name: str) -> bool:
-        """Whether a component of the template gets its values from the data."""
+        """Return whether a component of the template gets its values from the data."""
         return self._template is not None and name in self._data.arrays
 
     def shape_of(self, name: str) -> tuple[int, ...]:
-        """Of a component in one scenario, or () if there is no template to tell."""
+        """Return the shape of a component in one scenario, or () if there is no template to tell."""
         return () if self._template is None else shape_of(self.component(self._template, name))
 
     def linked_pairs(self, model: Any) -> list[tuple[Any, Any]]:
-        """Each linked variable of a scenario's model, with the node's variable that it equals."""
+        """Pair each variable of a scenario's model that is linked to a node with the node's variable."""
         return [pair for pair in self._pairs(model) if not isinstance(pair[1], TreeVariable)]
 
     def tree_pairs(self, model: Any) -> list[tuple[Any, TreeVariable]]:
-        """The same for the variables that equal one of an earlier scenario."""
+        """Pair each variable of a scenario's model that is linked to an earlier set with the one there."""
         pairs = [] if self.parent is None else self._pairs(model)
         return [pair for pair in pairs if isinstance(pair[1], TreeVariable)]
 
     def summed(self, model: Any, name: str) -> Any:
-        """The scalar in a scenario's model that a total adds up."""
+        """Return the scalar in a scenario's model that a total adds up."""
         return self._summable(self.component(model, name))
 
     def _summable(self, item: Any) -> Any:
@@ -277,9 +336,11 @@ class Scenarios:
         return item
 
     def _of_sets(self) -> list[ScenarioComponent]:
+        """Return the targets of the links that are components of earlier sets."""
         return [item for item in self._targets.values() if isinstance(item, ScenarioComponent)]
 
     def _pairs(self, model: Any) -> list[tuple[Any, Any]]:
+        """Pair each linked variable of a scenario's model with a node's variable or a `TreeVariable`."""
         pairs = []
         for key, target in self._targets.items():
             earlier = target.scenarios if isinstance(target, ScenarioComponent) else None
@@ -296,7 +357,10 @@ class Scenarios:
         return pairs
 
     def _with_origins(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-        """For pairs that end in the `example`. A variable that is itself a copy leads on to its original."""
+        """In pairs that end in a variable of the `example`, replace that by what a descendant is linked to.
+
+        That is a `TreeVariable`, unless the variable is itself a linked copy, which leads on to its original.
+        """
         origins = {id(variable): origin for variable, origin in self._pairs(self.example)}
         return [
             (later, origins.get(id(own), TreeVariable(self, ComponentUID(own, context=self.example))))
@@ -306,7 +370,14 @@ class Scenarios:
     def groups(
         self, comm: Communicator, first_rank: int, solved: list[tuple[Ints, Floats]], use: SetUse
     ) -> list[Group]:
-        """This rank's scenarios as arrays, one for each structure, starting from any `solved` values."""
+        """Return this rank's scenarios as arrays, with a group for each structure.
+
+        Args:
+            comm: The ranks that share the scenarios.
+            first_rank: The rank that gets the first of them.
+            solved: Values to start from, as `solved_values` gives them.
+            use: What the solve needs of this set.
+        """
         if self._template is None:
             built = self._built(comm.deal(len(self), first_rank), use)
             return [_starting_from(group, solved) for group in built]
@@ -314,15 +385,12 @@ class Scenarios:
             return []
         if self._traced is None or self._traced_for != use.key or not self._traced.edit_detector.unchanged():
             self._traced, self._traced_for = self._trace(self._template, share.start, use), use.key
-        chosen = slice(share.start, share.stop)
-        return [
-            _starting_from(
-                self._traced.group(self, np.arange(share.start, share.stop), self._data.values(chosen)),
-                solved,
-            )
-        ]
+        values = self._data.values(slice(share.start, share.stop))
+        group = self._traced.group(self, np.arange(share.start, share.stop), values)
+        return [_starting_from(group, solved)]
 
     def _built(self, numbers: Ints, use: SetUse) -> list[Group]:
+        """Call the user's function for each of some scenarios, and group those of one structure."""
         # Only the first model of each structure is kept alive.
         alike: dict[Hashable, tuple[Group, list[int], list[ModelArrays]]] = {}
         for index in numbers.tolist():
@@ -342,7 +410,7 @@ class Scenarios:
         ]
 
     def solved_values(self, comm: Communicator) -> list[tuple[Ints, Floats]]:
-        """What `remember` was given, from all the ranks if the next solve spreads the scenarios otherwise."""
+        """Return what `remember` was given, from all ranks if the next solve spreads the set otherwise."""
         values, earlier = self._solved
         if comm.is_mpi:
             moved = comm.any(earlier.size > 1 and (earlier.rank, earlier.size) != (comm.rank, comm.size))
@@ -350,7 +418,7 @@ class Scenarios:
         return [item for part in earlier.gather(values) for item in part] if earlier.is_mpi else values
 
     def models(self) -> Iterator[tuple[Any, float]]:
-        """Each scenario as a Pyomo model of its own, with its weight."""
+        """Yield each scenario as a Pyomo model of its own, with its weight."""
         solved = {
             index: matrix[:, lane]
             for indices, matrix in self.solved_values(Communicator())
@@ -370,11 +438,11 @@ class Scenarios:
 
     @property
     def has_template(self) -> bool:
-        """False if a function builds each scenario."""
+        """Whether the scenarios share a template. If not, a function builds each."""
         return self._template is not None
 
     def model(self, index: int) -> Any:
-        """Without its data. It may be the template itself."""
+        """Return one scenario's model without its data. It may be the template itself, so do not edit it."""
         model = self._template if self._build is None else self._build(index)
         if not isinstance(model, BlockData) or not model.is_constructed():
             raise ModelError(f"The function that builds {self.name} returned {model!r}, not a ConcreteModel")
@@ -386,11 +454,11 @@ class Scenarios:
         return Template(self.name, model, number, given, links, sums, use.keeps_objectives)
 
     def given(self, model: Any, data: ScenarioData) -> list[Any]:
-        """The scalars of a scenario's model that some data is for, in the order of its `values`."""
+        """Return the scalars of a scenario's model that some data is for, in the order of its `values`."""
         return [part for key in data.arrays for part in data.receivers(self._checked(model, key, data), key)]
 
     def _checked(self, model: Any, key: str, data: ScenarioData) -> Any:
-        """The component that some data is for."""
+        """Return the component that some data is for, and check that the data fits it."""
         component = self.component(model, key)
         known = self._data.arrays.get(key) if model is self._template else None
         is_labelled = key in data.columns or key in data.keyed
@@ -415,7 +483,7 @@ def in_order_of(item: Any, data: Any, what: str, model: Any = None) -> Any:
 
 
 def _by_name(data: Any) -> Any:
-    """A DataFrame of data has a column for each component."""
+    """Return a DataFrame as a dictionary of its columns, and any other data as it is."""
     return dict(data.items()) if is_pandas(data) else data
 
 
@@ -431,19 +499,18 @@ def _twins(target: Any, twin: Callable[[Any], Any]) -> Any:
 
 
 def _starting_from(group: Group, solved: list[tuple[Ints, Floats]]) -> Group:
+    """Return the group with the last solve's values as its initial ones, wherever that solve has any."""
     if not solved:
         return group
     arrays = group.source.arrays
     initial_values = arrays.initial_values.copy()
     for scenarios, values in solved:
-        if len(values) == len(initial_values):
-            new: Ints | slice = slice(None)
-            old = new
-            if not np.array_equal(scenarios, group.scenarios):
-                _, new, old = np.intersect1d(
-                    group.scenarios, scenarios, assume_unique=True, return_indices=True
-                )
-            initial_values[:, new] = np.where(
-                np.isnan(values[:, old]), initial_values[:, new], values[:, old]
-            )
+        if len(values) != len(initial_values):
+            continue
+        # The lanes of the scenarios that both have, in the group and in the solved values.
+        new: Ints | slice = slice(None)
+        old: Ints | slice = slice(None)
+        if not np.array_equal(scenarios, group.scenarios):
+            _, new, old = np.intersect1d(group.scenarios, scenarios, assume_unique=True, return_indices=True)
+        initial_values[:, new] = np.where(np.isnan(values[:, old]), initial_values[:, new], values[:, old])
     return group.with_arrays(replace(arrays, initial_values=initial_values))

@@ -19,10 +19,11 @@ _MOST_LINES = 40
 
 
 class Summary:
-    """It prints as a table, in a terminal and in a notebook. Each line counts all that is below it."""
+    """A graph's hierarchy, which prints as a table. Each line counts all that is below it."""
 
     def __init__(self, graph_data: GraphData) -> None:
         follow_origins(graph_data)
+        #: The figures under `_HEADINGS` for each node, scenario set and graph, by its `id`.
         self._sizes: dict[int, Ints] = {}
         for _, each in reversed(list(graph_data.walk())):
             for node in each.nodes.values():
@@ -52,6 +53,7 @@ class Summary:
         return "  " * depth + name, *(f"{size:,}" for size in sizes)
 
     def _lines(self, name: str, graph_data: GraphData, depth: int, levels: int) -> Iterator[tuple[str, ...]]:
+        """Yield a graph's line, indented by `depth`, and those of so many `levels` below it."""
         yield self._line(name, self._sizes[id(graph_data)], depth)
         kinds = (
             ("nodes", graph_data.nodes),

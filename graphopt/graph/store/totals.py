@@ -13,7 +13,9 @@ from .components import attach
 
 
 class Total(NamedTuple):
-    #: That of a scalar component of the template.
+    """One weighted sum, as a variable with the row that defines it."""
+
+    #: The name of the template's scalar component that is summed.
     name: str
     variable: Any
     row: Any
@@ -29,12 +31,13 @@ class Totals:
 
     @property
     def block(self) -> Any:
-        """It stands for the set among the nodes of a solve. Most sets never need one."""
+        """The block that stands for the set among the nodes of a solve. It is made on first use."""
         if self._block is None:
             self._block = attach(self._root, f"total_of_{self._name}", pyo.Block(concrete=True))
         return self._block
 
     def of(self, name: str) -> Total:
+        """Return the total of a scalar component, and make it if this is the first request."""
         if name not in self.by_name:
             variable = attach(self.block, name, pyo.Var())
             row = attach(self.block, f"{name}_sum", pyo.Constraint(expr=-variable <= math.inf))
@@ -45,7 +48,7 @@ class Totals:
         return next((total for total in self.by_name.values() if total.variable is variable), None)
 
     def copied(self, twin: Any) -> Totals:
-        """`twin` gives the copy of a component."""
+        """Return the totals of a copied set. `twin` gives the copy of a component."""
         new = Totals(self._name, twin(self._root))
         new._block = twin(self._block)
         new.by_name = {
@@ -63,5 +66,5 @@ class SetUse(NamedTuple):
 
     @property
     def key(self) -> tuple[list[str], bool]:
-        """Unlike the tuple itself, it can be compared without making Pyomo expressions."""
+        """A value that is equal for equal uses. Comparing the tuples would make Pyomo expressions."""
         return [total.name for total in self.totals], self.keeps_objectives
