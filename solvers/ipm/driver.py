@@ -21,7 +21,7 @@ from .loop import BarrierLoop
 from .minimum import MinimumTest
 from .problem import BarrierProblem
 from .progress import Progress
-from .restoration import Restoration
+from .restoration import RESTORED, Restoration
 from .termination import (
     ACCEPTABLE,
     EVALUATION_ERROR,
@@ -36,7 +36,9 @@ from .termination import (
 
 # A square system that Newton's method has not solved by then is left to the barrier and to restoration.
 _MOST_ROOT_STEPS = 40
-_RESTORED = 0.9  # the share of the infeasibility that restoration may leave
+# A jammed run would jam again after a small gain. So its restoration may leave only this share of the
+# infeasibility, which on an infeasible problem makes it go on to the least violation.
+_RESTORED_AFTER_A_JAM = 1e-6
 
 
 class Run(Struct):
@@ -106,7 +108,8 @@ class Run(Struct):
             else:
                 status = termination.ending_without_step()
                 if status == GOES_ON:
-                    status = self._restoration.run(progress, self.tol, _RESTORED)
+                    share = _RESTORED_AFTER_A_JAM if termination.is_jammed else RESTORED
+                    status = self._restoration.run(progress, self.tol, share)
         return status
 
     def _review_step(self) -> int:

@@ -9,6 +9,20 @@ from .problem import PENALTY, BarrierProblem
 from .progress import Progress
 from .termination import FAILED, GOES_ON, INFEASIBLE
 
+#: The share of the infeasibility that an ordinary restoration may leave.
+RESTORED = 0.9
+# A KKT error up to this shows that the violation is at a local minimum.
+_STATIONARY = 1e-4
+# That minimum is rarely one point, and the iterates can drift over it for hundreds of steps. So it counts as
+# reached after so many iterates in a row
+_SETTLED_ITERATIONS = 10
+# that change the elastic objective by less than this share,
+_SETTLED_CHANGE = 1e-4
+# whose dual error is this small beside the price of a violation,
+_SETTLED_DUAL_ERROR = 1e-6 * PENALTY
+# and whose KKT error is below this share of the largest residual, which therefore owes little to the barrier.
+_SETTLED_ERROR = 0.1
+
 
 class Restoration(Struct):
     """It runs a second loop, on the main loop's problem with elastic variables."""
@@ -31,6 +45,7 @@ class Restoration(Struct):
         main.search.exclude(start.infeasibility, start.barrier(mu))
         self._begin()
         loop, status = self._elastic, GOES_ON
+        settled, before = 0, np.inf
         while status == GOES_ON:
             has_moved = loop.advances(np.sqrt(loop.barrier.mu))
             for i in each(trial.w):
@@ -42,10 +57,19 @@ class Restoration(Struct):
             has_gained = has_moved and trial.infeasibility <= required_gain * start.infeasibility
             if has_gained and main.search.admits(trial.infeasibility, trial.barrier(mu)):
                 break
-            if status == GOES_ON and (not has_moved or loop.errors.overall(0.0) <= tol):
-                if min(functions.ranks.norm(trial.residual), violation) > 100 * tol:
-                    status = INFEASIBLE if loop.errors.overall(0.0) <= 1e-4 else FAILED
-                elif has_gained:
+            error, residual = loop.errors.overall(0.0), functions.ranks.norm(trial.residual)
+            objective = loop.steps.now.objective
+            is_level = (
+                abs(objective - before) <= _SETTLED_CHANGE * objective
+                and loop.errors.dual <= _SETTLED_DUAL_ERROR * loop.errors.dual_scale
+                and error <= _SETTLED_ERROR * residual
+            )
+            settled, before = settled + 1 if is_level else 0, objective
+            is_settled = settled >= _SETTLED_ITERATIONS
+            if status == GOES_ON and (not has_moved or error <= tol or is_settled):
+                if min(residual, violation) > 100 * tol:
+                    status = INFEASIBLE if error <= _STATIONARY or is_settled else FAILED
+                elif has_moved and trial.infeasibility <= RESTORED * start.infeasibility:
                     main.search.reset()
                     break
                 else:

@@ -27,6 +27,8 @@ _ACCEPTABLE_ITERATIONS = 15
 _ASTRAY_ITERATIONS = 10
 # or whose steps are shorter than this.
 _BLOCKED_STEP = 1e-2
+# A run is jammed against its bounds after so many steps in a row that are as short.
+_JAMMED_ITERATIONS = 20
 # A run has stalled after so many iterates that change nothing.
 _STALLED_ITERATIONS = 30
 # This is IPOPT's `diverging_iterates_tol`.
@@ -68,6 +70,7 @@ class Termination(Struct):
     #: Not only in a row: at the floor that rounding sets, the error jumps about.
     _times_nearly_done: int
     #: For how many iterates in a row each has held.
+    _blocked: int
     _astray: int
     _running_away: int
     _stalled: int
@@ -87,13 +90,14 @@ class Termination(Struct):
         self._far = _RUNAWAY_GROWTH * max(1.0, self._loop.problem.functions.ranks.norm(point.x))
         self._low = -_RUNAWAY_FALL * max(1.0, abs(point.objective))
         self._times_nearly_done, self._astray, self._running_away, self._stalled = 0, 0, 0, 0
-        self._largest_mean_product, self._objective = np.inf, np.nan
+        self._largest_mean_product, self._objective, self._blocked = np.inf, np.nan, 0
 
     def ending(self, violation: float) -> int:
         """To be called once for each iterate, with its largest violation."""
         loop, objective, mu = self._loop, self._loop.steps.now.point.objective, self._loop.barrier.mu
         size = loop.problem.functions.ranks.norm(loop.steps.now.x)
-        is_blocked = self._ceiling < np.inf and loop.step_length < _BLOCKED_STEP
+        self._blocked = self._blocked + 1 if loop.step_length < _BLOCKED_STEP else 0
+        is_blocked = self._ceiling < np.inf and self._blocked > 0
         self._astray = self._astray + 1 if is_blocked or objective > self._ceiling else 0
         self._running_away = self._running_away + 1 if size > self._far and objective < self._low else 0
         is_stalled = (
@@ -120,6 +124,10 @@ class Termination(Struct):
     def is_feasible(self) -> bool:
         tol = self._tol
         return self._loop.errors.primal <= tol and self._violation <= max(_UNSCALED_FACTOR * tol, 1e-6)
+
+    @property
+    def is_jammed(self) -> bool:
+        return self._blocked >= _JAMMED_ITERATIONS
 
     @property
     def is_hovering(self) -> bool:

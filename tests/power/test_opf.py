@@ -177,6 +177,14 @@ def test_too_much_load_and_bad_arguments(saved):
         problem.solve()
 
 
+def test_one_load_beyond_its_lines_is_found_infeasible_in_a_network_with_much_freedom(saved):
+    """The least violation leaves the rest of the dispatch undetermined."""
+    tables = grid_tables(100, 0)
+    feeding = (tables["branch"][:, :2] == tables["bus"][20, 0]).any(axis=1)
+    tables["bus"][20, 2] = 1.1 * tables["branch"][feeding, 5].sum()
+    assert OPF(saved(tables)).graph.solve(SchurSolver(max_iter=150), check=False).status == "infeasible"
+
+
 def test_the_command(saved, tmp_path):
     path = saved(tables := grid_tables(30, 0))
     ran = CliRunner().invoke(app, ["opf", str(path), "--json", "--out", str(tmp_path)])
