@@ -143,10 +143,9 @@ class _Reader:
         self._refuse(name, table["status"].isna(), "status is not a finite number")
         is_on = table["status"] != 0 if name == "branch" else table["status"] > 0
         unknown = "this generator's bus" if name == "gen" else f"a bus of this {_NOUNS[name]}"
-        self._refuse(
-            name, is_on & ~table[ends].isin(set(buses["id"])).all(axis=1), f"{unknown} is not in the case"
-        )
-        is_on &= table[ends].isin(set(buses["id"][buses["type"] != ISOLATED])).all(axis=1)
+        sites = table[ends].to_numpy()
+        self._refuse(name, is_on & ~np.isin(sites, buses["id"]).all(axis=1), f"{unknown} is not in the case")
+        is_on &= ~np.isin(sites, buses["id"][buses["type"] == ISOLATED]).any(axis=1)
         self._check_numbers(name, table, is_on)
         if len(ends) == 2:
             is_loop = table["from_bus"] == table["to_bus"]
@@ -154,9 +153,11 @@ class _Reader:
         return is_on
 
     def _check_numbers(self, name: str, table: pd.DataFrame, in_service: Any) -> None:
-        for column in (column for column in table if column not in _UNUSED):
-            bad = table[column].isna() if column in _MAY_BE_INFINITE else ~np.isfinite(table[column])
-            self._refuse(name, in_service & bad, f"{column} is not a finite number")
+        in_service = np.asarray(in_service)
+        for column, values in zip(table, table.to_numpy().T, strict=True):
+            if column not in _UNUSED:
+                is_bad = np.isnan(values) if column in _MAY_BE_INFINITE else ~np.isfinite(values)
+                self._refuse(name, in_service & is_bad, f"{column} is not a finite number")
 
     def case(self, name: str) -> Case:
         base = self._matrix("baseMVA", 1)
@@ -295,6 +296,6 @@ def _frame(matrix: Floats, columns: list[str]) -> pd.DataFrame:
 
 def _with_integers(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
     """Where a number does not matter, it may be NaN, which becomes 0."""
-    return table.assign(
-        **{name: table[name].where(table[name].abs() <= _LARGEST_ID, 0).astype(int) for name in columns}
-    )
+    numbers = table[list(columns)].to_numpy()
+    integers = np.where(np.abs(numbers) <= _LARGEST_ID, numbers, 0).astype(int)
+    return table.assign(**dict(zip(columns, integers.T, strict=True)))

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyomo.environ as pyo
 from numpy.typing import ArrayLike
+from pyomo.core.base.param import ScalarParam
 
 from ..errors import ModelError, SolveError
 from ..graph import ModelGraph, Solution
@@ -42,10 +43,6 @@ class OPF:
         with paused_collection:
             self._nodes = list(self.graph.add_nodes("bus", self.network.buses.index.tolist()).values())
             self._add_buses()
-            #: The variables, in the order of the network's buses.
-            self.magnitudes, self.angles = (
-                [getattr(node, name) for node in self._nodes] for name in ("magnitude", "angle")
-            )
             #: The P of each of the network's sources, followed by the Q of each.
             self.outputs = self._added_sources()
             #: Those of the generators, in the order of their table.
@@ -79,18 +76,25 @@ class OPF:
         return _numbers(name, self.network.by_generator(name, given), len(self.network.generators))
 
     def _add_buses(self) -> None:
-        network, base = self.network, self.case.base_mva
-        magnitudes, angles = (values.tolist() for values in calm_voltages(network))
-        bus: Any
-        sites = set(network.source_buses.tolist())
-        for place, (node, bus) in enumerate(zip(self._nodes, network.buses.itertuples(), strict=True)):
-            most = bus.Vmax + _HAIR * (bus.Vmin == bus.Vmax and place not in sites)
-            node.magnitude = pyo.Var(bounds=(bus.Vmin, most), initialize=magnitudes[place])
-            node.angle = pyo.Var(initialize=angles[place])
-            if network.is_reference[place]:
-                node.angle.fix(float(np.radians(bus.Va)))
-            node.real_load = pyo.Param(mutable=True, within=pyo.Reals, initialize=bus.Pd / base)
-            node.reactive_load = pyo.Param(mutable=True, within=pyo.Reals, initialize=bus.Qd / base)
+        """Give each node its voltage and its load. Numbers are set afterwards, which Pyomo does faster."""
+        network, buses = self.network, self.network.buses
+        for node in self._nodes:
+            for name in "magnitude", "angle":
+                node.add_component(name, pyo.ScalarVar())
+            for name in "real_load", "reactive_load":
+                node.add_component(name, ScalarParam(mutable=True, within=pyo.Reals))
+        #: The variables, in the order of the network's buses.
+        self.magnitudes = [node.magnitude for node in self._nodes]
+        self.angles = [node.angle for node in self._nodes]
+        load(self.magnitudes + self.angles, np.concatenate(calm_voltages(network)))
+        self.set_loads(buses["Pd"].to_numpy(), buses["Qd"].to_numpy())
+        least, most = buses["Vmin"].to_numpy(), buses["Vmax"].to_numpy()
+        has_source = np.isin(np.arange(len(buses)), network.source_buses)
+        most = most + _HAIR * ((least == most) & ~has_source)
+        for magnitude, *bounds in zip(self.magnitudes, least.tolist(), most.tolist(), strict=True):
+            magnitude.bounds = bounds
+        for place in np.flatnonzero(network.is_reference).tolist():
+            self.angles[place].fix(float(np.radians(buses["Va"].iloc[place])))
 
     def _added_sources(self) -> list[Any]:
         """A node's `output` is indexed by a generator and "P" or "Q", or by a DC line and such as "Pf"."""

@@ -19,6 +19,9 @@ from .components import attach, variables_in
 from .editing import check_name, check_variables
 from .graph_data import GraphData
 
+# A float is a `Real` too, but is recognised several times as fast by its own class.
+_NUMBER = float, Real
+
 
 def link_sums(
     graph_data: GraphData, name: str, terms: Iterable[Any], lower: Any, upper: Any, equals: Any
@@ -29,15 +32,21 @@ def link_sums(
         raise ModelError(f"The links {name} need either equals, or lower, upper or both")
     # Each link's number by its key, in the order in which the terms first name them.
     numbers: dict[Any, int] = {}
-    summands = [
-        _summand(graph_data, f"Term {at} of {name}", term, numbers) for at, term in enumerate(terms, 1)
-    ]
+    summands: list[Summand] = []
+    checked: set[int] = set()
+    for at, term in enumerate(terms, 1):
+        term_name = f"Term {at} of {name}"
+        summands.append(summand := _summand(term_name, term, numbers))
+        read = list(chain(summand.shared, *summand.varying))
+        by_id = dict(zip(map(id, read), read, strict=True))
+        check_variables(graph_data, (item for key, item in by_id.items() if key not in checked), term_name)
+        checked.update(by_id)
     if equals is None:
         least, most = (_side(name, given, numbers) for given in (lower, upper))
     else:
         least = most = _side(name, equals, numbers)
     for key, low, high in zip(numbers, least, most, strict=True):
-        if low is high is None or (isinstance(low, Real) and isinstance(high, Real) and high < low):
+        if low is high is None or (isinstance(low, _NUMBER) and isinstance(high, _NUMBER) and high < low):
             raise ModelError(f"The link {name}[{key}] cannot have the bounds {low} and {high}")
     sums = Sums(summands, list(zip(least, most, strict=True)))
     component = attach(graph_data.root, name, SumLinks(pyo.Any))
@@ -48,7 +57,7 @@ def link_sums(
     return links
 
 
-def _summand(graph_data: GraphData, term_name: str, term: Any, numbers: dict[Any, int]) -> Summand:
+def _summand(term_name: str, term: Any, numbers: dict[Any, int]) -> Summand:
     """Check one term, and call its formula on placeholders. `numbers` gains the keys that are new."""
     if not isinstance(term, tuple | list) or len(term) < 2 or not callable(term[1]):
         raise ModelError(f"{term_name} must be (keys, formula, column, ...)")
@@ -82,7 +91,6 @@ def _summand(graph_data: GraphData, term_name: str, term: Any, numbers: dict[Any
     given, read = dict(zip(map(id, placeholders), columns, strict=True)), list(variables_in(formula))
     varying = [given[id(variable)] for variable in read if id(variable) in given]
     shared = [variable for variable in read if id(variable) not in given]
-    check_variables(graph_data, {id(item): item for item in chain(shared, *varying)}.values(), term_name)
     rows = np.array([numbers.setdefault(key, len(numbers)) for key in keys], int)
     return Summand(formula, placeholders, columns, rows, varying, shared)
 
@@ -147,7 +155,7 @@ def _side(name: str, given: Any, keys: Mapping[Any, int]) -> list[Any]:
     else:
         bounds = [given] * len(keys)
     for bound in bounds:
-        if not (bound is None or isinstance(bound, float | Real) or _is_constant(bound)):
+        if not (bound is None or isinstance(bound, _NUMBER) or _is_constant(bound)):
             raise ModelError(
                 f"A bound of the links {name} must be a number or a parameter, or a dictionary of those "
                 f"by key, not {type(bound).__name__}"

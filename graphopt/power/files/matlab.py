@@ -20,12 +20,11 @@ from ...solvers.arrays import Floats
 from .workspace import Workspace
 
 # These never backtrack, and take a comment or a brace even if it is not closed, so that time stays linear.
-_STRING = r"""(?<![\w\])}.'])'(?:[^'\n]++|'')*+'|"[^"\n]*+\""""
-_NOISE = re.compile(
-    rf"({_STRING})|^[ \t]*+%\{{[ \t]*+\n(?s:.*?)(?:^[ \t]*+%\}}[ \t]*+$|(?P<unclosed>\Z))"
-    r"|[%#].*|(?P<dots>\.\.\..*\n?)",
-    re.MULTILINE,
-)
+_STRING = r"""'(?<![\w\])}.']')(?:[^'\n]++|'')*+'|"[^"\n]*+\""""
+_INDENTED_BLOCK_COMMENT = re.compile(r"\n[ \t]++%\{")
+_BLOCK_COMMENT = r"%(?<![^\n]%)\{[ \t]*+\n(?s:.*?)(?:^[ \t]*+%\}[ \t]*+$|(?P<unclosed>\Z))"
+#: Strings, comments and continuations. Each choice begins with a plain character, to which a search can skip.
+_NOT_CODE = re.compile(rf"{_STRING}|{_BLOCK_COMMENT}|%.*|#.*|\.\.\..*\n?", re.MULTILINE)
 _STATEMENT = re.compile(rf"(?:[\w ]++|{_STRING}|\[[^\[\]]*+\]|\{{(?:{_STRING}|[^{{}}])*+\}}?|[^;\n])++")
 _ASSIGNMENT = re.compile(r"([^=]++)=(?!=)\s*+(.+)", re.DOTALL)
 #: Stands for a line break after "...", so that lines can still be counted.
@@ -292,9 +291,12 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
         if found["unclosed"] is not None:
             number = text.count("\n", 0, found.start()) + 1
             raise ModelError(f"line {number}: this %{{ has no %}}")
-        return found[1] or (_JOINED if found["dots"] else "\n" * found[0].count("\n"))
+        if found[0].startswith(("'", '"')):
+            return found[0]
+        return _JOINED if found[0].startswith("...") else "\n" * found[0].count("\n")
 
-    text = _NOISE.sub(cleaned, text)
+    text = _INDENTED_BLOCK_COMMENT.sub("\n%{", text.lstrip(" \t"))
+    text = _NOT_CODE.sub(cleaned, text)
     line, position = 1, 0
     for found in _STATEMENT.finditer(text):
         line += text.count("\n", position, found.start()) + text.count(_JOINED, position, found.start())
