@@ -59,48 +59,57 @@ class LinearBatch:
 
 
 class Linearisation:
+    """The products and matrices that a step of the border needs. Every method is collective."""
+
     def __init__(self, space: ReducedSpace, point: Point) -> None:
         self.space, self._nlp, self.point = space, space.nlp, point
-        self.parts = [LinearBatch(space, blocks, point.x) for blocks in space.blocks]
+        self.parts = list(self._nlp.each(lambda blocks: LinearBatch(space, blocks, point.x), space.blocks))
 
     def push(self, step: Floats) -> Floats:
-        """The change in the quantities for a step of the border."""
+        """Return the change in the quantities for a step of the border."""
         change = np.zeros(len(self.point.x) + len(self.space.outputs))
         dx, dc = change[: len(self.point.x)], change[len(self.point.x) :]
         dx[: len(step)] = step
-        for part in self.parts:
-            batch, tangent, n, states = (
-                part.batch,
-                part.tangent,
-                part.batch.model.n_variables,
-                part.push(step),
-            )
-            batch.own_variables(dx)[:] = states[:n]
-            if len(tangent.outputs):
-                rows = np.zeros((batch.model.n_rows, batch.lanes))
-                rows[tangent.outputs] = states[n : tangent.n_inner]
-                batch.add_rows(dc, rows)
+
+        def push_own(part: LinearBatch) -> Floats:
+            """Store the change of the batch's variables, and return that of its outputs."""
+            states, n = part.push(step), part.batch.model.n_variables
+            part.batch.own_variables(dx)[:] = states[:n]
+            return states[n : part.tangent.n_inner]
+
+        for part, outputs in zip(self.parts, self._nlp.each(push_own, self.parts), strict=True):
+            if len(outputs):
+                rows = np.zeros((part.batch.model.n_rows, part.batch.lanes))
+                rows[part.tangent.outputs] = outputs
+                part.batch.add_rows(dc, rows)
         self._nlp.sum_constraints(dc)
         return change
 
     def pull(self, of_x: Floats, of_c: Floats) -> Floats:
-        """The gradient by the border of a function with these derivatives by x and c."""
-        gradient = np.zeros(self.space.size)
-        for part in self.parts:
+        """Return the gradient by the border of a function with these derivatives by x and c."""
+        size = self.space.size
+
+        def pulled(part: LinearBatch) -> Floats:
+            gradient = np.zeros(size)
             part.pull(part.states_of(of_x, of_c), gradient[None])
-        return self._nlp.comm.add_up(gradient) + of_x[: len(gradient)]
+            return gradient
+
+        return self._nlp.comm.add_up(sum(self._nlp.each(pulled, self.parts), np.zeros(size))) + of_x[:size]
 
     def multipliers(self, of_x: Floats, of_c: Floats) -> Floats:
-        """`of_c`, completed so that the Lagrangian is stationary in the blocks' own variables."""
+        """Return `of_c`, completed so that the Lagrangian is stationary in the blocks' own variables."""
         y = of_c.copy()
-        for part in self.parts:
+
+        def complete(part: LinearBatch) -> None:
             states = part.states_of(of_x, of_c)
             part.tangent.sweep.transposed.add(part.slopes, states, states)
             part.tangent.multipliers.add(part.inverses, states, part.batch.own_constraints(y))
+
+        list(self._nlp.each(complete, self.parts))
         return y
 
     def matrices(self, multipliers: Floats | None, watched: Ints) -> tuple[Floats, Floats]:
-        """The reduced Hessian, and the gradients of some quantities, given in order, as rows.
+        """Return the reduced Hessian, and the gradients of some quantities, given in order, as rows.
 
         Without multipliers, the simulation's own curvature is left out, as Gauss-Newton does.
         """
@@ -112,15 +121,10 @@ class Linearisation:
             places = np.arange(*np.searchsorted(watched, [start, stop]))
             return places, watched[places] - start
 
-        for part in self.parts:
+        def project(part: LinearBatch) -> tuple[Floats, Floats]:
+            """Store the batch's own gradients, and return its parts of the Hessian and the border's rows."""
             batch, model, outputs, border = part.batch, part.batch.model, part.tangent.outputs, part.border
-            if not len(border):
-                continue
             responses = part.tangent.responses(part.slopes)
-            values = model.hessian(part.inputs, None if multipliers is None else batch.rows(multipliers))
-            project = self.space.projection(model, multipliers is None)
-            hessian[np.ix_(border, border)] += project(values, responses)
-
             places, indices = among(batch.variables.start, batch.variables.stop)
             gradients[places[:, None], border] = responses.reshape(len(border), -1)[:, indices].T
             # The outputs are the block's inequalities, then its parts of the border's rows.
@@ -128,9 +132,15 @@ class Linearisation:
             places, indices = among(n + batch.constraints.start, n + batch.constraints.stop)
             rows, lanes = np.divmod(indices, batch.lanes)
             gradients[places[:, None], border] = of_outputs[:, np.searchsorted(outputs, rows), lanes].T
-            parts = of_outputs[:, len(outputs) - len(batch.border_constraints) :]
-            border_rows = np.broadcast_to(batch.border_constraints, parts.shape[1:])
-            np.add.at(shared_rows, (border_rows, border[:, None, None]), parts)
+            values = model.hessian(part.inputs, None if multipliers is None else batch.rows(multipliers))
+            projected = self.space.projection(model, multipliers is None)(values, responses)
+            return projected, of_outputs[:, len(outputs) - len(batch.border_constraints) :].copy()
+
+        parts = [part for part in self.parts if len(part.border)]
+        for part, (projected, of_rows) in zip(parts, nlp.each(project, parts), strict=True):
+            hessian[np.ix_(part.border, part.border)] += projected
+            border_rows = np.broadcast_to(part.batch.border_constraints, of_rows.shape[1:])
+            np.add.at(shared_rows, (border_rows, part.border[:, None, None]), of_rows)
         places, indices = among(0, size)
         gradients[places, indices] = 1.0
         places, indices = among(n, n + len(shared_rows))

@@ -1,9 +1,9 @@
 """The NLP as a function of its border variables alone."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import chain, groupby
+from functools import cache, cached_property, partial
+from itertools import batched, chain, groupby
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from .tangent import Tangent
 LARGEST_DENSE_BORDER = 500
 # These methods of `SchurSolver` ask for one kind of step, up to where the dense one would fill the memory.
 _LARGEST_DENSE_BORDERS = {"explicit": 6000, "clustering": 0}
+# With so many lanes in one run of Newton's method, Python's share is small. More would leave threads idle.
+_GROUP_LANES = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,20 +97,27 @@ class ReducedSpace:
         x = guess.copy()
         x[: self.size] = border
 
-        def run(group: list[SimulatedBatch]) -> Iterator[Floats]:
+        def run(group: Sequence[SimulatedBatch]) -> list[Floats]:
             parts = zip(*((each.inputs(x), each.targets, each.pivots) for each in group), strict=True)
             inputs, targets, pivots = (np.hstack(part) if len(group) > 1 else part[0] for part in parts)
-            values, first = group[0].simulation.run(inputs, targets, pivots), 0
+            values, first, found = group[0].simulation.run(inputs, targets, pivots), 0, []
             for blocks in group:
                 lanes = slice(first, first := first + blocks.batch.lanes)
                 blocks.batch.own_variables(x)[:] = inputs[: blocks.batch.model.n_variables, lanes]
-                yield values[:, lanes]
+                found.append(values[:, lanes])
+            return found
 
-        # Python drives Newton's method, at a cost for each call. So alike batches that need it run as one.
-        groups = groupby(
-            self.blocks, lambda each: (each.simulation, each.weights) if each.simulation.has_loops else each
-        )
-        return Point(self.nlp, x, chain.from_iterable(run(list(group)) for _, group in groups))
+        return Point(self.nlp, x, chain.from_iterable(self.nlp.each(run, self._groups)))
+
+    @cached_property
+    def _groups(self) -> list[Sequence[SimulatedBatch]]:
+        """Python drives Newton's method, at a cost for each call. So alike batches that need it run as one."""
+        groups: list[Sequence[SimulatedBatch]] = []
+        for _, members in groupby(self.blocks, lambda each: (each.simulation, each.weights)):
+            first = (alike := list(members))[0]
+            count = _GROUP_LANES // first.batch.lanes if first.simulation.has_loops else 1
+            groups += batched(alike, max(1, count), strict=False)
+        return groups
 
 
 def _may_simulate(nlp: BlockNLP, batch: Batch) -> bool:
