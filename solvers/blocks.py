@@ -20,6 +20,8 @@ Function = Callable[[Floats], Floats]
 
 
 class Sparsity(NamedTuple):
+    """The row and the column of each entry of a sparse matrix."""
+
     rows: Ints
     columns: Ints
 

@@ -77,6 +77,7 @@ class Communicator:
         return bool(self._mpi)
 
     def has_the_ranks_of(self, other: Communicator) -> bool:
+        """Return whether work that was divided for one of the two suits the other."""
         return self.size == other.size == 1 or self._mpi is other._mpi
 
     @classmethod
@@ -113,6 +114,7 @@ class Communicator:
         return self._reduce(values, "MIN")
 
     def sum(self, value: float) -> float:
+        """Return the sum of every rank's value."""
         return float(value if self.size == 1 else self.add_up(np.array([value], float))[0])
 
     def max(self, value: float) -> float:
@@ -127,6 +129,7 @@ class Communicator:
         return self.max(largest(values))
 
     def any(self, flag: bool) -> bool:
+        """Return whether the flag is true on any rank."""
         return self.sum(flag) > 0
 
     def gather[T](self, item: T) -> list[T]:

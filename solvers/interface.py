@@ -122,6 +122,8 @@ class BaseSolver:
 
 
 class ParallelSolver(BaseSolver):
+    """A solver with a tolerance, which spreads its work over the ranks of an MPI communicator."""
+
     def __init__(self, max_iter: float, time_limit: float | None, tol: float, comm: Any) -> None:
         super().__init__(max_iter, time_limit)
         if not 0 < tol < 1:

@@ -55,7 +55,9 @@ _FAILURES = {
     -3: "IPOPT could not compute a step",
     -102: "IPOPT ran out of memory",
 }
+# This is IPOPT's return code `Invalid_Option`.
 _INVALID_OPTION = -12
+# Its integer options are C's ints.
 _LARGEST_INT = 2**31 - 1
 # Those of IPOPT 3.14. Its C interface cannot be asked for an option's type, and complains of a wrong guess.
 _INTEGER_OPTIONS = frozenset(

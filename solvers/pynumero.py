@@ -162,9 +162,11 @@ class FlatNLP(ExtendedNLP):  # type: ignore[misc]
         return self._names.of_rows() if self._names else list(super().constraint_names())
 
     def equality_constraint_names(self) -> list[str]:
+        """Return the names of the equalities, in their order."""
         return list(map(self.constraint_names().__getitem__, self._equalities.rows))
 
     def inequality_constraint_names(self) -> list[str]:
+        """Return the names of the inequalities, in their order."""
         return list(map(self.constraint_names().__getitem__, self._inequalities.rows))
 
     def n_eq_constraints(self) -> int:
@@ -234,6 +236,7 @@ class FlatNLP(ExtendedNLP):  # type: ignore[misc]
 
     @cached_property
     def jacobian_sparsity(self) -> Sparsity:
+        """The row and the column of each entry of the Jacobian."""
         duals = np.arange(self.n_constraints(), dtype=float)
         return self._sparsity(lambda batch: batch.model.jacobian_sparsity, lambda batch: batch.rows(duals))
 

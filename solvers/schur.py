@@ -20,6 +20,7 @@ from .start import WarmStart, off_zero, restart, starting_point
 _METHODS = get_args(Method)
 # The most iterations from one start, while another is left to try or a nearly feasible point is in hand.
 _PATIENCE = 250
+# From so many bounds on, a few of them block each step after a sharp cut of the barrier.
 _MANY_BOUNDS = 300
 
 

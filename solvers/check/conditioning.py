@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Bools, Floats, scatter
+from ..blocks import Batch
 from ..nlp import BlockNLP, Point, Units
 from .evaluation import JacobianEntries
 from .optimality import nearby
@@ -179,21 +180,24 @@ def _entries_off_zero(point: Point, flat: Bools) -> tuple[JacobianEntries, Float
 
 def _newton_distances(point: Point) -> Floats:
     """How far each variable would move by itself to minimise the objective."""
-    nlp, diagonal = point.nlp, np.zeros(len(point.x))
+    nlp = point.nlp
     if not nlp.comm.any(bool(point.gradient[nlp.curved].any())):
-        return diagonal
-    for batch in nlp.batches:
+        return np.zeros(len(point.x))
+
+    def diagonal(batch: Batch) -> Floats:
         model = batch.model
         rows, columns = model.hessian_sparsity()
         hessian = model.hessian(batch.inputs(point.x), np.zeros((model.n_rows, batch.lanes)))
         local = np.zeros((model.n_columns, batch.lanes))
         local[rows[rows == columns]] = hessian[rows == columns]
-        batch.add_columns(diagonal, local)
-    distances = np.nan_to_num(np.abs(point.gradient / nlp.sum_variables(diagonal)), posinf=0.0)
+        return local
+
+    distances = np.nan_to_num(np.abs(point.gradient / nlp.summed_columns(diagonal)), posinf=0.0)
     return np.minimum(distances, nlp.upper - nlp.lower)
 
 
 def jacobian_entries(point: Point) -> JacobianEntries:
+    """Return this rank's entries of the whole Jacobian, with their rows and columns."""
     row_numbers, numbers = (np.arange(float(size)) for size in (len(point.constraints), len(point.x)))
     parts: list[tuple[Floats, Floats, Floats, Bools]] = [
         (np.empty(0), np.empty(0), np.empty(0), np.empty(0, bool))

@@ -197,6 +197,7 @@ def _worst_excess(
 
 @jitable
 def measure_slopes(point: Evaluation, moved: Evaluation, y: Floats) -> Slopes:
+    """Return the reduced gradient at a point, with curvatures from its secant to the `moved` one."""
     nlp, x, gradient, moved_x, moved_gradient = point.nlp, point.x, point.gradient, moved.x, moved.gradient
     of_rows, of_moved_rows = point.jacobian_transpose(y, False), moved.jacobian_transpose(y, False)
     sizes_of_rows = point.jacobian_transpose(magnitudes(point, y), True)

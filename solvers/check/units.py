@@ -22,10 +22,13 @@ _ITERATIONS = 20  # of conjugate gradients in a round
 _OUTLYING = 2.0  # the misfit, in powers of two, beyond which evidence pulls no harder
 # Something may be small by chance, but not large. So a fit pays less for lying above these than below them.
 _ABOVE_A_COEFFICIENT = 0.5
+# A starting value is weaker evidence than a coefficient.
 _ABOVE_A_VALUE = 0.2
 _ABOVE_A_SLOPE = 0.05  # for all the varying slopes of a variable together, as in a saturated network
-# The weights of what a size should not exceed: a variable's bounds, and the room that an inequality leaves.
-_BOUNDS, _ROOM = 2.0, 0.2
+# This is the weight of the evidence that a variable's size does not exceed its bounds,
+_BOUNDS = 2.0
+# and this of the evidence that a row's size does not exceed the room that it leaves.
+_ROOM = 0.2
 _GIVEN_UNITS = 1e-3  # the weight of all the model's own units together, which settle what nothing else does
 
 

@@ -14,9 +14,18 @@ from .bounds import Bounds, Move
 from .errors import KKTErrors
 from .problem import Iterate
 
+# This is IPOPT's `mu_init`.
 FIRST_BARRIER = 0.1
-_TOLERANCE, _FACTOR, _POWER = 10.0, 0.2, 1.5
-_RECENT, _STEEPEST_FALL = 8, 0.02
+# By IPOPT's rule, a barrier problem is solved once its error is at most this multiple of μ.
+_TOLERANCE = 10.0
+# Then μ is multiplied by this factor,
+_FACTOR = 0.2
+# or raised to this power if that gives less.
+_POWER = 1.5
+# A free μ is held once the error is no smaller than the worst of so many earlier ones.
+_RECENT = 8
+# A free μ keeps at least this share of the mean product, or the next steps would be blocked.
+_STEEPEST_FALL = 0.02
 # The few bounds that the predictor overshoots by far would spoil the step for the rest. So the correction
 # raises an aim by at most this many mean products,
 _LARGEST_CORRECTION = 5.0

@@ -12,14 +12,18 @@ from .ranks import Owned, Ranks
 
 # Pulls variables with one bound towards it, so that the barrier cannot push them to infinity.
 _ONE_SIDED_PULL = 1e-5
+# A multiplier stays within this factor of μ / slack, which is IPOPT's `kappa_sigma`.
 _MULTIPLIER_DRIFT = 1e10
+# From this size of a bound on, its slack is kept above the bound's own rounding.
 _LARGE_BOUND = 1e-3
-# A lengthened step may overshoot this share of the bounds, and takes the rest at most this share of the way.
+# A lengthened step may overshoot this share of the bounds,
 _OVERSHOT_SHARE = 0.02
+# and goes at most this share of the way to the rest.
 _LENGTHENED_FALL = 0.9
 _SHORTENING = 0.85  # between the lengths that are tried
-# A slack or a multiplier that would fall below the first share of its value is held at the second.
+# A slack or a multiplier that would fall below this share of its value has been overshot.
 _OVERSHOT = 0.005
+# It is held at this share instead, so that it does not block the next step.
 _HELD = 0.3
 
 

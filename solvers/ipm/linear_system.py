@@ -22,8 +22,9 @@ _MOST_REFINEMENTS = 10
 # Large multipliers must not hide that a step misses the constraints. So what it leaves of their violation
 # counts too, with this weight.
 _CONSTRAINT_WEIGHT = 1e-5
-# The violation is taken to be at least this share of the step, and at least the last figure.
+# The violation is taken to be at least this share of the step,
 _STEP_SHARE = 1e-5
+# and at least this much, since a feasible point has none to compare with.
 _SMALLEST_VIOLATION = 1e-7
 # No softened row is stiffer than this, which leaves six digits of a curvature of 1 beside it.
 _LARGEST_STIFFNESS = 1e10

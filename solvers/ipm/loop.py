@@ -11,18 +11,22 @@ from .linear_system import LinearSystem
 from .problem import BarrierProblem
 from .steps import Steps
 
-# The shares of the KKT error that an iterative method may leave in a step.
-_FREE_ERROR, _PLAIN_ERROR = 1e-2, 1e-3
+# An iterative method may leave this share of the KKT error in a step while μ is free,
+_FREE_ERROR = 1e-2
+# and this share while μ is held, since that barrier problem must then be solved.
+_PLAIN_ERROR = 1e-3
 # Near a solution the filter may refuse good steps. A full step is then forced, much as by IPOPT's watchdog.
 _BLOCKED_STEP_SHARE = 0.05  # of the longest step that the bounds allow
 _NEAR_SOLUTION = 1e-5  # in the barrier parameter and the primal error
+# Forced steps give up the filter's guarantee, so a run gets only a few.
 _MAX_FORCED_STEPS = 5
 #: Over a move of this relative size, the Hessian hardly changes.
 SHORT_MOVE = 1e-3
 # Newton steps of this relative size are rounding errors, and so are the residuals that cause them.
 _TINY_MOVE = 1e-11
-# So many regularised steps in a row suggest that the iterates follow a ridge, if they move this little.
+# So many regularised steps in a row suggest that the iterates follow a ridge,
 _LINGERING_STEPS = 10
+# if their moves and their violation are below this.
 _LINGERING = 3e-3
 _RIDGE_STEP = 0.05  # relative to the variables' sizes
 _CLEARLY_NEGATIVE = 1.05  # the least δ / (δ + λ) that shows an eigenvalue λ to be negative

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..arrays import unequal_steps
 from ..jit.structs import Struct, Vector, in_python
-from ..jit.vectors import add_at, assign, each, fill, where
+from ..jit.vectors import add_at, assign, each, fill, smallest, where
 from .functions import ModelPoint
 from .linear_system import NEGATIVE_CURVATURE, LinearSystem
 from .problem import BarrierProblem, Joined
@@ -25,6 +25,7 @@ _INVERSE_ITERATIONS = 6  # since a direction of clearly negative curvature need 
 _LARGEST_MISS = 0.01  # the share of the violation that a shift of the rows may leave
 _SMALLEST_MISS = 1e-7  # which is always allowed
 # From this entry of Σ on, rounding in the factors can look like negative curvature or a singular matrix.
+# Steep rows magnify it by the square of their slopes.
 _STIFF = 1e8
 _FOUND, _NOT_FOUND, _PIVOTS_CHANGED = range(3)
 
@@ -177,7 +178,10 @@ class NewtonSystem(Struct):
         if system.softens_rows:
             system.softens_rows = not has_right_inertia
             return has_right_inertia
-        system.softens_rows = may_soften and self.problem.functions.ranks.norm(self.sigma.w) > _STIFF
+        if may_soften:
+            ranks = self.problem.functions.ranks
+            steepness = max(1.0, ranks.max(1 / smallest(self.problem.row_scales)))
+            system.softens_rows = ranks.norm(self.sigma.w) * steepness * steepness > _STIFF
         return system.softens_rows
 
     def _misses_the_rows(self, row_shift: float) -> bool:

@@ -28,8 +28,9 @@ _LARGEST_GRADIENT = 100.0
 _SMALLEST_SCALE = 1e-8
 _RELAXATION = 1e-8  # of a bound, relative to its size
 # Each active bound's relaxation adds to the objective's error. Linear constraints can do with very little, so
-# their bounds share the first figure, down to the second for each.
+# their bounds share this much,
 _TOTAL_RELAXATION = 2e-5
+# though each gets at least this, to keep an interior.
 _LEAST_RELAXATION = 1e-10
 # Well within the violation that the check allows.
 _LARGEST_RELAXATION = 1e-6

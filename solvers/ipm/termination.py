@@ -49,6 +49,7 @@ _UNCHANGED = 1e-11
 
 @jitable
 def smallest_barrier(tol: float, objective_scale: float) -> float:
+    """Return the μ at which complementarity is well within the tolerance, both scaled and unscaled."""
     return min(tol, objective_scale * min(_UNSCALED_FACTOR * tol, _LARGEST_UNSCALED)) / 11
 
 

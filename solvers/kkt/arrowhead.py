@@ -20,6 +20,8 @@ from .block_solvers import ThresholdPivots
 
 
 class Arrowhead:
+    """This rank's blocks, with the products and solves that any method for Z needs."""
+
     def __init__(self, nlp: BlockNLP) -> None:
         self.nlp = nlp
         matrices = {model: BlockMatrix(model) for model in {batch.model for batch in nlp.batches}}

@@ -12,6 +12,8 @@ Derivatives = tuple[Floats, Floats]
 
 
 class BatchSystem:
+    """The blocks K and B of one batch, with the solver that factors K."""
+
     def __init__(self, batch: Batch, matrix: BlockMatrix, n_border_variables: int) -> None:
         self.batch, self.matrix = batch, matrix
         indices = batch.border_variables, n_border_variables + batch.border_constraints

@@ -37,6 +37,8 @@ _SEARCH_STEPS = 5
 
 
 class Plan(NamedTuple):
+    """How all the blocks of one model are to be factored."""
+
     #: None where MUMPS should choose the pivots.
     fixed: tuple[EliminationPlan, Panels] | None
     #: Taken off the diagonal, and put right by iterative refinement. With the border held still, a block's
@@ -61,6 +63,8 @@ class Entries:
 
 
 class BlockMatrix:
+    """The patterns of K, B and C for one block model, and the choice of pivots for K."""
+
     def __init__(self, model: BlockModel) -> None:
         self.model = model
         n, m = model.n_variables, model.n_constraints

@@ -16,6 +16,8 @@ _FEW_COLUMNS = 8
 
 
 class BlockSolver(Protocol):
+    """What the arrowhead system asks of a factorisation of K."""
+
     def factor(self, values: Floats) -> int | None:
         """The number of negative eigenvalues of all the blocks, or None if one is singular."""
 
@@ -37,6 +39,8 @@ class BlockSolver(Protocol):
 
 
 class FixedPivots:
+    """All the lanes are factored together by vector loops, with one sequence of pivots."""
+
     def __init__(self, plan: EliminationPlan, panels: Panels, lanes: int) -> None:
         self._plan, self._panels, self._lanes = plan, panels, lanes
         self._nonzero = np.zeros(plan.n_entries, bool)

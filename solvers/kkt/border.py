@@ -7,6 +7,7 @@ import numpy as np
 from ..arrays import Floats, Ints, distinct
 from ..comm import Communicator
 
+# Up to this size, dense factors cost less than a search for the sparsity would.
 _ALWAYS_DENSE = 200
 #: A matrix is factored as a dense one if its triangle has this share of all its entries.
 DENSE_FILL = 0.1

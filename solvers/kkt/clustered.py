@@ -20,6 +20,7 @@ from .batch_system import BatchSystem
 from .clusters import cluster
 from .definite import DefiniteFactors
 
+# Blocks are compared by so many random sums of their effect on the border, which keep distances roughly.
 _FEATURES = 48
 
 
@@ -34,6 +35,8 @@ class _WeightedBlocks(NamedTuple):
 
 
 class Clustered:
+    """A `Preconditioner` that chooses its clusters anew at each factorisation."""
+
     def __init__(self, arrowhead: Arrowhead) -> None:
         self._arrowhead, comm = arrowhead, arrowhead.nlp.comm
         self._batches = [blocks for blocks in arrowhead.batches if len(blocks.batch.border_variables)]

@@ -8,10 +8,13 @@ import scipy
 from ..arrays import Floats, Ints
 from ..comm import Communicator
 
+# A preconditioner needs only rough clusters, so k-means stops after so many rounds.
 _ROUNDS = 3
 
 
 class Clusters(NamedTuple):
+    """The result of `cluster`."""
+
     #: For each of this rank's items.
     labels: Ints
     #: The items of this rank that stand for their clusters.

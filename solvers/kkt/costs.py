@@ -3,10 +3,16 @@
 Only their ratios matter. Counting work, rather than timing it, makes the same choice on every rank and run.
 """
 
+# One multiplication in a dense matrix product.
 BLAS_PRODUCT = 4e-11
 #: Moving one entry into the Schur matrix.
 ASSEMBLED_ENTRY = 1e-8
-MUMPS_PRODUCT, MUMPS_FACTOR_ROW, MUMPS_SOLVE_ROW = 2e-10, 1e-6, 1.5e-7
+# One multiplication in MUMPS.
+MUMPS_PRODUCT = 2e-10
+# MUMPS's overhead for each row of a factorisation,
+MUMPS_FACTOR_ROW = 1e-6
+# and for each row of a solve.
+MUMPS_SOLVE_ROW = 1.5e-7
 #: Making one entry of a Krylov direction conjugate to one earlier direction.
 CONJUGATED_ENTRY = 1.5e-9
 #: Python's share of one operation on a batch.

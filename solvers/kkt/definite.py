@@ -9,7 +9,9 @@ from . import costs
 from .border import DENSE_FILL
 
 _FIRST_SHIFT = 1e-6  # of a typical entry
+# Each try costs a factorisation, so the shift grows fast,
 _SHIFT_GROWTH = 30.0
+# and so many tries take it far beyond a typical entry.
 _MOST_SHIFTS = 8
 
 

@@ -60,6 +60,8 @@ def explicit_seconds(arrowhead: Arrowhead) -> float:
 
 
 class ExplicitSchur:
+    """Z is summed from the blocks' terms, and factored by LAPACK if it is dense and by MUMPS if not."""
+
     def __init__(self, arrowhead: Arrowhead) -> None:
         self._arrowhead = arrowhead
         self._terms = [_Term(group) for group in _alike(arrowhead.batches)]

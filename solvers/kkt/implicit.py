@@ -20,9 +20,14 @@ from .batch_system import BatchSystem, Derivatives
 from .border import BorderMatrix
 from .interface import NegativeCurvature
 
-# Iterations before the preconditioner is asked to improve, and before the method gives up.
-_PATIENCE, _MOST_ITERATIONS = 30, 1000
-_SMALLEST_GAIN, _ROUNDING = 1e-9, 1e-12
+# After every so many iterations, the preconditioner is asked to improve.
+_PATIENCE = 30
+# All the directions are kept in memory, so the method gives up after so many.
+_MOST_ITERATIONS = 1000
+# Rounding keeps the residual from falling below this share of its first value.
+_SMALLEST_GAIN = 1e-9
+# A curvature below this share of its terms has no sign that can be trusted.
+_ROUNDING = 1e-12
 
 
 class GiveUp(Exception):
@@ -30,6 +35,8 @@ class GiveUp(Exception):
 
 
 class Preconditioner(Protocol):
+    """An approximation P of Z that is cheap to factor."""
+
     #: Of the last `factor`: its estimated cost and a solve's, and the share of the blocks left out.
     factor_seconds: float
     solve_seconds: float
@@ -63,6 +70,8 @@ def product_seconds(arrowhead: Arrowhead) -> float:
 
 
 class ImplicitSchur:
+    """Each product with Z is one solve with every block."""
+
     def __init__(self, arrowhead: Arrowhead, preconditioner: Preconditioner, budget: float) -> None:
         """The method gives up once its factorisations cost more than `budget` seconds each."""
         self._arrowhead, self.preconditioner = arrowhead, preconditioner

@@ -14,11 +14,15 @@ from ..arrays import Floats
 from ..linear.mumps import Mumps
 from . import costs
 
+# Each pair adds two solves to a factorisation, so only those that matter most are kept.
 _PAIRS = 20
+# A smaller share of the typical curvature is taken for rounding.
 _SMALLEST = 1e-8
 
 
 class LimitedMemory:
+    """A `Preconditioner` that needs nothing from the blocks but earlier products with Z."""
+
     def __init__(self, n_variables: int) -> None:
         self._diagonal = np.ones(n_variables)
         self._vectors, self._signs = np.empty((0, n_variables)), np.empty(0)

@@ -23,15 +23,20 @@ from .border import BorderMatrix
 from .definite import DefiniteFactors
 from .sketch import N_SAMPLES, Sketcher
 
-_FIRST_RANK, _LARGEST_RANK = 4, 32
-# The least shares of a variable's diagonal entry that make it tied, and free.
+# R begins with so many columns, each of which costs a product with Z.
+_FIRST_RANK = 4
+# They double up to this number while the iterations cost more.
+_LARGEST_RANK = 32
+# A variable is tied if the pins give it this share of its diagonal entry,
 _TIED_SHARE = 0.02
+# and free if the scenarios as a whole give it this share.
 _FREE_SHARE = 0.05
 _TIED_PRODUCTS = 8  # as many products with Z as the tied variables may cost
-# The free variables may cost this share of the last step's iterations, beyond those that any step takes,
+# The free variables may cost this share of the last step's iterations,
 _FREE_COST = 0.5
+# not counting so many, which any step takes.
 _FEWEST_ITERATIONS = 8
-# or this share of what they were allowed before.
+# They also keep this share of what they were allowed before, so that one easy step does not undo them.
 _MEMORY = 0.9
 _FIRST_FREE_PRODUCTS = 4  # as many as they may cost at first
 # The diagonal is raised by this share, so that rounding in the stiff terms leaves P definite.

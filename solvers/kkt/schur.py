@@ -15,12 +15,17 @@ from .lbfgs import LimitedMemory
 
 Method = Literal["auto", "explicit", "lbfgs", "clustering"]
 
-# Iterations are tried where forming the matrix would cost more than this many of them.
-_WORTHWHILE_ITERATIONS, _SMALL_BORDER = 30, 200
-# An iterative method that was asked for gives way only once its steps cost this much.
-_ASKED_FOR_FACTOR, _ASKED_FOR_SECONDS = 3.0, 1.0
-# After trouble, the slower method or pivots serve for this many iterates, times the factor at each relapse.
+# Iterations are tried where forming the matrix would cost more than this many of them,
+_WORTHWHILE_ITERATIONS = 30
+# unless the border has at most so many variables, which leaves little to gain.
+_SMALL_BORDER = 200
+# An iterative method that was asked for gives way only once its steps cost this many explicit ones,
+_ASKED_FOR_FACTOR = 3.0
+# and at least so many estimated seconds.
+_ASKED_FOR_SECONDS = 1.0
+# After trouble, the slower method or pivots serve for this many iterates.
 _FIRST_DETOUR = 2
+# Each relapse makes that this many times longer, so that few factorisations are wasted.
 _DETOUR_GROWTH = 4
 
 

@@ -24,6 +24,8 @@ def _negative_pivots(factors: Floats, pivots: Ints) -> int:
 
 
 class DenseLDL:
+    """The factors of a symmetric matrix, by Cholesky's method first if it is expected to be definite."""
+
     def __init__(self, size: int, expect_definite: bool = False) -> None:
         self._size, self._expect_definite = size, expect_definite
         self._workspace = max(1, int(scipy.linalg.lapack.dsytrf_lwork(size)[0]))

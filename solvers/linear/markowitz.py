@@ -20,18 +20,23 @@ from .ordering import Elimination, TooMuchFill
 #: The kinds of index. An inequality and a slack have a diagonal entry of their own, and need no partner.
 VARIABLE, EQUALITY, SLACK, INEQUALITY = range(4)
 
-# The smallest pivot, as a share of its row's largest slope. A slope that varies needs a wider margin.
-_CONSTANT_THRESHOLD, _VARYING_THRESHOLD = 1e-5, 0.3
+# A pivot is at least this share of its row's largest slope,
+_CONSTANT_THRESHOLD = 1e-5
+# or this share if the slope varies, since it may shrink during the solve.
+_VARYING_THRESHOLD = 0.3
 # A slope that varies could vanish later, so such a pair counts as having this many more neighbours.
 _VARYING_PENALTY = 2
 # A slope that falls to this share of its terms has cancelled.
 _CANCELLED = 1e-10
 # Stands in for a slope that is zero for now, so that its pair is a last resort.
 _NO_SLOPE = 1e-30
+# These stand in for a partner: the index is a pivot by itself, or it must wait for its neighbours.
 _ALONE, _WAITS = -1, -2
 
 
 class Pivots(NamedTuple):
+    """The pairs, and the order in which to eliminate them."""
+
     #: As in `EliminationPlan`.
     leaders: Ints
     order: Elimination

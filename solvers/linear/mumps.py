@@ -10,7 +10,9 @@ from ..arrays import Floats, Ints
 from ..native import bundled_library, mumps_lock
 
 _VERSION = "5.8."
+# These are the manual's values of JOB,
 _INITIALISE, _FINISH, _ANALYSE, _FACTOR, _SOLVE = -1, -2, 1, 2, 3
+# and its error codes in INFOG(1).
 _OUT_OF_WORKSPACE, _SINGULAR = (-8, -9), (-6, -10)
 
 

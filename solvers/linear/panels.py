@@ -15,8 +15,10 @@ from ..jit.kernels import kernel
 from .lanes import add_product
 from .ldl import EliminationPlan, Indices
 
-# A panel may have this many times, and this many more, columns than one of its pivots needs.
-_PADDING, _FREE_COLUMNS = 1.25, 16
+# Wider panels make fewer BLAS calls. So one may have this many times the columns that a pivot needs,
+_PADDING = 1.25
+# and this many more.
+_FREE_COLUMNS = 16
 
 
 class _Layout(NamedTuple):

@@ -9,9 +9,12 @@ from ..jit.kernels import kernel
 
 # Costs are whole numbers of this unit, so that rounding cannot upset the search.
 _COST_UNIT = 0.1
+# Costs are cut off here, so that a slope of zero is still better than no partner for a needy constraint.
 _HIGHEST_COST = 50
-# What it costs, in those units, to leave a constraint alone, and one that needs a partner.
-_ALONE, _NEEDY_ALONE = 50, 1_000_000
+# It costs this many units to leave a constraint alone,
+_ALONE = 50
+# and this many if it needs a partner.
+_NEEDY_ALONE = 1_000_000
 # The cheapest matching takes quadratic time on a chain. So the searches share this many visits to rows,
 _ALL_VISITS = 4_000_000
 # though each may make this many, and any that has found no partner for a needy constraint goes on.

@@ -17,17 +17,26 @@ from .model import DenseModel
 from .penalty import BoundPenalty
 from .space import ReducedSpace
 
-# The penalty starts soft, so that the objective shapes the first steps, and has no multipliers until firm.
-_SOFT, _FIRM, _FIRMING, _HOPELESS = 2.5, 12.0, 1.2, 1e7
+# The penalty starts with this stiffness, so that the objective shapes the first steps.
+_SOFT = 2.5
+# It has no multipliers until it has this one,
+_FIRM = 12.0
+# and until then it grows by this factor in each step.
+_FIRMING = 1.2
+# Limits that even this stiffness does not enforce are taken to be impossible.
+_HOPELESS = 1e7
+# The limits are drawn in by this share of their scales, so that iterates are feasible before they converge.
 _FIRST_MARGIN = 8e-4
 # A matrix-free step is less exact, and so needs more room.
 _MATRIX_FREE_MARGIN = 2e-3
 # Near a solution, a soft penalty would only give away the limits that the start keeps. So it begins this
-# stiff, and grows by this factor, up to this stiffness, after each step that leaves this share of a
-# violation.
+# stiff,
 _FIRM_START = 200.0
+# and grows by this factor,
 _DEFENCE_FACTOR = 2.5
+# up to this stiffness,
 _MOST_DEFENCE = 1e5
+# after each step that leaves this share of a violation.
 _EXPECTED_FALL = 0.7
 # A stiff penalty makes steps short, so it is divided by this after each step that keeps the limits.
 _EASING = 1.3
@@ -36,8 +45,15 @@ _EASING = 1.3
 _HEAVIEST_PENALTY = 0.02
 # Limits within this fraction of their scale enter the step's model.
 _WATCHED_DISTANCE = 0.05
-_DAMPING_FACTOR, _MOST_TRIALS = 3.0, 40
-_ACCEPTED_RATIO, _GOOD_RATIO = 1e-3, 0.75
+# The damping grows by this factor after a rejected step, and falls by at most as much after a good one.
+_DAMPING_FACTOR = 3.0
+# So many rejections raise it by 19 orders of magnitude, which leaves no step to try.
+_MOST_TRIALS = 40
+# A step is accepted if it achieves this share of the predicted fall,
+_ACCEPTED_RATIO = 1e-3
+# and with this share the model counts as good.
+_GOOD_RATIO = 0.75
+# The stiffness doubles if a violation has hardly fallen in so many steps.
 _PATIENCE = 10
 # Each degree of trust doubles the work that a matrix-free step may take.
 _MOST_TRUST = 4
@@ -54,10 +70,13 @@ def _firmest(violation: float) -> float:
 
 
 def is_finite(point: Point) -> bool:
+    """Return whether a simulation has succeeded."""
     return point.has_values() and bool(np.isfinite(point.nlp.comm.norm(point.x)))
 
 
 class Descent:
+    """The state of the method."""
+
     def __init__(self, space: ReducedSpace, point: Point, firm_margin: float | None = None) -> None:
         """`firm_margin` is as for `Solver`."""
         nlp = self._nlp = space.nlp

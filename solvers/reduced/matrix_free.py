@@ -15,11 +15,13 @@ from .sketch import BatchCurvature, Sketch
 
 # Directions end once the last one's gain, times their number, is this share of all the gain (Nash and Sofer).
 _TRUNCATION = 0.1
-# While the model is poor, a new one gains more than further directions would. A correction gets fewer still.
+# While the model is poor, a new one gains more than further directions would.
 _MOST_DIRECTIONS = 12
+# A correction of a step starts near its answer, and gets fewer still.
 _MOST_CORRECTIONS = 5
-# A line search ends after so many steps, or when it has left this share of the slope.
+# A line search ends after so many steps,
 _LINE_SEARCH_STEPS = 12
+# or when it has left this share of the slope.
 _FLAT = 1e-3
 
 

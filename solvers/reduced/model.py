@@ -8,7 +8,10 @@ from ..nlp import excess
 from .linearisation import Linearisation
 from .penalty import BoundPenalty
 
-_ACTIVE_SET_PASSES, _SHORTEST_PASS = 6, 1e-3
+# Each pass costs a factorisation, and a step need not find its active limits exactly.
+_ACTIVE_SET_PASSES = 6
+# A pass's line search ends at this length.
+_SHORTEST_PASS = 1e-3
 
 
 class DenseModel:

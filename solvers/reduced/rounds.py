@@ -30,9 +30,16 @@ class _Round(NamedTuple):
 
 
 _ROUNDS = (_Round(False, 100, 2e-6), _Round(True, 300, 1e-7), _Round(True, 300, 1e-9))
-_RECENT, _NEGLIGIBLE, _MOST_EXTENSIONS = 15, 1e-12, 4
-# A start is poor while it is this infeasible or its steps promise this much.
-_POOR_VIOLATION, _POOR_PROMISE = 5e-3, 1e-3
+# So many steps count as recent, since one short step does not show that the descent has slowed.
+_RECENT = 15
+# But one that promises less than this ends the round at once.
+_NEGLIGIBLE = 1e-12
+# A round may take this many times its steps while its start is poor.
+_MOST_EXTENSIONS = 4
+# A start is poor while it is this infeasible,
+_POOR_VIOLATION = 5e-3
+# or while its steps promise this much.
+_POOR_PROMISE = 1e-3
 # A solve from a feasible start has lost its way once the objective is this much worse.
 _ASTRAY = 3e-3
 

@@ -14,8 +14,14 @@ from ..arrays import Bools, Floats, Ints, groups, positions
 from ..blocks import BlockModel, Function, SimulationStage
 from .loops import Loops
 
+# Each loop is inverted as a dense matrix, so a block with a larger one is not simulated.
 _LARGEST_LOOP = 400
-_NEWTON_ITERATIONS, _NEWTON_HALVINGS, _NEWTON_TOLERANCE = 30, 20, 1e-8
+# A lane that has not converged after so many steps fails, and the descent then takes a shorter step.
+_NEWTON_ITERATIONS = 30
+# It also fails if so many halvings of a step do not lower its residual.
+_NEWTON_HALVINGS = 20
+# Convergence is quadratic, so after a step of this relative size only rounding is left.
+_NEWTON_TOLERANCE = 1e-8
 
 
 class Simulation:

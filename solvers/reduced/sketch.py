@@ -20,8 +20,9 @@ from ..comm import Communicator
 from .curvature import HessianProduct
 from .linearisation import LinearBatch
 
-# The rows for the objective, and the most for the limits. Their cost grows with the square of their number.
+# The cost of the rows grows with the square of their number. The objective gets so many,
 _OBJECTIVE_ROWS = 160
+# and the limits at most so many.
 _LIMIT_ROWS = 120
 # Each row of one scenario costs as much as a product with it, so few scenarios get fewer rows.
 _MOST_ROWS_PER_LANE = 4

@@ -26,6 +26,8 @@ _GROUP_LANES = 1024
 
 @dataclass(frozen=True, eq=False)
 class SimulatedBatch:
+    """A batch, with what it takes to simulate it and to differentiate that simulation."""
+
     batch: Batch
     simulation: Simulation
     tangent: Tangent
@@ -41,6 +43,8 @@ class SimulatedBatch:
 
 
 class ReducedSpace:
+    """The NLP's blocks as simulations, which give all their variables once the border is known."""
+
     def __init__(self, lifting: Lifting, blocks: list[SimulatedBatch], is_matrix_free: bool) -> None:
         nlp = self.nlp = lifting.nlp
         self.lifting, self.blocks = lifting, blocks
@@ -111,7 +115,7 @@ class ReducedSpace:
 
     @cached_property
     def _groups(self) -> list[Sequence[SimulatedBatch]]:
-        """Python drives Newton's method, at a cost for each call. So alike batches that need it run as one."""
+        """Alike batches that need Newton's method run as one, since Python drives it at a cost a call."""
         groups: list[Sequence[SimulatedBatch]] = []
         for _, members in groupby(self.blocks, lambda each: (each.simulation, each.weights)):
             first = (alike := list(members))[0]

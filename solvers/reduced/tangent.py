@@ -13,6 +13,8 @@ from .simulation import Simulation
 
 
 class Tangent:
+    """The sweeps for one kind of block. They hold patterns only, and `linearise` gives their values."""
+
     def __init__(self, simulation: Simulation) -> None:
         model = simulation.model
         n = model.n_variables

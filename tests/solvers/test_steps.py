@@ -76,3 +76,29 @@ def test_too_few_negative_eigenvalues_change_the_pivots_and_not_the_hessian(monk
     solution = graph.solve(SchurSolver(reduced_start=False))
     assert solution.value(hub.x) == pytest.approx(3, abs=1e-7)
     assert not any(row.regularisation for row in solution.log)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rounding_beside_steep_active_rows_is_not_taken_for_negative_curvature(seed):
+    """The program is convex, so its Hessian never needs a shift."""
+    random, graph, n = np.random.default_rng(seed), ModelGraph(), 150
+    node = graph.add_node("node")
+    node.x, node.excess = pyo.Var(range(n), initialize=0), pyo.Var(range(n), bounds=(0, None))
+    x, excess, aims, slopes = node.x, node.excess, random.normal(size=n), 10 * random.uniform(0.1, 1, n)
+    node.limit = pyo.Constraint(
+        range(n - 3),
+        rule=lambda _, i: (
+            slopes[i] * (x[i] - x[i + 1]) + slopes[i + 1] * (x[i + 2] - x[i + 3]) - excess[i] <= 1
+        ),
+    )
+    node.balance = pyo.Constraint(
+        range(0, n - 3, 3), rule=lambda _, i: slopes[i] * (x[i] + x[i + 1] - x[i + 2]) + excess[i + 1] == 0
+    )
+    node.cost = pyo.Objective(
+        expr=sum((x[i] - aims[i]) ** 2 * 10 ** random.uniform(-3, 0) + 1e3 * excess[i] for i in range(n))
+    )
+    solution = graph.solve()
+    assert not any(iteration.regularisation for iteration in solution.log)
+    assert solution.objective == pytest.approx(
+        graph.solve(IpoptSolver(), warm_start=False).objective, rel=1e-5
+    )

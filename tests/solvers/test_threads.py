@@ -8,9 +8,10 @@ import pytest
 
 from graphopt import ModelGraph
 from graphopt.compile.blocks import assemble
-from graphopt.solvers import nlp, threads
+from graphopt.solvers import SchurSolver, nlp, threads
 from graphopt.solvers.convex import batches
 from graphopt.solvers.convex.quadratic import Quadratic
+from graphopt.solvers.reduced import space
 
 
 def test_the_count_follows_the_affinity_and_the_usual_variables(use_cores, monkeypatch):
@@ -61,6 +62,32 @@ def test_scenarios_get_the_same_answer_to_the_last_bit(seed, use_cores, monkeypa
 
     alone = solved(1)
     assert np.array_equal(alone, solved(2)) and np.array_equal(alone, solved(5))
+
+
+@pytest.mark.parametrize("method", ["explicit", "clustering"])
+def test_so_do_simulations_on_the_feasible_path(method, use_cores, monkeypatch):
+    monkeypatch.setattr(nlp, "_SMALLEST_THREADED_BATCH", 0)
+    monkeypatch.setattr(assemble, "_MOST_LANES", 32)
+    monkeypatch.setattr(space, "_GROUP_LANES", 64)
+
+    def solved(cores):
+        use_cores(cores)
+        graph, run = ModelGraph(), pyo.ConcreteModel()
+        fit = graph.add_node("fit")
+        fit.rates = pyo.Var(range(2), bounds=(0, 5), initialize=1)
+        run.feed, run.seen = pyo.Param(mutable=True, initialize=1.0), pyo.Param(mutable=True, initialize=1.0)
+        run.rates, run.level = pyo.Var(range(2)), pyo.Var(initialize=0.5)
+        run.balance = pyo.Constraint(expr=run.rates[0] * run.level + run.rates[1] * run.level**3 == run.feed)
+        run.limit = pyo.Constraint(expr=run.level * run.rates[0] <= 2.5)
+        run.misfit = pyo.Objective(expr=(run.level - run.seen) ** 2)
+        levels = np.random.default_rng(0).uniform(0.2, 1.5, 200)
+        data = {"feed": 2 * levels + 0.3 * levels**3, "seen": levels}
+        runs = graph.add_scenarios("run", run, data, {"rates": fit.rates})
+        solution = graph.solve(SchurSolver(method))
+        assert solution.log[1].phase == "reduced"
+        return [iteration.objective for iteration in solution.log], solution.value(runs["level"]).tolist()
+
+    assert solved(1) == solved(2) == solved(5)
 
 
 def test_a_batch_of_qps_gets_the_same_answers_in_pieces_as_one_by_one(use_cores):

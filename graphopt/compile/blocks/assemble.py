@@ -23,6 +23,7 @@ _BATCH_SIZE = 2**21
 _FEWEST_LANES = 32
 #: Even the smallest blocks are cut into batches of at most this many lanes.
 _MOST_LANES = 4096
+# A wider border adds no more to a batch's size, since its Schur term is then summed over the lanes.
 _WIDE_BORDER = 80
 
 #: The origin of a batch that came from plain nodes, not from a group of scenarios.

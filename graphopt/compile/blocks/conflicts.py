@@ -17,6 +17,7 @@ _LIMIT_FACTOR = 1e4  # by which that size may exceed the limit itself
 
 
 def crossed_bounds(source: Source) -> Iterator[str]:
+    """Describe a variable or row whose lower bound is above its upper one, if there is any."""
     arrays = source.arrays
     for items, lower, upper in (
         (source.variables, arrays.lower, arrays.upper),
@@ -34,6 +35,7 @@ def crossed_bounds(source: Source) -> Iterator[str]:
 def crossed_classes(
     merged_variables: MergedVariables, merged_bounds: MergedBounds, source: Source
 ) -> Iterator[str]:
+    """Describe variables that links make equal though their bounds do not overlap, if there are any."""
     for crossed in np.flatnonzero(_crossed(merged_bounds.lower, merged_bounds.upper))[:1]:
         members = np.flatnonzero(merged_variables.of == crossed)
         arrays = source.arrays

@@ -16,6 +16,7 @@ from .blocking import BlockPartition
 _SMALL_BORDER = 200
 #: and if they are also more than this share of all.
 _SMALL_SHARE = 0.03
+# Nodes are put together until they have this size, so that few of their variables stay in the border.
 _GROUP_SIZE = 300
 # Up to this size in all, Python's time for each family outweighs what blocks could save.
 _TINY = 400

@@ -126,6 +126,7 @@ class Ties:
 
 
 def lagrangian_gradient(arrays: ModelArrays, values: Floats, multipliers: Floats) -> Floats:
+    """Return Jᵀy for the model as it was written, whose objectives are rows too."""
     parts, model = [], arrays.structure.model
     for lanes, inputs in arrays.in_chunks(values):
         weights, jacobian = np.ascontiguousarray(multipliers[:, lanes]), model.jacobian(inputs)

@@ -31,6 +31,7 @@ from ..results.solution import Progress
 from .log import print_iteration
 from .session import GraphArrays, SavedMultipliers, Session
 
+# Schwarz's method gets at least so many by default. More would need more sweeps.
 _SUBDOMAINS = 4
 
 

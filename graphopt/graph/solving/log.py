@@ -25,10 +25,12 @@ _OWN_COLUMNS = {
     "benders": {"bound": ("bound", 15, ".8e")},
     "schwarz": {"dual_error": _COLUMNS["dual_error"], "overlap": ("overlap", 7, "d")},
 }
+# A heading then stays in sight in an ordinary terminal.
 _LINES_PER_HEADING = 25
 
 
 def print_iteration(iteration: Iteration, line: int, stream: TextIO | None = None) -> None:
+    """Print one line of the log, with a heading above it from time to time."""
     own = _OWN_COLUMNS.get(iteration.phase)
     columns = _COLUMNS if own is None else {field: _COLUMNS[field] for field in _COMMON} | own
     if line % _LINES_PER_HEADING == 0:
@@ -42,6 +44,7 @@ def print_iteration(iteration: Iteration, line: int, stream: TextIO | None = Non
 
 
 def print_summary(solution: Solution, stream: TextIO | None = None) -> None:
+    """Print how the solve ended, and where its time went."""
     total = sum(solution.timings.values())
     print(
         f"\n{solution.status}: objective {solution.objective:.10g} after {solution.iterations} iterations",

@@ -33,6 +33,7 @@ from .session import GraphArrays, Session
 def solve_externally(
     active_model: ActiveModel, session: Session, solver: Any, verbose: bool
 ) -> tuple[ComponentIndex, SolveOutcome]:
+    """Solve with one of Pyomo's solvers, and put its answer through the independent check."""
     external = PyomoSolver(solver)
     graph_arrays = linear = compiled = None
     with suppress(ModelError):

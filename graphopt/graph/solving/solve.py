@@ -60,6 +60,7 @@ def solve(
     verbose: bool,
     warm_start: bool,
 ) -> Solution:
+    """Do the work of `ModelGraph.solve`, which describes the arguments."""
     began, restart = clock.now(), session.restart
     with paused_collection:
         active_model = ActiveModel(graph_data)
@@ -116,6 +117,7 @@ def solve(
 
 
 def reason(outcome: SolveOutcome) -> str:
+    """Return why the solve failed, as a sentence, or nothing if it did not."""
     if outcome.status not in FAILURES:
         return ""
     return ": ".join(filter(None, [FAILURES[outcome.status][1], outcome.detail])) + "."
