@@ -76,7 +76,8 @@ class LinearGraph:
     def _joined_rows(self, pieces: list[_SourceProgram]) -> tuple[scipy.sparse.csr_array, Floats, Floats]:
         """Return the whole matrix, with the scenarios' links and totals, and the bounds of its rows."""
         of_nodes, *of_groups = pieces
-        entries, row_bounds = [of_nodes.entries], [of_nodes.row_bounds]
+        entries: list[tuple[Ints, Ints, Floats]] = [of_nodes.entries]
+        row_bounds = [of_nodes.row_bounds]
         for index, (group, piece) in enumerate(zip(self.groups, of_groups, strict=True)):
             first_row, first_link, end = self._rows[2 * index + 2 : 2 * index + 5]
             rows, columns, slopes = piece.entries

@@ -116,6 +116,7 @@ def add_subgraph(graph_data: GraphData, name: str, child: GraphData, handle: Any
 def link(graph_data: GraphData, relations: Any, name: str | None) -> Any:
     """Add links, and return them in the form that the relations came in: one, a dictionary or a list."""
     is_single = not isinstance(relations, Iterable) or _is_range(relations)
+    keys: list[Any]
     if is_single:
         keys, listed = [None], [_as_relation(relations)]
     else:

@@ -46,7 +46,8 @@ def link_sums(
     else:
         least = most = _side(name, equals, numbers)
     for key, low, high in zip(numbers, least, most, strict=True):
-        if low is high is None or (isinstance(low, _NUMBER) and isinstance(high, _NUMBER) and high < low):
+        is_crossed = isinstance(low, _NUMBER) and isinstance(high, _NUMBER) and float(high) < float(low)
+        if is_crossed or (low is None and high is None):
             raise ModelError(f"The link {name}[{key}] cannot have the bounds {low} and {high}")
     sums = Sums(summands, list(zip(least, most, strict=True)))
     component = attach(graph_data.root, name, SumLinks(pyo.Any))
