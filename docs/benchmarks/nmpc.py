@@ -1,10 +1,12 @@
 """A warm NMPC step, against two solvers in CasADi's wheel: fatrop, and SQP on derivatives compiled with gcc.
 
-All get the same discrete plant, limits and cost, start from their own last plan one step later, and run the
-same closed loops. Run it as `python nmpc.py [PLANT...]`.
+All get the same discrete plant, limits and cost, and start from their own last plan one step later. They are
+shown the states of the same closed loops, whose inputs are known to about 10⁻¹¹ from a far tighter solve.
+Run it as `python nmpc.py [PLANT...]`.
 """
 
 import contextlib
+import subprocess
 import sys
 import tempfile
 import time
@@ -17,8 +19,9 @@ import tank
 
 from graphopt.control import NMPC, ControlProblem
 
-PEER_TOLERANCE = 1e-6  # graphopt's own is 1e-9
-LOOPS = 30
+PEER_TOLERANCES = 1e-6, 1e-9  # graphopt's own is the second
+TIGHT_TOLERANCE = 1e-12
+LOOPS = 12
 
 
 def tank_step(x, u, maths):
@@ -65,7 +68,7 @@ def plant(step, horizon, states, inputs, weights, input_weights, starts):
     def cost(x, u):
         return sum(w * a**2 for w, a in zip([*weights, *input_weights], [*x, *u], strict=True) if w)
 
-    return SimpleNamespace(step=step, horizon=horizon, states=states, inputs=inputs, starts=starts, cost=cost)
+    return SimpleNamespace(step=step, horizon=horizon, states=states, inputs=inputs, starts=starts, cost=cost, is_unrolled=False)
 
 
 TANK_BOX = [tank.LOW, tank.HIGH]
@@ -111,7 +114,7 @@ def ours(p):
     return law, lambda x: law.reset()
 
 
-def peer(p, name):
+def stated(p):
     """The unknowns are x₀, u₀, x₁, …. The rows are the first step, the initial state, and the other steps."""
     n, m, steps = p.states.shape[1], p.inputs.shape[1], p.horizon
     x, u, after = ca.SX.sym("x", n), ca.SX.sym("u", m), ca.SX.sym("after", n)
@@ -122,39 +125,34 @@ def peer(p, name):
     table = ca.reshape(unknowns[:-n], n + m, steps)
     gaps, costs = stage.map(steps)(table[:n, :], table[n:, :], ca.horzcat(table[:n, 1:], unknowns[-n:]))
     rows = ca.vertcat(gaps[:, 0], unknowns[:n] - start, ca.vec(gaps[:, 1:]))
-    options = {
-        "print_time": False,
-        "calc_lam_p": False,
-        "expand": True,
-        "jit": True,
-        "compiler": "shell",
-        "jit_options": {"flags": ["-O1"], "cleanup": False},
-    }
+    return {"x": unknowns, "p": start, "f": ca.sum2(costs), "g": rows}
+
+
+def options_of(name, tol, n_rows):
+    options = {"print_time": False, "calc_lam_p": False}
     if name == "fatrop":
-        options |= {"structure_detection": "auto", "equality": [True] * rows.numel()}
-        options["fatrop"] = {
-            "print_level": 0,
-            "tol": PEER_TOLERANCE,
-            "mu_init": 1e-5,
-            "bound_push": 1e-6,
-            "bound_frac": 1e-6,
-        }
-    else:
-        quiet = dict.fromkeys(["print_iter", "print_header", "print_info", "error_on_fail"], False)
-        options |= dict.fromkeys(["print_header", "print_iteration", "print_status"], False)
-        options |= {
-            "qpsol": "qrqp",
-            "qpsol_options": quiet,
-            "tol_pr": PEER_TOLERANCE,
-            "tol_du": PEER_TOLERANCE,
-        }
+        own = {"print_level": 0, "tol": tol, "mu_init": 1e-5, "bound_push": 1e-6, "bound_frac": 1e-6}
+        return options | {"structure_detection": "auto", "equality": [True] * n_rows, "fatrop": own}
+    if name == "ipopt":
+        return options | {"ipopt": {"print_level": 0, "sb": "yes", "tol": tol, "bound_relax_factor": 0}}
+    quiet = dict.fromkeys(["print_iter", "print_header", "print_info", "error_on_fail"], False)
+    options |= dict.fromkeys(["print_header", "print_iteration", "print_status"], False)
+    return options | {"qpsol": "qrqp", "qpsol_options": quiet, "tol_pr": tol, "tol_du": tol}
+
+
+def compiled_solvers(p, name):
+    """One for each tolerance. They share one library of derivatives."""
+    nlp = stated(p)
+    options = [options_of(name, tol, nlp["g"].numel()) for tol in PEER_TOLERANCES]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        solver = ca.nlpsol(
-            "peer",
-            name,
-            {"x": unknowns, "p": start, "f": ca.sum2(costs), "g": rows},
-            options | {"jit_cleanup": False},
-        )
+        ca.nlpsol("peer", name, nlp, options[0] | {"expand": p.is_unrolled}).generate_dependencies("peer.c")
+        subprocess.run(["gcc", "-O1" if p.is_unrolled else "-O2", "-shared", "-fPIC", "peer.c", "-o", "peer.so"], check=True)
+        return [ca.nlpsol("peer", name, f"{folder}/peer.so", each) for each in options]
+
+
+def peer(p, solver):
+    n, m = p.states.shape[1], p.inputs.shape[1]
+    n_unknowns, n_rows = solver.nnz_in("x0"), solver.nnz_in("lam_g0")
     buffer, run = solver.buffer()
     given = {key: np.zeros(solver.nnz_in(key)) for key in solver.name_in()}
     found = {key: np.zeros(solver.nnz_out(key)) for key in solver.name_out()}
@@ -162,9 +160,9 @@ def peer(p, name):
         for place, array in enumerate(arrays.values()):
             attach(place, memoryview(array))
     for side, key in enumerate(["lbx", "ubx"]):
-        given[key][:] = np.resize(np.append(p.states[side], p.inputs[side]), unknowns.numel())
+        given[key][:] = np.resize(np.append(p.states[side], p.inputs[side]), n_unknowns)
         given[key][:n] = np.inf if side else -np.inf
-    later_rows = np.r_[2 * n : 3 * n, :n, 3 * n : rows.numel(), -n:0]
+    later_rows = np.r_[2 * n : 3 * n, :n, 3 * n : n_rows, -n:0]
 
     def law(state, buffer=buffer):
         given["p"][:] = state
@@ -174,36 +172,51 @@ def peer(p, name):
         return found["x"][n : n + m].copy()
 
     def reset(state):
-        given["x0"][:] = np.resize(np.append(state, np.zeros(m)), unknowns.numel())
+        given["x0"][:] = np.resize(np.append(state, np.zeros(m)), n_unknowns)
         given["lam_x0"][:] = given["lam_g0"][:] = 0.0
 
     return law, reset
 
 
 def closed_loop(p, x, law, reset):
-    """The CPU seconds of each warm step, and the loop's cost."""
-    seconds, cost = [], 0.0
+    """The states that a law meets from x, and its inputs."""
+    states, inputs = [], []
     reset(x)
     for _ in range(p.horizon):
-        began = time.process_time()
+        states.append(x)
+        inputs.append(law(x))
+        x = np.array(p.step(x, inputs[-1], np), float)
+    return states, inputs
+
+
+def warm_steps(states, exact, law, reset):
+    """The CPU seconds of each step but the first, and the largest error of its inputs."""
+    found = []
+    reset(states[0])
+    for x, expected in zip(states, exact, strict=True):
+        began = time.thread_time()
         u = law(x)
-        seconds.append(time.process_time() - began)
-        x = np.array(p.step(x, u, np), float)
-        cost += p.cost(x, u)
-    return seconds[1:], cost
+        found.append((time.thread_time() - began, np.abs(u - expected).max()))
+    return found[1:]
 
 
 if __name__ == "__main__":
-    print("| Plant | Solver | Median step | Mean step | Closed-loop cost |\n|---|---|---|---|---|")
+    print("| Plant | Solver | Median step | Mean step | Median error | 90% of errors |\n" + "|---" * 6 + "|")
     for title in sys.argv[1:] or PLANTS:
         p = PLANTS[title]
-        ways = {"graphopt": ours(p), "fatrop": peer(p, "fatrop"), "SQP": peer(p, "sqpmethod")}
-        # The solvers take turns, so that they share any disturbance.
-        starts = np.random.default_rng(0).uniform(*p.starts, (LOOPS, p.starts.shape[1]))
-        loops = [{label: closed_loop(p, x, *way) for label, way in ways.items()} for x in starts]
-        for label in ways:
-            seconds, costs = zip(*(loop[label] for loop in loops), strict=True)
-            median, mean = 1e6 * np.median(seconds), 1e6 * np.mean(seconds)
-            print(
-                f"| {title} | {label} | {median:.0f} µs | {mean:.0f} µs | {np.mean(costs):.6g} |", flush=True
-            )
+        ways = {"graphopt": ours(p)}
+        for name in "fatrop", "sqpmethod":
+            for tol, solver in zip(PEER_TOLERANCES, compiled_solvers(p, name), strict=True):
+                ways[f"{name}, {tol}"] = peer(p, solver)
+        tight = peer(p, ca.nlpsol("tight", "ipopt", stated(p), options_of("ipopt", TIGHT_TOLERANCE, 0) | {"expand": True}))
+        steps = {label: [] for label in ways}
+        for x in np.random.default_rng(0).uniform(*p.starts, (LOOPS, p.starts.shape[1])):
+            loop = closed_loop(p, x, *tight)
+            # The solvers take turns, so that they share any disturbance.
+            for label, way in ways.items():
+                steps[label] += warm_steps(*loop, *way)
+        for label, found in steps.items():
+            seconds, errors = np.array(found).T
+            times = (f"{1e6 * figure:.0f} µs" for figure in (np.median(seconds), seconds.mean()))
+            sizes = (f"{figure:.0e}" for figure in np.quantile(errors, [0.5, 0.9]))
+            print("", title, label, *times, *sizes, "", sep=" | ", flush=True)
