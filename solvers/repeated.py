@@ -19,10 +19,11 @@ from .ipm.termination import OPTIMAL
 from .jit.calls import call_kernel
 from .jit.structs import Matrix, Struct, Vector
 from .jit.vectors import each
+from .kkt.direct import DirectSystem
 from .kkt.schur import SchurSystem
 from .nlp import BlockNLP, Units
 from .schur import has_many_bounds
-from .start import BOUND_PUSH, WarmStart, starting_point
+from .start import BOUND_PUSH, WarmStart, push_inside, starting_point
 
 # Warm starts, in the order in which they are tried: the barrier, the push off the bounds, and the most
 # iterations. The first is Newton's method, which is quickest while the same bounds stay active.
@@ -68,6 +69,9 @@ class RepeatedSolver(Struct):
     _run_address: int
     _run_kernel: int
     _check: KernelCheck
+    #: Whether the run and the check evaluate the same tapes in the same units.
+    _shares_functions: bool
+    _moves: Vector
 
     @np.errstate(all="ignore")
     def __init__(self, nlp: BlockNLP, conditioning: Conditioning, solver: Solver, x: Floats) -> None:
@@ -77,7 +81,8 @@ class RepeatedSolver(Struct):
         own, posed = posed_copies(nlp, conditioning)
         self._units, self._objective_unit = np.array(units.variables), units.objective
         self._multiplier_units, self._level = units.objective / units.rows, largest(x / units.variables)
-        self.cold, self.state = starting_point(posed) * units.variables, np.zeros(2 * n + m)
+        first_point = starting_point(posed)
+        self.cold, self.state = first_point * units.variables, np.zeros(2 * n + m)
         self._x, self._y, self._z = np.split(self.state, [n, n + m])
 
         self.numbers = np.concatenate([batch.data[:, 0], *_bounds_of(own)])
@@ -93,16 +98,27 @@ class RepeatedSolver(Struct):
         start = Start(WarmStart(np.empty(n), np.empty(m), np.empty(n), 0.0, BOUND_PUSH))
         tightening = conditioning.tightening * conditioning.polish
         tol, self._needs_polish = solver.tightened(tightening).tol, tightening < 1
-        self._kkt, self._has_many_bounds = SchurSystem(posed, "explicit"), has_many_bounds(posed)
+        self._kkt, self._has_many_bounds = _system_for(posed, first_point), has_many_bounds(posed)
         self._run, self._run_kernel = Run(posed, self._kkt, start, tol, Progress(None, 0)), KERNEL.address
         self._run_address = self._run.address
         self._most_iterations, self._warm_starts = solver.max_iter, np.array(_WARM_STARTS)
         self._check = KernelCheck(own, self._units, tolerance_for(solver.tol), conditioning.cost)
+        self._shares_functions, self._moves = (
+            self._check.nlp.has_tapes and conditioning.units is None,
+            np.empty(n),
+        )
+        for functions in self._run.loop.problem.functions, self._check.nlp:
+            if functions.has_tapes:
+                functions.tapes.fold()
 
     @property
     def is_slowed(self) -> bool:
         """Whether its factors are MUMPS's, which a kernel reaches only through Python."""
         return not self._run.loop.steps.newton.system.is_direct
+
+    def is_as_new(self) -> bool:
+        """Whether it still has its first pivots, and they need no Python. Only Python runs it."""
+        return self._kkt.direct is not None and not self._kkt.direct.has_adapted
 
     def is_strained(self) -> bool:
         """Whether a hard solve has made it leave its first pivots. Only Python runs it."""
@@ -170,11 +186,27 @@ class RepeatedSolver(Struct):
         problem, now = run.loop.problem, run.loop.steps.now
         for i in each(self._x):
             self._x[i] = np.minimum(np.maximum(now.x[i] * self._units[i], model.lower[i]), model.upper[i])
+            self._moves[i] = self._x[i] - now.point.x[i]
         for j in each(self._y):
             self._y[j] = (
                 now.y[j] * problem.row_scales[j] / problem.objective_scale * self._multiplier_units[j]
             )
-        return self._check.shortfall(self._x, self._y, self._z) <= 1
+        if self._shares_functions and largest(self._moves) == 0:
+            self._check.copy_point(now.point)
+        else:
+            self._check.move_to(self._x)
+        return self._check.shortfall(self._y, self._z) <= 1
+
+
+def _system_for(nlp: BlockNLP, start: Floats) -> SchurSystem:
+    """Its pivots are chosen at once, so that they do not depend on which solve comes first."""
+    system = SchurSystem(nlp, "explicit")
+    if (tapes := nlp.tapes()) is not None:
+        direct, derivatives = DirectSystem(nlp), np.empty(len(nlp.lower) + len(tapes.rows))
+        tapes.derivatives(push_inside(start, nlp.lower, nlp.upper), derivatives)
+        system.may_be_direct = direct.choose_pivots(derivatives[len(nlp.lower) :], unrolls=True)
+        system.direct = direct if system.may_be_direct else None
+    return system
 
 
 def _bounds_of(nlp: BlockNLP) -> list[Floats]:

@@ -1,45 +1,71 @@
 """The functions of one block, in a form that a kernel can evaluate with no help from Python."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import Floats, Ints
+from .arrays import Floats, Ints, aligned
 from .jit.calls import call_kernel
 from .jit.functions import jitable
 from .jit.kernels import Kernel
-from .jit.structs import Indices, Layout, Matrix, Struct, Vector
+from .jit.structs import Indices, Layout, Struct, Vector
 from .jit.vectors import assign, each, fill
 
 
+class FoldedProgram(NamedTuple):
+    """A program without its constant instructions, and what those leave behind."""
+
+    arrays: Sequence[NDArray[Any]]
+    registers: Floats
+    outputs: Floats
+
+
 class TapeCall(Struct):
-    """One function, as the arguments of the interpreter of tapes."""
+    """One function, as the arguments of the interpreter of tapes, which checks no bounds."""
 
     interpreter: int
     jobs: Annotated[Ints, Layout(np.int64, 2)]
     code: Annotated[Ints, Layout(np.int32, 2)]
     indices: Annotated[Ints, Layout(np.int32)]
     shared: Vector
-    registers: Matrix
+    registers: Vector
+    stride: int
+    #: What a run adds its outputs to. It is empty, which stands for zeros, until the program is folded.
+    _constant_outputs: Vector
 
-    def __init__(self, interpreter: Kernel[None], program: Sequence[NDArray[Any]]) -> None:
-        self.interpreter = interpreter.address
-        self.jobs, self.code, self.indices, self.shared, self.registers = program
+    def __init__(
+        self,
+        interpreter: Kernel[None],
+        program: Sequence[NDArray[Any]],
+        registers: Floats,
+        stride: int,
+        folded: Callable[[], FoldedProgram],
+    ) -> None:
+        self.interpreter, self._folded = interpreter.address, folded
+        self.jobs, self.code, self.indices, self.shared = program
+        self.registers, self.stride, self._constant_outputs = registers, stride, np.empty(0)
+
+    def fold(self) -> None:
+        """Make it faster, at the cost of some fifty runs. Its sums may then round differently."""
+        program, registers, self._constant_outputs = self._folded()
+        self.jobs, self.code, self.indices, self.shared = program
+        self.registers, self.stride = aligned(registers.shape, np.empty), 1
+        self.registers[:] = registers
 
     def run(self, memory: Floats, out: Floats) -> None:
-        fill(out, 0.0)
-        call_kernel(
-            self.interpreter,
-            (self.jobs, self.code, self.indices, self.shared, memory[:, None], out[:, None], self.registers),
-        )
+        assign(out, self._constant_outputs)
+        fill(out[len(self._constant_outputs) :], 0.0)
+        program = self.jobs, self.code, self.indices, self.shared
+        call_kernel(self.interpreter, (*program, memory[:, None], out[:, None], self.registers, self.stride))
 
 
 class Tapes(Struct):
     """A `BlockModel` with the data of one lane. It is not safe to share between threads."""
 
     of_values: TapeCall
+    of_gradient: TapeCall
     of_derivatives: TapeCall
     of_hessian: TapeCall
     #: The Jacobian's pattern.
@@ -59,11 +85,16 @@ class Tapes(Struct):
     def __init__(
         self, calls: Sequence[TapeCall], pattern: tuple[Ints, Ints], n_columns: int, n_rows: int, data: Floats
     ) -> None:
-        self.of_values, self.of_derivatives, self.of_hessian = calls
+        self.of_values, self.of_gradient, self.of_derivatives, self.of_hessian = calls
         self.rows, self.columns = (np.ascontiguousarray(indices, np.int64) for indices in pattern)
         self.memory = np.empty(n_columns + len(data) + n_rows + 1)
         self.data, self.weights = self.memory[n_columns : -n_rows - 1], self.memory[-n_rows - 1 :]
         self.data[:] = data
+
+    def fold(self) -> None:
+        """As in `TapeCall`."""
+        for call in self.of_values, self.of_gradient, self.of_derivatives, self.of_hessian:
+            call.fold()
 
     def rescale(self, units: Floats, row_units: Floats, hessian_pattern: tuple[Ints, Ints]) -> None:
         """Divide the variables and the rows by their units. The objective's comes last among the rows'."""
@@ -77,6 +108,13 @@ class Tapes(Struct):
         self.of_values.run(self.memory, out)
         if self.is_rescaled:
             _multiply(out, self.row_factors)
+
+    def gradient(self, x: Floats, out: Floats) -> None:
+        """Of the objective."""
+        self._move_to(x)
+        self.of_gradient.run(self.memory, out)
+        if self.is_rescaled:
+            _multiply(out, self.derivative_factors[: len(out)])
 
     def derivatives(self, x: Floats, out: Floats) -> None:
         """The gradient, and then the Jacobian."""

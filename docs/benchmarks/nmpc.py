@@ -68,7 +68,9 @@ def plant(step, horizon, states, inputs, weights, input_weights, starts):
     def cost(x, u):
         return sum(w * a**2 for w, a in zip([*weights, *input_weights], [*x, *u], strict=True) if w)
 
-    return SimpleNamespace(step=step, horizon=horizon, states=states, inputs=inputs, starts=starts, cost=cost, is_unrolled=False)
+    return SimpleNamespace(
+        step=step, horizon=horizon, states=states, inputs=inputs, starts=starts, cost=cost, is_unrolled=False
+    )
 
 
 TANK_BOX = [tank.LOW, tank.HIGH]
@@ -146,7 +148,10 @@ def compiled_solvers(p, name):
     options = [options_of(name, tol, nlp["g"].numel()) for tol in PEER_TOLERANCES]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         ca.nlpsol("peer", name, nlp, options[0] | {"expand": p.is_unrolled}).generate_dependencies("peer.c")
-        subprocess.run(["gcc", "-O1" if p.is_unrolled else "-O2", "-shared", "-fPIC", "peer.c", "-o", "peer.so"], check=True)
+        subprocess.run(
+            ["gcc", "-O1" if p.is_unrolled else "-O2", "-shared", "-fPIC", "peer.c", "-o", "peer.so"],
+            check=True,
+        )
         return [ca.nlpsol("peer", name, f"{folder}/peer.so", each) for each in options]
 
 
@@ -208,7 +213,12 @@ if __name__ == "__main__":
         for name in "fatrop", "sqpmethod":
             for tol, solver in zip(PEER_TOLERANCES, compiled_solvers(p, name), strict=True):
                 ways[f"{name}, {tol}"] = peer(p, solver)
-        tight = peer(p, ca.nlpsol("tight", "ipopt", stated(p), options_of("ipopt", TIGHT_TOLERANCE, 0) | {"expand": True}))
+        tight = peer(
+            p,
+            ca.nlpsol(
+                "tight", "ipopt", stated(p), options_of("ipopt", TIGHT_TOLERANCE, 0) | {"expand": True}
+            ),
+        )
         steps = {label: [] for label in ways}
         for x in np.random.default_rng(0).uniform(*p.starts, (LOOPS, p.starts.shape[1])):
             loop = closed_loop(p, x, *tight)

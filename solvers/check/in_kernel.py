@@ -72,11 +72,16 @@ class _MovedPoint(Struct):
 
     @property
     def gradient(self) -> Floats:
-        self.nlp.differentiate(self._at)
+        # At most points, the check never goes on to ask for the Jacobian.
+        if self.nlp.has_tapes and not self._at.is_differentiated:
+            self.nlp.tapes.gradient(self._at.x, self._at.gradient)
+        else:
+            self.nlp.differentiate(self._at)
         return self._at.gradient
 
     def jacobian_transpose(self, y: Floats, absolute: bool) -> Floats:
-        product = self.blank(len(self.gradient))
+        self.nlp.differentiate(self._at)
+        product = self.blank(len(self.x))
         self.nlp.jacobian_transpose(self._at, y, absolute, product)
         return product
 
@@ -106,11 +111,18 @@ class KernelCheck(_MovedPoint):
         self._moved.move_to(x)
         return self._moved
 
-    def shortfall(self, x: Floats, y: Floats, reduced_gradient: Floats) -> float:
-        """`Errors.worst`, or infinity at an inflection. It fills in the reduced gradient."""
+    def copy_point(self, known: ModelPoint) -> None:
+        """In place of `move_to`, for a point that tapes of the same functions have differentiated."""
+        at = self._at
+        assign(at.x, known.x)
+        assign(at.values, known.values)
+        assign(at.derivatives, known.derivatives)
+        at.is_differentiated, at.has_derivatives = known.is_differentiated, known.has_derivatives
+
+    def shortfall(self, y: Floats, reduced_gradient: Floats) -> float:
+        """`Errors.worst` at its point, or infinity at an inflection. It fills in the reduced gradient."""
         point: Any = self
         self._arena.used, tolerance = 0, self.tolerance
-        self.move_to(x)
         sizes, moved = measure_sizes(point, y, self.units, tolerance, ROUNDING, True)
         slopes = measure_slopes(point, moved, y)
         optimality, gap = optimality_errors(point, y, sizes, slopes, tolerance, self.first_cost, 1.0)

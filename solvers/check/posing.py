@@ -42,9 +42,14 @@ def solve_posed(
     return replace(result, x=x, multipliers=y)
 
 
+def with_own_data(nlp: BlockNLP) -> BlockNLP:
+    """A copy whose data no later solve overwrites."""
+    return replace(nlp, batches=[replace(batch, data=batch.data.copy()) for batch in nlp.batches])
+
+
 def posed_copies(nlp: BlockNLP, conditioning: Conditioning) -> tuple[BlockNLP, BlockNLP]:
-    """The NLP as it is and as a solver is to see it, with data that no later solve overwrites."""
-    own = replace(nlp, batches=[replace(batch, data=batch.data.copy()) for batch in nlp.batches])
+    """The NLP as it is and as a solver is to see it, as copies with their own data."""
+    own = with_own_data(nlp)
     with _posed(own, conditioning, own.start, None) as posed:
         return own, replace(posed)
 

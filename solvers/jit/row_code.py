@@ -6,6 +6,7 @@ Numba's own loop first checks whether the rows overlap, which costs as much as t
 # mypy: disable-error-code="no-untyped-call, untyped-decorator"
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -43,10 +44,10 @@ def implement_add_product(function: Callable[..., None]) -> None:
         return context.get_dummy_value()
 
 
-def implement_on_registers(function: Callable[..., None], instruction: str, width: int) -> None:
-    """In kernels, `function(r, c, a, b, size)` is `r[c, :size] = r[a, :size] ∘ r[b, :size]`.
+def implement_on_registers(function: Callable[..., None], name: str, width: int) -> None:
+    """In kernels, `function(r, c, a, b, size)` is `r[c:][:size] = r[a:][:size] ∘ r[b:][:size]`.
 
-    The operation ∘ is one of LLVM's instructions, and the size must be a multiple of the `width`.
+    The operation ∘ has this name in `_OPERATIONS`. The size must be a multiple of the `width`.
     """
 
     @type_callable(function)
@@ -56,11 +57,56 @@ def implement_on_registers(function: Callable[..., None], instruction: str, widt
     @lower_builtin(function, types.VarArg(types.Any))
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         registers, size = context.make_array(signature.args[0])(context, builder, arguments[0]), arguments[4]
-        length = builder.extract_value(registers.shape, 1)
-        target, *operands = (
-            builder.gep(registers.data, [builder.mul(row, length)]) for row in arguments[1:4]
+        target, *operands = (builder.gep(registers.data, [start]) for start in arguments[1:4])
+        _emit_loop(builder, size.type(0), size, width, target, partial(_OPERATIONS[name], builder), operands)
+        return context.get_dummy_value()
+
+
+def _scale(builder: Any, a: Any, b: Any) -> Any:
+    zero = a.type(None)
+    return builder.select(builder.fcmp_ordered("==", a, zero), zero, builder.fmul(a, b))
+
+
+def _square_root(builder: Any, a: Any, _: Any) -> Any:
+    kind, name = ir.FunctionType(a.type, [a.type]), f"llvm.sqrt.v{a.type.count}f64"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [a])
+
+
+_OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "add": ir.IRBuilder.fadd,
+    "subtract": ir.IRBuilder.fsub,
+    "multiply": ir.IRBuilder.fmul,
+    "divide": ir.IRBuilder.fdiv,
+    "scale": _scale,
+    "square_root": _square_root,
+}
+
+
+def implement_gather(function: Callable[..., None], width: int) -> None:
+    """In kernels, `function(r, c, memory, rows, a, size)` is `r[c:][:size] = memory.flat[rows[a:][:size]]`.
+
+    It stores whole vectors, since a load of one must wait for any smaller stores to reach the cache.
+    """
+
+    @type_callable(function)
+    def signature_of(_: Any) -> Any:
+        index = types.intp
+        return lambda r, c, memory, rows, a, size: types.void(r, types.uint64, memory, rows, index, index)
+
+    @lower_builtin(function, types.VarArg(types.Any))
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        r, memory, rows = (
+            context.make_array(signature.args[place])(context, builder, arguments[place]).data
+            for place in (0, 2, 3)
         )
-        _emit_loop(builder, size.type(0), size, width, target, getattr(builder, instruction), operands)
+        target, rows, size = builder.gep(r, [arguments[1]]), builder.gep(rows, [arguments[4]]), arguments[5]
+        with cgutils.for_range_slice(builder, size.type(0), size, size.type(width)) as (first, _):
+            vector = ir.VectorType(ir.DoubleType(), width)(None)
+            for place in map(size.type, range(width)):
+                row = builder.load(builder.gep(rows, [builder.add(first, place)]))
+                vector = builder.insert_element(vector, builder.load(builder.gep(memory, [row])), place)
+            result = builder.bitcast(builder.gep(target, [first]), vector.type.as_pointer())
+            builder.store(vector, result, align=8)
         return context.get_dummy_value()
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from .kernels import Kernel, kernels_ready
 
-# It allocates nothing, and a division by zero raises nothing.
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+# It allocates nothing, a division by zero raises nothing, and other threads may run meanwhile.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "nogil": True}
 
 
 class StructKernel(Kernel[int]):

@@ -8,7 +8,7 @@ from ..arrays import Bools, Floats, Ints, largest
 from ..jit.calls import call_c, call_kernel
 from ..jit.structs import Indices, Layout, Struct, Vector, in_python
 from ..jit.vectors import add_at, add_products, assign, each, fill, is_zero_at, where
-from ..linear import ldl, sweep
+from ..linear import ldl, sweep, unrolled
 from ..linear.dense import negative_pivots
 from ..native import lapack_address
 from ..nlp import BlockNLP
@@ -22,6 +22,8 @@ _ALWAYS_DENSE = 40
 _LARGEST_DENSE = 200
 # In fewer factors than this, zeros are not worth looking for.
 _FEW_ENTRIES = 500
+# Up to so many multiplications, a list of them takes little memory and little time to make.
+_MOST_UNROLLED = 1_000_000
 _LAPACK_BLOCK = 64  # columns of workspace
 
 _Table = Annotated[Ints, Layout(np.uint32, 2)]
@@ -30,68 +32,114 @@ _Integers = Annotated[Ints, Layout(np.int32)]
 
 
 class _Sweeps(Struct):
-    """The steps of a solve that read some of the factors. Equalities leave many of the others zero."""
+    """The steps of a solve with the factors L and D."""
 
-    forward: _Table
-    diagonal: _Table
-    backward: _Table
-    skipped: Indices
+    _kernel: int
+    _forward: _Table
+    _diagonal: _Table
+    _backward: _Table
+    _scaled: Vector
 
-    def __init__(self, plan: ldl.EliminationPlan, used: Bools) -> None:
-        forward, self.skipped = plan.forward.only(used), (~used).nonzero()[0]
-        self.forward, self.diagonal, self.backward = (
+    def __init__(self, forward: sweep.Sweep, diagonal: sweep.Sweep, size: int) -> None:
+        self._kernel, self._scaled = sweep.kernel_address(), np.empty(size)
+        self._forward, self._diagonal, self._backward = (
             forward.steps,
-            plan.diagonal.only(used).steps,
+            diagonal.steps,
             forward.transposed.steps,
         )
+
+    def solve(self, factors: Floats, side: Floats) -> None:
+        scaled = self._scaled
+        self._sweep(self._forward, factors, side, side)
+        fill(scaled, 0.0)
+        self._sweep(self._diagonal, factors, side, scaled)
+        self._sweep(self._backward, factors, scaled, scaled)
+        for i in each(side):
+            side[i] = -scaled[i]
+
+    def _sweep(self, steps: Ints, factors: Floats, source: Floats, target: Floats) -> None:
+        call_kernel(self._kernel, (steps, factors[:, None], source[None, :, None], target[None, :, None]))
 
 
 class _FixedFactors(Struct):
     """The factors for an `EliminationPlan`, in one lane."""
 
     eliminate: int
-    run_steps: int
     pivots: _Table
     below: _List
     updates: _Table
     update_starts: _List
     targets: _List
-    sweeps: _Sweeps
     factors: Vector
-    scaled: Vector
+    #: Equalities leave many of the factors zero. The sweeps skip those that have been so far.
+    sweeps: _Sweeps
+    _skipped: Indices
 
     def __init__(self, plan: ldl.EliminationPlan) -> None:
-        self.eliminate, self.run_steps = ldl.kernel_address(), sweep.kernel_address()
+        self.eliminate, self.plan = ldl.kernel_address(), plan
         self.pivots, self.below, self.updates, self.update_starts, self.targets = plan.kernel_arguments()
-        self._plan, self._used = plan, np.full(plan.n_entries, plan.n_entries < _FEW_ENTRIES)
-        self.sweeps = _Sweeps(plan, self._used)
-        self.factors, self.scaled = np.empty(plan.n_entries), np.empty(len(plan.places))
+        self.factors, self._used = (
+            np.zeros(plan.n_entries),
+            np.full(plan.n_entries, plan.n_entries < _FEW_ENTRIES),
+        )
+        self._use_more_factors()
 
     def factor(self, matrix: Floats) -> int:
         plan = self.pivots, self.below, self.updates, self.update_starts, self.targets
         negative: int = call_kernel(self.eliminate, (*plan, matrix[:, None], self.factors[:, None]))
-        if not is_zero_at(self.factors, self.sweeps.skipped):
+        if not is_zero_at(self.factors, self._skipped):
             self._use_more_factors()
         return negative if largest(self.factors) < np.inf else SINGULAR
 
     @in_python
     def _use_more_factors(self) -> None:
-        self._used |= self.factors != 0
-        self.sweeps = _Sweeps(self._plan, self._used)
+        plan, self._used = self.plan, self._used | (self.factors != 0)
+        self._skipped = (~self._used).nonzero()[0]
+        self.sweeps = _Sweeps(plan.forward.only(self._used), plan.diagonal.only(self._used), len(plan.places))
 
-    def solve(self, side: Floats) -> None:
-        scaled = self.scaled
-        self._sweep(self.sweeps.forward, side, side)
-        fill(scaled, 0.0)
-        self._sweep(self.sweeps.diagonal, side, scaled)
-        self._sweep(self.sweeps.backward, scaled, scaled)
-        for i in each(side):
-            side[i] = -scaled[i]
 
-    def _sweep(self, steps: Ints, source: Floats, target: Floats) -> None:
-        call_kernel(
-            self.run_steps, (steps, self.factors[:, None], source[None, :, None], target[None, :, None])
-        )
+class _Assembled(Struct):
+    """A matrix in the layout that some factors need."""
+
+    values: Vector
+    _diagonal_places: Indices
+    _places: Indices
+
+    def __init__(self, size: int, diagonal_places: Ints, places: Ints) -> None:
+        self.values, self._diagonal_places, self._places = np.empty(size), diagonal_places, places
+
+    def fill_in(self, diagonal: Floats, entries: Floats) -> None:
+        fill(self.values, 0.0)
+        add_at(self.values, self._diagonal_places, diagonal)
+        add_at(self.values, self._places, entries)
+
+
+class _UnrolledFactors(Struct):
+    """The factors for an `UnrolledPlan`. They serve while some of the diagonal is zero."""
+
+    matrix: _Assembled
+    sweeps: _Sweeps
+    _zeros: Indices
+    _kernel: int
+    _pivots: _Table
+    _steps: _Table
+
+    def __init__(self, plan: ldl.EliminationPlan, is_zero: Bools, places: Ints) -> None:
+        """The plan's pattern begins with the diagonal, and has the other entries at these places."""
+        is_given = np.pad(~is_zero, (0, len(plan.entries) - len(is_zero)), constant_values=True)
+        own = unrolled.UnrolledPlan(plan, is_given)
+        self.matrix = _Assembled(own.n_values, own.entries[: len(is_zero)], own.entries[places])
+        self.sweeps, self._zeros = _Sweeps(own.forward, own.diagonal, len(is_zero)), is_zero.nonzero()[0]
+        self._kernel, self._pivots, self._steps = unrolled.kernel_address(), own.pivots, own.steps
+
+    def factor(self, diagonal: Floats, entries: Floats) -> int:
+        """It gives `SINGULAR` for any matrix that it cannot factor."""
+        if not is_zero_at(diagonal, self._zeros):
+            return SINGULAR
+        self.matrix.fill_in(diagonal, entries)
+        negative: int = call_kernel(self._kernel, (self._pivots, self._steps, self.matrix.values))
+        is_regular = negative != unrolled.ZERO_PIVOT and largest(self.matrix.values) < np.inf
+        return negative if is_regular else SINGULAR
 
 
 class _DenseFactors(Struct):
@@ -127,19 +175,6 @@ class _DenseFactors(Struct):
         call_c(self.dsytrs, (self.lower, size, self.one, matrix, size, self.pivots, side, size, self.info))
 
 
-class _Factors(Struct):
-    """One way to factor the matrix, and where each of its entries goes for that."""
-
-    is_dense: bool
-    dense: _DenseFactors
-    fixed: _FixedFactors
-    matrix: Vector
-    diagonal_places: Indices
-    places: Indices
-    #: As in `Plan`.
-    shifts: Vector
-
-
 class DirectSystem(Struct):
     """Its vectors hold the variables' part and then the rows'. Its `entries` are those of H and of J."""
 
@@ -148,7 +183,18 @@ class DirectSystem(Struct):
     entries: Vector
     hessian: Vector
     jacobian: Vector
-    factors: _Factors
+    #: Whether it has had to shrink its shifts or to leave its first pivots.
+    has_adapted: bool
+    _matrix: _Assembled
+    #: As in `Plan`.
+    _shifts: Vector
+    _is_dense: bool
+    _dense: _DenseFactors
+    _fixed: _FixedFactors
+    _has_unrolled: bool
+    _unrolled: _UnrolledFactors
+    #: Whether those are the factors of the last matrix.
+    _is_unrolled: bool
     _halves: Vector
     _shifted: Vector
 
@@ -162,8 +208,11 @@ class DirectSystem(Struct):
         self._shifted = np.empty(n + len(nlp.row_lower))
         self._may_shrink_shifts = False
 
-    def choose_pivots(self, jacobian: Floats) -> bool:
-        """For these values of the Jacobian. False if MUMPS would do better."""
+    def choose_pivots(self, jacobian: Floats, unrolls: bool = False) -> bool:
+        """For these values of the Jacobian. False if MUMPS would do better.
+
+        If it `unrolls`, it spends more time now to make each factorisation faster.
+        """
         nlp, size = self._nlp, len(self._shifted)
         is_equality = nlp.row_lower == nlp.row_upper
         # Dense factors do not notice equalities that depend on each other.
@@ -174,32 +223,34 @@ class DirectSystem(Struct):
         plan, shifts = matrix.pivots(jacobian[:, None], is_equality[:, None], bounded[:, None])
         if plan is None:
             return self._use_dense()
-        factors = self.factors = _Factors()
-        factors.fixed, factors.matrix = _FixedFactors(plan), np.empty(plan.n_entries)
-        factors.diagonal_places, factors.shifts = plan.entries[:size], shifts[:, 0]
-        factors.places = plan.entries[matrix.inner_places()]
+        places, self._fixed, self._shifts = matrix.inner_places(), _FixedFactors(plan), shifts[:, 0]
+        self._matrix = _Assembled(plan.n_entries, plan.entries[:size], plan.entries[places])
         self._may_shrink_shifts = bool(shifts.any())
+        if unrolls and plan.products <= _MOST_UNROLLED:
+            is_zero = np.pad(is_equality, (len(bounded), 0)) & (self._shifts == 0)
+            self._has_unrolled, self._unrolled = True, _UnrolledFactors(plan, is_zero, places)
         return True
 
     def _use_dense(self) -> bool:
         if (size := len(self._shifted)) > _LARGEST_DENSE:
             return False
-        factors = self.factors = _Factors()
-        factors.is_dense, factors.dense, factors.matrix = True, _DenseFactors(size), np.empty(size**2)
-        factors.diagonal_places, factors.shifts = np.arange(size) * (size + 1), np.zeros(size)
-        factors.places = self.columns * size + self.rows
+        self._is_dense, self._dense, self._has_unrolled = True, _DenseFactors(size), False
+        self._matrix = _Assembled(size**2, np.arange(size) * (size + 1), self.columns * size + self.rows)
+        self._shifts = np.zeros(size)
         return True
 
     def shrink_shifts(self) -> bool:
         """As in `BatchSystem`."""
         changed, self._may_shrink_shifts = self._may_shrink_shifts, False
         if changed:
-            self.factors.shifts *= SHIFT_SHRINKAGE
+            self._shifts *= SHIFT_SHRINKAGE
+            self.has_adapted = True
         return changed
 
     def leave_fixed_pivots(self) -> bool:
         """False if it has done so already, or is too large to."""
-        return not self.factors.is_dense and self._use_dense()
+        self.has_adapted = True
+        return not self._is_dense and self._use_dense()
 
     def load(self, jacobian: Floats) -> None:
         """To be called once the `hessian` has been filled in."""
@@ -210,23 +261,24 @@ class DirectSystem(Struct):
 
     def factor(self, diagonal: Floats) -> int:
         """The number of negative eigenvalues, or `SINGULAR`."""
-        factors = self.factors
         for i in each(diagonal):
-            self._shifted[i] = diagonal[i] - factors.shifts[i]
-        fill(factors.matrix, 0.0)
-        add_at(factors.matrix, factors.diagonal_places, self._shifted)
-        add_at(factors.matrix, factors.places, self.entries)
-        return (
-            factors.dense.factor(factors.matrix) if factors.is_dense else factors.fixed.factor(factors.matrix)
-        )
+            self._shifted[i] = diagonal[i] - self._shifts[i]
+        negative = self._unrolled.factor(self._shifted, self.entries) if self._has_unrolled else SINGULAR
+        self._is_unrolled = negative != SINGULAR
+        if self._is_unrolled:
+            return negative
+        self._matrix.fill_in(self._shifted, self.entries)
+        values = self._matrix.values
+        return self._dense.factor(values) if self._is_dense else self._fixed.factor(values)
 
     def solve(self, side: Floats) -> None:
         """In place."""
-        factors = self.factors
-        if factors.is_dense:
-            factors.dense.solve(factors.matrix, side)
+        if self._is_unrolled:
+            self._unrolled.sweeps.solve(self._unrolled.matrix.values, side)
+        elif self._is_dense:
+            self._dense.solve(self._matrix.values, side)
         else:
-            factors.fixed.solve(side)
+            self._fixed.sweeps.solve(self._fixed.factors, side)
 
     def residual(self, diagonal: Floats, side: Floats, step: Floats, out: Floats) -> None:
         for i in each(out):

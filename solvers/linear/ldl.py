@@ -16,6 +16,8 @@ from .sweep import Sweep
 
 #: Stands in for a pivot that is zero. Iterative refinement removes the error.
 PERTURBATION = 1e-8
+#: A smaller pivot or determinant counts as zero.
+SMALLEST_PIVOT = 1e-100
 
 Indices = NDArray[np.uint32]
 
@@ -152,7 +154,7 @@ def _eliminate_lanes(
         if width == 1:
             spare = -PERTURBATION if pivots[pivot, 6] else PERTURBATION
             for i in range(lanes):
-                a = spare if abs(work[own, i]) < 1e-100 else work[own, i]
+                a = spare if abs(work[own, i]) < SMALLEST_PIVOT else work[own, i]
                 negative += a < 0
                 factors[own, i] = -1 / a
             for e in range(entry, entry + stop - start):
@@ -161,7 +163,7 @@ def _eliminate_lanes(
             continue
         for i in range(lanes):
             a, b, c = work[own, i], work[between, i], work[last, i]
-            shift = PERTURBATION if abs(a * c - b * b) < 1e-100 else 0.0
+            shift = PERTURBATION if abs(a * c - b * b) < SMALLEST_PIVOT else 0.0
             a, c = a + shift, c - shift
             determinant = a * c - b * b
             negative += 1 if determinant < 0 else 2 * (a < 0)

@@ -41,7 +41,9 @@ class UnrolledPlan:
         #: Each is `values[t] += values[a] * values[b]`.
         self.steps: Indices = places.astype(np.uint32)[steps[: stops[-1]]]
         #: For each pivot: the end of the steps that come before it, its width, its place and its inverse's.
-        self.pivots: Indices = np.column_stack([stops, widths, places[own], places[size + own]]).astype(np.uint32)
+        self.pivots: Indices = np.column_stack([stops, widths, places[own], places[size + own]]).astype(
+            np.uint32
+        )
 
         def sweep_of(whole: Sweep) -> Sweep:
             targets, factors, sources = whole.only(may_be_set[size:]).steps.T
@@ -90,7 +92,9 @@ def _list_steps(
                 e = pivots[earlier, 4] + (top - pivots[earlier, 2]) * stride
                 for k in range(stride):
                     for item in range(pivots[earlier, 3] - top):
-                        count = listed(count, targets[below[top + item]], factors + e + item * stride + k, e + k)
+                        count = listed(
+                            count, targets[below[top + item]], factors + e + item * stride + k, e + k
+                        )
         stops[pivot] = count
         # The inverse of [[a, b], [b, c]] is a multiple of [[c, −b], [−b, a]].
         for k in range(2 * width - 1):

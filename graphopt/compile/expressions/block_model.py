@@ -10,8 +10,9 @@ import numpy as np
 from ...solvers.arrays import Bools, Floats, Ints, distinct, groups
 from ...solvers.blocks import BlockModel, Function, SimulationStage, Sparsity
 from ...solvers.jit.kernels import kernel as numba_kernel
-from ...solvers.tapes import TapeCall, Tapes
-from .interpreter import Job, TapeProgram
+from ...solvers.tapes import FoldedProgram, TapeCall, Tapes
+from .folding import folded
+from .interpreter import Job, TapeProgram, interpret
 from .shapes import OBJECTIVE, Shape, Terms
 from .tape import Kernel, kernel_for
 
@@ -55,6 +56,7 @@ class CompiledBlock(BlockModel):
         self.terms, self.shared, self.n_data = terms, shared, n_data
         self._n_inputs = n_columns + n_data
         self._hessians: dict[bool, _DerivativeMatrix] = {}
+        self._folded_programs: dict[TapeProgram, FoldedProgram] = {}
 
     @cached_property
     def _instances(self) -> list[_Instances]:
@@ -184,13 +186,27 @@ class CompiledBlock(BlockModel):
             ]
         )
 
+    def _folded(self, program: TapeProgram, n_outputs: int) -> FoldedProgram:
+        if program not in self._folded_programs:
+            self._folded_programs[program] = folded(program, n_outputs)
+        return self._folded_programs[program]
+
+    def _call(self, program: TapeProgram, n_outputs: int) -> TapeCall:
+        fold = partial(self._folded, program, n_outputs)
+        return TapeCall(interpret, program.arrays, *program.registers(1), fold)
+
     def values_call(self) -> TapeCall:
         """`values`, for a kernel."""
-        return self._values.as_call()
+        return self._call(self._values, self.n_rows + 1)
 
     def tapes(self, data: Floats) -> Tapes:
-        programs = self._values, self._first_derivatives, self._hessian(False).program
-        calls = [program.as_call() for program in programs]
+        hessian, n_entries = self._hessian(False), len(self.jacobian_sparsity.rows)
+        calls = (
+            self.values_call(),
+            self._call(self._gradient, self.n_columns),
+            self._call(self._first_derivatives, self.n_columns + n_entries),
+            self._call(hessian.program, len(hessian.sparsity.rows)),
+        )
         return Tapes(calls, self.jacobian_sparsity, self.n_columns, self.n_rows, data)
 
     def _sums(self, row_sets: Sequence[Ints], offset: int) -> list[list[Job]]:

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...solvers.arrays import Floats, Ints
+from ...solvers.arrays import Floats, Ints, aligned
 from ...solvers.jit.kernels import kernel, kernel_part
 from ...solvers.tanh import tanh
-from ...solvers.tapes import TapeCall
 from .functions import FUNCTIONS
-from .registers import GRAIN, add, divide, multiply, subtract
+from .registers import GRAIN, add, divide, gather, multiply, scale, square_root, subtract
 from .splines import piece_at
 from .switch import switch_over
 
@@ -25,15 +24,17 @@ LOAD, STORE, CONSTANT, ADD, SUBTRACT, MULTIPLY, DIVIDE, SCALE = range(8)
 POWER, SIGN, LESS, AT_MOST, EQUAL, UNEQUAL, AND, WHEN, TIMES_OR_ZERO, OVER_OR_ZERO = range(8, 18)
 # For a spline among the constants: its place, the place of its piece for b, and the number at a + b.
 ADDRESS, PIECE, FETCH = range(18, 21)
-_FIRST_FUNCTION = 21
+# A LOAD that reads only the memory, which has one lane. It runs on into the inputs that follow its own.
+GATHER = 21
+_FIRST_FUNCTION = 22
 #: The operation for each elementary function.
 FUNCTION_OPERATIONS = {name: _FIRST_FUNCTION + place for place, name in enumerate(FUNCTIONS)}
 # These two functions can be vectorised, so they have a loop of their own as well.
 _SQRT, _TANH = FUNCTION_OPERATIONS["sqrt"], FUNCTION_OPERATIONS["tanh"]
 _elementary = switch_over([(function.scalar, function.arity) for function in FUNCTIONS.values()])
 
-# The most values in one vector loop, which keeps the registers in the processor's cache.
-_WIDEST = 256
+#: The most values in one vector loop, which keeps the registers in the processor's cache.
+WIDEST = 256
 
 
 class Tape(NamedTuple):
@@ -60,15 +61,16 @@ class Job(NamedTuple):
 
 
 class TapeProgram:
+    """Some jobs, packed into the arrays that the interpreter reads. They run in their order."""
+
     def __init__(self, jobs: Iterable[Job], shared: Floats) -> None:
+        self.jobs, self.shared = [job for job in jobs if job.outputs.size], shared
         tapes: dict[int, tuple[int, int]] = {}
         code, indices, constants = [np.empty((0, 4), np.int32)], [np.empty(0, int)], [shared]
         n_code, n_indices, n_constants = 0, 0, len(shared)
         headers = []
         self._n_registers = self._n_inputs = self._most_instances = 0
-        for tape, inputs, outputs in jobs:
-            if not outputs.size:
-                continue
+        for tape, inputs, outputs in self.jobs:
             if id(tape) not in tapes:
                 tapes[id(tape)] = n_code, n_constants
                 code.append(tape.instructions)
@@ -90,7 +92,8 @@ class TapeProgram:
             self._most_instances = max(self._most_instances, outputs.shape[1])
             self._n_inputs = max(self._n_inputs, int(inputs.max(initial=-1)) + 1)
             n_indices += inputs.size + outputs.size
-        self._arrays = (
+        #: The interpreter's first arguments.
+        self.arrays = (
             np.array(headers, np.int64).reshape(-1, 6),
             np.concatenate(code),
             np.concatenate(indices, axis=None, dtype=np.int32),
@@ -100,19 +103,23 @@ class TapeProgram:
     def add(self, memory: Floats, out: Floats) -> None:
         """Add every output to its row of `out`, which may be `memory` itself."""
         assert len(memory) >= self._n_inputs, "the interpreter checks no bounds"
-        _run(*self._arrays, memory, out, self._registers(memory.shape[1]))
+        interpret(*self.arrays, memory, out, *self.registers(memory.shape[1]))
 
-    def as_call(self) -> TapeCall:
-        """For a kernel to run, which checks no bounds either."""
-        return TapeCall(_run, (*self._arrays, self._registers(1)))
-
-    def _registers(self, lanes: int) -> Floats:
-        return np.empty((self._n_registers, min(_WIDEST, self._most_instances * lanes) + GRAIN))
+    def registers(self, lanes: int) -> tuple[Floats, int]:
+        """The interpreter's last arguments: room for the registers, and the distance between two of them."""
+        stride = in_grains(min(WIDEST, self._most_instances * lanes))
+        return aligned((self._n_registers * stride,), np.empty), stride
 
     def __call__(self, memory: Floats, n_rows: int) -> Floats:
         out = np.zeros((n_rows, memory.shape[1]))
         self.add(memory, out)
         return out
+
+
+@kernel_part(forceinline=True)
+def in_grains(count: int) -> int:
+    """Round a number of values up to what the operations on registers work on."""
+    return (count + GRAIN - 1) // GRAIN * GRAIN
 
 
 @kernel_part(error_model="numpy")
@@ -141,26 +148,28 @@ def _scalar(operation: int, a: float, b: float) -> float:
 
 
 @kernel(
-    "void(i8[:, ::1], i4[:, ::1], i4[::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[:, ::1])",
+    "void(i8[:, ::1], i4[:, ::1], i4[::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[::1], i8)",
     error_model="numpy",
     fastmath={"contract"},
     nogil=True,
 )
-def _run(
-    jobs: Ints, code: Ints, indices: Ints, shared: Floats, memory: Floats, out: Floats, r: Floats
+def interpret(
+    jobs: Ints, code: Ints, indices: Ints, shared: Floats, memory: Floats, out: Floats, r: Floats, stride: int
 ) -> None:
+    """Run a `TapeProgram`. Register number c is the stretch of r that begins at `c * stride`."""
     # Unsigned indices spare the checks for negative ones, which would keep loops from being vectorised.
     u = np.uint64
     lanes = memory.shape[1]
     for job in range(jobs.shape[0]):
         n_instances = jobs[job, 3]
-        for first_lane in range(0, lanes, _WIDEST):
-            width = min(_WIDEST, lanes - first_lane)
-            for first in range(0, n_instances, _WIDEST // width):
-                count = min(_WIDEST // width, n_instances - first)
-                size = (count * width + GRAIN - 1) // GRAIN * GRAIN
+        for first_lane in range(0, lanes, WIDEST):
+            width = min(WIDEST, lanes - first_lane)
+            for first in range(0, n_instances, WIDEST // width):
+                count = min(WIDEST // width, n_instances - first)
+                size = in_grains(count * width)
                 for step in range(jobs[job, 0], jobs[job, 1]):
-                    operation, c, a, b = code[step, 0], u(code[step, 1]), u(code[step, 2]), u(code[step, 3])
+                    operation, c = code[step, 0], u(code[step, 1] * stride)
+                    a, b = u(code[step, 2] * stride), u(code[step, 3] * stride)
                     # The commonest operations are kept out of the table of jumps, which is predicted badly.
                     if operation >= ADD and operation <= MULTIPLY:
                         if operation == MULTIPLY:
@@ -169,66 +178,67 @@ def _run(
                             add(r, c, a, b, size)
                         else:
                             subtract(r, c, a, b, size)
+                    elif operation == SCALE:
+                        scale(r, c, a, b, size)
+                    elif operation == GATHER:
+                        gather(
+                            r, c, memory, indices, jobs[job, 4] + code[step, 2] * n_instances + first, size
+                        )
                     elif operation == LOAD and lanes == 1:
                         # With one lane, a loop over the lanes would cost more than the move itself.
                         start = jobs[job, 4] + code[step, 2] * n_instances + first
                         for k in range(count):
                             row = indices[u(start + k)]
-                            r[c, k] = shared[u(~row)] if row < 0 else memory[u(row), 0]
+                            r[c + u(k)] = shared[u(~row)] if row < 0 else memory[u(row), 0]
                         for i in range(count, size):
-                            r[c, u(i)] = 1.0
+                            r[c + u(i)] = 1.0
                     elif operation == STORE and lanes == 1:
                         start = jobs[job, 5] + code[step, 2] * n_instances + first
                         for k in range(count):
                             row = indices[u(start + k)]
                             if row >= 0:
-                                out[u(row), 0] += r[c, k]
+                                out[u(row), 0] += r[c + u(k)]
                     elif operation == LOAD:
                         for k in range(count):
                             row = indices[jobs[job, 4] + code[step, 2] * n_instances + first + k]
                             if row < 0:
                                 value = shared[~row]
                                 for i in range(width):
-                                    r[c, u(k * width + i)] = value
+                                    r[c + u(k * width + i)] = value
                             else:
                                 for i in range(width):
-                                    r[c, u(k * width + i)] = memory[u(row), u(first_lane + i)]
+                                    r[c + u(k * width + i)] = memory[u(row), u(first_lane + i)]
                         for i in range(count * width, size):
-                            r[c, u(i)] = 1.0
+                            r[c + u(i)] = 1.0
                     elif operation == STORE:
                         for k in range(count):
                             row = indices[jobs[job, 5] + code[step, 2] * n_instances + first + k]
                             if row >= 0:
                                 for i in range(width):
-                                    out[u(row), u(first_lane + i)] += r[c, u(k * width + i)]
+                                    out[u(row), u(first_lane + i)] += r[c + u(k * width + i)]
                     elif operation == DIVIDE:
                         divide(r, c, a, b, size)
                     elif operation == CONSTANT:
                         value = shared[jobs[job, 2] + code[step, 2]]
                         for i in range(size):
-                            r[c, i] = value
-                    elif operation == SCALE:
-                        for i in range(size):
-                            product = r[a, i] * r[b, i]
-                            r[c, i] = 0.0 if r[a, i] == 0 else product
+                            r[c + u(i)] = value
                     elif operation == _TANH:
                         for i in range(size):
-                            r[c, i] = tanh(r[a, i])
+                            r[c + u(i)] = tanh(r[a + u(i)])
                     elif operation == _SQRT:
-                        for i in range(size):
-                            r[c, i] = np.sqrt(r[a, i])
+                        square_root(r, c, a, b, size)
                     elif operation >= _FIRST_FUNCTION:
                         for i in range(count * width):
-                            r[c, i] = _elementary(operation - _FIRST_FUNCTION, r[a, i], r[b, i])
+                            r[c + u(i)] = _elementary(operation - _FIRST_FUNCTION, r[a + u(i)], r[b + u(i)])
                     elif operation == FETCH:
                         for i in range(count * width):
-                            r[c, i] = shared[int(r[a, i] + r[b, i])]
+                            r[c + u(i)] = shared[int(r[a + u(i)] + r[b + u(i)])]
                     elif operation == PIECE:
                         for i in range(count * width):
-                            r[c, i] = piece_at(shared, int(r[a, i]), r[b, i])
+                            r[c + u(i)] = piece_at(shared, int(r[a + u(i)]), r[b + u(i)])
                     elif operation == ADDRESS:
                         for i in range(size):
-                            r[c, i] = jobs[job, 2] + code[step, 2]
+                            r[c + u(i)] = jobs[job, 2] + code[step, 2]
                     else:
                         for i in range(count * width):
-                            r[c, i] = _scalar(operation, r[a, i], r[b, i])
+                            r[c + u(i)] = _scalar(operation, r[a + u(i)], r[b + u(i)])

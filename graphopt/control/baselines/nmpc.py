@@ -41,8 +41,10 @@ class NMPC:
         others, scales = (0, len(ports.observed) - len(ports.states)), self._problem.scales.states
         self._center = np.pad(scales.center, others)
         self._scale = np.pad(scales.scale, others, constant_values=1)
-        #: For each state of a batch: the solver that found its last plan, and where that ended.
-        self._last: list[tuple[BoundGraph, Floats]] = []
+        #: The solver that found the last plan, and that still holds it.
+        self._planner: BoundGraph | None = None
+        #: For each state of the last batch: that solver, and where it ended.
+        self._plans: list[tuple[BoundGraph, Floats]] = []
         # All calls share the solvers and the last plans, so threads take turns.
         self._lock = Lock()
 
@@ -56,7 +58,7 @@ class NMPC:
 
     def reset(self) -> None:
         """Forget the last plans, from which the next call would otherwise start."""
-        self._last = []
+        self._planner, self._plans = None, []
 
     def __call__(
         self,
@@ -68,24 +70,39 @@ class NMPC:
     ) -> Floats:
         ports = self._problem.ports
         joined = ports.join(x, previous, reference, disturbance)
-        observed = (joined,) if joined.ndim == 1 else joined.reshape(-1, joined.shape[-1])
-        moves = np.empty((len(observed), len(ports.inputs)))
         with self._lock:
-            last, self._last = self._last, []
-            plans: list[tuple[BoundGraph, Floats]] = []
-            for row, observation in enumerate(observed):
-                if not math.isfinite(sum(observation.tolist())):
-                    raise ModelError("The NMPC was given a value that is not finite")
-                is_warm = len(last) == len(observed) and self._solves_warm(observation, *last[row])
-                bound = last[row][0] if is_warm else self._solved_cold(observation)
-                moves[row] = bound.outputs[:-1]
-                plans.append((bound, bound.state.copy()))
-            self._last = plans
-        return ports.saturated(moves.reshape(*joined.shape[:-1], -1), joined)
+            if joined.ndim > 1:
+                return ports.saturated(self._moves(joined), joined)
+            self._plans = []
+            return ports.saturated(self._move(joined), joined)
 
-    def _solves_warm(self, observation: Floats, bound: BoundGraph, state: Floats) -> bool:
+    def _moves(self, observed: Floats) -> Floats:
+        """For a batch, each of whose states goes on from its own plan in the last batch of that size."""
+        rows, last, self._plans = observed.reshape(-1, observed.shape[-1]), self._plans, []
+        moves, plans = np.empty((len(rows), len(self._problem.ports.inputs))), []
+        for row, observation in enumerate(rows):
+            self._planner = None
+            if len(last) == len(rows):
+                self._planner, state = last[row]
+                self._planner.state[:] = state
+            moves[row] = self._move(observation)
+            assert self._planner is not None
+            plans.append((self._planner, self._planner.state.copy()))
+        self._plans, self._planner = plans, None
+        return moves.reshape(*observed.shape[:-1], moves.shape[1])
+
+    def _move(self, observation: Floats) -> Floats:
+        """The first move of a new plan, as a view that the next solve overwrites."""
+        planner, self._planner = self._planner, None
+        if not math.isfinite(sum(observation.tolist())):
+            raise ModelError("The NMPC was given a value that is not finite")
+        if planner is None or not self._solves_warm(observation, planner):
+            planner = self._solved_cold(observation)
+        self._planner = planner
+        return planner.outputs[:-1]
+
+    def _solves_warm(self, observation: Floats, bound: BoundGraph) -> bool:
         np.divide(observation - self._center, self._scale, bound.inputs[: len(observation)])
-        bound.state[:] = state
         # Once the limits can be kept again, the smaller problem takes over.
         return bound.solve() in SOLVED and (bound is self._strict or bound.outputs[-1] > _NO_EXCESS)
 

@@ -25,6 +25,7 @@ from ..store.active_model import ActiveModel
 from ..store.components import reusable
 from ..store.graph_data import GraphData
 from . import shortcut
+from .nlp_numbers import nlp_numbers
 from .pullback import Pullback, SolveUnits
 from .shortcut import KERNEL, Shortcut
 from .table import Table
@@ -95,6 +96,8 @@ class BoundGraph:
         self.outputs, self.message = table.output_evaluator.results, ""
         self.outputs[:] = np.nan
         self._shortcut: Shortcut | None = None
+        #: That of the NLP for which the shortcut was made.
+        self._layout: object = None
         self._pullback = Pullback(self._entry, self._named["input"], table)
         self._units: SolveUnits | None = None
         #: The last solve, if it was an ordinary one.
@@ -214,8 +217,8 @@ class BoundGraph:
         table.reduced_gradient[:] = compiled.values(
             point.gradient + point.jacobian_transpose(y), change=True
         )[0][:, 0]
-        if self._shortcut is None or self._shortcut.layout is not compiled.layout:
-            self._shortcut = Shortcut(compiled, table)
+        if self._shortcut is None or self._layout is not compiled.layout:
+            self._shortcut, self._layout = Shortcut(nlp_numbers(compiled), table), compiled.layout
         self._shortcut.take_over(compiled, self._solver, point.x)
         self._units_of_shortcut = self._units
 

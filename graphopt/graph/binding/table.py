@@ -18,7 +18,7 @@ class Table:
 
     def __init__(self, source: Source, inputs: list[Any], guessed: list[Any]) -> None:
         """The inputs and the guessed variables are the source's own."""
-        self._source, self.input_scalars = source, inputs
+        self._source, self.input_scalars, self._guessed_scalars = source, inputs, guessed
         n, m = self._sizes = len(source.variables), len(source.rows)
         self.numbers = np.zeros(len(inputs) + 2 * n + m)
         self.inputs, self.state = np.split(self.numbers, [len(inputs)])
@@ -32,6 +32,13 @@ class Table:
         self.fix_inputs = Transfer(self.values, variables, self.inputs, np.array(fixed, int))
         self._origins = np.arange(len(self.state))
         self.output_evaluator: Evaluator
+
+    def twin(self) -> Table:
+        """Return a table for the same graph, shift and outputs, whose numbers are still to be filled in."""
+        other = Table(self._source, self.input_scalars, self._guessed_scalars)
+        other._origins = self._origins
+        other.output_evaluator = Evaluator(self._output_formulas, other.numbers, self._output_arguments)
+        return other
 
     def state_places(self, variables: Ints, rows: Ints) -> Ints:
         """Those of the variables' values, of the rows' multipliers and of the variables' reduced gradient."""

@@ -32,7 +32,7 @@ class Evaluator(Struct):
     results: Vector
     _arguments: Vector
     _gather: Transfer
-    _has_tape: bool
+    has_tape: bool
     _tape: TapeCall
     #: A tape also has a row for an objective.
     _rows: Vector
@@ -48,11 +48,12 @@ class Evaluator(Struct):
             Transfer(self._arguments, np.arange(len(places)), table, places),
         )
         if (tape := formulas.as_call()) is not None:
-            self._has_tape, self._tape = True, tape
+            self.has_tape, self._tape = True, tape
+            tape.fold()
 
     def run(self) -> None:
         self._gather.run()
-        if self._has_tape:
+        if self.has_tape:
             self._tape.run(self._arguments, self._rows)
         else:
             self._run()
