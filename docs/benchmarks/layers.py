@@ -23,9 +23,9 @@ REPEATS = 3
 
 
 def timed(work, *arguments):
-    began = time.perf_counter()
+    began = time.process_time()
     result = work(*arguments)
-    return time.perf_counter() - began, result
+    return time.process_time() - began, result
 
 
 def random_qps(batch, n, m):
@@ -123,6 +123,7 @@ def mpc_layer(p):
 
 
 def mpc_loop(p):
+    """With CasADi and IPOPT."""
     start, x, u = ca.SX.sym("start", p.n), ca.SX.sym("x", p.n, p.steps), ca.SX.sym("u", p.steps)
     before = ca.horzcat(start, x)
     gaps = [
@@ -141,22 +142,54 @@ def mpc_loop(p):
     )
 
 
+def fatrop_loop(p):
+    """It needs the unknowns in the order x₀, u₀, x₁, …, and each step's rows together."""
+    start, table, last = ca.SX.sym("start", p.n), ca.SX.sym("w", p.n + 1, p.steps), ca.SX.sym("last", p.n)
+    x, u = ca.horzcat(table[:-1, :], last), table[-1, :]
+    rows = [x[:, k + 1] - x[:, k] - p.dt * ca.vertcat(*p.slopes(x[:, k], u[k], ca)) for k in range(p.steps)]
+    rows.insert(1, x[:, 0] - start)
+    nlp = {
+        "x": ca.vertcat(ca.vec(table), last),
+        "p": start,
+        "f": ca.sumsqr(x[:, 1:]) + 0.1 * ca.sumsqr(u),
+        "g": ca.vertcat(*rows),
+    }
+    options = {
+        "print_time": False,
+        "calc_lam_p": False,
+        "structure_detection": "auto",
+        "equality": [True] * nlp["g"].numel(),
+        "fatrop": {"print_level": 0, "tol": 1e-8},
+    }
+    solver = ca.nlpsol("mpc", "fatrop", nlp, options)
+    upper = ca.DM(np.resize([np.inf] * p.n + [p.force], nlp["x"].numel()))
+    bounds = {"lbx": -upper, "ubx": upper, "lbg": 0, "ubg": 0}
+    return lambda starts: np.array(
+        [solver(p=each, **bounds)["x"].full()[p.n :: p.n + 1, 0] for each in starts]
+    )
+
+
 def mpc():
-    """256 new starts at each call, with both solvers built beforehand and started from zero."""
+    """256 new starts at each call, with all solvers built beforehand and started from zero."""
     for plant in PLANTS:
-        layer, loop, rows = mpc_layer(plant), mpc_loop(plant), []
+        layer, loops, rows = mpc_layer(plant), {"fatrop": fatrop_loop(plant), "IPOPT": mpc_loop(plant)}, []
         for _ in range(1 + REPEATS):
             starts = (plant.spread * (2 * torch.rand(256, plant.n) - 1)).requires_grad_()
             forward, (u,) = timed(layer, starts)
-            backward = timed(u.sum().backward)[0]
-            theirs, expected = timed(loop, starts.detach().numpy())
-            assert np.abs(u.detach().numpy() - expected).max() < 1e-3
-            rows.append((forward, backward, theirs))
-        forward, backward, theirs = np.median(rows[1:], axis=0)
+            rows.append([forward, timed(u.sum().backward)[0]])
+            for loop in loops.values():
+                seconds, expected = timed(loop, starts.detach().numpy())
+                assert np.abs(u.detach().numpy() - expected).max() < 1e-3
+                rows[-1].append(seconds)
+        forward, backward, *theirs = np.median(rows[1:], axis=0)
         print(
             f"{plant.slopes.__name__:11} forward {1e3 * forward:.1f} ms (first {1e3 * rows[0][0]:.0f}), "
-            f"backward {backward / forward:.0%} of it; "
-            f"CasADi + IPOPT {1e3 * theirs:.0f} ms, ratio {theirs / forward:.1f}",
+            f"backward {backward / forward:.0%} of it",
+            *(
+                f"{name} {1e3 * seconds:.0f} ms, ratio {seconds / forward:.1f}"
+                for name, seconds in zip(loops, theirs, strict=True)
+            ),
+            sep="; ",
             flush=True,
         )
 
