@@ -22,12 +22,13 @@ from .jit.vectors import each
 from .kkt.direct import DirectSystem
 from .kkt.schur import SchurSystem
 from .nlp import BlockNLP, Units
-from .schur import has_many_bounds
+from .schur import cold_barriers, has_many_bounds
 from .start import BOUND_PUSH, WarmStart, push_inside, starting_point
 
 # Warm starts, in the order in which they are tried: the barrier, the push off the bounds, and the most
 # iterations. The first is Newton's method, which is quickest while the same bounds stay active.
 _WARM_STARTS = ((0.0, 1e-7, 6), (1e-4, 1e-3, 40))
+# A cold start that needs more iterations is left to the full solve, which has other starts to try.
 _COLD_PATIENCE = 150
 
 
@@ -55,7 +56,8 @@ class RepeatedSolver(Struct):
     _row_lower: Vector
     _row_upper: Vector
     _is_equality: Vector
-    _has_many_bounds: bool
+    #: 1 for each of the `cold_barriers` that is adaptive.
+    _cold_barriers: Vector
     #: If the full solve had to be repaired or polished, a cold one is followed by a warm one from its answer.
     _needs_polish: bool
     _units: Vector
@@ -71,6 +73,7 @@ class RepeatedSolver(Struct):
     _check: KernelCheck
     #: Whether the run and the check evaluate the same tapes in the same units.
     _shares_functions: bool
+    #: How far the answer is from the run's last iterate, once it is within the model's bounds.
     _moves: Vector
 
     @np.errstate(all="ignore")
@@ -98,7 +101,8 @@ class RepeatedSolver(Struct):
         start = Start(WarmStart(np.empty(n), np.empty(m), np.empty(n), 0.0, BOUND_PUSH))
         tightening = conditioning.tightening * conditioning.polish
         tol, self._needs_polish = solver.tightened(tightening).tol, tightening < 1
-        self._kkt, self._has_many_bounds = _system_for(posed, first_point), has_many_bounds(posed)
+        self._kkt = _system_for(posed, first_point)
+        self._cold_barriers = np.array(cold_barriers(has_many_bounds(posed)), float)
         self._run, self._run_kernel = Run(posed, self._kkt, start, tol, Progress(None, 0)), KERNEL.address
         self._run_address = self._run.address
         self._most_iterations, self._warm_starts = solver.max_iter, np.array(_WARM_STARTS)
@@ -126,7 +130,7 @@ class RepeatedSolver(Struct):
 
     def solves(self, is_warm: bool) -> bool:
         """Solve for the present `numbers`. If that gives False, the `state` is spoilt."""
-        run, start, posed = self._run, self._run.start, self._posed_bounds
+        run, posed = self._run, self._posed_bounds
         run.loop.problem.functions.set_data(self._data)
         self._check.nlp.set_data(self._data)
         for k in each(posed):
@@ -136,8 +140,7 @@ class RepeatedSolver(Struct):
         self.iterations = 0
         if is_warm and largest(self.state) < np.inf and self._finds_warm_answer():
             return True
-        start.is_warm, start.push = False, BOUND_PUSH
-        if not ((self._has_many_bounds and self._finds_cold_answer(True)) or self._finds_cold_answer(False)):
+        if not self._finds_cold_answer():
             return False
         # An answer of quite another size should be found in units of its own.
         level = largest(run.loop.steps.now.x)
@@ -170,11 +173,16 @@ class RepeatedSolver(Struct):
                 return False
         return True
 
-    def _finds_cold_answer(self, adaptive: bool) -> bool:
-        self._run.adaptive = adaptive
+    def _finds_cold_answer(self) -> bool:
+        start = self._run.start
+        start.is_warm, start.push = False, BOUND_PUSH
         for i in each(self._x):
-            self._run.start.x[i] = self.cold[i] / self._units[i]
-        return self._finds_answer(float(_COLD_PATIENCE))
+            start.x[i] = self.cold[i] / self._units[i]
+        for attempt in range(len(self._cold_barriers)):
+            self._run.adaptive = self._cold_barriers[attempt] > 0
+            if self._finds_answer(float(_COLD_PATIENCE)):
+                return True
+        return False
 
     def _finds_answer(self, patience: float) -> bool:
         run, model = self._run, self._check.nlp

@@ -100,8 +100,10 @@ class SchurSolver(ParallelSolver, Solver):
                 return result
 
         patience = np.inf if feasible is None else _PATIENCE
-        if feasible or not adaptive or (result := attempt(cold, 2 * _PATIENCE, True)).status is Status.FAILED:
-            result = attempt(cold, patience, False)
+        for is_adaptive in [False] if feasible else cold_barriers(adaptive):
+            result = attempt(cold, 2 * _PATIENCE if is_adaptive else patience, is_adaptive)
+            if result.status is not Status.FAILED:
+                break
         beside = off_zero(nlp, result.x) if result.status in SETBACKS else None
         # A solve that failed at a feasible point may need no more than fresh multipliers.
         if beside is None and result.status is Status.FAILED and feasible is None:
@@ -120,6 +122,11 @@ class SerialSchurSolver(SchurSolver):
 
     def communicator(self) -> Communicator:
         return Communicator()
+
+
+def cold_barriers(many_bounds: bool) -> list[bool]:
+    """Whether the barrier is adaptive, for each run from a cold start in turn."""
+    return [True, False] if many_bounds else [False]
 
 
 def has_many_bounds(nlp: BlockNLP) -> bool:

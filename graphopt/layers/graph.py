@@ -31,13 +31,19 @@ class GraphLayer(ImplicitLayer):
 
     A call after the graph has been edited is an error. A copy of the layer is independent of the graph.
 
+    A batch's entries are shared among the cores, and no result depends on how many those are.
+
     Args:
+        graph: The problem.
         inputs: Mutable parameters, fixed variables or scenarios' data, or lists of them. Each takes a tensor.
         outputs: Variables, expressions and objectives give values. Constraints and links give duals.
         on_failure: As for every layer: "raise" or "mask".
         warm_start: Start from the last call's solutions, if the batch has the same size.
         tol: As for `SchurSolver`.
         max_iter: The most iterations for one entry.
+
+    Raises:
+        ModelError: If an input or an output is not of those kinds, or is not part of the graph.
     """
 
     def __init__(
@@ -68,7 +74,14 @@ class GraphLayer(ImplicitLayer):
     @uncompiled
     @without_autocast
     def forward(self, *inputs: Any) -> tuple[Tensor, ...]:
-        """Each has its component's shape, after a first axis for the batch unless all entries share it."""
+        """Solve the graph for these values of its inputs, and return a tensor for each output.
+
+        Each tensor has its component's shape, after a first axis for the batch unless all entries share it.
+
+        Raises:
+            ModelError: If the graph has been edited, or the inputs have other shapes.
+            SolveError: If an entry has no optimum, and `on_failure` is "raise".
+        """
         if self._snapshot is not None and (change := self._snapshot.change()):
             raise ModelError(
                 f"The graph has changed since this layer was made, in {change}. Make a new layer for the "
@@ -96,6 +109,7 @@ def _in_order(item: Any, data: Any) -> Any:
 
 
 def solve_batch(solver: BatchSolver, warm_start: bool, arrays: list[Floats], size: int) -> Solved:
+    """Solve for each of `size` entries. Each array is one input, for every entry or for all alike."""
     with _solving:
         solution = solver.solve(_joined(arrays, size), warm_start)
 

@@ -7,6 +7,7 @@ Every program pays for that, so the module imports next to nothing until a solve
 
 import sys
 
+# As in `typing`, which is not worth importing for it.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -64,5 +65,6 @@ class _EnvironFinder:
 
 
 def install() -> None:
+    """Have `register` run once `pyomo.environ` has been imported."""
     if _EnvironFinder not in sys.meta_path:
         sys.meta_path.insert(0, _EnvironFinder)

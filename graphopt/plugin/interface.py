@@ -38,7 +38,13 @@ _CONDITIONS = {
 
 
 class GraphoptSolver(SolverBase):  # type: ignore[misc]
-    """What `pyomo.contrib.solver.common.factory.SolverFactory("graphopt")` gives."""
+    """graphopt's solver for plain models, as `pyomo.contrib.solver.common.factory.SolverFactory` gives it.
+
+    It keeps the compiled form of its last few models, so keep it to solve a model again.
+
+    Args:
+        keywords: Pyomo's settings for every solve, such as `solver_options`, `time_limit` and `tee`.
+    """
 
     name = NAME
     CONFIG = SolverConfig()
@@ -49,15 +55,24 @@ class GraphoptSolver(SolverBase):  # type: ignore[misc]
         self._engine = Engine()
 
     def available(self) -> Any:
-        """It is always available."""
+        """Return that the solver is available, as it always is."""
         return Availability.FullLicense
 
     def version(self) -> tuple[int, ...]:
-        """That of graphopt."""
+        """Return graphopt's version as a tuple of numbers."""
         return VERSION
 
     def solve(self, model: Any, **keywords: Any) -> Any:
-        """Solve a model or a block, and return Pyomo's `Results`. The keywords are those of `config`."""
+        """Solve a model or a block, and return Pyomo's `Results`.
+
+        Args:
+            model: A concrete model, or one block of it.
+            keywords: Settings for this solve, in place of those in `config`.
+
+        Raises:
+            ModelError: If the model has a part that graphopt cannot solve.
+            NoOptimalSolutionError: If the solve fails, and `raise_exception_on_nonoptimal_result` is set.
+        """
         results, began = Results(), time.perf_counter()
         results.timing_info.start_timestamp = datetime.now(UTC)
         config = results.solver_config = self.config(value=keywords, preserve_implicit=True)
@@ -87,6 +102,7 @@ class GraphoptSolver(SolverBase):  # type: ignore[misc]
 
 
 def require_optimum(answer: Answer) -> None:
+    """Raise Pyomo's `NoOptimalSolutionError`, with the cause as a note, unless the model is solved."""
     if answer.status not in SOLVED:
         error = NoOptimalSolutionError()
         error.add_note(answer.message)

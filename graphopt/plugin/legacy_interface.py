@@ -63,7 +63,25 @@ class FailedSolveError(SolveError, ValueError):
 
 
 class LegacyGraphoptSolver(OptSolver):  # type: ignore[misc]
-    """What `pyo.SolverFactory("graphopt")` gives. Its `options` hold for every solve."""
+    """graphopt's solver for plain models, as `pyo.SolverFactory("graphopt")` gives it.
+
+    Args:
+        options: IPOPT's options by their names, which hold for every solve.
+        solver_options: More of them, as "ipopt_v2" takes them.
+        keywords: Those about a solver's program and its files, such as `executable`. They are ignored.
+
+    Raises:
+        ValueError: For any other keyword.
+
+    Example:
+        >>> import pyomo.environ as pyo
+        >>> model = pyo.ConcreteModel()
+        >>> model.x = pyo.Var()
+        >>> model.cost = pyo.Objective(expr=(model.x - 3) ** 2)
+        >>> results = pyo.SolverFactory("graphopt").solve(model)
+        >>> round(model.x.value, 6)
+        3.0
+    """
 
     def __init__(
         self,
@@ -79,15 +97,15 @@ class LegacyGraphoptSolver(OptSolver):  # type: ignore[misc]
 
     @cached_property
     def config(self) -> Any:
-        """As "ipopt_v2" has it. Its `solver_options`, `time_limit` and `tee` count."""
+        """The settings as "ipopt_v2" has them. Only `solver_options`, `time_limit` and `tee` count."""
         return GraphoptSolver.CONFIG()
 
     def version(self) -> tuple[int, ...]:
-        """That of graphopt."""
+        """Return graphopt's version as a tuple of numbers."""
         return VERSION
 
     def warm_start_capable(self) -> bool:
-        """A nonlinear solve always starts from the variables' values."""
+        """Return True, since a nonlinear solve always starts from the variables' values."""
         return True
 
     def solve(
@@ -109,6 +127,7 @@ class LegacyGraphoptSolver(OptSolver):  # type: ignore[misc]
         """Solve a model or a block, and return Pyomo's `SolverResults`.
 
         Args:
+            model: A concrete model, or one block of it.
             tee: Print the log. It may also be a stream, a logger or a list of them.
             logfile: A file for the log.
             timelimit: The most seconds, with reading the model.
@@ -117,6 +136,10 @@ class LegacyGraphoptSolver(OptSolver):  # type: ignore[misc]
             suffixes: Those to put in the solution, beside the model's own.
             warmstart: It changes nothing, since the values are always the start.
             raise_exception_on_nonoptimal_result: As "ipopt_v2" takes it.
+
+        Raises:
+            ModelError: If the model has a part that graphopt cannot solve.
+            SolveError: If solutions are to be loaded and the solve left none. It is a `ValueError` too.
         """
         # Few scripts use `config`, and it is slow to make.
         began, config = time.perf_counter(), vars(self).get("config", GraphoptSolver.CONFIG)

@@ -71,6 +71,7 @@ def _describe(item: Any) -> str:
 
 
 def maximises(nodes: Nodes) -> bool:
+    """Whether the model's objective is to be maximised."""
     places = np.flatnonzero(nodes.source.is_objective).tolist()
     return any(nodes.source.rows[place].sense == pyo.maximize for place in places)
 

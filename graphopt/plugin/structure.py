@@ -94,6 +94,7 @@ class Incidence:
 
 
 def is_worth_a_search(free: Bools) -> bool:
+    """Whether a model with these free variables is large enough to gain from blocks."""
     return int(free.sum()) >= _SMALL_MODEL
 
 

@@ -10,7 +10,8 @@ from .kernels import KERNELS
 def call_kernel(address: int, arguments: tuple[Any, ...]) -> Any:
     """Run the `Kernel` that has this address, and that returns an int or nothing.
 
-    Compiled code may do so only once that kernel is ready, and with exactly the types of its signature.
+    A `StructKernel` may do so only for one of the `CALLEES` or for another that is ready, and with exactly
+    the types of its signature.
     """
     return KERNELS[address].run(*arguments)
 

@@ -29,8 +29,10 @@ _PYTHON_SECONDS = 0.3
 # and this share of the time since its first call. A loop that runs in real time is then never held up.
 _PYTHON_SHARE = 0.1
 
-#: All kernels, by their `address`.
+#: All kernels, by their `address`,
 KERNELS: dict[int, Kernel[Any]] = {}
+#: and those of them that compiled code may give to `call_kernel`.
+CALLEES: list[Kernel[Any]] = []
 
 
 class Kernel[R]:
@@ -118,20 +120,24 @@ class Kernel[R]:
         return not may_be_cached and self._python_seconds > enough
 
 
-def kernel[R](signature: str | None = None, **options: Any) -> Callable[[Callable[..., R]], Kernel[R]]:
-    """A decorator that makes a `Kernel`. Only one with a signature can be given to `call_kernel`."""
+def kernel[R](
+    signature: str | None = None, is_callee: bool = False, **options: Any
+) -> Callable[[Callable[..., R]], Kernel[R]]:
+    """A decorator that makes a `Kernel`. One that `is_callee`, for `call_kernel`, needs a signature."""
 
     def decorate(function: Callable[..., R]) -> Kernel[R]:
         made = Kernel(function, signature, options)
         KERNELS[made.address] = made
+        if is_callee:
+            CALLEES.append(made)
         return made
 
     return decorate
 
 
-def kernels_ready(may_compile: bool = True) -> bool:
+def kernels_ready() -> bool:
     """Make ready all that `kernel` has made, so that no result depends on what was in the cache."""
-    return all(each.ready(may_compile) for each in list(KERNELS.values()))
+    return all(each.ready() for each in list(KERNELS.values()))
 
 
 def kernel_part[F: Callable[..., Any]](**options: Any) -> Callable[[F], F]:
@@ -142,7 +148,7 @@ def kernel_part[F: Callable[..., Any]](**options: Any) -> Callable[[F], F]:
         def declare() -> None:
             from numba.extending import register_jitable
 
-            register_jitable(**options)(function)
+            register_jitable(no_cfunc_wrapper=True, **options)(function)
 
         return function
 

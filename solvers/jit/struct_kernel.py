@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .kernels import Kernel, kernels_ready
+from .kernels import CALLEES, Kernel
 
 # It allocates nothing, a division by zero raises nothing, and other threads may run meanwhile.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "nogil": True}
@@ -19,4 +19,4 @@ class StructKernel(Kernel[int]):
 
     def ready(self, may_compile: bool = True) -> bool:
         """The kernels that it may call are made ready too."""
-        return kernels_ready(may_compile) and super().ready(may_compile)
+        return all(each.ready(may_compile) for each in CALLEES) and super().ready(may_compile)

@@ -55,6 +55,7 @@ def _assign(target: Floats, source: Floats) -> None:
 
 
 def fill(target: Floats, value: float) -> None:
+    """Set every entry."""
     target.fill(value)
 
 
@@ -98,6 +99,7 @@ def _take_multiple(target: Floats, factor: float, source: Floats, indices: Ints)
 
 
 def total(values: Floats) -> float:
+    """The sum of the values."""
     return float(values.sum())
 
 
@@ -147,6 +149,7 @@ def _smallest(values: Floats) -> float:
 
 
 def count_below(values: Floats, limit: float) -> int:
+    """How many of the values are below the limit."""
     return int(np.count_nonzero(values < limit))
 
 
@@ -159,6 +162,7 @@ def _count_below(values: Floats, limit: float) -> int:
 
 
 def total_of_logarithms(values: Floats) -> float:
+    """The sum of the logarithms of positive values."""
     return float(np.log(values).sum())
 
 
@@ -199,6 +203,7 @@ def _raise_at(target: Floats, indices: Ints, values: Floats) -> None:
 
 
 def is_zero_at(values: Floats, indices: Ints) -> bool:
+    """Whether the values at all these indices are zero."""
     return not values[indices].any()
 
 

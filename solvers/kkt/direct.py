@@ -10,6 +10,7 @@ from ..jit.structs import Indices, Layout, Struct, Vector, in_python
 from ..jit.vectors import add_at, add_products, assign, each, fill, is_zero_at, where
 from ..linear import ldl, sweep, unrolled
 from ..linear.dense import negative_pivots
+from ..linear.sweep import Sweep
 from ..native import lapack_address
 from ..nlp import BlockNLP
 from .block_matrix import SHIFT_SHRINKAGE, BlockMatrix
@@ -40,13 +41,9 @@ class _Sweeps(Struct):
     _backward: _Table
     _scaled: Vector
 
-    def __init__(self, forward: sweep.Sweep, diagonal: sweep.Sweep, size: int) -> None:
+    def __init__(self, forward: Sweep, diagonal: Sweep, backward: Sweep, size: int) -> None:
         self._kernel, self._scaled = sweep.kernel_address(), np.empty(size)
-        self._forward, self._diagonal, self._backward = (
-            forward.steps,
-            diagonal.steps,
-            forward.transposed.steps,
-        )
+        self._forward, self._diagonal, self._backward = forward.steps, diagonal.steps, backward.steps
 
     def solve(self, factors: Floats, side: Floats) -> None:
         scaled = self._scaled
@@ -95,7 +92,8 @@ class _FixedFactors(Struct):
     def _use_more_factors(self) -> None:
         plan, self._used = self.plan, self._used | (self.factors != 0)
         self._skipped = (~self._used).nonzero()[0]
-        self.sweeps = _Sweeps(plan.forward.only(self._used), plan.diagonal.only(self._used), len(plan.places))
+        forward, diagonal = plan.forward.only(self._used), plan.diagonal.only(self._used)
+        self.sweeps = _Sweeps(forward, diagonal, forward.transposed, len(plan.places))
 
 
 class _Assembled(Struct):
@@ -129,7 +127,8 @@ class _UnrolledFactors(Struct):
         is_given = np.pad(~is_zero, (0, len(plan.entries) - len(is_zero)), constant_values=True)
         own = unrolled.UnrolledPlan(plan, is_given)
         self.matrix = _Assembled(own.n_values, own.entries[: len(is_zero)], own.entries[places])
-        self.sweeps, self._zeros = _Sweeps(own.forward, own.diagonal, len(is_zero)), is_zero.nonzero()[0]
+        self.sweeps = _Sweeps(own.forward, own.diagonal, own.backward, len(is_zero))
+        self._zeros = is_zero.nonzero()[0]
         self._kernel, self._pivots, self._steps = unrolled.kernel_address(), own.pivots, own.steps
 
     def factor(self, diagonal: Floats, entries: Floats) -> int:
@@ -176,7 +175,11 @@ class _DenseFactors(Struct):
 
 
 class DirectSystem(Struct):
-    """Its vectors hold the variables' part and then the rows'. Its `entries` are those of H and of J."""
+    """The KKT matrix of one block, with fixed sparse pivots or else as a dense matrix.
+
+    Its vectors hold the variables' part and then the rows'. Its `entries` are those of the Hessian H and
+    then those of the Jacobian J, at these `rows` and `columns`.
+    """
 
     rows: Indices
     columns: Indices
@@ -209,7 +212,7 @@ class DirectSystem(Struct):
         self._may_shrink_shifts = False
 
     def choose_pivots(self, jacobian: Floats, unrolls: bool = False) -> bool:
-        """For these values of the Jacobian. False if MUMPS would do better.
+        """Choose pivots for these values of the Jacobian. False if MUMPS would do better.
 
         If it `unrolls`, it spends more time now to make each factorisation faster.
         """
@@ -248,7 +251,7 @@ class DirectSystem(Struct):
         return changed
 
     def leave_fixed_pivots(self) -> bool:
-        """False if it has done so already, or is too large to."""
+        """Go on with dense factors. False if it has done so already, or is too large to."""
         self.has_adapted = True
         return not self._is_dense and self._use_dense()
 
@@ -260,7 +263,7 @@ class DirectSystem(Struct):
             self._halves[k] = where(self.rows[k] == self.columns[k], -0.5, -1.0) * self.entries[k]
 
     def factor(self, diagonal: Floats) -> int:
-        """The number of negative eigenvalues, or `SINGULAR`."""
+        """Factor with this on the diagonal. Returns the number of negative eigenvalues, or `SINGULAR`."""
         for i in each(diagonal):
             self._shifted[i] = diagonal[i] - self._shifts[i]
         negative = self._unrolled.factor(self._shifted, self.entries) if self._has_unrolled else SINGULAR
@@ -272,7 +275,7 @@ class DirectSystem(Struct):
         return self._dense.factor(values) if self._is_dense else self._fixed.factor(values)
 
     def solve(self, side: Floats) -> None:
-        """In place."""
+        """Overwrite a right side with the solution."""
         if self._is_unrolled:
             self._unrolled.sweeps.solve(self._unrolled.matrix.values, side)
         elif self._is_dense:
@@ -281,6 +284,7 @@ class DirectSystem(Struct):
             self._fixed.sweeps.solve(self._fixed.factors, side)
 
     def residual(self, diagonal: Floats, side: Floats, step: Floats, out: Floats) -> None:
+        """Write what the step leaves of the right side to `out`."""
         for i in each(out):
             out[i] = side[i] - diagonal[i] * step[i]
         add_products(out, self.rows, self._halves, step, self.columns, False)

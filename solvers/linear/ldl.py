@@ -1,6 +1,7 @@
 """Sparse LDLᵀ of many matrices of one pattern, with one fixed sequence of 1×1 and 2×2 pivots.
 
 Fixed pivots can be unstable, so the caller must check residuals and keep a pivoting solver in reserve.
+L has a unit diagonal, and D has the pivots along its own. Each matrix is one *lane*, a column of the arrays.
 """
 
 from typing import Any
@@ -180,6 +181,7 @@ def _eliminate_lanes(
 
 @kernel(
     "i8(u4[:, ::1], u4[::1], u4[:, ::1], u4[::1], u4[::1], f8[:, ::1], f8[:, ::1])",
+    is_callee=True,
     error_model="numpy",
     fastmath={"contract"},
     nogil=True,

@@ -64,7 +64,7 @@ def _run_lanes(steps: NDArray[np.uint32], values: Floats, source: Floats, target
             )
 
 
-@kernel("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])", nogil=True)
+@kernel("void(u4[:, ::1], f8[:, ::1], f8[:, :, ::1], f8[:, :, ::1])", is_callee=True, nogil=True)
 def _run_steps(steps: NDArray[np.uint32], values: Floats, source: Floats, target: Floats) -> None:
     # Given as a constant, one lane compiles to no loop.
     lanes = values.shape[1]

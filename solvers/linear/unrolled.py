@@ -50,6 +50,9 @@ class UnrolledPlan:
             return Sweep(targets, places[size + factors], sources)
 
         self.forward, self.diagonal = sweep_of(plan.forward), sweep_of(plan.diagonal)
+        # Going back by the rows of L, no step has to wait for the sum of the one before it.
+        by_rows = np.argsort(plan.places[self.forward.steps[:, 0]], kind="stable")
+        self.backward = Sweep(*self.forward.steps[by_rows].T).transposed
 
 
 def _sizes_of_pivots(plan: EliminationPlan) -> tuple[Ints, Ints, Ints]:
@@ -110,7 +113,7 @@ def kernel_address() -> int:
     return _factor.address
 
 
-@kernel("i8(u4[:, ::1], u4[:, ::1], f8[::1])", error_model="numpy", fastmath={"contract"}, nogil=True)
+@kernel("i8(u4[:, ::1], u4[:, ::1], f8[::1])", is_callee=True, error_model="numpy", fastmath={"contract"})
 def _factor(pivots: Indices, steps: Indices, values: Floats) -> int:
     """Return the number of negative eigenvalues, or `ZERO_PIVOT`. The factors must begin as zeros."""
     u = np.uint64

@@ -3,13 +3,17 @@
 import copy
 import pickle
 import sys
+from functools import partial
 
 import numpy as np
 import pyomo.environ as pyo
 import pytest
 
-from graphopt import InfeasibleError, ModelError, ModelGraph
+from graphopt import InfeasibleError, LookupTable, ModelError, ModelGraph
+from graphopt.graph.solving.solve import compile_graph
 from graphopt.solvers import IpoptSolver
+from graphopt.solvers.kkt.direct import SINGULAR, _UnrolledFactors
+from graphopt.solvers.linear.ldl import EliminationPlan
 
 
 def market(sense=pyo.minimize):
@@ -168,3 +172,48 @@ def test_an_input_may_turn_a_range_into_an_equality_or_remove_a_bound():
     bound = graph.bind([m.ends], [m.x])
     for ends, expected in ([0, 1], 0.5), ([3, 3], 1.5), ([3, 9], 2), ([5, np.inf], 2.5), ([0, 1], 0.5):
         assert bound(ends)[0] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("count", [1, 21, 300])
+def test_folded_tapes_give_what_the_models_own_do(count):
+    graph, rng = ModelGraph(), np.random.default_rng(count)
+    node, curve = graph.add_node("node"), LookupTable([-1, 0, 1, 2], [3, 1, 4, 1])
+    node.x, node.p = pyo.Var(range(count + 1)), pyo.Param(mutable=True, initialize=0.7)
+    # One row has a parameter where the others have a literal number.
+    factors, x = [node.p, *rng.uniform(1, 2, count - 1).tolist()], node.x
+    node.rows = pyo.Constraint(
+        range(count), rule=lambda _, i: 3 * x[i] + pyo.sqrt(factors[i] * x[i]) / (2 + curve(x[i + 1])) == 1
+    )
+    node.cost = pyo.Objective(expr=sum((i + 0.5) * pyo.sin(x[i]) ** 2 + 2 * x[i] for i in x))
+    nlp = compile_graph(graph._graph_data).nlp
+    (batch,), tapes = nlp.batches, nlp.tapes()
+    tapes.fold()
+    for _ in range(2):
+        point, y = rng.uniform(0.1, 1, count + 1), rng.normal(size=count)
+        model, inputs = batch.model, np.append(point, batch.data)[:, None]
+        for evaluate, expected in [
+            (partial(tapes.values, point), model.values(inputs)),
+            (partial(tapes.gradient, point), model.gradient(inputs)),
+            (partial(tapes.derivatives, point), np.vstack([model.gradient(inputs), model.jacobian(inputs)])),
+            (partial(tapes.hessian, point, y, 0.3), model.hessian(inputs, y[:, None], 0.3)),
+        ]:
+            evaluate(found := np.empty(len(expected)))
+            np.testing.assert_allclose(found, expected[:, 0], rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_unrolled_factors_solve_and_count_as_dense_ones_do(seed):
+    rng, n, m = np.random.default_rng(seed), 30, 20
+    matrix = np.tril(rng.normal(size=(n + m, n + m)) * (rng.random((n + m, n + m)) < 0.06), -1)
+    matrix[n:, n:], matrix[n + np.arange(m), np.arange(m)] = 0.0, 4.0
+    # The first rows are equalities, each of which is paired with a variable.
+    is_zero, leaders = (np.arange(n + m) >= n) & (np.arange(n + m) < n + 15), np.arange(n + m)
+    diagonal, leaders[is_zero] = np.where(is_zero, 0.0, rng.choice([-3.0, 3.0], n + m)), np.arange(15)
+    rows, columns = matrix.nonzero()
+    plan = EliminationPlan(np.append(range(n + m), rows), np.append(range(n + m), columns), leaders, n)
+    factors = _UnrolledFactors(plan, is_zero, n + m + np.arange(len(rows)))
+    whole, side = matrix + matrix.T + np.diag(diagonal), rng.normal(size=n + m)
+    assert factors.factor(diagonal, matrix[rows, columns]) == (np.linalg.eigvalsh(whole) < 0).sum()
+    factors.sweeps.solve(factors.matrix.values, step := side.copy())
+    np.testing.assert_allclose(whole @ step, side, atol=1e-9)
+    assert factors.factor(diagonal - 1e-8, matrix[rows, columns]) == SINGULAR

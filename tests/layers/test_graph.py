@@ -141,3 +141,29 @@ import graphopt.layers
 """
     run = run_python("-c", script)
     assert run.stdout == "-108390\n" and 'pip install ".[layers]"' in run.stderr
+
+
+@pytest.mark.parametrize("warm_start", [False, True])
+def test_a_batch_is_the_same_on_any_number_of_cores(warm_start, use_cores):
+    graph = ModelGraph()
+    m = graph.add_node("plan")
+    m.x, m.u = pyo.Var(range(21), bounds=(None, 3), initialize=0), pyo.Var(range(20), bounds=(-1, 1))
+    m.x[0].fix()
+    m.steps = pyo.Constraint(range(20), rule=lambda m, k: m.x[k + 1] == m.x[k] + pyo.sin(m.u[k]))
+    m.cost = pyo.Objective(expr=sum(m.x[k + 1] ** 2 + 0.1 * m.u[k] ** 2 for k in range(20)))
+    starts = torch.linspace(-2.5, 2.5, 120, dtype=torch.float64)
+    starts[[0, 50]], starts[70] = 9.0, torch.nan
+    results = []
+    for cores in 1, 3:
+        use_cores(cores)
+        layer = GraphLayer(graph, [m.x[0]], [m.u], "mask", warm_start=warm_start)
+        for given in starts, (starts + 0.01).requires_grad_():
+            (u,) = layer(given)
+        u.sum().backward()
+        assert len(layer._solver._twins._idle) == min(cores, 4)
+        results.append((u.detach(), given.grad))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert not u[[0, 50, 70]].any()
+    alone = graph.bind([m.x[0]], [m.u], tol=1e-9)
+    for entry in 1, 49, 62, 119:
+        np.testing.assert_allclose(u[entry].detach(), alone(given[entry].item())[0], atol=1e-6)

@@ -13,6 +13,7 @@ _expression, _sense = attrgetter("expr"), attrgetter("sense")
 
 
 def identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two sequences hold the same objects in the same order."""
     return len(first) == len(second) and all(map(is_, first, second, strict=True))
 
 

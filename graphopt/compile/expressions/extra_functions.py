@@ -19,12 +19,15 @@ from ...solvers.arrays import Floats
 from . import nl_layers, nl_operators
 from .splines import Spline
 
+# A larger table is refused, since its SVD and its splines would take long and much memory.
 _MOST_ENTRIES = 100_000
 # Of a table's largest singular value. Smaller ones are the rounding of a table whose rank is low.
 _NEGLIGIBLE = 1e-15
 
 
 class Atan2Expression(NumericExpression):  # type: ignore[misc]
+    """The node of `atan2` in a Pyomo expression."""
+
     __slots__ = ("_args",)
     PRECEDENCE = None
 
@@ -49,6 +52,8 @@ class Atan2Expression(NumericExpression):  # type: ignore[misc]
 
 
 class SplineExpression(UnaryFunctionExpression):  # type: ignore[misc]
+    """The node of a `LookupTable`'s spline in a Pyomo expression."""
+
     __slots__ = ()
 
     @property
@@ -99,6 +104,13 @@ class LookupTable:
         points: The points of the axis, which rise or fall throughout. For two arguments, a pair of axes.
         values: The value at each point. For two arguments, a row for each point of the first axis.
         monotone: For one argument: never overshoot the values. The second derivative then jumps.
+
+    Raises:
+        ModelError: If the points and the values do not match, are not finite, or are more than 100,000.
+
+    Example:
+        >>> round(LookupTable([0, 1, 2, 3], [0, 1, 4, 9])(1.5), 6)
+        2.25
     """
 
     def __init__(self, points: Any, values: ArrayLike, *, monotone: bool = False) -> None:
@@ -126,6 +138,7 @@ class LookupTable:
         ]
 
     def __call__(self, *arguments: Any) -> Any:
+        """Return an expression if any argument is one, and otherwise the number or the array."""
         if len(arguments) != len(self._products[0]):
             raise ModelError(f"This table takes {len(self._products[0])} argument(s), not {len(arguments)}")
         return sum(math.prod(map(_applied, row, arguments, strict=True)) for row in self._products)

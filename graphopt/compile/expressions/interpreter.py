@@ -26,6 +26,7 @@ POWER, SIGN, LESS, AT_MOST, EQUAL, UNEQUAL, AND, WHEN, TIMES_OR_ZERO, OVER_OR_ZE
 ADDRESS, PIECE, FETCH = range(18, 21)
 # A LOAD that reads only the memory, which has one lane. It runs on into the inputs that follow its own.
 GATHER = 21
+# The elementary functions follow all of those.
 _FIRST_FUNCTION = 22
 #: The operation for each elementary function.
 FUNCTION_OPERATIONS = {name: _FIRST_FUNCTION + place for place, name in enumerate(FUNCTIONS)}
@@ -149,6 +150,7 @@ def _scalar(operation: int, a: float, b: float) -> float:
 
 @kernel(
     "void(i8[:, ::1], i4[:, ::1], i4[::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[::1], i8)",
+    is_callee=True,
     error_model="numpy",
     fastmath={"contract"},
     nogil=True,

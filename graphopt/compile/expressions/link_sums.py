@@ -137,6 +137,7 @@ class SumLinks(IndexedConstraint):  # type: ignore[misc]
 
 
 def sums_of(row: Any) -> Sums | None:
+    """The sums that a row is one of, or None unless `link_sums` made it."""
     return row.sums if isinstance(row, SumLink) else None
 
 

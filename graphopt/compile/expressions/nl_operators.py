@@ -12,6 +12,7 @@ from pyomo.repn import ampl
 
 from .splines import Spline
 
+# The numbers of these operators in the NL format.
 _MIN, MAX, _ATAN2 = 11, 12, 48
 # In a formula's text, this stands for the node's next argument.
 _ARGUMENT = "@"

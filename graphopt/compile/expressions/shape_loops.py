@@ -3,23 +3,27 @@
 Leaves are numbered from the end, so an array over the steps and leaves takes any operand as an index.
 """
 
-from typing import Any
-
 import numpy as np
 
 from ...solvers.arrays import Bools, Ints
 from ...solvers.jit.kernels import kernel, kernel_part
 from .code import NEGATIVE, OVER, PLUS, TIMES
 
-# A small subexpression with many users is repeated in each, since it would tie them into one huge shape.
-_SMALL, _MANY_USERS = 32, 16
+# A subexpression of at most so many steps is repeated in each of its users,
+_SMALL = 32
+# if it has more of them than this. It would otherwise tie them into one huge shape.
+_MANY_USERS = 16
 #: A term repeats the signs and constant factors around its sum, so sums are opened through only this many.
 _MOST_WRAPPERS = 8
 
 
 @kernel_part(error_model="numpy")
-def _doubled(array: Any) -> Any:
-    return np.concatenate((array, np.empty_like(array)))
+def _doubled(values: Ints) -> Ints:
+    """A copy with room for as many again. Numba would take a second to compile `np.concatenate`."""
+    longer = np.empty(2 * len(values), np.int64)
+    for place in range(len(values)):
+        longer[place] = values[place]
+    return longer
 
 
 @kernel_part(error_model="numpy")
@@ -70,10 +74,10 @@ def _additive_terms(
     most = len(operands) + 1
     terms, count = np.empty((2 * most + len(roots), 3), np.int64), 0
     wrappers, pending = np.empty((len(operators) + 1, 3), np.int64), np.empty((most, 2), np.int64)
-    wrappers[-1] = 0
+    wrappers[-1, 2] = 0
     for row in range(len(roots)):
         if count + most > len(terms):
-            terms = _doubled(terms)
+            terms = _doubled(terms.ravel()).reshape(-1, 3)
         pending[0, 0], pending[0, 1], height = roots[row], -1, 1
         while height:
             height -= 1
@@ -136,7 +140,11 @@ def _sharing_groups(starts: Ints, operands: Ints, terms: Ints, ties: Bools) -> t
         if leaders[term] != term:
             leader = _leader(leaders, term)
             following[term], following[leader] = following[leader], term
-    return np.flatnonzero(leaders == np.arange(len(terms))), following
+    firsts, count = np.empty(len(terms), np.int64), 0
+    for term in range(len(terms)):
+        firsts[count] = term
+        count += leaders[term] == term
+    return firsts[:count], following
 
 
 @kernel_part(error_model="numpy")

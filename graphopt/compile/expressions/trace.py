@@ -49,6 +49,7 @@ _OPERATORS = (
 )
 #: What a node can be, by number. An arithmetic node's kind is the number of its operator.
 _KINDS = tuple(dict.fromkeys([*ARITHMETIC, "named", "refused", *(kind for _, kind in _OPERATORS)]))
+# In place of the kind of a class that has not been met yet. It is the largest byte.
 _UNKNOWN = 255
 _arguments = attrgetter("args")
 

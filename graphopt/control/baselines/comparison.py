@@ -19,6 +19,7 @@ from ..training.train import train
 from .imitation import demonstrate, fit
 from .nmpc import NMPC
 
+# Enough calls for their median to ignore the first, which is a cold start.
 _TIMED_STEPS = 20
 
 
@@ -52,11 +53,21 @@ def compare(
     """Run the three methods from the training starts and from the test starts.
 
     Args:
+        problem: The plant, its limits and its cost.
+        hidden: The width of each hidden layer of the networks.
         depths: Further imitations, each with so many layers. All but the last are as wide as `hidden[0]`.
         starts: The size of two samples to use in place of the training and the test starts.
         terminal: In place of the problem's setting. Costs are compared over the stated horizon, as in the
             paper, so by default "none" takes the place of "auto".
+        seed: Of all random choices.
+        verify: As for `train`.
         progress: Gets a line before each part.
+
+    Returns:
+        A row for the NMPC, one for each imitation, and one for the trained controller.
+
+    Raises:
+        ModelError: If a depth is not a whole number of at least 2.
     """
     if not all(isinstance(depth, Integral) and depth >= 2 for depth in depths):
         raise ModelError(f"depths must hold whole numbers of layers, at least 2, not {depths!r}")

@@ -61,6 +61,16 @@ def imitate(
     """Fit a network to the moves that an NMPC makes over a horizon from each training start.
 
     Nothing makes this controller keep the limits of the states.
+
+    Args:
+        problem: The plant, its limits and its cost.
+        hidden: The width of each hidden layer.
+        starts: A row for each start; by default `problem.training_starts()`.
+        seed: Of the network's first weights, and of the NMPC's guesses.
+
+    Raises:
+        ModelError: If the problem has measurements, since an imitation reads the states.
+        SolveError: If the NMPC finds no plan from some state.
     """
     if problem.measurements is not None:
         raise ModelError(

@@ -28,6 +28,10 @@ class NMPC:
 
     It is called like a `Controller`. It assumes the nominal parameters, and that references and disturbances
     stay as they are. Where no inputs can keep the limits, it breaks them as little as it can.
+
+    Args:
+        problem: The plant, its limits, its cost and its horizon.
+        seed: Of the random inputs from which a first plan starts.
     """
 
     #: It is an ideal baseline, which a simulation gives the true states whatever the sensors are.
@@ -68,6 +72,15 @@ class NMPC:
         disturbance: ArrayLike | None = None,
         previous: ArrayLike | None = None,
     ) -> Floats:
+        """Return the inputs for a state, or for a batch of states along the last axis.
+
+        The keywords are as for a `Controller`. Each state starts from its own plan in the last call, if that
+        had as many states.
+
+        Raises:
+            ModelError: If an argument has the wrong shape, or is not finite.
+            SolveError: If no plan is found from any of several guesses.
+        """
         ports = self._problem.ports
         joined = ports.join(x, previous, reference, disturbance)
         with self._lock:

@@ -45,6 +45,17 @@ class BoundGraph:
         outputs: The last solve's outputs as one flat array, which the next overwrites. NaN after a failure.
         state: All that a warm start needs. Copy it out and back to take turns between problems.
         message: Why the last solve failed, if it did.
+
+    Example:
+        >>> import pyomo.environ as pyo
+        >>> from graphopt import ModelGraph
+        >>> graph = ModelGraph()
+        >>> node = graph.add_node("node")
+        >>> node.aim, node.x = pyo.Param(mutable=True, initialize=0), pyo.Var(bounds=(0, 1))
+        >>> node.cost = pyo.Objective(expr=(node.x - node.aim) ** 2)
+        >>> nearest = graph.bind([node.aim], [node.x])
+        >>> [round(float(nearest(aim)[0]), 6) for aim in (0.25, 3)]
+        [0.25, 1.0]
     """
 
     def __init__(
@@ -122,7 +133,7 @@ class BoundGraph:
 
     @property
     def iterations(self) -> int:
-        """Of the last solve."""
+        """The number of iterations in the last solve."""
         if self._solution is not None:
             return self._solution.iterations
         return self._shortcut.solver.iterations if self._shortcut else 0
@@ -130,7 +141,12 @@ class BoundGraph:
     def __call__(self, *inputs: ArrayLike, warm_start: bool = True) -> tuple[Floats, ...]:
         """Solve for an array of each input's shape, and return a new array for each output.
 
+        Args:
+            inputs: The values of the inputs, in the order that `bind` was given them.
+            warm_start: As for `solve`.
+
         Raises:
+            ModelError: If the inputs have other shapes, or one is NaN.
             SolveError: If the solve fails.
         """
         if len(inputs) != len(self._input_shapes):
@@ -151,6 +167,9 @@ class BoundGraph:
         Args:
             warm_start: Start from the `state`, if the last solve has left one. A cold start begins with
                 the values that the graph's variables had when it was bound, and with the `guesses`.
+
+        Raises:
+            ModelError: If an input is NaN, or a guess is not finite. A failed solve raises nothing.
         """
         if self._shortcut is not None:
             return (

@@ -92,6 +92,7 @@ class FlatTemplate:
 
 
 def shape_of_item(item: Any) -> tuple[int, ...]:
+    """The shape of an input's or an output's array. Scenarios add a first axis."""
     if isinstance(item, ScenarioComponent):
         return len(item.scenarios), *shape_of(item.scenarios.component(item.scenarios.model(0), item.name))
     return shape_of(item)
