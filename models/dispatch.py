@@ -161,7 +161,9 @@ def graph(
         expr=sum(grid.fuel_price[u] * schedule[u] + grid.curvature[u] * schedule[u] ** 2 for u in units)
     )
     weights = np.ones(len(wind)) / len(wind)
-    model.add_scenarios("real_time", real_time(grid), {"wind": wind}, {"schedule": schedule}, weights)
+    model.add_scenarios(
+        "real_time", real_time(grid), {"wind": wind}, {"schedule": schedule}, weights, copy=False
+    )
     return model
 
 

@@ -115,7 +115,9 @@ def graph(experiments: int = 100, seed: int = 0, *, data: Experiments | None = N
         bounds=dict(enumerate(KINETICS_BOUNDS)),
     )
     weights = np.ones(count) / count
-    model.add_scenarios("batch", batch(samples), data._asdict(), {"kinetics": fit.kinetics}, weights)
+    model.add_scenarios(
+        "batch", batch(samples), data._asdict(), {"kinetics": fit.kinetics}, weights, copy=False
+    )
     return model
 
 

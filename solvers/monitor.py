@@ -13,6 +13,7 @@ from .comm import Communicator
 from .interface import Callback, Iteration, Measured, Status
 from .native import one_blas_thread
 from .nlp import Point
+from .threads import keeping_threads
 
 # glibc keeps freed blocks for reuse only if they are under 32 MiB.
 _LARGEST_REUSED_BLOCK = 31 * 2**20
@@ -28,8 +29,8 @@ _solves = count()
 
 @contextmanager
 def numerical_setting() -> Iterator[None]:
-    """BLAS keeps to one thread, and NumPy is silent, since the solvers check for non-finite values."""
-    with one_blas_thread, np.errstate(all="ignore"):
+    """BLAS leaves the cores to our threads. NumPy is silent, as the solvers check for non-finite values."""
+    with one_blas_thread, keeping_threads(), np.errstate(all="ignore"):
         yield
 
 

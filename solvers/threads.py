@@ -1,14 +1,17 @@
 """Spreads independent pieces of work over the cores.
 
 Callers cut their work by its size alone, and combine the results in order. So no answer depends on the number
-of threads. The threads end with the work, which leaves nothing behind for a fork to inherit.
+of threads. The threads end with the work or the solve, which leaves nothing behind for a fork to inherit.
 """
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
-from itertools import pairwise
+from functools import partial
+from itertools import islice, pairwise
 
 from .comm import Communicator
 
@@ -19,6 +22,8 @@ _MOST_THREADS = 8
 _LEAST_SECONDS = 1e-3
 
 is_worker = ContextVar("is_worker", default=False)
+# The pool of `keeping_threads`, with the process that made it.
+_kept: ContextVar[tuple[int, ThreadPoolExecutor | None]] = ContextVar("kept", default=(0, None))
 
 
 def thread_count() -> int:
@@ -31,6 +36,25 @@ def thread_count() -> int:
     return min(os.process_cpu_count() or 1, _MOST_THREADS, *limits)
 
 
+@contextmanager
+def keeping_threads() -> Iterator[None]:
+    """Let the calls of `in_threads` inside share their threads, which start only once they have work.
+
+    A new thread has cold caches and no memory to reuse, which can cost more than a short piece gains.
+    """
+    with _pool() as pool, _kept.set((os.getpid(), pool)):
+        yield
+
+
+def _pool() -> AbstractContextManager[ThreadPoolExecutor]:
+    """Return the pool that is being kept, or else a new one. The caller's own thread makes up the number."""
+    process, pool = _kept.get()
+    # A forked child inherits the pool, but not its threads.
+    if pool is not None and process == os.getpid():
+        return nullcontext(pool)
+    return ThreadPoolExecutor(max(1, thread_count() - 1))
+
+
 def in_threads[T, R](function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """As `map`. It gains only if the function spends its time in NumPy or in kernels that are `nogil`."""
     if len(items) < 2 or (count := min(thread_count(), len(items))) < 2:
@@ -39,9 +63,40 @@ def in_threads[T, R](function: Callable[[T], R], items: Sequence[T]) -> Iterator
     # The context carries NumPy's settings for errors.
     context = copy_context()
     context.run(is_worker.set, True)
-    with ThreadPoolExecutor(count) as pool:
-        # The buffer bounds the memory of results that wait for their turn.
-        yield from pool.map(lambda item: context.copy().run(function, item), items, buffersize=2 * count)
+
+    def work(item: T) -> R:
+        return context.copy().run(function, item)
+
+    with _pool() as pool:
+        tasks = (_Task(pool, partial(work, item)) for item in items)
+        # Only a few results wait for their turn, which bounds their memory.
+        waiting = deque(islice(tasks, 2 * count))
+        try:
+            while waiting:
+                # This thread is one of the workers, for as long as its next result is not there.
+                for task in waiting:
+                    if waiting[0].future.done():
+                        break
+                    task.run_here_unless_begun()
+                waiting.extend(islice(tasks, 1))
+                yield waiting.popleft().future.result()
+        finally:
+            wait([task.future for task in waiting if not task.future.cancel()])
+
+
+class _Task[R]:
+    """A piece of work that goes to whichever is free first, a pool or the thread that waits for it."""
+
+    def __init__(self, pool: ThreadPoolExecutor, work: Callable[[], R]) -> None:
+        self._work, self.future = work, pool.submit(work)
+
+    def run_here_unless_begun(self) -> None:
+        if self.future.cancel():
+            self.future = Future()
+            try:
+                self.future.set_result(self._work())
+            except Exception as error:  # It is raised in its turn, as `map` would.
+                self.future.set_exception(error)
 
 
 def pieces(count: int, seconds: float) -> list[slice]:
