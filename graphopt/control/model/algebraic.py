@@ -1,6 +1,6 @@
 """A plant's algebraic variables: those that a formula gives, and the *unknowns* that each step solves for.
 
-A formula takes its variable's place in every function of the problem. The unknowns ride at the end of x.
+A formula takes its variable's place in every function of the problem. The unknowns come at the end of x.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 import numpy as np
-from pyomo.core.expr import EqualityExpression
+from pyomo.core.expr import EqualityExpression, UnaryFunctionExpression
 
 from ...compile.expressions.formulas import Formulas
 from ...compile.expressions.trace import Unsupported
@@ -45,7 +45,7 @@ class Loop(NamedTuple):
 
 
 def residuals_of(result: Any) -> list[Any]:
-    """What `equations` returned, as expressions that must be zero."""
+    """Return the result of `equations` as expressions that must be zero."""
     residuals = []
     for name, relation in by_name(result).items():
         if not isinstance(relation, EqualityExpression):
@@ -73,7 +73,10 @@ class AlgebraicSystem:
             reads = Formulas(residuals, variables).variables_read()
         except Unsupported as error:
             raise ModelError(f"Number {error.index + 1} of the equations {error}") from None
-        values, unknown, remaining = list(variables), list[int](), list[Any]()
+        # Each formula replaces its variable here, so that later loops are solved in terms of it.
+        values = list(variables)
+        unknown: list[int] = []
+        remaining: list[Any] = []
         #: The loops that have no formula, in the order of solution, by their places among the unknowns.
         self.loops: list[range] = []
         for loop in _loops(self.names, [{place for place in read if place < len(z)} for read in reads]):
@@ -85,15 +88,16 @@ class AlgebraicSystem:
                 self.loops.append(range(len(unknown), len(unknown) + len(loop.variables)))
                 unknown += loop.variables
                 remaining += equations(values)
-            for place, value in zip(loop.variables, solved or (), strict=False):
-                values[place] = value
+            else:
+                for place, value in zip(loop.variables, solved, strict=True):
+                    values[place] = value
         #: The names of the unknowns, and their bounds.
         self.unknowns = tuple(self.names[place] for place in unknown)
         self.lower, self.upper = self._lower[unknown], self._upper[unknown]
         arguments = [*x, *z[unknown], *u, *p]
         self._values, self._residuals = Formulas(values[: len(z)], arguments), Formulas(remaining, arguments)
         # A bound of zero on a square root says nothing, so it is no limit.
-        self._is_root = [getattr(value, "getname", str)() == "sqrt" for value in values[: len(z)]]
+        self._is_root = [_is_square_root(value) for value in values[: len(z)]]
 
     def named(self, states: Any, x: Any, u: Any, p: Any) -> Named:
         """Return x as a user's function sees it. x may lack the unknowns, and u may be None."""
@@ -104,7 +108,7 @@ class AlgebraicSystem:
 
         def look_up(name: str) -> Any:
             if (value := values()[name]) is None:
-                needs = "depends on the inputs or " * (u is None)
+                needs = "depends on the inputs or " if u is None else ""
                 raise ModelError(f"{name} cannot be read here, since it {needs}has no formula")
             return value
 
@@ -127,12 +131,21 @@ class AlgebraicSystem:
         return rows
 
     def _arguments(self, x: Any, u: Any, p: Any) -> list[Any]:
+        """Return the arguments of the formulas, with None for each that is not known."""
         missing = [None] * (self._n_states + len(self.unknowns) - len(x))
         return [*x, *missing, *([None] * self._n_inputs if u is None else u), *p]
 
 
+def _is_square_root(value: Any) -> bool:
+    return isinstance(value, UnaryFunctionExpression) and value.getname() == "sqrt"
+
+
 def _loops(names: Sequence[str], reads: list[set[int]]) -> list[Loop]:
-    """Return the blocks in the order of solution, given the variables that each equation reads."""
+    """Return the blocks in the order of solution, given the variables that each equation reads.
+
+    Each variable is matched with an equation. It then needs the others that this equation reads, and the
+    strongly connected components of those needs are the blocks.
+    """
     if len(reads) != len(names):
         raise ModelError(
             f"There must be one equation for each algebraic variable, and there are {len(reads)} for "

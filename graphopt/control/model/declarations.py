@@ -20,16 +20,22 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def check_seed(seed: int | None) -> None:
+    """Raise `ModelError` unless it is None or a whole number that is not negative."""
     if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
         raise ModelError(f"seed must be a whole number, zero or more, not {seed!r}")
 
 
 def check_time_limit(time_limit: float) -> None:
+    """Raise `ModelError` unless it is a number that is not negative."""
     if not (isinstance(time_limit, Real) and time_limit >= 0):
         raise ModelError(f"time_limit must be a number of seconds, zero or more, not {time_limit!r}")
 
 
 def check_names(given: Any, what: str, known: Iterable[str], kind: str) -> None:
+    """Raise `ModelError` unless `given` is a dictionary whose keys are all `known`.
+
+    The message calls the dictionary `what`, and says that each key must be of this `kind`, such as "a state".
+    """
     if not isinstance(given, Mapping):
         raise ModelError(f"{what} must be a dictionary by name, not {type(given).__name__}")
     names = list(known)
@@ -40,14 +46,25 @@ def check_names(given: Any, what: str, known: Iterable[str], kind: str) -> None:
             )
 
 
-def read_positive(given: Any, what: str, known: Iterable[str], kind: str) -> None:
+def check_positive(given: Any, what: str, known: Iterable[str], kind: str) -> None:
+    """Check the keys as `check_names` does, and that each value is a positive number."""
     check_names(given, what, known, kind)
     for name, value in given.items():
-        if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        if not is_positive_number(value):
             raise ModelError(f"{what}[{name!r}] must be a positive number, not {value!r}")
 
 
+def check_setpoint(setpoint: Any, states: Mapping[str, Bounds]) -> None:
+    """Raise `ModelError` unless each entry is a number within the bounds of a state."""
+    check_names(setpoint, "setpoint", states, "a state")
+    for name, value in setpoint.items():
+        (lower,), (upper,) = read_box({name: states[name]}, "states")
+        if not (_is_finite_number(value) and lower <= value <= upper):
+            raise ModelError(f"setpoint[{name!r}] must be a number within the bounds, not {value!r}")
+
+
 def check_algebraic(algebraic: Any, equations: Any, states: Iterable[str]) -> None:
+    """Raise `ModelError` unless the variables come with equations, and have bounds and names of their own."""
     if bool(algebraic) != (equations is not None):
         raise ModelError("algebraic and equations go together: give one equation for each algebraic variable")
     if algebraic:
@@ -57,6 +74,7 @@ def check_algebraic(algebraic: Any, equations: Any, states: Iterable[str]) -> No
 
 
 def check_track(track: Any, measured: Iterable[str], references: Iterable[str]) -> None:
+    """Raise `ModelError` unless each key is measured, and each target is a number or a reference."""
     check_names(track, "track", measured, "measured")
     names = list(references)
     for name, target in track.items():
@@ -81,6 +99,11 @@ def check_units(units: Any, time_unit: Any, known: Iterable[str]) -> None:
             )
 
 
+def is_positive_number(value: Any) -> bool:
+    """Return whether it is a real number above zero, and finite."""
+    return _is_finite_number(value) and value > 0
+
+
 def _is_finite_number(value: Any) -> bool:
     return isinstance(value, Real) and math.isfinite(value)
 
@@ -88,19 +111,22 @@ def _is_finite_number(value: Any) -> bool:
 def read_initial(
     bounds: Mapping[str, Bounds], initial: Mapping[str, Bounds], what: str, soft: Iterable[str] = ()
 ) -> tuple[Floats, Floats]:
-    """The range in which each signal starts: as given, or else its bounds."""
+    """Return the range in which each signal starts: as given, or else its bounds.
+
+    Only the starts of a `soft` state may lie outside its bounds.
+    """
     low, high = read_box({**bounds, **initial}, what)
-    lower, upper = read_box({**bounds, **dict.fromkeys(soft)}, what)
-    for name, *sides in zip(bounds, lower, low, high, upper, strict=True):
-        if not math.isfinite(sides[2] - sides[1]):
+    hard_lower, hard_upper = read_box({**bounds, **dict.fromkeys(soft)}, what)
+    for name, least, greatest, lower, upper in zip(bounds, low, high, hard_lower, hard_upper, strict=True):
+        if not math.isfinite(greatest - least):
             raise ModelError(f"{name} needs a finite range of starts: give it one in `{what}`")
-        if sides != sorted(sides):
-            raise ModelError(f"The starts of {name}, {sides[1]:g} to {sides[2]:g}, reach outside its bounds")
+        if least < lower or greatest > upper:
+            raise ModelError(f"The starts of {name}, {least:g} to {greatest:g}, reach outside its bounds")
     return low, high
 
 
 def usual_inputs(inputs: Signals) -> dict[str, Bounds]:
-    """Each input's bounds, with its usual size standing in for one that is missing or huge."""
+    """Return each input's bounds, with its usual size standing in for one that is missing or huge."""
     lower = np.where(inputs.shaped_below, inputs.lower, inputs.center - inputs.scale)
     upper = np.where(inputs.shaped_above, inputs.upper, inputs.center + inputs.scale)
     sides = np.clip([lower, upper], inputs.lower, inputs.upper).tolist()
@@ -108,7 +134,7 @@ def usual_inputs(inputs: Signals) -> dict[str, Bounds]:
 
 
 def read_values(given: Any, what: str) -> dict[str, tuple[float, float, float]]:
-    """Each signal's least, median and greatest value, from a number, a range or a list of values."""
+    """Return each signal's least, median and greatest value, from a number, a range or a list of values."""
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise ModelError(f"{what} must be a dictionary from names to (lower, upper)")
     found = {}
@@ -129,7 +155,7 @@ def read_values(given: Any, what: str) -> dict[str, tuple[float, float, float]]:
 def read_profiles(
     profiles: Mapping[str, Any], ranges: Mapping[str, tuple[float, float, float]], horizon: int
 ) -> Floats:
-    """As (profiles, steps, signals)."""
+    """Return the checked profiles as (profiles, steps, signals). A single row serves in every profile."""
     series = {name: read_series(rows, f"profiles[{name!r}]") for name, rows in profiles.items()}
     count = max(map(len, series.values()), default=1)
     values = np.empty((count, horizon, len(series)))

@@ -13,6 +13,7 @@ from .plant import plant_of
 from .problem import ControlProblem
 from .user_functions import Named, objects
 
+# A bound is an edge if the model is undefined beyond it from each of so many starts.
 _SAMPLES = 16
 # The model is tried so far beyond a bound, in the state's scale.
 _BEYOND = 0.02
@@ -56,12 +57,10 @@ def extended(problem: ControlProblem) -> ControlProblem:
     A solver then sees a state that leaves the domain as a broken limit, which it can mend, and not as NaN.
     """
     (below, above), states = domain_edges(problem), problem.scales.states
-    if problem.algebraic or not len(below) + len(above):
+    if problem.algebraic or len(below) == len(above) == 0:
         return problem
-    lower, upper = (
-        problem.limits.lower + _INSIDE * states.scale,
-        problem.limits.upper - _INSIDE * states.scale,
-    )
+    lower = problem.limits.lower + _INSIDE * states.scale
+    upper = problem.limits.upper - _INSIDE * states.scale
 
     def dynamics(x: Named, *others: Any) -> Mapping[str, Any]:
         values = objects(x)

@@ -16,6 +16,7 @@ class _Terms(dict[tuple[int, float], Any]):
     """A sum of powers of the variables, with a coefficient for each that does not depend on them."""
 
     def scaled(self, name: str, factor: Any) -> _Terms:
+        """Return the sum multiplied by a factor if `name` is "*", or divided by it if that is "/"."""
         return _Terms({key: expression_of(name, value, factor) for key, value in self.items()})
 
 
@@ -70,6 +71,7 @@ def solve_by_formula(
 
 
 def _root(value: Any, power: float) -> Any:
+    """Return the z ≥ 0 whose power is this value."""
     if power == 1:
         return value
     # By way of the square root, so that a negative value is undefined whatever the power is.
@@ -84,7 +86,7 @@ def _cramer(rows: list[list[Any]]) -> list[Any]:
 
     @cache
     def minor(columns: tuple[int, ...]) -> Any:
-        """The determinant of these columns in as many of the last rows."""
+        """Return the determinant of these columns in as many of the last rows."""
         if not columns:
             return 1.0
         row, total = rows[n - len(columns)], 0.0

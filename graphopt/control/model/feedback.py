@@ -25,6 +25,8 @@ Law = Callable[[Floats], Floats]
 
 
 class LoopStep(NamedTuple):
+    """The next state of the loop, and the inputs that led to it."""
+
     state: Any
     inputs: Any
     #: Whatever else the plant's step gave, such as the values of the limits.
@@ -57,7 +59,11 @@ class Feedback:
         return self.policy.step(self._observed(state, p), memory, self.algebra)
 
     def step(self, state: Any, p: Any, advance: Callable[[Any, Any, Any, Any], tuple[Any, Any]]) -> LoopStep:
-        """`advance` is the plant: from (x, u, previous, p) to the next states and to an outcome."""
+        """Take one step of the loop.
+
+        Args:
+            advance: The plant, from (x, u, previous, p) to the next states and to an outcome.
+        """
         box = self.problem.start_box
         u, memory = self.decide(state, p)
         previous = state[box.n_states : box.signals.start]
@@ -86,7 +92,7 @@ class SensedLaw:
 def decide(
     problem: ControlProblem, law: Controller | SensedLaw | Law, now: Floats, memory: Floats | None
 ) -> tuple[Floats, Floats]:
-    """`Feedback.decide` on numbers, for rows of the states, any previous inputs and all the signals.
+    """Do as `Feedback.decide` on numbers, for rows of the states, any previous inputs and the signals.
 
     A plain function is taken to read the true states, as an ideal NMPC does.
     """

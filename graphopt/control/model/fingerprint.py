@@ -2,6 +2,8 @@
 
 A problem's dictionaries cannot change, but its functions may read variables that do. So the functions are
 called, and the expressions that they give are compared, with every constant in them.
+
+Saved controllers hold these digests, so what goes into them must not change from one release to the next.
 """
 
 from typing import Any
@@ -23,6 +25,7 @@ def fingerprints(problem: ControlProblem) -> dict[str, str]:
     model, x, u, p = problem.symbols()
 
     def equations(expressions: Any, model: Any = model) -> Any:
+        """Return their traced code, with the name of each variable and the value of each constant."""
         try:
             code, leaves = trace(expressions, literal_powers=True)
         except Unsupported:
@@ -77,7 +80,9 @@ def _number(leaf: Any) -> float | None:
 
 def record_of(problem: ControlProblem) -> ProblemRecord:
     """Return what a verdict keeps of a problem that `derived` has read. No verdict depends on the costs."""
-    box, limits, memory = problem.start_box, problem.limits, problem.start_box.signals.start
+    box, limits = problem.start_box, problem.limits
+    n_before_signals = box.signals.start
+    starts = _ranges(box.names[:n_before_signals], box.lower[:n_before_signals], box.upper[:n_before_signals])
     signals: dict[str, list[float | None]] = {
         name: [low, high] for name, (low, _, high) in problem.ranges.items()
     }
@@ -87,7 +92,7 @@ def record_of(problem: ControlProblem) -> ProblemRecord:
         horizon=int(problem.horizon),
         bounds=_ranges(tuple(problem.states), limits.lower, limits.upper),
         limits=list(limits.names),
-        starts=_ranges(box.names[:memory], box.lower[:memory], box.upper[:memory]) | signals,
+        starts=starts | signals,
         fingerprints={part: value for part, value in fingerprints(problem).items() if part != "costs"},
     )
 

@@ -8,7 +8,11 @@ from ...solvers.arrays import Floats
 
 
 def jacobians(function: Callable[[Floats], Floats], points: Floats, step: float = 1e-5) -> Floats:
-    """As (points, outputs, inputs), for inputs whose sizes are about 1."""
+    """Return the function's Jacobian at each row of `points`, as (points, outputs, inputs).
+
+    The default step suits inputs whose sizes are about 1. It is near the cube root of the machine's
+    precision, where the errors of truncation and of rounding balance.
+    """
     count, n = points.shape
     nudged = points[:, None, None] + np.array([step, -step])[:, None, None] * np.eye(n)
     values = function(nudged.reshape(-1, n)).reshape(count, 2, n, -1)

@@ -16,20 +16,23 @@ from ..policy.signals import read_box
 from .named_formulas import NamedFormulas, signal_names
 from .user_functions import objects
 
-# Each step of a horizon holds several copies of the function.
+# Each step of a horizon holds several copies of the function, so a larger one would fill the memory.
 _MOST_INSTRUCTIONS = 200_000
 
-_less, _at_most = (partial(expression_of, ("<=", (strict,))) for strict in (True, False))
+# In traced code a comparison is named by its symbol, and by whether it is strict.
+_less = partial(expression_of, ("<=", (True,)))
+_at_most = partial(expression_of, ("<=", (False,)))
 
 
 def _choose(condition: Any, then: Any, otherwise: Any) -> Any:
+    """Return `then` where the condition holds. A constant condition is decided at once."""
     if isinstance(condition, float):
         return then if condition else otherwise
     return pyo.Expr_if(condition, then, otherwise)
 
 
 def _if_not_zero(value: Any, then: Any, otherwise: Any) -> Any:
-    """CasADi's truth values are numbers. Where one came from a comparison, that is made the condition."""
+    """Choose by a number, as CasADi's truth values are. If it came from a comparison, choose by that."""
     if isinstance(value, pyo.expr.Expr_ifExpression) and all(
         isinstance(arg, float) for arg in value.args[1:]
     ):
@@ -73,7 +76,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "OR": lambda a, b: _if_not_zero(a, 1.0, _if_not_zero(b, 1.0, 0.0)),
     "IF_ELSE_ZERO": lambda a, b: _if_not_zero(a, b, 0.0),
 }
-_OPERATION_NAMES = {code: name[3:] for name, code in vars(ca).items() if name.startswith("OP_")}
+_OPERATION_NAMES = {
+    code: name.removeprefix("OP_") for name, code in vars(ca).items() if name.startswith("OP_")
+}
 
 
 def read_casadi(
@@ -87,10 +92,13 @@ def read_casadi(
     x, u, z = (list(declarations.get(what, ())) for what in ("states", "inputs", "algebraic"))
     declared = signal_names(declarations)
     takes_signals = function.n_in() > 2 + bool(z)
-    p = list(declared * takes_signals if signals is None else signals)
+    if signals is None:
+        signals = declared if takes_signals else []
+    p = list(signals)
     if unknown := [name for name in p if name not in declared]:
         raise ModelError(f"signals names {', '.join(unknown)}, which the problem does not declare")
     arguments = {"x": x, "u": u} | ({"z": z} if z else {}) | ({"p": p} if p or takes_signals else {})
+    # Vectors with just these names may come in any order.
     if set(function.name_in()) == set(arguments):
         arguments = {name: arguments[name] for name in function.name_in()}
     results = {"ode": x} | ({"alg": z} if z else {})

@@ -63,6 +63,7 @@ def read_pyomo_dae(model: Any, inputs: Any, time: Any, declarations: Mapping[str
     names = [*derivatives, *algebraic], list(input_bounds), signals
     equations, inequalities = plant.formulas(names)
     bounds = {name: plant.bounds(name) for name in names[0]}
+    # The user's bounds replace the model's.
     stated = {what: declarations.get(what, {}) for what in ("states", "algebraic")}
     found = {"states": derivatives, "algebraic": algebraic}
     for what, given in stated.items():
@@ -109,6 +110,7 @@ class _BothConstraints(NamedTuple):
 
 
 def _time_set(model: Any, time: Any) -> Any:
+    """Return the model's set of times. Any other `ContinuousSet` must be discretised."""
     sets = list(model.component_objects(ContinuousSet))
     chosen = [item for item in sets if time is None or item is time]
     if len(chosen) != 1:
@@ -163,6 +165,7 @@ class _Plant:
         self._constraints = self._by_name(self._model.component_data_objects(pyo.Constraint, active=True))
 
     def _by_name(self, items: Iterable[Any]) -> dict[str, dict[Any, Any]]:
+        """Group components by name, and within that by time, which is None for one that has none."""
         found: dict[str, dict[Any, Any]] = {}
         for item in items:
             name, time = self._name_and_time(item)
@@ -170,7 +173,7 @@ class _Plant:
         return found
 
     def _name_and_time(self, item: Any) -> tuple[str, float | None]:
-        """The index of time may be that of the item, or of a block about it."""
+        """Return the name without the index of time, and that time. A block about the item may hold it."""
         parts, time = [], None
         while item is not self._model:
             component, index = item.parent_component(), []
@@ -181,7 +184,8 @@ class _Plant:
                         time = index.pop(place)
                         break
                     place += axis.dimen or 1
-            parts.append(component.local_name + f"[{','.join(map(str, index))}]" * bool(index))
+            subscript = f"[{','.join(map(str, index))}]" if index else ""
+            parts.append(component.local_name + subscript)
             item = item.parent_block()
         return ".".join(reversed(parts)), time
 
@@ -199,7 +203,7 @@ class _Plant:
         return bounds
 
     def signals(self, names: Iterable[str]) -> list[str]:
-        """Return those of these names that are the model's."""
+        """Return those of these names that are the model's. A parameter among them must be mutable."""
         for name in names:
             component = self._model.find_component(name.rpartition("[")[0] or name)
             if isinstance(component, pyo.Param) and not component.mutable:
@@ -210,7 +214,7 @@ class _Plant:
         return [name for name in names if name in self._leaves]
 
     def bounds(self, name: str) -> Any:
-        """Return those at the first time after the start, since the last may have terminal bounds too."""
+        """Return a variable's bounds just after the start, since the last time may have terminal ones too."""
         return getattr(self._leaves[name][self.times[0]], "bounds", None)
 
     def derivatives(self) -> dict[str, str]:
@@ -230,6 +234,7 @@ class _Plant:
         return found
 
     def rows(self, time: float) -> _Rows:
+        """Return the constraints at one time, without those of a discretisation in time."""
         rows = _Rows({}, {})
         for name, series in self._constraints.items():
             if time not in series or self._is_discretisation(series[time]):
@@ -245,7 +250,7 @@ class _Plant:
         return rows
 
     def _is_discretisation(self, row: Any) -> bool:
-        """Return whether it ties times together. Those of a discretisation in space are equations."""
+        """Return whether a row ties times together. Those of a discretisation in space are equations."""
         name, block = row.parent_component().local_name, row.parent_block()
         if not name.endswith(_DISCRETISATION):
             return False
@@ -261,6 +266,7 @@ class _Plant:
             leaves = trace(expression for _, expression in named)[1]
         except Unsupported as error:
             raise ModelError(f"The constraint {named[error.index][0]} {error}") from None
+        # Each that is found at this time is taken out, so any that remain belong to another.
         free = {id(leaf): leaf for leaf in leaves if getattr(leaf, "fixed", True) is False}
         found = [
             name for name, series in self._leaves.items() if free.pop(id(series.get(time)), None) is not None
@@ -281,7 +287,6 @@ class _Plant:
                 name: Formulas([row], variables) for part in self.rows(time) for name, row in part.items()
             }
 
-        last = self.times[-1]
         first, *between, reference = map(each_at, self._time)
         for name in dict.fromkeys(name for rows in (reference, *between) for name in rows):
             others = [rows.get(name) for rows in between]
@@ -295,6 +300,7 @@ class _Plant:
                     f"The constraint {name} changes with time. Declare what varies in disturbances, or "
                     "add a clock: a variable whose derivative is 1"
                 )
+        last = self.times[-1]
         variables = [self._leaves[name][last] for group in names for name in group]
         equations, inequalities = (Formulas(part.values(), variables) for part in self.rows(last))
         return equations, inequalities

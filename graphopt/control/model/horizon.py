@@ -15,48 +15,53 @@ from .user_functions import objects
 
 
 class Horizon:
-    """The model's `x[k, i]` are the scaled states after k steps."""
+    """Builds a Pyomo `model` of one run. `unroll` adds its steps, and `data` gives its parameters' values.
+
+    The parameters are the scaled first states `x0[i]`, the `previous[i]` inputs and the signals `p[k, i]`.
+    The variables `x[k, i]` are the scaled states after k steps.
+    """
 
     def __init__(self, problem: ControlProblem, steps: int, varying: bool) -> None:
-        """`varying` says whether the signals have a value for each step."""
-        self._problem, self._steps, self._rows = problem, steps, steps if varying else 1
+        """`varying` says whether the signals have a value for each step, or one for all."""
+        self._problem, self._steps = problem, steps
+        self._n_signal_rows = steps if varying else 1
         m = self.model = pyo.ConcreteModel()
         m.x0 = pyo.Param(range(len(problem.states)), mutable=True, initialize=0.0)
         m.previous = pyo.Param(range(len(problem.ports.previous)), mutable=True, initialize=0.0)
-        m.p = pyo.Param(range(self._rows), range(len(problem.ranges)), mutable=True, initialize=0.0)
+        m.p = pyo.Param(range(self._n_signal_rows), range(len(problem.ranges)), mutable=True, initialize=0.0)
         #: The cost, and the constraints' functions in their scales. `unroll` fills them in.
         self.cost: Any = 0.0
         self.excesses: list[Any] = []
         #: The cost without any terminal cost, and the last step's physical states, inputs and signals.
         self.stage_cost: Any = 0.0
         self.last: tuple[Any, ...] = ()
-        #: As `Stepper` has them.
+        #: The scaled states inside the steps at which the dynamics are evaluated.
         self.inner_points: list[Any] = []
 
     def signals(self, step: int) -> Any:
         """Return the parameters that hold a step's signals."""
-        return objects(self.model.p[step % self._rows, column] for column in range(len(self._problem.ranges)))
+        row = step % self._n_signal_rows
+        return objects(self.model.p[row, column] for column in range(len(self._problem.ranges)))
 
     def unroll(self, choose: Callable[[int, Any, Any], Any]) -> None:
-        """`choose` gives a step's inputs from its number, its scaled observation and the previous inputs."""
-        problem, m, controller_signals = self._problem, self.model, self._problem.ports
-        states, measured = (
-            controller_signals.states,
-            len(controller_signals.references) + len(controller_signals.disturbances),
-        )
-        m.x = pyo.Var(range(1, self._steps + 1), range(len(states)))
+        """Add the steps to the model, and collect their costs and constraints.
+
+        Args:
+            choose: Gives a step's inputs from its number, its scaled observation and the previous inputs.
+        """
+        problem, m = self._problem, self.model
+        n_states, observed = len(problem.states), problem.ports.observed
+        m.x = pyo.Var(range(1, self._steps + 1), range(n_states))
         stepper, x, previous = Stepper(problem, m), objects(m.x0.values()), objects(m.previous.values())
-        signals, costs, stage_costs = objects(m.p.values()).reshape(self._rows, -1), [], []
-        center, scale = (
-            controller_signals.observed.center[len(states) :],
-            controller_signals.observed.scale[len(states) :],
-        )
+        center, scale = observed.center[n_states:], observed.scale[n_states:]
         scales = problem.scales.constraints.tolist()
+        costs, stage_costs = [], []
         for step, following in enumerate(objects(m.x.values()).reshape(self._steps, -1)):
-            p = signals[step % self._rows]
-            others = (np.concatenate([previous, p[:measured]]) - center) / scale
+            p = self.signals(step)
+            others = (np.concatenate([previous, p[: problem.n_seen_signals]]) - center) / scale
             u = choose(step, np.concatenate([x, others]), previous)
-            x, reached = following, stepper.add(x, u, p, following)
+            reached = stepper.add(x, u, p, following)
+            x = following
             parts = [problem.stage(reached, u, previous, p)]
             if step + 1 == problem.horizon:
                 parts.append(problem.end(reached, u, p))
@@ -80,10 +85,12 @@ class Horizon:
             yield from enumerate([*rows, *islice(others, count - limits.n_bounds)])
 
     def data(self, starts: Floats) -> dict[str, Floats]:
+        """Return the values of the model's parameters, with a row for each start, for `add_scenarios`."""
         box = self._problem.start_box
-        signals = (
-            box.schedule(starts, self._steps).swapaxes(0, 1) if self._rows > 1 else starts[:, box.signals]
-        )
+        if self._n_signal_rows > 1:
+            signals = box.schedule(starts, self._steps).swapaxes(0, 1)
+        else:
+            signals = starts[:, box.signals]
         every = {
             "x0": self._problem.scales.states.scaled(starts[:, : box.n_states]),
             "previous": starts[:, box.n_states : box.signals.start],

@@ -57,6 +57,7 @@ class Integrator:
 
 
 def _rk4(change: Change, x: Any, _: Any) -> Any:
+    """Return the next states by the classical Runge-Kutta method."""
     k1 = change(x)
     k2 = change(x + 0.5 * k1)
     k3 = change(x + 0.5 * k2)
@@ -64,18 +65,19 @@ def _rk4(change: Change, x: Any, _: Any) -> Any:
 
 
 def _implicit_stages(matrix: ButcherMatrix, change: Change, x: Any, stages: Any) -> Any:
+    """Return x + Σⱼ Aᵢⱼ change(stageⱼ) for each stage i, which is what that stage must equal."""
     changes = [change(stage) for stage in np.split(stages, len(matrix))]
     return np.concatenate([sum((a * k for a, k in zip(row, changes, strict=True)), x) for row in matrix])
 
 
 def implicit_runge_kutta(label: str, matrix: ButcherMatrix, order: int) -> Integrator:
-    """A stiffly accurate method. Its steps cost several explicit ones, since each runs Newton's method."""
+    """Return a stiffly accurate method, which is one whose last stage is the end of the step."""
     return Integrator(
         label,
         partial(_implicit_stages, matrix),
         order=order,
         implicit_matrix=matrix,
-        work=8,
+        work=8,  # Each step runs Newton's method.
         n_points=len(matrix),
     )
 
@@ -91,6 +93,7 @@ INTEGRATORS = {
 
 
 def integrator_named(name: str) -> Integrator:
+    """Return the table's entry, or raise a `ModelError` that lists the choices."""
     if not isinstance(name, str) or name not in INTEGRATORS:
         raise ModelError(f"integrator must be one of {tuple(INTEGRATORS)}, not {name!r}")
     return INTEGRATORS[name]

@@ -17,6 +17,7 @@ from .planning import variant
 from .problem import ControlProblem
 from .user_functions import Named
 
+# An argument's usual size is its median over so many starts, each with random inputs.
 _SAMPLES = 32
 # A kink is rounded over this share of its argument's usual size.
 _ROUNDED_SHARE = 0.01
@@ -28,17 +29,19 @@ def rounded(problem: ControlProblem) -> ControlProblem:
     if problem.algebraic:
         return problem
     model, x, u, p = problem.symbols()
-    arguments = [Named(problem.states, x), Named(problem.inputs, u), Named(problem.ranges, p)]
+    arguments = [Named(problem.states, x), Named(problem.inputs, u)]
+    if problem.ranges:
+        arguments.append(Named(problem.ranges, p))
     variables, inputs, box = [*x, *u, *p], problem.scales.inputs, problem.start_box
     starts, scaled = problem.sample(_SAMPLES), np.random.default_rng(0).uniform(-1, 1, (_SAMPLES, len(u)))
     moves = np.clip(inputs.physical(scaled), inputs.lower, inputs.upper)
     rounding = _Rounding(variables, np.hstack([starts[:, : len(x)], moves, starts[:, box.signals]]))
-    cost = rounding.walk_expression(problem.stage_cost(*arguments[: 2 + bool(problem.ranges)]))
+    cost = rounding.walk_expression(problem.stage_cost(*arguments))
     if not rounding.count:
         return problem
 
     def stage_cost(*arguments: Named, _owner: Any = model) -> Any:
-        """The model must live as long as its variables are used."""
+        """Return the rounded cost. `_owner` keeps the model alive for as long as its variables are used."""
         values = (value for argument in arguments for value in argument)
         return replace_expressions(cost, dict(zip(map(id, variables), values, strict=True)))
 
@@ -46,6 +49,8 @@ def rounded(problem: ControlProblem) -> ControlProblem:
 
 
 class _Rounding(ExpressionReplacementVisitor):  # type: ignore[misc]
+    """Rebuilds an expression with √(a² + r²) in place of each |a|, for a small radius r."""
+
     def __init__(self, variables: list[Any], samples: Any) -> None:
         """Each row of `samples` has a usual value for each variable."""
         super().__init__()
@@ -58,6 +63,7 @@ class _Rounding(ExpressionReplacementVisitor):  # type: ignore[misc]
         if isinstance(node, AbsExpression):
             return self._size(node.arg(0))
         if isinstance(node, MinExpression | MaxExpression):
+            # max(a, b) is (a + b + |a − b|) / 2, and min(a, b) has the other sign.
             side = 1 if isinstance(node, MaxExpression) else -1
             return reduce(lambda a, b: (a + b + side * self._size(a - b)) / 2, node.args)
         return node

@@ -18,10 +18,12 @@ HORIZONS = 10
 # Ten of an MPC's short horizons may be over before the plant has got far.
 _FEWEST_SEARCHED_STEPS = 150
 
+# Steps are taken from so many random points.
 _SAMPLES = 128
-# The samples lie within these multiples of each state's scale, since a plant can look one-way near its
-# starts.
+# A plant can look one-way near its starts, so the points lie within these multiples of each state's scale.
 _RADII = (1.0, 1.0, 3.0, 10.0, 100.0)
+# Scaled inputs are drawn from this range and clipped, so that many samples have an input at a bound.
+_INPUT_REACH = 1.5
 # A state is moved by this share of its scale, to see what depends on it.
 _NUDGE = 0.05
 # A change below this share of a scale is rounding, or the tolerance of an implicit step.
@@ -38,6 +40,7 @@ _SHARE_OF_WAY = 0.75
 
 class _Lifetime(NamedTuple):
     is_batch: bool
+    #: As `free_states` gives them.
     free: Bools
     #: The length of a long run.
     horizons: int
@@ -91,26 +94,27 @@ def idle_states(problem: ControlProblem) -> Bools:
     rows = problem.stage(x, u, u, p).excesses + problem.end(x, u, p).excesses
     read = {id(variable) for _, row in rows for variable in identify_variables(row)}
     is_read = np.array([id(variable) in read for variable in x])
-    limited = (
-        np.isfinite([limits.lower, limits.upper]).any(axis=0)
-        | is_read[: len(free)]
-        | is_read[len(free) :].any()
-    )
-    return np.asarray(free & ~(free & limited).any())
+    # A limit on an algebraic unknown may depend on any state.
+    is_constrained = is_read[: len(free)] | is_read[len(free) :].any()
+    is_limited = is_constrained | np.isfinite([limits.lower, limits.upper]).any(axis=0)
+    return np.zeros_like(free) if (free & is_limited).any() else free.copy()
 
 
 @lru_cache(maxsize=8)
 def _lifetime(problem: ControlProblem) -> _Lifetime:
+    """Apply the rules that `is_batch` and `free_states` state."""
     with np.errstate(all="ignore"):
         near, far = _Steps(problem, _RADII[:1]), _Steps(problem, _RADII)
         has_target = np.array([name in problem.setpoint for name in problem.states])
         horizons_left = near.steps_to_bound / problem.horizon
         costed, curved = _cost_shape(problem)
 
+        # A state that acts on one which must rest has to rest too.
         free = ~costed & ~near.acts_on.diagonal() & ~has_target & (horizons_left > _FREE_HORIZONS)
         while (feeding := free & near.acts_on[:, ~free].any(axis=1)).any():
             free &= ~feeding
 
+        # These count the samples in which each state rises, and those in which it falls.
         rising, falling = ((sign * far.changes > _NEGLIGIBLE).sum(axis=0) for sign in (1, -1))
         one_way = np.minimum(rising, falling) < _STRAY_SHARE * np.maximum(rising, falling)
         advancing = np.maximum(rising, falling) > (1 - _STRAY_SHARE) * np.isfinite(far.changes).sum(axis=0)
@@ -130,9 +134,9 @@ def _cost_shape(problem: ControlProblem) -> tuple[Bools, Bools]:
     _model, x, u, p = problem.symbols()
     cost = problem.stage(x, u, u, p).cost
     read = {id(variable) for variable in identify_variables(cost)}
-    curved = []
-    states = x[: len(problem.states)]
+    states, curved = x[: len(problem.states)], []
     for state in states:
+        # Pyomo counts a fixed variable as a constant, so this gives the degree in one state.
         for variable in (*x, *u, *p):
             variable.fix(1.0)
         state.unfix()
@@ -146,6 +150,7 @@ class _Steps:
     """Steps from random points, and what they show when one state or the inputs are changed."""
 
     def __init__(self, problem: ControlProblem, radii: tuple[float, ...]) -> None:
+        """The points lie in turn within each of the `radii`, in the states' scales, of the usual start."""
         self._problem, box, generator = problem, problem.start_box, np.random.default_rng(0)
         states, inputs = problem.scales.states, problem.scales.inputs
         self._now = generator.uniform(box.lower, box.upper, (_SAMPLES, len(box.lower)))[:, : box.signals.stop]
@@ -153,8 +158,7 @@ class _Steps:
         self._now[:, : len(states)] = generator.uniform(
             np.maximum(states.center - reach, states.lower), np.minimum(states.center + reach, states.upper)
         )
-        # Stretched and clipped, so that many samples have an input at a bound.
-        scaled = generator.uniform(-1.5, 1.5, (_SAMPLES, len(inputs)))
+        scaled = generator.uniform(-_INPUT_REACH, _INPUT_REACH, (_SAMPLES, len(inputs)))
         self._u = np.clip(inputs.physical(scaled), inputs.lower, inputs.upper)
         #: Each sample's change in each state, in that state's scale.
         self.changes = self._step(self._now, self._u)

@@ -19,8 +19,10 @@ class HardLimits(FrozenFields):
     #: The hard bounds, which are infinite for a soft state.
     lower: Floats
     upper: Floats
+    #: What messages call each limit, and the size by which its excess is measured.
     names: tuple[str, ...]
     scales: Floats
+    #: How many of the limits, at the beginning, are bounds, and how many, at the end, are the terminal set.
     n_bounds: int
     n_terminal: int
 
@@ -28,12 +30,15 @@ class HardLimits(FrozenFields):
     def of(
         cls, states: Signals, soft: list[bool], path: list[str], terminal: list[str], scales: Floats
     ) -> HardLimits:
+        """List the bounds of the states that are not `soft`, and the named rows, which have these scales."""
         lower, upper = np.where(soft, -np.inf, states.lower), np.where(soft, np.inf, states.upper)
         below, above = np.flatnonzero(np.isfinite(lower)), np.flatnonzero(np.isfinite(upper))
         names = [f"the lower bound of {states.names[index]}" for index in below]
         names += [f"the upper bound of {states.names[index]}" for index in above]
         others = [f"the constraint {name}" for name in path]
-        others += [f"the terminal set{f' {name}' * (len(terminal) > 1)}" for name in terminal]
+        others += [
+            f"the terminal set {name}" if len(terminal) > 1 else "the terminal set" for name in terminal
+        ]
         scales = np.concatenate([states.scale[below], states.scale[above], scales])
         return cls(lower, upper, (*names, *others), scales, len(names), len(terminal))
 
@@ -43,7 +48,12 @@ class HardLimits(FrozenFields):
         return len(self.names) - self.n_terminal
 
     def excesses(self, least: Floats, greatest: Floats, others: Floats) -> Floats:
-        """Along the last axis, for states within a range, and the values of the constraints' functions."""
+        """Return the excess over each limit, along the last axis.
+
+        Args:
+            least, greatest: A range of the states. For a single point the two are the same.
+            others: The values of the functions of the constraints and the terminal set.
+        """
         below, above = np.isfinite(self.lower), np.isfinite(self.upper)
         parts = self.lower[below] - least[..., below], greatest[..., above] - self.upper[above], others
         return np.concatenate(parts, axis=-1)

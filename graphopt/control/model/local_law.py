@@ -11,12 +11,16 @@ from ..policy.frozen import FrozenFields
 
 @dataclass(frozen=True, eq=False)
 class LocalLaw(FrozenFields):
-    """In physical units. δ is the deviation of the states, and any previous inputs, from the steady state."""
+    """A linear law with a quadratic cost to go, in the plant's units.
 
-    #: The steady state for the nominal signals, and how it moves with each signal.
+    δ is the deviation of the states, and of any previous inputs, from the steady state.
+    """
+
+    #: The steady state and its inputs, for the nominal signals.
     state: Floats
     input: Floats
     signals: Floats
+    #: How the steady state moves with each signal.
     shift: Floats
     #: u = input + gain δ
     gain: Floats
@@ -34,6 +38,7 @@ class LocalLaw(FrozenFields):
     input_shift: Floats
 
     def deviation(self, state: Any, signals: Any) -> Any:
+        """Return δ for one point, which may hold expressions. Signals that move nothing stay out of it."""
         moved = np.flatnonzero(self.shift.any(axis=0))
         return state - self.state - self.shift[:, moved] @ (signals - self.signals)[moved]
 
@@ -55,7 +60,9 @@ class LocalLaw(FrozenFields):
         return ((deviations @ self.root.T) ** 2).sum(axis=-1) + deviations @ self.slope
 
     def distance(self, state: Any, signals: Any) -> Any:
+        """Return |root δ|² for one point. The terminal set holds it to `level`."""
         return ((self.root @ self.deviation(state, signals)) ** 2).sum()
 
     def cost(self, state: Any, signals: Any) -> Any:
+        """Return the cost to go from one point."""
         return self.distance(state, signals) + self.slope @ self.deviation(state, signals)

@@ -11,12 +11,13 @@ SIGNAL_KINDS = "references", "disturbances", "parameters", "noise"
 
 
 def signal_names(declarations: Mapping[str, Any]) -> list[str]:
+    """Return the names of the signals among a problem's arguments, in the order of p."""
     return [name for kind in SIGNAL_KINDS for name in declarations.get(kind, ())]
 
 
 @dataclass(frozen=True)
 class NamedFormulas:
-    """From (x, u, p) to expressions by name. Unlike a closure, it can be pickled."""
+    """A function from (x, u, p) to expressions by name. Unlike a closure, it can be pickled."""
 
     formulas: Formulas
     #: The names of the formulas' variables: those in x, those in u, and those in p.

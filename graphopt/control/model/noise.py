@@ -23,7 +23,7 @@ class NoisyStartBox(StartBox):
     noise: Floats
 
     def schedule(self, starts: Floats, steps: int, given: Mapping[str, ArrayLike] | None = None) -> Floats:
-        """The signals as (steps, starts, signals). Noise that is not given is drawn at random.
+        """Return the signals as (steps, starts, signals). Noise that is not given is drawn at random.
 
         It is uniform about its mean, as widely as its range allows. A mean at an end of the range is held.
         """

@@ -1,10 +1,18 @@
-"""The best sequence of inputs from each of many starts, with no network in the way."""
+"""The best sequence of inputs from each of many starts, with no network in the way.
+
+A *plan* solves the NLP of one start, in its scaled inputs v and states x, and its largest scaled excess e:
+
+    min cost(x, v) + price × e    s.t.  the model's equations,  each limit's excess ≤ e − margin,  e ≥ 0
+
+So a plan exists even where the limits cannot be kept.
+"""
 
 import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +31,12 @@ from .user_functions import objects
 # The price of the largest scaled excess, beside a cost of about 1. Being linear and high, it leaves the
 # limits exact wherever they can be kept.
 _PRICE = 1e3
-_MOST_AT_ONCE, _RETRIES = 512, 16
+# If only the limits matter, the scaled inputs are charged this little, which makes the optimum unique.
+_INPUT_CHARGE = 1e-3
+# Rough plans are solved in batches of at most so many, since one failure spoils its whole batch.
+_MOST_AT_ONCE = 512
+# By default, `solve` gives up after so many failed solves.
+_RETRIES = 16
 _EXACT_SOLVE: dict[str, Any] = {"tol": 1e-9, "max_iter": 300}
 _ROUGH_SOLVE: dict[str, Any] = {"tol": 1e-6, "max_iter": 100}
 # Where the cost is flat, the solver wanders near the optimum. So a rough plan may miss the model's equations
@@ -37,23 +50,28 @@ _STEADIED_DEFECT = 0.1
 
 
 class OpenLoopPlans(NamedTuple):
+    """Plans, or guesses at them. Each member has an entry for each start."""
+
     #: (starts, steps, inputs) and (starts, steps, states), both scaled.
     inputs: Floats
     states: Floats
     #: The largest excess of each plan, in its limit's scale.
     excesses: Floats
+    #: Whether the solver converged. If not, the other members hold only a guess.
     solved: Bools
     #: How fast each plan's cost would rise if all its limits were drawn in, in their scales.
     prices: Floats
 
     @classmethod
     def unsolved(cls, problem: ControlProblem, count: int) -> OpenLoopPlans:
+        """Return so many plans of zeros, marked as not solved."""
         inputs, states = (
             np.zeros((count, problem.horizon, len(names))) for names in (problem.inputs, problem.states)
         )
         return cls(inputs, states, np.full(count, np.inf), np.zeros(count, bool), np.zeros(count))
 
     def take(self, rows: Any) -> OpenLoopPlans:
+        """Return the plans at these rows."""
         return OpenLoopPlans(*(part[rows] for part in self))
 
 
@@ -65,6 +83,8 @@ def guess_at(problem: ControlProblem, states: Floats) -> dict[str, Floats]:
 
 
 class OpenLoop:
+    """Finds plans for one problem, each from its own guess."""
+
     def __init__(
         self,
         problem: ControlProblem,
@@ -78,9 +98,12 @@ class OpenLoop:
         steadied: bool = False,
         deadline: float = math.inf,
     ) -> None:
-        """With `foresight`, signals follow their profiles. Unless `costed`, only the limits matter.
+        """Build the model of one plan over the problem's horizon.
 
         Args:
+            foresight: Whether signals follow their profiles. Otherwise they keep their values in the start.
+            seed: Of the random guesses.
+            costed: Whether the problem's cost counts. Otherwise only the limits matter.
             margin: By how much of its scale each limit is drawn in. The plans' excesses count from there.
             overshoot: By how much of its scale a state may pass its bounds, in any iterate. A small value
                 keeps the solver from poles and roots beyond them, but fails where a bound cannot nearly be
@@ -94,65 +117,96 @@ class OpenLoop:
         self._problem, self._generator = problem, np.random.default_rng(seed)
         #: Kept for the next batch of the same size, which then compiles nothing.
         self._graph: ModelGraph | None = None
-        inputs, states, limits = problem.ports.inputs, problem.ports.states, problem.limits
         self._horizon = Horizon(problem, problem.horizon, foresight and bool(problem.profiles))
-        m, scale = self._horizon.model, inputs.unit
-        self._bounds = (np.array([inputs.lower, inputs.upper]) - inputs.center) / scale
-        sides = self._bounds.T.tolist()
+        self._add_steps()
+        if overshoot < math.inf:
+            self._confine_states(overshoot)
+        constraint_rows, lower_rows, upper_rows = self._add_limits(margin)
+        self._state_limits = lower_rows + upper_rows
+        m = self._horizon.model
+        #: Lists of variables or constraints that each go through the steps in order.
+        self._sequences = [
+            list(part.values()) for part in (m.v, m.x, m.stages, m.roots, m.dynamics, m.rate_limits)
+        ]
+        self._sequences += [constraint_rows, lower_rows, upper_rows]
+        self._add_objective(costed, steadied)
+
+    def _add_steps(self) -> None:
+        """Add the scaled inputs `v`, with their bounds and rate limits, and the steps that they drive."""
+        problem, m = self._problem, self._horizon.model
+        inputs = problem.ports.inputs
+        sides = self._input_bounds.T.tolist()
         m.v = pyo.Var(range(problem.horizon), range(len(inputs)), bounds=lambda _, k, i: tuple(sides[i]))
-        m.excess, m.limits = pyo.Var(bounds=(0, None), initialize=0.0), pyo.ConstraintList()
+        m.excess, m.rate_limits = pyo.Var(bounds=(0, None), initialize=0.0), pyo.ConstraintList()
 
         def choose(step: int, _: Any, previous: Any) -> Any:
-            u = inputs.center + scale * objects(m.v[step, index] for index in range(len(inputs)))
+            u = inputs.center + inputs.unit * objects(m.v[step, index] for index in range(len(inputs)))
             for index, rate in enumerate(problem.ports.rate_limits.tolist()):
                 if rate < np.inf:
-                    m.limits.add((-1, (u[index] - previous[index]) / rate, 1))
+                    m.rate_limits.add((-1, (u[index] - previous[index]) / rate, 1))
             return u
 
         self._horizon.unroll(choose)
+
+    @property
+    def _input_bounds(self) -> Floats:
+        """The scaled lower bounds of the inputs, and their upper ones."""
+        inputs = self._problem.ports.inputs
+        return np.asarray((np.array([inputs.lower, inputs.upper]) - inputs.center) / inputs.unit)
+
+    @property
+    def _state_bounds(self) -> list[list[float]]:
+        """The scaled hard bounds of each state, as [lower, upper]."""
+        limits = self._problem.limits
+        return list(self._problem.ports.states.scaled(np.array([limits.lower, limits.upper])).T.tolist())
+
+    def _confine_states(self, overshoot: float) -> None:
+        m, bounds = self._horizon.model, self._state_bounds
+        for variable, (lower, upper) in zip([*m.x.values(), *m.stages.values()], cycle(bounds)):
+            variable.bounds = lower - overshoot, upper + overshoot
+
+    def _add_limits(self, margin: float) -> list[list[Any]]:
+        """Add and return the rows of the constraints, those of the lower bounds, and those of the upper."""
+        m, bounds = self._horizon.model, self._state_bounds
         groups = [list(self._horizon.excesses)]
-        for sign, bounds in (-1, limits.lower), (1, limits.upper):
-            scaled = states.scaled(bounds).tolist()
-            groups.append([sign * (x - scaled[i]) for (_, i), x in m.x.items() if np.isfinite(scaled[i])])
-        if overshoot < math.inf:
-            lower, upper = states.scaled(np.array([limits.lower, limits.upper])).tolist()
-            for place, variable in enumerate([*m.x.values(), *m.stages.values()]):
-                variable.bounds = (
-                    lower[place % len(states)] - overshoot,
-                    upper[place % len(states)] + overshoot,
-                )
+        for side, sign in enumerate((-1, 1)):
+            pairs = ((x, bounds[index][side]) for (_, index), x in m.x.items())
+            groups.append([sign * (x - bound) for x, bound in pairs if math.isfinite(bound)])
         m.margins = pyo.ConstraintList()
-        margins = [[m.margins.add(row - m.excess <= -margin) for row in rows] for rows in groups]
-        #: Lists of variables or constraints that each go through the steps in order.
-        self._sequences = [
-            list(part.values()) for part in (m.v, m.x, m.stages, m.roots, m.dynamics, m.limits)
-        ]
-        self._sequences += margins
-        self._state_limits = margins[1] + margins[2]
-        cost = self._horizon.cost / problem.scales.cost if costed else 1e-3 * sum(v**2 for v in m.v.values())
+        return [[m.margins.add(row - m.excess <= -margin) for row in rows] for rows in groups]
+
+    def _add_objective(self, costed: bool, steadied: bool) -> None:
+        problem, m = self._problem, self._horizon.model
+        if costed:
+            cost = self._horizon.cost / problem.scales.cost
+        else:
+            cost = _INPUT_CHARGE * sum(v**2 for v in m.v.values())
         if steadied:
             moves = np.diff(objects(m.v.values()).reshape(problem.horizon, -1), axis=0)
             cost += _STEADYING * sum(moves.ravel() ** 2)
         m.cost = pyo.Objective(expr=cost + (_STEADIED_PRICE if steadied else _PRICE) * m.excess)
 
     def guess(self, starts: Floats, spread: float = 0.1) -> OpenLoopPlans:
-        """Constant states, and constant inputs a little off their middle, which may be a stationary point."""
+        """Return guesses with constant states and inputs.
+
+        The inputs are up to `spread` of their scales off their middle, which may be a stationary point.
+        """
         problem, count = self._problem, len(starts)
         inputs, states = problem.ports.inputs, problem.ports.states
-        middle = inputs.middle
-        v = np.clip(middle + spread * self._generator.uniform(-1, 1, (count, len(inputs))), *self._bounds)
+        offsets = spread * self._generator.uniform(-1, 1, (count, len(inputs)))
+        v = np.clip(inputs.middle + offsets, *self._input_bounds)
         plans = OpenLoopPlans.unsolved(problem, count)
         plans.inputs[:], plans.states[:] = v[:, None], states.scaled(starts[:, None, : len(states)])
         return plans
 
     def solve(self, starts: Floats, guess: OpenLoopPlans, retries: int = _RETRIES) -> OpenLoopPlans:
-        """Locally optimal plans. Where a limit cannot be kept, they break it as little as they can.
+        """Return locally optimal plans. Where a limit cannot be kept, they break it as little as they can.
 
         Rough plans are found in batches. A failed batch is halved, and a single start gets a new guess.
         """
         plans = guess.take(np.arange(len(starts)))
         plans.solved[:] = False
-        n_batches = -(-len(starts) // _MOST_AT_ONCE) if self._rough else len(starts)
+        n_batches = math.ceil(len(starts) / _MOST_AT_ONCE) if self._rough else len(starts)
         batches = np.array_split(np.arange(len(starts)), n_batches)
         solve = self._solve_together if self._rough else self._solve_alone
         while batches and retries >= 0 and time.perf_counter() < self._deadline:
@@ -167,15 +221,16 @@ class OpenLoop:
         return plans
 
     def bind(self, outputs: Callable[[Any], list[Any]], strict: bool = False) -> BoundGraph:
-        """The problem for one start, with some `outputs` of its model. A warm start is one step later.
+        """Bind the problem for one start, with some `outputs` of its model. A warm start is one step later.
 
         A `strict` one allows no excess, and holds the states by bounds. It is much smaller, but may be
         infeasible.
         """
-        m, steps, limits = self._horizon.model, self._problem.horizon, self._problem.limits
+        m, steps = self._horizon.model, self._problem.horizon
+        # Binding copies the model, so these edits are undone at once.
         with ExitStack() as edits:
             if strict:
-                sides = self._problem.ports.states.scaled(np.array([limits.lower, limits.upper])).T.tolist()
+                sides = self._state_bounds
                 m.excess.fix(0.0)
                 edits.callback(m.excess.unfix)
                 for (_, index), variable in m.x.items():
@@ -210,6 +265,7 @@ class OpenLoop:
         return self.bind(lambda m: [m.v, m.x, m.excess, m.margins])
 
     def _solve_alone(self, starts: Floats, guess: OpenLoopPlans) -> OpenLoopPlans:
+        """Solve exactly for a single start, by the bound graph."""
         self.pose(self._bound, starts[0], guess)
         is_solved = self._bound.solve(warm_start=False) in (Status.OPTIMAL, Status.ACCEPTABLE)
         ends = np.cumsum([guess.inputs.size, guess.states.size, 1])
@@ -223,6 +279,7 @@ class OpenLoop:
         )
 
     def _solve_together(self, starts: Floats, guess: OpenLoopPlans) -> OpenLoopPlans:
+        """Solve roughly for all the starts, as the scenarios of one graph."""
         data = self._horizon.data(starts) | {"v": guess.inputs} | guess_at(self._problem, guess.states)
         if self._graph is None or self._graph.num_nodes != len(starts):
             self._graph = ModelGraph()

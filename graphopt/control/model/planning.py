@@ -18,9 +18,9 @@ from .open_loop import OpenLoop, OpenLoopPlans
 from .plant import plant_of
 from .problem import ControlProblem
 
-# The first plan has at most so many steps.
+# The first plan, which begins from a constant guess, has at most so many steps.
 _FIRST_STEPS = 12
-# A solve that fails is repeated on fewer starts, so often.
+# A solve that fails is repeated on fewer starts, at most so many times.
 _RETRIES = 2
 # States first stay within this share of their scales from their bounds, which often mark the model's domain.
 _OVERSHOOT = 0.02
@@ -37,6 +37,7 @@ def plan_work(problem: ControlProblem, steps: int) -> float:
 def variant(problem: ControlProblem, **changes: Any) -> ControlProblem:
     """Return a changed problem in the same scales, since plans and networks are stated in those."""
     changed = replace(problem, **changes)
+    # These are cached properties, which the copy would otherwise find anew.
     vars(changed).update(scales=problem.scales, ports=problem.ports)
     return changed
 
@@ -54,7 +55,7 @@ def with_horizon(problem: ControlProblem, steps: int) -> ControlProblem:
 
 @dataclass(frozen=True, eq=False)
 class Planner:
-    """Its plans know the signals in advance. The other fields are as for `OpenLoop`."""
+    """Finds rough plans that know the signals in advance. Its fields are arguments of `OpenLoop`."""
 
     problem: ControlProblem
     costed: bool = True
@@ -89,12 +90,22 @@ class Planner:
     def leader(self, starts: Floats, steps: int) -> tuple[Floats, OpenLoopPlans]:
         """Return the mean of the starts as one row, with its plan."""
         start = starts.mean(axis=0, keepdims=True)
+        # A mean of the profiles' numbers would name none.
         start[:, self.problem.start_box.signals.stop :] = 0
         return start, self._lengthened(start, steps, None)
 
     def _lengthened(self, starts: Floats, steps: int, plans: OpenLoopPlans | None) -> OpenLoopPlans:
-        # A mere guess is solved at its own length first.
-        reach = _FIRST_STEPS if plans is None else plans.inputs.shape[1] * (2 if plans.solved.any() else 1)
+        """Return plans of so many steps, by way of ones that are half as long.
+
+        It tries with the states confined near their bounds, then steadied too, and last with them free.
+        """
+        if plans is None:
+            reach = _FIRST_STEPS
+        elif plans.solved.any():
+            reach = 2 * plans.inputs.shape[1]
+        else:
+            # A mere guess is solved at its own length first.
+            reach = plans.inputs.shape[1]
         if steps > reach:
             plans = self._lengthened(starts, math.ceil(steps / 2), plans)
         problem = with_horizon(self.problem, steps)
@@ -102,13 +113,16 @@ class Planner:
             return OpenLoopPlans.unsolved(problem, len(starts))
 
         def open_loop(overshoot: float, steadied: bool = False) -> OpenLoop:
-            options: dict[str, Any] = {
-                "margin": self.margin,
-                "deadline": self.deadline,
-                "overshoot": overshoot,
-                "steadied": steadied,
-            }
-            return OpenLoop(problem, foresight=True, costed=self.costed, rough=True, **options)
+            return OpenLoop(
+                problem,
+                foresight=True,
+                costed=self.costed,
+                margin=self.margin,
+                overshoot=overshoot,
+                rough=True,
+                steadied=steadied,
+                deadline=self.deadline,
+            )
 
         confined = open_loop(_OVERSHOOT)
         if plans is None:

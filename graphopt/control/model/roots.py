@@ -46,11 +46,13 @@ class Roots:
         roots, points = self._search(points)
         middle = np.median(roots, axis=1)[:, None]
         spread = np.maximum(np.abs(roots - middle).max(axis=1), _LEAST_SPREAD * np.abs(roots).max(axis=1))
+        #: An unknown is `center + scale * scaled`. The center is the most typical solution that was found.
         self.scale: Floats = np.where(spread > 0, spread, 1.0)
         usual = np.abs((roots - middle) / self.scale[:, None]).sum(axis=0).argmin()
         self.center: Floats = roots[:, usual]
         #: Other guesses, for where the center leads to no solution within the bounds. Each is a row.
         self.spare_guesses: Floats = np.array([roots.min(axis=1), roots.max(axis=1)])
+        # Column i nudges unknown i, and the last column nudges none.
         nudged = self.center[:, None] + _NUDGE * self.scale[:, None] * np.eye(n, n + 1)
         values = self._model.values(np.vstack([nudged, np.repeat(points[:, [usual]], n + 1, 1)]))[:n]
         #: The slope of each residual in each unknown, at the center.
@@ -90,6 +92,7 @@ class Roots:
         sizes = _SIZES[np.argsort(np.abs(np.log(_SIZES)), kind="stable")]
         steps = np.outer(sizes, [1, -1]).reshape(-1, 1) * np.ones(len(base))
         steps = np.vstack([steps, np.random.default_rng(0).permuted(steps, axis=0)])
+        # A step that would leave the bounds is taken the other way.
         guesses = np.where((base + steps > lower) & (base + steps < upper), base + steps, base - steps)
         guesses = np.clip(guesses, lower, upper)
         found = self.solve(np.repeat(points, len(guesses), 1), np.tile(guesses.T, _POINTS))

@@ -14,6 +14,8 @@ _SAMPLES = 256
 
 
 class Sensors:
+    """The measurements as a function of numbers."""
+
     def __init__(self, model: pyo.ConcreteModel, measured: dict[str, object]) -> None:
         """The model's variables begin with the states and end with the signals."""
         self.names = tuple(measured)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,15 +24,40 @@ def simulate(
     steps: int | None = None,
     signals: Mapping[str, ArrayLike] | None = None,
 ) -> Trajectories:
-    """Run a controller, or any function that is called like one, from the test starts or from given ones.
+    """Run a controller in closed loop with the problem's own discrete model.
 
-    Inputs saturate at their bounds and rate limits. If the problem has `measurements`, a function gets those
-    in place of the states, unless it has a true attribute `reads_states`, as an `NMPC` does.
-    Noise is uniform within its range, and each start has its own sequence, the same at every call.
+    Inputs saturate at their bounds and rate limits. Noise is uniform within its range, and each start has its
+    own sequence, which is the same at every call.
 
     Args:
+        controller: A `Controller`, or any function that is called like one on a batch of states. If the
+            problem has `measurements`, a function gets those in place of the states, unless it has a true
+            attribute `reads_states`, as an `NMPC` does.
+        starts: A row for each run, with the columns `problem.start_box.names` or with the states alone. The
+            other columns then take their nominal values. By default, `problem.test_starts()`.
+        steps: The length of each run. By default, the horizon.
         signals: For references, disturbances, parameters or noise, a number, a value for each step, or a row
             of those for each start. Step k uses value k, and the last value is held.
+
+    Returns:
+        The states, inputs, costs and excesses over the limits of all the runs. A run in which the model
+        becomes undefined raises no error, but has an infinite cost and violation.
+
+    Raises:
+        ModelError: If the starts, the signals or the controller do not fit the problem.
+
+    Example:
+        >>> problem = ControlProblem(
+        ...     states={"x": (-2, 2)},
+        ...     inputs={"u": (-0.5, 0.5)},
+        ...     dynamics=lambda x, u: {"x": x.x + u.u},
+        ...     stage_cost=lambda x, u: x.x**2,
+        ...     integrator="discrete",
+        ...     horizon=3,
+        ... )
+        >>> run = simulate(problem, lambda x: -x, starts=[[1.25]])
+        >>> run.states.ravel().tolist(), run.cost, run.violation
+        ([1.25, 0.75, 0.25, 0.0], 0.625, 0.0)
     """
     if steps is not None and not (isinstance(steps, Integral) and steps >= 1):
         raise ModelError(f"steps must be a whole number, at least 1, not {steps!r}")
@@ -56,8 +82,24 @@ def law_of(problem: ControlProblem, controller: Callable[..., ArrayLike]) -> Sen
         else:
             x, extras = ports.split(observed.copy())
             result = in_order(controller(x, **extras), "The controller's result", ports.inputs.names)
-            u, memory = np.reshape(result, (len(x), -1)), observed[:, :0]
+            u, memory = _rows_of_inputs(result, len(x), ports.inputs.names), observed[:, :0]
         return ports.saturated(u, observed), memory
 
     law = SensedLaw(step)
     return law.__call__ if reads_states else law
+
+
+def _rows_of_inputs(result: Any, count: int, names: tuple[str, ...]) -> Floats:
+    """Return what a user's function gave as (starts, inputs). An axis of length 1 may be left out."""
+    wanted = count, len(names)
+    try:
+        u = np.asarray(result, float)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"The controller's result is not an array of numbers: {error}") from None
+    if result is None or u.squeeze().shape != tuple(size for size in wanted if size != 1):
+        found = "None" if result is None else f"the shape {u.shape}"
+        raise ModelError(
+            f"The controller must return the inputs {', '.join(names)} for each row of states that it is "
+            f"given, which is the shape {wanted}, and it returned {found}"
+        )
+    return u.reshape(wanted)

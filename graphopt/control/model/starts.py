@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -21,16 +22,25 @@ from ...solvers.arrays import Floats, Ints
 from ..policy.frozen import FrozenFields
 from .labels import Labels
 
+#: More starts than this are refused before they fill the memory.
 MOST_STARTS = 1_000_000
-_USUAL_STARTS, _LARGEST_DEFAULT_GRID, _SAMPLED_STARTS = 81, 243, 128
+# A default grid has at least as many starts as three points give in four dimensions, as on the paper's tank.
+_USUAL_STARTS = 81
+# Three points in five dimensions. A grid grows too fast beyond that, so a sample takes its place.
+_LARGEST_DEFAULT_GRID = 243
+_SAMPLED_STARTS = 128  # a power of two, for which Sobol points are balanced
 
 
 @dataclass(frozen=True, eq=False)
 class StartBox(FrozenFields):
+    """The range of each column of a start, and the profiles that its signals may follow."""
+
+    #: For each column of a start: its name, its range, and the value that stands in if none is given.
     names: tuple[str, ...]
     lower: Floats
     upper: Floats
     nominal: Floats
+    #: The states are the first so many columns.
     n_states: int
     #: The columns of the signals.
     signals: slice
@@ -46,14 +56,19 @@ class StartBox(FrozenFields):
         return np.flatnonzero((self.lower < self.upper)[: self.signals.stop])
 
     def at(self, unit: Floats) -> Floats:
-        """The starts for points of the unit cube."""
+        """Return the starts for rows of points in the unit cube."""
         starts: Floats = np.clip((1 - unit) * self.lower + unit * self.upper, self.lower, self.upper)
         if (count := len(self.profiles)) > 1:
             starts[:, -1] = np.minimum(np.floor(unit[:, -1] * count), count - 1)
         return starts
 
     def grid(self, points: int) -> Floats:
-        if points < 2 or points ** len(self.free) * len(self.profiles) > MOST_STARTS:
+        """Return all combinations of so many evenly spaced values in each free column, and a profile."""
+        if (
+            not isinstance(points, Integral)
+            or points < 2
+            or int(points) ** len(self.free) * len(self.profiles) > MOST_STARTS
+        ):
             raise ModelError(
                 f"A grid needs at least 2 points a state and at most {MOST_STARTS:,} in all, "
                 f"so it cannot have {points} a state"
@@ -64,20 +79,27 @@ class StartBox(FrozenFields):
         return np.array(list(itertools.product(*axes)))
 
     def sample(self, count: int, seed: int) -> Floats:
-        if not 1 <= count <= MOST_STARTS:
+        """Return the first so many points of a scrambled Sobol sequence over the box."""
+        if not isinstance(count, Integral) or not 1 <= count <= MOST_STARTS:
             raise ModelError(f"A sample needs 1 to {MOST_STARTS:,} starts, not {count}")
         sequence = qmc.Sobol(len(self.names), seed=seed)
         return self.at(sequence.random_base2(math.ceil(math.log2(count)))[:count])
 
     def default(self, few: bool, finer: bool) -> Floats:
-        dimension, copies = max(1, len(self.free)), len(self.profiles)
-        points = max(3, math.ceil((_USUAL_STARTS / copies) ** (1 / dimension) - 1e-9))
-        if points**dimension * copies <= _LARGEST_DEFAULT_GRID:
-            return self.grid(points + finer)
-        return self.sample(max(_SAMPLED_STARTS >> few, 2 * copies) << finer, int(finer))
+        """Return the starts for training, or the `finer` ones for testing. `few` halves a sample."""
+        dimension, n_profiles = max(1, len(self.free)), len(self.profiles)
+        # The small subtraction keeps an exact root from being rounded up.
+        points = max(3, math.ceil((_USUAL_STARTS / n_profiles) ** (1 / dimension) - 1e-9))
+        if points**dimension * n_profiles <= _LARGEST_DEFAULT_GRID:
+            return self.grid(points + 1 if finer else points)
+        count = max(_SAMPLED_STARTS // 2 if few else _SAMPLED_STARTS, 2 * n_profiles)
+        return self.sample(2 * count, seed=1) if finer else self.sample(count, seed=0)
 
     def check(self, starts: ArrayLike, spread: bool = False) -> Floats:
-        """Whole starts. Rows of states alone get the nominal rest, or one that is spread over its ranges."""
+        """Return a user's starts as whole rows, or raise `ModelError`.
+
+        Rows of states alone get the nominal values in their other columns, or with `spread` a sample.
+        """
         if has_labels(starts):
             given = Labelled.by_column(starts, "starts", self.names)
             is_whole = given.values.shape[-1] > self.n_states
@@ -93,7 +115,8 @@ class StartBox(FrozenFields):
                 f"starts needs 1 to {MOST_STARTS:,} rows and a column for each of {columns}, "
                 f"and has the shape {array.shape}"
             )
-        for row, _ in np.argwhere(~np.isfinite(array))[:1]:
+        if not (is_finite := np.isfinite(array).all(axis=1)).all():
+            row = int(is_finite.argmin())
             raise ModelError(f"Start {row} is not finite: {array[row].tolist()}")
         if array.shape[1] < len(self.names):
             whole = self.sample(len(array), 0) if spread else np.tile(self.nominal, (len(array), 1))
@@ -104,7 +127,10 @@ class StartBox(FrozenFields):
         return array
 
     def schedule(self, starts: Floats, steps: int, given: Mapping[str, ArrayLike] | None = None) -> Floats:
-        """The signals as (steps, starts, signals). A series that ends holds its last value."""
+        """Return the signals as (steps, starts, signals). A series that ends holds its last value.
+
+        A signal follows its series in `given`, or else its profile, or else keeps its value in the start.
+        """
         constant = starts[:, self.signals]
         if not len(self.profiled) and not given:
             return np.broadcast_to(constant, (steps, *constant.shape))
@@ -122,6 +148,7 @@ class StartBox(FrozenFields):
         return values
 
     def profile_of(self, starts: Floats) -> Ints:
+        """Return the number of each start's profile."""
         return starts[:, -1].astype(int) if len(self.profiles) > 1 else np.zeros(len(starts), int)
 
     def describe(self, start: Floats) -> str:
@@ -135,7 +162,7 @@ class StartBox(FrozenFields):
 
 
 def read_series(series: ArrayLike, what: str) -> Floats:
-    """As (series, steps)."""
+    """Return a number, a series or several of them as (series, steps). An error calls them `what`."""
     try:
         rows = np.atleast_2d(np.array(series, float))
     except (TypeError, ValueError) as error:
@@ -146,4 +173,5 @@ def read_series(series: ArrayLike, what: str) -> Floats:
 
 
 def _held(rows: Floats, steps: int) -> Floats:
+    """Cut each row to so many steps, or extend it by its last value. The steps become the first axis."""
     return rows[:, np.minimum(np.arange(steps), rows.shape[1] - 1)].swapaxes(0, 1)

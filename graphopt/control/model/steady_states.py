@@ -17,10 +17,13 @@ from .stepper import with_roots
 from .tracking import error_scales, tracking_errors
 from .user_functions import objects
 
-# Beside a cost of about 1: on the states' drift, on the way to a set point, and on the way from the guess.
-_DRIFT, _SETPOINT, _GUESS = 1e10, 1e4, 1e-6
-# On the errors that `track` removes, which go before a set point.
-_TRACK = 1e7
+# One NLP weighs all the aims, beside a scaled cost of about 1. Each weight far outweighs the next, so the
+# aims are met in this order: rest, the errors that `track` removes, the set point, the cost, the guess.
+_DRIFT_WEIGHT = 1e10
+_TRACK_WEIGHT = 1e7
+_SETPOINT_WEIGHT = 1e4
+_GUESS_WEIGHT = 1e-6
+# A point is steady if no state would drift by more than this share of its scale in a horizon.
 _STEADY = 1e-5
 # Two steady states whose costs differ by less than this share of the cost's scale are equally good.
 _CHEAPER = 1e-6
@@ -34,7 +37,7 @@ class SteadyStates(NamedTuple):
 
 
 def cheapest_steady_states(problem: ControlProblem, x: Floats, u: Floats, signals: Floats) -> SteadyStates:
-    """`steady_states`, from this guess or from the point of least cost, whichever ends cheaper.
+    """Return `steady_states` from this guess or from the point of least cost, whichever ends cheaper.
 
     A pendulum that hangs is at rest, and a local solve from there does not find the upright state.
     """
@@ -48,36 +51,37 @@ def cheapest_steady_states(problem: ControlProblem, x: Floats, u: Floats, signal
         with np.errstate(all="ignore"):
             return float(np.nan_to_num(plant_of(problem).step(now, steady.inputs[:1]).cost[0], nan=np.inf))
 
-    costs = list(map(first_cost, found))
-    return found[-1] if costs[-1] < costs[0] - _CHEAPER * problem.scales.cost / problem.horizon else found[0]
+    least_gain = _CHEAPER * problem.scales.cost / problem.horizon
+    return found[-1] if first_cost(found[-1]) < first_cost(found[0]) - least_gain else found[0]
 
 
 def steady_states(problem: ControlProblem, x: Floats, u: Floats, signals: Floats) -> SteadyStates:
-    """For each row of signals, the steady state nearest the set point, or else that of least cost.
+    """Return for each row of signals the steady state nearest the set point, or else that of least cost.
 
-    It meets `track` as far as the limits allow.
-    Of several equally good ones, it is the one nearest the guess (x, u). Free states keep moving in it.
+    It meets `track` as far as the limits allow. Of several equally good ones, it is the one nearest the
+    guess (x, u). Free states keep moving in it.
     """
     return _solved(problem, x, u, signals, ~free_states(problem))
 
 
 def _solved(problem: ControlProblem, x: Floats, u: Floats, signals: Floats, resting: Bools) -> SteadyStates:
+    """Solve that NLP for all the rows at once. Only the `resting` states are charged for their drift."""
     states, inputs, limits = problem.ports.states, problem.ports.inputs, problem.limits
     scale = np.append(states.scale, inputs.unit)
     center = np.append(states.center, inputs.center)
     sides = (np.hstack([[limits.lower, limits.upper], [inputs.lower, inputs.upper]]) - center) / scale
     m, bounds = pyo.ConcreteModel(), sides.T.tolist()
-    m.z, m.drift = (
-        pyo.Var(range(len(scale)), bounds=lambda _, i: tuple(bounds[i])),
-        pyo.Var(range(len(states))),
-    )
-    m.guess, m.p = (pyo.Param(range(n), mutable=True, initialize=0.0) for n in (len(scale), signals.shape[1]))
+    # z holds the scaled states, and then the scaled inputs.
+    m.z = pyo.Var(range(len(scale)), bounds=lambda _, i: tuple(bounds[i]))
+    m.drift = pyo.Var(range(len(states)))
+    m.guess = pyo.Param(range(len(scale)), mutable=True, initialize=0.0)
+    m.p = pyo.Param(range(signals.shape[1]), mutable=True, initialize=0.0)
     z, drift, guess, p = (objects(item.values()) for item in (m.z, m.drift, m.guess, m.p))
-    level, held = np.split(center + scale * z, [len(states)])
+    steady_x, steady_u = np.split(center + scale * z, [len(states)])
     m.roots, m.rows = pyo.VarList(), pyo.ConstraintList()
-    completed = with_roots(problem, m.roots, m.rows, level, held, p)
-    rates, stage = problem.rates(completed, held, p), problem.stage(completed, held, held, p)
-    changes = rates * problem.dt if integrator_named(problem.integrator).continuous else rates - level
+    completed = with_roots(problem, m.roots, m.rows, steady_x, steady_u, p)
+    rates, stage = problem.rates(completed, steady_u, p), problem.stage(completed, steady_u, steady_u, p)
+    changes = rates * problem.dt if integrator_named(problem.integrator).continuous else rates - steady_x
     # As a penalty, the drift also serves states that never move, and plants that never rest.
     for variable, change in zip(drift, changes * (resting * problem.horizon / states.scale), strict=True):
         m.rows.add(variable == change)
@@ -85,16 +89,16 @@ def _solved(problem: ControlProblem, x: Floats, u: Floats, signals: Floats, rest
         m.rows.add(excess / size <= 0)
     misses = [
         (value - problem.setpoint[name]) / size
-        for name, value, size in zip(states.names, level, states.scale.tolist(), strict=True)
+        for name, value, size in zip(states.names, steady_x, states.scale.tolist(), strict=True)
         if name in problem.setpoint
     ]
-    errors = tracking_errors(problem, list(problem.measured(level, p).values()), p)
+    errors = tracking_errors(problem, list(problem.measured(steady_x, p).values()), p)
     m.cost = pyo.Objective(
         expr=stage.cost * (problem.horizon / problem.scales.cost)
-        + _DRIFT * sum(drift**2)
-        + _SETPOINT * sum(miss**2 for miss in misses)
-        + _TRACK * sum((errors / error_scales(problem)) ** 2)
-        + _GUESS * sum((z - guess) ** 2)
+        + _DRIFT_WEIGHT * sum(drift**2)
+        + _SETPOINT_WEIGHT * sum(miss**2 for miss in misses)
+        + _TRACK_WEIGHT * sum((errors / error_scales(problem)) ** 2)
+        + _GUESS_WEIGHT * sum((z - guess) ** 2)
     )
     first = np.clip((np.hstack([x, u]) - center) / scale, *sides)
     graph = ModelGraph()

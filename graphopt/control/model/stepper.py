@@ -37,10 +37,11 @@ class Stepper:
         reached = completed(following)
 
         def change(at: Any) -> Any:
-            if at is not x and at[0] is not following[0]:
-                self.inner_points.append(at)
             # The last stage of an implicit method is the end of the step.
-            rates = problem.rates(reached if at[0] is following[0] else completed(at), u, p)
+            is_end = at[0] is following[0]
+            if at is not x and not is_end:
+                self.inner_points.append(at)
+            rates = problem.rates(reached if is_end else completed(at), u, p)
             if not self._integrator.continuous:
                 return states.scaled(rates)
             return rates * (np.float64(problem.dt) / self._substeps / states.scale)

@@ -20,6 +20,7 @@ from .problem import ControlProblem
 _BAND_SHARE = 0.025
 # A loop can triple the noise, and its runs are proved to merge only while the tanh stays about linear.
 _BAND_OVER_NOISE = 5.0
+# The noise in a reading is taken to be half the spread of so many samples.
 _NOISE_SAMPLES = 256
 
 

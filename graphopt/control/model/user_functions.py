@@ -33,11 +33,12 @@ class Named:
 
 
 def objects(items: Any) -> np.typing.NDArray[Any]:
-    """Expressions as a NumPy array, so that one formula serves them and numbers alike."""
+    """Return expressions as a NumPy array, so that one formula serves them and numbers alike."""
     return np.fromiter(items, object)
 
 
 def call(name: str, function: Callable[..., Any], arguments: Mapping[str, Named]) -> Any:
+    """Call a user's function. Any exception becomes a `ModelError`, with advice for the usual mistakes."""
     try:
         return function(*arguments.values())
     except Exception as error:
@@ -54,13 +55,14 @@ def call(name: str, function: Callable[..., Any], arguments: Mapping[str, Named]
 
 
 def scalar(value: Any, what: str) -> Any:
+    """Return the value if it is a number or a Pyomo expression. An error says that `what` gave it."""
     if not isinstance(value, Real | NumericValue):
         raise ModelError(f"{what} must give a number or a Pyomo expression, not {type(value).__name__}")
     return value
 
 
 def rates(result: Any, states: Iterable[str]) -> Any:
-    """What `dynamics` returned, as an array in the states' order."""
+    """Return the checked result of `dynamics`, as an array in the states' order."""
     names = list(states)
     if not isinstance(result, Mapping):
         raise ModelError(
@@ -78,7 +80,7 @@ def rates(result: Any, states: Iterable[str]) -> Any:
 
 
 def measured(result: Any) -> dict[str, Any]:
-    """What `measurements` returned."""
+    """Return the checked result of `measurements`."""
     if not (isinstance(result, Mapping) and result and all(isinstance(name, str) for name in result)):
         raise ModelError(
             "measurements must return a dictionary from names to expressions, with at least one entry, "
@@ -88,7 +90,7 @@ def measured(result: Any) -> dict[str, Any]:
 
 
 def by_name(result: Any) -> dict[Any, Any]:
-    """Relations, alone, listed or named. Those without a name are numbered."""
+    """Return one relation, or a list or a dictionary of them, by name. Those without a name are numbered."""
     if isinstance(result, Mapping):
         return dict(result)
     listed = result if isinstance(result, Iterable) else [result]
@@ -96,7 +98,7 @@ def by_name(result: Any) -> dict[Any, Any]:
 
 
 def excesses(result: Any, what: str) -> list[tuple[str, Any]]:
-    """Inequalities, alone, listed or named, as names with functions that must not be positive."""
+    """Return inequalities, which `by_name` reads, as names with functions that must not be positive."""
     rows = []
     for name, relation in by_name(result).items():
         if not isinstance(relation, InequalityExpression | RangedExpression):
