@@ -23,6 +23,13 @@ def run(
     allow_violated: bool,
     as_json: bool,
 ) -> None:
+    """Write a controller in another form, and print what was proved of it.
+
+    Args:
+        file: A controller.json, or an ONNX network.
+        problem: What names an ONNX network's signals, as `load_problem` takes it.
+        kind: "c", "onnx" or "json".
+    """
     with stdout_kept_for(as_json):
         controller = load_controller(file, None if problem is None else load_problem(problem)[1])
     if kind == "c":

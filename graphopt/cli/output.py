@@ -16,14 +16,17 @@ from ..solvers.comm import Communicator
 
 
 def console(stderr: bool = False) -> Console:
-    """It is silent on all ranks but the first."""
+    """Return a console that prints users' text as it is. It is silent on all ranks but the first."""
     quiet = Communicator.world().rank > 0
     return Console(stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 @contextmanager
 def progress(first: str, seconds_apart: float = 5.0) -> Iterator[Callable[[str], None]]:
-    """A terminal shows the latest line. A log gets one every so many seconds."""
+    """Give a function that shows a line of progress on standard error.
+
+    A terminal shows the latest line, beginning with `first`. A log gets one every so many seconds.
+    """
     log, printed = console(stderr=True), -math.inf
     with log.status(first) as status:
 
@@ -39,17 +42,18 @@ def progress(first: str, seconds_apart: float = 5.0) -> Iterator[Callable[[str],
 
 
 def stdout_kept_for(as_json: bool) -> AbstractContextManager[Any]:
-    """What a user's file prints must not get into the JSON."""
+    """Send what a user's file prints to standard error, if standard output is for JSON."""
     return redirect_stdout(sys.stderr if as_json else sys.stdout)
 
 
 def print_json(content: Mapping[str, Any]) -> None:
+    """Print one object on one line, from the first rank alone."""
     if Communicator.world().rank == 0:
         print(json.dumps(_plain(content)))
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no infinity or NaN."""
+    """Return the value as data that JSON can hold. It has no infinity or NaN, so those become null."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):

@@ -14,16 +14,23 @@ if TYPE_CHECKING:
 
 
 def registered() -> dict[str, EntryPoint]:
+    """Return the problems that installed packages have registered, by name."""
     return {entry.name: entry for entry in entry_points(group="graphopt.problems")}
 
 
 def load_problem(reference: str) -> tuple[str, ControlProblem]:
-    """A short name, and the problem. What `reference` names may be a function that returns one."""
+    """Return a short name for a problem, and the problem.
+
+    Args:
+        reference: A registered name, or file.py:name, or file.py for its `problem`. What it names may be a
+            function that returns the problem.
+
+    Raises:
+        ModelError: If there is no such problem, or if the user's code raises any error.
+    """
     from ..control import ControlProblem
 
-    file, _, attribute = (
-        f"{reference}:problem".rpartition(":") if reference.endswith(".py") else reference.rpartition(":")
-    )
+    file, _, attribute = (f"{reference}:problem" if reference.endswith(".py") else reference).rpartition(":")
     try:
         if file.endswith(".py"):
             name, found = Path(file).stem, _from_file(file, attribute)
@@ -36,6 +43,7 @@ def load_problem(reference: str) -> tuple[str, ControlProblem]:
             )
         problem = found() if callable(found) else found
     except (Exception, SystemExit) as error:
+        # The message points at the last line of the user's own file that was running.
         frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
         lines = [f"{file}, line {frame.lineno}: " for frame in frames if frame.filename == file]
         kind = "" if isinstance(error, GraphoptError | OSError) else f"{type(error).__name__}: "
@@ -48,6 +56,7 @@ def load_problem(reference: str) -> tuple[str, ControlProblem]:
 
 
 def is_onnx(file: Path) -> bool:
+    """Return whether the file's name marks it as ONNX."""
     return file.suffix.lower() == ".onnx"
 
 
@@ -63,6 +72,7 @@ def load_controller(file: Path, problem: ControlProblem | None) -> Controller:
 
 
 def _from_file(file: str, attribute: str) -> object:
+    """Run a user's file, and return what it defines under this name."""
     # As when Python runs a script, the file can import its neighbours.
     sys.path.insert(0, str(Path(file).resolve().parent))
     names = runpy.run_path(file)

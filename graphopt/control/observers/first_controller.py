@@ -1,4 +1,12 @@
-"""Turns a controller that sees everything into one with an observer, by the separation principle."""
+"""Turns a controller that sees everything into one with an observer, by the separation principle.
+
+A Kalman filter with the gain L estimates the states and the loads, ξ, of a `LinearModel`. The network then
+reads the corrected estimate in place of the true values:
+
+    innovation = y − C ξ − D s        corrected = ξ + L innovation        ξ⁺ = A corrected + B v + E s
+
+All of that is linear, so it folds into the network's first layer and into the observer's layers.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -35,12 +43,10 @@ def first_controller(
     The innovation is what the readings differ by from their prediction. The network does not read the
     integrators yet.
     """
-    assembly, plant, candidates = (
-        _Assembly(problem, full_state, model),
-        plant_of(extended(problem)),
-        [],
-    )
+    assembly, plant = _Assembly(problem, full_state, model), plant_of(extended(problem))
+    candidates = []
     for rate in _RESTART_RATES:
+        # The filter's Riccati equation has no solution if an unstable motion is hidden.
         with suppress(np.linalg.LinAlgError, ValueError):
             candidates.append(assembly.controller(model.kalman_gain(rate)))
     if not candidates:
@@ -53,14 +59,17 @@ def first_controller(
 
 
 def _rank(problem: ControlProblem, runs: Trajectories) -> tuple[int, float]:
-    """Lower is better: by the number of runs that are lost, and then by the cost of the others."""
+    """Return the number of runs that are lost, and the cost of the others. Lower is better."""
     is_held = runs.violations(problem.limits.scales) <= _LOST
     return int((~is_held).sum()), float(runs.costs[is_held].sum())
 
 
 @dataclass(frozen=True, eq=False)
 class _Assembly:
-    """Each matrix here acts on the *known* values: the scaled observation, the memory, and then a 1."""
+    """Builds the controller's layers as products of matrices.
+
+    Each matrix acts on the *known* values: the scaled observation, the memory, and then a 1.
+    """
 
     problem: ControlProblem
     full_state: Controller
@@ -81,23 +90,23 @@ class _Assembly:
 
     @property
     def innovation(self) -> Floats:
+        """The rows that give what the readings differ by from their prediction."""
         readings, _, seen, estimates, _, one = self._selections
         return np.asarray(readings - self.model.C @ estimates - self.model.D @ np.vstack([seen, one]))
 
     def controller(self, gain: Floats) -> Controller:
-        """The network does not read the integrators yet, and their rates are still 1."""
+        """Return the controller for this gain. Its integrators are not read yet, and their rates are 1."""
         problem, ports, model = self.problem, self.problem.sensed_ports, self.model
         *observation, estimates, _, one = self._selections
         corrected = estimates + gain @ self.innovation
-        physical = (
-            np.vstack(observation) * ports.observed.scale[:, None] + ports.observed.center[:, None] * one
-        )
-        states, unseen = np.vsplit(
-            model.spread @ corrected + model.center[:, None] * one, [len(problem.states)]
-        )
+        observed = ports.observed
+        physical = np.vstack(observation) * observed.scale[:, None] + observed.center[:, None] * one
+        estimated = model.spread @ corrected + model.center[:, None] * one
+        states, unseen = np.vsplit(estimated, [len(problem.states)])
+        # The full-state network reads the unseen signals as further disturbances, in scales of its own.
         theirs = self.full_state.ports.observed
-        observed = np.vstack([states, physical[len(ports.states) :], unseen])
-        scaled = (observed - theirs.center[:, None] * one) / theirs.scale[:, None]
+        in_sight = np.vstack([states, physical[len(ports.states) :], unseen])
+        scaled = (in_sight - theirs.center[:, None] * one) / theirs.scale[:, None]
 
         layers, bypass = list(self.full_state.layers), self.full_state.bypass
         bypass = np.zeros((len(ports.inputs), len(theirs))) if bypass is None else bypass
@@ -110,28 +119,15 @@ class _Assembly:
         )
 
     def _observer(self, corrected: Floats, physical: Floats) -> Observer:
+        """Return the observer, given the rows of the corrected estimate and of the unscaled observation."""
         problem, ports, model = self.problem, self.problem.sensed_ports, self.model
         _, _, seen, estimates, integrals, one = self._selections
         n_integrals, n_inputs = len(integrals), len(ports.inputs)
-
-        # The first estimate is the mean of the starts that give the first reading.
-        surprise = self.innovation - self.innovation @ estimates.T @ (
-            estimates - model.first_mean[:, None] * one
-        )
-        first = _layer(
-            np.vstack(
-                [
-                    model.first_mean[:, None] * one + model.gain(model.first_covariance) @ surprise,
-                    0 * integrals,
-                ]
-            )
-        )
-        first = Layer(first.weights[:, : len(ports.observed)], first.biases)
-
-        linear = _layer(np.vstack([model.A @ corrected + model.E @ np.vstack([seen, one]), integrals]))
-        linear = Layer(
-            np.hstack([linear.weights, np.pad(model.B, ((0, n_integrals), (0, 0)))]), linear.biases
-        )
+        first = self._first_estimate()
+        # The update is the model's prediction. It reads the scaled inputs after the known values.
+        update = _layer(np.vstack([model.A @ corrected + model.E @ np.vstack([seen, one]), integrals]))
+        by_inputs = np.pad(model.B, ((0, n_integrals), (0, 0)))
+        linear = Layer(np.hstack([update.weights, by_inputs]), update.biases)
         names = (*model.names, *integral_names(problem))
         limits = np.append(np.full(len(estimates), np.inf), np.ones(n_integrals))
         if not problem.track:
@@ -142,10 +138,22 @@ class _Assembly:
         errors = (
             tracking_errors(problem, points, points[len(physical) - len(seen) :]) / bands_of(problem)[:, None]
         )
+        # Each integrator adds the tanh of its error, so those make a hidden layer beside the linear update.
         units = Layer(np.pad(errors[:, :-1] - errors[:, -1:], ((0, 0), (0, n_inputs))), errors[:, -1])
         sums = Layer(np.eye(len(names), n_integrals, -len(estimates)), linear.biases)
         return Observer(names, limits, first, [units, sums], linear.weights)
 
+    def _first_estimate(self) -> Layer:
+        """Return the layer that gives the mean of the starts which could have given the first reading."""
+        model, (*_, estimates, integrals, one) = self.model, self._selections
+        mean = model.first_mean[:, None] * one
+        # This is the innovation with that mean of all the starts in place of the estimates.
+        surprise = self.innovation - self.innovation @ estimates.T @ (estimates - mean)
+        rows = mean + model.gain(model.first_covariance) @ surprise
+        weights, biases = _layer(np.vstack([rows, np.zeros_like(integrals)]))
+        return Layer(weights[:, : len(self.problem.sensed_ports.observed)], biases)
+
 
 def _layer(matrix: Floats) -> Layer:
+    """Return a matrix that acts on values and then a 1 as weights and biases."""
     return Layer(matrix[:, :-1], matrix[:, -1])

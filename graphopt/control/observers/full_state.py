@@ -23,8 +23,10 @@ def loads_of(problem: ControlProblem) -> Bools:
     read = {
         id(variable) for value in problem.measured(x, p).values() for variable in identify_variables(value)
     }
-    drives = {name for name, symbol in zip(problem.ranges, p, strict=True) if id(symbol) not in read}
-    loads = {*problem.parameters, *(drives & set(problem.noise) if problem.track else ())}
+    unread = {name for name, symbol in zip(problem.ranges, p, strict=True) if id(symbol) not in read}
+    loads = set(problem.parameters)
+    if problem.track:
+        loads |= unread.intersection(problem.noise)
     return np.array([name in loads and low < high for name, (low, _, high) in problem.ranges.items()], bool)
 
 
@@ -33,6 +35,7 @@ def full_state_problem(problem: ControlProblem, error_weight: float) -> ControlP
 
     The `error_charge` of the tracking errors is added to its stage cost, with this weight.
     """
+    # A load keeps its range, and any other unseen signal is fixed at its nominal value.
     signals = zip(problem.ranges.items(), loads_of(problem), strict=True)
     hidden = {
         name: values if is_load else values[1]
@@ -47,7 +50,7 @@ def full_state_problem(problem: ControlProblem, error_weight: float) -> ControlP
     bands = bands_of(problem)
 
     def stage_cost(x: Named, u: Named, *signals: Named) -> Any:
-        p = objects(*signals or [()])
+        p = objects(signals[0] if signals else ())
         errors = tracking_errors(problem, list(problem.measured(objects(x), p).values()), p) / bands
         return problem.stage_cost(x, u, *signals) + error_weight * error_charge(errors)
 
@@ -57,8 +60,8 @@ def full_state_problem(problem: ControlProblem, error_weight: float) -> ControlP
 def varied_starts(problem: ControlProblem, count: int) -> Floats:
     """Return a sample of starts, in half of which any noise that counts as a load has a mean of its own."""
     starts, generator = problem.sample(count, seed=2), np.random.default_rng(0)
-    signals = starts[::2, problem.start_box.signals]
+    signals, loads = starts[::2, problem.start_box.signals], loads_of(problem)
     for column, (name, (low, _, high)) in enumerate(problem.ranges.items()):
-        if name in problem.noise and loads_of(problem)[column]:
+        if name in problem.noise and loads[column]:
             signals[:, column] = generator.uniform(low, high, len(signals))
     return starts

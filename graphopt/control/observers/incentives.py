@@ -11,14 +11,16 @@ from ..model.problem import ControlProblem
 from ..model.steady_states import steady_states
 from ..model.tracking import bands_of, error_scales, true_errors
 
+# The steady states are compared for so many values of the signals.
 _STEADY_SAMPLES = 16
-# In bands: an error that counts as none, and an offset that is too small to be worth exploiting.
+# An error of up to so many bands counts as none.
 _MET = 0.05
+# An offset of up to so many bands gains too little for training to exploit it.
 _HARMLESS_OFFSET = 2.0
 
 
 class Incentives(NamedTuple):
-    """Errors are in the bands of `bands_of`."""
+    """What a stage cost would gain from an offset. Errors are in the bands of `bands_of`."""
 
     #: The most that the cost saves in a step by a band of offset, at the target.
     slope: float = 0.0
@@ -39,11 +41,10 @@ def offset_incentives(problem: ControlProblem) -> Incentives:
     if not (problem.track and runs_for_ever(problem)):
         return Incentives()
     starts, inputs = problem.sample(_STEADY_SAMPLES), problem.scales.inputs
-    x, p = (
-        np.tile(starts[:, : len(problem.states)].mean(axis=0), (len(starts), 1)),
-        starts[:, problem.start_box.signals],
-    )
+    x = np.tile(starts[:, : len(problem.states)].mean(axis=0), (len(starts), 1))
+    p = starts[:, problem.start_box.signals]
     u = np.tile(inputs.physical(inputs.middle), (len(starts), 1))
+    # Each gets an entry for the steady states that meet `track`, and then one for the cheapest.
     costs, errors = [], []
     with np.errstate(all="ignore"):
         for statement in problem, replace(problem, track={}):

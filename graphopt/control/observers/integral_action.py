@@ -30,7 +30,7 @@ _NUDGE = 1e-3
 # A combination of errors is left alone if the inputs move it less than this share of the easiest one.
 _UNREACHABLE = 1e-3
 
-# Each vector is a column.
+# A network's arithmetic on numbers, with a column for each vector.
 _ON_COLUMNS = Algebra(
     lambda activation, sums: activation.curve.value(sums),
     limiter,
@@ -40,6 +40,8 @@ _ON_COLUMNS = Algebra(
 
 
 class IntegralAction(NamedTuple):
+    """How the integrators act. The *known* values are what the network reads: observation and memory."""
+
     #: With a column for each integrator: how it is to move the known values at rest, and the last sums.
     known_shifts: Floats
     sum_shifts: Floats
@@ -53,7 +55,7 @@ class IntegralAction(NamedTuple):
         return np.eye(size) - self.known_shifts @ np.eye(count, size, size - count)
 
     def applied_to(self, controller: Controller) -> Controller:
-        """Return it for a controller whose network does not read the integrators, and whose rates are 1."""
+        """Return a copy of a controller from `first_controller`, with its integrators connected."""
         (first, *later), observer = controller.layers, controller.observer
         assert observer is not None and controller.bypass is not None
         bypass = controller.bypass @ self.unshifting
@@ -72,7 +74,7 @@ class IntegralAction(NamedTuple):
 def integral_action(
     problem: ControlProblem, controller: Controller, starts: Floats, steps: int
 ) -> IntegralAction:
-    """Find it from the typical response of the loop, with the integrators cut off, to a shift of each sum."""
+    """Design the action from the loop's response to a shift of each last sum, with no integrator read."""
     n_integrals, n_inputs = len(problem.track), len(problem.inputs)
     n_known = controller.layers[0].weights.shape[1]
     is_read = np.arange(n_known) < n_known - n_integrals
@@ -95,9 +97,12 @@ def integral_action(
     with np.errstate(all="ignore"):
         unmoved = outcomes(np.zeros(n_inputs))
         slopes = np.stack([outcomes(shift) - unmoved for shift in _NUDGE * np.eye(n_inputs)], -1) / _NUDGE
+    # The typical response is the median over the runs that stay finite. It has come to rest in their
+    # second half.
     slopes = slopes[:, np.isfinite(slopes).all(axis=(0, 2, 3))]
     responses = np.median(slopes, axis=1) if slopes.size else np.zeros((2 * steps, *slopes.shape[2:]))
     at_rest = responses[steps:].mean(axis=0)
+    # Each column is the shift of the sums that moves one error by a band, and no other.
     directions = np.linalg.pinv(at_rest[:n_integrals], _UNREACHABLE)
     # The mean delay with which each error follows its own integrator.
     followed = (responses[:, :n_integrals] @ directions).diagonal(axis1=1, axis2=2)

@@ -4,6 +4,8 @@ A fit serves over the whole range of the runs, and needs no steady state. With �
 loads, v for the scaled inputs, and s for the scaled references and disturbances followed by a 1:
 
     ξ⁺ = A ξ + B v + E s        y = C ξ + D s
+
+Here y holds the scaled measurements. A *load* is a combination of unseen signals, taken to be constant.
 """
 
 from collections.abc import Callable
@@ -18,6 +20,7 @@ from ..model.plant import Trajectories, plant_of
 from ..model.problem import ControlProblem
 from .full_state import loads_of
 
+# The model is fitted to so many points, which is far more than it has slopes in any row.
 _SAMPLES = 2000
 # In a run the inputs follow from the states, so samples are moved by this share of their spread.
 _DITHER = 0.3
@@ -36,6 +39,9 @@ _DISCOUNT = 0.999
 
 @dataclass(frozen=True, eq=False)
 class LinearModel:
+    """The matrices of the equations above, and the uncertainties that the filter weighs."""
+
+    #: What each entry of ξ estimates.
     names: tuple[str, ...]
     #: The states and the unseen signals are `center + spread @ ξ`.
     center: Floats
@@ -62,6 +68,7 @@ class LinearModel:
 
         A constant gain must serve both the first steps, when little is known, and the later ones.
         """
+        # A restart brings back what is still unknown after a first reading.
         first = self.first_covariance
         unknown = first - self.gain(first) @ self.C @ first
         process = self.process_covariance + restart_rate * (unknown + unknown.T) / 2
@@ -75,6 +82,7 @@ def fit_model(problem: ControlProblem, runs: Trajectories) -> LinearModel:
     low, nominal, high = np.reshape(list(problem.ranges.values()), (-1, 3)).T
     x, u, p = _samples(problem, runs, generator)
     x_center, x_spread = x.mean(axis=0), np.maximum(2 * x.std(axis=0), _LEAST_SPREAD * states.scale)
+    # The seen signals keep the controller's scales, and the others are scaled by their ranges.
     seen = slice(len(ports.observed) - n_seen, None)
     p_center = np.append(ports.observed.center[seen], nominal[n_seen:])
     p_spread = np.append(ports.observed.scale[seen], np.where(high > low, (high - low) / 2, 1.0)[n_seen:])
@@ -90,6 +98,7 @@ def fit_model(problem: ControlProblem, runs: Trajectories) -> LinearModel:
 
     slopes, constants, misses = _regression(outcomes, points)
     by_x, by_p, by_u = np.hsplit(slopes, [n, n + len(nominal)])
+    # The rows are the next states and then the readings. A state that nothing needs is not estimated.
     kept = np.append(~idle_states(problem), np.ones(len(ports.states), bool))
     n_kept = int(kept[:n].sum())
     by_x, by_p, by_u, constants = by_x[kept][:, kept[:n]], by_p[kept], by_u[kept], constants[kept]
@@ -104,9 +113,11 @@ def fit_model(problem: ControlProblem, runs: Trajectories) -> LinearModel:
     by_seen = np.column_stack([by_p[:, :n_seen], constants])
 
     def with_loads(rows: Floats) -> Floats:
+        """Return the rows of the states, and zeros for the loads, which nothing moves."""
         return np.vstack([rows[:n_kept], np.zeros((n_loads, rows.shape[1]))])
 
     lower, upper = ((side - x_center)[kept[:n]] / x_spread[kept[:n]] for side in problem.initial_box)
+    first_radii = np.append(np.maximum((upper - lower) / 2, _LEAST_SPREAD), np.ones(n_loads))
     names = [f"estimate of {name}" for name, is_kept in zip(states.names, kept, strict=False) if is_kept]
     return LinearModel(
         names=(*names, *(f"estimate of load {number + 1}" for number in range(n_loads))),
@@ -120,9 +131,7 @@ def fit_model(problem: ControlProblem, runs: Trajectories) -> LinearModel:
         process_covariance=block_diag(noise[:n_kept, :n_kept], np.zeros((n_loads, n_loads))),
         sensor_covariance=noise[n_kept:, n_kept:] + _LEAST_SENSOR_VARIANCE * np.eye(len(ports.states)),
         first_mean=np.append((lower + upper) / 2, np.zeros(n_loads)),
-        first_covariance=np.diag(
-            np.append(np.maximum((upper - lower) / 2, _LEAST_SPREAD), np.ones(n_loads)) ** 2 / 3
-        ),
+        first_covariance=np.diag(first_radii**2 / 3),
     )
 
 

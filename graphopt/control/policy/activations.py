@@ -74,7 +74,7 @@ TANH = Activation(
     pyomo=_tanh_expression,
     scalar=tanh,
     curve=TANH_CURVE,
-    # Several times faster than the C library's tanh.
+    # Several times faster than the C library's tanh. Beyond ±20, a double cannot tell it from ±1.
     c="a > 20.0 ? 1.0 : a < -20.0 ? -1.0 : 1.0 - 2.0 / (exp(2.0 * a) + 1.0)",
     onnx=lambda node, x: node("Tanh", x),
 )
@@ -105,10 +105,12 @@ SIGMOID = Activation(
     onnx=lambda node, x: node("Sigmoid", x),
 )
 
+#: By name. A packed controller refers to each by its place here.
 ACTIVATIONS = {activation.name: activation for activation in (TANH, RAMP, RELU, SIGMOID)}
 
 
 def activation_named(name: str) -> Activation:
+    """Return the table's entry, or raise a `ModelError` that lists the choices."""
     if not isinstance(name, str) or name not in ACTIVATIONS:
         raise ModelError(f"activation must be one of {tuple(ACTIVATIONS)}, not {name!r}")
     return ACTIVATIONS[name]

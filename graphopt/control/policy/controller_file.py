@@ -1,4 +1,7 @@
-"""The format of controller.json."""
+"""The format of controller.json, which docs/controllers.md describes.
+
+The order of each schema's fields goes into the checksum of saved files, so it must not change.
+"""
 
 import hashlib
 import json
@@ -100,7 +103,7 @@ class _ControllerValues(StrictModel, VersionedFile):
     checksum: str | None = None
 
     def digest(self) -> str:
-        """Of the values, so that an editor's spacing, encoding and order of keys do not count."""
+        """Return the checksum. It is of the values, so spacing, encoding and the keys' order do not count."""
         values = self.model_dump(exclude={"checksum"})
         # The schemas fix the order of all keys but those of a verdict's dictionaries.
         return hashlib.sha256(json.dumps(values, sort_keys="verdict" in values).encode()).hexdigest()
@@ -114,7 +117,8 @@ class _ControllerValues(StrictModel, VersionedFile):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         measured = self.states + self.references + self.disturbances
-        width = len(measured) + self.reads_previous * len(self.inputs) + self.memory_size()
+        n_previous = len(self.inputs) if self.reads_previous else 0
+        width = len(measured) + n_previous + self.memory_size()
         for index, layer in enumerate(self.layers):
             if [len(row) for row in layer.weights] != [width] * len(layer.biases):
                 raise ValueError(f"layer {index} needs {len(layer.biases)} rows of {width} weights")
@@ -130,6 +134,8 @@ class _ControllerValues(StrictModel, VersionedFile):
 
 
 class ControllerFile(_ControllerValues):
+    """The newest version. A checkpoint holds controllers in this form too."""
+
     dt: float | None = Field(None, gt=0)
     bypass: _Matrix | None = None
     observer: _Observer | None = None
@@ -173,43 +179,48 @@ _FORMAT = JsonFormat(
 
 
 def encode(contents: Contents) -> bytes:
-    controller_signals, layers, activation, dt, bypass, observer, verdict = contents
-
-    def listed(signals: Signals) -> list[dict[str, Any]]:
-        keys = "lower", "upper", "center", "scale"
-        rows = np.column_stack([getattr(signals, key) for key in keys]).tolist()
-        return [
-            {"name": name}
-            | {key: None if np.isinf(value) else value for key, value in zip(keys, row, strict=True)}
-            for name, row in zip(signals.names, rows, strict=True)
-        ]
-
-    inputs = controller_signals.inputs
-    details = [
-        {"shape": _SHAPES[below, above], "rate_limit": float(rate) if rate < np.inf else None}
-        for below, above, rate in zip(
-            inputs.shaped_below, inputs.shaped_above, controller_signals.rate_limits, strict=True
-        )
-    ]
+    """Return the content of a file in the newest version, with its checksum."""
+    ports, layers, activation, dt, bypass, observer, verdict = contents
     content = {
         "format": "graphopt-controller",
         "format_version": _FORMAT.version,
         "activation": activation if isinstance(activation, str) else list(activation),
-        "states": listed(controller_signals.states),
-        "inputs": [item | more for item, more in zip(listed(inputs), details, strict=True)],
-        "references": listed(controller_signals.references),
-        "disturbances": listed(controller_signals.disturbances),
-        "reads_previous": controller_signals.remembers,
+        "states": _signals_data(ports.states),
+        "inputs": _inputs_data(ports.inputs, ports.rate_limits),
+        "references": _signals_data(ports.references),
+        "disturbances": _signals_data(ports.disturbances),
+        "reads_previous": ports.remembers,
         "layers": list(map(_layer_data, layers)),
         "dt": None if dt is None else float(dt),
         "bypass": _lists(bypass),
-        "observer": observer and _observer_data(observer),
-        "initial_inputs": _lists(controller_signals.initial_inputs),
+        "observer": None if observer is None else _observer_data(observer),
+        "initial_inputs": _lists(ports.initial_inputs),
         "verdict": verdict,
     }
     file = ControllerFile.model_validate(content)
     sealed = file.model_copy(update={"checksum": file.digest()})
     return (sealed.model_dump_json(indent=1) + "\n").encode()
+
+
+def _unless_infinite(value: float) -> float | None:
+    """JSON has no infinity, so null stands for it."""
+    return None if np.isinf(value) else float(value)
+
+
+def _signals_data(signals: Signals) -> list[dict[str, Any]]:
+    keys = "lower", "upper", "center", "scale"
+    return [
+        {"name": name} | {key: _unless_infinite(getattr(signals, key)[index]) for key in keys}
+        for index, name in enumerate(signals.names)
+    ]
+
+
+def _inputs_data(inputs: Signals, rate_limits: Floats) -> list[dict[str, Any]]:
+    rows = zip(_signals_data(inputs), inputs.shaped_below, inputs.shaped_above, rate_limits, strict=True)
+    return [
+        signal | {"shape": _SHAPES[below, above], "rate_limit": _unless_infinite(rate)}
+        for signal, below, above, rate in rows
+    ]
 
 
 def _lists(array: Floats | None) -> Any:
@@ -223,7 +234,7 @@ def _layer_data(layer: Layer) -> dict[str, Any]:
 def _observer_data(observer: Observer) -> dict[str, Any]:
     return {
         "names": list(observer.names),
-        "limits": [limit if limit < np.inf else None for limit in observer.limits.tolist()],
+        "limits": list(map(_unless_infinite, observer.limits)),
         "first": _layer_data(observer.first),
         "layers": list(map(_layer_data, observer.layers)),
         "bypass": _lists(observer.bypass),
@@ -231,22 +242,14 @@ def _observer_data(observer: Observer) -> dict[str, Any]:
 
 
 def read(path: Path) -> Contents:
+    """Return what a file of any version holds, or raise a `ModelError` that says what is wrong with it."""
     return contents_of(_FORMAT.read(path))
 
 
 def contents_of(file: ControllerFile) -> Contents:
-    def signals(listed: Sequence[_Signal]) -> Signals:
-        if not listed:
-            return Signals.of_ranges({})
-        lower = np.array([-np.inf if item.lower is None else item.lower for item in listed])
-        upper = np.array([np.inf if item.upper is None else item.upper for item in listed])
-        center, scale = np.array([(item.center, item.scale) for item in listed]).T
-        sides = {shape: sides for sides, shape in _SHAPES.items()}
-        below, above = np.array([sides[getattr(item, "shape", "linear")] for item in listed]).T
-        return Signals(tuple(item.name for item in listed), lower, upper, center, scale, below, above)
-
-    states, inputs = signals(file.states), signals(file.inputs)
-    references, disturbances = signals(file.references), signals(file.disturbances)
+    """Return a validated file's values as a controller's arrays."""
+    states, inputs = _signals(file.states), _signals(file.inputs)
+    references, disturbances = _signals(file.references), _signals(file.disturbances)
     rate_limits = np.array([item.rate_limit or np.inf for item in file.inputs])
     ports = ControllerSignals(
         states,
@@ -260,6 +263,17 @@ def contents_of(file: ControllerFile) -> Contents:
     layers = list(map(_layer, file.layers))
     observer = None if file.observer is None else _observer(file.observer)
     return Contents(ports, layers, file.activation, file.dt, _array(file.bypass), observer, file.verdict)
+
+
+def _signals(saved: Sequence[_Signal]) -> Signals:
+    if not saved:
+        return Signals.of_ranges({})
+    lower = np.array([-np.inf if item.lower is None else item.lower for item in saved])
+    upper = np.array([np.inf if item.upper is None else item.upper for item in saved])
+    center, scale = np.array([(item.center, item.scale) for item in saved]).T
+    sides = {shape: sides for sides, shape in _SHAPES.items()}
+    below, above = np.array([sides[item.shape if isinstance(item, _Input) else "linear"] for item in saved]).T
+    return Signals(tuple(item.name for item in saved), lower, upper, center, scale, below, above)
 
 
 def _array(lists: list[Any] | None) -> Floats | None:

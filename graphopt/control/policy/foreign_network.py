@@ -26,6 +26,7 @@ class Problem(Protocol):
 
 
 def onnx_reader(path: str | os.PathLike[str]) -> Reader:
+    """Return the reader of this file, or raise `ModelError` if the onnx package is missing."""
     try:
         from ..foreign.onnx_file import read_onnx
     except ImportError:
@@ -36,6 +37,7 @@ def onnx_reader(path: str | os.PathLike[str]) -> Reader:
 
 
 def torch_reader(module: Any) -> Reader:
+    """Return the reader of this module."""
     # Deferred, since PyTorch is optional. Whoever has a module has it.
     from ..foreign.torch_module import read_torch
 

@@ -13,6 +13,8 @@ from .signals import ControllerSignals
 
 
 class Layer(NamedTuple):
+    """Its sums are `weights @ values + biases`."""
+
     #: (outputs, inputs)
     weights: Any
     biases: Any
@@ -63,7 +65,9 @@ def _unchanged(values: Any, *_: Any) -> Any:
 class Algebra(NamedTuple):
     """What `forward` needs of its vectors, beyond arithmetic and slices."""
 
+    #: Applies an activation to each entry.
     activate: Callable[[Activation, Any], Any]
+    #: Applies the function `limiter` to each entry.
     limiter: Callable[[Any], Any]
     concatenate: Callable[[list[Any]], Any]
     #: Sees the sums of each layer after the first, and the result, and may put variables in their place.
@@ -77,47 +81,50 @@ class Algebra(NamedTuple):
 
 
 def limiter(move: Any) -> Any:
-    """A smooth stand-in for clipping to ±1, which never enlarges a move."""
+    """Return move / (1 + move⁸)^(1/8), a smooth stand-in for clipping to ±1 that never enlarges a move."""
     return move * (1 + move**8) ** -0.125
 
 
 def _limiter_values(move: Any) -> Any:
-    """The same, arranged so that no power overflows."""
+    """Return the same on numbers, arranged so that no power overflows."""
     size = np.maximum(np.abs(move), 1.0)
     return move / size * (size**-8.0 + (move / size) ** 8.0) ** -0.125
 
 
+#: The limiter's values and slopes, for proofs.
 LIMITER_CURVE = Curve(_limiter_values, lambda move: (1 + np.abs(move) ** 8.0) ** -1.125)
 
 
 def forward(
     layers: Sequence[Layer],
     activation: Activation | Sequence[Activation],
-    controller_signals: ControllerSignals,
+    ports: ControllerSignals,
     observed: Any,
     algebra: Algebra,
     bypass: Any = None,
 ) -> Any:
-    """From a scaled observation to the scaled inputs. `activation` is for all hidden layers, or for each."""
+    """Return the scaled inputs for a scaled observation.
+
+    `activation` is one for all the hidden layers, or one for each.
+    """
     activations = [activation] * (len(layers) - 1) if isinstance(activation, Activation) else activation
     signal = FeedForward(layers, activations, bypass).sums(observed, algebra)
-    return shaped_inputs(
-        algebra.keep(signal) if activations else signal, controller_signals, observed, algebra
-    )
+    return shaped_inputs(algebra.keep(signal) if activations else signal, ports, observed, algebra)
 
 
-def shaped_inputs(signal: Any, controller_signals: ControllerSignals, observed: Any, algebra: Algebra) -> Any:
-    """From the last layer's sums to scaled inputs that keep their bounds and rate limits."""
-    inputs, outputs = controller_signals.inputs, []
+def shaped_inputs(signal: Any, ports: ControllerSignals, observed: Any, algebra: Algebra) -> Any:
+    """Turn the last layer's sums, `signal`, into scaled inputs that keep their bounds and rate limits."""
+    inputs, outputs = ports.inputs, []
     for index, (below, above) in enumerate(zip(inputs.shaped_below, inputs.shaped_above, strict=True)):
         output = signal[index : index + 1]
         if below and above:
             output = algebra.activate(TANH, output)
         elif below or above:
             output = algebra.activate(RAMP, output) * (1.0 if below else -1.0)
-        if np.isfinite(controller_signals.rate_limits[index]):
-            previous = observed[len(controller_signals.states) + index :][:1]
-            rate = float(controller_signals.rate_limits[index] / controller_signals.previous.scale[index])
+        if np.isfinite(ports.rate_limits[index]):
+            place = len(ports.states) + index
+            previous = observed[place : place + 1]
+            rate = float(ports.rate_limits[index] / ports.previous.scale[index])
             output = previous + algebra.limiter((output - previous) / rate) * rate
         outputs.append(output)
     return algebra.keep(algebra.concatenate(outputs))

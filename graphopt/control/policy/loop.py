@@ -18,17 +18,18 @@ class PackedPolicy(NamedTuple):
     """`Policy` on numbers. Each argument is a vector, or a batch of them along its last axis."""
 
     network: Packed
-    #: Of an observer, if there is one.
+    #: An observer's first estimate and its update, if there is one.
     first: Packed | None = None
     update: Packed | None = None
 
     @classmethod
     def of(cls, policy: Policy) -> PackedPolicy:
+        """Pack the network, and each part of an observer as a network of its own."""
         ports, network, observer = policy
         if observer is None:
             return cls(Packed.of(ports, network))
         memory = Signals.unitless(observer.names, observer.limits)
-        unlimited = Signals.unitless(observer.names, observer.limits + np.inf)
+        unlimited = Signals.unitless(observer.names, np.full(len(memory), np.inf))
         known = Signals.joined(ports.observed, memory, ports.applied)
         return cls(
             Packed.of(ports, network, len(memory)),
@@ -46,9 +47,10 @@ class PackedPolicy(NamedTuple):
 
 
 class ControlLoop:
-    """Call it once in each sampling period. It holds the previous inputs, the observer and the integrators.
+    """One run of a controller. Call it once in each sampling period.
 
-    `Controller.start` makes one. It serves one plant or one batch of plants, and one thread.
+    It holds the previous inputs, and the memory of any observer and integrators. `Controller.start` makes
+    one. It serves one plant or one batch of plants, and one thread.
 
     Attributes:
         previous: The inputs of the last step. Set it if other inputs were applied.
@@ -67,9 +69,18 @@ class ControlLoop:
         reference: ArrayLike | None = None,
         disturbance: ArrayLike | None = None,
     ) -> Floats:
-        """Return the inputs for the measurements, or for the states if the problem declares no others.
+        """Take one step.
 
-        An argument that is not finite gives NaN and leaves the loop as it was, so the next call can go on.
+        Args:
+            measured: The problem's measurements, or else its states, in order or by name. It may be a batch.
+            reference, disturbance: The values of those signals, if the problem has any.
+
+        Returns:
+            The inputs to apply. An argument that is not finite gives NaN and leaves the loop as it was, so
+            the next call can go on.
+
+        Raises:
+            ModelError: If an argument is missing or has the wrong shape, or if the batch changes its size.
         """
         observed = self._ports.join(measured, self.previous, reference, disturbance)
         if self.memory.shape[:-1] not in ((), observed.shape[:-1]):
@@ -83,6 +94,7 @@ class ControlLoop:
             memory = np.where(has_started, memory, self._packed.first(observed))
         u, memory = self._packed.step(observed, memory)
         is_sound = np.isfinite(np.concatenate([observed, u, memory], axis=-1)).all(axis=-1, keepdims=True)
+        # Where the step is sound, `is_sound` itself is the 1 that marks a run as begun.
         self.memory = np.where(is_sound, np.concatenate([is_sound, memory], axis=-1), self.memory)
         held = self._ports.split(observed)[1]["previous"] if self._ports.remembers else u
         self.previous = np.where(is_sound, u, held)

@@ -18,6 +18,8 @@ _TANH_PLACE = list(ACTIVATIONS).index(TANH.name)
 
 
 class Packed(NamedTuple):
+    """The arguments of the kernel `evaluate`, which make a call take about a microsecond."""
+
     #: The number of states, then the width of the observation and of each layer.
     sizes: Ints
     #: For each observed signal: its center and scale.
@@ -30,25 +32,17 @@ class Packed(NamedTuple):
     activations: Ints
 
     @classmethod
-    def of(cls, controller_signals: ControllerSignals, network: FeedForward, memory_size: int = 0) -> Packed:
-        """The network reads the observation, and then so many entries of memory."""
+    def of(cls, ports: ControllerSignals, network: FeedForward, memory_size: int = 0) -> Packed:
+        """Pack a network that reads the observation, and then so many entries of memory."""
         layers = network.layers
         rows = [np.vstack([biases, weights.T]) for weights, biases in layers]
-        observed, inputs = controller_signals.observed, controller_signals.inputs
+        observed, inputs = ports.observed, ports.inputs
         scaling = np.vstack(
             [np.column_stack([observed.center, observed.scale]), np.tile([0, 1], (memory_size, 1))]
         )
-        limits = (
-            inputs.lower,
-            inputs.upper,
-            controller_signals.rate_limits,
-            inputs.shaped_below,
-            inputs.shaped_above,
-        )
+        limits = inputs.lower, inputs.upper, ports.rate_limits, inputs.shaped_below, inputs.shaped_above
         return cls(
-            np.array(
-                [len(controller_signals.states), len(scaling), *(len(layer.biases) for layer in layers)]
-            ),
+            np.array([len(ports.states), len(scaling), *(len(layer.biases) for layer in layers)]),
             scaling,
             np.concatenate(rows if network.bypass is None else [*rows, network.bypass], axis=None),
             np.column_stack([inputs.center, inputs.scale, *limits]),
@@ -60,7 +54,8 @@ class Packed(NamedTuple):
         """Its numbers as a saved fingerprint hashes them, with the weights unit by unit."""
         parts, end = [], 0
         for fan_in, width in pairwise(self.sizes[1:].tolist()):
-            parts.append(self.weights[end : (end := end + (fan_in + 1) * width)].reshape(-1, width).T)
+            start, end = end, end + (fan_in + 1) * width
+            parts.append(self.weights[start:end].reshape(-1, width).T)
         return self.sizes, self.scaling, np.concatenate([*parts, self.weights[end:]], axis=None), self.outputs
 
     def __call__(self, observed: Floats) -> Floats:
@@ -75,7 +70,7 @@ class Packed(NamedTuple):
 def evaluate(
     sizes: Ints, scaling: Floats, weights: Floats, outputs: Floats, activations: Ints, observed: Floats
 ) -> Floats:
-    """The inputs for observations that lie end to end, likewise."""
+    """Return the inputs for observations that lie end to end, and lay them end to end too."""
     width, count = sizes[1], len(outputs)
     result = np.empty(len(observed) // width * count)
     widest = 0
@@ -88,6 +83,7 @@ def evaluate(
         place = 0
         for layer in range(2, len(sizes)):
             # The inner loops run over the units, and so are vectorised with each sum still in its order.
+            # Unsigned indices spare Numba's test for negative ones, which would prevent that.
             units = np.uint64(sizes[layer])
             for unit in range(units):
                 sums[unit] = weights[np.uint64(place) + unit]
@@ -102,6 +98,7 @@ def evaluate(
             elif layer < len(sizes) - 1:
                 for unit in range(sizes[layer]):
                     signal[unit] = _activate(activations[layer - 2], sums[unit], 0.0)
+        # Any weights that are left over are the bypass.
         if place < len(weights):
             for i in range(width):
                 signal[i] = (observed[row * width + i] - scaling[i, 0]) / scaling[i, 1]
@@ -110,6 +107,7 @@ def evaluate(
                     sums[unit] += weights[place + unit * width + i] * signal[i]
         for i in range(count):
             lower, upper, rate, value = outputs[i, 2], outputs[i, 3], outputs[i, 4], sums[i]
+            # This is 1 for an input with a lower bound alone, -1 for an upper one alone, and else 0.
             side = outputs[i, 5] - outputs[i, 6]
             if side:
                 value = side * _ramp(value)

@@ -11,6 +11,8 @@ _Range = list[float | None]
 
 
 class StrictModel(BaseModel):
+    """A read-only part of a saved file, which refuses unknown keys, wrong types, NaN and infinity."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True, defer_build=True, frozen=True)
 
 

@@ -18,9 +18,10 @@ Bounds = tuple[float | None, float | None] | None
 
 @dataclass(frozen=True, eq=False)
 class Signals(FrozenFields):
-    """A signal's value is `center + scale * scaled`."""
+    """Named signals of one kind. Each one's value is `center + scale * scaled`."""
 
     names: tuple[str, ...]
+    #: The bounds, which are infinite where there is none.
     lower: Floats
     upper: Floats
     center: Floats
@@ -34,9 +35,10 @@ class Signals(FrozenFields):
 
     @classmethod
     def of_inputs(cls, inputs: Mapping[str, Bounds]) -> Signals:
-        """Two bounds map to ±1, and a single bound to 0."""
+        """Scale inputs so that two bounds map to ±1, and a single bound to 0."""
         lower, upper = read_box(inputs, "inputs")
         below, above = np.isfinite(lower), np.isfinite(upper)
+        # With one bound, `low` and `high` are both that bound, and with none they are zero.
         low = np.where(below, lower, np.where(above, upper, 0.0))
         high = np.where(above, upper, low)
         scale = np.where(below & above, (high - low) / 2, np.where(low != 0, np.abs(low), 1.0))
@@ -44,7 +46,7 @@ class Signals(FrozenFields):
 
     @classmethod
     def of_states(cls, states: Mapping[str, Bounds], initial: Mapping[str, Bounds]) -> Signals:
-        """Centred on the initial box, and twice as wide as it unless the bounds are narrower."""
+        """Center states on the initial box, and scale by its width unless the bounds are narrower."""
         lower, upper = read_box(states, "states")
         usual = cls.of_inputs({**states, **initial})
         scale = np.minimum(2 * usual.scale, (upper - lower) / 2)
@@ -57,24 +59,25 @@ class Signals(FrozenFields):
 
     @classmethod
     def of_ranges(cls, ranges: Mapping[str, Bounds]) -> Signals:
-        """References or disturbances, of which there may be none."""
+        """Scale references or disturbances, of which there may be none, by their ranges."""
         empty, none = np.empty(0), np.empty(0, bool)
         return cls.of_states(ranges, {}) if ranges else cls((), empty, empty, empty, empty, none, none)
 
     @classmethod
     def of_spans(cls, spans: Mapping[str, Bounds]) -> Signals:
-        """Measurements, which usually lie within these spans but have no bounds."""
+        """Scale measurements, which usually lie within these spans but have no bounds."""
         infinite = np.full(len(spans), np.inf)
         return replace(cls.of_ranges(spans), lower=-infinite, upper=infinite)
 
     @classmethod
     def unitless(cls, names: tuple[str, ...], limits: Floats) -> Signals:
-        """Values that need no scaling, and are clipped to ±limits."""
+        """Return signals that need no scaling, and are clipped to ±limits."""
         zeros, unshaped = np.zeros(len(names)), np.zeros(len(names), bool)
         return cls(names, -limits, limits, zeros, zeros + 1, unshaped, unshaped)
 
     @classmethod
     def joined(cls, *parts: Signals) -> Signals:
+        """Return the signals of all the parts, one after another."""
         arrays = (np.concatenate([getattr(part, item.name) for part in parts]) for item in fields(cls)[1:])
         return cls(tuple(name for part in parts for name in part.names), *arrays)
 
@@ -89,14 +92,16 @@ class Signals(FrozenFields):
         return np.asarray(0.5 * self.shaped_below - 0.5 * self.shaped_above)
 
     def unscaled(self) -> Signals:
-        """The same signals for a network that works in the plant's units, and is only clipped."""
+        """Return the same signals for a network that works in the plant's units, and is only clipped."""
         zeros, unshaped = np.zeros(len(self)), np.zeros(len(self), bool)
         return replace(self, center=zeros, scale=zeros + 1, shaped_below=unshaped, shaped_above=unshaped)
 
     def scaled(self, values: Any) -> Any:
+        """Return values in the plant's units, which lie along the last axis, as a network sees them."""
         return (values - self.center) / self.scale
 
     def physical(self, scaled: Any) -> Any:
+        """Return scaled values in the plant's units."""
         return self.center + self.scale * scaled
 
 
@@ -106,6 +111,7 @@ def previous_name(name: str) -> str:
 
 
 def read_box(box: Mapping[str, Bounds], what: str) -> tuple[Floats, Floats]:
+    """Return the lower and the upper bounds as arrays, or raise a `ModelError` that calls the box `what`."""
     if not isinstance(box, Mapping) or not box:
         raise ModelError(f"{what} must be a dictionary from names to (lower, upper), with at least one entry")
     sides = []
@@ -130,7 +136,10 @@ def read_box(box: Mapping[str, Bounds], what: str) -> tuple[Floats, Floats]:
 
 @dataclass(frozen=True, eq=False)
 class ControllerSignals(FrozenFields):
-    """An *observation* holds the states, any previous inputs, the references and the disturbances."""
+    """All that a controller reads and sets.
+
+    An *observation* holds the states, any previous inputs, the references and the disturbances, in order.
+    """
 
     #: For a controller that reads measurements in place of the states, those measurements.
     states: Signals
@@ -146,6 +155,7 @@ class ControllerSignals(FrozenFields):
 
     @classmethod
     def plain(cls, states: Signals, inputs: Signals) -> ControllerSignals:
+        """Return the signals of a network that reads only these states, and has no rate limits."""
         none = Signals.of_ranges({})
         return cls(states, inputs, none, none, False, np.full(len(inputs), np.inf))
 
@@ -157,6 +167,7 @@ class ControllerSignals(FrozenFields):
 
     @cached_property
     def previous(self) -> Signals:
+        """The previous inputs if they are observed, and else no signals."""
         return self.applied if self.remembers else Signals.of_ranges({})
 
     @property
@@ -174,16 +185,17 @@ class ControllerSignals(FrozenFields):
 
     @cached_property
     def observed(self) -> Signals:
+        """The entries of an observation."""
         return Signals.joined(self.states, *self.extras.values())
 
     def unscaled(self) -> ControllerSignals:
-        """The same signals for a network that works in the plant's units."""
+        """Return the same signals for a network that works in the plant's units."""
         kinds = self.states, self.inputs, self.references, self.disturbances
         states, inputs, references, disturbances = (signals.unscaled() for signals in kinds)
         return replace(self, states=states, inputs=inputs, references=references, disturbances=disturbances)
 
     def join(self, x: Any, previous: Any, reference: Any, disturbance: Any) -> Floats:
-        """An observation, or a batch of them, from the arguments of a call."""
+        """Return an observation, or a batch of them, from the arguments of a call."""
         names = self.states.names
         # A call takes about 2 µs, so the usual arguments are spared the search for labels.
         is_plain = type(x) is np.ndarray or (type(x) is list and x and type(x[0]) is float)
@@ -204,13 +216,13 @@ class ControllerSignals(FrozenFields):
         return state if len(parts) == 1 else np.concatenate(parts, -1)
 
     def split(self, observed: Floats) -> tuple[Floats, dict[str, Floats]]:
-        """The states, and the keyword arguments."""
+        """Return the states in an observation, and the rest of it as the keyword arguments of a call."""
         ends = np.cumsum([len(self.states), *map(len, self.extras.values())])
         x, *others = np.split(observed, ends[:-1], axis=-1)
         return x, dict(zip(self.extras, others, strict=True))
 
     def saturated(self, u: Floats, observed: Floats) -> Floats:
-        """Inputs brought within their rate limits and their bounds."""
+        """Return the inputs, brought within their rate limits and then their bounds."""
         if self.remembers:
             previous = self.split(observed)[1]["previous"]
             u = np.clip(u, previous - self.rate_limits, previous + self.rate_limits)
@@ -234,6 +246,7 @@ class ControllerSignals(FrozenFields):
 
 
 def _fitted(keyword: str, names: tuple[str, ...], given: Any, batch: tuple[int, ...]) -> Floats:
+    """Return one keyword's values with a row for each of the batch. A single signal may come as a number."""
     if given is None:
         raise ModelError(f"This controller needs {keyword}=, with a value for {', '.join(names)}")
     values, shape = np.asarray(given, float), (*batch, len(names))

@@ -28,6 +28,7 @@ def status_of(controller: Controller, precision: str = "double") -> str:
 
 
 def check_exportable(controller: Controller, allow_violated: bool) -> None:
+    """Raise `ModelError` if the controller is known to break a limit, unless that is allowed."""
     if status_of(controller) == "violated" and not allow_violated:
         raise ModelError(
             f"{assurance(controller)} To export it anyway, pass allow_violated=True or --allow-violated."

@@ -15,37 +15,31 @@ from ..activations import RAMP, TANH, Activation
 from ..controller import Controller
 from ..forward import FeedForward
 from .assurance import assurance, check_exportable, status_of
-from .precision import precision_named
+from .precision import Precision, precision_named
 from .vectors import vectors_for
 
+#: The end of each file's name, by its template.
 _FILES = {"header": ".h", "source": ".c", "test": "_test.c"}
-_COMMENT_WIDTH = 100
+_COMMENT_WIDTH = 100  # characters
+# C99 guarantees 31 significant characters in an external name, and "_step" is added to this one.
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,23}")
 
 
 def c_files(
     controller: Controller, name: str, allow_violated: bool, precision: str = "double"
 ) -> dict[str, bytes]:
-    """By file name."""
+    """Return the content of each file that `export_c` writes, by its name."""
     check_exportable(controller, allow_violated)
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,23}", name):
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ModelError(
             f"The name must be a letter and up to 23 more letters, digits or underscores, not {name!r}"
         )
     ports, observer, arithmetic = controller.ports, controller.observer, precision_named(precision)
-    environment = Environment(
-        loader=PackageLoader(__package__, "."),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters |= {"string": _string, "comment": _comment, "range": _range}
-    environment.filters |= {key: getattr(arithmetic, key) for key in ("number", "numbers", "formula")}
+    # The arrays that the function reads, by the names of its parameters.
     arguments = {"state" if observer is None else "measured": ports.states} | ports.extras
+    written = ["input"] if observer is None else ["memory", "input"]
     parameters = [f"const {arithmetic.c_type} *{kind}" for kind in arguments]
-    parameters += [
-        f"{arithmetic.c_type} *{kind}" for kind in (("memory", "input") if observer else ("input",))
-    ]
+    parameters += [f"{arithmetic.c_type} *{kind}" for kind in written]
     context = {
         "name": name,
         "NAME": name.upper(),
@@ -68,6 +62,7 @@ def c_files(
         "assurance": assurance(controller, precision),
         "problem": controller.verdict and controller.verdict.problem,
     }
+    environment = _environment(arithmetic)
     return {
         name + ending: environment.get_template(f"{template}.jinja").render(context).encode()
         for template, ending in _FILES.items()
@@ -82,10 +77,29 @@ def export_c(
     precision: Literal["double", "single"] = "double",
     allow_violated: bool = False,
 ) -> list[Path]:
-    """Write NAME.h, NAME.c and NAME_test.c, and return their paths. The function is NAME_step.
+    """Write a controller as C99 that allocates nothing and needs only the math library.
 
-    The header states the sampling time and the verdict. A violated controller needs `allow_violated`.
-    With `precision="single"`, every argument, constant and operation is a `float`.
+    NAME.h declares the function NAME_step, and states the sampling time and the verdict. NAME.c defines it,
+    and NAME_test.c checks its arithmetic on the target.
+
+    Args:
+        folder: Where the files go. It is made if need be.
+        name: A letter and up to 23 more letters, digits or underscores.
+        precision: With "single", every argument, constant and operation is a `float`.
+        allow_violated: Whether to export a controller that is known to break a limit.
+
+    Returns:
+        The paths of the three files.
+
+    Raises:
+        ModelError: For a bad name, a violated controller, or one that single precision would spoil.
+        OSError: If the files cannot be written.
+
+    Example:
+        >>> from graphopt.models import chen_allgower
+        >>> controller = Controller(chen_allgower.problem().ports, [([[-1.0, -1.0]], [0.0])])
+        >>> [path.name for path in export_c(controller, "firmware", "plant", precision="single")]
+        ['plant.h', 'plant.c', 'plant_test.c']
     """
     files = {
         Path(folder, file): content
@@ -96,16 +110,36 @@ def export_c(
     return list(files)
 
 
+def _environment(precision: Precision) -> Environment:
+    """Return the templates, with the filters that write text and numbers as C."""
+    environment = Environment(
+        loader=PackageLoader(__package__, "."),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {
+        "string": _string,
+        "comment": _comment,
+        "range": _range,
+        "number": precision.number,
+        "numbers": precision.numbers,
+        "formula": precision.formula,
+    }
+    return environment
+
+
 def _activations_used(controller: Controller) -> list[Activation]:
-    """Compilers warn of a function that is defined and never called."""
+    """Return only those that are called, since compilers warn of a function that is not."""
     below, above = controller.inputs.shaped_below, controller.inputs.shaped_above
-    uses = [
-        *((activation, True) for activation in controller.network.activations),
-        (TANH, (below & above).any()),
-        (TANH, controller.observer is not None and len(controller.observer.layers) > 1),
-        (RAMP, (below != above).any()),
-    ]
-    return list(dict.fromkeys(activation for activation, is_used in uses if is_used))
+    used = list(controller.network.activations)
+    observer_has_units = controller.observer is not None and len(controller.observer.layers) > 1
+    if (below & above).any() or observer_has_units:
+        used.append(TANH)
+    if (below != above).any():
+        used.append(RAMP)
+    return list(dict.fromkeys(used))
 
 
 def _range(sides: list[float | None]) -> str:
@@ -127,6 +161,6 @@ def _comment(text: str) -> str:
 
 
 def _string(text: str) -> str:
-    """Every byte that could end a string, or begin a comment or a trigraph, is escaped."""
+    """Return a string literal. Each byte that could end it, or begin a comment or a trigraph, is escaped."""
     plain = re.sub(rb"[^A-Za-z0-9_ .,()+-]", lambda found: b"\\%03o" % found[0][0], text.encode())
     return f'"{plain.decode()}"'

@@ -14,6 +14,8 @@ from ....solvers.arrays import Floats
 
 @dataclass(frozen=True)
 class Precision:
+    """One of C's floating-point types."""
+
     name: str
     c_type: str
     #: What C appends to a constant, and to a function of <math.h>, to keep it in this type.
@@ -22,10 +24,12 @@ class Precision:
 
     @property
     def epsilon(self) -> float:
+        """The distance from 1 to the next number."""
         return float(np.finfo(self.dtype).eps)
 
     @property
     def largest(self) -> float:
+        """The largest finite number."""
         return float(np.finfo(self.dtype).max)
 
     def rounded(self, values: ArrayLike) -> Floats:
@@ -42,15 +46,15 @@ class Precision:
         inner_low = np.nextafter(low, np.where(low < lower, np.inf, low).astype(self.dtype))
         inner_high = np.nextafter(high, np.where(high > upper, -np.inf, high).astype(self.dtype))
         has_room = inner_low <= inner_high
-        return np.where(has_room, inner_low, low).astype(float), np.where(has_room, inner_high, high).astype(
-            float
-        )
+        low, high = np.where(has_room, inner_low, low), np.where(has_room, inner_high, high)
+        return low.astype(float), high.astype(float)
 
     def number(self, value: float) -> str:
         """Return the shortest constant that reads back as the nearest number of this type."""
         return str(self.dtype(self.rounded(value))) + self.suffix
 
     def numbers(self, values: Iterable[float]) -> str:
+        """Return the initialiser of an array."""
         return "{" + ", ".join(map(self.number, values)) + "}"
 
     def formula(self, text: str) -> str:
@@ -65,6 +69,7 @@ PRECISIONS = {
 
 
 def precision_named(name: str) -> Precision:
+    """Return the table's entry, or raise a `ModelError` that lists the choices."""
     if not isinstance(name, str) or name not in PRECISIONS:
         raise ModelError(f'precision must be "double" or "single", not {name!r}')
     return PRECISIONS[name]

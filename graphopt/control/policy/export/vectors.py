@@ -11,8 +11,9 @@ from ..loop import PackedPolicy
 from ..packed import Packed
 from .precision import Precision
 
+# Few enough for a small chip's memory, yet with each reach below both in a first step and in a later one.
 _VECTORS = 64
-# In each signal's scale. Some vectors lie beyond the usual range, where limits are reached.
+# The vectors lie in turn within these multiples of each signal's scale. In the last, limits are reached.
 _REACHES = (0.3, 0.5, 1, 5)
 # Every so many vectors, one is the first step of a run.
 _FIRST_STEP_PERIOD = 5
@@ -26,7 +27,7 @@ _USELESS_ROUNDING = 0.01
 
 
 class Vectors(NamedTuple):
-    """A row for each vector."""
+    """The cases that the exported test runs. The first two members have a row for each."""
 
     #: The observation, and then any memory.
     arguments: Floats
@@ -37,12 +38,11 @@ class Vectors(NamedTuple):
 
 
 def vectors_for(controller: Controller, precision: Precision) -> Vectors:
-    """Raise `ModelError` if the precision is too coarse for this controller."""
+    """Return random cases, or raise `ModelError` if the precision is too coarse for this controller."""
     observed, inputs, generator = controller.ports.observed, controller.inputs, np.random.default_rng(0)
     n_memory = controller.policy.memory_size
-    scaled = generator.uniform(-1, 1, (_VECTORS, len(observed) + n_memory)) * np.resize(
-        _REACHES, (_VECTORS, 1)
-    )
+    reaches = np.resize(_REACHES, (_VECTORS, 1))
+    scaled = generator.uniform(-1, 1, (_VECTORS, len(observed) + n_memory)) * reaches
     has_started = np.arange(_VECTORS)[:, None] % _FIRST_STEP_PERIOD > 0
     seen = precision.rounded(observed.physical(scaled[:, : len(observed)]))
     memory = precision.rounded(has_started * scaled[:, len(observed) :])
@@ -78,6 +78,7 @@ def vectors_for(controller: Controller, precision: Precision) -> Vectors:
 
 
 def _check_precision(controller: Controller, precision: Precision, relative_rounding: Floats) -> None:
+    """Raise `ModelError` if a constant is out of range, or if rounding moves an input too far."""
     advice = 'State the plant in deviations from its usual values, or export with precision="double"'
     parts = [part for part in controller.packed_policy if part is not None]
     constants = [array for part in parts for array in (part.weights, part.scaling, part.outputs[:, :2])]
