@@ -11,12 +11,12 @@ from .quadratic import Optimum, Quadratic
 _QP_SECONDS = 2e-6
 # and a part for each entry of its matrices.
 _ENTRY_SECONDS = 1e-8
-# And for each entry of a matrix that is only read or written once.
+#: The rough time for each entry of a matrix that is only read or written once.
 PASS_SECONDS = 1.5e-9
 
 
 def n_entries(problem: Quadratic) -> int:
-    """In the matrices of one QP."""
+    """Return the number of entries in the matrices of one QP."""
     n = problem.q.shape[1]
     return int(n * (n + problem.h.shape[1] + problem.b.shape[1]))
 
@@ -26,7 +26,7 @@ def _pieces(problem: Quadratic, batch: int) -> list[slice]:
 
 
 def solve(problem: Quadratic, batch: int, hints: Ints) -> Optimum:
-    """As `quadratic.solve`."""
+    """Run `quadratic.solve` in threads."""
 
     def solve_piece(piece: slice) -> Optimum:
         return quadratic.solve(problem.take(piece), piece.stop - piece.start, hints[piece])
@@ -36,7 +36,7 @@ def solve(problem: Quadratic, batch: int, hints: Ints) -> Optimum:
 
 
 def adjoint(problem: Quadratic, found: Optimum, of_z: Floats, of_y: Floats) -> tuple[Floats, Floats]:
-    """As `quadratic.adjoint`."""
+    """Run `quadratic.adjoint` in threads."""
 
     def solve_piece(piece: slice) -> tuple[Floats, Floats]:
         own = Optimum._make(array[piece] for array in found)
@@ -47,11 +47,13 @@ def adjoint(problem: Quadratic, found: Optimum, of_z: Floats, of_y: Floats) -> t
 
 
 def outer_products(a: Floats, b: Floats, c: Floats, d: Floats, count: int) -> Floats:
-    """a bᵀ + c dᵀ for each problem, or their sum if `count` is 1."""
+    """Return a bᵀ + c dᵀ for each problem, or their sum if `count` is 1."""
     out = np.zeros((count, a.shape[1], b.shape[1]))
 
     def add(piece: slice) -> None:
         quadratic.add_outer_products(a[piece], b[piece], c[piece], d[piece], out[piece])
 
-    list(in_threads(add, pieces(count, out.size * PASS_SECONDS) if count > 1 else [slice(None)]))
+    # A sum has one matrix to write to, so it cannot be shared out.
+    parts = pieces(count, out.size * PASS_SECONDS) if count > 1 else [slice(None)]
+    list(in_threads(add, parts))
     return out

@@ -14,7 +14,16 @@ import numpy as np
 
 from ..arrays import Bools, Floats, Ints
 from .codes import INFEASIBLE, NOT_FINITE, SOLVED, UNSOLVED
-from .factors import divide_by_lower, divide_by_upper, kernel, lean_kernel, row_times, subtract_rows
+from .factors import (
+    cholesky,
+    divide_by_lower,
+    divide_by_upper,
+    kernel,
+    lean_kernel,
+    rotate,
+    row_times,
+    subtract_rows,
+)
 
 #: A row gives way by this share of its multiplier, so that dependent rows still have factors.
 _SOFTNESS = 1e-12
@@ -22,12 +31,12 @@ _SOFTNESS = 1e-12
 _CONFLICT = 1e-4
 #: Rounding explains a violation of this share of the numbers' size.
 _NOISE = 1e-11
-#: Ten are usual. Only rounding could make the method cycle.
+#: Ten rounds are usual. Only rounding could make the method cycle.
 _MOST_ROUNDS = 100
 
 
 class BoxedProblem(NamedTuple):
-    """The kernels take one problem, and the other functions a batch."""
+    """The data of the problem above. The kernels take one problem, and the other functions a batch."""
 
     aim: Floats
     rows: Floats
@@ -37,15 +46,17 @@ class BoxedProblem(NamedTuple):
 
 
 class BoxedOptimum(NamedTuple):
+    """The nearest point d, with what holds it there."""
+
     d: Floats
-    #: Of the rows.
+    #: One for each row.
     multipliers: Floats
     #: By variable: -1 at its lower bound, 1 at its upper, and else 0.
     sides: Ints
 
 
 def project(batch: BoxedProblem) -> tuple[Ints, BoxedOptimum]:
-    """Return each problem's code, and where its search ended."""
+    """Return each problem's code and its optimum, which is all zeros unless the code is `SOLVED`."""
     codes = np.empty(len(batch.aim), np.int64)
     found = BoxedOptimum(
         np.zeros(batch.aim.shape), np.zeros(batch.limits.shape), np.zeros(batch.aim.shape, np.int64)
@@ -57,7 +68,7 @@ def project(batch: BoxedProblem) -> tuple[Ints, BoxedOptimum]:
 
 
 def gradients(rows: Floats, found: BoxedOptimum, of_d: Floats) -> BoxedProblem:
-    """Return those by each member of the problems, given that by d."""
+    """Return a loss's gradient by each member of the problems, given its gradient `of_d` by the solution."""
     d, multipliers, sides = found
     is_working = multipliers > 0
     working = np.where(is_working[..., None], rows, 0.0)
@@ -83,15 +94,16 @@ def _project_each(batch: BoxedProblem, codes: Ints, found: BoxedOptimum) -> None
 
 @kernel
 def _project(problem: BoxedProblem, found: BoxedOptimum) -> int:
+    """Solve one problem into `found`, and return its code."""
     (aim, rows, limits, lower, upper), (d, multipliers, sides) = problem, found
     n_rows, n = rows.shape
-    # These are the multipliers of the bounds.
-    pressures, lengths, is_working = np.empty(n), np.empty(n_rows), np.empty(n_rows, np.bool_)
+    bound_multipliers, lengths, is_working = np.empty(n), np.empty(n_rows), np.empty(n_rows, np.bool_)
+    # This becomes the largest violation at the start, as a distance.
     size = 0.0
     for j in range(n):
         d[j] = min(max(aim[j], lower[j]), upper[j])
-        pressures[j], sides[j] = abs(aim[j] - d[j]), int(aim[j] > d[j]) - int(aim[j] < d[j])
-        size = max(size, pressures[j])
+        bound_multipliers[j], sides[j] = abs(aim[j] - d[j]), int(aim[j] > d[j]) - int(aim[j] < d[j])
+        size = max(size, bound_multipliers[j])
     for i in range(n_rows):
         lengths[i], is_working[i] = math.sqrt(row_times(rows, i, rows[i], 0, n)), False
         excess = row_times(rows, i, d, 0, n) - limits[i]
@@ -103,7 +115,7 @@ def _project(problem: BoxedProblem, found: BoxedOptimum) -> int:
     for _ in range(_MOST_ROUNDS):
         if not _add_violated(problem, found, lengths, is_working, _NOISE * size):
             return SOLVED
-        _descend(problem, found, lengths, is_working, pressures)
+        _descend(problem, found, lengths, is_working, bound_multipliers)
         for i in range(n_rows):
             if not _SOFTNESS * multipliers[i] * lengths[i] <= _CONFLICT * size:
                 return INFEASIBLE
@@ -114,8 +126,9 @@ def _project(problem: BoxedProblem, found: BoxedOptimum) -> int:
 def _add_violated(
     problem: BoxedProblem, found: BoxedOptimum, lengths: Floats, is_working: Bools, noise: float
 ) -> bool:
-    """Return whether any row or bound was."""
-    (_, rows, limits, lower, upper), (d, _, sides), has_added = problem, found, False
+    """Add every violated row and bound to the working set, and return whether there was any."""
+    (_, rows, limits, lower, upper), (d, _, sides) = problem, found
+    has_added = False
     for i in range(len(rows)):
         if not is_working[i] and row_times(rows, i, d, 0, len(d)) - limits[i] > noise * lengths[i]:
             is_working[i] = has_added = True
@@ -127,7 +140,7 @@ def _add_violated(
 
 @kernel
 def _descend(
-    problem: BoxedProblem, found: BoxedOptimum, lengths: Floats, is_working: Bools, pressures: Floats
+    problem: BoxedProblem, found: BoxedOptimum, lengths: Floats, is_working: Bools, bound_multipliers: Floats
 ) -> None:
     """Move the multipliers to their best for the working set. What reaches zero on the way leaves it."""
     (aim, _, limits, lower, upper), (d, multipliers, sides) = problem, found
@@ -141,12 +154,15 @@ def _descend(
     for k in range(count):
         _gather(problem.rows[members[k]], sides, rows[k], on_free[k])
         excesses[k] = row_times(rows, k, d, 0, n) - limits[members[k]]
-        spare[k] = _SOFTNESS * lengths[members[k]] ** 2
     factor = np.dot(on_free, on_free.T)
-    _cholesky(factor, spare)
+    for k in range(count):
+        spare[k] = _SOFTNESS * lengths[members[k]] ** 2
+        factor[k, k] += spare[k]
+    cholesky(factor, spare, False)
 
     step = 0.0
     while step < 1:
+        # `targets` are the best multipliers for the working set, and `moved` is the point that they give.
         for k in range(count):
             targets[k] = excesses[k]
         divide_by_lower(factor, targets)
@@ -154,11 +170,12 @@ def _descend(
         for j in range(n):
             moved[j] = aim[j]
         subtract_rows(moved, targets, rows, count, 0, n)
+        # The step ends where the first multiplier of a row or of a bound reaches zero.
         step = 1.0
         for k in range(count):
             step = min(step, _reach(multipliers[members[k]], targets[k]))
         for j in range(n):
-            step = min(step, _reach(pressures[j], sides[j] * (moved[j] - d[j])))
+            step = min(step, _reach(bound_multipliers[j], sides[j] * (moved[j] - d[j])))
         for k in range(count):
             now = multipliers[members[k]]
             multipliers[members[k]] = now + step * (targets[k] - now)
@@ -166,13 +183,13 @@ def _descend(
                 multipliers[members[k]], excesses[k], is_working[members[k]] = 0.0, 0.0, False
                 _remove(factor, k, spare)
         for j in range(n):
-            now, target = pressures[j], sides[j] * (moved[j] - d[j])
-            pressures[j] = now + step * (target - now)
+            now, target = bound_multipliers[j], sides[j] * (moved[j] - d[j])
+            bound_multipliers[j] = now + step * (target - now)
             if _reach(now, target) <= step:
                 for k in range(count):
                     spare[k] = rows[k, j] * is_working[members[k]]
                     excesses[k] += spare[k] * (aim[j] - d[j])
-                pressures[j], sides[j], d[j] = 0.0, 0, aim[j]
+                bound_multipliers[j], sides[j], d[j] = 0.0, 0, aim[j]
                 _add_square(factor, spare)
     for j in range(n):
         d[j] = moved[j] if sides[j] == 0 else d[j]
@@ -186,6 +203,7 @@ def _reach(multiplier: float, target: float) -> float:
 
 @lean_kernel
 def _gather(row: Floats, sides: Ints, whole: Floats, on_free: Floats) -> None:
+    """Copy a row to `whole`, and its entries for the variables that are at no bound to `on_free`."""
     place = 0
     for j in range(len(row)):
         whole[j] = row[j]
@@ -195,26 +213,12 @@ def _gather(row: Floats, sides: Ints, whole: Floats, on_free: Floats) -> None:
 
 
 @lean_kernel
-def _cholesky(matrix: Floats, shifts: Floats) -> None:
-    """Replace the upper triangle by U, where UᵀU is the matrix with these shifts on its diagonal."""
-    n = len(matrix)
-    for i in range(n):
-        subtract_rows(matrix[i], matrix[:, i], matrix, i, i, n)
-        matrix[i, i] = pivot = math.sqrt(max(matrix[i, i], 0.0) + shifts[i])
-        for j in range(np.uint64(i + 1), np.uint64(n)):
-            matrix[i, j] /= pivot
-
-
-@lean_kernel
 def _add_square(upper: Floats, vector: Floats) -> None:
     """Make U the factor of UᵀU + vvᵀ, by rotations. It overwrites the vector."""
     n = len(upper)
     for i in range(n):
         if vector[i] != 0:
-            length = math.sqrt(upper[i, i] ** 2 + vector[i] ** 2)
-            c, s = upper[i, i] / length, vector[i] / length
-            for j in range(np.uint64(i), np.uint64(n)):
-                upper[i, j], vector[j] = c * upper[i, j] + s * vector[j], c * vector[j] - s * upper[i, j]
+            rotate(upper[i], vector, upper[i, i], vector[i], i, n)
 
 
 @lean_kernel

@@ -26,14 +26,15 @@ _NOISE = 1e-15
 _CLEARLY = 1e-12
 # The multiplier μ grows by this factor until the violation ends.
 _GROWTH = 8.0
-# So many of those cover 90 orders of magnitude.
+# So many growths cover 90 orders of magnitude.
 _MOST_GROWTHS = 100
 _BISECTIONS = 56  # narrow that last factor to the rounding of μ
+# Newton's method on the secular equation rises steadily to its root, so this limit is only a safeguard.
 _MOST_NEWTON_STEPS = 100
 
 
 class Cones(NamedTuple):
-    """Each array has a first axis that is as long as the batch, or 1 if all share it."""
+    """A batch of problems. Each array has a first axis as long as the batch, or of 1 if all share it."""
 
     y: Floats
     A: Floats
@@ -65,6 +66,7 @@ class ConeSolution:
         self._shape = batch, max(A.shape[1:])
         sigma = self._padded(sigma)
         sigma[sigma <= _NOISE * sigma[:, :1]] = 0.0
+        # These are b and c along the singular vectors. Rounding must not open a direction that A ignores.
         along = self._padded(np.vecmat(b, self._left)), self._padded(np.matvec(self._right, c))
         for vectors in along:
             vectors[(sigma == 0) & (np.abs(vectors) <= _NOISE * _lengths(vectors))] = 0.0
@@ -88,10 +90,11 @@ class ConeSolution:
         return padded
 
     def _faults(self, cones: Cones, w: Floats) -> dict[int, str]:
-        """The set lies in the half-space uᵀ(Ax + b) ≤ cᵀx + d for each u of length 1 or less.
+        """Put the projections to the check for QPs, and return why each that fails does so.
 
-        So x is right if it is the projection onto the one for u = w / μ, and is inside the one for the u
-        along Ax + b. That is a QP with two rows.
+        The set lies in the half-space uᵀ(Ax + b) ≤ cᵀx + d for each u of length 1 or less. So x is right if
+        it is the projection onto the one for u = w / μ, and is inside the one for the u along Ax + b.
+        That is a QP with two rows.
         """
         (y, A, b, c, d), x, mu = cones, self.x, self._mu[:, None]
         image, n = np.matvec(A, x) + b, x.shape[1]
@@ -102,7 +105,10 @@ class ConeSolution:
         return faults(problem, x, np.hstack([mu, 0 * mu]), self._moved, _lengths(x) + _lengths(y))
 
     def adjoint(self, of_x: Floats) -> tuple[Floats, Floats]:
-        """The gradients by y and by (d, b). That by (c, A) is (by (d, b)) xᵀ + `multipliers` (by y)ᵀ."""
+        """Return a loss's gradients by y and by (d, b), given its gradient by x.
+
+        The gradient by (c, A) is then (by (d, b)) xᵀ + `multipliers` (by y)ᵀ.
+        """
         (sigma, _, _, c), w, mu, tau = self._diagonal, self._w, self._mu, self._tau
         g = self._padded(np.matvec(self._right, of_x))
         with np.errstate(all="ignore"):
@@ -130,13 +136,13 @@ def _lengths(vectors: Floats) -> Floats:
 
 
 def _ratio(numerator: Floats | float, denominator: Floats) -> Floats:
-    """Zero where the denominator is, as when the multiplier at the apex is not unique."""
+    """Divide, with zero where the denominator is zero, as when the multiplier at the apex is not unique."""
     return np.where(denominator == 0, 0.0, numerator / denominator)
 
 
 @lean_kernel
 def _at(p: _Diagonal, d: float, mu: float, x: Floats, w: Floats) -> tuple[float, float]:
-    """Set x and w for this μ. Returns τ, and the violation beyond rounding."""
+    """Set x and w for this μ. Return τ, and the violation beyond rounding."""
     tau, length = 0.0, 0.0
     for i in range(len(x)):
         x[i] = p.sigma[i] * (p.y[i] + mu * p.c[i]) + p.b[i]
@@ -166,7 +172,7 @@ def _at(p: _Diagonal, d: float, mu: float, x: Floats, w: Floats) -> tuple[float,
 
 @lean_kernel
 def _is_empty(p: _Diagonal, d: float) -> bool:
-    """Whether some u of length 1 or less has Aᵀu = c and uᵀb > d, which no x can then meet."""
+    """Return whether some u of length 1 or less has Aᵀu = c and uᵀb > d, which no x can then meet."""
     used, reached, rest, terms = 0.0, 0.0, 0.0, abs(d)
     for i in range(len(p.sigma)):
         if p.sigma[i] > 0:
@@ -183,7 +189,7 @@ def _is_empty(p: _Diagonal, d: float) -> bool:
 
 @lean_kernel
 def _multiplier(p: _Diagonal, d: float, x: Floats, w: Floats) -> float:
-    """The least μ that leaves no violation, or the largest that was tried."""
+    """Return the least μ that leaves no violation, or the largest that was tried."""
     image, steepness = 0.0, 0.0
     for i in range(len(x)):
         image += (p.sigma[i] * p.y[i] + p.b[i]) ** 2 + (p.c[i] * p.y[i]) ** 2
@@ -202,15 +208,13 @@ def _multiplier(p: _Diagonal, d: float, x: Floats, w: Floats) -> float:
 
 @kernel
 def _project(batch: _Diagonal, d: Floats, outside: Ints) -> tuple[Ints, Floats, Floats, Floats, Floats]:
-    """The codes, x, w, μ and τ. The last four are zero unless y is `outside` a set that has points."""
+    """Return the codes, x, w, μ and τ. The last four are zero unless y is `outside` a set with points."""
     count = len(batch.y)
     codes, x, w = np.full(count, SOLVED), np.zeros(batch.y.shape), np.zeros(batch.y.shape)
     mu, tau = np.zeros(count), np.zeros(count)
     for entry in outside:
-        p, offset = (
-            _Diagonal(batch.sigma[entry], batch.y[entry], batch.b[entry], batch.c[entry]),
-            d[entry % len(d)],
-        )
+        p = _Diagonal(batch.sigma[entry], batch.y[entry], batch.b[entry], batch.c[entry])
+        offset = d[entry % len(d)]
         if _is_empty(p, offset):
             codes[entry] = INFEASIBLE
         else:

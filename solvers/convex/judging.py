@@ -28,7 +28,7 @@ class QuadraticPoint:
 
     @classmethod
     def of(cls, p: Quadratic, z: Floats) -> QuadraticPoint:
-        """`z` has a row for each QP."""
+        """Return the evaluation at z, which has a row for each QP."""
         q, h, b = (np.broadcast_to(vectors, (len(z), vectors.shape[1])).T for vectors in (p.q, p.h, p.b))
         count, free = max(len(p.A), len(p.G)), np.full(q.shape, np.inf)
         rows = np.hstack([np.broadcast_to(part, (count, *part.shape[1:])) for part in (p.A, p.G)])
@@ -57,7 +57,7 @@ class QuadraticPoint:
         return _times(np.abs(self.rows), sizes)
 
     def felt_moves(self, y: Floats) -> Floats:
-        """How far each variable can move before the cost feels it."""
+        """Return how far each variable can move before the cost feels it, which serves as its size."""
         x, curvatures = np.abs(self.x), np.diagonal(self.Q, axis1=1, axis2=2).T
         slopes = np.abs(self.linear) + _times(np.abs(self.Q), x)
         gains = np.where(curvatures > 0, self.linear**2 / curvatures, 0.0)
@@ -68,14 +68,18 @@ class QuadraticPoint:
 
 
 def _times(matrices: Floats, columns: Floats) -> Floats:
-    """One matrix serves all the columns, or each has its own. A single vector is a column too."""
+    """Return each column times its own matrix, or times the only one. A single vector is a column too."""
     return np.asarray(matrices[0] @ columns if len(matrices) == 1 else np.matvec(matrices, columns.T).T)
 
 
 def faults(p: Quadratic, z: Floats, y: Floats, solved: Bools, units: Floats | None = None) -> dict[int, str]:
-    """Why each of the QPs that are said to be `solved` fails the check, for those that do.
+    """Check the QPs that are said to be `solved`, and return by number why each that fails does so.
 
     A point that is optimal to rounding needs no closer look, and an active-set method finds few others.
+
+    Args:
+        z, y: A row of variables and a row of multipliers for each QP.
+        units: The variables' sizes, if they are known.
     """
     parts = in_threads(
         lambda piece: _are_exact(p.take(piece), z[piece], y[piece], ROUNDING),
@@ -86,9 +90,10 @@ def faults(p: Quadratic, z: Floats, y: Floats, solved: Bools, units: Floats | No
         return {}
     point, multipliers = QuadraticPoint.of(p.take(doubtful), z[doubtful]), y[doubtful].T
     with np.errstate(all="ignore"):
-        sizes, largest = (
-            (point.felt_moves(multipliers), 1.0) if units is None else (units[doubtful].T, np.inf)
-        )
+        if units is None:
+            sizes, largest = point.felt_moves(multipliers), 1.0
+        else:
+            sizes, largest = units[doubtful].T, np.inf
         rounding = max(ROUNDING, 2 * p.blur)
         judged = partial(
             Judgement,
@@ -107,7 +112,7 @@ def faults(p: Quadratic, z: Floats, y: Floats, solved: Bools, units: Floats | No
 
 @kernel
 def _are_exact(p: Quadratic, z: Floats, y: Floats, share: float) -> Bools:
-    """Whether each KKT condition holds to this share of its own terms."""
+    """Return for each QP whether every KKT condition holds to this share of its own terms."""
     batch, n = z.shape
     n_equal, exact, residuals, terms = p.b.shape[1], np.ones(batch, np.bool_), np.empty(n), np.empty(n)
     for entry in range(batch):
@@ -115,6 +120,7 @@ def _are_exact(p: Quadratic, z: Floats, y: Floats, share: float) -> Bools:
         for i in range(n):
             residuals[i] = p.q[entry % len(p.q), i]
             terms[i] = abs(residuals[i])
+        # Q may not be symmetric, so half of its product is taken by rows and half by columns.
         for i in range(n):
             total, size, half = 0.0, 0.0, 0.5 * x[i]
             for j in range(n):
@@ -132,9 +138,10 @@ def _are_exact(p: Quadratic, z: Floats, y: Floats, share: float) -> Bools:
                     size += abs(matrix[row, j] * x[j])
                 excess = abs(total - limits[row]) if both_sides or multiplier != 0 else total - limits[row]
                 holds = holds and excess <= share * size and (both_sides or multiplier >= 0)
-                for j in range(n if multiplier != 0 else 0):
-                    residuals[j] += matrix[row, j] * multiplier
-                    terms[j] += abs(matrix[row, j] * multiplier)
+                if multiplier != 0:
+                    for j in range(n):
+                        residuals[j] += matrix[row, j] * multiplier
+                        terms[j] += abs(matrix[row, j] * multiplier)
         for i in range(n):
             holds = holds and abs(residuals[i]) <= share * terms[i] < np.inf
         exact[entry] = holds
@@ -142,7 +149,10 @@ def _are_exact(p: Quadratic, z: Floats, y: Floats, share: float) -> Bools:
 
 
 def natural_units(p: Quadratic) -> Units:
-    """Those of one QP. The equations Qz + q = 0 join the rows for the fit, as they too relate the sizes."""
+    """Return the units in which the numbers of the first QP are nearest to 1.
+
+    The equations Qz + q = 0 join the rows for the fit, as they too relate the sizes.
+    """
     Q, q, h, b = (p.Q[0] + p.Q[0].T) / 2, p.q[0], p.h[0], p.b[0]
     rows, upper = np.vstack([p.A[0], p.G[0], Q]), np.concatenate([b, h, -q])
     lower, free = np.concatenate([b, np.full(len(h), -np.inf), -q]), np.full(len(q), np.inf)

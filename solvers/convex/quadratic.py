@@ -2,8 +2,12 @@
 
     min ½zᵀQz + qᵀz   s.t.   Az = b,  Gz ≤ h
 
-Each array has a first axis that is as long as the batch, or 1 if all share it. A singular Q is handled by
-proximal steps. Every answer is refined against the true data. Its code is only this method's opinion.
+The search begins at the unconstrained minimum. It then enforces the most violated row again and again, and
+drops any working row whose multiplier reaches zero on the way. `factors` defines U, M and the working set.
+
+A singular Q is handled by proximal steps: its diagonal is shifted, which draws each solve towards the answer
+of the last. Every answer is refined against the true data. Its code is only this method's opinion, which
+`judging` checks.
 """
 
 import math
@@ -14,6 +18,7 @@ import numpy as np
 from ..arrays import Floats, Ints
 from .codes import INFEASIBLE, NOT_CONVEX, NOT_FINITE, SOLVED, UNSOLVED
 from .factors import (
+    TINY,
     Factors,
     allocate,
     append,
@@ -22,6 +27,7 @@ from .factors import (
     divide_by_upper,
     drop,
     factor,
+    inlined_kernel,
     kernel,
     largest,
     lean_kernel,
@@ -36,10 +42,36 @@ from .factors import (
 _MOST_PROXIMAL_STEPS = 40
 # Rounding explains an excess of this share of a row's terms.
 _NOISE = 1e-13
+# A row that depends on the working set is redundant if its excess is within so many times that.
+_REDUNDANT_NOISES = 1e3
+# A working row cannot block a step if its multiplier falls at less than this share of the new one's rate.
+_LEAST_RATE = 1e-12
+# A singular Q is shifted by this share of its diagonal, which is well above the least pivot of `factor`.
+_SHIFT = 1e-7
+# If it was rounded to float32, it may be indefinite by more than that.
+_SHIFT_IF_ROUNDED = 1e-5
+# The adjoint system gets this one next. It costs digits, but reaches the directions of little curvature.
+_FINE_SHIFT = 1e-10
+# For its shift, a diagonal entry counts as the least positive one, and at least as this share of the largest.
+_LEAST_DIAGONAL = 1e-6
+# A linear program has no diagonal, so its shift is this share of its largest cost.
+_LINEAR_SHIFT = 1e-4
+# Proximal steps end once no row is violated, and no multiplier negative, by more than this share of its size.
+_TOLERANCE = 1e-9
+# A row may also be off by this share of its largest entry times the largest variable.
+_SPILL = 1e-11
+# Only rounding could make the search take more than so many turns for each variable and row.
+_MOST_TURNS_EACH = 20
+
+# The states of a row in the search.
 _FREE, _WORKING, _REDUNDANT = 0, 1, 2
+# What the search returns in place of the size of a working set.
+_NO_POINT, _CYCLES = -1, -2
 
 
 class Quadratic(NamedTuple):
+    """A batch of QPs. Each array has a first axis that is as long as the batch, or 1 if all share it."""
+
     Q: Floats
     q: Floats
     G: Floats
@@ -51,15 +83,18 @@ class Quadratic(NamedTuple):
     blur: float
 
     def take(self, entries: Ints | slice) -> Quadratic:
+        """Return these problems of the batch."""
         arrays = (array if len(array) == 1 else array[entries] for array in self[:6])
         return Quadratic._make([*arrays, self.is_rounded, self.blur])
 
 
 class Optimum(NamedTuple):
+    """The answers to a batch. Each member has an entry for each problem."""
+
     codes: Ints
-    #: For an infeasible problem, where its rows were found to conflict.
+    #: The solution, or for an infeasible problem where its rows were found to conflict.
     z: Floats
-    #: Of the equalities, then of the inequalities.
+    #: The multipliers of the equalities, and then of the inequalities.
     y: Floats
     #: The independent active rows, padded with -1.
     working: Ints
@@ -70,16 +105,20 @@ class _Search(NamedTuple):
 
     u: Floats
     limits: Floats
-    #: Of M's rows, inverted; and the excess that rounding explains in each.
+    #: For each row of M: 1 over its length, the excess that rounding explains, and its state.
     weights: Floats
     noise: Floats
     states: Ints
+    #: The multipliers of the working rows, in their order.
     y: Floats
 
 
 @lean_kernel
 def _factor_convex(f: Factors, matrix: Floats, linear: Floats, least_share: float, is_rounded: bool) -> bool:
-    """False if the matrix is not positive semidefinite. The shifts are shares of its diagonal."""
+    """Factor Q, with shifts if it is singular. Return False if it is not positive semidefinite.
+
+    The first shifts that are tried are `least_share` of its diagonal.
+    """
     f.shifts[:] = 0.0
     if factor(f, matrix):
         return True
@@ -88,12 +127,13 @@ def _factor_convex(f: Factors, matrix: Floats, linear: Floats, least_share: floa
         diagonal[i] = matrix[i, i]
     size = smallest = largest(diagonal, len(diagonal))
     for entry in diagonal:
-        smallest = min(smallest, max(entry, 1e-6 * size)) if entry > 0 else smallest
-    for share in least_share, 1e-7, 1e-5 if is_rounded else 1e-7:
+        smallest = min(smallest, max(entry, _LEAST_DIAGONAL * size)) if entry > 0 else smallest
+    for share in least_share, _SHIFT, _SHIFT_IF_ROUNDED if is_rounded else _SHIFT:
         for i in range(len(diagonal)):
-            f.shifts[i] = (
-                share * max(diagonal[i], smallest) if size > 0 else 1e-4 * slope if slope > 0 else 1.0
-            )
+            if size > 0:
+                f.shifts[i] = share * max(diagonal[i], smallest)
+            else:
+                f.shifts[i] = _LINEAR_SHIFT * slope if slope > 0 else 1.0
         if factor(f, matrix):
             return True
     return False
@@ -101,6 +141,7 @@ def _factor_convex(f: Factors, matrix: Floats, linear: Floats, least_share: floa
 
 @lean_kernel
 def _excess(f: Factors, s: _Search, row: int) -> float:
+    """Return by how much u violates this row."""
     total = 0.0
     for i in range(len(s.u)):
         total += f.transformed[i, row] * s.u[i]
@@ -109,8 +150,13 @@ def _excess(f: Factors, s: _Search, row: int) -> float:
 
 @lean_kernel
 def _enforce(f: Factors, s: _Search, working: Ints, size: int, row: int, n_equal: int, blur: float) -> int:
-    """Step until a row holds, dropping those whose multipliers reach zero. The new size, or -1."""
-    n, inside, outside, rates, multiplier = len(s.u), f.spare[1], f.spare[2], f.spare[3], 0.0
+    """Step until a row holds, and drop those whose multipliers reach zero on the way.
+
+    Return the working set's new size, or `_NO_POINT` if the row conflicts with it.
+    """
+    # `rates` say how fast each working multiplier falls as the new row's `multiplier` grows.
+    n, inside, outside, rates = len(s.u), f.spare[1], f.spare[2], f.spare[3]
+    multiplier = 0.0
     while True:
         square, excess = orthogonalise(f, size, row, inside, outside, blur), _excess(f, s, row)
         for k in range(size):
@@ -118,20 +164,24 @@ def _enforce(f: Factors, s: _Search, working: Ints, size: int, row: int, n_equal
         divide_by_triangle(f.triangle, size, rates)
         if square == 0 and multiplier == 0:
             noise = s.noise[row]
-            for k in range(size if blur else 0):
-                noise += abs(rates[k]) * s.noise[working[k]]
-            if abs(excess) <= (1e3 + blur / _NOISE) * noise:
+            if blur:
+                for k in range(size):
+                    noise += abs(rates[k]) * s.noise[working[k]]
+            if abs(excess) <= (_REDUNDANT_NOISES + blur / _NOISE) * noise:
                 s.states[row] = _REDUNDANT
                 return size
         step, blocking = excess / square if square > 0 else np.inf, -1
-        for k in range(size if row >= n_equal else 0):
-            significant = rates[k] * s.weights[row] > 1e-12 * s.weights[working[k]]
-            if working[k] >= n_equal and significant and s.y[k] < step * rates[k]:
-                step, blocking = s.y[k] / rates[k], k
+        # The equalities are enforced first, so no inequality is there to block one.
+        if row >= n_equal:
+            for k in range(size):
+                significant = rates[k] * s.weights[row] > _LEAST_RATE * s.weights[working[k]]
+                if working[k] >= n_equal and significant and s.y[k] < step * rates[k]:
+                    step, blocking = s.y[k] / rates[k], k
         if step == np.inf:
-            return -1
-        for i in range(n if square > 0 else 0):
-            s.u[i] -= step * outside[i]
+            return _NO_POINT
+        if square > 0:
+            for i in range(n):
+                s.u[i] -= step * outside[i]
         for k in range(size):
             s.y[k] -= step * rates[k]
         multiplier += step
@@ -147,12 +197,15 @@ def _enforce(f: Factors, s: _Search, working: Ints, size: int, row: int, n_equal
 
 @lean_kernel
 def _active_set(f: Factors, s: _Search, working: Ints, hints: Ints, n_equal: int, blur: float) -> int:
-    """The size of the optimal working set; -1 if there is no feasible point, and -2 if the search cycles."""
-    # Not a literal zero, for which Numba would compile everything below once more.
-    n, n_rows, slack, size = len(s.u), len(s.limits), f.spare[4], 0 * n_equal
+    """Enforce the equalities, the hints, and then any other row that is violated.
+
+    Return the size of the optimal working set, or else `_NO_POINT` or `_CYCLES`.
+    """
+    # This is not a literal zero, for which Numba would compile everything below once more.
+    size = 0 * n_equal
     s.u[:] = 0.0
     s.states[:] = _FREE
-    for turn in range(n_equal + len(hints) + 20 * (n + n_rows)):
+    for turn in range(n_equal + len(hints) + _MOST_TURNS_EACH * (len(s.u) + len(s.limits))):
         if turn < n_equal:
             chosen = turn
         elif turn < n_equal + len(hints):
@@ -160,27 +213,70 @@ def _active_set(f: Factors, s: _Search, working: Ints, hints: Ints, n_equal: int
             if chosen < n_equal or s.states[chosen] != _FREE or _excess(f, s, chosen) <= s.noise[chosen]:
                 continue
         else:
-            for row in range(n_rows):
-                slack[row] = s.limits[row]
-            subtract_rows(slack, s.u, f.transformed, n, n_equal, n_rows)
-            worst, chosen = 0.0, -1
-            for row in range(n_equal, n_rows):
-                if (
-                    slack[row] * s.weights[row] < worst
-                    and s.states[row] == _FREE
-                    and -slack[row] > s.noise[row]
-                ):
-                    worst, chosen = slack[row] * s.weights[row], row
+            chosen = _most_violated(f, s, n_equal)
             if chosen < 0:
                 return size
         size = _enforce(f, s, working, size, chosen, n_equal, blur)
-        if size < 0:
-            return -1
-    return -2
+        if size == _NO_POINT:
+            return _NO_POINT
+    return _CYCLES
+
+
+@inlined_kernel
+def _most_violated(f: Factors, s: _Search, n_equal: int) -> int:
+    """Return the free inequality that u is farthest from meeting, or -1 if it meets them all."""
+    n_rows, slack = len(s.limits), f.spare[4]
+    for row in range(n_rows):
+        slack[row] = s.limits[row]
+    subtract_rows(slack, s.u, f.transformed, len(s.u), n_equal, n_rows)
+    worst, chosen = 0.0, -1
+    for row in range(n_equal, n_rows):
+        if slack[row] * s.weights[row] < worst and s.states[row] == _FREE and -slack[row] > s.noise[row]:
+            worst, chosen = slack[row] * s.weights[row], row
+    return chosen
+
+
+@inlined_kernel
+def _weigh_rows(f: Factors, s: _Search) -> None:
+    """Set each row's weight to 1 over its length."""
+    s.weights[:] = TINY
+    for i in range(len(s.u)):
+        for row in range(len(s.weights)):
+            s.weights[row] += f.transformed[i, row] ** 2
+    for row in range(len(s.weights)):
+        s.weights[row] = 1 / math.sqrt(s.weights[row])
+
+
+@inlined_kernel
+def _set_limits(f: Factors, s: _Search, b: Floats, h: Floats, offset: Floats) -> float:
+    """State the rows' limits for u = Uz − offset, and return the length of that offset."""
+    square = 0.0
+    for i in range(len(offset)):
+        square += offset[i] ** 2
+    length = math.sqrt(square)
+    for row in range(len(s.limits)):
+        s.limits[row] = bound = b[row] if row < len(b) else h[row - len(b)]
+        s.noise[row] = _NOISE * (abs(bound) + length / s.weights[row])
+    subtract_rows(s.limits, offset, f.transformed, len(offset), 0, len(s.limits))
+    return length
+
+
+@inlined_kernel
+def _are_signs_right(s: _Search, working: Ints, size: int, n_equal: int, length: float) -> bool:
+    """Return whether no working inequality has a clearly negative multiplier. `length` is the offset's."""
+    largest_y = 0.0
+    for k in range(size):
+        largest_y = max(largest_y, abs(s.y[k]) / s.weights[working[k]])
+    for k in range(size):
+        floor = -_TOLERANCE * (largest_y + length) * s.weights[working[k]]
+        if not (working[k] < n_equal or s.y[k] >= floor):
+            return False
+    return True
 
 
 @lean_kernel
 def _gather(A: Floats, G: Floats, working: Ints, size: int, rows: Floats) -> None:
+    """Copy the working rows of A and G to `rows`."""
     for k in range(size):
         for i in range(rows.shape[1]):
             rows[k, i] = A[working[k], i] if working[k] < len(A) else G[working[k] - len(A), i]
@@ -188,6 +284,7 @@ def _gather(A: Floats, G: Floats, working: Ints, size: int, rows: Floats) -> Non
 
 @lean_kernel
 def _is_feasible(rows: Floats, bounds: Floats, z: Floats, both_sides: bool, blur: float) -> bool:
+    """Return whether z keeps these rows within the tolerance. With `both_sides` they are equalities."""
     n = len(z)
     for row in range(len(rows)):
         excess = row_times(rows, row, z, 0, n) - bounds[row]
@@ -196,14 +293,15 @@ def _is_feasible(rows: Floats, bounds: Floats, z: Floats, both_sides: bool, blur
             terms = abs(bounds[row])
             for i in range(n):
                 terms += abs(rows[row, i] * z[i])
-            if not excess <= (1e-9 + blur) * terms + (1e-11 + blur) * largest(rows[row], n) * largest(z, n):
+            spill = (_SPILL + blur) * largest(rows[row], n) * largest(z, n)
+            if not excess <= (_TOLERANCE + blur) * terms + spill:
                 return False
     return True
 
 
 @lean_kernel
 def _land_on_bounds(rows: Floats, targets: Floats, size: int, z: Floats) -> None:
-    """A working row with one variable sets it exactly, so that rounding leaves no −1e-17 for a 0."""
+    """Let each working row with one variable set it exactly, so that rounding leaves no −1e-17 for a 0."""
     for k in range(size):
         count, column = 0, 0
         for i in range(len(z)):
@@ -217,6 +315,7 @@ def _land_on_bounds(rows: Floats, targets: Floats, size: int, z: Floats) -> None
 
 @kernel
 def _is_finite(values: Floats) -> bool:
+    """Return whether all the values are, by one test of their sum."""
     total = 0.0
     for value in values.ravel():
         total += float(value)
@@ -225,7 +324,7 @@ def _is_finite(values: Floats) -> bool:
 
 @kernel
 def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
-    """`hints` has each problem's likely working set, and may have no columns."""
+    """Solve so many QPs. `hints` has a row with each one's likely working set, and may have no columns."""
     n, n_equal = p.q.shape[1], p.b.shape[1]
     n_rows = n_equal + p.h.shape[1]
     found = Optimum(
@@ -238,6 +337,7 @@ def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
     for entry in range(batch):
         Q, q, G = p.Q[entry % len(p.Q)], p.q[entry % len(p.q)], p.G[entry % len(p.G)]
         h, A, b = p.h[entry % len(p.h)], p.A[entry % len(p.A)], p.b[entry % len(p.b)]
+        # What the whole batch shares is factored and transformed only once.
         factored = factored and len(p.Q) == 1 and f.shifts[0] == 0
         transformed = transformed and factored and len(p.G) == 1 and len(p.A) == 1
         finite = _is_finite(q) and _is_finite(b) and (factored or _is_finite(Q))
@@ -247,55 +347,42 @@ def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
         if not (finite and (transformed or (_is_finite(G) and _is_finite(A)))):
             found.codes[entry] = NOT_FINITE
             continue
-        if lowest == -np.inf or not (factored or _factor_convex(f, Q, q, 1e-7, p.is_rounded)):
+        if lowest == -np.inf or not (factored or _factor_convex(f, Q, q, _SHIFT, p.is_rounded)):
             found.codes[entry] = INFEASIBLE if lowest == -np.inf else NOT_CONVEX
             continue
         is_shifted = f.shifts[0] > 0
         if not transformed:
             transform(f, A, G, every_row, n_rows)
-            s.weights[:] = 1e-300
-            for i in range(n):
-                for row in range(n_rows):
-                    s.weights[row] += f.transformed[i, row] ** 2
-            for row in range(n_rows):
-                s.weights[row] = 1 / math.sqrt(s.weights[row])
+            _weigh_rows(f, s)
         factored = transformed = True
 
         code, z, likely = UNSOLVED, found.z[entry], hints[entry]
         center[:] = 0.0
         for _ in range(_MOST_PROXIMAL_STEPS if is_shifted else 1):
-            length = 0.0
             for i in range(n):
                 offset[i] = f.shifts[i] * center[i] - q[i]
             divide_by_lower(f.upper, offset)
-            for i in range(n):
-                length += offset[i] ** 2
-            for row in range(n_rows):
-                s.limits[row] = bound = b[row] if row < n_equal else h[row - n_equal]
-                s.noise[row] = _NOISE * (abs(bound) + math.sqrt(length) / s.weights[row])
-            subtract_rows(s.limits, offset, f.transformed, n, 0, n_rows)
+            length = _set_limits(f, s, b, h, offset)
             size = _active_set(f, s, working, likely, n_equal, p.blur)
             for i in range(n):
                 z[i] = s.u[i] + offset[i]
             divide_by_upper(f.upper, z)
             if size < 0:
                 # A shift blurs the test, so such a problem gets a second opinion.
-                code = INFEASIBLE if size == -1 and not is_shifted else UNSOLVED
+                code = INFEASIBLE if size == _NO_POINT and not is_shifted else UNSOLVED
                 break
             for i in range(n):
                 center[i] = z[i]
             _gather(A, G, working, size, rows)
             for k in range(size):
                 targets[k] = b[working[k]] if working[k] < n_equal else h[working[k] - n_equal]
-            optimal, largest_y = refine(f, Q, rows, size, q, targets, z, s.y), 0.0
-            for k in range(size):
-                largest_y = max(largest_y, abs(s.y[k]) / s.weights[working[k]])
-            for k in range(size):
-                floor = -1e-9 * (largest_y + math.sqrt(length)) * s.weights[working[k]]
-                optimal = optimal and (working[k] < n_equal or s.y[k] >= floor)
+            is_refined = refine(f, Q, rows, size, q, targets, z, s.y)
             # Refinement takes a proximal step to the least point of its face, which may be outside the set.
             if not is_shifted or (
-                optimal and _is_feasible(A, b, z, True, p.blur) and _is_feasible(G, h, z, False, p.blur)
+                is_refined
+                and _are_signs_right(s, working, size, n_equal, length)
+                and _is_feasible(A, b, z, True, p.blur)
+                and _is_feasible(G, h, z, False, p.blur)
             ):
                 _land_on_bounds(rows, targets, size, z)
                 for k in range(size):
@@ -310,7 +397,7 @@ def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
 
 @kernel
 def adjoint(p: Quadratic, found: Optimum, of_z: Floats, of_y: Floats) -> tuple[Floats, Floats]:
-    """Solves Q dz + Nᵀdy = −of_z and N dz = −of_y on each working set. Unsolved problems get zeros.
+    """Solve Q dz + Nᵀdy = −of_z and N dz = −of_y on each working set. Unsolved problems get zeros.
 
     The factors are computed anew, which costs less than the memory to keep them in.
     """
@@ -321,19 +408,14 @@ def adjoint(p: Quadratic, found: Optimum, of_z: Floats, of_y: Floats) -> tuple[F
     for entry in range(batch):
         if found.codes[entry] != SOLVED:
             continue
-        Q, G, A, working = (
-            p.Q[entry % len(p.Q)],
-            p.G[entry % len(p.G)],
-            p.A[entry % len(p.A)],
-            found.working[entry],
-        )
+        Q, G, A = p.Q[entry % len(p.Q)], p.G[entry % len(p.G)], p.A[entry % len(p.A)]
+        working = found.working[entry]
         size = 0
         while size < n and working[size] >= 0:
             targets[size] = -of_y[entry, working[size]]
             size += 1
         _gather(A, G, working, size, rows)
-        # Smaller shifts cost digits, but reach the directions of little curvature.
-        for share in 1e-7, 1e-10:
+        for share in _SHIFT, _FINE_SHIFT:
             if not factored:
                 _factor_convex(f, Q, p.q[entry % len(p.q)], share, p.is_rounded)
                 factored = f.shifts[0] == 0 and len(p.Q) == 1
@@ -355,5 +437,6 @@ def add_outer_products(a: Floats, b: Floats, c: Floats, d: Floats, out: Floats) 
         matrix = out[entry % len(out)]
         for i in range(a.shape[1]):
             first, second = a[entry, i], c[entry, i]
-            for j in range(b.shape[1] if first != 0 or second != 0 else 0):
-                matrix[i, j] += first * b[entry, j] + second * d[entry, j]
+            if first != 0 or second != 0:
+                for j in range(b.shape[1]):
+                    matrix[i, j] += first * b[entry, j] + second * d[entry, j]

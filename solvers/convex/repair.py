@@ -31,10 +31,11 @@ class QuadraticSolution:
     def __init__(self, problem: Quadratic, batch: int, hints: Ints) -> None:
         self._problem, self._first = problem, batches.solve(problem, batch, hints)
         self._rescaled: list[_Rescaled] = []
+        #: These are the members of `Optimum`.
         self.codes, self.z, self.y, self.working = self._first
 
     def check(self) -> None:
-        """Afterwards, an entry has the code `SOLVED` only if its answer has passed."""
+        """Check the answers and repair what it can. An entry is then `SOLVED` only if it has passed."""
         if (self.codes == INFEASIBLE).any():
             self._allow_for_rounding()
         self.codes[list(faults(self._problem, self.z, self.y, self.codes == SOLVED))] = UNSOLVED
@@ -48,7 +49,11 @@ class QuadraticSolution:
                 self._solve_in_natural_units(np.array([entry]))
 
     def _allow_for_rounding(self) -> None:
-        """Rows that only looked dependent may still meet, and rounding may have closed a set that is thin."""
+        """Solve the entries that seem infeasible again, in two ways.
+
+        Rows that only looked dependent may still meet, so the first way takes the data as exact. Rounding may
+        also have closed a set that is thin, so the second widens each inequality by its rounding.
+        """
         for is_widened in False, True:
             entries = np.flatnonzero(self.codes == INFEASIBLE)
             problem = self._problem.take(entries)
@@ -65,8 +70,10 @@ class QuadraticSolution:
                 whole[entries[changed]] = part[changed]
 
     def _solve_in_natural_units(self, entries: Ints) -> None:
+        """Solve these entries again in the units that suit the first, and keep the answers that pass."""
         given = self._problem.take(entries)
-        units = variables, rows, cost = natural_units(self._problem.take(entries[:1]))
+        units = natural_units(self._problem.take(entries[:1]))
+        variables, rows, cost = units
         of_A, of_G = np.split(rows, [given.b.shape[1]])
         problem = given._replace(
             Q=given.Q * np.outer(variables, variables) / cost,
@@ -85,7 +92,7 @@ class QuadraticSolution:
         self._rescaled.append(_Rescaled(entries, units, problem, found))
 
     def adjoint(self, of_z: Floats, of_y: Floats) -> tuple[Floats, Floats]:
-        """As `quadratic.adjoint`, with each entry in the units that it was solved in."""
+        """Return `quadratic.adjoint`, with each entry in the units that it was solved in."""
         dz, dy = batches.adjoint(self._problem, self._first, of_z, of_y)
         for entries, (variables, rows, cost), problem, found in self._rescaled:
             by_z, by_y = batches.adjoint(
