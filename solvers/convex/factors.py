@@ -245,11 +245,20 @@ def drop(f: Factors, size: int, place: int) -> None:
 
 @lean_kernel
 def refine(
-    f: Factors, matrix: Floats, rows: Floats, size: int, linear: Floats, targets: Floats, z: Floats, y: Floats
+    f: Factors,
+    matrix: Floats,
+    rows: Floats,
+    size: int,
+    linear: Floats,
+    targets: Floats,
+    z: Floats,
+    y: Floats,
+    exact: float,
 ) -> bool:
     """Improve z and y until Qz + linear + Nᵀy = 0 and Nz = targets, and return whether that succeeded.
 
-    Q is the symmetric part of `matrix`, with no shifts, and N is the first `size` of the `rows`.
+    Q is the symmetric part of `matrix`, with no shifts, and N is the first `size` of the `rows`. A relative
+    residual of at most `exact` is accepted even if z has not stopped moving.
     """
     # `first` and `second` hold the residuals of those two equations.
     n, first, second, part = len(z), f.spare[1], f.spare[2], f.spare[3]
@@ -272,7 +281,7 @@ def refine(
             gap = max(gap, abs(second[k]) / (abs(targets[k]) + length * extent + TINY))
             scale = max(scale, length * abs(y[k]))
         error = max(largest(first, n) / (scale + TINY), gap)
-        settled = not is_shifted or error == 0 or move <= _SETTLED * extent
+        settled = not is_shifted or error <= exact or move <= _SETTLED * extent
         if (settled and error <= _REFINED) or not (error < 0.5 * last_error or error <= _REFINED):
             return settled and error <= _ACCEPTED
         last_error = error if extent > 0 else np.inf

@@ -40,6 +40,9 @@ from .factors import (
 
 # A singular QP that needs more proximal steps than this is left to another solver.
 _MOST_PROXIMAL_STEPS = 40
+# If the optimum is not unique, rounding can keep those steps moving along it for ever. So the last one is
+# accepted if its relative residual is no more than this, which is rounding too.
+_EXACT_RESIDUAL = 1e-15
 # Rounding explains an excess of this share of a row's terms.
 _NOISE = 1e-13
 # A row that depends on the working set is redundant if its excess is within so many times that.
@@ -358,7 +361,7 @@ def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
 
         code, z, likely = UNSOLVED, found.z[entry], hints[entry]
         center[:] = 0.0
-        for _ in range(_MOST_PROXIMAL_STEPS if is_shifted else 1):
+        for step in range(_MOST_PROXIMAL_STEPS if is_shifted else 1):
             for i in range(n):
                 offset[i] = f.shifts[i] * center[i] - q[i]
             divide_by_lower(f.upper, offset)
@@ -376,7 +379,8 @@ def solve(p: Quadratic, batch: int, hints: Ints) -> Optimum:
             _gather(A, G, working, size, rows)
             for k in range(size):
                 targets[k] = b[working[k]] if working[k] < n_equal else h[working[k] - n_equal]
-            is_refined = refine(f, Q, rows, size, q, targets, z, s.y)
+            exact = _EXACT_RESIDUAL if step == _MOST_PROXIMAL_STEPS - 1 else 0.0
+            is_refined = refine(f, Q, rows, size, q, targets, z, s.y, exact)
             # Refinement takes a proximal step to the least point of its face, which may be outside the set.
             if not is_shifted or (
                 is_refined
@@ -423,7 +427,7 @@ def adjoint(p: Quadratic, found: Optimum, of_z: Floats, of_y: Floats) -> tuple[F
             for k in range(size):
                 append(f, k, inside, outside, orthogonalise(f, k, k, inside, outside, 0.0))
             dz[entry], y[:] = 0.0, 0.0
-            if refine(f, Q, rows, size, of_z[entry], targets, dz[entry], y) or f.shifts[0] == 0:
+            if refine(f, Q, rows, size, of_z[entry], targets, dz[entry], y, 0.0) or f.shifts[0] == 0:
                 break
         for k in range(size):
             dy[entry, working[k]] = y[k]
