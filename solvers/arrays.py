@@ -105,4 +105,5 @@ def components(size: int, firsts: Ints, seconds: Ints) -> Ints:
         np.minimum.at(roots, np.maximum(firsts, seconds), np.minimum(firsts, seconds))
         while ((higher := roots[roots]) != roots).any():
             roots = higher
-    return (np.cumsum(roots == vertices) - 1)[roots]
+    numbers: Ints = np.cumsum(roots == vertices) - 1
+    return numbers[roots]

@@ -4,8 +4,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .process import SharedSetting
-
 
 class _Clock:
     def __init__(self) -> None:
@@ -18,7 +16,8 @@ class _Clock:
         return time.perf_counter() - lost if shown is None else shown
 
     @contextmanager
-    def stop(self) -> Iterator[None]:
+    def stopped(self) -> Iterator[None]:
+        """What is done inside it takes no time. One thread may be inside, once."""
         self._state = 0.0, (shown := self.now())
         try:
             yield
@@ -27,6 +26,4 @@ class _Clock:
 
 
 _clock = _Clock()
-now = _clock.now
-#: What is done inside it takes no time.
-stopped = SharedSetting(_clock.stop)
+now, stopped = _clock.now, _clock.stopped

@@ -48,3 +48,6 @@ def _without_collection() -> Iterator[None]:
 
 #: For work that makes many small objects. Pyomo's `PauseGC` raises if threads leave it out of order.
 paused_collection = SharedSetting(_without_collection)
+#: Held while kernels are loaded or compiled. A fork takes locks in the reverse order of their making, so
+#: whoever holds this one may still take the lock above, and whoever holds a later one may take this.
+loading_lock = process_lock()

@@ -107,10 +107,8 @@ class RepeatedSolver(Struct):
         self._run_address = self._run.address
         self._most_iterations, self._warm_starts = solver.max_iter, np.array(_WARM_STARTS)
         self._check = KernelCheck(own, self._units, tolerance_for(solver.tol), conditioning.cost)
-        self._shares_functions, self._moves = (
-            self._check.nlp.has_tapes and conditioning.units is None,
-            np.empty(n),
-        )
+        self._shares_functions = self._check.nlp.has_tapes and conditioning.units is None
+        self._moves = np.empty(n)
         for functions in self._run.loop.problem.functions, self._check.nlp:
             if functions.has_tapes:
                 functions.tapes.fold()

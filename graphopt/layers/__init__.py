@@ -7,6 +7,7 @@ except ModuleNotFoundError:
         'graphopt.layers needs PyTorch. In the graphopt folder, run: pip install ".[layers]"', name="torch"
     ) from None
 
+from .. import scipy_import as scipy_import
 from .completion import SparseJacobian
 from .core import LayerError
 from .dc3 import DC3Layer

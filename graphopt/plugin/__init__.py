@@ -1,6 +1,6 @@
 """graphopt as a solver for plain Pyomo models: `pyo.SolverFactory("graphopt")`."""
 
-from .. import graph as _graph  # noqa: F401  # It must be the first to import SciPy.
+from .. import scipy_import as scipy_import
 from .graphopt_pyomo_hook import register as _register
 from .interface import GraphoptSolver
 from .legacy_interface import LegacyGraphoptSolver

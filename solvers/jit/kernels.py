@@ -10,14 +10,15 @@ gives the same result at every run.
 import sys
 import time
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import cache, update_wrapper
+from importlib import import_module
 from typing import Any, ClassVar
 
 import numpy as np
 
 from .. import clock
 from ..comm import Communicator
-from ..process import paused_collection
+from ..process import loading_lock, paused_collection
 from .deferred import before_compiling
 
 # Python takes a few microseconds for each entry, so a call with larger arrays than this is compiled at once,
@@ -28,6 +29,14 @@ _ENTRIES_BEFORE_NUMBA = 100_000
 _PYTHON_SECONDS = 0.3
 # and this share of the time since its first call. A loop that runs in real time is then never held up.
 _PYTHON_SHARE = 0.1
+# What a solve may import on its way, since a small one needs none of it.
+_LATE_IMPORTS = (
+    "scipy.linalg",
+    "scipy.sparse.csgraph",
+    "scipy.sparse.linalg",
+    "..linear.banded",
+    "..linear.markowitz",
+)
 
 #: All kernels, by their `address`,
 KERNELS: dict[int, Kernel[Any]] = {}
@@ -46,11 +55,9 @@ class Kernel[R]:
 
     def __init__(self, function: Callable[..., R], signature: str | None, options: dict[str, Any]) -> None:
         update_wrapper(self, function)
-        self._function, self._signature, self._options = (
-            function,
-            signature,
-            {"no_cfunc_wrapper": True} | options,
-        )
+        self._function, self._signature = function, signature
+        # No kernel is passed to another as a value, which is all that such a wrapper is for.
+        self._options = {"no_cfunc_wrapper": True} | options
         self._dispatcher: Any = None
         self._first_call, self._python_seconds = np.inf, 0.0
         self._entry = np.zeros(1, np.int64)
@@ -73,10 +80,15 @@ class Kernel[R]:
         return self.is_compiled
 
     def _load(self, may_compile: bool) -> None:
-        with clock.stopped, paused_collection:
-            from .. import kernel_cache
+        if self._signature is not None:
+            load_the_rest()
+        if not self.is_compiled:
+            self._load_alone(may_compile)
 
-        with clock.stopped, kernel_cache.global_compiler_lock:
+    def _load_alone(self, may_compile: bool) -> None:
+        from .. import kernel_cache
+
+        with loading_lock, clock.stopped(), kernel_cache.global_compiler_lock:
             self._dispatcher = self._dispatcher or kernel_cache.cached_njit(**self._options)(self._function)
             if self._dispatcher is self._function:  # Numba is turned off.
                 return
@@ -133,6 +145,18 @@ def kernel[R](
         return made
 
     return decorate
+
+
+@cache
+def load_the_rest() -> None:
+    """Import Numba and SciPy, and load every kernel that is in the cache, so that no later solve pauses."""
+    with loading_lock:
+        with clock.stopped(), paused_collection:
+            for name in _LATE_IMPORTS:
+                import_module(name, __package__)
+        for each in list(KERNELS.values()):
+            if each._signature is not None and not each.is_compiled:
+                each._load_alone(may_compile=False)
 
 
 def kernels_ready() -> bool:

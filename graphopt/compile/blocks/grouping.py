@@ -30,7 +30,7 @@ _MOST_ENDS = 16
 
 def is_one_block(sizes: Floats, has_hub: bool, n_ranks: int) -> bool:
     """Whether nodes of these sizes are best left together, whatever joins them."""
-    return len(sizes) == 1 or (n_ranks == 1 and not has_hub and sizes.sum() <= _TINY)
+    return len(sizes) == 1 or (n_ranks == 1 and not has_hub and float(sizes.sum()) <= _TINY)
 
 
 def grouped(

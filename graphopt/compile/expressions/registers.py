@@ -39,7 +39,7 @@ scale = _on_registers("scale", lambda a, b: np.where(a == 0, 0.0, a * b))
 square_root = _on_registers("square_root", lambda a, _: np.sqrt(a))
 
 
-def gather(r: Floats, c: int, memory: Floats, rows: Ints, a: int, size: int) -> None:
+def gather(r: Floats, c: np.uint64, memory: Floats, rows: Ints, a: int, size: int) -> None:
     """Fill a register from a memory of one lane, at the rows that are listed from place a on."""
     r[c:][:size] = memory[rows[a:][:size], 0]
 

@@ -3,6 +3,8 @@
 Leaves are numbered from the end, so an array over the steps and leaves takes any operand as an index.
 """
 
+from typing import Any
+
 import numpy as np
 
 from ...solvers.arrays import Bools, Ints
@@ -18,7 +20,7 @@ _MOST_WRAPPERS = 8
 
 
 @kernel_part(error_model="numpy")
-def _doubled(values: Ints) -> Ints:
+def _doubled(values: Ints) -> Any:
     """A copy with room for as many again. Numba would take a second to compile `np.concatenate`."""
     longer = np.empty(2 * len(values), np.int64)
     for place in range(len(values)):

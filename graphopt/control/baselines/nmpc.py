@@ -92,7 +92,8 @@ class NMPC:
     def _moves(self, observed: Floats) -> Floats:
         """For a batch, each of whose states goes on from its own plan in the last batch of that size."""
         rows, last, self._plans = observed.reshape(-1, observed.shape[-1]), self._plans, []
-        moves, plans = np.empty((len(rows), len(self._problem.ports.inputs))), []
+        moves = np.empty((len(rows), len(self._problem.ports.inputs)))
+        plans: list[tuple[BoundGraph, Floats]] = []
         for row, observation in enumerate(rows):
             self._planner = None
             if len(last) == len(rows):

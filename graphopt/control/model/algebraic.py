@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-import networkx as nx
 import numpy as np
 from pyomo.core.expr import EqualityExpression, UnaryFunctionExpression
 
@@ -152,6 +151,8 @@ def _loops(names: Sequence[str], reads: list[set[int]]) -> list[Loop]:
             f"{len(names)}: {', '.join(names)}"
         )
     # Variable i is the vertex i, and equation i the vertex ~i.
+    import networkx as nx  # It is slow to import, and few plants need it.
+
     incidence = nx.Graph((~number, variable) for number, read in enumerate(reads) for variable in read)
     matched = nx.bipartite.maximum_matching(incidence, [vertex for vertex in incidence if vertex < 0])
     if free := [name for variable, name in enumerate(names) if variable not in matched]:
