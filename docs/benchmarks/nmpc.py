@@ -1,7 +1,7 @@
 """A warm NMPC step, against two solvers in CasADi's wheel: fatrop, and SQP on derivatives compiled with gcc.
 
 All get the same discrete plant, limits and cost, and start from their own last plan one step later. They are
-shown the states of the same closed loops, whose inputs are known to about 10⁻¹¹ from a far tighter solve.
+shown the states of the same closed loops, whose inputs are known from a far tighter solve by IPOPT.
 Run it as `python nmpc.py [PLANT...]`.
 """
 
@@ -68,8 +68,15 @@ def plant(step, horizon, states, inputs, weights, input_weights, starts):
     def cost(x, u):
         return sum(w * a**2 for w, a in zip([*weights, *input_weights], [*x, *u], strict=True) if w)
 
+    # Unrolled derivatives are faster, but only the tank's are short enough for gcc to compile quickly.
     return SimpleNamespace(
-        step=step, horizon=horizon, states=states, inputs=inputs, starts=starts, cost=cost, is_unrolled=False
+        step=step,
+        horizon=horizon,
+        states=states,
+        inputs=inputs,
+        starts=starts,
+        cost=cost,
+        is_unrolled=step is tank_step,
     )
 
 
@@ -122,7 +129,7 @@ def stated(p):
     x, u, after = ca.SX.sym("x", n), ca.SX.sym("u", m), ca.SX.sym("after", n)
     gap = after - ca.vertcat(*p.step(ca.vertsplit(x), ca.vertsplit(u), ca))
     stage = ca.Function("stage", [x, u, after], [gap, p.cost(ca.vertsplit(after), ca.vertsplit(u))])
-    # Symbols of this kind keep the steps as a loop in the C code, which gcc then compiles quickly.
+    # Symbols of this kind keep the steps as a loop in the C code, unless they are expanded.
     unknowns, start = ca.MX.sym("w", (n + m) * steps + n), ca.MX.sym("start", n)
     table = ca.reshape(unknowns[:-n], n + m, steps)
     gaps, costs = stage.map(steps)(table[:n, :], table[n:, :], ca.horzcat(table[:n, 1:], unknowns[-n:]))

@@ -1,11 +1,10 @@
-"""Times two small scripts from start to exit, beside the least that a script of their kind could take."""
+"""Times small scripts from start to exit in CPU seconds, beside the least that a script of their kind could take."""
 
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 REPEATS = 5
@@ -30,6 +29,7 @@ m = pyo.ConcreteModel()
 {MODEL}
 pyo.assert_optimal_termination(pyo.SolverFactory("ipopt").solve(m))
 """
+THROUGH_PYOMO = WITH_IPOPT.replace('"ipopt"', '"graphopt"')
 CONTROLLER = f"""
 from graphopt.control import Controller
 controller = Controller.load({str(Path(__file__).parents[2] / "tests/stored/controller_plain.json")!r})
@@ -38,18 +38,21 @@ controller(controller.states.center)
 
 
 def seconds(script, **environment):
-    began = time.perf_counter()
+    """It counts the programs that the script starts, such as `ipopt`."""
+    began = os.times()
     subprocess.run([sys.executable, "-c", script], env=os.environ | environment, check=True)
-    return time.perf_counter() - began
+    ended = os.times()
+    return ended.children_user + ended.children_system - began.children_user - began.children_system
 
 
 if __name__ == "__main__":
-    seconds(f"{WITH_GRAPHOPT}\ngraph.solve()")  # A second solve fills the cache.
+    seconds("import graphopt; graphopt.prepare_kernels()")
     with tempfile.TemporaryDirectory() as empty:
         runs = {
             "Pyomo + ipopt": lambda: seconds(WITH_IPOPT),
             "graphopt": lambda: seconds(WITH_GRAPHOPT),
             "graphopt, with an empty cache": lambda: seconds(WITH_GRAPHOPT, NUMBA_CACHE_DIR=empty),
+            "SolverFactory": lambda: seconds(THROUGH_PYOMO),
             "import numpy": lambda: seconds("import numpy"),
             "A saved controller": lambda: seconds(CONTROLLER),
         }
