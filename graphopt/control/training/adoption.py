@@ -4,6 +4,7 @@ import numpy as np
 
 from ...errors import ModelError
 from ...solvers.arrays import Floats
+from ..model.feedback import decide
 from ..model.plant import plant_of
 from ..model.problem import ControlProblem
 from ..model.simulation import law_of
@@ -49,10 +50,16 @@ def adopted_weights(
 ) -> Floats:
     """Return the weights that give this very controller if there are any, and else those that imitate it."""
     problem, network = training.problem, training.network
-    if _can_equal(network, controller):
+    if problem.measurements is None and _can_equal(network, controller):
         return network.weights_of(controller)
-    law, starts = law_of(problem, controller), spread_out(training.lookahead.starts, _MOST_RUNS)
+    given, starts = law_of(problem, controller), spread_out(training.lookahead.starts, _MOST_RUNS)
     seen = []
+
+    def law(observed: Floats) -> Floats:
+        """Return the controller's inputs for what the sensors would read of these states, without noise."""
+        unseen = problem.start_box.nominal[observed.shape[1] : problem.start_box.signals.stop]
+        now = np.hstack([observed, np.tile(unseen, (len(observed), 1))])
+        return decide(problem, given, now, None)[0]
 
     def recorded(observed: Floats) -> Floats:
         seen.append(observed.copy())

@@ -20,6 +20,7 @@ from ..policy.controller import Controller
 from ..policy.controller_file import ControllerFile, contents_of
 from .network import Frame
 from .observer_setup import ObserverSetup
+from .sensed_network import has_memory
 from .setup import Setup
 from .training_graph import Training
 
@@ -223,9 +224,9 @@ class Checkpoint:
             file = _FORMAT.read(self._path)
         except ModelError as error:
             raise CheckpointError(str(error)) from None
-        if isinstance(file.setup, _SavedObserverSetup) != self._problem.needs_observer:
+        if isinstance(file.setup, _SavedObserverSetup) != has_memory(self._problem):
             raise CheckpointError(f"{self._path} is of a run that differs in its sensors")
-        if (file.setup is not None) != (self._problem.terminal == "auto" or self._problem.needs_observer):
+        if (file.setup is not None) != (self._problem.terminal == "auto" or has_memory(self._problem)):
             advice = "" if file.setup else '. Resume it with terminal="none", or "lqr" if it was of that'
             raise CheckpointError(f"{self._path} is of a run that differs in its terminal{advice}")
         if others := [name for name, own in self._settings.items() if file.settings.get(name) != own]:

@@ -53,6 +53,8 @@ class CounterexampleSearch:
         #: The lengths that are searched.
         self._lengths = [1] if self.one_step else sorted({1, problem.horizon, longest_run(problem)})
         self._findings = lru_cache(maxsize=2)(self._search)
+        #: That of all the searches so far, in the units of `Budget`.
+        self.work_spent = 0.0
 
     def _search(self, controller: Controller) -> dict[int, Findings]:
         findings = {}
@@ -66,6 +68,7 @@ class CounterexampleSearch:
                 findings[steps] = self._comm.on_first_rank(
                     partial(search, claim, self._generator, self._deadline, effort)
                 )
+        self.work_spent += sum(found.work for found in findings.values())
         return findings
 
     def excess(self, controller: Controller) -> float:

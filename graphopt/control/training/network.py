@@ -63,6 +63,18 @@ def pyomo_algebra(block: Any) -> Algebra:
     return Algebra(_activate, limiter, np.concatenate, keep)
 
 
+def sparse_product(weights: Any, biases: Any, values: Any) -> Any:
+    """Return `weights @ values + biases` without the terms whose weight is the number zero."""
+    return objects(
+        sum((weight * value for weight, value in zip(row, values, strict=True) if not _is_zero(weight)), bias)
+        for row, bias in zip(weights, biases, strict=True)
+    )
+
+
+def _is_zero(weight: Any) -> bool:
+    return isinstance(weight, int | float) and weight == 0
+
+
 class Network:
     """Layers of tanh units, with a last layer that maps onto the inputs' bounds.
 
@@ -193,7 +205,15 @@ class Network:
         return lambda _, observed, __: law(self.framed(observed))
 
     def controller(self, weights: ArrayLike) -> Controller:
-        """The controller with these weights, such as `solution.value(master.pi)`."""
+        """Return the controller with these weights, such as `solution.value(master.pi)`.
+
+        Raises:
+            ModelError: If they are not `size` finite numbers.
+        """
+        return self.state_controller(weights)
+
+    def state_controller(self, weights: ArrayLike) -> Controller:
+        """Return the controller with these weights that reads the states themselves, whatever the sensors."""
         values = np.array(weights, float)
         if not np.isfinite(values).all():
             raise ModelError("The weights of a controller must be finite")

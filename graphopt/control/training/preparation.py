@@ -18,6 +18,7 @@ from .demonstrations import Demonstrations, demonstrate
 from .expert import examples_of
 from .fitting import Examples, fit
 from .network import Network
+from .sensed_network import network_for
 from .setup import Setup, choose_setup, frame_of
 
 # A fit begins smooth, since saturated units are hard to train further. While its closed loop falls short of
@@ -125,7 +126,7 @@ class Preparation:
             return (_USUAL_WIDTH,)
         frame, best = frame_of(problem, shown), None
         for width, allowed in _WIDTHS.items():
-            network = Network.for_problem(problem, width).with_frame(frame)
+            network = network_for(problem, width).with_frame(frame)
             if time.perf_counter() >= deadline or (best and network.size > _MOST_WEIGHTS):
                 break
             if best:
@@ -150,7 +151,7 @@ class Preparation:
                 network, Examples(*(rows[:count] for rows in examples)), weights, penalty, deadline=deadline
             )
             misses = (
-                network.controller(weights).law(examples.observed) - examples.inputs
+                network.state_controller(weights).law(examples.observed) - examples.inputs
             ) / network.ports.inputs.unit
             fits.append(
                 _Imitation(network, weights, self._shortfall(network, weights), float(np.mean(misses**2)))

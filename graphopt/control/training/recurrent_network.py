@@ -17,7 +17,7 @@ from ..model.user_functions import objects
 from ..policy.controller import Controller
 from ..policy.forward import FeedForward, Layer
 from ..policy.observer import Policy
-from .network import Network, pyomo_algebra
+from .network import Network, pyomo_algebra, sparse_product
 
 # Random weights are changes of this size to the first controller.
 _RANDOM_CHANGE = 0.02
@@ -90,7 +90,7 @@ class RecurrentNetwork(Network):
         # The last layer keeps the bounds that matter, so the inputs need no clip.
         infinite = np.full(len(self.ports.inputs), np.inf)
         ports = replace(self.ports, inputs=replace(self.ports.inputs, lower=-infinite, upper=infinite))
-        algebra = pyomo_algebra(horizon.model)._replace(dense=_sparse_product, clip=_clipped)
+        algebra = pyomo_algebra(horizon.model)._replace(dense=sparse_product, clip=_clipped)
         memory = None
 
         def measure(x: Any, p: Any) -> Any:
@@ -140,23 +140,11 @@ class RecurrentNetwork(Network):
         return Policy(ports, network, observer._replace(layers=[*hidden, last]))
 
 
-def _sparse_product(weights: Any, biases: Any, values: Any) -> Any:
-    """Return `weights @ values + biases` without the terms whose weight is the number zero."""
-    return objects(
-        sum((weight * value for weight, value in zip(row, values, strict=True) if not _is_zero(weight)), bias)
-        for row, bias in zip(weights, biases, strict=True)
-    )
-
-
-def _is_zero(weight: Any) -> bool:
-    return isinstance(weight, int | float) and weight == 0
-
-
 def _times(weights: Any, matrix: Floats) -> Any:
     """Return `weights @ matrix`, for numbers or for Pyomo's variables."""
     if weights.dtype != object:
         return weights @ matrix
-    return np.array([_sparse_product(matrix.T, np.zeros(matrix.shape[1]), row) for row in weights])
+    return np.array([sparse_product(matrix.T, np.zeros(matrix.shape[1]), row) for row in weights])
 
 
 def _clipped(values: Any, lower: Floats, upper: Floats) -> Any:

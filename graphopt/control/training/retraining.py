@@ -56,8 +56,9 @@ _RETRAINING_WORK = 300.0
 # Under "auto" few rounds are needed, so they get this much, or that of so many iterations if that is more.
 _GUIDED_WORK = 70.0
 _GUIDED_ITERATIONS = 100
-# A round's search takes about this much, and building its graph as much as so many iterations.
-_SEARCH_WORK = 1.0
+# A round's searches and checks count for at least this much.
+_LEAST_SEARCH_WORK = 1.0
+# Building its graph takes as long as about so many iterations.
 _GRAPH_ITERATIONS = 10
 
 # A smoother network is far easier to prove. So if a quick proof fails, the weight penalty is raised.
@@ -72,6 +73,9 @@ _SMOOTHING_COST_SHARE = 3e-3  # the most that all the smoothing may add to the c
 _STEERED_COST_SHARE = 0.015
 _MOST_STEERED_SMOOTHINGS = 4
 _STEERED_WORK = 40.0
+# A proof that is estimated to fit gets this multiple of the usual work. The estimate is more often low than
+# high, and a part of the budget is kept for weaker claims.
+_ESTIMATE_ALLOWANCE = 1.5
 # Where one step decides safety, all of that is only to prove that runs settle. It is given up after this
 # much.
 _LATE_WORK = 12.0
@@ -232,7 +236,10 @@ class Retraining:
         """As `_quick_proof`, by an estimate. A final verdict of None gives up on the smoother controllers."""
         own, score, problem = self.state.retraining, trained.score, self.training.problem
         is_too_dear = bool(own.smoothings) and self._cost(score) > own.cost_ceiling
-        if smoothable and could_help(problem):
+        if is_too_dear and problem.is_large:
+            # Its rounds take too long to go on only to learn the price of a proof.
+            return None, True
+        if is_estimated := smoothable and could_help(problem):
             estimate, spent = self.estimate(score)
             own.work_spent += spent
             if estimate.whole > PROOF_WORK:
@@ -249,7 +256,7 @@ class Retraining:
         if is_too_dear:
             own.dear_proof = self._price(score), own.weight_penalty
             return None, True
-        verdict = self._verify(score, self._proof_work)
+        verdict = self._verify(score, self._proof_work * (_ESTIMATE_ALLOWANCE if is_estimated else 1))
         if verdict.status == "unknown" and own.smoothings:
             return None, True
         return verdict, verdict.status != "violated"
@@ -377,7 +384,8 @@ class Retraining:
         own = self.state.retraining
         spent, allowed = own.work_spent, _RETRAINING_WORK
         if self.training.problem.terminal == "auto":
-            spent += own.round * (_SEARCH_WORK + _GRAPH_ITERATIONS * self.training.iteration_work(own.guards))
+            spent += max(own.round * _LEAST_SEARCH_WORK, self.search.work_spent)
+            spent += own.round * _GRAPH_ITERATIONS * self.training.iteration_work(own.guards)
             allowed = max(_GUIDED_WORK, _GUIDED_ITERATIONS * self.training.iteration_work({}))
         # Smoothing has work of its own, however much it took to make the controller safe.
         is_smoothing = self._is_steered and own.work_spent < own.steered_until < math.inf

@@ -15,7 +15,8 @@ from ..model.problem import ControlProblem
 from .demonstrations import Demonstrations
 from .diagnosis import least_excesses, most_examined
 from .lookahead import Lookahead
-from .network import Frame, Network
+from .network import Frame
+from .sensed_network import network_for
 from .spread import spread_out
 from .training_graph import USUAL_MARGIN, Training, fixed_work, work_per_step
 
@@ -54,7 +55,7 @@ class Setup:
         tail = settling_law(rounded(problem)) if self.has_tail else None
         return Training(
             problem,
-            Network.for_problem(problem, self.hidden).with_frame(self.frame),
+            network_for(problem, self.hidden).with_frame(self.frame),
             self.starts[: self.n_training_starts],
             penalty,
             Lookahead(rounded(problem), self.steps, self.starts, self.weights, tail),
@@ -72,7 +73,7 @@ def choose_setup(
 ) -> Setup:
     """Choose from the demonstrations. Starts that the user gave are all kept, and none is sampled."""
     frame = frame_of(problem, shown)
-    network = Network.for_problem(problem, hidden).with_frame(frame)
+    network = network_for(problem, hidden).with_frame(frame)
     work = _ITERATION_WORK + fixed_work(problem, shown.steps) / 4
     affordable = max(_FEWEST_RUNS, int(work / (shown.steps * work_per_step(problem, network))))
     late = _late_starts(problem, shown, min(_MOST_LATE_STARTS, math.ceil(_LATE_SHARE * affordable)))

@@ -28,6 +28,7 @@ from .preparation import Preparation
 from .progress import EarlyProgress, TrainingProgress
 from .result import TrainingResult
 from .run import TrainingRun
+from .sensed_network import has_memory, network_for
 from .training_graph import Training
 
 # Of the cost's scale: enough to give the weights a well-defined optimum, and too little to show in the cost.
@@ -106,8 +107,8 @@ def train(
         check_initial(problem, initial_controller)
         hidden = own_widths(initial_controller) if hidden is None else hidden
     is_auto = problem.terminal == "auto"
-    network = Network.for_problem(problem, USUAL_WIDTH if hidden is None else hidden)
-    if problem.needs_observer and network.size > _MOST_WEIGHTS_WITH_MEMORY:
+    network = network_for(problem, USUAL_WIDTH if hidden is None else hidden)
+    if has_memory(problem) and network.size > _MOST_WEIGHTS_WITH_MEMORY:
         raise ModelError(
             f"hidden={network.hidden} makes {network.size:,} weights, "
             f"and for a controller with memory the limit is {_MOST_WEIGHTS_WITH_MEMORY:,}"
@@ -126,10 +127,10 @@ def train(
         settings = {"hidden": widths, "seed": seed, "verify": bool(verify), "weight_penalty": weight_penalty}
         file = Checkpoint(Path(checkpoint), problem, initial_states, comm, **settings)
     preparation: Preparation | ObserverPreparation | None = None
-    if is_auto or problem.needs_observer:
+    if is_auto or has_memory(problem):
         callback = EarlyProgress(callback or (lambda _: False), _idle_controller(problem, network), began)
         planning = problem, initial_states, comm, seed, began + _PLANNING_SHARE * seconds, callback.announce
-        if problem.needs_observer:
+        if has_memory(problem):
             # The weights are then changes to a first controller, which is made from any initial one.
             preparation, initial_controller = ObserverPreparation(*planning, initial_controller), None
         else:

@@ -23,6 +23,7 @@ from .buffers import Buffers
 from .fitting import Examples, add_examples, weights_graph
 from .lookahead import Lookahead, loop_states
 from .network import Network
+from .wandering import has_uncertain_parameters, is_charged_for_wandering, usual_states, wandering
 
 #: Of each limit's scale. It leaves room for a proof, and lets a guard protect its neighbours.
 USUAL_MARGIN = 2e-3
@@ -127,6 +128,9 @@ class Training:
             end = loop_states(problem, x[: len(problem.states)], u)
             ending_cost = lookahead.tail.costs_beside(end - objects(m.rest.values()))
         m.cost = pyo.Objective(expr=horizon.stage_cost + ending_cost + lookahead.extra_cost(horizon))
+        if is_charged_for_wandering(lookahead, self.penalty):
+            data["usual"] = usual_states(lookahead, self.network.controller(weights))
+            m.wandering = pyo.Objective(expr=self.penalty * wandering(problem, m))
         graph.add_scenarios("plant", m, data, links, factor * lookahead.weights, copy=False)
         for steps, initial_states in guards.items():
             horizon = self._closed_loop(steps, margin)
@@ -145,12 +149,11 @@ class Training:
         Under "auto" the cost alone decides where to settle, unless the user has given a set point.
         """
         problem = self.problem
-        if problem.needs_observer:
+        if self.network.memory_size:
             return None
         if isinstance(problem.terminal, LocalLaw):
             return problem.terminal
-        is_certain = all(problem.ranges[name][0] == problem.ranges[name][2] for name in problem.parameters)
-        return self.lookahead.tail if problem.setpoint and is_certain else None
+        return self.lookahead.tail if problem.setpoint and not has_uncertain_parameters(problem) else None
 
     def _data(self, horizon: Horizon, steps: int, starts: Floats, weights: Floats) -> dict[str, Floats]:
         """Return the scenarios' data. It holds the guesses from which implicit steps are found."""

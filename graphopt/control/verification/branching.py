@@ -24,11 +24,15 @@ _WIDTH_WEIGHT = 0.2
 _HIDDEN_SHARE = 0.05
 # This bounds the memory of the boxes that wait.
 _MOST_BOXES = 2_000_000
-# After this share of its budget, a proof goes on only if so many times the rest could finish it.
-_REVIEW_SHARE = 0.05
-_OPTIMISM = 4
-# That is estimated from at most so many boxes of every other level of the tree.
-_PROBES, _CUTS_BETWEEN_PROBES = 24, 2
+# A proof is reviewed after each of these shares of its budget. It goes on only if the rest, times the factor
+# beside that share, is estimated to be enough. An estimate from the first few boxes may be far too high.
+_REVIEWS = ((0.05, 4.0), (0.2, 2.0), (0.5, 1.5))
+# An estimate follows at most so many boxes on each level of the tree, which keeps it a small part of a proof.
+_PROBES = 24
+# One deep probe can make it ten times too high. So where that would matter, it is repeated with so many times
+# the probes.
+_MORE_PROBES = 4
+_CUTS_BETWEEN_PROBES = 2  # it skips every other level, to halve its work
 
 
 class Bound(NamedTuple):
@@ -62,12 +66,13 @@ class Branching:
     def run(self) -> Bound:
         """Enclose and split boxes, the worst first, until all are settled or the budget is spent."""
         budget, batch, pending = self._budget, self._batch, self._first_boxes
-        settled, count, steps, reviewed = -np.inf, 0, 0, bool(self._enough)
+        settled, count, steps = -np.inf, 0, 0
+        reviews = [] if self._enough else list(_REVIEWS)
         found: Floats = np.empty((0, self._n))
         while 0 < len(pending) < _MOST_BOXES and not len(found) and not budget.exhausted:
-            if not reviewed and budget.share_used > _REVIEW_SHARE and len(pending) >= _PROBES:
-                reviewed, affordable = True, _OPTIMISM * budget.work_left
-                if self.estimate(affordable, pending) >= affordable:
+            if reviews and budget.share_used > reviews[0][0] and len(pending) >= _PROBES:
+                affordable = reviews.pop(0)[1] * budget.work_left
+                if all(self.estimate(affordable, pending, again) >= affordable for again in (False, True)):
                     break
             pending = pending[np.argsort(-pending[:, -1], kind="stable")]
             # A pass takes the worst quarter, in whole batches.
@@ -94,7 +99,7 @@ class Branching:
                 break
         return Bound(float(pending[:, -1].max(initial=settled)), count, found, steps)
 
-    def estimate(self, ceiling: float, pending: Floats | None = None) -> float:
+    def estimate(self, ceiling: float, pending: Floats | None = None, thorough: bool = False) -> float:
         """Estimate the work of settling all boxes, from a random sample of each level of the tree.
 
         Probes that are settled give their places to the others' halves, so a thin but deep part of the tree
@@ -103,7 +108,7 @@ class Branching:
         """
         generator, boxes = np.random.default_rng(0), self._first_boxes if pending is None else pending
         # Each probe stands for so many boxes.
-        multiple, total, probes = 1.0, 0.0, min(_PROBES, 2 * self._batch)
+        multiple, total, probes = 1.0, 0.0, min(_PROBES, 2 * self._batch) * (_MORE_PROBES if thorough else 1)
         while not self._budget.exhausted:
             multiple *= max(1.0, len(boxes) / probes)
             boxes = boxes[generator.permutation(len(boxes))[:probes]]

@@ -13,7 +13,9 @@ from functools import cached_property
 import numpy as np
 
 from ...solvers.arrays import Bools, Floats, Ints
+from ..model.lifetime import free_states
 from .budget import Budget
+from .closed_loop import ClosedLoop
 from .enclosure import Zonotopes
 from .settling import Settling
 from .tube import Enclosed, Tube
@@ -112,11 +114,11 @@ class Descent(Approach):
         return np.asarray(np.linalg.norm(np.clip(0.0, lower, upper)[:, : len(self.basin.axes)], axis=1))
 
 
-def may_have_basin(tube: Tube) -> bool:
-    """Return whether a basin for this tube's tails would have few enough sides."""
-    assert tube.settling is not None
+def may_have_basin(loop: ClosedLoop) -> bool:
+    """Return whether a basin for this loop would have few enough sides."""
+    n_free = int(free_states(loop.problem).sum())
     return (
-        len(tube.settling.moving) + int((tube.settling.lower[0] < tube.settling.upper[0]).sum())
+        loop.n_moving - n_free + len(np.intersect1d(loop.constants, loop.problem.start_box.free))
         <= _MOST_SIDES
     )
 

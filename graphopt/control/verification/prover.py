@@ -43,6 +43,9 @@ _LAST_SHARE = 0.95  # where no later claim is easier
 _PLANNING_SHARE = 0.25  # for the choice of a way to the tails
 # No other way to the tails is sought than one that takes about this much work.
 _CHEAP_WORK = 2.0
+# Between these amounts of work, the error of a quick estimate could decide whether a proof fits its budget.
+_CLEARLY_SMALL = 10.0
+_CLEARLY_LARGE = 300.0
 
 
 class Estimate(NamedTuple):
@@ -72,14 +75,20 @@ def _work_of(tubes: list[Tube], budget: Budget, ceiling: float) -> float:
     total = 0.0
     for tube in tubes:
         if total < ceiling:
-            total += Branching(tube, budget).estimate(ceiling - total)
+            branching = Branching(tube, budget)
+            work = branching.estimate(ceiling - total)
+            if _CLEARLY_SMALL < work < min(ceiling - total, _CLEARLY_LARGE):
+                work = branching.estimate(ceiling - total, thorough=True)
+            total += work
     return total
 
 
 def _cheapest_way(tube: Tube, budget: Budget, ceiling: float) -> tuple[list[Tube], float]:
     """Return this tube to the tails, or a pair that leads there through a basin, and its likely work."""
     best, least = [tube], _work_of([tube], budget, ceiling)
-    for tubes in ways_through_basins(tube, budget) if least > _CHEAP_WORK and may_have_basin(tube) else ():
+    for tubes in (
+        ways_through_basins(tube, budget) if least > _CHEAP_WORK and may_have_basin(tube.loop) else ()
+    ):
         if (work := _work_of(tubes, budget, min(least, ceiling))) < least:
             best, least = tubes, work
         if least <= _CHEAP_WORK or budget.exhausted:
@@ -196,8 +205,11 @@ class Prover:
             return Proof(max(upper, found), tube.claim) if found <= 0 else proof
         return proof
 
-    def estimate(self, budget: Budget, ceiling: float, for_all_time: bool) -> Estimate:
-        """Estimate the work of the proofs that are still to be done, up to a ceiling."""
+    def estimate(self, budget: Budget, affordable: float, ceiling: float, for_all_time: bool) -> Estimate:
+        """Estimate the work of the proofs that are still to be done, up to a ceiling.
+
+        A figure above `affordable` may be only a lower bound.
+        """
         horizon, has_ending = Tube(self._horizon, self.loop), self._problem.limits.n_terminal > 0
         invariance = self._invariance if for_all_time and starts_anywhere(self._problem) else None
         first = [horizon] * has_ending + [invariance] if invariance else [horizon]
@@ -205,7 +217,9 @@ class Prover:
         # For a large plant, the horizon's estimate alone would take the whole budget.
         is_skipped = self._problem.is_large and not is_needed
         safety = math.inf if is_skipped else _work_of(first, budget, ceiling)
-        if not for_all_time or (safety >= ceiling and not is_skipped):
+        # Without a basin, the way to the tails leads through the whole horizon and takes more work than it.
+        is_hopeless = safety >= ceiling or (safety > affordable and not may_have_basin(self.loop))
+        if not for_all_time or (is_hopeless and not is_skipped):
             return Estimate(safety, safety)
         tube, upper = self._settling(budget, invariance is not None)
         whole = safety if is_needed else 0.0
@@ -222,7 +236,7 @@ class Prover:
         way, upper = self._way, -math.inf
         if not way or way[0].settling is not tube.settling:
             planning = budget.part(_PLANNING_SHARE)
-            way = _cheapest_way(tube, planning, budget.work_left)[0] if may_have_basin(tube) else [tube]
+            way = _cheapest_way(tube, planning, budget.work_left)[0] if may_have_basin(tube.loop) else [tube]
         for part in way:
             if (upper := max(upper, self._bound(part, budget))) > 0:
                 break

@@ -6,34 +6,48 @@ each step separately, since the violation itself is flat wherever the limits hol
 
 import math
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ...solvers.arrays import Floats, Ints
+from .budget import Budget
 from .claims import Claim
 
 # Samples are stretched about the middle and clipped, which puts many on faces, edges and corners.
 _STRETCHES = np.array([1.0, 1.3, 2.0, 4.0, 1e9])
 # The samples together simulate about so many values of states, which keeps a search quick.
 _SIMULATED_VALUES = 1.5e6
+# Fewer samples would save little, since NumPy's calls then take most of the time.
 _FEWEST_SAMPLES = 64
 _MOST_SAMPLES = (64, 2000, 6000, 30_000)  # by the number of dimensions, since few are soon covered
 # Under a time limit they get this share of what is left. The ascent takes as long again.
 _SAMPLING_TIME_SHARE = 0.05
 # Corners are tried besides, for about so much work.
 _SIMULATED_CORNER_WORK = 0.2
-_FEWEST_CORNERS = 8
-_MOST_CORNERS = 1024
-# At most so many of the best samples take so many steps of gradient ascent.
+_FEWEST_CORNERS = 8  # all of them, in up to three dimensions
+_MOST_CORNERS = 1024  # all of them, in up to ten
+# At most so many of the best samples are improved by gradient ascent.
 _MOST_ASCENTS = 512
+# An ascent takes so many steps, in which its stride can cross the box and then shrink to a peak.
 _ASCENT_STEPS = 8
+# Each gradient takes a run for each side of the box. So a large plant gets only the steps that simulate about
+# so many values of states, which is as much as an ordinary plant's ascent does.
+_ASCENT_VALUES = 4 * _SIMULATED_VALUES
+_FEWEST_ASCENT_STEPS = 2  # one to reach a corner, and one to correct it
 # The worst noise is sought for so many limits.
 _PUSHED_LIMITS = 8
 # The step of the finite differences, in the unit cube.
 _DIFFERENCE_STEP = 1e-6
-# Each step of ascent tries these multiples of its last stride.
-_STRIDES = np.array([2.0, 0.7, 0.2])
+_FIRST_STRIDE = 0.1  # in the unit cube
+# Each step of ascent tries these multiples of its last stride. The first goes all the way to the corner that
+# the gradient points at, where the worst start of a nearly linear loop lies.
+_STRIDES = np.array([1e9, 2.0, 0.7, 0.2])
+
+#: From points as (trials, ascents, sides) to the excess that each ascent maximises, as (trials, ascents).
+type _Objectives = Callable[[Floats], Floats]
 
 
 class Findings(NamedTuple):
@@ -44,6 +58,8 @@ class Findings(NamedTuple):
     excesses: Floats
     #: Those from which it did.
     undefined: Floats
+    #: That of the search, in the units of `Budget`.
+    work: float
 
     @property
     def worst(self) -> float:
@@ -85,12 +101,13 @@ def search(
     No step of ascent begins after the deadline, which is by `time.perf_counter`. With an `effort` below 1,
     none does once the best point is a corner that cannot be improved.
     """
-    box, undefined = claim.box, []
+    undefined, tally = [], Budget()
 
-    def excesses(points: Floats) -> Floats:
-        """Return a row for each point, with a column for each limit at each step."""
+    def excesses(points: Floats, steps: int = claim.steps) -> Floats:
+        """Return a row for each point, with a column for each limit at each of so many steps."""
         initial_states = claim.at(points)
-        run = claim.run(initial_states)
+        run = (part := replace(claim, steps=steps)).run(initial_states)
+        tally.spend(part.simulation_work(len(points)))
         undefined.append(initial_states[~run.defined])
         values = claim.excesses(run).swapaxes(0, 1).reshape(len(points), -1)
         return np.where(values < np.inf, values, -np.inf)
@@ -98,39 +115,53 @@ def search(
     points = np.vstack([sample(claim, generator, effort, deadline), corners(claim, generator, effort)])
     values = excesses(points)
     worst = values.max(axis=1, initial=-np.inf)
-    if len(free := box.free) and np.isfinite(worst).any():
-        count = int(np.clip(len(points) // (4 * (len(free) + len(_STRIDES))), 2, _MOST_ASCENTS))
+    if len(free := claim.box.free) and np.isfinite(worst).any():
+        runs_per_ascent = len(free) + len(_STRIDES)
+        count = int(np.clip(len(points) // (4 * runs_per_ascent), 2, _MOST_ASCENTS))
         chosen, columns = _best_samples(values, count)
-        iterates, objectives, stride = points[chosen], values[chosen, columns], np.full(len(chosen), 0.1)
+        # The runs of the ascent need go no further than the last step at which it measures an excess.
+        steps = int(columns.max()) // (values.shape[1] // claim.steps) + 1
+        affordable = _ASCENT_VALUES / (count * runs_per_ascent * replace(claim, steps=steps).simulated_values)
 
         def objectives_of(trials: Floats) -> Floats:
-            found = excesses(trials.reshape(-1, trials.shape[2])).reshape(*trials.shape[:2], -1)
+            found = excesses(trials.reshape(-1, trials.shape[2]), steps).reshape(*trials.shape[:2], -1)
             return found[:, np.arange(len(columns)), columns]
 
-        for _ in range(_ASCENT_STEPS):
+        iterates, objectives = points[chosen], values[chosen, columns]
+        strides = np.full(len(chosen), _FIRST_STRIDE)
+        for _ in range(int(np.clip(affordable, _FEWEST_ASCENT_STEPS, _ASCENT_STEPS))):
             if time.perf_counter() > deadline:
                 break
-            differences = (
-                np.where(iterates > 0.5, -_DIFFERENCE_STEP, _DIFFERENCE_STEP)
-                * np.eye(points.shape[1])[free, None]
-            )
-            slopes = np.zeros(iterates.shape)
-            slopes[:, free] = np.nan_to_num(
-                (objectives_of(iterates + differences) - objectives) / differences.sum(axis=2)
-            ).T
-            slopes[((iterates == 0) & (slopes < 0)) | ((iterates == 1) & (slopes > 0))] = 0
+            slopes = _projected_gradients(objectives_of, iterates, objectives, free)
             if effort < 1 and not slopes[objectives.argmax()].any():
                 break
-            slopes /= np.abs(slopes).max(axis=1, keepdims=True) + 1e-300
-            trials = np.clip(iterates + (_STRIDES[:, None] * stride)[:, :, None] * slopes, 0, 1)
-            reached = objectives_of(trials)
-            best, better = reached.argmax(axis=0), reached.max(axis=0) > objectives
-            iterates[better] = trials[best, np.arange(len(columns))][better]
-            objectives = np.maximum(objectives, reached.max(axis=0))
-            stride *= np.where(better, _STRIDES[best], _STRIDES[-1] / 2)
+            iterates, objectives, strides = _climbed(objectives_of, iterates, objectives, slopes, strides)
         points, worst = np.vstack([iterates, points]), np.append(excesses(iterates).max(axis=1), worst)
     order = np.argsort(-worst, kind="stable")
-    return Findings(claim.at(points[order]), worst[order], np.vstack(undefined))
+    return Findings(claim.at(points[order]), worst[order], np.vstack(undefined), tally.work_spent)
+
+
+def _projected_gradients(function: _Objectives, points: Floats, values: Floats, free: Ints) -> Floats:
+    """Return them by finite differences, without the entries that point out of the unit cube."""
+    inward = np.where(points > 0.5, -_DIFFERENCE_STEP, _DIFFERENCE_STEP)
+    moves = inward * np.eye(points.shape[1])[free, None]
+    slopes = np.zeros(points.shape)
+    slopes[:, free] = np.nan_to_num((function(points + moves) - values) / moves.sum(axis=2)).T
+    slopes[((points == 0) & (slopes < 0)) | ((points == 1) & (slopes > 0))] = 0
+    return slopes
+
+
+def _climbed(
+    function: _Objectives, points: Floats, values: Floats, slopes: Floats, strides: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """Move each point by the best of a few strides, if that gains. Return the points, values and strides."""
+    directions = slopes / (np.abs(slopes).max(axis=1, keepdims=True) + 1e-300)
+    trials = np.clip(points + (_STRIDES[:, None] * strides)[:, :, None] * directions, 0, 1)
+    reached = function(trials)
+    best, has_gained = reached.argmax(axis=0), reached.max(axis=0) > values
+    points = np.where(has_gained[:, None], trials[best, np.arange(len(points))], points)
+    strides = np.minimum(strides * np.where(has_gained, _STRIDES[best], _STRIDES[-1] / 2), 1.0)
+    return points, np.maximum(values, reached.max(axis=0)), strides
 
 
 def worst_noise(claim: Claim, start: Floats) -> dict[str, Floats]:

@@ -236,7 +236,7 @@ class Verifier:
                 return Estimate(math.inf, math.inf)
             has_profiles = bool(len(self._problem.start_box.profiled))
             is_lasting = not (has_profiles or is_batch(self._problem) or self._problem.terminal == "none")
-            return prover.estimate(budget, LARGEST_ESTIMATE, is_lasting)
+            return prover.estimate(budget, PROOF_WORK, LARGEST_ESTIMATE, is_lasting)
 
     @cached_property
     def _closest(self) -> Floats:
@@ -245,6 +245,7 @@ class Verifier:
 
     def _search(self, effort: float) -> Floats:
         findings = search(self._horizon, self._generator, self._deadline, effort)
+        self.total.spend(findings.work)
         self._consider(np.vstack([findings.initial_states[:_CLOSEST_STARTS], findings.undefined[:1]]))
         return findings.initial_states[:_CLOSEST_STARTS]
 
