@@ -157,6 +157,37 @@ def test_hostile_noise_keeps_within_the_proved_bounds_and_a_tighter_limit_is_not
     assert not proof_without_search(tight, controller, 0.3).is_for_all_time
 
 
+@pytest.mark.parametrize(
+    ("following", "safe_start", "lost_start"),
+    [
+        # A stable pair whose first state peaks at 1.94 times the second's start, after nine steps.
+        (lambda a, b: (0.9 * a + 0.5 * b, 0.9 * b), 0.5, 0.53),
+        # Beyond an unstable equilibrium at 0.5, the second state runs away, and at first slowly.
+        (lambda a, b: (0.5 * a + 0.1 * b, 0.9 * b + 0.4 * b**3), 0.49, 0.501),
+    ],
+    ids=["a late peak", "another basin"],
+)
+def test_a_set_does_not_enter_the_tail_while_some_of_its_runs_have_yet_to_fail(
+    following, safe_start, lost_start
+):
+    def loop(last_start):
+        problem = ControlProblem(
+            {"a": (-1, 1), "b": (-5, 5)},
+            {"u": (-1, 1)},
+            lambda x, u: dict(zip("ab", following(x.a + u.u, x.b), strict=True)),
+            lambda x, u: x.a**2,
+            initial={"a": (0, 0.01), "b": (0, last_start)},
+            horizon=4,
+            integrator="discrete",
+        )
+        return problem, constant_controller(problem, 0)
+
+    assert proof_without_search(*loop(safe_start)).settling is not None
+    broken = np.flatnonzero(simulate(*loop(lost_start), [[0, lost_start]], 100).excesses.max(axis=(1, 2)) > 0)
+    assert broken[0] >= 4
+    assert not proof_without_search(*loop(lost_start), 0.3).is_for_all_time
+
+
 def scalar(following, **changes):
     statement = {"states": {"x": (-1, 1)}, "initial": {"x": (-0.1, 0.1)}, "horizon": 3} | changes
     return ControlProblem(

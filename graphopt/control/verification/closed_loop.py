@@ -20,6 +20,7 @@ from ..model.user_functions import objects
 from ..policy.controller import Controller
 from ..policy.forward import LIMITER_CURVE, Algebra
 from . import plant_steps
+from .budget import Budget
 from .enclosure import Builder, Enclosure, Value, Zonotopes
 from .enclosure.rounding import PRECISIONS
 from .flow import Flow
@@ -105,10 +106,11 @@ class ClosedLoop:
         sets = Zonotopes.box(lower, upper, symbols).entries(self.columns)
         return sets if self._first is None else self._first(sets)
 
-    def step(self, now: Zonotopes) -> EnclosedStep:
+    def step(self, now: Zonotopes, budget: Budget | None = None) -> EnclosedStep:
+        """Enclose one step. The budget pays for what `work` cannot foresee: an implicit step's uniqueness."""
         found = self.enclosure(now)
         excesses = self.excesses(found)
-        excesses[~self.is_the_simulated_root(found), -1] = np.nan
+        excesses[~self.is_the_simulated_root(found, budget or Budget()), -1] = np.nan
         return EnclosedStep(
             found.entries(self.outputs.following), found.entries(self.outputs.inputs), excesses
         )
@@ -124,16 +126,16 @@ class ClosedLoop:
         needed = found.upper[:, : self.outputs.inputs.stop].sum(axis=1) + upper[:, :, :n].sum(axis=(1, 2))
         return np.column_stack([at_instants.max(axis=1), 0 * needed - np.inf])
 
-    def is_the_simulated_root(self, found: Zonotopes) -> Bools:
+    def is_the_simulated_root(self, found: Zonotopes, budget: Budget) -> Bools:
         """For each set of outputs, return whether a simulation of an implicit step reaches no other."""
         if self._uniqueness is None:
             return np.ones(len(found.center), bool)
-        outputs = self.outputs
-        return self._uniqueness.holds(*map(found.entries, (outputs.start, outputs.held, outputs.stages)))
+        x, held, stages = map(found.entries, (self.outputs.start, self.outputs.held, self.outputs.stages))
+        return self._uniqueness.holds(x, held, stages, budget)
 
     def work(self, n_symbols: int) -> float:
         """Estimate the work of a step, for one set that comes with so many symbols."""
-        return self.enclosure.work(n_symbols) + (self._uniqueness.work if self._uniqueness else 0.0)
+        return self.enclosure.work(n_symbols)
 
     def _first_state(self) -> Enclosure:
         builder, box = Builder(), self.problem.start_box

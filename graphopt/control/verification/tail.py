@@ -208,7 +208,7 @@ class Tail:
             closed = ((image.causes.below > assumed.below) & (image.causes.above < assumed.above)).all(axis=1)
             found.below[trying[closed]], found.above[trying[closed]] = assumed.cases(closed)
             if (safe := closed & (worst <= 0)).any():
-                is_unique = loop.is_the_simulated_root(image.outputs.sets(safe))
+                is_unique = loop.is_the_simulated_root(image.outputs.sets(safe), self._budget)
                 uppers[trying[safe]] = np.where(is_unique, worst[safe], np.nan)
             trying = trying[~closed & (worst <= 0)]
             if not len(trying) or self._budget.exhausted:

@@ -105,9 +105,10 @@ class Tube:
                 break
             now = self._with_profiles(now, lower[alive], step)
             found.steps[alive] = step
-            found.work[alive] += self.box_work(now.n_symbols)
-            budget.spend(self.batch_work + len(alive) * self.box_work(now.n_symbols))
-            now, u, excesses = loop.step(now)
+            budget.spend(self.batch_work)
+            earlier_work = budget.work_spent
+            budget.spend(len(alive) * self.box_work(now.n_symbols))
+            now, u, excesses = loop.step(now, budget)
             if has_goal or step != claim.problem.horizon:
                 excesses[:, limits.n_path : -1] = -np.inf
             if self.is_safe:
@@ -123,9 +124,8 @@ class Tube:
             if not has_goal:
                 going &= step < claim.steps
             elif claim.returns or step % _STEPS_BETWEEN_TESTS == 0:
-                earlier_work = budget.work_spent
                 going &= ~self._has_arrived(now, lower[alive], upper[alive], budget)
-                found.work[alive] += (budget.work_spent - earlier_work) / len(alive)
+            found.work[alive] += (budget.work_spent - earlier_work) / len(alive)
             if self.settling is not None and step % self._steps_between_reviews == 0:
                 earlier, distances[alive] = distances[alive], self.settling.distances(now)
                 progress = _PROGRESS ** (self._steps_between_reviews / self.settling.time_constant)

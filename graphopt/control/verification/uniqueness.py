@@ -16,6 +16,7 @@ from ..model.integrators import integrator_named
 from ..model.problem import ControlProblem
 from . import plant_steps
 from .algebraic import reduced_jacobian
+from .budget import Budget
 from .enclosure import Builder, Zonotopes
 from .enclosure.enclosure import inverses
 from .enclosure.program import Program
@@ -34,8 +35,10 @@ _SLICES_PER_STATE = 0.5
 _PROBE_SHARE = 1e-3
 _INFLATION = 1.3  # the next miss that is assumed, as a multiple of what the last pass needed
 _PASSES = 6  # after which the step counts as undefined, and its box is split
-_WORK_PER_SET = 1e-5
-_WORK_PER_ENTRY = 1e-6
+# The work of a pass, in the units of `Budget`. These were fitted to plants of 2, 4 and 32 states.
+_WORK_PER_PASS = 5e-4  # for NumPy's calls
+_WORK_PER_SLICE = 8e-6
+_WORK_PER_ENTRY = 2.5e-7  # of each slice's matrix G′
 
 
 class Uniqueness:
@@ -49,18 +52,17 @@ class Uniqueness:
         self._has_unknowns = bool(problem.algebraic_system.unknowns)
         with np.errstate(all="ignore"):
             self._everywhere = self._is_unique_everywhere(problem)
-        size = len(self._butcher) * len(self._scales)
-        #: An estimate for one set.
-        self.work = 0.0 if self._everywhere else _WORK_PER_SET + _WORK_PER_ENTRY * size**2
 
-    def holds(self, x: Zonotopes, held: Zonotopes, stages: Zonotopes) -> Bools:
+    def holds(self, x: Zonotopes, held: Zonotopes, stages: Zonotopes, budget: Budget) -> Bools:
         """For each set, return whether a simulation from x reaches no solution but that in `stages`.
 
         `held` has the signals and then the inputs.
         """
         enclosed = stages.defined & (self._everywhere or not self._has_unknowns)
         if not self._everywhere and enclosed.any():
-            enclosed[enclosed] = self._confines_newton(*(part.sets(enclosed) for part in (x, held, stages)))
+            enclosed[enclosed] = self._confines_newton(
+                budget, *(part.sets(enclosed) for part in (x, held, stages))
+            )
         return enclosed
 
     @cached_property
@@ -107,7 +109,7 @@ class Uniqueness:
         vector = inverses(gap[None])[0].sum(axis=1)
         return bool(((vector > 0) & (gap @ vector > len(loop) * PAD * np.abs(gap) @ vector)).all())
 
-    def _confines_newton(self, x: Zonotopes, held: Zonotopes, stages: Zonotopes) -> Bools:
+    def _confines_newton(self, budget: Budget, x: Zonotopes, held: Zonotopes, stages: Zonotopes) -> Bools:
         """Look for a *miss* m such that a full Newton step from anywhere in a region lands within Y* ± m.
 
         The region is the box about x and Y* ± m, so shortened steps stay in it too. Let |I − C·G′| ≤ E
@@ -124,7 +126,7 @@ class Uniqueness:
         is_confined = np.ones(len(distance), bool)
         while len(owners):
             ranges = (side[owners] for side in (first.lower, first.upper, stages.lower, stages.upper))
-            failed = ~self._has_miss(*ranges, lower, upper, distance[owners])
+            failed = ~self._has_miss(budget, *ranges, lower, upper, distance[owners])
             owners, lower, upper = owners[failed], lower[failed], upper[failed]
             effects = (upper - lower) * self._effects_of_held
             is_confined[owners[~effects.any(axis=1)]] = False
@@ -139,13 +141,14 @@ class Uniqueness:
             owners = np.tile(owners[going], 2)
         return is_confined
 
-    def _has_miss(self, *ranges: Floats) -> Bools:
+    def _has_miss(self, budget: Budget, *ranges: Floats) -> Bools:
         """The ranges are those of x, of the stages and of what is held. The last is the distance d."""
         x_lower, x_upper, lower, upper, held_lower, held_upper, distance = ranges
         scales, identity = np.tile(self._scales, len(self._butcher)), np.eye(distance.shape[1])
         miss = _FIRST_MISS + _FIRST_MISS_SHARE * distance
         confined, trying = np.zeros(len(miss), bool), np.arange(len(miss))
         for _ in range(_PASSES):
+            budget.spend(_WORK_PER_PASS + len(trying) * (_WORK_PER_SLICE + _WORK_PER_ENTRY * identity.size))
             reach = miss * scales * (1 + PAD) + PAD * np.maximum(-lower, upper)
             region = np.minimum(x_lower, lower - reach), np.maximum(x_upper, upper + reach)
             spread = self._spread(*(side[trying] for side in (*region, held_lower, held_upper)))
