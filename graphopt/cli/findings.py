@@ -1,5 +1,6 @@
 """A verdict and a long run, for the terminal and as JSON."""
 
+import math
 from typing import Any
 
 from ..control import ControlProblem, LongRun, Verdict
@@ -19,10 +20,20 @@ def print_verdict(verdict: Verdict, late: LongRun) -> None:
 def print_details(verdict: Verdict, late: LongRun) -> None:
     out = console()
     if verdict.witness:
-        out.print(f"Largest excess over a limit: at least {verdict.lower:.3g}, at most {verdict.upper:.3g}")
+        seen = "The worst run that was found " + (
+            f"breaks a limit by {verdict.lower:.3g}."
+            if verdict.lower > 0
+            else f"keeps the limits by {abs(verdict.lower):.3g}."
+        )
+        bound = f" No run's excess is above {verdict.upper:.3g}." if verdict.upper < math.inf else ""
+        out.print(seen + bound)
+    if verdict.statistics:
+        out.print("For a proof, try a smaller initial box or network, or more work by --time-limit 600.")
     for label, ending in (f"After {late.steps} steps", late.model), ("On a finer integrator", late.finer):
         if ending:
-            out.print(f"{label}: offset {ending.offset:.3g}, violation {ending.violation:.3g}")
+            out.print(
+                f"{label}: largest offset of a state {ending.offset:.3g}, violation {ending.violation:.3g}"
+            )
     shown = ", ".join(f"{value if value.imag else value.real:.4g}" for value in late.eigenvalues[:6])
     more = ", ..." if len(late.eigenvalues) > 6 else ""
     out.print(f"Closed-loop eigenvalues: {shown}{more}")

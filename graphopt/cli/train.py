@@ -1,5 +1,6 @@
 """`graphopt train`."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,6 +14,7 @@ from ..control import ControlProblem, TrainingProgress, TrainingResult, Trajecto
 from ..control.model.lifetime import is_batch
 from ..control.model.lqr import derived
 from ..control.report import ControllerReport
+from ..control.training.progress import LOGGER
 from ..control.training.train import USUAL_WIDTH
 from ..control.verification.verifier import refutation
 from ..errors import CheckpointError
@@ -24,7 +26,7 @@ from .output import console, print_json, progress, stdout_kept_for
 from .problems import load_controller, load_problem
 
 _FILES = {"controller": "controller.json", "plot": "trajectories.png", "report": "report.html"}
-_SECONDS_BETWEEN_LINES = 0.5
+_SECONDS_BETWEEN_LINES = 0.5  # of progress, so that a log stays readable
 _ENDINGS = {
     Status.OPTIMAL: "Converged to a local optimum",
     Status.ACCEPTABLE: "Converged, to a looser tolerance than was asked for,",
@@ -148,7 +150,7 @@ def _saved(result: TrainingResult, name: str, paths: dict[str, Path]) -> Control
 @contextmanager
 def _progress(log: Console, checkpoint: Path) -> Iterator[Callable[[TrainingProgress], None]]:
     is_first = True
-    with progress("Building the model", _SECONDS_BETWEEN_LINES) as say:
+    with progress("Building the model", _SECONDS_BETWEEN_LINES) as say, _stages_told_to(say):
 
         def show(now: TrainingProgress) -> None:
             nonlocal is_first
@@ -165,6 +167,24 @@ def _progress(log: Console, checkpoint: Path) -> Iterator[Callable[[TrainingProg
             )
 
         yield show
+
+
+@contextmanager
+def _stages_told_to(say: Callable[[str], None]) -> Iterator[None]:
+    """Show what training logs between its iterates, so that a long proof does not look like a hang."""
+
+    class Teller(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            say(f"{'':10}{record.getMessage()}")
+
+    teller, level = Teller(), LOGGER.level
+    LOGGER.addHandler(teller)
+    LOGGER.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        LOGGER.removeHandler(teller)
+        LOGGER.setLevel(level)
 
 
 def _summary(result: TrainingResult, test: Trajectories) -> dict[str, Any]:

@@ -270,7 +270,8 @@ def test_an_implicit_step_across_a_jump_is_not_proved():
 
 def test_a_plant_with_no_steady_state_is_flagged():
     problem = scalar(lambda x: x - 2, states={"x": None}, initial={"x": (0, 1)})
-    assert long_run(problem, constant(problem, 0)).flags == ["Drifts: after 50 steps x is still moving."]
+    (flag,) = long_run(problem, constant(problem, 0)).flags
+    assert flag == "Drifts: after 50 steps x is still moving, by up to 10 in a horizon."
 
 
 def test_an_interrupted_run_is_still_searched():

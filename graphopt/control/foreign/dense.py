@@ -13,7 +13,7 @@ import numpy as np
 
 from ...solvers.arrays import Floats
 
-MOST_WEIGHTS = 500_000
+MOST_WEIGHTS = 500_000  # far more than a proof can follow, and still quick to read
 MOST_UNITS = 2048  # in one layer
 # A clip is measured from its nearer bound, which costs digits if even that bound is far away.
 _FAR_BOUND = 1e6

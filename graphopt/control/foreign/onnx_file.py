@@ -17,7 +17,7 @@ from . import dense
 from .dense import DenseNetwork, Flow, Refused, Value
 from .onnx_operators import OPERATORS, REAL_TYPES
 
-_MOST_BYTES = 8 * 2**20
+_MOST_BYTES = 8 * 2**20  # twice what the most weights take in double precision
 _MOST_NODES = 2000  # and as many stored tensors
 # A small file can ask for a lot of arithmetic, so the numbers in all its nodes' results are limited too.
 _MOST_NUMBERS = 50_000_000

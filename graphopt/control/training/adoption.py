@@ -15,9 +15,9 @@ from .network import Network
 from .spread import spread_out
 from .training_graph import Training
 
-# A controller that must be imitated is run from so many starts, and gives at most so many examples.
+# A controller that must be imitated is run from so many starts, which one batch simulates quickly.
 _MOST_RUNS = 128
-_MOST_EXAMPLES = 3000
+_MOST_EXAMPLES = 3000  # from those runs: several for each weight, and still a quick fit
 # Further examples lie beside those runs, by this share of their spread, to show how it corrects an error.
 _OFFSET = 0.1
 # Its runs are used until they break a limit by this share of its scale.

@@ -20,10 +20,10 @@ from ..model.problem import ControlProblem
 from ..policy.controller import Controller
 from .lookahead import Lookahead
 
-# A buffer is so many times as wide as the excess that was seen, within these shares of its limit's scale.
+# A buffer is so many times as wide as the excess that was seen, since other starts may show more.
 _WIDTH_OVER_EXCESS = 4.0
-_NARROWEST = 0.03
-_WIDEST = 0.3
+_NARROWEST = 0.03  # of the limit's scale. A narrower buffer would act on too few steps
+_WIDEST = 0.3  # a wider one would reshape runs that are nowhere near the limit
 # The charge grows as the logarithm of the room, down to this share of the width.
 _SHARPNESS = 0.1
 # The present controller is charged this share of its cost. That bounds the price, which is usually a quarter.

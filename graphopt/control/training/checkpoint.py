@@ -24,7 +24,7 @@ from .sensed_network import has_memory
 from .setup import Setup
 from .training_graph import Training
 
-LARGEST_FILE = 64 * 2**20
+LARGEST_FILE = 64 * 2**20  # in bytes: room for ten sets of the most weights that a network may have
 # A crash loses at most about so many seconds. When the file is written has no effect on training.
 _SECONDS_BETWEEN_WRITES = 5.0
 # The number of random points at which two problems are compared.

@@ -17,13 +17,13 @@ from ..verification.claims import Claim, starts_anywhere
 from ..verification.search import Findings, search
 from .spread import spread_out
 
-# The most guards that a round adds. Those of one step are cheap.
+# The most guards that a round adds. Each costs the later rounds in proportion to its steps.
 _ONE_STEP_GUARDS = 400
-_HORIZON_GUARDS = 24
-_LATE_GUARDS = 8
-# Where one step decides, up to so many more come from the starts at which one of so many wrong inputs fails.
+_HORIZON_GUARDS = 24  # about as many steps in all, over a usual horizon
+_LATE_GUARDS = 8  # each of these may last ten horizons
+# Where one step decides, up to so many more come from the starts at which a wrong input fails.
 _MOST_SAMPLED_GUARDS = 1500
-_WRONG_INPUTS = 6
+_WRONG_INPUTS = 6  # random corners of the inputs' box, which cover most of them for a few inputs
 # Under "auto" buffers leave room around what a search finds, so it gets this share of the usual samples.
 _EFFORT = 0.25
 # A run has gone astray once it breaks a limit by this share of its scale.

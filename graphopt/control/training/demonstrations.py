@@ -25,10 +25,10 @@ from ..model.problem import LONGEST_HORIZON, ControlProblem
 from .lookahead import lasting_signals, loop_states
 from .spread import spread_out
 
-# The plans of one length get this much work, in the units of `Budget`, and are for so many starts.
+# The plans of one length get this much work, in the units of `Budget`.
 _PLAN_WORK = 2.5
-_FEWEST_PLANS = 4
-_MOST_PLANS = 32
+_FEWEST_PLANS = 4  # fewer would show less of the box than the local law's runs do
+_MOST_PLANS = 32  # these already give more examples than a fit uses
 # Planning that takes more work than this is announced, so that the user is not left waiting.
 _NOTICEABLE_WORK = 0.18
 # Plans keep this share of each limit's scale in hand, since a limit is often the edge of the model's domain.
@@ -37,11 +37,11 @@ _PLAN_MARGIN = 4e-3
 _LONG_HORIZON = 64
 # The window doubles up to so many steps, but that limit lies between these numbers of horizons.
 _MOST_HORIZONS = (4, 16)
-_MOST_STEPS = 128
-# To test the local law's cost to go, it is followed for so many windows, within these numbers of steps.
+_MOST_STEPS = 128  # a longer window makes each iteration slow, and the tail covers the rest
+# To test the local law's cost to go, it is followed for so many windows.
 _WINDOWS_FOLLOWED = 4
-_FEWEST_STEPS_FOLLOWED = 100
-_MOST_STEPS_FOLLOWED = 1000
+_FEWEST_STEPS_FOLLOWED = 100  # a short window says little of how long the plant takes
+_MOST_STEPS_FOLLOWED = 1000  # this bounds the time of those runs
 # The window is long enough when cutting it there adds about this share to the cost.
 _WINDOW_LOSS = 5e-3
 # The local law cannot be trusted while it breaks a limit by more than this share of its scale.

@@ -12,16 +12,15 @@ from ..model.open_loop import OpenLoop
 from ..model.planning import Planner, plan_work, with_horizon
 from ..model.problem import ControlProblem
 
-# The solves are local, so a start is hopeless only if guesses of these spreads fail too, with so many
-# retries.
+# The solves are local, so a start is hopeless only if guesses of these spreads fail too.
 _GUESS_SPREADS = (0.1, 1.0)
-_RETRIES = 4
-# Only the worst initial states are solved for, and a message names fewer still.
+_RETRIES = 4  # of each solve that fails, so that one poor guess condemns no start
+# Only the worst initial states are solved for, since each takes several solves.
 _MOST_EXAMINED = 256
-_MOST_NAMED = 3
+_MOST_NAMED = 3  # in a message, which must stay readable
 # Where plans are costly, no more are examined than this much work allows, in the units of `Budget`.
 _WORK = 4.0
-_FEWEST_EXAMINED = 4
+_FEWEST_EXAMINED = 4  # even so, since one start says little of the others
 
 
 class Diagnosis(NamedTuple):

@@ -15,19 +15,18 @@ from ..model.problem import ControlProblem
 from .demonstrations import Demonstrations, Runs, run_law, step_of
 from .fitting import Examples
 
-# Each run is repeated so often, with noise of this share of the inputs' and the states' usual spread.
+# Each run is repeated so often with noise, so that most examples lie beside the plans.
 _REPEATS = 2
-_NOISE = 0.15
-_MOST_EXAMPLES = 2500
+_NOISE = 0.15  # of the usual spread: enough to show a recovery, and within reach of linear gains
+_MOST_EXAMPLES = 2500  # a fit's time grows with them
 # The local law's later runs give at most this share as many examples as the window.
 _LATER_SHARE = 0.15
-# Both are shares of the stage cost's spread. The floor steadies a cost that has no curvature of its own, and
-# the barrier makes the gains defend a limit that is near.
+# This share of the stage cost's spread steadies a cost that has no curvature of its own.
 _CURVATURE_FLOOR = 3e-3
-_BARRIER = 1e-3
-# The least room that the barrier sees at a limit and at an input's bound, in their scales.
+_BARRIER = 1e-3  # in the same measure. It makes the gains defend a limit that is near
+# The least room that the barrier sees at a limit, in its scale. It is the margin that plans keep.
 _LEAST_ROOM = 4e-3
-_LEAST_INPUT_ROOM = 1e-5
+_LEAST_INPUT_ROOM = 1e-5  # so small that an input at its bound gets next to no gain
 
 
 def examples_of(problem: ControlProblem, shown: Demonstrations, generator: np.random.Generator) -> Examples:

@@ -21,13 +21,14 @@ from .training_graph import Training
 
 # A model that is undefined under so many random controllers is at fault itself.
 _MOST_DRAWS = 200
-# Training on short horizons has only to stop the runaway, so it gets few rounds, steps and scenarios.
+# Training on short horizons has only to stop the runaway, so it is brief. The horizon at least doubles
+# in each round, so these reach 128 steps.
 _MOST_ROUNDS = 8
-_STEPS_PER_ROUND = 15
-_MOST_SCENARIOS = 128
-# A state has run away when it is this many of its scales outside its bounds, or from its center.
+_STEPS_PER_ROUND = 15  # of the solver, since a round need not converge
+_MOST_SCENARIOS = 128  # a runaway shows from a sample of the starts
+# A state has run away when it is this many of its scales outside its bounds.
 _OUTSIDE = 2.0
-_FAR = 1e3
+_FAR = 1e3  # the same from its center, for a state that has no bounds
 
 
 def first_weights(

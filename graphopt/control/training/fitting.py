@@ -17,15 +17,15 @@ from .network import Network
 # The defaults suit first weights: the penalty keeps the units from saturating, where training cannot move
 # them.
 _PENALTY = 1e-5
-_STEPS = 40
+_STEPS = 40  # training in the closed loop follows, so a fit need not converge
 # A step's time grows with weights × examples. Past this many, first weights are fitted to a part of the
-# examples, and by fewer steps, which a network so wide can afford.
+# examples.
 _MOST_PRODUCTS = 5e7
-_STEPS_WHEN_WIDE = 15
+_STEPS_WHEN_WIDE = 15  # so wide a network fits its examples in fewer steps
 # Each scenario has a copy of the weights. So a large network gets several examples in each, down to so many
-# scenarios, to keep within so many copied weights.
+# scenarios.
 _FEWEST_SCENARIOS = 64
-_MOST_COPIES = 250_000
+_MOST_COPIES = 250_000  # of weights, in all the scenarios, which bounds the graph's memory
 
 
 class Examples(NamedTuple):

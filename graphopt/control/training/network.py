@@ -137,6 +137,7 @@ class Network:
 
     @property
     def has_bypass(self) -> bool:
+        """Whether a linear map leads from its observations straight to the sums of its last layer."""
         return self._frame is not None
 
     @property
@@ -213,7 +214,10 @@ class Network:
         return self.state_controller(weights)
 
     def state_controller(self, weights: ArrayLike) -> Controller:
-        """Return the controller with these weights that reads the states themselves, whatever the sensors."""
+        """Return the controller with these weights that reads the states themselves, whatever the sensors.
+
+        :meta private:
+        """
         values = np.array(weights, float)
         if not np.isfinite(values).all():
             raise ModelError("The weights of a controller must be finite")

@@ -41,12 +41,12 @@ _NOTICEABLE_STEPS = 50
 _MOST_EXAMPLES = 3000
 # A run has settled once what is left of its motion is this share of the whole.
 _SETTLED = 0.05
-# With an observer a loop settles more slowly by this factor, and with integrators by the next.
+# With an observer a loop settles more slowly by this factor.
 _OBSERVER_FACTOR = 2
-_TRACKING_FACTOR = 5
-# Those factors lengthen a run to at most so many horizons, or so many steps if that is more.
+_TRACKING_FACTOR = 5  # the same with integrators, which are made slow on purpose
+# Those factors lengthen a run to at most so many horizons, since an iteration's time grows with it.
 _MOST_HORIZONS = 5
-_MOST_STEPS = 100
+_MOST_STEPS = 100  # or to so many steps if that is more, since a horizon may be very short
 # Whatever the horizon, a plant is watched for up to so many steps to see when it settles.
 _MOST_SETTLING_STEPS = 800
 

@@ -18,10 +18,10 @@ from .recurrent_network import RecurrentNetwork
 from .spread import spread_out
 from .training_graph import Training, work_per_step
 
-# The runs of one iteration get about this much work, in the units of `Budget`, within these numbers of runs.
+# The runs of one iteration get about this much work, in the units of `Budget`.
 _ITERATION_WORK = 0.12
-_FEWEST_RUNS = 32
-_MOST_RUNS = 128
+_FEWEST_RUNS = 32  # with fewer, the weights would fit the noise of those runs
+_MOST_RUNS = 128  # a small plant would otherwise get more than it needs
 # This share of the runs begins at training starts that lie far apart. The others begin at a sample.
 _EXTREME_SHARE = 0.25
 # An innovation that is smaller than this, in its reading's scale, is not magnified further.

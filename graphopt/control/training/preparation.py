@@ -21,24 +21,23 @@ from .network import Network
 from .sensed_network import network_for
 from .setup import Setup, choose_setup, frame_of
 
-# A fit begins smooth, since saturated units are hard to train further. While its closed loop falls short of
-# the demonstrations by more than this share, it goes on with the next penalty on its weights.
+# A fit begins smooth, since saturated units are hard to train further. It goes on with the next
+# penalty on its weights until its closed loop is close enough to the demonstrations.
 _PENALTIES = (1e-5, 1e-6, 1e-7)
-_CLOSE_ENOUGH = 0.05
+_CLOSE_ENOUGH = 0.05  # the share of their cost that training in the closed loop can make up
 # It does so only while each penalty leaves at most this share of the last one's squared misses.
 _WORTH_LOOSENING = 0.7
-# A fit gets so many examples for each weight, and at least so many.
+# A fit gets so many examples for each weight, so that it cannot merely learn them by heart.
 _EXAMPLES_PER_WEIGHT = 15
-_FEWEST_EXAMPLES = 800
+_FEWEST_EXAMPLES = 800  # even a small network must see all parts of the runs
 # The widths to try, each with the shortfall that it may have. Training makes up for more in a wider network.
 _WIDTHS = {4: 0.005, 10: _CLOSE_ENOUGH, 20: _CLOSE_ENOUGH}
 # A wider network is slower to train and to prove, so it must leave at most this share of the squared misses.
 _WORTH_WIDENING = 0.6
-_WORTH_MORE_THAN_USUAL = 0.4
-# That holds for a network of less than the usual width only up to this shortfall, and if the
-# demonstrations stay this far from the limits, in their scales.
+_WORTH_MORE_THAN_USUAL = 0.4  # the same beyond the usual width, where proofs become dear
+# That holds for a network of less than the usual width only up to this shortfall.
 _MENDABLE = 0.1
-_NEAR_A_LIMIT = 0.01
+_NEAR_A_LIMIT = 0.01  # in its scale. Demonstrations that come nearer ride it, which takes more units
 # A network with more weights than this is not tried.
 _MOST_WEIGHTS = 400
 # The width where nothing has shown what the problem needs.

@@ -1,6 +1,7 @@
 """Runs the solves of one training run under their shared limits, and reports each iterate."""
 
 import copy
+import logging
 import math
 import time
 from collections import deque
@@ -14,19 +15,20 @@ from ..policy.controller import Controller
 from .scoring import RolloutScore, RolloutScorer
 from .state import TrainingState
 
+#: It is told, at the level INFO, of the long stretches that have no iterates for a callback.
+LOGGER = logging.getLogger("graphopt.train")
 CONVERGED = (Status.OPTIMAL, Status.ACCEPTABLE, Status.STALLED)
 _CUT_SHORT = (Status.INTERRUPTED, Status.TIME_LIMIT, Status.ITERATION_LIMIT)
-# The cost has stalled if so many feasible iterates in a row differ by less than this share of it.
+# The cost has stalled if so many feasible iterates in a row hardly differ. One step may be short by chance.
 _STALL_ITERATES = 6
-_STALL_SHARE = 2e-4
-# From good first weights little is left to gain, so the share then grows with those iterates' work, to a
-# limit.
+_STALL_SHARE = 2e-4  # of the cost: a hundredth of the 2% that a controller may lose beside an NMPC
+# From good first weights little is left to gain, so the share then grows with those iterates' work.
 _STALL_SHARE_PER_WORK = 1.5e-3
-_MOST_STALL_SHARE = 1e-3
-# A solve is stuck if so many iterates have left this share of a violation that is larger than this.
+_MOST_STALL_SHARE = 1e-3  # so that stopping early stays a small part of that 2%
+# A solve is stuck if so many iterates have hardly reduced a large violation.
 _STUCK_ITERATES = 20
-_STUCK_SHARE = 0.9
-_LARGE_VIOLATION = 1e-2
+_STUCK_SHARE = 0.9  # of the violation is left. At that rate, no budget would remove it
+_LARGE_VIOLATION = 1e-2  # in the limits' scales. A smaller one is left to retraining
 
 
 def _is_stuck(violations: list[float]) -> bool:

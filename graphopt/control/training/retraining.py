@@ -30,7 +30,7 @@ from .training_graph import Training
 
 # If the rounds drag on, a margin so many times as wide lets each guard protect more of its neighbours.
 _WIDENING = 4
-_ROUNDS_BEFORE_WIDENING = 6
+_ROUNDS_BEFORE_WIDENING = 6  # a wider margin costs more, so it is not the first resort
 # The first phase often ends a little outside its margin, but not so many times in a row.
 _MOST_MISSED_MARGINS = 3
 # A round that ends far from feasible may be in a poor local minimum, and is repeated from random weights.
@@ -39,23 +39,22 @@ _MOST_RESTARTS = 3
 # left out.
 _MOST_FAILED_CONVERGENCES = 2
 
-# A trained controller that breaks a limit by this share of its scale suggests a start that cannot be saved,
-# so the worst few are examined.
+# A trained controller that breaks a limit by this share of its scale suggests a start that cannot be saved.
 _SUSPECT_EXCESS = 0.03
-_MOST_SUSPECTS = 4
-# If there is one, a few more rounds protect the starts from which other inputs would leave this much room.
+_MOST_SUSPECTS = 4  # the worst so many are examined, since each takes a solve
+# If there is one, a few more rounds protect the other starts.
 _MOST_ROUNDS_IN_VAIN = 3
-_ROOM_TO_BE_SAVED = 0.02
+_ROOM_TO_BE_SAVED = 0.02  # in the limits' scales. Where plans leave less, a network is unlikely to leave any
 
 # The allowances for the integrator's error are raised at most so often.
 _MOST_WIDENINGS = 3
 
-# No round begins after so many others or, with no time limit, after this much work on proofs and rounds.
+# No round begins after so many others, since each has more guards than the last.
 _MOST_ROUNDS = 40
-_RETRAINING_WORK = 300.0
-# Under "auto" few rounds are needed, so they get this much, or that of so many iterations if that is more.
+_RETRAINING_WORK = 300.0  # nor after this much on proofs and rounds, unless there is a time limit
+# Under "auto" few rounds are needed, so they get this much, which ends a run in about two minutes.
 _GUIDED_WORK = 70.0
-_GUIDED_ITERATIONS = 100
+_GUIDED_ITERATIONS = 100  # a large plant gets the work of so many instead, which make a few rounds
 # A round's searches and checks count for at least this much.
 _LEAST_SEARCH_WORK = 1.0
 # Building its graph takes as long as about so many iterations.
@@ -64,15 +63,14 @@ _GRAPH_ITERATIONS = 10
 # A smoother network is far easier to prove. So if a quick proof fails, the weight penalty is raised.
 _QUICK_PROOF_WORK = 3.0
 _QUICK_ONE_STEP_PROOF_WORK = 10.0  # such a proof is more likely to finish
-_SMOOTHING_FACTOR = 10.0
-_MOST_SMOOTHINGS = 3
+_SMOOTHING_FACTOR = 10.0  # on the penalty. The default is so small that a smaller step would change little
+_MOST_SMOOTHINGS = 3  # each costs a round and a quick proof
 _SMOOTHING_COST_SHARE = 3e-3  # the most that all the smoothing may add to the cost
 # Under "auto" an estimate of the proof decides instead. Smoothing may then add this share to the cost, which
-# with the margins' price stays under 2%. It is tried so often, and only until its rounds have had this much
-# work.
+# with the margins' price stays under 2%.
 _STEERED_COST_SHARE = 0.015
-_MOST_STEERED_SMOOTHINGS = 4
-_STEERED_WORK = 40.0
+_MOST_STEERED_SMOOTHINGS = 4  # each costs a round and an estimate
+_STEERED_WORK = 40.0  # for all of those, so that smoothing takes about as long as a proof
 # A proof that is estimated to fit gets this multiple of the usual work. The estimate is more often low than
 # high, and a part of the budget is kept for weaker claims.
 _ESTIMATE_ALLOWANCE = 1.5

@@ -30,7 +30,7 @@ from .first_weights import first_weights
 from .multistart import GUIDED, NEARLY_FEASIBLE, THOROUGH, USUAL, Multistart
 from .observer_preparation import ObserverPreparation
 from .preparation import Preparation
-from .progress import CONVERGED, SolveRunner, TrainingProgress
+from .progress import CONVERGED, LOGGER, SolveRunner, TrainingProgress
 from .result import TrainingResult
 from .retraining import Retraining, margins_of
 from .scoring import RolloutScore, RolloutScorer
@@ -42,13 +42,15 @@ _BLOWN_UP = 1e4
 # When verifying, a slow convergence is not worth its iterations: the first phase's result can be proved too.
 _MOST_SECOND_PHASE_ITERATIONS = 250
 # Under "auto" the first phase ends very near the optimum, so the second gets only this much work, in the
-# units of `Budget`. One of its iterations costs about so many of the first's.
+# units of `Budget`.
 _SECOND_PHASE_WORK = 12.0
-_SECOND_PHASE_FACTOR = 4
+_SECOND_PHASE_FACTOR = 4  # one of its iterations costs about so many of the first phase's
 # A costly first phase is then cut short after this much.
 _FIRST_PHASE_WORK = 8.0
 # An estimate of a proof's size gets this share of any time that is left.
 _ESTIMATE_TIME_SHARE = 0.25
+# The work for a proof between samples, which is an extra. `verify` gives it far more, on request.
+_BETWEEN_SAMPLES_WORK = 3.0
 
 
 def _second_phase_iterations(training: Training, verify: bool) -> float:
@@ -58,12 +60,8 @@ def _second_phase_iterations(training: Training, verify: bool) -> float:
     return _MOST_SECOND_PHASE_ITERATIONS if verify else math.inf
 
 
-# `verify` gives a proof between samples far more than this, on request.
-_BETWEEN_SAMPLES_WORK = 3.0
-
-
 class TrainingRun:
-    """It only reads the state, which its stages write. Every method is collective."""
+    """One run of `train`. It only reads the state, which its stages write. Every method is collective."""
 
     def __init__(
         self,
@@ -324,6 +322,7 @@ class TrainingRun:
 
     def _estimate(self, score: RolloutScore) -> tuple[Estimate, float]:
         """Return an estimate of the work of a proof, and the work that it took."""
+        LOGGER.info("estimating the size of a proof")
         seconds = max(0.0, self._deadline - time.perf_counter()) * _ESTIMATE_TIME_SHARE
         return self._with_work(score, lambda verifier: verifier.estimate(seconds=seconds))
 
@@ -332,6 +331,7 @@ class TrainingRun:
         if self._state.ending is Status.INTERRUPTED:
             work = 0.0
         seconds = max(0.0, self._deadline - time.perf_counter())
+        LOGGER.info("searching for violations, and trying to prove that there are none")
         found = self._with_work(score, lambda verifier: verifier.decide(work, seconds))
         # Each verdict has a statistical test, and a risk, of its own.
         self._verifier_of.cache_clear()

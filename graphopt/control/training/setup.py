@@ -21,18 +21,18 @@ from .spread import spread_out
 from .training_graph import USUAL_MARGIN, Training, fixed_work, work_per_step
 
 # The runs of one iteration get about this much work, in the units of `Budget`, or more beside a large fixed
-# cost. There are at least so many.
+# cost.
 _ITERATION_WORK = 0.06
-_FEWEST_RUNS = 24
+_FEWEST_RUNS = 24  # with fewer, a network would fit those runs alone
 # A grid's few values leave a network free to err between them, so up to so many starts are sampled as well.
 _MOST_SAMPLED_STARTS = 48
-_MOST_LATE_STARTS = 16
+_MOST_LATE_STARTS = 16  # they lie close together, so few are needed
 # The late starts are at most this share of all.
 _LATE_SHARE = 0.2
-# The margin from the limits may add this share to the cost, and is at least this share of their scales.
+# The margin from the limits may add this share to the cost, a tenth of what a controller may lose.
 _MARGIN_COST_SHARE = 2e-3
-_LEAST_MARGIN = 5e-5
-_TIGHT_ROOM_OVER_MARGIN = 5
+_LEAST_MARGIN = 5e-5  # in the limits' scales. It stays far above the solver's tolerance
+_TIGHT_ROOM_OVER_MARGIN = 5  # where plans leave little room, a network can keep only a part of it
 # An observation that spreads less than this share of its scale is not magnified further.
 _LEAST_SPREAD = 0.05
 

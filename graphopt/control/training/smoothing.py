@@ -25,18 +25,20 @@ from .training_graph import Training
 STEERED_FACTOR = 3.0
 # A proof that is estimated at up to so many times the budget is near, and needs only a gentle step.
 _NEAR = 30.0
-# The shares of the cost that the penalty is to be after a gentle step, and after a firm one. The price is
-# at most that, and usually a quarter of it or less.
+# After a gentle step, the penalty on the present weights is this share of the cost. The price is at most
+# that, and usually a quarter of it or less.
 _GENTLE_SHARE = 0.005
-_FIRM_SHARE = 0.05
-# A large plant's rounds are dear, and its whole box must be proved at once, so it gets so many more raises.
-_MORE_IF_LARGE = 2
-# The long-run cost is the mean over so many starts, or fewer if the plant is large.
-_PRICED_STARTS, _FEW_PRICED_STARTS = 128, 4
+_FIRM_SHARE = 0.05  # the same after a firm step, whose usual price is then about all that is allowed
+# The long-run cost is the mean over so many starts. Controllers share them, so their ratio is accurate.
+_PRICED_STARTS = 128
+_FEW_PRICED_STARTS = 4  # for a large plant, whose long runs are slow
 
 
 class Smoothing(NamedTuple):
-    """Each price is a share of the long-run cost of the first controller that looked safe."""
+    """What a controller pays for being provable.
+
+    Each price is a share of the long-run cost of the first controller that looked safe.
+    """
 
     #: What this controller pays.
     price: float = 0.0
@@ -45,6 +47,7 @@ class Smoothing(NamedTuple):
     weight_penalty: float | None = None
 
     def describe(self) -> str:
+        """Return a sentence about the price, or an empty string if there is none."""
         if self.price_of_proof is not None:
             return (
                 f"A proof for all time would add about {self.price_of_proof:.1%} to the cost. "
@@ -59,8 +62,9 @@ def could_help(problem: ControlProblem) -> bool:
 
 
 def is_out_of_reach(problem: ControlProblem, estimate: Estimate) -> bool:
-    """Nothing draws a batch's runs together, so where its proof is vast, it is the plant that makes it so."""
-    return is_batch(problem) and estimate.whole >= LARGEST_ESTIMATE
+    """Return whether more smoothing would be in vain."""
+    # Nothing draws a batch's runs together, so where its proof is vast, it is the plant that makes it so.
+    return not estimate.could_settle or (is_batch(problem) and estimate.whole >= LARGEST_ESTIMATE)
 
 
 def raises_needed(training: Training, score: RolloutScore, penalty: float, estimate: Estimate) -> int:
@@ -69,7 +73,7 @@ def raises_needed(training: Training, score: RolloutScore, penalty: float, estim
     charge = penalty * float(training.network.roughness(score.weights))
     wanted = (_GENTLE_SHARE if is_near else _FIRM_SHARE) * abs(score.objective)
     powers = round(math.log(wanted / charge, STEERED_FACTOR)) if wanted and charge else 0
-    return max(powers, 1 if is_near else 2) + _MORE_IF_LARGE * training.problem.is_large
+    return max(powers, 1 if is_near else 2)
 
 
 @lru_cache(maxsize=4)

@@ -39,9 +39,9 @@ _PENALTY_FACTOR_FOR_PROOFS = 2.0
 _TRAINING_SHARE = 0.8
 # Compiling a graph and taking a step cannot be cut short, so the time of so many iterations is kept for them.
 _RESERVED_ITERATIONS = 3
-# The shares of a time limit by which the demonstrations must be made, and the network chosen.
+# The demonstrations must be made by this share of a time limit.
 _PLANNING_SHARE = 0.3
-_SETUP_SHARE = 0.45
+_SETUP_SHARE = 0.45  # the network must be chosen by this one, which leaves over half for the rest
 #: The width of the paper's network, for a problem whose horizon is the whole episode.
 USUAL_WIDTH = 10
 # A network that is trained with an observer is written in scalars, for each step of the window.
@@ -69,10 +69,10 @@ def train(
 ) -> TrainingResult:
     """Train a controller of least mean cost that keeps the limits, and prove that it does from every start.
 
-    A limit or Ctrl-C keeps the best controller so far. Raises `NoControllerError` if the solve fails without
-    having found one that keeps the limits from the training starts.
+    A limit or Ctrl-C keeps the best controller so far.
 
     Args:
+        problem: The plant, its cost, its limits and its box of starts.
         hidden: The width of each hidden layer. By default it is chosen for the problem under "auto", and
             is otherwise 10.
         seed: Of the random initial weights.
@@ -81,12 +81,20 @@ def train(
         terminal: In place of the problem's own setting.
         initial_controller: A controller to begin from, such as one that is to be repaired.
         solver: `SchurSolver()` by default. Any solver begins with the feasible-path phase.
-        weight_penalty: The factor on the sum of squared weights; by default tiny beside the cost.
+        weight_penalty: The factor on the sum of squared weights; by default tiny beside the cost. With
+            uncertain parameters under "auto", it also holds the states near their usual values.
         time_limit: The most seconds. Without one, no result depends on the clock.
         verify: Whether to verify the controller, and to retrain it with counterexamples.
         callback: Called with each iterate. If it returns True, training stops with that controller.
-        checkpoint: A file that keeps the run's progress. If it exists, training goes on from it, or raises
-            `CheckpointError` if it is damaged or of another problem or other settings.
+        checkpoint: A file that keeps the run's progress. If it exists, training goes on from it.
+
+    Returns:
+        The controller, with its verdict and an account of the run.
+
+    Raises:
+        NoControllerError: If no controller was found that keeps the limits from the training starts.
+        CheckpointError: If the checkpoint is damaged, or of another problem or other settings.
+        ModelError: If the problem or an option is invalid.
     """
     kernels_ready()
     began = time.perf_counter()

@@ -42,9 +42,9 @@ _WORK_PER_ITERATION = 4e-3
 _WORK_PER_DERIVATIVE = 1.5e-8  # of a variable by a weight
 _WORK_PER_POINT = 3e-6  # at which a step evaluates the plant
 _WORK_PER_IMPLICIT_STEP = 3e-3  # of the horizon, for Newton's method on all its scenarios
-# These two are for each step of a scenario, if the network is large and so takes matrix-free steps.
+# A large network takes matrix-free steps, whose work is linear in the weights of each step of a scenario.
 _WORK_PER_WEIGHT = 1e-8
-_WORK_PER_UNKNOWN = 2.5e-6
+_WORK_PER_UNKNOWN = 2.5e-6  # and in the plant's variables
 
 
 @dataclass(frozen=True, eq=False)

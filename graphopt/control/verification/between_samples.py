@@ -17,8 +17,9 @@ from .verdict import Verdict, Witness
 
 # A flow is chosen for so many points along the runs from the corners.
 _POINTS = 256
-# A violation is simulated again with so many times the substeps, which may change it by this share.
-_FINER, _AGREEMENT = 4, 0.25
+# A violation is simulated again with so many times the substeps, which leaves little integration error.
+_FINER = 4
+_AGREEMENT = 0.25  # if the excess changes by less than this share, that error cannot have caused it
 
 
 def flow_for(problem: ControlProblem, controller: Controller, generator: np.random.Generator) -> Flow | str:

@@ -12,8 +12,8 @@ from .tube import Enclosed, Tube
 
 # A batch holds at most about so many numbers in its generators, so that they stay in the cache.
 _BATCH_NUMBERS = 3e5
-_SMALLEST_BATCH = 4
-_LARGEST_BATCH = 2048
+_SMALLEST_BATCH = 4  # even if they do not fit, since a batch has a fixed cost
+_LARGEST_BATCH = 2048  # that cost is negligible by then, and threads need several batches
 # While boxes are few, each is cut up to so many times at once.
 _MOST_CUTS = 5
 # A side narrower than this share of the whole box's is not cut, since rounding would decide.
@@ -32,6 +32,7 @@ _PROBES = 24
 # One deep probe can make it ten times too high. So where that would matter, it is repeated with so many times
 # the probes.
 _MORE_PROBES = 4
+_CHEAP_ESTIMATE = 0.6  # one that took more work than this is not repeated
 _CUTS_BETWEEN_PROBES = 2  # it skips every other level, to halve its work
 
 
@@ -72,7 +73,7 @@ class Branching:
         while 0 < len(pending) < _MOST_BOXES and not len(found) and not budget.exhausted:
             if reviews and budget.share_used > reviews[0][0] and len(pending) >= _PROBES:
                 affordable = reviews.pop(0)[1] * budget.work_left
-                if all(self.estimate(affordable, pending, again) >= affordable for again in (False, True)):
+                if self.estimate(affordable, (affordable, math.inf), pending) >= affordable:
                     break
             pending = pending[np.argsort(-pending[:, -1], kind="stable")]
             # A pass takes the worst quarter, in whole batches.
@@ -99,16 +100,29 @@ class Branching:
                 break
         return Bound(float(pending[:, -1].max(initial=settled)), count, found, steps)
 
-    def estimate(self, ceiling: float, pending: Floats | None = None, thorough: bool = False) -> float:
-        """Estimate the work of settling all boxes, from a random sample of each level of the tree.
+    def estimate(self, ceiling: float, doubtful: tuple[float, float], pending: Floats | None = None) -> float:
+        """Estimate the work of settling the pending boxes, or else all of them.
+
+        The estimate stops at `ceiling`, and is infinite if a box cannot be settled or the budget runs out.
+        One within the `doubtful` range is checked with more probes.
+        """
+        boxes, earlier_work = self._first_boxes if pending is None else pending, self._budget.work_spent
+        probes = min(_PROBES, 2 * self._batch)
+        work = self._enumerated(boxes, probes, ceiling)
+        is_cheap = self._budget.work_spent - earlier_work < _CHEAP_ESTIMATE
+        if is_cheap and doubtful[0] <= work < doubtful[1]:
+            return self._enumerated(boxes, _MORE_PROBES * probes, ceiling)
+        return work
+
+    def _enumerated(self, boxes: Floats, probes: int, ceiling: float) -> float:
+        """Follow a random sample of each level of the tree, by Rubinstein's stochastic enumeration (2013).
 
         Probes that are settled give their places to the others' halves, so a thin but deep part of the tree
-        is followed to its end (Rubinstein's stochastic enumeration, 2013). The estimate stops at `ceiling`,
-        and is infinite if a box cannot be settled or the budget runs out.
+        is followed to its end.
         """
-        generator, boxes = np.random.default_rng(0), self._first_boxes if pending is None else pending
+        generator = np.random.default_rng(0)
         # Each probe stands for so many boxes.
-        multiple, total, probes = 1.0, 0.0, min(_PROBES, 2 * self._batch) * (_MORE_PROBES if thorough else 1)
+        multiple, total = 1.0, 0.0
         while not self._budget.exhausted:
             multiple *= max(1.0, len(boxes) / probes)
             boxes = boxes[generator.permutation(len(boxes))[:probes]]

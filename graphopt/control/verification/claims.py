@@ -15,7 +15,7 @@ from ..policy.controller import Controller
 # The work of a simulation, in the units of `Budget`. These were fitted to plants of 1 to 32 states, whose
 # times they give within a factor of about two.
 _WORK_PER_SIMULATED_STATE = 7e-8
-_WORK_PER_SIMULATED_STEP = 1e-4
+_WORK_PER_SIMULATED_STEP = 1e-4  # for NumPy's calls, however few the runs are
 # So many weights of a network cost as much as one state.
 _WEIGHTS_PER_STATE = 50
 # Newton's method for an algebraic variable costs as much as so many.

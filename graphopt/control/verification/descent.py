@@ -26,7 +26,7 @@ _FALL = 0.99
 _MOST_SIDES = 7
 # The radii that are tried, as shares of the largest norm in the runs that give a basin its shape.
 _RADII = (0.8, 0.5, 0.25)
-_RUNS = 128
+_RUNS = 128  # enough to give the shape of a basin with that many sides, in one batch
 # Each entry's variance is raised by this share, so that no axis of a basin is very thin.
 _THICKENING = 0.01
 # An entry that the runs hardly move counts as moving by this share of its scale.

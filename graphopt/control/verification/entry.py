@@ -19,7 +19,7 @@ _SLOW_SHARE = 1 / 32
 _NEGLIGIBLE = 0.01  # of the goal
 # A set is tested as a box after every so many steps.
 _STEPS_BETWEEN_BOXES = 4
-_WORK_PER_STEP = 3e-5
+_WORK_PER_STEP = 3e-5  # for NumPy's calls, in the units of `Budget`
 
 
 class Entry:

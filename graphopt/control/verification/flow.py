@@ -31,16 +31,18 @@ _TOLERANCE = 0.01
 _LEAST_SCALE = 1e-3
 # A substep is at most so many time constants of the fastest mode, or else enclosures grow where runs shrink.
 _LONGEST_SUBSTEP = 0.7
-# δ is so many times the largest coefficient that was sampled. Since wide sets need more room, it is raised
-# up to a whole scale as long as that widens no first remainder by more than this share of one.
-_HEADROOM, _HARMLESS = 10.0, 1e-3
+# δ is so many times the largest coefficient that was sampled, since a set holds more than the samples.
+_HEADROOM = 10.0
+# Wide sets need more, so δ is raised up to a whole scale while no first remainder grows by this share of one.
+_HARMLESS = 1e-3
 # It is lowered where the rates are undefined nearby. They are tried at these shares of the scales.
 _SHARES = 2.0, 0.5, 0.125, 0.03, 0.008
 # A step's cost grows with the square of its atoms. Accuracy is given up to stay below this many.
 _MOST_ATOMS = 5000
-_MOST_SUBSTEPS = 32
-# A search for violations looks at so many instants of a step, or at so many for each time constant.
-_FEWEST_SIMULATED, _SIMULATED_PER_SUBSTEP = 8, 4
+_MOST_SUBSTEPS = 32  # a plant that needs more is stiff, which does not suit Taylor series
+# A search for violations looks at so many instants of a step, so that it comes near a peak between samples.
+_FEWEST_SIMULATED = 8
+_SIMULATED_PER_SUBSTEP = 4  # a fast plant gets so many for each substep, which keeps RK4 accurate
 
 
 def rates_of(problem: ControlProblem) -> Formulas:

@@ -22,7 +22,7 @@ from .enclosure.program import Program
 from .enclosure.rounding import EPSILON, UPWARD
 from .responses import spectral_radius
 
-_NEWTON_STEPS = 20
+_NEWTON_STEPS = 20  # it begins near the equilibrium, so needing more means that it has failed
 _NEWTON_TOLERANCE = 1e-11  # on a step, relative to the size and the scale of each entry
 # A state that passes on all of a change in itself, to within this, is a running total.
 _NEUTRAL = 1e-7

@@ -24,9 +24,9 @@ from .undefined import explain_undefined
 
 #: The finer integrator takes so many steps for each input.
 SUBSTEPS = 4
-# By default there are at most so many runs, and fewer if they would hold more than so many numbers.
+# By default there are at most so many runs, which one batch simulates quickly.
 _MOST_RUNS = 256
-_MOST_NUMBERS = 2e6
+_MOST_NUMBERS = 2e6  # a large plant gets only the runs that hold so many, to bound time and memory
 # The offset, in its state's scale, that counts as drift.
 _DRIFT = 0.01
 # Under "auto", a loop that has settled after so many steps does not drift.
@@ -51,6 +51,9 @@ class Ending(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LongRun:
+    """What simulations far past the horizon show of a controller. Nothing in it is proved."""
+
+    #: The length of each run.
     steps: int
     #: On the problem's own model, and on a finer integrator unless that model is discrete.
     model: Ending
@@ -68,13 +71,26 @@ class LongRun:
 
     @property
     def spectral_radius(self) -> float:
+        """The size of the largest eigenvalue. The equilibrium is stable if it is below 1."""
         return float(np.abs(self.eigenvalues).max())
 
 
 def long_run(
     problem: ControlProblem, controller: Callable[..., ArrayLike], starts: ArrayLike | None = None
 ) -> LongRun:
-    """Run ten horizons, or a batch process's one, from the test starts or from given ones."""
+    """Simulate ten horizons, or a batch process's one, and flag instability, drift and late violations.
+
+    Args:
+        problem: The plant and its limits.
+        controller: A `Controller`, or any function that `simulate` takes.
+        starts: A row for each run. By default, up to 256 of the test starts.
+
+    Returns:
+        The offsets, violations and cost of the runs, with the closed loop's eigenvalues.
+
+    Raises:
+        ModelError: If the controller or the starts do not suit the problem.
+    """
     problem = derived(problem)
     steps = long_run_steps(problem)
     law, states = law_of(problem, controller), problem.ports.states
@@ -166,7 +182,8 @@ def _drift_flags(problem: ControlProblem, run: Trajectories, offsets: Floats) ->
     moves = np.ptp(run.states[-problem.horizon - 1 :], axis=0).max(axis=0) / states.scale
     moves[free_states(problem)] = 0.0
     if moves.max() > _DRIFT:
-        return [f"Drifts: after {steps} steps {states.names[int(moves.argmax())]} is still moving."]
+        name, move = states.names[int(moves.argmax())], (moves * states.scale)[moves.argmax()]
+        return [f"Drifts: after {steps} steps {name} is still moving, by up to {move:.3g} in a horizon."]
     return []
 
 

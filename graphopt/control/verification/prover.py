@@ -26,26 +26,29 @@ from .tube import MOST_SYMBOLS, Tube
 _LONGEST_RETURN = 4
 # A tube may take so many horizons, and then as long as a disturbance takes to die away, to reach its tail.
 _LONGEST_APPROACH = 4
-# A box is given so many times the steps that samples need to return, and a few more.
-_PATIENCE, _SPARE_STEPS = 2, 8
+# A box is given so many times the steps that samples need to return, since it is wider than any of them.
+_PATIENCE = 2
+_SPARE_STEPS = 8  # on top of those, for samples that return at once
 # If single starts do not reach the tail, they are tried with so many times the symbols.
 _MORE_DETAIL = 4
-# Between samples, the substeps may be halved so many times, while a step has fewer than so many rows.
-_MOST_REFINEMENTS, _MOST_ROWS = 2, 4000
+# Between samples, the substeps may be halved so many times. Each halving makes a step four times as costly.
+_MOST_REFINEMENTS = 2
+_MOST_ROWS = 4000  # a step that has more is too costly to be halved
 # So many of the closest starts are enclosed as points, to see whether a claim is worth trying.
 _POINTS = 8
 _COSTLY_POINTS = 2  # if the plant is large
 # The shares of what is left of the budget. The rest is kept for the claims that follow.
 _INVARIANCE_SHARE = 0.3
-_SETTLING_SHARE = 0.7
-_RETURN_SHARE = 0.5
+_SETTLING_SHARE = 0.7  # the largest, since it is the strongest claim
+_RETURN_SHARE = 0.5  # as much as the horizon is then left
+_UNCUT_SHARE = 0.02  # in place of that for a large plant, whose box has too many sides for cuts to help
 _LAST_SHARE = 0.95  # where no later claim is easier
 _PLANNING_SHARE = 0.25  # for the choice of a way to the tails
 # No other way to the tails is sought than one that takes about this much work.
 _CHEAP_WORK = 2.0
 # Between these amounts of work, the error of a quick estimate could decide whether a proof fits its budget.
 _CLEARLY_SMALL = 10.0
-_CLEARLY_LARGE = 300.0
+_CLEARLY_LARGE = 300.0  # ten times a usual budget
 
 
 class Estimate(NamedTuple):
@@ -55,6 +58,8 @@ class Estimate(NamedTuple):
     safety: float
     #: Of the strongest that could apply. It is infinite if there is none.
     whole: float
+    #: False where not even a smoother controller could be proved to settle.
+    could_settle: bool = True
 
 
 class Proof(NamedTuple):
@@ -75,11 +80,8 @@ def _work_of(tubes: list[Tube], budget: Budget, ceiling: float) -> float:
     total = 0.0
     for tube in tubes:
         if total < ceiling:
-            branching = Branching(tube, budget)
-            work = branching.estimate(ceiling - total)
-            if _CLEARLY_SMALL < work < min(ceiling - total, _CLEARLY_LARGE):
-                work = branching.estimate(ceiling - total, thorough=True)
-            total += work
+            doubtful = _CLEARLY_SMALL, min(_CLEARLY_LARGE, ceiling - total)
+            total += Branching(tube, budget).estimate(ceiling - total, doubtful)
     return total
 
 
@@ -201,7 +203,8 @@ class Prover:
             found = proof.upper if is_safe else max(upper, found, tube.settling.most_excess)
             return Proof(found, proof.returning, tube.settling)
         if not is_safe and (tube := self._return()):
-            found = self._bound(tube, budget.part(_LAST_SHARE if has_ending else _RETURN_SHARE))
+            share = _LAST_SHARE if has_ending else _UNCUT_SHARE if self._problem.is_large else _RETURN_SHARE
+            found = self._bound(tube, budget.part(share))
             return Proof(max(upper, found), tube.claim) if found <= 0 else proof
         return proof
 
@@ -214,22 +217,30 @@ class Prover:
         invariance = self._invariance if for_all_time and starts_anywhere(self._problem) else None
         first = [horizon] * has_ending + [invariance] if invariance else [horizon]
         is_needed = invariance is not None or has_ending or not for_all_time
-        # For a large plant, the horizon's estimate alone would take the whole budget.
-        is_skipped = self._problem.is_large and not is_needed
-        safety = math.inf if is_skipped else _work_of(first, budget, ceiling)
+        if self._problem.is_large and not is_needed:
+            return self._estimate_uncut(horizon, budget)
+        safety = _work_of(first, budget, ceiling)
         # Without a basin, the way to the tails leads through the whole horizon and takes more work than it.
         is_hopeless = safety >= ceiling or (safety > affordable and not may_have_basin(self.loop))
-        if not for_all_time or (is_hopeless and not is_skipped):
+        if not for_all_time or is_hopeless:
             return Estimate(safety, safety)
         tube, upper = self._settling(budget, invariance is not None)
         whole = safety if is_needed else 0.0
-        if is_skipped and upper > 0:
-            # Its box has too many sides to be cut, so only a smoother controller can help.
-            return Estimate(safety, math.inf)
         if tube is not None and upper > 0:
             self._way, work = _cheapest_way(tube, budget, ceiling)
             whole += work
         return Estimate(safety, math.inf if tube is None else whole)
+
+    def _estimate_uncut(self, horizon: Tube, budget: Budget) -> Estimate:
+        """A large plant's box has too many sides to be cut. It is enclosed at once, or else not at all."""
+        tube, upper = self._settling(budget, is_safe=False)
+        if upper <= 0:
+            return Estimate(0.0, 0.0)
+        found = horizon.follow(*horizon.first_boxes(), budget)
+        if not (found.upper <= 0).all():
+            return Estimate(math.inf, math.inf)
+        # With no signals, a tail is missing only if the loop is unstable or too slow, however smooth it is.
+        return Estimate(float(found.work.sum()), math.inf, tube is not None or bool(self._problem.ranges))
 
     def _bound_of_approach(self, tube: Tube, budget: Budget) -> float:
         """Bound the excesses on the way to the tails."""

@@ -15,10 +15,10 @@ from .enclosure.rounding import EPSILON, UPWARD
 
 # The responses are cut off where a disturbance has fallen to this share of the states' scales.
 _NEGLIGIBLE = 1e-7
-STEPS_AT_ONCE = 16
-_WORK_PER_STEP = 3e-6
-_WORK_PER_NUMBER = 2e-9
-_WORK_PER_PRODUCT = 5e-11
+STEPS_AT_ONCE = 16  # in one product of matrices, which spares NumPy's calls
+_WORK_PER_STEP = 3e-6  # of the responses, in the units of `Budget`
+_WORK_PER_NUMBER = 2e-9  # for each entry of a product, whose size is added up
+_WORK_PER_PRODUCT = 5e-11  # for each multiplication within it
 
 
 def spectral_radius(matrix: Floats, scales: Floats) -> float:

@@ -16,7 +16,7 @@ from .tail import Certificate, Ending, Tail
 _RUN_INS = (16, 64, 256)
 # The tail's matrices are dense, and grow with the square of this.
 _MOST_ROWS = 3000
-_MOST_CELLS = 4096
+_MOST_CELLS = 4096  # each keeps its own matrices, so this bounds the memory
 # A cell is cut unless it leaves a tube this share of the room that a single point of it would.
 _ROOM_SHARE = 0.06
 # Under noise a tube never shrinks to a point, so it needs more.
@@ -25,11 +25,11 @@ _ROOM_SHARE_UNDER_NOISE = 0.2
 _NARROWEST = 1e-3
 # A short chord fits best, which shows convergence. A long one leaves a tube more room.
 _CHORD_STRETCHES = (0.85, 1.1, 1.5)
-_TIME_CONSTANTS_TO_DECAY = 16
+_TIME_CONSTANTS_TO_DECAY = 16  # the responses are cut off at 1e-7, which is e to the power of −16
 _SHORTEST_TIME_CONSTANT = 8  # in steps, so that an oscillation does not look like a standstill
-_WORK_PER_TANGENT = 2e-3
-_WORK_PER_CUBED_ROW = 1e-9
-_WORK_PER_RUN_IN_SWEEP = 1e-4
+_WORK_PER_TANGENT = 2e-3  # for NumPy's calls in Newton's method, in the units of `Budget`
+_WORK_PER_CUBED_ROW = 1e-9  # for its dense matrices
+_WORK_PER_RUN_IN_SWEEP = 1e-4  # for NumPy's calls in a step of the nominal run
 # Shares of the widest goal's room, over which a network may bend too much for runs to be seen to merge.
 _NARROWER_GOALS = (1 / 4, 1 / 16, 1 / 128)
 

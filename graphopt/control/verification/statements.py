@@ -13,9 +13,9 @@ from .prover import Proof
 from .settling import Settling
 from .verdict import Statistics, Verdict, Witness, model_in_words
 
-# A statement names so many offsets, and so many signals of each kind.
+# A statement names only the largest few offsets, since the verdict has them all.
 _NAMED_OFFSETS = 4
-_NAMED_SIGNALS = 6
+_NAMED_SIGNALS = 6  # of each kind, so that the sentence stays readable
 # Bounds are shown rounded up.
 _TWO_DIGITS_UP = Context(prec=2, rounding=ROUND_CEILING)
 #: The words about where runs end begin so.

@@ -28,9 +28,9 @@ from .responses import Responses
 
 _INFLATION = 1.02  # the next box of causes, as a multiple of the last one's image
 _PASSES = 80  # after which a box of causes is taken to grow without end
-_MERGING_PASSES = 400
-_WORK_PER_PASS = 3e-4
-_WORK_PER_GAIN = 3e-10
+_MERGING_PASSES = 400  # of the small-gain test. Each is one product, so it can wait for a gain near 1
+_WORK_PER_PASS = 3e-4  # for NumPy's calls, in the units of `Budget`
+_WORK_PER_GAIN = 3e-10  # for each entry of the matrices that a case is multiplied by
 # The goals that are tried: multiples of what noise and remainders alone can reach, each with the free
 # response of a box that has one of these shares of the scales.
 _MULTIPLES = np.array([1.05, 1.2, 1.6, 3.0])

@@ -17,7 +17,7 @@ from ..model.problem import ControlProblem
 
 # An expression is written out to this depth, and cut at so many characters.
 _DEPTH = 4
-_MOST_CHARACTERS = 120
+_MOST_CHARACTERS = 120  # of an expression in a message: about one line
 
 
 def explain_undefined(problem: ControlProblem, run: Trajectories, lane: int) -> tuple[int, str]:

@@ -17,6 +17,7 @@ from ..policy.records import ProblemRecord, VerdictRecord
 from .offsets import SetPoint
 from .undefined import explain_undefined
 
+#: Of a statistical bound. It is a customary level.
 CONFIDENCE = 0.99
 #: With no failure among a full set of samples, at most this share of the starts fails.
 _FAILING_SHARE = 1e-3
@@ -110,7 +111,14 @@ def risk_of_test(number: int) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Verdict:
+    """What `verify` or `train` has shown of a controller's limits, and of where its runs end.
+
+    It is about the problem's model, and says nothing of the real plant or of soft limits.
+    """
+
+    #: "proved" holds for every start in the initial box. "violated" has a `witness` to simulate.
     status: Literal["proved", "violated", "unknown"]
+    #: What was shown, of which model and under which assumptions, in words.
     statement: str
     #: Bounds on the largest excess over any limit, from any start and within the horizon, in the limits'
     #: own units. Below zero there is room to spare. After a later violation, they reach to its step.
@@ -131,6 +139,7 @@ class Verdict:
     between_samples: bool = False
     #: The worst start that was found.
     witness: Witness | None = None
+    #: If nothing was decided, what random starts have shown. It is no proof.
     statistics: Statistics | None = None
     #: The number of boxes that were enclosed.
     boxes: int = 0

@@ -32,23 +32,23 @@ from .verdict import CONFIDENCE, Statistics, Verdict, Witness, samples_needed
 PROOF_WORK = 30.0
 #: A smaller excess, in its limit's scale, could be the simulation's rounding.
 ROUNDING = 1e-12
-_SAMPLES_AT_ONCE = 512
+_SAMPLES_AT_ONCE = 512  # of a statistical test, between looks at its budget
 # The work for a proof that can hardly succeed.
 _BRIEF_WORK = 1.0
-# That for an upper bound on a violation, and how far above the witness's excess it may end.
+# That for an upper bound on a violation, which only adds detail to a verdict.
 _BOUND_WORK = 0.25
-_BOUND_SLACK = 1.05
+_BOUND_SLACK = 1.05  # a bound within this multiple of the witness's excess is not improved
 # Under a time limit, the proofs leave some of it for a statistical bound.
 _PROOF_TIME_SHARE = 0.85
 # A proof between samples leaves some of it for one on the sampled model.
 _CONTINUOUS_TIME_SHARE = 0.8
 # So many of the search's worst starts are looked at more closely.
 _CLOSEST_STARTS = 64
-# A free state is watched from so many starts. One run is then followed for this multiple of the steps that
-# should take it to its bound, if those are no more than so many.
+# A free state is watched from so many starts, since its final speed hardly depends on the start.
 _FOLLOWED_STARTS = 16
+# One run is then followed for this multiple of the steps that should take it to its bound.
 _PAST_ARRIVAL = 1.02
-_MOST_FOLLOWED_STEPS = 50_000
+_MOST_FOLLOWED_STEPS = 50_000  # a longer run would take many seconds
 # The first search has this share of the usual effort. The rest waits until a proof has failed.
 _GLANCE = 1 / 32
 #: An estimate of a proof's work may itself take this much. Most of that serves the proof too.
@@ -72,11 +72,29 @@ def verify(
     """Decide whether the controller keeps every hard limit from every start in the initial box.
 
     Args:
+        problem: The plant, its limits and its box of starts.
+        controller: It must read and set what the problem declares.
         time_limit: The most seconds, once the problem is compiled. By default a fixed amount of work is
             allowed instead, so that the verdict does not depend on the clock.
         seed: Of the search's samples. No proof depends on it.
         between_samples: Try to decide for the differential equations themselves, at all times. If that
             fails, the verdict is about the integrator's model, and its `between_samples` is False.
+
+    Returns:
+        The verdict. `controller.with_verdict` records it.
+
+    Raises:
+        ModelError: If the controller does not suit the problem, or an option is invalid.
+
+    Example:
+        >>> from graphopt.control import Controller, ControlProblem
+        >>> lag = ControlProblem(
+        ...     {"x": (-1, 1)}, {"u": (-1, 1)}, lambda x, u: {"x": u.u - x.x}, lambda x, u: x.x**2,
+        ...     dt=0.5, horizon=5,
+        ... )
+        >>> verdict = verify(lag, Controller(lag.ports, [([[-0.5]], [0])]))
+        >>> verdict.status, verdict.scope, verdict.converges
+        ('proved', 'all time', True)
     """
     if not isinstance(controller, Controller):
         raise ModelError(f"Only a Controller can be verified, not {type(controller).__name__}")

@@ -47,14 +47,14 @@ POWER = len(CURVES)
 _PERIODIC = np.array([curve.periodic for curve in CURVES] + [False])
 _JOINTS = np.array([curve.joint for curve in CURVES] + [0.0])
 _BOUNDS = np.array([curve.bound for curve in CURVES] + [np.inf])
-_QUARTER_TURN = math.pi / 2
+_QUARTER_TURN = math.pi / 2  # a trigonometric function keeps its slope's and its curvature's sign that long
 # Beyond this size, the joints of a periodic curve are too blurred by rounding to be of use.
 _LARGEST_ANGLE = 1e9
 # A chord that is shorter than this share of its arguments would be mostly rounding, so a tangent is taken.
 _SHORTEST_CHORD = 1e-7
 # The search for a gap's extremum ends when its bound is loose by less than this share of the gap.
 _LOOSENESS = 0.01
-_MOST_PROBES = 16
+_MOST_PROBES = 16  # of an extremum. The bound holds after any number of them, and only gets tighter
 # A probe stays this share of the bracket away from its ends, so that the bracket always shrinks.
 _END_CLEARANCE = 0.1
 

@@ -15,13 +15,13 @@ from .zonotopes import Zonotopes
 
 # Slopes are read from a tube of this width, relative to the unknowns. Krawczyk's test begins with it too.
 _FIRST_WIDTH = 1e-9
-_NEWTON_STEPS = 40
+_NEWTON_STEPS = 40  # halved ones included. Krawczyk's test judges the result, converged or not
 _NEWTON_TOLERANCE = 1e-6  # on a step, relative to the unknowns. Krawczyk's test takes further steps.
 _INFLATION = 1.25  # the next tube's width, as a multiple of the last one's image
 _KRAWCZYK_PASSES = 10  # after which the result counts as undefined
-# So many more Newton steps follow, while over this share of an unknown's radius is the enclosure's own.
+# At most so many more Newton steps follow, each of which narrows the enclosure by less than the last.
 _NARROWINGS = 3
-_NOTABLE_SPREAD = 0.03
+_NOTABLE_SPREAD = 0.03  # they end once the enclosure's own error is below this share of each radius
 
 
 class Enclosure:

@@ -12,8 +12,9 @@ import numpy as np
 from ....solvers.arrays import Floats, Ints
 from .rounding import EXACT, Precision
 
-#: The kinds of row that no operation computes.
-INPUT, UNKNOWN = -100, -101
+#: The kinds of row that no operation computes. They lie far below the kernel's own kinds.
+INPUT = -100
+UNKNOWN = -101  # one that an equation determines
 _ZERO, _ONE = Fraction(0), Fraction(1)
 
 

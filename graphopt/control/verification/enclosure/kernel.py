@@ -20,7 +20,7 @@ from .rounding import EPSILON, LARGEST, PAD, TINY, UPWARD
 #: The kinds of atom besides the curves, which count from 0. Noise has no form. A choice has four: its two
 #: branches, its condition and the difference of its branches. A comparison compares one form with zero.
 LINEAR, NOISE, PRODUCT, CHOICE, LESS, AT_MOST, EQUAL, UNEQUAL = range(-1, -9, -1)
-MOST_FORMS = 4
+MOST_FORMS = 4  # those of a choice
 #: What is recorded of a row. `BELOW` and `ABOVE` bound an atom's remainder, and `JITTER` is the most by which
 #: noise and rounding move it.
 CENTER, ERROR, LOWER, UPPER, SIZE, BELOW, ABOVE, JITTER = ROW_FIELDS = range(8)

@@ -19,8 +19,11 @@ _DENSE_WEIGHTS = 512
 # The work of a sweep, in the units of `Budget`.
 _WORK_PER_PRODUCT = 1.5e-10  # of a weight and a generator
 _DENSE_DISCOUNT = 0.4  # on such products within a product of matrices
-_WORK_PER_TERM = 4e-9
-_WORK_PER_ATOM = 1e-7
+_WORK_PER_TERM = 4e-9  # for its interval, whatever the number of symbols
+_WORK_PER_ATOM = 1e-7  # for the bounds on its remainder
+# A sweep with more generators than this no longer fits a core's cache, and its products take longer.
+_CACHED_NUMBERS = 5e5
+_UNCACHED_FACTOR = 2.0  # as on a rod of 100 states
 _PASSES_PER_FORM = 4  # over its generators, besides those for its terms
 
 
@@ -51,6 +54,7 @@ class Program:
         self.is_curved = self.code.kinds != kernel.LINEAR
         self._layout = kernel.Layout(self._lines(), self._symbols())
         self.n_symbols, self.n_forms = int((self._layout.symbols >= 0).sum()), len(self.code.offsets)
+        self._n_lines = int(self._layout.lines.max(initial=0)) + 1
         self._layers = self._dense_layers()
 
     def __call__(self, sets: Zonotopes) -> Zonotopes:
@@ -99,6 +103,8 @@ class Program:
         """Estimate the work for one set that comes with so many symbols."""
         per_symbol = self._n_products + _PASSES_PER_FORM * self.n_forms
         fixed = _WORK_PER_TERM * len(self.code.sources) + _WORK_PER_ATOM * len(self.code.kinds)
+        if self._n_lines * (n_symbols + self.n_symbols) > _CACHED_NUMBERS:
+            per_symbol *= _UNCACHED_FACTOR
         return fixed + _WORK_PER_PRODUCT * per_symbol * (n_symbols + self.n_symbols / 2)
 
     @cached_property
@@ -131,7 +137,7 @@ class Program:
         center, error, lower, upper = np.empty((4, *shape))
         found = Zonotopes(center, np.empty((*shape, width)), error, lower, upper)
         rows = np.zeros((len(forms), self.n_rows, len(kernel.ROW_FIELDS)))
-        generators = np.empty((layout.lines.max(initial=0) + 1, width))
+        generators = np.empty((self._n_lines, width))
         work = (
             generators,
             np.empty((kernel.MOST_FORMS, width)),
