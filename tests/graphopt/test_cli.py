@@ -37,12 +37,14 @@ def test_train_quadtank_reports_beside_the_paper(folder):
     controller = controller_from_file(folder / "runs/quadtank/controller.json")
     (cost, violation), (test_cost, test_violation) = tank_score(controller), tank_score(controller, 4)
     assert cost <= 582.29 and test_cost <= 488.95 and violation == test_violation == 0
+    assert tank_score(controller, 13)[1] == 0
     for expected in (
         f"{cost:.5g}",
         f"{test_cost:.5g}",
         f"{test_violation:.3g}",
         "582.29",
         "488.95",
+        "Converged to a local optimum",
         "Proved",
         "for all time",
         "Drifts",

@@ -170,6 +170,25 @@ def test_a_cost_of_absolute_values_comes_close_to_its_linear_program():
     assert least.mean() <= cost <= 1.02 * least.mean()
 
 
+def test_smoothing_holds_a_state_that_the_cost_leaves_to_an_uncertain_parameter():
+    def spread(weight_penalty):
+        problem = ControlProblem(
+            {"x": (-2, 2), "heat": (-9, 9)},
+            {"u": (-2, 2), "cooling": (-2, 2)},
+            lambda x, u, p: {"x": 0.5 * x.x + u.u, "heat": 0.95 * x.heat + 0.1 * p.load - u.cooling},
+            lambda x, u, p: x.x**2 + 0.1 * (u.u**2 + u.cooling**2),
+            initial={"x": (-1, 1), "heat": (-1, 1)},
+            parameters={"load": (-1, 1)},
+            horizon=10,
+            integrator="discrete",
+        )
+        controller = train(problem, 2, weight_penalty=weight_penalty, verify=False).controller
+        return np.ptp(simulate(problem, controller, steps=100).states[-1, :, 1])
+
+    # With no cooling, the ends lie 4 apart.
+    assert spread(None) > 2 and spread(0.01) < 1
+
+
 def test_a_tank_that_starts_empty_stays_under_its_root():
     problem = ControlProblem(
         {"h": (0, 1)},

@@ -17,7 +17,9 @@ from graphopt.control import (
     train,
     write_report,
 )
+from graphopt.control.model.lqr import derived
 from graphopt.control.policy.forward import Layer
+from graphopt.control.training.sensed_network import has_memory
 
 NOISE = 0.02
 
@@ -125,6 +127,50 @@ def test_an_unstable_plant_is_held_nearly_as_cheaply_as_by_kalman_filter_and_lqr
         covariance = A @ (covariance - np.outer(correction, covariance[0])) @ A.T + np.diag([0, 0.2**2 / 3])
         costs += [(ours**2).sum() + (u**2).sum(), (theirs**2).sum() + (v**2).sum()]
     assert 0.99 * costs[1] < costs[0] < 1.05 * costs[1]
+
+
+def fully_sensed(error=0.005, **changes):
+    """Three readings in other units give both states."""
+    statement = {
+        "noise": {"w": (-0.01, 0.01), "e": (-error, error)},
+        "measurements": lambda x, p: {"sum": 50 + 100 * (x.a + x.b + p.e), "b": -x.b, "a": x.a - p.e},
+    }
+    return replace(unstable("a"), **statement | changes)
+
+
+def test_readings_that_give_every_state_need_no_memory_and_do_as_well_as_lqr():
+    A, B = np.array([[1.1, 0.5], [0, 0.9]]), np.array([[0], [0.5]])
+    # Each step is charged on the state that it leads to.
+    to_go = solve_discrete_are(A, B, np.eye(2), np.eye(1)) - np.eye(2)
+    result = train(problem := fully_sensed(), 2)
+    assert result.controller.observer is None and (result.verdict.scope, result.verdict.converges) == (
+        "all time",
+        True,
+    )
+    x = np.random.default_rng(0).uniform(-1, 1, (50, 2))
+    least, cost = np.einsum("si,ij,sj", x, to_go, x), 0.0
+    for _ in range(50):
+        u = result.controller(np.column_stack([50 + 100 * x.sum(axis=1), -x[:, 1], x[:, 0]]))
+        x = x @ A.T + u @ B.T
+        cost += (x**2).sum() + (u**2).sum()
+    assert least <= cost < 1.005 * least
+    again = quickly(problem, 0, initial_controller=result.controller)
+    assert simulate(problem, again.controller).cost == pytest.approx(
+        simulate(problem, result.controller).cost, 0.02
+    )
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"error": 0.2},
+        {"track": {"a": 0.0}},
+        {"parameters": {"gain": (0.9, 1.1)}},
+        {"measurements": lambda x, p: {"sum": x.a + x.b, "twice": 2 * (x.a + x.b)}},
+    ],
+)
+def test_memory_is_kept_where_it_can_gain_something(changes):
+    assert has_memory(derived(fully_sensed(**changes))) and not has_memory(derived(fully_sensed()))
 
 
 def test_sensors_that_hide_an_unstable_motion_are_named():

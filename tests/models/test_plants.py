@@ -1,4 +1,4 @@
-"""The bundled plants, with default settings, beside their NMPC."""
+"""The bundled plants beside their NMPC."""
 
 from dataclasses import replace
 
@@ -13,11 +13,19 @@ from graphopt.control.model.planning import Planner
 from graphopt.models import cartpole, chen_allgower, column, example1, fermenter, reactor
 
 
-@pytest.mark.parametrize("module", [cartpole, chen_allgower, reactor])
-def test_a_plant_is_safe_and_within_a_percent_of_its_nmpc(module):
-    problem = replace(module.problem(), terminal="none")
-    # The attempt to prove the reactor is slow and ends as unknown, so it is left to the benchmarks.
-    result, unseen = train(problem, verify=module is not reactor), problem.sample(32, seed=5)
+@pytest.mark.parametrize(
+    ("module", "terminal", "options"),
+    [
+        (cartpole, "auto", {}),
+        (chen_allgower, "none", {}),
+        # The reactor's proof takes a minute, so it is left to the benchmarks.
+        (reactor, "none", {"hidden": 4, "verify": False}),
+    ],
+    ids=["cartpole", "chen_allgower", "reactor"],
+)
+def test_a_plant_is_safe_and_within_a_percent_of_its_nmpc(module, terminal, options):
+    problem = replace(module.problem(), terminal=terminal)
+    result, unseen = train(problem, **options), problem.sample(32, seed=5)
     run = simulate(problem, result.controller, unseen)
     assert module is reactor or result.verdict.status == "proved"
     assert run.violation == 0 and run.cost <= 1.01 * simulate(problem, NMPC(problem), unseen).cost

@@ -62,13 +62,6 @@ def test_ipopt_trains_it_too():
     assert result.status == "optimal" and cost <= 582.29 and violation <= 1e-4
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_for_the_papers_horizon_the_controller_is_proved_and_beats_the_papers_test_cost(seed):
-    result = train(quadtank.problem(), terminal="none", seed=seed)
-    assert (result.status, result.verdict.status, result.verdict.scope) == ("optimal", "proved", "all time")
-    assert tank_score(result.controller, 4)[0] <= 488.95 and tank_score(result.controller, 13)[1] == 0
-
-
 def test_the_three_methods_reproduce_the_papers_table():
     nmpc, imitation, deeper, trained = compare(quadtank.problem(), depths=[3], verify=False)
     assert (nmpc.training_cost, nmpc.test_cost) == pytest.approx((582.18, 488.53), abs=0.005)

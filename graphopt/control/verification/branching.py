@@ -24,6 +24,9 @@ _WIDTH_WEIGHT = 0.2
 _HIDDEN_SHARE = 0.05
 # This bounds the memory of the boxes that wait.
 _MOST_BOXES = 2_000_000
+# Single points are tried after so many boxes, and whenever that number has doubled, so they add little work.
+_BOXES_BEFORE_POINTS = 512
+_POINTS = 8  # they cost about as much as one, in a batch
 # A proof is reviewed after each of these shares of its budget. It goes on only if the rest, times the factor
 # beside that share, is estimated to be enough. An estimate from the first few boxes may be far too high.
 _REVIEWS = ((0.05, 4.0), (0.2, 2.0), (0.5, 1.5))
@@ -68,12 +71,17 @@ class Branching:
         """Enclose and split boxes, the worst first, until all are settled or the budget is spent."""
         budget, batch, pending = self._budget, self._batch, self._first_boxes
         settled, count, steps = -np.inf, 0, 0
+        next_point_test = _BOXES_BEFORE_POINTS
         reviews = [] if self._enough else list(_REVIEWS)
         found: Floats = np.empty((0, self._n))
         while 0 < len(pending) < _MOST_BOXES and not len(found) and not budget.exhausted:
             if reviews and budget.share_used > reviews[0][0] and len(pending) >= _PROBES:
                 affordable = reviews.pop(0)[1] * budget.work_left
                 if self.estimate(affordable, (affordable, math.inf), pending) >= affordable:
+                    break
+            if count >= next_point_test and not self._enough:
+                next_point_test = 2 * count
+                if self._has_lost_point(pending):
                     break
             pending = pending[np.argsort(-pending[:, -1], kind="stable")]
             # A pass takes the worst quarter, in whole batches.
@@ -99,6 +107,16 @@ class Branching:
             if settled > self._enough:
                 break
         return Bound(float(pending[:, -1].max(initial=settled)), count, found, steps)
+
+    def _has_lost_point(self, pending: Floats) -> bool:
+        """Return whether the middle of one of the smallest boxes fails as a point, so that no cut can help.
+
+        A simulation shows only a broken limit. This also finds a run that never comes to the tail.
+        """
+        lower, upper = pending[:, : self._n], pending[:, self._n : -1]
+        sizes = ((upper - lower)[:, self._tube.sides] / self._whole_widths).sum(axis=1)
+        middles = ((lower + upper) / 2)[np.argsort(sizes, kind="stable")[:_POINTS]]
+        return bool((self._tube.follow(middles, middles, self._budget).upper > 0).any())
 
     def estimate(self, ceiling: float, doubtful: tuple[float, float], pending: Floats | None = None) -> float:
         """Estimate the work of settling the pending boxes, or else all of them.
