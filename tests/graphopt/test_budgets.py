@@ -78,9 +78,9 @@ def test_a_proof_that_runs_out_of_work_always_stops_at_the_same_box(problem, idl
     def decide(work):
         return Verifier(problem, idle.controller, np.random.default_rng(0)).decide(work)
 
-    expected = decide(0.1)
+    expected = decide(0.2)
     overload()
-    assert figures(decide(0.1)) == figures(expected)
+    assert figures(decide(0.2)) == figures(expected)
     assert expected.status == "unknown" and 0 < expected.boxes < idle.verdict.boxes
 
 
