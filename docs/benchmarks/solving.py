@@ -17,15 +17,18 @@ from pathlib import Path
 TWO_STAGE = "Estimation", "Reactor", "Network"
 METHODS = "auto", "explicit", "clustering", "lbfgs"
 CASADI = "casadi_sx", "casadi_mapped", "casadi_blockwise"
+# At the same tolerance, IPOPT ends 2e-6 from the gas network's optimal objective, and graphopt 3e-7.
+AGREEMENT = 2e-6
 # What the model of many ranks assumes of a cluster's network.
 LATENCY, BANDWIDTH, RANKS = 2e-6, 1e10, 1000
 
 
-def _measure(name, size, form, solver):
+def _measure(name, size, form, solver, cores):
     from graphopt.solvers.comm import Communicator
 
     comm = Communicator.world()
-    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[comm.rank]})
+    allowed = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [allowed[place] for place in cores or [comm.rank]])
     from chain_problem import chain
     from dispatch_problem import Dispatch
     from estimation_problem import Estimation
@@ -34,8 +37,10 @@ def _measure(name, size, form, solver):
     from reactor_problem import Reactor
     from two_stage import IPOPT_OPTIONS
 
+    from graphopt import prepare_kernels
     from graphopt.solvers import IpoptSolver, SchurSolver
 
+    prepare_kernels()
     solver = IpoptSolver(IPOPT_OPTIONS) if solver == "ipopt" else SchurSolver(solver)
     chain(2).solve(solver)
     plug_in = SolverFactory("graphopt")
@@ -62,9 +67,16 @@ def _measure(name, size, form, solver):
         print(json.dumps(result))
 
 
-def run(name, size=(), form="template", solver="auto", ranks=1):
+def run(name, size=(), form="template", solver="auto", ranks=1, cores=None):
+    """Return one measurement. `cores` are places among the allowed cores, and by default the rank's own."""
     launcher = [Path(sys.executable).with_name("mpiexec"), "-n", str(ranks)] if ranks > 1 else []
-    command = [*launcher, sys.executable, __file__, "--measure", json.dumps([name, size, form, solver])]
+    command = [
+        *launcher,
+        sys.executable,
+        __file__,
+        "--measure",
+        json.dumps([name, size, form, solver, cores]),
+    ]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -80,7 +92,7 @@ def show(label, found, reference=None):
     line = f"{label:32}{found['seconds']:8.2f} s {found['megabytes']:6.0f} MB"
     line += f"  {found['iterations']} iterations  objective {found['objective']:.10g}"
     if reference:
-        assert math.isclose(found["objective"], reference["objective"], rel_tol=1e-6), line
+        assert math.isclose(found["objective"], reference["objective"], rel_tol=AGREEMENT), line
         line += f"  ratio {found['seconds'] / reference['seconds']:.2f}"
     if found.get("krylov_iterations"):
         line += (
@@ -100,6 +112,13 @@ def two_stage():
             print(f"    without building the Pyomo model: {found['seconds'] - found['building']:.2f} s")
         for form in (*CASADI, "pyomo") if shutil.which("ipopt") else CASADI:
             show(f"{name} {form}", run(name, form=form), ours)
+
+
+def fastest_peer():
+    """One run of our fastest form, beside one of CasADi's."""
+    for name in TWO_STAGE:
+        show(f"{name} add_scenarios", ours := run(name))
+        show(f"{name} casadi_blockwise", run(name, form="casadi_blockwise"), ours)
 
 
 def methods():
@@ -124,18 +143,6 @@ def long_chain():
             print(
                 f"    after compiling: {sum(found['timings'].values()) - found['timings']['compiling']:.2f} s"
             )
-
-
-def two_ranks():
-    for name, size in (
-        ("Estimation", (20_000,)),
-        ("Reactor", (20_000,)),
-        ("Network", (4000,)),
-        ("Dispatch", ()),
-    ):
-        one, two = medians([{"name": name, "size": size, "ranks": ranks} for ranks in (1, 2)])
-        show(f"{name} {size} 2 ranks", two)
-        show(f"{name} {size} 1 rank", one, two)
 
 
 def many_ranks():
@@ -192,7 +199,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:
         _measure(*json.loads(sys.argv[2]))
     else:
-        every = two_stage, methods, first_stage, long_chain, two_ranks, many_ranks, ten_million, robustness
+        every = two_stage, fastest_peer, methods, first_stage, long_chain, many_ranks, ten_million, robustness
         parts = {part.__name__: part for part in every}
         for name in sys.argv[1:] or parts:
             print(f"== {name}", flush=True)
