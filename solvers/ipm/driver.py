@@ -103,7 +103,7 @@ class Run(Struct):
             if is_square and root_steps_left and loop.steps_to_root():
                 progress.iterations += 1
                 root_steps_left -= 1
-            elif loop.advances(0.0):
+            elif not termination.is_stuck and loop.advances(0.0):
                 root_steps_left, status = 0, self._review_step()
             else:
                 status = termination.ending_without_step()

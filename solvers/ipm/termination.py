@@ -29,6 +29,8 @@ _ASTRAY_ITERATIONS = 10
 _BLOCKED_STEP = 1e-2
 # A run is jammed against its bounds after so many steps in a row that are as short.
 _JAMMED_ITERATIONS = 20
+# The filter may go on accepting such steps for ever. So after every so many, restoration gets a turn.
+_STUCK_ITERATIONS = 2 * _JAMMED_ITERATIONS
 # A run has stalled after so many iterates that change nothing.
 _STALLED_ITERATIONS = 30
 # This is IPOPT's `diverging_iterates_tol`.
@@ -129,6 +131,12 @@ class Termination(Struct):
     @property
     def is_jammed(self) -> bool:
         return self._blocked >= _JAMMED_ITERATIONS
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether an infeasible run has been jammed for so long that it should try no further step."""
+        is_due = self.is_jammed and self._blocked % _STUCK_ITERATIONS == 0
+        return is_due and self._loop.errors.primal > _ACCEPTABLE_FACTOR * self._tol
 
     @property
     def is_hovering(self) -> bool:
