@@ -24,6 +24,7 @@ from .transforms import as_array, as_floats, is_tracked, like, linearised
 
 Function = Callable[[Tensor, Tensor], Tensor]
 
+#: Newton's method has no line search here, so what takes longer is not converging.
 _MOST_ITERATIONS = 30
 #: Factors are used again while a step leaves less than this share of the residual.
 _CONTRACTION = 0.1
@@ -34,7 +35,10 @@ _ROUNDINGS = 16
 
 
 class SparseJacobian(NamedTuple):
-    """By y. `values(y, x)` has the shape (batch, entries), and entries that repeat are summed."""
+    """The Jacobian by y of a `DC3Layer`'s equalities or inequalities, as its entries' places and values.
+
+    `values(y, x)` has the shape (batch, entries), and entries that repeat are summed.
+    """
 
     rows: ArrayLike
     columns: ArrayLike

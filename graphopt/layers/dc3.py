@@ -1,4 +1,8 @@
-"""DC3: a partial answer, completed through the equalities and corrected along them."""
+"""DC3: a partial answer, completed through the equalities and corrected along them.
+
+It follows Donti, Rolnick and Kolter, whose corrections are gradient steps where these are projections.
+As in their paper, x is the data, y the whole answer, and z the part of y that a network gives.
+"""
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -29,6 +33,7 @@ from .per_thread import PerThread
 from .precision import refuse_half, without_autocast
 from .transforms import MappedCalls, as_floats, is_transformed, like, uncompiled, untransformed
 
+#: Of adding limits to one projection. What is still broken then is left to the next correction.
 _MOST_ROUNDS = 8
 #: While its limits conflict, an entry goes on if each step leaves less than this share of its violation.
 _LEAST_PROGRESS = 0.7
@@ -125,11 +130,23 @@ class DC3Layer(ImplicitLayer):
     def forward(
         self, z: Tensor, x: Tensor, start: Tensor | None = None, *, pull: Tensor | None = None
     ) -> Tensor:
-        """Completed, from each entry's own `start` if there is one, and corrected.
+        """Complete a partial answer, and correct it.
 
         The first correction goes to the point nearest z that meets the inequalities, as they are linearised
         where z is clipped to its bounds. Each later one is the shortest step that meets them again.
-        With a `pull`, the first aims at z + pull instead, and is made even where z is feasible.
+
+        Args:
+            z: The partial answers, of the shape (batch, len(partial)).
+            x: The data, with the same batch.
+            start: For each entry, the y from which Newton's method starts. By default it is the layer's.
+            pull: Makes the first correction aim at z + pull, even where z is feasible.
+
+        Returns:
+            y, with a row for each entry. Read `feasible` to see which meet the inequalities.
+
+        Raises:
+            LayerError: If an entry cannot be completed, unless failures are masked.
+            ModelError: If the shapes do not agree.
         """
         return self._run_on(DC3Layer._corrected, z, x, start, pull)
 
@@ -179,7 +196,7 @@ class DC3Layer(ImplicitLayer):
 
     @uncompiled
     def complete(self, z: Tensor, x: Tensor, start: Tensor | None = None) -> Tensor:
-        """With z clipped to its bounds, and no other correction."""
+        """Return y as `forward` does, with z clipped to its bounds but no other correction."""
         return self._run_on(DC3Layer._uncorrected, z, x, start, None)
 
     def _uncorrected(self, z: Tensor, x: Tensor, start: Tensor | None, _pull: None) -> Tensor:

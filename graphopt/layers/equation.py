@@ -53,7 +53,16 @@ class EquationLayer(ImplicitLayer):
     @uncompiled
     @without_autocast
     def forward(self, *x: Any, start: Any = None) -> Tensor:
-        """The batch is the first axis of `start`, which is zero by default, or of the first x with two."""
+        """Return the root of each entry. The batch is the first axis of `start`, or of the first x with two.
+
+        Args:
+            x: The further arguments of g.
+            start: Where Newton's method starts. It is zero by default.
+
+        Raises:
+            LayerError: If an entry has no solution, unless failures are masked.
+            ModelError: If the shapes do not agree.
+        """
         tensors = [item for item in (start, *x) if isinstance(item, Tensor) and item.is_floating_point()]
         widest = max(tensors, key=lambda item: item.dtype.itemsize, default=torch.empty(0))
         refuse_half(widest.dtype)

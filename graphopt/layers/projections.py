@@ -29,7 +29,14 @@ class PolytopeProjection(_LinearProjection):
     @uncompiled
     @without_autocast
     def forward(self, y: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Tensor:
-        """The nearest x to y with Gx ≤ h and Ax = b."""
+        """Return the nearest x to y with Gx ≤ h and Ax = b. Either pair may be left out.
+
+        Each argument is batched on its first axis, or shared by the entries.
+
+        Raises:
+            LayerError: If an entry has no solution, unless failures are masked.
+            ModelError: If the shapes do not agree.
+        """
         batch = BatchedArguments(
             {"y": (y, ("n",))} | constraints(length(y, "y"), G, h, A, b), takes_sparse=True
         )
@@ -42,7 +49,14 @@ class HalfSpaceProjection(_LinearProjection):
     @uncompiled
     @without_autocast
     def forward(self, y: Any, a: Any, b: Any) -> Tensor:
-        """The nearest x to y with aᵀx ≤ b."""
+        """Return the nearest x to y with aᵀx ≤ b.
+
+        Each argument is batched on its first axis, or shared by the entries.
+
+        Raises:
+            LayerError: If an entry has no solution, unless failures are masked.
+            ModelError: If the shapes do not agree.
+        """
         n, batch = length(y, "y"), BatchedArguments({"y": (y, ("n",)), "a": (a, ("n",)), "b": (b, ())})
         y, a, b = batch.tensors
         return self._nearest(
@@ -58,7 +72,14 @@ class ConeProjection(ImplicitLayer):
     @uncompiled
     @without_autocast
     def forward(self, y: Any, A: Any, b: Any, c: Any, d: Any) -> Tensor:
-        """The nearest x to y with ‖Ax + b‖ ≤ cᵀx + d."""
+        """Return the nearest x to y with ‖Ax + b‖ ≤ cᵀx + d.
+
+        Each argument is batched on its first axis, or shared by the entries.
+
+        Raises:
+            LayerError: If an entry has no solution, unless failures are masked.
+            ModelError: If the shapes do not agree.
+        """
         length(y, "y")
         arguments = {"y": (y, ("n",)), "A": (A, ("m", "n")), "b": (b, ("m",)), "c": (c, ("n",)), "d": (d, ())}
         return self._run(_project, BatchedArguments(dict(arguments)))[0]

@@ -100,6 +100,7 @@ def constraints(n: int, G: Any, h: Any, A: Any, b: Any) -> dict[str, tuple[Any, 
 
 
 def length(vector: Any, name: str) -> int:
+    """Return the length of a vector, or of each in a batch."""
     if not isinstance(vector, Tensor) and has_labels(vector):
         vector = Labelled.of(vector, name).values
     shape = vector.shape if isinstance(vector, Tensor) else np.shape(vector)
@@ -134,7 +135,19 @@ class QPLayer(QuadraticLayer):
     @uncompiled
     @without_autocast
     def forward(self, Q: Any, q: Any, G: Any = None, h: Any = None, A: Any = None, b: Any = None) -> Any:
-        """Each is batched on its first axis, or shared. Matrices may be sparse, and Q None for zero."""
+        """Solve a batch of QPs. Each argument is batched on its first axis, or shared by the entries.
+
+        Args:
+            Q, q: The cost. Q may be None for a linear program.
+            G, h, A, b: The constraints, of which either pair may be left out. Any matrix may be sparse.
+
+        Returns:
+            z, or (z, λ, ν) if the layer was made with `duals`.
+
+        Raises:
+            LayerError: If an entry has no solution, unless failures are masked.
+            ModelError: If the shapes do not agree.
+        """
         cost: dict[str, tuple[Any, Axes]] = {"q": (q, ("n",))} | ({} if Q is None else {"Q": (Q, ("n", "n"))})
         batch = BatchedArguments(cost | constraints(n := length(q, "q"), G, h, A, b), takes_sparse=True)
         linear, matrix, rest = batch.arguments[0], batch.arguments[1], batch.arguments[-4:]

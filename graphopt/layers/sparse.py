@@ -20,6 +20,7 @@ from .transforms import as_array, is_tracked
 
 #: The solver's tolerance is tight, since gradients are only as accurate as the solution.
 _TOL = 1e-11
+#: A convex QP takes tens of iterations, so one that takes more has gone wrong.
 _MAX_ITER = 500
 
 

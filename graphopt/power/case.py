@@ -17,7 +17,8 @@ from .files.formats import opened
 from .files.matlab import Script
 from .files.workspace import Workspace
 
-PQ, REFERENCE, ISOLATED = 1, 3, 4
+#: MATPOWER's types of bus.
+PQ, PV, REFERENCE, ISOLATED = 1, 2, 3, 4
 #: The columns that are read, of which the last two of a branch may be missing.
 _COLUMNS = {
     "bus": "id type Pd Qd Gs Bs area Vm Va baseKV zone Vmax Vmin",
@@ -54,7 +55,10 @@ def _empty(columns: list[str]) -> pd.DataFrame:
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """The tables have MATPOWER's columns. Buses are indexed by id, and the others by their rows from 1."""
+    """A power system, as `read_case` gives it. Its tables can be edited before they go to a solver.
+
+    They have MATPOWER's columns and units. Buses are indexed by id, and the others by their rows from 1.
+    """
 
     name: str
     base_mva: float
@@ -80,7 +84,15 @@ class Case:
 
 
 def read_case(path: str | PathLike[str]) -> Case:
-    """Read a MATPOWER .m or .mat file. One that cannot be read exactly is refused, with the cause."""
+    """Read a MATPOWER case of version 1 or 2. Nothing in the file is run.
+
+    Args:
+        path: A .m or .mat file.
+
+    Raises:
+        ModelError: If the file cannot be read exactly, or has devices that the model lacks. The message
+            names the line or the row.
+    """
     with opened(path) as workspace:
         reader = _Reader(workspace)
         case = reader.case(Path(path).stem)
@@ -92,6 +104,7 @@ def read_case(path: str | PathLike[str]) -> Case:
 
 
 def as_case(case: Case | str | PathLike[str]) -> Case:
+    """Return a case as it is, or else read it from its file."""
     return case if isinstance(case, Case) else read_case(case)
 
 
@@ -108,6 +121,8 @@ def _prefix_of(workspace: Workspace) -> str:
 
 
 class _Reader:
+    """Turns a file's variables into a `Case`, and names the place of any that it must refuse."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._prefix = workspace, _prefix_of(workspace)
         current_ratings = CURRENT_RATINGS.findall(workspace.text) if isinstance(workspace, Script) else []
@@ -192,7 +207,7 @@ class _Reader:
         )
         self._refuse("bus", buses["id"].duplicated(), "an earlier bus has this id")
         self._refuse(
-            "bus", ~buses["type"].isin([PQ, 2, REFERENCE, ISOLATED]), "a bus's type must be 1, 2, 3 or 4"
+            "bus", ~buses["type"].isin([PQ, PV, REFERENCE, ISOLATED]), "a bus's type must be 1, 2, 3 or 4"
         )
         self._check_numbers("bus", buses, buses["type"] != ISOLATED)
         has_angle = np.isfinite(buses["Va"])

@@ -6,7 +6,12 @@ import numpy as np
 
 from ..errors import ModelError
 
+#: The most points or coefficients. The test of convexity takes memory for the square of this.
 LONGEST_COST = 1000
+#: MATPOWER's two models of a cost.
+_PIECEWISE_LINEAR, _POLYNOMIAL = 1, 2
+#: A file's rounded figures may miss convexity by this share of the largest price.
+_ROUNDING = 1e-6
 
 
 class Cost(NamedTuple):
@@ -39,17 +44,19 @@ class Cost(NamedTuple):
 
 def cost_of(model: float, size: float, numbers: list[float]) -> Cost:
     """Return the cost that a row of MATPOWER's gencost states."""
-    if model not in (1, 2):
+    if model not in (_PIECEWISE_LINEAR, _POLYNOMIAL):
         raise ModelError("a cost's model must be 1 or 2")
-    if not ((3 - model) * size <= len(numbers) and size % 1 == 0 and size >= 2 * (model == 1)):
-        raise ModelError(
-            f"this cost does not have {size:g} {'points, and at least 2' if model == 1 else 'coefficients'}"
-        )
+    is_polynomial = model == _POLYNOMIAL
+    # A point is a power and a price.
+    n_numbers, least_size = (size, 0) if is_polynomial else (2 * size, 2)
+    if not (n_numbers <= len(numbers) and size % 1 == 0 and size >= least_size):
+        wanted = "coefficients" if is_polynomial else "points, and at least 2"
+        raise ModelError(f"this cost does not have {size:g} {wanted}")
     if size > LONGEST_COST:
         raise ModelError(f"this cost has more than the limit of {LONGEST_COST:,} points or coefficients")
-    if not np.isfinite(used := numbers[: int((3 - model) * size)]).all():
+    if not np.isfinite(used := numbers[: int(n_numbers)]).all():
         raise ModelError("a cost is not a finite number")
-    if model == 2:
+    if is_polynomial:
         return Cost(tuple(used))
     powers, prices = np.array(used[::2]), np.array(used[1::2])
     if (np.diff(powers) <= 0).any():
@@ -59,8 +66,7 @@ def cost_of(model: float, size: float, numbers: list[float]) -> Cost:
     if not np.isfinite([slopes, intercepts]).all():
         raise ModelError("a piece of this cost is too steep")
     # The largest of the lines must pass through every point, to within the rounding of a file's figures.
-    if ((slopes[:, None] * powers + intercepts[:, None]).max(axis=0) - prices).max() > 1e-6 * np.abs(
-        prices
-    ).max():
+    envelope = (slopes[:, None] * powers + intercepts[:, None]).max(axis=0)
+    if (envelope - prices).max() > _ROUNDING * np.abs(prices).max():
         raise ModelError("this piecewise-linear cost is not convex")
     return Cost(lines=tuple(zip(slopes.tolist(), intercepts.tolist(), strict=True)))

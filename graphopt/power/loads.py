@@ -40,6 +40,8 @@ _NEUTRAL = re.compile(r"1([.,]0*)?|true|yes|on|mw", re.IGNORECASE)
 
 
 class Loads(NamedTuple):
+    """The scenarios of a file of loads. The columns of `Pd` and `Qd` follow the network's buses."""
+
     #: In MW and MVAr, by (scenario, bus).
     Pd: Floats
     Qd: Floats
@@ -54,9 +56,17 @@ class _Column(NamedTuple):
 
 
 def read_loads(path: str | PathLike[str], network: PowerNetwork) -> Loads:
-    """From the columns `scenario,bus,Pd,Qd`, or from a row for each scenario under `Pd_1,Qd_1,Pd_2,...`.
+    """Read scenarios of load from a CSV file.
 
     A bus that the file leaves out keeps the case's load, and one with no Qd its power factor.
+
+    Args:
+        path: A file with the columns `scenario,bus,Pd,Qd`, or with a row for each scenario under
+            `Pd_1,Qd_1,Pd_2,...`.
+        network: The network whose buses it names, such as a proxy's `network`.
+
+    Raises:
+        ModelError: If the file is unclear, or names an unknown bus. The message gives the line.
     """
     with read_table(path, TableKind(LIMITS, load_places, gaps=False)) as table:
         return loads_in(table, network)[0]

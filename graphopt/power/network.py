@@ -39,7 +39,11 @@ class End(NamedTuple):
 
 
 class PowerNetwork:
-    """Its tables are rows of the case's. Arrays follow them, and buses go by their places."""
+    """The buses, generators, branches and DC lines of a case that are in service, with their admittances.
+
+    Its tables are rows of the case's. Its arrays are in their order, and number the buses from 0.
+    A branch is MATPOWER's: an ideal transformer at the from end, in front of a π.
+    """
 
     def __init__(self, case: Case) -> None:
         self.case, self.buses = case, case.buses[case.buses["type"] != ISOLATED]

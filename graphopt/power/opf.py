@@ -32,9 +32,17 @@ _HAIR = 1e-8
 
 
 class OPF:
-    """Each node `graph["bus"][id]` has its voltage, its load, its generators and its ends of DC lines.
+    """The AC optimal power flow of a case, as a `ModelGraph` with a node for each bus.
 
-    Links balance the buses' powers and limit the branches. Powers are per unit, and the objective in $/h.
+    Each node `graph["bus"][id]` has its voltage, its load, its generators and its ends of DC lines. Links
+    balance the buses' powers and limit the branches. Powers are per unit, and the objective is in $/h.
+    The model is PGLib-OPF's, in polar voltages.
+
+    Args:
+        case: A `Case`, or the path of a MATPOWER file.
+
+    Raises:
+        ModelError: If the case cannot be read, or has no generator costs.
     """
 
     def __init__(self, case: Case | str | PathLike[str]) -> None:
@@ -43,6 +51,10 @@ class OPF:
         with paused_collection:
             self._nodes = list(self.graph.add_nodes("bus", self.network.buses.index.tolist()).values())
             self._add_buses()
+            #: The variables, in the order of the network's buses.
+            self.magnitudes = [node.magnitude for node in self._nodes]
+            self.angles = [node.angle for node in self._nodes]
+            self._set_bus_data()
             #: The P of each of the network's sources, followed by the Q of each.
             self.outputs = self._added_sources()
             #: Those of the generators, in the order of their table.
@@ -53,13 +65,28 @@ class OPF:
             self._add_links()
 
     def set_loads(self, Pd: ArrayLike, Qd: ArrayLike) -> None:
-        """In MW and MVAr, in the order of the network's buses or as a Series or a dictionary by bus."""
+        """Change the loads. The next solve compiles nothing, and starts from the last one.
+
+        Args:
+            Pd, Qd: In MW and MVAr, in the order of `network.buses`, or as a Series or a dictionary by bus.
+
+        Raises:
+            ModelError: If a bus's load is missing or not finite.
+        """
         loads = [self._by_bus(name, given) / self.case.base_mva for name, given in (("Pd", Pd), ("Qd", Qd))]
         for node, real, reactive in zip(self._nodes, *(row.tolist() for row in loads), strict=True):
             node.real_load.value, node.reactive_load.value = real, reactive
 
     def start_from(self, Vm: ArrayLike, Va: ArrayLike, Pg: ArrayLike, Qg: ArrayLike) -> None:
-        """In the units and the order of a result's tables."""
+        """Set the point from which the next solve starts.
+
+        Args:
+            Vm, Va: The voltages by bus, per unit and in degrees, as in a result's table.
+            Pg, Qg: The outputs by generator, in MW and MVAr.
+
+        Raises:
+            ModelError: If a value is missing or not finite.
+        """
         magnitudes, angles = self._by_bus("Vm", Vm), np.radians(self._by_bus("Va", Va))
         outputs = np.append(self._by_generator("Pg", Pg), self._by_generator("Qg", Qg)) / self.case.base_mva
         variables = self.magnitudes + self.angles + self.real_outputs + self.reactive_outputs
@@ -77,15 +104,14 @@ class OPF:
 
     def _add_buses(self) -> None:
         """Give each node its voltage and its load. Numbers are set afterwards, which Pyomo does faster."""
-        network, buses = self.network, self.network.buses
         for node in self._nodes:
             for name in "magnitude", "angle":
                 node.add_component(name, pyo.ScalarVar())
             for name in "real_load", "reactive_load":
                 node.add_component(name, ScalarParam(mutable=True, within=pyo.Reals))
-        #: The variables, in the order of the network's buses.
-        self.magnitudes = [node.magnitude for node in self._nodes]
-        self.angles = [node.angle for node in self._nodes]
+
+    def _set_bus_data(self) -> None:
+        network, buses = self.network, self.network.buses
         load(self.magnitudes + self.angles, np.concatenate(calm_voltages(network)))
         self.set_loads(buses["Pd"].to_numpy(), buses["Qd"].to_numpy())
         least, most = buses["Vmin"].to_numpy(), buses["Vmax"].to_numpy()
@@ -130,11 +156,21 @@ class OPF:
         }
 
     def by_area(self) -> ModelGraph:
-        """The graph with a subgraph for each area."""
+        """Return a graph of the same nodes, with a subgraph for each of the case's areas."""
         return self.graph.partition([f"area{area}" for area in self.network.buses["area"]])
 
     def solve(self, solver: Any = None, **options: Any) -> OPFResult:
-        """It takes the arguments of `ModelGraph.solve`. An error names the case's limits to change."""
+        """Find a local optimum.
+
+        Args:
+            solver, options: As for `ModelGraph.solve`.
+
+        Returns:
+            The voltages, the dispatch, the flows and the prices.
+
+        Raises:
+            SolveError: If the solve fails. For an infeasible case, it names the limits to change.
+        """
         try:
             solution = self.graph.solve(solver, **options)
         except SolveError as error:
@@ -146,7 +182,15 @@ class OPF:
         return self.result_of(solution)
 
     def relaxations_table(self, solution: Solution, **options: Any) -> pd.DataFrame:
-        """`Solution.relaxations_table` for a failed solve of the graph, by the case's numbers and units."""
+        """Find limits of the case which, once changed, let the loads be served.
+
+        Args:
+            solution: A failed solve of the graph, such as a `SolveError`'s.
+            options: As for `Solution.relaxations_table`.
+
+        Returns:
+            A table with the columns `element`, `number`, `column`, `limit`, `needed` and `unit`.
+        """
         buses = dict(zip((node.name for node in self._nodes), self.network.buses.index, strict=True))
         return in_case_terms(self.network, buses, solution.relaxations_table(**options))
 
@@ -155,7 +199,7 @@ class OPF:
         return OperatingPoint(*map(solution.value, (self.magnitudes, self.angles, self.outputs)))
 
     def result_of(self, solution: Solution) -> OPFResult:
-        """For a solution of the graph, which may have been partitioned or added to."""
+        """Return the tables for a solution of the graph, which may have been partitioned or added to."""
         point = self.point_of(solution)
         tables = tables_of(self.network, point)
         real, reactive = _duals(solution, self.balances).reshape(2, -1) / self.case.base_mva

@@ -10,7 +10,10 @@ from .tables import OperatingPoint, named_tables
 
 @dataclass(frozen=True, eq=False)
 class OPFResult:
-    """The tables have what is in service. All but the buses go by their rows in the case, from 1."""
+    """The optimum of an `OPF`, as pandas tables of what is in service, in MW, MVAr and degrees.
+
+    The buses go by their ids, and all else by its row in the case, from 1.
+    """
 
     solution: Solution
     buses: pd.DataFrame
@@ -24,11 +27,14 @@ class OPFResult:
 
     @property
     def status(self) -> str:
+        """The solution's status, such as "optimal"."""
         return self.solution.status
 
     @property
     def objective(self) -> float:
+        """The cost of the dispatch, in $/h."""
         return self.solution.objective
 
     def tables(self) -> dict[str, pd.DataFrame]:
+        """Return the tables by name, as `--out` saves them, with the DC lines if the case has any."""
         return named_tables(self, ["buses", "generators", "branches", "limits"])

@@ -7,17 +7,31 @@ from ..errors import ModelError
 from ..solvers.arrays import Floats
 from .network import PowerNetwork
 
-_CORRELATION, _DEVIATIONS = 0.5, 1.645
+#: Loads tend to be high or low together.
+_CORRELATION = 0.5
+#: The spread is this many standard deviations, which would hold 90% of a normal variable's draws.
+_DEVIATIONS = 1.645
 
 
 def sample_loads(
     network: PowerNetwork, count: int, spread: float = 0.2, power_factor: float | None = None, seed: int = 0
 ) -> tuple[Floats, Floats]:
-    """Pd and Qd in MW and MVAr, by (sample, bus).
+    """Draw loads around a case's own.
 
-    Each load is scaled by a factor within `spread` of 1. The factors are jointly normal within those limits,
-    with a deviation of `spread` / 1.645 and a correlation of 0.5. Power factors are uniform between
-    `power_factor` and 1. With none, Qd follows Pd, times a factor of its own within `spread` / 2 of 1.
+    Args:
+        network: The network, such as a proxy's `network`.
+        count: The number of samples.
+        spread: Each load is scaled by a factor within this of 1. The factors are jointly normal within
+            those limits, with a deviation of `spread` / 1.645 and a correlation of 0.5.
+        power_factor: Power factors are uniform between this and 1. With none, Qd follows Pd, times a factor
+            of its own within `spread` / 2 of 1.
+        seed: The same seed gives the same loads.
+
+    Returns:
+        Pd and Qd in MW and MVAr, by (sample, bus).
+
+    Raises:
+        ModelError: If `spread` or `power_factor` is not above 0 and at most 1.
     """
     if not 0 < spread <= 1:
         raise ModelError(f"The spread must be above 0 and at most 1, not {spread:g}")

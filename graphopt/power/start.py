@@ -8,8 +8,10 @@ from scipy.sparse.linalg import spsolve
 from ..solvers.arrays import Floats
 from .network import PowerNetwork
 
-#: Admittances that tie a magnitude to its usual level, and a reference's angle to its value.
-_PULL, _PINNED = 10.0, 1e12
+#: An admittance that ties each magnitude to its usual level. Stiff branches outweigh it.
+_PULL = 10.0
+#: One that holds a reference's angle against any branch.
+_PINNED = 1e12
 
 
 def _unwound_shifts(network: PowerNetwork) -> Floats:
@@ -35,7 +37,7 @@ def _unwound_shifts(network: PowerNetwork) -> Floats:
 
 
 def calm_voltages(network: PowerNetwork) -> tuple[Floats, Floats]:
-    """The magnitudes and angles at which the branches carry the least, in a linear model."""
+    """Return the magnitudes and angles at which the branches carry the least, in a linear model."""
     buses, count, (_, _, other_g, other_b) = network.buses, len(network.branches), network.admittances
     incidence = coo_array(
         (np.repeat([1.0, -1.0], count), (np.tile(np.arange(count), 2), network.ends.ravel())),

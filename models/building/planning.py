@@ -17,6 +17,7 @@ from .simulation import Controller, Reading, Season, ahead
 # The price of a kelvin outside the band for one step. The linear part makes it exact: the slack stays
 # at zero unless the band is out of reach, or nearly so.
 SLACK_PRICE = 100.0
+#: It makes the QP strictly convex in the slacks too.
 SLACK_CURVATURE = 10.0
 # MPC is an LP. This much curvature makes its plan unique.
 MPC_CURVATURE = 1e-3

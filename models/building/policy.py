@@ -15,7 +15,9 @@ from .plant import AIR
 from .records import HORIZON, STEP_HOURS
 from .simulation import Controller, Reading, Run, Season, ahead
 
+#: Of the two hidden layers, which only add to a proportional feedback.
 WIDTH = 32
+#: Adam's. It is large, since each update sees the whole season and has no noise.
 LEARNING_RATE = 0.02
 #: The season is cut into windows of so many steps, which are simulated side by side.
 WINDOW = 24
@@ -25,6 +27,7 @@ DISTANCE_WEIGHT = 1.0
 FEEDBACK = 3.0
 #: The forecast is averaged between these steps from now. A cold building takes many hours to warm up.
 FORECAST_EDGES = (0, 1, 2, 6, 12, 24, 48)
+#: The policy sees the occupancy of so many steps, and beyond them only the wait for it.
 OCCUPANCY_STEPS = 6
 #: The price's logarithm moves by at most this in an update, which is slow enough for the weights to follow.
 PRICE_RATE = 0.05

@@ -13,9 +13,12 @@ from .limits import Floats
 
 STEP = pd.Timedelta(minutes=15)
 STEP_HOURS = 0.25
+#: In steps.
 DAY = 96
+#: The steps of a plan, which make three hours.
 HORIZON = 12
 LONGEST_FILLED_GAP = pd.Timedelta(hours=3)
+#: A fit simulates a whole day, which a shorter record would hardly hold.
 SHORTEST_RECORD = 2 * DAY
 
 HEADERS = {

@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from .records import DAY, STEP, STEP_HOURS
 from .study import LEADS, PREDICTIVE, PROJECTED, THERMOSTAT, Comparison
 
+#: Over a longer time the curves could not be told apart.
 PLOTTED_STEPS = 3 * DAY
 
 
@@ -60,20 +61,22 @@ def plot(comparison: Comparison) -> bytes:
 
     figure = Figure(figsize=(9, 7), layout="constrained")
     indoor, heat, saved = figure.subplots(3)
-    indoor.fill_between(times[shown], season.lower[shown], season.upper[shown], color="0.92", step="mid")
+    indoor.fill_between(
+        times[shown], season.lower[shown], season.upper[shown], color="0.92", step="mid", label="comfort band"
+    )
     for name in THERMOSTAT, PREDICTIVE, PROJECTED:
         run = comparison.runs[name]
         indoor.plot(times[shown], run.indoor[shown], label=name, linewidth=1.2)
         heat.plot(times[shown], run.heat[shown], linewidth=1.2)
         saved.plot(times, STEP_HOURS * np.cumsum(baseline.heat - run.heat), linewidth=1.2)
     indoor.set_ylim(top=max(run.indoor[shown].max() for run in comparison.runs.values()) + 0.5)
-    indoor.set_ylabel("Indoor (°C), with the band")
+    indoor.set_ylabel("Indoor (°C)")
     heat.set_ylabel("Heat (kW)")
     saved.set_ylabel("Energy saved (kWh)")
     for axes in indoor, heat, saved:
         axes.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))  # type: ignore[no-untyped-call]
     figure.suptitle(f"Heating on {season.record.name}", parse_math=False)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=90)
     return png.getvalue()

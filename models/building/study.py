@@ -24,6 +24,7 @@ from .thermostat import Thermostat, tune_thermostat
 LEADS = {"15 min": 1, "3 h": HORIZON, "24 h": DAY}
 THERMOSTAT, PREDICTIVE, PROJECTED, UNPROJECTED = "thermostat", "MPC", "projected policy", "policy alone"
 BOUND = "bound on any controller"
+#: The stages of `compare` besides the policy's updates, for a progress bar.
 OTHER_STAGES = 5
 #: The projection allows this many times the first-order model's RMS error. That model underrates the sun,
 #: so with the exact band it would force heating on the mornings of days that turn out too warm.

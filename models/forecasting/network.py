@@ -7,10 +7,13 @@ from torch import Tensor, nn
 
 from .features import CALENDAR, TEMPERATURE, YESTERDAYS_LOAD, YESTERDAYS_TEMPERATURE
 
+#: Of the mean's two hidden layers.
 WIDTH = 200
+#: The mean has far more weights than there are days, and would overfit them without it.
 DROPOUT = 0.2
 #: Only about one hour in a hundred falls short, so there is little to fit σ to. Its network is kept small.
 SIGMA_WIDTH = 16
+#: The likelihood and the expected cost divide by σ.
 SMALLEST_SIGMA = 1e-4
 
 

@@ -36,17 +36,23 @@ def plot(comparison: Comparison) -> bytes:
     peak = int(np.nanargmax(comparison.load.max(axis=1)))
     for (method, plans), colour in zip(comparison.plans.items(), COLOURS, strict=True):
         cost = comparison.hourly_cost(method)
-        costs.plot(hours, cost.mean(axis=0), color=colour, label=method)
+        costs.plot(hours, cost.mean(axis=0), color=colour)
         costs.fill_between(hours, cost.min(axis=0), cost.max(axis=0), color=colour, alpha=0.2, linewidth=0)
-        schedules.plot(hours, plans.schedule[0, peak], color=colour)
+        schedules.plot(hours, plans.schedule[0, peak], color=colour, label=method)
     schedules.plot(hours, comparison.load[peak], "k.", label="Load")
     band = ", with the seeds' range" if len(comparison.seeds) > 1 else ""
-    costs.set(title=f"Mean cost on the test days{band}", xlabel="Hour", ylabel="Cost", xticks=hours[::3])
+    costs.set(
+        title=f"Mean cost on the test days{band}",
+        xlabel="Hour of the day",
+        ylabel="Cost an hour",
+        xticks=hours[::3],
+    )
     costs.set_ylim(bottom=0)
-    schedules.set(title=f"Schedules on the peak day, {comparison.dates[peak]:%Y-%m-%d}", xlabel="Hour")
+    schedules.set(
+        title=f"Schedules on the peak day, {comparison.dates[peak]:%Y-%m-%d}", xlabel="Hour of the day"
+    )
     schedules.set_ylabel("Load, in the data's unit")
-    costs.legend(frameon=False)
-    schedules.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
     figure.suptitle(f"Load forecasting on {comparison.source}", parse_math=False, wrap=True)
     content = io.BytesIO()
     figure.savefig(content, format="png", dpi=100)

@@ -10,6 +10,7 @@ from torch.special import ndtr
 from graphopt import ModelError, SolveError
 from graphopt.layers import QPLayer
 
+#: The expected cost is smooth and convex, so this only guards against a hang.
 MAX_STEPS = 200
 #: A step this small, as a share of σ, ends the search. The differentiated QP then takes one more.
 TOLERANCE = 1e-6

@@ -29,7 +29,9 @@ from .training import (
 
 METHODS = ("Squared error", "Squared error, calibrated σ", "Likelihood", "Task cost")
 SQUARED_ERROR, CALIBRATED, LIKELIHOOD, TASK = METHODS
+#: Of the days, from the first on. The later ones test, as new days would.
 TRAINING_SHARE = 0.8
+#: With fewer, one of the five folds of whole weeks would be all but empty.
 FEWEST_TRAINING_DAYS = 30
 #: The mean load of the PJM data, for which the default prices and ramp limit were chosen.
 MEAN_LOAD = 1.67

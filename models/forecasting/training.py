@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from .network import MeanNetwork, SigmaNetwork
 
+#: The days in one step of Adam.
 BATCH_DAYS = 128
+#: Each network then trains on four fifths of the days.
 FOLDS = 5
 #: A day's load is among the next day's features, and weather lasts. So whole weeks are left out together.
 DAYS_TOGETHER = 7

@@ -21,9 +21,16 @@ from .simulation import Simulator
 from .synthesis import cost_to_go
 from .tensors import polar, quadratic
 
+#: The default number of simulated steps, over all the runs.
 PPO_STEPS = 600_000
+#: The agent's actions must have bounds.
 LARGEST_CORRECTION = 10.0
-RUNS, STEPS_PER_UPDATE, DISCOUNT = 128, 64, 0.98
+#: So many runs go side by side, as one batch for the projection.
+RUNS = 128
+#: Each takes this many steps between PPO's updates.
+STEPS_PER_UPDATE = 64
+#: The agent looks about 50 steps ahead.
+DISCOUNT = 0.98
 
 
 class SafeEnvironment(VecEnv):

@@ -15,7 +15,9 @@ from .system import System
 
 REQUIRED, OPTIONAL = ("A", "B", "G", "C"), ("D", "Q", "R", "alpha")
 #: An archive may not expand beyond this size either.
-LARGEST_FILE, MOST_VALUES = 32 * 2**20, 1_000_000
+LARGEST_FILE = 32 * 2**20
+#: In a JSON file, where each becomes a Python object.
+MOST_VALUES = 1_000_000
 
 
 def read_system(path: str | Path) -> System:

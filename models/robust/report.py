@@ -47,7 +47,7 @@ def _short(value: float, digits: int = 4) -> str:
 
 def plot(scores: Mapping[str, Score], step: float, title: str) -> bytes:
     """A PNG of the ordinary costs, and of the Lyapunov function under each disturbance."""
-    figure = Figure((11, 3.4), layout="constrained")
+    figure = Figure((11, 3.9), layout="constrained")
     figure.suptitle(title, parse_math=False)
     costs, ordinary, adversarial = figure.subplots(1, 3)
     adversarial.sharey(ordinary)
@@ -58,14 +58,15 @@ def plot(scores: Mapping[str, Score], step: float, title: str) -> bytes:
         costs.bar_label(costs.barh(name, min(cost, widest), color=colour), [f" {_short(cost)}"])
         for panel, outcome in (ordinary, score.ordinary), (adversarial, score.adversarial):
             times = step * np.arange(len(outcome.growth))
-            style = "--" if score.violations else "-"
-            panel.semilogy(times, outcome.growth.clip(1e-30, 1e30), style, color=colour)
-    costs.set(title="Ordinary cost")
+            style, label = ("--", f"{name} (unsafe)") if score.violations else ("-", name)
+            panel.semilogy(times, outcome.growth.clip(1e-30, 1e30), style, color=colour, label=label)
+    costs.set(title="Ordinary cost", xlabel="cost")
     costs.margins(x=0.35)
     costs.invert_yaxis()
-    ordinary.set(title="Ordinary disturbance", xlabel="seconds", ylabel="largest V/V(0); dashed if unsafe")
+    ordinary.set(title="Ordinary disturbance", xlabel="time (s)", ylabel="largest V / V(0)")
     ordinary.set_ylim(top=min(ordinary.get_ylim()[1], 1e4))
-    adversarial.set(title="Adversary", xlabel="seconds")
+    adversarial.set(title="Adversary", xlabel="time (s)", ylabel="largest V / V(0)")
+    figure.legend(*ordinary.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=100)
     return image.getvalue()

@@ -10,7 +10,10 @@ from graphopt import ModelError
 from graphopt.io import in_order
 
 Floats = NDArray[np.float64]
-LONGEST_SIDE, _LARGEST = 1000, 1e150
+#: Of any matrix. The semidefinite program would be out of reach well before it.
+LONGEST_SIDE = 1000
+#: The square of a larger entry could overflow.
+_LARGEST = 1e150
 
 
 class System:

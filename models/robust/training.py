@@ -22,7 +22,9 @@ from .synthesis import cost_to_go
 from .system import Floats
 from .tensors import polar, quadratic, seeded
 
+#: The default, which takes about half a minute.
 UPDATES = 200
+#: Whole runs are slow, so the best weights are chosen by scoring them only after so many updates.
 CHECK_EVERY = 100
 #: Gradients pass through this many steps.
 WINDOW = 20
@@ -30,6 +32,7 @@ WINDOW = 20
 OUTLIER = 10.0
 #: The critic has a moving target, so it takes several steps for each of the policy's.
 CRITIC_STEPS = 2
+#: Adam's learning rate for the critic.
 CRITIC_RATE = 0.015
 #: The critic is fitted to its own predictions, so without a bound on its logarithm it can run away.
 CRITIC_BOUND = 5.0

@@ -21,7 +21,7 @@ from .lanes import add_product
 from .ldl import Indices
 from .ordering import eliminate
 
-_kernel = cached_njit(error_model="numpy", fastmath={"contract"})
+_kernel = cached_njit(error_model="numpy", fastmath={"contract"}, nogil=True)
 #: So many matrices lie side by side, and share each instruction.
 _LANES = 8
 #: So many rows are divided side by side. With more, those of a large matrix would leave the cache.

@@ -13,6 +13,7 @@ from .matfile import MatFile, is_mat_file
 from .matlab import Script
 from .workspace import Workspace
 
+#: In bytes. It is about three times the size of MATPOWER's largest case.
 LARGEST_FILE = 64 * 2**20
 
 _BY_PANDAPOWER = "Load it in pandapower, and save it with to_mpc"

@@ -20,16 +20,21 @@ from scipy.sparse import issparse
 from ...errors import ModelError
 from .workspace import Workspace
 
+#: A small compressed file could else fill the memory.
 MOST_EXPANDED_BYTES = 256 * 2**20
 #: A case that names each of its buses has an array for each name.
 MOST_ARRAYS = 500_000
+#: SciPy allocates what an array states, before it reads the numbers.
 MOST_NUMBERS = 30_000_000
+#: Of arrays within arrays, which both SciPy and the check read by recursion.
 _DEEPEST = 32
+#: The format fixes this length.
 _HEADER_BYTES = 128
 #: The format's codes for the types of elements, and for the classes of arrays.
 _ARRAY, _COMPRESSED = 14, 15
 _PLAIN_TYPES = frozenset([*range(1, 8), 9, 12, 13, 16, 17, 18])
 _CELL, _STRUCT, _OBJECT, _SPARSE, _FUNCTION, _OPAQUE = 1, 2, 3, 5, 16, 17
+#: A bit among an array's flags.
 _IS_COMPLEX = 0x800
 
 

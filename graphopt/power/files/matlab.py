@@ -29,12 +29,18 @@ _STATEMENT = re.compile(rf"(?:[\w ]++|{_STRING}|\[[^\[\]]*+\]|\{{(?:{_STRING}|[^
 _ASSIGNMENT = re.compile(r"([^=]++)=(?!=)\s*+(.+)", re.DOTALL)
 #: Stands for a line break after "...", so that lines can still be counted.
 _JOINED = "\f"
-_LONGEST_EXPRESSION, _LONGEST_ROW = 500, 200_000
+#: In characters. It bounds the time and the recursion of Python's parser.
+_LONGEST_EXPRESSION = 500
+#: In numbers. A row is split into a list of strings, which takes many times its own memory.
+_LONGEST_ROW = 200_000
 #: Of line breaks, semicolons and quotes.
 MOST_MARKS = 3_000_000
-#: A few statements can make a huge matrix. So each number that they compute counts 1 towards this limit, each
-#: that is written out counts 5, and each statement and operation 500.
-MOST_WORK, _WRITTEN, _OPERATION = 50_000_000, 5, 500
+#: A few statements can make a huge matrix. So each number that they compute counts 1 towards this limit.
+MOST_WORK = 50_000_000
+#: A number that is written out must be parsed, and counts so many.
+_WRITTEN = 5
+#: A statement or an operation runs in Python, and counts so many.
+_OPERATION = 500
 
 #: What these functions return, in order.
 _INDICES = {

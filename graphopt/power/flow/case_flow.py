@@ -25,7 +25,7 @@ _ROUNDING = 5e-15
 
 @dataclass(frozen=True, eq=False)
 class FlowResult:
-    """The tables are those of an optimal power flow, without its prices."""
+    """A solved power flow. Its tables are those of an `OPFResult`, without the prices."""
 
     #: It is "converged", since a power flow that does not converge raises a `SolveError`.
     status: str
@@ -40,6 +40,7 @@ class FlowResult:
     limits: pd.DataFrame
 
     def tables(self) -> dict[str, pd.DataFrame]:
+        """Return the tables by name, as `--out` saves them, with the DC lines if the case has any."""
         return named_tables(self, ["buses", "generators", "branches", "limits"])
 
 
@@ -49,8 +50,13 @@ def power_flow(case: Case | str | PathLike[str], *, reactive_limits: bool = Fals
     Each island's reference bus takes up its imbalance. An island with no load and no source has no voltage.
 
     Args:
+        case: A `Case`, or the path of a MATPOWER file. It needs no costs.
         reactive_limits: Whether a bus lets go of its voltage where its generators reach their limits on Q.
             By default it does not, as in MATPOWER. A reference bus never does.
+
+    Raises:
+        ModelError: If the case cannot be read, or an island with load has nothing to hold its voltage.
+        SolveError: If Newton's method does not converge.
     """
     network = PowerNetwork(as_case(case))
     is_holding, is_slack = _roles(network)

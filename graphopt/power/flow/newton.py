@@ -29,6 +29,7 @@ from .state import (
 
 #: It is far above any admittance, and yet leaves six digits when it is taken out again.
 PIN = 1e10
+#: It leaves room for slow steps with old factors, and for buses that switch between their limits.
 _MOST_STEPS = 40
 #: A reactive limit is passed by this many tolerances before its bus lets go of the voltage.
 _PLAY = 2.0
@@ -39,12 +40,18 @@ _VOLTAGE_WEIGHT = 10.0
 #: A bus holds its voltage again once that passes its set point by this share of the play in reactive power.
 _VOLTAGE_PLAY = 0.01
 _LONGEST_STEP = 0.25  # in a magnitude
-#: With a lower voltage or a larger mismatch, the method has failed.
-_COLLAPSED, _DIVERGED = 0.1, 1e6
+#: No grid runs at a lower voltage, so the method has failed there.
+_COLLAPSED = 0.1
+#: So it has at a larger mismatch, per unit.
+_DIVERGED = 1e6
 #: A mismatch below this share of the tolerance is left out of a step, which then visits fewer buses.
 _NEGLIGIBLE = 1e-4
 #: Up to this turn in radians, four terms of their series give the sine and the cosine to rounding.
 _SMALL_TURN = 0.1
+#: Bisection alone would reach rounding in so many steps of sharing an imbalance.
+_MOST_SHARING_STEPS = 60
+#: The power that may be left unshared, per unit. It is below any tolerance of the mismatch.
+_SHARED = 1e-11
 
 _power = inner(End.power)
 
@@ -178,7 +185,7 @@ def _share(grid: GridArrays, state: FlowState, island: int) -> None:
     """Find the shift at which an island's sources deliver its shortfall, by Newton's steps in a bracket."""
     real, shares, limits = grid.real, grid.shares, grid.real_limits
     needed, shift, low, high = state.shortfalls[island], state.shifts[island], -np.inf, np.inf
-    for _ in range(60):
+    for _ in range(_MOST_SHARING_STEPS):
         missing, slope = needed, 0.0
         # Where no source is free to move, the nearest shifts at which one would be.
         below, above = -np.inf, np.inf
@@ -196,7 +203,7 @@ def _share(grid: GridArrays, state: FlowState, island: int) -> None:
         state.shifts[island], state.shortfalls[island] = shift, missing
         low, high = (shift, high) if missing > 0 else (low, shift)
         shift = shift + missing / slope if slope > 0 else (above if missing > 0 else below)
-        if abs(missing) < 1e-11 or not abs(shift) < np.inf:
+        if abs(missing) < _SHARED or not abs(shift) < np.inf:
             return
         if not low < shift < high:
             shift = (low + high) / 2

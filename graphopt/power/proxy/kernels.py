@@ -14,7 +14,7 @@ from ..flow.kernels import inner
 from ..flow.newton import flow_into, slopes
 from ..flow.state import ANGLE, COSINE, MAGNITUDE, SINE
 
-_kernel = cached_njit(error_model="numpy", fastmath={"contract"})
+_kernel = cached_njit(error_model="numpy", fastmath={"contract"}, nogil=True)
 #: This is added to an apparent power's square, so that it has a slope where a branch carries nothing.
 LEAST_SQUARE = 1e-24
 

@@ -18,7 +18,7 @@ FEASIBLE, REPAIRED, UNREPAIRABLE, VIOLATED = "feasible", "repaired", "unrepairab
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """A row for each set of loads. Columns follow `network.buses` or `network.generators`."""
+    """A proxy's dispatches, with a row for each set of loads. Columns follow the network's tables."""
 
     network: PowerNetwork
     #: "feasible" as predicted; "repaired" by the solver; "unrepairable" if that failed too; or "violated"
@@ -41,10 +41,18 @@ class Prediction:
 
     @property
     def is_feasible(self) -> Bools:
+        """For each set of loads, whether its dispatch passed the check, with or without a repair."""
         return np.isin(self.status, [FEASIBLE, REPAIRED])
 
     def tables(self, names: Sequence[Any] | None = None) -> dict[str, pd.DataFrame]:
-        """By scenario, numbered from 1 unless they have `names`. Every row carries its scenario's status."""
+        """Return the tables by name, as `--out` saves them. Every row carries its scenario's status.
+
+        Args:
+            names: One for each scenario. By default they are numbered from 1.
+
+        Raises:
+            ModelError: If the number of names is wrong.
+        """
         if names is not None and len(names) != len(self.cost):
             raise ModelError(f"There are {len(names)} names for {len(self.cost)} scenarios")
         index = pd.Index(range(1, len(self.cost) + 1) if names is None else names, name="scenario")
@@ -62,7 +70,7 @@ class Prediction:
 
 
 class Assessment(NamedTuple):
-    """A proxy beside the solver, with no repairs."""
+    """How a proxy's predictions compare with the solver's optima, before any repair."""
 
     samples: int
     #: Those that the solver or the proxy found a dispatch for, and those that the proxy did.

@@ -18,8 +18,10 @@ from ..sources import costs_of
 from ..tables import OperatingPoint, dc_line_columns
 from . import kernels
 
-#: A feasible point meets its equalities and its limits within these, per unit.
-EQUALITIES, LIMITS = 1e-6, 1e-4
+#: A feasible point meets its equalities within this, per unit,
+EQUALITIES = 1e-6
+#: and its limits within this, which is 0.01 MVA on the usual base.
+LIMITS = 1e-4
 #: Half the width given to equal bounds of a variable that must be completed.
 _HAIR = 1e-8
 

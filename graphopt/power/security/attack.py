@@ -9,9 +9,14 @@ from .aftermath import Aftermath
 from .flow import PowerFlow
 from .outages import shared
 
-_STEPS, _STEP = 4, 0.7
-# The loss is a soft maximum of the excesses.
-_SOFTNESS, _LIMITS = 0.05, 16
+#: A climb takes this many steps. Only the order of its entries is kept, so it need not converge.
+_STEPS = 4
+#: A step takes this share of the steepest device out, so that two steps take out all of it.
+_STEP_LENGTH = 0.7
+#: The loss is a soft maximum, in which an excess that is this much lower weighs 1/e as much.
+_SOFTNESS = 0.05
+#: It is taken over so many of the worst limits, since the others weigh little.
+_LIMITS = 16
 #: A branch that alone joins two parts carries all of a transfer, which would leave it no way to fail in part.
 _MOST_OWN_SHARE = 0.95
 
@@ -70,7 +75,7 @@ class Attack:
                 break
             # The start stays out, which keeps the restarts from all meeting at one outage.
             y[start] = slopes[start] = 0
-            y = projected(y + _STEP * slopes / steepest, self._k - 1)
+            y = projected(y + _STEP_LENGTH * slopes / steepest, self._k - 1)
             y[start] = 1
         return sorted(np.lexsort((-slopes, -y))[: self._k].tolist())
 

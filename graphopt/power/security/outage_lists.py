@@ -50,10 +50,19 @@ _REPLACED, _SCALED = 1, 2
 
 
 def read_outages(path: str | PathLike[str], case: Case) -> dict[str, list[Device]]:
-    """Return the devices that fail together, by the outage's label.
+    """Read a list of outages.
 
-    A .m or .mat file holds a change table. Any other is a table with the columns `element,number`, or
-    `from_bus,to_bus`, or any of `branches,generators,dc_lines`. Rows with the same `outage` fail together.
+    Args:
+        path: A .m or .mat file holds MATPOWER's change table. Any other is a table with the columns
+            `element,number`, or `from_bus,to_bus`, or any of `branches,generators,dc_lines`. Rows with the
+            same `outage` fail together.
+        case: The case whose devices it names.
+
+    Returns:
+        By each outage's label, the devices that fail together, such as `[("branch", 3), ("generator", 1)]`.
+
+    Raises:
+        ModelError: If a row is unclear or names an unknown device. The message gives its line.
     """
     outages = defaultdict(list)
     if Path(path).suffix.lower() in (".m", ".mat"):

@@ -22,7 +22,7 @@ from .verdicts import VOLTAGE_SCALE
 
 @dataclass(frozen=True, eq=False)
 class SCOPFResult:
-    """Generators, branches and DC lines go by their rows in the case, from 1."""
+    """An `SCOPF`'s dispatch, and the outages that remain. Devices go by their rows in the case, from 1."""
 
     #: "secure" if every outage was run and is safe, "no_violation_found" if that holds of a sample,
     #: "islanding" if none violates but some split the network, and otherwise "violations_remain".
@@ -43,14 +43,16 @@ class SCOPFResult:
 
     @property
     def cost_of_security(self) -> float:
-        """In $/h, over the plain optimal power flow."""
+        """What the dispatch costs over the plain optimal power flow, in $/h."""
         return self.objective - self.plain.objective
 
     @property
     def exhaustive(self) -> bool:
+        """Whether every outage was run, so that no count is an estimate."""
         return bool(self.counts["exhaustive"].all())
 
     def tables(self) -> dict[str, pd.DataFrame]:
+        """Return the tables by name, as `--out` saves them, with the DC lines if the case has any."""
         return named_tables(self, ["counts", "outages", "buses", "generators", "branches"])
 
 

@@ -8,7 +8,11 @@ from ...errors import ModelError
 
 @dataclass(frozen=True)
 class Rule:
-    """The limits that hold after an outage."""
+    """The limits that hold after an outage.
+
+    Raises:
+        ModelError: If `loading` is not from 1 to 10, or `voltage_margin` not from 0 to 1.
+    """
 
     #: The most apparent power at either end of a branch, in units of its rateA.
     loading: float = 1.2

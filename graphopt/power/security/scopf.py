@@ -26,6 +26,8 @@ from .search import Search
 
 #: The buses times the outages of one size that the search runs by default.
 _WORK = 1_200_000
+#: Fewer would not stand for the rest.
+_LEAST_EFFORT = 100
 #: More outages of a size than this hardly change the dispatch.
 _MOST_EFFORT = 2500
 
@@ -33,10 +35,17 @@ _MOST_EFFORT = 2500
 class SCOPF:
     """A dispatch that few outages of branches, generators and DC lines can take beyond the rule.
 
+    The method alternates an attack on relaxed outages with a defence, as Donti and co-authors do.
+
     Args:
+        case: A `Case`, or the path of a MATPOWER file.
         k: Every set of up to so many devices may fail.
+        rule: The limits after an outage. By default it is `Rule()`.
         outages: The only outages to consider, in place of `k`: a file as for `read_outages`, or by each
             outage's label a list such as `[("branch", 3), ("generator", 1)]`.
+
+    Raises:
+        ModelError: If the case or the outages cannot be read, or if both `k` and `outages` are given.
     """
 
     def __init__(
@@ -75,7 +84,9 @@ class SCOPF:
         seed: int = 0,
         progress: Callable[[str], None] | None = None,
     ) -> SCOPFResult:
-        """Under MPI, every rank calls it and gets the same result.
+        """Find the dispatch, and count the outages that still violate.
+
+        Under MPI, every rank calls it and gets the same result.
 
         Args:
             solver: For the plain case and the defence; `SchurSolver()` by default.
@@ -85,12 +96,19 @@ class SCOPF:
             samples: The most outages of each size above 1 to count, drawn apart from the search's.
             seed: Of both.
             progress: It is called with a line of text at each stage.
+
+        Returns:
+            The dispatch, and a `status` that says whether any violations remain.
+
+        Raises:
+            ModelError: If an argument is out of range.
+            SolveError: If the plain optimal power flow fails.
         """
         if not 0 < price < np.inf:
             raise ModelError(f"The price must be positive and finite, not {price}")
         n_buses, say = len(self.network.buses), progress or (lambda _: None)
         effort = _whole(
-            "effort", min(max(_WORK // n_buses, 100), _MOST_EFFORT) if effort is None else effort, 1
+            "effort", min(max(_WORK // n_buses, _LEAST_EFFORT), _MOST_EFFORT) if effort is None else effort, 1
         )
         samples = _whole("samples", _samples(n_buses) if samples is None else samples, 1)
         rounds, solver = _whole("rounds", rounds, 0), SchurSolver() if solver is None else solver

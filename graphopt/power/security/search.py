@@ -1,4 +1,8 @@
-"""Rounds of attack and defence."""
+"""Rounds of attack and defence.
+
+An outage's excess is by how much its worst limit is passed, as a share of a branch's rating. The loss
+counts an excess e as e / (e + scale), which nears 1 for any violation as the scale falls.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,14 +26,25 @@ _NEAR = 0.1
 _ALL_WATCHED = 100_000
 #: The excess at which an outage costs half of its price, first and last. The loss nears a count as it falls.
 _SCALES = 0.3, 0.02
-_FIRST_REACH, _LEAST_REACH, _MORE_STEPS = 0.25, 0.005, 3
+#: The reach is the radius of the trust region, as a share of each set point's range. It starts at this,
+_FIRST_REACH = 0.25
+#: and a descent ends below this.
+_LEAST_REACH = 0.005
+#: A descent takes up to so many further steps while a single outage is nearly cured.
+_MORE_STEPS = 3
+#: The trust region shrinks after a step that gains less than this share of the loss on violations.
+_LEAST_GAIN = 0.003
+#: A sample's price is spread over at least so many of its outages, since a few say little of their number.
+_FEWEST_COUNTED = 30
 #: The most collapses that are measured after each step of the defence.
 _COLLAPSES = 100
 #: A step's penalties on a unit of excess add up to at most this many times the price. They then still
 #: outweigh the cost, and steeper ones would make the solver crawl.
 _STEEPEST = 2.0
-#: The most excess that counts, and the weight of the attack's set.
-_HOPELESS, _ATTACKED = 2.0, 0.02
+#: A larger excess counts as this, since no step would cure it.
+_HOPELESS = 2.0
+#: The weight of the attack's set. It is small, since those outages are no fair sample.
+_ATTACKED = 0.02
 
 
 class Search:
@@ -133,13 +148,12 @@ class Search:
             kept[unsolved] = ~self._certifier.covers(outages[unsolved])
             weights = sample.weights
             if number == len(self._counts) < self._k:
-                # A few violations in a sample say little about their number.
-                least = 1 if sample.is_whole else 30 * weights.min()
+                least = 1 if sample.is_whole else _FEWEST_COUNTED * weights.min()
                 self._counts.append(float(max(weights[kept & verdicts.violating].sum(), least)))
             shares = (
                 weights / self._counts[number]
                 if number < self._k
-                else weights * _ATTACKED / max(len(outages), 30)
+                else weights * _ATTACKED / max(len(outages), _FEWEST_COUNTED)
             )
             count += shares[verdicts.violating].sum() / self._k * (number < self._k)
             parts.append((outages[kept], shares[kept] / self._k, verdicts.excesses[kept]))
@@ -177,7 +191,7 @@ class Search:
             gain = (loss - new_loss) / max(loss - self.step.cost, 1e-300)
             if gain > 0:
                 self.step, loss, excesses = trial, new_loss, new_excesses
-            if gain < 0.003:
+            if gain < _LEAST_GAIN:
                 reach /= 2.5
             if reach < _LEAST_REACH or not (excesses > 0).any():
                 return

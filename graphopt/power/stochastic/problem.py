@@ -41,11 +41,15 @@ class StochasticOPF:
     `graph` has the node "schedule" and the scenario set "scenario". Under MPI, every rank makes each call.
 
     Args:
+        case: A `Case`, or the path of a MATPOWER file.
         scenarios: A `PowerScenarios`, or a file as for `read_scenarios`.
         ramp: How far a generator may move from its schedule: one share of every generator's size, or MW by
             generator. By default it is what the case's ramp rates allow in 30 minutes, or else a tenth.
         shed_price: In $/MWh, of load that is shed and of output that is dropped faster than its ramp. By
             default it is 100 times the dearest generator's marginal cost.
+
+    Raises:
+        ModelError: If the scenarios do not fit the case, or a ramp or the price is out of range.
     """
 
     def __init__(
@@ -71,7 +75,14 @@ class StochasticOPF:
         self.graph: ModelGraph = self._stages.graph
 
     def solve(self, solver: Any = None, **options: Any) -> StochasticResult:
-        """It takes the arguments of `ModelGraph.solve`."""
+        """Find the schedule, and each scenario's dispatch around it.
+
+        Args:
+            solver, options: As for `ModelGraph.solve`.
+
+        Raises:
+            SolveError: If the solve fails.
+        """
         return self._stages.result_of(self.graph.solve(solver, **options))
 
     def mean_value_schedule(self, solver: Any = None, **options: Any) -> pd.Series:
@@ -100,7 +111,10 @@ class StochasticOPF:
         stochastic schedule, so for ("seen", "mean_value") it is the value of the stochastic solution.
 
         Args:
+            result: What `solve` returned.
             unseen: By default, as many scenarios again are drawn, with the same mean and covariance.
+            solver, options: As for `solve`.
+            seed: Of those draws.
         """
         seen = self._scenarios
         others = seen.alike(len(seen.names), seed) if unseen is None else self._arrays(unseen)
@@ -149,7 +163,7 @@ class _Stages:
             )
             links = {"schedule": self._node.output}
             self._set = self.graph.add_scenarios(
-                "scenario", recourse.template, recourse.data(), links, scenarios.probabilities
+                "scenario", recourse.template, recourse.data(), links, scenarios.probabilities, copy=False
             )
 
     def evaluated(self, schedule: Any, solver: Any, options: dict[str, Any]) -> StochasticResult:

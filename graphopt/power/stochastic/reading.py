@@ -26,6 +26,9 @@ def read_scenarios(path: str | PathLike[str], network: PowerNetwork) -> PowerSce
 
     `Pmax_N` has the MW that the renewable generator in row N of the case could give. A `weight` in place of a
     `probability` is divided by its sum. Where a scenario has several rows, each repeats these columns.
+
+    Raises:
+        ModelError: If the file is unclear, or does not fit the network. The message gives the place.
     """
     with read_table(path, TableKind(LIMITS, _measured, gaps=False)) as table:
         chances, available = (_matches(table.header, pattern) for pattern in (_PROBABILITY, _AVAILABLE))

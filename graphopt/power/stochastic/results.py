@@ -28,6 +28,7 @@ class StochasticResult:
 
     @property
     def status(self) -> str:
+        """The solution's status, such as "optimal"."""
         return self.solution.status
 
     @property
@@ -42,17 +43,21 @@ class StochasticResult:
 
     @property
     def generators(self) -> pd.DataFrame:
+        """Each generator's `Pg` and `Qg` in each scenario."""
         return self._tables["generators"]
 
     @property
     def branches(self) -> pd.DataFrame:
+        """Each branch's flows and loading in each scenario."""
         return self._tables["branches"]
 
     @property
     def dc_lines(self) -> pd.DataFrame:
+        """Each DC line's flows in each scenario."""
         return self._tables["dc_lines"]
 
     def tables(self) -> dict[str, pd.DataFrame]:
+        """Return the tables by name, as `--out` saves them, with the DC lines if the case has any."""
         return named_tables(self, ["schedule", "scenarios", "buses", "generators", "branches"])
 
     @cached_property

@@ -25,7 +25,10 @@ _CORRELATION = 0.5
 
 @dataclass(frozen=True, eq=False)
 class PowerScenarios:
-    """Each array has a row for each scenario. Labelled data goes by its labels."""
+    """The loads and the renewable outputs that may come, for a `StochasticOPF`.
+
+    Each array has a row for each scenario. Labelled data goes by its labels.
+    """
 
     #: In MW and MVAr, with a column for each bus in service. With no Qd, each load keeps its power factor.
     Pd: ArrayLike
@@ -130,9 +133,15 @@ def sample_scenarios(
     """Draw equally likely scenarios around a case.
 
     Args:
+        network: The network, such as an `OPF`'s `network`.
+        count: The number of scenarios.
         spread: Each load lies within this share of the case's, as for `sample_loads`.
         renewables: Generators, by their rows in the case. Each can give between 0 and its Pmax, uniformly,
             and they tend to be high or low together.
+        seed: The same seed gives the same scenarios.
+
+    Raises:
+        ModelError: If a number is out of range, or a renewable generator is unknown or has no finite Pmax.
     """
     if not isinstance(count, Integral) or not 1 <= count <= LIMITS.cells // len(network.buses):
         raise ModelError(
