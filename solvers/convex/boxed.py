@@ -13,17 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Bools, Floats, Ints
+from ..jit.kernels import kernel, kernel_part
 from .codes import INFEASIBLE, NOT_FINITE, SOLVED, UNSOLVED
-from .factors import (
-    cholesky,
-    divide_by_lower,
-    divide_by_upper,
-    kernel,
-    lean_kernel,
-    rotate,
-    row_times,
-    subtract_rows,
-)
+from .factors import cholesky, divide_by_lower, divide_by_upper, rotate, row_times, subtract_rows
 
 #: A row gives way by this share of its multiplier, so that dependent rows still have factors.
 _SOFTNESS = 1e-12
@@ -33,6 +25,13 @@ _CONFLICT = 1e-4
 _NOISE = 1e-11
 #: Ten rounds are usual. Only rounding could make the method cycle.
 _MOST_ROUNDS = 100
+
+# Infinite bounds and the checks for NaN rule out the rest of fast maths.
+_FAST = {"contract", "reassoc", "nsz", "arcp"}
+_part = kernel_part(error_model="numpy", fastmath=_FAST)
+#: For one that allocates nothing, and so need not count the references to its arrays.
+_lean_part = kernel_part(error_model="numpy", fastmath=_FAST, _nrt=False)
+_ROWS = "f8[:, ::1]"
 
 
 class BoxedProblem(NamedTuple):
@@ -61,7 +60,7 @@ def project(batch: BoxedProblem) -> tuple[Ints, BoxedOptimum]:
     found = BoxedOptimum(
         np.zeros(batch.aim.shape), np.zeros(batch.limits.shape), np.zeros(batch.aim.shape, np.int64)
     )
-    _project_each(batch, codes, found)
+    project_each(*(np.require(array, float, "CW") for array in batch), *found, codes)
     for array in found:
         array[codes != SOLVED] = 0
     return codes, found
@@ -82,17 +81,31 @@ def gradients(rows: Floats, found: BoxedOptimum, of_d: Floats) -> BoxedProblem:
     return BoxedProblem(of_aim, of_rows, of_limits, rest * (sides < 0), rest * (sides > 0))
 
 
-@kernel
-def _project_each(batch: BoxedProblem, codes: Ints, found: BoxedOptimum) -> None:
-    aim, rows, limits, lower, upper = batch
+@kernel(
+    f"void({_ROWS}, f8[:, :, ::1], {_ROWS}, {_ROWS}, {_ROWS}, {_ROWS}, {_ROWS}, i8[:, ::1], i8[::1])",
+    error_model="numpy",
+    nogil=True,
+)
+def project_each(
+    aim: Floats,
+    rows: Floats,
+    limits: Floats,
+    lower: Floats,
+    upper: Floats,
+    d: Floats,
+    multipliers: Floats,
+    sides: Ints,
+    codes: Ints,
+) -> None:
+    """It takes seconds to compile, so a few small problems run as Python until it is in the cache."""
     for at in range(len(codes)):
         codes[at] = _project(
             BoxedProblem(aim[at], rows[at], limits[at], lower[at], upper[at]),
-            BoxedOptimum(found.d[at], found.multipliers[at], found.sides[at]),
+            BoxedOptimum(d[at], multipliers[at], sides[at]),
         )
 
 
-@kernel
+@_part
 def _project(problem: BoxedProblem, found: BoxedOptimum) -> int:
     """Solve one problem into `found`, and return its code."""
     (aim, rows, limits, lower, upper), (d, multipliers, sides) = problem, found
@@ -122,7 +135,7 @@ def _project(problem: BoxedProblem, found: BoxedOptimum) -> int:
     return UNSOLVED
 
 
-@lean_kernel
+@_lean_part
 def _add_violated(
     problem: BoxedProblem, found: BoxedOptimum, lengths: Floats, is_working: Bools, noise: float
 ) -> bool:
@@ -138,7 +151,7 @@ def _add_violated(
     return has_added
 
 
-@kernel
+@_part
 def _descend(
     problem: BoxedProblem, found: BoxedOptimum, lengths: Floats, is_working: Bools, bound_multipliers: Floats
 ) -> None:
@@ -195,13 +208,13 @@ def _descend(
         d[j] = moved[j] if sides[j] == 0 else d[j]
 
 
-@lean_kernel
+@_lean_part
 def _reach(multiplier: float, target: float) -> float:
     """Return the share of the way to its target at which a multiplier is zero."""
     return multiplier / (multiplier - target) if target < 0 else np.inf
 
 
-@lean_kernel
+@_lean_part
 def _gather(row: Floats, sides: Ints, whole: Floats, on_free: Floats) -> None:
     """Copy a row to `whole`, and its entries for the variables that are at no bound to `on_free`."""
     place = 0
@@ -212,7 +225,7 @@ def _gather(row: Floats, sides: Ints, whole: Floats, on_free: Floats) -> None:
             place += 1
 
 
-@lean_kernel
+@_lean_part
 def _add_square(upper: Floats, vector: Floats) -> None:
     """Make U the factor of UᵀU + vvᵀ, by rotations. It overwrites the vector."""
     n = len(upper)
@@ -221,7 +234,7 @@ def _add_square(upper: Floats, vector: Floats) -> None:
             rotate(upper[i], vector, upper[i, i], vector[i], i, n)
 
 
-@lean_kernel
+@_lean_part
 def _remove(upper: Floats, place: int, spare: Floats) -> None:
     """Update U for a row and a column of UᵀU that become those of the identity."""
     for k in range(len(upper)):

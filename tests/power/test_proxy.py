@@ -19,7 +19,8 @@ from graphopt import ModelError, SolveError
 from graphopt.cli import app
 from graphopt.power import OPF, read_case
 from graphopt.power.network import PowerNetwork
-from graphopt.power.proxy import Proxy, read_loads, sample_loads, storage, train, training
+from graphopt.power.proxy import Proxy, kernels, read_loads, sample_loads, storage, train, training
+from graphopt.solvers.convex import boxed
 
 #: The length of y in the grid of most tests.
 SIZE = 2 * (9 + len(grid_tables(9, 0)["gen"]))
@@ -386,6 +387,23 @@ def test_a_scenarios_name_stays_text_in_a_spreadsheet(file, proxy, tmp_path):
     for table in "scenarios", "buses":
         written = pd.read_csv(tmp_path / f"{table}.csv")["scenario"].unique().tolist()
         assert written == ["'=1+1", "'@a", "'-b", "-1.5", "noon"]
+
+
+def test_the_kernels_predict_the_same_as_python(proxy, monkeypatch):
+    loads = sample_loads(proxy.network, 2, 0.4, seed=3)
+    expected = proxy.predict(*loads, repair=False)
+    for kernel in *kernels.ALL, boxed.project_each:
+        monkeypatch.setattr(kernel, "run", kernel.__wrapped__)
+    assert proxy.predict(*loads, repair=False).Pg == pytest.approx(expected.Pg, abs=1e-8)
+
+
+def test_a_batch_is_the_same_on_any_number_of_cores(proxy, monkeypatch, use_cores):
+    monkeypatch.setattr("graphopt.power.proxy.proxy._PIECE", 1)
+    loads, found = sample_loads(proxy.network, 32, 0.4), []
+    for count in 1, 3:
+        use_cores(count)
+        found.append(proxy.predict(*loads, repair=False))
+    assert found[0].is_feasible.any() and np.array_equal(found[0].Pg, found[1].Pg)
 
 
 def test_only_proxies_need_pytorch(file):

@@ -6,6 +6,7 @@ from typing import Any, cast
 from numba import njit
 
 from ...solvers import cached_njit
+from ...solvers.jit.kernels import kernel_part
 
 # No kernel allocates, which spares each call from counting the references to its many arrays.
 _OPTIONS: dict[str, Any] = {
@@ -16,6 +17,8 @@ _OPTIONS: dict[str, Any] = {
 }
 
 kernel = cached_njit(nogil=True, **_OPTIONS)
+#: For a function that stays plain Python, and that kernels can call too.
+shared_with_python = kernel_part(error_model="numpy", fastmath={"contract"}, _nrt=False)
 
 
 def inner[F: Callable[..., Any]](function: F) -> F:

@@ -12,7 +12,7 @@ import numpy as np
 from ...solvers.arrays import Floats
 from ..network import End
 from .factors import Block, add, factor, solve, transposed, update
-from .kernels import inlined, inner, kernel
+from .kernels import inlined, inner, kernel, shared_with_python
 from .state import (
     ANGLE,
     COSINE,
@@ -53,10 +53,10 @@ _MOST_SHARING_STEPS = 60
 #: The power that may be left unshared, per unit. It is below any tolerance of the mismatch.
 _SHARED = 1e-11
 
-_power = inner(End.power)
+_power = shared_with_python(End.power)
 
 
-@inner
+@shared_with_python
 def _seen_from(admittances: Floats, voltages: Floats, branch: int, side: int, own: Any, other: Any) -> Any:
     """Return a branch's end, and its voltage times the conjugate of the other end's."""
     product = voltages[own, MAGNITUDE] * voltages[other, MAGNITUDE]
@@ -67,14 +67,14 @@ def _seen_from(admittances: Floats, voltages: Floats, branch: int, side: int, ow
     return end, product * real, product * imaginary
 
 
-@inner
+@shared_with_python
 def flow_into(admittances: Floats, voltages: Floats, branch: int, side: int, own: Any, other: Any) -> Any:
     """Return the P and Q into a branch at one end."""
     end, real, imaginary = _seen_from(admittances, voltages, branch, side, own, other)
     return _power(end, voltages[own, MAGNITUDE] ** 2, real, imaginary)
 
 
-@inner
+@shared_with_python
 def slopes(
     admittances: Floats, voltages: Floats, branch: int, side: int, own: Any, other: Any, share: float
 ) -> tuple[Block, Block]:

@@ -1,22 +1,30 @@
 """The balances and the branches' apparent powers for a batch, and their slopes, as compiled loops.
 
 A row of y begins with the angles and the magnitudes. Each kernel fills the first columns of `found`.
+A few small predictions run as Python, so that they need not wait for a compiler.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from ...solvers import cached_njit
 from ...solvers.arrays import Floats, Ints
-from ..flow.kernels import inner
+from ...solvers.jit.kernels import Kernel, kernel
+from ..flow.kernels import shared_with_python
 from ..flow.newton import flow_into, slopes
 from ..flow.state import ANGLE, COSINE, MAGNITUDE, SINE
 
-_kernel = cached_njit(error_model="numpy", fastmath={"contract"}, nogil=True)
 #: This is added to an apparent power's square, so that it has a slope where a branch carries nothing.
 LEAST_SQUARE = 1e-24
+_ROWS = "f8[:, ::1]"
+
+
+def _kernel(*types: str) -> Callable[[Callable[..., None]], Kernel[None]]:
+    """Decorate a function of the members of `Branches`, and of further arguments with these types."""
+    signature = f"void(u4[:, ::1], f8[:, :, ::1], i8, {', '.join(types)})"
+    return kernel(signature, error_model="numpy", fastmath={"contract"}, nogil=True)
 
 
 class Branches(NamedTuple):
@@ -27,7 +35,7 @@ class Branches(NamedTuple):
     n_buses: int
 
 
-@inner
+@shared_with_python
 def _read_voltages(y: Floats, voltages: Floats) -> None:
     n = len(voltages)
     for bus in range(n):
@@ -35,10 +43,11 @@ def _read_voltages(y: Floats, voltages: Floats) -> None:
         voltages[bus, COSINE], voltages[bus, SINE] = math.cos(y[bus]), math.sin(y[bus])
 
 
-@_kernel
-def balances(branches: Branches, shunts: Floats, sites: Ints, x: Floats, y: Floats, found: Floats) -> None:
+@_kernel(_ROWS, "i8[::1]", _ROWS, _ROWS, _ROWS)
+def balances(
+    ends: Ints, admittances: Floats, n: int, shunts: Floats, sites: Ints, x: Floats, y: Floats, found: Floats
+) -> None:
     """Find the shortfall of P at each bus, and then of Q. `sites` has the bus of each source."""
-    ends, admittances, n = branches
     voltages = np.empty((n, 4))
     for entry in range(len(y)):
         _read_voltages(y[entry], voltages)
@@ -57,13 +66,12 @@ def balances(branches: Branches, shunts: Floats, sites: Ints, x: Floats, y: Floa
                 row[n + own] += Q
 
 
-@_kernel
-def balance_slopes(branches: Branches, shunts: Floats, y: Floats, found: Floats) -> None:
+@_kernel(_ROWS, _ROWS, _ROWS)
+def balance_slopes(ends: Ints, admittances: Floats, n: int, shunts: Floats, y: Floats, found: Floats) -> None:
     """Find a block for each bus by its own voltage, and then for each branch and end by the other end's.
 
     A block has the slopes of P by the angle and by the magnitude, and then those of Q.
     """
-    ends, admittances, n = branches
     voltages = np.empty((n, 4))
     for entry in range(len(y)):
         _read_voltages(y[entry], voltages)
@@ -81,10 +89,9 @@ def balance_slopes(branches: Branches, shunts: Floats, y: Floats, found: Floats)
                     row[4 * (n + 2 * branch + side) + place] = by_other[place]
 
 
-@_kernel
-def overloads(branches: Branches, ratings: Floats, y: Floats, found: Floats) -> None:
+@_kernel("f8[::1]", _ROWS, _ROWS)
+def overloads(ends: Ints, admittances: Floats, n: int, ratings: Floats, y: Floats, found: Floats) -> None:
     """Find the apparent power less the rating at each from end, and then at each to end."""
-    ends, admittances, n = branches
     voltages = np.empty((n, 4))
     for entry in range(len(y)):
         _read_voltages(y[entry], voltages)
@@ -96,10 +103,9 @@ def overloads(branches: Branches, ratings: Floats, y: Floats, found: Floats) -> 
                 found[entry, side * len(ratings) + branch] = apparent - ratings[branch]
 
 
-@_kernel
-def overload_slopes(branches: Branches, y: Floats, found: Floats) -> None:
+@_kernel(_ROWS, _ROWS)
+def overload_slopes(ends: Ints, admittances: Floats, n: int, y: Floats, found: Floats) -> None:
     """Find four for each overload: by the angle and the magnitude at its own end, and then at the other."""
-    ends, admittances, n = branches
     voltages = np.empty((n, 4))
     for entry in range(len(y)):
         _read_voltages(y[entry], voltages)
@@ -113,3 +119,6 @@ def overload_slopes(branches: Branches, y: Floats, found: Floats) -> None:
                 for column in range(2):
                     found[entry, first + column] = P * by_own[column] + Q * by_own[2 + column]
                     found[entry, first + 2 + column] = P * by_other[column] + Q * by_other[2 + column]
+
+
+ALL = balances, balance_slopes, overloads, overload_slopes

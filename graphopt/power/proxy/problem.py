@@ -74,7 +74,10 @@ class ProxyProblem:
             kernels.Branches(np.ascontiguousarray(ends[:, chosen]), in_rows(admittances[chosen]), len(buses))
             for chosen in (slice(None), self._rated)
         )
-        self._shunt_rows, self._site_places = in_rows(network.shunts.T), np.array(network.source_buses)
+        self._shunt_rows, self._site_places = (
+            in_rows(network.shunts.T),
+            np.array(network.source_buses, np.int64),
+        )
         first_output, couplings = 2 * len(buses), network.couplings
         pairs = first_output + np.array([couplings.dependent, couplings.independent])
         is_tie = ~couplings.is_curve
@@ -197,7 +200,7 @@ class ProxyProblem:
         if is_tracked(y) or is_tracked(x):
             return self.equalities(y, x)
         points, found = _rows(y), np.empty((len(y), x.shape[1] + len(self._ties.sides)))
-        kernels.balances(self._branches, self._shunt_rows, self._site_places, _rows(x), points, found)
+        kernels.balances(*self._branches, self._shunt_rows, self._site_places, _rows(x), points, found)
         found[:, x.shape[1] :] = self._ties.quickly_at(points)
         return like(found, y)
 
@@ -206,7 +209,7 @@ class ProxyProblem:
             return self.inequalities(y, x)
         points, n_flows = _rows(y), 2 * len(self._rated)
         found = np.empty((len(y), n_flows + len(self._linear_limits.sides)))
-        kernels.overloads(self._rated_branches, self.network.ratings[self._rated], points, found)
+        kernels.overloads(*self._rated_branches, self.network.ratings[self._rated], points, found)
         found[:, n_flows:] = self._linear_limits.quickly_at(points)
         return like(found, y)
 
@@ -219,7 +222,7 @@ class ProxyProblem:
         def values(y: Tensor, x: Tensor) -> Tensor:
             found = np.empty((len(y), 4 * len(own) + len(constants)))
             found[:, 4 * len(own) :] = constants
-            kernels.balance_slopes(self._branches, self._shunt_rows, _rows(y), found)
+            kernels.balance_slopes(*self._branches, self._shunt_rows, _rows(y), found)
             return like(found, y)
 
         rows = [(own + n * np.array([0, 0, 1, 1])).ravel(), sites, n + sites, 2 * n + self._ties.rows]
@@ -233,7 +236,7 @@ class ProxyProblem:
         def values(y: Tensor, x: Tensor) -> Tensor:
             found = np.empty((len(y), 4 * len(flows) + len(constants)))
             found[:, 4 * len(flows) :] = constants
-            kernels.overload_slopes(self._rated_branches, _rows(y), found)
+            kernels.overload_slopes(*self._rated_branches, _rows(y), found)
             return like(found, y)
 
         return SparseJacobian(
@@ -244,4 +247,4 @@ class ProxyProblem:
 
 
 def _rows(values: Tensor) -> Floats:
-    return np.ascontiguousarray(as_floats(values))
+    return np.require(as_floats(values), float, "CW")

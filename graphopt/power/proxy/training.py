@@ -17,6 +17,7 @@ from ...solvers.convex import boxed
 from ..case import Case
 from ..opf import OPF
 from ..sampling import sample_loads
+from . import kernels
 from .division import division_at
 from .guess import UNIT, Guess
 from .problem import ProxyProblem
@@ -97,7 +98,8 @@ def train(
         raise ModelError("The width and the time limit must be above 0, and the steps and the seed not below")
     opf = OPF(case)
     # Python rounds differently, and a seed should give one proxy whatever was in the cache.
-    boxed.KERNEL.ready()
+    for kernel in *kernels.ALL, boxed.project_each:
+        kernel.ready()
     n_buses = len(opf.network.buses)
     batch = _BATCH if n_buses <= _LARGE_CASE else _SMALL_BATCH
     if steps is None:
