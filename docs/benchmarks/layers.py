@@ -13,7 +13,6 @@ import casadi as ca
 import numpy as np
 import pyomo.environ as pyo
 import torch
-from qp_peers import PEERS
 
 from graphopt import ModelGraph
 from graphopt.layers import GraphLayer, QPLayer
@@ -42,6 +41,8 @@ def both_passes(layer, problem):
 
 def dense():
     """Each call gets new data, and all four arguments need gradients. Errors are the largest against ours."""
+    from qp_peers import PEERS  # No other part needs these to be installed.
+
     for batch, n, m in (
         (64, 10, 10),
         (1024, 10, 20),
