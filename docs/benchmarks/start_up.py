@@ -1,4 +1,4 @@
-"""Times small scripts from start to exit in CPU seconds, beside the least that a script of their kind could take."""
+"""Times small scripts from start to exit in CPU seconds, beside the least that their kind could take."""
 
 import os
 import statistics

@@ -79,7 +79,8 @@ class BatchSolution:
 
     def __init__(self, bound: BoundGraph, count: int) -> None:
         self._bound, self.outputs = bound, np.zeros((count, len(bound.outputs)))
-        self._numbers = np.full((count, len(bound._table.numbers)), np.nan)
+        # An entry that is never solved still needs the fixed variables' values, for its next warm start.
+        self._numbers = np.tile(bound._table.numbers, (count, 1))
         #: From which a warm start can go on.
         self.states = self._numbers[:, len(bound.inputs) :]
         #: By entry: its status, and why.

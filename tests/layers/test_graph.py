@@ -167,3 +167,14 @@ def test_a_batch_is_the_same_on_any_number_of_cores(warm_start, use_cores):
     alone = graph.bind([m.x[0]], [m.u], tol=1e-9)
     for entry in 1, 49, 62, 119:
         np.testing.assert_allclose(u[entry].detach(), alone(given[entry].item())[0], atol=1e-6)
+
+
+def test_an_entry_recovers_from_nan_in_a_warm_start():
+    graph = ModelGraph()
+    m = graph.add_node("node")
+    m.aim, m.x, m.offset = pyo.Param(mutable=True, initialize=0), pyo.Var(), pyo.Var()
+    m.offset.fix(10)
+    m.cost = pyo.Objective(expr=(m.x - m.aim) ** 2)
+    layer = GraphLayer(graph, [m.aim], [m.x + m.offset], "mask", warm_start=True)
+    layer(torch.tensor([1.0, torch.nan]))
+    assert layer(torch.tensor([1.0, 2.0]))[0].tolist() == pytest.approx([11, 12])
