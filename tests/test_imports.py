@@ -109,8 +109,10 @@ controller(controller.ports.observed.center)
     [
         ("from graphopt import ModelGraph", {"matplotlib", "networkx", "pandas", "torch"}),
         (CALL_A_CONTROLLER, {"casadi", "highspy", "matplotlib", "networkx", "numba", "pandas", "pyomo"}),
+        ("import graphopt.cli.export", {"casadi", "numba", "pyomo"}),
+        ("import graphopt.power", {"scipy.stats"}),
     ],
-    ids=["graph", "controller"],
+    ids=["graph", "controller", "export", "power"],
 )
 def test_only_what_a_call_needs_is_imported(script, needless):
     command = [sys.executable, "-c", f"{script}\nimport sys; print(*sys.modules)"]

@@ -8,8 +8,7 @@ from ..control.policy.export.onnx import onnx_model
 from ..errors import ModelError
 from ..io.results import save
 from ..solvers import rank
-from .findings import STYLES
-from .output import console, print_json, stdout_kept_for
+from .output import STYLES, console, print_json, stdout_kept_for
 from .problems import load_controller, load_problem
 
 

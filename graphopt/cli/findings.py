@@ -5,9 +5,7 @@ from typing import Any
 
 from ..control import ControlProblem, LongRun, Verdict
 from ..control.report import ControllerReport
-from .output import console
-
-STYLES = {"proved": "bold green", "violated": "bold red", "unknown": "bold yellow"}
+from .output import STYLES, console
 
 
 def print_verdict(verdict: Verdict, late: LongRun) -> None:

@@ -14,6 +14,9 @@ from rich.console import Console
 
 from ..solvers.comm import Communicator
 
+#: How each kind of verdict is printed.
+STYLES = {"proved": "bold green", "violated": "bold red", "unknown": "bold yellow"}
+
 
 def console(stderr: bool = False) -> Console:
     """Return a console that prints users' text as it is. It is silent on all ranks but the first."""
