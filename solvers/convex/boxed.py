@@ -60,7 +60,7 @@ def project(batch: BoxedProblem) -> tuple[Ints, BoxedOptimum]:
     found = BoxedOptimum(
         np.zeros(batch.aim.shape), np.zeros(batch.limits.shape), np.zeros(batch.aim.shape, np.int64)
     )
-    project_each(*(np.require(array, float, "CW") for array in batch), *found, codes)
+    project_each(*(np.require(array, float, ["C", "W"]) for array in batch), *found, codes)
     for array in found:
         array[codes != SOLVED] = 0
     return codes, found

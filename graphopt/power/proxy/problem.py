@@ -247,4 +247,4 @@ class ProxyProblem:
 
 
 def _rows(values: Tensor) -> Floats:
-    return np.require(as_floats(values), float, "CW")
+    return np.require(as_floats(values), float, ["C", "W"])
