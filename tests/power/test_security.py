@@ -447,3 +447,10 @@ def test_the_command_gives_the_same_on_two_ranks(saved, tmp_path):
     together = json.loads(ran.stdout)
     assert together["objective"] == pytest.approx(alone["objective"], rel=1e-5)
     assert together["counts"] == alone["counts"]
+
+
+@pytest.mark.parametrize("twin", ["STORM", "storm."])
+def test_a_slip_in_a_label_does_not_split_an_outage(saved, tmp_path, twin):
+    (path := tmp_path / "list.csv").write_text(f"outage,element,number\nstorm,branch,1\n{twin},branch,2\n")
+    with pytest.raises(ModelError, match="one outage or two"):
+        SCOPF(saved(grid_tables(4, 0)), outages=path)

@@ -1,8 +1,9 @@
 """A user's list of outages: a CSV table, or MATPOWER's change table."""
 
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 
@@ -71,9 +72,21 @@ def read_outages(path: str | PathLike[str], case: Case) -> dict[str, list[Device
     else:
         with read_table(path, TableKind(LIMITS, _known_places, gaps=True, is_list=True)) as table:
             rows = list(_rows(table, case))
+            _refuse_near_twins(label for label, _ in rows)
     for label, device in rows:
         outages[label].append(device)
     return dict(outages)
+
+
+def _refuse_near_twins(labels: Iterable[str]) -> None:
+    """A slip in a label would split an outage into smaller ones, which are easier to survive."""
+    spellings: dict[str, str] = {}
+    for label in labels:
+        first = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        if first != label:
+            raise ModelError(
+                f"{first!r} and {label!r} may be one outage or two. Spell them alike, or rename one"
+            )
 
 
 def _changes(workspace: Workspace, case: Case) -> Iterator[tuple[str, Device]]:
