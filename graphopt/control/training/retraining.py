@@ -74,6 +74,9 @@ _STEERED_WORK = 40.0  # for all of those, so that smoothing takes about as long 
 # A proof that is estimated to fit gets this multiple of the usual work. The estimate is more often low than
 # high, and a part of the budget is kept for weaker claims.
 _ESTIMATE_ALLOWANCE = 1.5
+# One step less of smoothing makes a proof several times as large. So it is tried where the price is too high
+# and the proof needs at most this share of the budget.
+_OVERSHOT_SHARE = 0.3
 # Where one step decides safety, all of that is only to prove that runs settle. It is given up after this
 # much.
 _LATE_WORK = 12.0
@@ -237,27 +240,45 @@ class Retraining:
         if is_too_dear and problem.is_large:
             # Its rounds take too long to go on only to learn the price of a proof.
             return None, True
-        if is_estimated := smoothable and could_help(problem):
+        estimate = None
+        if smoothable and could_help(problem):
             estimate, spent = self.estimate(score)
             own.work_spent += spent
-            if estimate.whole > PROOF_WORK:
-                if estimate.safety <= PROOF_WORK and not (own.has_fallback or is_too_dear):
-                    own.unproved, own.has_fallback = trained, True
-                is_over = own.steered_tries >= _MOST_STEERED_SMOOTHINGS or own.work_spent >= own.steered_until
-                if is_over or self._is_late or is_out_of_reach(problem, estimate):
-                    own.unproved = own.unproved or trained
-                    return None, True
-                # A large network's rounds are dear, so one of them does all the smoothing.
-                own.steered_tries += _MOST_STEERED_SMOOTHINGS if self.training.network.is_large else 1
-                self._smooth(trained, raises_needed(self.training, score, own.weight_penalty, estimate))
-                return None, False
+        if estimate is not None and estimate.whole > PROOF_WORK:
+            if estimate.safety <= PROOF_WORK and not (own.has_fallback or is_too_dear):
+                own.unproved, own.has_fallback = trained, True
+            return None, not self._smooths_further(trained, estimate)
         if is_too_dear:
             own.dear_proof = self._price(score), own.weight_penalty
-            return None, True
-        verdict = self._verify(score, self._proof_work * (_ESTIMATE_ALLOWANCE if is_estimated else 1))
+            return None, not self._smooths_less(estimate)
+        verdict = self._verify(score, self._proof_work * (1 if estimate is None else _ESTIMATE_ALLOWANCE))
         if verdict.status == "unknown" and own.smoothings:
             return None, True
+        if verdict.scope == "all time":
+            own.dear_proof = None
         return verdict, verdict.status != "violated"
+
+    def _smooths_further(self, trained: TrainedController, estimate: Estimate) -> bool:
+        """Raise the weight penalty, unless that was tried enough or cannot help. Return whether it was."""
+        own = self.state.retraining
+        is_over = own.steered_tries >= _MOST_STEERED_SMOOTHINGS or own.work_spent >= own.steered_until
+        if is_over or self._is_late or is_out_of_reach(self.training.problem, estimate):
+            own.unproved = own.unproved or trained
+            return False
+        # A large network's rounds are dear, so one of them does all the smoothing.
+        own.steered_tries += _MOST_STEERED_SMOOTHINGS if self.training.network.is_large else 1
+        self._smooth(trained, raises_needed(self.training, trained.score, own.weight_penalty, estimate))
+        return True
+
+    def _smooths_less(self, estimate: Estimate | None) -> bool:
+        """Lower the weight penalty if it left a proof far below the budget. Return whether it was."""
+        own = self.state.retraining
+        if estimate is None or estimate.whole > _OVERSHOT_SHARE * PROOF_WORK or own.smoothings == 1:
+            return False
+        own.smoothings, own.weight_penalty = own.smoothings - 1, own.weight_penalty / STEERED_FACTOR
+        # Raising it again would lead back here.
+        own.steered_tries = _MOST_STEERED_SMOOTHINGS
+        return True
 
     def _leaves_room_for_integration(self, trained: TrainedController) -> bool:
         """Under "auto", return False if a finer integrator breaks a limit, and widen the margins for that."""
@@ -323,7 +344,9 @@ class Retraining:
         own.smoothings += times
         own.unsmoothed_cost = own.unsmoothed_cost or cost
         share = self._share_left(own.unproved.score) if self._is_steered else _SMOOTHING_COST_SHARE
-        own.cost_ceiling = min(own.cost_ceiling, cost + share * abs(cost))
+        if own.cost_ceiling == math.inf or not self._is_steered:
+            # The price is over the first controller, which would be returned, even if a later one is cheaper.
+            own.cost_ceiling = min(own.cost_ceiling, cost + share * abs(cost))
         own.steered_until = min(own.steered_until, own.work_spent + _STEERED_WORK)
         own.weight_penalty *= (STEERED_FACTOR if self._is_steered else _SMOOTHING_FACTOR) ** times
 

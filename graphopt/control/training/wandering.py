@@ -20,6 +20,8 @@ from .lookahead import Lookahead, lasting_signals
 # A scaled state that is off by 1 for a horizon is charged as much as so many weights of size 1. Once
 # smoothing is firm, that is a few percent of what a state in the cost pays.
 _WEIGHTS_PER_HORIZON = 20.0
+# This share of each run, at its beginning, is not charged. It is about the time of the first transient.
+_SPARED_SHARE = 0.125
 # Under a weight penalty below this share of the cost's scale, the charge would change nothing.
 _LEAST_PENALTY = 1e-5
 
@@ -53,8 +55,12 @@ def usual_states(lookahead: Lookahead, controller: Controller) -> Floats:
 def wandering(problem: ControlProblem, model: Any) -> Any:
     """Return what the weight penalty multiplies for a `Horizon`'s model, which gets a parameter `usual`."""
     model.usual = pyo.Param(range(len(problem.states)), mutable=True, initialize=0.0)
-    is_held = ~free_states(problem)
-    squares = sum(
-        (state - model.usual[index]) ** 2 for (_, index), state in model.x.items() if is_held[index]
+    is_held, (steps, _) = ~free_states(problem), max(model.x)
+    # The first steps are left out. Hurrying the states there calls for a high gain, which is hard to prove.
+    late = (
+        (index, state)
+        for (step, index), state in model.x.items()
+        if step > _SPARED_SHARE * steps and is_held[index]
     )
+    squares = sum((state - model.usual[index]) ** 2 for index, state in late)
     return _WEIGHTS_PER_HORIZON / problem.horizon * squares
