@@ -92,7 +92,7 @@ def _states_from_readings(problem: ControlProblem) -> Layer | None:
     states, readings, generator = problem.scales.states, problem.sensed_ports.states, np.random.default_rng(0)
     count = _SAMPLES_PER_COEFFICIENT * (len(readings) + 1)
     usual = np.clip(states.center + np.outer([-1, 1], states.scale), states.lower, states.upper)
-    x = generator.uniform(*usual, (count, len(states)))
+    x = generator.uniform(usual[0], usual[1], (count, len(states)))
     least, nominal, greatest = np.reshape(list(problem.ranges.values()), (-1, 3)).T
 
     def read(signals: Floats) -> Floats:
