@@ -6,7 +6,7 @@ PYTHON ?= $(or $(call path_of,python3.14),$(call path_of,cd / && python3),$(call
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --only-binary :all: --editable
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test lint docs bench bench-quick
 
 demo: .venv/has-graphopt
 	$(BIN)/graphopt train quadtank
@@ -25,8 +25,16 @@ lint: .venv/has-dev
 docs: .venv/has-dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site
 
-bench: .venv/has-dev
-	$(INSTALL) ".[bench]"
+bench-quick: .venv/has-bench
+	$(BIN)/python docs/benchmarks/solving.py fastest_peer
+	$(BIN)/python docs/benchmarks/cores.py solving layer
+	$(BIN)/python docs/benchmarks/training.py target
+	$(BIN)/python docs/benchmarks/proofs.py quadtank
+	$(BIN)/python docs/benchmarks/controllers.py call
+	$(BIN)/python docs/benchmarks/layers.py dense mpc
+	$(BIN)/python docs/benchmarks/start_up.py
+
+bench: .venv/has-bench
 	$(BIN)/python docs/benchmarks/training.py
 	$(BIN)/python docs/benchmarks/large_borders.py
 	$(BIN)/python docs/benchmarks/controllers.py
@@ -35,7 +43,6 @@ bench: .venv/has-dev
 	$(BIN)/python docs/benchmarks/first_stages.py expansion 1354_pegase explicit --scenarios 32
 	$(BIN)/python docs/benchmarks/risk.py
 	$(BIN)/python docs/benchmarks/modelling.py
-	$(BIN)/python -m pip install --quiet --no-deps qpth  # it pins NumPy 1, and runs on 2
 	$(BIN)/python docs/benchmarks/layers.py
 	$(BIN)/python docs/benchmarks/opf.py
 	$(BIN)/python docs/benchmarks/proxy.py
@@ -55,3 +62,8 @@ bench: .venv/has-dev
 .venv/has-dev: pyproject.toml .venv/created
 	$(INSTALL) ".[dev]"
 	touch $@ .venv/has-graphopt
+
+.venv/has-bench: .venv/has-dev
+	$(INSTALL) ".[bench]"
+	$(BIN)/python -m pip install --quiet --no-deps qpth  # it pins NumPy 1, and runs on 2
+	touch $@

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from itertools import count
 from typing import Any
 
@@ -26,6 +27,9 @@ _MOST_SHORT_STEPS = 4
 _AMPLE_TIME = 600.0  # seconds, beside which compiling takes little
 _solves = count()
 
+#: A program sets this if it is to end after a few solves, which would not repay compiling the barrier loop.
+has_few_solves = ContextVar("has_few_solves", default=False)
+
 
 @contextmanager
 def numerical_setting() -> Iterator[None]:
@@ -49,7 +53,7 @@ class Monitor:
         self._may_fail = may_fail
         self.iterations = 0
         #: Whether the solve may stop to compile a kernel. A script that solves once would gain nothing.
-        self.may_compile = next(_solves) > 0 and time_limit > _AMPLE_TIME
+        self.may_compile = next(_solves) > 0 and time_limit > _AMPLE_TIME and not has_few_solves.get()
         #: Converts the iterates of a rescaled NLP for the log and the callback.
         self.unscaled: Callable[[Point | Measured], Measured] | None = None
         self.log: list[Iteration] = []

@@ -8,6 +8,7 @@ import pandas as pd
 from ..io.results import check_writable
 from ..power.security import SCOPF, Rule, SCOPFResult
 from ..power.security.outage_lists import TABLES
+from ..solvers.monitor import has_few_solves
 from .opf import solver_named
 from .output import progress
 from .tables import MOST_ROWS, deliver
@@ -26,7 +27,7 @@ def run(
     problem = SCOPF(file, k, Rule(*margins), outages)
     if out is not None:
         check_writable(out)
-    with progress("Compiling") as say:
+    with progress("Compiling") as say, has_few_solves.set(True):
         result = problem.solve(solver_named(solver), progress=say, **options)
     figures = {
         "status": result.status,
