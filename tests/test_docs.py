@@ -1,6 +1,7 @@
 """The Python examples of each page run in order as one script, and the API reference is complete."""
 
 import doctest
+import inspect
 import re
 from importlib import import_module
 from pathlib import Path
@@ -47,6 +48,15 @@ def public_names():
             yield f"{module}.{name}", getattr(import_module(module), name)
 
 
+def public_members(cls):
+    """The methods and properties that a class has from graphopt's own code."""
+    for base in cls.__mro__:
+        if base.__module__.startswith("graphopt"):
+            for name, member in vars(base).items():
+                if not name.startswith("_") and (inspect.isroutine(member) or isinstance(member, property)):
+                    yield name
+
+
 def test_the_examples_in_docstrings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner = doctest.DocTestRunner()
@@ -55,3 +65,15 @@ def test_the_examples_in_docstrings(tmp_path, monkeypatch):
             runner.run(example)
     failed, attempted = runner.summarize()
     assert attempted and not failed
+
+
+def test_every_public_name_has_a_docstring():
+    missing = []
+    for name, item in public_names():
+        # A dataclass or a named tuple that has none is given its signature.
+        if not item.__doc__ or item.__doc__.startswith(f"{item.__name__}("):
+            missing.append(name)
+        if inspect.isclass(item):
+            members = public_members(item)
+            missing += [f"{name}.{each}" for each in members if not inspect.getdoc(getattr(item, each))]
+    assert missing == []
