@@ -117,7 +117,7 @@ class Descent(Approach):
 def may_have_basin(loop: ClosedLoop) -> bool:
     """Return whether a basin for this loop would have few enough sides."""
     n_free = int(free_states(loop.problem).sum())
-    return (
+    return bool(
         loop.n_moving - n_free + len(np.intersect1d(loop.constants, loop.problem.start_box.free))
         <= _MOST_SIDES
     )
