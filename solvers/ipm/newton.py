@@ -27,6 +27,10 @@ _SMALLEST_MISS = 1e-7  # which is always allowed
 # From this entry of Σ on, rounding in the factors can look like negative curvature or a singular matrix.
 # Steep rows magnify it by the square of their slopes.
 _STIFF = 1e8
+# A step of the multipliers that is this many times their size and the right side's suggests a zero pivot.
+_LARGEST_JUMP = 30.0
+# Early steps may be so large in earnest. So it counts only once μ has brought δ_c down to this.
+_LATE_ROW_SHIFT = 1e-9
 _FOUND, _NOT_FOUND, _PIVOTS_CHANGED = range(3)
 
 
@@ -140,6 +144,9 @@ class NewtonSystem(Struct):
             if negative == n_rows and error == NEGATIVE_CURVATURE:
                 negative += 1
             is_usable = negative == n_rows and error <= _USABLE
+            if is_usable and not dependent and self._multipliers_jump():
+                dependent = True
+                continue
             if not is_usable and self._switches_softening(may_soften, negative == n_rows):
                 may_soften = False
                 continue
@@ -171,6 +178,18 @@ class NewtonSystem(Struct):
                 # The rows still look dependent, so their shift may be lost in rounding.
                 row_shift = min(100 * row_shift, _LARGEST_ROW_SHIFT)
         return _NOT_FOUND
+
+    def _multipliers_jump(self) -> bool:
+        """Whether dependent rows may have passed for independent ones, thanks to rounding.
+
+        Their huge multipliers would hide all other errors. If the rows are independent after all, a shift
+        hardly changes the step.
+        """
+        if self.row_shift > _LATE_ROW_SHIFT:
+            return False
+        ranks = self.problem.functions.ranks
+        usual = 1 + ranks.norm(self.system.multipliers) + ranks.norm(self.rw.w) + ranks.norm(self.rc)
+        return ranks.norm(self.dy) > _LARGEST_JUMP * usual
 
     def _switches_softening(self, may_soften: bool, has_right_inertia: bool) -> bool:
         """After a failure, soften the rows of a stiff matrix, or stop if refinement could not undo that."""

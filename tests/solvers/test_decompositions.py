@@ -7,7 +7,7 @@ import pyomo.environ as pyo
 import pytest
 from checks import kkt_error
 from collection import flat_with_duals
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from known_problems import PROBLEMS, farmer, farmer_year, hs71, inequality_links, maximise, no_interior
 from random_graphs import SHAPES, linear_tree, random_graph, shaped_graph
@@ -167,6 +167,7 @@ def agree(graph, solver):
 
 
 @settings(max_examples=12)
+@example(0, "chain", ("repeated_rows",))
 @given(
     seeds, st.sampled_from(sorted(SHAPES)), st.sampled_from([(), ("coupled_objective",), ("repeated_rows",)])
 )
