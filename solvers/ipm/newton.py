@@ -137,15 +137,19 @@ class NewtonSystem(Struct):
         shift, row_shift, inaccurate, n_rows = 0.0, self.row_shift, 0, self.n_rows
         # After three singular matrices in a row, take the constraints to be dependent.
         dependent = self._singular_streak >= 3
-        may_soften = not self.system.softens_rows
+        may_soften, may_doubt, is_in_doubt = not self.system.softens_rows, True, False
         while shift <= _LARGEST_SHIFT:
             negative = self.factor(shift, row_shift if dependent else 0.0)
             error = self.solve(refines) if negative == n_rows else NEGATIVE_CURVATURE
             if negative == n_rows and error == NEGATIVE_CURVATURE:
                 negative += 1
             is_usable = negative == n_rows and error <= _USABLE
-            if is_usable and not dependent and self._multipliers_jump():
-                dependent = True
+            if is_usable and not dependent and may_doubt and self._multipliers_jump():
+                dependent, is_in_doubt, may_doubt = True, True, False
+                continue
+            if is_usable and is_in_doubt and self._misses_the_rows(row_shift):
+                # The jump was in earnest, as it is where the rows contradict each other.
+                dependent, is_in_doubt = False, False
                 continue
             if not is_usable and self._switches_softening(may_soften, negative == n_rows):
                 may_soften = False
