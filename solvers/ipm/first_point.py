@@ -63,6 +63,7 @@ class Start(Struct):
             now.extras[k] = push_inside(value, problem.lower.extras[k], problem.upper.extras[k], push)
         problem.take_values(now)
         smallest = smallest_barrier(tol, problem.objective_scale)
+        loop.steps.newton.is_warm = self.is_warm
         mu = self._warm(loop, smallest) if self.is_warm else self._cold(loop, adaptive)
         loop.begin(max(mu, smallest), smallest, adaptive)
         return True

@@ -56,6 +56,8 @@ class NewtonSystem(Struct):
     shift: float
     #: In any step so far. A shift may also be due to a singular matrix.
     met_negative_curvature: bool
+    #: Whether the run began near a solution. It then has had no early steps in which to find dependent rows.
+    is_warm: bool
     n_rows: int
     #: The δ_c to begin with, if the rows turn out to need one.
     row_shift: float
@@ -189,7 +191,7 @@ class NewtonSystem(Struct):
         Their huge multipliers would hide all other errors. If the rows are independent after all, a shift
         hardly changes the step.
         """
-        if self.row_shift > _LATE_ROW_SHIFT:
+        if not self.is_warm or self.row_shift > _LATE_ROW_SHIFT:
             return False
         ranks = self.problem.functions.ranks
         usual = 1 + ranks.norm(self.system.multipliers) + ranks.norm(self.rw.w) + ranks.norm(self.rc)

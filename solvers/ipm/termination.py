@@ -134,9 +134,13 @@ class Termination(Struct):
 
     @property
     def is_stuck(self) -> bool:
-        """Whether an infeasible run has been jammed for so long that it should try no further step."""
+        """Whether an infeasible run has been jammed for so long that it should try no further step.
+
+        With nonlinear constraints, short steps may lead on where restoration would lead astray.
+        """
         is_due = self.is_jammed and self._blocked % _STUCK_ITERATIONS == 0
-        return is_due and self._loop.errors.primal > _ACCEPTABLE_FACTOR * self._tol
+        is_infeasible = self._loop.errors.primal > _ACCEPTABLE_FACTOR * self._tol
+        return is_due and is_infeasible and self._loop.problem.has_linear_constraints
 
     @property
     def is_hovering(self) -> bool:
