@@ -55,10 +55,8 @@ _LARGE_PLANT = 30_000
 class Published(NamedTuple):
     """Results from the literature, which the commands show beside a run's own.
 
-    Attributes:
-        source: The authors, as a table should name them.
-        training_cost, training_violation: The mean cost and the largest violation from the training starts.
-        test_cost, test_violation: The same from the test starts.
+    The `source` is the authors, as a table should name them. Each cost is a mean and each violation the
+    largest, from the training starts or from the test starts.
     """
 
     source: str
