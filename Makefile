@@ -31,7 +31,7 @@ bench-quick: .venv/has-bench
 	$(BIN)/python docs/benchmarks/training.py target
 	$(BIN)/python docs/benchmarks/proofs.py quadtank
 	$(BIN)/python docs/benchmarks/controllers.py call
-	$(BIN)/python docs/benchmarks/layers.py dense mpc
+	$(BIN)/python docs/benchmarks/layers.py mpc
 	$(BIN)/python docs/benchmarks/start_up.py
 
 bench: .venv/has-bench
