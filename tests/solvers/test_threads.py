@@ -14,6 +14,13 @@ from graphopt.solvers.convex.quadratic import Quadratic
 from graphopt.solvers.reduced import space
 
 
+@pytest.fixture
+def small_batches(monkeypatch):
+    """Cut even a few hundred scenarios into batches that go to the threads."""
+    monkeypatch.setattr(nlp, "_SMALLEST_THREADED_BATCH", 0)
+    monkeypatch.setattr(assemble, "_MOST_LANES", 32)
+
+
 def test_the_count_follows_the_affinity_and_the_usual_variables(use_cores, monkeypatch):
     use_cores(6)
     assert threads.thread_count() == 6
@@ -42,10 +49,7 @@ def test_workers_keep_the_order_and_numpys_settings_and_leave_no_thread(use_core
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_scenarios_get_the_same_answer_to_the_last_bit(seed, use_cores, monkeypatch):
-    monkeypatch.setattr(nlp, "_SMALLEST_THREADED_BATCH", 0)
-    monkeypatch.setattr(assemble, "_MOST_LANES", 32)
-
+def test_scenarios_get_the_same_answer_to_the_last_bit(seed, use_cores, small_batches):
     def solved(cores):
         use_cores(cores)
         graph, day = ModelGraph(), pyo.ConcreteModel()
@@ -65,9 +69,7 @@ def test_scenarios_get_the_same_answer_to_the_last_bit(seed, use_cores, monkeypa
 
 
 @pytest.mark.parametrize("method", ["explicit", "clustering"])
-def test_so_do_simulations_on_the_feasible_path(method, use_cores, monkeypatch):
-    monkeypatch.setattr(nlp, "_SMALLEST_THREADED_BATCH", 0)
-    monkeypatch.setattr(assemble, "_MOST_LANES", 32)
+def test_so_do_simulations_on_the_feasible_path(method, use_cores, small_batches, monkeypatch):
     monkeypatch.setattr(space, "_GROUP_LANES", 64)
 
     def solved(cores):

@@ -24,7 +24,7 @@ from .lifetime import free_states
 from .local_law import LocalLaw
 from .open_loop import OpenLoop
 from .plant import plant_of
-from .problem import ControlProblem
+from .problem import ControlProblem, has_uncertain_parameters
 from .steady_states import cheapest_steady_states, steady_states
 
 # With this discount, a state that nothing moves has a finite cost to go.
@@ -112,8 +112,7 @@ def _with_local_law(problem: ControlProblem) -> ControlProblem:
     """Return the problem with the local law as its terminal cost, and if it can be its terminal set."""
     base = replace(problem, terminal="none", terminal_cost=None, published=None)
     law = _Design(base).law()
-    is_uncertain = any(low < high for name, (low, _, high) in base.ranges.items() if name in base.parameters)
-    imposed = law.level > 0 and not is_uncertain and _is_within_reach(base, law)
+    imposed = law.level > 0 and not has_uncertain_parameters(base) and _is_within_reach(base, law)
     return replace(base, terminal=replace(law, imposed=imposed))
 
 

@@ -606,3 +606,8 @@ class ControlProblem(FrozenFields):
         if self.ranges:
             arguments["p"] = Named(self.ranges, p)
         return user_functions.call(function, getattr(self, function), arguments)
+
+
+def has_uncertain_parameters(problem: ControlProblem) -> bool:
+    """Return whether some constant that the controller does not see has a range."""
+    return any(problem.ranges[name][0] < problem.ranges[name][2] for name in problem.parameters)

@@ -17,13 +17,13 @@ from ..model.limits import FEASIBILITY
 from ..model.local_law import LocalLaw
 from ..model.open_loop import guess_at
 from ..model.plant import plant_of
-from ..model.problem import ControlProblem
+from ..model.problem import ControlProblem, has_uncertain_parameters
 from ..model.user_functions import objects
 from .buffers import Buffers
 from .fitting import Examples, add_examples, weights_graph
 from .lookahead import Lookahead, loop_states
 from .network import Network
-from .wandering import has_uncertain_parameters, is_charged_for_wandering, usual_states, wandering
+from .wandering import is_charged_for_wandering, usual_states, wandering
 
 #: Of each limit's scale. It leaves room for a proof, and lets a guard protect its neighbours.
 USUAL_MARGIN = 2e-3

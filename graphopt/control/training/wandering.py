@@ -13,7 +13,7 @@ import pyomo.environ as pyo
 from ...solvers.arrays import Floats
 from ..model.lifetime import free_states
 from ..model.plant import plant_of
-from ..model.problem import ControlProblem
+from ..model.problem import ControlProblem, has_uncertain_parameters
 from ..policy.controller import Controller
 from .lookahead import Lookahead, lasting_signals
 
@@ -24,11 +24,6 @@ _WEIGHTS_PER_HORIZON = 20.0
 _SPARED_SHARE = 0.125
 # Under a weight penalty below this share of the cost's scale, the charge would change nothing.
 _LEAST_PENALTY = 1e-5
-
-
-def has_uncertain_parameters(problem: ControlProblem) -> bool:
-    """Return whether some constant that the controller does not see has a range."""
-    return any(problem.ranges[name][0] < problem.ranges[name][2] for name in problem.parameters)
 
 
 def is_charged_for_wandering(lookahead: Lookahead, penalty: float) -> bool:
